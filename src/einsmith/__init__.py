@@ -1,0 +1,1 @@
+"""Einsmith: write the math, get a fused, verified, tuned kernel."""

@@ -1,0 +1,1 @@
+"""What each device can do, as data."""

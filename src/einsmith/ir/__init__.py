@@ -1,0 +1,1 @@
+"""The typed program that every stage shares."""

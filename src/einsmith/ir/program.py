@@ -1,0 +1,60 @@
+"""A typed program: what the language produces and the planner consumes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Tensor
+from einsmith.ir.walk import find
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`tensor[axes] = value`, folded by `combine` over `reduced`, which may be empty.
+
+    `value` has the tensor's type, except under an argmax or argmin. A scatter has `indices`: it
+    visits every point of `axes`, and updates in place an input or an earlier statement's tensor,
+    through `combine` or, without one, by overwriting. Its reads see the values from before it.
+    """
+
+    tensor: Tensor
+    axes: tuple[Axis, ...]
+    value: Expr
+    combine: Combine | None = None
+    reduced: tuple[Axis, ...] = ()
+    indices: tuple[Expr, ...] | None = None
+    checked: bool = False
+    """Whether a scatter's indices need a test at run time."""
+    guard: Expr = TRUE
+    """Over `axes`. Where it is false nothing is read or written: the element keeps its value."""
+
+    @property
+    def is_scatter(self) -> bool:
+        return self.indices is not None
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (self.value, self.guard, *(self.indices or ()))
+
+    @property
+    def reads(self) -> list[Read]:
+        return find(Read, *self.expressions)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Statements in order. No two tensors share a name, and only a scatter writes one again.
+
+    An output that is also an input is a scatter's target. Each `Sym` is a whole dimension or
+    stride of an input or of an output that the caller supplies.
+    """
+
+    inputs: tuple[Tensor, ...]
+    params: tuple[Param, ...]
+    statements: tuple[Statement, ...]
+    outputs: tuple[Tensor, ...]
+    assumptions: tuple[Expr, ...] = ()
+    """Conditions on symbols. A call that breaks one needs the program typed again."""
+    tf32: bool = False
+    deterministic: bool = False

@@ -1,0 +1,84 @@
+"""Visiting and rewriting expression graphs, each shared node once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from einsmith.ir.build import apply, cast, promote
+from einsmith.ir.expr import Const, Expr, Fold, Op, Read, Size, Sym, as_expr
+
+Node = TypeVar("Node", bound=Expr)
+
+
+def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
+    """Every node, children first. A node that `stop` accepts is given without its children."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if stop is None or not stop(node):
+                stack.extend((child, False) for child in reversed(node.children))
+
+
+def find(kind: type[Node], *roots: Expr) -> list[Node]:
+    return [node for node in walk(*roots) if isinstance(node, kind)]
+
+
+def with_children(node: Expr, children: Iterable[Expr]) -> Expr:
+    """`node` over other children, simplified afresh."""
+    new = tuple(children)
+    if new == node.children:
+        return node
+    match node:
+        case Op("cast"):
+            return cast(new[0], node.dtype)
+        case Op("promote"):
+            return promote(new[0], node.dtype)
+        case Op("bitcast"):
+            return Op("bitcast", new, node.dtype)
+        case Op(name):
+            return apply(name, *new)
+        case Read(tensor, _, checked):
+            return Read(tensor, new, checked)
+        case Fold(combine, axes):
+            return Fold(combine, axes, new[0])
+    return node.rebuilt(new)
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """Applies `rule` to each node after its children; None keeps the node."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        rebuilt = with_children(node, (done[child] for child in node.children))
+        done[node] = rule(rebuilt) or rebuilt
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[Node, Size]) -> Expr:
+    """Replaces whole nodes, all at once. No key may be an axis that a fold in `root` binds."""
+    done: dict[Expr, Expr] = {node: as_expr(value) for node, value in values.items()}
+    for node in walk(root, stop=values.__contains__):
+        if node not in done:
+            done[node] = with_children(node, (done[child] for child in node.children))
+    return done[root]
+
+
+def evaluate_size(size: Size, values: Mapping[str, int] | None = None) -> int:
+    """The value of an expression of symbols, at `values` or else at their hints."""
+    if isinstance(size, int):
+        return size
+    given = {sym: sym.hint if values is None else values[sym.name] for sym in find(Sym, size)}
+    result = substitute(size, given)
+    assert isinstance(result, Const), result
+    return int(result.value)
+
+
+def hint(size: Size) -> int:
+    """The value that schedules are chosen for."""
+    return evaluate_size(size)

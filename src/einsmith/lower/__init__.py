@@ -1,0 +1,1 @@
+"""A group and a schedule become kernels in the tile IR."""

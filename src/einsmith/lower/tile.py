@@ -1,0 +1,233 @@
+"""The tile IR: what every skeleton lowers to and every emitter prints.
+
+A kernel runs its body once for each value of `block`, in any order or in parallel. An expression
+that mentions lanes is a tile, with one value for each combination of them; lanes broadcast by
+name. All of an expression is evaluated, both sides of a `select` too: each `Load` carries the mask
+that makes it safe, and nothing traps.
+
+Types are the machine's. A narrow float appears only as the result of a `Load`, `cast`, `bitcast`
+or `Const`, and goes only into a `cast`, `bitcast`, `Assign`, `Dot` or `Store`. There is no `Read`,
+`Fold`, `promote` or `pin`. A function named `rough_NAME` is NAME on float32, and needs only the
+accuracy of a 16-bit float.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from einsmith.ir.build import TRUE
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Axis, Combine, Const, Expr, Param, Size, Sym, Tensor, as_expr
+from einsmith.ir.walk import find
+from einsmith.lower.schedule import Schedule
+
+ROUGH = frozenset({"exp", "exp2", "tanh", "erf", "sigmoid", "div", "rsqrt"})
+"""The functions that have a `rough_` form."""
+
+
+@dataclass(frozen=True, eq=False)
+class Lane(Axis):
+    """A dimension of a tile. On a GPU its extent is a power of two."""
+
+    extent: int
+
+
+@dataclass(frozen=True, eq=False)
+class Tile(Expr):
+    """A variable. Its last lane is the one to keep contiguous; with none it is a scalar."""
+
+    name: str
+    lanes: tuple[Lane, ...]
+    dtype: DType
+
+    def summary(self) -> dict[str, Any]:
+        return {"free": frozenset(self.lanes), "depth": 1, "is_index": False}
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Expr):
+    """`tensor[indices]` where `mask` holds; elsewhere `other`, and memory is not touched."""
+
+    tensor: Tensor
+    indices: tuple[Expr, ...]
+    mask: Expr
+    other: Const
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (*self.indices, self.mask)
+
+    @property
+    def offset(self) -> Expr:
+        return as_expr(self.tensor.offset(self.indices))
+
+    def rebuilt(self, children: tuple[Expr, ...]) -> Expr:
+        return Load(self.tensor, children[:-1], children[-1], self.other)
+
+    def summary(self) -> dict[str, Any]:
+        return {**super().summary(), "dtype": self.tensor.dtype}
+
+
+@dataclass(frozen=True)
+class Bind:
+    """Gives `axis` a scalar value, which lies within its extent."""
+
+    axis: Axis
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    """The first assignment declares the tile, for the rest of the enclosing body."""
+
+    tile: Tile
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Declares `tile` as `value` folded over `lane`. Never an argmax or argmin."""
+
+    tile: Tile
+    combine: Combine
+    value: Expr
+    lane: Lane
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Declares `tile` as the inclusive running fold of `value` along `lane`, its last."""
+
+    tile: Tile
+    combine: Combine
+    value: Expr
+    lane: Lane
+
+
+@dataclass(frozen=True)
+class Dot:
+    """`tile[m, n] += sum over k of a[m, k] * b[k, n]`; where `fresh`, it declares the tile.
+
+    The operands have the types that `instruction` takes. Rows and columns past `rows` and `cols`
+    are never used, and both operands are zero past `depth`, so a target may skip all of those.
+    """
+
+    tile: Tile
+    a: Expr
+    b: Expr
+    k: Lane
+    instruction: str
+    rows: Size
+    cols: Size
+    depth: Size
+    fresh: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value`, or merges it through `combine`, where `mask` holds.
+
+    `lanes` holds every lane in use, the most contiguous in memory last. Two lanes or blocks meet
+    at one element only where `shared`: a merge is then atomic, and a plain write keeps any one.
+    """
+
+    tensor: Tensor
+    indices: tuple[Expr, ...]
+    value: Expr
+    lanes: tuple[Lane, ...]
+    mask: Expr = TRUE
+    combine: Combine | None = None
+    shared: bool = False
+
+    @property
+    def offset(self) -> Expr:
+        return as_expr(self.tensor.offset(self.indices))
+
+
+@dataclass(frozen=True)
+class Check:
+    """Where `failed` holds in any lane, sets the kernel's fault word to `code`, and goes on."""
+
+    failed: Expr
+    lanes: tuple[Lane, ...]
+    code: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` with `axis` at `start`, `start + step`, ... below `stop`, in order."""
+
+    axis: Axis
+    start: Size
+    stop: Size
+    body: tuple[Step, ...]
+    step: int = 1
+    unroll: int = 1
+    persistent: bool = False
+    """Each turn is a whole tile's work, and may overlap the next."""
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: tuple[Step, ...]
+
+
+Step: TypeAlias = Bind | Assign | Reduce | Scan | Dot | Store | Check | Loop | If
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Names of tensors, axes and tiles come from the user, and may clash or be any Unicode."""
+
+    name: str
+    block: Axis
+    body: tuple[Step, ...]
+    schedule: Schedule
+    faults: tuple[str, ...] = ()
+    """The message for each fault code, from 1."""
+
+    @property
+    def written(self) -> list[Tensor]:
+        return list(dict.fromkeys(s.tensor for s in steps(self.body) if isinstance(s, Store)))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        loaded = (load.tensor for load in find(Load, *expressions(self.body)))
+        return list(dict.fromkeys([*loaded, *self.written]))
+
+    @property
+    def scalars(self) -> list[Sym | Param]:
+        layouts = (as_expr(s) for tensor in self.tensors for s in (*tensor.shape, *tensor.strides))
+        roots = [*expressions(self.body), *layouts, as_expr(self.block.extent)]
+        return [*find(Sym, *roots), *find(Param, *roots)]
+
+
+def steps(body: tuple[Step, ...]) -> Iterator[Step]:
+    """Every step, those inside loops and branches too."""
+    for step in body:
+        yield step
+        if isinstance(step, Loop | If):
+            yield from steps(step.body)
+
+
+def operands(step: Step) -> tuple[Expr, ...]:
+    """The expressions that `step` itself evaluates."""
+    match step:
+        case Dot():
+            return (step.a, step.b, *map(as_expr, (step.rows, step.cols, step.depth)))
+        case Store():
+            return (*step.indices, step.value, step.mask)
+        case Check():
+            return (step.failed,)
+        case Loop():
+            return as_expr(step.start), as_expr(step.stop)
+        case If():
+            return (step.condition,)
+    return (step.value,)
+
+
+def expressions(body: tuple[Step, ...]) -> list[Expr]:
+    return [operand for step in steps(body) for operand in operands(step)]

@@ -1,0 +1,1 @@
+"""Cutting a program into fused groups, and finding the structure of each."""

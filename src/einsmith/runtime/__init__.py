@@ -1,0 +1,1 @@
+"""Guards, buffers and launches: the artifact behind calls, the store and export."""

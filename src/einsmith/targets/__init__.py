@@ -1,0 +1,1 @@
+"""Schedule spaces, source, builds and launches for each kind of device."""

@@ -1,0 +1,63 @@
+"""Generated code, and how to call it: what the compiler hands to the runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from einsmith.ir.expr import Param, Size, Sym, Tensor
+from einsmith.ir.program import Program
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """A tiled view of a tensor for the GPU's copy engine (TMA). Outside it, reads give zero."""
+
+    tensor: Tensor
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    """In elements; the last is 1."""
+    block: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FaultWord:
+    """The address of an int32, zero until the kernel writes a fault's code to it."""
+
+
+Argument: TypeAlias = Tensor | Descriptor | Sym | Param | FaultWord
+"""A tensor is passed as the address of its first element. In C a symbol is an int64; in Triton it
+is an int32 where its limit allows, and a bool parameter is an int32."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One kernel. `text` stands alone, and defines the function `name`."""
+
+    name: str
+    language: str
+    """c or triton."""
+    text: str
+    arguments: tuple[Argument, ...]
+    written: tuple[Tensor, ...]
+    blocks: Size
+    """The one-dimensional grid. With no blocks, the launch is skipped."""
+    faults: tuple[str, ...] = ()
+    """The message for each fault code, from 1."""
+    warps: int = 4
+    stages: int = 1
+    overlaps: bool = False
+    """It waits for the previous launch by itself, so it may start early (dependent launch)."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A program as kernels, to be launched in order.
+
+    A tensor that is no input or output is scratch: the runtime provides it, uninitialised and
+    aligned to 256 bytes. Scratch that bears the name of a tensor of the program holds its values,
+    though perhaps in a wider type or with other strides.
+    """
+
+    program: Program
+    launches: tuple[Source, ...]

@@ -1,0 +1,1 @@
+"""Searching schedules: build, verify, time, record."""
