@@ -1,0 +1,48 @@
+"""The environment, as far as Einsmith heeds it. No other module reads it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from einsmith.errors import TargetError
+
+
+def cache_dir() -> Path:
+    """The store's folder, which need not exist."""
+    if chosen := os.environ.get("EINSMITH_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(os.path.abspath(base or os.path.expanduser("~/.cache"))) / "einsmith"
+
+
+def usable_cores() -> int:
+    """The processors that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def num_threads() -> int | None:
+    """The threads that the user wants CPU kernels to use; None leaves it to detection."""
+    if chosen := os.environ.get("EINSMITH_NUM_THREADS", "").strip():
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise TargetError(f"EINSMITH_NUM_THREADS must be a positive integer, not {chosen!r}")
+        return int(chosen)
+    inherited = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(inherited) or None if inherited.isdecimal() else None
+
+
+def c_compiler() -> str | None:
+    """The C compiler's command line, where the user chose one."""
+    return os.environ.get("EINSMITH_CC") or os.environ.get("CC") or None
+
+
+def child_environment() -> dict[str, str]:
+    """The environment for a worker process: ours, and able to import this copy of Einsmith."""
+    root = str(Path(__file__).resolve().parent.parent)
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if Path(root).name not in ("site-packages", "dist-packages") and root not in paths:
+        paths.insert(0, root)
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
