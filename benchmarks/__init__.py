@@ -1,0 +1,1 @@
+"""The speed suite. Run it with `python -m benchmarks`."""
