@@ -1,0 +1,89 @@
+"""The artifact: guards, buffers and a launch list. Calls, the store and export all share it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from einsmith.ir.expr import Expr, Param, Sym, Tensor
+from einsmith.runtime.layout import Sizes, concrete, span, symbols_of, value_of
+from einsmith.targets.driver import Binary
+from einsmith.targets.source import Descriptor, Source
+
+SCRATCH_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A built program. It holds no statements, and running it needs no compiler."""
+
+    target: str
+    """With its architecture, as in `cuda:sm_90`."""
+    config: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    params: tuple[Param, ...]
+    assumptions: tuple[Expr, ...]
+    kernels: tuple[tuple[Source, Binary], ...]
+
+    @cached_property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """The tensors that the caller gives addresses for: inputs, then the other outputs."""
+        taken = {tensor.name for tensor in self.inputs}
+        return self.inputs + tuple(tensor for tensor in self.outputs if tensor.name not in taken)
+
+    @cached_property
+    def symbols(self) -> list[Sym]:
+        return symbols_of(self.arguments)
+
+    @property
+    def hints(self) -> dict[str, int]:
+        return {symbol.name: symbol.hint for symbol in self.symbols}
+
+    def allows(self, sizes: Sizes) -> bool:
+        return all(value_of(condition, sizes) for condition in self.assumptions)
+
+    @cached_property
+    def scratch(self) -> tuple[Tensor, ...]:
+        taken = {tensor.name for tensor in self.arguments}
+        used = {tensor.name: tensor for source, _ in self.kernels for tensor in _tensors(source)}
+        return tuple(tensor for name, tensor in used.items() if name not in taken)
+
+    @cached_property
+    def lifetimes(self) -> dict[str, tuple[int, int]]:
+        """The first and last launch that touch each scratch tensor."""
+        uses: dict[str, list[int]] = {}
+        for position, (source, _) in enumerate(self.kernels):
+            for tensor in _tensors(source):
+                uses.setdefault(tensor.name, []).append(position)
+        return {t.name: (uses[t.name][0], uses[t.name][-1]) for t in self.scratch}
+
+    @cached_property
+    def slots(self) -> tuple[tuple[Tensor, ...], ...]:
+        """The arena's parts. The tensors of one are never alive together, and share its bytes."""
+        hints = self.hints
+        slots: list[list[Tensor]] = []
+        room: list[int] = []
+        for tensor in self.scratch:
+            size, birth = scratch_size(tensor, hints), self.lifetimes[tensor.name][0]
+            free = [i for i, slot in enumerate(slots) if self.lifetimes[slot[-1].name][1] < birth]
+            if free:
+                best = min(free, key=lambda i: (max(size - room[i], 0), room[i]))
+                slots[best].append(tensor)
+                room[best] = max(room[best], size)
+            else:
+                slots.append([tensor])
+                room.append(size)
+        return tuple(map(tuple, slots))
+
+
+def scratch_size(tensor: Tensor, sizes: Sizes) -> int:
+    """The bytes that a scratch tensor takes in the arena."""
+    return -(-span(concrete(tensor, sizes))[1] // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+
+def _tensors(source: Source) -> Iterator[Tensor]:
+    for argument in source.arguments:
+        if isinstance(argument, Tensor | Descriptor):
+            yield argument if isinstance(argument, Tensor) else argument.tensor

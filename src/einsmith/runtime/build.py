@@ -1,0 +1,90 @@
+"""From a blueprint to an artifact, through the store's cache of binaries."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from einsmith import settings
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Sym, Tensor
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.codec import key_of
+from einsmith.runtime.store import Store
+from einsmith.targets.driver import Binary
+from einsmith.targets.registry import builder_for
+from einsmith.targets.source import Blueprint, Descriptor, Source
+
+_COMPILER_STAGES = ("ir", "language", "devices", "plan", "lower", "targets")
+
+
+def build_kernel(source: Source, device: Device, store: Store) -> Binary:
+    builder = builder_for(source.language, device)
+    key = key_of(_build_inputs(source), device.target, device.arch, builder.toolchain(device))
+    binary = store.binary(key)
+    if binary is None:
+        binary = builder.build(source, device)
+        store.put_binary(key, binary)
+    return binary
+
+
+def build_artifact(
+    blueprint: Blueprint, device: Device, store: Store, config: str = ""
+) -> Artifact:
+    sources = blueprint.launches
+    workers = min(len(sources), settings.usable_cores())
+    if workers > 1:
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(workers)
+        try:
+            binaries = list(pool.map(lambda source: build_kernel(source, device, store), sources))
+        finally:
+            pool.shutdown(cancel_futures=True)
+    else:
+        binaries = [build_kernel(source, device, store) for source in sources]
+    program = blueprint.program
+    return Artifact(
+        target=f"{device.target}:{device.arch}",
+        config=config,
+        inputs=program.inputs,
+        outputs=program.outputs,
+        params=program.params,
+        assumptions=program.assumptions,
+        kernels=tuple(zip(sources, binaries, strict=True)),
+    )
+
+
+def compiler_stamp(device: Device) -> str:
+    """Changes whenever the same program and config might give another binary for `device`."""
+    builder = builder_for("triton" if device.is_gpu else "c", device)
+    return key_of(_own_source(), builder.toolchain(device))
+
+
+@cache
+def _own_source() -> str:
+    root = Path(__file__).parent.parent
+    total = hashlib.sha256()
+    for stage in _COMPILER_STAGES:
+        for path in sorted((root / stage).rglob("*.*")):
+            if path.suffix in (".py", ".toml", ".c", ".h"):
+                total.update(path.read_bytes())
+    return total.hexdigest()
+
+
+def _build_inputs(source: Source) -> list[object]:
+    """All of a source that a builder may heed: a kernel's signature is not all in its text."""
+
+    def kind(argument: object) -> object:
+        match argument:
+            case Tensor(dtype=dtype, alignment=alignment):
+                return dtype.label, alignment
+            case Descriptor(tensor, block=block):
+                return tensor.dtype.label, block
+            case Sym(multiple=multiple):
+                return multiple, argument.limit
+        return str(getattr(argument, "dtype", "fault word"))
+
+    options = [source.warps, source.stages, source.overlaps]
+    return [source.name, source.language, source.text, options, [*map(kind, source.arguments)]]

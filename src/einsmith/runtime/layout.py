@@ -1,0 +1,92 @@
+"""Sizes and layouts at run time, when every symbol has a value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from einsmith.ir.expr import Const, Expr, Op, Size, Sym, Tensor
+from einsmith.ir.walk import evaluate_size, find
+
+Sizes: TypeAlias = Mapping[str, int]
+"""The value of each symbol, by name."""
+
+ALIGNMENT = 16
+"""No kernel gains from more."""
+
+_COMMON: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "max": max,
+    "min": min,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+}
+
+
+def value_of(size: Size, sizes: Sizes) -> int:
+    """As `evaluate_size`, but quick enough for a new shape on every call."""
+    match size:
+        case int():
+            return size
+        case Sym(name):
+            return sizes[name]
+        case Const(value):
+            return int(value)
+        case Op(name, (left, right)) if name in _COMMON:
+            return _COMMON[name](value_of(left, sizes), value_of(right, sizes))
+    return evaluate_size(size, sizes)
+
+
+def values_of(extents: Iterable[Size], sizes: Sizes) -> tuple[int, ...]:
+    return tuple(value_of(extent, sizes) for extent in extents)
+
+
+def known(extents: Iterable[Size]) -> tuple[int, ...]:
+    """The shape or strides of a tensor that has no symbols."""
+    return values_of(extents, {})
+
+
+def concrete(tensor: Tensor, sizes: Sizes) -> Tensor:
+    shape, strides = values_of(tensor.shape, sizes), values_of(tensor.strides, sizes)
+    return replace(tensor, shape=shape, strides=strides)
+
+
+def symbols_of(tensors: Iterable[Tensor]) -> list[Sym]:
+    extents = (extent for tensor in tensors for extent in (*tensor.shape, *tensor.strides))
+    return find(Sym, *(extent for extent in extents if isinstance(extent, Expr)))
+
+
+def span(tensor: Tensor) -> tuple[int, int]:
+    """The bytes that hold a concrete tensor, as a range of offsets from its first element."""
+    shape, itemsize = known(tensor.shape), tensor.dtype.itemsize
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * step for size, step in zip(shape, known(tensor.strides), strict=True)]
+    low = sum(reach for reach in reaches if reach < 0)
+    return low * itemsize, (sum(reaches) - low + 1) * itemsize
+
+
+def alignment_of(address: int) -> int:
+    return min(address & -address or ALIGNMENT, ALIGNMENT)
+
+
+def normalised(tensor: Tensor) -> Tensor:
+    """One spelling for layouts that differ only where no element can tell."""
+    shape, strides = known(tensor.shape), list(known(tensor.strides))
+    if 0 in shape:
+        return Tensor.dense(tensor.name, tensor.dtype, shape)
+    following = 1
+    for dim in reversed(range(len(shape))):
+        if shape[dim] == 1:
+            strides[dim] = following
+        following = abs(strides[dim]) * shape[dim] or following
+    return replace(tensor, strides=tuple(strides))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor == Tensor.dense(tensor.name, tensor.dtype, tensor.shape)

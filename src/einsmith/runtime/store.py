@@ -1,0 +1,203 @@
+"""The store: tuning records, and a cache of builds. A call never fails because it does."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sqlite3
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from einsmith import settings
+from einsmith.errors import Error
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.codec import FormatError, decoding, digest, dump_artifact, load_artifact
+from einsmith.runtime.database import Database, seal, unseal
+from einsmith.runtime.records import Record, dump_records, load_records
+from einsmith.targets.driver import Binary
+
+_Entry = TypeVar("_Entry")
+_FAILURES = (OSError, sqlite3.Error, FormatError)
+_CACHES = ("artifacts", "builds", "blobs")
+_BUILD_VERSION = 1
+
+
+class StoreWarning(UserWarning):
+    """The store is damaged or cannot be written, and Einsmith goes on without that part of it."""
+
+
+class StoreError(Error):
+    """An operation that was asked of the store itself failed."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    records: int
+    artifacts: int
+    binaries: int
+    bytes: int
+
+
+class Store:
+    """Safe to share among threads and processes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder)
+        self._database = Database(self.folder / "records.sqlite", self.warn)
+        self._unsaved: dict[str, Record] = {}
+        self._warned: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, StoreWarning, stacklevel=2)
+
+    def records(self, family: str | None = None) -> list[Record]:
+        """Oldest first."""
+        try:
+            found = self._database.read(family)
+        except _FAILURES as error:
+            self.warn(f"cannot read the tuning records in {self.folder}: {_cause(error)}")
+            found = []
+        if self._unsaved:
+            merged = {record.key: record for record in found} | self._unsaved
+            found = [record for record in merged.values() if family in (None, record.family)]
+        return sorted(found, key=lambda record: record.created)
+
+    def put_record(self, record: Record) -> None:
+        try:
+            self._write_records([record])
+        except StoreError as error:
+            self._unsaved[record.key] = record
+            self.warn(f"{error}. They will last only as long as this process")
+        else:
+            self._unsaved.pop(record.key, None)
+
+    def export_records(self, path: Path) -> int:
+        records = self.records()
+        try:
+            Path(path).write_text(dump_records(records), encoding="utf-8")
+        except OSError as error:
+            raise StoreError(f"cannot write {path}: {_cause(error)}") from None
+        return len(records)
+
+    def import_records(self, path: Path) -> int:
+        """Takes the file's records, but for those that one of ours beats, and counts them.
+
+        Each is checked against the reference before its first use.
+        """
+        try:
+            arrived = load_records(Path(path).read_bytes(), str(path))
+        except OSError as error:
+            raise StoreError(f"cannot read {path}: {_cause(error)}") from None
+        ours = {record.key: record.seconds for record in self.records() if not record.problem}
+        taken = [
+            replace(record, stamp="", problem="")
+            for record in arrived
+            if record.key not in ours or record.seconds < ours[record.key]
+        ]
+        self._write_records(taken)
+        return len(taken)
+
+    def binary(self, key: str) -> Binary | None:
+        def load(entry: Any) -> Binary:
+            code = self._blob(entry["binary"])
+            if digest(code) != entry["binary"]:
+                raise FormatError(f"the file with the hash {entry['binary']} is damaged")
+            return Binary(code, entry["facts"])
+
+        return self._load("builds", key, load)
+
+    def put_binary(self, key: str, binary: Binary) -> None:
+        name = digest(binary.code)
+        entry = {"version": _BUILD_VERSION, "binary": name, "facts": dict(binary.facts)}
+        self._save("builds", key, entry, [(name, binary.code)])
+
+    def artifact(self, key: str) -> Artifact | None:
+        return self._load("artifacts", key, lambda entry: load_artifact(entry, self._blob))
+
+    def put_artifact(self, key: str, artifact: Artifact) -> None:
+        manifest, blobs = dump_artifact(artifact)
+        self._save("artifacts", key, manifest, blobs.items())
+
+    def usage(self) -> Usage:
+        files = {kind: list((self.folder / kind).glob("*")) for kind in _CACHES}
+        size = 0
+        for path in [self._database.path, *(path for each in files.values() for path in each)]:
+            with suppress(OSError):
+                size += path.stat().st_size
+        return Usage(len(self.records()), len(files["artifacts"]), len(files["builds"]), size)
+
+    def clear(self, records: bool = False) -> None:
+        """Deletes what can be built again, and on request the tuning records too."""
+        try:
+            for kind in _CACHES:
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(self.folder / kind)
+            if records:
+                self._unsaved.clear()
+                self._database.clear()
+        except _FAILURES as error:
+            raise StoreError(f"cannot clear {self.folder}: {_cause(error)}") from None
+
+    def _write_records(self, records: Iterable[Record]) -> None:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._database.write(records)
+        except _FAILURES as error:
+            problem = f"cannot save tuning records in {self.folder}: {_cause(error)}"
+            raise StoreError(problem) from None
+
+    def _blob(self, name: str) -> bytes:
+        return (self.folder / "blobs" / name).read_bytes()
+
+    def _load(self, kind: str, key: str, load: Callable[[Any], _Entry]) -> _Entry | None:
+        try:
+            with decoding("its entry"):
+                return load(unseal((self.folder / kind / key).read_bytes()))
+        except FormatError as error:
+            self.warn(f"a kernel in {self.folder} will be built again: {error}")
+        except OSError:
+            pass  # absent, or out of reach: saving it will say which
+        return None
+
+    def _save(self, kind: str, key: str, entry: Any, blobs: Iterable[tuple[str, bytes]]) -> None:
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            for name, data in blobs:
+                _write_by_rename(self.folder / "blobs" / name, data)
+            _write_by_rename(self.folder / kind / key, seal(entry))
+        except OSError as error:
+            self.warn(
+                f"cannot save kernels in {self.folder}: {_cause(error)}. "
+                "Set EINSMITH_CACHE_DIR to a folder that can be written"
+            )
+
+
+def _write_by_rename(path: Path, data: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{os.urandom(4).hex()}")
+    try:
+        partial.write_bytes(data)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def default_store() -> Store:
+    return _store_at(settings.cache_dir())
+
+
+@lru_cache(maxsize=8)
+def _store_at(folder: Path) -> Store:
+    return Store(folder)
