@@ -1,0 +1,235 @@
+"""A parsed program and its arguments' types and shapes become a typed program."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from einsmith.errors import ShapeError
+from einsmith.ir.build import TRUE, all_of, apply, const, promote, select
+from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Tensor
+from einsmith.ir.program import Program, Statement
+from einsmith.ir.walk import find, hint, substitute
+from einsmith.language.expressions import Context, Loop, Typer
+from einsmith.language.extents import infer_loops
+from einsmith.language.parse import Parsed
+from einsmith.language.scope import Scope
+from einsmith.language.source import Source
+from einsmith.language.syntax import Element, Name, descend
+from einsmith.language.values import Value, category, converted, literal, parameter, sum_type
+
+_COMBINES = {
+    **{"+": Combine.SUM, "*": Combine.PRODUCT, ">": Combine.MAX, "<": Combine.MIN},
+    **{"|": Combine.MAX, "&": Combine.MIN, "argmax": Combine.ARGMAX, "argmin": Combine.ARGMIN},
+}
+_OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
+
+
+def bind(
+    parsed: Parsed,
+    tensors: Mapping[str, Tensor],
+    scalars: Mapping[str, type | int] | None = None,
+    given: Mapping[str, Tensor] | None = None,
+    *,
+    tf32: bool = False,
+    deterministic: bool = False,
+) -> Program:
+    """Types `parsed` for its input `tensors` and the outputs `given` as `out=`.
+
+    `scalars` holds bool, int or float for each scalar argument, but the value of each of
+    `parsed.sizes`.
+    """
+    scalars = scalars or {}
+    for name in parsed.arguments:
+        if name not in (scalars if name in parsed.scalars else tensors):
+            kind = "a scalar" if name in parsed.scalars else "a tensor"
+            raise ShapeError(f"the argument `{name}`, {kind}, is missing")
+    inputs = {name: tensors[name] for name in parsed.arguments if name not in parsed.scalars}
+    values = {name: _scalar(parsed, name, scalars[name]) for name in parsed.scalars}
+    context = Context(Source(parsed.text), dict(inputs), values)
+    binder = _Binder(context, given or {}, {*parsed.ranks, *parsed.scalars})
+    _check_ranks(parsed, context)
+    statements = tuple(each for scope in parsed.statements for each in binder.statements(scope))
+    params = find(Param, *(expr for each in statements for expr in each.expressions))
+    return Program(
+        inputs=tuple(inputs.values()),
+        params=tuple(sorted(params, key=lambda p: (parsed.scalars.index(p.name), p.dtype.bits))),
+        statements=statements,
+        outputs=tuple(context.tensors[name] for name in parsed.outputs),
+        assumptions=tuple(context.assumptions.conditions),
+        tf32=tf32,
+        deterministic=deterministic,
+    )
+
+
+def _scalar(parsed: Parsed, name: str, given: type | int) -> Value:
+    if isinstance(given, type):
+        if name in parsed.sizes:
+            raise ShapeError(f"`{name}` decides an extent, so its value is needed")
+        return parameter(name, given)
+    if isinstance(given, float):
+        return literal(given)
+    if not -(2**63) <= given < 2**63:
+        raise ShapeError(f"`{name}` is {given}, which does not fit in 64 bits")
+    return literal(operator.index(given))
+
+
+def _check_ranks(parsed: Parsed, context: Context) -> None:
+    for name, tensor in context.tensors.items():
+        rank = parsed.ranks[name]
+        if rank not in (None, len(tensor.shape)):
+            assignments = (scope.assignment for scope in parsed.statements)
+            nodes = descend(*(part for each in assignments for part in (each.target, each.value)))
+            use = next(node for node in nodes if isinstance(node, Element) and node.tensor == name)
+            message = (
+                f"`{name}` is indexed in {rank} dimension{'s' * (rank != 1)}, "
+                f"but its shape is {_shown(tensor.shape)}"
+            )
+            advice = "Give it one index for each dimension, and check the arguments' order."
+            raise context.source.error(use.span, message, advice, ShapeError)
+
+
+def _shown(shape: tuple[Size, ...]) -> tuple[int, ...]:
+    return tuple(hint(size) for size in shape)
+
+
+def fresh_name(wanted: str, taken: set[str]) -> str:
+    """A name like `wanted` that is not in `taken`, and is added to it."""
+    name, count = wanted, 1
+    while name in taken:
+        count += 1
+        name = f"{wanted}{count}"
+    taken.add(name)
+    return name
+
+
+@dataclass
+class _Binder:
+    context: Context
+    given: Mapping[str, Tensor]
+    names: set[str]
+
+    def statements(self, scope: Scope) -> Iterator[Statement]:
+        loops = infer_loops(self.context, scope)
+        typer = Typer(self.context, loops, [loop.member for loop in loops.values()])
+        combine = _COMBINES.get(scope.assignment.operator.partition("=")[0])
+        if math.prod(hint(loop.axis.extent) for loop in loops.values()) >= 2**62:
+            message = "this statement visits 2**62 points or more"
+            span = scope.assignment.target.span
+            raise self.context.source.error(span, message, "Check its extents.", ShapeError)
+        if scope.assignment.is_scatter:
+            yield self._scatter(scope, typer, combine)
+        else:
+            yield from self._definition(scope, typer, combine)
+
+    def _scatter(self, scope: Scope, typer: Typer, combine: Combine | None) -> Statement:
+        assignment = scope.assignment
+        tensor = self.context.tensors[assignment.target.tensor]
+        indices = typer.indices(assignment.target)
+        checked = typer.needs_check(assignment.target, indices, "written")
+        value, dtype = typer.value(assignment.value), tensor.dtype
+        if category(value.dtype) > category(dtype) and (dtype, value.literal) not in _BITS:
+            message = f"`{tensor.name}` holds {dtype}, and cannot take {value.dtype}"
+            advice = f"Convert the value with `.cast({tensor.name}.dtype)`."
+            raise self.context.source.error(assignment.value.span, message, advice)
+        if combine is Combine.SUM and value.wide and not value.weak and dtype.bits >= 32:
+            value = Value(value.wide)
+        narrows = not value.weak and dtype.is_float and value.dtype.bits > dtype.bits
+        expr = converted(value, dtype).expr if narrows else value.to(dtype)
+        if combine and dtype is BOOL:
+            combine = _OVER_BOOL.get(combine, combine)
+        axes = tuple(loop.axis for loop in typer.loops.values())
+        return Statement(tensor, axes, expr, combine, indices=indices, checked=checked)
+
+    def _definition(
+        self, scope: Scope, typer: Typer, combine: Combine | None
+    ) -> Iterator[Statement]:
+        assignment = scope.assignment
+        folded = [loop for name, loop in typer.loops.items() if name not in scope.kept]
+        axes, member = _left_side(scope, typer.loops)
+        value = _term(assignment.operator, typer.value(assignment.value))
+        dtype = value.dtype
+        if combine and combine.gives_index:
+            dtype = INT64
+            self._require_members(scope, folded[0])
+        elif combine and dtype is BOOL:
+            combine = _OVER_BOOL.get(combine, combine)
+        tensor = self._output(assignment.target, dtype, tuple(axis.extent for axis in axes))
+        reduced = tuple(loop.axis for loop in folded)
+        statement = Statement(tensor, axes, value, combine if reduced else None, reduced)
+        keeps_values = tensor.name in self.given
+        renumbered = bool(combine and combine.gives_index and folded[0].value is not reduced[0])
+        masks_after = member is not TRUE and reduced and combine is not Combine.SUM
+        if renumbered or (masks_after and not keeps_values):
+            name = fresh_name(f"{tensor.name}_whole", self.names)
+            whole = Tensor.dense(name, dtype, tuple(axis.extent for axis in axes))
+            yield replace(statement, tensor=whole, value=_masked(member, value))
+            value = Read(whole, axes)
+            value = substitute(folded[0].value, {reduced[0]: value}) if renumbered else value
+            statement = Statement(tensor, axes, value)
+        if keeps_values:
+            yield replace(statement, guard=member)
+        else:
+            yield replace(statement, value=_masked(member, value))
+
+    def _require_members(self, scope: Scope, loop: Loop) -> None:
+        axis, assignment = loop.axis, scope.assignment
+        if hint(axis.extent) == 0:
+            message = f"`{assignment.operator}` has no result, as the axis `{axis.name}` is empty"
+            advice = "Give it at least one element."
+            raise self.context.source.error(assignment.operator_span, message, advice, ShapeError)
+        self.context.assumptions.assume(apply("lt", 0, axis.extent))
+
+    def _output(self, target: Element, dtype: DType, shape: tuple[Size, ...]) -> Tensor:
+        name, context = target.tensor, self.context
+        tensor = self.given.get(name) or Tensor.dense(name, dtype, shape)
+        if name in self.given:
+            same_rank = len(tensor.shape) == len(shape)
+            fits = same_rank and all(map(context.assumptions.equate, shape, tensor.shape))
+            if tensor.dtype is not dtype or not fits:
+                message = (
+                    f"`{name}` is {dtype} of shape {_shown(shape)}, "
+                    f"but `out` is {tensor.dtype} of shape {_shown(tensor.shape)}"
+                )
+                advice = "Pass an array that matches"
+                advice += ", or convert with `.cast`." if fits else "."
+                raise context.source.error(target.span, message, advice, ShapeError)
+        context.tensors[name] = tensor
+        return tensor
+
+
+_BITS = ((BOOL, 0), (BOOL, 1))
+"""The literals that a bool tensor takes."""
+
+
+def _left_side(scope: Scope, loops: Mapping[str, Loop]) -> tuple[tuple[Axis, ...], Expr]:
+    """An axis for each dimension of the result, and the condition that an element is written."""
+    axes: list[Axis] = []
+    conditions, names = [loop.member for loop in loops.values()], set(loops)
+    for index in scope.assignment.target.indices:
+        axis = loops[index.name].axis if isinstance(index, Name) else None
+        if axis is None:
+            axis = Axis(fresh_name("unit", names), 1)
+        elif axis in axes:
+            first, axis = axis, Axis(fresh_name(axis.name, names), axis.extent)
+            conditions.append(apply("eq", first, axis))
+        axes.append(axis)
+    return tuple(axes), all_of(conditions)
+
+
+def _term(assignment: str, value: Value) -> Expr:
+    """`value` in the type that the assignment folds it in."""
+    if assignment == "+=!":
+        return value.widened(sum_type(value.dtype))
+    if assignment in ("&=!", "|=!"):
+        return value.truth
+    if assignment.startswith("arg") and value.dtype is BOOL:
+        return promote(value.expr, INT32)
+    return value.expr
+
+
+def _masked(member: Expr, value: Expr) -> Expr:
+    return select(member, value, const(0, value.dtype))

@@ -1,0 +1,200 @@
+"""Syntax to typed IR, with every read proved in bounds or marked for a check."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from einsmith.errors import ShapeError
+from einsmith.ir.build import FALSE, TRUE, all_of, apply, cast, in_range, select
+from einsmith.ir.dtypes import DTYPES, INT64
+from einsmith.ir.expr import Axis, Expr, Read, Size, Tensor, as_expr
+from einsmith.ir.walk import hint
+from einsmith.language.bounds import Inside, Outside, check_index
+from einsmith.language.functions import call, chain, choose, compare
+from einsmith.language.grammar import COMPARISONS
+from einsmith.language.parse import CONSTANTS
+from einsmith.language.sizes import Assumptions
+from einsmith.language.source import Mistake, Source
+from einsmith.language.syntax import (
+    Call,
+    Cast,
+    Chain,
+    Choice,
+    Dimension,
+    Element,
+    Extent,
+    Name,
+    Node,
+    Number,
+    Text,
+    TypeOf,
+)
+from einsmith.language.values import Value, converted, literal
+
+_MAX_DEPTH = 250
+
+
+@dataclass
+class Context:
+    """What the statements of a program share while it is typed."""
+
+    source: Source
+    tensors: dict[str, Tensor]
+    scalars: Mapping[str, Value]
+    assumptions: Assumptions = field(default_factory=Assumptions)
+
+    def size(self, tensor: str, dim: int) -> Size:
+        return self.assumptions.resolve(self.tensors[tensor].shape[dim])
+
+
+@dataclass(frozen=True)
+class Loop:
+    """An axis as the program names it."""
+
+    axis: Axis
+    value: Expr
+    """What its name stands for: the axis itself, or the members of a range."""
+    member: Expr = TRUE
+    """Whether an output's element is written."""
+
+
+@dataclass
+class Typer:
+    context: Context
+    loops: Mapping[str, Loop]
+    conditions: list[Expr] = field(default_factory=list)
+    fragile_reads: int = 0
+    """How many reads so far are safe only under their conditions."""
+
+    def value(self, node: Node) -> Value:
+        try:
+            value = self._value(node)
+            if value.expr.depth > _MAX_DEPTH:
+                advice = "Give a part of it a statement of its own."
+                raise Mistake(f"this takes over {_MAX_DEPTH} operations in a row", advice)
+        except Mistake as mistake:
+            source = self.context.source
+            raise source.error(node.span, mistake.message, mistake.suggestion) from None
+        return value
+
+    def integer(self, node: Node, role: str) -> Expr:
+        value = self.value(node)
+        if not value.dtype.is_integer:
+            advice = "Divide with `//`, or convert with `.cast('int64')`."
+            message = f"{role} must be an integer, not {value.dtype}"
+            raise self.context.source.error(node.span, message, advice)
+        return cast(value.expr, INT64)
+
+    def indices(self, element: Element) -> tuple[Expr, ...]:
+        return tuple([self.integer(index, "an index") for index in element.indices])
+
+    def needs_check(self, element: Element, indices: tuple[Expr, ...], verb: str) -> bool:
+        """Whether the indices must be tested at run time. Raises if they are surely outside."""
+        context, checked = self.context, False
+        axes = [loop.axis for loop in self.loops.values()]
+        for dim, index in enumerate(indices):
+            size = context.size(element.tensor, dim)
+            if in_range(index, size) is TRUE:
+                continue
+            self.fragile_reads += 1
+            match check_index(index, size, self.conditions, axes):
+                case Inside(assumed):
+                    for condition in assumed:
+                        context.assumptions.assume(condition)
+                case Outside(low, high):
+                    reach = f"at {low}" if low == high else f"from {low} to {high}"
+                    message = (
+                        f"`{element.tensor}` is {verb} out of bounds: dimension {dim} has size "
+                        f"{hint(size)}, and is indexed {reach}"
+                    )
+                    advice = "Negative indices do not wrap. " if low < 0 else ""
+                    advice += "Narrow the axes with `where`"
+                    advice += ", or guard the read with `.pad` or `.when`." * (verb == "read")
+                    span = element.indices[dim].span
+                    raise context.source.error(span, message, advice, ShapeError)
+                case None:
+                    checked = True
+        return checked
+
+    @contextmanager
+    def _under(self, condition: Expr) -> Iterator[None]:
+        self.conditions.append(condition)
+        yield
+        self.conditions.pop()
+
+    def _value(self, node: Node) -> Value:
+        context = self.context
+        match node:
+            case Number(_, number):
+                return literal(number)
+            case Name(_, name) if name in self.loops:
+                return Value(self.loops[name].value, weak=True)
+            case Name(_, name):
+                return context.scalars.get(name) or literal(CONSTANTS[name])
+            case Extent(_, name):
+                return Value(as_expr(self.loops[name].axis.extent), weak=True)
+            case Dimension(span, name, dim):
+                rank = len(context.tensors[name].shape)
+                if not -rank <= dim < rank:
+                    message = f"`{name}` has rank {rank}, and so no dimension {dim}"
+                    raise context.source.error(span, message, "Count from 0.", ShapeError)
+                return Value(as_expr(context.size(name, dim)), weak=True)
+            case Element():
+                return self._element(node)
+            case Call(_, function, args):
+                return call(function, *[self.value(arg) for arg in args])
+            case Cast(_, operand, Text(_, label)):
+                return converted(self.value(operand), DTYPES[label])
+            case Cast(_, operand, TypeOf(_, name)):
+                return converted(self.value(operand), context.tensors[name].dtype)
+            case Choice(_, test, chosen, otherwise):
+                condition = self.value(test).truth
+                with self._under(condition):
+                    first = self.value(chosen)
+                with self._under(apply("not", condition)):
+                    return choose(condition, first, self.value(otherwise))
+        assert isinstance(node, Chain), node
+        if node.operators[0] in ("and", "or", *COMPARISONS):
+            return self._logic(node)
+        return chain([self.value(operand) for operand in node.operands], node.operators)
+
+    def _element(self, node: Element) -> Value:
+        tensor, indices = self.context.tensors[node.tensor], self.indices(node)
+        if node.padding is None:
+            return Value(Read(tensor, indices, self.needs_check(node, indices, "read")))
+        sizes = (self.context.size(node.tensor, dim) for dim in range(len(indices)))
+        inside = all_of(map(in_range, indices, sizes))
+        with self._under(apply("not", inside)):
+            return choose(inside, Value(Read(tensor, indices)), self.value(node.padding))
+
+    def _logic(self, node: Chain) -> Value:
+        """A chain of `and`, of `or` or of comparisons. Each test guards the reads to its right."""
+        is_or, compares = node.operators[0] == "or", node.operators[0] in COMPARISONS
+        previous = self.value(node.operands[0])
+        tests, weak = [] if compares else [previous.truth], previous.weak
+        outer = len(self.conditions)
+        for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
+            if tests:
+                self.conditions.append(apply("not", tests[-1]) if is_or else tests[-1])
+            fragile = self.fragile_reads
+            value = self.value(operand)
+            test = (compare(symbol, previous, value) if compares else value).truth
+            if tests and self.fragile_reads > fragile:
+                earlier = _joined(tests, is_or)
+                tests = [select(earlier, TRUE, test) if is_or else select(earlier, test, FALSE)]
+            else:
+                tests.append(test)
+            previous, weak = value, weak and value.weak
+        del self.conditions[outer:]
+        return Value(_joined(tests, is_or), weak)
+
+
+def _joined(tests: list[Expr], is_or: bool) -> Expr:
+    if not is_or:
+        return all_of(tests)
+    if len(tests) == 1:
+        return tests[0]
+    half = len(tests) // 2
+    return apply("or", _joined(tests[:half], is_or), _joined(tests[half:], is_or))

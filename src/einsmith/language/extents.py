@@ -1,0 +1,219 @@
+"""How far each axis of a statement runs: by `where`, by its lone uses, or as far as reads allow."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from einsmith.errors import Error, ShapeError
+from einsmith.ir.build import all_of, apply, maximum, minimum
+from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr, as_size
+from einsmith.ir.linear import Linear, slope
+from einsmith.ir.walk import find, hint, substitute
+from einsmith.language.bounds import Inside, check_index
+from einsmith.language.expressions import Context, Loop, Typer
+from einsmith.language.scope import Scope, Use, names_in
+from einsmith.language.sizes import Assumptions, extremes
+from einsmith.language.syntax import Call, Clause, Extent, Node, Number, descend
+
+_FAR = 2**40
+"""An extent that stands for no limit."""
+
+
+def infer_loops(context: Context, scope: Scope) -> dict[str, Loop]:
+    lone = [name for name in scope.lone if name not in scope.clauses]
+    agreed = {name: _agreed(context, name, scope.lone[name]) for name in lone}
+    loops = {name: _plain(name, context.assumptions.resolve(agreed[name])) for name in lone}
+    while len(loops) < len(scope.axes):
+        found = {
+            name: _from_clause(Typer(context, loops), clause, name in scope.kept)
+            for name, clause in scope.clauses.items()
+            if name not in loops and _measured(*clause.limits) <= set(loops)
+        } or {
+            name: _plain(name, extent)
+            for name in scope.limiting
+            if name not in loops and (extent := _largest(context, scope, loops, name)) is not None
+        }
+        if not found:
+            raise _unbounded(context, scope, [name for name in scope.axes if name not in loops])
+        loops |= found
+    return {name: loops[name] for name in scope.axes}
+
+
+def _plain(name: str, extent: Size) -> Loop:
+    axis = Axis(name, extent)
+    return Loop(axis, axis)
+
+
+def _measured(*roots: Node) -> set[str]:
+    return {node.axis for node in descend(*roots) if isinstance(node, Extent)}
+
+
+def _agreed(context: Context, name: str, uses: list[Use]) -> Size:
+    first = uses[0]
+    extent = context.size(first.element.tensor, first.dim)
+    for use in uses[1:]:
+        size = context.size(use.element.tensor, use.dim)
+        if not context.assumptions.equate(extent, size):
+            message = (
+                f"the axis `{name}` has extent {hint(extent)} in dimension {first.dim} of "
+                f"`{first.element.tensor}`, but {hint(size)} in dimension {use.dim} of "
+                f"`{use.element.tensor}`"
+            )
+            advice = f"Check the arguments' shapes and order, or choose with `where {name} in ...`."
+            if 1 in (hint(extent), hint(size)):
+                advice += " Nothing is broadcast: index a dimension of size 1 with 0."
+            raise context.source.error(use.index.span, message, advice, ShapeError)
+        extent = size if isinstance(size, int) else extent
+    return extent
+
+
+def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> Loop:
+    source, name = typer.context.source, clause.axis.name
+    match clause.limits:
+        case (Call(span, "-", (Number(_, size),)),) if size:
+            raise source.error(span, "an extent cannot be negative", "Use 0 or more.")
+    limits = [as_size(typer.integer(limit, "an extent")) for limit in clause.limits]
+    for node, limit in zip(clause.limits, limits, strict=True):
+        if isinstance(limit, Expr) and not limit.is_index:
+            advice = "Work it out with integer arithmetic, such as `//`."
+            raise source.error(node.span, "this extent is not a plain integer", advice)
+        if abs(hint(limit)) >= 2**62:
+            raise source.error(node.span, "this extent is too large", "Keep it under 2**62.")
+    start, stop = (0, limits[0]) if len(limits) == 1 else limits[:2]
+    step = typer.context.assumptions.pin(limits[2]) if len(limits) == 3 else 1
+    if step == 0 or (step < 0 and is_kept):
+        message = f"the step of `{name}` cannot be {step}"
+        raise source.error(clause.limits[2].span, message, "Use a positive step.")
+    if not is_kept:
+        length = stop - start if step > 0 else start - stop
+        axis = Axis(name, maximum((length + abs(step) - 1) // abs(step), 0))
+        return Loop(axis, as_expr(start + axis * step))
+    if hint(start) < 0:
+        message = f"the output axis `{name}` cannot start at {hint(start)}"
+        advice = "Start it at 0 or more, and move the offset into the reads."
+        raise source.error(clause.limits[0].span, message, advice, ShapeError)
+    typer.context.assumptions.assume(apply("le", 0, start))
+    axis = Axis(name, maximum(stop, 0))
+    on_step = apply("eq", (axis - start) % step, 0)
+    return Loop(axis, axis, all_of([apply("le", start, axis), on_step]))
+
+
+def _largest(context: Context, scope: Scope, loops: dict[str, Loop], name: str) -> Size | None:
+    """The extent that the indices allow in which `name` is the only axis not yet known."""
+    unknown = set(scope.axes) - set(loops)
+    trial = _plain(name, _FAR)
+    typer = Typer(context, {**loops, name: trial})
+    limits = []
+    for use in scope.limiting[name]:
+        if names_in(use.index) & unknown == {name} and not _measured(use.index) & unknown:
+            index = typer.integer(use.index, "an index")
+            size = context.size(use.element.tensor, use.dim)
+            members = [loop.member for loop in loops.values() if loop.axis in index.free]
+            limit = _solve(context.assumptions, index, size, trial.axis, all_of(members))
+            limits += [] if limit is None else [limit]
+    return maximum(reduce(minimum, limits), 0) if limits else None
+
+
+def _solve(
+    assumptions: Assumptions, index: Expr, size: Size, axis: Axis, member: Expr
+) -> Size | None:
+    if axis not in index.free or not Linear.of(index).never_wraps():
+        step = slope(index, axis)
+        if not isinstance(step, Expr):
+            return (
+                None if axis not in index.free else _search(assumptions, index, size, axis, member)
+            )
+    if isinstance(member, Const):
+        rising = _count_up_to(assumptions, index, size - 1, axis)
+        falling = _count_up_to(assumptions, -index, 0, axis) if rising is None else None
+        if rising is not None or falling is not None:
+            return falling if rising is None else rising
+    return _search(assumptions, index, size, axis, member)
+
+
+def _count_up_to(assumptions: Assumptions, index: Size, limit: Size, axis: Axis) -> Size | None:
+    """How many values of `axis` keep a rising `index` at or under `limit`, as a formula."""
+    step = slope(index, axis)
+    if step is not None:
+        if not (isinstance(step, int) or (step.is_index and not step.free)) or hint(step) <= 0:
+            return None
+        rest = substitute(as_expr(index), {axis: 0})
+        if not _is_exact(rest):
+            return None
+        assumptions.assume(apply("lt", 0, step))
+        return (limit - extremes(rest)[1]) // step + 1
+    form = Linear.of(index)
+    moving = [(term, factor) for term, factor in form.terms.items() if axis in term.free]
+    match moving:
+        case [(Op("floordiv", (inner, Const(int(divisor)))) as term, factor)] if divisor > 0:
+            rest = (form - Linear({term: factor})).expr()
+            if rest.free & inner.free or not _is_exact(rest):
+                return None
+            room = (limit - extremes(rest)[1]) // abs(factor)
+            if factor > 0:
+                return _count_up_to(assumptions, inner, room * divisor + divisor - 1, axis)
+            return _count_up_to(assumptions, -inner, room * divisor, axis)
+    return None
+
+
+def _is_exact(index: Expr) -> bool:
+    """Whether `extremes` is reached: each axis stands once, in a sum or under a division."""
+    terms = [term for term in Linear.of(index).terms if term.free or not term.is_index]
+    if sum(len(term.free) for term in terms) != len(index.free):
+        return False
+    return all(
+        isinstance(term, Axis)
+        or (isinstance(term, Op) and term.name == "floordiv" and _is_exact(term.args[0]))
+        for term in terms
+    )
+
+
+def _search(
+    assumptions: Assumptions, index: Expr, size: Size, axis: Axis, member: Expr
+) -> int | None:
+    """Bisects for an index that no formula inverts. The result holds for these sizes only."""
+    if check_index(index, size, [member]) == Inside():
+        return None
+    others = (index.free | member.free) - {axis}
+    fixed: dict[Expr, Size] = {
+        each: Axis(each.name, assumptions.pin(each.extent)) for each in others
+    }
+    fixed |= {sym: assumptions.pin(sym) for sym in find(Sym, index, member)}
+    size, member = assumptions.pin(size), substitute(member, fixed)
+
+    def fits(extent: int) -> bool:
+        narrowed = substitute(index, {**fixed, axis: Axis(axis.name, extent)})
+        return check_index(narrowed, size, [member]) == Inside()
+
+    if not fits(1):
+        # With one value, the bounds check reports the read, unless the tensor is just empty.
+        return min(size, 1)
+    low, high = 1, 2
+    while fits(high):
+        low, high = high, high * 2
+        if high > _FAR:
+            return None
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _unbounded(context: Context, scope: Scope, unknown: list[str]) -> Error:
+    source = context.source
+    for name in unknown:
+        for use in scope.limiting.get(name, ()):
+            both = [each for each in unknown if each in names_in(use.index)]
+            if len(both) > 1:
+                message = f"this index has two axes of unknown extent, `{both[0]}` and `{both[1]}`"
+                advice = f"Give one an extent, as in `where {both[1]} in 3`."
+                return source.error(use.index.span, message, advice)
+    name = next((name for name in unknown if name in scope.limiting), unknown[0])
+    if name in scope.clauses:
+        message = f"the extent of `{name}` depends on itself"
+        advice = "Give it in `where` by a number or a tensor's shape."
+        return source.error(scope.clauses[name].axis.span, message, advice)
+    advice = f"Give it one, as in `where {name} in 8`. Guarded and padded reads set no limit."
+    if scope.assignment.is_scatter:
+        advice += " If it is a scalar argument, list it in `inputs`."
+    return source.error(scope.axes[name].span, f"the axis `{name}` has no extent", advice)

@@ -1,0 +1,250 @@
+"""Tokens to syntax trees, with Python's precedence."""
+
+from __future__ import annotations
+
+from einsmith.errors import Error
+from einsmith.language.lexer import KEYWORDS, Token, tokenize
+from einsmith.language.methods import TOO_DEEP, function_call, method_call
+from einsmith.language.source import MAX_NESTING, MAX_STATEMENTS, Source, Span
+from einsmith.language.syntax import (
+    Assignment,
+    Call,
+    Chain,
+    Choice,
+    Clause,
+    Dimension,
+    Element,
+    Items,
+    Name,
+    Node,
+    Number,
+    Text,
+)
+
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+ASSIGNMENTS = (
+    *("=", "+=!", "*=!", ">=!", "<=!", "&=!", "|=!", "argmax=!", "argmin=!"),
+    *("=.", "+=.", ">=.", "<=."),
+)
+
+_LEVELS = (
+    *(("if",), ("or",), ("and",), ("not",), COMPARISONS, ("|",), ("^",), ("&",), ("<<", ">>")),
+    *(("+", "-"), ("*", "/", "//", "%"), ("~",), ("**",)),
+)
+_LEVEL = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols}
+_INFIX = {symbol: level for symbol, level in _LEVEL.items() if symbol not in ("not", "~")}
+_MEANT = {"max=!": ">=!", "min=!": "<=!", "sum=!": "+=!", "=!": "+=!", "==": "="}
+_ADVICE = {
+    ":": "There are no slices: index with an axis, as in `x[I + 1]`.",
+    "@": "Write a matrix product as `c[M, N] +=! a[M, K] * b[K, N]`.",
+    "!": "Write `not` to negate a condition.",
+    "=": "Write `==` to compare, and end each statement with `;` or a line end.",
+    "&": "Write `and` for a logical and.",
+    "|": "Write `or` for a logical or.",
+    "[": "Only a tensor's name takes indices. Give the expression a statement of its own.",
+}
+
+
+def read_statements(source: Source) -> list[Assignment]:
+    parser = _Parser(source)
+    statements: list[Assignment] = []
+    while parser.position < len(parser.tokens):
+        if len(statements) == MAX_STATEMENTS:
+            message = f"a program may have at most {MAX_STATEMENTS} statements"
+            raise source.error(parser.next.span, message, "Split it into several ops.")
+        statements.append(parser.statement())
+    return statements
+
+
+class _Parser:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.tokens = tokenize(source)
+        self.position = 0
+        self.nesting = 0
+
+    @property
+    def next(self) -> Token:
+        return self.tokens[self.position]
+
+    def take(self) -> Token:
+        self.position += 1
+        return self.tokens[self.position - 1]
+
+    def accept(self, kind: str) -> bool:
+        found = self.next.kind == kind
+        self.position += found
+        return found
+
+    def expect(self, kind: str, wanted: str, advice: str) -> Token:
+        if self.next.kind != kind:
+            raise self.unexpected(wanted, advice)
+        return self.take()
+
+    def unexpected(self, wanted: str, advice: str) -> Error:
+        token = self.next
+        found = f"`{self.source.quote(token.span)}`"
+        if token.kind == "end":
+            found = "the end of the statement"
+        message = f"expected {wanted}, but found {found}"
+        return self.source.error(token.span, message, _ADVICE.get(token.kind, advice))
+
+    def since(self, start: int) -> Span:
+        return start, self.tokens[self.position - 1].span[1]
+
+    def statement(self) -> Assignment:
+        advice = "A statement looks like `y[I] = x[I] + 1`."
+        if self.next.kind in KEYWORDS:
+            advice = f"`{self.next.text}` is a reserved word, and cannot start a statement."
+        elif self.next.kind in _INFIX:
+            advice = "To continue a statement, put the operator at the end of the line before."
+        name = self.expect("name", "a tensor to assign", advice)
+        advice = f"Write `{name.text}[I, J]`, or `{name.text}[]` for a single value."
+        self.expect("[", "`[`", advice)
+        indices = self.items("]")
+        target = Element(self.since(name.span[0]), name.text, indices)
+        operator, span = self.assignment()
+        value = self.expression()
+        clauses: list[Clause] = []
+        while self.accept("where") or (clauses and self.accept(",")):
+            clauses.append(self.clause())
+        advice = "Put an operator between two values, and `;` between two statements."
+        self.expect("end", "an operator or the end of the statement", advice)
+        return Assignment(target, operator, span, value, tuple(clauses))
+
+    def assignment(self) -> tuple[str, Span]:
+        start = self.next.span[0]
+        advice = "Use one of " + " ".join(f"`{each}`" for each in ASSIGNMENTS) + "."
+        written = self.take().text if self.next.kind == "name" else ""
+        if not self.next.kind.endswith("="):
+            self.position -= bool(written)
+            raise self.unexpected("an assignment", advice)
+        written += self.take().text
+        if self.next.kind in ("!", "."):
+            written += self.take().text
+        if written == "+=" or written in ASSIGNMENTS:
+            return "+=!" if written == "+=" else written, self.since(start)
+        meant = _MEANT.get(written, written + "!")
+        advice = f"Did you mean `{meant}`?" if meant in ASSIGNMENTS else advice
+        raise self.source.error(self.since(start), f"`{written}` is not an assignment", advice)
+
+    def clause(self) -> Clause:
+        advice = "Write `where I in 8, J in range(1, 8)`."
+        name = self.expect("name", "an axis", advice)
+        if not self.accept("in"):
+            raise self.source.error(self.next.span, f"expected `in` after `{name.text}`", advice)
+        limits: tuple[Node, ...]
+        if self.next.text == "range" and self.tokens[self.position + 1].kind == "(":
+            start = self.take().span[0]
+            self.take()
+            limits = self.items(")")
+            if not 1 <= len(limits) <= 3:
+                advice = "Write `range(stop)`, `range(start, stop)` or `range(start, stop, step)`."
+                raise self.source.error(self.since(start), "`range` takes 1 to 3 arguments", advice)
+        else:
+            limits = (self.expression(),)
+        return Clause(Name(name.span, name.text), limits)
+
+    def items(self, closer: str) -> tuple[Node, ...]:
+        items: list[Node] = []
+        while not self.accept(closer):
+            items.append(self.expression())
+            if self.next.kind != closer:
+                self.expect(",", f"`,` or `{closer}`", "Put an operator or a comma between values.")
+        return tuple(items)
+
+    def expression(self, least: int = 0) -> Node:
+        """An expression whose operators are all of level `least` or tighter."""
+        self.nesting += 1
+        if self.nesting > MAX_NESTING:
+            raise self.source.error(self.next.span, *TOO_DEEP)
+        start = self.next.span[0]
+        node = self.operand(least)
+        while (level := _INFIX.get(self.next.kind, -1)) >= least:
+            if self.accept("if"):
+                condition = self.expression(level + 1)
+                self.expect("else", "`else`", "Write `a if condition else b`.")
+                otherwise = self.expression()
+                node = Choice(self.since(start), condition, node, otherwise)
+            elif self.accept("**"):
+                exponent = self.expression(_LEVEL["~"])
+                node = Call(self.since(start), "**", (node, exponent))
+            else:
+                operands, operators = [node], []
+                while _INFIX.get(self.next.kind) == level:
+                    operators.append(self.take().kind)
+                    operands.append(self.expression(level + 1))
+                node = Chain(self.since(start), tuple(operands), tuple(operators))
+        self.nesting -= 1
+        return node
+
+    def operand(self, least: int) -> Node:
+        token, start = self.next, self.next.span[0]
+        if token.kind in ("+", "-", "~") or (token.kind == "not" and least <= _LEVEL["not"]):
+            self.take()
+            value = self.expression(_LEVEL["not" if token.kind == "not" else "~"])
+            return Call(self.since(start), token.kind, (value,))
+        node = self.atom()
+        while self.accept("."):
+            name = self.expect("name", "a method", "Write, for example, `.cast('float32')`.")
+            if name.text == "shape":
+                node = self.dimension(node, start)
+            else:
+                args = self.items(")") if self.accept("(") else None
+                node = method_call(self.source, self.since(start), node, name, args)
+        return node
+
+    def atom(self) -> Node:
+        token, start = self.next, self.next.span[0]
+        if self.accept("number"):
+            return Number(token.span, self.number(token))
+        if self.accept("string"):
+            return Text(token.span, token.text[1:-1])
+        if self.accept("("):
+            node = self.expression()
+            self.expect(")", "`)`", "Put an operator between values. A list takes `[` and `]`.")
+            return node
+        if self.accept("["):
+            items = self.items("]")
+            return Items(self.since(start), items)
+        if token.kind == "where" and self.tokens[self.position + 1].kind == "(":
+            message = "`where` gives extents, and is not a function"
+            raise self.source.error(token.span, message, "Write `a if condition else b`.")
+        advice = "A value is a number, a name, a read such as `x[I]`, or a function's result."
+        self.expect("name", "a value", advice)
+        if self.accept("["):
+            indices = self.items("]")
+            return Element(self.since(start), token.text, indices)
+        if self.accept("("):
+            args = self.items(")")
+            return function_call(self.source, self.since(start), token.text, token.span, args)
+        return Name(token.span, token.text)
+
+    def dimension(self, tensor: Node, start: int) -> Dimension:
+        advice = "Write `x.shape[0]`: a tensor's name, then a dimension's number."
+        if not isinstance(tensor, Name):
+            raise self.source.error(tensor.span, "only a tensor has a `.shape`", advice)
+        self.expect("[", "`[`", advice)
+        sign = -1 if self.accept("-") else 1
+        token = self.expect("number", "a dimension's number", advice)
+        dim = self.number(token)
+        if not isinstance(dim, int):
+            raise self.source.error(token.span, "a dimension's number must be an integer", advice)
+        self.expect("]", "`]`", advice)
+        return Dimension(self.since(start), tensor.name, sign * dim)
+
+    def number(self, token: Token) -> int | float:
+        text = token.text.lower()
+        has_base = text.startswith(("0x", "0b", "0o"))
+        if not has_base and ("." in text or "e" in text):
+            return float(text)
+        try:
+            value = int(text, 0 if has_base else 10)
+        except ValueError:
+            value = None
+        if value is None or value >= 2**64:
+            message = "this is not an integer of at most 64 bits"
+            raise self.source.error(
+                token.span, message, "Write a larger number as a float: `1e20`."
+            )
+        return value

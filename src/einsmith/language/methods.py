@@ -1,0 +1,121 @@
+"""What each written call means, as syntax: `.when`, `.pad`, `.cast`, functions and the rest."""
+
+from __future__ import annotations
+
+from einsmith.ir.dtypes import DTYPES
+from einsmith.language.functions import FUNCTIONS
+from einsmith.language.lexer import Token
+from einsmith.language.source import MAX_NESTING, Source, Span, nearest
+from einsmith.language.syntax import (
+    Call,
+    Cast,
+    Chain,
+    Choice,
+    Element,
+    Extent,
+    Items,
+    Name,
+    Node,
+    Number,
+    Text,
+    TypeOf,
+)
+
+TOO_DEEP = (
+    f"an expression may be nested at most {MAX_NESTING} deep",
+    "Give a part of it a statement of its own.",
+)
+
+_USAGE = {
+    "when": "a.when(condition, b)",
+    "pad": "x[I - 1].pad(0)",
+    "cast": "x[I].cast('float32')",
+    "call": "x[I].call('exp')",
+    "val": "I.val()",
+    "dtype": "x.dtype",
+    "shape": "x.shape[0]",
+}
+_REDUCTIONS = {
+    **{"sum": "+=!", "mean": "+=!", "prod": "*=!", "all": "&=!", "any": "|=!"},
+    **{"amax": ">=!", "amin": "<=!", "argmax": "argmax=!", "argmin": "argmin=!"},
+}
+_TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int64"}
+
+
+def method_call(
+    source: Source, span: Span, value: Node, name: Token, args: tuple[Node, ...] | None
+) -> Node:
+    """`value.name(args)`, or `value.name` where `args` is None."""
+    match name.text, value, args:
+        case "when", _, (condition, otherwise):
+            return Choice(span, _conjunction(condition), value, otherwise)
+        case "pad", Element(_, tensor, indices, None), (padding,):
+            return Element(span, tensor, indices, padding)
+        case "cast", _, (dtype,):
+            return Cast(span, value, _type(source, dtype))
+        case "call", _, (Text(place, function), *rest):
+            if len(rest) == 1 and isinstance(rest[0], Items):
+                rest = list(rest[0].items)
+            return function_call(source, span, function, place, (value, *rest))
+        case "val", Name(_, axis), ():
+            return Extent(span, axis)
+        case "dtype", Name(_, tensor) | Element(_, tensor), None | ():
+            return TypeOf(span, tensor)
+    if name.text in _USAGE:
+        message = f"`.{name.text}` is not used like this"
+        raise source.error(name.span, message, f"Write it as in `{_USAGE[name.text]}`.")
+    advice = nearest(name.text, _USAGE, f"The methods are {', '.join(_USAGE)}.")
+    if name.text in FUNCTIONS:
+        advice = f"Write `{name.text}(...)`."
+    elif name.text in ("to", "astype", "type", *_TYPE_ALIASES):
+        advice = f"Write it as in `{_USAGE['cast']}`."
+    raise source.error(name.span, f"there is no method `{name.text}`", advice)
+
+
+def function_call(
+    source: Source, span: Span, name: str, name_span: Span, args: tuple[Node, ...]
+) -> Node:
+    if name == "const":
+        if len(args) != 2:
+            advice = "Write it as in `const(1, 'float16')`."
+            raise source.error(span, "`const` takes a value and a type", advice)
+        return Cast(span, args[0], _type(source, args[1]))
+    if name not in FUNCTIONS:
+        advice = nearest(name, FUNCTIONS, f"To read a tensor, write `{name}[...]`.")
+        if name in _REDUCTIONS:
+            advice = f"A reduction is a statement: `y[I] {_REDUCTIONS[name]} x[I, K]`."
+        elif name == "range":
+            advice = "A range stands only after `in`: `where I in range(1, 8)`."
+        raise source.error(name_span, f"there is no function `{name}`", advice)
+    arity = FUNCTIONS[name].arity
+    if len(args) != arity if arity else len(args) < 2:
+        wanted = "1 argument" if arity == 1 else f"{arity or '2 or more'} arguments"
+        advice = f"Write `{name}({', '.join('abc'[: arity or 2])})`."
+        if not arity:
+            advice += " To reduce over an axis, use the statement `>=!` or `<=!`."
+        raise source.error(span, f"`{name}` takes {wanted}, not {len(args)}", advice)
+    return Call(span, name, args)
+
+
+def _conjunction(condition: Node) -> Node:
+    if not isinstance(condition, Items):
+        return condition
+    if len(condition.items) < 2:
+        return condition.items[0] if condition.items else Number(condition.span, 1)
+    return Chain(condition.span, condition.items, ("and",) * (len(condition.items) - 1))
+
+
+def _type(source: Source, node: Node) -> Text | TypeOf:
+    match node:
+        case TypeOf():
+            return node
+        case Text(span, label) | Name(span, label):
+            if label in DTYPES:
+                return Text(span, label)
+            if label.startswith(("complex", "cfloat", "cdouble", "chalf")):
+                advice = "Keep the real and imaginary parts in tensors of a float type."
+                raise source.error(span, f"complex types such as `{label}` are refused", advice)
+            listing = f"The types are {', '.join(DTYPES)}."
+            advice = nearest(_TYPE_ALIASES.get(label, label), DTYPES, listing)
+            raise source.error(span, f"there is no type `{label}`", advice)
+    raise source.error(node.span, "expected a type", "Write `'float32'`, or `x.dtype`.")

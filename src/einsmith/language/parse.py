@@ -1,0 +1,214 @@
+"""Parsing and name resolution: all that can be known before the arguments are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from einsmith.errors import ProgramError
+from einsmith.language.grammar import read_statements
+from einsmith.language.methods import TOO_DEEP
+from einsmith.language.scope import Scope, scope_of
+from einsmith.language.source import MAX_AXES, MAX_CHARACTERS, MAX_NESTING, Source, nearest
+from einsmith.language.syntax import (
+    Assignment,
+    Cast,
+    Dimension,
+    Element,
+    Extent,
+    Items,
+    Name,
+    Node,
+    Text,
+    TypeOf,
+    descend,
+)
+
+CONSTANTS: Mapping[str, bool | float] = {
+    "inf": math.inf,
+    "nan": math.nan,
+    "pi": math.pi,
+    "True": True,
+    "False": False,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Parsed:
+    text: str
+    statements: tuple[Scope, ...]
+    arguments: tuple[str, ...]
+    """The input tensors and scalar arguments, in positional order."""
+    scalars: tuple[str, ...]
+    sizes: tuple[str, ...]
+    """The scalar arguments that decide an extent. A program is typed for their values."""
+    outputs: tuple[str, ...]
+    updated: tuple[str, ...]
+    """The inputs that scatters write."""
+    ranks: Mapping[str, int | None]
+    """For each tensor, its number of indices; None where only its shape or type is used."""
+
+
+def parse(
+    text: str, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None
+) -> Parsed:
+    if not isinstance(text, str):
+        raise ProgramError(f"a program is text, not {type(text).__name__}")
+    if len(text) > MAX_CHARACTERS:
+        raise ProgramError(f"a program may have at most {MAX_CHARACTERS:,} characters")
+    source = Source(text)
+    listed, wanted = _names("inputs", inputs), _names("outputs", outputs)
+    assignments = read_statements(source)
+    if not assignments:
+        advice = "Write a statement such as `y[I] = x[I] + 1`."
+        raise source.error((0, 0), "the program is empty", advice)
+    for assignment in assignments:
+        _check_form(source, assignment)
+    scopes = tuple(scope_of(source, each, listed or ()) for each in assignments)
+    ranks = _ranks(source, assignments)
+    defined = _definitions(source, assignments)
+    found = dict.fromkeys(
+        name
+        for scope in scopes
+        for name in _mentions(source, scope, ranks, listed or ())
+        if name not in defined
+    )
+    arguments = _arguments(listed, tuple(found), ranks, defined)
+    scalars = tuple(name for name in arguments if name not in ranks)
+    deciding = {name for scope in scopes for name in scope.deciding_names()}
+    written = dict.fromkeys(each.target.tensor for each in assignments)
+    for name in wanted or ():
+        if name not in written:
+            advice = nearest(name, written, f"It assigns {', '.join(written)}.")
+            raise ProgramError(f"`outputs` lists `{name}`, which is never assigned. {advice}")
+    if wanted == ():
+        raise ProgramError("`outputs` is empty. Leave it out to get the last statement's tensor.")
+    return Parsed(
+        text,
+        scopes,
+        arguments,
+        scalars,
+        sizes=tuple(name for name in scalars if name in deciding),
+        outputs=wanted or (assignments[-1].target.tensor,),
+        updated=tuple(name for name in written if name not in defined),
+        ranks=ranks,
+    )
+
+
+def _names(option: str, names: Iterable[str] | None) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str):
+        names = names.replace(",", " ").split()
+    if not isinstance(names, Iterable) or isinstance(names, set | frozenset):
+        raise ProgramError(f"`{option}` must be a list of names, not {type(names).__name__}")
+    unique: dict[str, None] = {}
+    for name in names:
+        if not isinstance(name, str):
+            raise ProgramError(f"`{option}` must hold names, not {type(name).__name__}")
+        if name in unique:
+            raise ProgramError(f"`{option}` lists `{name}` twice")
+        unique[name] = None
+    return tuple(unique)
+
+
+def _nodes(assignment: Assignment) -> Iterator[Node]:
+    return descend(assignment.target, assignment.value, *assignment.limits)
+
+
+def _check_form(source: Source, assignment: Assignment) -> None:
+    """Refuses deep trees, and strings, lists and types where a value belongs."""
+    stack = [(node, 1) for node in (assignment.target, assignment.value, *assignment.limits)]
+    while stack:
+        node, depth = stack.pop()
+        if depth > MAX_NESTING:
+            raise source.error(node.span, *TOO_DEEP)
+        if isinstance(node, Text | TypeOf):
+            advice = "It belongs in `.cast(...)`, `const(...)` or `.call(...)`."
+            raise source.error(node.span, "a string or a type is not a value", advice)
+        if isinstance(node, Items):
+            advice = "A list holds the conditions of a `.when`. Group with round brackets."
+            raise source.error(node.span, "a list is not a value", advice)
+        children = (node.value,) if isinstance(node, Cast) else node.children
+        stack.extend((child, depth + 1) for child in children)
+
+
+def _ranks(source: Source, assignments: list[Assignment]) -> dict[str, int | None]:
+    ranks: dict[str, int | None] = {}
+    for node in (node for assignment in assignments for node in _nodes(assignment)):
+        if isinstance(node, Dimension | TypeOf):
+            ranks.setdefault(node.tensor, None)
+        elif isinstance(node, Element):
+            rank, earlier = len(node.indices), ranks.get(node.tensor)
+            if earlier not in (None, rank):
+                message = f"`{node.tensor}` has rank {rank} here, but rank {earlier} before"
+                raise source.error(node.span, message, "Give it one index for each dimension.")
+            if rank > MAX_AXES:
+                message = f"a tensor may have at most {MAX_AXES} dimensions"
+                raise source.error(node.span, message, "Merge some of them.")
+            ranks[node.tensor] = rank
+    return ranks
+
+
+def _definitions(source: Source, assignments: list[Assignment]) -> set[str]:
+    """The tensors that statements make. Each is made once, before any use."""
+    made = {each.target.tensor for each in assignments if not each.is_scatter}
+    ready: set[str] = set()
+    for assignment in assignments:
+        target = assignment.target
+        for node in _nodes(assignment):
+            if not isinstance(node, Element | Dimension | TypeOf):
+                continue
+            name = node.tensor
+            if node is target and not assignment.is_scatter:
+                if name in ready:
+                    advice = "Give this one a new name, or update it with a scatter such as `+=.`."
+                    raise source.error(node.span, f"`{name}` is assigned twice", advice)
+            elif name in made and name not in ready:
+                advice = "Move the statement that assigns it above this one, or rename one of them."
+                if name == target.tensor:
+                    advice = "Give the result a new name, or update in place with `=.` or `+=.`."
+                raise source.error(node.span, f"`{name}` is used before it is assigned", advice)
+        ready.add(target.tensor)
+    return made
+
+
+def _mentions(
+    source: Source, scope: Scope, tensors: Mapping[str, object], listed: tuple[str, ...]
+) -> Iterator[str]:
+    """The tensors and scalar arguments of a statement, in the order of the text."""
+    for node in sorted(_nodes(scope.assignment), key=lambda node: node.span[0]):
+        match node:
+            case Element(_, name) | Dimension(_, name) | TypeOf(_, name):
+                yield name
+            case Extent(span, name) if name not in scope.axes:
+                advice = f"Axes are local to a statement. Write `x.shape[0]`, not `{name}.val()`."
+                raise source.error(span, f"`{name}` is not an axis of this statement", advice)
+            case Name(span, name) if name not in scope.axes:
+                if name in CONSTANTS and (name not in listed or name in tensors):
+                    continue
+                if name in tensors:
+                    advice = f"Write `{name}[...]` with its indices, or `{name}[]` if it has none."
+                    raise source.error(span, f"`{name}` is a tensor, and needs indices", advice)
+                yield name
+
+
+def _arguments(
+    listed: tuple[str, ...] | None,
+    found: tuple[str, ...],
+    tensors: Mapping[str, object],
+    defined: set[str],
+) -> tuple[str, ...]:
+    if listed is None:
+        return found
+    for name in listed:
+        if name not in found:
+            reason = "assigns" if name in defined else "never uses"
+            advice = nearest(name, found, f"Its arguments are: {', '.join(found) or 'none'}.")
+            raise ProgramError(f"`inputs` lists `{name}`, which the program {reason}. {advice}")
+    unlisted = tuple(name for name in found if name not in listed)
+    for name in unlisted:
+        if name in tensors:
+            raise ProgramError(f"the program reads `{name}`, which `inputs` lacks. Add it there.")
+    return listed + unlisted

@@ -1,0 +1,59 @@
+"""A program's text, and errors that point into it."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from einsmith.errors import Error, ProgramError
+
+Span = tuple[int, int]
+"""Where a piece of text starts, and where it stops."""
+
+MAX_CHARACTERS = 1_000_000
+MAX_STATEMENTS = 5_000
+MAX_NESTING = 100
+MAX_AXES = 32
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+
+    def quote(self, span: Span) -> str:
+        words = " ".join(self.text[span[0] : span[1]].split())
+        return words if len(words) <= _SHOWN else words[: _SHOWN - 3] + "..."
+
+    def error(
+        self, span: Span, message: str, suggestion: str = "", kind: type[Error] = ProgramError
+    ) -> Error:
+        earlier = _LINE_END.split(self.text[: span[0]])
+        before = earlier[-1].replace("\ufeff", "")
+        after = _LINE_END.split(self.text[span[0] :], maxsplit=1)[0]
+        heading = f"line {len(earlier)}, column {len(before) + 1}: {message}"
+        before = "..." + before[-_SHOWN:] if len(before) > 2 * _SHOWN else before.lstrip()
+        after = after[:_SHOWN] + "..." if len(after) > 2 * _SHOWN else after
+        line = "".join(letter if letter.isprintable() else " " for letter in before + after)
+        carets = " " * len(before) + "^" * max(1, min(span[1] - span[0], len(after)))
+        return kind(f"{heading}\n    {line.rstrip()}\n    {carets}\n{suggestion}".rstrip())
+
+
+class Mistake(Exception):
+    """A fault found by code that does not know the place. Its caller adds that."""
+
+    def __init__(self, message: str, suggestion: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.suggestion = suggestion
+
+
+def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """A suggestion of the choice that `word` may be a slip for."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:_SHOWN].lower(), by_lower, n=1)
+    return f"Did you mean `{by_lower[close[0]]}`?" if close else otherwise

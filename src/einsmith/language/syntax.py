@@ -1,0 +1,157 @@
+"""The syntax tree. Every node knows its place in the text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from einsmith.language.source import Span
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    span: Span
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Node):
+    value: int | float
+
+
+@dataclass(frozen=True, eq=False)
+class Name(Node):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Node):
+    """`tensor[indices]`, with `padding` outside the tensor."""
+
+    tensor: str
+    indices: tuple[Node, ...]
+    padding: Node | None = None
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (*self.indices, self.padding) if self.padding else self.indices
+
+
+@dataclass(frozen=True, eq=False)
+class Dimension(Node):
+    """`tensor.shape[dim]`."""
+
+    tensor: str
+    dim: int
+
+
+@dataclass(frozen=True, eq=False)
+class Extent(Node):
+    """`axis.val()`."""
+
+    axis: str
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Node):
+    """A function, or a unary operator or power under its symbol."""
+
+    function: str
+    args: tuple[Node, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.args
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(Node):
+    """Operands with operators of one precedence between them. Being flat, it may be long."""
+
+    operands: tuple[Node, ...]
+    operators: tuple[str, ...]
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(Node):
+    """`chosen if condition else otherwise`, or `chosen.when(condition, otherwise)`."""
+
+    condition: Node
+    chosen: Node
+    otherwise: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.condition, self.chosen, self.otherwise
+
+
+@dataclass(frozen=True, eq=False)
+class Text(Node):
+    """A string."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class TypeOf(Node):
+    """`tensor.dtype`."""
+
+    tensor: str
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Node):
+    value: Node
+    dtype: Text | TypeOf
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.value, self.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Node):
+    """A list in square brackets."""
+
+    items: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Clause:
+    """`axis in extent`, or `axis in range(...)` with one to three `limits`."""
+
+    axis: Name
+    limits: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    target: Element
+    operator: str
+    operator_span: Span
+    value: Node
+    clauses: tuple[Clause, ...]
+
+    @property
+    def is_scatter(self) -> bool:
+        return self.operator.endswith(".")
+
+    @property
+    def limits(self) -> tuple[Node, ...]:
+        return tuple(limit for clause in self.clauses for limit in clause.limits)
+
+
+def descend(*roots: Node) -> Iterator[Node]:
+    """Every node, parents first."""
+    stack = list(reversed(roots))
+    while stack:
+        node = stack.pop()
+        yield node
+        stack.extend(reversed(node.children))
