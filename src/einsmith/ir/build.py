@@ -181,7 +181,8 @@ def select(condition: Expr, chosen: Size, otherwise: Size) -> Expr:
     if isinstance(condition, Const):
         return left if condition.value else right
     match left:
-        case Op("select", (inner, value, fallback)) if fallback is right:
+        # A condition that reads a tensor stays under the one that guards the read.
+        case Op("select", (inner, value, fallback)) if fallback is right and inner.is_index:
             return select(all_of([condition, inner]), value, right)
     return Op("select", (condition, left, right), left.dtype)
 

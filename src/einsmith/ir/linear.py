@@ -83,6 +83,9 @@ class Linear:
         ]
         if whole.constant or not parts:
             parts.append(_wrapped(whole.constant))
+        while len(parts) > 32:  # a long sum is paired off, so that it stays shallow
+            pairs = (tuple(parts[at : at + 2]) for at in range(0, len(parts), 2))
+            parts = [Op("add", pair, INT64) if pair[1:] else pair[0] for pair in pairs]
         total = parts[0]
         for part in parts[1:]:
             total = Op("add", (total, part), INT64)
