@@ -20,13 +20,23 @@ _COMPILER_STAGES = ("ir", "language", "devices", "plan", "lower", "targets")
 
 
 def build_kernel(source: Source, device: Device, store: Store) -> Binary:
-    builder = builder_for(source.language, device)
-    key = key_of(_build_inputs(source), device.target, device.arch, builder.toolchain(device))
+    key = _binary_key(source, device)
     binary = store.binary(key)
     if binary is None:
-        binary = builder.build(source, device)
+        binary = builder_for(source.language, device).build(source, device)
         store.put_binary(key, binary)
     return binary
+
+
+def keep_binaries(artifact: Artifact, device: Device, store: Store) -> None:
+    """Caches kernels that were built elsewhere."""
+    for source, binary in artifact.kernels:
+        store.put_binary(_binary_key(source, device), binary)
+
+
+def _binary_key(source: Source, device: Device) -> str:
+    toolchain = builder_for(source.language, device).toolchain(device)
+    return key_of(_build_inputs(source), device.target, device.arch, toolchain)
 
 
 def build_artifact(
