@@ -1,0 +1,191 @@
+"""Triton source to a binary for an NVIDIA or AMD GPU. No GPU or C compiler is needed."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from einsmith.devices.device import Device
+from einsmith.errors import Error, TargetError
+from einsmith.targets.cuda.signature import parameter_sizes
+from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.source import Descriptor, Source
+
+if TYPE_CHECKING:
+    from einsmith.targets.cuda.stages import Pipeline
+
+_SERIES = "3.6"
+_INSTALL = f"install it with: pip install 'triton=={_SERIES}.*'"
+_REVISION = 1
+"""Raised whenever the same source would give another binary or other facts."""
+
+_OPTIONS = {
+    "enable_fp_fusion": False,  # lowering has placed every FMA that is allowed
+    "enable_reflect_ftz": False,  # libdevice keeps denormals
+    "sanitize_overflow": False,
+}
+_SPILL_LIMIT = 2048
+"""Bytes of one thread's registers in memory: twice what it can hold, and hopelessly slow."""
+_TENSOR_MEMORY_COLUMNS = 512
+_HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
+"""Triton numbers a descriptor's element types as PTX does; the driver differs in three."""
+
+
+class TritonBuilder:
+    """Its facts are `entry`, `threads`, `shared`, `registers`, `spills`, `overlaps` and `maps`."""
+
+    def toolchain(self, device: Device) -> str:
+        return _toolchain(device, "binary")
+
+    def build(self, source: Source, device: Device) -> Binary:
+        with _compiling(source, device) as pipeline:
+            pipeline.advance("llir")
+            facts = _resources(pipeline.metadata, source, device)
+            if device.target == "cuda":
+                ptx = pipeline.advance("ptx")
+                _check_parameters(ptx, source)
+                code, registers, spills = _assemble(ptx, device)
+            else:
+                assembly = pipeline.advance("amdgcn")
+                registers = _number(r"\.vgpr_count:\s+(\d+)", assembly)
+                spills = 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", assembly)
+                code = pipeline.advance("hsaco")
+        _require(source, device, "bytes of spilled registers", spills, _SPILL_LIMIT)
+        entry = pipeline.metadata["name"]
+        return Binary(code, {"entry": entry, **facts, "registers": registers, "spills": spills})
+
+    def assembly(self, source: Source, device: Device) -> str:
+        """The kernel as PTX or AMDGCN text."""
+        with _compiling(source, device) as pipeline:
+            return str(pipeline.advance("ptx" if device.target == "cuda" else "amdgcn"))
+
+
+class IrBuilder:
+    """Stops after Triton's front end, at the intermediate form that the interpreter runs."""
+
+    def toolchain(self, device: Device) -> str:
+        return _toolchain(device, "ttir")
+
+    def build(self, source: Source, device: Device) -> Binary:
+        with _compiling(source, device) as pipeline:
+            return Binary(pipeline.advance("ttir").str_nodebug().encode(), {})
+
+
+@cache
+def triton_version() -> str:
+    """Read from the package's text, since a stored binary must load without importing Triton."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        raise TargetError(f"GPU kernels are built by Triton, which is missing; {_INSTALL}")
+    text = Path(spec.origin).read_text(encoding="utf-8")
+    found = re.search(r"""^__version__ = ["']([^"']+)""", text, re.MULTILINE)
+    version = found[1] if found else "an unknown version"
+    if not version.startswith(f"{_SERIES}."):
+        raise TargetError(f"GPU kernels need Triton {_SERIES}, not {version}; {_INSTALL}")
+    return version
+
+
+def _toolchain(device: Device, product: str) -> str:
+    limits = device.local_bytes, device.max_threads, device.features, device.types
+    settings = json.dumps([_REVISION, _OPTIONS, limits])
+    return f"triton {triton_version()} {device.arch} {product} {settings}"
+
+
+@contextmanager
+def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
+    triton_version()
+    _require(source, device, "threads", source.warps * device.warp, device.max_threads)
+    if "tma" not in device.features and any(isinstance(a, Descriptor) for a in source.arguments):
+        raise TargetError(f"{source.name} uses tensor descriptors, which {device.arch} lacks")
+    try:
+        from einsmith.targets.cuda.stages import Pipeline
+
+        yield Pipeline(source, device, _OPTIONS)
+    except Error:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        detail = str(error) if str(cause) in str(error) else f"{error}\n{cause}"
+        raise TargetError(
+            f"Triton could not build {source.name} for {device.arch}: {detail}"
+        ) from error
+
+
+def _require(source: Source, device: Device, what: str, needed: int, limit: int) -> None:
+    if needed > limit:
+        raise ResourceError(
+            f"{source.name} needs {needed} {what}, and the limit on {device.name} is {limit}"
+        )
+
+
+def _resources(metadata: dict[str, Any], source: Source, device: Device) -> dict[str, Any]:
+    threads = metadata["num_warps"] * device.warp
+    columns = metadata.get("tmem_size") or 0
+    _require(source, device, "threads", threads, device.max_threads)
+    _require(source, device, "bytes of shared memory", metadata["shared"], device.local_bytes)
+    _require(source, device, "columns of tensor memory", columns, _TENSOR_MEMORY_COLUMNS)
+    if metadata.get("global_scratch_size") or metadata.get("profile_scratch_size"):
+        raise TargetError(f"{source.name} needs scratch memory from Triton's own launcher")
+    maps = [
+        {
+            "element_type": _HOST_ELEMENT_TYPES.get(found["elem_type"], found["elem_type"]),
+            "swizzle": found["swizzle"],
+            "box": list(found["block_size"]),
+        }
+        for found in metadata.get("tensordesc_meta") or ()
+    ]
+    ranks = [len(a.block) for a in source.arguments if isinstance(a, Descriptor)]
+    if [len(found["box"]) for found in maps] != ranks:
+        raise TargetError(f"Triton changed the descriptors of {source.name}: {maps}")
+    return {
+        "threads": threads,
+        "shared": metadata["shared"],
+        "overlaps": source.overlaps and "pdl" in device.features,
+        "maps": maps,
+    }
+
+
+def _check_parameters(ptx: str, source: Source) -> None:
+    """A launch passes bytes unchecked, so the kernel must take just what we will pass."""
+    start = ptx.index(".entry")
+    declared = re.findall(
+        r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?",
+        ptx[start : ptx.index(")", start)],
+    )
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+    if sizes != (expected := parameter_sizes(source.arguments)):
+        raise TargetError(f"{source.name} takes parameters of {sizes} bytes, not {expected}")
+
+
+def _assemble(ptx: str, device: Device) -> tuple[bytes, int, int]:
+    """The cubin, a thread's registers and its spilled bytes. Triton would discard the last two."""
+    from einsmith.targets.cuda.stages import ptxas_path
+
+    capability = int(device.arch.removeprefix("sm_"))
+    machine = f"{device.arch}a" if capability >= 90 else device.arch
+    with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
+        text, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        text.write_text(ptx, encoding="utf-8")
+        flags = ["-v", "--fmad=false", f"--gpu-name={machine}", str(text), "-o", str(cubin)]
+        done = subprocess.run([ptxas_path(capability), *flags], capture_output=True, text=True)
+        log = done.stderr.strip()
+        if done.returncode:
+            short = re.search(r"Insufficient registers|allocation failed|too much", log)
+            raise (ResourceError if short else TargetError)(f"ptxas failed for {machine}: {log}")
+        spilled = _number(r"(\d+) bytes spill stores", log)
+        frame = _number(r"(\d+) bytes stack frame", log)
+        return cubin.read_bytes(), _number(r"Used (\d+) registers", log), min(spilled, frame)
+
+
+def _number(pattern: str, text: str) -> int:
+    return max(map(int, re.findall(pattern, text)), default=0)

@@ -1,0 +1,187 @@
+"""Launching loaded kernels, with all that can be prepared ahead prepared."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from ctypes import addressof, c_int32, c_int64, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from einsmith.ir.expr import Param, Sym, Tensor
+from einsmith.ir.walk import evaluate_size
+from einsmith.targets.cuda.context import Context
+from einsmith.targets.cuda.library import Constant, CUlaunchAttribute, CUlaunchConfig
+from einsmith.targets.cuda.signature import SCRATCH_POINTERS, param_position, scalar_type
+from einsmith.targets.cuda.tensor_maps import TensorMaps
+from einsmith.targets.driver import Launch, ResourceError
+from einsmith.targets.source import Descriptor, Source
+
+_SLOT = 8
+_FORMATS = {BOOL: "?7x", INT32: "i4x", INT64: "q", FLOAT32: "f4x", FLOAT64: "d"}
+_MOST_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class LoadedKernel:
+    source: Source
+    facts: Mapping[str, Any]
+    function: int
+
+
+class LinkedKernels:
+    def __init__(
+        self,
+        context: Context,
+        kernels: Sequence[LoadedKernel],
+        tensors: Sequence[str],
+        params: Sequence[Param],
+    ) -> None:
+        self.context, self.kernels = context, tuple(kernels)
+        used = (a for kernel in kernels for a in kernel.source.arguments if isinstance(a, Param))
+        retyped = [param for param in dict.fromkeys(used) if param not in params]
+        self.slots = {key: slot for slot, key in enumerate([*tensors, *params, *retyped])}
+        """The place of each tensor's address and each scalar in a frame's values."""
+        self.size = _SLOT * (len(tensors) + len(params) + len(retyped))
+        self._repeated = [len(tensors) + param_position(param, params) for param in retyped]
+        formats = (_FORMATS[param.dtype] for param in (*params, *retyped))
+        self._pack = struct.Struct("=" + "Q" * len(tensors) + "".join(formats)).pack_into
+        self._narrow = {self.slots[p] for p in (*params, *retyped) if p.dtype is FLOAT32}
+        self._launch = context.library.untyped("cuLaunchKernelEx")
+        self._get_current = context.library.untyped("cuCtxGetCurrent")
+
+    def bind(self, sizes: Mapping[str, int]) -> Launch:
+        sizes = dict(sizes)
+        context, pack, repeated = self.context, self._pack, self._repeated
+        start, get_current, ours = self._launch, self._get_current, context.handle
+        idle = [_Frame(self, sizes)]
+
+        def launch(stream: int, faults: int, *values: Any) -> None:
+            try:
+                frame = idle.pop()
+            except IndexError:
+                frame = _Frame(self, sizes)
+            get_current(frame.current_pointer)
+            if frame.current.value != ours:
+                idle.append(frame)
+                with context.current():
+                    return launch(stream, faults, *values)
+            if repeated:
+                values += tuple(values[position] for position in repeated)
+            try:
+                pack(frame.values, 0, *values)
+            except OverflowError:
+                pack(frame.values, 0, *self._rounded(values))
+            if stream != frame.stream or faults != frame.faults:
+                frame.aim(stream, faults)
+            for use in frame.maps:
+                if values[use.slot] != use.address:
+                    use.move(values[use.slot])
+            for config, function, parameters, name in frame.launches:
+                if status := start(config, function, parameters, None):
+                    raise context.library.error(status, f"launching {name}")
+            idle.append(frame)
+            return None
+
+        return launch
+
+    def _rounded(self, values: Sequence[Any]) -> list[Any]:
+        """`struct` refuses a number that float32 would round to infinity."""
+        return [
+            math.copysign(math.inf, value)
+            if slot in self._narrow and abs(value) >= 2.0**128 - 2.0**103
+            else value
+            for slot, value in enumerate(values)
+        ]
+
+
+@dataclass(slots=True)
+class _MapUse:
+    """A kernel parameter that points at the map for the address in one of a frame's slots."""
+
+    maps: TensorMaps
+    slot: int
+    parameters: Any
+    position: int
+    address: int = -1
+    storage: object = None
+
+    def move(self, address: int) -> None:
+        self.parameters[self.position], self.storage = self.maps.at(address)
+        self.address = address
+
+
+class _Frame:
+    """The parameters of every launch. One thread uses it at a time, and the driver copies them."""
+
+    def __init__(self, linked: LinkedKernels, sizes: Mapping[str, int]) -> None:
+        self.values = (c_uint64 * (linked.size // _SLOT))()
+        self.current = c_void_p()
+        self.current_pointer = ctypes.byref(self.current)
+        self.stream = self.faults = -1
+        self.maps: list[_MapUse] = []
+        self.launches: list[tuple[Any, Any, Any, str]] = []
+        self._aimed: list[tuple[CUlaunchConfig, c_uint64, int]] = []
+        self._kept: list[Any] = []
+        for position, kernel in enumerate(linked.kernels):
+            name, blocks = kernel.source.name, evaluate_size(kernel.source.blocks, sizes)
+            if blocks > _MOST_BLOCKS:
+                raise ResourceError(f"{name} needs {blocks} blocks; the limit is {_MOST_BLOCKS}")
+            if blocks > 0:
+                config, fault = self._config(kernel.facts, blocks), c_uint64()
+                parameters = ctypes.byref(self._parameters(linked, kernel, sizes, fault))
+                function = c_void_p.from_param(kernel.function)
+                self._aimed.append((config, fault, 4 * position))
+                self.launches.append((ctypes.byref(config), function, parameters, name))
+
+    def aim(self, stream: int, faults: int) -> None:
+        for config, fault, offset in self._aimed:
+            config.hStream = stream
+            fault.value = faults + offset
+        self.stream, self.faults = stream, faults
+
+    def _keep(self, value: Any) -> int:
+        self._kept.append(value)
+        return addressof(value)
+
+    def _config(self, facts: Mapping[str, Any], blocks: int) -> CUlaunchConfig:
+        config = CUlaunchConfig(blocks, 1, 1, facts["threads"], 1, 1, facts["shared"])
+        if facts["overlaps"]:
+            early = CUlaunchAttribute(
+                Constant.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            early.value[0] = 1
+            config.attrs, config.numAttrs = self._keep(early), 1
+        return config
+
+    def _parameters(
+        self, linked: LinkedKernels, kernel: LoadedKernel, sizes: Mapping[str, int], fault: c_uint64
+    ) -> Any:
+        """The address of each parameter's value."""
+        places: list[int] = []
+        described: list[tuple[TensorMaps, int, int]] = []
+        for argument in kernel.source.arguments:
+            match argument:
+                case Tensor(name):
+                    places.append(addressof(self.values) + _SLOT * linked.slots[name])
+                case Param():
+                    places.append(addressof(self.values) + _SLOT * linked.slots[argument])
+                case Sym(name):
+                    kind = c_int32 if scalar_type(argument) is INT32 else c_int64
+                    places.append(self._keep(kind(sizes[name])))
+                case Descriptor(tensor):
+                    facts = kernel.facts["maps"][len(described)]
+                    maps = TensorMaps(linked.context, argument, facts, sizes)
+                    described.append((maps, linked.slots[tensor.name], len(places)))
+                    places.append(0)
+                    places += [self._keep(c_int32(extent)) for extent in maps.shape]
+                    places += [self._keep(c_int64(stride)) for stride in maps.strides]
+                case _:
+                    places.append(addressof(fault))
+        places += [self._keep(c_uint64())] * SCRATCH_POINTERS
+        parameters = (c_void_p * len(places))(*places)
+        self.maps += [_MapUse(maps, slot, parameters, at) for maps, slot, at in described]
+        return parameters

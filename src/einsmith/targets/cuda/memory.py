@@ -1,0 +1,92 @@
+"""Memory on a GPU, and host memory that a GPU can write to."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from contextlib import suppress
+
+import numpy as np
+
+from einsmith.errors import TargetError
+from einsmith.targets.cuda.context import Context
+from einsmith.targets.cuda.library import Constant
+from einsmith.targets.host_memory import Bytes, HostMemory
+
+_ALIGNMENT = 256
+_SLAB = 1 << 16
+
+
+class DeviceMemory:
+    """Each transfer waits for all earlier work on the GPU, and is complete when it returns."""
+
+    def __init__(self, context: Context, size: int) -> None:
+        self._context, self._size = context, size
+        with context.current() as cuda:
+            self.address = cuda.handle("cuMemAlloc_v2", max(size, 1))
+        weakref.finalize(self, _free, context, self.address, os.getpid()).atexit = False
+
+    def write(self, data: Bytes, offset: int = 0) -> None:
+        data = np.ascontiguousarray(data)
+        address = self._at(offset, data.nbytes)
+        self._transfer("cuMemcpyHtoD_v2", address, data.ctypes.data, data.nbytes)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        self._transfer("cuMemcpyDtoH_v2", data.ctypes.data, self._at(offset, size), size)
+        return data
+
+    def fill(self, byte: int) -> None:
+        self._transfer("cuMemsetD8_v2", self.address, byte, self._size)
+
+    def _at(self, offset: int, size: int) -> int:
+        if not 0 <= offset <= self._size - size:
+            raise ValueError(f"{size} bytes at {offset} do not fit in {self._size}")
+        return self.address + offset
+
+    def _transfer(self, name: str, target: int, source: int, size: int) -> None:
+        if size:
+            with self._context.current() as cuda:
+                cuda.call("cuCtxSynchronize")
+                cuda.call(name, target, source, size)
+                cuda.call("cuCtxSynchronize")
+
+
+def _free(context: Context, address: int, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(TargetError), context.current() as cuda:
+            cuda.call("cuMemFree_v2", address)
+
+
+class SharedPool:
+    """Pinned host memory, mapped into the GPU at the same address.
+
+    No piece is freed or used again, since a captured graph may write to it after its op is gone.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._next = self._stop = 0
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> HostMemory:
+        rounded = -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT
+        with self._lock:
+            if self._next + rounded > self._stop:
+                self._next = self._pin(length := max(rounded, _SLAB))
+                self._stop = self._next + length
+            address, self._next = self._next, self._next + rounded
+        pinned = (ctypes.c_uint8 * rounded).from_address(address)
+        memory = HostMemory(size, np.frombuffer(memoryview(pinned), np.uint8))
+        memory.fill(0)
+        return memory
+
+    def _pin(self, size: int) -> int:
+        flags = Constant.CU_MEMHOSTALLOC_PORTABLE | Constant.CU_MEMHOSTALLOC_DEVICEMAP
+        with self._context.current() as cuda:
+            address = cuda.handle("cuMemHostAlloc", size, flags)
+            if cuda.handle("cuMemHostGetDevicePointer_v2", address, 0) != address:
+                raise TargetError("this GPU does not share its address space with the host")
+        return address

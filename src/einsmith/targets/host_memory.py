@@ -1,0 +1,31 @@
+"""Memory that the host reads and writes in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+_ALIGNMENT = 256
+
+
+class HostMemory:
+    """`size` bytes of its own, or the bytes of `array`."""
+
+    def __init__(self, size: int, array: Bytes | None = None) -> None:
+        if array is None:
+            array = np.empty(size + _ALIGNMENT, np.uint8)
+            array = array[-array.ctypes.data % _ALIGNMENT :]
+        self.address: int = array.ctypes.data
+        self._bytes = array[:size]
+
+    def write(self, data: Bytes, offset: int = 0) -> None:
+        self._bytes[offset : offset + data.size] = data.reshape(-1)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        return self._bytes[offset : offset + size].copy()
+
+    def fill(self, byte: int) -> None:
+        self._bytes.fill(byte)

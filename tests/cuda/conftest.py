@@ -1,0 +1,27 @@
+import pytest
+
+from einsmith.errors import TargetError
+from einsmith.targets.cuda.driver import CudaDriver
+from einsmith.targets.cuda.library import Library
+from einsmith.targets.registry import driver_for
+from tests.cuda.mock_gpu import MockGpu
+from tests.cuda.rig import Rig
+
+
+@pytest.fixture
+def rig(request, tmp_path):
+    """A driver: the interpreter, the mock library or a real GPU, as the test's parameter says."""
+    pytest.importorskip("triton")
+    kind = getattr(request, "param", "interpreter")
+    if kind == "interpreter":
+        yield Rig(driver_for("cuda:interpreter"))
+    elif kind == "mock":
+        mock = MockGpu(tmp_path)
+        yield Rig(CudaDriver(0, Library(mock.path)), mock)
+        assert not mock.errors
+    else:
+        try:
+            Library()
+        except TargetError:
+            pytest.skip("needs an NVIDIA GPU")
+        yield Rig(driver_for("cuda"))
