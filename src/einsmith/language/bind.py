@@ -22,9 +22,17 @@ from einsmith.language.syntax import Element, Name, descend
 from einsmith.language.values import Value, category, converted, literal, parameter, sum_type
 
 _COMBINES = {
-    **{"+": Combine.SUM, "*": Combine.PRODUCT, ">": Combine.MAX, "<": Combine.MIN},
-    **{"|": Combine.MAX, "&": Combine.MIN, "argmax": Combine.ARGMAX, "argmin": Combine.ARGMIN},
+    "+": Combine.SUM,
+    "*": Combine.PRODUCT,
+    ">": Combine.MAX,
+    "<": Combine.MIN,
+    "|": Combine.MAX,
+    "&": Combine.MIN,
+    "argmax": Combine.ARGMAX,
+    "argmin": Combine.ARGMIN,
 }
+_BITS = ((BOOL, 0), (BOOL, 1))
+"""The literals that a bool tensor takes."""
 _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
 
 
@@ -199,10 +207,6 @@ class _Binder:
                 raise context.source.error(target.span, message, advice, ShapeError)
         context.tensors[name] = tensor
         return tensor
-
-
-_BITS = ((BOOL, 0), (BOOL, 1))
-"""The literals that a bool tensor takes."""
 
 
 def _left_side(scope: Scope, loops: Mapping[str, Loop]) -> tuple[tuple[Axis, ...], Expr]:

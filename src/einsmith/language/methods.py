@@ -36,8 +36,15 @@ _USAGE = {
     "shape": "x.shape[0]",
 }
 _REDUCTIONS = {
-    **{"sum": "+=!", "mean": "+=!", "prod": "*=!", "all": "&=!", "any": "|=!"},
-    **{"amax": ">=!", "amin": "<=!", "argmax": "argmax=!", "argmin": "argmin=!"},
+    "sum": "+=!",
+    "mean": "+=!",
+    "prod": "*=!",
+    "all": "&=!",
+    "any": "|=!",
+    "amax": ">=!",
+    "amin": "<=!",
+    "argmax": "argmax=!",
+    "argmin": "argmin=!",
 }
 _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "int": "int64"}
 

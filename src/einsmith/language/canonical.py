@@ -1,0 +1,91 @@
+"""One spelling for programs that differ only in names, spacing and comments."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from einsmith.language.parse import Parsed
+from einsmith.language.scope import Scope
+from einsmith.language.syntax import (
+    Call,
+    Cast,
+    Chain,
+    Choice,
+    Dimension,
+    Element,
+    Extent,
+    Name,
+    Node,
+    Number,
+    Text,
+    TypeOf,
+    descend,
+)
+
+
+def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
+    """The program and its outputs as canonical text, and its arguments in that text's order."""
+    names: dict[str, str] = {}
+    named = {*parsed.ranks, *parsed.scalars}
+    lines = []
+    for scope in parsed.statements:
+        assignment = scope.assignment
+        nodes = descend(assignment.target, assignment.value, *_limits(scope))
+        axes: dict[str, str] = {}
+        for node in nodes:
+            match node:
+                case Name(_, name) | Extent(_, name) if name in scope.axes:
+                    axes.setdefault(name, f"I{len(axes)}")
+                case Name(_, name) | Element(_, name) | Dimension(_, name) | TypeOf(_, name):
+                    if name in named:
+                        names.setdefault(name, f"t{len(names)}")
+        for name in scope.axes:
+            axes.setdefault(name, f"I{len(axes)}")
+        target, value = (_text(each, names, axes) for each in (assignment.target, assignment.value))
+        limits = {
+            axes[name]: ", ".join(_text(each, names, axes) for each in clause.limits)
+            for name, clause in scope.clauses.items()
+        }
+        clauses = [f"{axis} in range({limits[axis]})" for axis in sorted(limits)]
+        where = " where " + ", ".join(clauses) if clauses else ""
+        lines.append(f"{target} {assignment.operator} {value}{where}")
+    lines.append("# gives " + ", ".join(names[name] for name in parsed.outputs))
+    return "\n".join(lines), tuple(name for name in names if name in parsed.arguments)
+
+
+def _limits(scope: Scope) -> list[Node]:
+    clauses = (scope.clauses[name] for name in scope.axes if name in scope.clauses)
+    return [limit for clause in clauses for limit in clause.limits]
+
+
+def _text(node: Node, names: Mapping[str, str], axes: Mapping[str, str]) -> str:
+    parts = [_text(child, names, axes) for child in node.children]
+    match node:
+        case Number(_, value):
+            return repr(value).replace("inf", "1e999")
+        case Text(_, text):
+            return f"'{text}'"
+        case Name(_, name):
+            return axes.get(name) or names.get(name, name)
+        case Extent(_, axis):
+            return f"{axes[axis]}.val()"
+        case Dimension(_, tensor, dim):
+            return f"{names[tensor]}.shape[{dim}]"
+        case TypeOf(_, tensor):
+            return f"{names[tensor]}.dtype"
+        case Element(_, tensor, indices, padding):
+            read = f"{names[tensor]}[{', '.join(parts[: len(indices)])}]"
+            return f"{read}.pad({parts[-1]})" if padding else read
+        case Cast():
+            return f"const({parts[0]}, {parts[1]})"
+        case Choice():
+            return f"({parts[1]} if {parts[0]} else {parts[2]})"
+        case Call(_, "**"):
+            return f"pow({', '.join(parts)})"
+        case Call(_, "+" | "-" | "~" | "not" as symbol):
+            return f"({symbol} {parts[0]})"
+        case Call(_, function):
+            return f"{function}({', '.join(parts)})"
+    assert isinstance(node, Chain), node
+    rest = (f" {symbol} {part}" for symbol, part in zip(node.operators, parts[1:], strict=True))
+    return f"({parts[0]}{''.join(rest)})"

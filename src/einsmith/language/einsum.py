@@ -1,0 +1,159 @@
+"""Einsum subscripts as an index program, with the contractions in a cheap order."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from einsmith.errors import ProgramError, ShapeError
+from einsmith.language.source import Source
+
+Labels = frozenset[str]
+Tree = int | tuple["Tree", "Tree"]
+"""An operand's position, or two trees to contract."""
+
+_MAX_EXHAUSTIVE = 9
+_EXAMPLE = "Subscripts look like `ij,jk->ik` or `...ij,...jk`."
+
+
+@dataclass(frozen=True)
+class _Factor:
+    text: str
+    labels: Labels
+
+
+def einsum_program(spec: str, shapes: Sequence[Sequence[int]]) -> str:
+    """A program for NumPy's `einsum(spec, ...)`, whose inputs are x0, x1 and so on."""
+    if not isinstance(spec, str):
+        raise ProgramError(f"subscripts are text, not {type(spec).__name__}. {_EXAMPLE}")
+    terms, result = _subscripts(Source(spec), [len(shape) for shape in shapes])
+    sizes = _sizes(terms, shapes)
+    factors = []
+    for at, (labels, shape) in enumerate(zip(terms, shapes, strict=True)):
+        indices = [each if sizes[each] == n else "0" for each, n in zip(labels, shape, strict=True)]
+        factors.append(_Factor(f"x{at}[{', '.join(indices)}]", frozenset(indices) - {"0"}))
+    order = [*result, *(label for label in sizes if label not in result)]
+    lines: list[str] = []
+
+    def summed(factor: _Factor, needed: Labels) -> _Factor:
+        if factor.labels <= needed:
+            return factor
+        kept = [label for label in order if label in factor.labels & needed]
+        name = f"t{len(lines)}[{', '.join(kept)}]"
+        lines.append(f"{name} +=! {factor.text}")
+        return _Factor(name, frozenset(kept))
+
+    def product(tree: Tree) -> _Factor:
+        if isinstance(tree, int):
+            return factors[tree]
+        left, right = (summed(product(part), outside(part)) for part in tree)
+        return _Factor(f"{left.text} * {right.text}", left.labels | right.labels)
+
+    def outside(tree: Tree) -> Labels:
+        return _outside([factor.labels for factor in factors], frozenset(result), _leaves(tree))
+
+    whole = product(_order([factor.labels for factor in factors], frozenset(result), sizes))
+    operator = "=" if whole.labels <= set(result) else "+=!"
+    return "\n".join([*lines, f"y[{', '.join(result)}] {operator} {whole.text}"])
+
+
+def _subscripts(source: Source, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand, and of the result. Those under `...` are e0, e1 and so on."""
+    groups: list[list[str]] = [[]]
+    arrow = False
+    for match in re.finditer(r"\.\.\.|->|\S", source.text):
+        token = match.group()
+        if token in (",", "->") and not arrow:
+            groups.append([])
+            arrow = token == "->"
+        elif not re.fullmatch(r"[a-zA-Z]|\.\.\.", token):
+            raise source.error(match.span(), f"unexpected `{token}`", _EXAMPLE)
+        elif token in groups[-1] and (arrow or token == "..."):
+            raise source.error(match.span(), f"`{token}` may stand only once here", "Remove it.")
+        elif arrow and token != "..." and not any(token in group for group in groups):
+            message = f"the result's label `{token}` is in no operand"
+            raise source.error(match.span(), message, "Remove it, or add it to an operand.")
+        else:
+            groups[-1].append(token)
+    result = groups.pop() if arrow else None
+    if len(groups) != len(ranks):
+        raise ShapeError(f"`{source.text}` takes {len(groups)} operands, not {len(ranks)}")
+    hidden = []
+    for at, (group, rank) in enumerate(zip(groups, ranks, strict=True)):
+        hidden.append(rank - len(group) + ("..." in group))
+        if hidden[-1] < 0 or (hidden[-1] and "..." not in group):
+            raise ShapeError(f"operand {at} has rank {rank}, which `{''.join(group)}` does not fit")
+    batch = [f"e{dim}" for dim in range(max(hidden))]
+    if result is None:
+        letters = [label for group in groups for label in group if label != "..."]
+        result = ["...", *sorted(label for label in letters if letters.count(label) == 1)]
+
+    def expanded(group: list[str], count: int) -> list[str]:
+        under = batch[len(batch) - count :]
+        return [label for token in group for label in (under if token == "..." else [token])]
+
+    return list(map(expanded, groups, hidden)), expanded(result, len(batch))
+
+
+def _sizes(terms: list[list[str]], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for at, (labels, shape) in enumerate(zip(terms, shapes, strict=True)):
+        own: dict[str, int] = {}
+        for label, size in zip(labels, shape, strict=True):
+            is_repeat = label in own
+            earlier = own[label] if is_repeat else sizes.get(label, 1)
+            if size != earlier and (is_repeat or 1 not in (size, earlier)):
+                what = f"the label `{label}`" if len(label) == 1 else "a dimension under `...`"
+                raise ShapeError(f"{what} has size {size} in operand {at}, but {earlier} before")
+            own[label] = size
+            sizes[label] = size if sizes.get(label, 1) == 1 else sizes[label]
+    return sizes
+
+
+def _leaves(tree: Tree) -> frozenset[int]:
+    return frozenset([tree]) if isinstance(tree, int) else _leaves(tree[0]) | _leaves(tree[1])
+
+
+def _outside(terms: list[Labels], result: Labels, members: frozenset[int]) -> Labels:
+    return result.union(*(labels for at, labels in enumerate(terms) if at not in members))
+
+
+def _order(terms: list[Labels], result: Labels, sizes: Mapping[str, int]) -> Tree:
+    """The order with the fewest products; for many operands, the cheapest next step each time."""
+
+    def volume(labels: Iterable[str]) -> int:
+        return math.prod(sizes[label] for label in labels)
+
+    @functools.cache
+    def kept(members: frozenset[int]) -> Labels:
+        own = frozenset().union(*(terms[at] for at in members))
+        return own & _outside(terms, result, members)
+
+    @functools.cache
+    def best(members: frozenset[int]) -> tuple[int, Tree]:
+        first, *rest = sorted(members)
+        options: list[tuple[int, Tree]] = []
+        for count in reversed(range(len(rest))):
+            for chosen in itertools.combinations(rest, count):
+                left = frozenset([first, *chosen])
+                (a, left_tree), (b, right_tree) = best(left), best(members - left)
+                cost = a + b + volume(kept(left) | kept(members - left))
+                options.append((cost, (left_tree, right_tree)))
+        return min(options, key=lambda option: option[0], default=(0, first))
+
+    if len(terms) <= _MAX_EXHAUSTIVE:
+        return best(frozenset(range(len(terms))))[1]
+    trees: dict[frozenset[int], Tree] = {frozenset([at]): at for at in range(len(terms))}
+
+    def growth(pair: tuple[frozenset[int], frozenset[int]]) -> tuple[bool, int]:
+        left, right = map(kept, pair)
+        return not left & right, volume(kept(pair[0] | pair[1])) - volume(left) - volume(right)
+
+    while len(trees) > 1:
+        left, right = min(itertools.combinations(trees, 2), key=growth)
+        trees[left | right] = trees.pop(left), trees.pop(right)
+    return next(iter(trees.values()))
