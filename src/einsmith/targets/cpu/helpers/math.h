@@ -1,0 +1,121 @@
+//: exp_scaled f32
+/* e^r * 2^n, for r within ln(2) / 2, where the low bits of `shifted` hold n + 254. The scale is
+   two factors, so that results reach the subnormals and infinity. */
+static inline $V $name($V r, $V shifted) {
+  $V p = HORNER(r, 0.00139504857f, 0.00836888794f, 0.041666206f, 0.166665182f, 0.5f, 1.0f, 1.0f);
+  $U half = ($U)shifted >> 1;
+  return p * ($V)(half << 23) * ($V)((($U)shifted - half) << 23);
+}
+
+//: exp f32
+static inline $V $name($V x) {
+  x = @below(@splat(89.0f), @above(@splat(-176.0f), x));
+  $V shifted = @fma(x, @splat(1.44269502f), @splat(0x1.8p23f + 254));
+  $V n = shifted - (0x1.8p23f + 254);
+  $V r = @fma(n, @splat(2.12194440e-4f), @fma(n, @splat(-0.693359375f), x));
+  return @exp_scaled(r, shifted);
+}
+
+//: exp2 f32
+static inline $V $name($V x) {
+  x = @below(@splat(129.0f), @above(@splat(-254.0f), x));
+  $V shifted = x + (0x1.8p23f + 254);
+  return @exp_scaled((x - (shifted - (0x1.8p23f + 254))) * 0.693147182f, shifted);
+}
+
+//: exp f64
+static inline $V $name($V x) {
+  x = @below(@splat(710.0), @above(@splat(-1418.0), x));
+  $V shifted = @fma(x, @splat(1.4426950408889634), @splat(0x1.8p52 + 2046));
+  $V n = shifted - (0x1.8p52 + 2046);
+  $V r = @fma(n, @splat(-1.9082149292705877e-10), @fma(n, @splat(-0x1.62e42feep-1), x));
+  $V p = HORNER(r, 1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320, 1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1.0, 1.0);
+  $U half = ($U)shifted >> 1;
+  return p * ($V)(half << 52) * ($V)((($U)shifted - half) << 52);
+}
+
+//: sigmoid
+static inline $V $name($V x) {
+  $V e = @exp(-@abs(x));
+  return @select(__builtin_convertvector(x < 0, $M), e, @splat(1)) / (1 + e);
+}
+
+//: tanh f32
+static inline $V $name($V x) {
+  $V a = @abs(x), s = a * a;
+  $V p = HORNER(s, -0.00571703678f, 0.0206505787f, -0.0537434965f, 0.133314908f, -0.333332837f);
+  $V far = 1 - 2 / (@exp(a + a) + 1);
+  return @copysign(@select(a < 0.625f, @fma(p * s, a, a), far), x);
+}
+
+//: erf f32
+static inline $V $name($V x) {
+  $V a = @below(@splat(4.0f), @abs(x)), s = a * a;
+  $V p = HORNER(s, 7.8891193e-05f, -0.000802084105f, 0.00518953521f, -0.0268544443f, 0.112836003f, -0.37612626f, 0.128379166f);
+  $V q = HORNER(a, 0.0001855749f, -0.00293961563f, 0.0218053516f, -0.103037432f, -0.638225615f, -1.12704003f, -0.000353708921f);
+  return @copysign(@select(a < 1, @fma(p, a, a), 1 - @exp(q)), x);
+}
+
+//: log_parts f32
+/* Sets n and gives ln(m), where x is m * 2^n with m near 1. For other than positive finite x it
+   gives the logarithm itself. */
+static inline $V $name($V x, $V *n) {
+  $I tiny = x < 0x1p-126f;
+  $U bits = ($U)@select(tiny, x * 0x1p24f, x) - 0x3f3504f3;
+  *n = __builtin_convertvector((($I)bits >> 23) - (tiny & 24), $V);
+  $V f = ($V)((bits & 0x7fffff) + 0x3f3504f3) - 1;
+  $V p = HORNER(f, -0.0785954595f, 0.128816217f, -0.131287679f, 0.141811967f, -0.166245535f, 0.200022861f, -0.250008106f, 0.333333164f, -0.5f);
+  $V odd = @select(x == 0, @splat(-__builtin_inff()), ($V)(($I)x | (x < 0)));
+  return @select((x > 0) & (x < __builtin_inff()), @fma(p * f, f, f), odd);
+}
+
+//: log f32
+static inline $V $name($V x) {
+  $V n, rest = @log_parts(x, &n);
+  return @fma(n, @splat(0.693359375f), @fma(n, @splat(-2.12194440e-4f), rest));
+}
+
+//: log2 f32
+static inline $V $name($V x) {
+  $V n, rest = @log_parts(x, &n);
+  return @fma(rest, @splat(1.44269502f), n);
+}
+
+//: log1p f32
+static inline $V $name($V x) {
+  $V u = 1 + x, y = @log(u);
+  /* The second term makes up for the rounding of 1 + x. */
+  $V exact = @select((u > 0) & (u < 0x1p24f), y + (x - (u - 1)) / u, y);
+  return @select(u == 1, x, exact);
+}
+
+//: sine f32 fma|neon
+/* sin(x + quarters * pi / 2), for x up to 2^15 in size. */
+static inline $V $name($V x, int quarters) {
+  $V shifted = @fma(x, @splat(0.636619747f), @splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
+  $V r = @fma(n, @splat(-0x1.921fb6p0f), x);
+  r = @fma(n, @splat(0x1.ee59dap-50f), @fma(n, @splat(0x1.777a5cp-25f), r));
+  $V s = r * r;
+  $V odd = HORNER(s, -0.000195052387f, 0.00833209045f, -0.166666538f);
+  $V even = HORNER(s, 2.44249204e-05f, -0.00138872513f, 0.0416666456f, -0.5f, 1.0f);
+  $U turn = ($U)shifted + quarters;
+  return ($V)(($U)@select((turn & 1) != 0, even, @fma(odd * s, r, r)) ^ (turn & 2) << 30);
+}
+
+//: sin f32 fma|neon
+static inline $V $name($V x) {
+  $V y = @select(x == 0, x, @sine(x, 0));
+  if (@any:i32(@abs(x) > 0x1p15f))
+    for (int i = 0; i < $W; i++)
+      if (__builtin_fabsf(x[i]) > 0x1p15f) y[i] = __builtin_sinf(x[i]);
+  return y;
+}
+
+//: cos f32 fma|neon
+static inline $V $name($V x) {
+  $V y = @sine(x, 1);
+  if (@any:i32(@abs(x) > 0x1p15f))
+    for (int i = 0; i < $W; i++)
+      if (__builtin_fabsf(x[i]) > 0x1p15f) y[i] = __builtin_cosf(x[i]);
+  return y;
+}

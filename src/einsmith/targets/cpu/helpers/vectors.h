@@ -1,0 +1,128 @@
+//: splat
+static inline $V $name($T x) { return ($V){[[x]]}; }
+
+//: load
+static inline $V $name(const void *p) { $V v; __builtin_memcpy(&v, p, sizeof v); return v; }
+
+//: store
+static inline void $name(void *p, $V v) { __builtin_memcpy(p, &v, sizeof v); }
+
+//: select
+static inline $V $name($M mask, $V a, $V b) {
+  $I m = __builtin_convertvector(mask, $I);
+  return ($V)((m & ($I)a) | (~m & ($I)b));
+}
+
+//: any bytes32 avx2
+static inline int $name($M mask) { return __builtin_ia32_movmskps256(($F)mask) != 0; }
+
+//: any bytes64 avx512dq
+static inline int $name($M mask) { return __builtin_ia32_cvtd2mask512(mask) != 0; }
+
+//: any
+static inline int $name($M mask) {
+  int found = 0;
+  for (int i = 0; i < $W; i++) found |= mask[i];
+  return found != 0;
+}
+
+//: load_masked bytes64 word avx512dq
+static inline $V $name(const void *p, $M mask, $V other) {
+  uint16_t k = __builtin_ia32_cvtd2mask512(($words)__builtin_convertvector(mask, $I));
+  return ($V)__builtin_ia32_loadups512_mask(p, ($F)other, k);
+}
+
+//: load_masked bytes32 word avx2
+static inline $V $name(const void *p, $M mask, $V other) {
+  $V v = @load_or_zero(p, mask);
+  return ($V)(($I)v | (~__builtin_convertvector(mask, $I) & ($I)other));
+}
+
+//: load_masked
+static inline $V $name(const void *p, $M mask, $V other) {
+  if (!@any:i32(~mask)) return @load(p);
+  $T lanes[$W];
+  @store(lanes, other);
+  for (int i = 0; i < $W; i++)
+    if (mask[i]) __builtin_memcpy(lanes + i, (const char *)p + i * sizeof($T), sizeof($T));
+  return @load(lanes);
+}
+
+//: load_or_zero bytes32 word avx2
+static inline $V $name(const void *p, $M mask) {
+  return ($V)__builtin_ia32_maskloadps256(p, ($words)__builtin_convertvector(mask, $I));
+}
+
+//: load_or_zero bytes16 word avx2
+static inline $V $name(const void *p, $M mask) {
+  return ($V)__builtin_ia32_maskloadps(p, ($words)__builtin_convertvector(mask, $I));
+}
+
+//: load_or_zero
+static inline $V $name(const void *p, $M mask) { return @load_masked(p, mask, ($V){0}); }
+
+//: store_masked bytes64 word avx512dq
+static inline void $name(void *p, $M mask, $V v) {
+  uint16_t k = __builtin_ia32_cvtd2mask512(($words)__builtin_convertvector(mask, $I));
+  __builtin_ia32_storeups512_mask(p, ($F)v, k);
+}
+
+//: store_masked bytes32 word avx2
+static inline void $name(void *p, $M mask, $V v) {
+  __builtin_ia32_maskstoreps256(p, ($words)__builtin_convertvector(mask, $I), ($F)v);
+}
+
+//: store_masked
+static inline void $name(void *p, $M mask, $V v) {
+  if (!@any:i32(~mask)) return @store(p, v);
+  $T lanes[$W];
+  @store(lanes, v);
+  for (int i = 0; i < $W; i++)
+    if (mask[i]) __builtin_memcpy((char *)p + i * sizeof($T), lanes + i, sizeof($T));
+}
+
+//: gather
+static inline $V $name(const void *p, $M at) {
+  typedef $T __attribute__((aligned(1))) element;
+  const element *q = p;
+  return ($V){[[q[at[#]] ]]};
+}
+
+//: gather_masked bytes32 size4 avx2
+static inline $V $name(const void *p, $M at, $M mask, $V other) {
+  __asm__("vgatherdps %1, (%2,%3,4), %0" : "+&x"(other), "+&x"(mask) : "r"(p), "x"(at) : "memory");
+  return other;
+}
+
+//: gather_masked
+static inline $V $name(const void *p, $M at, $M mask, $V other) {
+  typedef $T __attribute__((aligned(1))) element;
+  $T lanes[$W];
+  for (int i = 0; i < $W; i++) lanes[i] = mask[i] ? ((const element *)p)[at[i]] : other[i];
+  return @load(lanes);
+}
+
+//: gather_far
+static inline $V $name(const void *p, $far at, $M mask, $V other) {
+  typedef $T __attribute__((aligned(1))) element;
+  $T lanes[$W];
+  for (int i = 0; i < $W; i++) lanes[i] = mask[i] ? ((const element *)p)[at[i]] : other[i];
+  return @load(lanes);
+}
+
+//: widen size1 wide avx2
+static inline $M $name($V v) {
+  $M r;
+  __asm__("vpmov${extend}xbd %x1, %0" : "=v"(r) : "v"(v));
+  return r;
+}
+
+//: widen size2 wide avx2
+static inline $M $name($V v) {
+  $M r;
+  __asm__("vpmov${extend}xwd %1, %0" : "=v"(r) : "v"(v));
+  return r;
+}
+
+//: widen
+static inline $M $name($V v) { return __builtin_convertvector(v, $M); }

@@ -1,0 +1,88 @@
+"""The micro-kernel of a product: a tile of accumulators that stays in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.ir.dtypes import DType
+from einsmith.targets.cpu.library import Library
+from einsmith.targets.cpu.operations import wrapping
+
+
+@dataclass(frozen=True)
+class Micro:
+    """Pitches and steps count elements."""
+
+    dtype: DType
+    heights: tuple[int, ...]
+    vectors: int
+    width: int
+    c_pitch: int
+    a_step: int | str
+    """From one term of a row to the next: a constant, an "argument", or a "table" of offsets."""
+    a_aligned: bool
+    b_pitch: int
+    panel_pitch: int
+    fresh: bool
+
+
+def product_function(library: Library, stem: str, micro: Micro) -> str:
+    """Defines a function that sweeps `c` a few rows at a time, which keeps them of `a` in L1."""
+    name, element = f"es_{stem}", library.type(micro.dtype)
+    left = element if micro.a_aligned else library.unaligned(micro.dtype)
+    parameters = [f"{element} *c", f"const {left} *a", "const int64_t *starts"]
+    parameters += [f"const {element} *b", *["const int64_t *steps"] * (micro.a_step == "table")]
+    parameters += ["int64_t rows", "int64_t cols", "int64_t depth"]
+    parameters += ["int64_t step"] * (micro.a_step == "argument")
+    tallest = micro.heights[0]
+    advance = f"rows -= {tallest}, starts += {tallest}, c += {tallest * micro.c_pitch}"
+    lines = [f"for (; rows > 0; {advance}) {{"]
+    for place, height in enumerate(micro.heights):
+        shorter = micro.heights[place + 1 :]
+        test = f"if (rows > {shorter[0]}) " if shorter else ""
+        lines.append(f"  {'} else ' * bool(place)}{test}{{")
+        lines += [f"    {line}" for line in _strip(library, micro, left, height)]
+    body = "".join(f"  {line}\n" for line in [*lines, "  }", "}"])
+    heading = f"static __attribute__((noinline)) void {name}(\n    {', '.join(parameters)})"
+    return library.define(name, f"{heading} {{\n{body}}}")
+
+
+def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
+    dtype, width = micro.dtype, micro.width
+    vector, panel = library.type(dtype, width), micro.vectors * width
+    rows, columns = range(height), range(micro.vectors)
+
+    def call(stem: str, *arguments: str) -> str:
+        return library.call(stem, dtype, width, *arguments)
+
+    def add(a: str, b: str) -> str:
+        return f"{a} + {b}" if dtype.is_float else wrapping(library, "+", a, b, dtype, width)
+
+    def multiply_add(a: str, b: str, c: str) -> str:
+        if dtype.is_float:
+            return call("fma", a, b, c)
+        return add(wrapping(library, "*", a, b, dtype, width), c)
+
+    at = {"table": "steps[k]", "argument": "k * step", 1: "k"}.get(
+        micro.a_step, f"k * {micro.a_step}"
+    )
+    lines = [f"const {left} {', '.join(f'*a{i} = a + starts[{i}]' for i in rows)};"]
+    lines.append(f"for (int64_t j = 0; j * {panel} < cols; j++) {{")
+    lines.append(f"  const {library.type(dtype)} *panel = b + j * {micro.panel_pitch};")
+    lines.append(f"  {library.type(dtype)} *out = c + j * {panel};")
+    for i in rows:
+        lines.append(f"  {vector} {', '.join(f'c{i}_{j} = {{0}}' for j in columns)};")
+        lines.append(f"  __builtin_prefetch(out + {i * micro.c_pitch}, 1);")
+    lines.append("  #pragma GCC unroll 4")
+    lines.append(f"  for (int64_t k = 0; k < depth; k++, panel += {micro.b_pitch}) {{")
+    lines += [f"    {vector} b{j} = {call('load', f'panel + {j * width}')};" for j in columns]
+    for i in rows:
+        lines.append(f"    {vector} x{i} = {call('splat', f'a{i}[{at}]')};")
+        lines += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
+    lines.append("  }")
+    for i in rows:
+        for j in columns:
+            out = f"out + {i * micro.c_pitch + j * width}"
+            total = f"c{i}_{j}" if micro.fresh else add(call("load", out), f"c{i}_{j}")
+            lines.append(f"  {call('store', out, total)};")
+    return [*lines, "}"]

@@ -1,0 +1,308 @@
+"""Turns work on whole tiles into loops over their lanes, the last lane in vectors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from einsmith.ir.build import TRUE, all_of, apply, conjuncts, identity, minimum, select
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Axis, Combine, Expr, Op, Size, as_expr, ceil_div
+from einsmith.ir.linear import Linear, slope
+from einsmith.ir.operations import COSTLY
+from einsmith.ir.walk import find, substitute, walk
+from einsmith.lower.tile import Lane
+from einsmith.targets.cpu import shuffles
+from einsmith.targets.cpu.interior import pace, versioned
+from einsmith.targets.cpu.library import Library
+from einsmith.targets.cpu.loops import (
+    Across,
+    Array,
+    Branch,
+    Call,
+    Counter,
+    Fetch,
+    For,
+    Keep,
+    Node,
+    Put,
+    Slot,
+    arrays_read,
+    fetch,
+    roots,
+    transform,
+)
+from einsmith.targets.cpu.storage import Place, Storage, vector_width
+
+_UNROLL_BUDGET = 400
+"""Operations in an unrolled statement. More would cost build time and gain little."""
+_ACCUMULATORS = 4
+
+
+class Nests:
+    def __init__(self, storage: Storage, library: Library) -> None:
+        self.storage = storage
+        self.library = library
+        self.device = storage.device
+
+    def elementwise(
+        self, put: Put, lanes: Sequence[Lane], hot: bool = False, spill: bool = False
+    ) -> tuple[Node, ...]:
+        """Does `put` at every point of `lanes`. A small `hot` tile is unrolled, into registers.
+
+        With `spill`, a vector that the mask lets in at its first lane is stored whole.
+        """
+        [put] = transform([put], {lane: as_expr(0) for lane in lanes if lane.extent == 1})
+        lanes = [lane for lane in lanes if lane.extent > 1]
+        if not lanes:
+            return (put,)
+        *outer, last = lanes
+        slot, count, position = self._vectors(last, put.value, fetch(put.array, 0))
+        across = self._transposed_lane(put, outer, last, slot) if slot.extent >= 4 else None
+        if spill:
+            put = replace(put, mask=substitute(put.mask, {last: last // slot.extent * slot.extent}))
+        if across:
+            return self._transposing(put, outer, last, *across, slot)
+        puts = self._spread(put, last, position, slot)
+        axes: list[Axis] = [*outer, count]
+        vectors = math.prod(_extent(axis) for axis in axes)
+        if hot and vectors <= self.device.registers and vectors * weight(put) <= _UNROLL_BUDGET:
+            return versioned(_unrolled(puts, axes))
+        if _extent(count) <= 4 and _extent(count) * weight(put) <= 24:
+            puts, axes = _unrolled(puts, [count]), list(outer)
+        return _rolled(puts, axes)
+
+    def check(self, put: Put, lanes: Sequence[Lane]) -> tuple[Node, ...]:
+        """Does `put` if its mask holds anywhere."""
+        return self.elementwise(put, [lane for lane in lanes if lane in put.mask.free])
+
+    def reduction(
+        self, place: Place, combine: Combine, value: Expr, lane: Lane, hot: bool
+    ) -> tuple[Node, ...]:
+        array, neutral = place.array, identity(combine, value.dtype)
+        kept = place.lanes
+        if kept and self.contiguity(value, kept[-1]) >= self.contiguity(value, lane):
+            step = Put(array, place.offset, _merge(combine, fetch(array, place.offset), value))
+            return (
+                *self.elementwise(Put(array, place.offset, neutral), kept, hot),
+                *self.elementwise(step, [*kept[:-1], lane, kept[-1]], hot),
+            )
+        if lane.extent == 1:
+            return self.elementwise(Put(array, place.offset, value), [*kept, lane])
+        slot = self._vectors(lane, value)[0]
+        width, vectors = slot.extent, -(-lane.extent // slot.extent)
+        heavy = weight(Put(array, place.offset, value)) > _UNROLL_BUDGET // 16
+        ways = next(n for n in range(1 if heavy else _ACCUMULATORS, 0, -1) if vectors % n == 0)
+        parts = self.storage.local(f"{array.name}_parts", array.dtype, ways * width)
+        turn = Counter(lane.name, vectors // ways, lane)
+        partial = [fetch(parts, slot + way * width) for way in range(ways)]
+        steps = []
+        for way, part in enumerate(partial):
+            position = (turn * ways + way) * width + slot
+            [term] = self._spread(Put(parts, part.offset, value), lane, position, slot)
+            term_value = select(apply("lt", position, lane.extent), term.value, neutral)
+            steps.append(replace(term, value=_merge(combine, part, term_value)))
+        total: Expr = partial[0]
+        for part in partial[1:]:
+            total = _merge(combine, total, part)
+        body: tuple[Node, ...] = (
+            *(Put(parts, part.offset, neutral, slot) for part in partial),
+            *_rolled(steps, [turn]),
+            Put(array, place.offset, Across("fold", combine, total, slot)),
+        )
+        return _around(kept, body)
+
+    def scan(self, place: Place, combine: Combine, value: Expr) -> tuple[Node, ...]:
+        *outer, lane = place.lanes
+        put = Put(place.array, place.offset, value)
+        if lane.extent == 1:
+            return self.elementwise(put, place.lanes)
+        slot, count, position = self._vectors(lane, value)
+        [put] = self._spread(put, lane, position, slot)
+        carried = self.storage.local("carry", value.dtype, slot.extent)
+        carry, running = fetch(carried, slot), Across("prefix", combine, put.value, slot)
+        onward = _merge(combine, carry, Across("last", combine, running, slot))
+        steps = [
+            replace(put, value=_merge(combine, carry, running)),
+            Put(carried, slot, onward, slot),
+        ]
+        start = Put(carried, slot, identity(combine, value.dtype), slot)
+        return _around(outer, (start, *_rolled(steps, [count])))
+
+    def _vectors(self, lane: Lane, *values: Expr) -> tuple[Slot, Counter, Size]:
+        """A vector's slot, the count of vectors along `lane`, and the place that both give."""
+        visited = walk(*values, stop=lambda node: node.is_index or lane not in node.free)
+        data = [node for node in visited if lane in node.free and not node.is_index]
+        sizes = [node.dtype.itemsize for node in (*data, *values)]
+        slot = Slot("lane", vector_width(self.device, lane.extent, max(sizes)))
+        count = Counter(lane.name, -(-lane.extent // slot.extent), lane)
+        return slot, count, count * slot.extent + slot
+
+    def _spread(self, put: Put, lane: Lane, position: Size, slot: Slot) -> list[Put]:
+        """`put` over vectors, which must not reach memory past the end of `lane`."""
+        if lane.extent % slot.extent:
+            inside = apply("lt", position, lane.extent)
+            marker = Lane("inside", 2)  # stands for `inside`, which `lane` alone would make true
+            test = apply("lt", marker, 1)
+
+            def guard(array: Array, offset: Expr, mask: Expr) -> Expr:
+                padded = array.size and self._pace(offset, lane) in (0, 1)
+                return mask if padded else all_of([mask, test])
+
+            def rule(node: Expr) -> Expr:
+                if isinstance(node, Fetch) and lane in node.free:
+                    mask = guard(node.array, node.offset, node.mask)
+                    return Fetch(node.array, node.offset, mask, node.other)
+                return node
+
+            [put] = transform([put], {}, rule)
+            folding = put.array.size and lane not in put.offset.free
+            put = replace(put, mask=put.mask if folding else guard(put.array, put.offset, put.mask))
+            return transform([replace(put, slot=slot)], {lane: as_expr(position), test: inside})
+        return transform([replace(put, slot=slot)], {lane: as_expr(position)})
+
+    def _pace(self, offset: Expr, lane: Lane) -> Size | None:
+        step = slope(offset, lane)
+        if step is None and lane.extent > 1:
+            slot, _, position = self._vectors(lane, apply("lt", lane, 1))
+            return pace(substitute(offset, {lane: position}), slot)
+        return step
+
+    def contiguity(self, value: Expr, lane: Lane) -> float:
+        """How well vectors along `lane` suit the fetches in `value`."""
+        steps = [self._pace(node.offset, lane) for node in find(Fetch, value)]
+        score = sum(1 if step == 1 else 0 if step == 0 else -4 for step in steps)
+        return score if lane.extent > 1 else -math.inf
+
+    def _transposed_lane(
+        self, put: Put, outer: list[Lane], last: Lane, slot: Slot
+    ) -> tuple[Lane, list[Fetch]] | None:
+        """A lane along which some fetches are contiguous, though `last` would gather them."""
+        cheap = (0, 1, *shuffles.SHUFFLED_STEPS)
+        gathered = [f for f in find(Fetch, put.value) if self._pace(f.offset, last) not in cheap]
+        for lane in reversed(outer):
+            found = [
+                node
+                for node in gathered
+                if self._pace(node.offset, lane) == 1 and not find(Fetch, *node.children)
+            ]
+            in_place = put.array in arrays_read(put.value) and lane not in put.offset.free
+            if found and lane.extent * 2 >= slot.extent and not in_place:
+                return lane, found
+        return None
+
+    def _transposing(
+        self, put: Put, outer: list[Lane], last: Lane, row: Lane, found: list[Fetch], slot: Slot
+    ) -> tuple[Node, ...]:
+        """Works square by square, turning each of `found` round in registers."""
+        width = slot.extent
+        down = Counter(row.name, -(-row.extent // width), row)
+        along = Counter(last.name, -(-last.extent // width), last)
+        line = Counter("line", width, slot)
+        body: list[Node] = []
+        squares: dict[Expr, Expr] = {}
+        for node in found:
+            square = self.storage.local(f"{node.array.name}_square", node.dtype, width * width)
+            squares[node] = fetch(square, line * width + slot)
+            fill = Put(square, as_expr(line * width + slot), node)
+            [fill] = self._spread(fill, row, down * width + slot, slot)
+            assert isinstance(fill.value, Fetch)
+            mask = all_of([fill.value.mask, apply("lt", along * width + line, last.extent)])
+            fill = replace(fill, value=fill.value.rebuilt((fill.value.offset, mask)))
+            fills = transform([fill], {last: as_expr(along * width + line)})
+            body += versioned(_unrolled(fills, [line]))
+            body.append(Call(shuffles.transpose(self.library, node.dtype, width), ((square, 0),)))
+        [put] = self._spread(transform([put], squares)[0], last, along * width + slot, slot)
+        limits = {
+            down: _stop(down, transform([put], {row: as_expr(down * width)})[0].mask, slot),
+            along: _stop(along, put.mask, slot),
+        }
+        put = replace(put, mask=all_of([put.mask, apply("lt", down * width + line, row.extent)]))
+        puts = transform([put], {row: as_expr(down * width + line)})
+        if weight(put) * width <= _UNROLL_BUDGET // 4:
+            body += versioned(_unrolled(puts, [line]))
+        else:
+            body += _rolled(puts, [line])
+        inner = For(down, limits[down], (For(along, limits[along], tuple(body)),))
+        return _around([lane for lane in outer if lane is not row], (inner,))
+
+
+def weight(put: Put) -> int:
+    """Roughly the instructions that one vector of `put` takes."""
+    visited = walk(put.value, stop=lambda node: node.is_index)
+    costs = (
+        16 if isinstance(node, Op) and node.name.removeprefix("rough_") in COSTLY - {"div"} else 1
+        for node in visited
+        if node.children and not node.is_index
+    )
+    return 1 + sum(costs)
+
+
+def _merge(combine: Combine, total: Expr, term: Expr) -> Expr:
+    return apply(combine.value, total, term)
+
+
+def _extent(axis: Axis) -> int:
+    assert isinstance(axis.extent, int)
+    return axis.extent
+
+
+def _around(lanes: Sequence[Lane], body: tuple[Node, ...]) -> tuple[Node, ...]:
+    for lane in reversed(lanes):
+        body = (For(lane, lane.extent, body),)
+    return body
+
+
+def _unrolled(puts: list[Put], axes: list[Axis]) -> list[Put]:
+    points = itertools.product(*(range(_extent(axis)) for axis in axes))
+    places: list[dict[Expr, Expr]] = [
+        dict(zip(axes, map(as_expr, point), strict=True)) for point in points
+    ]
+    return [put for place in places for put in transform(puts, place)]
+
+
+def _rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> tuple[Node, ...]:
+    """Loops over `axes`. They stop where the stores' masks end, and hoist what they can."""
+    if not axes:
+        return versioned(puts, kept)
+    axis, *inner = axes
+    if _extent(axis) == 1:
+        return _rolled(transform(puts, {axis: as_expr(0)}), inner, kept)
+    slot = puts[0].slot
+    moving = {*axes, slot}
+    changing = {put.array for put in puts}
+    shared = [c for c in conjuncts(puts[0].mask) if all(c in conjuncts(p.mask) for p in puts)]
+    if settled := [c for c in shared if not c.free & moving and not arrays_read(c) & changing]:
+        rest = transform(puts, {k: k for k in kept} | dict.fromkeys(settled, TRUE))
+        return (Branch(all_of(settled), _rolled(rest, axes, kept)),)
+
+    def invariant(node: Expr) -> bool:
+        return not node.free.intersection(axes) and not arrays_read(node) & changing
+
+    hoisted = tuple(
+        node
+        for node in walk(*roots(puts), stop=lambda each: each.is_index or invariant(each))
+        if not node.is_index and node.children and invariant(node) and node not in kept
+    )
+    usable = all_of(c for c in shared if not c.free.intersection(inner))
+    loop = For(axis, _stop(axis, usable, slot), _rolled(puts, inner, kept + hoisted))
+    return (Keep(hoisted), loop) if hoisted else (loop,)
+
+
+def _stop(axis: Axis, mask: Expr, slot: Slot | None) -> Size:
+    """Where a loop over `axis` can end, since `mask` is false from there on."""
+    stop = axis.extent
+    for condition in conjuncts(mask):
+        match condition:
+            case Op("lt" | "le", (left, right)) if condition.is_index and left.dtype is INT64:
+                gap = Linear.of(right) - Linear.of(left) + int(condition.name == "le")
+                step = gap.terms.get(axis, 0)
+                if step >= 0 or not gap.never_wraps() or (slot and gap.terms.get(slot, 0) > 0):
+                    continue
+                rest = Linear({t: f for t, f in gap.terms.items() if t not in (axis, slot)})
+                room = (rest + gap.constant).expr()
+                if not any(a is axis or isinstance(a, Lane | Slot) for a in room.free):
+                    stop = minimum(stop, ceil_div(room, -step))
+    return stop
