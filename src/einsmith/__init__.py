@@ -1,1 +1,21 @@
 """Einsmith: write the math, get a fused, verified, tuned kernel."""
+
+from einsmith.api.einsum import einsum
+from einsmith.api.op import Op, op
+from einsmith.api.spec import Spec
+from einsmith.errors import Error, ProgramError, ShapeError, TargetError
+from einsmith.runtime.faults import synchronize
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "Op",
+    "ProgramError",
+    "ShapeError",
+    "Spec",
+    "TargetError",
+    "einsum",
+    "op",
+    "synchronize",
+]

@@ -38,7 +38,8 @@ class Record:
     """The compiler and toolchain under which `config` was last checked."""
     problem: str = ""
     """What that check found wrong. Such a record is kept, and not used."""
-    provider_seconds: Mapping[str, float] = field(default_factory=dict)
+    providers: Mapping[str, float | str] = field(default_factory=dict)
+    """Each provider's best time, or why it has none."""
 
     @property
     def family(self) -> str:
@@ -78,7 +79,10 @@ def load_record(data: Any) -> Record:
             threads=int(data["threads"]),
             seconds=float(data["seconds"]),
             created=float(data["created"]),
-            provider_seconds={k: float(v) for k, v in data["provider_seconds"].items()},
+            providers={
+                name: time if isinstance(time, str) else float(time)
+                for name, time in data["providers"].items()
+            },
         )
 
 

@@ -1,4 +1,4 @@
-"""Signatures: all that a build may assume of its arguments, and the guards that hold calls to it."""
+"""Signatures: all that a build may assume of its arguments, and the guards that test a call."""
 
 from __future__ import annotations
 

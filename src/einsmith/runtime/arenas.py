@@ -8,9 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import cache
 
-import numpy as np
-
-from einsmith.runtime.artifact import SCRATCH_ALIGNMENT
+from einsmith.targets.host_memory import HostMemory
 
 HUGE_BYTES = 4 << 20
 """From this size on, a buffer is sure to hold a whole huge page."""
@@ -18,12 +16,12 @@ HUGE_BYTES = 4 << 20
 _KEPT_BYTES = 256 << 20
 
 
-class Arena:
+class Arena(HostMemory):
+    """NumPy asks for huge pages by itself."""
+
     def __init__(self, size: int) -> None:
+        super().__init__(size)
         self.size = size
-        self._bytes = np.empty(size + SCRATCH_ALIGNMENT, np.uint8)  # NumPy asks for huge pages
-        start: int = self._bytes.ctypes.data
-        self.address = start + -start % SCRATCH_ALIGNMENT
 
 
 _spare: deque[Arena] = deque(maxlen=4)

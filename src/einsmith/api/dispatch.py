@@ -1,0 +1,195 @@
+"""The way of a call: to the call that ran last, else one seen before, else a new one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from einsmith.api.call import Binding, Run, direct_call
+from einsmith.api.inspection import (
+    Fingerprints,
+    Inspection,
+    imported,
+    inspect,
+    library_of,
+    regular,
+)
+from einsmith.api.library import HOST, NUMPY, Library
+from einsmith.api.overlap import Overlap
+from einsmith.api.parameters import Parameters, Values
+from einsmith.api.spec import Spec
+from einsmith.api.staging import staged_call
+from einsmith.errors import ProgramError, ShapeError
+from einsmith.runtime import faults
+from einsmith.runtime.executable import Executable
+from einsmith.runtime.layout import ALIGNMENT, Sizes
+from einsmith.runtime.locks import Lock
+
+_MOST_CALLS = 512
+
+
+@dataclass(frozen=True)
+class _Call:
+    run: Run
+    written: tuple[int, ...]
+    aligned: bool
+
+
+def _nothing(values: Values, known: bool) -> None:
+    return None
+
+
+class Dispatcher:
+    """Callable from any thread."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._count = len(parameters.arguments)
+        self._fingerprints = Fingerprints(parameters)
+        self._recent: Run = _nothing
+        self._calls: dict[Hashable, _Call] = {}
+        self._watches: tuple[faults.Watch, ...] = ()
+        self._watched: weakref.WeakKeyDictionary[Executable, faults.Watch]
+        self._watched = weakref.WeakKeyDictionary()
+        self._lock = Lock()
+
+    def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
+        """Runs the program on arguments given by position, by name or as one mapping."""
+        values = args
+        if named or out is not None or len(args) != self._count:
+            values = self._parameters.arrange(args, named, out)
+        if self._watches:
+            self._raise_faults()
+        try:
+            result = self._recent(values, False)
+        except Overlap:
+            result = None
+        if result is None:
+            if values is args:  # its one argument may be a mapping
+                values = self._parameters.arrange(args, named)
+            return self._dispatch(values)
+        return result
+
+    def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
+        """Finds or builds what runs a call, and gives its symbols' values."""
+        raise NotImplementedError
+
+    def _forget_calls(self) -> None:
+        with self._lock:
+            self._calls = {}
+            self._recent = _nothing
+
+    def _with_gradients(self, values: Values) -> Any:
+        """Runs a call whose tensors require gradients, while PyTorch is recording them."""
+        raise ProgramError("this op cannot record gradients: call it under torch.no_grad()")
+
+    def _dispatch(self, values: Values) -> Any:
+        if any(getattr(value, "requires_grad", False) for value in values):
+            from einsmith.api.pytorch import records_gradients
+
+            if records_gradients(values):
+                return self._with_gradients(values)
+        call = self._calls.get(self._fingerprints(values))
+        if call is not None:
+            return self._run(call, values)
+        names = self._parameters.names
+        theirs = tuple(map(imported, names, values))
+        ours = regular(self._parameters, theirs)
+        call, usable = self._prepared(ours)
+        replaced = [i for i in call.written if ours[i] is not theirs[i]]
+        for position in call.written:
+            if usable[position] is not theirs[position]:
+                _library(names[position], theirs[position]).will_write(
+                    names[position], theirs[position]
+                )
+        result = self._run(call, usable)
+        for position in replaced:
+            _library(names[position], theirs[position]).assign(theirs[position], ours[position])
+        originals = {id(usable[position]): values[position] for position in call.written}
+        to_torch = any(
+            library_of(mine) not in (None, NUMPY) and mine is not used
+            for mine, used in zip(ours, usable, strict=True)
+        )
+
+        def returned(array: Any) -> Any:
+            if id(array) in originals or not to_torch:
+                return originals.get(id(array), array)
+            from einsmith.api.pytorch import from_numpy
+
+            return from_numpy(array)
+
+        return tuple(map(returned, result)) if isinstance(result, tuple) else returned(result)
+
+    def _run(self, call: _Call, values: Values) -> Any:
+        try:
+            result = call.run(values, True)
+        except Overlap as overlap:
+            shared = overlap.names
+        else:
+            if call.aligned:
+                self._recent = call.run
+            return result
+        return self._dispatch(
+            tuple(
+                _library(name, value).copy(value) if name in shared else value
+                for name, value in zip(self._parameters.names, values, strict=False)
+            )
+        )
+
+    def _prepared(self, values: Values) -> tuple[_Call, Values]:
+        """The call for regular values, and those values as it takes them."""
+        self._fingerprints.learn(values)
+        key = self._fingerprints(values)
+        if call := self._calls.get(key):
+            return call, values
+        inspection = inspect(self._parameters, values)
+        arrays = {
+            t.name: values[inspection.positions[t.name]] for t in inspection.signature.tensors
+        }
+        libraries = {_library(name, array) for name, array in arrays.items()} or {NUMPY}
+        with self._lock:
+            executable, sizes = self._load(inspection, values)
+            staged = inspection.place == HOST and not executable.driver.uses_host_memory
+            if libraries != {NUMPY} and (staged or len(libraries) > 1):
+                views = (found.to_numpy(v) if (found := library_of(v)) else v for v in values)
+                return self._prepared(tuple(views))
+            bound, watch = executable.bind(sizes), self._watch(executable)
+            binding = Binding(self._parameters, inspection, executable, bound, watch)
+            call = _Call(
+                run=staged_call(binding, len(values))
+                if staged
+                else direct_call(binding, libraries.pop(), values),
+                written=tuple(inspection.positions[name] for name in binding.written),
+                aligned=all(t.alignment == ALIGNMENT for t in inspection.signature.tensors),
+            )
+            if len(self._calls) >= _MOST_CALLS:
+                del self._calls[next(iter(self._calls))]
+            self._calls[key] = call
+        return call, values
+
+    def _watch(self, executable: Executable) -> faults.Watch | None:
+        if executable.driver.uses_host_memory:
+            return None
+        faults.enrol(executable.driver)
+        if executable.can_fault and executable not in self._watched:
+            self._watched[executable] = faults.watch(executable, executable)
+            self._watches = tuple(self._watched.values())
+        return self._watched.get(executable)
+
+    def _raise_faults(self) -> None:
+        for watch in self._watches:
+            if not watch.is_clear() and (message := watch.take()):
+                raise IndexError(f"{message} (in an earlier call of this op)")
+
+
+def _library(name: str, array: Any) -> Library:
+    """The library of an array that a kernel is to run on."""
+    library = library_of(array)
+    if library is None:
+        assert isinstance(array, Spec)
+        raise ShapeError(f"{name} is a Spec, which has no data: a call needs arrays")
+    if not library.has_data(array):
+        raise ShapeError(f"{name} has no memory of its own, as a meta or fake tensor has none")
+    return library

@@ -1,0 +1,46 @@
+"""`es.einsum`: Einstein's notation, as NumPy spells it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+from einsmith.api.inspection import regular_array
+from einsmith.api.op import Op, op
+from einsmith.errors import ProgramError
+
+
+def einsum(
+    subscripts: str,
+    /,
+    *operands: Any,
+    out: Any = None,
+    target: str | None = None,
+    precision: str | None = None,
+) -> Any:
+    """Contracts `operands` in a good order, as in `es.einsum("bij,bjk->bik", a, b)`."""
+    if not isinstance(subscripts, str):
+        raise ProgramError(f"einsum's subscripts are text, not {type(subscripts).__name__}")
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    try:
+        shapes = tuple([operand.shape for operand in operands])
+    except AttributeError:
+        shapes = tuple(regular_array(f"operand {i}", x).shape for i, x in enumerate(operands))
+    return _op_for_shapes(subscripts, shapes, target, precision)(*operands, out=out)
+
+
+@lru_cache(maxsize=1024)
+def _op_for_shapes(
+    subscripts: str, shapes: tuple[tuple[int, ...], ...], target: str | None, precision: str | None
+) -> Op:
+    from einsmith.language.einsum import einsum_program
+
+    text = einsum_program(subscripts, [tuple(shape) for shape in shapes])
+    return _op_for_text(text, len(shapes), target, precision)
+
+
+@lru_cache(maxsize=256)
+def _op_for_text(text: str, count: int, target: str | None, precision: str | None) -> Op:
+    """Shapes that give one text share one op, whose sizes then turn dynamic."""
+    return op(text, inputs=[f"x{i}" for i in range(count)], target=target, precision=precision)

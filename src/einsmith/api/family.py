@@ -1,0 +1,143 @@
+"""Which variant serves a call, among all those of one program, one set of types and one device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from einsmith.api.dynamic import Freedom, History, Ties, dimensions, probe, ragged_symbols
+from einsmith.api.ledger import Ledger, Samples
+from einsmith.api.variant import Site, Variant, distance
+from einsmith.errors import ProgramError, ShapeError
+from einsmith.runtime.layout import Sizes, known
+from einsmith.runtime.records import Record
+from einsmith.runtime.signature import Signature, symbol_name
+
+_MOST_VARIANTS = 128
+_STAND_IN_HINT = 16
+"""Schedules are chosen for this where a dynamic size is first seen empty or as 1."""
+
+_LARGE = 1 << 20
+_OUTGROWN = 32
+
+
+class Family:
+    """In order of preference: a tuned kernel, one that is built already, and a new one."""
+
+    def __init__(self, site: Site, call: Signature) -> None:
+        self.site = site
+        self.ledger = Ledger(site, call)
+        self._history = History()
+        self._variants: list[Variant] = []
+
+    def choose(self, call: Signature, samples: Samples) -> tuple[Variant, Sizes]:
+        """Changes nothing that a later choice depends on; `keep` does."""
+        for source in (self._tuned(call, samples), self._existing(call), self._general(call)):
+            for variant in source:
+                if (sizes := variant.sizes(call)) is not None:
+                    return variant, sizes
+        return self._starting(call, call), {}
+
+    def keep(self, variant: Variant, call: Signature) -> None:
+        self._history.note(call)
+        if variant in self._variants:
+            self._variants.remove(variant)
+        self._variants = [*self._variants[1 - _MOST_VARIANTS :], variant]
+
+    def declared(self, call: Signature) -> Signature:
+        """The call with the symbols that `dynamic=` asks for, and its own sizes as their hints."""
+        freedom = Freedom(self._declared_dims(call), vectors=self.site.device.is_gpu)
+        return self._ties(call).generalised(freedom) if freedom else call
+
+    def _tuned(self, call: Signature, samples: Samples) -> Iterator[Variant]:
+        if self.site.options.config is not None:
+            return
+        wanted = self._declared_dims(call)
+        for signature, record in self.ledger.fitting(call):
+            fixed = {
+                name for name, size in dimensions(signature.inputs).items() if isinstance(size, int)
+            }
+            if wanted & fixed or (signature.symbols and not wanted and distance(signature, call)):
+                continue
+            if self.ledger.is_sound(signature, record, samples):
+                yield from (each for each in self._variants if _is_tuned_as(each, record))
+                if signature.symbols and call.given:
+                    freedom = Freedom(wanted, vectors=self.site.device.is_gpu)
+                    signature = self._ties(call).generalised(freedom, signature.inputs)
+                else:
+                    signature = replace(signature, given=call.given)
+                yield Variant(self.site, signature, record)
+
+    def _existing(self, call: Signature) -> Iterator[Variant]:
+        def rank(variant: Variant) -> tuple[int, float]:
+            signature = variant.signature
+            return len(ragged_symbols([signature])), distance(signature, call)
+
+        untuned = (each for each in self._variants if each.borrowed or not each.record)
+        yield from sorted((each for each in untuned if not self._outgrows(call, each)), key=rank)
+
+    def _outgrows(self, call: Signature, variant: Variant) -> bool:
+        """A schedule for a tiny size can be very slow on a large one. Nobody asked to keep it."""
+        if self.site.options.dynamic is not None:
+            return False
+        now, then = _volume(call), _volume(variant.signature.at_hints())
+        return now >= _LARGE and now > _OUTGROWN * then
+
+    def _general(self, call: Signature) -> Iterator[Variant]:
+        """New variants with run-time sizes, where the user or the calls so far ask for them."""
+        site, sizes = self.site, dimensions(call.tensors)
+        freedom = Freedom(
+            self._declared_dims(call),
+            vectors=site.device.is_gpu,
+            ragged=ragged_symbols([each.signature for each in self._variants]),
+        )
+        if site.options.dynamic is None:
+            dims, strided = self._history.changes(call)
+            freedom = replace(freedom, dims=dims, strided=strided)
+        if not freedom:
+            return
+        ties = self._ties(call)
+        poor = (0,) if site.options.dynamic is True else (0, 1)
+        hints = {name: _STAND_IN_HINT for name in freedom.dims if sizes[name] in poor}
+        for each in (hints, {}) if hints else ({},):
+            variant = self._starting(ties.generalised(replace(freedom, hints=each)), call)
+            with suppress(ProgramError, ShapeError):
+                if variant.sizes(call) is not None:
+                    if site.options.config is not None and site.options.dynamic is None:
+                        _ = variant.plan  # a pinned config may fit fixed sizes alone
+                    yield variant
+
+    def _starting(self, signature: Signature, call: Signature) -> Variant:
+        record = self.ledger.nearest(call) if self.site.options.config is None else None
+        return Variant(self.site, signature, record, borrowed=record is not None)
+
+    def _ties(self, call: Signature) -> Ties:
+        try:
+            return Ties(call, self.site.bind(probe(call)))
+        except (ProgramError, ShapeError):
+            return Ties(call, self.site.bind(call))  # it raises with the user's sizes, if at all
+
+    def _declared_dims(self, call: Signature) -> frozenset[str]:
+        dynamic = self.site.options.dynamic
+        if dynamic is True:
+            return frozenset(dimensions(call.tensors))
+        ranks = {tensor.name: len(tensor.shape) for tensor in call.inputs}
+        for name, dim in dynamic or ():
+            if not -ranks[name] <= dim < ranks[name]:
+                raise ShapeError(
+                    f"dynamic names dimension {dim} of {name}, which has {ranks[name]} dimension(s)"
+                )
+        return frozenset(symbol_name(name, dim % ranks[name]) for name, dim in dynamic or ())
+
+
+def _is_tuned_as(variant: Variant, record: Record) -> bool:
+    own = variant.record
+    if own is None or variant.borrowed:
+        return False
+    return (own.signature, own.config) == (record.signature, record.config)
+
+
+def _volume(signature: Signature) -> int:
+    return sum(math.prod(known(tensor.shape)) for tensor in signature.tensors)

@@ -1,0 +1,243 @@
+"""`es.op`: a program that compiles itself for the arrays that it is called on."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from einsmith.api.dispatch import Dispatcher
+from einsmith.api.inspection import Inspection, inspect, regular, samples
+from einsmith.api.library import HOST
+from einsmith.api.options import Options, check_options, suggestion
+from einsmith.api.parameters import Parameters, Values
+from einsmith.errors import ProgramError, TargetError
+from einsmith.runtime.locks import Lock
+
+if TYPE_CHECKING:
+    from einsmith.api.family import Family
+    from einsmith.api.variant import Variant
+    from einsmith.language.parse import Parsed
+    from einsmith.runtime.executable import Executable
+    from einsmith.runtime.layout import Sizes
+    from einsmith.tune.report import Report
+
+_TUNING_OPTIONS = ("seconds", "trials", "in_process", "preselected", "progress", "out")
+
+_ops: weakref.WeakSet[Op] = weakref.WeakSet()
+"""Every live op, so that each hears of a new winner."""
+_ops_lock = Lock()
+
+
+def op(
+    text: str,
+    *,
+    inputs: Iterable[str] | None = None,
+    outputs: Iterable[str] | None = None,
+    target: str | None = None,
+    dynamic: bool | Mapping[str, Sequence[int]] | None = None,
+    providers: Iterable[str] | None = None,
+    precision: str | None = None,
+    deterministic: bool = False,
+    config: str | None = None,
+    dialect: str = "einsmith",
+) -> Op:
+    """Parses a program. Nothing is compiled until the op meets its arguments.
+
+    `inputs` orders the positional arguments, and `outputs` makes the result a tuple. `target`
+    defaults to where the arguments live. `dynamic={"a": [0]}` makes those dimensions run-time
+    sizes. `config` pins the winner of an earlier `tune`.
+    """
+    from einsmith.language.parse import parse
+
+    if dialect != "einsmith":
+        raise ProgramError(f"this version reads only the dialect 'einsmith', not {dialect!r}")
+    parsed = parse(text, inputs, outputs)
+    options = check_options(
+        [name for name in parsed.arguments if name not in parsed.scalars],
+        target=target,
+        dynamic=dynamic,
+        providers=providers,
+        precision=precision,
+        deterministic=deterministic,
+        config=config,
+    )
+    named_alone = isinstance(outputs, str) and len(parsed.outputs) == 1
+    return Op(parsed, options, gives_tuple=outputs is not None and not named_alone)
+
+
+class Op(Dispatcher):
+    """Made by `es.op`. Methods take the arguments by position or as one mapping."""
+
+    def __init__(self, parsed: Parsed, options: Options, gives_tuple: bool) -> None:
+        super().__init__(
+            Parameters(
+                arguments=parsed.arguments,
+                scalars=frozenset(parsed.scalars),
+                sizes=frozenset(parsed.sizes),
+                updated=frozenset(parsed.updated),
+                outputs=parsed.outputs,
+                gives_tuple=gives_tuple,
+            )
+        )
+        self._parsed = parsed
+        self._options = options
+        self._families: dict[Hashable, Family] = {}
+        with _ops_lock:
+            _ops.add(self)
+
+    @property
+    def text(self) -> str:
+        return self._parsed.text
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the tensor and scalar arguments, in positional order."""
+        return self._parsed.arguments
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self._parsed.outputs
+
+    def tune(
+        self,
+        /,
+        *args: Any,
+        seconds: float | None = None,
+        trials: int | None = None,
+        in_process: bool = False,
+        preselected: bool = False,
+        progress: bool | None = None,
+        out: Any = None,
+        **unknown: Any,
+    ) -> Report:
+        """Searches for a faster kernel, which later calls and later processes then use."""
+        from einsmith.tune.tuner import tune
+
+        inspection, values = self._inspect("tune", args, out, unknown, _TUNING_OPTIONS)
+        call = inspection.signature
+        with self._lock:
+            family = self._family(inspection)
+            family.ledger.refresh()
+            site, signature = family.site, family.declared(call)
+            nearest = family.ledger.nearest(call)
+        starts = (site.options.config, nearest and nearest.config)
+        report = tune(
+            site.bind(signature),
+            site.target,
+            site.index,
+            values=samples(inspection, values, signature),
+            start=[config for config in starts if config],
+            providers=site.options.providers,
+            seconds=seconds,
+            trials=trials,
+            in_process=in_process,
+            preselected=preselected,
+            progress=progress,
+        )
+        family.ledger.add(signature, report.config, report.seconds, report.providers)
+        with _ops_lock:
+            everyone = list(_ops)
+        for each in everyone:
+            each._hear_of(family.ledger.family)
+        with self._lock:
+            variant, _ = self._choose(inspection, values)
+            _ = variant.artifact
+            family.keep(variant, call)
+        return report
+
+    def explain(self, /, *args: Any, out: Any = None, **unknown: Any) -> str:
+        """The kernels that a call would run, and why: fusion, mappings, tiles and the roofline."""
+        from einsmith.api.explanation import explain
+
+        return explain(self._variant(*self._inspect("explain", args, out, unknown)))
+
+    def source(self, /, *args: Any, out: Any = None, **unknown: Any) -> str:
+        """The generated source of every kernel that a call would run."""
+        _, blueprint = self._variant(*self._inspect("source", args, out, unknown)).plan
+        return "\n\n".join(launch.text for launch in blueprint.launches)
+
+    def variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
+        """For Einsmith's own tools: the program, plan and artifact that a call would use."""
+        return self._variant(*self._inspect("variant", args, out, unknown))
+
+    def __repr__(self) -> str:
+        return f"es.op({self.text!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        names = self.inputs, self.outputs
+        return _restore, (self.text, *names, self._options, self._parameters.gives_tuple)
+
+    def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
+        variant, sizes = self._choose(inspection, values)
+        site = variant.site
+        if inspection.place != HOST and (
+            site.target == "cuda:interpreter" or not site.device.is_gpu
+        ):
+            raise TargetError(
+                f"the arguments are on {inspection.place}, but the target is {site.target!r}:"
+                " move them with .cpu(), or leave out target="
+            )
+        executable = variant.executable
+        self._family(inspection).keep(variant, inspection.signature)
+        return executable, sizes
+
+    def _inspect(
+        self,
+        method: str,
+        args: Values,
+        out: Any,
+        unknown: Mapping[str, Any],
+        options: Sequence[str] = ("out",),
+    ) -> tuple[Inspection, Values]:
+        for name in unknown:
+            if name in self.inputs:
+                advice = f"pass arguments by position or as one mapping, as in {{{name!r}: ...}}"
+            else:
+                advice = suggestion(name, options)
+            raise ProgramError(f"{method} has no option {name!r}; {advice}")
+        values = regular(self._parameters, self._parameters.arrange(args, {}, out))
+        return inspect(self._parameters, values), values
+
+    def _variant(self, inspection: Inspection, values: Values) -> Variant:
+        with self._lock:
+            return self._choose(inspection, values)[0]
+
+    def _choose(self, inspection: Inspection, values: Values) -> tuple[Variant, Sizes]:
+        family = self._family(inspection)
+        return family.choose(inspection.signature, partial(samples, inspection, values))
+
+    def _family(self, inspection: Inspection) -> Family:
+        place, call = inspection.place, inspection.signature
+        key = (
+            place,
+            *((tensor.dtype, len(tensor.shape)) for tensor in call.inputs),
+            *("int" if isinstance(kind, int) else kind for _, kind in call.scalars),
+        )
+        if key not in self._families:
+            from einsmith.api.family import Family
+            from einsmith.api.variant import Site
+            from einsmith.targets.registry import device_for
+
+            target = self._options.target or place.kind
+            device = device_for(target, place.index)
+            site = Site(self._parsed, self._options, target, place.index, device)
+            self._families[key] = Family(site, call)
+        return self._families[key]
+
+    def _hear_of(self, tuned: str) -> None:
+        """Takes note of a new record in the family that `tuned` names."""
+        for family in list(self._families.values()):
+            if family.ledger.family == tuned:
+                with self._lock:
+                    family.ledger.refresh()
+                    self._forget_calls()
+
+
+def _restore(
+    text: str, inputs: Sequence[str], outputs: Sequence[str], options: Options, gives_tuple: bool
+) -> Op:
+    from einsmith.language.parse import parse
+
+    return Op(parse(text, inputs, outputs), options, gives_tuple)

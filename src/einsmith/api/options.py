@@ -1,0 +1,119 @@
+"""An op's options, checked once."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from einsmith.errors import ProgramError
+
+PROVIDERS = ("generated", "triton", "native", "aten", "ck")
+_TRUE_FLOAT32 = (None, "float32", "ieee")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    dynamic: bool | tuple[tuple[str, int], ...] | None = None
+    """All dimensions or those listed. With None, sizes turn dynamic as they are seen to change."""
+    providers: tuple[str, ...] = ("generated",)
+    tf32: bool = False
+    deterministic: bool = False
+    config: str | None = None
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The options under which a tuning record holds."""
+        return {
+            "providers": sorted(self.providers),
+            "tf32": self.tf32,
+            "deterministic": self.deterministic,
+        }
+
+
+def check_options(
+    tensors: Collection[str],
+    *,
+    target: str | None,
+    dynamic: object,
+    providers: str | Iterable[str] | None,
+    precision: object,
+    deterministic: object,
+    config: object,
+) -> Options:
+    """`tensors` are the names of the program's inputs."""
+    if target is not None:
+        from einsmith.targets.registry import split_target
+
+        split_target(target)
+    if precision != "tf32" and precision not in _TRUE_FLOAT32:
+        raise ProgramError(f"precision must be None or 'tf32', not {precision!r}")
+    if deterministic not in (False, True):
+        raise ProgramError(f"deterministic must be True or False, not {deterministic!r}")
+    if config is not None and not isinstance(config, str):
+        raise ProgramError(f"config must be text, as in report.config, not {type(config).__name__}")
+    if config is not None:
+        from einsmith.targets.config import Config
+
+        Config.from_text(config)
+    return Options(
+        target=target,
+        dynamic=_dynamic(dynamic, tensors),
+        providers=_providers(providers),
+        tf32=precision == "tf32",
+        deterministic=bool(deterministic),
+        config=config,
+    )
+
+
+def names_in(value: str | Iterable[str] | None, option: str) -> tuple[str, ...] | None:
+    """An option that takes one name or several."""
+    if value is None or isinstance(value, str):
+        return None if value is None else (value,)
+    names = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise ProgramError(f"{option} must be a list of names, not {value!r}")
+    return names
+
+
+def suggestion(name: object, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+
+
+def _providers(providers: str | Iterable[str] | None) -> tuple[str, ...]:
+    names = names_in(providers, "providers")
+    if names is None:
+        return Options.providers
+    for name in names:
+        if name not in PROVIDERS:
+            raise ProgramError(f"there is no provider {name!r}; {suggestion(name, PROVIDERS)}")
+    if not names:
+        raise ProgramError(f"providers is empty; choose from {', '.join(PROVIDERS)}")
+    return tuple(dict.fromkeys(names))
+
+
+def _dynamic(
+    dynamic: object, tensors: Collection[str]
+) -> bool | tuple[tuple[str, int], ...] | None:
+    if dynamic is None or dynamic is True:
+        return dynamic
+    if dynamic is False:
+        return ()
+    form = "dynamic must be True, False, or inputs with their dimensions, as in {'a': [0]}"
+    if not isinstance(dynamic, Mapping):
+        raise ProgramError(f"{form}, not {dynamic!r}")
+    chosen = []
+    for name, dims in dynamic.items():
+        if name not in tensors:
+            raise ProgramError(
+                f"dynamic names {name!r}, which is not an input tensor; {suggestion(name, tensors)}"
+            )
+        for dim in dims if isinstance(dims, Iterable) else [dims]:
+            if isinstance(dim, bool) or not isinstance(dim, Integral):
+                raise ProgramError(f"{form}, not {dynamic!r}")
+            chosen.append((name, int(dim)))
+    return tuple(chosen)

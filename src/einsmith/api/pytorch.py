@@ -1,0 +1,150 @@
+"""PyTorch as an array library. Each private entry point that saves time has a public fallback."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from einsmith.api.library import HOST, Array, Place
+from einsmith.api.spec import element_type
+from einsmith.errors import ShapeError, TargetError
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Tensor
+from einsmith.runtime.arenas import HUGE_BYTES, advise_huge_pages
+from einsmith.runtime.layout import alignment_of, known, span
+
+_FAST = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class PyTorch:
+    address = staticmethod(torch.Tensor.data_ptr)
+
+    def fingerprint(self, array: torch.Tensor) -> tuple[object, ...]:
+        try:
+            address = array.data_ptr()
+            layout = array.dtype, array.shape, array.stride(), address & 15, not address
+            return type(array), array.device, array.is_neg(), array.requires_grad, *layout
+        except RuntimeError:  # it has no strides or no storage, which `describe` will say
+            return ()
+
+    def regular(self, name: str, array: torch.Tensor) -> torch.Tensor:
+        return array.resolve_neg() if array.is_neg() else array
+
+    def describe(self, name: str, array: torch.Tensor) -> tuple[Tensor, Place]:
+        if array.layout is not torch.strided or array.is_nested:
+            kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
+            raise ShapeError(f"{name} is a {kind} tensor, and only dense ones are supported")
+        dtype, device = element_type(array.dtype, name), array.device
+        if device.type not in ("cpu", "cuda", "meta"):
+            raise TargetError(f"{name} is on {device}, and no target runs there")
+        alignment = alignment_of(int(array.storage_offset()) * dtype.itemsize)
+        if self.has_data(array):
+            alignment = alignment_of(array.data_ptr())
+        if alignment < dtype.itemsize and array.numel():
+            raise ShapeError(f"{name} is not aligned to its own element size: pass {name}.clone()")
+        tensor = Tensor(name, dtype, tuple(array.shape), array.stride(), alignment)
+        return tensor, Place("cuda", device.index) if device.type == "cuda" else HOST
+
+    def has_data(self, array: torch.Tensor) -> bool:
+        """False for meta and fake tensors, and for wrappers around others."""
+        try:
+            if array.untyped_storage().device.type == "meta":
+                return False
+            return bool(array.data_ptr()) or not array.numel()
+        except RuntimeError:
+            return False
+
+    def guard(self, arrays: Sequence[torch.Tensor]) -> Callable[..., bool]:
+        fits = self._layout_guard(arrays)
+        if any(array.requires_grad for array in arrays):
+            return lambda *values: not torch.is_grad_enabled() and fits(*values)
+        return fits
+
+    def _layout_guard(self, arrays: Sequence[torch.Tensor]) -> Callable[..., bool]:
+        try:
+            if len(set(map(id, arrays))) == len(arrays):
+                return _native_guard(*arrays)
+            each = [_native_guard(array) for array in arrays]  # one guard refuses a repeat
+            return lambda *values: all(map(operator.call, each, values))
+        except (AttributeError, TypeError):
+            marks = [self.fingerprint(array) for array in arrays]
+            return lambda *values: (
+                marks
+                == [isinstance(value, torch.Tensor) and self.fingerprint(value) for value in values]
+            )
+
+    def allocator(self, tensor: Tensor, place: Place) -> Callable[[], torch.Tensor]:
+        layout = known(tensor.shape), tuple(max(step, 1) for step in known(tensor.strides))
+        dtype = torch_type(tensor.dtype)
+        # The quick allocator knows only the current device.
+        alone = place == HOST or torch.cuda.device_count() == 1
+        quick = getattr(_FAST, f"_empty_strided_{place.kind}", None) if alone else None
+        allocate: Callable[[], torch.Tensor] = (
+            partial(quick, *layout, dtype)
+            if quick
+            else partial(torch.empty_strided, *layout, dtype=dtype, device=torch.device(str(place)))
+        )
+        size = span(tensor)[1]
+        if place != HOST or size < HUGE_BYTES:
+            return allocate
+
+        def allocate_huge() -> torch.Tensor:
+            array = allocate()
+            advise_huge_pages(array.data_ptr(), size)
+            return array
+
+        return allocate_huge
+
+    def stream(self, place: Place) -> Callable[[], int]:
+        if place == HOST:
+            return int
+        if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+            return partial(raw, place.index)
+        return lambda: torch.cuda.current_stream(place.index).cuda_stream
+
+    def will_write(self, name: str, array: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def copy(self, array: torch.Tensor) -> torch.Tensor:
+        return array.detach().clone()
+
+    def assign(self, array: torch.Tensor, values: torch.Tensor) -> None:
+        array.copy_(values)
+
+    def to_numpy(self, array: torch.Tensor) -> Array:
+        dtype = element_type(array.dtype, "a tensor")
+        bits = array.detach().resolve_neg().view(_BITS[dtype.itemsize])
+        return bits.cpu().numpy().view(dtype.numpy)
+
+
+PYTORCH = PyTorch()
+
+
+def torch_type(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.label)
+    return found
+
+
+def from_numpy(array: Array) -> torch.Tensor:
+    dtype = element_type(array.dtype, "an array")
+    return torch.from_numpy(array.view(np.dtype(f"i{dtype.itemsize}"))).view(torch_type(dtype))
+
+
+def records_gradients(values: Sequence[object]) -> bool:
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _native_guard(*arrays: torch.Tensor) -> Callable[..., bool]:
+    """Checks class, type, device, sizes, strides and the lazy bits, all in one native call."""
+    guards: Any = _FAST
+    check: Callable[..., bool] = guards.TensorGuards(
+        *arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check

@@ -1,0 +1,117 @@
+"""What every test shares: a store of its own, the `target` fixture, and the rules for skips."""
+
+import os
+import re
+import shutil
+import tempfile
+from functools import cache
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+import einsmith as es
+
+_EXCUSABLE = re.compile(r"gpu|hardware|cpu lacks|processor|shared", re.IGNORECASE)
+"""In CI a test may skip only for absent hardware or an absent ../shared, and must say so."""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    folder = tempfile.mkdtemp(prefix="einsmith-tests-")
+    os.environ["EINSMITH_CACHE_DIR"] = folder
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@cache
+def has_gpu():
+    from einsmith.targets.registry import driver_for
+
+    try:
+        driver_for("cuda")
+    except es.TargetError:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+def _fail_unexcused_skip(report):
+    if report.skipped and os.environ.get("CI") == "true" and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not _EXCUSABLE.search(reason):
+            report.outcome = "failed"
+            report.longrepr = f"CI must have what this test needs. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_unexcused_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_unexcused_skip((yield))
+
+
+@pytest.fixture(autouse=True)
+def store_folder(tmp_path_factory, monkeypatch):
+    """No test sees another's tuning records."""
+    folder = tmp_path_factory.mktemp("store")
+    monkeypatch.setenv("EINSMITH_CACHE_DIR", str(folder))
+    return folder
+
+
+class Target:
+    """Where a test runs: `name` is for `target=`, and arrays are NumPy's outside it."""
+
+    def __init__(self, name):
+        self.name = name
+        self.is_gpu = name == "cuda"
+
+    def put(self, array):
+        """The array on the target. On a GPU it keeps its strides, where PyTorch can hold them."""
+        if not self.is_gpu or not isinstance(array, np.ndarray):
+            return array
+        from einsmith.api.pytorch import from_numpy
+
+        if not array.size or any(step < 0 for step in array.strides):
+            return from_numpy(array.copy()).cuda()
+        strides = [step // array.itemsize for step in array.strides]
+        extent = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True))
+        bits = array.view(f"u{array.itemsize}")
+        flat = np.lib.stride_tricks.as_strided(bits, (extent,), (array.itemsize,))
+        return from_numpy(flat.copy().view(array.dtype)).cuda().as_strided(array.shape, strides)
+
+    def get(self, result):
+        """A result, or a tuple of them, as NumPy's."""
+        if isinstance(result, tuple):
+            return tuple(map(self.get, result))
+        if isinstance(result, np.ndarray):
+            return result
+        from einsmith.api.pytorch import PYTORCH
+
+        es.synchronize()
+        return PYTORCH.to_numpy(result)
+
+    def op(self, text, **options):
+        return es.op(text, target=self.name, **options)
+
+    def call(self, op, /, *args, **named):
+        """Calls an op, or a program's text, on NumPy arrays, and gives NumPy arrays."""
+        op = self.op(op) if isinstance(op, str) else op
+        moved = {name: self.put(value) for name, value in named.items()}
+        return self.get(op(*map(self.put, args), **moved))
+
+
+@pytest.fixture(params=["cpu", "cuda:interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def target(request):
+    if request.param != "cpu" and find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    if request.param == "cuda:interpreter" and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton's interpreter needs NumPy older than 2.4")
+    return Target(request.param)
