@@ -1,0 +1,223 @@
+"""Whether a candidate is right: by the reference at sampled points, and by scans of its output."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from einsmith.ir.expr import Tensor
+from einsmith.ir.walk import hint
+from einsmith.tune.buffers import Array, Buffer
+from einsmith.tune.oracle import Sample, affordable_count, choose_points
+from einsmith.tune.stand import POISON, Loaded, Stand
+
+_OTHER_POISON = 0x5A
+_WHOLE_BYTES = 2**22
+"""A larger output is scanned in windows, and whole only for the first candidate and the winner."""
+_WINDOWS, _WINDOW_BYTES = 24, 2**15
+_DISPUTES, _MOST_POINTS = 4, 140
+_REFERENCE_SECONDS = 0.6
+
+
+class Scan:
+    """Part or all of an output's store after a run, as bits."""
+
+    def __init__(self, buffer: Buffer, whole: bool) -> None:
+        self.buffer = buffer
+        self.layout = layout = buffer.layout
+        self._positions: Array | None = None
+        if whole or layout.bytes <= _WHOLE_BYTES:
+            self.bits = buffer.read(0, layout.length)
+            return
+        width = _WINDOW_BYTES // layout.dtype.itemsize
+        starts = np.linspace(0, layout.length - width, _WINDOWS).astype(np.int64)
+        self._positions = (starts[:, None] + np.arange(width)).ravel()
+        self.bits = np.concatenate([buffer.read(start, width) for start in starts.tolist()])
+
+    def of(self, store: Array) -> Array:
+        """The same part of another store."""
+        bits = store.view(self.layout.bits)
+        return bits if self._positions is None else bits[self._positions]
+
+    def points(self, places: Array) -> tuple[Array, Array]:
+        return self.layout.points(places if self._positions is None else self._positions[places])
+
+    def holding(self, byte: int) -> Array:
+        filled: Array = self.bits == np.full(self.bits.itemsize, byte, np.uint8).view(
+            self.bits.dtype
+        )
+        return filled
+
+
+class Checker:
+    """The first candidate that passes is the witness: later ones are compared with its output.
+
+    Where they differ by more than is usual, the reference decides which of the two is wrong.
+    """
+
+    def __init__(self, stand: Stand) -> None:
+        self._stand = stand
+        self._witness: dict[str, Array] = {}
+        self._points: dict[str, Array] = {}
+        self._samples: dict[tuple[str, frozenset[str]], Sample] = {}
+        self._passed: set[object] = set()
+        share = _REFERENCE_SECONDS / max(len(stand.results), 1)
+        self._counts = {
+            t.name: affordable_count(stand.program, t.name, share) for t in stand.results
+        }
+        self.is_staged = None in self._counts.values()
+        """An output depends on too much, so each kernel is checked against its own inputs."""
+
+    @property
+    def has_witness(self) -> bool:
+        return bool(self._witness)
+
+    def prepare(self) -> None:
+        """Works out the expected values for the data that is on the stand."""
+        self._samples.clear()
+        for name, count in () if self.is_staged else self._counts.items():
+            self._points[name] = choose_points(self._stand.buffers[name].layout.shape, count or 0)
+            self._sample(name, frozenset())
+
+    def check(self, loaded: Loaded, whole: bool) -> str | None:
+        """What is wrong with the run that `loaded` has just made, if anything."""
+        outputs = self._stand.results
+        rounded = loaded.rounded
+        if problem := self._staged(loaded) if self.is_staged else self._sampled(rounded):
+            return problem
+        whole = whole or not self._witness
+        scans = {tensor: Scan(self._stand.buffers[tensor.name], whole) for tensor in outputs}
+        for tensor, scan in scans.items():
+            problem = self._stray_write(tensor, scan) or self._disputed(tensor, scan, rounded)
+            if problem := problem or self._unwritten(tensor, scan, loaded, whole):
+                return problem
+        if not self._witness:
+            self._witness = {tensor.name: scan.bits for tensor, scan in scans.items()}
+        return None
+
+    def read(self, tensor: Tensor, points: Array) -> Array:
+        buffer = self._stand.buffers[tensor.name]
+        layout = buffer.layout
+        positions = layout.positions(points)
+        if layout.bytes <= _WHOLE_BYTES // 4 or not len(points):
+            bits = buffer.read(0, layout.length)[positions]
+        else:
+            bits = np.concatenate([buffer.read(position, 1) for position in positions.tolist()])
+        return bits.view(tensor.dtype.numpy)
+
+    def _sample(self, name: str, rounded: frozenset[str]) -> Sample:
+        if (name, rounded) not in self._samples:
+            self._samples[name, rounded] = self._expect(name, self._points[name], rounded)
+        return self._samples[name, rounded]
+
+    def _expect(self, name: str, points: Array, rounded: frozenset[str]) -> Sample:
+        return Sample.of(self._stand.program, self._stand.values, name, points, rounded)
+
+    def _sampled(self, rounded: frozenset[str]) -> str | None:
+        for tensor in self._stand.results:
+            found = self.read(tensor, self._points[tensor.name])
+            if self._sample(tensor.name, frozenset()).mismatch(found) and (
+                problem := self._sample(tensor.name, rounded).mismatch(found)
+            ):
+                return problem
+        return None
+
+    def _stray_write(self, tensor: Tensor, scan: Scan) -> str | None:
+        """In the guard bands, or between the elements of a strided output."""
+        layout, before = scan.layout, self._stand.stores.get(tensor.name)
+        if layout.length - layout.count > 1024:
+            places = np.arange(0, len(scan.bits), max(len(scan.bits) // 2**16, 1) | 1)
+        else:
+            band = min(len(scan.bits), 1024)
+            places = np.r_[:band, len(scan.bits) - band : len(scan.bits)]
+        places = places[~scan.points(places)[1]]
+        if before is None:
+            is_intact = (scan.bits[places].view(np.uint8) == POISON).all()
+        else:
+            is_intact = (scan.bits[places] == scan.of(before)[places]).all()
+        return None if is_intact else f"it writes outside {tensor.name}"
+
+    def _disputed(self, tensor: Tensor, scan: Scan, rounded: frozenset[str]) -> str | None:
+        """Without a witness, a scatter is compared with its target, to find where it landed."""
+        other = self._witness.get(tensor.name, self._stand.stores.get(tensor.name))
+        if other is None or self.is_staged:
+            return None
+        sample, theirs = self._sample(tensor.name, frozenset()), scan.of(other)
+        places = np.flatnonzero(scan.bits != theirs)
+        ours, theirs = (bits[places].view(tensor.dtype.numpy) for bits in (scan.bits, theirs))
+        worst = sample.most_unusual(ours, theirs, _DISPUTES if self._witness else 32)
+        points, is_element = scan.points(places[worst])
+        if not is_element.any():
+            return None
+        worst = worst[is_element]
+        verdict = self._expect(tensor.name, points[is_element], rounded)
+        problem = verdict.mismatch(ours[worst])
+        known = self._points[tensor.name]
+        if problem is None and verdict.mismatch(theirs[worst]) and len(known) < _MOST_POINTS:
+            # Every later check has these points. So has the winner's, should the witness win.
+            self._points[tensor.name] = np.concatenate([known, verdict.points])
+            self._samples.clear()
+        return problem
+
+    def _unwritten(self, tensor: Tensor, scan: Scan, loaded: Loaded, whole: bool) -> str | None:
+        """A right result may look like poison, but not like two different poisons."""
+        if tensor.name in self._stand.stores:
+            return None
+        suspect = scan.holding(POISON)
+        if tensor.name in self._witness:
+            suspect &= scan.bits != scan.of(self._witness[tensor.name])
+        places = np.flatnonzero(suspect)
+        places = places[:: len(places) // 2**20 + 1]
+        points, is_element = scan.points(places)
+        if not is_element.any():
+            return None
+        loaded.prepare(_OTHER_POISON)
+        loaded.run()
+        again = Scan(scan.buffer, whole)
+        missed = is_element & (again.bits[places] != scan.bits[places])
+        missed &= again.holding(_OTHER_POISON)[places] | self._is_repeatable
+        if not missed.any():
+            return None
+        return f"it leaves {tensor.name}{points[missed][0].tolist()} unwritten"
+
+    @property
+    def _is_repeatable(self) -> bool:
+        """Then a result that changes with the poison was made from uninitialised scratch."""
+        return not any(statement.is_scatter for statement in self._stand.program.statements)
+
+    def _staged(self, loaded: Loaded) -> str | None:
+        """Checks each stored tensor whose kernels are new, given the stored tensors before it."""
+        stand, artifact = self._stand, loaded.artifact
+        statements = stand.program.statements
+        results = {tensor.name for tensor in stand.results}
+        scattered = {statement.tensor.name for statement in statements if statement.is_scatter}
+        named = {statement.tensor.name: statement.tensor for statement in statements}
+        scratch = {t.name for t in artifact.scratch if t.name in named and t.name not in scattered}
+        sources = [source for source, _ in artifact.kernels]
+        last = {tensor.name: i for i, source in enumerate(sources) for tensor in source.written}
+
+        @cache
+        def contents(name: str) -> Array:
+            if name in scratch:
+                return loaded.scratch(name)
+            buffer = stand.buffers[name]
+            return buffer.layout.view(buffer.read(0, buffer.layout.length))
+
+        earlier: list[str] = []
+        for name in sorted((scratch | results) & set(last), key=last.__getitem__):
+            known = [other for other in earlier if last[other] < last[name]]
+            first = last[known[-1]] + 1 if known else 0
+            earlier += [] if name in scattered else [name]
+            key = name, tuple(sources[first : last[name] + 1])
+            if key in self._passed:
+                continue
+            count = affordable_count(stand.program, name, _REFERENCE_SECONDS / 8, known) or 4
+            points = choose_points(tuple(map(hint, named[name].shape)), count)
+            cuts = {other: contents(other) for other in known}
+            sample = Sample.of(stand.program, stand.values, name, points, loaded.rounded, cuts)
+            found = np.broadcast_to(contents(name)[tuple(points.T)], len(points))
+            if problem := sample.mismatch(found):
+                return problem
+            self._passed.add(key)
+        return None

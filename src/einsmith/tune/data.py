@@ -1,0 +1,120 @@
+"""Data to tune on: random, so that no fault hides behind a zero, and valid where it is an index."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.build import cast
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Axis, Expr, Op, Read, Sym, Tensor
+from einsmith.ir.linear import bounds
+from einsmith.ir.program import Program
+from einsmith.ir.walk import find, hint, rewrite, substitute
+from einsmith.tune.buffers import Array, Layout
+
+Draw = Callable[[np.random.Generator, int], Array]
+
+DRAWS: tuple[Draw, ...] = (
+    lambda random, count: random.standard_normal(count),
+    lambda random, count: random.uniform(0.05, 0.95, count),  # logarithms, roots, arc sines
+    lambda random, count: random.standard_normal(count) * 0.05,  # exponentials of long sums
+    lambda random, count: 1 + random.standard_normal(count) * 0.02,  # long products
+    lambda random, count: random.uniform(1.05, 3.0, count),
+)
+"""Float distributions. The tuner takes the first under which the results are finite and vary."""
+
+_PERIOD = 262_139
+"""Large tensors repeat this many values. It is prime, so no tile or row lines up with it."""
+
+
+def scalars_for(program: Program, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's scalars, but for floats that would wipe out whatever they multiply."""
+    values: dict[str, Any] = {}
+    for param in program.params:
+        value = given.get(param.name, 0.75 if param.dtype.is_float else 1)
+        if isinstance(value, float) and (value == 0 or np.isnan(value)):
+            value = 0.75
+        values[param.name] = value
+    return values
+
+
+def store_for(tensor: Tensor, program: Program, given: Array | None, draw: Draw) -> Array:
+    """A flat store for `tensor`. The user's integers are kept: they may be indices or lengths."""
+    layout = Layout.of(tensor)
+    random = np.random.default_rng(zlib.crc32(tensor.name.encode()))
+    count = min(layout.length, _PERIOD)
+    if tensor.dtype.is_float:
+        return np.resize(draw(random, count).astype(tensor.dtype.numpy), layout.length)
+    span = _integer_range(tensor, program)
+    low, high = span or (0, 1)
+    store = np.resize(random.integers(low, high, count).astype(tensor.dtype.numpy), layout.length)
+    if given is not None and (span is None or given.size < 2 or given.min() != given.max()):
+        layout.view(store)[...] = given
+    return store
+
+
+def _integer_range(tensor: Tensor, program: Program) -> tuple[int, int] | None:
+    """Values that are safe in `tensor`, or None where it holds indices and none can be proved."""
+    least, most = tensor.dtype.limits
+    most = min(most, 2**62)
+    uses = [
+        (index, extent)
+        for index, extent in _checked_indices(program)
+        if any(read.tensor.name == tensor.name for read in find(Read, index))
+    ]
+    if not uses:
+        operations = find(Op, *(part for each in program.statements for part in each.expressions))
+        is_packed = any(op.name == "shr" for op in operations)
+        if is_packed or tensor.dtype is BOOL:
+            return max(least, -(2**62)), most + 1
+        return max(least, -8), 64
+
+    def fits(low: int, high: int) -> bool:
+        return all(_stays_within(index, extent, low, high) for index, extent in uses)
+
+    for low in (0, 1):
+        high, step = low, 2**40
+        while step:
+            high += step * (high + step <= most + 1 and fits(low, high + step))
+            step //= 2
+        if high > low:
+            return low, high
+    return None
+
+
+def _stays_within(index: Expr, extent: int, low: int, high: int) -> bool:
+    """Whether `index` is in bounds when all the integers that it reads are in [low, high)."""
+
+    def stand_in(node: Expr) -> Expr | None:
+        if isinstance(node, Read) and node.dtype.is_integer:
+            return cast(Axis(f"${node.tensor.name}", high - low) + low, node.dtype)
+        if isinstance(node, Axis):
+            return Axis(node.name, hint(node.extent))
+        return None
+
+    sized = substitute(index, {sym: sym.hint for sym in find(Sym, index)})
+    least, most = bounds(rewrite(sized, stand_in))
+    return least >= 0 and most < extent
+
+
+def _checked_indices(program: Program) -> Iterator[tuple[Expr, int]]:
+    """Each index that is tested at run time, in terms of the inputs, and its dimension's size."""
+    defined: dict[str, Expr] = {}
+
+    def inlined(expr: Expr) -> Expr:
+        return rewrite(expr, lambda n: defined.get(n.tensor.name) if isinstance(n, Read) else None)
+
+    for statement in program.statements:
+        accesses = [(read.tensor, read.indices) for read in statement.reads if read.checked]
+        if statement.indices is not None and statement.checked:
+            accesses.append((statement.tensor, statement.indices))
+        for tensor, indices in accesses:
+            for index, extent in zip(indices, tensor.shape, strict=True):
+                yield inlined(index), hint(extent)
+        is_pointwise = statement.combine is None and not statement.is_scatter
+        if is_pointwise and statement.tensor.dtype.is_integer:
+            defined[statement.tensor.name] = inlined(statement.value)

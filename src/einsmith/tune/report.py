@@ -1,0 +1,101 @@
+"""What a tuning found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+
+class Status(StrEnum):
+    TIMED = "timed"
+    SLOW = "slow"
+    """Right, but cut off after a rough timing."""
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    OVER_LIMIT = "over_limit"
+    """It needs more registers, shared memory or scratch than there is."""
+    UNBUILT = "unbuilt"
+    """The compiler failed on it, or took too long."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate."""
+
+    config: str
+    provider: str
+    status: Status
+    seconds: float | None = None
+    detail: str = ""
+    """Why it was dropped."""
+    estimate: float | None = None
+    """The cost model's seconds."""
+    build_seconds: float = 0.0
+
+    @property
+    def is_right(self) -> bool:
+        return self.status in (Status.TIMED, Status.SLOW)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Times are those of one call's kernels, in seconds."""
+
+    config: str
+    """The winner, as text for `es.op(..., config=)`."""
+    provider: str
+    seconds: float
+    default_seconds: float | None
+    """None where the untuned default failed, or its provider was not allowed."""
+    providers: Mapping[str, float | str]
+    """Each provider's best time, or why it has none."""
+    trials: tuple[Trial, ...]
+    duplicates: int
+    """Candidates that were skipped because an earlier one had the same source."""
+    roofline_seconds: float
+    elapsed: float
+    interrupted: bool = False
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many candidates were tried, and how many ended in each way."""
+        ended = Counter(trial.status for trial in self.trials)
+        counts = {status.value: ended[status] for status in Status}
+        return {"tried": len(self.trials), **counts, "duplicate": self.duplicates}
+
+    def to_json(self) -> dict[str, Any]:
+        trials = [dict(vars(trial)) for trial in self.trials]
+        return {**vars(self), "counts": self.counts, "trials": trials}
+
+    def __repr__(self) -> str:
+        best = f"{duration(self.seconds)} ({self.provider})"
+        best += f", {self.roofline_seconds / self.seconds:.0%} of the roofline"
+        rows = [("best", best)]
+        if self.default_seconds is not None:
+            gain = self.default_seconds / self.seconds
+            rows += [("default", f"{duration(self.default_seconds)}; tuned is {gain:.2f}x as fast")]
+        if len(self.providers) > 1:
+            rows += [("providers", describe_providers(self.providers))]
+        counts = self.counts
+        search = f"{counts.pop('tried')} candidates in {self.elapsed:.1f} s"
+        ended = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in counts.items() if n)
+        rows += [("search", f"{search}{' (interrupted)' * self.interrupted}: {ended}")]
+        return "\n".join(f"{label:10}{text}" for label, text in [*rows, ("config", self.config)])
+
+
+def describe_providers(providers: Mapping[str, float | str]) -> str:
+    return "; ".join(
+        f"{name} stepped aside ({time})" if isinstance(time, str) else f"{name} {duration(time)}"
+        for name, time in providers.items()
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.4g} {unit}"
+    return f"{seconds * 1e6:.4g} us"

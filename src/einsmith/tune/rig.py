@@ -1,0 +1,156 @@
+"""What the measuring process hosts: it checks and times one candidate at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.program import Program
+from einsmith.runtime.artifact import Artifact
+from einsmith.targets.registry import driver_for
+from einsmith.tune.checks import Checker
+from einsmith.tune.data import DRAWS
+from einsmith.tune.oracle import choose_points
+from einsmith.tune.report import Status
+from einsmith.tune.stand import Loaded, Stand
+
+_SPARE_SCRATCH = 2**31
+_HOPELESS, _SLOW = 4.0, 1.5
+"""How many times the best a single run, and then a short timing, may take."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    program: Program
+    target: str
+    index: int
+    values: Mapping[str, Any]
+    """The scalar arguments, and the user's integer tensors."""
+    is_timed: bool = True
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    seconds: float | None = None
+    detail: str = ""
+    is_fault: bool = False
+    """An index from the data was out of bounds."""
+
+
+class Rig:
+    def __init__(self, problem: Problem, witness: Artifact | None = None) -> None:
+        """`witness` is the first right candidate, where an earlier rig has found one."""
+        self._driver = driver_for(problem.target, problem.index)
+        self._stand = Stand(problem.program, self._driver, problem.values, problem.is_timed)
+        self._checker = Checker(self._stand)
+        self._scratch_limit = math.inf
+        self._stand.fill(DRAWS[0])
+        self._draw = 0
+        self._is_prepared = False
+        with contextlib.suppress(IndexError):  # `_settle` looks for data that is valid
+            self._prepare()
+        if witness is not None:
+            self.audit(witness)
+
+    def audit(self, artifact: Artifact) -> Outcome | None:
+        """What is wrong with a candidate, judging by the whole of its output."""
+        return self._check(self._load(artifact), whole=True)[0]
+
+    def trial(self, artifact: Artifact, best: float) -> Outcome:
+        loaded = self._load(artifact)
+        failure, once = self._check(loaded, whole=False)
+        if failure is not None:
+            return failure
+        if once > _HOPELESS * best + 0.005:
+            return Outcome(Status.SLOW, once)
+        budget = 0.004 if self._driver.device.is_gpu else 0.03
+        if once * self._stand.copies > 2 * budget and best < math.inf:
+            rough = self._time(loaded, 0.0, copies=1)
+            if rough > _SLOW * best:
+                return Outcome(Status.SLOW, rough)
+        return Outcome(Status.TIMED, self._time(loaded, budget, self._stand.copies))
+
+    def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float]:
+        """Median times from alternating rounds, so that a passing disturbance decides nothing."""
+        rounds, deadline = 5, time.monotonic() + seconds
+        runners = [self._load(artifact) for artifact in artifacts]
+        share = min(
+            seconds / (2 * rounds * len(runners)), 0.01 if self._driver.device.is_gpu else 1
+        )
+        laps: list[list[float]] = []
+        while len(laps) < rounds and (not laps or time.monotonic() < deadline):
+            laps.append([self._time(runner, share, self._stand.copies) for runner in runners])
+        return [statistics.median(times) for times in zip(*laps, strict=True)]
+
+    def _load(self, artifact: Artifact) -> Loaded:
+        return Loaded(artifact, self._stand, self._scratch_limit, not self._checker.is_staged)
+
+    def _time(self, loaded: Loaded, budget: float, copies: int) -> float:
+        calls = [loaded.call(copy) for copy in range(copies)]
+        return max(self._driver.time(calls, budget), 1e-9)
+
+    def _check(self, loaded: Loaded, whole: bool) -> tuple[Outcome | None, float]:
+        once = self._run(loaded) if self._checker.has_witness else self._settle(loaded)
+        if fault := loaded.fault():
+            return Outcome(Status.WRONG, None, fault, is_fault=True), once
+        try:
+            self._prepare()
+            problem = self._checker.check(loaded, whole)
+        except IndexError as error:
+            return Outcome(Status.WRONG, None, str(error), is_fault=True), once
+        if problem is not None:
+            self._stand.restore()  # it may have written over an input, too
+            return Outcome(Status.WRONG, None, problem), once
+        if self._scratch_limit == math.inf:
+            self._scratch_limit = 2 * loaded.scratch_bytes + 4 * self._stand.bytes + _SPARE_SCRATCH
+        return None, once
+
+    def _run(self, loaded: Loaded) -> float:
+        loaded.prepare()
+        began = time.perf_counter()
+        loaded.run()
+        return time.perf_counter() - began
+
+    def _prepare(self) -> None:
+        if not self._is_prepared:
+            self._checker.prepare()
+            self._is_prepared = True
+
+    def _settle(self, loaded: Loaded) -> float:
+        """Runs on the data that shows most: a result that is all NaN, or all zero, hides faults."""
+        has_floats = any(tensor.dtype.is_float for tensor in self._stand.program.inputs)
+        scores: list[float] = []
+        for draw in range(len(DRAWS) if has_floats else 1):
+            self._use(draw)
+            once = self._run(loaded)
+            scores.append(-1.0 if loaded.fault() else self._visibility())
+            if scores[-1] >= 0.9:
+                return once
+        self._use(scores.index(max(scores)))
+        return self._run(loaded)
+
+    def _use(self, draw: int) -> None:
+        if draw != self._draw:
+            self._stand.fill(DRAWS[draw])
+            self._draw, self._is_prepared = draw, False
+
+    def _visibility(self) -> float:
+        """The share of results that are finite, in the worst output; half that if all are equal."""
+        shares = [1.0]
+        for tensor in self._stand.results:
+            layout = self._stand.buffers[tensor.name].layout
+            if layout.count:
+                found = self._checker.read(tensor, choose_points(layout.shape, 64))
+                with np.errstate(all="ignore"):
+                    finite = found[np.isfinite(found.astype(np.float64))].astype(np.float64)
+                varies = len(np.unique(finite)) > 1 or (layout.count == 1 and finite.any())
+                shares.append(len(finite) / len(found) / (1 if varies else 2))
+        return min(shares)

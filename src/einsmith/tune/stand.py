@@ -1,0 +1,127 @@
+"""The test stand: a program's tensors on a device, and candidates loaded to run on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from einsmith.ir.build import TRUE
+from einsmith.ir.program import Program
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.executable import Executable
+from einsmith.runtime.layout import known, span
+from einsmith.targets.driver import Driver, ResourceError
+from einsmith.tune.buffers import Array, Buffer, Layout
+from einsmith.tune.data import Draw, scalars_for, store_for
+
+POISON = 0xFF
+"""NaN in most float types."""
+
+_MOST_COPIES = 256
+_CACHE_MULTIPLE = 4
+
+
+class Stand:
+    """On a GPU it holds enough copies that calls in turn find nothing in the cache."""
+
+    def __init__(
+        self, program: Program, driver: Driver, given: Mapping[str, Any], is_timed: bool
+    ) -> None:
+        self.program = program
+        self.driver = driver
+        self.scalars = scalars_for(program, given)
+        self._given = given
+        self._tensors = {tensor.name: tensor for tensor in (*program.inputs, *program.outputs)}
+        layouts = {name: Layout.of(tensor) for name, tensor in self._tensors.items()}
+        self.bytes = sum(layout.bytes for layout in layouts.values())
+        self.copies = 1
+        if driver.device.is_gpu and is_timed:
+            wanted = -(-_CACHE_MULTIPLE * driver.device.cache_bytes // self.bytes)
+            self.copies = min(wanted, 2 if driver.uses_host_memory else _MOST_COPIES)
+        self.buffers = {name: Buffer(each, driver, self.copies) for name, each in layouts.items()}
+        written = {statement.tensor.name for statement in program.statements}
+        self.results = [tensor for name, tensor in self._tensors.items() if name in written]
+        """The outputs, and the inputs that scatters update."""
+        self.stores: dict[str, Array] = {}
+        """What the inputs hold before a run, and the outputs that a run writes only in part."""
+
+    @property
+    def values(self) -> dict[str, Any]:
+        views = {name: self.buffers[name].layout.view(each) for name, each in self.stores.items()}
+        return self.scalars | views
+
+    def fill(self, draw: Draw) -> None:
+        program = self.program
+        kept = [each.tensor.name for each in program.statements if each.guard is not TRUE]
+        for name in {tensor.name for tensor in program.inputs} | (set(kept) & set(self._tensors)):
+            self.stores[name] = store_for(self._tensors[name], program, self._given.get(name), draw)
+        self.restore()
+
+    def restore(self) -> None:
+        for name, store in self.stores.items():
+            self.buffers[name].write(store, self.copies)
+
+
+class Loaded:
+    """A candidate on the stand, with scratch of its own."""
+
+    def __init__(self, artifact: Artifact, stand: Stand, scratch_limit: float, reuse: bool) -> None:
+        self.artifact = artifact
+        self._stand = stand
+        self._executable = Executable(artifact, stand.driver)
+        self._bound = self._executable.bind(reuse=reuse)
+        self.scratch_bytes = self._bound.scratch_bytes
+        if self.scratch_bytes > scratch_limit:
+            raise ResourceError(f"it needs {self.scratch_bytes} bytes of scratch")
+        self._scratch = stand.driver.allocate(max(self.scratch_bytes, 1))
+        self._words = 4 * len(artifact.kernels) * self._executable.can_fault
+        self._faults = stand.driver.allocate_shared(self._words) if self._words else None
+
+    @property
+    def rounded(self) -> frozenset[str]:
+        """The scratch that holds values in a narrow type."""
+        return frozenset(t.name for t in self.artifact.scratch if t.dtype.is_narrow_float)
+
+    def call(self, copy: int) -> Callable[[int], None]:
+        """A run on one copy of the tensors, given a stream."""
+        stand, artifact = self._stand, self.artifact
+        addresses = [stand.buffers[tensor.name].address(copy) for tensor in artifact.arguments]
+        scratch = [self._scratch.address + offset for offset in self._bound.offsets.values()]
+        params = [stand.scalars[param.name] for param in artifact.params]
+        faults = 0 if self._faults is None else self._faults.address
+        return partial(_launch, self._bound.launch, (faults, *addresses, *scratch, *params))
+
+    def prepare(self, poison: int = POISON) -> None:
+        """Makes sure that nothing right is left from an earlier run."""
+        stand = self._stand
+        self._scratch.fill(poison)
+        if self._faults is not None:
+            self._faults.fill(0)
+        for tensor in stand.results:
+            if tensor.name in stand.stores:
+                stand.buffers[tensor.name].write(stand.stores[tensor.name])
+            else:
+                stand.buffers[tensor.name].memory.fill(poison)
+        stand.driver.synchronize()
+
+    def run(self) -> None:
+        self.call(0)(0)
+        self._stand.driver.synchronize()
+
+    def fault(self) -> str | None:
+        if self._faults is None:
+            return None
+        return self._executable.fault(self._faults.read(0, self._words).view(np.int32).tolist())
+
+    def scratch(self, name: str) -> Array:
+        tensor = self._bound.tensors[name]
+        raw = self._scratch.read(self._bound.offsets[name], span(tensor)[1])
+        shape, strides = known(tensor.shape), known(tensor.strides)
+        return Layout(tensor.dtype, shape, strides, 0, len(raw) // tensor.dtype.itemsize).view(raw)
+
+
+def _launch(launch: Callable[..., None], arguments: tuple[Any, ...], stream: int) -> None:
+    launch(stream, *arguments)
