@@ -1,0 +1,79 @@
+"""Tuning, checking and timing one row."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import einsmith as es
+from benchmarks.accuracy import accuracy, exact_result
+from benchmarks.plan import Plan
+from benchmarks.suite.workload import Workload
+from benchmarks.timing import Function, cpu_seconds, gpu_seconds, input_sets
+
+
+def make_op(row: Workload, target: str, **options: Any) -> es.Op:
+    return es.op(row.program, inputs=list(row.inputs), target=target, **options)
+
+
+def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any]]:
+    """The row's fields, a few at a time, so that a crash loses only those still to come."""
+    torch.manual_seed(0)
+    inputs = row.sample(plan.torch_device)
+    ours = make_op(row, plan.target)
+    variant = ours.variant(*inputs)
+    program, compiler = variant.program, variant.compiler
+    default = compiler.default().to_text()
+    yield {"default_config": default, "model_roofline_us": compiler.roofline * 1e6}
+
+    if is_tuned:
+        report = ours.tune(*inputs, seconds=plan.tune, progress=False)
+        yield {"tuning": report.to_json()}
+    artifact = ours.variant(*inputs).artifact
+    yield {"config": artifact.config, "kernels": len(artifact.kernels)}
+
+    began = time.monotonic()
+    contenders: dict[str, Function] = {"ours": ours}
+    if artifact.config != default:
+        contenders["default"] = make_op(row, plan.target, config=default)
+    if plan.aten:
+        contenders["with_aten"] = either = make_op(
+            row, plan.target, providers=("generated", "aten")
+        )
+        report = either.tune(*inputs, preselected=True, in_process=True, progress=False)
+        yield {"aten": {"provider": report.provider, "providers": dict(report.providers)}}
+    exact = exact_result(row, inputs)
+    checks = {name: accuracy(call(*inputs), exact, program) for name, call in contenders.items()}
+    del exact
+    yield {
+        "right": all(check.is_right for check in checks.values()),
+        "accuracy": {
+            name: vars(check) | {"right": check.is_right} for name, check in checks.items()
+        },
+    }
+
+    contenders["eager"] = row.peer
+    if plan.compile:
+        torch.compiler.reset()
+        mode = "max-autotune-no-cudagraphs" if plan.torch_device == "cuda" else None
+        contenders["compile"] = torch.compile(row.peer, mode=mode, dynamic=False)
+    times = _seconds(row, plan, contenders, inputs)
+    times.setdefault("default", times["ours"])
+    yield {"us": {name: seconds * 1e6 for name, seconds in times.items()}}
+    yield {"timing_seconds": time.monotonic() - began}
+
+
+def _seconds(
+    row: Workload, plan: Plan, contenders: dict[str, Function], inputs: Sequence[torch.Tensor]
+) -> dict[str, float]:
+    if plan.torch_device == "cuda":
+        sets = input_sets(row, inputs)
+        return {name: gpu_seconds(function, sets) for name, function in contenders.items()}
+    calls = {name: partial(function, *inputs) for name, function in contenders.items()}
+    if row.numpy_peer is not None:
+        calls["numpy"] = partial(row.numpy_peer, *(each.numpy() for each in inputs))
+    return cpu_seconds(calls, is_brief=plan.scale == "small")

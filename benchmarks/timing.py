@@ -1,0 +1,74 @@
+"""The clocks. Ours and the peers' calls go through the same one."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from benchmarks.suite.workload import Workload
+
+Function = Callable[..., Any]
+Inputs = Sequence[torch.Tensor]
+
+_ROTATED_BYTES = 200e6
+_MOST_SETS = 1024
+_GPU_SECONDS = 0.02
+_ROUNDS, _BLOCK_SECONDS, _PAUSE_SECONDS = 3, 0.1, 0.2
+
+
+def input_sets(row: Workload, first: Inputs) -> list[Inputs]:
+    """Enough random inputs that a GPU's cache holds none of them when their turn comes again."""
+    size = sum(each.numel() * each.element_size() for each in first)
+    more = min(int(_ROTATED_BYTES // size), _MOST_SETS - 1)
+    return [first, *(row.sample(first[0].device.type) for _ in range(more))]
+
+
+def gpu_seconds(function: Function, sets: Sequence[Inputs]) -> float:
+    """The median over replays of a CUDA graph that calls it on every set, keeping the outputs."""
+    turns = list(sets) * -(-4 // len(sets))
+    stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for inputs in turns[:2]:
+            function(*inputs)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        outputs = [function(*inputs) for inputs in turns]
+    (first,) = _replays(graph, 1)
+    count = 1 if first > 0.1 else min(max(int(_GPU_SECONDS / first), 5), 25)
+    seconds = statistics.median(_replays(graph, count)) / len(turns)
+    del outputs
+    return seconds
+
+
+def _replays(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:
+    events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]  # type: ignore[no-untyped-call]
+    events[0].record()
+    for event in events[1:]:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(stop) / 1000 for start, stop in pairwise(events)]
+
+
+def cpu_seconds(calls: Mapping[str, Callable[[], Any]], is_brief: bool) -> dict[str, float]:
+    """Medians from alternating blocks, with a pause for the last library's threads to sleep."""
+    blocks: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 if is_brief else _ROUNDS):
+        for name, call in calls.items():
+            time.sleep(0 if is_brief else _PAUSE_SECONDS)
+            call()
+            laps: list[float] = []
+            deadline = time.perf_counter() + (0 if is_brief else _BLOCK_SECONDS)
+            while len(laps) < 3 or time.perf_counter() < deadline:
+                began = time.perf_counter()
+                call()
+                laps.append(time.perf_counter() - began)
+            blocks[name].append(statistics.median(laps))
+    return {name: statistics.median(times) for name, times in blocks.items()}
