@@ -1,0 +1,88 @@
+"""`einsmith bench`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+import einsmith as es
+from einsmith.cli.job import (
+    AsJson,
+    Deterministic,
+    Inputs,
+    Job,
+    Outputs,
+    Precision,
+    Providers,
+    Target,
+    Trials,
+    Tune,
+    make_job,
+    tuning_options,
+)
+from einsmith.cli.speed import Speed, speed_of
+
+_SAMPLES = {
+    "product": ("c[M, N] +=! a[M, K] * b[K, N]", "a=float32[1024,1024]", "b=float32[1024,1024]"),
+    "softmax": (
+        "top[M] >=! x[M, N]; z[M] +=! exp(x[M, N] - top[M]);"
+        " y[M, N] = exp(x[M, N] - top[M]) / z[M]",
+        "x=float32[4096,2048]",
+    ),
+    "transposition": ("y[N, M] = x[M, N]", "x=float32[4096,2048]"),
+}
+
+
+def bench(
+    program: Annotated[
+        str | None,
+        typer.Argument(metavar="[PROGRAM]", help="Without one, three samples are timed."),
+    ] = None,
+    inputs: Inputs = None,
+    tune: Tune = None,
+    trials: Trials = None,
+    outputs: Outputs = None,
+    target: Target = "cpu",
+    providers: Providers = None,
+    precision: Precision = None,
+    deterministic: Deterministic = False,
+    as_json: AsJson = False,
+) -> None:
+    """Time a program's untuned default beside its tuned kernels."""
+    if program is None and (inputs or outputs):
+        raise es.Error("-i and --outputs need a program")
+    tuning = tuning_options(tune, trials)
+    options: dict[str, Any] = {
+        "target": target,
+        "precision": precision,
+        "deterministic": deterministic,
+    }
+    programs = _SAMPLES if program is None else {"program": (program, *(inputs or []))}
+    found: dict[str, dict[str, Any]] = {}
+    for name, (text, *arguments) in programs.items():
+        job = make_job(text, arguments, outputs, None, providers, **options)
+        for label, speed in _speeds(job, tuning, options):
+            found.setdefault(name, {})[label] = speed.to_json()
+            if not as_json:
+                print(f"{name:15}" * (program is None) + f"{label:9}{speed}", flush=True)
+    if as_json:
+        print(json.dumps(found if program is None else found["program"]))
+
+
+def _speeds(
+    job: Job, tuning: dict[str, Any], options: dict[str, Any]
+) -> Iterator[tuple[str, Speed]]:
+    default = job.op.variant(job.arguments).compiler.default().to_text()
+    untuned = es.op(job.parsed.text, outputs=job.parsed.outputs, config=default, **options)
+    try:
+        yield "default", speed_of(replace(job, op=untuned))
+        if tuning:
+            job.op.tune(job.arguments, **tuning)
+        if tuning or job.op.variant(job.arguments).artifact.config != default:
+            yield "tuned", speed_of(job)
+    except IndexError as error:
+        raise es.Error(str(error)) from None

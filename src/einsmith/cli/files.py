@@ -1,0 +1,111 @@
+"""Reading programs and arrays as people save them, and writing results."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import sys
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from einsmith.errors import Error, ProgramError
+from einsmith.ir.dtypes import DTYPES
+from einsmith.language.source import MAX_CHARACTERS
+from einsmith.tune.buffers import Array
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_MOST_BYTES = 4 * MAX_CHARACTERS + 8
+_DOS_END_OF_FILE = "\x1a"
+
+
+def read_program(argument: str) -> str:
+    """The argument itself, or the file that it names; `-` is standard input."""
+    if argument == "-":
+        return _decode(sys.stdin.buffer.read(_MOST_BYTES), "standard input")
+    is_text = any(mark in argument for mark in "=[") or not argument.strip()
+    if is_text and not os.path.isfile(argument):
+        return argument
+    try:
+        with Path(argument).expanduser().open("rb") as file:
+            return _decode(file.read(_MOST_BYTES), argument)
+    except OSError as error:
+        raise Error(f"cannot read the program {argument}: {error.strerror}") from None
+
+
+def _decode(data: bytes, name: str) -> str:
+    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
+    if not encodings and data.count(0) > len(data) // 4:
+        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
+    for encoding in encodings or ["utf-8-sig", "cp1252"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.rstrip(_DOS_END_OF_FILE)
+    raise ProgramError(f"{name} is not a text file: save the program as UTF-8")
+
+
+def read_array(path: str, name: str, dtype: str | None = None) -> Array:
+    """From a .npy file, or the array `name` of a .npz file. `dtype` converts it."""
+    try:
+        loaded = np.load(Path(path).expanduser(), allow_pickle=False)
+        array: Array = loaded if isinstance(loaded, np.ndarray) else _member(loaded, path, name)
+    except OSError as error:
+        raise Error(f"cannot read {name} from {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise Error(
+            f"cannot read {name} from {path}: it is not a whole .npy or .npz file of numbers"
+        ) from None
+    if dtype is not None and array.dtype.kind == "V":
+        if array.itemsize == DTYPES[dtype].itemsize:
+            return array.view(DTYPES[dtype].numpy)
+    elif dtype is not None and array.dtype.kind in "biuf":
+        return array.astype(DTYPES[dtype].numpy)
+    if array.dtype.kind == "V" and not array.dtype.names:
+        guess = "bfloat16" if array.itemsize == 2 else "float8_e4m3fn"
+        raise Error(f"{path} does not say its element type: name it, as in {name}={guess}:{path}")
+    return array
+
+
+def _member(archive: Any, path: str, name: str) -> Any:
+    with archive:
+        if name not in archive.files and len(archive.files) != 1:
+            raise Error(f"{path} has no array called {name}; it has {', '.join(archive.files)}")
+        return archive[name if name in archive.files else archive.files[0]]
+
+
+def check_writable(path: Path) -> None:
+    """So that a long tuning does not end at a misspelt folder."""
+    if path.is_dir():
+        raise Error(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """NumPy's format has no bfloat16 or float8, so those are written as float32, which is exact."""
+    plain = {
+        name: array.astype(np.float32) if array.dtype.type.__module__ != "numpy" else array
+        for name, array in arrays.items()
+    }
+    try:
+        with path.open("wb") as file:
+            if path.suffix != ".npz":
+                np.save(file, *plain.values())
+                return
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, array in plain.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
