@@ -2,6 +2,11 @@
 
 import ctypes
 import mmap
+import shutil
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,14 +17,28 @@ from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Axis, Param, Tensor, as_expr
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel, Load
-from einsmith.targets.cpu.build import CBuilder
+from einsmith.targets.cpu.build import CBuilder, compiler_command, compiler_flags
 from einsmith.targets.cpu.detect import host_device, host_family
 from einsmith.targets.cpu.driver import CpuDriver
 from einsmith.targets.cpu.emit import emit
 
 HOST = host_device()
-DEVICES = [HOST] if host_family() != "x86_64" else [HOST, load_profile("cpu", "x86_64")]
-each_device = pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.arch)
+
+
+def needs(*features):
+    """The marks of a test for hardware that, among our machines, only the GPU's host has."""
+    missing = [feature for feature in features if feature not in HOST.features]
+    return [pytest.mark.gpu, pytest.mark.skipif(bool(missing), reason=f"needs {missing}")]
+
+
+DEVICES = [pytest.param(HOST, id="host")]
+if host_family() == "x86_64":
+    DEVICES.append(pytest.param(load_profile("cpu", "x86_64"), id="sse2"))
+    DEVICES.append(
+        pytest.param(load_profile("cpu", "avx512"), id="avx512", marks=needs("avx512vl"))
+    )
+    DEVICES.append(pytest.param(load_profile("cpu", "aarch64"), id="neon"))
+each_device = pytest.mark.parametrize("device", DEVICES)
 
 
 def tensor(name, array):
@@ -36,8 +55,9 @@ def kernel(*body, block=None, faults=(), **schedule):
     return Kernel("test", block or Axis("block", 1), body, Schedule("map", **schedule), faults)
 
 
-def link(made, names, device=HOST, sizes=None):
+def link(made, names, device=HOST, sizes=None, edit=str):
     source = emit(made, device)
+    source = replace(source, text=edit(source.text))
     params = [argument for argument in source.arguments if isinstance(argument, Param)]
     binary = CBuilder().build(source, device)
     return CpuDriver().link([(source, binary)], names, params).bind(sizes or {})
@@ -45,10 +65,39 @@ def link(made, names, device=HOST, sizes=None):
 
 def run(made, arrays, device=HOST, sizes=None, scalars=()):
     """Runs the kernel on `arrays`, by name, and gives its fault word."""
+    if "neon" in device.features and host_family() != "aarch64":
+        return run_under_qemu(made, arrays, device)
     fault = np.zeros(1, np.int32)
     addresses = [array.ctypes.data for array in arrays.values()]
     link(made, list(arrays), device, sizes)(0, fault.ctypes.data, *addresses, *scalars)
     return int(fault[0])
+
+
+def run_under_qemu(made, arrays, device):
+    """For kernels over contiguous arrays alone."""
+    for program in ("qemu-aarch64", "aarch64-linux-gnu-gcc"):
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+    source = emit(made, device)
+    used = [arrays[argument.name] for argument in source.arguments]
+    starts = np.cumsum([0, *(-(-array.nbytes // 16) * 16 for array in used)])
+    memory = b"".join(a.tobytes("A") + bytes(-a.nbytes % 16) for a in used)
+    main = f"""
+        #include <stdio.h>
+        _Alignas(16) char memory[{len(memory)}];
+        int main(void) {{
+          fread(memory, sizeof memory, 1, stdin);
+          {source.name}({"".join(f"(void *)(memory + {at}), " for at in starts[:-1])} 1);
+          fwrite(memory, sizeof memory, 1, stdout);
+        }}"""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "main.c").write_text(source.text + main)
+        command = [*compiler_command(device), *compiler_flags(device), "-static", "-w"]
+        subprocess.run([*command, "main.c", "-lm"], cwd=folder, check=True)
+        output = subprocess.check_output(["qemu-aarch64", "a.out"], cwd=folder, input=memory)
+    for array, start in zip(used, starts, strict=False):
+        array.ravel("A")[:] = np.frombuffer(output, array.dtype, array.size, start)
+    return 0
 
 
 def fenced(array, at_end=True):

@@ -111,4 +111,4 @@ def _amx_permitted() -> bool:
     """Linux makes a process ask before it uses the tile registers."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     call = ctypes.CDLL(None).syscall
-    return sys.platform == "linux" and call(arch_prctl, request_permission, tile_data) == 0
+    return sys.platform == "linux" and not call(arch_prctl, request_permission, tile_data)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Const, Expr, Op, Size, as_expr
+from einsmith.ir.expr import Const, Expr, Op, Size, as_expr, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Dot, Lane, Tile
+from einsmith.targets.cpu import amx, words
 from einsmith.targets.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
 from einsmith.targets.cpu.micro import Micro, product_function
 from einsmith.targets.cpu.nests import Nests
@@ -27,10 +28,22 @@ class _Rows:
     along: Expr
 
 
+@dataclass(frozen=True)
+class _Panels:
+    """The right operand: strips as wide as the register tile, `apart` from each other."""
+
+    array: Array
+    pitch: int
+    apart: int
+
+
 def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, int, int]:
     """The micro-kernel's rows, its vectors in each, and their lanes."""
     m, n = dot.tile.lanes
-    width = vector_width(device, max(n.extent, 2), dot.tile.dtype.itemsize)
+    if dot.instruction in amx.OPCODES:
+        return 2 * amx.SIDE, 2, amx.SIDE
+    extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
+    width = vector_width(device, extent, dot.tile.dtype.itemsize)
     rows, vectors = schedule.micro or (6, device.registers // 8)
     return min(rows, m.extent), min(vectors, -(-n.extent // width)), width
 
@@ -46,67 +59,126 @@ def room(dot: Dot, schedule: Schedule, device: Device) -> dict[Tile, tuple[int, 
     return found
 
 
-def product(dot: Dot, a: Expr, b: Expr, schedule: Schedule, nests: Nests) -> tuple[Node, ...]:
-    """`a` and `b` are the operands of `dot`, over arrays."""
-    storage, (m, n), k = nests.storage, dot.tile.lanes, dot.k
-    dtype, place = dot.tile.dtype, storage.tile(dot.tile)
-    height, vectors, width = register_tile(dot, schedule, storage.device)
-    rows, cols = minimum(dot.rows, m.extent), minimum(dot.cols, n.extent)
-    depth = minimum(dot.depth, k.extent)
-    used = {lane: apply("lt", lane, end) for lane, end in ((m, rows), (n, cols), (k, depth))}
-    given = _implied(m, dot.rows) | _implied(k, dot.depth)
-    a, b = cast(a, dtype), cast(b, dtype)
-    body: list[Node] = []
+class Product:
+    """The nodes for one `Dot`."""
 
-    left = _in_place(a, m, k, given)
-    if left is None:
+    def __init__(self, dot: Dot, schedule: Schedule, nests: Nests) -> None:
+        self.dot = dot
+        self.nests = nests
+        self.storage = nests.storage
+        self.m, self.n = dot.tile.lanes
+        self.rows = minimum(dot.rows, self.m.extent)
+        self.cols = minimum(dot.cols, self.n.extent)
+        self.height, self.vectors, self.width = register_tile(dot, schedule, nests.device)
+        self.body: list[Node] = []
+
+    def nodes(self, a: Expr, b: Expr) -> tuple[Node, ...]:
+        """`a` and `b` are the operands, over arrays."""
+        dot, k = self.dot, self.dot.k
+        depth = minimum(dot.depth, k.extent)
+        if dot.instruction == "fma":
+            left = self._left(cast(a, dot.tile.dtype), depth)
+            right = self._tile_in_place() or self._panels(cast(b, dot.tile.dtype), k, depth)
+        else:
+            k, depth, left, right = self._words(a, b, depth)
+        self._multiply(left, right, k, depth)
+        return tuple(self.body)
+
+    def _left(self, a: Expr, depth: Size) -> _Rows:
+        m, k, nests = self.m, self.dot.k, self.nests
+        given = _implied(m, self.dot.rows) | _implied(k, self.dot.depth)
+        if (
+            isinstance(a, Fetch)
+            and given.issuperset(conjuncts(a.mask))
+            and (found := _split(a, m, k))
+        ):
+            return found
         lanes = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
-        copy = storage.padded("left", dtype, lanes)
-        body += nests.elementwise(
-            Put(copy.array, copy.offset, a, mask=all_of([used[m], used[k]])), lanes, spill=True
+        copy = self.storage.padded("left", a.dtype, lanes)
+        used = all_of([apply("lt", m, self.rows), apply("lt", k, depth)])
+        self.body += nests.elementwise(
+            Put(copy.array, copy.offset, a, mask=used), lanes, spill=True
         )
-        left = _in_place(fetch(copy.array, copy.offset), m, k, given)
+        found = _split(fetch(copy.array, copy.offset), m, k)
+        assert found is not None
+        return found
+
+    def _tile_in_place(self) -> _Panels | None:
+        b = self.dot.b
+        if (
+            isinstance(b, Tile)
+            and b.lanes == (self.dot.k, self.n)
+            and b.dtype is self.dot.tile.dtype
+        ):
+            place = self.storage.tile(b)
+            return _Panels(place.array, place.strides[0], self.vectors * self.width)
+        return None
+
+    def _panels(self, b: Expr, k: Lane, depth: Size) -> _Panels:
+        n, panel = self.n, self.vectors * self.width
+        apart = k.extent * panel + 64 // b.dtype.itemsize
+        array = self.storage.local("panels", b.dtype, -(-n.extent // panel) * apart)
+        offset = as_expr(n // panel * apart + k * panel + n % panel)
+        used = all_of([apply("lt", k, depth), apply("lt", n, self.cols)])
+        self.body += self.nests.elementwise(Put(array, offset, b, mask=used), (k, n), spill=True)
+        return _Panels(array, panel, apart)
+
+    def _words(self, a: Expr, b: Expr, depth: Size) -> tuple[Lane, Size, _Rows, _Panels]:
+        """The operands as 32-bit words, with the lane and the depth that count those."""
+        dot, nests, m, n = self.dot, self.nests, self.m, self.n
+        terms, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
+        word = Lane("word", round_up(-(-dot.k.extent // terms), step))
+        k, count = Lane("term", word.extent * terms), ceil_div(depth, terms * step) * step
+        a, b = words.lengthened(a, dot.k, k), words.lengthened(b, dot.k, k)
+        a = words.offset_by_128(a) if dot.instruction == "vnni" else a
+        height = round_up(m.extent, self.height)
+        copy, packed = words.as_words(a, m, k, word, (self.rows, count), height, nests)
+        self.body += copy
+        if nests.contiguity(b, k) > nests.contiguity(b, n):
+            copy, b = words.as_words(b, n, k, word, (self.cols, count), n.extent, nests)
+            self.body += copy
+        else:
+            b = words.interleaved(b, k, word)
+        left = _split(packed, m, word)
         assert left is not None
+        return word, count, left, self._panels(b, word, count)
 
-    panel = vectors * width
-    if isinstance(dot.b, Tile) and dot.b.lanes == (k, n) and dot.b.dtype is dtype:
-        source = storage.tile(dot.b)
-        right, pitch, panel_pitch = source.array, source.strides[0], panel
-    else:
-        pitch, panel_pitch = panel, k.extent * panel + 64 // dtype.itemsize
-        right = storage.local("panels", dtype, -(-n.extent // panel) * panel_pitch)
-        offset = as_expr(n // panel * panel_pitch + k * panel + n % panel)
-        whole = all_of([used[k], used[n]])
-        body += nests.elementwise(Put(right, offset, b, mask=whole), (k, n), spill=True)
-
-    # Rows past the last one repeat it, so that the micro-kernel needs no masks.
-    row = Lane("row", round_up(m.extent, height))
-    starts = storage.local("starts", INT64, row.extent)
-    start = substitute(left.row, {m: minimum(row, rows - 1)})
-    body.append(For(row, row.extent, (Put(starts, row, start),)))
-    arrays = [place.array, left.array, starts, right]
-    scalars: list[Size] = [rows, cols, depth]
-    step = slope(left.along, k)
-    if step is None:
-        steps = storage.local("steps", INT64, k.extent)
-        body.append(For(k, depth, (Put(steps, k, left.along),)))
-        arrays.append(steps)
-    elif not isinstance(step, int):
-        scalars.append(step)
-    micro = Micro(
-        dtype=dtype,
-        heights=_heights(height, rows),
-        vectors=vectors,
-        width=width,
-        c_pitch=place.strides[0],
-        a_step="table" if step is None else step if isinstance(step, int) else "argument",
-        a_aligned=left.array.alignment >= dtype.itemsize,
-        b_pitch=pitch,
-        panel_pitch=panel_pitch,
-        fresh=dot.fresh,
-    )
-    function = product_function(nests.library, storage.names.fresh(f"{dot.tile.name}_dot"), micro)
-    return (*body, Call(function, tuple((array, 0) for array in arrays), tuple(scalars)))
+    def _multiply(self, left: _Rows, right: _Panels, k: Lane, depth: Size) -> None:
+        dot, storage, library = self.dot, self.storage, self.nests.library
+        place, step = storage.tile(dot.tile), slope(left.along, k)
+        micro = Micro(
+            instruction=dot.instruction,
+            dtype=dot.tile.dtype,
+            operand=left.array.dtype,
+            heights=_heights(self.height, self.rows),
+            vectors=self.vectors,
+            width=self.width,
+            panels=-(-self.n.extent // (self.vectors * self.width)),
+            c_pitch=place.strides[0],
+            a_step="table" if step is None else step if isinstance(step, int) else "argument",
+            a_aligned=left.array.alignment >= left.array.dtype.itemsize,
+            b_pitch=right.pitch,
+            panel_pitch=right.apart,
+            fresh=dot.fresh,
+        )
+        stem = storage.names.fresh(f"{dot.tile.name}_dot")
+        arrays, scalars = [place.array, left.array, right.array], [self.rows, self.cols, depth]
+        if dot.instruction in amx.OPCODES:
+            pitch = Linear.of(left.row).terms.get(self.m, round_up(k.extent, amx.SIDE))
+            function = amx.product_function(library, stem, micro, pitch)
+        else:
+            function = product_function(library, stem, micro)
+            # Rows past the last one repeat it, so that the micro-kernel needs no masks.
+            row = Lane("row", round_up(self.m.extent, self.height))
+            arrays.append(storage.local("starts", INT64, row.extent))
+            start = substitute(left.row, {self.m: minimum(row, self.rows - 1)})
+            self.body.append(For(row, row.extent, (Put(arrays[-1], row, start),)))
+        if step is None:
+            arrays.append(storage.local("steps", INT64, k.extent))
+            self.body.append(For(k, depth, (Put(arrays[-1], k, left.along),)))
+        elif not isinstance(step, int):
+            scalars.append(step)
+        self.body.append(Call(function, tuple((array, 0) for array in arrays), tuple(scalars)))
 
 
 def _heights(height: int, rows: Size) -> tuple[int, ...]:
@@ -127,9 +199,7 @@ def _implied(lane: Lane, end: Size) -> set[Expr]:
     return found
 
 
-def _in_place(a: Expr, m: Lane, k: Lane, given: set[Expr]) -> _Rows | None:
-    if not isinstance(a, Fetch) or not given.issuperset(conjuncts(a.mask)):
-        return None
+def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:
     form = Linear.of(a.offset)
     along = Linear({term: factor for term, factor in form.terms.items() if k in term.free}).expr()
     if m in along.free:

@@ -137,9 +137,11 @@ class Library:
         facts |= {"integer"} if dtype.is_integer else set()
         facts |= {"word"} if dtype.itemsize >= 4 else set()
         facts |= {"scalar"} if width == 1 else {f"lanes{width}"}
-        facts |= {"wide"} if width >= 8 else set()
+        facts |= {"wide"} if width == 8 or (width > 8 and "avx512bw" in facts) else set()
         if width > 1 and width * dtype.itemsize <= self.device.vector_bytes:
             facts.add(f"bytes{width * dtype.itemsize}")
+        if facts & {"bytes16", "bytes32"} or {"bytes64", "avx512f"} <= facts:
+            facts.add("native")
         for tags, text in _templates().get(stem, ()):
             fits = width > 1 or {"scalar"} in tags or {"either"} in tags
             if fits and all(choices & facts for choices in tags):

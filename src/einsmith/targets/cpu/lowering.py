@@ -63,7 +63,7 @@ class Lowering:
             case tiles.Dot():
                 rows, cols, depth = (as_size(flat(s)) for s in (step.rows, step.cols, step.depth))
                 dot = replace(step, rows=rows, cols=cols, depth=depth)
-                return dots.product(dot, flat(step.a), flat(step.b), self.schedule, nests)
+                return dots.Product(dot, self.schedule, nests).nodes(flat(step.a), flat(step.b))
             case tiles.Store(tensor, _, value, lanes, mask, merge, shared):
                 array = storage.tensor(tensor)
                 stored = flat(value, array.dtype if tensor.dtype is BOOL else None)

@@ -13,10 +13,14 @@ from einsmith.targets.cpu.operations import wrapping
 class Micro:
     """Pitches and steps count elements."""
 
+    instruction: str
     dtype: DType
+    operand: DType
+    """The accumulator's type, or int32 for words of several terms."""
     heights: tuple[int, ...]
     vectors: int
     width: int
+    panels: int
     c_pitch: int
     a_step: int | str
     """From one term of a row to the next: a constant, an "argument", or a "table" of offsets."""
@@ -28,15 +32,16 @@ class Micro:
 
 def product_function(library: Library, stem: str, micro: Micro) -> str:
     """Defines a function that sweeps `c` a few rows at a time, which keeps them of `a` in L1."""
-    name, element = f"es_{stem}", library.type(micro.dtype)
-    left = element if micro.a_aligned else library.unaligned(micro.dtype)
-    parameters = [f"{element} *c", f"const {left} *a", "const int64_t *starts"]
-    parameters += [f"const {element} *b", *["const int64_t *steps"] * (micro.a_step == "table")]
+    name, right = f"es_{stem}", library.type(micro.operand)
+    left = right if micro.a_aligned else library.unaligned(micro.operand)
+    parameters = [f"{library.type(micro.dtype)} *c", f"const {left} *a", f"const {right} *b"]
+    parameters += ["const int64_t *starts", *["const int64_t *steps"] * (micro.a_step == "table")]
     parameters += ["int64_t rows", "int64_t cols", "int64_t depth"]
     parameters += ["int64_t step"] * (micro.a_step == "argument")
     tallest = micro.heights[0]
     advance = f"rows -= {tallest}, starts += {tallest}, c += {tallest * micro.c_pitch}"
-    lines = [f"for (; rows > 0; {advance}) {{"]
+    lines = _corrections(library, micro) if micro.instruction == "vnni" else []
+    lines.append(f"for (; rows > 0; {advance}) {{")
     for place, height in enumerate(micro.heights):
         shorter = micro.heights[place + 1 :]
         test = f"if (rows > {shorter[0]}) " if shorter else ""
@@ -47,6 +52,21 @@ def product_function(library: Library, stem: str, micro: Micro) -> str:
     return library.define(name, f"{heading} {{\n{body}}}")
 
 
+def _corrections(library: Library, micro: Micro) -> list[str]:
+    """VNNI takes `a` unsigned, so it was raised by 128. This is what that adds to each column."""
+    dtype, width, vectors = micro.dtype, micro.width, micro.vectors
+    panel = f"b + j / {vectors} * {micro.panel_pitch} + j % {vectors} * {width}"
+    terms = library.call("load", dtype, width, f"{panel} + k * {micro.b_pitch}")
+    raised = library.call("splat", dtype, width, "(int32_t)0x80808080")
+    vector = library.type(dtype, width)
+    return [
+        f"{vector} excess[{micro.panels * vectors}] = {{0}};",
+        f"for (int64_t j = 0; j * {width} < cols; j++)",
+        "  for (int64_t k = 0; k < depth; k++)",
+        f"    excess[j] = {library.call('vnni', dtype, width, 'excess[j]', raised, terms)};",
+    ]
+
+
 def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
     dtype, width = micro.dtype, micro.width
     vector, panel = library.type(dtype, width), micro.vectors * width
@@ -55,10 +75,19 @@ def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
     def call(stem: str, *arguments: str) -> str:
         return library.call(stem, dtype, width, *arguments)
 
+    def operand(name: str, stem: str, source: str) -> str:
+        value = library.call(stem, micro.operand, width, source)
+        return f"    {library.type(micro.operand, width)} {name} = {value};"
+
+    def first(j: int) -> str:
+        return f"-excess[j * {micro.vectors} + {j}]" if micro.instruction == "vnni" else "{0}"
+
     def add(a: str, b: str) -> str:
         return f"{a} + {b}" if dtype.is_float else wrapping(library, "+", a, b, dtype, width)
 
     def multiply_add(a: str, b: str, c: str) -> str:
+        if micro.instruction != "fma":
+            return call(micro.instruction, c, a, b)
         if dtype.is_float:
             return call("fma", a, b, c)
         return add(wrapping(library, "*", a, b, dtype, width), c)
@@ -68,16 +97,16 @@ def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
     )
     lines = [f"const {left} {', '.join(f'*a{i} = a + starts[{i}]' for i in rows)};"]
     lines.append(f"for (int64_t j = 0; j * {panel} < cols; j++) {{")
-    lines.append(f"  const {library.type(dtype)} *panel = b + j * {micro.panel_pitch};")
+    lines.append(f"  const {library.type(micro.operand)} *panel = b + j * {micro.panel_pitch};")
     lines.append(f"  {library.type(dtype)} *out = c + j * {panel};")
     for i in rows:
-        lines.append(f"  {vector} {', '.join(f'c{i}_{j} = {{0}}' for j in columns)};")
+        lines.append(f"  {vector} {', '.join(f'c{i}_{j} = {first(j)}' for j in columns)};")
         lines.append(f"  __builtin_prefetch(out + {i * micro.c_pitch}, 1);")
     lines.append("  #pragma GCC unroll 4")
     lines.append(f"  for (int64_t k = 0; k < depth; k++, panel += {micro.b_pitch}) {{")
-    lines += [f"    {vector} b{j} = {call('load', f'panel + {j * width}')};" for j in columns]
+    lines += [operand(f"b{j}", "load", f"panel + {j * width}") for j in columns]
     for i in rows:
-        lines.append(f"    {vector} x{i} = {call('splat', f'a{i}[{at}]')};")
+        lines.append(operand(f"x{i}", "splat", f"a{i}[{at}]"))
         lines += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
     lines.append("  }")
     for i in rows:

@@ -90,7 +90,12 @@ def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
             return infix(_INFIX[name], *args)
         case "fma" if dtype.is_integer:
             return wrapping(
-                library, "+", wrapping(library, "*", *args[:2], dtype, width), args[2], dtype, width
+                library,
+                "+",
+                wrapping(library, "*", args[0], args[1], dtype, width),
+                args[2],
+                dtype,
+                width,
             )
         case "neg":
             zero = "0" if width == 1 else f"({library.type(dtype, width)}){{0}}"

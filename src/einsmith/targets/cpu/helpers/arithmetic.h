@@ -23,6 +23,10 @@ static inline $V $name($V a, $V b, $V c) { return a * b + c; }
 /* The greater operand, or b where they are unordered. */
 static inline $V $name($V a, $V b) { return __builtin_ia32_max$x86(a, b); }
 
+//: above bytes64 avx512f
+/* The greater operand, or b where they are unordered. */
+static inline $V $name($V a, $V b) { __asm__("vmaxp$letter %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
+
 //: above
 /* The greater operand, or b where they are unordered. */
 static inline $V $name($V a, $V b) { return @select(__builtin_convertvector(a > b, $M), a, b); }
@@ -30,6 +34,10 @@ static inline $V $name($V a, $V b) { return @select(__builtin_convertvector(a > 
 //: below bytes16|bytes32 sse2
 /* The lesser operand, or b where they are unordered. */
 static inline $V $name($V a, $V b) { return __builtin_ia32_min$x86(a, b); }
+
+//: below bytes64 avx512f
+/* The lesser operand, or b where they are unordered. */
+static inline $V $name($V a, $V b) { __asm__("vminp$letter %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
 
 //: below
 /* The lesser operand, or b where they are unordered. */
@@ -144,17 +152,26 @@ static inline $V $name($V x) { __asm__("fsqrt %0.$arm, %0.$arm" : "+w"(x)); retu
 //: rsqrt either
 static inline $V $name($V x) { return 1 / @sqrt(x); }
 
-//: floor bytes32 avx2
-static inline $V $name($V x) { return __builtin_ia32_round$x86(x, 9); }
+//: whole bytes16|bytes32 avx2
+#define $name(x, mode, arm) __builtin_ia32_round$x86(x, mode)
 
-//: ceil bytes32 avx2
-static inline $V $name($V x) { return __builtin_ia32_round$x86(x, 10); }
+//: whole bytes64 avx512f
+#define $name(x, mode, arm) ({ __asm__("vrndscalep$letter $$" #mode ", %0, %0" : "+v"(x)); x; })
 
-//: trunc bytes32 avx2
-static inline $V $name($V x) { return __builtin_ia32_round$x86(x, 11); }
+//: whole bytes16 neon
+#define $name(x, mode, arm) ({ __asm__(#arm " %0.$arm, %0.$arm" : "+w"(x)); x; })
 
-//: round bytes32 avx2
-static inline $V $name($V x) { return __builtin_ia32_round$x86(x, 8); }
+//: floor native avx2|neon
+static inline $V $name($V x) { return @whole(x, 9, frintm); }
+
+//: ceil native avx2|neon
+static inline $V $name($V x) { return @whole(x, 10, frintp); }
+
+//: trunc native avx2|neon
+static inline $V $name($V x) { return @whole(x, 11, frintz); }
+
+//: round native avx2|neon
+static inline $V $name($V x) { return @whole(x, 8, frintn); }
 
 //: round scalar
 static inline $T $name($T x) { return __builtin_rint$f(x); }
@@ -173,6 +190,9 @@ static inline $floats $name($V code) { $floats x; __asm__("vcvtph2ps %1, %0" : "
 
 //: decode f16 lanes8 f16c
 static inline $floats $name($V code) { return __builtin_ia32_vcvtph2ps256(($I)code); }
+
+//: decode f16 lanes4 neon
+static inline $floats $name($V code) { $floats x; __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(code)); return x; }
 
 //: decode bf16
 static inline $floats $name($V code) { return ($floats)(($codes)@widen(code) << 16); }
@@ -193,6 +213,9 @@ static inline $V $name($floats x) { $V code; __asm__("vcvtps2ph $$0, %1, %0" : "
 
 //: encode f16 lanes8 f16c
 static inline $V $name($floats x) { return ($V)__builtin_ia32_vcvtps2ph256(x, 0); }
+
+//: encode f16 lanes4 neon
+static inline $V $name($floats x) { $V code; __asm__("fcvtn %0.4h, %1.4s" : "=w"(code) : "w"(x)); return code; }
 
 //: encode bf16
 static inline $V $name($floats x) {
