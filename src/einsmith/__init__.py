@@ -5,6 +5,7 @@ from einsmith.api.op import Op, op
 from einsmith.api.spec import Spec
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
 from einsmith.runtime.faults import synchronize
+from einsmith.targets.cpu.fork import guard_forks as _guard_forks
 
 __version__ = "0.1.0"
 
@@ -19,3 +20,5 @@ __all__ = [
     "op",
     "synchronize",
 ]
+
+_guard_forks()

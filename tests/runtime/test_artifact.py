@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -21,7 +22,7 @@ def chain(length):
     """Kernels that each read what the one before wrote."""
     tensors = [Tensor.dense(f"t{i}", FLOAT32, (N, 3)) for i in range(length + 1)]
     kernels = []
-    for i, (read, written) in enumerate(zip(tensors, tensors[1:], strict=False)):
+    for i, (read, written) in enumerate(pairwise(tensors)):
         view = Descriptor(read, (N * 3,), (1,), (64,))
         arguments = (view, written, N, ALPHA, FaultWord())
         source = Source(f"k{i}", "c", f"text {i}", arguments, (written,), ceil_div(N, 64), ("bad",))

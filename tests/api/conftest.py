@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from einsmith.api import variant
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(7)
+
+
+@pytest.fixture
+def random(rng):
+    return lambda *shape, dtype=np.float32: rng.standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The artifacts that calls have had to compile so far."""
+    made, build = [], variant.build_artifact
+
+    def counted(*args):
+        made.append(build(*args))
+        return made[-1]
+
+    monkeypatch.setattr(variant, "build_artifact", counted)
+    return made
