@@ -1,6 +1,7 @@
 """Einsmith: write the math, get a fused, verified, tuned kernel."""
 
 from einsmith.api.einsum import einsum
+from einsmith.api.exported import load
 from einsmith.api.op import Op, op
 from einsmith.api.spec import Spec
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
@@ -17,6 +18,7 @@ __all__ = [
     "Spec",
     "TargetError",
     "einsum",
+    "load",
     "op",
     "synchronize",
 ]

@@ -51,6 +51,10 @@ class Family:
         freedom = Freedom(self._declared_dims(call), vectors=self.site.device.is_gpu)
         return self._ties(call).generalised(freedom) if freedom else call
 
+    def fixed(self, call: Signature) -> Variant:
+        """A variant for this call alone, whatever sizes earlier calls have had."""
+        return self._starting(call, call)
+
     def _tuned(self, call: Signature, samples: Samples) -> Iterator[Variant]:
         if self.site.options.config is not None:
             return

@@ -12,10 +12,14 @@ from einsmith.api.inspection import Inspection, inspect, regular, samples
 from einsmith.api.library import HOST
 from einsmith.api.options import Options, check_options, suggestion
 from einsmith.api.parameters import Parameters, Values
+from einsmith.api.recipe import Recipe
 from einsmith.errors import ProgramError, TargetError
 from einsmith.runtime.locks import Lock
 
 if TYPE_CHECKING:
+    from os import PathLike
+    from pathlib import Path
+
     from einsmith.api.family import Family
     from einsmith.api.variant import Variant
     from einsmith.language.parse import Parsed
@@ -83,6 +87,7 @@ class Op(Dispatcher):
         )
         self._parsed = parsed
         self._options = options
+        self._recipe = Recipe(parsed.text, parsed.arguments, parsed.outputs, options).to_text()
         self._families: dict[Hashable, Family] = {}
         with _ops_lock:
             _ops.add(self)
@@ -158,6 +163,25 @@ class Op(Dispatcher):
         _, blueprint = self._variant(*self._inspect("source", args, out, unknown)).plan
         return "\n\n".join(launch.text for launch in blueprint.launches)
 
+    def export(
+        self,
+        folder: str | PathLike[str],
+        /,
+        *args: Any,
+        name: str = "op",
+        out: Any = None,
+        **unknown: Any,
+    ) -> Path:
+        """Writes a C library for arguments like these, which `es.load` can open too."""
+        from einsmith.api.exported import export
+
+        inspection, values = self._inspect("export", args, out, unknown, ("name", "out"))
+        with self._lock:
+            variant, _ = self._choose(inspection, values)
+            if self._options.dynamic is None and variant.signature.symbols:
+                variant = self._family(inspection).fixed(inspection.signature)
+        return export(folder, name, variant, self._parameters)
+
     def variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
         """For Einsmith's own tools: the program, plan and artifact that a call would use."""
         return self._variant(*self._inspect("variant", args, out, unknown))
@@ -168,6 +192,11 @@ class Op(Dispatcher):
     def __reduce__(self) -> tuple[Any, ...]:
         names = self.inputs, self.outputs
         return _restore, (self.text, *names, self._options, self._parameters.gives_tuple)
+
+    def _through_pytorch(self, values: Values) -> Any:
+        from einsmith.torch.operator import call
+
+        return call(self._recipe, self._parameters, values)
 
     def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
         variant, sizes = self._choose(inspection, values)

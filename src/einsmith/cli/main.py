@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import einsmith as es
-from einsmith.cli import bench, cache, doctor, run, show
+from einsmith.cli import bench, cache, doctor, export, run, show
 from einsmith.tune.measure import WrongResult
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(show.explain)
 app.command()(show.source)
+app.command()(export.export)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
