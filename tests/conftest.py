@@ -112,6 +112,4 @@ class Target:
 def target(request):
     if request.param != "cpu" and find_spec("triton") is None:
         pytest.skip("Triton is not installed")
-    if request.param == "cuda:interpreter" and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        pytest.skip("Triton's interpreter needs NumPy older than 2.4")
     return Target(request.param)

@@ -1,6 +1,5 @@
 import pytest
 
-from einsmith.errors import TargetError
 from einsmith.targets.cuda.driver import CudaDriver
 from einsmith.targets.cuda.library import Library
 from einsmith.targets.registry import driver_for
@@ -20,8 +19,4 @@ def rig(request, tmp_path):
         yield Rig(CudaDriver(0, Library(mock.path)), mock)
         assert not mock.errors
     else:
-        try:
-            Library()
-        except TargetError:
-            pytest.skip("needs an NVIDIA GPU")
         yield Rig(driver_for("cuda"))

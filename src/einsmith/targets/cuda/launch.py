@@ -70,7 +70,7 @@ class LinkedKernels:
                 with context.current():
                     return launch(stream, faults, *values)
             if repeated:
-                values += tuple(values[position] for position in repeated)
+                values += tuple(map(values.__getitem__, repeated))
             try:
                 pack(frame.values, 0, *values)
             except OverflowError:
@@ -118,7 +118,7 @@ class _Frame:
     """The parameters of every launch. One thread uses it at a time, and the driver copies them."""
 
     def __init__(self, linked: LinkedKernels, sizes: Mapping[str, int]) -> None:
-        self.values = (c_uint64 * (linked.size // _SLOT))()
+        self.values = bytearray(linked.size + _SLOT)
         self.current = c_void_p()
         self.current_pointer = ctypes.byref(self.current)
         self.stream = self.faults = -1
@@ -126,6 +126,7 @@ class _Frame:
         self.launches: list[tuple[Any, Any, Any, str]] = []
         self._aimed: list[tuple[CUlaunchConfig, c_uint64, int]] = []
         self._kept: list[Any] = []
+        self._start = self._keep(c_uint64.from_buffer(self.values))
         for position, kernel in enumerate(linked.kernels):
             name, blocks = kernel.source.name, evaluate_size(kernel.source.blocks, sizes)
             if blocks > _MOST_BLOCKS:
@@ -166,9 +167,9 @@ class _Frame:
         for argument in kernel.source.arguments:
             match argument:
                 case Tensor(name):
-                    places.append(addressof(self.values) + _SLOT * linked.slots[name])
+                    places.append(self._start + _SLOT * linked.slots[name])
                 case Param():
-                    places.append(addressof(self.values) + _SLOT * linked.slots[argument])
+                    places.append(self._start + _SLOT * linked.slots[argument])
                 case Sym(name):
                     kind = c_int32 if scalar_type(argument) is INT32 else c_int64
                     places.append(self._keep(kind(sizes[name])))
