@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, minimum
+from einsmith.ir.build import TRUE, all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Const, Expr, Op, Size, as_expr, ceil_div
+from einsmith.ir.expr import Const, Expr, Op, Size, as_expr, as_size, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Dot, Lane, Tile
 from einsmith.targets.cpu import amx, words
-from einsmith.targets.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
+from einsmith.targets.cpu.loops import Array, Call, Counter, Fetch, For, Node, Put, fetch
 from einsmith.targets.cpu.micro import Micro, product_function
 from einsmith.targets.cpu.nests import Nests
 from einsmith.targets.cpu.storage import round_up, vector_width
@@ -86,13 +86,10 @@ class Product:
 
     def _left(self, a: Expr, depth: Size) -> _Rows:
         m, k, nests = self.m, self.dot.k, self.nests
-        given = _implied(m, self.dot.rows) | _implied(k, self.dot.depth)
-        if (
-            isinstance(a, Fetch)
-            and given.issuperset(conjuncts(a.mask))
-            and (found := _split(a, m, k))
-        ):
-            return found
+        if isinstance(a, Fetch) and _is_implied(a.mask, {m: self.dot.rows, k: self.dot.depth}):
+            found = _split(a, m, k)
+            if found is not None:
+                return found
         lanes = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
         copy = self.storage.padded("left", a.dtype, lanes)
         used = all_of([apply("lt", m, self.rows), apply("lt", k, depth)])
@@ -188,15 +185,20 @@ def _heights(height: int, rows: Size) -> tuple[int, ...]:
     return tuple(sorted({height, -(-height * 2 // 3), -(-height // 3)}, reverse=True))
 
 
-def _implied(lane: Lane, end: Size) -> set[Expr]:
-    """Conditions that hold wherever `lane` is below `end`."""
-    found = {TRUE, apply("lt", lane, end)}
-    match end:
-        case Op("min", (first, second)):
-            found |= _implied(lane, first) | _implied(lane, second)
-        case Op("max", (first, Const(0))):
-            found |= _implied(lane, first)
-    return found
+def _is_implied(mask: Expr, ends: dict[Lane, Size]) -> bool:
+    """Whether `mask` holds wherever each lane is below its end."""
+    for lane, end in ends.items():
+        match end:
+            case Op("min", (Expr() as left, Const())):
+                # The lane is some place below a total, less where its tile starts.
+                form = Linear.of(left)
+                start = Linear({term: -by for term, by in form.terms.items() if term.free})
+                place = Counter("place", as_size((form + start).expr()), lane)
+                known = {apply("lt", lane, left): TRUE}
+                mask = substitute(substitute(mask, known), {lane: place - start.expr()})
+            case _:
+                mask = substitute(mask, {apply("lt", lane, end): TRUE})
+    return mask is TRUE
 
 
 def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:

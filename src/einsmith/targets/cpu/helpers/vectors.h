@@ -110,10 +110,18 @@ static inline $V $name(const void *p, $far at, $M mask, $V other) {
   return @load(lanes);
 }
 
-//: widen size1 wide avx2
+//: widen size1 lanes8 avx2
+static inline $M $name($V v) {
+  int64_t __attribute__((vector_size(16))) bytes = {(int64_t)v};
+  $M r;
+  __asm__("vpmov${extend}xbd %1, %0" : "=v"(r) : "v"(bytes));
+  return r;
+}
+
+//: widen size1 lanes16 avx512bw
 static inline $M $name($V v) {
   $M r;
-  __asm__("vpmov${extend}xbd %x1, %0" : "=v"(r) : "v"(v));
+  __asm__("vpmov${extend}xbd %1, %0" : "=v"(r) : "v"(v));
   return r;
 }
 

@@ -1,0 +1,63 @@
+"""Chains: tiles of scores that stay in cache between two products."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.chain import chain
+from einsmith.plan.cost import operations
+from einsmith.plan.group import Group
+from einsmith.targets.cpu.space.model import Model, count, resized, size, tile_for
+from einsmith.targets.cpu.space.product import micro_cycles, register_tiles
+
+
+class ChainSpace(Model):
+    def candidates(self) -> list[Schedule]:
+        group, found = self.group, chain(self.group)
+        assert found is not None
+        micro = register_tiles(self.device)[0]
+        panel, options = micro[1] * self.width, []
+        base = self.placed("chain", found.rows, group.wide, group.reduced)
+        n = max(tile_for(group.wide, 1024), 2) if group.wide else 1
+        for flip, m, k in itertools.product((True, False), (64, 128, 256), (96, 192, 384)):
+            m = tile_for(found.rows, m, panel if flip else micro[0])
+            k = tile_for(group.reduced, k, micro[0] if flip else panel)
+            options.append(
+                replace(base, m=max(m, 2), n=n, k=max(k, 2), flip=flip, micro=micro, peel=True)
+            )
+        return self.with_threads(options)
+
+    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+        found = chain(group)
+        assert found is not None
+        rows, wide, middle = map(size, self.axes(schedule))
+        m, k, width = min(schedule.m, rows), min(schedule.k, middle), self.width
+        micro = schedule.micro or register_tiles(self.device)[0]
+
+        def tile(across: int) -> float:
+            return micro_cycles(*((across, m) if schedule.flip else (m, across)), micro, width)
+
+        depth = sum(size(fold.axes) for fold in found.scores)
+        wide *= len(found.wide)
+        vectors = k * count(m, width) if schedule.flip else m * count(k, width)
+        pointwise = operations(*(fold.body for fold in (*found.narrow, *found.wide))) / 2 + 6
+        step = tile(k) * depth + (tile(wide) * k + wide * m / width * 4 if wide else 0)
+        step += (
+            vectors * pointwise * (1.2 if m * k * self.itemsize > self.device.local_bytes else 1)
+        )
+        step += k * (depth + wide) / width * (1 if schedule.flip else 4) + 200
+        step += 0 if schedule.flip else m * 15 * len(found.narrow)
+        blocks = size(group.axes) / size(group.wide) / rows * count(rows, m)
+        return blocks * (step * middle / k + m * (depth + wide) / width * 5), blocks
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        rows, _, middle = map(size, self.axes(schedule))
+        micro = schedule.micro or register_tiles(self.device)[0]
+        units = (micro[1] * self.width, micro[0])[:: 1 if schedule.flip else -1]
+        found = [replace(schedule, peel=not schedule.peel), *self.common_neighbours(schedule)]
+        found += [replace(schedule, m=m) for m in resized(schedule.m, units[0], rows)]
+        found += [replace(schedule, k=k) for k in resized(schedule.k, units[1], middle)]
+        found += [replace(schedule, k=k) for k in (64, 128, 256) if k < middle and not middle % k]
+        return found

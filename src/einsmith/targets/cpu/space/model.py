@@ -1,0 +1,192 @@
+"""What every CPU space shares: the cost of an access in cycles, of threads, and of pre-passes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Axis, Expr, Read
+from einsmith.ir.walk import hint
+from einsmith.lower.scalars import within
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import stage
+from einsmith.plan.cost import traffic
+from einsmith.plan.group import Group, points
+from einsmith.targets.access import accesses, stride
+
+Axes = tuple[Axis, ...]
+
+_TEAM_SECONDS = 4e-6
+"""Starting the threads, allowing for the times when they must be woken."""
+_BLOCK_CYCLES = 15
+
+
+def size(axes: Iterable[Axis]) -> int:
+    return max(points(axes), 1)
+
+
+def is_fixed(axes: Axes) -> bool:
+    return all(isinstance(axis.extent, int) for axis in axes)
+
+
+def count(total: int, tile: int) -> int:
+    return -(-total // tile)
+
+
+def balanced(total: int, most: int, unit: int = 1) -> int:
+    """The tile, a multiple of `unit` and about `most` at most, that cuts `total` evenly."""
+    return count(count(total, count(total, most)), unit) * unit
+
+
+def tile_for(axes: Axes, most: int, unit: int = 1) -> int:
+    """A size that is known only at run time may be larger than its hint, and not a multiple."""
+    if is_fixed(axes):
+        return 1 if size(axes) == 1 else balanced(size(axes), most, unit)
+    return count(max(balanced(size(axes), most, unit), min(most, 32)), unit) * unit
+
+
+def walk_of(access: Read, axes: Axes) -> tuple[int, float]:
+    """The stride along a lane of `axes`, and for how many points it holds."""
+    if not axes:
+        return 0, math.inf
+    step, length = stride(access, axes[-1]), hint(axes[-1].extent)
+    for axis in reversed(axes[:-1]):
+        if stride(access, axis) != step * length:
+            return step, length
+        length *= hint(axis.extent)
+    return step, math.inf
+
+
+def in_memory_order(access: Read, axes: Iterable[Axis]) -> Axes:
+    return tuple(sorted(axes, key=lambda axis: -(stride(access, axis) or math.inf)))
+
+
+def resized(value: int, unit: int, whole: int) -> list[int]:
+    """Sizes near `value`."""
+    near = (balanced(whole, max(int(value * by), 1), unit) for by in (2, 0.5, 1.5, 0.75))
+    return [each for each in near if each != value]
+
+
+class Model:
+    def __init__(self, group: Group, device: Device) -> None:
+        self.group, self.device = group, device
+        self.hertz = device.peak("float32") / device.units / device.vector_bytes
+        types = [access.dtype for access in accesses(group) if access.dtype.is_float]
+        types += [each.dtype for each in (*group.folds, *(w.value for w in group.writes))]
+        self.itemsize = max([4, *(dtype.itemsize for dtype in types)])
+        self.width = device.vector_bytes // self.itemsize
+        self._staged: dict[object, tuple[Group, float]] = {}
+        self._estimates: dict[Schedule, float] = {}
+        self._traffic = traffic(group)
+
+    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+        """The work of all blocks, and how many blocks of the largest size it amounts to."""
+        raise NotImplementedError
+
+    def estimate(self, schedule: Schedule) -> float:
+        if schedule not in self._estimates:
+            group, copies = self.staged(schedule)
+            cycles, blocks = self.cycles(group, schedule)
+            units = self.device.units if schedule.threaded else 1
+            busy = max(blocks, 1) / math.ceil(max(blocks, 1) / units - 0.02)
+            compute = (cycles + blocks * _BLOCK_CYCLES) / self.hertz / min(busy, units)
+            memory = self._traffic / self.device.bandwidth * (self.device.units / busy) ** 0.7
+            memory *= 0.25 if self._traffic < self.device.cache_bytes else 1
+            parts = schedule.split * size(group.axes) * len(group.folds) * self.itemsize
+            merge = (1e-6 + 2 * parts / self.device.bandwidth) * (schedule.split > 1)
+            overlapped = max(compute, memory) + 0.3 * min(compute, memory)
+            self._estimates[schedule] = overlapped + copies + merge + _TEAM_SECONDS * (units > 1)
+        return self._estimates[schedule]
+
+    def staged(self, schedule: Schedule) -> tuple[Group, float]:
+        """The group as it reads from its pre-passes, and their seconds."""
+        if not any(schedule.staged):
+            return self.group, 0.0
+        key = schedule.staged, schedule.rows, schedule.cols, schedule.depth
+        if key not in self._staged:
+            copies, group = stage(self.group, schedule, "staged")
+            moved = sum(map(traffic, copies))
+            reordered = 1.5 if set(schedule.staged) - {"", "pad"} else 1
+            self._staged[key] = (
+                group,
+                3e-6 * len(copies) + reordered * moved / self.device.bandwidth,
+            )
+        return self._staged[key]
+
+    def axes(self, schedule: Schedule) -> tuple[Axes, Axes, Axes]:
+        rows, cols = (
+            tuple(self.group.axes[at] for at in s) for s in (schedule.rows, schedule.cols)
+        )
+        return rows, cols, tuple(self.group.reduced[at] for at in schedule.depth)
+
+    def placed(self, skeleton: str, rows: Axes, cols: Axes, depth: Axes) -> Schedule:
+        axes, reduced = self.group.axes, self.group.reduced
+        return Schedule(
+            skeleton,
+            tuple(map(axes.index, rows)),
+            tuple(map(axes.index, cols)),
+            tuple(map(reduced.index, depth)),
+        )
+
+    def with_threads(self, schedules: Iterable[Schedule]) -> list[Schedule]:
+        """Each with threads or without, whichever is faster. A size may outgrow its hint."""
+        is_small = is_fixed((*self.group.axes, *self.group.reduced))
+
+        def better(schedule: Schedule) -> Schedule:
+            if not is_small or self.estimate(schedule) > 10 * _TEAM_SECONDS:
+                return schedule
+            return min(replace(schedule, threaded=False), schedule, key=self.estimate)
+
+        return [better(schedule) for schedule in dict.fromkeys(schedules)]
+
+    def splits(self, blocks: int, terms: int) -> list[int]:
+        """Ways to share a reduction, where the blocks are too few for the threads."""
+        units = self.device.units
+        if not self.group.is_splittable or units == 1 or blocks >= 2 * units or terms < 64:
+            return [1]
+        return [1, min(max(count(units, blocks), 2), terms // 16)]
+
+    def common_neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
+        if self.estimate(schedule) < 25 * _TEAM_SECONDS:
+            yield replace(schedule, threaded=not schedule.threaded)
+        if schedule.split > 1:
+            yield from (
+                replace(schedule, split=s) for s in (schedule.split * 2, schedule.split // 2)
+            )
+
+    def access_cycles(
+        self, access: Read, lane: Axes, across: Axes = (), store: bool = False
+    ) -> float:
+        """For one vector along `lane`, in a tile that also spans `across`."""
+        width = self.width
+        step, length = walk_of(access, lane)
+        gather = width * (1.5 if store else 1)
+        if step in (0, 1):
+            cost = 1 if store else 0.5
+        elif step <= 4 and not store:
+            cost = step
+        elif across and walk_of(access, across)[0] == 1 and size(across) * 2 >= width:
+            cost = 3 + 20 * self._broken(walk_of(access, across)[1])
+        else:
+            cost = gather
+        if length == math.inf:
+            return cost
+        return cost + 1.5 + self._broken(length) * (gather + 16)
+
+    def _broken(self, length: float) -> float:
+        """The share of vectors that straddle the end of a run."""
+        if length == math.inf:
+            return 0
+        return min((self.width - math.gcd(int(length), self.width)) / max(length, 1), 1)
+
+
+def is_padded(read: Read) -> bool:
+    """Whether it reaches outside its tensor, so that its loads need masks."""
+    return within(read.tensor, read.indices) is not TRUE and all(i.is_index for i in read.indices)
+
+
+def spans(expr: Expr, axes: Axes) -> bool:
+    return not expr.free.isdisjoint(axes)

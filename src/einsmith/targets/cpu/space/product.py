@@ -1,0 +1,215 @@
+"""Contractions on the micro-kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Expr, Read
+from einsmith.ir.walk import find
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands, plain_read
+from einsmith.plan.contraction import Contraction, contraction, oriented
+from einsmith.plan.cost import operations
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+from einsmith.plan.roofline import rate
+from einsmith.targets.access import accesses, main_read, run, weight
+from einsmith.targets.cpu.space.model import (
+    Axes,
+    Model,
+    count,
+    in_memory_order,
+    is_padded,
+    resized,
+    size,
+    tile_for,
+    walk_of,
+)
+from einsmith.targets.cpu.space.sweep import SweepSpace, outer_reads
+
+_KEPT = 4
+"""The tilings of each mapping that become candidates."""
+
+
+def is_product(group: Group, device: Device) -> bool:
+    found = contraction(group)
+    return found is not None and all(usable(p, device, False) for p in found.products)
+
+
+def register_tiles(device: Device) -> list[tuple[int, int]]:
+    if device.registers >= 32:
+        return [(6, 4), (8, 3), (12, 2), (12, 1)]
+    return [(6, 2), (4, 3), (10, 1)] if "fma" in device.features else [(4, 2), (8, 1)]
+
+
+def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -> float:
+    """For one term of a tile of `rows` by `cols`."""
+    vectors = min(micro[1], count(int(cols), width))
+    whole, rest = divmod(int(rows), micro[0])
+
+    def strip(height: int) -> float:
+        return max(height * vectors / 2, (height + vectors) / 1.7, 4) if height else 0
+
+    return count(int(cols), vectors * width) * (whole * strip(micro[0]) + strip(rest))
+
+
+class ProductSpace(Model):
+    def __init__(self, group: Group, device: Device) -> None:
+        super().__init__(group, device)
+        found = contraction(group)
+        assert found is not None
+        self._found = found
+        self._plain = SweepSpace(group, device)
+        self._choices = {
+            instruction.name: rate(instruction, dtype, device) / device.peak("float32")
+            if instruction.name.startswith("amx")
+            else instruction.shape[2] / (2 if dtype.is_float and instruction.shape[2] > 1 else 1)
+            for instruction, dtype in usable(found.products[0], device, False)
+        }
+        self._unit_costs: dict[object, tuple[float, float, float, float]] = {}
+
+    def candidates(self) -> list[Schedule]:
+        found: list[Schedule] = []
+        for sides in (self._found, self._found.swapped()):
+            for base in dict.fromkeys(self._mappings(sides)):
+                found += sorted(dict.fromkeys(self._tilings(base)), key=self.estimate)[:_KEPT]
+        is_thin = min(size(self._found.rows), size(self._found.cols)) < 8
+        is_shallow = size(self.group.reduced) < 8
+        return self.with_threads(found) + (
+            self._plain.candidates() if is_thin or is_shallow else []
+        )
+
+    def _mappings(self, sides: Contraction) -> Iterator[Schedule]:
+        result, reduced = accesses(self.group)[0], self.group.reduced
+        a, b = (main_read(side) or result for side in (sides.products[0].a, sides.products[0].b))
+        rows = in_memory_order(result, sides.rows)
+        orders = [in_memory_order(each, sides.cols) for each in (result, b)]
+        depths = [in_memory_order(each, reduced) for each in (b, a)]
+        staged = operands(self.group)
+
+        def modes(own: Read, other: Read) -> tuple[str, ...]:
+            del other
+            return ("", "pad") if is_padded(own) and own in staged else ("",)
+
+        for cols, depth in itertools.product([*orders, run(b, sides.cols) or orders[0]], depths):
+            is_awkward = self.access_cycles(b, cols, depth) > 6 and b in staged
+            right = (*modes(b, a), *["lane"] * is_awkward)
+            for left_mode, right_mode in itertools.product(modes(a, b), right):
+                chosen = {a: left_mode, b: right_mode}
+                staging = tuple(chosen.get(e, "") if isinstance(e, Read) else "" for e in staged)
+                base = self.placed("contract", rows, cols, depth)
+                for name in self._choices:
+                    yield replace(base, staged=staging if any(staging) else (), instruction=name)
+
+    def _tilings(self, base: Schedule) -> Iterator[Schedule]:
+        rows, cols, depth = self.axes(base)
+        others = size(self.group.axes) // size(rows) // size(cols)
+        is_amx = base.instruction.startswith("amx")
+        micro = min(
+            [(32, 2)] if is_amx else register_tiles(self.device),
+            key=lambda each: round(
+                micro_cycles(size(rows), size(cols), each, self.width)
+                / size(rows)
+                / size(cols)
+                * self.width
+                * 8
+            ),
+        )
+        panel, units = micro[1] * self.width, self.device.units
+        heights = {1024, 384, 96, max(count(size(rows), units), micro[0])}
+        widths = {64, 128, 256, 512, max(count(size(cols), units), panel)}
+        for m, n, k in itertools.product(heights, widths, (256, 512, 1280)):
+            if m > 2048 or n > 1024:
+                continue
+            m, n = tile_for(rows, m, micro[0]), tile_for(cols, n, panel)
+            k = tile_for(depth, k, 64 if is_amx else self.width if size(depth) > k else 1)
+            tile = replace(base, m=max(m, 2), n=max(n, 2), k=max(k, 2), micro=micro)
+            blocks = others * count(size(rows), m) * count(size(cols), n)
+            for parts in self.splits(blocks * 2, size(depth) // 16):
+                yield replace(tile, split=min(parts, count(size(depth), k)))
+
+    def _costs(self, group: Group, schedule: Schedule) -> tuple[float, float, float, float]:
+        """Cycles for each element of `a`, of `b` and of the result; and a's row length."""
+        key = group, schedule.rows, schedule.cols, schedule.depth
+        if key not in self._unit_costs:
+            rows, cols, depth = self.axes(schedule)
+            sides = oriented(group, rows)
+            assert sides is not None
+            a, b = sides.products[0].a, sides.products[0].b
+            read = plain_read(a)
+            is_whole = read is a and read is not None and not is_padded(read)
+            left = min(self._copy(a, depth, rows), self._copy(a, rows, depth))
+            if is_whole and read is not None and read.dtype is read.dtype.computed:
+                step, length = walk_of(read, depth)
+                is_near = step == 1 or walk_of(read, rows)[0] <= 2
+                left = (0.1 if step == 1 else 0.4 if is_near else 2) + 2 / min(length, 64)
+            values = [write.value for write in group.writes]
+            lanes = (cols, rows)
+            result = accesses(group)[0]
+            if 0 < walk_of(result, rows)[0] < walk_of(result, cols)[0]:
+                lanes = (rows, cols)
+            out = self.access_cycles(result, lanes[0], store=True) + 3 * (lanes[0] is rows)
+            out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
+            out += operations(*values) / 2 + 1
+            costs = left, self._copy(b, cols, depth), out / self.width, 0.0
+            self._unit_costs[key] = costs
+        return self._unit_costs[key]
+
+    def _copy(self, side: Expr, lane: Axes, across: Axes) -> float:
+        reads = find(Read, side)
+        loads = sum(self.access_cycles(r, lane, across) + 3 * is_padded(r) for r in reads)
+        far = 2 * any(weight(read) > self.device.cache_bytes for read in reads)
+        return (loads + far + 1.5 + (operations(side) - len(reads)) / 2) / self.width
+
+    def estimate(self, schedule: Schedule) -> float:
+        is_ours = schedule.skeleton == "contract"
+        return super().estimate(schedule) if is_ours else self._plain.estimate(schedule)
+
+    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+        rows, cols, depth = map(size, self.axes(schedule))
+        m, n, k = min(schedule.m, rows), min(schedule.n, cols), min(schedule.k, depth)
+        left, right, out, _ = self._costs(group, schedule)
+        micro = schedule.micro or register_tiles(self.device)[0]
+        speed = self._choices.get(schedule.instruction, max(self._choices.values()))
+        if speed > 1:
+            left, right = max(left, 1.5 / self.width), right + 1 / self.width
+        terms, steps = size(group.reduced), size(group.reduced) // depth * count(depth, k)
+        cache, item = self.device.cache_bytes, self.itemsize / min(speed, 4)
+        slow = 1 + 0.25 * min(max(k * n * item / cache - 0.55, 0), 1)
+        slow += 0.04 * min(max(k * micro[0] * item / self.device.local_bytes - 0.4, 0), 1)
+        spilled = (m * n * self.itemsize + k * n * item) / cache > 1
+        revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
+        total = 0.0
+        for height, down in ((m, rows // m), (rows % m, 1)):
+            for breadth, along in ((n, cols // n), (cols % n, 1)):
+                if height and breadth:
+                    block = micro_cycles(height, breadth, micro, self.width) * slow / speed
+                    block = (block + height * left + breadth * right) * terms
+                    block += (height * (breadth * revisit + 6) + 100) * steps
+                    total += (
+                        down
+                        * along
+                        * (block * len(self._found.products) + height * (breadth * out + 20))
+                    )
+        others = size(group.axes) / rows / cols
+        blocks = others * rows / m * cols / n * schedule.split
+        whole = others * count(rows, m) * count(cols, n) * schedule.split
+        return total * others, whole if blocks > 0.9 * whole else blocks
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        if schedule.skeleton != "contract":
+            return self._plain.neighbours(schedule)
+        rows, cols, depth = map(size, self.axes(schedule))
+        micro = schedule.micro or register_tiles(self.device)[0]
+        found = list(self.common_neighbours(schedule))
+        found += [replace(schedule, m=m) for m in resized(schedule.m, micro[0], rows)]
+        found += [replace(schedule, n=n) for n in resized(schedule.n, micro[1] * self.width, cols)]
+        found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, depth)]
+        for other in register_tiles(self.device)[:2]:
+            m = count(schedule.m, other[0]) * other[0]
+            n = count(schedule.n, other[1] * self.width) * other[1] * self.width
+            found += [replace(schedule, m=m, n=n, micro=other)] * (other != micro)
+        return found
