@@ -101,7 +101,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     try:
         with path.open("wb") as file:
             if path.suffix != ".npz":
-                np.save(file, *plain.values())
+                np.save(file, next(iter(plain.values())))
                 return
             with zipfile.ZipFile(file, "w") as archive:
                 for name, array in plain.items():

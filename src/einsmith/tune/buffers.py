@@ -61,7 +61,7 @@ class Layout:
         return tensor.view(self.dtype.numpy)
 
     def positions(self, points: Array) -> Array:
-        return points @ np.array(self.strides, np.int64) + self.origin
+        return np.asarray(points @ np.array(self.strides, np.int64) + self.origin)
 
     def points(self, positions: Array) -> tuple[Array, Array]:
         """The index at each position, and whether an element lies there at all."""

@@ -57,8 +57,8 @@ class Sample:
             wide = np.float32 if ours.itemsize <= 4 and floor else np.float64
             first, second = ours.astype(wide), theirs.astype(wide)
             usual = np.maximum(np.abs(second) * (floor / scale if scale else 0.0), floor)
-            excess = np.abs(first - second) / usual
-        places = np.flatnonzero(~(excess <= 1))
+            excess = np.abs(np.subtract(first, second)) / usual
+        places: Array = np.flatnonzero(~(excess <= 1))
         places = places[~(np.isnan(first[places]) & np.isnan(second[places]))]
         if len(places) > count:
             order = np.nan_to_num(excess[places], nan=np.inf, posinf=np.inf)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterable
 
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config, Move
+from einsmith.targets.compiler import Compiler, Move
+from einsmith.targets.config import Config
 
 _EXPLORING = 0.4
 """The share of the budget that goes to the cost model's ranking before local search leads."""
