@@ -34,6 +34,11 @@ def num_threads() -> int | None:
     return int(inherited) or None if inherited.isdecimal() else None
 
 
+def instruction_files() -> tuple[str, ...]:
+    """The user's own tables of matrix instructions."""
+    return tuple(filter(None, os.environ.get("EINSMITH_INSTRUCTIONS", "").split(os.pathsep)))
+
+
 def c_compiler() -> str | None:
     """The C compiler's command line, where the user chose one."""
     return os.environ.get("EINSMITH_CC") or os.environ.get("CC") or None

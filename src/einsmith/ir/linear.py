@@ -98,14 +98,25 @@ def _wrapped(value: int) -> Const:
 
 def _rejoin_digits(form: Linear) -> Linear:
     """Turns `x // c * c + x % c` back into `x`, which is how flattened loops become contiguous."""
-    for term, factor in form.terms.items():
-        match term:
-            case Op("mod", (value, Const(int(base)))) if base > 0 and len(form.terms) > 1:
-                high = quotient(Linear.of(value), base) * (base * factor)
-                if high.terms and all(form.terms.get(t) == f for t, f in high.terms.items()):
-                    digits = high + Linear({term: factor})
-                    return _rejoin_digits(form - digits + Linear.of(value) * factor)
+    digits = [(term, *digit) for term in form.terms if (digit := _as_remainder(term))]
+    for term, value, base in digits if len(form.terms) > 1 else ():
+        factor, above = form.terms[term], quotient(value, base)
+        # The digit above may itself be wrapped, as in `x // c % d * c + x % c`.
+        for wrap in (0, *(other for _, _, other in digits if other * base < 2**62)):
+            high = (remainder(above, wrap) if wrap else above) * (base * factor)
+            if high.terms and all(form.terms.get(t) == f for t, f in high.terms.items()):
+                whole = remainder(value, base * wrap) if wrap else value
+                rest = form - high - Linear({term: factor})
+                if term not in whole.terms:
+                    return _rejoin_digits(rest + whole * factor)
     return form
+
+
+def _as_remainder(term: Expr) -> tuple[Linear, int] | None:
+    match term:
+        case Op("mod", (value, Const(int(base)))) if base > 0:
+            return Linear.of(value), base
+    return None
 
 
 def _coarser(rest: Linear, divisor: int) -> tuple[int, Linear, Linear] | None:

@@ -21,14 +21,22 @@ class Schedule:
     n: int = 1
     k: int = 1
     """The sizes of the lanes for `rows`, `cols` and `depth`."""
-    box: tuple[int, ...] = ()
-    """The tile's size along each axis of the lane with several, where they are not flattened."""
+    row_box: tuple[int, ...] = ()
+    col_box: tuple[int, ...] = ()
+    """The tile's size along each axis of a lane. Without it the axes are flattened."""
+    repeat: int = 1
+    """Copies of a map's or a reduction's tile, on neighbouring rows, which share their loads."""
     split: int = 1
     """How many blocks share one reduction. A second kernel merges their parts."""
     staged: tuple[str, ...] = ()
     """For each operand, the pre-pass that copies it first: "", "pad", "depth" or "lane"."""
     instruction: str = ""
     unroll: int = 1
+    """Terms of a reduction in each turn of its loop. Whole inner axes are written out first."""
+    flip: bool = False
+    """Whether a chain keeps its rows on the last lane."""
+    peel: bool = False
+    """Whether a chain has a loop of its own for the tiles that no mask cuts."""
     swizzle: int = 1
     """How many tile rows neighbouring blocks cover before they move to the next column."""
     resident: int = 0
@@ -37,6 +45,8 @@ class Schedule:
     stages: int = 1
     tma: str = ""
     """What goes through tensor descriptors where layouts allow: "", "loads" or "all"."""
+    overlap: bool = False
+    """Whether a launch may begin while the one before it drains."""
     micro: tuple[int, ...] = ()
     """A CPU's register tile in a product: rows, and vectors in each."""
     threaded: bool = True

@@ -1,0 +1,122 @@
+"""The table of matrix instructions: ours, and any that the user adds."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from einsmith import settings
+from einsmith.devices.device import Device
+from einsmith.errors import Error, TargetError
+from einsmith.ir.dtypes import DTYPES, FLOAT32, DType
+from einsmith.ir.expr import Combine, Op, Read, Tensor
+from einsmith.language.bind import bind
+from einsmith.language.parse import parse
+
+_VERSION = 1
+_OURS = Path(__file__).with_name("instructions.toml")
+_IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    targets: tuple[str, ...]
+    meaning: str
+    shape: tuple[int, int, int]
+    """M, N and K."""
+    operands: tuple[DType, ...]
+    accumulator: DType | None = None
+    """The operands' own type, if not given."""
+    feature: str = ""
+    rate: str = ""
+    builtin: str = ""
+    """On a CPU, the compiler's function that computes `builtin(c, a, b)` on whole vectors."""
+
+    @property
+    def is_tf32(self) -> bool:
+        return self.rate == "tf32"
+
+    @property
+    def is_matrix_unit(self) -> bool:
+        return self.accumulator is not None
+
+    @property
+    def needs_contiguous_depth(self) -> bool:
+        """Whether both operands must have K last, as the meaning spells them."""
+        a, b = _reads(self.meaning)
+        return a.indices[-1] is b.indices[-1]
+
+
+def instructions_for(device: Device) -> list[Instruction]:
+    """Best first, and the user's before ours."""
+    paths = [*map(Path, settings.instruction_files()), _OURS]
+    return [
+        instruction
+        for path in paths
+        for instruction in _table(path)
+        if device.target in instruction.targets and instruction.feature in ("", *device.features)
+    ]
+
+
+def instruction_named(name: str, device: Device) -> Instruction:
+    return next(each for each in instructions_for(device) if each.name == name)
+
+
+@lru_cache(maxsize=16)
+def _table(path: Path) -> list[Instruction]:
+    try:
+        entries = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise TargetError(f"cannot read the instructions in {path}: {error}") from None
+    if entries.pop("version", None) != _VERSION:
+        raise TargetError(f"{path} must say `version = {_VERSION}`")
+    table = []
+    for name, entry in entries.items():
+        try:
+            table.append(_instruction(name, entry, trusted=path == _OURS))
+        except KeyError as error:
+            raise TargetError(
+                f"instruction {name!r} in {path}: unknown or missing {error}"
+            ) from None
+        except (Error, TypeError, ValueError) as error:
+            raise TargetError(f"instruction {name!r} in {path}: {error}") from None
+    return table
+
+
+def _instruction(name: str, entry: dict[str, Any], trusted: bool) -> Instruction:
+    m, n, k = (int(side) for side in entry["shape"])
+    fields = {
+        **entry,
+        "targets": tuple(entry["targets"]),
+        "shape": (m, n, k),
+        "operands": tuple(DTYPES[label] for label in entry["operands"]),
+        "accumulator": DTYPES[entry["accumulator"]] if "accumulator" in entry else None,
+    }
+    instruction = Instruction(name, **fields)
+    if min(m, n, k) < 1:
+        raise ValueError("its shape must be positive")
+    if not all(_IDENTIFIER.fullmatch(word) for word in (name, instruction.builtin or name)):
+        raise ValueError("its name and builtin must be plain identifiers")
+    if not trusted:
+        _reads(instruction.meaning)
+    return instruction
+
+
+@lru_cache(maxsize=16)
+def _reads(meaning: str) -> tuple[Read, Read]:
+    """The two operands of a meaning, which must be one matrix product."""
+    operands = {name: Tensor.dense(name, FLOAT32, (2, 2)) for name in "ab"}
+    parsed = parse(meaning, inputs=list(operands))
+    match bind(parsed, operands, {}, {}).statements:
+        case (statement,) if statement.combine is Combine.SUM and len(statement.reduced) == 1:
+            match statement.value, statement.axes:
+                case Op("mul", (Read() as a, Read() as b)), (m, n):
+                    (k,) = statement.reduced
+                    if set(a.indices) == {m, k} and set(b.indices) == {k, n}:
+                        return a, b
+    raise ValueError("its meaning must be a product such as c[M, N] +=! a[M, K] * b[K, N]")

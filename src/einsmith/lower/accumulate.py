@@ -1,0 +1,116 @@
+"""The running state of one fold."""
+
+from __future__ import annotations
+
+from einsmith.ir.build import all_of, apply, cast, const, identity, promote, select
+from einsmith.ir.dtypes import BOOL, INT32, INT64
+from einsmith.ir.expr import Combine, Expr, Fold, Op, as_expr
+from einsmith.ir.linear import bounds
+from einsmith.lower.builder import Builder
+from einsmith.lower.span import Place
+from einsmith.lower.tile import Assign, Lane, Reduce, Tile
+
+
+def fold_name(fold: Fold) -> str:
+    return fold.combine.name.lower()
+
+
+def fold_lane(
+    builder: Builder, combine: Combine, value: Expr, lanes: tuple[Lane, ...], lane: Lane | None
+) -> Expr:
+    """`value`, which spans `lanes`, folded over `lane`."""
+    if lane is None:
+        return value
+    if lane is not lanes[-1] and not isinstance(value, Tile):
+        value = builder.let("terms", value, lanes)
+    rest = tuple(each for each in lanes if each is not lane)
+    tile = builder.tile(combine.name.lower(), rest, value.dtype)
+    builder.emit(Reduce(tile, combine, value, lane))
+    return tile
+
+
+class Accumulator:
+    """Takes terms that span `lanes`, and folds them over the steps of a loop and over `lane`.
+
+    If `early`, each step is folded over `lane` at once, and the state is small; else the state
+    spans the lane too, and is folded once at the end.
+    """
+
+    def __init__(
+        self, builder: Builder, fold: Fold, lanes: tuple[Lane, ...], lane: Lane | None, early: bool
+    ) -> None:
+        self.builder, self.fold, self.lanes, self.lane = builder, fold, lanes, lane
+        self.early = early and lane is not None
+        self.kept = tuple(each for each in lanes if not (self.early and each is lane))
+        extreme = {Combine.ARGMAX: Combine.MAX, Combine.ARGMIN: Combine.MIN}
+        self.combine = extreme.get(fold.combine, fold.combine)
+        is_flag = fold.body.dtype is BOOL and fold.combine.gives_index
+        self.dtype = INT32 if is_flag else fold.body.dtype.computed
+        self.idle = identity(self.combine, self.dtype)
+        self.index_type = INT32 if bounds(fold.axes[0].extent)[1] < 2**31 else INT64
+        self.total: Expr | None = None
+        self.index: Expr = const(0, self.index_type)
+
+    def declare(self) -> None:
+        """Makes the state a variable, to carry it round a loop."""
+        self.total = self.builder.let(fold_name(self.fold), self.idle, self.kept)
+        if self.fold.combine.gives_index:
+            self.index = self.builder.let("where", self.index, self.kept)
+
+    def add(self, places: list[Place]) -> None:
+        total, index = self.total, self.index
+        for place in places:
+            if self.fold.combine.gives_index:
+                total, index = self._choose(total or self.idle, index, place)
+            else:
+                total = self._merge(total, place)
+        assert total is not None
+        if not isinstance(self.total, Tile):
+            self.total, self.index = total, index
+            return
+        if isinstance(self.index, Tile):
+            self.builder.emit(Assign(self.index, index))
+        self.builder.emit(Assign(self.total, total))
+
+    def _merge(self, total: Expr | None, place: Place) -> Expr:
+        builder, body = self.builder, self.fold.body
+        is_product = isinstance(body, Op) and body.name == "mul" and body.dtype.is_float
+        if total is not None and is_product and self.combine is Combine.SUM and not self.early:
+            left, right = (builder.value(factor, place) for factor in body.children)
+            return select(place.valid, apply("fma", left, right, total), total)
+        term = select(place.valid, builder.value(body, place), self.idle)
+        if self.early:
+            term = fold_lane(builder, self.combine, term, self.lanes, self.lane)
+        return term if total is None else apply(self.combine.value, total, term)
+
+    def _choose(self, best: Expr, index: Expr, place: Place) -> tuple[Expr, Expr]:
+        builder = self.builder
+        term = select(
+            place.valid, cast(builder.value(self.fold.body, place), self.dtype), self.idle
+        )
+        term = builder.let("term", term, self.lanes)
+        at = cast(as_expr(place.values[self.fold.axes[0]]), self.index_type)
+        if self.early:
+            term, at = self._first_best(term, at)
+        ahead = apply("lt", *((best, term) if self.combine is Combine.MAX else (term, best)))
+        first_nan = all_of([apply("ne", term, term), apply("eq", best, best)])
+        better = builder.let("better", apply("or", ahead, first_nan), self.kept)
+        return select(better, term, best), select(better, at, index)
+
+    def _first_best(self, values: Expr, places: Expr) -> tuple[Expr, Expr]:
+        best = fold_lane(self.builder, self.combine, values, self.lanes, self.lane)
+        wins = apply("or", apply("eq", values, best), apply("ne", values, values))
+        candidates = select(wins, places, identity(Combine.MIN, self.index_type))
+        return best, fold_lane(self.builder, Combine.MIN, candidates, self.lanes, self.lane)
+
+    def result(self) -> Expr:
+        """The fold's value, in the fold's own type."""
+        total, is_open = self.total or self.idle, self.lane is not None and not self.early
+        if self.fold.combine.gives_index:
+            index = self._first_best(total, self.index)[1] if is_open else self.index
+            return cast(index, INT64)
+        if is_open:
+            total = fold_lane(self.builder, self.combine, total, self.lanes, self.lane)
+        elif not isinstance(total, Tile):
+            total = self.builder.let(fold_name(self.fold), total, self.kept)
+        return promote(total, self.fold.dtype)

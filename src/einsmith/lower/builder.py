@@ -1,0 +1,209 @@
+"""What every skeleton writes a kernel with: names, loops, the grid and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import FALSE, all_of, maximum, minimum
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Axis, Expr, Size, as_expr, as_size, ceil_div, product
+from einsmith.ir.linear import slope
+from einsmith.ir.walk import hint, substitute
+from einsmith.lower.scalars import machine, narrowed, within
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.span import Nest, Place, Span, digits
+from einsmith.lower.tile import Assign, Bind, Check, Kernel, Lane, Loop, Step, Store, Tile
+from einsmith.plan.group import Group, Write, label
+
+
+class Builder:
+    """`part` is the axis over the blocks that share a split reduction."""
+
+    def __init__(
+        self, name: str, group: Group, schedule: Schedule, device: Device, part: Axis | None = None
+    ) -> None:
+        self.name, self.group, self.schedule, self.device = name, group, schedule, device
+        self.part = part
+        self._bodies: list[list[Step]] = [[]]
+        self._names: set[str] = set()
+        self._faults: list[str] = []
+        self._block = Axis("block", 1)
+
+    def kernel(self) -> Kernel:
+        body = tuple(self._bodies[0])
+        return Kernel(self.name, self._block, body, self.schedule, tuple(self._faults))
+
+    def emit(self, step: Step) -> None:
+        self._bodies[-1].append(step)
+
+    def _fresh(self, stem: str) -> str:
+        name, count = stem, 0
+        while name in self._names:
+            count += 1
+            name = f"{stem}_{count}"
+        self._names.add(name)
+        return name
+
+    def tile(self, name: str, lanes: tuple[Lane, ...], dtype: DType) -> Tile:
+        return Tile(self._fresh(name), lanes, dtype)
+
+    def let(self, name: str, value: Expr, lanes: tuple[Lane, ...]) -> Tile:
+        tile = self.tile(name, lanes, value.dtype)
+        self.emit(Assign(tile, value))
+        return tile
+
+    def bind(self, name: str, value: Size, extent: Size) -> Size:
+        """Names a scalar index that lies below `extent`."""
+        value = as_size(value)
+        if isinstance(value, int) or extent == 1:
+            return value if isinstance(value, int) else 0
+        axis = Axis(self._fresh(name), extent)
+        self.emit(Bind(axis, value))
+        return axis
+
+    def span(
+        self, axes: tuple[Axis, ...], size: int, box: tuple[int, ...] = (), copies: int = 1
+    ) -> Span:
+        lane = Lane(self._fresh(f"{_labels(axes)}_lane"), size) if size > 1 else None
+        return Span(axes, lane, box, copies)
+
+    def spans(self) -> tuple[Span, Span]:
+        """The schedule's rows and columns."""
+        axes, schedule = self.group.axes, self.schedule
+        rows, cols = (tuple(axes[at] for at in side) for side in (schedule.rows, schedule.cols))
+        return (
+            self.span(rows, schedule.m, schedule.row_box, schedule.repeat),
+            self.span(cols, schedule.n, schedule.col_box),
+        )
+
+    def nest(self) -> Nest:
+        reduced, schedule = self.group.reduced, self.schedule
+        depth = self.span(tuple(reduced[at] for at in schedule.depth), schedule.k)
+        return Nest.of(reduced, depth, schedule.unroll)
+
+    def value(self, expr: Expr, place: Place) -> Expr:
+        return machine(substitute(expr, place.values), self.group.rough)
+
+    @contextmanager
+    def loop(
+        self,
+        name: str,
+        extent: Size,
+        start: Size = 0,
+        stop: Size | None = None,
+        *,
+        unroll: int = 1,
+        step: int = 1,
+        persistent: bool = False,
+    ) -> Iterator[Size]:
+        if extent == 1 and start == 0 and stop in (None, 1):
+            yield 0
+            return
+        axis = Axis(self._fresh(name), extent)
+        self._bodies.append([])
+        yield axis
+        body = tuple(self._bodies.pop())
+        self.emit(
+            Loop(axis, start, extent if stop is None else stop, body, step, unroll, persistent)
+        )
+
+    def share(self, steps: Size, outer: Place) -> tuple[Size, Size]:
+        """The steps of a reduction that this block takes."""
+        if self.part is None:
+            return 0, steps
+        each = ceil_div(steps, self.part.extent)
+        start = outer.values[self.part] * each
+        return start, minimum(start + each, steps)
+
+    @contextmanager
+    def steps(self, nest: Nest, outer: Place) -> Iterator[list[Place]]:
+        name = f"{_labels((*nest.looped, *nest.span.axes))}_step"
+        start, stop = self.share(nest.steps, outer)
+        with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
+            yield nest.places(step)
+
+    @contextmanager
+    def grid(
+        self, rows: Span, cols: Span, skip: Iterable[Axis] = ()
+    ) -> Iterator[tuple[Place, Size, Size]]:
+        """Spreads tiles over blocks. Gives the other axes' values, and the row and column tile."""
+        taken = {*rows.axes, *cols.axes, *skip}
+        others = [a for a in (self.part, *self.group.axes) if a is not None and a not in taken]
+        extents = [*(axis.extent for axis in others), rows.count * cols.count]
+        total, resident = product(extents), self.schedule.resident * self.device.units
+        is_persistent = resident > 0 and (not isinstance(total, int) or total > resident)
+        self._block = Axis(
+            self._fresh("block"), minimum(total, resident) if is_persistent else total
+        )
+        with self._turns(total, resident if is_persistent else 0) as position:
+            *indices, plane = digits(position, extents)
+            values: dict[Expr, Size] = {
+                axis: self.bind(label(axis), index, axis.extent)
+                for axis, index in zip(others, indices, strict=True)
+            }
+            row, col = _swizzled(plane, rows.count, cols.count, self.schedule.swizzle)
+            yield (
+                Place(values),
+                self.bind(f"{_labels(rows.axes)}_tile", row, rows.count),
+                self.bind(f"{_labels(cols.axes)}_tile", col, cols.count),
+            )
+
+    @contextmanager
+    def _turns(self, total: Size, resident: int) -> Iterator[Size]:
+        if not resident:
+            yield self._block
+            return
+        with self.loop("turn", total, self._block, step=resident, persistent=True) as turn:
+            yield turn
+
+    def write(self, write: Write, place: Place, lanes: tuple[Lane, ...]) -> None:
+        value, mask = self.value(write.value, place), self.value(write.guard, place)
+        if write.fault:
+            if write.fault not in self._faults:
+                self._faults.append(write.fault)
+            failed = all_of([place.valid, mask, value])
+            self.emit(Check(failed, lanes, self._faults.index(write.fault) + 1))
+            return
+        tensor = write.tensor
+        indices = tuple(self.value(index, place) for index in write.indices)
+        # An axis is in range wherever the place is valid; any other index has to be tested.
+        inside = within(tensor, indices) if any(map(_may_stray, write.indices)) else place.valid
+        mask = all_of([place.valid, mask, inside])
+        if mask is not FALSE:
+            order = _by_contiguity(lanes, as_expr(tensor.offset(indices)))
+            value = narrowed(value, tensor.dtype)
+            self.emit(Store(tensor, indices, value, order, mask, write.combine, write.shared))
+
+
+def _may_stray(index: Expr) -> bool:
+    return not isinstance(index, Axis)
+
+
+def _labels(axes: tuple[Axis, ...]) -> str:
+    return "".join(map(label, axes)) or "one"
+
+
+def _by_contiguity(lanes: tuple[Lane, ...], offset: Expr) -> tuple[Lane, ...]:
+    def step(lane: Lane) -> int:
+        exact = slope(offset, lane)
+        if exact is not None:
+            return abs(hint(exact)) or 2**62
+        if not offset.is_index:
+            return 2**61
+        first, second = ({a: at if a is lane else 0 for a in offset.free} for at in (0, 1))
+        return abs(hint(substitute(offset, second)) - hint(substitute(offset, first)))
+
+    return tuple(sorted(lanes, key=step, reverse=True))
+
+
+def _swizzled(position: Size, rows: Size, cols: Size, band: int) -> tuple[Size, Size]:
+    """Walks down a band of rows before going right, so that blocks share operands in cache."""
+    if band == 1 or rows == 1 or cols == 1:
+        row, col = digits(position, [rows, cols])
+        return row, col
+    which, inside = digits(position, [rows, cols * band])
+    is_even = isinstance(rows, int) and rows % band == 0
+    height = band if is_even else maximum(minimum(rows - which * band, band), 1)
+    return which * band + inside % height, inside // height

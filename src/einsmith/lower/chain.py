@@ -1,0 +1,253 @@
+"""The chain skeleton: each tile of scores feeds row folds and a second product, and is dropped."""
+
+from __future__ import annotations
+
+import math
+
+from einsmith.ir.build import FALSE, TRUE, all_of, apply, const, promote, select
+from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Size
+from einsmith.ir.walk import find, substitute
+from einsmith.lower.accumulate import Accumulator, fold_lane
+from einsmith.lower.builder import Builder
+from einsmith.lower.contract import choose_instruction, operand
+from einsmith.lower.masks import Segment, edges, segments
+from einsmith.lower.span import Nest, Place, Span
+from einsmith.lower.tile import Assign, Dot, Lane, Tile
+from einsmith.plan.algebra import guarded, scaled
+from einsmith.plan.chain import Chain, chain
+from einsmith.plan.contraction import Product
+from einsmith.plan.group import label, points
+from einsmith.plan.mapping import usable
+from einsmith.plan.rescale import in_passes, weight_of
+
+_DEEPEST_TILE = 256
+_DEEP_STEP = 64
+
+
+def score_depth(fold: Fold, least: int, gpu: bool) -> int:
+    """The lane for a score's own reduction: all of it where that is short."""
+    depth = max(points(fold.axes), 2)
+    if not gpu:
+        return min(depth, _DEEPEST_TILE)
+    return max(least, 1 << (depth - 1).bit_length() if depth <= _DEEPEST_TILE else _DEEP_STEP)
+
+
+def lower_chain(builder: Builder) -> None:
+    found = chain(builder.group)
+    assert found is not None
+    (rows, cols), middle = builder.spans(), builder.nest().span
+    passes = in_passes([*found.narrow, *found.wide])
+    with builder.grid(rows, cols) as (others, row, col):
+        if len(middle.axes) == 1 and edges(passes[0], middle.axes[0]):
+            # Under a causal mask the last rows take longest, so they should start first.
+            row = builder.bind("rows", rows.count - 1 - row, rows.count)
+        block = _Block(builder, found, rows, middle, cols, others, row, col)
+        for folds in passes:
+            block.sweep(folds)
+        for write in builder.group.writes:
+            builder.write(write, block.place, block.wide_lanes)
+
+
+class _Block:
+    """The work of one block: `i` runs over rows, `j` the middle axes and `e` the wide ones."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        found: Chain,
+        rows: Span,
+        middle: Span,
+        cols: Span,
+        others: Place,
+        row: Size,
+        col: Size,
+    ) -> None:
+        assert rows.lane is not None and middle.lane is not None
+        self.builder, self.found, self.middle = builder, found, middle
+        self.i, self.j = rows.lane, middle.lane
+        self.down, self.across = rows.place(row), cols.place(col)
+        self.place = others & self.down & self.across
+        self.score_lanes = self._ordered(self.j)
+        self.wide_lanes = self._ordered(*cols.lanes)
+        self.nests: dict[Fold, Nest] = {}
+        self.held: dict[Fold, Tile] = {}
+        for fold in found.scores:
+            self._prepare_score(fold)
+
+    def _ordered(self, *others: Lane) -> tuple[Lane, ...]:
+        return (*others, self.i) if self.builder.schedule.flip else (self.i, *others)
+
+    def _dot(
+        self,
+        tile: Tile,
+        product: Product,
+        a: Expr,
+        b: Expr,
+        k: Lane,
+        cols: Size,
+        depth: Size,
+        fresh: bool = False,
+    ) -> None:
+        name, rows = choose_instruction(self.builder, product)[0].name, self.down.filled
+        if self.builder.schedule.flip:
+            a, b, rows, cols = b, a, cols, rows
+        self.builder.emit(Dot(tile, a, b, k, name, rows, cols, depth, fresh))
+
+    def _product(self, fold: Fold) -> Product | None:
+        product, builder = self.found.scores[fold], self.builder
+        return product if product and usable(product, builder.device, builder.group.tf32) else None
+
+    def _prepare_score(self, fold: Fold) -> None:
+        """Loads the rows' side of a score once, where one tile holds it."""
+        builder, product = self.builder, self._product(fold)
+        if product is None:
+            self.nests[fold] = Nest.of(fold.axes, builder.span((), 1), 1)
+            return
+        instruction, dtype = choose_instruction(builder, product)
+        size = score_depth(
+            fold, instruction.shape[2] if builder.device.is_gpu else 1, builder.device.is_gpu
+        )
+        nest = self.nests[fold] = Nest.of(fold.axes, builder.span(fold.axes, size), 1)
+        if nest.steps == 1:
+            (term,) = nest.places(0)
+            a = operand(
+                builder, product.a, Place(self.place.values | term.values, term.valid), dtype
+            )
+            self.held[fold] = builder.let("held", a, self._ordered(*nest.span.lanes))
+
+    def _score(self, fold: Fold, values: dict[Expr, Size], cols: Size) -> Expr:
+        builder, product, nest = self.builder, self._product(fold), self.nests[fold]
+        if product is None:
+            state = Accumulator(builder, fold, self.score_lanes, None, early=False)
+            state.declare()
+            with builder.steps(nest, self.place) as terms:
+                state.add([Place(values | term.values, term.valid) for term in terms])
+            return state.result()
+        dtype, zero = choose_instruction(builder, product)[1], const(0, fold.dtype.computed)
+        held = self.held.get(fold)
+        tile = builder.tile("score", self.score_lanes, zero.dtype)
+        if held is None:
+            builder.emit(Assign(tile, zero))
+        with builder.steps(nest, self.place) as (term,):
+            at = Place(values | term.values, term.valid)
+            a, b = (
+                held or operand(builder, product.a, at, dtype),
+                operand(builder, product.b, at, dtype),
+            )
+            self._dot(tile, product, a, b, nest.span.lanes[0], cols, term.filled, held is not None)
+        return promote(tile, fold.dtype)
+
+    def sweep(self, folds: list[Fold]) -> None:
+        builder = self.builder
+        weights = list(dict.fromkeys(filter(None, map(weight_of, folds))))
+        states: dict[Fold, Accumulator] = {}
+        totals: dict[Fold, Tile] = {}
+        for fold in folds:
+            if fold in self.found.wide:
+                totals[fold] = builder.let("total", const(0, fold.dtype.computed), self.wide_lanes)
+            elif any(weight.args[1] is fold for weight in weights):
+                totals[fold] = builder.let("top", const(-math.inf, fold.dtype.computed), (self.i,))
+            else:
+                states[fold] = Accumulator(builder, fold, self.score_lanes, self.j, early=True)
+                states[fold].declare()
+        name = "".join(map(label, self.middle.axes)) + "_step"
+        for segment in segments(builder, folds, self.middle, self.place):
+            with builder.loop(name, self.middle.count, segment.start, segment.stop) as step:
+                self._step(folds, weights, states, totals, self._enter(segment, step))
+        for fold, state in states.items():
+            self.place.values[fold] = state.result()
+        for fold, total in totals.items():
+            value = promote(total, fold.dtype)
+            if fold not in self.found.wide:
+                scaling, bare = _bare_score(fold)[1::2]
+                value = substitute(scaling, {bare: value})
+            self.place.values[fold] = value
+
+    def _enter(self, segment: Segment, step: Size) -> Place:
+        inner = self.middle.place(step)
+        values = self.place.values | inner.values
+        if segment.holding is None:
+            return Place(values, inner.valid, inner.filled)
+        for condition in segment.holding:
+            values |= {condition: TRUE, apply("not", condition): FALSE}
+        return Place(values, TRUE, self.middle.size)
+
+    def _step(
+        self,
+        folds: list[Fold],
+        weights: list[Op],
+        states: dict[Fold, Accumulator],
+        totals: dict[Fold, Tile],
+        at: Place,
+    ) -> None:
+        builder = self.builder
+        for score in (f for f in find(Fold, *folds) if f in self.found.scores):
+            at.values[score] = self._score(score, at.values, at.filled)
+        decays: dict[Op, Expr] = {}
+        for top in (fold for fold in totals if fold not in self.found.wide):
+            decays |= self._raise_top(
+                top, totals[top], [w for w in weights if w.args[1] is top], at
+            )
+        for fold in folds:
+            weight = weight_of(fold)
+            total = states[fold].total if fold in states else totals[fold]
+            if weight is not None and isinstance(total, Tile):
+                builder.emit(Assign(total, apply("mul", total, decays[weight])))
+            if fold in states:
+                states[fold].add([Place(at.values, TRUE if fold.body is weight else at.valid)])
+            elif fold in self.found.wide:
+                product = self.found.wide[fold]
+                dtype = choose_instruction(builder, product)[1]
+                a = operand(
+                    builder,
+                    product.a,
+                    Place(at.values, TRUE if product.a is weight else at.valid),
+                    dtype,
+                )
+                b = operand(builder, product.b, at, dtype)
+                self._dot(totals[fold], product, a, b, self.j, self.across.filled, at.filled)
+
+    def _raise_top(self, top: Fold, running: Tile, weights: list[Op], at: Place) -> dict[Op, Expr]:
+        """Moves a running maximum on, and gives each weight's tile and what its sums shrink by."""
+        builder, dtype = self.builder, running.dtype
+        conditions, _, scale, bare = _bare_score(top)
+        floor = const(-math.inf, dtype)
+        counted = all_of([at.valid, builder.value(all_of(conditions), at)])
+        scores = builder.let(
+            "scores", select(counted, builder.value(bare, at), floor), self.score_lanes
+        )
+        highest = fold_lane(builder, Combine.MAX, scores, self.score_lanes, self.j)
+        raised = builder.let("raised", apply("max", running, highest), (self.i,))
+        base = builder.let(
+            "base", select(apply("eq", raised, floor), const(0, dtype), raised), (self.i,)
+        )
+        decays = {}
+        for weight in weights:
+            gain = weight.args[2]
+            assert isinstance(gain, Const)
+            rough = builder.group.rough and weight.dtype.is_narrow_float
+            decay, tile = (
+                _exponential(apply("sub", v, base), gain.value * scale, rough)
+                for v in (running, scores)
+            )
+            decays[weight] = builder.let("decay", decay, (self.i,))
+            at.values[weight] = promote(builder.let("weight", tile, self.score_lanes), weight.dtype)
+        builder.emit(Assign(running, raised))
+        return dict(decays)
+
+
+def _bare_score(top: Fold) -> tuple[list[Expr], Expr, float, Expr]:
+    """A score's mask, its value under that, and that value as a positive constant times the rest.
+
+    The maximum runs on the rest, so the constant costs nothing beside the exponential's own.
+    """
+    conditions, value = guarded(top.body, -math.inf)
+    return conditions, value, *scaled(value)
+
+
+def _exponential(value: Expr, gain: float, rough: bool) -> Expr:
+    if rough:
+        return apply(
+            "rough_exp2", apply("mul", value, const(gain * math.log2(math.e), value.dtype))
+        )
+    return apply("exp", value if gain == 1 else apply("mul", value, const(gain, value.dtype)))

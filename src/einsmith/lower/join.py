@@ -1,0 +1,46 @@
+"""Running independent kernels side by side in one launch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einsmith.ir.build import in_range
+from einsmith.ir.expr import Axis, as_expr
+from einsmith.ir.walk import hint
+from einsmith.lower.tile import Bind, If, Kernel
+
+_SMALL_GRID = 1 << 13
+
+
+def join_independent(kernels: list[Kernel]) -> list[Kernel]:
+    joined: list[Kernel] = []
+    for kernel in kernels:
+        if joined and _can_join(joined[-1], kernel):
+            joined[-1] = _join(joined[-1], kernel)
+        else:
+            joined.append(kernel)
+    return joined
+
+
+def _can_join(first: Kernel, second: Kernel) -> bool:
+    pair = (first, second)
+    if any(k.schedule.skeleton not in ("map", "reduce") or k.schedule.stages > 1 for k in pair):
+        return False
+    if first.schedule.warps != second.schedule.warps or (first.faults and second.faults):
+        return False
+    if min(hint(kernel.block.extent) for kernel in pair) > _SMALL_GRID or len(first.tensors) > 12:
+        return False  # the launch is nothing beside the work, or the kernel is long enough
+    return not (
+        set(first.written) & set(second.tensors) or set(second.written) & set(first.tensors)
+    )
+
+
+def _join(first: Kernel, second: Kernel) -> Kernel:
+    block = Axis(f"{first.block.name} of {second.name}", first.block.extent + second.block.extent)
+    branches = []
+    for kernel, start in ((first, 0), (second, first.block.extent)):
+        own = as_expr(block - start)
+        branches.append(
+            If(in_range(own, kernel.block.extent), (Bind(kernel.block, own), *kernel.body))
+        )
+    return replace(second, block=block, body=tuple(branches), faults=first.faults + second.faults)

@@ -1,0 +1,87 @@
+"""A group and its schedule as kernels: pre-passes, the skeleton, and the merge of a split."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import promote
+from einsmith.ir.expr import Axis, Fold, Read, Tensor
+from einsmith.ir.walk import substitute
+from einsmith.lower.builder import Builder
+from einsmith.lower.chain import lower_chain
+from einsmith.lower.contract import lower_contract
+from einsmith.lower.reduce import lower_reduce
+from einsmith.lower.scan import lower_scan
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import stage
+from einsmith.lower.tile import Kernel
+from einsmith.lower.validate import validate
+from einsmith.plan.group import Group, Write
+from einsmith.plan.scan import running_fold
+
+_SKELETONS: dict[str, Callable[[Builder], None]] = {
+    "map": lower_reduce,
+    "reduce": lower_reduce,
+    "contract": lower_contract,
+    "chain": lower_chain,
+    "scan": lower_scan,
+}
+
+
+def lower(
+    name: str, group: Group, schedule: Schedule, device: Device, plain: Callable[[Group], Schedule]
+) -> list[Kernel]:
+    """`plain` schedules a helper's group, with no helpers of its own. `name` is unique."""
+    validate(group, schedule, device)
+    if any(axis.extent == 0 for axis in group.axes):
+        return []
+
+    def helper(title: str, own: Group) -> list[Kernel]:
+        return lower(title, own, replace(plain(own), overlap=schedule.overlap), device, plain)
+
+    copies, group = stage(group, schedule, name)
+    kernels = [k for copy in copies for k in helper(copy.writes[0].tensor.name, copy)]
+    if schedule.split == 1:
+        return [*kernels, _kernel(Builder(name, group, schedule, device))]
+    part = Axis("part of the reduction", schedule.split)
+    if schedule.skeleton == "scan":
+        return kernels + _split_scan(name, group, schedule, device, part)
+    partial, merging = _halves(name, group, part)
+    kernels.append(_kernel(Builder(f"{name} parts", partial, schedule, device, part)))
+    return kernels + helper(name, merging)
+
+
+def _kernel(builder: Builder) -> Kernel:
+    _SKELETONS[builder.schedule.skeleton](builder)
+    return builder.kernel()
+
+
+def _parts(name: str, fold: Fold, axes: tuple[Axis, ...]) -> Tensor:
+    return Tensor.dense(name, fold.dtype.computed, tuple(axis.extent for axis in axes))
+
+
+def _halves(name: str, group: Group, part: Axis) -> tuple[Group, Group]:
+    """One group stores each part of each fold; the other merges them, in a fixed order."""
+    axes, writes, merged = (part, *group.axes), [], {}
+    for at, fold in enumerate(group.folds):
+        parts = _parts(f"{name} parts {at}", fold, axes)
+        writes.append(Write(parts, axes, promote(fold, parts.dtype)))
+        merged[fold] = promote(Fold(fold.combine, (part,), Read(parts, axes)), fold.dtype)
+    finished = tuple(write.mapped(lambda expr: substitute(expr, merged)) for write in group.writes)
+    return replace(group, writes=tuple(writes)), replace(group, writes=finished, reduced=(part,))
+
+
+def _split_scan(
+    name: str, group: Group, schedule: Schedule, device: Device, part: Axis
+) -> list[Kernel]:
+    found = running_fold(group.folds[0])
+    assert found is not None
+    batch = (axis for axis in group.axes if axis is not found.axis)
+    totals, kernels = _parts(f"{name} totals", found.fold, (part, *batch)), []
+    for title, only_totals in ((totals.name, True), (name, False)):
+        builder = Builder(title, group, schedule, device, part)
+        lower_scan(builder, totals, only_totals)
+        kernels.append(builder.kernel())
+    return kernels

@@ -1,0 +1,97 @@
+"""Which tiles of a loop a mask leaves whole, cuts, or removes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+
+from einsmith.ir.build import maximum, minimum
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Axis, Expr, Fold, Op, Size, as_size, ceil_div
+from einsmith.ir.linear import Linear, bounds
+from einsmith.ir.walk import find
+from einsmith.lower.builder import Builder
+from einsmith.lower.span import Place, Span
+from einsmith.lower.tile import Lane
+from einsmith.plan.algebra import support
+
+_FAR = 1 << 40
+"""Beyond any loop, and far from overflow."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: Size
+    stop: Size
+    holding: tuple[Expr, ...] | None = None
+    """If given, no tile here is ragged, and these conditions hold throughout."""
+
+
+def edges(folds: list[Fold], axis: Axis) -> dict[Expr, Linear]:
+    """The conditions that every fold needs, and that bound `axis`: each as a form that is >= 0."""
+    first, *rest = (support(fold) for fold in folds)
+    found = {}
+    for condition in (each for each in first if all(each in other for other in rest)):
+        match condition:
+            case Op(("lt" | "le") as order, (left, right)) if left.dtype is INT64:
+                slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
+                is_affine = all(term is axis or axis not in term.free for term in slack.terms)
+                if axis in slack.terms and is_affine and not find(Fold, condition):
+                    found[condition] = slack
+    return found
+
+
+def segments(builder: Builder, folds: list[Fold], span: Span, place: Place) -> list[Segment]:
+    """The runs of `span`'s tiles that the block's rows need, in order."""
+    conditions = edges(folds, span.axes[0]) if len(span.axes) == 1 else {}
+    size, count = span.size, span.count
+    starts: list[Size] = [0]
+    stops: list[Size] = [count]
+    whole_starts: list[Size] = []
+    whole_stops: list[Size] = [span.total // size]
+    for slack in conditions.values():
+        step = slack.terms[span.axes[0]]
+        least, most = _over_lanes(builder, slack - Linear({span.axes[0]: step}), place)
+        if step > 0:
+            starts.append(ceil_div(-most, step) // size)
+            whole_starts.append(ceil_div(-least, step * size))
+        else:
+            stops.append(ceil_div(most // -step + 1, size))
+            whole_stops.append((least // -step + 1) // size)
+
+    def clamped(name: str, value: Size, low: Size, high: Size) -> Size:
+        inside = maximum(minimum(value, high), low)
+        is_plain = isinstance(inside, int) or inside.is_index
+        return inside if is_plain else builder.bind(name, inside, count + 1)
+
+    start = clamped("first", reduce(maximum, starts), 0, count)
+    stop = clamped("last", reduce(minimum, stops), 0, count)
+    if not builder.schedule.peel or (not conditions and whole_stops == stops):
+        return [Segment(start, stop)]
+    low = (
+        clamped("first_whole", reduce(maximum, whole_starts), start, stop)
+        if whole_starts
+        else start
+    )
+    high = clamped("last_whole", reduce(minimum, whole_stops), low, stop)
+    runs = [Segment(start, low), Segment(low, high, tuple(conditions)), Segment(high, stop)]
+    return [run for run in runs if run.start != run.stop]
+
+
+def _over_lanes(builder: Builder, form: Linear, place: Place) -> tuple[Size, Size]:
+    """The least and greatest value of `form` among the tile's rows."""
+    least: Size = form.constant
+    most: Size = form.constant
+    for term, factor in form.terms.items():
+        placed = Linear.of(builder.value(term, place)) * factor
+        least, most = least + placed.constant, most + placed.constant
+        for part, own in placed.terms.items():
+            low: Size
+            high: Size
+            if any(isinstance(axis, Lane) for axis in part.free):
+                low, high = (max(-_FAR, min(end, _FAR)) for end in bounds(part))
+            else:
+                low = high = as_size(minimum(maximum(part, -_FAR), _FAR))
+            low, high = (low, high) if own > 0 else (high, low)
+            least, most = least + low * own, most + high * own
+    return least, most

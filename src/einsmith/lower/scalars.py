@@ -1,0 +1,96 @@
+"""From the language's expressions to the machine's: explicit widths, masked loads and FMAs."""
+
+from __future__ import annotations
+
+import math
+
+from einsmith.ir.build import FALSE, all_of, apply, cast, conjuncts, const, in_range, select
+from einsmith.ir.dtypes import FLOAT32, DType
+from einsmith.ir.expr import Const, Expr, Op, Read, Tensor
+from einsmith.ir.linear import bounds
+from einsmith.ir.walk import walk, with_children
+from einsmith.lower.tile import ROUGH, Load
+from einsmith.plan.mapping import holds
+
+
+def machine(root: Expr, rough: bool) -> Expr:
+    """`root` in the tile IR. A narrow float comes back as float32."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root, stop=lambda node: node.is_index):
+        done[node] = node if node.is_index else _lowered(node, done, rough)
+    return done[root]
+
+
+def _lowered(node: Expr, done: dict[Expr, Expr], rough: bool) -> Expr:
+    args = [done[child] for child in node.children]
+    computed = node.dtype.computed
+    match node:
+        case Const(value):
+            return Const(value, computed)
+        case Read(tensor):
+            return _load(tensor, tuple(args))
+        case Op("pin"):
+            return args[0]
+        case Op("promote"):
+            return cast(args[0], computed)
+        case Op("cast") if node.dtype.is_narrow_float and not _is_small(args[0], node.dtype):
+            return cast(narrowed(args[0], node.dtype), computed)
+        case Op("cast"):
+            return cast(args[0], computed)
+        case Op("bitcast", (value,)):
+            return cast(Op("bitcast", (narrowed(args[0], value.dtype),), node.dtype), computed)
+        case Op("select", (_, _, Const())):
+            return _masked(args[0], args[1], args[2]) or select(*args)
+        case Op("add", (left, right)) if node.dtype.is_float:
+            for term, other in ((right, left), (left, right)):
+                if isinstance(term, Op) and term.name == "mul":
+                    return apply("fma", *(done[arg] for arg in term.args), done[other])
+        case Op(name) if rough and name in ROUGH and node.dtype.is_narrow_float:
+            return apply(f"rough_{name}", *args)
+    return apply(node.name, *args) if isinstance(node, Op) else with_children(node, args)
+
+
+def within(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
+    return all_of(in_range(index, size) for index, size in zip(indices, tensor.shape, strict=True))
+
+
+def _load(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
+    """Guards itself, so it is safe wherever a tile or a `select` evaluates it."""
+    mask, dtype = within(tensor, indices), tensor.dtype
+    if mask is FALSE or 0 in tensor.shape:
+        return const(0, dtype.computed)
+    return cast(Load(tensor, indices, mask, const(0, dtype)), dtype.computed)
+
+
+def _masked(condition: Expr, value: Expr, other: Expr) -> Expr | None:
+    """`select(condition, value, other)` as one load, which a target can pipeline."""
+    match value, other:
+        case Op("cast", (inner,)), Const(fill) if holds(value.dtype, inner.dtype):
+            is_whole = inner.dtype.is_float or (math.isfinite(fill) and fill == int(fill))
+            narrow = cast(const(fill, inner.dtype), inner.dtype) if is_whole else None
+            is_exact = narrow is not None and cast(narrow, value.dtype) is other
+            load = _masked(condition, inner, narrow) if narrow and is_exact else None
+            return load and cast(load, value.dtype)
+        case Load(tensor, indices, mask, fill), Const() if condition.free <= value.free:
+            only_guards = set(conjuncts(mask)) <= set(conjuncts(within(tensor, indices)))
+            if condition.is_index and (only_guards or fill is other) and condition is not FALSE:
+                return Load(tensor, indices, all_of([mask, condition]), other)
+    return None
+
+
+def _is_small(value: Expr, dtype: DType) -> bool:
+    """Whether it is an integer that needs no rounding."""
+    return dtype.bits == 16 and not value.dtype.is_float and max(map(abs, bounds(value))) <= 256
+
+
+def narrowed(value: Expr, dtype: DType) -> Expr:
+    """A machine value in the type that it is stored or multiplied in."""
+    inner = value
+    while inner.dtype is not dtype:
+        match inner:
+            case Op("cast", (source,)) if holds(inner.dtype, source.dtype):
+                inner = source
+            case _:
+                is_direct = not dtype.is_narrow_float or value.dtype.is_float
+                return cast(value if is_direct else cast(value, FLOAT32), dtype)
+    return inner

@@ -1,0 +1,59 @@
+"""The scan skeleton: a running fold in linear time, tile after tile with a carry."""
+
+from __future__ import annotations
+
+from einsmith.ir.build import all_of, apply, identity, in_range, maximum, promote, select
+from einsmith.ir.expr import Axis, Expr, Read, Size, Tensor
+from einsmith.lower.accumulate import fold_lane
+from einsmith.lower.builder import Builder
+from einsmith.lower.span import Nest, Place
+from einsmith.lower.tile import Assign, Scan
+from einsmith.plan.group import Write, label
+from einsmith.plan.scan import running_fold
+
+
+def lower_scan(builder: Builder, totals: Tensor | None = None, only_totals: bool = False) -> None:
+    """A split scan is two kernels: one stores each part's total, the next starts from those."""
+    group, part = builder.group, builder.part
+    found = running_fold(group.folds[0])
+    assert found is not None
+    fold, axis, shift = found.fold, found.axis, found.shift
+    (source,), combine = fold.axes, fold.combine
+    # The walk starts where the terms do, which may be outside the results.
+    lead = max(shift, 0)
+    length = maximum(axis.extent, source.extent - shift) if found.reverse else axis.extent + lead
+    turn = Axis(label(axis), length)
+    (rows, cols), along = builder.spans(), builder.span((turn,), builder.schedule.k)
+    outer = rows.lanes + cols.lanes
+    lanes, idle = outer + along.lanes, identity(combine, fold.dtype.computed)
+    batch = tuple(each for each in group.axes if each is not axis)
+    with builder.grid(rows, cols, skip=[axis]) as (others, row, col):
+        place = others & rows.place(row) & cols.place(col)
+        carry = builder.let("carry", idle, outer)
+        if totals is not None and part is not None and not only_totals:
+            with builder.loop("earlier", part.extent, 0, others.values[part]) as earlier:
+                total = builder.value(Read(totals, (part, *batch)), place & Place({part: earlier}))
+                builder.emit(Assign(carry, apply(combine.value, carry, total)))
+        with builder.steps(Nest.of((turn,), along, builder.schedule.unroll), others) as (step,):
+            at = length - 1 - step.values[turn] if found.reverse else step.values[turn] - lead
+            values: dict[Expr, Size] = place.values | {axis: at, source: at + shift}
+            term = builder.value(found.term, Place(values))
+            terms = builder.let(
+                "terms", select(in_range(at + shift, source.extent), term, idle), lanes
+            )
+            if not only_totals:
+                running = terms
+                if along.lane is not None:
+                    running = builder.tile("running", lanes, idle.dtype)
+                    builder.emit(Scan(running, combine, terms, along.lane))
+                values[fold] = promote(apply(combine.value, carry, running), fold.dtype)
+                for write in group.writes:
+                    builder.write(
+                        write,
+                        Place(values, all_of([place.valid, in_range(at, axis.extent)])),
+                        lanes,
+                    )
+            total = fold_lane(builder, combine, terms, lanes, along.lane)
+            builder.emit(Assign(carry, apply(combine.value, carry, total)))
+        if totals is not None and part is not None and only_totals:
+            builder.write(Write(totals, (part, *batch), carry), place, outer)

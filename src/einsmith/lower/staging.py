@@ -1,0 +1,214 @@
+"""Pre-passes that copy an operand into the layout that a schedule wants, padding included."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from einsmith.ir.build import all_of, apply, cast, conjuncts, const, maximum, promote, select
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import (
+    Axis,
+    Combine,
+    Const,
+    Expr,
+    Fold,
+    Op,
+    Read,
+    Size,
+    Tensor,
+    as_expr,
+    ceil_div,
+)
+from einsmith.ir.linear import Linear, bounds
+from einsmith.ir.walk import find, hint, substitute
+from einsmith.lower.scalars import within
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.algebra import guarded
+from einsmith.plan.contraction import contraction
+from einsmith.plan.group import Group, Write
+from einsmith.plan.mapping import exact_type, holds
+
+MODES = ("", "pad", "depth", "lane")
+"""None; the same order; the depth axes innermost; the tile's row or column axes innermost."""
+
+_ALIGNMENT = 16
+_MOST_PHASES = 4
+
+
+@dataclass(frozen=True)
+class _Coordinate:
+    """A dimension of the copy, and the index at which the consumer reads it."""
+
+    axis: Axis
+    index: Expr
+
+
+def operands(group: Group) -> list[Expr]:
+    """What `Schedule.staged` counts: a contraction's sides, or else the reads inside folds."""
+    if found := contraction(group):
+        sides = [each.a for each in found.products] + [each.b for each in found.products]
+        return list(dict.fromkeys(plain_read(side) or side for side in sides))
+    return list(find(Read, *group.folds))
+
+
+def plain_read(side: Expr) -> Read | None:
+    """The read that an operand is, but for guards and widening."""
+    value = guarded(side, 0)[1]
+    match value:
+        case Op("cast" | "promote", (inner,)) if holds(value.dtype, inner.dtype):
+            return plain_read(inner)
+    return value if isinstance(value, Read) else None
+
+
+def stage(group: Group, schedule: Schedule, name: str) -> tuple[list[Group], Group]:
+    """The pre-passes, and the group reading from them."""
+    copies, staged = [], group
+    for at, (operand, mode) in enumerate(zip(operands(group), schedule.staged, strict=False)):
+        if not mode:
+            continue
+        pool, positions = (group.reduced, schedule.depth)
+        if mode == "lane":
+            pool, positions = group.axes, schedule.rows + schedule.cols
+        inner = () if mode == "pad" else tuple(pool[position] for position in positions)
+        title = f"{name} copy {at}"
+        if isinstance(operand, Read):
+            copy, staged = _stage_read(staged, operand, inner, title)
+        else:
+            copy, staged = _stage_value(staged, operand, inner, title)
+        copies.append(replace(copy, rough=group.rough))
+    return copies, staged
+
+
+def _stage_read(
+    group: Group, read: Read, inner: tuple[Axis, ...], name: str
+) -> tuple[Group, Group]:
+    tensor, coordinates, sources = read.tensor, [], list(read.indices)
+    for dim in sorted(range(len(sources)), key=lambda dim: -abs(hint(tensor.strides[dim]))):
+        own, sources[dim] = _coordinates(read, dim, split_phases=bool(inner))
+        coordinates += own
+    guards = set(conjuncts(within(tensor, read.indices)))
+    pads = [op for op in find(Op, *group.expressions) if _padding(op, read, guards) is not None]
+    fill = (pads and _padding(pads[0], read, guards)) or const(0, tensor.dtype)
+    indices = tuple(map(as_expr, sources))
+    value = select(within(tensor, indices), Read(tensor, indices), fill)
+    copy, copied = _copy(coordinates, inner, value, name)
+    changes: dict[Expr, Size] = {read: copied}
+    for pad in (pad for pad in pads if _padding(pad, read, guards) is fill):
+        left = all_of(part for part in conjuncts(pad.args[0]) if part not in guards)
+        changes[pad] = select(left, substitute(pad.args[1], {read: copied}), pad.args[2])
+    writes = tuple(write.mapped(lambda expr: substitute(expr, changes)) for write in group.writes)
+    return copy, replace(group, writes=writes)
+
+
+def _padding(node: Op, read: Read, guards: set[Expr]) -> Expr | None:
+    """The element that `node` pads `read` with, where it does so."""
+    match node:
+        case Op("select", (condition, value, Const(fill))) if guards & set(conjuncts(condition)):
+            is_read = value is read or (
+                fill == 0 and value.children == (read,) and plain_read(value)
+            )
+            element = cast(const(fill, read.dtype), read.dtype) if is_read else None
+            if isinstance(element, Const) and element.value == fill:
+                return element
+    return None
+
+
+def _coordinates(read: Read, dim: int, split_phases: bool) -> tuple[list[_Coordinate], Size]:
+    """The copy's dimensions for one of the tensor's, and the tensor's index in terms of them."""
+    index, size = read.indices[dim], read.tensor.shape[dim]
+    if not index.is_index:
+        axis = Axis(f"D{dim}", size)
+        return [_Coordinate(axis, index)], axis
+    form = Linear.of(index)
+    elsewhere = frozenset().union(
+        *(other.free for at, other in enumerate(read.indices) if at != dim)
+    )
+    if _is_mixed_radix(form) and elsewhere.isdisjoint(index.free):
+        return [
+            _Coordinate(term, term) for term, _ in form.ordered() if isinstance(term, Axis)
+        ], index
+    low, high = _ends(form)
+    phases = max(form.terms.values(), default=1) if split_phases else 1
+    steps = [
+        factor
+        for term, factor in form.terms.items()
+        if factor == phases and hint(bounds(term)[1]) > 8
+    ]
+    phases = phases if steps and 1 < phases <= _MOST_PHASES else 1
+    window = Axis(f"D{dim}", maximum(ceil_div(high - low + 1, phases), 0))
+    coordinates = [_Coordinate(window, as_expr((index - low) // phases))]
+    if phases == 1:
+        return coordinates, window + low
+    phase = Axis(f"phase{dim}", phases)
+    coordinates.insert(0, _Coordinate(phase, as_expr((index - low) % phases)))
+    return coordinates, window * phases + phase + low
+
+
+def _is_mixed_radix(form: Linear) -> bool:
+    """Whether the terms are axes, and no two of their points meet."""
+    terms = form.ordered()
+    if not all(isinstance(term, Axis) and factor > 0 for term, factor in terms):
+        return False
+    pairs = itertools.pairwise(terms)
+    return all(outer >= factor * (bounds(term)[1] + 1) for (_, outer), (term, factor) in pairs)
+
+
+def _ends(form: Linear) -> tuple[Size, Size]:
+    low: Size = form.constant
+    high: Size = form.constant
+    for term, factor in form.terms.items():
+        ends: tuple[Size, Size] = (term, term) if not term.free else bounds(term)
+        if isinstance(term, Axis):
+            ends = 0, term.extent - 1
+        low, high = low + ends[factor < 0] * factor, high + ends[factor > 0] * factor
+    return low, high
+
+
+def _stage_value(
+    group: Group, side: Expr, inner: tuple[Axis, ...], name: str
+) -> tuple[Group, Group]:
+    found, dtype = contraction(group), exact_type(side)
+    assert found is not None
+    axes = [axis for axis in (*group.axes, *group.reduced) if axis in side.free]
+    copy, copied = _copy([_Coordinate(a, a) for a in axes], inner, cast(side, dtype), name)
+    changes = {}
+    for product in (each for each in found.products if side in (each.a, each.b)):
+        a, b = (
+            promote(copied, side.dtype) if own is side else own for own in (product.a, product.b)
+        )
+        changes[product.fold] = Fold(Combine.SUM, product.fold.axes, apply("mul", a, b))
+    writes = tuple(write.mapped(lambda expr: substitute(expr, changes)) for write in group.writes)
+    return copy, replace(group, writes=writes)
+
+
+def _copy(
+    coordinates: list[_Coordinate], inner: tuple[Axis, ...], value: Expr, name: str
+) -> tuple[Group, Read]:
+    def rank(coordinate: _Coordinate) -> int:
+        return max(
+            (at for at, axis in enumerate(inner) if axis in coordinate.index.free), default=-1
+        )
+
+    ordered = sorted(coordinates, key=rank)
+    axes = tuple(coordinate.axis for coordinate in ordered)
+    flat = sum(1 for _ in itertools.takewhile(lambda c: c.index in inner, reversed(ordered)))
+    shape = tuple(axis.extent for axis in axes)
+    tensor = Tensor(name, value.dtype, shape, _aligned_strides(shape, max(flat, 1), value.dtype))
+    units = {axis: 0 for axis in axes if axis.extent == 1}
+    write = Write(tensor, axes, value).mapped(lambda expr: substitute(expr, units))
+    copy = Group("map", tuple(axis for axis in axes if axis not in units), (write,))
+    return copy, Read(tensor, tuple(coordinate.index for coordinate in ordered))
+
+
+def _aligned_strides(shape: tuple[Size, ...], flat: int, dtype: DType) -> tuple[Size, ...]:
+    """Dense over the last `flat` dimensions, whose runs then start on aligned addresses."""
+    strides: list[Size] = []
+    stride: Size = 1
+    unit = _ALIGNMENT // dtype.itemsize
+    for count, size in enumerate(reversed(shape)):
+        if count == flat and hint(stride) > unit:
+            stride = ceil_div(stride, unit) * unit
+        strides.append(stride)
+        stride = stride * size
+    return tuple(reversed(strides))

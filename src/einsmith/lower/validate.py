@@ -1,0 +1,89 @@
+"""Whether a schedule fits a group. A pasted or stored one may be for another program."""
+
+from __future__ import annotations
+
+import math
+
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import MODES, operands
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import oriented
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+from einsmith.plan.scan import running_fold
+
+_LARGEST_TILE = 1 << 20
+_MOST_COPIES = 1024
+
+
+def validate(group: Group, schedule: Schedule, device: Device) -> None:
+    problem = _shape_problem(group, schedule, device) or _skeleton_problem(group, schedule, device)
+    if problem:
+        raise ProgramError(f"the config does not fit this program on {device.target}: {problem}")
+
+
+def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
+    for positions, axes in ((s.rows + s.cols, group.axes), (s.depth, group.reduced)):
+        if len(set(positions)) < len(positions) or not set(positions) <= set(range(len(axes))):
+            return "it names axes that the kernel does not have"
+    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle, s.warps, s.stages)
+    if min(*sizes, *s.row_box, *s.col_box, *s.micro, s.resident + 1) < 1:
+        return "its sizes must be positive"
+    has_dots = s.skeleton in ("contract", "chain")
+    largest = max(s.m * s.n, s.m * s.k, s.n * s.k) if has_dots else s.m * s.n * s.k
+    if largest > _LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES or max(sizes) > _LARGEST_TILE:
+        return "its tile is too large"
+    if device.is_gpu and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
+        return "a GPU's tile sizes and warps must be powers of two"
+    for box, axes_on, size in ((s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n)):
+        if box and (len(box) != len(axes_on) or math.prod(box) != size or s.repeat > 1):
+            return "a box must have a side for each axis, and fill its lane"
+    if not set(s.staged) <= set(MODES) or len(s.staged) > len(operands(group)):
+        return "it stages operands that the kernel does not have"
+    if s.split > 1 and not group.is_splittable:
+        return "this reduction cannot be split"
+    return "" if s.tma in ("", "loads", "all") else 'tma must be "", "loads" or "all"'
+
+
+def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:
+    rows, cols = (tuple(group.axes[at] for at in side) for side in (s.rows, s.cols))
+    if s.skeleton != group.kind and (s.skeleton, group.kind) != ("contract", "reduce"):
+        return f"the kernel is a {group.kind}, not a {s.skeleton}"
+    if s.skeleton in ("map", "reduce"):
+        return "a map has no depth" if s.skeleton == "map" and (s.depth or s.k > 1) else ""
+    if s.repeat > 1:
+        return f"a {s.skeleton} does not repeat its tile"
+    if s.skeleton == "scan":
+        found = running_fold(group.folds[0])
+        return "the scanned axis is no row" if found and found.axis in rows + cols else ""
+    if s.skeleton == "contract":
+        known = oriented(group, rows)
+        if known is None or not set(rows) <= set(known.rows) or not set(cols) <= set(known.cols):
+            return "its rows and columns are not those of a product"
+        products = list(known.products)
+    else:
+        links = chain(group)
+        assert links is not None
+        if (
+            not set(rows) <= set(links.rows)
+            or cols != group.wide
+            or len(s.depth) != len(group.reduced)
+        ):
+            return "its rows, columns and depth are not the chain's"
+        products = [p for p in links.products if usable(p, device, group.tf32)]
+    least = 16 if device.is_gpu else 2
+    has_cols = s.skeleton == "contract" or bool(cols)
+    if min(s.m, s.k, s.n if has_cols else least) < least or (not has_cols and s.n > 1):
+        return f"a product's tile must be at least {least} each way"
+    choices = [usable(product, device, group.tf32) for product in products]
+    if not all(choices):
+        return "no matrix instruction takes these types"
+    depths = [own[0][0].shape[2] for own in choices if s.skeleton == "contract" and device.is_gpu]
+    if s.k < max(depths, default=0):
+        return f"the instruction needs a depth of at least {max(depths)}"
+    names = {instruction.name for own in choices for instruction, _ in own}
+    if s.instruction and s.instruction not in names:
+        return f"the instruction {s.instruction!r} cannot compute this product here"
+    return ""

@@ -1,0 +1,151 @@
+"""Products as lists of factors, and the conditions outside which a term counts for nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+
+from einsmith.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, identity, select
+from einsmith.ir.dtypes import BOOL, DType
+from einsmith.ir.expr import Combine, Const, Expr, Fold, Op
+from einsmith.ir.walk import substitute
+
+_MOST_FACTORS = 12
+
+
+@dataclass(frozen=True)
+class Factor:
+    value: Expr
+    divides: bool = False
+
+
+def unpinned(expr: Expr) -> Expr:
+    while isinstance(expr, Op) and expr.name == "pin":
+        expr = expr.args[0]
+    return expr
+
+
+def factors(expr: Expr) -> list[Factor]:
+    found, pending = [], [Factor(expr)]
+    while pending:
+        factor = pending.pop()
+        node = unpinned(factor.value)
+        room = len(found) + len(pending) < _MOST_FACTORS
+        # A divisor stays whole: its own factors might overflow where it does not.
+        if isinstance(node, Op) and node.name in ("mul", "div") and room and not factor.divides:
+            pending += [Factor(node.args[1], node.name == "div"), Factor(node.args[0])]
+        else:
+            found.append(factor)
+    return found
+
+
+def multiply(parts: Iterable[Factor], dtype: DType) -> Expr:
+    ordered = sorted(parts, key=lambda factor: factor.divides)
+    if not ordered or ordered[0].divides:
+        ordered.insert(0, Factor(const(1, dtype)))
+    total = ordered[0].value
+    for factor in ordered[1:]:
+        total = apply("div" if factor.divides else "mul", total, factor.value)
+    return total
+
+
+def factor_out(fold: Fold) -> Expr:
+    """Moves the factors that are free of the summed axes out of a sum."""
+    if fold.combine is not Combine.SUM:
+        return fold
+    parts = factors(fold.body)
+    inside = [factor for factor in parts if not factor.value.free.isdisjoint(fold.axes)]
+    if not inside or len(inside) == len(parts):
+        return fold
+    smaller = Fold(Combine.SUM, fold.axes, multiply(inside, fold.dtype))
+    outside = [factor for factor in parts if factor not in inside]
+    # An empty sum is 0 even where the factor is not finite.
+    filled = all_of(apply("lt", 0, axis.extent) for axis in fold.axes)
+    return select(filled, multiply([Factor(smaller), *outside], fold.dtype), const(0, fold.dtype))
+
+
+def guarded(expr: Expr, idle: float) -> tuple[list[Expr], Expr]:
+    """Conditions and a value, such that `expr` is that value where all hold, and else `idle`."""
+    match unpinned(expr):
+        case Op("select", (condition, value, Const(other))) if other == idle:
+            conditions, inner = guarded(value, idle)
+            return conjuncts(condition) + conditions, inner
+        case Op("select", (condition, Const(other), value)) if other == idle:
+            conditions, inner = guarded(value, idle)
+            return _negated(condition) + conditions, inner
+    return [], expr
+
+
+def _negated(condition: Expr) -> list[Expr]:
+    match condition:
+        case Op("or", (left, right)):
+            return _negated(left) + _negated(right)
+    return conjuncts(apply("not", condition))
+
+
+def support(fold: Fold) -> list[Expr]:
+    """Conditions that all hold for any term that changes the result."""
+    if fold.combine.gives_index:
+        return []
+    if fold.combine is Combine.SUM:
+        return _nonzero(fold.body)
+    if fold.combine is Combine.MAX and fold.dtype.is_float:
+        return above_minus_infinity(fold.body)
+    if fold.combine is Combine.MAX and fold.dtype is BOOL:
+        return conjuncts(fold.body)
+    return guarded(fold.body, identity(fold.combine, fold.dtype).value)[0]
+
+
+def _nonzero(expr: Expr) -> list[Expr]:
+    conditions, value = guarded(expr, 0)
+    for factor in factors(value):
+        match factor.value:
+            case _ if factor.divides:
+                pass
+            case Op("cast" | "promote", (flag,)) if flag.dtype is BOOL:
+                conditions += conjuncts(flag)
+            case Op("cast" | "promote", (inner,)):
+                conditions += _nonzero(inner)
+            case Op("weight", (score, _, _)):
+                conditions += above_minus_infinity(score)
+            case Op("select"):
+                conditions += guarded(factor.value, 0)[0]
+    return conditions
+
+
+def above_minus_infinity(expr: Expr) -> list[Expr]:
+    """Conditions without which a mask makes `expr` minus infinity."""
+    conditions, value = guarded(expr, -math.inf)
+    match unpinned(value):
+        case Op("add", (left, right)):
+            return conditions + above_minus_infinity(left) + above_minus_infinity(right)
+        case Op("promote", (inner,)) if inner.dtype.is_float:
+            return conditions + above_minus_infinity(inner)
+    inner = scaled(value)[1]
+    return conditions + (above_minus_infinity(inner) if inner is not value else [])
+
+
+def scaled(expr: Expr) -> tuple[float, Expr]:
+    """A finite positive constant and a value whose product is `expr`; 1 where there is none."""
+    match unpinned(expr):
+        case Op("mul", (value, Const(scale))) if 0 < scale < math.inf:
+            return scale, value
+        case Op("mul", (Const(scale), value)) if 0 < scale < math.inf:
+            return scale, value
+        case Op("div", (value, Const(scale))) if 0 < scale < math.inf:
+            return 1 / scale, value
+    return 1.0, expr
+
+
+def assume(expr: Expr, conditions: Iterable[Expr]) -> Expr:
+    """`expr` where the conditions are known to hold."""
+    known: dict[Expr, Expr] = {}
+    for condition in conditions:
+        known |= {condition: TRUE, apply("not", condition): FALSE}
+    return substitute(expr, known)
+
+
+def combined(combine: Combine, terms: Iterable[Expr]) -> Expr:
+    return reduce(lambda total, term: apply(combine.value, total, term), terms)

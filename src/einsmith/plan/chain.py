@@ -1,0 +1,47 @@
+"""The structure of a chain: scores made tile by tile, and the folds that consume them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from einsmith.ir.expr import Axis, Fold, Read
+from einsmith.ir.walk import find
+from einsmith.plan.contraction import Product, product_along
+from einsmith.plan.group import Group
+
+
+@dataclass(frozen=True)
+class Chain:
+    scores: dict[Fold, Product | None]
+    """The folds that depend on the group's reduced axes. In a product, only `b` does."""
+    narrow: tuple[Fold, ...]
+    """The folds that give one value for each row."""
+    wide: dict[Fold, Product]
+    """The second products. Only `b` depends on the group's wide axes."""
+    rows: tuple[Axis, ...]
+    """The axes that no `b` depends on, which can share a tile."""
+
+    @property
+    def products(self) -> list[Product]:
+        return [*filter(None, self.scores.values()), *self.wide.values()]
+
+
+@lru_cache(maxsize=256)
+def chain(group: Group) -> Chain | None:
+    """None where a fold over the wide axes is not a product."""
+    middle, added = frozenset(group.reduced), frozenset(group.wide)
+    outer = [fold for fold in group.folds if fold.axes == group.reduced]
+    scores = {fold: product_along(fold, middle) for fold in group.folds if fold not in outer}
+    wide = {}
+    for fold in (fold for fold in outer if fold.free & added):
+        product = product_along(fold, added)
+        if product is None or not fold.dtype.is_float or find(Fold, product.b):
+            return None
+        wide[fold] = product
+    fixed = set(added).union(*(product.b.free for product in wide.values()))
+    for fold, score in scores.items():
+        moving = [score.b] if score else [r for r in find(Read, fold) if r.free & middle]
+        fixed.update(*(expr.free for expr in moving))
+    rows = tuple(axis for axis in group.axes if axis not in fixed)
+    return Chain(scores, tuple(fold for fold in outer if fold not in wide), wide, rows)

@@ -1,0 +1,111 @@
+"""Recognising sums of products, and sorting their loops into rows, columns, depth and batch."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import lru_cache
+
+from einsmith.ir.build import all_of, const, select
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read
+from einsmith.ir.walk import find
+from einsmith.plan.algebra import Factor, factors, guarded, multiply
+from einsmith.plan.group import Group, points
+
+_MOST_FACTORS = 8
+
+
+@dataclass(frozen=True)
+class Product:
+    """A fold that sums `a * b`."""
+
+    fold: Fold
+    a: Expr
+    b: Expr
+
+    def swapped(self) -> Product:
+        return Product(self.fold, self.b, self.a)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Sibling products. No `b` depends on `rows`, and no `a` on `cols`."""
+
+    products: tuple[Product, ...]
+    rows: tuple[Axis, ...]
+    cols: tuple[Axis, ...]
+
+    def swapped(self) -> Contraction:
+        return Contraction(tuple(each.swapped() for each in self.products), self.cols, self.rows)
+
+
+def has_reuse(fold: Fold) -> bool:
+    """Whether two of the fold's reads each lack an axis of the other, as in a matrix product."""
+    moving = [r.free for r in find(Read, fold.body) if not r.free.isdisjoint(fold.axes)]
+    spans = {free & fold.free for free in moving}
+    return any(left - right and right - left for left, right in itertools.combinations(spans, 2))
+
+
+def product_along(fold: Fold, only_b: frozenset[Axis]) -> Product | None:
+    """The fold as `a * b`, where `b` is the factors that depend on one of `only_b`."""
+    parts = _factors(fold)
+    return _product(fold, parts, [not part.value.free.isdisjoint(only_b) for part in parts])
+
+
+def _factors(fold: Fold) -> list[Factor]:
+    if fold.combine is not Combine.SUM or fold.dtype is BOOL:
+        return []
+    return factors(guarded(fold.body, 0)[1])
+
+
+def _product(fold: Fold, parts: list[Factor], in_b: list[bool]) -> Product | None:
+    if all(in_b) or not any(in_b):
+        return None
+    sides = [
+        multiply((part for part, side in zip(parts, in_b, strict=True) if side is own), fold.dtype)
+        for own in (False, True)
+    ]
+    # A guard around the whole term goes on both sides: 0 times an infinity would not be 0.
+    guard = all_of(guarded(fold.body, 0)[0])
+    a, b = (select(guard, side, const(0, fold.dtype)) for side in sides)
+    return Product(fold, a, b)
+
+
+def _best_product(fold: Fold) -> Product | None:
+    parts = _factors(fold)
+    if not 2 <= len(parts) <= _MOST_FACTORS:
+        return None
+
+    def reuse(product: Product) -> tuple[int, int]:
+        rows, cols = points(fold.free - product.b.free), points(fold.free - product.a.free)
+        return min(rows, cols), rows * cols
+
+    choices = itertools.product((False, True), repeat=len(parts) - 1)
+    products = (_product(fold, parts, [False, *choice]) for choice in choices)
+    return max(filter(None, products), key=reuse, default=None)
+
+
+@lru_cache(maxsize=256)
+def contraction(group: Group) -> Contraction | None:
+    if group.kind != "reduce" or not group.is_single_pass:
+        return None
+    found: Contraction | None = Contraction((), group.axes, group.axes)
+    for fold in group.folds:
+        product = _best_product(fold)
+        if found is None or product is None:
+            return None
+        found = _extended(found, product) or _extended(found, product.swapped())
+    return found
+
+
+def _extended(known: Contraction, product: Product) -> Contraction | None:
+    rows = tuple(a for a in known.rows if a in product.a.free and a not in product.b.free)
+    cols = tuple(a for a in known.cols if a in product.b.free and a not in product.a.free)
+    return Contraction((*known.products, product), rows, cols) if rows and cols else None
+
+
+def oriented(group: Group, rows: tuple[Axis, ...]) -> Contraction | None:
+    """The group's contraction, turned so that `rows` are among its rows."""
+    found = contraction(group)
+    return found and (found if set(rows) <= set(found.rows) else found.swapped())

@@ -1,0 +1,51 @@
+"""Counting the work in expressions and programs."""
+
+from __future__ import annotations
+
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Expr, Fold, Op, Read, Tensor
+from einsmith.ir.operations import COSTLY
+from einsmith.ir.walk import hint, walk
+from einsmith.plan.group import Group, points
+
+_COSTLY_OPERATIONS = 10
+
+
+def launch_seconds(device: Device) -> float:
+    return 2e-6 if device.is_gpu else 1e-6
+
+
+def scalar_rate(device: Device) -> float:
+    """Pointwise operations a second: half the peak, which counts an FMA as two."""
+    return device.peak("float32") / 2
+
+
+def node_cost(node: Expr) -> int:
+    if node.is_index or not isinstance(node, Op | Read | Fold):
+        return 0
+    if isinstance(node, Op):
+        return _COSTLY_OPERATIONS if node.name in COSTLY | {"weight"} else int(node.name != "pin")
+    return 1
+
+
+def operations(*roots: Expr) -> int:
+    """About how many instructions one point takes, apart from what is inside folds."""
+    return sum(map(node_cost, walk(*roots, stop=lambda node: isinstance(node, Fold))))
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    count = tensor.dtype.itemsize
+    for size, stride in zip(tensor.shape, tensor.strides, strict=True):
+        count *= hint(size) if stride != 0 else min(hint(size), 1)
+    return count
+
+
+def traffic(group: Group) -> int:
+    """The bytes that the group must move: each tensor once, as far as it is touched."""
+    touched: dict[Tensor, int] = {}
+    for read in group.reads:
+        touched[read.tensor] = touched.get(read.tensor, 0) + points(read.free)
+    loaded = sum(min(size_in_bytes(t), count * t.dtype.itemsize) for t, count in touched.items())
+    visited = points(group.axes) * (points(group.reduced) if group.sweeps else 1)
+    tensors = [write.tensor for write in group.writes if not write.fault]
+    return loaded + sum(min(size_in_bytes(t), visited * t.dtype.itemsize) for t in tensors)

@@ -1,0 +1,73 @@
+"""Run-time index checks as statements of their own.
+
+Every load and store is masked in any case. With the checks apart, fusion and tiling may evaluate a
+read where it does not count, and no skeleton has to know what guards it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.ir.build import FALSE, TRUE, all_of, apply, in_range
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Expr, Op, Read, Tensor
+from einsmith.ir.program import Statement
+from einsmith.ir.walk import rewrite, walk
+
+
+def separate_checks(statements: list[Statement]) -> tuple[list[Statement], dict[str, str]]:
+    """The statements with their checks before them, and the message for each check's tensor."""
+    result: list[Statement] = []
+    messages: dict[str, str] = {}
+    for statement in statements:
+        for tensor, dim, failed in _failures(statement):
+            domain = (*statement.axes, *statement.reduced)
+            axes = tuple(axis for axis in domain if axis in failed.free)
+            visited = (apply("lt", 0, axis.extent) for axis in domain if axis not in axes)
+            value = _unchecked(all_of([failed, *visited]))
+            if value is not FALSE:
+                name = f"check {len(messages)}"
+                messages[name] = _message(tensor, dim)
+                flags = Tensor.dense(name, BOOL, tuple(axis.extent for axis in axes))
+                result.append(Statement(flags, axes, value))
+        indices = statement.indices and tuple(map(_unchecked, statement.indices))
+        value, guard = _unchecked(statement.value), _unchecked(statement.guard)
+        result.append(replace(statement, value=value, guard=guard, indices=indices, checked=False))
+    return result, messages
+
+
+def _message(tensor: Tensor, dim: int) -> str:
+    size = tensor.shape[dim]
+    extent = f", whose size is {size}" if isinstance(size, int) else ""
+    return f"an index is out of range for dimension {dim} of {tensor.name!r}{extent}"
+
+
+def _unchecked(expr: Expr) -> Expr:
+    return rewrite(expr, lambda n: Read(n.tensor, n.indices) if isinstance(n, Read) else None)
+
+
+def _failures(statement: Statement) -> Iterator[tuple[Tensor, int, Expr]]:
+    accesses = [(r.tensor, r.indices, counts) for r, counts in _checked_reads(statement).items()]
+    if statement.checked and statement.indices:
+        accesses.append((statement.tensor, statement.indices, statement.guard))
+    for tensor, indices, counts in accesses:
+        for dim, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
+            yield tensor, dim, all_of([counts, apply("not", in_range(index, size))])
+
+
+def _checked_reads(statement: Statement) -> dict[Read, Expr]:
+    """Each checked read, and the condition under which it counts."""
+    order = list(walk(*statement.expressions))
+    holders: set[Expr] = set()
+    for node in order:
+        if (isinstance(node, Read) and node.checked) or not holders.isdisjoint(node.children):
+            holders.add(node)
+    counts = dict.fromkeys(statement.expressions, statement.guard) | {statement.guard: TRUE}
+    for node in (node for node in reversed(order) if node in holders):
+        branches: list[Expr] = [TRUE] * len(node.children)
+        if isinstance(node, Op) and node.name == "select":
+            branches[1:] = node.args[0], apply("not", node.args[0])
+        for child, branch in zip(node.children, branches, strict=True):
+            counts[child] = apply("or", counts.get(child, FALSE), all_of([counts[node], branch]))
+    return {node: counts[node] for node in order if isinstance(node, Read) and node.checked}

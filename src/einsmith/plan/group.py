@@ -1,0 +1,114 @@
+"""A group: the statements that one schedule covers, as the values that it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Tensor, product
+from einsmith.ir.walk import find, hint, walk
+
+
+@dataclass(frozen=True)
+class Write:
+    """`tensor[indices] = value` where `guard` holds, with every fused producer inside `value`."""
+
+    tensor: Tensor
+    indices: tuple[Expr, ...]
+    value: Expr
+    guard: Expr = TRUE
+    combine: Combine | None = None
+    shared: bool = False
+    """Points that run in parallel may meet at one element."""
+    sweeps: bool = False
+    """It ranges over the group's reduced axes too, as a softmax's result does."""
+    fault: str = ""
+    """If set, nothing is stored: where `value` holds, this message is raised."""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return (*self.indices, self.value, self.guard)
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Write:
+        indices = tuple(map(change, self.indices))
+        return replace(self, indices=indices, value=change(self.value), guard=change(self.guard))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Its writes happen at every point of `axes`. No axis has a fixed extent of 1."""
+
+    kind: Literal["map", "reduce", "chain", "scan"]
+    axes: tuple[Axis, ...]
+    writes: tuple[Write, ...]
+    reduced: tuple[Axis, ...] = ()
+    """What every fold binds, but for a chain's scores. In a map: a scatter's serial axes."""
+    wide: tuple[Axis, ...] = ()
+    """The axes that a chain's second product adds."""
+    rough: bool = False
+    """Whether functions of 16-bit floats may be just as accurate as their type."""
+    tf32: bool = False
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        return expressions_of(self.writes)
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        """Each after those that it holds."""
+        return find(Fold, *self.expressions)
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return find(Read, *self.expressions)
+
+    @property
+    def sweeps(self) -> bool:
+        return any(write.sweeps for write in self.writes)
+
+    @property
+    def is_single_pass(self) -> bool:
+        return not self.sweeps and not any(folds_in(fold.body) for fold in self.folds)
+
+    @property
+    def is_splittable(self) -> bool:
+        """Whether parts of the reduction can run apart and be merged afterwards."""
+        indexed = any(fold.combine.gives_index for fold in self.folds)
+        return self.kind in ("reduce", "scan") and self.is_single_pass and not indexed
+
+
+def expressions_of(writes: Iterable[Write]) -> list[Expr]:
+    return [expr for write in writes for expr in write.expressions]
+
+
+def folds_in(*roots: Expr) -> list[Fold]:
+    """The outermost folds."""
+    outermost = walk(*roots, stop=lambda node: isinstance(node, Fold))
+    return [node for node in outermost if isinstance(node, Fold)]
+
+
+def points(axes: Iterable[Axis]) -> int:
+    """How many points the axes span, at the hinted sizes."""
+    return hint(product([hint(axis.extent) for axis in axes]))
+
+
+def elements(tensor: Tensor) -> int:
+    return hint(product([hint(size) for size in tensor.shape]))
+
+
+def tagged(axis: Axis, statement: int) -> Axis:
+    """A reduced axis marked with its statement, so that nested folds never capture each other's."""
+    return Axis(f"{axis.name}@{statement}", axis.extent)
+
+
+def origin(fold: Fold) -> int:
+    """The statement that a fold over tagged axes came from."""
+    return int(fold.axes[0].name.rpartition("@")[2])
+
+
+def label(axis: Axis) -> str:
+    """The user's name for an axis."""
+    return axis.name.partition("@")[0]

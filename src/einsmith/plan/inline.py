@@ -1,0 +1,131 @@
+"""Expanding a statement: every producer that is not stored takes the place of its reads."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from einsmith.ir.build import apply, promote
+from einsmith.ir.dtypes import FLOAT32
+from einsmith.ir.expr import Axis, Expr, Fold, Op, Read, Tensor, as_expr
+from einsmith.ir.program import Statement
+from einsmith.ir.walk import rewrite, substitute, walk
+from einsmith.plan.contraction import has_reuse
+from einsmith.plan.group import Write
+from einsmith.plan.prepare import Prepared, picks_an_operand
+
+_MOST_COPIES = 32
+
+
+class TooManyCopies(Exception):
+    def __init__(self, statement: int) -> None:
+        self.statement = statement
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Who defines and who reads each tensor. Statements are known by their positions."""
+
+    prepared: Prepared
+    definer: dict[str, int]
+    producers: tuple[tuple[int, ...], ...]
+    consumers: tuple[tuple[int, ...], ...]
+    read_counts: Counter[str]
+    products: frozenset[int]
+    """The reductions with a matrix product's reuse."""
+    sizes: tuple[int, ...]
+    """How many operations each statement has."""
+
+    @staticmethod
+    def of(prepared: Prepared) -> Graph:
+        statements = prepared.statements
+        definer = {s.tensor.name: at for at, s in enumerate(statements) if not s.is_scatter}
+        names = [[read.tensor.name for read in statement.reads] for statement in statements]
+        producers = [tuple(dict.fromkeys(definer[n] for n in own if n in definer)) for own in names]
+        consumers: list[list[int]] = [[] for _ in statements]
+        for at, own in enumerate(producers):
+            for producer in own:
+                consumers[producer].append(at)
+        folds = {at: whole_value(s) for at, s in enumerate(statements) if s.reduced}
+        products = (at for at, fold in folds.items() if isinstance(fold, Fold) and has_reuse(fold))
+        counts = Counter(name for own in names for name in own)
+        sizes = tuple(sum(not n.is_index for n in walk(s.value)) for s in statements)
+        return Graph(
+            prepared,
+            definer,
+            tuple(producers),
+            tuple(map(tuple, consumers)),
+            counts,
+            frozenset(products),
+            sizes,
+        )
+
+    @property
+    def statements(self) -> tuple[Statement, ...]:
+        return self.prepared.statements
+
+    def storage(self, at: int) -> Tensor:
+        """Where a stored statement goes. Statistics keep float32, so that a maximum stays exact."""
+        statement = self.statements[at]
+        tensor = statement.tensor
+        if statement.is_scatter or tensor.name in self.prepared.results:
+            return tensor
+        is_statistic = bool(statement.reduced) and at not in self.products
+        feeds_product = not statement.reduced and not self.products.isdisjoint(self.consumers[at])
+        is_wide = (is_statistic or picks_an_operand(statement)) and not feeds_product
+        if tensor.dtype.is_narrow_float and is_wide and tensor.name not in self.prepared.scattered:
+            return replace(tensor, dtype=FLOAT32)
+        return tensor
+
+
+def whole_value(statement: Statement) -> Expr:
+    if statement.combine is None or statement.is_scatter:
+        return statement.value
+    return Fold(statement.combine, statement.reduced, statement.value)
+
+
+@dataclass
+class Expansion:
+    """One group in the making. `copies` holds each inlined statement's value at its indices."""
+
+    graph: Graph
+    stored: frozenset[int] | set[int]
+    copies: dict[int, dict[tuple[Expr, ...], Expr]] = field(default_factory=dict)
+
+    def write(self, at: int) -> tuple[tuple[Axis, ...], Write]:
+        statement = self.graph.statements[at]
+        own = tuple(as_expr(0) if axis.extent == 1 else axis for axis in statement.axes)
+        indices = own if statement.indices is None else statement.indices
+        write = Write(
+            self.graph.storage(at),
+            indices,
+            whole_value(statement),
+            statement.guard,
+            statement.combine if statement.is_scatter else None,
+            fault=self.graph.prepared.faults.get(statement.tensor.name, ""),
+        )
+        axes = tuple(axis for axis in statement.axes if axis.extent != 1)
+        return axes, write.mapped(self.expand)
+
+    def expand(self, expr: Expr) -> Expr:
+        return rewrite(expr, lambda node: self._value(node) if isinstance(node, Read) else None)
+
+    def _value(self, read: Read) -> Expr | None:
+        at = self.graph.definer.get(read.tensor.name)
+        if at is None:
+            return None
+        if at in self.stored:
+            return promote(Read(self.graph.storage(at), read.indices), read.dtype)
+        copies = self.copies.setdefault(at, {})
+        if read.indices not in copies:
+            if len(copies) == _MOST_COPIES:
+                raise TooManyCopies(at)
+            copies[read.indices] = self._inlined(self.graph.statements[at], read.indices)
+        return copies[read.indices]
+
+    def _inlined(self, statement: Statement, indices: tuple[Expr, ...]) -> Expr:
+        placed = dict(zip(statement.axes, indices, strict=True))
+        value = self.expand(substitute(whole_value(statement), placed))
+        is_product = isinstance(value, Op) and value.name == "mul" and value.dtype.is_float
+        is_shared = self.graph.read_counts[statement.tensor.name] > 1
+        return apply("pin", value) if is_product and is_shared else value

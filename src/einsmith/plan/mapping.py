@@ -1,0 +1,114 @@
+"""Mapping loops to a matrix instruction's axes, after AMOS (Zheng et al., ISCA 2022)."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction, instructions_for
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from einsmith.ir.expr import Axis, Const, Expr, Op, Read
+from einsmith.ir.linear import bounds
+from einsmith.ir.walk import find
+from einsmith.plan.contraction import Contraction, Product
+from einsmith.plan.group import label, points
+
+_MOST_LOOPS = 4
+
+
+@dataclass(frozen=True)
+class Mapping:
+    """The loops that become the instruction's M, N and K. The rest stay outside it."""
+
+    rows: tuple[Axis, ...]
+    cols: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+
+    def __str__(self) -> str:
+        parts = zip("mnk", (self.rows, self.cols, self.depth), strict=True)
+        return "  ".join(f"{name}=({', '.join(map(label, axes))})" for name, axes in parts)
+
+    def waste(self, shape: tuple[int, ...]) -> float:
+        """The share of the work that is padding, with tiles of this shape."""
+        used = 1.0
+        for axes, side in zip((self.rows, self.cols, self.depth), shape, strict=True):
+            size = max(points(axes), 1)
+            used *= size / (-(-size // side) * side)
+        return 1 - used
+
+
+def mappings(contraction: Contraction) -> list[Mapping]:
+    """A loop may map to the axis that touches the same operands; each needs at least one."""
+    classes = (contraction.rows, contraction.cols, contraction.products[0].fold.axes)
+    return list(itertools.starmap(Mapping, itertools.product(*map(_subsets, classes))))
+
+
+def _subsets(axes: tuple[Axis, ...]) -> Iterator[tuple[Axis, ...]]:
+    if len(axes) > _MOST_LOOPS:  # too many to list: the innermost runs, and each alone
+        yield from (axes[at:] for at in range(len(axes) - 1))
+        yield from ((axis,) for axis in axes)
+        return
+    for count in range(len(axes), 0, -1):
+        yield from itertools.combinations(axes, count)
+
+
+def is_strict(mapping: Mapping, contraction: Contraction) -> bool:
+    """AMOS's rule: each mapped loop has a partner that shares no tensor dimension with it.
+
+    Our operands are gathered, so we need no such rule; it tells which mappings AMOS would keep.
+    """
+    reads = find(Read, *(product.fold for product in contraction.products))
+    dimensions = [index.free for read in reads for index in read.indices]
+
+    def has_partner(axis: Axis, others: tuple[Axis, ...]) -> bool:
+        return any(not any({axis, other} <= free for free in dimensions) for other in others)
+
+    return all(
+        all(has_partner(axis, mapping.depth) for axis in side)
+        and all(has_partner(axis, side) for axis in mapping.depth)
+        for side in (mapping.rows, mapping.cols)
+    )
+
+
+def usable(product: Product, device: Device, tf32: bool) -> list[tuple[Instruction, DType]]:
+    """The instructions that can compute the product, best first, with their operand type."""
+    types, total = (exact_type(product.a), exact_type(product.b)), product.fold.dtype.computed
+    found = []
+    for instruction in instructions_for(device):
+        fitting = [
+            dtype
+            for dtype in instruction.operands
+            if (instruction.accumulator or dtype) is total and all(holds(dtype, t) for t in types)
+        ]
+        if fitting and (tf32 or not instruction.is_tf32):
+            found.append((instruction, fitting[0]))
+    return sorted(found, key=lambda pair: (not pair[0].is_matrix_unit, pair[1].bits))
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is one of `wide`."""
+    if wide is narrow or narrow is BOOL:
+        return True
+    if not wide.is_float:
+        return not narrow.is_float and bounds_fit(narrow.limits, wide)
+    if narrow.is_float:
+        return narrow.bits < wide.bits
+    return narrow.bits <= {FLOAT32: 16, FLOAT64: 32}.get(wide, 8 if wide.bits == 16 else 0)
+
+
+def bounds_fit(limits: tuple[int, int], dtype: DType) -> bool:
+    return dtype.limits[0] <= limits[0] and limits[1] <= dtype.limits[1]
+
+
+def exact_type(operand: Expr) -> DType:
+    """The narrowest type that the operand may be held in."""
+    match operand:
+        case Op("pin", (value,)) | Op("select", (_, value, Const(0))):
+            return exact_type(value)
+        case Op("cast" | "promote", (value,)) if holds(operand.dtype, exact_type(value)):
+            return exact_type(value)
+    if operand.dtype.is_integer and bounds_fit(bounds(operand), DType.INT8):
+        return DType.INT8
+    return operand.dtype

@@ -1,0 +1,136 @@
+"""Joining groups that share work, so that one kernel stores several tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from einsmith.ir.build import TRUE, all_of, apply, cast, promote
+from einsmith.ir.expr import Axis, Expr, Fold, Read
+from einsmith.ir.walk import find, rewrite, substitute, walk
+from einsmith.plan.contraction import contraction
+from einsmith.plan.group import Group, Write, expressions_of
+
+_WINDOW = 6
+_MOST_WRITES = 6
+_MOST_NODES = 600
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A group, with the writes as they were before its structure was recognised."""
+
+    group: Group
+    axes: tuple[Axis, ...]
+    writes: tuple[Write, ...]
+    roots: tuple[int, ...]
+    inlined: dict[int, list[tuple[Expr, ...]]]
+    """The indices at which each fused statement is read."""
+    is_fixed: bool = False
+    """It scatters or writes a part of its tensor, so nothing joins it or moves past it."""
+    stays: bool = False
+    """It is stored so as not to be recomputed, and joins no consumer."""
+
+    @property
+    def read_names(self) -> set[str]:
+        return {read.tensor.name for read in self.group.reads}
+
+    @property
+    def written_names(self) -> set[str]:
+        return {write.tensor.name for write in self.writes}
+
+
+Recognise = Callable[[tuple[Axis, ...], tuple[Write, ...]], Group | None]
+
+
+def merge(drafts: list[Draft], recognise: Recognise) -> list[Draft]:
+    done: list[Draft] = []
+    for draft in drafts:
+        passed: set[str] = set()
+        for at in reversed(range(max(len(done) - _WINDOW, 0), len(done))):
+            earlier = done[at]
+            if draft.is_fixed or earlier.is_fixed:
+                break
+            can_move = passed.isdisjoint(earlier.written_names)
+            joined = _join(earlier, draft, recognise) if can_move else None
+            if joined is None:
+                passed |= earlier.read_names
+            else:
+                draft = joined
+                del done[at]
+        done.append(draft)
+    return done
+
+
+def _join(earlier: Draft, later: Draft, recognise: Recognise) -> Draft | None:
+    if len(earlier.writes) + len(later.writes) > _MOST_WRITES:
+        return None
+    feeds = not later.read_names.isdisjoint(earlier.written_names)
+    if feeds and earlier.stays:
+        return None
+    pairs = [(earlier, later)] if feeds else [(earlier, later), (later, earlier)]
+    for guest, host in pairs:
+        for renaming in _alignments(guest, host, feeds):
+            writes = _moved_in(guest, host, renaming)
+            if sum(1 for _ in walk(*expressions_of(writes))) > _MOST_NODES:
+                continue
+            group = recognise(host.axes, writes)
+            if group is not None and _is_no_worse(group, guest.group, host.group):
+                inlined = {at: [] for at in guest.inlined} | host.inlined
+                return Draft(group, host.axes, writes, earlier.roots + later.roots, inlined)
+    return None
+
+
+def _alignments(guest: Draft, host: Draft, feeds: bool) -> Iterator[dict[Axis, Axis]]:
+    """Ways to lay the guest's axes on the host's."""
+    if feeds:
+        own = {write.tensor.name: write.indices for write in guest.writes}
+        reads = (read for read in find(Read, *expressions_of(host.writes)))
+        pairs = [(own[read.tensor.name], read.indices) for read in reads if read.tensor.name in own]
+    else:
+        common = [at for at in guest.inlined if at in host.inlined]
+        pairs = [(a, b) for at in common for a in guest.inlined[at] for b in host.inlined[at]]
+        if not guest.read_names.isdisjoint(host.read_names):
+            pairs.append((guest.axes, host.axes[: len(guest.axes)]))
+    seen = []
+    for left, right in pairs:
+        renaming = {
+            a: b
+            for a, b in zip(left, right, strict=False)
+            if isinstance(a, Axis) and isinstance(b, Axis) and a.extent == b.extent
+            if a in guest.axes and b in host.axes
+        }
+        if len(set(renaming.values())) == len(guest.axes) and renaming not in seen:
+            seen.append(renaming)
+            yield renaming
+
+
+def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Write, ...]:
+    sources = {write.tensor.name: write for write in guest.writes}
+
+    def fused(node: Expr) -> Expr | None:
+        if not isinstance(node, Read) or node.tensor.name not in sources:
+            return None
+        write = sources[node.tensor.name]
+        places = zip(write.indices, node.indices, strict=True)
+        value = substitute(write.value, {a: index for a, index in places if isinstance(a, Axis)})
+        # Readers in other kernels see the stored value, so these must too.
+        return cast(value, node.dtype) if node.dtype.is_narrow_float else promote(value, node.dtype)
+
+    once = all_of(apply("lt", axis, 1) for axis in host.axes if axis not in renaming.values())
+    moved = (write.mapped(lambda expr: substitute(expr, renaming)) for write in guest.writes)
+    return (
+        *(replace(write, guard=all_of([write.guard, once])) for write in moved),
+        *(write.mapped(lambda expr: rewrite(expr, fused)) for write in host.writes),
+    )
+
+
+def _is_no_worse(joined: Group, *parts: Group) -> bool:
+    guards = [write.guard for write in joined.writes if write.guard is not TRUE]
+    if any(not isinstance(axis.extent, int) or not axis.extent for g in guards for axis in g.free):
+        return False  # over an empty axis the guarded write would never happen
+    if any(contraction(part) for part in parts) and joined.kind != "chain":
+        sizes = [len(list(walk(fold))) for part in parts for fold in part.folds]
+        grew = any(len(list(walk(fold))) > max(sizes) for fold in find(Fold, *joined.expressions))
+        return contraction(joined) is not None and not grew
+    return joined.kind != "chain" or any(part.kind == "chain" for part in parts)

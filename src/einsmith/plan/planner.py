@@ -1,0 +1,287 @@
+"""Deciding what is stored and what is fused.
+
+Everything is fused at first. Each reduction and each result is then tried as a group, in order, and
+whatever stands in the way of a good skeleton is stored. A group never holds more than a few
+reductions, so the time is linear in the length of the program.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Axis, Expr, Fold
+from einsmith.ir.program import Program
+from einsmith.ir.walk import find
+from einsmith.plan.contraction import contraction
+from einsmith.plan.cost import launch_seconds, operations, scalar_rate, size_in_bytes
+from einsmith.plan.group import Group, Write, elements, points
+from einsmith.plan.inline import Expansion, Graph, TooManyCopies
+from einsmith.plan.merge import Draft, merge
+from einsmith.plan.prepare import prepare
+from einsmith.plan.scatter import colliding, is_serial
+from einsmith.plan.structure import Objection, recognise
+
+FUSION_LEVELS = ("full", "rows", "none")
+"""Everything; all but chains and joined groups; a kernel for each statement."""
+
+_MOST_NODES = 400
+_DEEPEST = 120
+_MOST_FUSED = 48
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: tuple[Group, ...]
+    members: tuple[tuple[str, ...], ...]
+    """For each group, the tensors that it computes."""
+    reasons: dict[str, str]
+    """Why each stored intermediate was not fused."""
+
+
+def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
+    """The order of passes: prepare, cut, recognise, merge."""
+    return _Planner(Graph.of(prepare(program, device)), device, fusion).run()
+
+
+class _Planner:
+    def __init__(self, graph: Graph, device: Device, fusion: str) -> None:
+        self.graph, self.device, self.fusion = graph, device, fusion
+        self.stored: set[int] = set()
+        self.reasons: dict[int, str] = {}
+        self.costly: set[int] = set()
+        self.drafts: dict[int, Draft] = {}
+        self.recognised: dict[tuple[tuple[Axis, ...], tuple[Write, ...]], Group | Objection] = {}
+        self.dominator = _post_dominators(graph)
+
+    def run(self) -> Plan:
+        self._store_required()
+        for at, statement in enumerate(self.graph.statements):
+            self._bound_size(at)
+            if at in self.stored or statement.reduced:
+                self._settle(at)
+        while True:
+            count = len(self.stored)
+            drafts = [self._settle(at) for at in sorted(self.stored)]
+            if len(self.stored) == count:
+                drafts = merge(drafts, self._try) if self.fusion == "full" else drafts
+                if not self._store_shared(drafts):
+                    return self._finish(drafts)
+
+    def _store_required(self) -> None:
+        prepared, scattered_later = self.graph.prepared, set()
+        for at, statement in reversed(list(enumerate(self.graph.statements))):
+            name = statement.tensor.name
+            if statement.is_scatter or name in prepared.results or statement.guard is not TRUE:
+                self.stored.add(at)
+            elif name in prepared.scattered:
+                self._store(at, "a scatter updates it")
+            elif any(read.tensor.name in scattered_later for read in statement.reads):
+                self._store(at, "it reads a tensor that a later scatter changes")
+            elif self.fusion == "none":
+                self._store(at, "fusion is switched off")
+            if statement.is_scatter:
+                scattered_later.add(name)
+
+    def _store(self, at: int, reason: str) -> None:
+        self.stored.add(at)
+        self.reasons[at] = reason
+
+    def _cone(self, at: int) -> list[int]:
+        """The statements that would be fused into this one."""
+        seen, pending = {at}, [at]
+        while pending:
+            fresh = [p for p in self.graph.producers[pending.pop()] if p not in self.stored]
+            pending += [producer for producer in fresh if producer not in seen]
+            seen.update(fresh)
+        return sorted(seen - {at})
+
+    def _bound_size(self, at: int) -> None:
+        graph = self.graph
+        while cone := self._cone(at):
+            depths: dict[int, int] = {}
+            for each in (*cone, at):
+                below = max((depths.get(p, 0) for p in graph.producers[each]), default=0)
+                depths[each] = graph.statements[each].value.depth + below
+            nodes = sum(graph.sizes[each] for each in (*cone, at))
+            if nodes <= _MOST_NODES and depths[at] <= _DEEPEST and len(cone) <= _MOST_FUSED:
+                return
+            deepest = max((p for p in graph.producers[at] if p in depths), key=depths.__getitem__)
+            self._store(deepest, "its consumer's kernel would grow too large")
+            self._settle(deepest)
+
+    def _settle(self, at: int) -> Draft:
+        """The group of one statement, after storing whatever keeps it from being a good one."""
+        known = self.drafts.get(at)
+        while known is None or not self.stored.isdisjoint(known.inlined):
+            outcome = self._draft(at)
+            if isinstance(outcome, Draft):
+                known = self.drafts[at] = outcome
+            else:
+                self._store(*outcome)
+                self._settle(outcome[0])
+        return replace(known, stays=at in self.costly)
+
+    def _draft(self, at: int) -> Draft | tuple[int, str]:
+        """The group, or a statement to store first and the reason."""
+        graph, statement = self.graph, self.graph.statements[at]
+        expansion = Expansion(graph, self.stored)
+        try:
+            axes, write = expansion.write(at)
+        except TooManyCopies as error:
+            return error.statement, "it is read at too many places"
+        copies = expansion.copies
+        for each in sorted(copies, reverse=True):
+            if graph.statements[each].reduced and (reason := self._misplaced(each, at, copies)):
+                return self._lifted(each, at), reason
+        if statement.is_scatter:
+            serial = is_serial(statement, self.device.is_gpu, graph.prepared.deterministic)
+            racing = colliding(statement)
+            write = replace(write, shared=bool(racing) and not serial)
+            parallel = tuple(axis for axis in axes if not (serial and axis in racing))
+            group = Group("map", parallel, (write,), racing if serial else ())
+        elif isinstance(found := self._recognise(axes, (write,)), Group):
+            group = found
+        elif others := [each for each in found.statements if each != at]:
+            return self._lifted(others[0], at), found.reason
+        else:
+            group = Group("reduce", axes, (write,), statement.reduced)
+        if (wasteful := self._recomputed(group, copies)) is not None:
+            self.costly.add(wasteful)
+            return wasteful, "computing it again for each use would cost more than storing it"
+        inlined = {each: list(places) for each, places in copies.items()}
+        is_fixed = statement.is_scatter or statement.guard is not TRUE
+        return Draft(group, axes, (write,), (at,), inlined, is_fixed)
+
+    def _misplaced(
+        self, at: int, root: int, copies: dict[int, dict[tuple[Expr, ...], Expr]]
+    ) -> str:
+        if self.graph.statements[root].is_scatter:
+            return "a scatter reads it"
+        size = elements(self.graph.statements[at].tensor)
+        for indices in copies[at]:
+            if not all(index.is_index for index in indices):
+                return "it is read at indices that come from data"
+            if points(frozenset().union(*(index.free for index in indices))) > size * 1.25:
+                return "it would be computed again for each use"
+        return ""
+
+    def _recomputed(
+        self, group: Group, copies: dict[int, dict[tuple[Expr, ...], Expr]]
+    ) -> int | None:
+        if group.kind == "chain" or contraction(group):
+            return None  # there, a pre-pass that stores an operand is a choice of the schedule
+        visits = points(group.axes) * points(group.reduced)
+        for at in sorted(copies, reverse=True):
+            values, tensor = list(copies[at].values()), self.graph.statements[at].tensor
+            if find(Fold, *values):
+                continue
+            values = values[:1] if not group.is_single_pass else values
+            # A tile computes a value once for all of its lanes that share it.
+            times = max(points(values[0].free), visits // 32)
+            extra = operations(*values) * times - operations(values[0]) * elements(tensor)
+            storing = 2 * size_in_bytes(tensor) / self.device.bandwidth
+            is_cheap = operations(*values) <= 2 * len(values)
+            if not is_cheap and extra / scalar_rate(self.device) > 2 * (
+                storing + launch_seconds(self.device)
+            ):
+                return at
+        return None
+
+    def _recognise(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | Objection:
+        if (axes, writes) not in self.recognised:
+            found = recognise(axes, writes, self.device, chains=self.fusion == "full")
+            self.recognised[axes, writes] = found
+        return self.recognised[axes, writes]
+
+    def _try(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | None:
+        found = self._recognise(axes, writes)
+        return found if isinstance(found, Group) else None
+
+    def _lifted(self, at: int, root: int) -> int:
+        """The end of the reduction's epilogue, which is stored in its place."""
+        graph, statements = self.graph, self.graph.statements
+        is_product = at in graph.products
+        own = [
+            statements[at].tensor,
+            *(() if is_product else (r.tensor for r in statements[at].reads)),
+        ]
+        largest = max(map(elements, own))
+        while True:
+            readers = [each for each in graph.consumers[at] if statements[each].reduced]
+            ends = bool(readers) if is_product else not graph.products.isdisjoint(readers)
+            above = self.dominator[at]
+            if ends or above >= root or above in self.stored or statements[above].reduced:
+                return at
+            if elements(statements[above].tensor) > largest or not self._is_lone(at, above):
+                return at
+            at = above
+
+    def _is_lone(self, at: int, above: int) -> bool:
+        """Whether nothing between the two is stored, so that storing `above` cuts `at` off."""
+        return at in self._cone(above)
+
+    def _store_shared(self, drafts: list[Draft]) -> bool:
+        """Stores what several groups would each compute, where that costs more."""
+        owners: dict[int, list[int]] = {}
+        for draft in drafts:
+            for at in draft.inlined:
+                owners.setdefault(at, []).append(min(draft.roots))
+        count, covered = len(self.stored), set[int]()
+        for at in sorted((at for at, own in owners.items() if len(own) > 1), reverse=True):
+            is_reduction = bool(self.graph.statements[at].reduced)
+            if at not in covered and (is_reduction or self._is_dear(at, len(owners[at]))):
+                at = self._lifted(at, len(self.graph.statements)) if is_reduction else at
+                covered.update(self._cone(at))
+                self._store(at, "several kernels read it")
+        return len(self.stored) > count
+
+    def _is_dear(self, at: int, uses: int) -> bool:
+        graph = self.graph
+        cone = [at, *self._cone(at)]
+        if any(graph.statements[each].reduced for each in cone):
+            return False  # decided when the reduction's own turn comes
+        fused = {graph.statements[each].tensor.name for each in cone}
+        reads = (read.tensor for each in cone for read in graph.statements[each].reads)
+        inputs = sum(size_in_bytes(tensor) for tensor in set(reads) if tensor.name not in fused)
+        tensor, bandwidth = graph.statements[at].tensor, self.device.bandwidth
+        work = elements(tensor) * sum(operations(graph.statements[each].value) for each in cone)
+        once = max(inputs / bandwidth, work / scalar_rate(self.device))
+        storing = (1 + uses) * size_in_bytes(tensor) / bandwidth + launch_seconds(self.device)
+        return (uses - 1) * once > storing
+
+    def _finish(self, drafts: list[Draft]) -> Plan:
+        prepared, statements = self.graph.prepared, self.graph.statements
+        needed, groups, members = set(prepared.results), [], []
+        for draft in reversed(drafts):
+            writes = tuple(write for write in draft.writes if write.tensor.name in needed)
+            group = draft.group
+            if writes and writes != draft.writes:
+                group = self._try(draft.axes, writes) or group
+            if writes:
+                needed.update(read.tensor.name for read in group.reads)
+                groups.append(replace(group, rough=prepared.rough, tf32=prepared.tf32))
+                names = (
+                    statements[at].tensor.name for at in sorted({*draft.roots, *draft.inlined})
+                )
+                members.append(tuple(dict.fromkeys(names)))
+        written = {write.tensor.name for group in groups for write in group.writes}
+        named = {statements[at].tensor.name: why for at, why in sorted(self.reasons.items())}
+        reasons = {name: why for name, why in named.items() if name in written}
+        return Plan(tuple(groups[::-1]), tuple(members[::-1]), reasons)
+
+
+def _post_dominators(graph: Graph) -> list[int]:
+    """For each statement, the first later one that all its uses flow through, or the end."""
+    end = len(graph.statements)
+    dominator = [end] * (end + 1)
+    for at in reversed(range(end)):
+        uses = graph.consumers[at]
+        if uses and graph.statements[at].tensor.name not in graph.prepared.results:
+            meeting = uses[0]
+            for use in uses[1:]:
+                while use != meeting:
+                    use, meeting = sorted((dominator[min(use, meeting)], max(use, meeting)))
+            dominator[at] = meeting
+    return dominator

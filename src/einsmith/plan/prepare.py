@@ -1,0 +1,172 @@
+"""Puts statements in the form that the planner works on."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import TRUE, apply, const, identity, select
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Axis, Combine, Expr, Op, Read, Tensor
+from einsmith.ir.linear import slope
+from einsmith.ir.program import Program, Statement
+from einsmith.ir.walk import find, hint, substitute
+from einsmith.plan.algebra import combined
+from einsmith.plan.faults import separate_checks
+from einsmith.plan.group import points, tagged
+from einsmith.plan.scatter import expand_scatter
+
+_FEW_TERMS = 8
+_LONG_ROW = 1 << 16
+_STEPS = frozenset({"floor", "ceil", "trunc", "round", "floordiv", "mod", "fmod"})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    statements: tuple[Statement, ...]
+    """Live ones only. Reduced axes are tagged, and ordered from the widest stride down."""
+    results: frozenset[str]
+    """The tensors that must be written."""
+    scattered: frozenset[str]
+    faults: dict[str, str]
+    rough: bool
+    tf32: bool
+    deterministic: bool
+
+
+def prepare(program: Program, device: Device) -> Prepared:
+    outputs = {tensor.name for tensor in program.outputs}
+    visible = outputs | {tensor.name for tensor in program.inputs}
+    checked, faults = separate_checks(_live(list(program.statements), visible))
+    read = {read.tensor.name for statement in checked for read in statement.reads}
+    statements: list[Statement] = []
+    for tag, statement in enumerate(checked):
+        statement = _without_trivial_axes(statement)
+        if statement.is_scatter:
+            parts = expand_scatter(statement, tag, device.is_gpu, program.deterministic)
+            statements += map(_without_trivial_axes, parts)
+        elif statement.combine and statement.combine.gives_index:
+            statements += map(_without_trivial_axes, _splittable_argmax(statement, device))
+        elif statement.tensor.name in read - outputs:
+            statements.append(_unrolled(statement))
+        else:
+            statements.append(statement)
+    statements = _exact_extremes(statements, outputs & read)
+    tagged_statements = tuple(_ordered(each, tag) for tag, each in enumerate(statements))
+    rough = not any(_has_steps(statement) for statement in statements)
+    scattered = frozenset(statement.tensor.name for statement in statements if statement.is_scatter)
+    return Prepared(
+        tagged_statements,
+        frozenset(visible | set(faults)),
+        scattered,
+        faults,
+        rough,
+        program.tf32,
+        program.deterministic,
+    )
+
+
+def _live(statements: list[Statement], needed: set[str]) -> list[Statement]:
+    needed, kept = set(needed), []
+    for statement in reversed(statements):
+        if statement.tensor.name in needed:
+            kept.append(statement)
+            needed.update(read.tensor.name for read in statement.reads)
+    return kept[::-1]
+
+
+def _without_trivial_axes(statement: Statement) -> Statement:
+    """Folds no axis of extent 0 or 1, and uses none of extent 1."""
+    units = {axis: 0 for axis in (*statement.axes, *statement.reduced) if axis.extent == 1}
+    value, guard, *indices = (substitute(expr, units) for expr in statement.expressions)
+    statement = replace(statement, value=value, guard=guard)
+    if statement.is_scatter:
+        axes = tuple(axis for axis in statement.axes if axis not in units)
+        return replace(statement, axes=axes, indices=tuple(indices))
+    combine, reduced = statement.combine, tuple(a for a in statement.reduced if a not in units)
+    if combine is None or (reduced and all(axis.extent != 0 for axis in reduced)):
+        return replace(statement, reduced=reduced)
+    if combine.gives_index:
+        value = const(0, INT64)
+    elif reduced:
+        value = identity(combine, value.dtype)
+    return replace(statement, value=value, combine=None, reduced=())
+
+
+def _unrolled(statement: Statement) -> Statement:
+    """A reduction of a few terms as a pointwise statement, which fuses into anything."""
+    extents = [axis.extent for axis in statement.reduced if isinstance(axis.extent, int)]
+    is_short = len(extents) == len(statement.reduced) and points(statement.reduced) <= _FEW_TERMS
+    if statement.combine is None or not is_short or statement.value.depth > 20:
+        return statement
+    terms = (
+        substitute(statement.value, dict(zip(statement.reduced, at, strict=True)))
+        for at in itertools.product(*map(range, extents))
+    )
+    return replace(statement, value=combined(statement.combine, terms), combine=None, reduced=())
+
+
+def _splittable_argmax(statement: Statement, device: Device) -> list[Statement]:
+    """With few long rows: the extreme, then its first place. Both can be split across blocks."""
+    if points(statement.axes) >= device.units or points(statement.reduced) < _LONG_ROW:
+        return [statement]
+    value, (axis,) = statement.value, statement.reduced
+    extreme = Tensor.dense(f"{statement.tensor.name} extreme", value.dtype, statement.tensor.shape)
+    combine = Combine.MAX if statement.combine is Combine.ARGMAX else Combine.MIN
+    is_best = apply("eq", value, Read(extreme, statement.axes))
+    place = select(apply("or", is_best, apply("ne", value, value)), axis, axis.extent)
+    return [
+        replace(statement, tensor=extreme, combine=combine),
+        replace(statement, value=place, combine=Combine.MIN),
+    ]
+
+
+def picks_an_operand(statement: Statement) -> bool:
+    value = statement.value
+    is_pointwise_pick = isinstance(value, Op) and value.name in ("max", "min")
+    return statement.combine in (Combine.MAX, Combine.MIN) or is_pointwise_pick
+
+
+def _exact_extremes(statements: list[Statement], reread: set[str]) -> list[Statement]:
+    """Later statements read an output's maximum before it is rounded to a narrow float."""
+    scattered = {statement.tensor for statement in statements if statement.is_scatter}
+    twins: dict[Tensor, Tensor] = {}
+    result = []
+    for statement in statements:
+        moved = {r: Read(twins[r.tensor], r.indices) for r in statement.reads if r.tensor in twins}
+        statement = replace(statement, value=substitute(statement.value, moved))
+        tensor, axes = statement.tensor, statement.axes
+        is_plain = tensor not in scattered and statement.guard is TRUE
+        is_rounded = tensor.name in reread and tensor.dtype.is_narrow_float
+        if is_plain and is_rounded and picks_an_operand(statement):
+            twins[tensor] = Tensor.dense(f"{tensor.name} exact", tensor.dtype, tensor.shape)
+            result.append(replace(statement, tensor=twins[tensor]))
+            statement = _without_trivial_axes(Statement(tensor, axes, Read(twins[tensor], axes)))
+        result.append(statement)
+    return result
+
+
+def _ordered(statement: Statement, tag: int) -> Statement:
+    reads = statement.reads
+
+    def stride(axis: Axis) -> int:
+        steps = (slope(read.tensor.offset(read.indices), axis) for read in reads)
+        return next((abs(hint(step)) for step in steps if step is not None and step != 0), 0)
+
+    renamed = {axis: tagged(axis, tag) for axis in sorted(statement.reduced, key=stride)[::-1]}
+    value = substitute(statement.value, renamed)
+    return replace(statement, value=value, reduced=tuple(renamed.values()))
+
+
+def _has_steps(statement: Statement) -> bool:
+    """Whether a float meets an operation that turns an error of one unit into a jump."""
+
+    def is_step(op: Op) -> bool:
+        source: Expr = op.args[0]
+        truncates = op.name == "cast" and op.dtype.is_integer
+        is_computed = any(isinstance(arg, Op) for arg in op.args)
+        jumps = truncates or op.name in _STEPS or op.name == "eq"
+        return source.dtype.is_float and is_computed and jumps
+
+    return any(map(is_step, find(Op, *statement.expressions)))

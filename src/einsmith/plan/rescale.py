@@ -1,0 +1,124 @@
+"""The rescaling rule: a sum of `exp(s - top) * f` can run while the maximum `top` still grows.
+
+A matched exponential becomes `weight(s, top, c)`, which is `exp(c * (s - top))`, except that it is
+0 wherever `s` is minus infinity.
+"""
+
+from __future__ import annotations
+
+import math
+
+from einsmith.ir.build import TRUE, all_of, apply, const, select
+from einsmith.ir.expr import Combine, Const, Expr, Fold, Op
+from einsmith.ir.walk import find, walk
+from einsmith.plan.algebra import (
+    Factor,
+    combined,
+    factor_out,
+    factors,
+    guarded,
+    multiply,
+    scaled,
+    unpinned,
+)
+
+_BASES = {"exp": 1.0, "exp2": math.log(2)}
+
+
+def weight_of(fold: Fold) -> Op | None:
+    """The weight that a sum is linear in."""
+    own = walk(fold.body, stop=lambda node: isinstance(node, Fold))
+    return next((node for node in own if isinstance(node, Op) and node.name == "weight"), None)
+
+
+def passes(fold: Fold) -> int:
+    """How many sweeps over the fold's axes it takes, with those of the folds that it needs."""
+    weight = weight_of(fold)
+    if weight is not None and isinstance(weight.args[1], Fold):
+        return passes(weight.args[1])
+    needed = (inner for inner in find(Fold, fold.body) if inner.axes == fold.axes)
+    return 1 + max(map(passes, needed), default=0)
+
+
+def rescaled(fold: Fold) -> Expr:
+    """The sum with its weight found and its constant factors outside, as far as that goes."""
+    if fold.combine is not Combine.SUM or not fold.dtype.is_float:
+        return factor_out(fold)
+    outer, term = guarded(fold.body, 0)
+    parts = factors(term)
+    for at, part in enumerate(parts):
+        inner, value = guarded(part.value, 0)
+        match = None if part.divides else _exponential(value, fold)
+        if match is None:
+            continue
+        weight, rest = match
+        moving = [p for p in parts if p is not part and not p.value.free.isdisjoint(fold.axes)]
+        fixed = [p for p in parts if p is not part and p not in moving] + rest
+        top, zero = weight.args[1], const(0, fold.dtype)
+        others = find(Fold, *outer, *inner, *(p.value for p in moving))
+        assert isinstance(top, Fold)
+        is_ready = all(f.axes != fold.axes or passes(f) < passes(top) for f in others)
+        # A guard may exist to hide a factor such as 1 / 0, which must then stay under it.
+        if not is_ready or ((outer or inner) and fixed):
+            continue
+        moving.insert(min(at, len(moving)), Factor(select(all_of(inner), weight, zero)))
+        body = select(all_of(outer), multiply(moving, fold.dtype), zero)
+        total = _with_empty_rows(Fold(Combine.SUM, fold.axes, body), top, all_of(outer + inner))
+        filled = all_of(apply("lt", 0, axis.extent) for axis in fold.axes)
+        return select(filled, multiply([Factor(total), *fixed], fold.dtype), zero)
+    return factor_out(fold)
+
+
+def _with_empty_rows(total: Fold, top: Fold, counted: Expr) -> Expr:
+    """Where every score is minus infinity, the exponential as written is NaN."""
+    any_counted = TRUE if counted is TRUE else Fold(Combine.MAX, total.axes, counted)
+    is_empty = all_of([apply("eq", top, const(-math.inf, top.dtype)), any_counted])
+    return select(is_empty, const(math.nan, total.dtype), total)
+
+
+def _exponential(expr: Expr, fold: Fold) -> tuple[Op, list[Factor]] | None:
+    """A weight, and factors free of the fold's axes, whose product is `expr`."""
+    node = unpinned(expr)
+    if not isinstance(node, Op) or node.name not in _BASES:
+        return None
+    for top in find(Fold, node):
+        if top.combine is not Combine.MAX or top.axes != fold.axes or top.dtype is not node.dtype:
+            continue
+        score = unpinned(top.body)
+        terms = _terms(node.args[0], 1.0, {score, top})
+        gain = sum(factor for term, factor in terms if term is score)
+        loss = sum(factor for term, factor in terms if term is top)
+        rest = [(term, factor) for term, factor in terms if term not in (score, top)]
+        if gain > 0 and gain == -loss and all(t.free.isdisjoint(fold.axes) for t, _ in rest):
+            weight = Op(
+                "weight", (top.body, top, Const(gain * _BASES[node.name], node.dtype)), node.dtype
+            )
+            if not rest:
+                return weight, []
+            shifts = (apply("mul", term, const(factor, node.dtype)) for term, factor in rest)
+            return weight, [Factor(apply(node.name, combined(Combine.SUM, shifts)))]
+    return None
+
+
+def _terms(expr: Expr, factor: float, wanted: set[Expr]) -> list[tuple[Expr, float]]:
+    """`factor * expr` as a sum of terms with constant factors, opened only to reach `wanted`."""
+    node = unpinned(expr)
+    if node in wanted or wanted.isdisjoint(walk(node)):
+        return [(node, factor)]
+    match node:
+        case Op(("add" | "sub") as name, (left, right)):
+            sign = 1 if name == "add" else -1
+            return _terms(left, factor, wanted) + _terms(right, factor * sign, wanted)
+        case Op("neg", (value,)):
+            return _terms(value, -factor, wanted)
+    scale, value = scaled(node)
+    return [(node, factor)] if value is node else _terms(value, factor * scale, wanted)
+
+
+def in_passes(folds: list[Fold]) -> list[list[Fold]]:
+    """Folds over the same axes, grouped by the sweep that computes them."""
+    numbers = [passes(fold) for fold in folds]
+    return [
+        [fold for fold, own in zip(folds, numbers, strict=True) if own == number]
+        for number in sorted(set(numbers))
+    ]

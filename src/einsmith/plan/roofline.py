@@ -1,0 +1,56 @@
+"""The least time that a program can take on a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction
+from einsmith.ir.dtypes import FLOAT64, DType
+from einsmith.ir.program import Program
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import Product, contraction
+from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import usable
+from einsmith.plan.planner import Plan
+
+
+@dataclass(frozen=True)
+class Roofline:
+    operations: int
+    bytes: int
+    seconds: float
+
+
+def rate(instruction: Instruction, dtype: DType, device: Device) -> float:
+    """Operations a second, counting a multiply and an add."""
+    return device.peak(instruction.rate or dtype.label)
+
+
+def products_of(group: Group) -> list[Product]:
+    links = chain(group) if group.kind == "chain" else contraction(group)
+    return list(links.products) if links else []
+
+
+def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
+    """Reads each input and writes each output once. A mask's savings are not counted."""
+    total, seconds = 0, 0.0
+    for group in plan.groups:
+        products = {product.fold: product for product in products_of(group)}
+        for fold in group.folds:
+            terms = points(fold.free) * (1 if group.kind == "scan" else points(fold.axes))
+            choices = usable(products[fold], device, group.tf32) if fold in products else []
+            peak = device.peak("float64" if fold.body.dtype is FLOAT64 else "float32")
+            count = terms * (2 if fold in products or fold.body.depth > 2 else 1)
+            if choices or not products:
+                total += count
+                seconds += count / (rate(*choices[0], device) if choices else peak)
+        total += (
+            0
+            if group.folds
+            else points(group.axes) * max(operations(*group.expressions) - len(group.reads), 0)
+        )
+    touched = {read.tensor for group in plan.groups for read in group.reads}
+    moved = sum(size_in_bytes(t) for t in {*touched.intersection(program.inputs), *program.outputs})
+    return Roofline(total, moved, max(seconds, moved / device.bandwidth))

@@ -1,0 +1,191 @@
+"""Deciding which skeleton runs some fused writes well, or which reduction stands in the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Axis, Expr, Fold, Read
+from einsmith.ir.walk import find, rewrite, substitute
+from einsmith.plan.algebra import factor_out
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import contraction, has_reuse
+from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
+from einsmith.plan.rescale import passes, rescaled, weight_of
+from einsmith.plan.scan import running_fold
+from einsmith.plan.split import split_axes
+
+_MOST_FOLDS = 8
+_MOST_PRODUCTS = 3
+_MOST_PASSES = 2
+_SHORT_ROW = 1 << 15
+_WIDEST_PRODUCT = 256
+_WIDEST_WEIGHTED_PRODUCT = 1024
+
+
+@dataclass(frozen=True)
+class Objection:
+    """The first of `statements` that is not the group's own should be stored, for `reason`."""
+
+    statements: tuple[int, ...]
+    reason: str
+
+
+def recognise(
+    axes: tuple[Axis, ...], writes: tuple[Write, ...], device: Device, chains: bool
+) -> Group | Objection:
+    if not folds_in(*expressions_of(writes)):
+        return Group("map", axes, writes)
+    axes, writes = split_axes(axes, writes)
+    roots = expressions_of(writes)
+    folds = sorted(find(Fold, *roots), key=origin)
+    if not folds:
+        return Group("map", axes, writes)
+    indices = [index for read in find(Read, *roots) for index in read.indices]
+    inner = [fold for fold in folds if not fold.free <= set(axes)]
+    outer = [fold for fold in folds if fold not in inner]
+
+    def against(suspects: list[Fold], reason: str) -> Objection:
+        return Objection(tuple(origin(fold) for fold in [*suspects, *folds]), reason)
+
+    if indexing := folds_in(*indices):
+        return against(indexing, "it is used as an index")
+    if len(folds) > 1 and (scans := [fold for fold in folds if running_fold(fold)]):
+        return against(scans, "a scan runs in a kernel of its own")
+    if nested := [deep for fold in inner for deep in folds_in(fold.body)]:
+        # Storing the later one leaves it free to fuse with what it holds.
+        holders = [
+            fold
+            for fold in inner
+            if any(f in inner and f.free <= fold.free for f in folds_in(fold.body))
+        ]
+        return against(holders[::-1] or nested, "reductions would nest three deep")
+    if len({origin(fold) for fold in outer}) < len(outer):
+        twice = [f for f in outer if sum(origin(g) == origin(f) for g in outer) > 1]
+        return against(twice, "it is read at several places, and would be computed for each")
+    if len(outer) > _MOST_FOLDS:
+        return against([], "too many reductions would share one kernel")
+    reduced = outer[-1].axes
+    if unlike := [fold for fold in outer if _matching(fold.axes, reduced) is None]:
+        return against(unlike, "it reduces over other extents than its consumer")
+    tags = set(map(origin, outer))
+    shared = _changed(writes, lambda fold: _over(fold, reduced) if origin(fold) in tags else fold)
+    products = [fold for fold in outer if has_reuse(fold)]
+    if not inner and all(fold.free == outer[-1].free for fold in outer):
+        found = _rows(axes, shared, outer, reduced, device)
+        return against(products, found) if isinstance(found, str) else found
+    if not chains:
+        return against(inner, "chains are switched off")
+    strays = [fold for fold in inner if not _is_score(fold, axes, outer)]
+    if strays:
+        return against(strays[::-1], "it would be computed again for each use")
+    found = _chain(axes, shared, outer, inner, device)
+    return against(inner, found) if isinstance(found, str) else found
+
+
+def _matching(own: tuple[Axis, ...], common: tuple[Axis, ...]) -> dict[Axis, Axis] | None:
+    """A renaming of `own` to `common` that keeps extents."""
+    unused, renaming = list(common), {}
+    for axis in own:
+        twin = next((other for other in unused if other.extent == axis.extent), None)
+        if twin is None:
+            return None
+        unused.remove(twin)
+        renaming[axis] = twin
+    return None if unused else renaming
+
+
+def _over(fold: Fold, common: tuple[Axis, ...]) -> Fold:
+    renaming = _matching(fold.axes, common) or {}
+    moved = {axis: twin for axis, twin in renaming.items() if axis is not twin}
+    return Fold(fold.combine, common, substitute(fold.body, moved))
+
+
+def _changed(writes: tuple[Write, ...], rule: Callable[[Fold], Expr]) -> tuple[Write, ...]:
+    def change(expr: Expr) -> Expr:
+        return rewrite(expr, lambda node: rule(node) if isinstance(node, Fold) else None)
+
+    return tuple(write.mapped(change) for write in writes)
+
+
+def _rows(
+    axes: tuple[Axis, ...],
+    writes: tuple[Write, ...],
+    folds: list[Fold],
+    reduced: tuple[Axis, ...],
+    device: Device,
+) -> Group | str:
+    """Folds that all give one value for each row, and writes of those or along the row."""
+    writes = _changed(writes, factor_out)
+    rest = tuple(axis for axis in axes if axis not in folds[-1].free)
+    renaming = _matching(rest, reduced) if rest else None
+    if renaming:
+        writes = tuple(_sweeping(write, renaming) for write in writes)
+        axes = tuple(axis for axis in axes if axis not in rest)
+    group = Group("reduce", axes, writes, reduced)
+    if len(group.folds) == 1 and not group.sweeps and running_fold(group.folds[0]):
+        return replace(group, kind="scan")
+    if rest and not renaming and (points(reduced) > 16 or any(map(has_reuse, folds))):
+        return "it is read along other axes, and would be computed again for each"
+    if any(map(has_reuse, folds)) and (len(folds) > 1 or group.sweeps):
+        found = contraction(group)
+        if found is None or len(found.products) > _MOST_PRODUCTS:
+            return "a product shares a kernel only with a few sibling products"
+    few_rows = points(axes) < max(device.units // 2, 2) and device.units > 1
+    if not group.is_single_pass and few_rows and points(reduced) > _SHORT_ROW:
+        return "its rows are too few and too long to keep the device busy"
+    return group
+
+
+def _sweeping(write: Write, renaming: dict[Axis, Axis]) -> Write:
+    if all(index.free.isdisjoint(renaming) for index in write.indices):
+        # It stores one value for each row, and was guarded to do so once.
+        return write.mapped(lambda expr: substitute(expr, dict.fromkeys(renaming, 0)))
+    return replace(write.mapped(lambda expr: substitute(expr, renaming)), sweeps=True)
+
+
+def _row_axes(axes: tuple[Axis, ...], outer: list[Fold], inner: list[Fold]) -> frozenset[Axis]:
+    return min((fold.free & set(axes) for fold in inner or outer), key=len)
+
+
+def _is_score(fold: Fold, axes: tuple[Axis, ...], outer: list[Fold]) -> bool:
+    """Whether the fold is needed once for each row and each step of its consumer."""
+    rows = min((each.free for each in outer), key=len)
+    whole_steps = any(set(each.axes) <= fold.free for each in outer)
+    is_nested_only = all(each.free == set(axes) for each in outer)
+    own = fold.free & set(axes)
+    return whole_steps and (own == rows or is_nested_only)
+
+
+def _chain(
+    axes: tuple[Axis, ...],
+    writes: tuple[Write, ...],
+    outer: list[Fold],
+    inner: list[Fold],
+    device: Device,
+) -> Group | str:
+    rows, reduced = _row_axes(axes, outer, inner), outer[-1].axes
+    wide = tuple(axis for axis in axes if axis not in rows)
+    is_regular = all(fold.free in (rows, set(axes)) for fold in outer)
+    if not is_regular or any(fold.free & set(axes) != rows for fold in inner):
+        return "it would be computed again for each use"
+    writes = _changed(writes, lambda f: rescaled(f) if f.axes == reduced else factor_out(f))
+    group = Group("chain", axes, writes, reduced, wide)
+    found = chain(group)
+    if found is None or (wide and not found.wide):
+        return "its consumer is neither a product nor a fold of each row"
+    if any(folds_in(fold.body) for fold in found.scores):
+        return "reductions would nest three deep"
+    is_weighted = any(weight_of(fold) for fold in found.wide)
+    if not is_weighted and not (found.rows and found.scores and all(map(has_reuse, inner))):
+        return "no tile of it would be used twice"
+    if len(found.scores) > _MOST_PRODUCTS or len(found.wide) > 2:
+        return "too many products would share one kernel"
+    if max(map(passes, [*found.narrow, *found.wide])) > _MOST_PASSES:
+        return "it would be computed again in too many passes"
+    if points(wide) > (_WIDEST_WEIGHTED_PRODUCT if is_weighted else _WIDEST_PRODUCT):
+        return "the second product is too wide to stay in registers"
+    if not is_weighted and points(rows) < 16 * device.units and points(reduced) > 1024:
+        return "its rows are too few to keep the device busy"
+    return group

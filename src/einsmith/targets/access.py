@@ -1,0 +1,68 @@
+"""How a group's axes walk through memory: what every schedule space starts from."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from einsmith.ir.expr import Axis, Expr, Read, Tensor, as_expr
+from einsmith.ir.linear import known_factor, slope
+from einsmith.ir.walk import find, hint
+from einsmith.plan.group import Group, points
+
+FAR = 1 << 40
+"""The stride of an axis that gathers."""
+
+
+def accesses(group: Group) -> list[Read]:
+    """Every write and then every read, each as a read of its place."""
+    writes = (Read(write.tensor, write.indices) for write in group.writes if not write.fault)
+    return [*writes, *group.reads]
+
+
+@lru_cache(maxsize=4096)
+def stride(access: Read, axis: Axis) -> int:
+    """Elements between neighbouring points along `axis`; 0 where it does not move."""
+    step = slope(as_expr(access.tensor.offset(access.indices)), axis)
+    return FAR if step is None else abs(hint(step))
+
+
+def weight(access: Read) -> int:
+    """The bytes that the access touches."""
+    return points(access.free) * access.tensor.dtype.itemsize
+
+
+def nearest(access: Read, axes: tuple[Axis, ...]) -> Axis | None:
+    """The axis along which the access moves least."""
+    moving = [axis for axis in axes if stride(access, axis)]
+    return min(reversed(moving), key=lambda axis: stride(access, axis), default=None)
+
+
+def run(access: Read, axes: tuple[Axis, ...], others: list[Read] | None = None) -> tuple[Axis, ...]:
+    """The axes, outermost first, that flatten to one even walk of `access` and of `others`."""
+    inner = nearest(access, axes)
+    found = [] if inner is None else [inner]
+    while found and isinstance(size := found[0].extent, int):
+        steps = [(each, stride(each, found[0]) * size) for each in (access, *(others or ()))]
+        follows = (a for a in axes if a not in found and all(stride(e, a) == s for e, s in steps))
+        outer = next(follows, None)
+        if outer is None:
+            break
+        found.insert(0, outer)
+    return tuple(found)
+
+
+def positions(axes: tuple[Axis, ...], among: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(among.index(axis) for axis in axes)
+
+
+def main_read(expr: Expr) -> Read | None:
+    """The read that moves the most bytes."""
+    return max(find(Read, expr), key=weight, default=None)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether every row starts on a 16-byte boundary."""
+    pairs = zip(tensor.shape, tensor.strides, strict=True)
+    steps = [step for size, step in pairs if size != 1 and step != 1]
+    size = tensor.dtype.itemsize
+    return tensor.alignment >= 16 and all(known_factor(step) * size % 16 == 0 for step in steps)

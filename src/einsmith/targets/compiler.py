@@ -1,0 +1,200 @@
+"""The way from a typed program to source, and the choices along it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError
+from einsmith.ir.program import Program
+from einsmith.lower.join import join_independent
+from einsmith.lower.kernels import lower
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.tile import Kernel
+from einsmith.lower.validate import validate
+from einsmith.plan.group import Group
+from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
+from einsmith.plan.roofline import Roofline, roofline
+from einsmith.targets.config import Config
+from einsmith.targets.explain import describe
+from einsmith.targets.source import Blueprint, Source
+from einsmith.targets.space import Space
+
+_HOPELESS = 3.0
+"""A fusion level estimated this many times slower than the default is not worth a build."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """A new schedule for one group; or, without one, the default of another fusion level."""
+
+    fusion: str
+    group: int = 0
+    schedule: Schedule | None = None
+
+
+def _family(
+    device: Device,
+) -> tuple[Callable[[Group, Device], Space], Callable[[Kernel, Device], Source]]:
+    if device.is_gpu:
+        from einsmith.targets.triton import emit, space
+
+        return space.space_for, emit.emit
+    from einsmith.targets.cpu import emit as cpu_emit
+    from einsmith.targets.cpu import space as cpu_space
+
+    return cpu_space.space_for, cpu_emit.emit
+
+
+class Compiler:
+    def __init__(self, program: Program, device: Device) -> None:
+        self.program, self.device = program, device
+        self._space_for, self._emit = _family(device)
+        self._plans: dict[str, Plan] = {}
+        self._spaces: dict[Group, Space] = {}
+        self._rankings: dict[Group, list[Schedule]] = {}
+        self._kernels: dict[tuple[str, Group, Schedule], list[Kernel]] = {}
+
+    def generate(self, config: Config) -> Blueprint:
+        """The order of stages: plan, lower, join, emit."""
+        kernels = [kernel for own in self.kernels(config) for kernel in own]
+        kernels = join_independent(kernels) if self.device.is_gpu else kernels
+        return Blueprint(self.program, tuple(self._emit(kernel, self.device) for kernel in kernels))
+
+    def plan(self, fusion: str) -> Plan:
+        if fusion not in self._plans:
+            self._plans[fusion] = plan(self.program, self.device, fusion)
+        return self._plans[fusion]
+
+    def kernels(self, config: Config) -> list[list[Kernel]]:
+        """The kernels of each group."""
+        found, names = [], set[str]()
+        for group, schedule in self._pairs(config):
+            name = group.writes[-1].tensor.name
+            name = f"{name} {len(names)}" if name in names else name
+            names.add(name)
+            key = name, group, schedule
+            if key not in self._kernels:
+                self._kernels[key] = lower(*key, self.device, self._plain)
+            found.append(self._kernels[key])
+        return found
+
+    def _pairs(self, config: Config) -> list[tuple[Group, Schedule]]:
+        groups = self.plan(config.fusion).groups
+        if len(groups) != len(config.schedules):
+            raise ProgramError(
+                f"the config does not fit this program: it schedules {len(config.schedules)} "
+                f"kernels, and the program has {len(groups)}"
+            )
+        return list(zip(groups, config.schedules, strict=True))
+
+    def space(self, group: Group) -> Space:
+        if group not in self._spaces:
+            self._spaces[group] = self._space_for(group, self.device)
+        return self._spaces[group]
+
+    def ranking(self, group: Group) -> list[Schedule]:
+        if group not in self._rankings:
+            space = self.space(group)
+            self._rankings[group] = sorted(dict.fromkeys(space.candidates()), key=space.estimate)
+        return self._rankings[group]
+
+    def _plain(self, group: Group) -> Schedule:
+        return next(s for s in self.ranking(group) if s.split == 1 and not any(s.staged))
+
+    def default(self, fusion: str = FUSION_LEVELS[0]) -> Config:
+        return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
+
+    def estimate(self, config: Config) -> float:
+        return sum(self.space(group).estimate(schedule) for group, schedule in self._pairs(config))
+
+    def ranked(self, config: Config) -> list[Move]:
+        """The model's rivals, taking the groups in turn, with other fusion levels early."""
+        moves = self._in_turn(config, lambda group, _: _varied(self.ranking(group)))
+        limit, seen = _HOPELESS * self.estimate(config), [self.plan(config.fusion).groups]
+        for fusion in FUSION_LEVELS:
+            if self.plan(fusion).groups not in seen and self.estimate(self.default(fusion)) < limit:
+                seen.append(self.plan(fusion).groups)
+                moves.insert(min(len(moves), 4), Move(fusion))
+        return moves
+
+    def neighbours(self, config: Config) -> list[Move]:
+        def around(group: Group, schedule: Schedule) -> list[Schedule]:
+            space = self.space(group)
+            near = [
+                each
+                for each in dict.fromkeys(space.neighbours(schedule))
+                if self._fits(group, each)
+            ]
+            return sorted(near, key=space.estimate)
+
+        return self._in_turn(config, around)
+
+    def _fits(self, group: Group, schedule: Schedule) -> bool:
+        try:
+            validate(group, schedule, self.device)
+        except ProgramError:
+            return False
+        return True
+
+    def _in_turn(
+        self, config: Config, offers: Callable[[Group, Schedule], list[Schedule]]
+    ) -> list[Move]:
+        pairs = self._pairs(config)
+        dearest = sorted(
+            range(len(pairs)), key=lambda at: -self.space(pairs[at][0]).estimate(pairs[at][1])
+        )
+        queues = [
+            [Move(config.fusion, at, s) for s in offers(*pairs[at]) if s != pairs[at][1]]
+            for at in dearest
+        ]
+        return [move for turn in zip_longest(*queues) for move in turn if move is not None]
+
+    def apply(self, config: Config, move: Move) -> Config | None:
+        if move.schedule is None:
+            return None if move.fusion == config.fusion else self.default(move.fusion)
+        if move.fusion != config.fusion:
+            return None
+        schedules = list(config.schedules)
+        schedules[move.group] = move.schedule
+        return Config(config.fusion, tuple(schedules))
+
+    @cached_property
+    def _roofline(self) -> Roofline:
+        return roofline(self.program, self.plan(FUSION_LEVELS[0]), self.device)
+
+    @property
+    def work(self) -> tuple[int, int]:
+        """The operations that the program needs, and the bytes that it must move."""
+        return self._roofline.operations, self._roofline.bytes
+
+    @property
+    def roofline(self) -> float:
+        return self._roofline.seconds
+
+    def explain(self, config: Config) -> str:
+        pairs = self._pairs(config)
+        return describe(
+            self.device,
+            self.plan(config.fusion),
+            config,
+            self.kernels(config),
+            [self.space(group).estimate(schedule) for group, schedule in pairs],
+            self._roofline,
+        )
+
+
+def _varied(ranking: list[Schedule]) -> list[Schedule]:
+    """The ranking, with the best of each structure moved up: the model knows tiles better."""
+    seen: dict[object, int] = {}
+    scored = []
+    for place, s in enumerate(ranking):
+        structure = s.skeleton, s.rows, s.cols, s.depth, s.staged, s.split > 1, s.instruction, s.tma
+        nth = seen[structure] = seen.get(structure, -1) + 1
+        scored.append(
+            (len(seen) + 2 * nth if nth == 0 else min(place, len(seen) + 3 * nth), place, s)
+        )
+    return [s for *_, s in sorted(scored, key=lambda entry: entry[:2])]

@@ -1,0 +1,1 @@
+"""Triton source for NVIDIA and AMD GPUs, and the schedules worth trying there."""

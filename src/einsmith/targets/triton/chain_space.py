@@ -1,0 +1,119 @@
+"""Schedules for a chain on a GPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from einsmith.devices.device import Device
+from einsmith.lower.chain import score_depth
+from einsmith.lower.masks import edges
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.chain import Chain
+from einsmith.plan.cost import operations, traffic
+from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import usable
+from einsmith.plan.rescale import in_passes
+from einsmith.plan.roofline import rate
+from einsmith.targets.access import positions
+from einsmith.targets.triton.machine import (
+    LATENCY,
+    LAUNCH,
+    MOST_REGISTERS,
+    clock,
+    powers,
+    resident_blocks,
+    scaled,
+    tiles,
+)
+
+
+class ChainSpace:
+    def __init__(self, group: Group, device: Device, found: Chain) -> None:
+        self.group, self.device, self.found = group, device, found
+        choices = [own[0] for each in found.products if (own := usable(each, device, group.tf32))]
+        self.rate = min((rate(*each, device) for each in choices), default=device.peak("float32"))
+        self.is_fast = bool(choices) and all(each.is_matrix_unit for each, _ in choices)
+        self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
+        self.depth = sum(points(fold.axes) for fold in found.scores)
+        self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
+        self.passes = in_passes([*found.narrow, *found.wide])
+        self.work = operations(*(fold.body for fold in self.passes[0])) / 2 + 2
+        self.bytes = traffic(group)
+        is_single = len(group.reduced) == 1
+        self.edges = len(edges(self.passes[0], group.reduced[0])) if is_single else 0
+
+    def candidates(self) -> list[Schedule]:
+        group, rows, features = self.group, self.found.rows, self.device.features
+        widths = (
+            powers(16, 256, points(group.wide))[-1 if self.is_fast else -2 :] if group.wide else [1]
+        )
+        found = []
+        for own in dict.fromkeys([rows[-1:], rows]):
+            base = Schedule(
+                "chain",
+                positions(own, group.axes),
+                positions(group.wide, group.axes),
+                positions(group.reduced, group.reduced),
+                peel=self.edges < 2,
+                tma="all" * ("tma" in features and self.is_fast),
+                overlap="pdl" in features,
+            )
+            sizes = powers(16, 256, points(own)), widths, powers(32, 256, points(group.reduced))
+            for m, n, k, stages in itertools.product(*sizes, (1, 2, 3, 4)):
+                for warps in {4, min(max(m // 16, 4), 16), 4 if self.is_fast else 8}:
+                    found.append(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
+        return sorted(found, key=self.estimate)[:60]
+
+    def estimate(self, s: Schedule) -> float:
+        device, group, threads = self.device, self.group, s.warps * self.device.warp
+        wide = s.n * len(self.found.wide)
+        registers = 36 + s.m * (wide + s.k * (len(self.found.scores) + 0.25)) / threads * (
+            1 if self.is_fast else 3
+        )
+        shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
+        resident = resident_blocks(device, s.warps, registers, shared)
+        if not resident:
+            return 1 + shared * 1e-9  # nothing fits, as far as the model knows: the smallest first
+        rows = max(points(group.axes[at] for at in s.rows), 1)
+        batch = points(group.axes) // (rows * max(points(group.wide), 1))
+        turns = tiles(batch * tiles(rows, s.m) * tiles(points(group.wide), s.n), device.units)
+        together = min(resident, turns)
+        steps = tiles(points(group.reduced), s.k) * len(self.passes)
+        steps_taken = steps / 2**self.edges + (0.5 + s.m / s.k / 2) * self.edges
+        multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
+        multiplying *= (1 + 24 / s.k) * (1 if s.m >= 64 and self.is_fast else 2)
+        vector = (s.m * (s.k * self.work + wide + 100) / 128 + 60) / clock(device)
+        fetching = (
+            self.itemsize * s.k * (self.depth + wide) * device.units / (3.2 * device.bandwidth)
+        )
+        overlap = 0.45 if together * s.warps > 4 else 1
+        waiting = LATENCY / together / max(s.stages - 1, 0.5) * (0.2 if s.stages > 1 else 0.5)
+        step = (
+            max(max(multiplying, vector) + overlap * min(multiplying, vector), fetching) + waiting
+        )
+        busy = turns * (steps_taken * step + 3 * LATENCY / together)
+        spills = max(registers / MOST_REGISTERS, 1) ** 4
+        return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        near = [
+            *scaled(s, "m", "k", "warps"),
+            replace(s, peel=not s.peel),
+            replace(s, overlap=not s.overlap),
+        ]
+        near += [
+            replace(s, m=s.m * 2, warps=s.warps * 2),
+            replace(s, m=s.m // 2, warps=max(s.warps // 2, 4)),
+        ]
+        near += [
+            replace(s, stages=stages) for stages in (s.stages - 1, s.stages + 1) if 1 <= stages <= 5
+        ]
+        near += [
+            replace(s, tma=each) for each in ("", "loads", "all") if "tma" in self.device.features
+        ]
+        near += [replace(s, resident=each) for each in (0, 1, 2, 4)]
+        return [
+            each for each in near if each.m >= 16 and self.estimate(each) < 3 * self.estimate(s)
+        ]

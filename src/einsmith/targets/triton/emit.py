@@ -1,0 +1,188 @@
+"""Printing a kernel of the tile IR as Triton."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import instruction_named
+from einsmith.ir.build import TRUE, apply, cast
+from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from einsmith.ir.expr import Combine, Expr, as_expr
+from einsmith.ir.linear import bounds
+from einsmith.ir.walk import find, walk
+from einsmith.lower import tile
+from einsmith.lower.tile import Kernel, Lane, Step, Store, Tile
+from einsmith.targets.source import FaultWord, Source
+from einsmith.targets.triton import operations
+from einsmith.targets.triton.helpers import definitions
+from einsmith.targets.triton.values import Order, Values, arranged, bare, shape_of
+
+_HEADER = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+)
+_FLOAT8_RUN = 128
+"""Terms that the matrix unit may sum in its own short precision, as in cuBLAS's default."""
+
+
+def emit(kernel: Kernel, device: Device) -> Source:
+    printer = _Printer(kernel, device)
+    name = printer.names.fresh(f"{kernel.name}_kernel")
+    overlaps = kernel.schedule.overlap and "pdl" in device.features
+    printer.prologue(overlaps)
+    printer.body(kernel.body)
+    arguments = sorted(printer.arguments, key=lambda argument: isinstance(argument, Expr))
+    parameters = ", ".join(printer.arguments[argument] for argument in arguments)
+    function = "\n".join([f"@triton.jit\ndef {name}({parameters}):", *printer.lines, ""])
+    return Source(
+        name,
+        "triton",
+        "\n\n".join([_HEADER, *definitions(function), function]),
+        tuple(arguments),
+        tuple(kernel.written),
+        kernel.block.extent,
+        kernel.faults,
+        kernel.schedule.warps,
+        kernel.schedule.stages,
+        overlaps,
+    )
+
+
+class _Printer(Values):
+    def prologue(self, overlaps: bool) -> None:
+        block = self.kernel.block
+        first = operations.converted("tl.program_id(0)", INT32, self.type_of(block), self.device)
+        self.line(f"{self.names.of(block, 'block')} = {first}")
+        for lane in find(Lane, *tile.expressions(self.kernel.body)):
+            self.line(f"{self.names.of(lane, lane.name)} = tl.arange(0, {lane.extent})")
+        if overlaps:
+            self.line("tl.extra.cuda.gdc_wait()")
+            self.line("tl.extra.cuda.gdc_launch_dependents()")
+
+    def body(self, steps: tuple[Step, ...]) -> None:
+        for are_stores, run in groupby(steps, key=lambda step: isinstance(step, Store)):
+            own = list(run)
+            # No compiler moves a load up past a store, so neighbouring stores load first.
+            for step in own if are_stores and len(own) > 1 else ():
+                if isinstance(step, Store):
+                    for load in find(tile.Load, step.value):
+                        self.text(load, self._store_order(step))
+            for step in own:
+                self._step(step)
+
+    def _block(self, heading: str, steps: tuple[Step, ...]) -> None:
+        self.line(heading)
+        self.enter()
+        self.body(steps)
+        if not steps:
+            self.line("pass")
+        self.leave()
+
+    def _set(self, variable: Tile, text: str) -> None:
+        self.line(f"{self.names.of(variable, variable.name)} = {bare(text)}")
+        self.forget()
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case tile.Bind(axis, value):
+                text = bare(self.typed(value, (), self.type_of(axis)))
+                self.line(f"{self.names.of(axis, axis.name)} = {text}")
+            case tile.Assign(variable, value):
+                self._set(variable, self.whole(value, variable.lanes))
+            case tile.Reduce() | tile.Scan():
+                self._fold(step)
+            case tile.Dot():
+                self._dot(step)
+            case tile.Store():
+                self._store(step)
+            case tile.Check(failed, lanes, code):
+                word = self.argument(FaultWord(), "faults")
+                word += f" + tl.zeros({shape_of(lanes)}, tl.int32)" * bool(lanes)
+                self.line(f"tl.store({word}, {code}, mask={bare(self.whole(failed, lanes))})")
+            case tile.Loop():
+                self._loop(step)
+            case tile.If(condition, steps):
+                self._block(f"if {bare(self.typed(condition, ()))}:", steps)
+
+    def _loop(self, loop: tile.Loop) -> None:
+        dtype, stages = self.type_of(loop.axis), self.kernel.schedule.stages
+        parts = [bare(self.loose(as_expr(end), (), dtype)) for end in (loop.start, loop.stop)]
+        inner = list(tile.steps(loop.body))
+        parts += [str(loop.step)] * (loop.step != 1)
+        parts += [f"loop_unroll_factor={loop.unroll}"] * (loop.unroll > 1)
+        if not any(isinstance(step, tile.Dot) for step in inner):
+            parts += [f"num_stages={stages}"] * (stages > 1)
+        elif loop.persistent and self.kernel.schedule.skeleton == "contract":
+            parts += ["flatten=True"] * any(isinstance(step, tile.Loop) for step in inner)
+        name = self.names.of(loop.axis, loop.axis.name)
+        self._block(f"for {name} in tl.range({', '.join(parts)}):", loop.body)
+
+    def _fold(self, step: tile.Reduce | tile.Scan) -> None:
+        is_scan = isinstance(step, tile.Scan)
+        order = _order_in(step.value, step.tile.lanes + (step.lane,) * (not is_scan))
+        text, is_bool = self.whole(step.value, order), step.tile.dtype is BOOL
+        function = "tl.associative_scan" if is_scan else "tl.reduce"
+        source = f"{text}.to(tl.int32)" if is_bool else bare(text)
+        text = f"{function}({source}, {order.index(step.lane)}, _{step.combine.value})"
+        own = tuple(lane for lane in order if lane in step.tile.lanes)
+        self._set(step.tile, arranged(f"({text} != 0)" if is_bool else text, own, step.tile.lanes))
+
+    def _dot(self, dot: tile.Dot) -> None:
+        rows, cols = dot.tile.lanes
+        parts = [self.whole(dot.a, (rows, dot.k)), self.whole(dot.b, (dot.k, cols))]
+        parts += [self.names.of(dot.tile, dot.tile.name)] * (not dot.fresh)
+        if dot.a.dtype is FLOAT32:
+            is_tf32 = instruction_named(dot.instruction, self.device).is_tf32
+            parts.append(f'input_precision="{"tf32" if is_tf32 else "ieee"}"')
+        if dot.a.dtype.is_float and dot.a.dtype.bits == 8:
+            parts.append(f"max_num_imprecise_acc={min(dot.k.extent, _FLOAT8_RUN)}")
+        if dot.tile.dtype is not FLOAT32:
+            parts.append(f"out_dtype={operations.type_name(dot.tile.dtype, self.device)}")
+        self._set(dot.tile, f"tl.dot({', '.join(map(bare, parts))})")
+
+    def _store_order(self, store: Store) -> Order:
+        return _order_in(store.value, store.lanes)
+
+    def _store(self, store: Store) -> None:
+        order, dtype = self._store_order(store), store.tensor.dtype
+        is_plain = store.combine is None and not store.shared and self.kernel.schedule.tma == "all"
+        box = self.box(store.tensor, store.indices, store.mask, set(order)) if is_plain else None
+        if box and all(bounds(start)[0] >= 0 for start in box.corner):
+            text = arranged(self.whole(store.value, order), order, box.lanes)
+            text += f".reshape({list(box.descriptor.block)})" * (len(box.corner) > 2)
+            self.line("{}.store({}, {})".format(*self.through(box), bare(text)))
+        else:
+            address = self.address(store.tensor, store.offset, order, set(order))
+            mask = "" if store.mask is TRUE else f", mask={bare(self.typed(store.mask, order))}"
+            if store.combine is None:
+                value = self.typed(store.value, order, DType.INT8 if dtype is BOOL else dtype)
+                self.line(f"tl.store({address}, {bare(value)}{mask})")
+            else:
+                self._merge(store, store.combine, self.variable(address, "address"), mask, order)
+
+    def _merge(self, store: Store, combine: Combine, address: str, mask: str, order: Order) -> None:
+        dtype, value = store.tensor.dtype, bare(self.whole(store.value, order))
+        if store.shared and dtype.is_float and combine is not Combine.SUM:
+            kinds = f"tl.int{dtype.bits}, tl.uint{dtype.bits}, {combine is Combine.MAX}"
+            self.line(
+                f"_atomic_extreme({address}, {value}, {self.whole(store.mask, order)}, {kinds})"
+            )
+        elif store.shared:
+            self.line(f'tl.atomic_{combine.value}({address}, {value}{mask}, sem="relaxed")')
+        else:
+            old, new = (Tile(name, order, dtype) for name in ("old", "new"))
+            loaded = f"tl.load({address}{mask})"
+            self._set(old, f"({loaded} != 0)" if dtype is BOOL else loaded)
+            self._set(new, value)
+            merged = apply(combine.value, cast(old, dtype.computed), cast(new, dtype.computed))
+            merged = cast(merged, dtype)
+            self.changing.update(walk(merged))
+            text = self.typed(merged, order, DType.INT8 if dtype is BOOL else dtype)
+            self.line(f"tl.store({address}, {bare(text)}{mask})")
+            self.line("tl.debug_barrier()  # another thread may read this element next")
+
+
+def _order_in(value: Expr, lanes: Order) -> Order:
+    """`lanes`, in the order of a tile in `value` that has them all, so that none is transposed."""
+    tiles = (each.lanes for each in find(Tile, value) if set(each.lanes) == set(lanes))
+    return next(tiles, lanes)

@@ -1,0 +1,22 @@
+"""Which GPU schedule space a group gets."""
+
+from __future__ import annotations
+
+from einsmith.devices.device import Device
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import contraction
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+from einsmith.targets.space import Space
+from einsmith.targets.triton.chain_space import ChainSpace
+from einsmith.targets.triton.product_space import ProductSpace
+from einsmith.targets.triton.vector_space import VectorSpace
+
+
+def space_for(group: Group, device: Device) -> Space:
+    if group.kind == "chain" and (links := chain(group)):
+        return ChainSpace(group, device, links)
+    found = contraction(group)
+    if found and all(usable(product, device, group.tf32) for product in found.products):
+        return ProductSpace(group, device, found)
+    return VectorSpace(group, device)

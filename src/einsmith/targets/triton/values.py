@@ -1,0 +1,237 @@
+"""Printing tile expressions. Under an `order` of lanes, every tile has one dimension for each."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+from collections import Counter
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import TRUE
+from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
+from einsmith.ir.linear import Linear, bounds
+from einsmith.ir.walk import walk
+from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions
+from einsmith.targets.names import Names
+from einsmith.targets.source import Argument
+from einsmith.targets.triton import operations
+from einsmith.targets.triton.descriptors import Box, box_for
+
+Order = tuple[Lane, ...]
+
+_RESERVED = {*keyword.kwlist, *keyword.softkwlist, *dir(builtins), "tl", "triton", "libdevice"}
+_NARROWABLE = frozenset({"add", "sub", "mul", "floordiv", "mod", "max", "min", "select"})
+_INT32_ROOM = 2**31 - 2**20
+"""Short of the limit, so that a loop's last step cannot wrap."""
+_LONG_TEXT = 48
+
+
+def lanes_of(*roots: Expr) -> set[Lane]:
+    return {axis for root in roots for axis in root.free if isinstance(axis, Lane)}
+
+
+def shape_of(order: Order) -> str:
+    return f"[{', '.join(str(lane.extent) for lane in order)}]"
+
+
+def bare(text: str) -> str:
+    """Without the brackets around the whole of it."""
+    depth = 0
+    for at, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if depth == 0:
+            return text[1:-1] if at == len(text) - 1 and at > 0 else text
+    return text
+
+
+def arranged(text: str, own: Order, order: Order) -> str:
+    """A tile over `own`, transposed and given unit dimensions to stand under `order`."""
+    kept = tuple(lane for lane in order if lane in own)
+    if kept != own:
+        text = f"tl.trans({text}, {', '.join(str(own.index(lane)) for lane in kept)})"
+    if own and kept != order:
+        text += f"[{', '.join(':' if lane in own else 'None' for lane in order)}]"
+    return text
+
+
+class Values:
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.kernel, self.device = kernel, device
+        self.names = Names(_RESERVED)
+        self.lines: list[str] = []
+        self.arguments: dict[Argument, str] = {}
+        self._scopes: list[dict[tuple[Expr, Order], str]] = [{}]
+        self._types: dict[Expr, DType] = {}
+        roots = expressions(kernel.body)
+        self._uses = Counter(roots)
+        self.changing: set[Expr] = set()
+        """The nodes whose value a later step may change."""
+        for node in walk(*roots):
+            self._uses.update(node.children)
+            if isinstance(node, Tile) or not self.changing.isdisjoint(node.children):
+                self.changing.add(node)
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * len(self._scopes) + text)
+
+    def enter(self) -> None:
+        self.forget()
+        self._scopes.append({})
+
+    def leave(self) -> None:
+        self._scopes.pop()
+        self.forget()
+
+    def forget(self) -> None:
+        for scope in self._scopes:
+            for key in [key for key in scope if key[0] in self.changing]:
+                del scope[key]
+
+    def variable(self, text: str, hint: str) -> str:
+        name = self.names.fresh(hint)
+        self.line(f"{name} = {bare(text)}")
+        return name
+
+    def argument(self, argument: Argument, hint: str) -> str:
+        return self.arguments.setdefault(argument, self.names.of(argument, hint))
+
+    def type_of(self, expr: Expr) -> DType:
+        """The type that `expr` is printed in: an int64 gets 32 bits where its range allows."""
+        if expr.dtype is not INT64:
+            return expr.dtype
+        if expr not in self._types:
+            match expr:
+                case Const() | Axis() | Sym():
+                    can_narrow = True
+                case Op("cast", (value,)):
+                    can_narrow = not value.dtype.is_float
+                case Op(name, args) if name in _NARROWABLE:
+                    can_narrow = all(self.type_of(arg) is not INT64 for arg in args)
+                case _:
+                    can_narrow = False
+            fits = can_narrow and max(map(abs, bounds(expr))) < _INT32_ROOM
+            self._types[expr] = INT32 if fits else INT64
+        return self._types[expr]
+
+    def typed(self, expr: Expr, order: Order, dtype: DType | None = None) -> str:
+        """`expr` as a Triton value of `dtype`, by default its own in the IR."""
+        dtype = dtype or expr.dtype
+        if isinstance(expr, Const):
+            return operations.filled(expr, dtype, "()", self.device)
+        return operations.converted(self.text(expr, order), self.type_of(expr), dtype, self.device)
+
+    def loose(self, expr: Expr, order: Order, dtype: DType) -> str:
+        """Like `typed`, but a plain number where that is safe."""
+        plain = operations.literal(expr, dtype) if isinstance(expr, Const) else None
+        return plain or self.typed(expr, order, dtype)
+
+    def whole(self, expr: Expr, order: Order) -> str:
+        """`expr` with the full shape of `order`."""
+        if isinstance(expr, Const):
+            return operations.filled(expr, expr.dtype, shape_of(order), self.device)
+        return self.spread(self.typed(expr, order), lanes_of(expr), order)
+
+    def spread(self, text: str, lanes: set[Lane], order: Order) -> str:
+        return text if lanes == set(order) else f"tl.broadcast_to({bare(text)}, {shape_of(order)})"
+
+    def text(self, expr: Expr, order: Order) -> str:
+        key = expr, order if lanes_of(expr) else ()
+        for scope in self._scopes:
+            if key in scope:
+                return scope[key]
+        text = self._print(*key)
+        if isinstance(expr, Load):
+            text = self.variable(
+                text, f"{expr.tensor.name}_tile" if key[1] else f"{expr.tensor.name}_value"
+            )
+        elif isinstance(expr, Op) and (self._uses[expr] > 1 or len(text) > _LONG_TEXT):
+            text = self.variable(
+                text, "mask" if expr.dtype is BOOL else "at" if expr.is_index else "t"
+            )
+        self._scopes[-1][key] = text
+        return text
+
+    def _print(self, expr: Expr, order: Order) -> str:
+        match expr:
+            case Lane():
+                return arranged(self.names.of(expr, expr.name), (expr,), order)
+            case Axis():
+                return self.names.of(expr, expr.name)
+            case Tile():
+                return arranged(self.names.of(expr, expr.name), expr.lanes, order)
+            case Sym() | Param():
+                name = self.argument(expr, expr.name)
+                return f"({name} != 0)" if expr.dtype is BOOL else name
+            case Const():
+                return self.typed(expr, order, self.type_of(expr))
+            case Load():
+                return self._load(expr, order)
+            case Op("cast", (value,)):
+                source = self.type_of(value)
+                return operations.converted(
+                    self.typed(value, order, source), source, self.type_of(expr), self.device
+                )
+            case Op("bitcast", (value,)):
+                name = operations.type_name(expr.dtype, self.device)
+                return f"{self.typed(value, order)}.to({name}, bitcast=True)"
+        assert isinstance(expr, Op), expr
+        return self._operation(expr, order)
+
+    def _operation(self, op: Op, order: Order) -> str:
+        name, args = op.name, op.args
+        values = args[1:] if name == "select" else args
+        dtype = values[0].dtype
+        if dtype is INT64 and all(self.type_of(each) is not INT64 for each in (op, *values)):
+            dtype = INT32
+        pattern = operations.template(op, dtype, self.device)
+        match op:
+            case Op("add", (left, Const(value))) if dtype is INT32 and value < 0:
+                return f"({self.typed(left, order, dtype)} - {-value})"
+        # Beside a typed operand a plain number takes its type; a helper's would be a constexpr.
+        is_operator = pattern.startswith(("(", "tl.where({0}"))
+        may_be_plain = is_operator and not all(isinstance(value, Const) for value in values)
+        texts = [self.typed(args[0], order)] if name == "select" else []
+        texts += [(self.loose if may_be_plain else self.typed)(v, order, dtype) for v in values]
+        return pattern.format(*texts)
+
+    def address(self, tensor: Tensor, offset: Expr, order: Order, needed: set[Lane]) -> str:
+        """Pointers that span at least `needed`. The scalar part comes first and the constant last,
+        so that loops and neighbouring loads share the part in between."""
+        form = Linear.of(offset)
+        moving = {term: factor for term, factor in form.terms.items() if lanes_of(term)}
+        still = {term: factor for term, factor in form.terms.items() if term not in moving}
+        text = self.argument(tensor, tensor.name)
+        for part in (Linear(still), Linear(moving), Linear({}, form.constant)):
+            if part.terms or part.constant:
+                expr = part.expr()
+                text += f" + {self.loose(expr, order, self.type_of(expr))}"
+        if not needed <= lanes_of(offset):
+            sides = ", ".join(str(lane.extent if lane in needed else 1) for lane in order)
+            text += f" + tl.zeros([{sides}], tl.int32)"
+        return text
+
+    def box(
+        self, tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]
+    ) -> Box | None:
+        is_wanted = self.kernel.schedule.tma and "tma" in self.device.features
+        return box_for(tensor, indices, mask, lanes) if is_wanted else None
+
+    def through(self, box: Box) -> tuple[str, str]:
+        """The descriptor's name, and the box's corner."""
+        name = self.argument(box.descriptor, f"{box.descriptor.tensor.name}_boxes")
+        return name, f"[{', '.join(bare(self.loose(start, (), INT32)) for start in box.corner)}]"
+
+    def _load(self, load: Load, order: Order) -> str:
+        tensor, lanes = load.tensor, lanes_of(load)
+        is_plain = repr(load.other.value) in ("0", "0.0")
+        if is_plain and (box := self.box(tensor, load.indices, load.mask, lanes)):
+            text = "{}.load({})".format(*self.through(box))
+            text += f".reshape({shape_of(box.lanes)})" * (len(box.corner) > 2)
+            return arranged(text, box.lanes, order)
+        text = self.address(tensor, load.offset, order, lanes)
+        if load.mask is not TRUE:
+            stored = DType.INT8 if load.dtype is BOOL else load.dtype
+            other = operations.literal(load.other, stored) or self.typed(load.other, (), stored)
+            text += f", mask={bare(self.typed(load.mask, order))}, other={other}"
+        return f"(tl.load({text}) != 0)" if load.dtype is BOOL else f"tl.load({text})"
