@@ -79,6 +79,7 @@ def _set_up(plan: Plan) -> dict[str, Any]:
     return {
         "target": plan.target,
         "scale": plan.scale,
+        "family": f"{device.target}:{device.arch}",
         "device": device.name,
         "units": device.units,
         "versions": {"python": platform.python_version()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,25 +28,29 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
     ours = make_op(row, plan.target)
     variant = ours.variant(*inputs)
     program, compiler = variant.program, variant.compiler
-    default = compiler.default().to_text()
-    yield {"default_config": default, "model_roofline_us": compiler.roofline * 1e6}
+    yield {"model_roofline_us": compiler.roofline * 1e6}
 
     if is_tuned:
         report = ours.tune(*inputs, seconds=plan.tune, progress=False)
         yield {"tuning": report.to_json()}
     artifact = ours.variant(*inputs).artifact
-    yield {"config": artifact.config, "kernels": len(artifact.kernels)}
+    default = replace(variant, record=None, borrowed=False).artifact.config
+    yield {"default_config": default, "config": artifact.config, "kernels": len(artifact.kernels)}
 
     began = time.monotonic()
     contenders: dict[str, Function] = {"ours": ours}
     if artifact.config != default:
         contenders["default"] = make_op(row, plan.target, config=default)
     if plan.aten:
-        contenders["with_aten"] = either = make_op(
-            row, plan.target, providers=("generated", "aten")
-        )
-        report = either.tune(*inputs, preselected=True, in_process=True, progress=False)
-        yield {"aten": {"provider": report.provider, "providers": dict(report.providers)}}
+        providers = "generated", "aten"
+        seeded = make_op(row, plan.target, providers=providers, config=artifact.config)
+        if library := seeded.variant(*inputs).suppliers.aten_configs:
+            trials = len(library) + len({default, artifact.config})
+            report = seeded.tune(*inputs, trials=trials, in_process=True, progress=False)
+            contenders["with_aten"] = make_op(row, plan.target, providers=providers)
+            yield {"aten": {"provider": report.provider, "providers": dict(report.providers)}}
+        else:
+            yield {"aten": {"provider": "generated"}}
     exact = exact_result(row, inputs)
     checks = {name: accuracy(call(*inputs), exact, program) for name, call in contenders.items()}
     del exact
@@ -62,7 +67,8 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
         mode = "max-autotune-no-cudagraphs" if plan.torch_device == "cuda" else None
         contenders["compile"] = torch.compile(row.peer, mode=mode, dynamic=False)
     times = _seconds(row, plan, contenders, inputs)
-    times.setdefault("default", times["ours"])
+    for name in ("default", "with_aten") if plan.aten else ("default",):
+        times.setdefault(name, times["ours"])
     yield {"us": {name: seconds * 1e6 for name, seconds in times.items()}}
     yield {"timing_seconds": time.monotonic() - began}
 

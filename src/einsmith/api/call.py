@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import gcd
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -86,6 +86,9 @@ def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
     fresh = [(slot, library.allocator(tensor, place)) for slot, tensor in binding.fresh]
     params, results = binding.params(), binding.results(count)
     address, stream, will_write = library.address, library.stream(place), library.will_write
+    made = [tensor.name for _, tensor in binding.fresh]
+    if binding.executable.artifact.calls_vendor:
+        binding = replace(binding, bound=binding.executable.bind(binding.bound.sizes, movable=made))
     launch = _with_faults(binding, _with_scratch(binding, library))
     faults = binding.watch.address if binding.watch else 0
 
@@ -115,47 +118,61 @@ def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
             arguments.insert(slot, address(output))
         for position, convert in params:
             arguments.append(convert(values[position]))
-        launch(stream(), faults, *arguments)
+        if moved := launch(stream(), faults, *arguments):
+            values = values[:count] + _adopted(made, values[count:], moved)
         return results(values)
 
     return run
 
 
-def _with_scratch(binding: Binding, library: Library) -> Callable[..., None]:
+def _adopted(names: Sequence[str], fresh: Values, moved: Mapping[str, Any]) -> Values:
+    """The fresh outputs, but for those that the vendor library made itself."""
+    from einsmith.api.pytorch import PYTORCH
+
+    def like(ours: Any, theirs: Any) -> Any:
+        return theirs if type(theirs) is type(ours) else PYTORCH.to_numpy(theirs)
+
+    pairs = zip(names, fresh, strict=True)
+    return tuple(like(ours, moved[name]) if name in moved else ours for name, ours in pairs)
+
+
+def _with_scratch(binding: Binding, library: Library) -> Callable[..., Any]:
     bound, split = binding.bound, len(binding.executable.artifact.arguments)
     size = bound.scratch_bytes
     if not bound.offsets:
         return bound.launch
 
-    def on_host(stream: int, faults: int, *arguments: Any) -> None:
+    def on_host(stream: int, faults: int, *arguments: Any) -> Any:
         arena = arenas.borrow(size)
-        bound.run(stream, faults, arguments[:split], arena.address, arguments[split:])
+        moved = bound.run(stream, faults, arguments[:split], arena.address, arguments[split:])
         arenas.give_back(arena)
+        return moved
 
     if binding.executable.driver.uses_host_memory:
         return on_host
     allocate = library.allocator(Tensor.dense("", DType.UINT8, (size,)), binding.inspection.place)
     address = library.address
 
-    def on_device(stream: int, faults: int, *arguments: Any) -> None:
+    def on_device(stream: int, faults: int, *arguments: Any) -> Any:
         arena = allocate()  # the allocator hands it out again only in this stream's order
-        bound.run(stream, faults, arguments[:split], address(arena), arguments[split:])
+        return bound.run(stream, faults, arguments[:split], address(arena), arguments[split:])
 
     return on_device
 
 
-def _with_faults(binding: Binding, launch: Callable[..., None]) -> Callable[..., None]:
+def _with_faults(binding: Binding, launch: Callable[..., Any]) -> Callable[..., Any]:
     executable = binding.executable
     if binding.watch or not executable.can_fault:
         return launch
     blank = ctypes.c_int32 * len(executable.messages)
     clear = bytes(blank())
 
-    def checked(stream: int, _: int, *arguments: Any) -> None:
+    def checked(stream: int, _: int, *arguments: Any) -> Any:
         words = blank()
-        launch(stream, ctypes.addressof(words), *arguments)
+        moved = launch(stream, ctypes.addressof(words), *arguments)
         if bytes(words) != clear:
             raise IndexError(executable.fault(words))
+        return moved
 
     return checked
 

@@ -20,7 +20,7 @@ def explain(variant: Variant) -> str:
             for symbol in signature.symbols
         )
         lines.append(f"dynamic: {', '.join(symbols)}")
-    lines += [f"schedule: {_origin(variant, config.to_text())}", variant.compiler.explain(config)]
+    lines += [f"schedule: {_origin(variant, config.to_text())}", variant.suppliers.explain(config)]
     return "\n".join(lines)
 
 
@@ -34,6 +34,6 @@ def _origin(variant: Variant, config: str) -> str:
         return f"borrowed from the record for {record.signature}"
     share = variant.compiler.roofline / record.seconds
     origin = f"tuned; measured {duration(record.seconds)}, {share:.0%} of the roofline"
-    if len(record.providers) > 1:
+    if record.providers:
         origin += f"\nproviders: {describe_providers(record.providers)}"
     return origin

@@ -56,9 +56,9 @@ def check_options(
     if config is not None and not isinstance(config, str):
         raise ProgramError(f"config must be text, as in report.config, not {type(config).__name__}")
     if config is not None:
-        from einsmith.targets.config import Config
+        from einsmith.providers.suppliers import read_config
 
-        Config.from_text(config)
+        read_config(config)
     return Options(
         target=target,
         dynamic=_dynamic(dynamic, tensors),

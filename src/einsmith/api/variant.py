@@ -27,8 +27,8 @@ from einsmith.targets.registry import driver_for
 from einsmith.targets.source import Blueprint
 
 if TYPE_CHECKING:
+    from einsmith.providers.suppliers import AnyConfig, Suppliers
     from einsmith.targets.compiler import Compiler
-    from einsmith.targets.config import Config
 
 _BORROWED_MARGIN = 1.3
 """How much slower than the default the cost model may think another shape's winner."""
@@ -99,14 +99,20 @@ class Variant:
 
         return Compiler(self.program, self.site.device)
 
+    @cached_property
+    def suppliers(self) -> Suppliers:
+        from einsmith.providers.suppliers import Suppliers
+
+        return Suppliers(self.compiler, self.site.options.providers)
+
     @property
-    def plan(self) -> tuple[Config, Blueprint]:
+    def plan(self) -> tuple[AnyConfig, Blueprint]:
         """The configuration in use, and its kernels."""
-        from einsmith.targets.config import Config
+        from einsmith.providers.suppliers import read_config
 
         if artifact := vars(self).get("artifact", self._stored):
             launches = tuple(source for source, _ in artifact.kernels)
-            return Config.from_text(artifact.config), Blueprint(self.program, launches)
+            return read_config(artifact.config), Blueprint(self.program, launches)
         return next(self._plans())
 
     @cached_property
@@ -144,29 +150,36 @@ class Variant:
     def _stored(self) -> Artifact | None:
         return self.site.store.artifact(self._key)
 
-    def _plans(self) -> Iterator[tuple[Config, Blueprint]]:
+    def _plans(self) -> Iterator[tuple[AnyConfig, Blueprint]]:
         """The best configuration first; then others, in case a build exceeds the device."""
+        from einsmith.providers.suppliers import read_config
         from einsmith.targets.config import Config
 
-        compiler, pinned = self.compiler, self.site.options.config
+        suppliers, compiler, pinned = self.suppliers, self.compiler, self.site.options.config
         if pinned is not None:
-            config = Config.from_text(pinned)
-            yield config, compiler.generate(config)
+            config = read_config(pinned)
+            yield config, suppliers.generate(config)
             return
         if self.record:
             with suppress(ProgramError):
-                config = Config.from_text(self.record.config)
-                blueprint = compiler.generate(config)
+                config = read_config(self.record.config)
+                blueprint = suppliers.generate(config)
                 if not self.borrowed or self._is_promising(config):
                     yield config, blueprint
-        default = compiler.default()
-        yield default, compiler.generate(default)
+        default = suppliers.default()
+        yield default, suppliers.generate(default)
+        if not isinstance(default, Config):
+            return
         for move in compiler.ranked(default)[:_MOST_RIVALS]:
             if rival := compiler.apply(default, move):
                 with suppress(ProgramError):
                     yield rival, compiler.generate(rival)
 
-    def _is_promising(self, config: Config) -> bool:
+    def _is_promising(self, config: AnyConfig) -> bool:
+        from einsmith.targets.config import Config
+
+        if not isinstance(config, Config):
+            return True  # the library chooses its own kernels for each size
         compiler = self.compiler
         return compiler.estimate(config) <= _BORROWED_MARGIN * compiler.estimate(compiler.default())
 

@@ -12,6 +12,8 @@ from einsmith.targets.driver import Binary
 from einsmith.targets.source import Descriptor, Source
 
 SCRATCH_ALIGNMENT = 256
+VENDOR_LANGUAGE = "aten"
+"""That of a source which is a call of the vendor library."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Artifact:
     @cached_property
     def symbols(self) -> list[Sym]:
         return symbols_of(self.arguments)
+
+    @property
+    def calls_vendor(self) -> bool:
+        """Whether the vendor library does part of the work."""
+        return any(source.language == VENDOR_LANGUAGE for source, _ in self.kernels)
 
     @property
     def hints(self) -> dict[str, int]:

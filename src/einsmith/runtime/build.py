@@ -9,17 +9,19 @@ from pathlib import Path
 from einsmith import settings
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Sym, Tensor
-from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.artifact import VENDOR_LANGUAGE, Artifact
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.store import Store
 from einsmith.targets.driver import Binary
 from einsmith.targets.registry import builder_for
 from einsmith.targets.source import Blueprint, Descriptor, Source
 
-_COMPILER_STAGES = ("ir", "language", "devices", "plan", "lower", "targets")
+_COMPILER_STAGES = ("ir", "language", "devices", "plan", "lower", "targets", "providers")
 
 
 def build_kernel(source: Source, device: Device, store: Store) -> Binary:
+    if source.language == VENDOR_LANGUAGE:
+        return Binary(source.text.encode(), {})
     key = _binary_key(source, device)
     binary = store.binary(key)
     if binary is None:
@@ -31,7 +33,8 @@ def build_kernel(source: Source, device: Device, store: Store) -> Binary:
 def keep_binaries(artifact: Artifact, device: Device, store: Store) -> None:
     """Caches kernels that were built elsewhere."""
     for source, binary in artifact.kernels:
-        store.put_binary(_binary_key(source, device), binary)
+        if source.language != VENDOR_LANGUAGE:
+            store.put_binary(_binary_key(source, device), binary)
 
 
 def _binary_key(source: Source, device: Device) -> str:

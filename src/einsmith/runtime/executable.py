@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.artifact import Artifact, scratch_size
@@ -21,6 +22,7 @@ class Bound:
     """Where each scratch tensor starts in the arena, in the order that `launch` takes them."""
     scratch_bytes: int
     launch: Launch
+    sizes: Sizes
 
     def run(
         self,
@@ -29,10 +31,10 @@ class Bound:
         addresses: Iterable[int],
         scratch: int = 0,
         params: Iterable[bool | int | float] = (),
-    ) -> None:
+    ) -> Any:
         """`addresses` and `params` follow the artifact's `arguments` and `params`."""
         parts = [scratch + offset for offset in self.offsets.values()]
-        self.launch(stream, faults, *addresses, *parts, *params)
+        return self.launch(stream, faults, *addresses, *parts, *params)
 
 
 class Executable:
@@ -43,10 +45,23 @@ class Executable:
         self.can_fault = any(self.messages)
         self._tensors = (*artifact.arguments, *artifact.scratch)
         names = [tensor.name for tensor in self._tensors]
-        self._linked = driver.link(artifact.kernels, names, artifact.params)
+        self._bind: Callable[[Sizes, Collection[str]], Launch]
+        if artifact.calls_vendor:
+            from einsmith.runtime.mixed import Mixed
 
-    def bind(self, sizes: Sizes | None = None, reuse: bool = True) -> Bound:
-        """At `sizes`, or else at the hints. Without `reuse`, scratch tensors share no bytes."""
+            self._bind = Mixed(artifact.kernels, names, artifact.params, driver).bind
+        else:
+            linked = driver.link(artifact.kernels, names, artifact.params)
+            self._bind = lambda sizes, _: linked.bind(sizes)
+
+    def bind(
+        self, sizes: Sizes | None = None, reuse: bool = True, movable: Collection[str] = ()
+    ) -> Bound:
+        """At `sizes`, or else at the hints. Without `reuse`, scratch tensors share no bytes.
+
+        For a `movable` output, a launch may return the vendor library's own result by name, and
+        leave the memory that it was given unwritten.
+        """
         artifact = self.artifact
         sizes = artifact.hints if sizes is None else sizes
         offsets = dict.fromkeys((tensor.name for tensor in artifact.scratch), 0)
@@ -55,7 +70,8 @@ class Executable:
             offsets.update((tensor.name, end) for tensor in slot)
             end += max(scratch_size(tensor, sizes) for tensor in slot)
         tensors = {tensor.name: concrete(tensor, sizes) for tensor in self._tensors}
-        return Bound(tensors, offsets, end, self._linked.bind(sizes))
+        launch = self._bind(sizes, [*movable, *(offsets if reuse else ())])
+        return Bound(tensors, offsets, end, launch, sizes)
 
     def fault(self, words: Iterable[int]) -> str | None:
         """What the kernels' fault words say, if anything."""

@@ -34,7 +34,7 @@ class Builder(Protocol):
     def build(self, source: Source, device: Device) -> Binary: ...
 
 
-Launch: TypeAlias = Callable[..., None]
+Launch: TypeAlias = Callable[..., Any]
 """`launch(stream, faults, *addresses, *params)` runs every kernel in order.
 
 `faults` is the address of one int32 for each kernel, or 0 where no kernel takes a fault word.

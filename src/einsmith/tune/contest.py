@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
+from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 
 from einsmith.errors import TargetError
+from einsmith.providers.suppliers import ATEN, Suppliers
 from einsmith.runtime.artifact import Artifact
 from einsmith.targets.driver import ResourceError
 from einsmith.tune.budget import Budget
@@ -22,7 +23,7 @@ _DEFAULT_BUILD_LIMIT = 900.0
 _FINALISTS, _FINAL_MARGIN = 4, 1.15
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     trial: Trial
     artifact: Artifact | None = None
@@ -31,16 +32,25 @@ class Entry:
     def seconds(self) -> float:
         return self.trial.seconds or math.inf
 
+    @property
+    def verdict(self) -> str:
+        return f"dropped as {self.trial.status.replace('_', ' ')}: {self.trial.detail}"
+
     def fail(self, outcome: Outcome) -> None:
         self.trial = replace(self.trial, status=outcome.status, seconds=None, detail=outcome.detail)
 
 
 class Contest:
     def __init__(
-        self, referee: Referee, budget: Budget, show: Callable[[float, str], None]
+        self,
+        suppliers: Suppliers,
+        referee: Referee,
+        budget: Budget,
+        show: Callable[[float, str], None],
     ) -> None:
         self.entries: list[Entry] = []
         self.duplicates = 0
+        self._suppliers = suppliers
         self._referee = referee
         self._budget = budget
         self._show = show
@@ -53,40 +63,42 @@ class Contest:
         right = [entry for entry in self.entries if entry.trial.is_right]
         return sorted(right, key=lambda entry: entry.seconds)
 
-    def search(self, search: Search, workshop: Workshop, provider: str, overlaps: bool) -> None:
-        """With `overlaps`, builds go on during measurements, which a CPU's would disturb."""
-        default = search.propose(0.0)
-        assert default is not None
-        first = workshop.submit(default, _DEFAULT_BUILD_LIMIT, keep=True)
-        pending: dict[Future[Build], None] = {first: None}
+    def search(self, search: Search, workshop: Workshop) -> None:
+        """Beside a GPU, builds go on during measurements. On a CPU they would disturb them."""
+        overlaps = self._suppliers.compiler.device.is_gpu
+        openers = [
+            workshop.submit(config, _DEFAULT_BUILD_LIMIT, keep=True)
+            for place, config in enumerate(search.openers)
+            if place < self._budget.trials
+        ]
+        pending = list(openers)
         depth = workshop.width * 3 // 2 if overlaps else workshop.width * 2
-        is_first = True
         while True:
             while len(pending) < depth and self._has_room(len(pending)):
                 config = search.propose(self._budget.spent(len(self.entries) + len(pending)))
                 if config is None:
                     break
-                pending[workshop.submit(config, self._build_limit())] = None
-            if is_first:
-                wait([first])
+                pending.append(workshop.submit(config, self._build_limit()))
+            wait(openers)
             left = max(self._budget.remaining - self._reserve, 0)
             mode = FIRST_COMPLETED if overlaps else ALL_COMPLETED
             done, unfinished = wait(pending, None if left == math.inf else left, mode)
             if unfinished and not overlaps:
                 workshop.close()
             ready = [future for future in pending if future in done]
-            for future in ready[:1] if overlaps else ready:
-                del pending[future]
-                if is_first or self._budget.remaining > self._reserve:
-                    self._take(future.result(), search, provider)
-                is_first = False
+            for future in ready[: len(openers) or 1] if overlaps else ready:
+                pending.remove(future)
+                if future in openers or self._budget.remaining > self._reserve:
+                    self._take(future.result(), search)
+            openers = []
             if not done or self._budget.remaining <= self._reserve:
                 return
 
-    def enter(self, trial: Trial, artifact: Artifact) -> Entry:
+    def _enter(self, trial: Trial, artifact: Artifact) -> Entry:
         """Checks and times a candidate. `trial` has all but its outcome."""
         ranking = self.ranking
-        outcome = self._referee.trial(artifact, ranking[0].seconds if ranking else math.inf)
+        is_known = any(entry.trial.provider == trial.provider for entry in ranking)
+        outcome = self._referee.trial(artifact, ranking[0].seconds if is_known else math.inf)
         if outcome.is_fault and not self.entries:
             raise IndexError(outcome.detail)
         trial = replace(
@@ -107,7 +119,7 @@ class Contest:
             entry
             for place, entry in enumerate(ranking)
             if (place < _FINALISTS and entry.seconds <= limit)
-            or (entry.trial.status is Status.TIMED and any(entry is other for other in others))
+            or (entry.trial.status is Status.TIMED and entry in others)
         ]
         self._show(1.0, f"timing {len(finalists)} finalists again")
         artifacts = [entry.artifact for entry in finalists if entry.artifact]
@@ -118,16 +130,37 @@ class Contest:
 
     def winner(self) -> Entry:
         """The fastest whose whole output is right."""
-        for entry in [*sorted(self._finalists, key=lambda entry: entry.seconds), *self.ranking]:
+        for entry in self._order(self.entries):
             if entry.artifact is not None and entry.trial.is_right:
                 failure = self._referee.audit(entry.artifact)
                 if failure is None:
                     return entry
                 entry.fail(failure)
-        first = self.entries[0].trial
         raise TargetError(
             f"none of {len(self.entries)} candidates gave a right result;"
-            f" the first was dropped as {first.status.replace('_', ' ')}: {first.detail}"
+            f" the first was {self.entries[0].verdict}"
+        )
+
+    def standings(self) -> dict[str, float | str]:
+        """Each allowed provider's best time, or why it has none."""
+        found: dict[str, float | str] = {}
+        for name in self._suppliers.allowed:
+            same = ATEN if name == ATEN else self._suppliers.own
+            own = [entry for entry in self._order(self.entries) if entry.trial.provider == same]
+            if refusal := self._suppliers.refusal(name):
+                found[name] = refusal
+            elif not own:
+                found[name] = "the trials ran out before its turn"
+            elif own[0].trial.is_right:
+                found[name] = own[0].seconds
+            else:
+                found[name] = own[0].verdict
+        return found
+
+    def _order(self, entries: list[Entry]) -> list[Entry]:
+        """Finalists first: their times were taken side by side."""
+        return sorted(
+            entries, key=lambda e: (not (e.trial.is_right and e in self._finalists), e.seconds)
         )
 
     def _has_room(self, pending: int) -> bool:
@@ -141,13 +174,14 @@ class Contest:
             return _DEFAULT_BUILD_LIMIT / 10
         return 5 + 10 * max(entry.trial.build_seconds for entry in self.entries[:3])
 
-    def _take(self, build: Build, search: Search, provider: str) -> None:
+    def _take(self, build: Build, search: Search) -> None:
         if build.error is None and build.artifact is None:
             self.duplicates += 1
             return
         if build.does_not_fit and self.entries:
             return
         config = build.config
+        provider = self._suppliers.provider_of(config)
         status = Status.OVER_LIMIT if isinstance(build.error, ResourceError) else Status.UNBUILT
         detail = str(build.error)
         trial = Trial(
@@ -155,7 +189,7 @@ class Contest:
         )
         if build.artifact is None:
             self.entries.append(Entry(trial))
-        elif (entry := self.enter(trial, build.artifact)).trial.is_right:
+        elif (entry := self._enter(trial, build.artifact)).trial.is_right:
             search.record(config, entry.seconds)
         ranking = self.ranking
         note = f"{len(self.entries)} tried, {len(self.entries) - len(ranking)} dropped"

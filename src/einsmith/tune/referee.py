@@ -31,7 +31,9 @@ class Referee:
     def trial(self, artifact: Artifact, best: float = math.inf) -> Outcome:
         self._open()
         began = time.monotonic()
-        outcome: Outcome = self._judge("trial", artifact, best, limit=self._limit or _FIRST_LIMIT)
+        # A library may search for its own algorithm in its first call.
+        limit = _FIRST_LIMIT if self._limit is None or artifact.calls_vendor else self._limit
+        outcome: Outcome = self._judge("trial", artifact, best, limit=limit)
         if outcome.seconds is not None and self._limit is None:
             self._limit = _LEAST_LIMIT + _PATIENCE * (time.monotonic() - began)
             self._host.factory = partial(Rig, self._problem, artifact)
@@ -45,8 +47,7 @@ class Referee:
     def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float] | None:
         """None if one of them failed, which leaves their earlier times standing."""
         self._open()
-        limit = seconds + len(artifacts) * (self._limit or _FIRST_LIMIT)
-        times = self._judge("race", artifacts, seconds, limit=limit)
+        times = self._judge("race", artifacts, seconds, limit=_FIRST_LIMIT)
         return None if isinstance(times, Outcome) else list(times)
 
     def close(self) -> None:

@@ -50,7 +50,7 @@ class Report:
     provider: str
     seconds: float
     default_seconds: float | None
-    """None where the untuned default failed, or its provider was not allowed."""
+    """None where the untuned default failed."""
     providers: Mapping[str, float | str]
     """Each provider's best time, or why it has none."""
     trials: tuple[Trial, ...]

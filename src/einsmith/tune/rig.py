@@ -66,6 +66,8 @@ class Rig:
 
     def trial(self, artifact: Artifact, best: float) -> Outcome:
         loaded = self._load(artifact)
+        if artifact.calls_vendor:
+            self._run(loaded)  # its first call sets the library up
         failure, once = self._check(loaded, whole=False)
         if failure is not None:
             return failure

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Iterable
 
-from einsmith.targets.compiler import Compiler, Move
+from einsmith.providers.suppliers import AnyConfig, Suppliers
+from einsmith.targets.compiler import Move
 from einsmith.targets.config import Config
+from einsmith.tune.preselected import LENGTH, shipped
 
 _EXPLORING = 0.4
 """The share of the budget that goes to the cost model's ranking before local search leads."""
@@ -14,36 +17,39 @@ _LEADERS = 4
 
 
 class Search:
-    """The given configurations, then the cost model's rivals, then the fastest's neighbours."""
+    """The shipped short lists, then the cost model's rivals, then the fastest's neighbours."""
 
-    def __init__(self, compiler: Compiler, first: Iterable[Config], explores: bool) -> None:
-        self._compiler = compiler
-        self._first = deque(first)
-        self._default = self._first[0]
-        self._explores = explores
-        self._offered: set[Config] = set()
+    def __init__(self, suppliers: Suppliers, start: Iterable[AnyConfig], is_short: bool) -> None:
+        """A short search ends after the lists, filled up with the cost model's first choices."""
+        self._compiler = compiler = suppliers.compiler
+        self._default = default = suppliers.default()
+        library = suppliers.aten_configs
+        self.openers = list(dict.fromkeys([default, *library[:1], *start]))
+        """To be measured first, however little time there is: each provider's default, and more."""
+        self._listed: deque[AnyConfig] = deque(library[1:])
+        self._listed.extend(shipped(compiler, default) if isinstance(default, Config) else ())
+        self._length = len(self.openers) + max(len(self._listed), LENGTH) if is_short else math.inf
+        self._offered: set[AnyConfig] = set(self.openers)
         self._times: dict[Config, float] = {}
-        self._ranked: dict[object, deque[Move]] = {}
+        self._ranked: dict[str, deque[Move]] = {}
         self._neighbours: dict[Config, deque[Move]] = {}
 
-    def record(self, config: Config, seconds: float) -> None:
-        self._times[config] = seconds
+    def record(self, config: AnyConfig, seconds: float) -> None:
+        if isinstance(config, Config):
+            self._times[config] = seconds
 
-    def propose(self, spent: float) -> Config | None:
+    def propose(self, spent: float) -> AnyConfig | None:
         """A configuration not yet offered, or None until more times are recorded."""
-        while self._first:
-            if config := self._offer(self._first.popleft()):
+        while self._listed:
+            if self._is_new(config := self._listed.popleft()):
                 return config
-        if not self._explores:
+        if not isinstance(self._default, Config) or len(self._offered) >= self._length:
             return None
-        leaders = self._leaders()
+        leaders = sorted(self._times, key=self._times.__getitem__) or [self._default]
         is_fourth = len(self._offered) % 4 == 0
-        if spent < _EXPLORING or is_fourth:
+        if spent < _EXPLORING or is_fourth or self._length < math.inf:
             return self._next_ranked(leaders) or self._next_neighbour(leaders)
         return self._next_neighbour(leaders) or self._next_ranked(leaders)
-
-    def _leaders(self) -> list[Config]:
-        return sorted(self._times, key=self._times.__getitem__) or [self._default]
 
     def _next_ranked(self, leaders: list[Config]) -> Config | None:
         """From the best fusion level, and now and then from another that is close behind."""
@@ -69,12 +75,12 @@ class Search:
 
     def _next(self, base: Config, moves: deque[Move]) -> Config | None:
         while moves:
-            if config := self._offer(self._compiler.apply(base, moves.popleft())):
+            config = self._compiler.apply(base, moves.popleft())
+            if config is not None and self._is_new(config):
                 return config
         return None
 
-    def _offer(self, config: Config | None) -> Config | None:
-        if config is None or config in self._offered:
-            return None
+    def _is_new(self, config: AnyConfig) -> bool:
+        is_new = config not in self._offered
         self._offered.add(config)
-        return config
+        return is_new

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,11 @@ class Loaded:
         self.artifact = artifact
         self._stand = stand
         self._executable = Executable(artifact, stand.driver)
-        self._bound = self._executable.bind(reuse=reuse)
+        self._bound = self._timed = self._executable.bind(reuse=reuse)
+        if artifact.calls_vendor:  # a call would not copy the library's result, so no timing does
+            self._timed = self._executable.bind(
+                reuse=reuse, movable=[t.name for t in artifact.outputs]
+            )
         self.scratch_bytes = self._bound.scratch_bytes
         if self.scratch_bytes > scratch_limit:
             raise ResourceError(f"it needs {self.scratch_bytes} bytes of scratch")
@@ -85,14 +89,15 @@ class Loaded:
         """The scratch that holds values in a narrow type."""
         return frozenset(t.name for t in self.artifact.scratch if t.dtype.is_narrow_float)
 
-    def call(self, copy: int) -> Callable[[int], None]:
+    def call(self, copy: int, is_timed: bool = True) -> Callable[[int], None]:
         """A run on one copy of the tensors, given a stream."""
         stand, artifact = self._stand, self.artifact
         addresses = [stand.buffers[tensor.name].address(copy) for tensor in artifact.arguments]
         scratch = [self._scratch.address + offset for offset in self._bound.offsets.values()]
         params = [stand.scalars[param.name] for param in artifact.params]
         faults = 0 if self._faults is None else self._faults.address
-        return partial(_launch, self._bound.launch, (faults, *addresses, *scratch, *params))
+        launch = (self._timed if is_timed else self._bound).launch
+        return _Call(launch, (faults, *addresses, *scratch, *params)).run
 
     def prepare(self, poison: int = POISON) -> None:
         """Makes sure that nothing right is left from an earlier run."""
@@ -108,7 +113,7 @@ class Loaded:
         stand.driver.synchronize()
 
     def run(self) -> None:
-        self.call(0)(0)
+        self.call(0, is_timed=False)(0)
         self._stand.driver.synchronize()
 
     def fault(self) -> str | None:
@@ -123,5 +128,12 @@ class Loaded:
         return Layout(tensor.dtype, shape, strides, 0, len(raw) // tensor.dtype.itemsize).view(raw)
 
 
-def _launch(launch: Callable[..., None], arguments: tuple[Any, ...], stream: int) -> None:
-    launch(stream, *arguments)
+@dataclass
+class _Call:
+    launch: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    results: Any = None
+    """What the library allocated is kept, or every copy would write to the same cached memory."""
+
+    def run(self, stream: int) -> None:
+        self.results = self.launch(stream, *self.arguments)

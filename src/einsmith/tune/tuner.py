@@ -9,10 +9,10 @@ from typing import Any
 from einsmith import settings
 from einsmith.errors import Error, ProgramError
 from einsmith.ir.program import Program
+from einsmith.providers.suppliers import AnyConfig, Suppliers, read_config
 from einsmith.runtime.build import build_artifact, keep_binaries
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
 from einsmith.targets.registry import device_for, driver_for
 from einsmith.tune.budget import Budget
 from einsmith.tune.contest import Contest
@@ -47,17 +47,16 @@ def tune(
     budget = Budget.start(seconds, trials)
     driver_for(target, index)
     device = device_for(target, index)
+    suppliers = Suppliers(Compiler(program, device), providers)
+    suppliers.require_one()
     problem = Problem(program, target, index, dict(values or {}))
     interrupted = False
     with closing(Referee(problem, in_process)) as referee, progress_bar(progress) as show:
-        compiler = Compiler(program, device)
-        first = [compiler.default(), *_readable(start)]
-        contest = Contest(referee, budget, show)
+        contest = Contest(suppliers, referee, budget, show)
         width = int(min(_builders(device.is_gpu, in_process), budget.trials))
         try:
-            with closing(Workshop(program, device, width, in_process)) as workshop:
-                search = Search(compiler, first, explores=not preselected)
-                contest.search(search, workshop, "generated", overlaps=device.is_gpu)
+            with closing(Workshop(suppliers, width, in_process)) as workshop:
+                contest.search(Search(suppliers, _readable(start), preselected), workshop)
             contest.retime()
         except KeyboardInterrupt:
             if not contest.ranking:
@@ -71,10 +70,10 @@ def tune(
         provider=winner.trial.provider,
         seconds=winner.seconds,
         default_seconds=contest.entries[0].trial.seconds,
-        providers={"generated": winner.seconds},
+        providers=contest.standings(),
         trials=tuple(entry.trial for entry in contest.entries),
         duplicates=contest.duplicates,
-        roofline_seconds=compiler.roofline,
+        roofline_seconds=suppliers.compiler.roofline,
         elapsed=budget.elapsed,
         interrupted=interrupted,
     )
@@ -86,7 +85,9 @@ def verify(
     """What is wrong with a configuration that another compiler or machine chose, if anything."""
     device = device_for(target, index)
     try:
-        blueprint = Compiler(program, device).generate(Config.from_text(config))
+        blueprint = Suppliers(Compiler(program, device), ("generated", "aten")).generate(
+            read_config(config)
+        )
         artifact = build_artifact(blueprint, device, default_store(), config)
         failure = Rig(Problem(program, target, index, values, is_timed=False)).audit(artifact)
     except Error as error:
@@ -95,11 +96,11 @@ def verify(
     return None if failure is None or failure.is_fault else failure.detail
 
 
-def _readable(texts: Sequence[str]) -> list[Config]:
+def _readable(texts: Sequence[str]) -> list[AnyConfig]:
     configs = []
     for text in texts:
         with suppress(ProgramError):
-            configs.append(Config.from_text(text))
+            configs.append(read_config(text))
     return configs
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
+from einsmith.providers.suppliers import AnyConfig, Suppliers
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.build import build_artifact
 from einsmith.runtime.store import Store, default_store
@@ -28,7 +29,7 @@ from einsmith.tune.workers import Host, Local, Remote
 class Build:
     """Without an artifact or an error, an earlier candidate had the same source."""
 
-    config: Config
+    config: AnyConfig
     artifact: Artifact | None = None
     error: Exception | None = None
     estimate: float | None = None
@@ -43,12 +44,13 @@ class Build:
 class Smith:
     """What a building process hosts."""
 
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(self, program: Program, device: Device, providers: Sequence[str]) -> None:
         self._device = device
-        self._compiler = Compiler(program, device)
+        self._suppliers = Suppliers(Compiler(program, device), providers)
 
-    def generate(self, config: Config) -> tuple[Blueprint, float]:
-        return self._compiler.generate(config), self._compiler.estimate(config)
+    def generate(self, config: AnyConfig) -> tuple[Blueprint, float | None]:
+        blueprint, compiler = self._suppliers.generate(config), self._suppliers.compiler
+        return blueprint, compiler.estimate(config) if isinstance(config, Config) else None
 
     def build(self, blueprint: Blueprint, config: str, folder: Path) -> Artifact:
         return build_artifact(blueprint, self._device, Store(folder), config)
@@ -57,8 +59,9 @@ class Smith:
 class Workshop:
     """Candidates' binaries go to a folder that is deleted afterwards, since most of them lose."""
 
-    def __init__(self, program: Program, device: Device, width: int, in_process: bool) -> None:
-        factory = partial(Smith, program, device)
+    def __init__(self, suppliers: Suppliers, width: int, in_process: bool) -> None:
+        compiler = suppliers.compiler
+        factory = partial(Smith, compiler.program, compiler.device, suppliers.allowed)
         self.width = width
         self._hosts: Sequence[Host] = [
             Local(factory) if in_process else Remote(factory, "build") for _ in range(width)
@@ -71,7 +74,7 @@ class Workshop:
         self._seen: set[tuple[Source, ...]] = set()
         self._lock = threading.Lock()
 
-    def submit(self, config: Config, limit: float, keep: bool = False) -> Future[Build]:
+    def submit(self, config: AnyConfig, limit: float, keep: bool = False) -> Future[Build]:
         """With `keep` it uses the store, and is built even if its source has been seen."""
         return self._threads.submit(self._build, config, limit, keep)
 
@@ -82,7 +85,7 @@ class Workshop:
         self._threads.shutdown()
         self._folder.cleanup()
 
-    def _build(self, config: Config, limit: float, keep: bool) -> Build:
+    def _build(self, config: AnyConfig, limit: float, keep: bool) -> Build:
         host = self._free.get()
         began, estimate = time.monotonic(), None
         try:
@@ -101,6 +104,8 @@ class Workshop:
         finally:
             self._free.put(host)
 
-    def _generate(self, host: Host, config: Config, limit: float) -> tuple[Blueprint, float]:
-        generated: tuple[Blueprint, float] = host.ask("generate", config, limit=limit)
+    def _generate(
+        self, host: Host, config: AnyConfig, limit: float
+    ) -> tuple[Blueprint, float | None]:
+        generated: tuple[Blueprint, float | None] = host.ask("generate", config, limit=limit)
         return generated

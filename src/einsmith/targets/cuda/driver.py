@@ -24,6 +24,7 @@ class CudaDriver:
     uses_host_memory = False
 
     def __init__(self, index: int = 0, library: Library | None = None) -> None:
+        self.index = index
         self._context = Context(library or Library(), index)
         self._shared = SharedPool(self._context)
         self._functions: dict[bytes, int] = {}

@@ -1,0 +1,1 @@
+"""Who may supply a kernel: our own emitters, or a vendor library."""

@@ -1,0 +1,1 @@
+"""The vendor library, through PyTorch: which statements it can take, told from their structure."""

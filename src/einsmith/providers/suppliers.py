@@ -1,0 +1,153 @@
+"""The providers that an op allows: which of them can serve a program, and their kernels."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib.util import find_spec
+from textwrap import indent
+from typing import TypeAlias
+
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError, TargetError
+from einsmith.ir.expr import Tensor
+from einsmith.ir.program import Program
+from einsmith.ir.walk import hint
+from einsmith.providers.aten.stages import AtenConfig, stages
+from einsmith.providers.aten.terms import Unfit
+from einsmith.runtime.vendor import VendorCall
+from einsmith.targets.compiler import Compiler
+from einsmith.targets.config import Config
+from einsmith.targets.source import Blueprint, Source
+
+AnyConfig: TypeAlias = Config | AtenConfig
+
+ATEN = "aten"
+_PLANNED = {
+    "native": "this version of Einsmith has no native GPU emitter",
+    "ck": "this version of Einsmith has no Composable Kernel provider",
+}
+
+
+def read_config(text: str) -> AnyConfig:
+    with suppress(ValueError, RecursionError):
+        fields = json.loads(text)
+        if isinstance(fields, dict) and fields.get("provider") == ATEN:
+            return AtenConfig.from_fields(fields)
+    return Config.from_text(text)
+
+
+class Suppliers:
+    def __init__(self, compiler: Compiler, allowed: Sequence[str]) -> None:
+        self.compiler = compiler
+        self.allowed = tuple(allowed)
+        self._program: Program = compiler.program
+        self._device: Device = compiler.device
+
+    @property
+    def own(self) -> str | None:
+        """The name under which our emitters are allowed here, if they are."""
+        return next((n for n in self.allowed if n != ATEN and not self.refusal(n)), None)
+
+    def refusal(self, name: str) -> str | None:
+        """Why a provider steps aside."""
+        if name == "triton" and not self._device.is_gpu:
+            return f"Triton makes GPU kernels, and the target is {self._device.target}"
+        if name == ATEN:
+            return self._aten if isinstance(self._aten, str) else None
+        return _PLANNED.get(name)
+
+    def require_one(self) -> None:
+        if self.own is None and all(refusals := [self.refusal(name) for name in self.allowed]):
+            reasons = "".join(
+                f"\n  {n}: {why}" for n, why in zip(self.allowed, refusals, strict=True)
+            )
+            raise TargetError(
+                f"no provider can run this program:{reasons}\n"
+                "Add 'generated' to providers, or leave that option out."
+            )
+
+    @property
+    def aten_configs(self) -> list[AtenConfig]:
+        """The library's ways to run the program, the likeliest first."""
+        return self._aten if ATEN in self.allowed and not isinstance(self._aten, str) else []
+
+    def default(self) -> AnyConfig:
+        """Untuned, our own kernels run where they are allowed: the library must win its place."""
+        self.require_one()
+        return self.compiler.default() if self.own else self.aten_configs[0]
+
+    def provider_of(self, config: AnyConfig) -> str:
+        name = ATEN if isinstance(config, AtenConfig) else self.own
+        if name is None or name not in self.allowed:
+            self.require_one()
+            raise ProgramError(
+                f"the config is for the provider {name or 'generated'!r},"
+                f" and providers allows only {', '.join(self.allowed)}"
+            )
+        return name
+
+    def generate(self, config: AnyConfig) -> Blueprint:
+        self.provider_of(config)
+        if isinstance(config, Config):
+            return self.compiler.generate(config)
+        if reason := self.refusal(ATEN):
+            raise ProgramError(f"the config is for the provider 'aten', but {reason}")
+        launches: list[Source] = []
+        for stage in self._stages(config):
+            if isinstance(stage, VendorCall):
+                launches.append(stage.source())
+            else:
+                compiler = Compiler(stage, self._device)
+                launches += compiler.generate(compiler.default()).launches
+        tensors = {
+            each for source in launches for each in source.arguments if isinstance(each, Tensor)
+        }
+        if len({tensor.name for tensor in tensors}) < len(
+            {(t.name, t.shape, t.dtype) for t in tensors}
+        ):
+            raise ProgramError("two stages around the library's calls name their scratch alike")
+        return Blueprint(self._program, tuple(launches))
+
+    def explain(self, config: AnyConfig) -> str:
+        lines = [f"provider: {self.provider_of(config)}"]
+        if isinstance(config, Config):
+            return "\n".join([*lines, self.compiler.explain(config)])
+        for stage in self._stages(config):
+            if isinstance(stage, VendorCall):
+                views = (
+                    f"{role}={view.tensor.name}{[*map(hint, view.shape)]}"
+                    for role, view in stage.views.items()
+                )
+                lines.append(f"vendor library: aten.{stage.operator}({', '.join(views)})")
+            else:
+                compiler = Compiler(stage, self._device)
+                names = ", ".join(tensor.name for tensor in stage.outputs)
+                lines += [
+                    f"generated for {names}:",
+                    indent(compiler.explain(compiler.default()), "  "),
+                ]
+        return "\n".join(lines)
+
+    def _stages(self, config: AtenConfig) -> list[Program | VendorCall]:
+        try:
+            return stages(self._program, self._device, config)
+        except Unfit as unfit:
+            raise ProgramError(f"the config does not fit this program: {unfit}") from None
+
+    @cached_property
+    def _aten(self) -> list[AtenConfig] | str:
+        if find_spec("torch") is None:
+            return "it needs PyTorch: pip install torch"
+        found: list[tuple[AtenConfig, object]] = []
+        reasons = []
+        for config in AtenConfig.every():
+            try:
+                plan = stages(self._program, self._device, config)
+            except Unfit as unfit:
+                reasons.append(str(unfit))
+            else:
+                found += [] if any(plan == other for _, other in found) else [(config, plan)]
+        return [config for config, _ in found] or reasons[0]

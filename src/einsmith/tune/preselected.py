@@ -1,0 +1,54 @@
+"""Short lists of schedules that have won on a family of devices, by skeleton and operand type."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from einsmith.devices.device import Device
+from einsmith.ir.dtypes import DType
+from einsmith.ir.walk import hint
+from einsmith.targets.compiler import Compiler, Move
+from einsmith.targets.config import Config, schedule_from
+
+VERSION = 1
+LENGTH = 8
+PORTABLE = ("m", "n", "k", "unroll", "swizzle", "resident", "warps", "stages", "tma", "micro")
+"""The fields of a schedule that do not refer to one program's axes."""
+
+
+def shortlist_path(target: str, arch: str) -> Path:
+    return Path(__file__).with_name("shortlists") / f"{target}-{arch}.json"
+
+
+def shortlist_key(skeleton: str, dtype: DType) -> str:
+    """Types of one kind and width, as float16 and bfloat16, want the same tiles."""
+    return f"{skeleton} {dtype.kind}{dtype.bits}"
+
+
+def shipped(compiler: Compiler, default: Config) -> Iterator[Config]:
+    """The default's mappings with the tiles of the shipped lists. Some may not fit."""
+    inputs = compiler.program.inputs
+    if not inputs:
+        return
+    dtype = max(inputs, key=lambda tensor: math.prod(map(hint, tensor.shape))).dtype
+    lists = _shortlists(compiler.device)
+    for rank in range(LENGTH):
+        for group, own in enumerate(default.schedules):
+            for fields in lists.get(shortlist_key(own.skeleton, dtype), [])[rank : rank + 1]:
+                theirs = schedule_from({"skeleton": own.skeleton, **fields})
+                schedule = replace(own, **{name: getattr(theirs, name) for name in PORTABLE})
+                if config := compiler.apply(default, Move(default.fusion, group, schedule)):
+                    yield config
+
+
+@cache
+def _shortlists(device: Device) -> dict[str, list[dict[str, Any]]]:
+    path = shortlist_path(device.target, device.arch)
+    data = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    return dict(data["lists"]) if data.get("version") == VERSION else {}
