@@ -51,6 +51,16 @@ def run(access: Read, axes: tuple[Axis, ...], others: list[Read] | None = None) 
     return tuple(found)
 
 
+def tail(access: Read, lane: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """The innermost axes of a lane, as far out as they make one even walk of `access`."""
+    count = min(len(lane), 1)
+    while count < len(lane) and isinstance(size := lane[-count].extent, int):
+        if stride(access, lane[-count - 1]) != stride(access, lane[-count]) * size:
+            break
+        count += 1
+    return lane[len(lane) - count :]
+
+
 def positions(axes: tuple[Axis, ...], among: tuple[Axis, ...]) -> tuple[int, ...]:
     return tuple(among.index(axis) for axis in axes)
 

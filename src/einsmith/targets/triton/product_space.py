@@ -19,7 +19,7 @@ from einsmith.plan.cost import operations, size_in_bytes, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import Mapping, exact_type, mappings, usable
 from einsmith.plan.roofline import rate
-from einsmith.targets.access import accesses, is_aligned, main_read, positions, run, stride
+from einsmith.targets.access import accesses, is_aligned, main_read, positions, stride, tail
 from einsmith.targets.triton.machine import (
     LATENCY,
     LAUNCH,
@@ -271,7 +271,7 @@ class ProductSpace:
         )
         along = [stride(self.output, lane[-1]) == 1 for lane in (rows, cols)]
         store_lane = [*along, True].index(True)
-        length = points(run(self.output, (rows, cols, ())[store_lane]))
+        length = points(tail(self.output, (rows, cols, ())[store_lane]))
         return _Shape(
             tuple(max(points([axis]), 1) for axis in rows),
             tuple(max(points([axis]), 1) for axis in cols),
@@ -298,7 +298,7 @@ class ProductSpace:
             return _Feed(is_row, 0, False, False, operations(operand) / 128, 0)
         is_read = isinstance(operand, Read)
         shifted = {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
-        stepped = len(run(read, lane)) < len(lane) or not shifted.isdisjoint(lane[1:])
+        stepped = len(tail(read, lane)) < len(lane) or not shifted.isdisjoint(lane[1:])
         copied = 0
         if mode:
             copied = size_in_bytes(read.tensor) if is_read else points(operand.free) * itemsize
@@ -312,8 +312,8 @@ class ProductSpace:
             slowed = 0.0 if is_box or len(depth) == 1 else 0.004
             return _Feed(is_row, itemsize, is_wide, is_box, slowed if is_wide else 0.16, copied)
         along = next((own for own in (depth, lane) if stride(read, own[-1]) == 1), None)
-        walk = run(read, along) if along else ()
-        is_flat = len(run(read, depth)) == len(depth) and shifted.isdisjoint(depth)
+        walk = tail(read, along) if along else ()
+        is_flat = len(tail(read, depth)) == len(depth) and shifted.isdisjoint(depth)
         is_box = (not stepped or boxed) and is_flat
         is_even = bool(walk) and (
             (is_box and self.has_boxes)

@@ -26,6 +26,7 @@ from einsmith.targets.access import (
     positions,
     run,
     stride,
+    tail,
     weight,
 )
 from einsmith.targets.triton.machine import (
@@ -246,8 +247,10 @@ class VectorSpace:
                 for at, lane in enumerate(lanes)
             ]
             moves = tuple(not access.free.isdisjoint(lane) for lane in own)
-            walks = [run(access, lane) for lane in own]
-            near = [at for at, walk in enumerate(walks) if walk and stride(access, walk[-1]) <= 2]
+            walks = [tail(access, lane) for lane in own]
+            near = [
+                at for at, walk in enumerate(walks) if walk and 0 < stride(access, walk[-1]) <= 2
+            ]
             if access in copied:
                 near = [at for at in ((2,) if copied[access] == "depth" else (1, 0)) if moves[at]]
             windows = [index.free for index in access.indices if len(index.free) > 1]
