@@ -36,8 +36,11 @@ def product_function(library: Library, stem: str, micro: Micro, a_pitch: int) ->
         return f'__asm__ volatile("{text}" :);'
 
     start = [
-        plain(f"tilezero %%tmm{2 * i + j}") if micro.fresh else load(2 * i + j, out, micro.c_pitch)
-        for i, j, out in corners
+        "if (fresh) {",
+        *(f"  {plain(f'tilezero %%tmm{2 * i + j}')}" for i, j, _ in corners),
+        "} else {",
+        *(f"  {load(2 * i + j, out, micro.c_pitch)}" for i, j, out in corners),
+        "}",
     ]
     step = []
     for i, j, _ in corners:
@@ -51,7 +54,7 @@ def product_function(library: Library, stem: str, micro: Micro, a_pitch: int) ->
     lines = [
         f"static __attribute__((noinline)) void {name}(",
         f"    {element} *c, const int32_t *a, const int32_t *b,"
-        " int64_t rows, int64_t cols, int64_t depth) {",
+        " int64_t rows, int64_t cols, int64_t depth, int fresh) {",
         '  __asm__ volatile("ldtilecfg %0" :: "m"(es_tiles));',
         f"  for (int64_t i = 0; i < rows; i += {2 * SIDE})",
         f"    for (int64_t j = 0; j * {2 * SIDE} < cols; j++) {{",

@@ -22,7 +22,14 @@ from einsmith.targets.source import Argument, Source
 ENTRY = "es_run"
 """The function that takes a kernel's arguments as an array of words."""
 
-_FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
+_FLAGS = (
+    "-std=gnu11",
+    "-O2",
+    "-ffp-contract=off",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-flax-vector-conversions",
+)
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
 
 

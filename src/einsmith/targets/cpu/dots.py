@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.devices.device import Device
+from einsmith.devices.instructions import instructions_for
+from einsmith.errors import TargetError
 from einsmith.ir.build import TRUE, all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Const, Expr, Op, Size, as_expr, as_size, ceil_div
@@ -16,7 +18,9 @@ from einsmith.targets.cpu import amx, words
 from einsmith.targets.cpu.loops import Array, Call, Counter, Fetch, For, Node, Put, fetch
 from einsmith.targets.cpu.micro import Micro, product_function
 from einsmith.targets.cpu.nests import Nests
-from einsmith.targets.cpu.storage import round_up, vector_width
+from einsmith.targets.cpu.storage import Place, round_up, vector_width
+
+_BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,8 @@ def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, in
         return 2 * amx.SIDE, 2, amx.SIDE
     extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
     width = vector_width(device, extent, dot.tile.dtype.itemsize)
-    rows, vectors = schedule.micro or (6, device.registers // 8)
-    return min(rows, m.extent), min(vectors, -(-n.extent // width)), width
+    rows, vectors = (*schedule.micro, 6, 2)[:2] if schedule.micro else (6, device.registers // 8)
+    return min(rows, m.extent, 32), min(vectors, -(-n.extent // width), 8), width
 
 
 def room(dot: Dot, schedule: Schedule, device: Device) -> dict[Tile, tuple[int, ...]]:
@@ -60,122 +64,138 @@ def room(dot: Dot, schedule: Schedule, device: Device) -> dict[Tile, tuple[int, 
 
 
 class Product:
-    """The nodes for one `Dot`."""
+    """One `Dot`, whose operands over arrays are `a` and `b`.
 
-    def __init__(self, dot: Dot, schedule: Schedule, nests: Nests) -> None:
-        self.dot = dot
-        self.nests = nests
-        self.storage = nests.storage
+    `prepared` packs the right operand. `multiply` then does some of the rows, or all of them.
+    """
+
+    def __init__(self, dot: Dot, a: Expr, b: Expr, schedule: Schedule, nests: Nests) -> None:
+        self.dot, self.nests, self.storage = dot, nests, nests.storage
         self.m, self.n = dot.tile.lanes
-        self.rows = minimum(dot.rows, self.m.extent)
         self.cols = minimum(dot.cols, self.n.extent)
         self.height, self.vectors, self.width = register_tile(dot, schedule, nests.device)
-        self.body: list[Node] = []
-
-    def nodes(self, a: Expr, b: Expr) -> tuple[Node, ...]:
-        """`a` and `b` are the operands, over arrays."""
-        dot, k = self.dot, self.dot.k
-        depth = minimum(dot.depth, k.extent)
-        if dot.instruction == "fma":
-            left = self._left(cast(a, dot.tile.dtype), depth)
-            right = self._tile_in_place() or self._panels(cast(b, dot.tile.dtype), k, depth)
+        self.builtin = _builtin(dot.instruction, nests.device)
+        self.prepared: list[Node] = []
+        self.k, self.depth = dot.k, minimum(dot.depth, dot.k.extent)
+        self.terms: Lane | None = None
+        """Where `k` counts words, the lane over the terms that they hold."""
+        if dot.instruction == "fma" or a.dtype.itemsize >= 4:
+            self.a = cast(a, dot.tile.dtype)
+            self.right = self._tile_in_place() or self._panels(cast(b, dot.tile.dtype))
         else:
-            k, depth, left, right = self._words(a, b, depth)
-        self._multiply(left, right, k, depth)
-        return tuple(self.body)
+            self.a, b = self._into_words(a, b)
+            self.right = self._panels(b)
+        self.left = self._in_place()
 
-    def _left(self, a: Expr, depth: Size) -> _Rows:
-        m, k, nests = self.m, self.dot.k, self.nests
-        if isinstance(a, Fetch) and _is_implied(a.mask, {m: self.dot.rows, k: self.dot.depth}):
-            found = _split(a, m, k)
-            if found is not None:
-                return found
-        lanes = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
-        copy = self.storage.padded("left", a.dtype, lanes)
-        used = all_of([apply("lt", m, self.rows), apply("lt", k, depth)])
-        self.body += nests.elementwise(
-            Put(copy.array, copy.offset, a, mask=used), lanes, spill=True
-        )
-        found = _split(fetch(copy.array, copy.offset), m, k)
-        assert found is not None
-        return found
+    def _in_place(self) -> _Rows | None:
+        ends = {self.m: self.dot.rows, self.k: self.dot.depth}
+        if self.terms is None and isinstance(self.a, Fetch) and _is_implied(self.a.mask, ends):
+            return _split(self.a, self.m, self.k)
+        return None
 
     def _tile_in_place(self) -> _Panels | None:
-        b = self.dot.b
-        if (
-            isinstance(b, Tile)
-            and b.lanes == (self.dot.k, self.n)
-            and b.dtype is self.dot.tile.dtype
-        ):
+        b, dtype = self.dot.b, self.dot.tile.dtype
+        if isinstance(b, Tile) and b.lanes == (self.k, self.n) and b.dtype is dtype:
             place = self.storage.tile(b)
             return _Panels(place.array, place.strides[0], self.vectors * self.width)
         return None
 
-    def _panels(self, b: Expr, k: Lane, depth: Size) -> _Panels:
-        n, panel = self.n, self.vectors * self.width
+    def _panels(self, b: Expr) -> _Panels:
+        k, n, panel = self.k, self.n, self.vectors * self.width
         apart = k.extent * panel + 64 // b.dtype.itemsize
         array = self.storage.local("panels", b.dtype, -(-n.extent // panel) * apart)
         offset = as_expr(n // panel * apart + k * panel + n % panel)
-        used = all_of([apply("lt", k, depth), apply("lt", n, self.cols)])
-        self.body += self.nests.elementwise(Put(array, offset, b, mask=used), (k, n), spill=True)
+        used = all_of([apply("lt", k, self.depth), apply("lt", n, self.cols)])
+        self.prepared += self.nests.elementwise(
+            Put(array, offset, b, mask=used), (k, n), spill=True
+        )
         return _Panels(array, panel, apart)
 
-    def _words(self, a: Expr, b: Expr, depth: Size) -> tuple[Lane, Size, _Rows, _Panels]:
-        """The operands as 32-bit words, with the lane and the depth that count those."""
-        dot, nests, m, n = self.dot, self.nests, self.m, self.n
-        terms, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
-        word = Lane("word", round_up(-(-dot.k.extent // terms), step))
-        k, count = Lane("term", word.extent * terms), ceil_div(depth, terms * step) * step
-        a, b = words.lengthened(a, dot.k, k), words.lengthened(b, dot.k, k)
-        a = words.offset_by_128(a) if dot.instruction == "vnni" else a
-        height = round_up(m.extent, self.height)
-        copy, packed = words.as_words(a, m, k, word, (self.rows, count), height, nests)
-        self.body += copy
-        if nests.contiguity(b, k) > nests.contiguity(b, n):
-            copy, b = words.as_words(b, n, k, word, (self.cols, count), n.extent, nests)
-            self.body += copy
-        else:
-            b = words.interleaved(b, k, word)
-        left = _split(packed, m, word)
-        assert left is not None
-        return word, count, left, self._panels(b, word, count)
+    def _into_words(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        """Makes `k` and `depth` count 32-bit words, and gives `a` as terms and `b` as words."""
+        dot, nests, n = self.dot, self.nests, self.n
+        each, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
+        self.k = word = Lane("word", round_up(-(-dot.k.extent // each), step))
+        self.terms = terms = Lane("term", word.extent * each)
+        self.depth = ceil_div(self.depth, each * step) * step
+        a, b = words.lengthened(a, dot.k, terms), words.lengthened(b, dot.k, terms)
+        if dot.instruction == "vnni" and not self.builtin:
+            a = words.offset_by_128(a)
+        if nests.contiguity(b, terms) <= nests.contiguity(b, n):
+            return a, words.interleaved(b, terms, word)
+        copy, b = words.as_words(b, n, terms, word, (self.cols, self.depth), n.extent, nests)
+        self.prepared += copy
+        return a, b
 
-    def _multiply(self, left: _Rows, right: _Panels, k: Lane, depth: Size) -> None:
-        dot, storage, library = self.dot, self.storage, self.nests.library
-        place, step = storage.tile(dot.tile), slope(left.along, k)
+    def multiply(self, c: Place, start: Size, top: Size, is_first: Expr) -> tuple[Node, ...]:
+        """The rows from `top`, as many as the first lane of `c`, which begin at its `start`."""
+        m, k, storage, library = c.lanes[0], self.k, self.storage, self.nests.library
+        rows = minimum(minimum(self.dot.rows, self.m.extent) - top, m.extent)
+        body, left = self._left(m, top, rows)
+        step = slope(left.along, k)
         micro = Micro(
-            instruction=dot.instruction,
-            dtype=dot.tile.dtype,
+            instruction=self.dot.instruction,
+            builtin=self.builtin,
+            dtype=c.array.dtype,
             operand=left.array.dtype,
-            heights=_heights(self.height, self.rows),
+            heights=_heights(self.height, rows),
             vectors=self.vectors,
             width=self.width,
             panels=-(-self.n.extent // (self.vectors * self.width)),
-            c_pitch=place.strides[0],
+            c_pitch=c.strides[0],
             a_step="table" if step is None else step if isinstance(step, int) else "argument",
             a_aligned=left.array.alignment >= left.array.dtype.itemsize,
-            b_pitch=right.pitch,
-            panel_pitch=right.apart,
-            fresh=dot.fresh,
+            b_pitch=self.right.pitch,
+            panel_pitch=self.right.apart,
         )
-        stem = storage.names.fresh(f"{dot.tile.name}_dot")
-        arrays, scalars = [place.array, left.array, right.array], [self.rows, self.cols, depth]
-        if dot.instruction in amx.OPCODES:
-            pitch = Linear.of(left.row).terms.get(self.m, round_up(k.extent, amx.SIDE))
+        stem = storage.names.fresh(f"{self.dot.tile.name}_dot")
+        arrays = [left.array, self.right.array]
+        scalars = [rows, self.cols, self.depth, is_first]
+        if self.dot.instruction in amx.OPCODES:
+            pitch = Linear.of(left.row).terms.get(m, k.extent)
             function = amx.product_function(library, stem, micro, pitch)
         else:
             function = product_function(library, stem, micro)
             # Rows past the last one repeat it, so that the micro-kernel needs no masks.
-            row = Lane("row", round_up(self.m.extent, self.height))
+            row = Lane("row", round_up(m.extent, self.height))
             arrays.append(storage.local("starts", INT64, row.extent))
-            start = substitute(left.row, {self.m: minimum(row, self.rows - 1)})
-            self.body.append(For(row, row.extent, (Put(arrays[-1], row, start),)))
+            first = substitute(left.row, {m: minimum(row, rows - 1)})
+            body += (For(row, row.extent, (Put(arrays[-1], row, first),)),)
         if step is None:
             arrays.append(storage.local("steps", INT64, k.extent))
-            self.body.append(For(k, depth, (Put(arrays[-1], k, left.along),)))
+            self.prepared.append(For(k, self.depth, (Put(arrays[-1], k, left.along),)))
         elif not isinstance(step, int):
             scalars.append(step)
-        self.body.append(Call(function, tuple((array, 0) for array in arrays), tuple(scalars)))
+        addresses = ((c.array, start), *((array, 0) for array in arrays))
+        return (*body, Call(function, addresses, tuple(scalars)))
+
+    def _left(self, m: Lane, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
+        k, nests, moved = self.k, self.nests, {self.m: top + m}
+        if self.left is not None:
+            return (), _Rows(self.left.array, substitute(self.left.row, moved), self.left.along)
+        a = substitute(self.a, moved)
+        if self.terms is not None:
+            height = round_up(m.extent, self.height)
+            body, copy = words.as_words(a, m, self.terms, k, (rows, self.depth), height, nests)
+        else:
+            lanes = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
+            place = self.storage.padded("left", a.dtype, lanes)
+            used = all_of([apply("lt", m, rows), apply("lt", k, self.depth)])
+            body = nests.elementwise(
+                Put(place.array, place.offset, a, mask=used), lanes, spill=True
+            )
+            copy = fetch(place.array, place.offset)
+        found = _split(copy, m, k)
+        assert found is not None
+        return body, found
+
+
+def _builtin(name: str, device: Device) -> str:
+    """The compiler's function for an instruction that the user added."""
+    builtin = next((each.builtin for each in instructions_for(device) if each.name == name), "")
+    if not builtin and name not in _BUILT_IN:
+        raise TargetError(f"the instruction {name!r} needs a `builtin` to run on a CPU")
+    return builtin
 
 
 def _heights(height: int, rows: Size) -> tuple[int, ...]:
@@ -196,6 +216,8 @@ def _is_implied(mask: Expr, ends: dict[Lane, Size]) -> bool:
                 place = Counter("place", as_size((form + start).expr()), lane)
                 known = {apply("lt", lane, left): TRUE}
                 mask = substitute(substitute(mask, known), {lane: place - start.expr()})
+            case int():
+                mask = substitute(mask, {lane: Counter("place", end, lane)})
             case _:
                 mask = substitute(mask, {apply("lt", lane, end): TRUE})
     return mask is TRUE
@@ -207,6 +229,5 @@ def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:
     if m in along.free:
         return None
     if (step := slope(along, k)) is not None:
-        along = as_expr(k * step)
-        return _Rows(a.array, substitute(a.offset, {k: 0}), along)
+        return _Rows(a.array, substitute(a.offset, {k: 0}), as_expr(k * step))
     return _Rows(a.array, as_expr(a.offset - along), along)

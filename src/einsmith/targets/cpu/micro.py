@@ -14,6 +14,7 @@ class Micro:
     """Pitches and steps count elements."""
 
     instruction: str
+    builtin: str
     dtype: DType
     operand: DType
     """The accumulator's type, or int32 for words of several terms."""
@@ -27,7 +28,10 @@ class Micro:
     a_aligned: bool
     b_pitch: int
     panel_pitch: int
-    fresh: bool
+
+    @property
+    def is_offset(self) -> bool:
+        return self.instruction == "vnni" and not self.builtin
 
 
 def product_function(library: Library, stem: str, micro: Micro) -> str:
@@ -36,11 +40,11 @@ def product_function(library: Library, stem: str, micro: Micro) -> str:
     left = right if micro.a_aligned else library.unaligned(micro.operand)
     parameters = [f"{library.type(micro.dtype)} *c", f"const {left} *a", f"const {right} *b"]
     parameters += ["const int64_t *starts", *["const int64_t *steps"] * (micro.a_step == "table")]
-    parameters += ["int64_t rows", "int64_t cols", "int64_t depth"]
+    parameters += ["int64_t rows", "int64_t cols", "int64_t depth", "int fresh"]
     parameters += ["int64_t step"] * (micro.a_step == "argument")
     tallest = micro.heights[0]
     advance = f"rows -= {tallest}, starts += {tallest}, c += {tallest * micro.c_pitch}"
-    lines = _corrections(library, micro) if micro.instruction == "vnni" else []
+    lines = _corrections(library, micro) if micro.is_offset else []
     lines.append(f"for (; rows > 0; {advance}) {{")
     for place, height in enumerate(micro.heights):
         shorter = micro.heights[place + 1 :]
@@ -80,12 +84,14 @@ def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
         return f"    {library.type(micro.operand, width)} {name} = {value};"
 
     def first(j: int) -> str:
-        return f"-excess[j * {micro.vectors} + {j}]" if micro.instruction == "vnni" else "{0}"
+        return f"-excess[j * {micro.vectors} + {j}]" if micro.is_offset else "{0}"
 
     def add(a: str, b: str) -> str:
         return f"{a} + {b}" if dtype.is_float else wrapping(library, "+", a, b, dtype, width)
 
     def multiply_add(a: str, b: str, c: str) -> str:
+        if micro.builtin:
+            return f"({vector}){micro.builtin}({c}, {a}, {b})"
         if micro.instruction != "fma":
             return call(micro.instruction, c, a, b)
         if dtype.is_float:
@@ -109,9 +115,9 @@ def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
         lines.append(operand(f"x{i}", "splat", f"a{i}[{at}]"))
         lines += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
     lines.append("  }")
-    for i in rows:
-        for j in columns:
-            out = f"out + {i * micro.c_pitch + j * width}"
-            total = f"c{i}_{j}" if micro.fresh else add(call("load", out), f"c{i}_{j}")
-            lines.append(f"  {call('store', out, total)};")
+    places = {f"c{i}_{j}": f"out + {i * micro.c_pitch + j * width}" for i in rows for j in columns}
+    lines.append("  if (!fresh) {")
+    lines += [f"    {total} = {add(call('load', out), total)};" for total, out in places.items()]
+    lines.append("  }")
+    lines += [f"  {call('store', out, total)};" for total, out in places.items()]
     return [*lines, "}"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -74,27 +75,18 @@ class Nests:
             puts, axes = _unrolled(puts, [count]), list(outer)
         return _rolled(puts, axes)
 
-    def check(self, put: Put, lanes: Sequence[Lane]) -> tuple[Node, ...]:
-        """Does `put` if its mask holds anywhere."""
-        return self.elementwise(put, [lane for lane in lanes if lane in put.mask.free])
-
     def reduction(
-        self, place: Place, combine: Combine, value: Expr, lane: Lane, hot: bool
+        self, place: Place, combine: Combine, value: Expr, lane: Lane
     ) -> tuple[Node, ...]:
         array, neutral = place.array, identity(combine, value.dtype)
         kept = place.lanes
-        if kept and self.contiguity(value, kept[-1]) >= self.contiguity(value, lane):
-            step = Put(array, place.offset, _merge(combine, fetch(array, place.offset), value))
-            return (
-                *self.elementwise(Put(array, place.offset, neutral), kept, hot),
-                *self.elementwise(step, [*kept[:-1], lane, kept[-1]], hot),
-            )
+        if kept and self.contiguity(value, kept[-1]) >= self.contiguity(value, lane) > -math.inf:
+            return self._down_columns(place, combine, value, lane)
         if lane.extent == 1:
             return self.elementwise(Put(array, place.offset, value), [*kept, lane])
         slot = self._vectors(lane, value)[0]
         width, vectors = slot.extent, -(-lane.extent // slot.extent)
-        heavy = weight(Put(array, place.offset, value)) > _UNROLL_BUDGET // 16
-        ways = next(n for n in range(1 if heavy else _ACCUMULATORS, 0, -1) if vectors % n == 0)
+        ways = _ways(vectors, Put(array, place.offset, value), _ACCUMULATORS)
         parts = self.storage.local(f"{array.name}_parts", array.dtype, ways * width)
         turn = Counter(lane.name, vectors // ways, lane)
         partial = [fetch(parts, slot + way * width) for way in range(ways)]
@@ -113,6 +105,25 @@ class Nests:
             Put(array, place.offset, Across("fold", combine, total, slot)),
         )
         return _around(kept, body)
+
+    def _down_columns(
+        self, place: Place, combine: Combine, value: Expr, lane: Lane
+    ) -> tuple[Node, ...]:
+        """Folds over a lane that is not the vectors', a few vectors at a time in registers."""
+        *outer, last = place.lanes
+        slot, count, _ = self._vectors(last, value)
+        whole = Put(place.array, place.offset, value)
+        ways = _ways(_extent(count), whole, 2 * _ACCUMULATORS)
+        parts = self.storage.local(f"{place.array.name}_parts", value.dtype, ways * slot.extent)
+        turn = Counter(last.name, _extent(count) // ways, last)
+        starts, steps, ends = [], [], []
+        for way in range(ways):
+            part = fetch(parts, slot + way * slot.extent)
+            [put] = self._spread(whole, last, (turn * ways + way) * slot.extent + slot, slot)
+            starts.append(Put(parts, part.offset, identity(combine, value.dtype), slot))
+            steps.append(Put(parts, part.offset, _merge(combine, part, put.value), slot))
+            ends.append(replace(put, value=part))
+        return _around(outer, (For(turn, turn.extent, (*starts, *_rolled(steps, [lane]), *ends)),))
 
     def scan(self, place: Place, combine: Combine, value: Expr) -> tuple[Node, ...]:
         *outer, lane = place.lanes
@@ -216,8 +227,8 @@ class Nests:
             body.append(Call(shuffles.transpose(self.library, node.dtype, width), ((square, 0),)))
         [put] = self._spread(transform([put], squares)[0], last, along * width + slot, slot)
         limits = {
-            down: _stop(down, transform([put], {row: as_expr(down * width)})[0].mask, slot),
-            along: _stop(along, put.mask, slot),
+            down: _stop(down, substitute(_without(put.mask, along), {row: down * width}), slot),
+            along: _stop(along, _without(put.mask, row), slot),
         }
         put = replace(put, mask=all_of([put.mask, apply("lt", down * width + line, row.extent)]))
         puts = transform([put], {row: as_expr(down * width + line)})
@@ -240,8 +251,18 @@ def weight(put: Put) -> int:
     return 1 + sum(costs)
 
 
+def _ways(vectors: int, put: Put, most: int) -> int:
+    """How many accumulators to use: enough to hide the latency of a light step."""
+    most = 1 if weight(put) > _UNROLL_BUDGET // 16 else most
+    return next(ways for ways in range(most, 0, -1) if vectors % ways == 0)
+
+
 def _merge(combine: Combine, total: Expr, term: Expr) -> Expr:
     return apply(combine.value, total, term)
+
+
+def _without(mask: Expr, axis: Axis) -> Expr:
+    return all_of(part for part in conjuncts(mask) if axis not in part.free)
 
 
 def _extent(axis: Axis) -> int:
@@ -286,8 +307,11 @@ def _rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> t
         for node in walk(*roots(puts), stop=lambda each: each.is_index or invariant(each))
         if not node.is_index and node.children and invariant(node) and node not in kept
     )
-    usable = all_of(c for c in shared if not c.free.intersection(inner))
-    loop = For(axis, _stop(axis, usable, slot), _rolled(puts, inner, kept + hoisted))
+    limits = {c: _stop(axis, c, slot) for c in shared if not c.free.intersection(inner)}
+    ended = [c for c, limit in limits.items() if limit != axis.extent and slot not in c.free]
+    puts = transform(puts, {k: k for k in kept + hoisted} | dict.fromkeys(ended, TRUE))
+    stop = functools.reduce(minimum, limits.values(), axis.extent)
+    loop = For(axis, stop, _rolled(puts, inner, kept + hoisted))
     return (Keep(hoisted), loop) if hoisted else (loop,)
 
 
@@ -303,6 +327,6 @@ def _stop(axis: Axis, mask: Expr, slot: Slot | None) -> Size:
                     continue
                 rest = Linear({t: f for t, f in gap.terms.items() if t not in (axis, slot)})
                 room = (rest + gap.constant).expr()
-                if not any(a is axis or isinstance(a, Lane | Slot) for a in room.free):
+                if axis not in room.free and slot not in room.free:
                     stop = minimum(stop, ceil_div(room, -step))
     return stop

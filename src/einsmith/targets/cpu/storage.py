@@ -44,12 +44,18 @@ class Place:
 
 
 class Storage:
-    def __init__(self, device: Device, names: CNames, room: Mapping[Tile, tuple[int, ...]]) -> None:
-        """`room` gives the extents of tiles that need more than their lanes'."""
+    def __init__(
+        self,
+        device: Device,
+        names: CNames,
+        room: Mapping[Tile, tuple[int, ...]],
+        shared: Mapping[Tile, Tile],
+    ) -> None:
+        """`room` gives the extents of tiles that need more, and `shared` whose array one takes."""
         self.device = device
         self.names = names
         self.arrays: list[Array] = []
-        self._room = room
+        self._room, self._shared = room, shared
         self._places: dict[Tile, Place] = {}
 
     def tensor(self, tensor: Tensor) -> Array:
@@ -75,6 +81,7 @@ class Storage:
         return Place(self.local(hint, dtype, size), lanes, tuple(reversed(strides)))
 
     def tile(self, tile: Tile) -> Place:
+        tile = self._shared.get(tile, tile)
         if tile not in self._places:
             dtype = INT32 if tile.dtype is BOOL else tile.dtype
             self._places[tile] = self.padded(tile.name, dtype, tile.lanes, self._room.get(tile, ()))

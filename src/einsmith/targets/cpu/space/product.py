@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -29,6 +30,7 @@ from einsmith.targets.cpu.space.model import (
     walk_of,
 )
 from einsmith.targets.cpu.space.sweep import SweepSpace, outer_reads
+from einsmith.targets.cpu.storage import round_up
 
 _KEPT = 4
 """The tilings of each mapping that become candidates."""
@@ -54,6 +56,11 @@ def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -
         return max(height * vectors / 2, (height + vectors) / 1.7, 4) if height else 0
 
     return count(int(cols), vectors * width) * (whole * strip(micro[0]) + strip(rest))
+
+
+def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
+    """A tall tile is finished in strips, which must divide it."""
+    return micro[0] if min(m, rows) <= 48 else math.lcm(micro[0], 24 if m < 200 else 48)
 
 
 class ProductSpace(Model):
@@ -90,14 +97,13 @@ class ProductSpace(Model):
         depths = [in_memory_order(each, reduced) for each in (b, a)]
         staged = operands(self.group)
 
-        def modes(own: Read, other: Read) -> tuple[str, ...]:
-            del other
+        def modes(own: Read) -> tuple[str, ...]:
             return ("", "pad") if is_padded(own) and own in staged else ("",)
 
         for cols, depth in itertools.product([*orders, run(b, sides.cols) or orders[0]], depths):
             is_awkward = self.access_cycles(b, cols, depth) > 6 and b in staged
-            right = (*modes(b, a), *["lane"] * is_awkward)
-            for left_mode, right_mode in itertools.product(modes(a, b), right):
+            right = (*modes(b), *["lane"] * is_awkward)
+            for left_mode, right_mode in itertools.product(modes(a), right):
                 chosen = {a: left_mode, b: right_mode}
                 staging = tuple(chosen.get(e, "") if isinstance(e, Read) else "" for e in staged)
                 base = self.placed("contract", rows, cols, depth)
@@ -119,12 +125,16 @@ class ProductSpace(Model):
             ),
         )
         panel, units = micro[1] * self.width, self.device.units
-        heights = {1024, 384, 96, max(count(size(rows), units), micro[0])}
+        heights = {960, 384, 96, max(count(size(rows), units), micro[0])}
         widths = {64, 128, 256, 512, max(count(size(cols), units), panel)}
         for m, n, k in itertools.product(heights, widths, (256, 512, 1280)):
-            if m > 2048 or n > 1024:
+            if (
+                m > 2048
+                or n > 1024
+                or (m + 48) * max(n + panel, min(k + 64, size(depth))) > 1 << 20
+            ):
                 continue
-            m, n = tile_for(rows, m, micro[0]), tile_for(cols, n, panel)
+            m, n = tile_for(rows, m, _row_unit(m, size(rows), micro)), tile_for(cols, n, panel)
             k = tile_for(depth, k, 64 if is_amx else self.width if size(depth) > k else 1)
             tile = replace(base, m=max(m, 2), n=max(n, 2), k=max(k, 2), micro=micro)
             blocks = others * count(size(rows), m) * count(size(cols), n)
@@ -205,11 +215,14 @@ class ProductSpace(Model):
         rows, cols, depth = map(size, self.axes(schedule))
         micro = schedule.micro or register_tiles(self.device)[0]
         found = list(self.common_neighbours(schedule))
-        found += [replace(schedule, m=m) for m in resized(schedule.m, micro[0], rows)]
+        found += [
+            replace(schedule, m=m)
+            for m in resized(schedule.m, _row_unit(schedule.m, rows, micro), rows)
+        ]
         found += [replace(schedule, n=n) for n in resized(schedule.n, micro[1] * self.width, cols)]
         found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, depth)]
         for other in register_tiles(self.device)[:2]:
-            m = count(schedule.m, other[0]) * other[0]
+            m = round_up(schedule.m, _row_unit(schedule.m, rows, other))
             n = count(schedule.n, other[1] * self.width) * other[1] * self.width
             found += [replace(schedule, m=m, n=n, micro=other)] * (other != micro)
         return found

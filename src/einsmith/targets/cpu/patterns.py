@@ -1,0 +1,76 @@
+"""What the tile IR leaves for a CPU to notice: whole contractions, and tiles that can share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.ir.expr import Const
+from einsmith.ir.walk import find
+from einsmith.lower.tile import (
+    Assign,
+    Check,
+    Dot,
+    If,
+    Loop,
+    Reduce,
+    Scan,
+    Step,
+    Store,
+    Tile,
+    expressions,
+    steps,
+)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Sums that start at zero, take products in `loop` or just once, and are then only stored."""
+
+    dots: tuple[Dot, ...]
+    loop: Loop | None
+    epilogue: tuple[Store | Check, ...]
+
+
+def contraction_at(body: tuple[Step, ...]) -> Contraction | None:
+    """The contraction that all of `body` is."""
+    zeroed = []
+    for step in body:
+        match step:
+            case Assign(tile, Const(0)):
+                zeroed.append(tile)
+            case _:
+                break
+    rest = body[len(zeroed) :]
+    epilogue = tuple(step for step in rest if isinstance(step, Store | Check))
+    middle = rest[: len(rest) - len(epilogue)]
+    loop = middle[0] if len(middle) == 1 and isinstance(middle[0], Loop) else None
+    inner = loop.body if loop else middle
+    dots = tuple(step for step in inner if isinstance(step, Dot))
+    if not dots or dots != inner or [dot.tile for dot in dots] != zeroed:
+        return None
+    is_alike = all((d.tile.lanes, d.rows) == (dots[0].tile.lanes, dots[0].rows) for d in dots)
+    is_tiled = all(set(step.lanes) == set(dots[0].tile.lanes) for step in epilogue)
+    is_plain = not find(Tile, *expressions(dots)) and (loop is None or loop.step == 1)
+    return Contraction(dots, loop, epilogue) if is_alike and is_tiled and is_plain else None
+
+
+def successors(body: tuple[Step, ...], declared: frozenset[Tile] = frozenset()) -> dict[Tile, Tile]:
+    """Tiles that may overwrite the one that they are computed from, which keeps them in cache."""
+    found: dict[Tile, Tile] = {}
+    own: list[Tile] = []
+    last = {tile: at for at, step in enumerate(body) for tile in _mentioned(step)}
+    for at, step in enumerate(body):
+        if isinstance(step, Loop | If):
+            found |= successors(step.body, declared.union(own))
+        elif isinstance(step, Assign | Reduce | Scan | Dot) and step.tile not in {*declared, *own}:
+            own.append(step.tile)
+            for source in find(Tile, step.value) if isinstance(step, Assign) else ():
+                is_alike = (source.lanes, source.dtype) == (step.tile.lanes, step.tile.dtype)
+                if is_alike and source in own and last[source] == at:
+                    found[step.tile] = found.get(source, source)
+    return found
+
+
+def _mentioned(step: Step) -> list[Tile]:
+    assigned = (s.tile for s in steps((step,)) if isinstance(s, Assign | Reduce | Scan | Dot))
+    return [*assigned, *find(Tile, *expressions((step,)))]
