@@ -196,7 +196,7 @@ def test_atomics_meet_at_one_element(rig, random):
     tl.atomic_add(out + at, value, mask=i < 100)
     tl.atomic_max(out + 5 + at, value)
     for turn in range(3):
-        old = tl.load(counter)
+        old = tl.atomic_add(counter, 0)  # a load could give each warp another value
         seen = tl.atomic_cas(counter, old, old * 3)
         while seen != old:
             old = seen

@@ -132,6 +132,14 @@ def test_a_users_file_is_never_replaced(tmp_path, file):
     assert [path.name for path in tmp_path.iterdir()] == [file]
 
 
+def test_a_call_of_the_vendor_library_is_not_exported(tmp_path):
+    pytest.importorskip("torch")
+    op = es.op("c[M, N] +=! a[M, K] * b[K, N]", providers=["aten"])
+    with pytest.raises(es.TargetError, match="PyTorch's library"):
+        op.export(tmp_path, whole(4, 4), whole(4, 4))
+    assert not list(tmp_path.iterdir())
+
+
 def test_mistakes_are_explained(tmp_path):
     op, x = es.op("y[I] = x[I]"), whole(4)
     for name in ["", "a b", "$(shell false)", "../up", "example", "es_min", "é", "a\n", 3]:

@@ -27,6 +27,11 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
 
     path, site = _path(folder), variant.site
     require_exportable(site.target)
+    if variant.artifact.calls_vendor:
+        raise TargetError(
+            "for these arguments the op calls PyTorch's library, which an export cannot hold;"
+            " export an op made without providers="
+        )
     package = Package(
         name=check_name(name),
         text=site.parsed.text,

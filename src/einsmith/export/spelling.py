@@ -25,8 +25,15 @@ _RESERVED = """
 """
 _LIKE_A_MACRO = re.compile(r"[A-Z]{2}[A-Z0-9]*_|M_[A-Z0-9]|[LP]_[a-z]{6}|(bit|signature|es)_|.*_t$")
 _INFIX = {
-    "add": "+", "sub": "-", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
-    "and": "&", "or": "|", "xor": "^",
+    "add": "+",
+    "sub": "-",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
 }
 _CALLED = ("mul", "floordiv", "mod", "min", "max")
 _SCALAR_TYPES = {"bool": "bool", "int": "int64_t", "float": "double"}

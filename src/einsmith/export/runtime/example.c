@@ -49,7 +49,7 @@ static buffer make(size_t itemsize, int rank, const int64_t *shape, const int64_
 }
 
 /* The offset of the `n`th element in row-major order, or INT64_MIN past the last. */
-static inline int64_t offset(int64_t n, int rank, const int64_t *shape, const int64_t *strides) {
+static int64_t offset(int64_t n, int rank, const int64_t *shape, const int64_t *strides) {
   int64_t total = 0;
   while (rank--) {
     if (!shape[rank]) return INT64_MIN;
@@ -60,7 +60,8 @@ static inline int64_t offset(int64_t n, int rank, const int64_t *shape, const in
 }
 
 /* The value of a float that has fewer than 32 bits. Codes from `special` up are not finite. */
-static inline double widen(unsigned bits, int width, int fraction, int bias, unsigned special) {
+__attribute__((unused))
+static double widen(unsigned bits, int width, int fraction, int bias, unsigned special) {
   unsigned sign = 1u << (width - 1), size = bits & (sign - 1), one = 1u << fraction;
   int exponent = size >> fraction;
   double value = ldexp(size % one + (exponent ? one : 0), (exponent ? exponent : 1) - bias - fraction);
