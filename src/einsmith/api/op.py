@@ -14,6 +14,7 @@ from einsmith.api.options import Options, check_options, suggestion
 from einsmith.api.parameters import Parameters, Values
 from einsmith.api.recipe import Recipe
 from einsmith.errors import ProgramError, TargetError
+from einsmith.language.parse import Parsed, parse
 from einsmith.runtime.locks import Lock
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
     from einsmith.api.family import Family
     from einsmith.api.variant import Variant
-    from einsmith.language.parse import Parsed
     from einsmith.runtime.executable import Executable
     from einsmith.runtime.layout import Sizes
     from einsmith.tune.report import Report
@@ -53,8 +53,6 @@ def op(
     defaults to where the arguments live. `dynamic={"a": [0]}` makes those dimensions run-time
     sizes. `config` pins the winner of an earlier `tune`.
     """
-    from einsmith.language.parse import parse
-
     if dialect != "einsmith":
         raise ProgramError(f"this version reads only the dialect 'einsmith', not {dialect!r}")
     parsed = parse(text, inputs, outputs)
@@ -267,6 +265,4 @@ class Op(Dispatcher):
 def _restore(
     text: str, inputs: Sequence[str], outputs: Sequence[str], options: Options, gives_tuple: bool
 ) -> Op:
-    from einsmith.language.parse import parse
-
     return Op(parse(text, inputs, outputs), options, gives_tuple)

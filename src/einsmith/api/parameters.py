@@ -12,6 +12,8 @@ from einsmith.errors import ShapeError
 Values: TypeAlias = tuple[Any, ...]
 """The arguments in order; then, where `out=` is passed, an array or None for each output."""
 
+_SEQUENCES = (tuple, list)
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -30,7 +32,7 @@ class Parameters:
         return self.arguments + self.outputs
 
     def arrange(self, args: Values, named: Mapping[str, Any], out: Any = None) -> Values:
-        if len(args) == 1 and isinstance(args[0], Mapping):
+        if len(args) == 1 and hasattr(args[0], "keys") and isinstance(args[0], Mapping):
             mapping = args[0]
             if twice := [name for name in named if name in mapping]:
                 raise self._misfit(f"{twice[0]!r} is given twice")
@@ -43,8 +45,11 @@ class Parameters:
 
     def _complete(self, args: Values, named: Mapping[str, Any]) -> Values:
         rest = self.arguments[len(args) :]
-        if len(args) + len(named) == len(self.arguments) and all(name in named for name in rest):
-            return (*args, *[named[name] for name in rest])
+        if len(args) + len(named) == len(self.arguments):
+            try:
+                return (*args, *map(named.__getitem__, rest))
+            except KeyError:
+                pass
         if len(args) > len(self.arguments):
             raise self._misfit(f"{len(args)} arguments were given")
         for name in named:
@@ -63,7 +68,7 @@ class Parameters:
         raise self._misfit(f"no value was given for {', '.join(missing)}")
 
     def _outputs(self, args: Values, out: Any) -> Values:
-        if isinstance(out, tuple | list):
+        if isinstance(out, _SEQUENCES):
             arrays = list(out)
         elif isinstance(out, dict):
             for name in out:
@@ -78,7 +83,7 @@ class Parameters:
                 f"out= holds {len(arrays)} array(s), but the outputs are"
                 f" ({', '.join(self.outputs)}); give None for one that the op should allocate"
             )
-        for position, name in enumerate(self.outputs):
+        for position, name in enumerate(self.outputs) if self.updated else ():
             if name in self.arguments and arrays[position] is not None:
                 if arrays[position] is not args[self.arguments.index(name)]:
                     raise ShapeError(f"{name!r} is updated in place, so out= cannot replace it")

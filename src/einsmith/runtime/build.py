@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from functools import cache
 from pathlib import Path
 
@@ -78,11 +79,17 @@ def compiler_stamp(device: Device) -> str:
 @cache
 def _own_source() -> str:
     root = Path(__file__).parent.parent
+    paths = [  # pathlib's own walk would take a tenth of a first call from the store
+        os.path.join(folder, name)
+        for stage in _COMPILER_STAGES
+        for folder, _, names in os.walk(root / stage)
+        for name in names
+        if name.endswith((".py", ".toml", ".c", ".h"))
+    ]
     total = hashlib.sha256()
-    for stage in _COMPILER_STAGES:
-        for path in sorted((root / stage).rglob("*.*")):
-            if path.suffix in (".py", ".toml", ".c", ".h"):
-                total.update(path.read_bytes())
+    for path in sorted(paths):
+        with open(path, "rb", buffering=0) as file:
+            total.update(file.read())
     return total.hexdigest()
 
 
