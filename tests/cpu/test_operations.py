@@ -149,6 +149,26 @@ def test_integers_wrap_and_never_trap(dtype):
         assert actual.tolist() == expected, name
 
 
+def test_nested_operations_keep_their_grouping():
+    x, y = RNG.integers(-9, 9, (2, 37))
+
+    def build(a, b):
+        low, high = apply("xor", a, b), apply("or", a, b)
+        both = apply("and", apply("lt", low, 3), apply("le", 0, high))
+        real = cast(low, FLOAT32), cast(high, FLOAT32)
+        gap = apply("sub", apply("neg", real[0]), apply("sub", *real))
+        return {
+            "not": apply("not", both),
+            "flip": apply("not", apply("and", low, high)),
+            "neg": apply("neg", gap),
+        }
+
+    low, high, results = x ^ y, x | y, evaluate(build, [x, y])
+    assert (results["not"] == ~((low < 3) & (high >= 0))).all()
+    assert (results["flip"] == ~(low & high)).all()
+    assert (results["neg"] == 2 * low - high).all()
+
+
 def test_logic():
     x, y = RNG.random((2, 37)) < 0.5
     peers = {"and": x & y, "or": x | y, "xor": x ^ y, "lt": x < y, "le": x <= y, "eq": x == y}

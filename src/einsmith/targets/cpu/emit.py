@@ -5,15 +5,18 @@ The function is `int NAME(arguments..., int threads)`. It gives 0, or 1 where me
 
 from __future__ import annotations
 
+import math
 import textwrap
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.lower.tile import Check, Kernel, Store, steps
+from einsmith.ir.expr import Param, Size, Sym, Tensor, as_expr
+from einsmith.lower.tile import Check, Dot, If, Kernel, Lane, Loop, Step, Store, operands, steps
+from einsmith.plan.cost import operations
 from einsmith.targets.cpu.library import Library, scalar_type
 from einsmith.targets.cpu.loops import Array
 from einsmith.targets.cpu.lowering import FAULT, Lowering
 from einsmith.targets.cpu.names import CNames
+from einsmith.targets.cpu.operations import grouped
 from einsmith.targets.cpu.printer import Printer
 from einsmith.targets.cpu.storage import round_up
 from einsmith.targets.names import Names
@@ -21,6 +24,8 @@ from einsmith.targets.source import Argument, FaultWord, Source
 
 _STACK_BYTES = 12 * 1024
 """Larger tiles go to the heap, since a thread's stack may be small."""
+_THREADED_WORK = 200_000
+"""The operations that repay starting threads, for sizes that are known only at run time."""
 
 
 def emit(kernel: Kernel, device: Device) -> Source:
@@ -45,7 +50,10 @@ def emit(kernel: Kernel, device: Device) -> Source:
     printer.body(lowering.body(kernel.body, {}, hot=False))
     declarations, heap = _declarations(storage.arrays)
     counter = Printer(library, names, atomic=False)
-    blocks = counter.text(kernel.block.extent)
+    blocks, work = counter.text(kernel.block.extent), _work(kernel.body)
+    is_worth = "blocks > 1"
+    if not isinstance(kernel.block.extent * work, int):
+        is_worth += f" && (double)blocks * {grouped(counter.text(work))} > {_THREADED_WORK}"
 
     declared = [f"{kind}{each}" for each, kind in parameters.items()]
     inner = [f"int64_t {block}", *declared, *["char *workspace"] * bool(heap)]
@@ -61,7 +69,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
         f"{_heading(f'int {name}', [*declared, 'int threads'])} {{",
         *counter.lines,
         f"  const int64_t blocks = {blocks};",
-        *(f"  {line}" for line in _sweep(call, heap, threaded)),
+        *(f"  {line}" for line in _sweep(call, heap, is_worth * threaded)),
         "}\n",
     ]
     return Source(
@@ -83,6 +91,22 @@ def _is_threaded(kernel: Kernel) -> bool:
         if isinstance(step, Store)
     )
     return kernel.schedule.threaded and kernel.block.extent != 1 and not unaligned
+
+
+def _work(body: tuple[Step, ...]) -> Size:
+    """Roughly the operations in one block, counting a product's as cheaper than the rest."""
+    total: Size = 0
+    for step in body:
+        if isinstance(step, Loop | If):
+            turns = step.axis.extent if isinstance(step, Loop) else 1
+            total = total + _work(step.body) * (1 if as_expr(turns).free else turns)
+        elif isinstance(step, Dot):
+            total = total + math.prod(lane.extent for lane in (*step.tile.lanes, step.k)) // 4
+        else:
+            lanes = {axis for value in operands(step) for axis in value.free}
+            points = math.prod(lane.extent for lane in lanes if isinstance(lane, Lane))
+            total = total + points * (1 + operations(*operands(step)))
+    return total
 
 
 def _element(library: Library, array: Array) -> str:
@@ -110,10 +134,11 @@ def _declarations(arrays: list[Array]) -> tuple[list[str], int]:
     return lines, heap
 
 
-def _sweep(call: str, heap: int, threaded: bool) -> list[str]:
-    """Runs every block. Threads take runs of blocks as they come free."""
+def _sweep(call: str, heap: int, is_worth: str) -> list[str]:
+    """Runs every block. Where `is_worth` holds, threads take runs of them as they come free."""
+    threaded = bool(is_worth)
     loop = ["for (int64_t block = 0; block < blocks; block++)", f"  {call}"]
-    team = "num_threads(threads) if (threads > 1 && blocks > 1)"
+    team = f"num_threads(threads) if (threads > 1 && {is_worth})"
     share = "schedule(dynamic, blocks / (threads * 32) + 1)"
     if not heap:
         return [*[f"#pragma omp parallel for {team} {share}"] * threaded, *loop, "return 0;"]

@@ -29,10 +29,10 @@ _INFIX = {
 
 
 def _outline(text: str) -> str:
-    """`text` without what its brackets hold."""
+    """`text` with a letter for each pair of brackets."""
     count = 1
     while count:
-        text, count = re.subn(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", "", text)
+        text, count = re.subn(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", "x", text)
     return text
 
 

@@ -42,10 +42,10 @@ def balanced(total: int, most: int, unit: int = 1) -> int:
 
 
 def tile_for(axes: Axes, most: int, unit: int = 1) -> int:
-    """A size that is known only at run time may be larger than its hint, and not a multiple."""
+    """A size that is known only at run time may outgrow its hint, and a tile's spare room is free."""
     if is_fixed(axes):
         return 1 if size(axes) == 1 else balanced(size(axes), most, unit)
-    return count(max(balanced(size(axes), most, unit), min(most, 32)), unit) * unit
+    return count(max(balanced(size(axes), most, unit), min(most, 1024)), unit) * unit
 
 
 def walk_of(access: Read, axes: Axes) -> tuple[int, float]:
