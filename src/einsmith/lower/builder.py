@@ -9,11 +9,10 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, all_of, maximum, minimum
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Expr, Size, as_expr, as_size, ceil_div, product
-from einsmith.ir.linear import slope
-from einsmith.ir.walk import hint, substitute
+from einsmith.ir.walk import substitute
 from einsmith.lower.scalars import machine, narrowed, within
 from einsmith.lower.schedule import Schedule
-from einsmith.lower.span import Nest, Place, Span, digits
+from einsmith.lower.span import Nest, Place, Span, by_contiguity, digits
 from einsmith.lower.tile import Assign, Bind, Check, Kernel, Lane, Loop, Step, Store, Tile
 from einsmith.plan.group import Group, Write, label
 
@@ -172,7 +171,7 @@ class Builder:
         inside = within(tensor, indices) if any(map(_may_stray, write.indices)) else place.valid
         mask = all_of([place.valid, mask, inside])
         if mask is not FALSE:
-            order = _by_contiguity(lanes, as_expr(tensor.offset(indices)))
+            order = by_contiguity(lanes, as_expr(tensor.offset(indices)))
             value = narrowed(value, tensor.dtype)
             self.emit(Store(tensor, indices, value, order, mask, write.combine, write.shared))
 
@@ -183,19 +182,6 @@ def _may_stray(index: Expr) -> bool:
 
 def _labels(axes: tuple[Axis, ...]) -> str:
     return "".join(map(label, axes)) or "one"
-
-
-def _by_contiguity(lanes: tuple[Lane, ...], offset: Expr) -> tuple[Lane, ...]:
-    def step(lane: Lane) -> int:
-        exact = slope(offset, lane)
-        if exact is not None:
-            return abs(hint(exact)) or 2**62
-        if not offset.is_index:
-            return 2**61
-        first, second = ({a: at if a is lane else 0 for a in offset.free} for at in (0, 1))
-        return abs(hint(substitute(offset, second)) - hint(substitute(offset, first)))
-
-    return tuple(sorted(lanes, key=step, reverse=True))
 
 
 def _swizzled(position: Size, rows: Size, cols: Size, band: int) -> tuple[Size, Size]:

@@ -8,6 +8,7 @@ from einsmith.ir.build import in_range
 from einsmith.ir.expr import Axis, as_expr
 from einsmith.ir.walk import hint
 from einsmith.lower.tile import Bind, If, Kernel
+from einsmith.plan.group import elements
 
 _SMALL_GRID = 1 << 13
 
@@ -26,7 +27,9 @@ def _can_join(first: Kernel, second: Kernel) -> bool:
     pair = (first, second)
     if any(k.schedule.skeleton not in ("map", "reduce") or k.schedule.stages > 1 for k in pair):
         return False
-    if first.schedule.warps != second.schedule.warps or (first.faults and second.faults):
+    if first.faults and second.faults:
+        return False
+    if max(k.schedule.warps for k in pair) > 4 * min(k.schedule.warps for k in pair):
         return False
     if min(hint(kernel.block.extent) for kernel in pair) > _SMALL_GRID or len(first.tensors) > 12:
         return False  # the launch is nothing beside the work, or the kernel is long enough
@@ -43,4 +46,10 @@ def _join(first: Kernel, second: Kernel) -> Kernel:
         branches.append(
             If(in_range(own, kernel.block.extent), (Bind(kernel.block, own), *kernel.body))
         )
-    return replace(second, block=block, body=tuple(branches), faults=first.faults + second.faults)
+    larger = max(first, second, key=_elements)
+    return replace(larger, block=block, body=tuple(branches), faults=first.faults + second.faults)
+
+
+def _elements(kernel: Kernel) -> int:
+    """The kernel with more work keeps its warps."""
+    return sum(elements(tensor) for tensor in kernel.tensors)

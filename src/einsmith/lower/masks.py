@@ -30,7 +30,7 @@ class Segment:
 def edges(folds: list[Fold], axis: Axis) -> dict[Expr, Linear]:
     """The conditions that every fold needs, and that bound `axis`: each as a form that is >= 0."""
     first, *rest = (support(fold) for fold in folds)
-    found = {}
+    found: dict[Expr, Linear] = {}
     for condition in (each for each in first if all(each in other for other in rest)):
         match condition:
             case Op(("lt" | "le") as order, (left, right)) if left.dtype is INT64:

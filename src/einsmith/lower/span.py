@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE, all_of, apply, maximum, minimum
 from einsmith.ir.expr import Axis, Expr, Size, ceil_div, product
+from einsmith.ir.linear import slope
+from einsmith.ir.walk import hint, substitute
 from einsmith.lower.tile import Lane
 
 
@@ -117,3 +119,18 @@ class Nest:
             Place(values | dict(zip(self.written_out, at, strict=True)), inner.valid, inner.filled)
             for at in itertools.product(*map(range, self._written_extents))
         ]
+
+
+def by_contiguity(lanes: tuple[Lane, ...], offset: Expr) -> tuple[Lane, ...]:
+    """The lanes from the widest step through memory to the narrowest."""
+
+    def step(lane: Lane) -> int:
+        exact = slope(offset, lane)
+        if exact is not None:
+            return abs(hint(exact)) or 2**62
+        if not offset.is_index:
+            return 2**61
+        first, second = ({a: at if a is lane else 0 for a in offset.free} for at in (0, 1))
+        return abs(hint(substitute(offset, second)) - hint(substitute(offset, first)))
+
+    return tuple(sorted(lanes, key=step, reverse=True))

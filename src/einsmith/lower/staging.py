@@ -83,7 +83,8 @@ def stage(group: Group, schedule: Schedule, name: str) -> tuple[list[Group], Gro
 def _stage_read(
     group: Group, read: Read, inner: tuple[Axis, ...], name: str
 ) -> tuple[Group, Group]:
-    tensor, coordinates, sources = read.tensor, [], list(read.indices)
+    tensor, coordinates = read.tensor, []
+    sources: list[Size] = list(read.indices)
     for dim in sorted(range(len(sources)), key=lambda dim: -abs(hint(tensor.strides[dim]))):
         own, sources[dim] = _coordinates(read, dim, split_phases=bool(inner))
         coordinates += own

@@ -28,7 +28,8 @@ def unpinned(expr: Expr) -> Expr:
 
 
 def factors(expr: Expr) -> list[Factor]:
-    found, pending = [], [Factor(expr)]
+    found: list[Factor] = []
+    pending = [Factor(expr)]
     while pending:
         factor = pending.pop()
         node = unpinned(factor.value)

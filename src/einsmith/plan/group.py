@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Tensor, product
+from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Tensor
 from einsmith.ir.walk import find, hint, walk
 
 
@@ -91,12 +92,12 @@ def folds_in(*roots: Expr) -> list[Fold]:
 
 
 def points(axes: Iterable[Axis]) -> int:
-    """How many points the axes span, at the hinted sizes."""
-    return hint(product([hint(axis.extent) for axis in axes]))
+    """How many points the axes span, at the hinted sizes. For costs, an empty axis has one."""
+    return math.prod(max(hint(axis.extent), 1) for axis in axes)
 
 
 def elements(tensor: Tensor) -> int:
-    return hint(product([hint(size) for size in tensor.shape]))
+    return math.prod(max(hint(size), 1) for size in tensor.shape)
 
 
 def tagged(axis: Axis, statement: int) -> Axis:

@@ -76,7 +76,7 @@ def _join(earlier: Draft, later: Draft, recognise: Recognise) -> Draft | None:
                 continue
             group = recognise(host.axes, writes)
             if group is not None and _is_no_worse(group, guest.group, host.group):
-                inlined = {at: [] for at in guest.inlined} | host.inlined
+                inlined = {at: host.inlined.get(at, []) for at in (*guest.inlined, *host.inlined)}
                 return Draft(group, host.axes, writes, earlier.roots + later.roots, inlined)
     return None
 

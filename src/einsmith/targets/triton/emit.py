@@ -9,14 +9,22 @@ from einsmith.devices.instructions import instruction_named
 from einsmith.ir.build import TRUE, apply, cast
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from einsmith.ir.expr import Combine, Expr, as_expr
-from einsmith.ir.linear import bounds
+from einsmith.ir.linear import bounds, slope
 from einsmith.ir.walk import find, walk
 from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Lane, Step, Store, Tile
 from einsmith.targets.source import FaultWord, Source
 from einsmith.targets.triton import operations
 from einsmith.targets.triton.helpers import definitions
-from einsmith.targets.triton.values import Order, Values, arranged, bare, shape_of
+from einsmith.targets.triton.values import (
+    Order,
+    Values,
+    arranged,
+    bare,
+    gather_order,
+    lanes_of,
+    shape_of,
+)
 
 _HEADER = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -113,9 +121,19 @@ class _Printer(Values):
         if not any(isinstance(step, tile.Dot) for step in inner):
             parts += [f"num_stages={stages}"] * (stages > 1)
         elif loop.persistent and self.kernel.schedule.skeleton == "contract":
-            parts += ["flatten=True"] * any(isinstance(step, tile.Loop) for step in inner)
+            parts += ["flatten=True"] * self._is_worth_flattening(inner)
         name = self.names.of(loop.axis, loop.axis.name)
         self._block(f"for {name} in tl.range({', '.join(parts)}):", loop.body)
+
+    def _is_worth_flattening(self, inner: list[Step]) -> bool:
+        """One flat loop prefetches across tiles, but works out gathered addresses at every step."""
+        operands = (e for step in inner if isinstance(step, tile.Dot) for e in (step.a, step.b))
+        are_cheap = all(
+            self.box(load.tensor, load.indices, load.mask, lanes_of(load))
+            or all(slope(load.offset, lane) is not None for lane in lanes_of(load))
+            for load in find(tile.Load, *operands)
+        )
+        return are_cheap and any(isinstance(step, tile.Loop) for step in inner)
 
     def _fold(self, step: tile.Reduce | tile.Scan) -> None:
         is_scan = isinstance(step, tile.Scan)
@@ -141,7 +159,7 @@ class _Printer(Values):
         self._set(dot.tile, f"tl.dot({', '.join(map(bare, parts))})")
 
     def _store_order(self, store: Store) -> Order:
-        return _order_in(store.value, store.lanes)
+        return gather_order(store.lanes, store.offset) or _order_in(store.value, store.lanes)
 
     def _store(self, store: Store) -> None:
         order, dtype = self._store_order(store), store.tensor.dtype

@@ -88,6 +88,8 @@ def filled(constant: Const, dtype: DType, shape: str, device: Device) -> str:
 
 
 def converted(text: str, source: DType, dtype: DType, device: Device) -> str:
+    if dtype is source:
+        return text
     if source in FLOAT8_FORMATS:
         decoded = f"_from_float8({text}, {FLOAT8_FORMATS[source]})"
         text, source = decoded if is_emulated(source, device) else f"{text}.to(tl.float32)", FLOAT32
@@ -115,17 +117,22 @@ def template(op: Op, dtype: DType, device: Device) -> str:
         places = ", ".join(f"{{{at}}}" for at in range(len(op.args)))
         return known.get(name, f"libdevice.{name}({places})")
     if name in ("floordiv", "mod"):
-        return _division(op)
+        return _division(op, dtype)
     if name in ("shl", "shr"):
         return _shift(op, dtype)
     return "{0}" if name == "abs" and dtype.kind != "int" else _INTEGERS[name]
 
 
-def _division(op: Op) -> str:
+def _division(op: Op, dtype: DType) -> str:
     (least, _), (low, high) = map(bounds, op.args)
     floors = op.name == "floordiv"
     if least >= 0 and low > 0:
-        return "({0} // {1})" if floors else "({0} % {1})"
+        sign = "//" if floors else "%"
+        if (
+            dtype is INT32 and low == high and low & (low - 1)
+        ):  # unsigned division needs no sign fix-up
+            return f"({{0}}.to(tl.uint32) {sign} {low}).to(tl.int32)"
+        return f"({{0}} {sign} {{1}})"
     if low == high > 0 and low & (low - 1) == 0:
         return f"({{0}} >> {low.bit_length() - 1})" if floors else f"({{0}} & {low - 1})"
     return f"_{'plain' if min(least, low) >= 0 else 'int'}_{op.name}({{0}}, {{1}})"

@@ -19,7 +19,7 @@ from einsmith.plan.cost import operations, size_in_bytes, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import Mapping, exact_type, mappings, usable
 from einsmith.plan.roofline import rate
-from einsmith.targets.access import accesses, is_aligned, main_read, positions, stride, tail
+from einsmith.targets.access import FAR, accesses, is_aligned, main_read, positions, stride, tail
 from einsmith.targets.triton.machine import (
     LATENCY,
     LAUNCH,
@@ -38,6 +38,8 @@ _STRUCTURES = 10
 _TILES_EACH = 14
 _CACHE_SPEEDUP = 3.2
 """Of the second-level cache over main memory."""
+_GATHER = 0.1
+"""Cycles of a multiprocessor for each element that is loaded on its own."""
 Axes = tuple[Axis, ...]
 
 
@@ -157,7 +159,7 @@ class ProductSpace:
         kept = [each for each in every if each.rows in rows and each.cols in cols]
         depths = sorted(
             {m.depth: None for m in kept},
-            key=lambda d: (tiles(points(d), least) * least / max(points(d), 1), len(d)),
+            key=lambda d: (tiles(points(d), least) * least / points(d), len(d)),
         )
         return [each for each in kept if each.depth in (*depths[:4], self.group.reduced)] or every[
             :1
@@ -273,9 +275,9 @@ class ProductSpace:
         store_lane = [*along, True].index(True)
         length = points(tail(self.output, (rows, cols, ())[store_lane]))
         return _Shape(
-            tuple(max(points([axis]), 1) for axis in rows),
-            tuple(max(points([axis]), 1) for axis in cols),
-            max(points(depth), 1),
+            tuple(points([axis]) for axis in rows),
+            tuple(points([axis]) for axis in cols),
+            points(depth),
             points(axis for axis in group.axes if axis not in rows + cols),
             points(axis for axis in group.reduced if axis not in depth),
             feeds,
@@ -296,52 +298,33 @@ class ProductSpace:
         read, itemsize = main_read(operand), self.dtype.itemsize
         if read is None:
             return _Feed(is_row, 0, False, False, operations(operand) / 128, 0)
-        is_read = isinstance(operand, Read)
         shifted = {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
         stepped = len(tail(read, lane)) < len(lane) or not shifted.isdisjoint(lane[1:])
-        copied = 0
-        if mode:
-            copied = size_in_bytes(read.tensor) if is_read else points(operand.free) * itemsize
-        if mode == "depth" or (mode and not is_read):
-            inner = depth[-1:] if is_read and shifted & set(depth[:-1]) else depth
-            is_box = not (
-                is_read and ((stepped and not boxed) or (len(depth) > 1 and shifted & set(depth)))
-            )
-            is_wide = (is_box and self.has_boxes) or points(inner) * itemsize % 16 == 0
-            is_wide = is_wide and not (is_read and depth[-1] in shifted and not is_box)
-            slowed = 0.0 if is_box or len(depth) == 1 else 0.004
-            return _Feed(is_row, itemsize, is_wide, is_box, slowed if is_wide else 0.16, copied)
-        along = next((own for own in (depth, lane) if stride(read, own[-1]) == 1), None)
-        walk = tail(read, along) if along else ()
         is_flat = len(tail(read, depth)) == len(depth) and shifted.isdisjoint(depth)
-        is_box = (not stepped or boxed) and is_flat
-        is_even = bool(walk) and (
-            (is_box and self.has_boxes)
-            or known_factor(product([axis.extent for axis in walk])) * read.dtype.itemsize % 16 == 0
-        )
-        is_steady = bool(walk) and (walk[-1] not in shifted or (along is depth and len(walk) > 1))
-        is_wide = is_even and is_steady and (bool(mode) or is_aligned(read.tensor))
-        cycles = (
-            0.0
-            if is_wide
-            else 0.16
-            if walk
-            else 0.25
-            if min(stride(read, own[-1]) or 99 for own in (depth, lane)) <= 9
-            else 0.8
-        )
-        if not is_read or exact_type(operand).bits != self.dtype.bits:
+        # A gather over several tiles of several axes divides for every element.
+        dividing = 0.25 if len(depth) > 1 and points(depth) > 64 and not is_flat else 0.0
+        if mode and not isinstance(operand, Read):
+            return _Feed(is_row, itemsize, True, True, 0.0, points(operand.free) * itemsize)
+        copied = size_in_bytes(read.tensor) if mode else 0
+        if mode == "depth":
+            is_box = (not stepped or boxed) and (len(depth) == 1 or shifted.isdisjoint(depth))
+            is_even = points(depth[-1:]) * itemsize % 16 == 0 or shifted.isdisjoint(depth)
+            is_wide = depth[-1] not in shifted and (is_even or (is_box and self.has_boxes))
+            cycles = dividing / 32 * (not is_box) if is_wide else _GATHER + dividing
+            return _Feed(is_row, itemsize, is_wide, is_box and is_wide, cycles, copied)
+        along = next((own for own in (depth, lane) if stride(read, own[-1]) == 1), ())
+        walk, is_box = tail(read, along), (not stepped or boxed) and is_flat
+        length = known_factor(product([axis.extent for axis in walk])) * read.dtype.itemsize
+        is_wide = bool(walk) and walk[-1] not in shifted and (bool(mode) or is_aligned(read.tensor))
+        is_wide = is_wide and ((is_box and self.has_boxes) or length % 16 == 0)
+        closest = min(stride(read, own[-1]) or FAR for own in (depth, lane))
+        cycles = dividing / 32 if is_wide else _GATHER * min(max(closest / 2, 1), 8) + dividing
+        if not isinstance(operand, Read) or exact_type(operand).bits != self.dtype.bits:
             cycles += (operations(operand) + 2) / 128 * (1 if is_row else 1.5)
         elif is_wide and along is lane and self.instruction.needs_contiguous_depth:
             cycles += 0.06
-        return _Feed(
-            is_row,
-            read.dtype.itemsize / (1 if is_read else unroll),
-            is_wide,
-            is_box and is_wide,
-            cycles,
-            copied,
-        )
+        size = read.dtype.itemsize / (1 if read is operand else unroll)
+        return _Feed(is_row, size, is_wide, is_box and is_wide, cycles, copied)
 
     def _grid(self, s: Schedule) -> tuple[int, int]:
         shape = self._shape_of(s)

@@ -10,8 +10,9 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
-from einsmith.ir.linear import Linear, bounds
+from einsmith.ir.linear import Linear, bounds, slope
 from einsmith.ir.walk import walk
+from einsmith.lower.span import by_contiguity
 from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions
 from einsmith.targets.names import Names
 from einsmith.targets.source import Argument
@@ -43,6 +44,14 @@ def bare(text: str) -> str:
         if depth == 0:
             return text[1:-1] if at == len(text) - 1 and at > 0 else text
     return text
+
+
+def gather_order(lanes: Order, offset: Expr) -> Order | None:
+    """Triton spreads threads along a contiguous lane, or failing that the last. Where none is
+    contiguous, this is the order that puts the nearest last."""
+    if len(lanes) < 2 or any(slope(offset, lane) == 1 for lane in lanes):
+        return None
+    return by_contiguity(lanes, offset)
 
 
 def arranged(text: str, own: Order, order: Order) -> str:
@@ -229,6 +238,9 @@ class Values:
             text = "{}.load({})".format(*self.through(box))
             text += f".reshape({shape_of(box.lanes)})" * (len(box.corner) > 2)
             return arranged(text, box.lanes, order)
+        own = gather_order(tuple(lane for lane in order if lane in lanes), load.offset)
+        if own is not None and own[-1] is not order[-1]:
+            return arranged(self.text(load, own), own, order)
         text = self.address(tensor, load.offset, order, lanes)
         if load.mask is not TRUE:
             stored = DType.INT8 if load.dtype is BOOL else load.dtype

@@ -19,6 +19,7 @@ from einsmith.plan.group import Group, points
 from einsmith.plan.rescale import in_passes
 from einsmith.plan.scan import running_fold
 from einsmith.targets.access import (
+    FAR,
     accesses,
     is_aligned,
     main_read,
@@ -32,7 +33,6 @@ from einsmith.targets.access import (
 from einsmith.targets.triton.machine import (
     LATENCY,
     LAUNCH,
-    MOST_REGISTERS,
     ceil_pow2,
     clock,
     copy_seconds,
@@ -55,9 +55,12 @@ class _Stream:
     size: int
     itemsize: int
     lanes: tuple[bool, ...]
-    contiguous: int | None
+    lane: int
+    """The lane along which it moves least, by `step` elements, for `length` points."""
+    step: int
     length: int
-    """Elements in a contiguous run."""
+    continues: bool
+    """Whether another lane carries on where that run ends."""
     is_aligned: bool
     is_inside: bool
     """Whether it happens at each step of the reduction."""
@@ -144,6 +147,10 @@ class VectorSpace:
             rest = _without(axes, cols)
             yield self._layout(run(lead, rest, self.accesses) or rest[-1:], cols)
             yield self._layout(run(heavy, rest) or rest[-1:], cols)
+        if self.group.folds:
+            inner = nearest(lead, axes) or axes[-1]
+            rest = _without(axes, (inner,))
+            yield self._layout(rest[-1:], (inner,))
         across = run(heavy, _without(axes, even[-1:]))
         if across and nearest(heavy, axes) is not even[-1]:
             yield self._layout(across, run(lead, _without(axes, across)) or even[-1:])
@@ -170,32 +177,34 @@ class VectorSpace:
 
     def _sized(self, layout: Schedule) -> Iterator[Schedule]:
         rows, cols, depth, _, _ = self._sizes(layout.rows, layout.cols, layout.depth)
-        slides = any(stream.slides > 1 for stream in self._streams_of(layout))
-        repeats = (
-            [1, *powers(4, 16, rows)]
-            if layout.rows and (slides or layout.unroll > 1) and not self.scan
-            else [1]
-        )
-        total = rows * cols * depth
+        warp, repeats = self.device.warp, self._repeats(layout)
+        least = min(warp, rows * cols * depth // 2)
         for m, n, k in itertools.product(
-            powers(1, 256, rows) if cols > 1 or depth > 1 else powers(1, 1024, rows),
+            powers(1, 256 if cols * depth > 1 else 1024, rows),
             powers(4 if cols > 4 else 1, 4096, cols),
-            powers(min(ceil_pow2(depth), 32) if not layout.cols else 1, _LONGEST_ROW, depth),
+            powers(1 if layout.cols else min(ceil_pow2(depth), 32), _LONGEST_ROW, depth),
         ):
             size = m * n * k
-            if (size < 128 and size * 2 <= total and size < 64) or size > (
-                _LONGEST_ROW if m == n == 1 else 8192
-            ):
-                continue
-            fitting = {min(max(size // (self.device.warp * each), 1), 16) for each in (8, 32)}
-            for warps, repeat in itertools.product(
-                fitting | ({4} if 128 <= size <= 1024 else set()), repeats
-            ):
-                if repeat * layout.unroll <= 512 and (
-                    repeat == 1 or (size <= 512 and m * repeat < 2 * rows)
-                ):
-                    schedule = replace(layout, m=m, n=n, k=k, warps=warps, repeat=repeat)
-                    yield from self._splits(schedule)
+            if least <= size <= (_LONGEST_ROW if m == n == 1 else 8192):
+                shares = (1, 4, 8) if len(repeats) > 1 else (4, 16, 32)
+                counts = {min(max(size // (warp * share), 1), 16) for share in shares}
+                for warps, repeat in itertools.product(sorted(counts), repeats):
+                    if repeat == 1 or (size <= 1024 and m * repeat < 2 * rows):
+                        sized = replace(layout, m=m, n=n, k=k, warps=warps, repeat=repeat)
+                        yield from self._splits(sized)
+
+    def _repeats(self, layout: Schedule) -> list[int]:
+        """Copies pay where neighbouring rows share loads, or the rows are too few for a lane."""
+        if not layout.rows or self.scan:
+            return [1]
+        last = points([self.group.axes[layout.rows[-1]]])
+        if 1 < last < 8 and len(layout.rows) == 1:
+            return [1, last]
+        streams = self._streams_of(layout)
+        if any(each.slides > 1 or (each.is_inside and not each.lanes[0]) for each in streams):
+            even = (each for each in (4, 8, 16) if last % each == 0 or len(layout.rows) == 1)
+            return [1, *(each for each in even if each * layout.unroll <= 512)]
+        return [1]
 
     def _splits(self, schedule: Schedule) -> Iterator[Schedule]:
         yield schedule
@@ -214,7 +223,7 @@ class VectorSpace:
             for pool, own in zip((group.axes, group.axes, group.reduced), layout, strict=True)
         )
         others, serial = _without(self.axes, rows + cols), _without(group.reduced, depth)
-        r, c, d, o, s = (max(points(each), 1) for each in (rows, cols, depth, others, serial))
+        r, c, d, o, s = (points(each) for each in (rows, cols, depth, others, serial))
         return r, c, d, o, s
 
     def _counts(self, s: Schedule) -> tuple[int, int]:
@@ -240,125 +249,111 @@ class VectorSpace:
             for each, mode in zip(operands(group), staged, strict=False)
             if mode
         }
-        streams = []
-        for access in self.accesses:
-            own = [
-                lane + ((self.scan.axis,) if self.scan and at == 2 and lane else ())
-                for at, lane in enumerate(lanes)
-            ]
-            moves = tuple(not access.free.isdisjoint(lane) for lane in own)
-            walks = [tail(access, lane) for lane in own]
-            near = [
-                at for at, walk in enumerate(walks) if walk and 0 < stride(access, walk[-1]) <= 2
-            ]
-            if access in copied:
-                near = [at for at in ((2,) if copied[access] == "depth" else (1, 0)) if moves[at]]
-            windows = [index.free for index in access.indices if len(index.free) > 1]
-            sliding = [free for free in windows if not free.isdisjoint(lanes[0])]
-            twins = [r for r in group.reads if r.tensor == access.tensor and r.free == access.free]
-            slides = points(sliding[0] & set(group.reduced)) if sliding else math.isqrt(len(twins))
-            offset = Linear.of(access.tensor.offset(access.indices)).constant
-            streams.append(
-                _Stream(
-                    min(weight(access), self.bytes) // max(len(twins), 1),
-                    access.dtype.itemsize,
-                    moves,
-                    near[0] if near else None,
-                    points(walks[near[0]] or own[near[0]]) if near else 1,
-                    access in copied
-                    or (is_aligned(access.tensor) and not windows and offset % 8 == 0),
-                    bool(self.scan) or not access.free.isdisjoint(group.reduced),
-                    max(slides, 1),
-                    all(
-                        len(walk) == len(lane) or not moved
-                        for walk, lane, moved in zip(walks, lanes, moves, strict=True)
-                    ),
-                )
-            )
-        return streams
+        return [self._stream(access, lanes, copied.get(access, "")) for access in self.accesses]
+
+    def _stream(self, access: Read, lanes: list[Axes], mode: str) -> _Stream:
+        group = self.group
+        if self.scan and lanes[2] and self.scan.axis in access.free:
+            lanes = [*lanes[:2], (self.scan.axis,)]
+        moves = tuple(not access.free.isdisjoint(lane) for lane in lanes)
+        walks = [tail(access, lane) for lane in lanes]
+        steps = [stride(access, walk[-1]) or FAR if walk else FAR for walk in walks]
+        closest = steps.index(min(steps))
+        step, length = steps[closest], points(walks[closest])
+        if mode in ("depth", "lane"):
+            closest = 2 if mode == "depth" else int(moves[1])
+            step, length = 1, points(lanes[closest])
+        windows = [index.free for index in access.indices if len(index.free) > 1]
+        sliding = [free for free in windows if lanes[0] and lanes[0][-1] in free]
+        twins = [r for r in group.reads if r.tensor == access.tensor and r.free == access.free]
+        slides = points(sliding[0] & set(group.reduced)) if sliding else math.isqrt(len(twins))
+        shifted = any(Linear.of(r.indices[-1]).constant % 8 for r in twins if r.indices)
+        is_whole = is_aligned(access.tensor) and not windows and not shifted
+        rest = [
+            a for a in access.free if a not in walks[closest] and stride(access, a) == step * length
+        ]
+        return _Stream(
+            min(weight(access), self.bytes) // max(len(twins), 1),
+            access.dtype.itemsize,
+            moves,
+            closest,
+            step,
+            length,
+            any(axis in lane[-1:] for axis in rest for lane in lanes),
+            step == 1 and (bool(mode) or is_whole),
+            bool(self.scan) or not access.free.isdisjoint(group.reduced),
+            max(slides, 1) if moves[0] else 1,
+            all(walk == lane or not on for walk, lane, on in zip(walks, lanes, moves, strict=True)),
+        )
+
+    def _thread_shape(self, s: Schedule) -> tuple[list[float], int]:
+        """A thread's elements along each lane, and how many of them are neighbours in memory."""
+        threads, sides = s.warps * self.device.warp, (s.m, s.n, s.k)
+        itemsize = self.accesses[0].dtype.itemsize if self.accesses else 4
+        width = max(min(16 // itemsize, s.m * s.n * s.k // threads), 1)
+        shape, step = [1.0] * 3, width
+        for lane in (1, 2, 0):
+            spread = min(threads, max(sides[lane] // step, 1))
+            shape[lane], threads = sides[lane] / spread, threads // spread
+            step = 1 if sides[lane] > 1 else step
+        return shape, width
 
     def estimate(self, s: Schedule) -> float:
         device, group = self.device, self.group
-        (blocks, steps), threads = self._counts(s), s.warps * device.warp
-        sides, size = (s.m, s.n, s.k), s.m * s.n * s.k
-        share = max(size / threads, 1) * s.repeat
+        blocks, steps = self._counts(s)
+        sides, (shape, neighbours) = (s.m, s.n, s.k), self._thread_shape(s)
+        share, turns_inside = math.prod(shape) * s.repeat, tiles(steps, s.unroll)
         rounds = 1 if steps == 1 else max(self.passes, 1)
-        instructions = share * (
-            self.inner_work * steps + self.outer_work * (steps if group.sweeps or self.scan else 1)
-        )
-        instructions += 25 + 8 * tiles(steps, s.unroll) * rounds
-        wasted = flight = fetches = 0.0
+        outer_steps = steps if group.sweeps or self.scan else 1
+        instructions = share * (self.inner_work * steps + self.outer_work * outer_steps)
+        instructions += 25 + 8 * turns_inside * rounds
+        fastest = 1 if s.n > 1 else 2 if s.k > 1 else 0
+        wasted = flight = wavefronts = loaded = 0.0
         for stream in self._streams_of(s):
-            count = math.prod(
-                side for side, moves in zip(sides, stream.lanes, strict=True) if moves
-            )
+            own = math.prod(count for count, on in zip(shape, stream.lanes, strict=True) if on)
+            count = math.prod(side for side, on in zip(sides, stream.lanes, strict=True) if on)
             copies = (s.repeat + stream.slides - 1) / stream.slides if stream.lanes[0] else 1
-            length = (
-                1 if stream.contiguous is None else min(sides[stream.contiguous], stream.length)
-            )
-            run_bytes = length * stream.itemsize
-            width = (
-                min(16 // stream.itemsize, length, max(count // threads, 1))
-                if stream.is_aligned
-                else 1
-            )
-            times = copies * (steps * rounds if stream.is_inside else 1)
-            instructions += times * max(count / threads / width, 1) * (2 if stream.is_flat else 10)
-            fetches += (
-                times * count * stream.itemsize / min(run_bytes, 128 if stream.is_aligned else 48)
-            )
-            wasted += (
-                stream.size
-                * (max(32 / run_bytes, 1) * (1 + 8 / max(run_bytes, 32)) - 1)
-                / (1 if stream.size * 4 > self.bytes else 8)
-            )
-            flight += (
-                count
-                * stream.itemsize
-                * copies
-                * min(s.unroll, 4)
-                * (stream.size * 8 >= self.bytes)
-                / 2
-            )
+            length = min(sides[stream.lane] * (s.repeat if stream.lane == 0 else 1), stream.length)
+            is_long = stream.continues and length == stream.length
+            run_bytes = stream.itemsize * (256 if is_long else length if stream.step <= 4 else 1)
+            is_wide = stream.is_aligned and (stream.lane == fastest or count == s.m * s.n * s.k)
+            width = min(16 // stream.itemsize, length, own) if is_wide else 1
+            loads = copies * (steps * rounds if stream.is_inside else 1) * own / width
+            instructions += loads * (1.5 if stream.is_flat else 6)
+            # The lines that one instruction of a warp touches.
+            reach = min(count, device.warp * max(neighbours, width)) * stream.itemsize
+            lines = reach * min(stream.step, 4) / min(run_bytes * min(stream.step, 4), 128)
+            wavefronts += loads * s.warps * min(max(lines, 1) + (not stream.is_aligned) / 2, 32)
+            waste = max(32 / run_bytes, 1) * (1 + 8 / max(run_bytes, 32)) - 1
+            wasted += stream.size * waste / (1 if stream.size * 4 > self.bytes else 8)
+            at_once = copies * (min(s.unroll, steps) if stream.is_inside else 1)
+            flight += count * stream.itemsize * at_once * (stream.size * 8 >= self.bytes) / 2
+            loaded += own * at_once * (stream.itemsize / 4 if width > 1 else 1)
         if s.k > 1:
-            crossing = math.log2(min(s.k, 32)) * 2 + 25 * (s.k * s.n > 256 or s.n > 1)
-            instructions += (
-                len(group.folds)
-                * crossing
-                * max(s.m * s.n / threads, 1)
-                * (steps * 3 if self.scan else 1)
-            )
-        registers = 24 + share * (1.2 + 0.5 * len(group.folds)) * (2 if self.scan else 1)
+            crossing = 2 * math.log2(min(s.k, 32)) + 25 * (s.warps > s.m or s.n > 1)
+            crossings = shape[0] * shape[1] * s.repeat * (steps * 3 if self.scan else 1)
+            instructions += len(group.folds) * crossing * crossings
+        registers = 20 + share * (0.5 + 0.5 * len(group.folds)) + 0.7 * loaded
         resident = resident_blocks(device, s.warps, registers, 0)
         if not resident:
             return math.inf
-        active = min(blocks, resident * device.units)
-        turns = tiles(blocks, device.units)
-        issuing = turns * instructions * max(s.warps, 4 / min(resident, turns)) / 4 / clock(device)
-        fetching = turns * fetches / clock(device)
+        active, turns = min(blocks, resident * device.units), tiles(blocks, device.units)
+        issuing = turns * instructions * max(s.warps, 6 / min(resident, turns)) / 4 / clock(device)
         saturation = active * max(flight, 32) / (device.bandwidth * LATENCY)
-        moving = (
-            (self.bytes + wasted + 0.3 * self.bytes * (rounds - 1))
-            / device.bandwidth
-            * (1 + 0.25 / saturation)
-        )
-        waiting = tiles(blocks, active) * tiles(steps, min(s.unroll, 16)) * rounds * LATENCY * 0.6
-        parts = (issuing, fetching, moving, waiting, blocks * 0.7e-9)
-        total = (max(parts) + 0.1 * sum(parts)) * (3 if registers > MOST_REGISTERS else 1) + LAUNCH
+        moved = self.bytes * (1 + 0.3 * (rounds - 1)) + wasted
+        moving = moved / device.bandwidth * (1 + 0.25 / saturation)
+        waiting = tiles(blocks, active) * turns_inside * rounds * LATENCY * 0.6
+        parts = (0.7 * issuing, turns * wavefronts / clock(device), moving, waiting, blocks * 1e-9)
+        total = (0.9 * max(parts) + 0.1 * sum(parts)) * max(registers / 160, 1) ** 2 + LAUNCH
         if s.split > 1:
-            total += LAUNCH + (
-                total if self.scan else copy_seconds(device, 4 * s.split * points(self.axes))
+            parts_size = 4 * s.split * points(self.axes)
+            total += LAUNCH + (total if self.scan else copy_seconds(device, parts_size))
+        if any(s.staged):
+            reads = (
+                main_read(o) for o, mode in zip(operands(group), s.staged, strict=False) if mode
             )
-        copied = (
-            [
-                weight(r)
-                for each, mode in zip(operands(group), s.staged, strict=False)
-                if mode and (r := main_read(each))
-            ]
-            if s.staged
-            else []
-        )
-        return total + (LAUNCH + copy_seconds(device, sum(copied)) if copied else 0)
+            total += LAUNCH + copy_seconds(device, sum(weight(read) for read in reads if read))
+        return total
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
         fields = [name for name, axes in (("m", s.rows), ("n", s.cols), ("k", s.depth)) if axes]
@@ -374,7 +369,7 @@ class VectorSpace:
                 replace(s, tma="" if s.tma else "all"),
                 replace(s, swizzle=1 if s.swizzle > 1 else 8),
             ]
-        near += scaled(s, "repeat") if s.rows else ()
+        near += scaled(s, "repeat") if s.rows and not self.scan else ()
         if self._counts(replace(s, split=1))[1] > 1:
             near += [*scaled(s, "split", "unroll"), replace(s, stages=1 if s.stages > 1 else 3)]
             near += [replace(s, staged=("pad",))] * (s.unroll > 1 and not s.staged)
