@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from einsmith.api.inspection import (
     imported,
     inspect,
     library_of,
+    needs_operator,
     regular,
 )
 from einsmith.api.library import HOST, NUMPY, Library
@@ -28,6 +30,7 @@ from einsmith.runtime.layout import ALIGNMENT, Sizes
 from einsmith.runtime.locks import Lock
 
 _MOST_CALLS = 512
+_modules = sys.modules.get
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Dispatcher:
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """Runs the program on arguments given by position, by name or as one mapping."""
+        if torch := _modules("torch"):
+            if torch.compiler.is_dynamo_compiling():
+                return self._through_pytorch(self._parameters.arrange(args, named, out))
+            if torch._C._len_torch_dispatch_stack():  # a tracer, which no guard would notice
+                return self._dispatch(self._parameters.arrange(args, named, out))
         values = args
         if named or out is not None or len(args) != self._count:
             values = self._parameters.arrange(args, named, out)
@@ -81,16 +89,16 @@ class Dispatcher:
             self._calls = {}
             self._recent = _nothing
 
-    def _with_gradients(self, values: Values) -> Any:
-        """Runs a call whose tensors require gradients, while PyTorch is recording them."""
-        raise ProgramError("this op cannot record gradients: call it under torch.no_grad()")
+    def _through_pytorch(self, values: Values) -> Any:
+        """Runs a call that PyTorch traces, or whose gradients it records."""
+        raise ProgramError("this op cannot record gradients or be traced: use torch.no_grad()")
 
     def _dispatch(self, values: Values) -> Any:
-        if any(getattr(value, "requires_grad", False) for value in values):
-            from einsmith.api.pytorch import records_gradients
+        if needs_operator(values):
+            return self._through_pytorch(values)
+        return self._run_directly(values)
 
-            if records_gradients(values):
-                return self._with_gradients(values)
+    def _run_directly(self, values: Values) -> Any:
         call = self._calls.get(self._fingerprints(values))
         if call is not None:
             return self._run(call, values)
@@ -131,7 +139,7 @@ class Dispatcher:
             if call.aligned:
                 self._recent = call.run
             return result
-        return self._dispatch(
+        return self._run_directly(
             tuple(
                 _library(name, value).copy(value) if name in shared else value
                 for name, value in zip(self._parameters.names, values, strict=False)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from functools import lru_cache
 from typing import Any
 
 from einsmith.api.inspection import regular_array
 from einsmith.api.op import Op, op
+from einsmith.api.recipe import einsum_recipe
 from einsmith.errors import ProgramError
 
 
@@ -23,6 +25,10 @@ def einsum(
         raise ProgramError(f"einsum's subscripts are text, not {type(subscripts).__name__}")
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
+    if (torch := sys.modules.get("torch")) and out is None and torch.compiler.is_compiling():
+        from einsmith.torch.operator import call_einsum
+
+        return call_einsum(einsum_recipe(subscripts, target, precision), operands)
     try:
         shapes = tuple([operand.shape for operand in operands])
     except AttributeError:

@@ -141,6 +141,13 @@ def records_gradients(values: Sequence[object]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def is_traced(values: Sequence[object]) -> bool:
+    """Whether a tracer, or a tensor that stands in for another, would miss a direct launch."""
+    plain = torch.Tensor.__torch_dispatch__
+    stand_ins = (getattr(type(value), "__torch_dispatch__", plain) is not plain for value in values)
+    return bool(torch._C._len_torch_dispatch_stack()) or any(stand_ins)
+
+
 def _native_guard(*arrays: torch.Tensor) -> Callable[..., bool]:
     """Checks class, type, device, sizes, strides and the lazy bits, all in one native call."""
     guards: Any = _FAST

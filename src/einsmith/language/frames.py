@@ -182,9 +182,9 @@ class Evaluator:
             run = self.frame.dim(index) if isinstance(index, Axis) and alone else 0
             key.append(run if run and inside[dim] is indices[dim].value else inside[dim])
         error = None if held.error is None else self._gather(held.error, key)
-        for index in indices:
-            if index.error is not None:
-                error = np.where(index.error > 0, np.inf, 0.0 if error is None else error)
+        for doubt in (index.error for index in indices):
+            if doubt is not None:
+                error = np.where(doubt > 0, np.inf, 0.0 if error is None else error)
         return Bounded(self._gather(held.value, key).astype(dtype, copy=False), error)
 
     def _gather(self, array: Array, key: list[Array | int]) -> Array:
@@ -196,7 +196,7 @@ class Evaluator:
         result = moved[(*(key[at] for at in others), *(slices[dim] for dim in runs.values()))]
         for at, dim in enumerate(runs.values()):
             result = result.swapaxes(dim, rank + at)
-        return np.asarray(result[(..., *[0] * len(runs))])
+        return np.asarray(result.squeeze(tuple(range(rank, result.ndim))))
 
 
 def clipped(indices: Sequence[Array], shape: Sequence[int]) -> tuple[list[Array], Array | None]:

@@ -235,7 +235,8 @@ class _Scattered:
 
 def factors_of(value: Expr) -> list[Expr]:
     """`value` as a product of a few factors."""
-    factors, pending = [], [value]
+    factors: list[Expr] = []
+    pending = [value]
     while pending:
         node = pending.pop()
         splits = len(factors) + len(pending) + 2 <= _MAX_FACTORS

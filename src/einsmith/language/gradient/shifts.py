@@ -1,0 +1,89 @@
+"""Finds the maxima that only steady a computation, as softmax's does. They need no gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from einsmith.ir.expr import Combine, Const, Expr, Op, Read
+from einsmith.ir.program import Statement
+from einsmith.ir.walk import substitute, walk
+
+
+@dataclass(frozen=True)
+class _Response:
+    """Adding t to the maximum at `row` adds `rate * t` to a value, or else to its logarithm."""
+
+    row: tuple[Expr, ...]
+    rate: float
+    scales: bool = False
+
+
+class _Intricate(Exception):
+    """A value depends on the maximum in some other way."""
+
+
+def cancels(statements: Sequence[Statement], at: int, results: Collection[str]) -> bool:
+    """Whether `results` stay as they are, whatever values statement `at` gives."""
+    first = statements[at]
+    tensors = {first.tensor.name: (first, _Response(first.axes, 1.0))}
+    try:
+        for statement in statements[at + 1 :]:
+            responses: dict[Expr, _Response | None] = {}
+            for node in walk(*statement.expressions):
+                responses[node] = _response(node, responses, tensors)
+            response = responses[statement.value]
+            if statement.is_scatter and any(responses.values()):
+                return False
+            if response:
+                same_row = all(index.free.isdisjoint(statement.reduced) for index in response.row)
+                is_linear = statement.combine is Combine.SUM and response.scales and same_row
+                if statement.combine and not is_linear:
+                    return False
+                tensors[statement.tensor.name] = statement, response
+            elif statement.tensor.name in tensors:
+                return False
+    except _Intricate:
+        return False
+    return tensors.keys().isdisjoint(results)
+
+
+def _response(
+    node: Expr,
+    responses: Mapping[Expr, _Response | None],
+    tensors: Mapping[str, tuple[Statement, _Response]],
+) -> _Response | None:
+    moved = [response for child in node.children if (response := responses[child])]
+    if isinstance(node, Read) and node.tensor.name in tensors and not moved:
+        statement, response = tensors[node.tensor.name]
+        places = dict(zip(statement.axes, node.indices, strict=True))
+        return replace(response, row=tuple(substitute(index, places) for index in response.row))
+    if not moved:
+        return None
+    some = moved[0]
+    alike = all((each.row, each.scales) == (some.row, some.scales) for each in moved)
+    if not (isinstance(node, Op) and node.dtype.is_float and alike):
+        raise _Intricate
+    rates = [response.rate if (response := responses[arg]) else 0.0 for arg in node.args]
+    scales = some.scales
+    match node.name, some.scales, node.args:
+        case ("cast" | "promote", _, _) | ("neg", True, _):
+            rate = rates[0]
+        case "neg", False, _:
+            rate = -rates[0]
+        case ("add", False, _) | ("mul", True, _):
+            rate = rates[0] + rates[1]
+        case ("sub", False, _) | ("div", True, _):
+            rate = rates[0] - rates[1]
+        case "add" | "sub", True, _ if rates[0] == rates[1]:
+            rate = rates[0]
+        case "mul", False, (Const(factor), _) | (_, Const(factor)):
+            rate = some.rate * factor
+        case ("exp", False, _) | ("log", True, _):
+            rate, scales = rates[0], not scales
+        case "select", _, (_, _, Const(fill)) if fill == 0 if scales else math.isinf(fill):
+            rate = rates[1]
+        case _:
+            raise _Intricate
+    return _Response(some.row, rate, scales) if rate else None

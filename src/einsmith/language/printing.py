@@ -1,0 +1,175 @@
+"""Typed statements back to text, which types to the same values again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from einsmith.errors import ProgramError
+from einsmith.ir.build import conjuncts
+from einsmith.ir.dtypes import BOOL, FLOAT32, INT64, DType
+from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Param, Read, Sym, as_expr
+from einsmith.ir.program import Statement
+from einsmith.ir.walk import hint, walk
+from einsmith.language.bind import fresh_name
+from einsmith.language.source import MAX_CHARACTERS
+from einsmith.language.values import category
+
+_LOOSE, _SUM, _PRODUCT, _UNARY, _ATOM = range(5)
+_INFIX = {
+    "add": ("+", _SUM),
+    "sub": ("-", _SUM),
+    "mul": ("*", _PRODUCT),
+    "div": ("/", _PRODUCT),
+    "floordiv": ("//", _PRODUCT),
+    "mod": ("%", _PRODUCT),
+} | {
+    name: (symbol, _LOOSE)
+    for name, symbol in zip(
+        ("lt", "le", "eq", "ne", "and", "or", "xor", "shl", "shr"),
+        ("<", "<=", "==", "!=", "&", "|", "^", "<<", ">>"),
+        strict=True,
+    )
+}
+_OPERATORS = {
+    None: "=",
+    Combine.SUM: "+=",
+    Combine.PRODUCT: "*=",
+    Combine.MAX: ">=",
+    Combine.MIN: "<=",
+    Combine.ARGMAX: "argmax=",
+    Combine.ARGMIN: "argmin=",
+}
+
+
+@dataclass(frozen=True)
+class _Piece:
+    text: str
+    level: int
+    dtype: DType
+    """The type that the text has, which an implicit conversion may yet widen."""
+    weak: bool = False
+
+    def at(self, level: int) -> str:
+        return self.text if self.level >= level else f"({self.text})"
+
+    def cast(self, dtype: DType) -> _Piece:
+        if self.weak:
+            return _Piece(f"const({self.text}, '{dtype}')", _ATOM, dtype)
+        return _Piece(f"{self.at(_ATOM)}.cast('{dtype}')", _ATOM, dtype)
+
+
+@dataclass
+class Printer:
+    """The text is right for the sizes that the symbols hint at."""
+
+    taken: set[str]
+    """The names that no axis may have."""
+    dimensions: Mapping[Sym, tuple[str, int]]
+    mentioned: dict[str, None] = field(default_factory=dict)
+    """The tensors and scalar arguments printed so far."""
+
+    def statement(self, statement: Statement) -> str:
+        taken = set(self.taken)
+        axes = (*statement.axes, *statement.reduced)
+        pieces: dict[Expr, _Piece] = {
+            axis: _Piece(fresh_name(axis.name, taken), _ATOM, INT64, weak=True) for axis in axes
+        }
+        indices = statement.axes if statement.indices is None else statement.indices
+        target = self._piece(Read(statement.tensor, indices), pieces).text
+        value = self._piece(statement.value, pieces)
+        if value.dtype is not statement.value.dtype:
+            value = value.cast(statement.value.dtype)
+        suffix = "." if statement.is_scatter else "!" if statement.combine else ""
+        clauses = [
+            f"{pieces[axis].text} in {self._piece(as_expr(axis.extent), pieces).text}"
+            for axis in axes
+            if _lone_sizes(statement, axis) != {hint(axis.extent)}
+        ]
+        where = " where " + ", ".join(clauses) if clauses else ""
+        return f"{target} {_OPERATORS[statement.combine]}{suffix} {value.text}{where}"
+
+    def _piece(self, root: Expr, pieces: dict[Expr, _Piece]) -> _Piece:
+        for node in walk(root, stop=pieces.__contains__):
+            if node not in pieces:
+                pieces[node] = self._node(node, pieces)
+                if len(pieces[node].text) > MAX_CHARACTERS:
+                    raise ProgramError("an expression is too large to write out")
+        return pieces[root]
+
+    def _node(self, node: Expr, pieces: Mapping[Expr, _Piece]) -> _Piece:
+        match node:
+            case Const(value, dtype):
+                weak_type = FLOAT32 if dtype.is_float else BOOL if dtype is BOOL else INT64
+                text = repr(value)
+                return _Piece(text, _UNARY if text[0] == "-" else _ATOM, weak_type, weak=True)
+            case Sym():
+                name, dim = self.dimensions[node]
+                self.mentioned[name] = None
+                return _Piece(f"{name}.shape[{dim}]", _ATOM, INT64, weak=True)
+            case Param(name, dtype):
+                self.mentioned[name] = None
+                return _Piece(name, _ATOM, FLOAT32 if dtype.is_float else dtype, weak=True)
+            case Read(tensor, indices):
+                self.mentioned[tensor.name] = None
+                inside = ", ".join(pieces[index].text for index in indices)
+                return _Piece(f"{tensor.name}[{inside}]", _ATOM, tensor.dtype)
+        assert isinstance(node, Op), node
+        return _operation(node, pieces)
+
+
+def _operation(node: Op, pieces: Mapping[Expr, _Piece]) -> _Piece:
+    name, args = node.name, [pieces[arg] for arg in node.args]
+    if name == "promote":
+        return args[0]
+    if name == "cast":
+        return _settled(args, node.args[0].dtype)[0].cast(node.dtype)
+    if name == "select":
+        chosen, otherwise = _settled(args[1:], node.dtype)
+        tests = [pieces[test].text for test in conjuncts(node.args[0])]
+        condition = tests[0] if len(tests) == 1 else f"[{', '.join(tests)}]"
+        first = f"({chosen.text})" if chosen.text[0].isdigit() else chosen.at(_ATOM)
+        text = f"{first}.when({condition}, {otherwise.text})"
+        return _Piece(text, _ATOM, node.dtype, chosen.weak and otherwise.weak)
+    args = _settled(args, node.args[0].dtype)
+    weak = all(arg.weak for arg in args)
+    if name in ("neg", "not"):
+        return _Piece(("-" if name == "neg" else "~") + args[0].at(_ATOM), _UNARY, node.dtype, weak)
+    if name not in _INFIX:
+        return _Piece(f"{name}({', '.join(arg.text for arg in args)})", _ATOM, node.dtype, weak)
+    symbol, level = _INFIX[name]
+    last = node.args[1]
+    match name, node.args:
+        case "add", (Op("mul", (_, Const(int(factor)))) as first, _) if (
+            factor < 0 and node.is_index
+        ):
+            args, last = args[::-1], first
+    left, right = args[0].at(max(level, _SUM)), args[1].at(level + 1)
+    match name, last:
+        case "add", Const(int(value)) if value < 0 and node.dtype is INT64:
+            symbol, right = "-", str(-value)
+        case "add", Op("mul", (term, Const(int(factor)))) if factor < 0 and node.is_index:
+            symbol, right = "-", pieces[term].at(_PRODUCT) + f" * {-factor}" * (factor != -1)
+    return _Piece(f"{left} {symbol} {right}", level, node.dtype, weak)
+
+
+def _settled(operands: list[_Piece], dtype: DType) -> list[_Piece]:
+    """The operands, with casts where promotion alone would not bring them to `dtype`."""
+    strong = any(each.dtype is dtype and not each.weak for each in operands)
+    settled = []
+    for each in operands:
+        is_absorbed = strong and each.weak and category(each.dtype) <= category(dtype)
+        settled.append(each if each.dtype is dtype or is_absorbed else each.cast(dtype))
+    return settled
+
+
+def _lone_sizes(statement: Statement, axis: Axis) -> set[int]:
+    reads: Iterable[Read] = statement.reads
+    if statement.indices is not None:
+        reads = (*reads, Read(statement.tensor, statement.indices))
+    return {
+        hint(size)
+        for read in reads
+        for index, size in zip(read.indices, read.tensor.shape, strict=True)
+        if index is axis
+    }

@@ -1,0 +1,93 @@
+"""An op's backward pass as another op."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from einsmith.api.op import Op
+from einsmith.api.options import Options
+from einsmith.api.spec import element_type
+from einsmith.errors import ShapeError
+from einsmith.ir.expr import Tensor
+from einsmith.language.gradient.derive import Gradient, derive
+from einsmith.language.parse import Parsed, parse
+from einsmith.torch.shapes import empty_results, scalar_kinds
+
+_Layouts = tuple[tuple[str, torch.dtype, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Backward:
+    op: Op
+    """An ordinary op: tuning it speeds up every later backward pass over such arguments."""
+    arguments: dict[str, Any]
+    """For `op`: those of the forward call that it needs, and the gradients of the results."""
+    inputs: tuple[str, ...]
+    """The forward input that each of its outputs is the gradient of."""
+
+
+def backward(op: Op, /, *args: Any) -> Backward:
+    """The backward pass that `op(*args)` would record, with ones for the results' gradients."""
+    arguments = dict(zip(op.inputs, op._parameters.arrange(args, {}), strict=True))
+    wanted = [name for name, value in arguments.items() if getattr(value, "requires_grad", False)]
+    for name, value in arguments.items():
+        if name not in op._parsed.scalars and not isinstance(value, torch.Tensor):
+            raise ShapeError(f"{name} must be a PyTorch tensor, not {type(value).__name__}")
+    seeds = {name: empty.fill_(1) for name, empty in empty_results(op._parsed, arguments).items()}
+    found = backward_of(op, arguments, wanted, seeds)
+    if found is None:
+        raise ShapeError("no result of this op depends smoothly on an argument that requires grad")
+    return found
+
+
+def backward_of(
+    op: Op, arguments: Mapping[str, Any], wanted: Collection[str], seeds: Mapping[str, torch.Tensor]
+) -> Backward | None:
+    """None where no gradient flows from the results in `seeds` to the `wanted` inputs."""
+    parsed = op._parsed
+    layouts = tuple(
+        (name, value.dtype, tuple(value.shape))
+        for name, value in arguments.items()
+        if name not in parsed.scalars
+    )
+    kinds = tuple(scalar_kinds(parsed, arguments).items())
+    gradient = _derived(parsed, layouts, kinds, tuple(wanted), tuple(seeds))
+    if gradient.parsed is None:
+        return None
+    names, options = gradient.parsed.arguments, op._options
+    dynamic = options.dynamic
+    if isinstance(dynamic, tuple):
+        dynamic = tuple(entry for entry in dynamic if entry[0] in names) or (dynamic and None)
+    options = replace(options, config=None, dynamic=dynamic)
+    # One layout for the seeds, so that what was tuned serves whatever comes after the op.
+    values = {**arguments, **{name: seeds[of].contiguous() for of, name in gradient.seeds.items()}}
+    return Backward(
+        shared_op(gradient.parsed.text, names, gradient.parsed.outputs, options),
+        {name: values[name] for name in names},
+        tuple(gradient.outputs),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _derived(
+    parsed: Parsed,
+    layouts: _Layouts,
+    scalars: tuple[tuple[str, type | int], ...],
+    wanted: tuple[str, ...],
+    results: tuple[str, ...],
+) -> Gradient:
+    tensors = {
+        name: Tensor.dense(name, element_type(dtype, name), shape) for name, dtype, shape in layouts
+    }
+    return derive(parsed, tensors, dict(scalars), wanted, results)
+
+
+@lru_cache(maxsize=1024)
+def shared_op(text: str, inputs: tuple[str, ...], outputs: tuple[str, ...], options: Options) -> Op:
+    """One op for all the calls that give one text, whose sizes can then turn dynamic."""
+    return Op(parse(text, inputs, outputs), options, gives_tuple=True)

@@ -1,0 +1,210 @@
+"""Ops as a `torch.library` custom operator, for calls that PyTorch records or traces.
+
+The operator's first argument is the op's recipe: its text and options as JSON. So an exported
+graph stands alone, and runs in any process that has imported `einsmith.torch`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from einsmith.api.op import Op
+from einsmith.api.parameters import Parameters, Values
+from einsmith.api.pytorch import is_traced
+from einsmith.api.recipe import read_recipe
+from einsmith.errors import ShapeError
+from einsmith.language.einsum import einsum_program
+from einsmith.torch.gradients import backward_of, shared_op
+from einsmith.torch.shapes import empty_results
+
+_Tensors = Sequence[torch.Tensor]
+
+_LIBRARY = torch.library.Library("einsmith", "DEF")  # type: ignore[no-untyped-call]
+_ARGUMENTS = "str recipe, Tensor[] tensors, str kinds, float[] floats, SymInt[] ints"
+"""`kinds` has b, i or f for each scalar argument. A list of mixed numbers cannot be exported."""
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+
+
+def call(recipe: str, parameters: Parameters, values: Values) -> Any:
+    """Calls an op through the operator. `torch.compile` traces this function itself."""
+    named = dict(zip(parameters.arguments, values, strict=False))
+    # The operator changes no argument, and its backward pass may need a scatter's old values.
+    tensors = [
+        _tensor(name, value).clone() if name in parameters.updated else _tensor(name, value)
+        for name, value in named.items()
+        if name not in parameters.scalars
+    ]
+    scalars = [_scalar(name, value) for name, value in named.items() if name in parameters.scalars]
+    if any(value is not None for value in values[len(named) :]):
+        raise ShapeError(
+            "out= cannot be used while PyTorch records gradients or traces the call:"
+            " use the result, or call under torch.no_grad()"
+        )
+    updated = [name for name in named if name in parameters.updated]
+    names = [*parameters.outputs, *(name for name in updated if name not in parameters.outputs)]
+    results = dict(
+        zip(names, torch.ops.einsmith.call(recipe, tensors, *_packed(scalars)), strict=True)
+    )
+    for name in updated:
+        results[name] = named[name].copy_(results[name])
+    chosen = tuple(results[name] for name in parameters.outputs)
+    return chosen if parameters.gives_tuple else chosen[0]
+
+
+def call_einsum(recipe: str, operands: Sequence[Any]) -> Any:
+    tensors = [_tensor(f"operand {at}", operand) for at, operand in enumerate(operands)]
+    return torch.ops.einsmith.call(recipe, tensors, "", [], [])[0]
+
+
+def _tensor(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
+        return (
+            torch.tensor(value)
+            if isinstance(value, np.ndarray | np.generic)
+            else torch.from_dlpack(value)
+        )
+    raise ShapeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, bool | int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value
+    if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+        raise ShapeError(
+            f"{name} is a scalar argument, which takes no gradient:"
+            f" to learn it, read it as a tensor in the program, as in {name}[]"
+        )
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    raise ShapeError(f"{name} must be a bool, an int or a float, not {type(value).__name__}")
+
+
+def _packed(scalars: list[Any]) -> tuple[str, list[Any], list[Any]]:
+    kinds, floats, ints = "", [], []
+    for value in scalars:
+        if isinstance(value, float | torch.SymFloat):
+            kinds += "f"
+            floats.append(value)
+        else:
+            is_bool = isinstance(value, bool | torch.SymBool)
+            kinds += "b" if is_bool else "i"
+            ints.append(int(value) if is_bool else value)
+    return kinds, floats, ints
+
+
+def _bound(
+    recipe: str, tensors: _Tensors, kinds: str, floats: Sequence[Any], ints: Sequence[Any]
+) -> tuple[Op, dict[str, Any]]:
+    """The op of a recipe, and its arguments by name."""
+    is_einsum = read_recipe(recipe).is_einsum
+    op = _op(recipe, tuple(tuple(map(_guess, each.shape)) for each in tensors) if is_einsum else ())
+    counts = len(op.inputs) - len(tensors), len(kinds), len(floats) + len(ints)
+    if set(counts) != {len(op._parsed.scalars)} or kinds.count("f") != len(floats):
+        raise ShapeError(f"the arguments do not fit the op, which takes ({', '.join(op.inputs)})")
+    real, whole, arrays = iter(floats), iter(ints), iter(tensors)
+    numbers = (
+        next(real) if k == "f" else next(whole) if k == "i" else bool(next(whole)) for k in kinds
+    )
+    return op, {name: next(numbers if name in op._parsed.scalars else arrays) for name in op.inputs}
+
+
+def _guess(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else int(size.node.hint or 2)
+
+
+@lru_cache(maxsize=1024)
+def _op(recipe: str, shapes: tuple[tuple[int, ...], ...]) -> Op:
+    read = read_recipe(recipe)
+    if read.is_einsum:
+        inputs = tuple(f"x{at}" for at in range(len(shapes)))
+        return shared_op(einsum_program(read.text, shapes), inputs, ("y",), read.options)
+    return shared_op(read.text, read.inputs, read.outputs, read.options)
+
+
+def _result_names(op: Op) -> list[str]:
+    updated = (name for name in op.inputs if name in op._parsed.updated)
+    return list(dict.fromkeys((*op.outputs, *updated)))
+
+
+def _run(*call: Any) -> list[torch.Tensor]:
+    op, arguments = _bound(*call)
+    for name in op._parsed.updated:
+        arguments[name] = arguments[name].clone(memory_format=torch.contiguous_format)
+    results = arguments | dict(zip(op.outputs, _plain_call(op, arguments), strict=True))
+    return [torch.as_tensor(results[name]) for name in _result_names(op)]
+
+
+def _plain_call(op: Op, arguments: dict[str, Any]) -> Any:
+    with torch.no_grad():
+        return op._run_directly(tuple(arguments.values()))
+
+
+def _fake(*call: Any) -> list[torch.Tensor]:
+    op, arguments = _bound(*call)
+    results = empty_results(op._parsed, arguments)
+    return [results[name] for name in _result_names(op)]
+
+
+def _gradients(
+    wanted: Sequence[int], seeded: Sequence[int], seeds: _Tensors, *call: Any, records: bool = False
+) -> list[torch.Tensor]:
+    """The gradients of the `wanted` tensors, from those of the `seeded` results."""
+    op, arguments = _bound(*call)
+    inputs = [name for name in op.inputs if name not in op._parsed.scalars]
+    results = _result_names(op)
+    named_seeds = {results[at]: seed for at, seed in zip(seeded, seeds, strict=True)}
+    found = {}
+    if backward := backward_of(op, arguments, [inputs[at] for at in wanted], named_seeds):
+        values = backward.arguments
+        given = backward.op(values) if records else _plain_call(backward.op, values)
+        found = dict(zip(backward.inputs, given, strict=True))
+    return [
+        found[name] if name in found else arguments[name].new_zeros(arguments[name].shape)
+        for name in (inputs[at] for at in wanted)
+    ]
+
+
+def _fake_gradients(
+    wanted: Sequence[int], seeded: Any, seeds: Any, recipe: str, tensors: _Tensors, *scalars: Any
+) -> list[torch.Tensor]:
+    return [tensors[at].new_empty(tensors[at].shape) for at in wanted]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.recipe, tensors, *ctx.scalars = inputs
+    ctx.wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
+    tensors = list(ctx.saved_tensors)
+    seeds = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
+    arguments = ctx.wanted, list(seeds), list(seeds.values()), ctx.recipe, tensors, *ctx.scalars
+    if torch.compiler.is_compiling() or is_traced([*tensors, *seeds.values()]):
+        # The backward program depends on the sizes, which a trace may leave open.
+        found = torch.ops.einsmith.gradients(*arguments)
+    else:
+        found = _gradients(*arguments, records=torch.is_grad_enabled())
+    by_place = dict(zip(ctx.wanted, found, strict=True))
+    # PyTorch takes an empty list of scalars for a list of tensors.
+    nothing = [[] if numbers == [] else None for numbers in ctx.scalars]
+    return None, [by_place.get(at) for at in range(len(tensors))], *nothing
+
+
+for _name, _before, _kernel, _stand_in in (
+    ("call", "", _run, _fake),
+    ("gradients", "int[] wanted, int[] seeded, Tensor[] seeds, ", _gradients, _fake_gradients),
+):
+    _schema = f"({_before}{_ARGUMENTS}) -> Tensor[]"
+    torch.library.define(f"einsmith::{_name}", _schema, lib=_LIBRARY, tags=_TAGS)
+    torch.library.impl(f"einsmith::{_name}", "default", _kernel, lib=_LIBRARY)
+    torch.library.register_fake(f"einsmith::{_name}", _stand_in, lib=_LIBRARY)
+torch.library.register_autograd("einsmith::call", _backward, setup_context=_remember, lib=_LIBRARY)

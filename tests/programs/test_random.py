@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+from programs.fuzz import check
+from programs.generator import random_case
+
+from einsmith.language.sampling import expect
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_program_agrees_with_the_reference(target, seed):
+    offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000}[target.name]
+    check(seed + offset, target.name, target.put, target.get)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("seed", range(3000, 3160))
+def test_more_random_programs_on_a_gpu(target, seed):
+    check(seed, target.name, target.put, target.get)
+
+
+def test_the_reference_allows_little_on_most_random_programs():
+    shares = []
+    for seed in range(60):
+        case = random_case(seed, points=2000)
+        for expected in expect(case.program(), {**case.arguments, **case.out}).values():
+            if expected.value.size:
+                size = np.nan_to_num(np.abs(expected.value.astype(np.float64)))
+                shares.append(np.mean(expected.error <= 0.05 * size + 1e-3))
+    assert np.mean(shares) > 0.85
