@@ -65,7 +65,8 @@ def main(arguments: list[str] | None = None) -> None:
             _say(str(error))
             sys.exit(2)
         elif isinstance(error, MemoryError):
-            _say(f"out of memory: {error}")
+            _say(f"the arrays do not fit in memory: {error}")
+            sys.exit(2)
         else:
             _say(f"{type(error).__name__}: {error}\n`einsmith --traceback ...` shows where.")
         sys.exit(1)

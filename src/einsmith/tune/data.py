@@ -48,12 +48,20 @@ def store_for(tensor: Tensor, program: Program, given: Array | None, draw: Draw)
     random = np.random.default_rng(zlib.crc32(tensor.name.encode()))
     count = min(layout.length, _PERIOD)
     if tensor.dtype.is_float:
-        return np.resize(draw(random, count).astype(tensor.dtype.numpy), layout.length)
+        return _repeated(draw(random, count).astype(tensor.dtype.numpy), layout.length)
     span = _integer_range(tensor, program)
     low, high = span or (0, 1)
-    store = np.resize(random.integers(low, high, count).astype(tensor.dtype.numpy), layout.length)
+    store = _repeated(random.integers(low, high, count).astype(tensor.dtype.numpy), layout.length)
     if given is not None and (span is None or given.size < 2 or given.min() != given.max()):
         layout.view(store)[...] = given
+    return store
+
+
+def _repeated(period: Array, length: int) -> Array:
+    store = np.empty(length, period.dtype)
+    bits, pattern = (each.view(f"u{period.itemsize}") for each in (store, period))
+    for start in range(0, length, len(period)):
+        bits[start : start + len(period)] = pattern[: length - start]
     return store
 
 

@@ -18,7 +18,22 @@ from einsmith.targets.config import Config, schedule_from
 
 VERSION = 1
 LENGTH = 8
-PORTABLE = ("m", "n", "k", "unroll", "swizzle", "resident", "warps", "stages", "tma", "micro")
+PORTABLE = (
+    "m",
+    "n",
+    "k",
+    "repeat",
+    "flip",
+    "peel",
+    "overlap",
+    "unroll",
+    "swizzle",
+    "resident",
+    "warps",
+    "stages",
+    "tma",
+    "micro",
+)
 """The fields of a schedule that do not refer to one program's axes."""
 
 
