@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-from einsmith.ir.build import all_of, apply, cast, conjuncts, const, maximum, promote, select
+from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, const, maximum, promote, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import (
     Axis,
@@ -88,7 +88,7 @@ def _stage_read(
     for dim in sorted(range(len(sources)), key=lambda dim: -abs(hint(tensor.strides[dim]))):
         own, sources[dim] = _coordinates(read, dim, split_phases=bool(inner))
         coordinates += own
-    guards = set(conjuncts(within(tensor, read.indices)))
+    guards = _guards(group, read)
     pads = [op for op in find(Op, *group.expressions) if _padding(op, read, guards) is not None]
     fill = (pads and _padding(pads[0], read, guards)) or const(0, tensor.dtype)
     indices = tuple(map(as_expr, sources))
@@ -100,6 +100,27 @@ def _stage_read(
         changes[pad] = select(left, substitute(pad.args[1], {read: copied}), pad.args[2])
     writes = tuple(write.mapped(lambda expr: substitute(expr, changes)) for write in group.writes)
     return copy, replace(group, writes=writes)
+
+
+def _guards(group: Group, read: Read) -> set[Expr]:
+    """The conditions that hold wherever `read` is in bounds.
+
+    Under `//` and `%` of a split axis one bound has several spellings, which agree in each phase.
+    """
+    inside = within(read.tensor, read.indices)
+    divided = (op for op in find(Op, *read.indices) if op.name in ("floordiv", "mod"))
+    axes = {axis for op in divided for axis in op.free}
+    phased = [a for a in axes if isinstance(a.extent, int) and a.extent <= _MOST_PHASES]
+    phases = itertools.product(*(range(hint(axis.extent)) for axis in phased))
+    cases = [dict(zip(phased, phase, strict=True)) for phase in phases] if phased else []
+    known = [{TRUE, *conjuncts(substitute(inside, case))} for case in cases]
+    selects = (op for op in find(Op, *group.expressions) if op.name == "select")
+    return set(conjuncts(inside)) | {
+        part
+        for op in (selects if cases else ())
+        for part in conjuncts(op.args[0])
+        if all(substitute(part, case) in own for case, own in zip(cases, known, strict=True))
+    }
 
 
 def _padding(node: Op, read: Read, guards: set[Expr]) -> Expr | None:
