@@ -179,6 +179,15 @@ def test_products(dtype, result, flip_a, flip_b, relu, device):
     assert (y == (np.maximum(a, 0) if relu else a).astype(float) @ b.astype(float)).all()
 
 
+def test_a_padded_window_shorter_than_a_vector():
+    x, y = sample(11), fenced(np.zeros((11, 3), np.float32))
+    p, r = Lane("p", 11), Lane("r", 3)
+    value = load(tensor("x", x), p + r - 1, mask=in_range(p + r - 1, 11), other=1)
+    run(kernel(Store(tensor("y", y), (p, r), value, (p, r))), {"x": x, "y": y})
+    padded = np.pad(x, 1, constant_values=1)
+    assert (y == np.lib.stride_tricks.sliding_window_view(padded, 3)).all()
+
+
 def test_names_cannot_break_the_source():
     names = ["int", "exp", "INT8_MAX", "f32x8", "es_block", "ü*/", "threads", "int64_t", "free"]
     arrays = {name: np.full(9, place, np.float32) for place, name in enumerate(names)}

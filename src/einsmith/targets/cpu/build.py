@@ -29,6 +29,7 @@ _FLAGS = (
     "-fno-math-errno",
     "-fno-strict-aliasing",
     "-flax-vector-conversions",
+    "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
 

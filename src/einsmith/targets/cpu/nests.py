@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.ir.build import TRUE, all_of, apply, conjuncts, identity, minimum, select
-from einsmith.ir.dtypes import INT64
+from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Op, Size, as_expr, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.operations import COSTLY
@@ -60,7 +60,9 @@ class Nests:
         if not lanes:
             return (put,)
         *outer, last = lanes
-        slot, count, position = self._vectors(last, put.value, fetch(put.array, 0))
+        slot, count, position = self._vectors(
+            last, put.value, put.mask, fetch(put.array, put.offset)
+        )
         across = self._transposed_lane(put, outer, last, slot) if slot.extent >= 4 else None
         if spill:
             put = replace(put, mask=substitute(put.mask, {last: last // slot.extent * slot.extent}))
@@ -144,8 +146,8 @@ class Nests:
 
     def _vectors(self, lane: Lane, *values: Expr) -> tuple[Slot, Counter, Size]:
         """A vector's slot, the count of vectors along `lane`, and the place that both give."""
-        visited = walk(*values, stop=lambda node: node.is_index or lane not in node.free)
-        data = [node for node in visited if lane in node.free and not node.is_index]
+        outside = walk(*values, stop=lambda node: node.is_index or isinstance(node, Fetch))
+        data = [n for n in (*outside, *find(Fetch, *values)) if lane in n.free and not n.is_index]
         sizes = [node.dtype.itemsize for node in (*data, *values)]
         slot = Slot("lane", vector_width(self.device, lane.extent, max(sizes)))
         count = Counter(lane.name, -(-lane.extent // slot.extent), lane)
@@ -300,7 +302,8 @@ def _rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> t
         return (Branch(all_of(settled), _rolled(rest, axes, kept)),)
 
     def invariant(node: Expr) -> bool:
-        return not node.free.intersection(axes) and not arrays_read(node) & changing
+        is_mask = node.dtype is BOOL and len(conjuncts(node)) > 1  # its parts are tested apart
+        return not is_mask and not node.free.intersection(axes) and not arrays_read(node) & changing
 
     hoisted = tuple(
         node

@@ -16,6 +16,9 @@ static inline $V $name($M mask, $V a, $V b) {
 //: any bytes32 avx2
 static inline int $name($M mask) { return __builtin_ia32_movmskps256(($F)mask) != 0; }
 
+//: any bytes16 sse2
+static inline int $name($M mask) { return __builtin_ia32_movmskps(($F)mask) != 0; }
+
 //: any bytes64 avx512dq
 static inline int $name($M mask) { return __builtin_ia32_cvtd2mask512(mask) != 0; }
 
@@ -32,7 +35,7 @@ static inline $V $name(const void *p, $M mask, $V other) {
   return ($V)__builtin_ia32_loadups512_mask(p, ($F)other, k);
 }
 
-//: load_masked bytes32 word avx2
+//: load_masked bytes16|bytes32 word avx2
 static inline $V $name(const void *p, $M mask, $V other) {
   $V v = @load_or_zero(p, mask);
   return ($V)(($I)v | (~__builtin_convertvector(mask, $I) & ($I)other));

@@ -20,7 +20,7 @@ class ChainSpace(Model):
         micro = register_tiles(self.device)[0]
         panel, options = micro[1] * self.width, []
         base = self.placed("chain", found.rows, group.wide, group.reduced)
-        n = max(tile_for(group.wide, 1024), 2) if group.wide else 1
+        n = max(tile_for(group.wide, min(size(group.wide), 1024)), 2) if group.wide else 1
         for flip, m, k in itertools.product((True, False), (64, 128, 256), (96, 192, 384)):
             m = tile_for(found.rows, m, panel if flip else micro[0])
             k = tile_for(group.reduced, k, micro[0] if flip else panel)

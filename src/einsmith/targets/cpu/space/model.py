@@ -14,7 +14,7 @@ from einsmith.lower.scalars import within
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
-from einsmith.plan.group import Group, points
+from einsmith.plan.group import Group
 from einsmith.targets.access import accesses, stride
 
 Axes = tuple[Axis, ...]
@@ -25,7 +25,7 @@ _BLOCK_CYCLES = 15
 
 
 def size(axes: Iterable[Axis]) -> int:
-    return max(points(axes), 1)
+    return math.prod(max(hint(axis.extent), 1) for axis in axes)
 
 
 def is_fixed(axes: Axes) -> bool:
@@ -42,7 +42,7 @@ def balanced(total: int, most: int, unit: int = 1) -> int:
 
 
 def tile_for(axes: Axes, most: int, unit: int = 1) -> int:
-    """A size that is known only at run time may outgrow its hint, and a tile's spare room is free."""
+    """A size known only at run time may outgrow its hint, and a tile's spare room is cheap."""
     if is_fixed(axes):
         return 1 if size(axes) == 1 else balanced(size(axes), most, unit)
     return count(max(balanced(size(axes), most, unit), min(most, 1024)), unit) * unit
@@ -52,11 +52,11 @@ def walk_of(access: Read, axes: Axes) -> tuple[int, float]:
     """The stride along a lane of `axes`, and for how many points it holds."""
     if not axes:
         return 0, math.inf
-    step, length = stride(access, axes[-1]), hint(axes[-1].extent)
+    step, length = stride(access, axes[-1]), size(axes[-1:])
     for axis in reversed(axes[:-1]):
         if stride(access, axis) != step * length:
             return step, length
-        length *= hint(axis.extent)
+        length *= size([axis])
     return step, math.inf
 
 

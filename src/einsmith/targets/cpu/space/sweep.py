@@ -59,7 +59,8 @@ class SweepSpace(Model):
         for cols in self._lanes(self.group.axes):
             for rows in self._rows(cols):
                 base = self.placed("map", rows, cols, ())
-                for most in (_BLOCK // 2, 128, 32):
+                is_turned = any(cols and stride(each, cols[-1]) > 1 for each in self.group.reads)
+                for most in (_BLOCK // 2, 128, 32) if is_turned else (_BLOCK // 2,):
                     n = self._tile(cols, most)
                     m = tile_for(rows, max(_BLOCK // n, 1), self.width if n <= 128 else 1)
                     yield replace(base, m=min(m, size(rows)) if is_fixed(rows) else m, n=n)
@@ -78,7 +79,8 @@ class SweepSpace(Model):
                     tile = replace(base, m=tile_for(rows, m), k=self._tile(depth, vectors * width))
                     yield from self._split(tile, count(size(group.axes), tile.m))
             whole = self._tile(group.reduced, _LONGEST_KEPT_ROW)
-            if len(depth) == len(group.reduced) and not group.is_single_pass and whole >= terms:
+            is_whole = len(depth) == len(group.reduced) and is_fixed(depth) and whole >= terms
+            if is_whole and not group.is_single_pass:
                 yield replace(self.placed("reduce", (), (), depth), k=whole)
         if not group.axes:
             return
