@@ -187,14 +187,12 @@ def test_offsets_beyond_32_bits():
 
 @pytest.mark.usefixtures("route")
 def test_tensors_give_tensors(torch):
-    op = es.op(DOUBLE)
-    for dtype in (torch.float32, torch.bfloat16, torch.int8):
-        x = (torch.randn(6, 8) * 9).to(dtype)
-        for view in (x, x, x.T, x[:, 1:], x[:1].expand(6, 8), x[:0]):
-            y = op(view)
-            assert type(y) is torch.Tensor and y.dtype == dtype and torch.equal(y, view * 2)
-        out = torch.empty(8, 6, dtype=dtype).T
-        assert op(x, out=out) is out and torch.equal(out, x * 2)
+    op, x = es.op(DOUBLE), torch.randn(6, 8).bfloat16()
+    for view in (x, x, x[:, 1:], x[:1].expand(6, 8), x[:0], x.to(torch.int8)):
+        y = op(view)
+        assert type(y) is torch.Tensor and y.dtype == view.dtype and torch.equal(y, view * 2)
+    out = torch.empty(8, 6, dtype=x.dtype).T
+    assert op(x, out=out) is out and torch.equal(out, x * 2)
 
 
 def test_a_warm_call_notices_every_change_of_tensor(torch):

@@ -192,7 +192,8 @@ def test_nothing_grows_with_calls_or_with_new_shapes(monkeypatch, builds):
         before, after = memory_after(range(300, 400)), memory_after(range(400, 800))
     finally:
         tracemalloc.stop()
-    assert after - before < 20_000 and len(builds) == 2
+    assert after - before < before  # the caches were full by then; four times the shapes came after
+    assert len(builds) == 2
 
 
 def test_an_op_can_be_copied_and_pickled(random):

@@ -93,12 +93,15 @@ def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
     faults = binding.watch.address if binding.watch else 0
 
     def run(values: Values, known: bool) -> Any:
+        nonlocal fits
         if len(values) != count:
             return None
         arrays = values if pick is None else pick(values)
-        if not known:
-            if not fits(*arrays):
+        if not fits(*arrays):
+            if not known:
                 return None
+            fits = library.guard(arrays)  # it heeds PyTorch's modes too, and one has changed
+        if others and not known:
             for position, kind in others:
                 if type(values[position]) is not kind:
                     return None

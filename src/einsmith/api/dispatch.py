@@ -1,10 +1,14 @@
-"""The way of a call: to the call that ran last, else one seen before, else a new one."""
+"""The way of a call to its kernels, from the cheapest look-up to the dearest.
+
+It tries the prepared call that ran last, then the last with these shapes, then any with this
+fingerprint, and only then prepares one.
+"""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +56,7 @@ class Dispatcher:
         self._count = len(parameters.arguments)
         self._fingerprints = Fingerprints(parameters)
         self._recent: Run = _nothing
+        self._by_shapes: dict[Hashable, Run] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._watches: tuple[faults.Watch, ...] = ()
         self._watched: weakref.WeakKeyDictionary[Executable, faults.Watch]
@@ -71,14 +76,17 @@ class Dispatcher:
         if self._watches:
             self._raise_faults()
         try:
-            result = self._recent(values, False)
+            if (result := self._recent(values, False)) is not None:
+                return result
+            run = self._by_shapes.get(_shapes(values), _nothing)
+            if (result := run(values, False)) is not None:
+                self._recent = run
+                return result
         except Overlap:
-            result = None
-        if result is None:
-            if values is args:  # its one argument may be a mapping
-                values = self._parameters.arrange(args, named)
-            return self._dispatch(values)
-        return result
+            pass
+        if values is args:  # its one argument may be a mapping
+            values = self._parameters.arrange(args, named)
+        return self._dispatch(values)
 
     def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
         """Finds or builds what runs a call, and gives its symbols' values."""
@@ -86,7 +94,7 @@ class Dispatcher:
 
     def _forget_calls(self) -> None:
         with self._lock:
-            self._calls = {}
+            self._calls, self._by_shapes = {}, {}
             self._recent = _nothing
 
     def _through_pytorch(self, values: Values) -> Any:
@@ -99,36 +107,27 @@ class Dispatcher:
         return self._run_directly(values)
 
     def _run_directly(self, values: Values) -> Any:
-        call = self._calls.get(self._fingerprints(values))
-        if call is not None:
+        self._raise_faults()
+        if call := self._calls.get(self._fingerprints(values)):
             return self._run(call, values)
         names = self._parameters.names
         theirs = tuple(map(imported, names, values))
         ours = regular(self._parameters, theirs)
-        call, usable = self._prepared(ours)
-        replaced = [i for i in call.written if ours[i] is not theirs[i]]
-        for position in call.written:
-            if usable[position] is not theirs[position]:
-                _library(names[position], theirs[position]).will_write(
-                    names[position], theirs[position]
-                )
-        result = self._run(call, usable)
-        for position in replaced:
-            _library(names[position], theirs[position]).assign(theirs[position], ours[position])
-        originals = {id(usable[position]): values[position] for position in call.written}
-        to_torch = any(
-            library_of(mine) not in (None, NUMPY) and mine is not used
-            for mine, used in zip(ours, usable, strict=True)
+        call, used = self._prepared(ours)
+        stood_in = {
+            i: _library(names[i], theirs[i]) for i in call.written if used[i] is not theirs[i]
+        }
+        for position, library in stood_in.items():
+            library.will_write(names[position], theirs[position])
+        result = self._run(call, used)
+        for position, library in stood_in.items():
+            if ours[position] is not theirs[position]:
+                library.assign(theirs[position], ours[position])
+        originals = {id(used[position]): values[position] for position in call.written}
+        had_tensors = any(
+            library_of(a) is not library_of(b) for a, b in zip(ours, used, strict=True)
         )
-
-        def returned(array: Any) -> Any:
-            if id(array) in originals or not to_torch:
-                return originals.get(id(array), array)
-            from einsmith.api.pytorch import from_numpy
-
-            return from_numpy(array)
-
-        return tuple(map(returned, result)) if isinstance(result, tuple) else returned(result)
+        return _returned(result, originals, had_tensors)
 
     def _run(self, call: _Call, values: Values) -> Any:
         try:
@@ -137,7 +136,7 @@ class Dispatcher:
             shared = overlap.names
         else:
             if call.aligned:
-                self._recent = call.run
+                self._recent = self._by_shapes[_shapes(values)] = call.run
             return result
         return self._run_directly(
             tuple(
@@ -174,6 +173,8 @@ class Dispatcher:
             )
             if len(self._calls) >= _MOST_CALLS:
                 del self._calls[next(iter(self._calls))]
+            if len(self._by_shapes) >= _MOST_CALLS:
+                self._by_shapes = {}
             self._calls[key] = call
         return call, values
 
@@ -190,6 +191,25 @@ class Dispatcher:
         for watch in self._watches:
             if not watch.is_clear() and (message := watch.take()):
                 raise IndexError(f"{message} (in an earlier call of this op)")
+
+
+def _shapes(values: Values) -> Hashable:
+    """A guess at which prepared call fits, cheaper than a fingerprint."""
+    try:
+        return hash(tuple([getattr(value, "shape", None) for value in values]))
+    except (TypeError, RuntimeError):
+        return None
+
+
+def _returned(result: Any, originals: Mapping[int, Any], as_tensors: bool) -> Any:
+    """The caller's own objects for the arrays that were written, and fresh ones in their kind."""
+    if isinstance(result, tuple):
+        return tuple(_returned(array, originals, as_tensors) for array in result)
+    if id(result) in originals or not as_tensors:
+        return originals.get(id(result), result)
+    from einsmith.api.pytorch import from_numpy
+
+    return from_numpy(result)
 
 
 def _library(name: str, array: Any) -> Library:
