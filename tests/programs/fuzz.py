@@ -76,7 +76,8 @@ def main(target, first, stop):
         except Exception:
             failures += 1
             print(traceback.format_exc(limit=-3)[-3000:], flush=True)
-    print(f"{failures} of {int(stop) - int(first)} failed")
+        if (seed + 1) % 10 == 0 or seed + 1 == int(stop):
+            print(f"up to seed {seed}: {failures} failed", flush=True)
     return bool(failures)
 
 

@@ -34,7 +34,7 @@ def check_index(
     index: Expr, size: Size, conditions: Sequence[Expr] = (), axes: Sequence[Axis] = ()
 ) -> Inside | Outside | None:
     """None where only running can tell. `axes` are all that the read is repeated over."""
-    held = [part for condition in conditions for part in conjuncts(condition)]
+    held = list(dict.fromkeys(part for each in conditions for part in conjuncts(each)))
     goals = [goal for goal in conjuncts(in_range(index, size)) if goal not in held]
     if not goals or any(axis.extent == 0 for axis in axes):
         return Inside()

@@ -174,10 +174,10 @@ class Typer:
         is_or, compares = node.operators[0] == "or", node.operators[0] in COMPARISONS
         previous = self.value(node.operands[0])
         tests, weak = [] if compares else [previous.truth], previous.weak
-        outer = len(self.conditions)
+        outer, test = len(self.conditions), previous.truth
         for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
             if tests:
-                self.conditions.append(apply("not", tests[-1]) if is_or else tests[-1])
+                self.conditions.append(apply("not", test) if is_or else test)
             fragile = self.fragile_reads
             value = self.value(operand)
             test = (compare(symbol, previous, value) if compares else value).truth

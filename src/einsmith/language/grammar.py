@@ -86,8 +86,10 @@ class _Parser:
         found = f"`{self.source.quote(token.span)}`"
         if token.kind == "end":
             found = "the end of the statement"
+        if wanted != "`[`":
+            advice = _ADVICE.get(token.kind, advice)
         message = f"expected {wanted}, but found {found}"
-        return self.source.error(token.span, message, _ADVICE.get(token.kind, advice))
+        return self.source.error(token.span, message, advice)
 
     def since(self, start: int) -> Span:
         return start, self.tokens[self.position - 1].span[1]

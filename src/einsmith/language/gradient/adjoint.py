@@ -54,9 +54,10 @@ def differentiate(
     for tensor, seed in seeds.items():
         axes = axes_of(tensor)
         backward.add(_Share(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
-    for at in reversed(range(len(statements))):
-        if statements[at].tensor.name in active:
-            backward.through(statements[at], statements[at - 1])
+    defined = {each.tensor.name: each.value for each in statements if not each.is_scatter}
+    for statement in reversed(statements):
+        if statement.tensor.name in active:
+            backward.through(statement, defined[statement.tensor.name])
     gradients = {
         tensor.name: gradient
         for tensor in wanted
@@ -103,15 +104,18 @@ class _Backward:
         self.statements.append(statement)
         return Read(tensor, axes)
 
-    def through(self, statement: Statement, before: Statement) -> None:
-        """Passes the gradient of a statement's tensor on to what it reads."""
+    def through(self, statement: Statement, old: Expr) -> None:
+        """Passes the gradient of a statement's tensor on to what it reads.
+
+        `old` is the value that the tensor was defined with, which a scatter then updates.
+        """
         tensor = statement.tensor
         places = axes_of(tensor) if statement.is_scatter else statement.axes
         gradient = self.collect(tensor, places)
         if gradient is None:
             return
         if statement.is_scatter:
-            path, term = self._into_scatter(statement, before.value, gradient)
+            path, term = self._into_scatter(statement, old, gradient)
         else:
             path, term = self._into_fold(statement, Read(gradient, places))
         axes = (*statement.axes, *statement.reduced)

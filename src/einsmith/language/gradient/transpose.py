@@ -53,7 +53,7 @@ def as_gather(
         pass
     guards = _needed([part for guard in solver.guards for part in conjuncts(guard)], [])
     rest = tuple(all_of(_needed(conjuncts(each), guards)) for each in solver.path)
-    is_plain = solver.unknown and not find(Read, *rest)
+    is_plain = guards and solver.unknown and not find(Read, *rest)
     if is_plain and (product := _guarding_factors(guards, solver.term)):
         return Gather(tuple(solver.unknown), rest, product)
     return Gather(tuple(solver.unknown), (all_of(guards), *rest), solver.term)
@@ -94,8 +94,6 @@ class _Solver:
     unknown: list[Axis] = field(default_factory=list)
     guards: list[Expr] = field(default_factory=list)
     """That each axis solved for has a value in its range. These read nothing."""
-    implied: set[Axis] = field(default_factory=set)
-    """The axes whose range follows from the guards."""
 
     def substitute(self, values: dict[Axis, Size]) -> None:
         for exprs in (self.gaps, self.path, self.guards):
@@ -106,7 +104,7 @@ class _Solver:
         self.unknown.remove(axis)
         self.substitute({axis: value})
         fits = isinstance(value, Axis) and hint(value.extent) <= hint(axis.extent)
-        if axis not in self.implied and not fits:
+        if not fits:
             self.guards.append(in_range(value, axis.extent))
 
     def solve(self, dim: int) -> bool:
@@ -168,7 +166,6 @@ class _Solver:
                         whole = Axis(fresh_name(f"{axis.name}_hi", self.names), high - low + 1)
                         part = Axis(fresh_name(f"{axis.name}_lo", self.names), base)
                         self.unknown += [whole, part]
-                        self.implied.add(whole)
                         rest = (form - Linear({axis: step})).expr()
                         self.assign(axis, ((whole + low) * base + part - rest) * step)
                         return True
