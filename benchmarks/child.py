@@ -21,8 +21,8 @@ import torch
 import einsmith as es
 from benchmarks.plan import Plan
 from benchmarks.row import make_op, measure
-from benchmarks.suite import select, workloads
-from benchmarks.suite.workload import Workload
+from benchmarks.suite import further, select, workloads
+from benchmarks.suite.workload import Scale, Workload
 from einsmith import settings
 from einsmith.runtime.store import default_store
 from einsmith.targets.registry import device_for
@@ -39,6 +39,7 @@ def main(plan: Plan, done: Sequence[str], limit: float) -> None:
 
     try:
         suite = workloads(plan.scale)
+        suite += further.workloads(Scale.named(plan.scale, None)) if plan.names else []
         rows = [row for row in select(suite, plan.names) if row.name not in done]
         tuned = {row.name for row in select(suite, plan.retune)} if plan.tune else set()
         emit(machine=_set_up(plan), rows=[row.name for row in rows])

@@ -1,0 +1,58 @@
+"""Convolutions outside the suite, which show whether its results carry over."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.suite.workload import Peer, Scale, Workload
+
+
+def workloads(scale: Scale) -> list[Workload]:
+    dtype, n = ("float16", 16) if scale.name == "gpu" else ("float32", 2)
+
+    def row(name: str, text: str, x: tuple[int, ...], w: tuple[int, ...], peer: Peer) -> Workload:
+        return Workload("further", name, text, {"x": (dtype, x), "w": (dtype, w)}, peer)
+
+    return [
+        row(
+            "conv_5x5_stride_2",
+            "y[N, K, P, Q] +=! x[N, C, P * 2 + R - 2, Q * 2 + S - 2].pad(0) * w[K, C, R, S]"
+            " where P in 30, Q in 30",
+            (n, 48, 60, 60),
+            (96, 48, 5, 5),
+            lambda x, w: F.conv2d(x, w, stride=2, padding=2),
+        ),
+        row(
+            "conv_weight_gradient",
+            "dw[K, C, R, S] +=! w[N, K, P, Q] * x[N, C, P + R - 1, Q + S - 1].pad(0)"
+            " where R in 3, S in 3",
+            (n, 64, 28, 28),
+            (n, 128, 28, 28),
+            lambda x, dy: torch.nn.grad.conv2d_weight(x, (128, 64, 3, 3), dy, padding=1),  # type: ignore[no-untyped-call]
+        ),
+        row(
+            "conv_1x7_renamed",
+            "out[b, f, row, col] +=! w[f, ch, 0, tap] * x[b, ch, row, col + tap - 3].pad(0)"
+            " where col in 17",
+            (n * 2, 128, 17, 17),
+            (192, 128, 1, 7),
+            lambda x, w: F.conv2d(x, w, padding=(0, 3)),
+        ),
+        row(
+            "conv_hwio_stride_2",
+            "y[N, P, Q, K] +=! x[N, P * 2 + R, Q * 2 + S, C] * w[R, S, C, K]",
+            (n, 57, 57, 64),
+            (3, 3, 64, 128),
+            lambda x, w: F.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), stride=2).permute(
+                0, 2, 3, 1
+            ),
+        ),
+        row(
+            "conv1d_causal_dilated",
+            "y[N, K, T] +=! x[N, C, T + R * 8 - 32].pad(0) * w[K, C, R] where T in 2000",
+            (n, 64, 2000),
+            (64, 64, 5),
+            lambda x, w: F.conv1d(F.pad(x, (32, 0)), w, dilation=8),
+        ),
+    ]
