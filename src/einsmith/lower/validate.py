@@ -33,6 +33,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         return "its sizes must be positive"
     has_dots = s.skeleton in ("contract", "chain")
     largest = max(s.m * s.n, s.m * s.k, s.n * s.k) if has_dots else s.m * s.n * s.k
+    largest //= 8 if s.skeleton == "contract" and not device.is_gpu else 1  # done in strips
     if largest > _LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES or max(sizes) > _LARGEST_TILE:
         return "its tile is too large"
     if device.is_gpu and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
