@@ -222,6 +222,18 @@ def test_autograd_sees_a_write_in_place(torch):
         loss.backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_no_transform_silently_misses_a_warm_op(torch):
+    op, x, forward_ad = es.op(DOUBLE), torch.randn(2, 2), torch.autograd.forward_ad
+    op(x)
+    assert torch.equal(torch.jit.trace(lambda value: op(value) + 1, x)(-x), 1 - 2 * x)
+    with forward_ad.dual_level(), pytest.raises(es.ProgramError, match="forward-mode"):
+        op(forward_ad.make_dual(x, x))
+    with pytest.raises(es.ShapeError, match="vmap"):
+        torch.vmap(op)(x[None])
+    assert op(x.to("meta")).shape == (2, 2)
+
+
 def test_tensors_that_no_kernel_can_read_are_named(torch):
     op, x = es.op(DOUBLE), torch.ones(2, 2)
     for bad, message in [(x.to_sparse(), "sparse"), (x.cfloat(), "complex64")]:

@@ -134,6 +134,8 @@ def test_a_scalar_may_set_an_extent():
     op = es.op("y[I] = I * 2 where I in n")
     for n in (3, 5, 3):
         assert_array_equal(op(n), np.arange(n) * 2)
+    with pytest.raises(es.ShapeError, match="must be an int"):
+        op(3.0)
 
 
 def test_a_range_keeps_the_rest_of_out_and_zeroes_a_fresh_output(target, random):

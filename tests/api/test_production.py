@@ -120,4 +120,5 @@ def test_a_padded_transposed_operand_of_billions_of_bytes(dynamic):
     c = es.op(MM, dynamic=dynamic)(a, b)
     for part in (slice(0, 200), slice(25_000, 25_200), slice(rows - 200, rows)):
         expected = a[part].double() @ b.double()
-        torch.testing.assert_close(c[part].double(), expected, rtol=2**-10, atol=0.05)
+        # The matrix unit truncates its running sum 2,048 times, at magnitudes of several hundred.
+        torch.testing.assert_close(c[part].double(), expected, rtol=2**-10, atol=2048 * 2**-13)

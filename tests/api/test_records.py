@@ -61,6 +61,14 @@ def test_a_record_serves_its_own_program_types_and_options(operands):
     assert es.op(MM).variant(a[:23], b).record.config == config
 
 
+def test_a_search_cut_short_keeps_a_faster_record(operands):
+    config = plant(es.op(MM), *operands, seconds=1e-12)
+    es.op(MM).tune(*operands, trials=1, in_process=True, progress=False)
+    assert in_use(es.op(MM), *operands) == config
+    report = tune(es.op(MM), *operands)
+    assert [record.seconds for record in default_store().records()] == [report.seconds]
+
+
 def test_a_pinned_config_needs_no_record(operands):
     a, b = operands
     config = plant(es.op(MM), a, b)

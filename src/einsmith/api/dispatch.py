@@ -68,7 +68,11 @@ class Dispatcher:
         if torch := _modules("torch"):
             if torch.compiler.is_dynamo_compiling():
                 return self._through_pytorch(self._parameters.arrange(args, named, out))
-            if torch._C._len_torch_dispatch_stack():  # a tracer, which no guard would notice
+            # No guard would notice a tracer or a dual tensor.
+            if (
+                torch._C._len_torch_dispatch_stack()
+                or torch.autograd.forward_ad._current_level >= 0
+            ):
                 return self._dispatch(self._parameters.arrange(args, named, out))
         values = args
         if named or out is not None or len(args) != self._count:
@@ -219,5 +223,8 @@ def _library(name: str, array: Any) -> Library:
         assert isinstance(array, Spec)
         raise ShapeError(f"{name} is a Spec, which has no data: a call needs arrays")
     if not library.has_data(array):
-        raise ShapeError(f"{name} has no memory of its own, as a meta or fake tensor has none")
+        raise ShapeError(
+            f"{name} has no memory of its own: it is a meta or fake tensor, or a transform"
+            " such as torch.vmap has wrapped it. For a batch, give the program another axis"
+        )
     return library

@@ -45,8 +45,9 @@ def needs_operator(values: Values) -> bool:
     """Whether PyTorch must see this call, to record its gradients or to trace it."""
     if not any(hasattr(value, "requires_grad") for value in values) or "torch" not in sys.modules:
         return False
-    from einsmith.api.pytorch import is_traced, records_gradients
+    from einsmith.api.pytorch import is_traced, records_gradients, refuse_tangents
 
+    refuse_tangents(values)
     return records_gradients(values) or is_traced(values)
 
 
@@ -112,9 +113,9 @@ def inspect(parameters: Parameters, values: Values) -> Inspection:
         positions[name] = position
         if name in parameters.scalars:
             kind = scalar_kind(value)
-            scalars.append(
-                (name, int(value) if name in parameters.sizes and kind == "int" else kind)
-            )
+            if name in parameters.sizes and kind != "int":
+                raise ShapeError(f"{name} sets an extent, so it must be an int, not {value!r}")
+            scalars.append((name, int(value) if name in parameters.sizes else kind))
             continue
         if library := library_of(value):
             tensor, place = library.describe(name, value)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from einsmith.api.variant import Site, distance
 from einsmith.errors import Error, TargetError
@@ -15,6 +15,9 @@ from einsmith.runtime.layout import is_dense, known
 from einsmith.runtime.records import Record, family_key
 from einsmith.runtime.signature import Signature
 from einsmith.targets.registry import driver_for
+
+if TYPE_CHECKING:
+    from einsmith.tune.report import Report
 
 Samples: TypeAlias = Callable[[Signature], Mapping[str, Any]]
 """Gives the tuner what it needs of a call's own values, to run a signature at its hints."""
@@ -71,13 +74,8 @@ class Ledger:
         ]
         return self.entries[min(alike)[2]][1] if alike else None
 
-    def add(
-        self,
-        signature: Signature,
-        config: str,
-        seconds: float,
-        providers: Mapping[str, float | str],
-    ) -> None:
+    def add(self, signature: Signature, report: Report) -> None:
+        """Records a winner, unless its search ended before it met a faster one on record."""
         site = self._site
         record = Record(
             outline=self._outline,
@@ -86,13 +84,19 @@ class Ledger:
             options=site.options.recorded,
             device=site.device.name,
             threads=site.device.units,
-            config=config,
-            seconds=seconds,
+            config=report.config,
+            seconds=report.seconds,
             created=time.time(),
             stamp=site.stamp,
-            providers=dict(providers),
+            providers=dict(report.providers),
         )
-        site.store.put_record(record)
+        tried = {trial.config for trial in report.trials}
+        if not any(
+            old.key == record.key and old.config not in tried and old.seconds < record.seconds
+            for old in site.store.records(self.family)
+            if not old.problem
+        ):
+            site.store.put_record(record)
 
     def is_sound(self, signature: Signature, record: Record, samples: Samples) -> bool:
         """Checks a record against the reference, where another compiler made or checked it."""

@@ -139,7 +139,7 @@ class Op(Dispatcher):
             preselected=preselected,
             progress=progress,
         )
-        family.ledger.add(signature, report.config, report.seconds, report.providers)
+        family.ledger.add(signature, report)
         with _ops_lock:
             everyone = list(_ops)
         for each in everyone:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from einsmith.errors import ProgramError
 
 PROVIDERS = ("generated", "triton", "native", "aten", "ck")
@@ -51,7 +53,7 @@ def check_options(
         split_target(target)
     if precision != "tf32" and precision not in _TRUE_FLOAT32:
         raise ProgramError(f"precision must be None or 'tf32', not {precision!r}")
-    if deterministic not in (False, True):
+    if not isinstance(deterministic, int | np.bool_):
         raise ProgramError(f"deterministic must be True or False, not {deterministic!r}")
     if config is not None and not isinstance(config, str):
         raise ProgramError(f"config must be text, as in report.config, not {type(config).__name__}")

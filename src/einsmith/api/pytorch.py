@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from einsmith.api.library import HOST, Array, Place
 from einsmith.api.spec import element_type
-from einsmith.errors import ShapeError, TargetError
+from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.arenas import HUGE_BYTES, advise_huge_pages
@@ -145,7 +146,16 @@ def is_traced(values: Sequence[object]) -> bool:
     """Whether a tracer, or a tensor that stands in for another, would miss a direct launch."""
     plain = torch.Tensor.__torch_dispatch__
     stand_ins = (getattr(type(value), "__torch_dispatch__", plain) is not plain for value in values)
-    return bool(torch._C._len_torch_dispatch_stack()) or any(stand_ins)
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or any(stand_ins):
+        return True
+    return any(isinstance(value, torch.Tensor) and value.is_meta for value in values)
+
+
+def refuse_tangents(values: Sequence[object]) -> None:
+    unpack: Callable[[torch.Tensor], Any] = forward_ad.unpack_dual
+    for value in values:
+        if isinstance(value, torch.Tensor) and unpack(value).tangent is not None:
+            raise ProgramError("an op has no forward-mode derivative: use backward mode")
 
 
 def _native_guard(*arrays: torch.Tensor) -> Callable[..., bool]:

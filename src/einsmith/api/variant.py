@@ -19,6 +19,7 @@ from einsmith.runtime.build import build_artifact, compiler_stamp
 from einsmith.runtime.codec import dump_signature, key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
+from einsmith.runtime.locks import slow_property
 from einsmith.runtime.records import Record
 from einsmith.runtime.signature import SCALAR_KINDS, Signature
 from einsmith.runtime.store import Store, default_store
@@ -115,7 +116,7 @@ class Variant:
             return read_config(artifact.config), Blueprint(self.program, launches)
         return next(self._plans())
 
-    @cached_property
+    @slow_property
     def artifact(self) -> Artifact:
         if self._stored:
             return self._stored
@@ -130,7 +131,7 @@ class Variant:
                 return artifact
         raise refusals[0]
 
-    @cached_property
+    @slow_property
     def executable(self) -> Executable:
         driver = driver_for(self.site.target, self.site.index)
         return Executable(self.artifact, driver)

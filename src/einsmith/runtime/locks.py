@@ -1,14 +1,31 @@
-"""A lock that a forked child finds open, whichever of its parent's threads held it."""
+"""Sharing among threads that survives a fork, whatever the parent's other threads were doing."""
 
 from __future__ import annotations
 
 import os
 import threading
 import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+_Value = TypeVar("_Value")
+
+
+class slow_property(Generic[_Value]):
+    """A cached property without the lock that Python 3.11's shares among all instances."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value
 
 
 class Lock:
-    """Re-entrant."""
+    """Re-entrant, and open in a forked child."""
 
     def __init__(self) -> None:
         self.renew()
