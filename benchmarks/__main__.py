@@ -10,8 +10,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks.figures import Results, Row, counts, merge
 from benchmarks.plan import Plan
-from benchmarks.results import Results, Row, counts, merge
 from benchmarks.run import RunError, run
 from benchmarks.table import markdown, progress_line, summary
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator
 
-from benchmarks.results import Results, counts, geometric_mean
+from benchmarks.figures import Results, counts, geometric_mean
 
 _COLOURS = {"library": "#4477aa", "mapped": "#228833", "fused": "#ee7733", "memory": "#aa3377"}
 

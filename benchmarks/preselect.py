@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.results import Results
+from benchmarks.figures import Results
 from benchmarks.suite import workloads
 from einsmith.ir.dtypes import DTYPES
 from einsmith.tune.preselected import LENGTH, PORTABLE, VERSION, shortlist_key, shortlist_path

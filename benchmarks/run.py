@@ -13,8 +13,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from benchmarks.figures import Results, Row
 from benchmarks.plan import Plan
-from benchmarks.results import Results, Row
 
 _CHILD = [sys.executable, "-m", "benchmarks.child"]
 _KEEP_FREED_PAGES = {"MALLOC_MMAP_THRESHOLD_": "2000000000", "MALLOC_TRIM_THRESHOLD_": "4000000000"}

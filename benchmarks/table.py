@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import groupby
 
-from benchmarks.results import Results, Row, counts, geometric_mean
+from benchmarks.figures import Results, Row, counts, geometric_mean
 
 _DROPPED = ("wrong", "crashed", "hung", "over_limit", "unbuilt")
 

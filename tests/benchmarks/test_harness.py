@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import publish
 from benchmarks import run as runner
+from benchmarks.figures import Results, merge
 from benchmarks.plan import Plan
 from benchmarks.preselect import shortlists
-from benchmarks.results import Results, merge
 from benchmarks.table import markdown
 
 ROOT = Path(__file__).parents[2]
@@ -136,3 +137,7 @@ def test_shortlists_cover_every_tuning_and_name_no_workload():
         row("bmm", 1, 1, tuning=tuning(1, 9, 2)), row("addmm", 1, 1, tuning=tuning(5, 9, 1))
     )
     assert shortlists([found]) == {"contract float16": [{"m": 128}, {"m": 32}]}
+
+
+def test_the_published_tables_are_those_of_the_committed_results():
+    assert publish.PAGE.read_text(encoding="utf-8") == publish.page()

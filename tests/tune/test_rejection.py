@@ -9,7 +9,7 @@ import einsmith as es
 from einsmith.runtime.build import build_artifact
 from einsmith.runtime.store import default_store
 from einsmith.targets.driver import ResourceError
-from einsmith.tune import checks, referee
+from einsmith.tune import checks, referee, search
 from einsmith.tune.oracle import choose_points
 from einsmith.tune.rig import Problem, Rig
 from einsmith.tune.workshop import Workshop
@@ -21,9 +21,11 @@ HALF = f"for (int i = 0; i < {SIZE // 2}; i++) y[i] = x[i] * 2;"
 UNSAMPLED = 77_777
 
 
-def with_body(blueprint, body, ctype="float"):
-    """The blueprint with its one kernel replaced by hand-written C."""
-    (source,) = blueprint.launches
+def with_body(blueprint, body, ctype="float", arguments=None):
+    """The blueprint with one kernel of hand-written C in place of its own."""
+    source = blueprint.launches[-1]
+    program = blueprint.program
+    source = replace(source, arguments=arguments or (*program.inputs, *program.outputs), blocks=1)
     tensors = ", ".join(f"{ctype} *{tensor.name}" for tensor in source.arguments)
     head = f"#include <stdint.h>\nint {source.name}({tensors}, int threads)"
     text = f"{head} {{ {body} return 0; }}\n"
@@ -63,11 +65,17 @@ def test_every_kind_of_failure_is_dropped_and_counted(monkeypatch):
     def too_large(blueprint):
         raise ResourceError("too many registers")
 
+    def respelt(config, swizzle):
+        return replace(config, schedules=(replace(config.schedules[0], swizzle=swizzle),))
+
     bodies = [HALF, "__builtin_trap();", "for (volatile int i = 0; !i;) {}", "not C;", RIGHT, RIGHT]
     changes = [lambda blueprint, body=body: with_body(blueprint, body) for body in bodies]
     op = es.op(DOUBLE)
     x = np.random.default_rng(0).standard_normal(SIZE, np.float32)
     sabotage(monkeypatch, op, x, [too_large, *changes])
+    monkeypatch.setattr(
+        search, "shipped", lambda _, default: [respelt(default, n) for n in range(2, 9)]
+    )
     monkeypatch.setattr(referee, "_PATIENCE", 2)
     report = op.tune(x, trials=8)
     failures = {"wrong": 1, "crashed": 1, "hung": 1, "over_limit": 1, "unbuilt": 1}
@@ -157,7 +165,9 @@ def test_a_costly_program_is_checked_kernel_by_kernel(monkeypatch):
     )
     blueprint = variant.compiler.generate(variant.compiler.default("none"))
     first, *rest = blueprint.launches
-    (broken,) = with_body(replace(blueprint, launches=(first,)), "p[0] = 1;").launches
+    (broken,) = with_body(
+        replace(blueprint, launches=(first,)), "p[0] = 1;", arguments=first.arguments
+    ).launches
     good, bad = (
         build_artifact(
             replace(blueprint, launches=(each, *rest)), variant.site.device, default_store()

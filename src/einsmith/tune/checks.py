@@ -96,7 +96,27 @@ class Checker:
             self._witness = {tensor.name: scan.bits for tensor, scan in scans.items()}
         return None
 
-    def read(self, tensor: Tensor, points: Array) -> Array:
+    def visibility(self) -> float:
+        """How much the data shows: the share of results that are finite, in the worst output, and
+        half that if they are all equal. Without expected values it goes by the last run's."""
+        shares = [1.0]
+        for tensor in self._stand.results:
+            layout = self._stand.buffers[tensor.name].layout
+            if self.is_staged:
+                values = self._read(tensor, choose_points(layout.shape, 64)).astype(np.float64)
+                finite = values[np.isfinite(values)]
+            else:
+                expected = self._sample(tensor.name, frozenset()).expected
+                values = expected.value
+                finite = values[np.isfinite(values) & np.isfinite(expected.error)]
+                with np.errstate(all="ignore"):
+                    finite = finite.astype(tensor.dtype.numpy).astype(np.float64)
+            if len(values):
+                varies = len(np.unique(finite)) > 1 or (len(values) == 1 and finite.any())
+                shares.append(len(finite) / len(values) / (1 if varies else 2))
+        return min(shares)
+
+    def _read(self, tensor: Tensor, points: Array) -> Array:
         buffer = self._stand.buffers[tensor.name]
         layout = buffer.layout
         positions = layout.positions(points)
@@ -116,7 +136,7 @@ class Checker:
 
     def _sampled(self, rounded: frozenset[str]) -> str | None:
         for tensor in self._stand.results:
-            found = self.read(tensor, self._points[tensor.name])
+            found = self._read(tensor, self._points[tensor.name])
             if self._sample(tensor.name, frozenset()).mismatch(found) and (
                 problem := self._sample(tensor.name, rounded).mismatch(found)
             ):

@@ -92,7 +92,9 @@ class Contest:
                     self._take(future.result(), search)
             openers = []
             if not done or self._budget.remaining <= self._reserve:
-                return
+                break
+        for future in pending:
+            future.cancel()
 
     def _enter(self, trial: Trial, artifact: Artifact) -> Entry:
         """Checks and times a candidate. `trial` has all but its outcome."""

@@ -63,7 +63,7 @@ class Sample:
         if len(places) > count:
             order = np.nan_to_num(excess[places], nan=np.inf, posinf=np.inf)
             places = places[np.argpartition(-order, count)[:count]]
-        return places
+        return np.asarray(places)
 
 
 def affordable_count(

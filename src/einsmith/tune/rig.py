@@ -10,14 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
 from einsmith.targets.registry import driver_for
 from einsmith.tune.checks import Checker
 from einsmith.tune.data import DRAWS
-from einsmith.tune.oracle import choose_points
 from einsmith.tune.report import Status
 from einsmith.tune.stand import Loaded, Stand
 
@@ -133,7 +130,11 @@ class Rig:
         for draw in range(len(DRAWS) if has_floats else 1):
             self._use(draw)
             once = self._run(loaded)
-            scores.append(-1.0 if loaded.fault() else self._visibility())
+            scores.append(-1.0)
+            with contextlib.suppress(IndexError):
+                if not loaded.fault():
+                    self._prepare()
+                    scores[-1] = self._checker.visibility()
             if scores[-1] >= 0.9:
                 return once
         self._use(scores.index(max(scores)))
@@ -143,16 +144,3 @@ class Rig:
         if draw != self._draw:
             self._stand.fill(DRAWS[draw])
             self._draw, self._is_prepared = draw, False
-
-    def _visibility(self) -> float:
-        """The share of results that are finite, in the worst output; half that if all are equal."""
-        shares = [1.0]
-        for tensor in self._stand.results:
-            layout = self._stand.buffers[tensor.name].layout
-            if layout.count:
-                found = self._checker.read(tensor, choose_points(layout.shape, 64))
-                with np.errstate(all="ignore"):
-                    finite = found[np.isfinite(found.astype(np.float64))].astype(np.float64)
-                varies = len(np.unique(finite)) > 1 or (layout.count == 1 and finite.any())
-                shares.append(len(finite) / len(found) / (1 if varies else 2))
-        return min(shares)

@@ -50,15 +50,20 @@ def tune(
     suppliers = Suppliers(Compiler(program, device), providers)
     suppliers.require_one()
     problem = Problem(program, target, index, dict(values or {}))
+    width = int(min(_builders(device.is_gpu, in_process), budget.trials))
     interrupted = False
-    with closing(Referee(problem, in_process)) as referee, progress_bar(progress) as show:
+    with (
+        closing(Referee(problem, in_process)) as referee,
+        # Closed last, so that the builds under way can finish and their workers stay warm.
+        closing(Workshop(suppliers, width, in_process)) as workshop,
+        progress_bar(progress) as show,
+    ):
         contest = Contest(suppliers, referee, budget, show)
-        width = int(min(_builders(device.is_gpu, in_process), budget.trials))
         try:
-            with closing(Workshop(suppliers, width, in_process)) as workshop:
-                contest.search(Search(suppliers, _readable(start), preselected), workshop)
+            contest.search(Search(suppliers, _readable(start), preselected), workshop)
             contest.retime()
         except KeyboardInterrupt:
+            workshop.close()
             if not contest.ranking:
                 raise
             interrupted = True

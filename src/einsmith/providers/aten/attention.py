@@ -75,12 +75,12 @@ def as_attention(
             _require(defined.inlined(defined.folded(top, Combine.MAX, keys)[0]) is score)
         case _:
             _require(False)
-    mask = None
+    mask: Expr | None = None
     match score:
-        case Op("select", (mask, score, Const(value))) if value == -math.inf:
-            pass
-        case Op("select", (hidden, Const(value), score)) if value == -math.inf:
-            mask = apply("not", hidden)
+        case Op("select", (shown, inner, Const(value))) if value == -math.inf:
+            mask, score = shown, inner
+        case Op("select", (hidden, Const(value), inner)) if value == -math.inf:
+            mask, score = apply("not", hidden), inner
     scale, parts = _scaled(score)
     _require(len(parts) == 1)
     terms, depth = defined.folded(parts[0], Combine.SUM, None)

@@ -120,9 +120,9 @@ def _window(image: Read, dim: int, filters: Expr, nest: Nest) -> _Window | None:
     index, size = image.indices[dim], image.tensor.shape[dim]
     form, divisor = Linear.of(index), 1
     for term, factor in form.terms.items():
-        match term, factor, divisor:
-            case Op("floordiv", (value, Const(int(divisor)))), 1, 1:
-                form = (form - Linear({term: 1})) * divisor + Linear.of(value)
+        match term:
+            case Op("floordiv", (value, Const(int(base)))) if factor == divisor == 1:
+                form, divisor = (form - Linear({term: 1})) * base + Linear.of(value), base
     positions = [axis for axis in nest.axes if axis in form.terms and axis not in filters.free]
     taps = [axis for axis in nest.reduced if axis in form.terms and axis in filters.free]
     if len(positions) != 1 or len(taps) > 1 or len(form.terms) != 1 + len(taps):

@@ -162,7 +162,7 @@ class Strided:
 
 def view_of(value: Expr, *dims: Axes) -> View | None:
     strided = Strided.of(value)
-    return strided and strided.view(*dims)
+    return None if strided is None else strided.view(*dims)
 
 
 def stored(name: str, value: Expr, dims: Sequence[Axes]) -> tuple[Statement, Read]:
