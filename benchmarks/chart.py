@@ -9,11 +9,17 @@ from matplotlib.ticker import FixedLocator, NullLocator
 
 from benchmarks.figures import Results, counts, geometric_mean
 
-_COLOURS = {"library": "#4477aa", "mapped": "#228833", "fused": "#ee7733", "memory": "#aa3377"}
+_COLOURS = {
+    "library": "#4477aa",
+    "mapped": "#228833",
+    "fused": "#ee7733",
+    "memory": "#aa3377",
+    "further": "#66ccee",
+}
 
 
 def draw(results: Results, path: Path) -> None:
-    rows = results.ordered()
+    rows = results.suite() or results.ordered()
     figure = Figure(figsize=(max(6.0, 1.5 + 0.26 * len(rows)), 4.8), layout="constrained")
     axes = figure.subplots()
     for group, colour in _COLOURS.items():

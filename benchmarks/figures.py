@@ -28,8 +28,12 @@ class Results:
         return self.rows[row["name"]]
 
     def ordered(self) -> list[Row]:
-        order = list(_published())
-        return sorted(self.rows.values(), key=lambda row: order.index(row["name"]))
+        """The suite's rows in their own order, then any others."""
+        order = {name: place for place, name in enumerate(_published())}
+        return sorted(self.rows.values(), key=lambda row: order.get(row["name"], len(order)))
+
+    def suite(self) -> list[Row]:
+        return [row for row in self.ordered() if row["name"] in _published()]
 
     def save(self, path: Path, with_trials: bool = True) -> None:
         """One row to a line, so that a change to a committed file reads well."""
@@ -92,8 +96,8 @@ def _figures(row: Row, machine: dict[str, Any]) -> Row:
     times = row["us"]
     peers = {name: times[name] for name in _PEERS if name in times}
     roofline = row["model_roofline_us"]
-    if "H100" in machine["device"] and machine["scale"] == "gpu":
-        published = _published()[row["name"]]
+    published = _published().get(row["name"])
+    if published and "H100" in machine["device"] and machine["scale"] == "gpu":
         roofline = float(published["roofline_us"])
         drift = times["eager"] / float(published["eager_us"])
         if abs(drift - 1) <= _AGREEMENT:

@@ -29,7 +29,7 @@ def progress_line(row: Row) -> str:
 
 def summary(results: Results) -> str:
     lines = []
-    for group, rows in [*_groups(results), ("all", results.ordered())]:
+    for group, rows in [*_groups(results), ("whole suite", results.suite())]:
         tuned, untuned = geometric_mean(rows), geometric_mean(rows, "default_ratio")
         good = [row for row in rows if counts(row)]
         line = f"{group}: {len(good)} of {len(rows)} right"

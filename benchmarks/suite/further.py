@@ -29,7 +29,7 @@ def workloads(scale: Scale) -> list[Workload]:
             " where R in 3, S in 3",
             (n, 64, 28, 28),
             (n, 128, 28, 28),
-            lambda x, dy: torch.nn.grad.conv2d_weight(x, (128, 64, 3, 3), dy, padding=1),  # type: ignore[no-untyped-call]
+            lambda x, dy: torch.nn.grad.conv2d_weight(x, (128, 64, 3, 3), dy, padding=1),  # type: ignore[attr-defined]
         ),
         row(
             "conv_1x7_renamed",

@@ -121,6 +121,12 @@ def test_merging_takes_the_last_row_or_medians_of_one_config():
         merge([first, results(machine=H100 | {"device": "another"})])
 
 
+def test_a_row_outside_the_suite_has_its_own_group_and_stays_out_of_the_total():
+    text = markdown(results(row("extra", 1, 8, group="further"), row("bmm", 37.5, 75)))
+    assert "further: 1 of 1 right; geometric mean 8.00" in text
+    assert "whole suite: 1 of 1 right; geometric mean 2.00" in text
+
+
 def test_a_wrong_row_is_shown_and_its_time_is_not():
     text = markdown(results(row("bmm", 37.5, 75), row("gemv", 1, 48, right=False)))
     assert "1 of 2 right; geometric mean 2.00" in text and "| `gemv` | wrong |" in text

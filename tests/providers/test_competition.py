@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import einsmith as es
 from benchmarks.accuracy import accuracy
 from einsmith.runtime.store import default_store
+from einsmith.tune.report import describe_providers
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 FLOAT8 = "p[M, N] +=! a[M, K].cast(`float32`) * b[N, K].cast(`float32`)"
@@ -86,7 +87,7 @@ def tune_and_check(case, providers, in_process):
     assert report.providers[report.provider] == report.seconds == min(report.providers.values())
     explained = op.explain(*case.arguments)
     assert f"provider: {report.provider}" in explained
-    assert all(f"{name} " in explained.partition("providers:")[2] for name in providers)
+    assert len(providers) == 1 or f"providers: {describe_providers(report.providers)}" in explained
     assert_right(op, case, case.arguments)
     if case.dynamic:
         a, b = case.arguments

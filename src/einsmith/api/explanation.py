@@ -34,6 +34,6 @@ def _origin(variant: Variant, config: str) -> str:
         return f"borrowed from the record for {record.signature}"
     share = variant.compiler.roofline / record.seconds
     origin = f"tuned; measured {duration(record.seconds)}, {share:.0%} of the roofline"
-    if record.providers:
+    if len(record.providers) > 1:
         origin += f"\nproviders: {describe_providers(record.providers)}"
     return origin
