@@ -41,6 +41,19 @@ class _Panels:
     apart: int
 
 
+@dataclass(frozen=True)
+class Lines:
+    """Cache lines of a tensor: `offset` is in bytes, for each `line`."""
+
+    array: Array
+    line: Lane
+    offset: Expr
+
+    @property
+    def count(self) -> int:
+        return self.line.extent
+
+
 def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, int, int]:
     """The micro-kernel's rows, its vectors in each, and their lanes."""
     m, n = dot.tile.lanes
@@ -127,10 +140,21 @@ class Product:
         self.prepared += copy
         return a, b
 
-    def multiply(self, c: Place, start: Size, top: Size, is_first: Expr) -> tuple[Node, ...]:
-        """The rows from `top`, as many as the first lane of `c`, which begin at its `start`."""
+    def multiply(
+        self, c: Place, start: Size, top: Size, is_first: Expr, result: Lines | None = None
+    ) -> tuple[Node, ...]:
+        """The rows from `top`, as many as the first lane of `c`, which begin at its `start`.
+
+        The lines of `result` are prefetched meanwhile.
+        """
         m, k, storage, library = c.lanes[0], self.k, self.storage, self.nests.library
-        rows = minimum(minimum(self.dot.rows, self.m.extent) - top, m.extent)
+        remaining = minimum(self.dot.rows, self.m.extent) - top
+        rows, panels = (
+            minimum(remaining, m.extent),
+            -(-self.n.extent // (self.vectors * self.width)),
+        )
+        register_tiles = panels * -(-m.extent // self.height)
+        result = None if self.dot.instruction in amx.OPCODES else result
         body, left = self._left(m, top, rows)
         step = slope(left.along, k)
         micro = Micro(
@@ -141,7 +165,9 @@ class Product:
             heights=_heights(self.height, rows),
             vectors=self.vectors,
             width=self.width,
-            panels=-(-self.n.extent // (self.vectors * self.width)),
+            panels=panels,
+            looks_ahead=self._is_streamed(),
+            warms=-(-result.count // register_tiles) if result else 0,
             c_pitch=c.strides[0],
             a_step="table" if step is None else step if isinstance(step, int) else "argument",
             a_aligned=left.array.alignment >= left.array.dtype.itemsize,
@@ -157,17 +183,30 @@ class Product:
         else:
             function = product_function(library, stem, micro)
             # Rows past the last one repeat it, so that the micro-kernel needs no masks.
-            row = Lane("row", round_up(m.extent, self.height))
+            row = Lane("row", round_up(m.extent, self.height) + self.height * micro.looks_ahead)
             arrays.append(storage.local("starts", INT64, row.extent))
-            first = substitute(left.row, {m: minimum(row, rows - 1)})
+            first = substitute(
+                left.row, {m: minimum(row, (remaining if micro.looks_ahead else rows) - 1)}
+            )
             body += (For(row, row.extent, (Put(arrays[-1], row, first),)),)
         if step is None:
             arrays.append(storage.local("steps", INT64, k.extent))
             self.prepared.append(For(k, self.depth, (Put(arrays[-1], k, left.along),)))
         elif not isinstance(step, int):
             scalars.append(step)
+        if result:
+            line = Lane("line", micro.warms * register_tiles)
+            arrays += [result.array, storage.local("lines", INT64, line.extent)]
+            offset = substitute(result.offset, {result.line: minimum(line, result.count - 1)})
+            body += (For(line, line.extent, (Put(arrays[-1], line, offset),)),)
         addresses = ((c.array, start), *((array, 0) for array in arrays))
         return (*body, Call(function, addresses, tuple(scalars)))
+
+    def _is_streamed(self) -> bool:
+        """Whether each row of `a` is a new run of a tensor, which no prefetcher can foresee."""
+        if self.left is None or self.left.array.size or slope(self.left.along, self.k) != 1:
+            return False
+        return self.k.extent >= 64
 
     def _left(self, m: Lane, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
         k, nests, moved = self.k, self.nests, {self.m: top + m}

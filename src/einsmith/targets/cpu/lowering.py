@@ -12,13 +12,14 @@ from einsmith.ir.expr import Axis, Combine, Const, Expr, Size, as_expr, as_size,
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import substitute
 from einsmith.lower import tile as tiles
+from einsmith.plan.cost import size_in_bytes
 from einsmith.targets.cpu import dots
 from einsmith.targets.cpu.library import Library
 from einsmith.targets.cpu.loops import Array, Branch, Counter, For, Node, Put, fetch
 from einsmith.targets.cpu.names import CNames
 from einsmith.targets.cpu.nests import Nests
 from einsmith.targets.cpu.patterns import Contraction, contraction_at, successors
-from einsmith.targets.cpu.storage import Storage
+from einsmith.targets.cpu.storage import LINE, Storage
 
 FAULT = Array("fault", INT32)
 _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
@@ -117,12 +118,14 @@ class Lowering:
         top = strip * row.extent
         finished: _Values = {**values, m: top + row}
         work: list[Node] = []
+        lines = self._result_lines(whole, finished, row)
         for dot, product in zip(whole.dots, products, strict=True):
             tall, wide = dots.room(dot, self.schedule, self.storage.device)[dot.tile]
             room = (tall if loop or row.extent == m.extent else row.extent, wide)
             place = self.storage.padded(dot.tile.name, dot.tile.dtype, (row, n), room)
             first = top * place.strides[0] if loop else 0
-            work += product.multiply(place, first, top, apply("le", turn, start))
+            work += product.multiply(place, first, top, apply("le", turn, start), lines)
+            lines = None
             finished[dot.tile] = fetch(place.array, place.offset + first)
         stores: list[Node] = []
         for step in whole.epilogue:
@@ -141,6 +144,23 @@ class Lowering:
             return nodes
         zeros: _Values = {**values, **{dot.tile: const(0, dot.tile.dtype) for dot in whole.dots}}
         return (Branch(some, nodes, self.body(whole.epilogue, zeros, hot=False)),)
+
+    def _result_lines(
+        self, whole: Contraction, values: _Values, row: tiles.Lane
+    ) -> dots.Lines | None:
+        """Where a strip goes, if that is too large for the cache and the sums are short."""
+        store, m = whole.epilogue[-1], whole.dots[0].tile.lanes[0]
+        if whole.loop or not isinstance(store, tiles.Store) or not store.offset.is_index:
+            return None
+        if size_in_bytes(store.tensor) < 2 * self.storage.device.cache_bytes:
+            return None
+        outer, inner = (row if lane is m else lane for lane in store.lanes)
+        itemsize = store.tensor.dtype.itemsize
+        each = -(-inner.extent * itemsize // LINE)
+        line = tiles.Lane("line", outer.extent * each)
+        places = {outer: line // each, inner: line % each * (LINE // itemsize)}
+        offset = substitute(self._flat(store.offset, values), places) * itemsize
+        return dots.Lines(self.storage.tensor(store.tensor), line, as_expr(offset))
 
     def _ends(self, loop: tiles.Loop, values: _Values) -> tuple[Size, Size]:
         return as_size(self._flat(loop.start, values)), as_size(self._flat(loop.stop, values))

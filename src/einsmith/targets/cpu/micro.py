@@ -8,6 +8,9 @@ from einsmith.ir.dtypes import DType
 from einsmith.targets.cpu.library import Library
 from einsmith.targets.cpu.operations import wrapping
 
+_TURN = 8
+"""The terms between prefetches: half a cache line of float32."""
+
 
 @dataclass(frozen=True)
 class Micro:
@@ -28,6 +31,10 @@ class Micro:
     a_aligned: bool
     b_pitch: int
     panel_pitch: int
+    looks_ahead: bool = False
+    """Whether to prefetch the next rows of `a`, for which `starts` has entries too."""
+    warms: int = 0
+    """The lines of the result's tensor to prefetch with each register tile."""
 
     @property
     def is_offset(self) -> bool:
@@ -40,6 +47,7 @@ def product_function(library: Library, stem: str, micro: Micro) -> str:
     left = right if micro.a_aligned else library.unaligned(micro.operand)
     parameters = [f"{library.type(micro.dtype)} *c", f"const {left} *a", f"const {right} *b"]
     parameters += ["const int64_t *starts", *["const int64_t *steps"] * (micro.a_step == "table")]
+    parameters += ["const void *result", "const int64_t *lines"] * bool(micro.warms)
     parameters += ["int64_t rows", "int64_t cols", "int64_t depth", "int fresh"]
     parameters += ["int64_t step"] * (micro.a_step == "argument")
     tallest = micro.heights[0]
@@ -108,13 +116,28 @@ def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
     for i in rows:
         lines.append(f"  {vector} {', '.join(f'c{i}_{j} = {first(j)}' for j in columns)};")
         lines.append(f"  __builtin_prefetch(out + {i * micro.c_pitch}, 1);")
-    lines.append("  #pragma GCC unroll 4")
-    lines.append(f"  for (int64_t k = 0; k < depth; k++, panel += {micro.b_pitch}) {{")
-    lines += [operand(f"b{j}", "load", f"panel + {j * width}") for j in columns]
+    if micro.warms:
+        lines.append(f"  for (int line = 0; line < {micro.warms}; line++)")
+        lines.append("    __builtin_prefetch((const char *)result + *lines++, 1);")
+    term = [operand(f"b{j}", "load", f"panel + {j * width}") for j in columns]
     for i in rows:
-        lines.append(operand(f"x{i}", "splat", f"a{i}[{at}]"))
-        lines += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
-    lines.append("  }")
+        term.append(operand(f"x{i}", "splat", f"a{i}[{at}]"))
+        term += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
+    advance = f"k++, panel += {micro.b_pitch}"
+    lines.append("  int64_t k = 0;")
+    if micro.looks_ahead and height == micro.heights[0]:
+        ahead = range(-(-height // micro.panels))
+        for i in ahead:
+            row = f"{height} + (j * {len(ahead)} + {i}) % {height}"
+            lines.append(f"  const {left} *next{i} = a + starts[{row}];")
+        lines.append(f"  while (k + {_TURN} <= depth) {{")
+        lines += [f"    __builtin_prefetch(&next{i}[{at}], 0, 2);" for i in ahead]
+        lines.append(f"    #pragma GCC unroll {_TURN}")
+        lines.append(f"    for (int turn = 0; turn < {_TURN}; turn++, {advance}) {{")
+        lines += [*(f"  {line}" for line in term), "    }", "  }"]
+    else:
+        lines.append("  #pragma GCC unroll 4")
+    lines += [f"  for (; k < depth; {advance}) {{", *term, "  }"]
     places = {f"c{i}_{j}": f"out + {i * micro.c_pitch + j * width}" for i in rows for j in columns}
     lines.append("  if (!fresh) {")
     lines += [f"    {total} = {add(call('load', out), total)};" for total, out in places.items()]

@@ -73,7 +73,10 @@ class Nests:
         vectors = math.prod(_extent(axis) for axis in axes)
         if hot and vectors <= self.device.registers and vectors * weight(put) <= _UNROLL_BUDGET:
             return versioned(_unrolled(puts, axes))
-        if _extent(count) <= 4 and _extent(count) * weight(put) <= 24:
+        if (
+            _extent(count) <= (8 if last.extent % slot.extent else 4)
+            and _extent(count) * weight(put) <= 24
+        ):
             puts, axes = _unrolled(puts, [count]), list(outer)
         return _rolled(puts, axes)
 

@@ -226,6 +226,9 @@ class Printer:
         return self._variable(node, f"{function}({value})")
 
     def _address(self, array: Array, offset: Size) -> str:
+        constant = Linear.of(offset).constant
+        if constant and not as_expr(offset).is_index:  # so that neighbouring vectors share a base
+            return infix("+", self._address(array, offset - constant), str(constant))
         text = self.text(offset)
         return array.name if text == "0" else f"&{array.name}[{text}]"
 
@@ -286,6 +289,11 @@ class Printer:
             old = Fetch(array, put.offset, mask, Const(0, dtype))
             value = self.vector(merged(put.combine, old, put.value), width)
             address = self._address(array, substitute(put.offset, {slot: 0}))
+            match mask:
+                case Op("lt", (Slot(), Const(count))):  # a masked store is slow on some processors
+                    size, whole = int(count) * dtype.itemsize, self.library.type(dtype, width)
+                    self._line(f"__builtin_memcpy({address}, ({whole}[]){{{value}}}, {size});")
+                    return
             stem, edge = ("store", []) if mask is TRUE else ("store_masked", [self.text(mask)])
             self._line(f"{self.library.call(stem, dtype, width, address, *edge, value)};")
         elif not put.combine and not slot_of(put.offset, put.value):

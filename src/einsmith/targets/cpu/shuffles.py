@@ -24,33 +24,24 @@ def strided_load(library: Library, dtype: DType, width: int, step: int, masked: 
     """Loads every `step`th element, touching nothing before the first or after the last."""
     vector, mask = library.type(dtype, width), library.type(INT32, width)
     wanted = [lane * step for lane in range(width)]
-    low, high = min(wanted), max(wanted)
-    starts = [min(low + piece * width, high - width + 1) for piece in range(abs(step))]
+    starts = [min(wanted) + piece * (width - 1) for piece in range(abs(step))]
+    homes = [max(start for start in starts if start <= at) for at in wanted]
+    places = [at - home for at, home in zip(wanted, homes, strict=True)]
+    # Where no two elements arrive in one lane, cheap blends and one permutation do it all.
+    lanes = places if len(set(places)) == width else list(range(width))
     lines = [f"{vector} v = {{0}}, part;"]
     for start in starts:
         address = f"(const char *)p + {start * dtype.itemsize}"
+        own = {places[at]: at for at in range(width) if homes[at] == start}
         if masked:
-            places = range(start, start + width)
-            picks = (wanted.index(place) if place in wanted else width for place in places)
-            spread = _shuffle("mask", f"({mask}){{0}}", picks)
+            spread = _shuffle("mask", f"({mask}){{0}}", (own.get(i, width) for i in range(width)))
             lines.append(f"part = {library.call('load_or_zero', dtype, width, address, spread)};")
         else:
             lines.append(f"part = {library.call('load', dtype, width, address)};")
-        merged = (
-            width + at - start if 0 <= at - start < width else lane
-            for lane, at in enumerate(wanted)
-        )
-        # The first part is kept whole, so that two parts take one shuffle.
-        if start == starts[0] and len(starts) > 1:
-            lines.append("v = part;")
-        elif len(starts) > 1 and start == starts[1]:
-            both = (
-                at - low if at - low < width else width + min(at - start, width - 1)
-                for at in wanted
-            )
-            lines.append(f"v = {_shuffle('v', 'part', both)};")
-        else:
-            lines.append(f"v = {_shuffle('v', 'part', merged)};")
+        taken = {lanes[at]: width + place for place, at in own.items()}
+        picks = (taken.get(i, width + i if start == starts[0] else i) for i in range(width))
+        lines.append(f"v = {_shuffle('v', 'part', picks)};")
+    lines.append(f"v = {_shuffle('v', 'v', lanes)};")
     result = library.call("select", dtype, width, "mask", "v", "other") if masked else "v"
     stem = f"load_{'reversed' if step < 0 else f'every{step}'}{'_masked' * masked}"
     parameters = "const void *p" + f", {mask} mask, {vector} other" * masked

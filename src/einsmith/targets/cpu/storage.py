@@ -14,7 +14,7 @@ from einsmith.lower.tile import Lane, Load, Tile
 from einsmith.targets.cpu.loops import Array, Fetch
 from einsmith.targets.cpu.names import CNames
 
-_LINE = 64
+LINE = 64
 
 
 def round_up(size: int, step: int) -> int:
@@ -72,8 +72,8 @@ class Storage:
         extents = list(room or (lane.extent for lane in lanes))
         if extents:
             extents[-1] = round_up(extents[-1], vector_width(self.device, extents[-1]))
-        if len(extents) > 1 and extents[-1] * dtype.itemsize % (8 * _LINE) == 0:
-            extents[-1] += _LINE // dtype.itemsize  # or its rows would share a few cache sets
+        if len(extents) > 1 and extents[-1] * dtype.itemsize % (8 * LINE) == 0:
+            extents[-1] += LINE // dtype.itemsize  # or its rows would share a few cache sets
         strides, size = [], 1
         for extent in reversed(extents):
             strides.append(size)

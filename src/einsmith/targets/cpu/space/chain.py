@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
+from einsmith.lower.masks import edges
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import chain
 from einsmith.plan.cost import operations
@@ -21,9 +22,10 @@ class ChainSpace(Model):
         panel, options = micro[1] * self.width, []
         base = self.placed("chain", found.rows, group.wide, group.reduced)
         n = max(tile_for(group.wide, min(size(group.wide), 1024)), 2) if group.wide else 1
-        for flip, m, k in itertools.product((True, False), (64, 128, 256), (96, 192, 384)):
+        for flip, m, k in itertools.product((True, False), (64, 128, 256), (128, 256)):
             m = tile_for(found.rows, m, panel if flip else micro[0])
-            k = tile_for(group.reduced, k, micro[0] if flip else panel)
+            if size(group.reduced) % k:
+                k = tile_for(group.reduced, k, micro[0] if flip else panel)
             options.append(
                 replace(base, m=max(m, 2), n=n, k=max(k, 2), flip=flip, micro=micro, peel=True)
             )
@@ -49,6 +51,9 @@ class ChainSpace(Model):
         )
         step += k * (depth + wide) / width * (1 if schedule.flip else 4) + 200
         step += 0 if schedule.flip else m * 15 * len(found.narrow)
+        step *= 1 + 0.2 * m * (k + depth + wide) * self.itemsize / self.device.cache_bytes
+        if len(group.reduced) == 1 and edges([*found.narrow, *found.wide], group.reduced[0]):
+            step *= (1 + (m + k) / middle) / 2  # tiles outside the mask are skipped
         blocks = size(group.axes) / size(group.wide) / rows * count(rows, m)
         return blocks * (step * middle / k + m * (depth + wide) / width * 5), blocks
 

@@ -15,7 +15,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
 from einsmith.plan.group import Group
-from einsmith.targets.access import accesses, stride
+from einsmith.targets.access import FAR, accesses, stride
 
 Axes = tuple[Axis, ...]
 
@@ -93,6 +93,7 @@ class Model:
             units = self.device.units if schedule.threaded else 1
             busy = max(blocks, 1) / math.ceil(max(blocks, 1) / units - 0.02)
             compute = (cycles + blocks * _BLOCK_CYCLES) / self.hertz / min(busy, units)
+            compute *= 1 + 0.05 * (units > 1) * units / max(blocks, units)  # a thread may lag
             memory = self._traffic / self.device.bandwidth * (self.device.units / busy) ** 0.7
             memory *= 0.25 if self._traffic < self.device.cache_bytes else 1
             parts = schedule.split * size(group.axes) * len(group.folds) * self.itemsize
@@ -163,6 +164,8 @@ class Model:
         """For one vector along `lane`, in a tile that also spans `across`."""
         width = self.width
         step, length = walk_of(access, lane)
+        if any(stride(access, axis) == FAR for axis in lane):
+            return 3 * width  # each lane finds its own address
         gather = width * (1.5 if store else 1)
         if step in (0, 1):
             cost = 1 if store else 0.5

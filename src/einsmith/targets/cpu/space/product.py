@@ -13,8 +13,8 @@ from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands, plain_read
 from einsmith.plan.contraction import Contraction, contraction, oriented
-from einsmith.plan.cost import operations
-from einsmith.plan.group import Group
+from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.group import Group, elements
 from einsmith.plan.mapping import usable
 from einsmith.plan.roofline import rate
 from einsmith.targets.access import accesses, main_read, run, weight
@@ -102,8 +102,13 @@ class ProductSpace(Model):
 
         for cols, depth in itertools.product([*orders, run(b, sides.cols) or orders[0]], depths):
             is_awkward = self.access_cycles(b, cols, depth) > 6 and b in staged
+            is_scattered = walk_of(a, depth)[1] < 16 and len(depth) > 1 and a in staged
+            left = (
+                *modes(a),
+                *["depth"] * (is_scattered and size(a.free) > 2 * elements(a.tensor)),
+            )
             right = (*modes(b), *["lane"] * is_awkward)
-            for left_mode, right_mode in itertools.product(modes(a), right):
+            for left_mode, right_mode in itertools.product(left, right):
                 chosen = {a: left_mode, b: right_mode}
                 staging = tuple(chosen.get(e, "") if isinstance(e, Read) else "" for e in staged)
                 base = self.placed("contract", rows, cols, depth)
@@ -114,35 +119,31 @@ class ProductSpace(Model):
         rows, cols, depth = self.axes(base)
         others = size(self.group.axes) // size(rows) // size(cols)
         is_amx = base.instruction.startswith("amx")
-        micro = min(
-            [(32, 2)] if is_amx else register_tiles(self.device),
-            key=lambda each: round(
-                micro_cycles(size(rows), size(cols), each, self.width)
-                / size(rows)
-                / size(cols)
-                * self.width
-                * 8
-            ),
-        )
+        height, breadth = size(rows), size(cols)
+
+        def cost(micro: tuple[int, int]) -> int:
+            """Rounded, so that the usual shape keeps a near tie."""
+            return round(
+                8 * self.width * micro_cycles(height, breadth, micro, self.width) / height / breadth
+            )
+
+        micro = (32, 2) if is_amx else min(register_tiles(self.device), key=cost)
         panel, units = micro[1] * self.width, self.device.units
-        heights = {960, 384, 96, max(count(size(rows), units), micro[0])}
-        widths = {64, 128, 256, 512, max(count(size(cols), units), panel)}
-        for m, n, k in itertools.product(heights, widths, (256, 512, 1280)):
-            if (
-                m > 2048
-                or n > 1024
-                or (m + 48) * max(n + panel, min(k + 64, size(depth))) > 1 << 20
-            ):
-                continue
-            m, n = tile_for(rows, m, _row_unit(m, size(rows), micro)), tile_for(cols, n, panel)
-            k = tile_for(depth, k, 64 if is_amx else self.width if size(depth) > k else 1)
+        heights = {1920, 1056, 384, 96, min(max(count(height, units), micro[0]), 1920)}
+        widths = {64, 96, 128, 256, 512, min(max(count(breadth, units), panel), 512)}
+        deep = 64 if is_amx else self.width
+        for m, n, k in itertools.product(
+            {tile_for(rows, m, _row_unit(m, height, micro)) for m in heights},
+            {tile_for(cols, n, panel) for n in widths},
+            {tile_for(depth, k, deep if size(depth) > k else 1) for k in (256, 576, 1280, 4096)},
+        ):
             tile = replace(base, m=max(m, 2), n=max(n, 2), k=max(k, 2), micro=micro)
             blocks = others * count(size(rows), m) * count(size(cols), n)
             for parts in self.splits(blocks * 2, size(depth) // 16):
                 yield replace(tile, split=min(parts, count(size(depth), k)))
 
     def _costs(self, group: Group, schedule: Schedule) -> tuple[float, float, float, float]:
-        """Cycles for each element of `a`, of `b` and of the result; and a's row length."""
+        """Cycles for each element of `a`, of `b` and of the result; and to start a row."""
         key = group, schedule.rows, schedule.cols, schedule.depth
         if key not in self._unit_costs:
             rows, cols, depth = self.axes(schedule)
@@ -154,23 +155,32 @@ class ProductSpace(Model):
             left = min(self._copy(a, depth, rows), self._copy(a, rows, depth))
             if is_whole and read is not None and read.dtype is read.dtype.computed:
                 step, length = walk_of(read, depth)
-                is_near = step == 1 or walk_of(read, rows)[0] <= 2
-                left = (0.1 if step == 1 else 0.4 if is_near else 2) + 2 / min(length, 64)
+                across = walk_of(read, rows)[0]
+                left = (0.1 if step == 1 else 0.5 * max(across, 1) if across <= 2 else 2) + 2 / min(
+                    length, 64
+                )
             values = [write.value for write in group.writes]
             lanes = (cols, rows)
             result = accesses(group)[0]
             if 0 < walk_of(result, rows)[0] < walk_of(result, cols)[0]:
                 lanes = (rows, cols)
-            out = self.access_cycles(result, lanes[0], store=True) + 3 * (lanes[0] is rows)
+            out = self.access_cycles(result, lanes[0], store=True)
+            if lanes[0] is rows:
+                is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 1024 == 0
+                out += 3 + (3 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
             out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
             out += operations(*values) / 2 + 1
-            costs = left, self._copy(b, cols, depth), out / self.width, 0.0
+            is_far = any(
+                size_in_bytes(r.tensor) > 2 * self.device.cache_bytes for r in find(Read, a)
+            )
+            costs = left, self._copy(b, cols, depth), out / self.width, 8.0 + 40 * is_far
             self._unit_costs[key] = costs
         return self._unit_costs[key]
 
     def _copy(self, side: Expr, lane: Axes, across: Axes) -> float:
         reads = find(Read, side)
-        loads = sum(self.access_cycles(r, lane, across) + 3 * is_padded(r) for r in reads)
+        masking = 3 if len(lane) == 1 and size(lane) >= 8 * self.width else 11
+        loads = sum(self.access_cycles(r, lane, across) + masking * is_padded(r) for r in reads)
         far = 2 * any(weight(read) > self.device.cache_bytes for read in reads)
         return (loads + far + 1.5 + (operations(side) - len(reads)) / 2) / self.width
 
@@ -181,15 +191,15 @@ class ProductSpace(Model):
     def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
         rows, cols, depth = map(size, self.axes(schedule))
         m, n, k = min(schedule.m, rows), min(schedule.n, cols), min(schedule.k, depth)
-        left, right, out, _ = self._costs(group, schedule)
+        left, right, out, restart = self._costs(group, schedule)
         micro = schedule.micro or register_tiles(self.device)[0]
         speed = self._choices.get(schedule.instruction, max(self._choices.values()))
         if speed > 1:
             left, right = max(left, 1.5 / self.width), right + 1 / self.width
         terms, steps = size(group.reduced), size(group.reduced) // depth * count(depth, k)
         cache, item = self.device.cache_bytes, self.itemsize / min(speed, 4)
-        slow = 1 + 0.25 * min(max(k * n * item / cache - 0.55, 0), 1)
-        slow += 0.04 * min(max(k * micro[0] * item / self.device.local_bytes - 0.4, 0), 1)
+        filled = k * n * item * len(self._found.products) / cache
+        slow = 1 + 0.12 * max(filled - 0.25, 0) + 0.2 * min(max(filled - 0.6, 0), 1)
         spilled = (m * n * self.itemsize + k * n * item) / cache > 1
         revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
         total = 0.0
@@ -198,7 +208,7 @@ class ProductSpace(Model):
                 if height and breadth:
                     block = micro_cycles(height, breadth, micro, self.width) * slow / speed
                     block = (block + height * left + breadth * right) * terms
-                    block += (height * (breadth * revisit + 6) + 100) * steps
+                    block += (height * (breadth * revisit + restart) + 100) * steps
                     total += (
                         down
                         * along

@@ -130,7 +130,9 @@ class SweepSpace(Model):
             copies = 1 if shared and not spans(access, across) else height
             if not spans(access, lane):
                 return copies * 0.5
-            each = self.access_cycles(access, lane, across, store) + 1.5 * is_padded(access)
+            each = self.access_cycles(access, lane, across, store)
+            if is_padded(access):  # masks are constants where one tile spans the lane
+                each += 0.1 if len(lane) == 1 and length >= size(lane) and is_fixed(lane) else 1.5
             # The prefetchers need long runs, and a short one wastes part of a cache line.
             step, extent = walk_of(access, lane)
             bytes_ = min(length * max(step, 1), _PAGE) * access.dtype.itemsize
