@@ -317,5 +317,6 @@ def test_long_programs(target):
     x = random.integers(-9, 9, 520).astype(np.float32)
     terms = " + ".join(f"x[I + {k}]" for k in range(500))
     same(target.call(f"y[I] = {terms}", x), np.convolve(x, np.ones(500, np.float32), "valid"))
+    same(target.call("y[I] = x[I]" + " / -1" * 240, x), x)
     chain = "\n".join(f"t{k + 1}[I] = max(t{k}[I], {k % 7}) + 1" for k in range(500))
     same(target.call(chain, x), np.maximum(x, 0) + 500)

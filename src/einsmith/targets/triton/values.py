@@ -26,6 +26,7 @@ _NARROWABLE = frozenset({"add", "sub", "mul", "floordiv", "mod", "max", "min", "
 _INT32_ROOM = 2**31 - 2**20
 """Short of the limit, so that a loop's last step cannot wrap."""
 _LONG_TEXT = 48
+_DEEP = 32
 
 
 def lanes_of(*roots: Expr) -> set[Lane]:
@@ -149,6 +150,11 @@ class Values:
         for scope in self._scopes:
             if key in scope:
                 return scope[key]
+        if expr.depth > _DEEP:
+            # Printing a long chain from its far end keeps the recursion short.
+            for node in walk(expr, stop=lambda node: not isinstance(node, Op)):
+                if isinstance(node, Op) and node is not expr and node.depth % _DEEP == 0:
+                    self.text(node, order)
         text = self._print(*key)
         if isinstance(expr, Load):
             text = self.variable(
