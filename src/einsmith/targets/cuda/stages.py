@@ -21,7 +21,8 @@ from einsmith.targets.cuda.signature import divisibility, triton_type
 from einsmith.targets.source import Source
 
 _FILE = "<kernel>"
-_defining = threading.Lock()
+_parsing = threading.Lock()
+"""Guards `linecache`, and `ast.parse`, which Python 3.11 cannot run in two threads at once."""
 
 
 class Pipeline:
@@ -58,13 +59,14 @@ class Pipeline:
         self._stages: dict[str, Any] = {}
         backend.add_stages(self._stages, parsed, program.language)
         self.metadata: dict[str, Any] = {"target": target, **vars(parsed)}
-        self._code = program.make_ir(
-            target,
-            parsed,
-            backend.get_codegen_implementation(parsed),
-            backend.get_module_map(),
-            self._context,
-        )
+        with _parsing:
+            self._code = program.make_ir(
+                target,
+                parsed,
+                backend.get_codegen_implementation(parsed),
+                backend.get_module_map(),
+                self._context,
+            )
 
     def advance(self, stage: str) -> Any:
         """Runs the stages up to and including `stage`, and gives what that one made."""
@@ -85,7 +87,7 @@ def _define(source: Source) -> Any:
     """The kernel as a Triton function. Its decorator reads the text back through `linecache`."""
     namespace: dict[str, Any] = {"__name__": "kernel"}
     code = compile(source.text, _FILE, "exec", dont_inherit=True)
-    with _defining:
+    with _parsing:
         linecache.cache[_FILE] = (len(source.text), None, source.text.splitlines(True), _FILE)
         try:
             exec(code, namespace)
