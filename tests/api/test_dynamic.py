@@ -138,3 +138,32 @@ def test_a_schedule_for_tiny_sizes_is_not_kept_for_huge_ones(builds):
     for size in (2, 3, 1000, 2**21, 2**22):
         assert op(np.zeros(size, np.int8)).sum() == size
     assert [list(artifact.hints.values()) for artifact in builds] == [[], [3], [2**21]]
+
+
+def scrambled(rng, shape, writable=False):
+    """Random values in a random order in memory, perhaps padded, stepped, reversed or repeated."""
+    order = rng.permutation(len(shape))
+    steps = rng.choice([1, 1, 1, 1, 2, -1], len(shape))
+    pads = rng.choice([0, 0, 0, 1, 4], len(shape))
+    room = [abs(steps[dim]) * shape[dim] + pads[dim] for dim in order]
+    whole = rng.standard_normal(room).astype(np.float32).transpose(np.argsort(order))
+    view = whole[tuple(slice(None, None, step) for step in steps)][tuple(map(slice, shape))]
+    return view if writable or rng.random() < 0.9 else np.broadcast_to(view[:1], shape)
+
+
+@pytest.mark.parametrize("target_name", ["cpu", "cuda:sm_90"])
+def test_every_layout_has_a_dynamic_signature_that_admits_it(rng, target_name):
+    op = es.op("y[I, J, K] = a[I, J, K] + b[K, J]", target=target_name, dynamic=True)
+    for _ in range(100):
+        shape = rng.choice([0, 1, 1, 2, 3, 4, 8], 3).tolist()
+        a, b, out = (scrambled(rng, each, True) for each in (shape, shape[:0:-1], shape))
+        signature = op.variant(a, b, out=out).signature
+        assert all(not isinstance(size, int) for t in signature.tensors for size in t.shape)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_stream_of_random_layouts_gives_right_values(target, rng, dynamic):
+    op = target.op("y[I, J] = x[I, J] + x[I, 0]", dynamic=dynamic)
+    for _ in range(8):
+        x = scrambled(rng, rng.integers(1, 7, 2).tolist())
+        assert_array_equal(target.call(op, x), x + x[:, :1])

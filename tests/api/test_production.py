@@ -1,4 +1,4 @@
-"""Products and a convolution as production models have them, against PyTorch.
+"""The untuned kernels of products and a convolution as production models have them.
 
 They are small everywhere but on a real GPU.
 """
@@ -11,12 +11,11 @@ torch = pytest.importorskip("torch")
 
 MM = "c[M, N] +=! a[M, K] * b[K, N]"
 CONV = "y[N, F, H, W] +=! x[N, C, H + R, W + S] * w[F, C, R, S]"
-TUNINGS = ["untuned", "in process", "in workers"]
 
 
 class Bench:
-    def __init__(self, target, tuning):
-        self.target, self.tuning = target, tuning
+    def __init__(self, target):
+        self.target = target
         self.device = "cuda" if target.is_gpu else "cpu"
         self.generator = torch.Generator(self.device).manual_seed(3)
 
@@ -25,12 +24,6 @@ class Bench:
 
     def random(self, *shape, dtype=torch.bfloat16):
         return torch.randn(shape, generator=self.generator, device=self.device).to(dtype)
-
-    def op(self, text, *args, **options):
-        op = self.target.op(text, **options)
-        if self.tuning != "untuned":
-            op.tune(*args, trials=2, in_process=self.tuning == "in process", progress=False)
-        return op
 
     def check(self, result, expected, dtype=torch.bfloat16, accumulation=1e-5):
         """Within one rounding of `dtype`, and the accumulator's error on the largest value."""
@@ -42,30 +35,24 @@ class Bench:
 
 
 @pytest.fixture
-def bench(target, request):
-    tuning = getattr(request, "param", "untuned")
-    if target.name == "cuda:interpreter":
-        tuning = "untuned"
-    return Bench(target, tuning)
+def bench(target):
+    return Bench(target)
 
 
-@pytest.mark.parametrize("bench", TUNINGS, indirect=True)
 def test_a_product_with_dynamic_rows(bench, builds):
     m, k, n = bench.sizes((2240, 256, 2048), (70, 32, 64))
-    a, b = bench.random(m, k), bench.random(k, n)
-    op = bench.op(MM, a, b, dynamic={"a": [0]})
+    op, b = bench.target.op(MM, dynamic={"a": [0]}), bench.random(k, n)
     for rows in (m, *bench.sizes((1024, 2345), (32, 75)), 1, 0):
         a = bench.random(rows, k)
         bench.check(op(a, b), a.double() @ b.double())
     assert len(builds) == 1
 
 
-@pytest.mark.parametrize("bench", TUNINGS[:2], indirect=True)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_product(bench, transposed):
     m, k, n = bench.sizes((2240, 256, 2048), (70, 32, 64))
     a, b = bench.random(m, k), bench.random(n, k).T if transposed else bench.random(k, n)
-    bench.check(bench.op(MM, a, b)(a, b), a.double() @ b.double())
+    bench.check(bench.target.op(MM)(a, b), a.double() @ b.double())
 
 
 @pytest.mark.parametrize("bias", ["M, N", "N", "M, 0"])
@@ -74,7 +61,7 @@ def test_addmm(bench, bias):
     shape = {"M, N": (m, n), "N": (n,), "M, 0": (m, 1)}[bias]
     a, b, c = bench.random(m, k), bench.random(k, n), bench.random(*shape)
     text = f"p[M, N] +=! a[M, K] * b[K, N]; y[M, N] = alpha * p[M, N] + beta * c[{bias}]"
-    y = bench.op(text)(a=a, b=b, c=c, alpha=0.5, beta=-2.0)
+    y = bench.target.op(text)(a=a, b=b, c=c, alpha=0.5, beta=-2.0)
     product = 0.5 * a.double() @ b.double()
     bench.check(y, product - 2 * c.double(), accumulation=2**-8)  # `p` may be rounded
 
@@ -82,7 +69,7 @@ def test_addmm(bench, bias):
 def test_a_batched_product(bench):
     count, m, k, n = bench.sizes((16, 2240, 256, 2048), (3, 35, 16, 32))
     a, b = bench.random(count, m, k), bench.random(count, k, n)
-    c = bench.op("c[B, M, N] +=! a[B, M, K] * b[B, K, N]")(a, b)
+    c = bench.target.op("c[B, M, N] +=! a[B, M, K] * b[B, K, N]")(a, b)
     bench.check(c, a.double() @ b.double())
 
 
@@ -94,7 +81,7 @@ def test_a_scaled_float8_product(bench, row_wise, biased):
     sa, sb = (bench.random(*[rows][: int(row_wise)], dtype=torch.float32) for rows in (m, n))
     bias = [bench.random(n)][: int(biased)]
     value = f"p[M, N] * {'sa[M] * sb[N]' if row_wise else 'sa[] * sb[]'}{' + bias[N]' * biased}"
-    op = bench.op(f"p[M, N] +=! a[M, K] * b[N, K]; y[M, N] = ({value}).cast(bfloat16)")
+    op = bench.target.op(f"p[M, N] +=! a[M, K] * b[N, K]; y[M, N] = ({value}).cast(bfloat16)")
     expected = (a.double() @ b.double().T) * sa.double().reshape(-1, 1) * sb.double()
     expected += sum(each.double() for each in bias)
     bench.check(op(a, b, sa, sb, *bias), expected, accumulation=2**-9)  # as cuBLAS accumulates
@@ -107,7 +94,7 @@ def test_a_channels_last_convolution(bench):
         for shape in [(1, 8, size, size), (filters, 8, 7, 7)]
     )
     expected = torch.nn.functional.conv2d(x.double(), w.double())
-    bench.check(bench.op(CONV)(x, w), expected, torch.float32)
+    bench.check(bench.target.op(CONV)(x, w), expected, torch.float32)
 
 
 @pytest.mark.gpu

@@ -40,32 +40,34 @@ class Parameters:
             if out is None and "out" not in self.arguments:
                 out = named.pop("out", None)
         if named or len(args) != len(self.arguments):
-            args = self._complete(args, named)
+            given = len(args)
+            try:
+                for name in self.arguments[given:]:
+                    args += (named[name],)
+            except KeyError:
+                raise self._mismatch(given, named) from None
+            if given + len(named) != len(self.arguments):
+                raise self._mismatch(given, named)
         return args if out is None else args + self._outputs(args, out)
 
-    def _complete(self, args: Values, named: Mapping[str, Any]) -> Values:
-        rest = self.arguments[len(args) :]
-        if len(args) + len(named) == len(self.arguments):
-            try:
-                return (*args, *map(named.__getitem__, rest))
-            except KeyError:
-                pass
-        if len(args) > len(self.arguments):
-            raise self._misfit(f"{len(args)} arguments were given")
+    def _mismatch(self, given: int, named: Mapping[str, Any]) -> ShapeError:
+        rest = self.arguments[given:]
+        if given > len(self.arguments):
+            return self._misfit(f"{given} arguments were given")
         for name in named:
-            if name in self.arguments[: len(args)]:
-                raise self._misfit(f"{name!r} is given twice")
+            if name in self.arguments[:given]:
+                return self._misfit(f"{name!r} is given twice")
             if name in self.outputs and name not in rest:
-                raise self._misfit(f"{name!r} is an output: pass its array as out=")
+                return self._misfit(f"{name!r} is an output: pass its array as out=")
             if name not in rest:
                 hint = f" ({suggestion(name, rest)})" if rest else ""
-                raise self._misfit(f"there is no argument {name!r}{hint}")
+                return self._misfit(f"there is no argument {name!r}{hint}")
         missing = [
             f"the scalar {name!r}" if name in self.scalars else repr(name)
             for name in rest
             if name not in named
         ]
-        raise self._misfit(f"no value was given for {', '.join(missing)}")
+        return self._misfit(f"no value was given for {', '.join(missing)}")
 
     def _outputs(self, args: Values, out: Any) -> Values:
         if isinstance(out, _SEQUENCES):
