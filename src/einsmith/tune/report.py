@@ -81,7 +81,8 @@ class Report:
         if len(self.providers) > 1:
             rows += [("providers", describe_providers(self.providers))]
         counts = self.counts
-        search = f"{counts.pop('tried')} candidates in {self.elapsed:.1f} s"
+        tried = counts.pop("tried")
+        search = f"{tried} candidate{'s' * (tried != 1)} in {self.elapsed:.1f} s"
         ended = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in counts.items() if n)
         rows += [("search", f"{search}{' (interrupted)' * self.interrupted}: {ended}")]
         return "\n".join(f"{label:10}{text}" for label, text in [*rows, ("config", self.config)])

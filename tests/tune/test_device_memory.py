@@ -1,0 +1,36 @@
+"""The rig on the real CUDA driver, over a mock library: copies, fault words and graph timing."""
+
+from dataclasses import replace
+
+import pytest
+
+import einsmith as es
+from einsmith.targets.cuda.driver import CudaDriver
+from einsmith.targets.cuda.library import Library
+from einsmith.tune import checks, rig, stand
+from tests.cuda.mock_gpu import MockGpu
+
+
+def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    mock = MockGpu(tmp_path)
+    monkeypatch.setattr(rig, "driver_for", lambda *_: CudaDriver(0, Library(mock.path)))
+    monkeypatch.setattr(stand, "_MOST_COPIES", 3)
+    monkeypatch.setattr(checks, "_WHOLE_BYTES", 2**12)
+    monkeypatch.setattr(checks, "_WINDOW_BYTES", 2**6)
+    monkeypatch.setattr("einsmith.targets.cuda.clock._MOST_CALLS", 3)
+    monkeypatch.setattr("einsmith.targets.cuda.clock._MOST_SAMPLES", 3)
+    op = es.op("y[I, J] = t[ids[I], J] * alpha", target="cuda:sm_90")
+    variant = op.variant(es.Spec("float16", (9, 64)), es.Spec("int32", (100,)), 2.0)
+    ((source, binary),) = variant.artifact.kernels
+    mock.teach(source, binary)
+    halved = replace(
+        variant.artifact, kernels=((replace(source, blocks=source.blocks // 2), binary),)
+    )
+
+    on_device = rig.Rig(rig.Problem(variant.program, "cuda", 0, {"alpha": 2.0}))
+    outcome = on_device.trial(variant.artifact, float("inf"))
+    assert outcome.status == "timed" and outcome.seconds > 0
+    assert on_device.trial(halved, outcome.seconds).status == "wrong"
+    assert on_device.audit(variant.artifact) is None
+    assert not mock.errors
