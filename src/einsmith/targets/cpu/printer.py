@@ -313,6 +313,7 @@ class Printer:
             narrow = _low_half(self._narrowed(places)) if fits_int32(places) else places
             place = each(narrow)
         else:
+            base = substitute(put.offset, {slot: 0})  # with a symbolic step, `places` has a start
             place = infix("*", "lane", self.text(step))
         offset = infix("+", self._named(base), place)
         value, test = Text(each(put.value), put.value.dtype), each(mask)
