@@ -76,7 +76,9 @@ def bind(
 def _scalar(parsed: Parsed, name: str, given: type | int) -> Value:
     if isinstance(given, type):
         if name in parsed.sizes:
-            raise ShapeError(f"`{name}` decides an extent, so its value is needed")
+            raise ShapeError(
+                f"`{name}` decides an extent, so it must be an int, not {given.__name__}"
+            )
         return parameter(name, given)
     if isinstance(given, float):
         return literal(given)

@@ -140,10 +140,8 @@ def _operation(node: Op, pieces: Mapping[Expr, _Piece]) -> _Piece:
     symbol, level = _INFIX[name]
     last = node.args[1]
     match name, node.args:
-        case "add", (Op("mul", (_, Const(int(factor)))) as first, _) if (
-            factor < 0 and node.is_index
-        ):
-            args, last = args[::-1], first
+        case "add", (Op("mul", (_, Const(int(factor)))), _) if factor < 0 and node.is_index:
+            args, last = args[::-1], node.args[0]
     left, right = args[0].at(max(level, _SUM)), args[1].at(level + 1)
     match name, last:
         case "add", Const(int(value)) if value < 0 and node.dtype is INT64:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from einsmith.api.op import Op
 from einsmith.api.parameters import Parameters, Values
@@ -68,7 +69,7 @@ def _tensor(name: str, value: Any) -> torch.Tensor:
         return (
             torch.tensor(value)
             if isinstance(value, np.ndarray | np.generic)
-            else torch.from_dlpack(value)
+            else from_dlpack(value)
         )
     raise ShapeError(f"{name} must be a tensor, not {type(value).__name__}")
 
@@ -142,6 +143,7 @@ def _run(*call: Any) -> list[torch.Tensor]:
 
 
 def _plain_call(op: Op, arguments: dict[str, Any]) -> Any:
+    op._raise_faults()
     with torch.no_grad():
         return op._run_directly(tuple(arguments.values()))
 
@@ -187,7 +189,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     tensors = list(ctx.saved_tensors)
     seeds = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
-    arguments = ctx.wanted, list(seeds), list(seeds.values()), ctx.recipe, tensors, *ctx.scalars
+    call = ctx.recipe, tensors, *ctx.scalars
+    arguments: tuple[Any, ...] = (ctx.wanted, list(seeds), list(seeds.values()), *call)
     if torch.compiler.is_compiling() or is_traced([*tensors, *seeds.values()]):
         # The backward program depends on the sizes, which a trace may leave open.
         found = torch.ops.einsmith.gradients(*arguments)
@@ -195,7 +198,7 @@ def _backward(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, 
         found = _gradients(*arguments, records=torch.is_grad_enabled())
     by_place = dict(zip(ctx.wanted, found, strict=True))
     # PyTorch takes an empty list of scalars for a list of tensors.
-    nothing = [[] if numbers == [] else None for numbers in ctx.scalars]
+    nothing: list[Any] = [[] if numbers == [] else None for numbers in ctx.scalars]
     return None, [by_place.get(at) for at in range(len(tensors))], *nothing
 
 

@@ -68,7 +68,7 @@ def empty_results(parsed: Parsed, arguments: Mapping[str, Any]) -> dict[str, tor
     }
     program = bind(parsed, tensors, scalar_kinds(parsed, arguments))
     for condition in program.assumptions:
-        torch._check(_value(condition, actual))
+        torch._check(_value(condition, actual))  # type: ignore[no-untyped-call]
     device = common_device(arrays)
     return {
         tensor.name: torch.empty(

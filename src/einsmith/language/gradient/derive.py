@@ -29,7 +29,8 @@ class Gradient:
 
 def symbolic(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[Sym, tuple[str, int]]]:
     """The tensors with a symbol for each size, and the tensor and dimension of each symbol."""
-    opened, dimensions = {}, {}
+    opened = {}
+    dimensions: dict[Sym, tuple[str, int]] = {}
     for name, tensor in tensors.items():
         shape = tuple(Sym(f"{name}.{dim}", hint(size)) for dim, size in enumerate(tensor.shape))
         opened[name] = Tensor.dense(name, tensor.dtype, shape)
