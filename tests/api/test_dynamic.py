@@ -83,6 +83,14 @@ def test_leading_strides_are_arguments(target, random, builds):
     assert len(builds) == 1
 
 
+def test_the_stride_of_out_is_an_argument(target, random, builds):
+    op = target.op("y[I] = x[I] * 2", dynamic=True)
+    for size, step in [(61, 2), (2500, 3)]:
+        x = random(size)
+        assert_array_equal(target.call(op, x, out=random(size * step)[::step]), x * 2)
+    assert len(builds) == 1
+
+
 def test_a_transposed_layout_stays_dense(random, builds):
     op = es.op(DOUBLE, dynamic=True)
     for shape in [(3, 5), (9, 4), (1, 7)]:
