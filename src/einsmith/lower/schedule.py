@@ -43,6 +43,7 @@ class Schedule:
     """Persistent blocks for each multiprocessor; 0 gives each tile a block."""
     warps: int = 4
     stages: int = 1
+    """How many turns of a loop ahead its loads start. A CPU heeds it for gathered rows."""
     tma: str = ""
     """What goes through tensor descriptors where layouts allow: "", "loads" or "all"."""
     overlap: bool = False
