@@ -103,6 +103,13 @@ def test_empty_tensors(target, shape):
     same(target.call("c[M, N] +=! a[M, K] * b[K, N]", a, b), a @ b)
 
 
+def test_an_output_is_written_though_its_reader_is_empty(target):
+    op = target.op("t[I] +=! x[I, K]; y[I, K] = x[I, K] - t[I]", outputs=["t", "y"])
+    total = target.put(np.ones(2, np.float32))
+    op(target.put(normal(2, 0)), out=(total, None))
+    assert target.get(total).tolist() == [0, 0]
+
+
 def test_tensors_of_rank_0(target):
     x, s = normal(11), normal()
     close(target.call("t[] +=! x[I] * s[]; y[] = t[] + s[]", x, s), x.sum() * s + s)

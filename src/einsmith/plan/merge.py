@@ -71,6 +71,8 @@ def _join(earlier: Draft, later: Draft, recognise: Recognise) -> Draft | None:
     pairs = [(earlier, later)] if feeds else [(earlier, later), (later, earlier)]
     for guest, host in pairs:
         for renaming in _alignments(guest, host, feeds):
+            if any(axis.extent == 0 for axis in host.axes if axis not in renaming.values()):
+                continue  # the host has no points at which to do the guest's writes
             writes = _moved_in(guest, host, renaming)
             if sum(1 for _ in walk(*expressions_of(writes))) > _MOST_NODES:
                 continue
