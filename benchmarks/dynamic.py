@@ -76,7 +76,7 @@ def compare(case: Case, target: str, seconds: float) -> Iterator[dict[str, float
         if target == "cuda":
             more = int(_ROTATED_BYTES // sum(each.nbytes for each in inputs))
             sets = [inputs, *(sample(size) for _ in range(more))]
-            times = {name: gpu_seconds(op, sets) for name, op in ops.items()}
+            times = gpu_seconds(ops, sets)
         else:
             times = cpu_seconds({name: partial(op, *inputs) for name, op in ops.items()}, False)
         yield {"size": size, **times, "ratio": times["static"] / times["dynamic"]}

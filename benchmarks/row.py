@@ -77,8 +77,7 @@ def _seconds(
     row: Workload, plan: Plan, contenders: dict[str, Function], inputs: Sequence[torch.Tensor]
 ) -> dict[str, float]:
     if plan.torch_device == "cuda":
-        sets = input_sets(row, inputs)
-        return {name: gpu_seconds(function, sets) for name, function in contenders.items()}
+        return gpu_seconds(contenders, input_sets(row, inputs))
     calls = {name: partial(function, *inputs) for name, function in contenders.items()}
     if row.numpy_peer is not None:
         calls["numpy"] = partial(row.numpy_peer, *(each.numpy() for each in inputs))

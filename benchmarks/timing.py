@@ -17,7 +17,7 @@ Inputs = Sequence[torch.Tensor]
 
 _ROTATED_BYTES = 200e6
 _MOST_SETS = 1024
-_GPU_SECONDS = 0.02
+_GPU_ROUNDS, _GPU_SECONDS, _GPU_PAUSE_SECONDS, _SLOW_REPLAY = 5, 0.006, 0.015, 0.05
 _ROUNDS, _BLOCK_SECONDS, _PAUSE_SECONDS = 3, 0.1, 0.2
 
 
@@ -28,9 +28,26 @@ def input_sets(row: Workload, first: Inputs) -> list[Inputs]:
     return [first, *(row.sample(first[0].device.type) for _ in range(more))]
 
 
-def gpu_seconds(function: Function, sets: Sequence[Inputs]) -> float:
-    """The median over replays of a CUDA graph that calls it on every set, keeping the outputs."""
+def gpu_seconds(functions: Mapping[str, Function], sets: Sequence[Inputs]) -> dict[str, float]:
+    """Medians over replays of CUDA graphs that call a function on every set, in alternating rounds.
+
+    A pause before each lets the card's clocks recover from the last one's heat.
+    """
     turns = list(sets) * -(-4 // len(sets))
+    captured = {name: _capture(function, turns) for name, function in functions.items()}
+    rounds: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(_GPU_ROUNDS):
+        for name, (graph, _outputs) in captured.items():
+            if rounds[name] and rounds[name][0] > _SLOW_REPLAY:
+                continue
+            time.sleep(_GPU_PAUSE_SECONDS)
+            (first,) = _replays(graph, 1)
+            count = 1 if first > _SLOW_REPLAY else min(max(int(_GPU_SECONDS / first), 3), 15)
+            rounds[name].append(statistics.median(_replays(graph, count)))
+    return {name: statistics.median(times) / len(turns) for name, times in rounds.items()}
+
+
+def _capture(function: Function, turns: Sequence[Inputs]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
     stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
@@ -39,12 +56,7 @@ def gpu_seconds(function: Function, sets: Sequence[Inputs]) -> float:
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
-        outputs = [function(*inputs) for inputs in turns]
-    (first,) = _replays(graph, 1)
-    count = 1 if first > 0.1 else min(max(int(_GPU_SECONDS / first), 5), 25)
-    seconds = statistics.median(_replays(graph, count)) / len(turns)
-    del outputs
-    return seconds
+        return graph, [function(*inputs) for inputs in turns]
 
 
 def _replays(graph: torch.cuda.CUDAGraph, count: int) -> list[float]:

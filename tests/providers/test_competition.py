@@ -81,10 +81,11 @@ def assert_right(op, case, arguments):
 
 def tune_and_check(case, providers, in_process):
     op = es.op(case.text, providers=providers, dynamic=case.dynamic)
-    report = op.tune(*case.arguments, trials=2, in_process=in_process)
+    report = op.tune(*case.arguments, trials=len(providers), in_process=in_process)
     assert [trial.detail for trial in report.trials if not trial.is_right] == []
     assert tuple(report.providers) == providers
-    assert report.providers[report.provider] == report.seconds == min(report.providers.values())
+    assert report.providers[report.provider] == report.seconds
+    assert report.seconds <= 1.005 * min(report.providers.values())
     explained = op.explain(*case.arguments)
     assert f"provider: {report.provider}" in explained
     assert len(providers) == 1 or f"providers: {describe_providers(report.providers)}" in explained
@@ -106,11 +107,10 @@ def test_each_provider_set_matches_eager(name, place):
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_each_case_matches_eager_when_tuned_out_of_process(place):
+@pytest.mark.parametrize("providers", [("generated",), ("aten",), BOTH])
+def test_each_case_matches_eager_when_tuned_out_of_process(providers, place):
     for name in CASES:  # in one test, which keeps its workers
-        tune_and_check(make_case(name, place), BOTH, in_process=False)
-    for providers in [("generated",), ("aten",)]:
-        tune_and_check(make_case("mm", place), providers, in_process=False)
+        tune_and_check(make_case(name, place), providers, in_process=False)
 
 
 @pytest.mark.gpu

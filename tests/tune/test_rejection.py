@@ -150,6 +150,12 @@ def test_a_large_output_is_scanned_whole_before_it_wins(monkeypatch):
     assert f"y[{UNSAMPLED}] is" in rig.audit(subtle).detail
 
 
+def test_a_fault_that_shows_only_now_and_then_does_not_win():
+    rig, build = rig_for(DOUBLE)
+    flaky = build(f"static int runs; {RIGHT} if (++runs == 3) y[5] = 0;")
+    assert "from one run to the next" in rig.audit(flaky).detail
+
+
 def test_data_that_gives_only_nan_is_replaced():
     rig, build = rig_for("y[] +=! sqrt(x[I])")
     assert rig.audit(build('y[0] = __builtin_nanf("");')).status == "wrong"

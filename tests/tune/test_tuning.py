@@ -93,7 +93,8 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
 
     monkeypatch.setattr(contest.Contest, "_take", take)
     report = es.op(PRODUCT).tune(A, B, seconds=600)
-    assert report.interrupted and report.seconds == min(trial.seconds for trial in report.trials)
+    assert report.interrupted and len(report.trials) == 2
+    assert report.seconds <= 1.005 * min(trial.seconds for trial in report.trials)
     assert [record.config for record in default_store().records()] == [report.config]
 
 

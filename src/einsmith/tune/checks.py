@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from functools import cache
 
 import numpy as np
@@ -17,7 +18,8 @@ _WHOLE_BYTES = 2**22
 """A larger output is scanned in windows, and whole only for the first candidate and the winner."""
 _WINDOWS, _WINDOW_BYTES = 24, 2**15
 _DISPUTES, _MOST_POINTS = 4, 140
-_REFERENCE_SECONDS = 0.6
+_REFERENCE_SECONDS = 0.3
+_REPEATED_BYTES, _REPEATS, _REPEAT_SECONDS = 2**25, 24, 0.1
 
 
 class Scan:
@@ -94,6 +96,28 @@ class Checker:
                 return problem
         if not self._witness:
             self._witness = {tensor.name: scan.bits for tensor, scan in scans.items()}
+        return None
+
+    def unsteady(self, loaded: Loaded) -> str | None:
+        """A race may show in one run of many, so the last run's bits must come again and again."""
+        stand = self._stand
+        if not self._is_repeatable or loaded.artifact.calls_vendor:
+            return None
+
+        def scan(tensor: Tensor) -> Scan:
+            buffer = stand.buffers[tensor.name]
+            return Scan(buffer, whole=buffer.layout.bytes <= _REPEATED_BYTES)
+
+        firsts = {tensor: scan(tensor) for tensor in stand.results}
+        deadline = time.monotonic() + _REPEAT_SECONDS
+        for _ in range(_REPEATS):
+            loaded.call(stand.copies - 1)(0)  # back to back, as in use
+            loaded.run()
+            for tensor, first in firsts.items():
+                if not np.array_equal(scan(tensor).bits, first.bits):
+                    return f"it gives other bits in {tensor.name} from one run to the next"
+            if time.monotonic() > deadline:
+                break
         return None
 
     def visibility(self) -> float:
@@ -232,7 +256,7 @@ class Checker:
             key = name, tuple(sources[first : last[name] + 1])
             if key in self._passed:
                 continue
-            count = affordable_count(stand.program, name, _REFERENCE_SECONDS / 8, known) or 4
+            count = affordable_count(stand.program, name, _REFERENCE_SECONDS / 4, known) or 4
             points = choose_points(tuple(map(hint, named[name].shape)), count)
             cuts = {other: contents(other) for other in known}
             sample = Sample.of(stand.program, stand.values, name, points, loaded.rounded, cuts)

@@ -20,7 +20,9 @@ from einsmith.tune.search import Search
 from einsmith.tune.workshop import Build, Workshop
 
 _DEFAULT_BUILD_LIMIT = 900.0
-_FINALISTS, _FINAL_MARGIN = 4, 1.15
+_FINALISTS, _FINAL_MARGIN = 6, 1.15
+_LEAST_GAIN = 1.005
+"""A smaller lead over the default is noise."""
 
 
 @dataclass(eq=False)
@@ -55,7 +57,7 @@ class Contest:
         self._budget = budget
         self._show = show
         self._final_seconds = min(0.06 * budget.seconds, 1.0)
-        self._reserve = 1.5 * self._final_seconds
+        self._default = ""
         self._finalists: list[Entry] = []
 
     @property
@@ -63,9 +65,14 @@ class Contest:
         right = [entry for entry in self.entries if entry.trial.is_right]
         return sorted(right, key=lambda entry: entry.seconds)
 
+    @property
+    def default(self) -> Entry | None:
+        return next((entry for entry in self.entries if entry.trial.config == self._default), None)
+
     def search(self, search: Search, workshop: Workshop) -> None:
         """Beside a GPU, builds go on during measurements. On a CPU they would disturb them."""
         overlaps = self._suppliers.compiler.device.is_gpu
+        self._default = search.openers[0].to_text()
         openers = [
             workshop.submit(config, _DEFAULT_BUILD_LIMIT, keep=True)
             for place, config in enumerate(search.openers)
@@ -79,22 +86,23 @@ class Contest:
                 if config is None:
                     break
                 pending.append(workshop.submit(config, self._build_limit()))
-            wait(openers)
-            left = max(self._budget.remaining - self._reserve, 0)
-            mode = FIRST_COMPLETED if overlaps else ALL_COMPLETED
-            done, unfinished = wait(pending, None if left == math.inf else left, mode)
-            if unfinished and not overlaps:
+            if not self._can_build():
+                pending = [each for each in pending if each in openers or not each.cancel()]
+            if not overlaps:
+                wait(openers)
+            timeout = None if self._left == math.inf else max(self._left, 0)
+            if overlaps and self._left <= 0:
+                pending, timeout = [each for each in pending if each in openers], None
+            done, busy = wait(pending, timeout, FIRST_COMPLETED if overlaps else ALL_COMPLETED)
+            if busy and not overlaps:
                 workshop.close()
             ready = [future for future in pending if future in done]
-            for future in ready[: len(openers) or 1] if overlaps else ready:
+            for future in ready[:1] if overlaps else ready:
                 pending.remove(future)
-                if future in openers or self._budget.remaining > self._reserve:
+                if future in openers or self._left > 0:
                     self._take(future.result(), search)
-            openers = []
-            if not done or self._budget.remaining <= self._reserve:
-                break
-        for future in pending:
-            future.cancel()
+            if not (done or busy) or (self._left <= 0 and not set(openers) & set(pending)):
+                return
 
     def _enter(self, trial: Trial, artifact: Artifact) -> Entry:
         """Checks and times a candidate. `trial` has all but its outcome."""
@@ -116,7 +124,7 @@ class Contest:
             return
         limit = ranking[0].seconds * _FINAL_MARGIN
         bests = {entry.trial.provider: entry for entry in reversed(ranking)}.values()
-        others = [self.entries[0], *bests]
+        others = [self.default, *bests]
         finalists = [
             entry
             for place, entry in enumerate(ranking)
@@ -140,7 +148,7 @@ class Contest:
                 entry.fail(failure)
         raise TargetError(
             f"none of {len(self.entries)} candidates gave a right result;"
-            f" the first was {self.entries[0].verdict}"
+            f" the first was {(self.default or self.entries[0]).verdict}"
         )
 
     def standings(self) -> dict[str, float | str]:
@@ -161,15 +169,26 @@ class Contest:
 
     def _order(self, entries: list[Entry]) -> list[Entry]:
         """Finalists first: their times were taken side by side."""
-        return sorted(
-            entries, key=lambda e: (not (e.trial.is_right and e in self._finalists), e.seconds)
-        )
+        default = self.default
+
+        def rank(entry: Entry) -> tuple[bool, float]:
+            is_finalist = entry.trial.is_right and entry in self._finalists
+            return not is_finalist, entry.seconds / (_LEAST_GAIN if entry is default else 1)
+
+        return sorted(entries, key=rank)
+
+    @property
+    def _left(self) -> float:
+        """The seconds until the final must begin."""
+        return self._budget.remaining - 1.5 * self._final_seconds
+
+    def _can_build(self) -> bool:
+        """Whether a build that starts now would be measured. One cut short costs a warm worker."""
+        builds = [entry.trial.build_seconds for entry in self.entries[-20:]] or [0.0]
+        return self._left > statistics.median(builds)
 
     def _has_room(self, pending: int) -> bool:
-        """Whether a build that starts now could still be measured."""
-        builds = [entry.trial.build_seconds for entry in self.entries] or [0.0]
-        in_time = self._budget.remaining - self._reserve > statistics.median(builds)
-        return in_time and len(self.entries) + pending < self._budget.trials
+        return self._can_build() and len(self.entries) + pending < self._budget.trials
 
     def _build_limit(self) -> float:
         if not self.entries:
@@ -180,7 +199,7 @@ class Contest:
         if build.error is None and build.artifact is None:
             self.duplicates += 1
             return
-        if build.does_not_fit and self.entries:
+        if build.does_not_fit and build.config.to_text() != self._default:
             return
         config = build.config
         provider = self._suppliers.provider_of(config)

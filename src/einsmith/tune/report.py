@@ -50,7 +50,7 @@ class Report:
     provider: str
     seconds: float
     default_seconds: float | None
-    """None where the untuned default failed."""
+    """None where the untuned default failed, or Ctrl-C came before it."""
     providers: Mapping[str, float | str]
     """Each provider's best time, or why it has none."""
     trials: tuple[Trial, ...]

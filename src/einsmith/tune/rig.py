@@ -58,8 +58,12 @@ class Rig:
             self.audit(witness)
 
     def audit(self, artifact: Artifact) -> Outcome | None:
-        """What is wrong with a candidate, judging by the whole of its output."""
-        return self._check(self._load(artifact), whole=True)[0]
+        """What is wrong with a candidate, judging by the whole of its output in several runs."""
+        loaded = self._load(artifact)
+        failure, _ = self._check(loaded, whole=True)
+        if failure is None and (problem := self._checker.unsteady(loaded)):
+            return Outcome(Status.WRONG, None, problem)
+        return failure
 
     def trial(self, artifact: Artifact, best: float) -> Outcome:
         loaded = self._load(artifact)
@@ -79,10 +83,10 @@ class Rig:
 
     def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float]:
         """Median times from alternating rounds, so that a passing disturbance decides nothing."""
-        rounds, deadline = 5, time.monotonic() + seconds
+        rounds, deadline = 7, time.monotonic() + seconds
         runners = [self._load(artifact) for artifact in artifacts]
         share = min(
-            seconds / (2 * rounds * len(runners)), 0.01 if self._driver.device.is_gpu else 1
+            seconds / (2 * rounds * len(runners)), 0.004 if self._driver.device.is_gpu else 1
         )
         laps: list[list[float]] = []
         while len(laps) < rounds and (not laps or time.monotonic() < deadline):

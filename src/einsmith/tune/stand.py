@@ -22,6 +22,7 @@ POISON = 0xFF
 
 _MOST_COPIES = 256
 _CACHE_MULTIPLE = 4
+_HUGE_BYTES = 2**29
 
 
 class Stand:
@@ -40,6 +41,7 @@ class Stand:
         self.copies = 1
         if driver.device.is_gpu and is_timed:
             wanted = -(-_CACHE_MULTIPLE * driver.device.cache_bytes // self.bytes)
+            wanted = max(wanted, 2 if self.bytes < _HUGE_BYTES else 1)
             self.copies = min(wanted, 2 if driver.uses_host_memory else _MOST_COPIES)
         self.buffers = {name: Buffer(each, driver, self.copies) for name, each in layouts.items()}
         written = {statement.tensor.name for statement in program.statements}

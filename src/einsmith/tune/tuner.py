@@ -70,13 +70,14 @@ def tune(
         winner = contest.winner()
     assert winner.artifact is not None
     keep_binaries(winner.artifact, device, default_store())
+    default = contest.default
     return Report(
         config=winner.trial.config,
         provider=winner.trial.provider,
         seconds=winner.seconds,
-        default_seconds=contest.entries[0].trial.seconds,
+        default_seconds=None if default is None else default.trial.seconds,
         providers=contest.standings(),
-        trials=tuple(entry.trial for entry in contest.entries),
+        trials=tuple(e.trial for e in sorted(contest.entries, key=lambda e: e is not default)),
         duplicates=contest.duplicates,
         roofline_seconds=suppliers.compiler.roofline,
         elapsed=budget.elapsed,
