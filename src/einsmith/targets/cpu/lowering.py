@@ -19,6 +19,7 @@ from einsmith.targets.cpu.loops import Array, Branch, Counter, For, Node, Put, f
 from einsmith.targets.cpu.names import CNames
 from einsmith.targets.cpu.nests import Nests
 from einsmith.targets.cpu.patterns import Contraction, contraction_at, successors
+from einsmith.targets.cpu.prefetch import ahead_of_gathers
 from einsmith.targets.cpu.storage import LINE, Storage
 
 FAULT = Array("fault", INT32)
@@ -36,6 +37,7 @@ class Lowering:
                     owner = shared.get(tile, tile)
                     room[owner] = tuple(map(max, extents, room.get(owner, extents)))
         self.schedule = kernel.schedule
+        self.grid = [step.axis for step in kernel.body if isinstance(step, tiles.Bind)]
         self.library = Library(device)
         self.storage = Storage(device, names, room, shared)
         self.nests = Nests(self.storage, self.library)
@@ -179,7 +181,11 @@ class Lowering:
             if isinstance(most, int) and most != axis.extent:
                 axis = Counter(axis.name, most, axis)
                 values = {**values, loop.axis: axis}
-            return (For(axis, stop, self.body(loop.body, values, hot), start, step, loop.unroll),)
+            plain = For(axis, stop, self.body(loop.body, values, hot), start, step, loop.unroll)
+            if self.schedule.stages == 1 or not all(isinstance(s, tiles.Assign) for s in loop.body):
+                return (plain,)
+            used = [self._flat(value, values) for value in tiles.expressions(loop.body)]
+            return ahead_of_gathers(plain, used, self.schedule.stages, self.grid)
         # Counting turns shows the simplifier that the variable is a multiple of the step.
         turn = Counter(axis.name, ceil_div(most - start, step), axis)
         body = self.body(loop.body, {**values, axis: turn * step + start}, hot)

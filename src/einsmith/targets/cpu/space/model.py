@@ -15,7 +15,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
 from einsmith.plan.group import Group
-from einsmith.targets.access import FAR, accesses, stride
+from einsmith.targets.access import FAR, accesses, stride, weight
 
 Axes = tuple[Axis, ...]
 
@@ -174,7 +174,8 @@ class Model:
         elif across and walk_of(access, across)[0] == 1 and size(across) * 2 >= width:
             cost = 3 + 20 * self._broken(walk_of(access, across)[1])
         else:
-            cost = gather
+            is_far = step * access.dtype.itemsize >= 64 and weight(access) > self.device.cache_bytes
+            cost = gather * (8 if is_far else 1)
         if length == math.inf:
             return cost
         return cost + 1.5 + self._broken(length) * (gather + 16)

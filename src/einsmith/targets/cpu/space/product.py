@@ -200,6 +200,8 @@ class ProductSpace(Model):
         cache, item = self.device.cache_bytes, self.itemsize / min(speed, 4)
         filled = k * n * item * len(self._found.products) / cache
         slow = 1 + 0.12 * max(filled - 0.25, 0) + 0.2 * min(max(filled - 0.6, 0), 1)
+        if m < 32:  # packing overlaps so little arithmetic only in short bursts
+            right *= 1 + min(k * n * item / self.device.local_bytes, 1)
         spilled = (m * n * self.itemsize + k * n * item) / cache > 1
         revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
         total = 0.0

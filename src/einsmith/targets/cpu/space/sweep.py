@@ -10,7 +10,7 @@ from einsmith.ir.expr import Expr, Fold, Read
 from einsmith.ir.walk import find, walk
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
-from einsmith.plan.cost import operations
+from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, elements
 from einsmith.plan.scan import running_fold
 from einsmith.targets.access import accesses, nearest, run, stride, weight
@@ -32,7 +32,7 @@ _BLOCK = 8192
 """Elements in a block of a map."""
 _LONGEST_KEPT_ROW = 1 << 15
 _LATENCY = 4
-_PAGE = 4096
+_GATHERS_AHEAD = 32
 
 
 class SweepSpace(Model):
@@ -86,16 +86,28 @@ class SweepSpace(Model):
             return
         fixed = [axis.extent for axis in reversed(group.reduced) if isinstance(axis.extent, int)]
         unroll = terms if terms <= 9 else fixed[0] if fixed and 1 < fixed[0] <= 9 else 1
+        ahead = _GATHERS_AHEAD if self._looks_up() else 1
         for cols in self._lanes(group.axes):
             for rows in self._rows(cols)[:3]:
-                base = replace(self.placed("reduce", rows, cols, ()), unroll=unroll)
+                base = replace(self.placed("reduce", rows, cols, ()), unroll=unroll, stages=ahead)
                 tiles = [(1, held * width), (held // 4, 4 * width), (held // 2, 2 * width)]
-                tiles += [(held // 3, 2 * width), (held * 2 // 3, width), (1, 512), (1, 4096)]
+                tiles += [
+                    (held // 3, 2 * width),
+                    (held * 2 // 3, width),
+                    (1, 8 * width),
+                    (1, 512),
+                    (1, 4096),
+                ]
                 for m, n in tiles:
                     tile = replace(base, m=tile_for(rows, m), n=self._tile(cols, n))
                     for staged in self._stagings(cols):
                         blocks = count(size(group.axes), tile.m * tile.n)
                         yield from self._split(replace(tile, staged=staged), blocks)
+
+    def _looks_up(self) -> bool:
+        """Whether data picks rows of a tensor that is too large for the cache."""
+        picked = (r for r in self.group.reads if not all(index.is_index for index in r.indices))
+        return any(size_in_bytes(read.tensor) > self.device.cache_bytes for read in picked)
 
     def _split(self, schedule: Schedule, blocks: int) -> Iterator[Schedule]:
         parts = self.splits(blocks, size(self.group.reduced) // schedule.k)
@@ -124,7 +136,8 @@ class SweepSpace(Model):
         tiles = count(size(rows), m) * count(size(cols), n)
         blocks = size(group.axes) / size(rows) / size(cols) * tiles
         steps = size(group.reduced) / size(depth) * count(size(depth), k)
-        in_registers = height * vectors <= self.device.registers - 2
+        held = height * vectors * len(group.folds) if group.is_single_pass else height * vectors
+        in_registers = held + min(height, vectors) * (height > 1) + 2 <= self.device.registers
 
         def touch(access: Read, shared: bool, store: bool = False) -> float:
             copies = 1 if shared and not spans(access, across) else height
@@ -134,15 +147,13 @@ class SweepSpace(Model):
             if is_padded(access):  # masks are constants where one tile spans the lane
                 each += 0.1 if len(lane) == 1 and length >= size(lane) and is_fixed(lane) else 1.5
             # The prefetchers need long runs, and a short one wastes part of a cache line.
-            step, extent = walk_of(access, lane)
-            bytes_ = min(length * max(step, 1), _PAGE) * access.dtype.itemsize
-            is_large = weight(access) > self.device.cache_bytes
-            restart = 0.0
-            if is_large and length < size(lane) and lane is not depth and (steps > 1 or height > 4):
-                restart = 40 if step <= 4 else 0
-            if is_large and step > 4 and across and walk_of(access, across)[0] == 1:
-                restart = 40 * length / height**2
-            return copies * (vectors * each + restart * (bytes_ > 0 < extent))
+            step, restart = walk_of(access, lane)[0], 0.0
+            if weight(access) > self.device.cache_bytes:
+                if step > 4 and across and walk_of(access, across)[0] == 1:
+                    restart = 40 * length / height**2
+                elif step <= 4 and length < size(lane) and lane is not depth:
+                    restart = 40 * (steps > 1 or height > 4)
+            return copies * (vectors * each + restart)
 
         def work(roots: list[Expr], reads: list[Read], shared: bool) -> float:
             arithmetic = height * vectors * max(operations(*roots) - len(reads), 1) / 2
@@ -175,6 +186,8 @@ class SweepSpace(Model):
             found += [replace(schedule, n=n) for n in resized(schedule.n, self.width, size(cols))]
         if depth:
             found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, size(depth))]
+        if cols and self._looks_up():
+            found += [replace(schedule, stages=each) for each in (1, 8, 16, 64)]
         if self.group.folds:
             inner = [size(self.group.reduced[at:]) for at in range(len(self.group.reduced))]
             unrolls = {1, 2, 4, *(terms for terms in inner if terms <= 64)}
