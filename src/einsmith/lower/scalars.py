@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from einsmith.ir.build import FALSE, all_of, apply, cast, conjuncts, const, in_range, select
+from einsmith.ir.build import FALSE, all_of, apply, cast, const, in_range, select
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Const, Expr, Op, Read, Tensor
 from einsmith.ir.linear import bounds
@@ -39,8 +39,8 @@ def _lowered(node: Expr, done: dict[Expr, Expr], rough: bool) -> Expr:
             return cast(args[0], computed)
         case Op("bitcast", (value,)):
             return cast(Op("bitcast", (narrowed(args[0], value.dtype),), node.dtype), computed)
-        case Op("select", (_, _, Const())):
-            return _masked(args[0], args[1], args[2]) or select(*args)
+        case Op("select", (_, chosen, Const())):
+            return _masked(args[0], args[1], args[2], _is_bare(chosen)) or select(*args)
         case Op("add", (left, right)) if node.dtype.is_float:
             for term, other in ((right, left), (left, right)):
                 if isinstance(term, Op) and term.name == "mul":
@@ -62,18 +62,24 @@ def _load(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
     return cast(Load(tensor, indices, mask, const(0, dtype)), dtype.computed)
 
 
-def _masked(condition: Expr, value: Expr, other: Expr) -> Expr | None:
+def _is_bare(value: Expr) -> bool:
+    """Whether it is a read with no padding of its own, so that its load's fill never counts."""
+    while isinstance(value, Op) and len(value.args) == 1:
+        value = value.args[0]
+    return isinstance(value, Read)
+
+
+def _masked(condition: Expr, value: Expr, other: Expr, is_bare: bool) -> Expr | None:
     """`select(condition, value, other)` as one load, which a target can pipeline."""
     match value, other:
         case Op("cast", (inner,)), Const(fill) if holds(value.dtype, inner.dtype):
             is_whole = inner.dtype.is_float or (math.isfinite(fill) and fill == int(fill))
             narrow = cast(const(fill, inner.dtype), inner.dtype) if is_whole else None
             is_exact = narrow is not None and cast(narrow, value.dtype) is other
-            load = _masked(condition, inner, narrow) if narrow and is_exact else None
+            load = _masked(condition, inner, narrow, is_bare) if narrow and is_exact else None
             return load and cast(load, value.dtype)
         case Load(tensor, indices, mask, fill), Const() if condition.free <= value.free:
-            only_guards = set(conjuncts(mask)) <= set(conjuncts(within(tensor, indices)))
-            if condition.is_index and (only_guards or fill is other) and condition is not FALSE:
+            if condition.is_index and (is_bare or fill is other) and condition is not FALSE:
                 return Load(tensor, indices, all_of([mask, condition]), other)
     return None
 
