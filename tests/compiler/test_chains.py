@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 from compiler.plans import compiler_for, kinds, launches, normal, run, softmax
@@ -186,3 +187,14 @@ def test_long_attention_needs_little_memory_on_a_gpu():
     got = es.op(CAUSAL)(**{name: torch.tensor(a).cuda() for name, a in arrays.items()})
     assert torch.cuda.max_memory_allocated() - before <= 2 * 4 * got.nbytes
     check_some_rows(got.cpu().numpy(), arrays)
+
+
+@pytest.mark.parametrize("scale", [0.2, 1e5, 1e14])
+def test_16_bit_attention_survives_any_size_of_score(target, scale):
+    arrays = inputs(10)
+    arrays["q"] *= scale
+    arrays = {name: a.astype(ml_dtypes.bfloat16) for name, a in arrays.items()}
+    got = target.call(PLAIN.format(score="(d[H, I, J] * 0.3).when(J <= I, -inf)"), **arrays)
+    scores = np.where(np.tri(75, 83), products(arrays) * 0.3, -np.inf)
+    exact = softmax(scores) @ arrays["v"].astype(float)
+    np.testing.assert_allclose(got.astype(float), exact, atol=2**-6, rtol=2**-7)

@@ -1,5 +1,7 @@
 """Loop-to-instruction mappings: how many there are, that each is right, and what gets built."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -173,3 +175,36 @@ def test_a_config_for_something_else_is_refused(fields, cause):
     )
     with pytest.raises(es.ProgramError, match=cause):
         op.source(normal(1, a=(20, 8), b=(20, 8)))
+
+
+def test_no_loop_reloads_registers_that_a_running_product_reads():
+    """Triton passes a reshaped box through registers, and would leave its product running."""
+    compiler = compiler_for(
+        CONVOLUTIONS[1].replace("C, P + R", "P + R, C"),
+        dtype="float16",
+        x=(16, 70, 128),
+        w=(128, 128, 3),
+    )
+    tile = {"m": 128, "n": 128, "k": 64, "row_box": (2, 64), "tma": "all", "stages": 3, "warps": 8}
+    schedule = Schedule("contract", (0, 2), (1,), (1,), staged=("", "depth"), **tile)
+    source = compiler.generate(Config("full", (schedule,))).launches[-1]
+    ptx = TritonBuilder().assembly(source, compiler.device)
+    assert re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", ptx)
+    assert re.findall(r"wgmma\.wait_group\.sync\.aligned (\d)", ptx)[3] == "0"
+
+
+@pytest.mark.parametrize(
+    ("stride", "taps", "padding"), [(2, 4, 1), (2, 3, 0), (3, 5, 2), (4, 4, 0)]
+)
+def test_transposed_convolutions_are_right(target, stride, taps, padding):
+    x, w = normal(2, x=(2, 18, 5, 9), w=(18, 7, taps, taps)).values()
+    exact = F.conv_transpose2d(
+        torch.tensor(x).double(), torch.tensor(w).double(), None, stride, padding
+    )
+    down, across = f"(P + {padding} - R)", f"(Q + {padding} - S)"
+    text = (
+        f"y[N, K, P, Q] +=! x[N, C, {down} // {stride}, {across} // {stride}].pad(0)"
+        f".when([{down} % {stride} == 0, {across} % {stride} == 0], 0) * w[C, K, R, S]"
+        f" where P in {exact.shape[2]}, Q in {exact.shape[3]}"
+    )
+    np.testing.assert_allclose(target.call(text, x, w), exact, atol=3e-5)

@@ -221,19 +221,42 @@ class _Block:
         base = builder.let(
             "base", select(apply("eq", raised, floor), const(0, dtype), raised), (self.i,)
         )
-        decays = {}
+        decays: dict[Op, Expr] = {}
         for weight in weights:
             gain = weight.args[2]
             assert isinstance(gain, Const)
-            rough = builder.group.rough and weight.dtype.is_narrow_float
-            decay, tile = (
-                _exponential(apply("sub", v, base), gain.value * scale, rough)
-                for v in (running, scores)
-            )
+            is_rough = builder.group.rough and weight.dtype.is_narrow_float
+            # With a slope of 1 or less, no product overflows where the score does not.
+            if is_rough and 2**-20 < gain.value * scale * math.log2(math.e) <= 1:
+                decay, tile = self._rough_weights(scores, running, base, gain.value * scale)
+            else:
+                decay, tile = (
+                    _exponential(apply("sub", each, base), gain.value * scale, is_rough)
+                    for each in (running, scores)
+                )
             decays[weight] = builder.let("decay", decay, (self.i,))
             at.values[weight] = promote(builder.let("weight", tile, self.score_lanes), weight.dtype)
         builder.emit(Assign(running, raised))
-        return dict(decays)
+        return decays
+
+    def _rough_weights(self, scores: Expr, old: Expr, new: Expr, gain: float) -> tuple[Expr, Expr]:
+        """The decay and the weights for a 16-bit type, at one FMA and one exponential each.
+
+        The FMA leaves the rounding error of `new * slope` in the exponent, which is no more than
+        the score's own. Where that could grow past 1, the slope becomes a power of two, and the
+        product exact.
+        """
+        usual = const(gain * math.log2(math.e), new.dtype)
+        exact = const(2.0 ** math.ceil(math.log2(usual.value)), new.dtype)
+
+        def slope(top: Expr) -> Expr:
+            is_small = apply("lt", apply("abs", top), const(2**24 / exact.value, top.dtype))
+            return select(is_small, usual, exact)
+
+        rate = self.builder.let("slope", slope(new), (self.i,))
+        drop = self.builder.let("drop", apply("neg", apply("mul", new, rate)), (self.i,))
+        decay = apply("add", apply("mul", old, slope(old)), drop)
+        return apply("rough_exp2", decay), apply("rough_exp2", apply("fma", scores, rate, drop))
 
 
 def _bare_score(top: Fold) -> tuple[list[Expr], Expr, float, Expr]:
@@ -247,7 +270,6 @@ def _bare_score(top: Fold) -> tuple[list[Expr], Expr, float, Expr]:
 
 def _exponential(value: Expr, gain: float, rough: bool) -> Expr:
     if rough:
-        return apply(
-            "rough_exp2", apply("mul", value, const(gain * math.log2(math.e), value.dtype))
-        )
+        gain *= math.log2(math.e)
+        return apply("rough_exp2", apply("mul", value, const(gain, value.dtype)))
     return apply("exp", value if gain == 1 else apply("mul", value, const(gain, value.dtype)))

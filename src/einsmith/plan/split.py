@@ -9,14 +9,27 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from einsmith.ir.build import all_of, apply, identity, select
-from einsmith.ir.expr import Axis, Combine, Const, Expr, Fold, Op, Size, ceil_div
+from einsmith.ir.build import all_of, apply, identity, in_range, select
+from einsmith.ir.expr import (
+    Axis,
+    Combine,
+    Const,
+    Expr,
+    Fold,
+    Op,
+    Read,
+    Size,
+    as_expr,
+    as_size,
+    ceil_div,
+)
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find, hint, rewrite, substitute
 from einsmith.plan.algebra import assume, support
 from einsmith.plan.group import Write, expressions_of, folds_in
 
 _MOST_SPLITS = 6
+_MOST_PHASES = 8
 
 
 def split_axes(
@@ -27,7 +40,8 @@ def split_axes(
         if found is None:
             break
         axis, base = found
-        digits, whole, inside = _digits(axis, base)
+        shift = next((by for by in range(base) if _frees_a_read(writes, axis, base, by)), 0)
+        digits, whole, inside = _digits(axis, base, shift)
         at = axes.index(axis)
         axes = (*axes[:at], *digits, *axes[at + 1 :])
         writes = tuple(_replaced(write, axis, whole, inside) for write in writes)
@@ -35,6 +49,19 @@ def split_axes(
     if any(folds_in(fold.body) for fold in outermost):
         return axes, writes
     return axes, tuple(write.mapped(lambda expr: rewrite(expr, _split_fold)) for write in writes)
+
+
+def _frees_a_read(writes: tuple[Write, ...], axis: Axis, base: int, shift: int) -> bool:
+    """Whether, with periods that start `shift` early, some read stays put within each.
+
+    The low digit then joins the other operand's loops, and that read is used `base` times.
+    """
+    folds = folds_in(*expressions_of(writes))
+    if base > _MOST_PHASES or any(folds_in(fold.body) for fold in folds):
+        return False
+    (high, low), whole, _ = _digits(axis, base, shift)
+    trials = (rewrite(substitute(fold, {axis: whole}), _split_fold) for fold in folds)
+    return any(high in read.free and low not in read.free for read in find(Read, *trials))
 
 
 def _replaced(write: Write, axis: Axis, whole: Size, inside: Expr) -> Write:
@@ -54,17 +81,17 @@ def _divided(axes: tuple[Axis, ...], roots: list[Expr]) -> tuple[Axis, int] | No
                     step = Linear.of(value).terms.get(axis, divisor)
                     base = divisor // math.gcd(step, divisor)
                     is_whole = isinstance(axis.extent, int) and axis.extent % base == 0
-                    if 1 < base < hint(axis.extent) and (is_whole or base <= 8):
+                    if 1 < base < hint(axis.extent) and (is_whole or base <= _MOST_PHASES):
                         found.append((axis, base))
     return min(found, key=lambda pair: pair[1], default=None)
 
 
-def _digits(axis: Axis, base: int) -> tuple[tuple[Axis, Axis], Size, Expr]:
+def _digits(axis: Axis, base: int, shift: int = 0) -> tuple[tuple[Axis, Axis], Size, Expr]:
     name, at, tag = axis.name.partition("@")
-    high = Axis(f"{name}.hi{at}{tag}", ceil_div(axis.extent, base))
+    high = Axis(f"{name}.hi{at}{tag}", ceil_div(axis.extent + shift, base))
     low = Axis(f"{name}.lo{at}{tag}", base)
-    whole = high * base + low
-    return (high, low), whole, apply("lt", whole, axis.extent)
+    whole = high * base + low - shift
+    return (high, low), whole, in_range(whole, axis.extent)
 
 
 def _split_fold(node: Expr) -> Expr | None:
@@ -96,5 +123,19 @@ def _solve_phase(fold: Fold, axis: Axis) -> Fold:
                 if is_solvable and base == axis.extent and 0 <= wanted < base:
                     only = (wanted - rest) * sign % axis.extent
                     body = substitute(assume(fold.body, [condition]), {axis: only})
-                    return Fold(Combine.SUM, tuple(a for a in fold.axes if a is not axis), body)
+                    axes = tuple(other for other in fold.axes if other is not axis)
+                    return Fold(Combine.SUM, axes, rewrite(body, _tabulated))
     return fold
+
+
+def _tabulated(node: Expr) -> Expr | None:
+    """A quotient or remainder of one short axis, where its few values lie on a line."""
+    if not (isinstance(node, Op) and node.name in ("floordiv", "mod") and node.is_index):
+        return None
+    for axis in node.free if len(node.free) == 1 else ():
+        if isinstance(axis.extent, int) and 1 < axis.extent <= _MOST_PHASES:
+            values = [as_size(substitute(node, {axis: at})) for at in range(axis.extent)]
+            step = values[1] - values[0]
+            if all(value == values[0] + step * at for at, value in enumerate(values)):
+                return as_expr(axis * step + values[0])
+    return None

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
+from einsmith.targets.cuda.hazards import without_operand_races
 from einsmith.targets.cuda.signature import parameter_sizes
 from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.source import Descriptor, Source
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 _SERIES = "3.6"
 _INSTALL = f"install it with: pip install 'triton=={_SERIES}.*'"
-_REVISION = 1
+_REVISION = 2
 """Raised whenever the same source would give another binary or other facts."""
 
 _OPTIONS = {
@@ -50,7 +51,7 @@ class TritonBuilder:
             pipeline.advance("llir")
             facts = _resources(pipeline.metadata, source, device)
             if device.target == "cuda":
-                ptx = pipeline.advance("ptx")
+                ptx = without_operand_races(pipeline.advance("ptx"))
                 _check_parameters(ptx, source)
                 code, registers, spills = _assemble(ptx, device)
             else:
@@ -65,7 +66,9 @@ class TritonBuilder:
     def assembly(self, source: Source, device: Device) -> str:
         """The kernel as PTX or AMDGCN text."""
         with _compiling(source, device) as pipeline:
-            return str(pipeline.advance("ptx" if device.target == "cuda" else "amdgcn"))
+            if device.target == "cuda":
+                return without_operand_races(pipeline.advance("ptx"))
+            return str(pipeline.advance("amdgcn"))
 
 
 class IrBuilder:

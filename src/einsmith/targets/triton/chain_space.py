@@ -83,12 +83,13 @@ class ChainSpace:
         steps = tiles(points(group.reduced), s.k) * len(self.passes)
         steps_taken = steps / 2**self.edges + (0.5 + s.m / s.k / 2) * self.edges
         multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
-        multiplying *= (1 + 24 / s.k) * (1 if s.m >= 64 and self.is_fast else 2)
+        multiplying *= (1 + 12 / s.k) * (1 if s.m >= 64 and self.is_fast else 2)
         vector = (s.m * (s.k * self.work + wide + 100) / 128 + 60) / clock(device)
         fetching = (
             self.itemsize * s.k * (self.depth + wide) * device.units / (3.2 * device.bandwidth)
         )
-        overlap = 0.45 if together * s.warps > 4 else 1
+        # Warps of one block move in step, so only another block hides a softmax behind a product.
+        overlap = 0.25 if together > 1 else 0.75 if s.warps > 4 else 1
         waiting = LATENCY / together / max(s.stages - 1, 0.5) * (0.2 if s.stages > 1 else 0.5)
         step = (
             max(max(multiplying, vector) + overlap * min(multiplying, vector), fetching) + waiting

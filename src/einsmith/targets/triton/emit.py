@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import groupby
 
 from einsmith.devices.device import Device
@@ -10,7 +11,7 @@ from einsmith.ir.build import TRUE, apply, cast
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from einsmith.ir.expr import Combine, Expr, as_expr
 from einsmith.ir.linear import bounds, slope
-from einsmith.ir.walk import find, walk
+from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Lane, Step, Store, Tile
 from einsmith.targets.source import FaultWord, Source
@@ -25,6 +26,7 @@ from einsmith.targets.triton.values import (
     lanes_of,
     shape_of,
 )
+from einsmith.targets.triton.weave import Weave, weave
 
 _HEADER = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -170,6 +172,8 @@ class _Printer(Values):
             text += f".reshape({list(box.descriptor.block)})" * (len(box.corner) > 2)
             self.line("{}.store({}, {})".format(*self.through(box), bare(text)))
         else:
+            if store.combine is None and (woven := weave(store)):
+                store, order = self._rewoven(store, woven), woven.new
             address = self.address(store.tensor, store.offset, order, set(order))
             mask = "" if store.mask is TRUE else f", mask={bare(self.typed(store.mask, order))}"
             if store.combine is None:
@@ -177,6 +181,18 @@ class _Printer(Values):
                 self.line(f"tl.store({address}, {bare(value)}{mask})")
             else:
                 self._merge(store, store.combine, self.variable(address, "address"), mask, order)
+
+    def _rewoven(self, store: Store, woven: Weave) -> Store:
+        """The same store, from a tile rearranged so that its last lane runs through memory."""
+        (other, lane), (high, run) = woven.old, woven.new
+        sides = other.extent, high.extent, lane.extent // high.extent
+        text = f"{self.whole(store.value, woven.old)}.reshape{sides}"
+        value = Tile("woven", woven.new, store.value.dtype)
+        self._set(value, f"tl.trans({text}, 1, 0, 2).reshape({high.extent}, {run.extent})")
+        for each in woven.new:
+            self.line(f"{self.names.of(each, each.name)} = tl.arange(0, {each.extent})")
+        *indices, mask = (substitute(expr, woven.places) for expr in (*store.indices, store.mask))
+        return replace(store, indices=tuple(indices), value=value, lanes=woven.new, mask=mask)
 
     def _merge(self, store: Store, combine: Combine, address: str, mask: str, order: Order) -> None:
         dtype, value = store.tensor.dtype, bare(self.whole(store.value, order))
