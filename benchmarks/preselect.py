@@ -17,6 +17,9 @@ from benchmarks.suite import workloads
 from einsmith.ir.dtypes import DTYPES
 from einsmith.tune.preselected import LENGTH, PORTABLE, VERSION, shortlist_key, shortlist_path
 
+_PROGRAMS_OWN = {"unroll", "repeat"}
+"""Tiles that were chosen together with these say little without them."""
+
 Speeds = dict[str, float]
 """For one tuning, each set of portable fields (as JSON) with its share of the best speed."""
 
@@ -31,7 +34,7 @@ def shortlists(runs: Iterable[Results]) -> dict[str, list[object]]:
             speeds: dict[str, Speeds] = defaultdict(dict)
             for trial in sorted(trials, key=lambda trial: -trial["seconds"]):
                 kernels = json.loads(trial["config"]).get("kernels", [])
-                if len(kernels) == 1:
+                if len(kernels) == 1 and not _PROGRAMS_OWN & set(kernels[0]):
                     fields = json.dumps({k: v for k, v in kernels[0].items() if k in PORTABLE})
                     key = shortlist_key(kernels[0]["skeleton"], DTYPES[label])
                     speeds[key][fields] = min(t["seconds"] for t in trials) / trial["seconds"]

@@ -126,8 +126,8 @@ def test_a_script_needs_no_main_guard_and_no_pytorch(tmp_path):
 def test_preselected_tries_the_shipped_list_and_stops(monkeypatch):
     op = es.op(PRODUCT)
     (own,) = json.loads(op.variant(A, B).compiler.default().to_text())["kernels"]
-    entry = {name: own[name] for name in preselected.PORTABLE if name in own} | {"k": 13}
+    entry = {name: own[name] for name in preselected.PORTABLE if name in own} | {"k": 49}
     monkeypatch.setattr(preselected, "_shortlists", lambda _: {"contract float32": [entry]})
     report = op.tune(A, B, preselected=True, seconds=600, in_process=True)
-    assert json.loads(report.trials[1].config)["kernels"] == [own | {"k": 13}]
+    assert json.loads(report.trials[1].config)["kernels"] == [own | {"k": 49}]
     assert len(report.trials) <= 1 + preselected.LENGTH

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.devices.device import Device
+from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.walk import hint
+from einsmith.lower.validate import validate
 from einsmith.targets.compiler import Compiler, Move
 from einsmith.targets.config import Config, schedule_from
 
@@ -22,11 +24,9 @@ PORTABLE = (
     "m",
     "n",
     "k",
-    "repeat",
     "flip",
     "peel",
     "overlap",
-    "unroll",
     "swizzle",
     "resident",
     "warps",
@@ -35,6 +35,8 @@ PORTABLE = (
     "micro",
 )
 """The fields of a schedule that do not refer to one program's axes."""
+
+_HOPELESS = 2.0
 
 
 def shortlist_path(target: str, arch: str) -> Path:
@@ -47,18 +49,24 @@ def shortlist_key(skeleton: str, dtype: DType) -> str:
 
 
 def shipped(compiler: Compiler, default: Config) -> Iterator[Config]:
-    """The default's mappings with the tiles of the shipped lists. Some may not fit."""
+    """The default's mappings with the tiles of the shipped lists, where they suit the sizes."""
     inputs = compiler.program.inputs
     if not inputs:
         return
     dtype = max(inputs, key=lambda tensor: math.prod(map(hint, tensor.shape))).dtype
-    lists = _shortlists(compiler.device)
+    lists, groups = _shortlists(compiler.device), compiler.plan(default.fusion).groups
     for rank in range(LENGTH):
-        for group, own in enumerate(default.schedules):
+        for place, (group, own) in enumerate(zip(groups, default.schedules, strict=True)):
             for fields in lists.get(shortlist_key(own.skeleton, dtype), [])[rank : rank + 1]:
                 theirs = schedule_from({"skeleton": own.skeleton, **fields})
                 schedule = replace(own, **{name: getattr(theirs, name) for name in PORTABLE})
-                if config := compiler.apply(default, Move(default.fusion, group, schedule)):
+                try:
+                    validate(group, schedule, compiler.device)
+                except ProgramError:
+                    continue
+                estimate = compiler.space(group).estimate
+                config = compiler.apply(default, Move(default.fusion, place, schedule))
+                if config and estimate(schedule) <= _HOPELESS * estimate(own):
                     yield config
 
 
