@@ -24,7 +24,8 @@ cross_entropy = es.op("""
 
 def einsmith_loss(x: torch.Tensor, labels: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
     filters, bias, head = weights
-    return cross_entropy(features(x, filters, bias), head, labels)
+    loss: torch.Tensor = cross_entropy(features(x, filters, bias), head, labels)
+    return loss
 
 
 def eager_loss(x: torch.Tensor, labels: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
@@ -46,7 +47,7 @@ def train(loss_of: Callable[..., torch.Tensor], steps: int = 60) -> list[float]:
         images = patterns[labels] + torch.randn(BATCH, 1, SIDE, SIDE)
         loss = loss_of(images, labels, *weights)
         optimizer.zero_grad()
-        loss.backward()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         losses.append(loss.item())
     return losses

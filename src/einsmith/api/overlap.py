@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
@@ -73,7 +74,8 @@ def _outline(tensor: Tensor, address: int) -> Array:
 
 
 def _share(first: Array, second: Array) -> bool:
-    return bool(np.may_share_memory(first, second, max_work=_MOST_WORK))
+    work: Any = _MOST_WORK  # NumPy's stubs allow only its two special values
+    return bool(np.may_share_memory(first, second, max_work=work))
 
 
 def _require_distinct_elements(tensor: Tensor) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from einsmith.ir.expr import Param, Size, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.codec import dump_size, load_size
-from einsmith.targets.source import Source
+from einsmith.targets.source import Argument, Source
 
 _VERSION = 1
 
@@ -46,7 +46,8 @@ class VendorCall:
             }
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
         text = "{\n" + ",\n".join(lines) + "\n}\n"
-        arguments = (*dict.fromkeys(view.tensor for view in self.views.values()), *self.params)
+        tensors = dict.fromkeys(view.tensor for view in self.views.values())
+        arguments: tuple[Argument, ...] = (*tensors, *self.params)
         return Source(
             self.operator, VENDOR_LANGUAGE, text, arguments, (self.views["out"].tensor,), 1
         )
