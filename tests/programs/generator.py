@@ -13,6 +13,7 @@ from einsmith.language.bind import bind
 from einsmith.language.parse import parse
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 32, 33, 48, 64, 70, 96, 130, 257, 1030, 4500)
+ALIGNED = (3, 16, 24, 32, 48, 64, 64, 70, 80, 128, 136, 144, 200, 272, 528, 2064)
 FLOATS = ("float32",) * 5 + ("float16", "bfloat16") * 2 + ("float64",)
 INTEGERS = ("int32", "int32", "int64", "int8", "uint8", "int16")
 RARE = ("bool", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
@@ -87,8 +88,13 @@ class _Writer:
     def __post_init__(self):
         self.data = np.random.default_rng(self.chance.getrandbits(32))
         self.dtype = self.pick(self.pick((FLOATS,) * 15 + (INTEGERS,) * 4 + (RARE,)))
+        self.dtype = self.pick(FLOATS[5:-1]) if self.maybe(0.15) else self.dtype
         self.dtype = "float64" if self.smooth else self.dtype
         self.is_float = DTYPES[self.dtype].is_float
+        # A product of several tiles, mostly in the sizes and layouts that vector loads need.
+        self.is_large = self.maybe(0.3)
+        self.sizes = ALIGNED if self.is_large else SIZES
+        self.points *= 30 if self.is_large else 1
         self.has_specials = not self.smooth and self.maybe(0.06)
 
     def pick(self, choices):
@@ -104,8 +110,11 @@ class _Writer:
     def case(self):
         forms = [self.pointwise, self.reduction, self.contraction] * 3
         forms += [self.normalisation, self.scatter, self.scan, self.attention]
-        for _ in range(self.pick((1, 1, 2, 2, 3, 4))):
-            self.pick(forms)()
+        steps = [self.pick(forms) for _ in range(self.pick((1, 1, 2, 2, 3, 4)))]
+        if self.is_large:
+            steps = [self.pick((self.contraction, self.contraction, self.attention)), *steps[1:2]]
+        for step in steps:
+            step()
         extra = [name for name in self.made[:-1] if self.maybe(0.15)]
         outputs = list(dict.fromkeys([*extra, self.made[-1]]))
         text = "\n".join(self.lines)
@@ -133,7 +142,7 @@ class _Writer:
                 max(kind.limits[0], -100), min(kind.limits[1], 100) + 1, shape
             )
         values = np.asarray(values).astype(kind.numpy)
-        if not shape or self.maybe(0.55):
+        if not shape or self.maybe(0.8 if self.is_large else 0.55):
             return values
         order = self.chance.sample(range(len(shape)), len(shape))
         steps = [self.pick((1, 1, 1, 1, 2, 1 if self.smooth else -1)) for _ in shape]
@@ -164,9 +173,13 @@ class _Writer:
             name = self.made[-1] if self.maybe(0.7) else self.pick(self.made)
             read = f"{name}[{', '.join(self.axis(size) for size in self.shapes[name])}]"
         for left in reversed(range(count - len(self.axes))):
-            room = self.points / max(math.prod(self.axes.values()), 1) / 3**left
+            room = (
+                self.points
+                / max(math.prod(self.axes.values()), 1)
+                / (12 if self.is_large else 3) ** left
+            )
             empty = self.maybe(0.01)
-            self.axis(0 if empty else self.pick([1] + [n for n in SIZES[1:] if n <= room] * 2))
+            self.axis(0 if empty else self.pick([1] + [n for n in self.sizes if n <= room] * 3))
         return read
 
     def axis(self, extent):
@@ -175,21 +188,29 @@ class _Writer:
         return name
 
     def finish(self, kept, operator, value, ranges=True):
-        name, extents, clauses = f"t{len(self.lines)}", dict(self.axes), []
-        for axis, extent in self.axes.items():
-            if ranges and extent > 2 and self.maybe(0.04):
-                extent = f"range({self.pick((0, 1, 2))}, {extent}, {self.pick((1, 1, 2, 3))})"
-            clauses.append(f"{axis} in {extent}")
-        where = " where " + ", ".join(clauses) if clauses else ""
-        self.lines.append(f"{name}[{', '.join(kept)}] {operator} {value}{where}")
+        name, extents = f"t{len(self.lines)}", dict(self.axes)
+        self.write(f"{name}[{', '.join(kept)}] {operator} {value}", ranges)
         self.shapes[name] = tuple(extents[axis] for axis in kept)
         self.made.append(name)
         return f"{name}[{', '.join(kept)}]"
 
+    def write(self, statement, ranges):
+        """Most axes that lone uses decide go without a clause, so that they can be dynamic."""
+        every = ", ".join(f"{axis} in 1" for axis in self.axes)
+        lone = parse(f"{statement} where {every}" if every else statement).statements[0].lone
+        clauses = []
+        for axis, extent in self.axes.items():
+            sizes = {self.shapes[use.element.tensor][use.dim] for use in lone.get(axis, ())}
+            if ranges and extent > 2 and self.maybe(0.04):
+                extent = f"range({self.pick((0, 1, 2))}, {extent}, {self.pick((1, 1, 2, 3))})"
+            if sizes != {extent} or self.maybe(0.1):
+                clauses.append(f"{axis} in {extent}")
+        self.lines.append(f"{statement} where {', '.join(clauses)}" if clauses else statement)
+
     def index(self, axes):
         """An index that uses up some of `axes`, a size for it, and whether it may leave that."""
         axis = axes.pop()
-        extent, form = self.axes[axis], self.chance.randrange(24)
+        extent, form = self.axes[axis], self.chance.randrange(48 if self.is_large else 24)
         if form < 3 and axes:
             other = axes.pop()
             step, offset = self.pick((1, 1, 2, 3)), self.pick((0, 1))
@@ -325,8 +346,13 @@ class _Writer:
         if not self.is_float:
             return self.contraction()
         self.axes = {}
-        small = [n for n in SIZES if n**3 <= self.points * 20]
-        sizes = (self.pick((1, 2)), self.pick(small), self.pick(small), self.pick(small[:12]))
+        small = [n for n in self.sizes if n**3 <= self.points * 20]
+        sizes = (
+            self.pick((1, 2)),
+            self.pick(small),
+            self.pick(small),
+            self.pick([n for n in small if n <= 64]),
+        )
         b, i, j, d = map(self.axis, sizes)
         whole = dict(self.axes)
         q, k, v = (
@@ -368,7 +394,5 @@ class _Writer:
         self.chance.shuffle(parts)
         dtype = "float32" if self.dtype.startswith("float8") else self.dtype
         name = self.new_input([size for _, size in parts], dtype, written=True)
-        where = ", ".join(f"{axis} in {extent}" for axis, extent in self.axes.items())
-        indices = ", ".join(index for index, _ in parts)
-        self.lines.append(f"{name}[{indices}] {operator} {value} where {where}")
+        self.write(f"{name}[{', '.join(index for index, _ in parts)}] {operator} {value}", False)
         self.made.append(name)
