@@ -163,6 +163,15 @@ def test_symbolic_sizes_assume_no_more_than_they_must():
     assert [evaluate_size(equal, {"n": size}) for size in (19, 20, 21)] == [0, 1, 0]
 
 
+def test_extents_through_floats():
+    scaled = typed("y[I] = 1 where I in (x.shape[0] * 1.5).cast('int64')", x=(Sym("n", 9),))
+    assert scaled.outputs[0].shape == (13,) and len(scaled.assumptions) == 1
+    resized = "y[I] = x[(I * 0.75).cast('int64')]"
+    assert typed(resized, x=(9,)).outputs[0].shape == (12,)
+    with pytest.raises(es.ProgramError, match="where"):
+        typed(resized, x=(10**7,))
+
+
 def test_scalars_may_decide_extents():
     x = np.arange(6.0)
     assert result("y[I] = x[I * step + start]", x=x, step=2, start=1).tolist() == [1, 3, 5]

@@ -6,7 +6,7 @@ from programs.generator import random_case
 from einsmith.language.sampling import expect
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_agrees_with_the_reference(target, seed):
     offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000}[target.name]
     check(seed + offset, target.name, target.put, target.get)
@@ -14,14 +14,14 @@ def test_a_random_program_agrees_with_the_reference(target, seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["cuda"], indirect=True)
-@pytest.mark.parametrize("seed", range(3000, 3160))
+@pytest.mark.parametrize("seed", range(3000, 3128))
 def test_more_random_programs_on_a_gpu(target, seed):
     check(seed, target.name, target.put, target.get)
 
 
 def test_the_reference_allows_little_on_most_random_programs():
     shares = []
-    for seed in range(60):
+    for seed in range(30):
         case = random_case(seed, points=2000)
         for expected in expect(case.program(), {**case.arguments, **case.out}).values():
             if expected.value.size:

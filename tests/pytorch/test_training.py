@@ -1,6 +1,16 @@
+import re
+from pathlib import Path
+
 import numpy as np
 
 from examples.train_classifier import eager_loss, einsmith_loss, train
+
+
+def test_the_manuals_examples_run():
+    manual = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    assert names["backward"].inputs == ("w", "b") and names["w"].grad.shape == (16, 64)
 
 
 def test_the_classifier_follows_eagers_loss_curve():

@@ -134,7 +134,8 @@ class Typer:
             case Name(_, name):
                 return context.scalars.get(name) or literal(CONSTANTS[name])
             case Extent(_, name):
-                return Value(as_expr(self.loops[name].axis.extent), weak=True)
+                extent = context.assumptions.resolve(self.loops[name].axis.extent)
+                return Value(as_expr(extent), weak=True)
             case Dimension(span, name, dim):
                 rank = len(context.tensors[name].shape)
                 if not -rank <= dim < rank:

@@ -9,7 +9,7 @@ from einsmith.ir.build import all_of, apply, maximum, minimum
 from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr, as_size
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import find, hint, substitute
-from einsmith.language.bounds import Inside, check_index
+from einsmith.language.bounds import Inside, Outside, check_index
 from einsmith.language.expressions import Context, Loop, Typer
 from einsmith.language.scope import Scope, Use, names_in
 from einsmith.language.sizes import Assumptions, extremes
@@ -72,11 +72,8 @@ def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> Loop:
     match clause.limits:
         case (Call(span, "-", (Number(_, size),)),) if size:
             raise source.error(span, "an extent cannot be negative", "Use 0 or more.")
-    limits = [as_size(typer.integer(limit, "an extent")) for limit in clause.limits]
+    limits = [_limit(typer, node) for node in clause.limits]
     for node, limit in zip(clause.limits, limits, strict=True):
-        if isinstance(limit, Expr) and not limit.is_index:
-            advice = "Work it out with integer arithmetic, such as `//`."
-            raise source.error(node.span, "this extent is not a plain integer", advice)
         if abs(hint(limit)) >= 2**62:
             raise source.error(node.span, "this extent is too large", "Keep it under 2**62.")
     start, stop = (0, limits[0]) if len(limits) == 1 else limits[:2]
@@ -98,6 +95,19 @@ def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> Loop:
     return Loop(axis, axis, all_of([apply("le", start, axis), on_step]))
 
 
+def _limit(typer: Typer, node: Node) -> Size:
+    limit = typer.integer(node, "an extent")
+    if not limit.is_index:
+        # Worked out through floats, it has no formula in symbols: it holds for these sizes only.
+        for symbol in find(Sym, limit):
+            typer.context.assumptions.pin(symbol)
+        limit = typer.integer(node, "an extent")
+    if not limit.is_index:
+        advice = "Work it out with integer arithmetic, such as `//`."
+        raise typer.context.source.error(node.span, "this extent is not a plain integer", advice)
+    return as_size(limit)
+
+
 def _largest(context: Context, scope: Scope, loops: dict[str, Loop], name: str) -> Size | None:
     """The extent that the indices allow in which `name` is the only axis not yet known."""
     unknown = set(scope.axes) - set(loops)
@@ -117,13 +127,10 @@ def _largest(context: Context, scope: Scope, loops: dict[str, Loop], name: str) 
 def _solve(
     assumptions: Assumptions, index: Expr, size: Size, axis: Axis, member: Expr
 ) -> Size | None:
-    if axis not in index.free or not Linear.of(index).never_wraps():
-        step = slope(index, axis)
-        if not isinstance(step, Expr):
-            return (
-                None if axis not in index.free else _search(assumptions, index, size, axis, member)
-            )
-    if isinstance(member, Const):
+    if axis not in index.free:
+        return None
+    has_formula = Linear.of(index).never_wraps() or isinstance(slope(index, axis), Expr)
+    if has_formula and isinstance(member, Const):
         rising = _count_up_to(assumptions, index, size - 1, axis)
         falling = _count_up_to(assumptions, -index, 0, axis) if rising is None else None
         if rising is not None or falling is not None:
@@ -181,22 +188,22 @@ def _search(
     fixed |= {sym: assumptions.pin(sym) for sym in find(Sym, index, member)}
     size, member = assumptions.pin(size), substitute(member, fixed)
 
-    def fits(extent: int) -> bool:
+    def verdict(extent: int) -> Inside | Outside | None:
         narrowed = substitute(index, {**fixed, axis: Axis(axis.name, extent)})
-        return check_index(narrowed, size, [member]) == Inside()
+        return check_index(narrowed, size, [member])
 
-    if not fits(1):
-        # With one value, the bounds check reports the read, unless the tensor is just empty.
-        return min(size, 1)
-    low, high = 1, 2
-    while fits(high):
+    low, high = 0, 1
+    while verdict(high) == Inside():
         low, high = high, high * 2
         if high > _FAR:
             return None
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+        low, high = (middle, high) if verdict(middle) == Inside() else (low, middle)
+    if verdict(high) is None:
+        return None
+    # Where even the first read is outside, one value lets the bounds check say so.
+    return low or min(size, 1)
 
 
 def _unbounded(context: Context, scope: Scope, unknown: list[str]) -> Error:
