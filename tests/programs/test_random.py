@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from programs.fuzz import check
@@ -17,6 +19,16 @@ def test_a_random_program_agrees_with_the_reference(target, seed):
 @pytest.mark.parametrize("seed", range(3000, 3128))
 def test_more_random_programs_on_a_gpu(target, seed):
     check(seed, target.name, target.put, target.get)
+
+
+def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):
+    text = "y[I, J] +=! x[rows[J], K - 1].pad(1) * w[I, K]"
+    x, rows, w = np.full((3, 15), 2, np.float32), np.arange(-1, 9), np.ones((4, 16), np.float32)
+    plain = json.loads(target.op(text).variant(x, rows, w).plan[0].to_text())
+    for staged in (["pad", "pad"], ["lane", "lane"]):
+        config = {**plain, "kernels": [{**plain["kernels"][-1], "staged": staged}]}
+        got = target.call(target.op(text, config=json.dumps(config)), x, rows, w)
+        assert got[0].tolist() == [16, 31, 31, 31] + [16] * 6
 
 
 def test_the_reference_allows_little_on_most_random_programs():

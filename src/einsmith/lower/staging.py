@@ -107,7 +107,8 @@ def _guards(group: Group, read: Read) -> set[Expr]:
 
     Under `//` and `%` of a split axis one bound has several spellings, which agree in each phase.
     """
-    inside = within(read.tensor, read.indices)
+    # The copy has no margin for an index from data, so that index keeps its guards.
+    inside = within(read.tensor, tuple(i if i.is_index else as_expr(0) for i in read.indices))
     divided = (op for op in find(Op, *read.indices) if op.name in ("floordiv", "mod"))
     axes = {axis for op in divided for axis in op.free}
     phased = [a for a in axes if isinstance(a.extent, int) and a.extent <= _MOST_PHASES]
