@@ -28,7 +28,10 @@ HOST = host_device()
 def needs(*features):
     """The marks of a test for hardware that, among our machines, only the GPU's host has."""
     missing = [feature for feature in features if feature not in HOST.features]
-    return [pytest.mark.gpu, pytest.mark.skipif(bool(missing), reason=f"needs {missing}")]
+    return [
+        pytest.mark.gpu,
+        pytest.mark.skipif(bool(missing), reason=f"the processor lacks {missing}"),
+    ]
 
 
 DEVICES = [pytest.param(HOST, id="host")]

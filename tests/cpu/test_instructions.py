@@ -24,7 +24,7 @@ X86 = {
 layouts = pytest.mark.parametrize(
     ("flipped", "tile"), [(False, (20, 40, 27)), (True, (64, 128, 128))]
 )
-on_x86 = pytest.mark.skipif("sse2" not in HOST.features, reason="needs an x86-64 host")
+on_x86 = pytest.mark.skipif("sse2" not in HOST.features, reason="needs an x86-64 processor")
 
 
 def case(instruction, flipped, tile):
@@ -85,7 +85,9 @@ def test_on_the_hardware(instruction, flipped, tile):
     assert (result(made, arrays, HOST) == expected).all()
 
 
-@pytest.mark.skipif("neon" in HOST.features and "dotprod" not in HOST.features, reason="needs sdot")
+@pytest.mark.skipif(
+    "neon" in HOST.features and "dotprod" not in HOST.features, reason="the processor lacks sdot"
+)
 def test_sdot():
     made, (a, b, y), expected = case("sdot", False, (20, 40, 27))
     device = replace(load_profile("cpu", "aarch64"), features=("neon", "dotprod"))

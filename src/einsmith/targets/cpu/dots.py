@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import instructions_for
 from einsmith.errors import TargetError
-from einsmith.ir.build import TRUE, all_of, apply, cast, minimum
+from einsmith.ir.build import all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Const, Expr, Op, Size, as_expr, as_size, ceil_div
+from einsmith.ir.expr import Expr, Size, as_expr, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Dot, Lane, Tile
 from einsmith.targets.cpu import amx, words
-from einsmith.targets.cpu.loops import Array, Call, Counter, Fetch, For, Node, Put, fetch
+from einsmith.targets.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
 from einsmith.targets.cpu.micro import Micro, product_function
 from einsmith.targets.cpu.nests import Nests
+from einsmith.targets.cpu.proofs import is_implied
 from einsmith.targets.cpu.storage import Place, round_up, vector_width
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
@@ -102,7 +103,7 @@ class Product:
 
     def _in_place(self) -> _Rows | None:
         ends = {self.m: self.dot.rows, self.k: self.dot.depth}
-        if self.terms is None and isinstance(self.a, Fetch) and _is_implied(self.a.mask, ends):
+        if self.terms is None and isinstance(self.a, Fetch) and is_implied(self.a.mask, ends):
             return _split(self.a, self.m, self.k)
         return None
 
@@ -206,7 +207,7 @@ class Product:
         """Whether each row of `a` is a new run of a tensor, which no prefetcher can foresee."""
         if self.left is None or self.left.array.size or slope(self.left.along, self.k) != 1:
             return False
-        return self.k.extent >= 64
+        return 64 <= self.k.extent <= 768  # a long run needs no help
 
     def _left(self, m: Lane, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
         k, nests, moved = self.k, self.nests, {self.m: top + m}
@@ -242,24 +243,6 @@ def _heights(height: int, rows: Size) -> tuple[int, ...]:
     if isinstance(rows, int):
         return tuple(h for h in (height * (rows >= height), rows % height) if h) or (height,)
     return tuple(sorted({height, -(-height * 2 // 3), -(-height // 3)}, reverse=True))
-
-
-def _is_implied(mask: Expr, ends: dict[Lane, Size]) -> bool:
-    """Whether `mask` holds wherever each lane is below its end."""
-    for lane, end in ends.items():
-        match end:
-            case Op("min", (Expr() as left, Const())):
-                # The lane is some place below a total, less where its tile starts.
-                form = Linear.of(left)
-                start = Linear({term: -by for term, by in form.terms.items() if term.free})
-                place = Counter("place", as_size((form + start).expr()), lane)
-                known = {apply("lt", lane, left): TRUE}
-                mask = substitute(substitute(mask, known), {lane: place - start.expr()})
-            case int():
-                mask = substitute(mask, {lane: Counter("place", end, lane)})
-            case _:
-                mask = substitute(mask, {apply("lt", lane, end): TRUE})
-    return mask is TRUE
 
 
 def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:

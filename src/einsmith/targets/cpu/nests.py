@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from einsmith.ir.build import TRUE, all_of, apply, conjuncts, identity, minimum, select
-from einsmith.ir.dtypes import BOOL, INT64
-from einsmith.ir.expr import Axis, Combine, Expr, Op, Size, as_expr, ceil_div
-from einsmith.ir.linear import Linear, slope
+from einsmith.ir.build import all_of, apply, identity, select
+from einsmith.ir.expr import Axis, Combine, Expr, Op, Size, as_expr
+from einsmith.ir.linear import slope
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.tile import Lane
@@ -21,20 +18,18 @@ from einsmith.targets.cpu.library import Library
 from einsmith.targets.cpu.loops import (
     Across,
     Array,
-    Branch,
     Call,
     Counter,
     Fetch,
     For,
-    Keep,
     Node,
     Put,
     Slot,
     arrays_read,
     fetch,
-    roots,
     transform,
 )
+from einsmith.targets.cpu.rolling import around, extent_of, rolled, stop_of, unrolled, without
 from einsmith.targets.cpu.storage import Place, Storage, vector_width
 
 _UNROLL_BUDGET = 400
@@ -70,15 +65,15 @@ class Nests:
             return self._transposing(put, outer, last, *across, slot)
         puts = self._spread(put, last, position, slot)
         axes: list[Axis] = [*outer, count]
-        vectors = math.prod(_extent(axis) for axis in axes)
+        vectors = math.prod(extent_of(axis) for axis in axes)
         if hot and vectors <= self.device.registers and vectors * weight(put) <= _UNROLL_BUDGET:
-            return versioned(_unrolled(puts, axes))
+            return versioned(unrolled(puts, axes))
         if (
-            _extent(count) <= (8 if last.extent % slot.extent else 4)
-            and _extent(count) * weight(put) <= 24
+            extent_of(count) <= (8 if last.extent % slot.extent else 4)
+            and extent_of(count) * weight(put) <= 24
         ):
-            puts, axes = _unrolled(puts, [count]), list(outer)
-        return _rolled(puts, axes)
+            puts, axes = unrolled(puts, [count]), list(outer)
+        return rolled(puts, axes)
 
     def reduction(
         self, place: Place, combine: Combine, value: Expr, lane: Lane
@@ -106,10 +101,10 @@ class Nests:
             total = _merge(combine, total, part)
         body: tuple[Node, ...] = (
             *(Put(parts, part.offset, neutral, slot) for part in partial),
-            *_rolled(steps, [turn]),
+            *rolled(steps, [turn]),
             Put(array, place.offset, Across("fold", combine, total, slot)),
         )
-        return _around(kept, body)
+        return around(kept, body)
 
     def _down_columns(
         self, place: Place, combine: Combine, value: Expr, lane: Lane
@@ -118,9 +113,9 @@ class Nests:
         *outer, last = place.lanes
         slot, count, _ = self._vectors(last, value)
         whole = Put(place.array, place.offset, value)
-        ways = _ways(_extent(count), whole, 2 * _ACCUMULATORS)
+        ways = _ways(extent_of(count), whole, 2 * _ACCUMULATORS)
         parts = self.storage.local(f"{place.array.name}_parts", value.dtype, ways * slot.extent)
-        turn = Counter(last.name, _extent(count) // ways, last)
+        turn = Counter(last.name, extent_of(count) // ways, last)
         starts, steps, ends = [], [], []
         for way in range(ways):
             part = fetch(parts, slot + way * slot.extent)
@@ -128,7 +123,7 @@ class Nests:
             starts.append(Put(parts, part.offset, identity(combine, value.dtype), slot))
             steps.append(Put(parts, part.offset, _merge(combine, part, put.value), slot))
             ends.append(replace(put, value=part))
-        return _around(outer, (For(turn, turn.extent, (*starts, *_rolled(steps, [lane]), *ends)),))
+        return around(outer, (For(turn, turn.extent, (*starts, *rolled(steps, [lane]), *ends)),))
 
     def scan(self, place: Place, combine: Combine, value: Expr) -> tuple[Node, ...]:
         *outer, lane = place.lanes
@@ -145,7 +140,7 @@ class Nests:
             Put(carried, slot, onward, slot),
         ]
         start = Put(carried, slot, identity(combine, value.dtype), slot)
-        return _around(outer, (start, *_rolled(steps, [count])))
+        return around(outer, (start, *rolled(steps, [count])))
 
     def _vectors(self, lane: Lane, *values: Expr) -> tuple[Slot, Counter, Size]:
         """A vector's slot, the count of vectors along `lane`, and the place that both give."""
@@ -228,21 +223,21 @@ class Nests:
             mask = all_of([fill.value.mask, apply("lt", along * width + line, last.extent)])
             fill = replace(fill, value=fill.value.rebuilt((fill.value.offset, mask)))
             fills = transform([fill], {last: as_expr(along * width + line)})
-            body += versioned(_unrolled(fills, [line]))
+            body += versioned(unrolled(fills, [line]))
             body.append(Call(shuffles.transpose(self.library, node.dtype, width), ((square, 0),)))
         [put] = self._spread(transform([put], squares)[0], last, along * width + slot, slot)
         limits = {
-            down: _stop(down, substitute(_without(put.mask, along), {row: down * width}), slot),
-            along: _stop(along, _without(put.mask, row), slot),
+            down: stop_of(down, substitute(without(put.mask, along), {row: down * width}), slot),
+            along: stop_of(along, without(put.mask, row), slot),
         }
         put = replace(put, mask=all_of([put.mask, apply("lt", down * width + line, row.extent)]))
         puts = transform([put], {row: as_expr(down * width + line)})
         if weight(put) * width <= _UNROLL_BUDGET // 4:
-            body += versioned(_unrolled(puts, [line]))
+            body += versioned(unrolled(puts, [line]))
         else:
-            body += _rolled(puts, [line])
+            body += rolled(puts, [line])
         inner = For(down, limits[down], (For(along, limits[along], tuple(body)),))
-        return _around([lane for lane in outer if lane is not row], (inner,))
+        return around([lane for lane in outer if lane is not row], (inner,))
 
 
 def weight(put: Put) -> int:
@@ -264,75 +259,3 @@ def _ways(vectors: int, put: Put, most: int) -> int:
 
 def _merge(combine: Combine, total: Expr, term: Expr) -> Expr:
     return apply(combine.value, total, term)
-
-
-def _without(mask: Expr, axis: Axis) -> Expr:
-    return all_of(part for part in conjuncts(mask) if axis not in part.free)
-
-
-def _extent(axis: Axis) -> int:
-    assert isinstance(axis.extent, int)
-    return axis.extent
-
-
-def _around(lanes: Sequence[Lane], body: tuple[Node, ...]) -> tuple[Node, ...]:
-    for lane in reversed(lanes):
-        body = (For(lane, lane.extent, body),)
-    return body
-
-
-def _unrolled(puts: list[Put], axes: list[Axis]) -> list[Put]:
-    points = itertools.product(*(range(_extent(axis)) for axis in axes))
-    places: list[dict[Expr, Expr]] = [
-        dict(zip(axes, map(as_expr, point), strict=True)) for point in points
-    ]
-    return [put for place in places for put in transform(puts, place)]
-
-
-def _rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> tuple[Node, ...]:
-    """Loops over `axes`. They stop where the stores' masks end, and hoist what they can."""
-    if not axes:
-        return versioned(puts, kept)
-    axis, *inner = axes
-    if _extent(axis) == 1:
-        return _rolled(transform(puts, {axis: as_expr(0)}), inner, kept)
-    slot = puts[0].slot
-    moving = {*axes, slot}
-    changing = {put.array for put in puts}
-    shared = [c for c in conjuncts(puts[0].mask) if all(c in conjuncts(p.mask) for p in puts)]
-    if settled := [c for c in shared if not c.free & moving and not arrays_read(c) & changing]:
-        rest = transform(puts, {k: k for k in kept} | dict.fromkeys(settled, TRUE))
-        return (Branch(all_of(settled), _rolled(rest, axes, kept)),)
-
-    def invariant(node: Expr) -> bool:
-        is_mask = node.dtype is BOOL and len(conjuncts(node)) > 1  # its parts are tested apart
-        return not is_mask and not node.free.intersection(axes) and not arrays_read(node) & changing
-
-    hoisted = tuple(
-        node
-        for node in walk(*roots(puts), stop=lambda each: each.is_index or invariant(each))
-        if not node.is_index and node.children and invariant(node) and node not in kept
-    )
-    limits = {c: _stop(axis, c, slot) for c in shared if not c.free.intersection(inner)}
-    ended = [c for c, limit in limits.items() if limit != axis.extent and slot not in c.free]
-    puts = transform(puts, {k: k for k in kept + hoisted} | dict.fromkeys(ended, TRUE))
-    stop = functools.reduce(minimum, limits.values(), axis.extent)
-    loop = For(axis, stop, _rolled(puts, inner, kept + hoisted))
-    return (Keep(hoisted), loop) if hoisted else (loop,)
-
-
-def _stop(axis: Axis, mask: Expr, slot: Slot | None) -> Size:
-    """Where a loop over `axis` can end, since `mask` is false from there on."""
-    stop = axis.extent
-    for condition in conjuncts(mask):
-        match condition:
-            case Op("lt" | "le", (left, right)) if condition.is_index and left.dtype is INT64:
-                gap = Linear.of(right) - Linear.of(left) + int(condition.name == "le")
-                step = gap.terms.get(axis, 0)
-                if step >= 0 or not gap.never_wraps() or (slot and gap.terms.get(slot, 0) > 0):
-                    continue
-                rest = Linear({t: f for t, f in gap.terms.items() if t not in (axis, slot)})
-                room = (rest + gap.constant).expr()
-                if axis not in room.free and slot not in room.free:
-                    stop = minimum(stop, ceil_div(room, -step))
-    return stop

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, identity, maximum, minimum
+from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, identity
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Param, Size, Sym, as_expr
-from einsmith.ir.linear import Linear, bounds, slope
-from einsmith.ir.operations import COMPARISONS
+from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute, walk
 from einsmith.lower.tile import Bind
 from einsmith.targets.cpu import shuffles
@@ -33,10 +32,10 @@ from einsmith.targets.cpu.loops import (
     written,
 )
 from einsmith.targets.cpu.names import CNames
+from einsmith.targets.cpu.narrowing import fits_int32, low_half, narrowed
 from einsmith.targets.cpu.operations import grouped, infix, operation, takes_scalars
 
 _LONGEST_INLINE = 56
-_NARROWED = {"add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "select"} | COMPARISONS
 
 
 class Printer:
@@ -143,31 +142,8 @@ class Printer:
             text = self._known[self._narrowed(value)] = self._variable(value, text)
         return text
 
-    def _narrowed(self, root: Expr) -> Expr:
-        """`root` with its vectors of indices in 32 bits, wherever their ranges allow."""
-        done = self._narrow
-
-        def opaque(node: Expr) -> bool:
-            return node in done or not isinstance(node, Op) or slot_of(node) is None
-
-        for node in walk(root, stop=opaque):
-            if opaque(node) or not isinstance(node, Op):
-                done.setdefault(node, node)
-                continue
-            args = tuple(done[arg] for arg in node.args)
-            result: Expr = Op(node.name, args, node.dtype)
-            numbers = [arg for arg in (*node.args, node) if arg.dtype is not BOOL]
-            indices = node.args[-1].dtype is INT64
-            if indices and node.name == "cast" and fits_int32(node.args[0]):
-                result = Op("cast", (_low_half(args[0]),), node.dtype)
-            elif indices and node.name in _NARROWED and all(map(fits_int32, numbers)):
-                halves = tuple(arg if arg.dtype is BOOL else _low_half(arg) for arg in args)
-                result = Op(node.name, halves, BOOL if node.dtype is BOOL else INT32)
-                result = result if node.dtype is BOOL else Op("cast", (result,), INT64)
-            elif indices and node.name in ("lt", "le"):
-                result = _clamped(node) or result
-            done[node] = done[result] = result
-        return done[root]
+    def _narrowed(self, value: Expr) -> Expr:
+        return narrowed(value, self._narrow)
 
     def _evaluate(self, node: Expr) -> str:
         library = self.library
@@ -264,7 +240,7 @@ class Printer:
         base, places = _split_offset(node.offset, slot)
         address = self._address(node.array, base)
         if fits_int32(places):
-            at = self.text(_low_half(self._narrowed(places)))
+            at = self.text(low_half(self._narrowed(places)))
             return library.call(
                 "gather_masked" if edge else "gather", dtype, width, address, at, *edge
             )
@@ -310,7 +286,7 @@ class Printer:
         base, places = _split_offset(put.offset, slot)
         step = slope(places, slot)
         if step is None:
-            narrow = _low_half(self._narrowed(places)) if fits_int32(places) else places
+            narrow = low_half(self._narrowed(places)) if fits_int32(places) else places
             place = each(narrow)
         else:
             base = substitute(put.offset, {slot: 0})  # with a symbolic step, `places` has a start
@@ -346,35 +322,6 @@ def merged(combine: Combine | None, old: Expr, value: Expr) -> Expr:
         wide = old.dtype.computed
         value = apply(combine.value, cast(old, wide), cast(value, wide))
     return value if value.dtype is old.dtype else cast(value, old.dtype)
-
-
-def fits_int32(value: Expr) -> bool:
-    low, high = bounds(value)
-    return INT32.limits[0] < low and high < INT32.limits[1]
-
-
-def _low_half(value: Expr) -> Expr:
-    match value:
-        case Const():
-            return cast(value, INT32)
-        case Op("cast", (inner,)) if inner.dtype.is_integer and inner.dtype.bits <= 32:
-            return inner if inner.dtype is INT32 else Op("cast", (inner,), INT32)
-    return Op("cast", (value,), INT32)
-
-
-def _clamped(test: Op) -> Expr | None:
-    """A comparison of large indices in 32 bits: only the gap between its sides matters."""
-    slot = slot_of(test)
-    left, right = (Linear.of(arg) for arg in test.args)
-    if slot is None or not (left.never_wraps() and right.never_wraps()):
-        return None
-    gap = (right - left).expr()
-    step = slope(gap, slot)
-    if not isinstance(step, int) or abs(step) > 2**20 or not (right - left).never_wraps():
-        return None
-    room = as_expr(maximum(minimum(substitute(gap, {slot: 0}), 2**30), -(2**30)))
-    moved = Op("mul", (_low_half(slot), Const(-step, INT32)), INT32)
-    return Op(test.name, (moved, Op("cast", (room,), INT32)), BOOL)
 
 
 def _split_mask(mask: Expr) -> tuple[Expr, Expr]:

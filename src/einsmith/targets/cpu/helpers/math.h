@@ -23,15 +23,41 @@ static inline $V $name($V x) {
   return @exp_scaled((x - (shifted - (0x1.8p23f + 254))) * 0.693147182f, shifted);
 }
 
+//: expm1_reduced f64
+/* e^r - 1, where x is r + n * ln(2). The low bits of `shifted` get n + 2046. */
+static inline $V $name($V x, $V *shifted) {
+  *shifted = @fma(x, @splat(1.4426950408889634), @splat(0x1.8p52 + 2046));
+  $V n = *shifted - (0x1.8p52 + 2046);
+  $V r = @fma(n, @splat(-1.9082149292705877e-10), @fma(n, @splat(-0x1.62e42feep-1), x));
+  $V p = HORNER(r, 1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320, 1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5);
+  return @fma(p * r, r, r);
+}
+
 //: exp f64
 static inline $V $name($V x) {
-  x = @below(@splat(710.0), @above(@splat(-1418.0), x));
-  $V shifted = @fma(x, @splat(1.4426950408889634), @splat(0x1.8p52 + 2046));
-  $V n = shifted - (0x1.8p52 + 2046);
-  $V r = @fma(n, @splat(-1.9082149292705877e-10), @fma(n, @splat(-0x1.62e42feep-1), x));
-  $V p = HORNER(r, 1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800, 1.0 / 362880, 1.0 / 40320, 1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 0.5, 1.0, 1.0);
+  $V shifted, rest = @expm1_reduced(@below(@splat(710.0), @above(@splat(-1418.0), x)), &shifted);
   $U half = ($U)shifted >> 1;
-  return p * ($V)(half << 52) * ($V)((($U)shifted - half) << 52);
+  return (rest + 1) * ($V)(half << 52) * ($V)((($U)shifted - half) << 52);
+}
+
+//: tanh f64
+static inline $V $name($V x) {
+  $V shifted, rest = @expm1_reduced(@below(@splat(20.0), @abs(x)) * 2, &shifted);
+  $V scale = ($V)((($U)shifted - 1023) << 52), e = @fma(scale, rest, scale - 1);
+  return @copysign(e / (e + 2), x);
+}
+
+//: log f64
+static inline $V $name($V x) {
+  $M tiny = __builtin_convertvector(x < 0x1p-1022, $M);
+  $U bits = ($U)@select(tiny, x * 0x1p54, x) + (0x3ff0000000000000 - 0x3fe6a09e667f3bcd);
+  $V n = ($V)(bits >> 52 | 0x4330000000000000) - @select(tiny, @splat(0x1p52 + 1077), @splat(0x1p52 + 1023));
+  $V f = ($V)((bits & 0xfffffffffffff) + 0x3fe6a09e667f3bcd) - 1, s = f / (f + 2), z = s * s;
+  /* ln(1 + f) is 2 * atanh(s), and 2 * s is f - f * s. */
+  $V p = HORNER(z, 2.0 / 21, 2.0 / 19, 2.0 / 17, 2.0 / 15, 2.0 / 13, 2.0 / 11, 2.0 / 9, 2.0 / 7, 2.0 / 5, 2.0 / 3);
+  $V y = @fma(n, @splat(0x1.62e42feep-1), @fma(s, @fma(p, z, -f), n * 1.9082149292705877e-10) + f);
+  $V odd = @select(__builtin_convertvector(x == 0, $M), @splat(-__builtin_inf()), ($V)(($I)x | (x < 0)));
+  return @select(__builtin_convertvector((x > 0) & (x < __builtin_inf()), $M), y, odd);
 }
 
 //: sigmoid

@@ -100,17 +100,21 @@ static inline $V $name(const void *p, $M at, $M mask, $V other) {
 //: gather_masked
 static inline $V $name(const void *p, $M at, $M mask, $V other) {
   typedef $T __attribute__((aligned(1))) element;
-  $T lanes[$W];
-  for (int i = 0; i < $W; i++) lanes[i] = mask[i] ? ((const element *)p)[at[i]] : other[i];
-  return @load(lanes);
+  const element *q = p;
+  return ($V){[[mask[#] ? q[at[#]] : other[#] ]]};
+}
+
+//: gather_far size4 lanes4 avx2
+static inline $V $name(const void *p, $far at, $M mask, $V other) {
+  __asm__("vgatherqps %1, (%2,%3,4), %0" : "+&x"(other), "+&x"(mask) : "r"(p), "x"(at) : "memory");
+  return other;
 }
 
 //: gather_far
 static inline $V $name(const void *p, $far at, $M mask, $V other) {
   typedef $T __attribute__((aligned(1))) element;
-  $T lanes[$W];
-  for (int i = 0; i < $W; i++) lanes[i] = mask[i] ? ((const element *)p)[at[i]] : other[i];
-  return @load(lanes);
+  const element *q = p;
+  return ($V){[[mask[#] ? q[at[#]] : other[#] ]]};
 }
 
 //: widen size1 lanes8 avx2

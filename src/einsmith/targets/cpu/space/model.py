@@ -178,6 +178,8 @@ class Model:
             cost = gather * (8 if is_far else 1)
         if length == math.inf:
             return cost
+        if not is_fixed(lane[1:]):  # it takes true divisions to find each element
+            return cost + 60 + 20 * width * min(width / length, 1)
         return cost + 1.5 + self._broken(length) * (gather + 16)
 
     def _broken(self, length: float) -> float:

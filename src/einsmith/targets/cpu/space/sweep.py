@@ -75,7 +75,7 @@ class SweepSpace(Model):
         for depth in self._lanes(group.reduced):
             for rows in self._rows(())[:2]:
                 base = self.placed("reduce", rows, (), depth)
-                for m, vectors in ((1, 4), (4, 2), (4, 1), (8, 1)):
+                for m, vectors in ((1, 4), (1, 8), (4, 2), (4, 1), (8, 1)):
                     tile = replace(base, m=tile_for(rows, m), k=self._tile(depth, vectors * width))
                     yield from self._split(tile, count(size(group.axes), tile.m))
             whole = self._tile(group.reduced, _LONGEST_KEPT_ROW)
@@ -171,6 +171,9 @@ class SweepSpace(Model):
         finish = work(values, outer_reads(*values), False) + stores
         if group.sweeps and steps == 1:
             finish *= 0.7  # what is costly was kept
+        if not group.is_single_pass and lane is depth:
+            is_reread = m * size(depth) * self.itemsize > self.device.local_bytes / 2
+            total *= 1.5 if is_reread and m > 1 else 1
         total += finish * (steps if group.sweeps or group.kind == "map" else 1)
         ragged = size(lane) % length != 0 or length % width != 0
         total *= 1 + (0.15 + (0.5 if group.folds else 2) / vectors) * ragged / count(
