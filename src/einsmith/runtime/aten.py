@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-@contextmanager
-def _float32_products(sample: Tensor, tf32: bool) -> Iterator[None]:
+def _float32_products(sample: Tensor, tf32: bool) -> AbstractContextManager[None]:
     """The program decides how exact float32 is, whatever PyTorch has been told."""
     backend: Any = torch.backends.cuda.matmul if sample.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     wanted = "tf32" if tf32 and sample.is_cuda else "ieee"
     before = backend.fp32_precision if sample.dtype == torch.float32 else wanted
-    if wanted == ("ieee" if before == "none" else before):
-        yield
-        return
+    is_set = wanted == ("ieee" if before == "none" else before)
+    return nullcontext() if is_set else _switched(backend, wanted, before)
+
+
+@contextmanager
+def _switched(backend: Any, wanted: str, before: str) -> Iterator[None]:
     backend.fp32_precision = wanted
     try:
         yield

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import lru_cache
 from itertools import groupby
@@ -18,11 +18,12 @@ from einsmith.ir.expr import Param
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.aten import OPERATORS
 from einsmith.runtime.layout import Sizes, concrete, is_dense, known, value_of, values_of
-from einsmith.runtime.vendor import VendorCall
+from einsmith.runtime.vendor import VendorCall, View
 from einsmith.targets.driver import Binary, Driver, Launch, Linked
 from einsmith.targets.source import Source
 
 _FAULT_BYTES = 4
+_KEPT_VIEWS = 256
 
 
 class Mixed:
@@ -60,23 +61,27 @@ class Mixed:
             for step in self._steps
         ]
 
-        def launch(stream: int, faults: int, *given: Any) -> dict[str, torch.Tensor]:
-            arguments, moved = list(given), {}
-            with ExitStack() as stack:
-                if (
-                    device.type == "cuda"
-                    and torch.cuda.current_stream(device).cuda_stream != stream
-                ):
-                    stack.enter_context(torch.cuda.stream(_stream(stream, device)))
-                if torch.is_autocast_enabled(device.type):
-                    stack.enter_context(torch.autocast(device.type, enabled=False))
-                for step in steps:
-                    if isinstance(step, tuple):
-                        step[0](stream, faults and faults + step[1], *arguments)
-                    elif (result := step.run(arguments)) is not None:
-                        moved[step.result.name] = result
-                        arguments[step.slots["out"]] = result.data_ptr()
+        kind = device.type
+
+        def run(stream: int, faults: int, arguments: list[Any]) -> dict[str, torch.Tensor]:
+            moved = {}
+            for step in steps:
+                if isinstance(step, tuple):
+                    step[0](stream, faults and faults + step[1], *arguments)
+                elif (result := step.run(arguments)) is not None:
+                    moved[step.name] = result
+                    arguments[step.slot] = result.data_ptr()
             return moved
+
+        def launch(stream: int, faults: int, *arguments: Any) -> dict[str, torch.Tensor]:
+            is_ours = kind == "cpu" or torch.cuda.current_stream(device).cuda_stream == stream
+            if is_ours and not torch.is_autocast_enabled(kind):
+                return run(stream, faults, [*arguments])
+            with ExitStack() as stack:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+                if not is_ours:
+                    stack.enter_context(torch.cuda.stream(_stream(stream, device)))
+                return run(stream, faults, [*arguments])
 
         return launch
 
@@ -90,47 +95,45 @@ class _BoundCall:
         device: torch.device,
         movable: Collection[str],
     ) -> None:
-        self.result = concrete(call.views["out"].tensor, sizes)
-        self.slots = {role: order.index(view.tensor.name) for role, view in call.views.items()}
-        self._operator, self._options = OPERATORS[call.operator], call.options
-        self._params = {param.name: order.index(param) for param in call.params}
-        self._device = device
-        self._layouts = {
-            role: (
-                value_of(view.offset, sizes) * view.tensor.dtype.itemsize,
-                getattr(torch, view.tensor.dtype.label),
-                values_of(view.shape, sizes),
-                values_of(view.strides, sizes),
-            )
+        whole = concrete(call.views["out"].tensor, sizes)
+        self.name, self.slot = whole.name, order.index(whole.name)
+        self._whole = known(whole.shape), known(whole.strides)
+        self._may_move = whole.name in movable and is_dense(whole)
+        self._operator = OPERATORS[call.operator]
+        self._views = [
+            (role, order.index(view.tensor.name), _viewer(view, sizes, device))
             for role, view in call.views.items()
-        }
-        self._may_move = self.result.name in movable and is_dense(self.result)
+        ]
+        shapes = {role: values_of(view.shape, sizes) for role, view in call.views.items()}
+        # Only the plain products take a sum of nothing, and they must, to add their bias.
+        self._is_zero = any(0 in shape for shape in shapes.values()) and "alpha" not in call.options
+        self._options = dict(call.options)
+        slots = {param.name: order.index(param) for param in call.params}
+        self._factors = []
+        for name in {"alpha", "beta"} & set(call.options):
+            factors = call.options[name]
+            self._options[name] = math.prod(each for each in factors if each not in slots)
+            self._factors += [(name, slots[each]) for each in factors if each in slots]
 
     def run(self, arguments: Sequence[Any]) -> torch.Tensor | None:
-        views = {
-            role: _tensor_at(arguments[self.slots[role]] + offset, self._device, *layout)
-            for role, (offset, *layout) in self._layouts.items()
-        }
-        options = dict(self._options)
-        for name in {"alpha", "beta"} & set(options):
-            options[name] = math.prod(
-                float(arguments[self._params[each]]) if isinstance(each, str) else each
-                for each in options[name]
-            )
-        out = views["out"]
-        if not out.numel():
+        given = self._options.copy()
+        for role, slot, view_at in self._views:
+            given[role] = view_at(arguments[slot])
+        for name, slot in self._factors:
+            given[name] *= arguments[slot]
+        out = given["out"]
+        if self._is_zero:
+            out.zero_()
             return None
-        if not all(view.numel() for view in views.values()) and "alpha" not in options:
-            out.zero_()  # a sum of nothing, which only the plain products take
-            return None
-        result = self._operator(**views, **options)
+        result = self._operator(**given)
         if result is None:
             return None
-        strides = zip(out.shape, out.stride(), result.stride(), strict=True)
-        is_alike = all(size == 1 or ours == theirs for size, ours, theirs in strides)
-        if self._may_move and is_alike and result.data_ptr() % 16 == 0:
-            # Detached, so that it is not a view, which autograd would not let a caller change.
-            return result.as_strided(known(self.result.shape), known(self.result.strides)).detach()
+        if self._may_move and result.data_ptr() % 16 == 0:
+            if (result.shape, result.stride()) == self._whole and result.stride() == out.stride():
+                return result
+            strides = zip(out.shape, out.stride(), result.stride(), strict=True)
+            if all(size == 1 or ours == theirs for size, ours, theirs in strides):
+                return result.as_strided(*self._whole).detach()  # or it would count as a view
         out.copy_(result)
         return None
 
@@ -141,25 +144,25 @@ def _stream(handle: int, device: torch.device) -> Any:
     return torch.cuda.ExternalStream(handle, device)  # type: ignore[no-untyped-call]
 
 
-@lru_cache(maxsize=4096)
-def _tensor_at(
-    address: int,
-    device: torch.device,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> torch.Tensor:
-    """A tensor over memory that it does not own."""
-    if 0 in shape:
-        return torch.empty(shape, dtype=dtype, device=device)
-    reach = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    size = reach * dtype.itemsize
-    with torch.inference_mode(False):
-        if device.type == "cpu":
-            raw = torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
-        else:
-            interface = {"version": 2, "shape": (size,), "typestr": "|u1", "data": (address, False)}
-            raw = torch.as_tensor(
-                SimpleNamespace(__cuda_array_interface__=interface), device=device
-            )
-        return raw.view(dtype).as_strided(shape, strides)
+def _viewer(view: View, sizes: Sizes, device: torch.device) -> Callable[[int], torch.Tensor]:
+    """From a tensor's address to the view, which does not own its memory."""
+    dtype, itemsize = getattr(torch, view.tensor.dtype.label), view.tensor.dtype.itemsize
+    offset = value_of(view.offset, sizes) * itemsize
+    shape, strides = values_of(view.shape, sizes), values_of(view.strides, sizes)
+    size = itemsize * (1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True)))
+
+    @lru_cache(maxsize=_KEPT_VIEWS)
+    def view_at(address: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            if 0 in shape:
+                return torch.empty(shape, dtype=dtype, device=device)
+            return _bytes_at(address + offset, size, device).view(dtype).as_strided(shape, strides)
+
+    return view_at
+
+
+def _bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
+    interface = {"version": 2, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -89,9 +90,12 @@ class Report:
 
 
 def describe_providers(providers: Mapping[str, float | str]) -> str:
+    """The fastest first."""
+    times = {name: time for name, time in providers.items() if not isinstance(time, str)}
+    order = sorted(providers.items(), key=lambda item: (times.get(item[0], math.inf), item[0]))
     return "; ".join(
         f"{name} stepped aside ({time})" if isinstance(time, str) else f"{name} {duration(time)}"
-        for name, time in providers.items()
+        for name, time in order
     )
 
 
