@@ -48,6 +48,15 @@ def test_prefetching_looked_up_rows_reads_no_further_index(stages):
     assert (y == table[ids].sum(1)).all()
 
 
+def test_a_convolution_of_any_size_reads_its_input_in_place():
+    op = es.op("y[P, Q, K] +=! x[P + R, Q + S, C] * w[R, S, C, K]", dynamic=True)
+    for image, side, channels in [((40, 33), 3, (16, 32)), ((7, 9), 2, (5, 3))]:
+        x, w = whole(*image, channels[0]), whole(side, side, *channels)
+        windows = np.lib.stride_tricks.sliding_window_view(x, (side, side), (0, 1))
+        assert (op(x, w) == np.einsum("pqcrs,rsck->pqk", windows, w)).all()
+        assert ", x, panels," in op.source(x, w)
+
+
 def test_a_user_adds_an_instruction(tmp_path, monkeypatch):
     if HOST.vector_bytes != 32:
         pytest.skip("needs a processor with 32-byte vectors")

@@ -28,6 +28,7 @@ _FLAGS = (
     "-ffp-contract=off",
     "-fno-math-errno",
     "-fno-strict-aliasing",
+    "-fwrapv",
     "-flax-vector-conversions",
     "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )

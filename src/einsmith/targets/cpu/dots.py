@@ -9,7 +9,7 @@ from einsmith.devices.instructions import instructions_for
 from einsmith.errors import TargetError
 from einsmith.ir.build import all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Expr, Size, as_expr, ceil_div
+from einsmith.ir.expr import Expr, Op, Size, as_expr, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute
 from einsmith.lower.schedule import Schedule
@@ -245,11 +245,28 @@ def _heights(height: int, rows: Size) -> tuple[int, ...]:
     return tuple(sorted({height, -(-height * 2 // 3), -(-height // 3)}, reverse=True))
 
 
+def _expanded(index: Expr) -> Linear:
+    """`index` with each run-time stride multiplied into the terms of its sum."""
+    form = Linear.of(index)
+    total = Linear({}, form.constant)
+    for term, factor in form.terms.items():
+        parts = Linear({term: 1})
+        match term:
+            case Op("mul", (left, right)) if bool(left.free) != bool(right.free):
+                moving, stride = (left, right) if left.free else (right, left)
+                inner = _expanded(moving)
+                parts = Linear.of(stride) * inner.constant
+                for part, own in inner.terms.items():
+                    parts += Linear.of(part * stride) * own
+        total += parts * factor
+    return total
+
+
 def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:
-    form = Linear.of(a.offset)
+    form = _expanded(a.offset)
     along = Linear({term: factor for term, factor in form.terms.items() if k in term.free}).expr()
     if m in along.free:
         return None
     if (step := slope(along, k)) is not None:
         return _Rows(a.array, substitute(a.offset, {k: 0}), as_expr(k * step))
-    return _Rows(a.array, as_expr(a.offset - along), along)
+    return _Rows(a.array, (form - Linear.of(along)).expr(), along)

@@ -51,9 +51,9 @@ def emit(kernel: Kernel, device: Device) -> Source:
     declarations, heap = _declarations(storage.arrays)
     counter = Printer(library, names, atomic=False)
     blocks, work = counter.text(kernel.block.extent), _work(kernel.body)
-    is_worth = "blocks > 1"
+    is_worth = ""
     if not isinstance(kernel.block.extent * work, int):
-        is_worth += f" && (double)blocks * {grouped(counter.text(work))} > {_THREADED_WORK}"
+        is_worth = f"(double)blocks * {grouped(counter.text(work))} > {_THREADED_WORK}"
 
     declared = [f"{kind}{each}" for each, kind in parameters.items()]
     inner = [f"int64_t {block}", *declared, *["char *workspace"] * bool(heap)]
@@ -69,7 +69,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
         f"{_heading(f'int {name}', [*declared, 'int threads'])} {{",
         *counter.lines,
         f"  const int64_t blocks = {blocks};",
-        *(f"  {line}" for line in _sweep(call, heap, is_worth * threaded)),
+        *_indented(_sweep(call, heap, threaded, is_worth)),
         "}\n",
     ]
     return Source(
@@ -134,14 +134,24 @@ def _declarations(arrays: list[Array]) -> tuple[list[str], int]:
     return lines, heap
 
 
-def _sweep(call: str, heap: int, is_worth: str) -> list[str]:
-    """Runs every block. Where `is_worth` holds, threads take runs of them as they come free."""
-    threaded = bool(is_worth)
+def _sweep(call: str, heap: int, threaded: bool, is_worth: str) -> list[str]:
+    """Runs every block. Threads take runs of them as they come free, if `is_worth` allows."""
     loop = ["for (int64_t block = 0; block < blocks; block++)", f"  {call}"]
-    team = f"num_threads(threads) if (threads > 1 && {is_worth})"
+    wanted = " && ".join(filter(None, ["threads > 1", "blocks > 1", is_worth]))
     share = "schedule(dynamic, blocks / (threads * 32) + 1)"
     if not heap:
-        return [*[f"#pragma omp parallel for {team} {share}"] * threaded, *loop, "return 0;"]
+        if not threaded:
+            return [*loop, "return 0;"]
+        shared = [f"#pragma omp parallel for num_threads(threads) {share}", *loop]
+        # Even a team of one costs OpenMP a microsecond.
+        return [
+            f"if ({wanted}) {{",
+            *_indented(shared),
+            "} else {",
+            *_indented(loop),
+            "}",
+            "return 0;",
+        ]
     work = [
         f"char *es_memory = __builtin_malloc({heap} + 63);",
         "char *workspace = (char *)(((uintptr_t)es_memory + 63) & -64);",
@@ -152,5 +162,14 @@ def _sweep(call: str, heap: int, is_worth: str) -> list[str]:
         "__builtin_free(es_memory);",
     ]
     if threaded:
-        work = [f"#pragma omp parallel {team}", "{", *(f"  {line}" for line in work), "}"]
+        work = [
+            f"#pragma omp parallel num_threads(threads) if ({wanted})",
+            "{",
+            *_indented(work),
+            "}",
+        ]
     return ["int failed = 0;", *work, "return failed;"]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]

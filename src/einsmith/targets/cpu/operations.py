@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from einsmith.ir.expr import Const, Op
+from einsmith.ir.expr import Const, Op, Sym
 from einsmith.ir.linear import bounds
+from einsmith.ir.walk import find
 from einsmith.targets.cpu.library import Library, unsigned
 
 _INFIX = {
@@ -46,6 +47,9 @@ def grouped(text: str, allowed: str = "") -> str:
 def infix(symbol: str, left: str, right: str) -> str:
     if symbol == "+" and re.fullmatch(r"-\d+", right):
         symbol, right = "-", right[1:]
+    negated = re.fullmatch(r"(.*) \* \(-(\d+)\)", right) if symbol == "+" else None
+    if negated and grouped(right, "*") == right:
+        symbol, right = "-", negated[1] + f" * {negated[2]}" * (negated[2] != "1")
     tighter = {"+": "* / %", "-": "* / %", "<": "+ - * / %", "<=": "+ - * / %"}.get(symbol, "")
     same = {"+": " + -", "-": " + -", "*": " *", "&": " &"}.get(symbol, "")
     return f"{grouped(left, tighter + same)} {symbol} {grouped(right, tighter)}"
@@ -100,7 +104,7 @@ def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
         case "neg":
             zero = "0" if width == 1 else f"({library.type(dtype, width)}){{0}}"
             return wrapping(library, "-", zero, args[0], dtype, width)
-        case "add" | "sub" | "mul" if bounds(node) == dtype.limits:
+        case "add" | "sub" | "mul" if bounds(node) == dtype.limits and not _is_size(node):
             return wrapping(library, _INFIX[name], args[0], args[1], dtype, width)
         case "add" | "sub" | "mul":
             return infix(_INFIX[name], _full(node, 0, width, args), args[1])
@@ -108,6 +112,11 @@ def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
             if plain := _plain(library, node, width, args):
                 return plain
     return library.call(name, dtype, width, *args)
+
+
+def _is_size(node: Op) -> bool:
+    """Arithmetic on run-time sizes reads better plain. Should it overflow, -fwrapv defines it."""
+    return node.is_index and bool(find(Sym, node))
 
 
 def wrapping(library: Library, symbol: str, a: str, b: str, dtype: DType, width: int) -> str:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction
+from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Expr, Read
 from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
@@ -58,6 +60,15 @@ def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -
     return count(int(cols), vectors * width) * (whole * strip(micro[0]) + strip(rest))
 
 
+def _speed(instruction: Instruction, dtype: DType, device: Device) -> float:
+    """Its terms a cycle, over those of float32 FMAs."""
+    if instruction.name.startswith("amx"):
+        return rate(instruction, dtype, device) / device.peak("float32")
+    if instruction.name == "avx512_bf16":  # measured at 0.6 on the processors that have AMX
+        return 0.6 if "amx-tile" in device.features else 1.5
+    return instruction.shape[2]
+
+
 def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
     """A tall tile is finished in strips, which must divide it."""
     return micro[0] if min(m, rows) <= 48 else math.lcm(micro[0], 24 if m < 200 else 48)
@@ -71,9 +82,7 @@ class ProductSpace(Model):
         self._found = found
         self._plain = SweepSpace(group, device)
         self._choices = {
-            instruction.name: rate(instruction, dtype, device) / device.peak("float32")
-            if instruction.name.startswith("amx")
-            else instruction.shape[2] / (2 if dtype.is_float and instruction.shape[2] > 1 else 1)
+            instruction.name: _speed(instruction, dtype, device)
             for instruction, dtype in usable(found.products[0], device, False)
         }
         self._unit_costs: dict[object, tuple[float, float, float, float]] = {}
