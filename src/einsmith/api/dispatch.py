@@ -34,7 +34,6 @@ from einsmith.runtime.layout import ALIGNMENT, Sizes
 from einsmith.runtime.locks import Lock
 
 _MOST_CALLS = 512
-_modules = sys.modules.get
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Dispatcher:
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
         """Runs the program on arguments given by position, by name or as one mapping."""
-        if torch := _modules("torch"):
+        if torch := sys.modules.get("torch"):
             if torch.compiler.is_dynamo_compiling():
                 return self._through_pytorch(self._parameters.arrange(args, named, out))
             # No guard would notice a tracer or a dual tensor.
