@@ -15,7 +15,8 @@ from einsmith.targets.driver import Driver
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-_GUARD_BYTES = 256
+GUARD_BYTES = 4096
+"""A page, so that rows start where they would in an array of the user's own."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Layout:
         shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.strides))
         reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True) if all(shape)]
         size = tensor.dtype.itemsize
-        guard = _GUARD_BYTES // size
+        guard = GUARD_BYTES // size
         origin = guard + _round_up(-sum(min(reach, 0) for reach in reaches), guard)
         origin += max(tensor.alignment // size, 1) if tensor.alignment < 16 else 0
         length = _round_up(origin + sum(max(reach, 0) for reach in reaches) + 1, guard) + guard

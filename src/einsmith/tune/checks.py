@@ -9,7 +9,7 @@ import numpy as np
 
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
-from einsmith.tune.buffers import Array, Buffer
+from einsmith.tune.buffers import GUARD_BYTES, Array, Buffer
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
 from einsmith.tune.stand import POISON, Loaded, Stand
 
@@ -170,11 +170,10 @@ class Checker:
     def _stray_write(self, tensor: Tensor, scan: Scan) -> str | None:
         """In the guard bands, or between the elements of a strided output."""
         layout, before = scan.layout, self._stand.stores.get(tensor.name)
-        if layout.length - layout.count > 1024:
-            places = np.arange(0, len(scan.bits), max(len(scan.bits) // 2**16, 1) | 1)
-        else:
-            band = min(len(scan.bits), 1024)
-            places = np.r_[:band, len(scan.bits) - band : len(scan.bits)]
+        length = len(scan.bits)
+        band = min(length, 2 * GUARD_BYTES // scan.bits.itemsize)
+        has_gaps = layout.length - layout.count > 2 * band
+        places = np.r_[:band, length - band : length, 0 : length * has_gaps : length // 2**16 | 1]
         places = places[~scan.points(places)[1]]
         if before is None:
             is_intact = (scan.bits[places].view(np.uint8) == POISON).all()
