@@ -200,3 +200,10 @@ def test_an_integer_overwrite_keeps_the_same_duplicate_on_every_run(target):
     ids = np.random.default_rng(9).integers(0, 7, 3000)
     got = target.call("last[ids[I]] =. I", last=np.zeros(7, np.int64), ids=ids)
     np.testing.assert_array_equal(got, [np.flatnonzero(ids == n)[-1] for n in range(7)])
+
+
+def test_a_row_of_run_time_length_may_fit_its_tile_or_not(target):
+    op = target.op(SOFTMAX, dynamic=True)
+    for length in (64, 4, 64 * 50):
+        x = normal(length, x=(5, length))["x"]
+        np.testing.assert_allclose(target.call(op, x), softmax(x.astype(float)), atol=1e-6)

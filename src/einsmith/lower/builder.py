@@ -13,7 +13,7 @@ from einsmith.ir.walk import substitute
 from einsmith.lower.scalars import machine, narrowed, within
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import Nest, Place, Span, by_contiguity, digits
-from einsmith.lower.tile import Assign, Bind, Check, Kernel, Lane, Loop, Step, Store, Tile
+from einsmith.lower.tile import Assign, Bind, Check, If, Kernel, Lane, Loop, Step, Store, Tile
 from einsmith.plan.group import Group, Write, label
 
 
@@ -107,6 +107,13 @@ class Builder:
         self.emit(
             Loop(axis, start, extent if stop is None else stop, body, step, unroll, persistent)
         )
+
+    @contextmanager
+    def branch(self, condition: Expr) -> Iterator[None]:
+        self._bodies.append([])
+        yield
+        body = tuple(self._bodies.pop())
+        self.emit(If(condition, body))
 
     def share(self, steps: Size, outer: Place) -> tuple[Size, Size]:
         """The steps of a reduction that this block takes."""

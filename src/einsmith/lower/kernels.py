@@ -48,7 +48,7 @@ def lower(
     part = Axis("part of the reduction", schedule.split)
     if schedule.skeleton == "scan":
         return kernels + _split_scan(name, group, schedule, device, part)
-    partial, merging = _halves(name, group, part)
+    partial, merging = _halves(name, group, schedule, part)
     kernels.append(_kernel(Builder(f"{name} parts", partial, schedule, device, part)))
     return kernels + helper(name, merging)
 
@@ -62,9 +62,11 @@ def _parts(name: str, fold: Fold, axes: tuple[Axis, ...]) -> Tensor:
     return Tensor.dense(name, fold.dtype.computed, tuple(axis.extent for axis in axes))
 
 
-def _halves(name: str, group: Group, part: Axis) -> tuple[Group, Group]:
+def _halves(name: str, group: Group, schedule: Schedule, part: Axis) -> tuple[Group, Group]:
     """One group stores each part of each fold; the other merges them, in a fixed order."""
-    axes, writes, merged = (part, *group.axes), [], {}
+    tiled = [group.axes[at] for at in schedule.rows + schedule.cols]
+    axes = (part, *(axis for axis in group.axes if axis not in tiled), *tiled)
+    writes, merged = [], {}
     for at, fold in enumerate(group.folds):
         parts = _parts(f"{name} parts {at}", fold, axes)
         writes.append(Write(parts, axes, promote(fold, parts.dtype)))

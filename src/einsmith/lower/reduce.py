@@ -2,51 +2,76 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 
-from einsmith.ir.build import promote
+from einsmith.ir.build import apply, promote
 from einsmith.ir.expr import Expr, Fold, Op
 from einsmith.ir.operations import COSTLY
-from einsmith.ir.walk import walk
+from einsmith.ir.walk import hint, walk
 from einsmith.lower.accumulate import Accumulator
 from einsmith.lower.builder import Builder
-from einsmith.lower.span import Place
+from einsmith.lower.span import Nest, Place, Span
 from einsmith.lower.tile import Lane
 from einsmith.plan.group import Group
 from einsmith.plan.rescale import in_passes
 
 
 def lower_reduce(builder: Builder) -> None:
-    group = builder.group
     (rows, cols), nest = builder.spans(), builder.nest()
-    outer, whole = rows.lanes + cols.lanes, rows.lanes + nest.span.lanes + cols.lanes
     with builder.grid(rows, cols) as (others, row, col):
-        copies = [others & rows.place(row, copy) & cols.place(col) for copy in range(rows.copies)]
-        is_looped = nest.steps != 1 or builder.part is not None
-        for folds in in_passes(group.folds):
-            states = [
-                (place, Accumulator(builder, fold, whole, nest.span.lane, early=False))
-                for place in copies
-                for fold in folds
-            ]
-            for _, state in states if is_looped else ():
-                state.declare()
-            with builder.steps(nest, others) as terms:
-                if not is_looped and len(terms) == len(copies) == 1:
-                    _keep_costly(builder, folds, copies[0], terms[0], whole)
-                for place, state in states:
-                    state.add([Place(place.values | term.values, term.valid) for term in terms])
+
+        def block(is_looped: bool) -> None:
+            across = others & cols.place(col)
+            copies = [across & rows.place(row, copy) for copy in range(rows.copies)]
+            _lower_block(builder, copies, (rows, cols), nest, is_looped)
+
+        may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
+        if may_fit and not builder.group.is_single_pass:
+            # A row of run-time length that fits one tile is still read only once.
+            for is_looped in (False, True):
+                with builder.branch(
+                    apply("lt", *((1, nest.steps) if is_looped else (nest.steps, 2)))
+                ):
+                    block(is_looped)
+        else:
+            block(nest.steps != 1 or builder.part is not None)
+
+
+def _lower_block(
+    builder: Builder, copies: list[Place], spans: tuple[Span, Span], nest: Nest, is_looped: bool
+) -> None:
+    group, (rows, cols) = builder.group, spans
+    lanes = rows.lanes + nest.span.lanes + cols.lanes
+
+    def steps() -> AbstractContextManager[list[Place]]:
+        return builder.steps(nest, copies[0]) if is_looped else nullcontext(nest.places(0))
+
+    for folds in in_passes(group.folds):
+        states = [
+            (place, Accumulator(builder, fold, lanes, nest.span.lane, early=False))
+            for place in copies
+            for fold in folds
+        ]
+        for _, state in states if is_looped else ():
+            state.declare()
+        with steps() as terms:
+            if not is_looped and len(terms) == len(copies) == 1:
+                _keep_costly(builder, folds, copies[0], terms[0], lanes)
             for place, state in states:
-                place.values[state.fold] = state.result()
-        is_serial = group.kind == "map"
-        for place in copies:
-            for write in (w for w in group.writes if not w.sweeps and not is_serial):
-                builder.write(write, place, outer)
-        if group.sweeps or is_serial:
-            with builder.steps(nest, others) as terms:
-                for term, place in ((term, place) for term in terms for place in copies):
-                    for write in (w for w in group.writes if w.sweeps or is_serial):
-                        builder.write(write, place & term, whole)
+                state.add([Place(place.values | term.values, term.valid) for term in terms])
+        for place, state in states:
+            place.values[state.fold] = state.result()
+    # A map's only loop is a scatter's, over the axes that it must take in order.
+    stepping = [write for write in group.writes if write.sweeps or group.kind == "map"]
+    for place, write in itertools.product(copies, group.writes):
+        if write not in stepping:
+            builder.write(write, place, rows.lanes + cols.lanes)
+    if stepping:
+        with steps() as terms:
+            for term, place, write in itertools.product(terms, copies, stepping):
+                builder.write(write, place & term, lanes)
 
 
 def _keep_costly(

@@ -95,7 +95,8 @@ class ChainSpace:
             max(max(multiplying, vector) + overlap * min(multiplying, vector), fetching) + waiting
         )
         busy = turns * (steps_taken * step + 3 * LATENCY / together)
-        spills = max(registers / MOST_REGISTERS, 1) ** 4
+        # Short of registers, the assembler runs the products one at a time.
+        spills = max((registers + 30 * bool(self.edges)) / MOST_REGISTERS * 1.08, 1) ** 4
         return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills
 
     def neighbours(self, s: Schedule) -> list[Schedule]:

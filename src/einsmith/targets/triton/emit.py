@@ -168,12 +168,14 @@ class _Printer(Values):
         is_plain = store.combine is None and not store.shared and self.kernel.schedule.tma == "all"
         box = self.box(store.tensor, store.indices, store.mask, set(order)) if is_plain else None
         if box and all(bounds(start)[0] >= 0 for start in box.corner):
+            order = _order_in(store.value, order)
             text = arranged(self.whole(store.value, order), order, box.lanes)
             text += f".reshape({list(box.descriptor.block)})" * (len(box.corner) > 2)
             self.line("{}.store({}, {})".format(*self.through(box), bare(text)))
         else:
             if store.combine is None and (woven := weave(store)):
-                store, order = self._rewoven(store, woven), woven.new
+                store = self._rewoven(store, woven)
+                order = self._store_order(store)
             address = self.address(store.tensor, store.offset, order, set(order))
             mask = "" if store.mask is TRUE else f", mask={bare(self.typed(store.mask, order))}"
             if store.combine is None:

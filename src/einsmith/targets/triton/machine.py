@@ -45,11 +45,6 @@ def resident_blocks(device: Device, warps: int, registers: float, shared: float)
     return int(min(_MOST_THREADS // threads, _MOST_BLOCKS, by_registers, by_memory))
 
 
-def copy_seconds(device: Device, size: float) -> float:
-    """A pre-pass that reads and writes `size` bytes, mostly transposing."""
-    return 2.6 * size / device.bandwidth
-
-
 def scaled(schedule: Schedule, *fields: str) -> Iterator[Schedule]:
     """The schedule with each field doubled, and halved."""
     for field in fields:

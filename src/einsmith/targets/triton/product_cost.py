@@ -21,36 +21,36 @@ from einsmith.targets.triton.machine import (
 from einsmith.targets.triton.product_layout import Feed, Layout
 
 # A multiprocessor's cycles for each element of an operand or of the result.
-GATHER = 0.073
-GATHER_MASK = 0.01
+GATHER = 0.099
+GATHER_MASK = 0.0098
 GATHER_DIVISION = 0.12
-WIDE_DIVISION = 0.006
+WIDE_DIVISION = 0.0072
 TRANSPOSITION = 0.06
 OPERATION = 0.004
 PROMOTION = 0.0051
-ALIGNED_STORE = 0.031
-RAGGED_STORE = 0.39
-SCATTERED_STORE = 0.5
+ALIGNED_STORE = 0.021
+RAGGED_STORE = 0.18
+SCATTERED_STORE = 4.0
 # And for each step, and each box in it.
-STEP_CYCLES = 21.0
-BOX_CYCLES = 16.0
+STEP_CYCLES = 24.0
+BOX_CYCLES = 15.0
 # Ratios.
 CACHE_SPEEDUP = 4.3
-UNBOXED_FETCH = 1.4
+UNBOXED_FETCH = 1.3
 FROM_REGISTERS = 1.2
 LONE_GROUP = 1.1
-HALF_WIDTH = 35.0
-FMA_PEAK = 0.4
-FMA_HALF_SIDE = 2.5
-SMALL_INSTRUCTION = 0.43
+HALF_WIDTH = 27.0
+FMA_PEAK = 0.45
+FMA_HALF_SIDE = 3.1
+SMALL_INSTRUCTION = 0.33
 LOAD_LATENCY = 1.5
 SHARPNESS = 2.4
-FRESH_START = 1.2
-RESIDENT_START = 0.31
+FRESH_START = 1.1
+RESIDENT_START = 0.3
 RESIDENT_GATHER = 1.2
-OVERLAP_LOSS = 0.052
-COPY_PASSES = 1.6
-COPY_START = 1.2
+OVERLAP_LOSS = 0.051
+COPY_PASSES = 1.9
+COPY_START = 0.99
 
 
 @dataclass(frozen=True)
@@ -171,6 +171,7 @@ class ProductCost:
         box = () if layout.store_lane is None else (s.row_box, s.col_box)[layout.store_lane]
         is_choppy = bool(box) and math.prod(box[-1:]) * self.output_itemsize < 16
         store = SCATTERED_STORE if layout.store_lane is None else store * (3 if is_choppy else 1)
+        store = 2 * ALIGNED_STORE if s.split > 1 else store
         cycles = s.m * s.n * (self.epilogue * OPERATION + store)
         return cycles / clock(self.device) + LATENCY * (
             RESIDENT_START if s.resident else FRESH_START

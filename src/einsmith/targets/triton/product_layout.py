@@ -17,9 +17,9 @@ from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import exact_type
 from einsmith.targets.access import FAR, accesses, is_aligned, main_read, stride, tail
 from einsmith.targets.triton.machine import tiles
+from einsmith.targets.triton.vector_layout import Axes
 from einsmith.targets.triton.weave import SHORT_RUNS
 
-Axes = tuple[Axis, ...]
 _ONE_TILE = 64
 
 
@@ -111,6 +111,11 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Layo
     )
 
 
+def shifted_axes(read: Read) -> set[Axis]:
+    """The axes that share an index with another, as a window's do. No alignment survives that."""
+    return {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
+
+
 def _store(output: Read, *lanes: Axes) -> tuple[int | None, bool]:
     steps = [stride(output, lane[-1]) for lane in lanes]
     if 1 not in steps:
@@ -139,16 +144,17 @@ def _feed(
         return Feed(side.is_row, itemsize, copied=points(operand.free) * itemsize)
     if read is None:
         return Feed(side.is_row, 0, False, False, work=operations(operand))
-    shifted = {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
-    is_even_lane = side.is_boxed or (tail(read, lane) == lane and shifted.isdisjoint(lane[1:]))
+    shifted = shifted_axes(read)
+    is_flat = mode == "lane" or tail(read, lane) == lane
+    is_even_lane = side.is_boxed or (is_flat and shifted.isdisjoint(lane[1:]))
     is_even_depth = shifted.isdisjoint(depth) and (mode == "depth" or tail(read, depth) == depth)
     is_box = has_boxes and is_even_lane and is_even_depth
-    along = (
-        depth
-        if mode == "depth"
-        else next((a for a in (depth, lane) if stride(read, a[-1]) == 1), ())
-    )
-    walk = (depth if is_even_depth else depth[-1:]) if mode == "depth" else tail(read, along)
+    if mode in ("depth", "lane"):
+        along = depth if mode == "depth" else lane
+        walk = along if shifted.isdisjoint(along) else along[-1:]
+    else:
+        along = next((own for own in (depth, lane) if stride(read, own[-1]) == 1), ())
+        walk = tail(read, along)
     length = known_factor(product([axis.extent for axis in walk])) * read.dtype.itemsize
     is_wide = bool(walk) and walk[-1] not in shifted and (bool(mode) or is_aligned(read.tensor))
     is_wide = is_wide and (is_box or length % 16 == 0)

@@ -19,7 +19,8 @@ from einsmith.plan.mapping import Mapping, mappings, usable
 from einsmith.targets.access import accesses, positions
 from einsmith.targets.triton.machine import ceil_pow2, powers, scaled, tiles
 from einsmith.targets.triton.product_cost import ProductCost
-from einsmith.targets.triton.product_layout import Axes, Layout, box_sides, layout_of
+from einsmith.targets.triton.product_layout import Layout, box_sides, layout_of, shifted_axes
+from einsmith.targets.triton.vector_layout import Axes
 from einsmith.targets.triton.vector_space import VectorSpace
 
 _STRUCTURES = 10
@@ -94,7 +95,10 @@ class ProductSpace:
         for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
             is_turned = feed.is_across and self.instruction.needs_contiguous_depth
             is_fine = feed.is_async and not (feed.work or feed.divides or is_turned)
-            copies = ("depth", "pad") if isinstance(operand, Read) else ("depth",)
+            copies = ["depth"]
+            if isinstance(operand, Read):
+                is_window = self.group.reduced[base.depth[-1]] in shifted_axes(operand)
+                copies = ["lane" if is_window else "depth", "pad"]
             modes.append(("",) if is_fine else ("", *copies))
         return itertools.islice(itertools.product(*modes), 27)
 
@@ -111,11 +115,13 @@ class ProductSpace:
     def _promising(self, every: list[Mapping]) -> list[Mapping]:
         """Lanes that end on the innermost loop, and the depths that waste least."""
         least = self.instruction.shape[2]
+        shifted = {axis for read in find(Read, *self.group.folds) for axis in shifted_axes(read)}
 
         def lanes(axes: Axes) -> set[Axes]:
             suffixes = [axes[at:] for at in range(len(axes))]
             even = [own for own in suffixes if points(own) % 128 == 0]
-            return {axes, *even[-1:], *suffixes[1:2]}
+            steady = tuple(axis for axis in axes if axis not in shifted)
+            return {axes, steady, *even[-1:], *suffixes[1:2]}
 
         def waste(depth: Axes) -> tuple[float, int]:
             return tiles(points(depth), least) * least / points(depth), len(depth)

@@ -11,8 +11,7 @@ from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
 from einsmith.ir.linear import Linear, bounds, slope
-from einsmith.ir.walk import walk
-from einsmith.lower.span import by_contiguity
+from einsmith.ir.walk import hint, substitute, walk
 from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions
 from einsmith.targets.names import Names
 from einsmith.targets.source import Argument
@@ -26,6 +25,7 @@ _NARROWABLE = frozenset({"add", "sub", "mul", "floordiv", "mod", "max", "min", "
 _INT32_ROOM = 2**31 - 2**20
 """Short of the limit, so that a loop's last step cannot wrap."""
 _LONG_TEXT = 48
+_WARP, _SECTOR = 32, 16
 _DEEP = 32
 
 
@@ -48,11 +48,22 @@ def bare(text: str) -> str:
 
 
 def gather_order(lanes: Order, offset: Expr) -> Order | None:
-    """Triton spreads threads along a contiguous lane, or failing that the last. Where none is
-    contiguous, this is the order that puts the nearest last."""
-    if len(lanes) < 2 or any(slope(offset, lane) == 1 for lane in lanes):
+    """Triton spreads threads along a contiguous lane, or failing that the first. Where none is
+    contiguous, this is the order whose first lane keeps a warp within the fewest sectors."""
+    steps = {lane: slope(offset, lane) for lane in lanes}
+    if len(lanes) < 2 or 1 in steps.values() or not offset.is_index:
         return None
-    return by_contiguity(lanes, offset)
+    origin = dict.fromkeys(offset.free, 0)
+
+    def spread(lane: Lane) -> float:
+        count, step = min(lane.extent, _WARP), steps[lane]
+        if step is None:
+            places = (hint(substitute(offset, origin | {lane: at})) for at in range(count))
+        else:
+            places = (hint(step) * at for at in range(count))
+        return len({place // _SECTOR for place in places}) / count if step != 0 else 2
+
+    return tuple(sorted(lanes, key=spread))
 
 
 def arranged(text: str, own: Order, order: Order) -> str:
@@ -245,7 +256,7 @@ class Values:
             text += f".reshape({shape_of(box.lanes)})" * (len(box.corner) > 2)
             return arranged(text, box.lanes, order)
         own = gather_order(tuple(lane for lane in order if lane in lanes), load.offset)
-        if own is not None and own[-1] is not order[-1]:
+        if own is not None and own[0] is not next(lane for lane in order if lane in lanes):
             return arranged(self.text(load, own), own, order)
         text = self.address(tensor, load.offset, order, lanes)
         if load.mask is not TRUE:

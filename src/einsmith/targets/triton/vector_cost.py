@@ -1,0 +1,131 @@
+"""The time of a kernel on a GPU's vector unit: the longest of issue, cache, memory and latency."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import compress
+
+from einsmith.devices.device import Device
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.cost import operations, traffic
+from einsmith.plan.group import Group
+from einsmith.plan.rescale import in_passes
+from einsmith.targets.triton.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
+from einsmith.targets.triton.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
+
+_VECTOR, _SECTOR, _LINE = 16, 32, 128
+_COPY_PASSES = 2.6
+_EASY_REGISTERS = 160
+_BLOCK_START = 1e-9
+
+
+@dataclass
+class _Demand:
+    """What one block's accesses ask for."""
+
+    instructions: float = 0
+    wavefronts: float = 0
+    """Turns of the first-level cache."""
+    wasted: float = 0
+    """Bytes of the whole kernel that come from memory and go unused."""
+    in_flight: float = 0
+    registers: float = 0
+
+
+class VectorCost:
+    def __init__(self, group: Group, device: Device) -> None:
+        self.group, self.device = group, device
+        self.is_scan = group.kind == "scan"
+        self.bytes = traffic(group)
+        self.inner_work = sum(operations(fold.body) + 1 for fold in group.folds)
+        self.outer_work = operations(*group.expressions) + 2
+        self.passes = max(len(in_passes(group.folds)) + group.sweeps, 1)
+
+    def seconds(self, s: Schedule, layout: Layout) -> float:
+        device, folds = self.device, len(self.group.folds)
+        blocks, steps = layout.blocks(s), layout.steps(s)
+        shape, neighbours = self._thread_shape(s, layout)
+        rounds = 1 if steps == 1 else self.passes
+        demand = _Demand()
+        for stream in layout.streams:
+            self._add(demand, stream, s, shape, neighbours, steps, rounds)
+        registers = 20 + math.prod(shape) * s.repeat * (1 + folds) / 2 + 0.7 * demand.registers
+        resident = resident_blocks(device, s.warps, registers, 0)
+        if not resident:
+            return math.inf
+        active, turns = min(blocks, resident * device.units), tiles(blocks, device.units)
+        instructions = demand.instructions + self._arithmetic(s, shape, steps, rounds)
+        slots = max(s.warps, 6 / min(resident, turns)) / 4
+        saturation = active * max(demand.in_flight, _SECTOR) / (device.bandwidth * LATENCY)
+        moved = self.bytes * (1 + 0.3 * (rounds - 1)) + demand.wasted
+        parts = (
+            0.7 * turns * instructions * slots / clock(device),
+            turns * demand.wavefronts / clock(device),
+            moved / device.bandwidth * (1 + 0.25 / saturation),
+            0.6 * tiles(blocks, active) * tiles(steps, s.unroll) * rounds * LATENCY,
+            blocks * _BLOCK_START,
+        )
+        total = (0.9 * max(parts) + 0.1 * sum(parts)) * max(registers / _EASY_REGISTERS, 1) ** 2
+        # Between near equals, the shorter code builds much sooner.
+        total = (total + LAUNCH) * (1 + s.repeat * min(s.unroll, steps) / 4000)
+        if s.split > 1:
+            parts_size = 4 * s.split * layout.rows * layout.cols * layout.others
+            total += total if self.is_scan else self._copy(parts_size)
+        return total + (self._copy(layout.copied) if layout.copied else 0)
+
+    def _copy(self, size: int) -> float:
+        return LAUNCH + _COPY_PASSES * size / self.device.bandwidth
+
+    def _thread_shape(self, s: Schedule, layout: Layout) -> tuple[list[float], int]:
+        """A thread's elements along each lane, and how many of them are neighbours in memory."""
+        threads, sides = s.warps * self.device.warp, (s.m, s.n, s.k)
+        itemsize = layout.streams[0].itemsize if layout.streams else 4
+        width = max(min(_VECTOR // itemsize, s.m * s.n * s.k // threads), 1)
+        shape, step = [1.0] * 3, width
+        for lane in (COLS, DEPTH, ROWS):
+            spread = min(threads, max(sides[lane] // step, 1))
+            shape[lane], threads = sides[lane] / spread, threads // spread
+            step = 1 if sides[lane] > 1 else step
+        return shape, width
+
+    def _arithmetic(self, s: Schedule, shape: list[float], steps: int, rounds: int) -> float:
+        """A thread's instructions, apart from loads and stores."""
+        outer_steps = steps if self.group.sweeps or self.is_scan else 1
+        each = self.inner_work * steps + self.outer_work * outer_steps
+        count = math.prod(shape) * s.repeat * each + 25 + 8 * tiles(steps, s.unroll) * rounds
+        if s.k > 1:
+            shuffling = 2 * math.log2(min(s.k, self.device.warp)) + 25 * (s.warps > s.m or s.n > 1)
+            times = shape[ROWS] * shape[COLS] * s.repeat * (3 * steps if self.is_scan else 1)
+            count += len(self.group.folds) * shuffling * times
+        return count
+
+    def _add(
+        self,
+        demand: _Demand,
+        stream: Stream,
+        s: Schedule,
+        shape: list[float],
+        neighbours: int,
+        steps: int,
+        rounds: int,
+    ) -> None:
+        sides = s.m, s.n, s.k
+        own, count = (math.prod(compress(each, stream.moves)) for each in (shape, sides))
+        copies = (s.repeat + stream.slides - 1) / stream.slides if stream.moves[ROWS] else 1
+        length = min(sides[stream.lane] * (s.repeat if stream.lane == ROWS else 1), stream.length)
+        is_long = stream.continues and length == stream.length
+        run = stream.itemsize * (256 if is_long else length if stream.step <= 4 else 1)
+        fastest = COLS if s.n > 1 else DEPTH if s.k > 1 else ROWS
+        is_wide = stream.is_aligned and (stream.lane == fastest or count == math.prod(sides))
+        width = min(_VECTOR // stream.itemsize, length, own) if is_wide else 1
+        loads = copies * (steps * rounds if stream.is_inside else 1) * own / width
+        reach, step = min(count, self.device.warp * max(neighbours, width)), min(stream.step, 4)
+        lines = reach * stream.itemsize * step / min(run * step, _LINE)
+        waste = max(_SECTOR / run, 1) * (1 + 8 / max(run, _SECTOR)) - 1
+        at_once = copies * (min(s.unroll, steps) if stream.is_inside else 1)
+        demand.instructions += loads * (1.5 if stream.is_flat else 6)
+        demand.wavefronts += loads * s.warps * min(max(lines, 1) + (not stream.is_aligned) / 2, 32)
+        demand.wasted += stream.size * waste / (1 if stream.size * 4 > self.bytes else 8)
+        demand.in_flight += count * stream.itemsize * at_once * (stream.size * 8 >= self.bytes) / 2
+        demand.registers += own * at_once * (stream.itemsize / 4 if width > 1 else 1)
