@@ -69,7 +69,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
         f"{_heading(f'int {name}', [*declared, 'int threads'])} {{",
         *counter.lines,
         f"  const int64_t blocks = {blocks};",
-        *_indented(_sweep(call, heap, threaded, is_worth)),
+        *_indented(_sweep(call, heap, _sharing(kernel) * threaded, is_worth)),
         "}\n",
     ]
     return Source(
@@ -134,11 +134,18 @@ def _declarations(arrays: list[Array]) -> tuple[list[str], int]:
     return lines, heap
 
 
-def _sweep(call: str, heap: int, threaded: bool, is_worth: str) -> list[str]:
-    """Runs every block. Threads take runs of them as they come free, if `is_worth` allows."""
+def _sharing(kernel: Kernel) -> str:
+    """Threads take runs of blocks as they come free: long ones, if each prefetches for the next."""
+    if kernel.schedule.stages > 1:
+        return "schedule(guided)"
+    return "schedule(dynamic, blocks / (threads * 32) + 1)"
+
+
+def _sweep(call: str, heap: int, share: str, is_worth: str) -> list[str]:
+    """Runs every block. Threads take them by the clause `share`, if `is_worth` allows."""
     loop = ["for (int64_t block = 0; block < blocks; block++)", f"  {call}"]
     wanted = " && ".join(filter(None, ["threads > 1", "blocks > 1", is_worth]))
-    share = "schedule(dynamic, blocks / (threads * 32) + 1)"
+    threaded = bool(share)
     if not heap:
         if not threaded:
             return [*loop, "return 0;"]

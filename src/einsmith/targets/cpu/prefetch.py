@@ -53,8 +53,9 @@ def _prefetch(row: Fetch, offset: Expr) -> tuple[Node, ...]:
     )
     along = next(lane for lane in lanes if slope(offset, lane) == 1)
     each = LINE // row.dtype.itemsize
-    # One line more, since a row may start anywhere in one.
-    places = [min(at, along.extent - 1) for at in range(0, along.extent + each, each)]
+    # A row may start anywhere in a line, which matters to a short one.
+    reach = along.extent + each * (along.extent < 4 * each)
+    places = [min(at, along.extent - 1) for at in range(0, reach, each)]
     addresses = (substitute(offset, {along: at}) for at in places[:_MOST_LINES])
     body: tuple[Node, ...] = tuple(
         Call("__builtin_prefetch", ((row.array, address),)) for address in addresses

@@ -87,6 +87,7 @@ class SweepSpace(Model):
         fixed = [axis.extent for axis in reversed(group.reduced) if isinstance(axis.extent, int)]
         unroll = terms if terms <= 9 else fixed[0] if fixed and 1 < fixed[0] <= 9 else 1
         ahead = _GATHERS_AHEAD if self._looks_up() else 1
+        unroll = 2 if ahead > 1 and unroll == 1 else unroll
         for cols in self._lanes(group.axes):
             for rows in self._rows(cols)[:3]:
                 base = replace(self.placed("reduce", rows, cols, ()), unroll=unroll, stages=ahead)
