@@ -93,9 +93,18 @@ def test_grouped_heads_bias_and_lengths_from_data(target):
 @pytest.mark.parametrize(("rows", "depth", "width"), [(1, 64, 64), (40, 300, 300), (40, 4, 1)])
 def test_any_head_size_and_a_single_query(target, rows, depth, width):
     text, arrays = PLAIN.format(score="d[H, I, J] * 0.1"), inputs(4, rows, 90, depth, width)
-    assert len(kinds(compiler_for(text, target.name, **arrays))) == (1 if rows > 1 else 2)
+    assert len(kinds(compiler_for(text, target.name, **arrays))) == 1
     exact = softmax(products(arrays) * 0.1) @ arrays["v"]
     np.testing.assert_allclose(target.call(text, **arrays), exact, atol=1e-5)
+
+
+def test_only_a_few_queries_with_many_keys_store_their_scores():
+    def plan(heads, queries):
+        long = (heads, 4096, 64)
+        return kinds(compiler_for(CAUSAL, q=(heads, queries, 64), k=long, v=long))
+
+    assert plan(1, 200) == plan(256, 2) == ["chain"]
+    assert plan(4, 2) == ["reduce", "chain"]
 
 
 def test_a_guard_that_zeroes_fully_masked_rows_still_does(target):

@@ -21,7 +21,7 @@ from einsmith.plan.inline import Expansion, Graph, TooManyCopies
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.prepare import prepare
 from einsmith.plan.scatter import colliding, is_serial
-from einsmith.plan.structure import Objection, recognise
+from einsmith.plan.structure import Objection, recognise, unprofitable
 
 FUSION_LEVELS = ("full", "rows", "none")
 """Everything; all but chains and joined groups; a kernel for each statement."""
@@ -117,7 +117,9 @@ class _Planner:
         while known is None or not self.stored.isdisjoint(known.inlined):
             outcome = self._draft(at)
             if isinstance(outcome, Draft):
-                known = self.drafts[at] = outcome
+                known = outcome
+                if at in self.stored:
+                    self.drafts[at] = outcome
             else:
                 self._store(*outcome)
                 self._settle(outcome[0])
@@ -141,7 +143,7 @@ class _Planner:
             write = replace(write, shared=bool(racing) and not serial)
             parallel = tuple(axis for axis in axes if not (serial and axis in racing))
             group = Group("map", parallel, (write,), racing if serial else ())
-        elif isinstance(found := self._recognise(axes, (write,)), Group):
+        elif isinstance(found := self._recognise(axes, (write,), at in self.stored), Group):
             group = found
         elif others := [each for each in found.statements if each != at]:
             return self._lifted(others[0], at), found.reason
@@ -189,11 +191,14 @@ class _Planner:
                 return at
         return None
 
-    def _recognise(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | Objection:
+    def _recognise(
+        self, axes: tuple[Axis, ...], writes: tuple[Write, ...], is_whole: bool = True
+    ) -> Group | Objection:
         if (axes, writes) not in self.recognised:
             found = recognise(axes, writes, self.device, chains=self.fusion == "full")
             self.recognised[axes, writes] = found
-        return self.recognised[axes, writes]
+        found = self.recognised[axes, writes]
+        return (is_whole and isinstance(found, Group) and unprofitable(found, self.device)) or found
 
     def _try(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | None:
         found = self._recognise(axes, writes)

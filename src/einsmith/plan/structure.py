@@ -19,6 +19,8 @@ from einsmith.plan.split import split_axes
 _MOST_FOLDS = 8
 _MOST_PRODUCTS = 3
 _MOST_PASSES = 2
+_LEAST_TILE = 16
+_MOST_STORED_SCORES = 1 << 26
 _SHORT_ROW = 1 << 15
 _WIDEST_PRODUCT = 256
 _WIDEST_WEIGHTED_PRODUCT = 1024
@@ -178,14 +180,31 @@ def _chain(
     if any(folds_in(fold.body) for fold in found.scores):
         return "reductions would nest three deep"
     is_weighted = any(weight_of(fold) for fold in found.wide)
-    if not is_weighted and not (found.rows and found.scores and all(map(has_reuse, inner))):
-        return "no tile of it would be used twice"
+    if not is_weighted and not inner:
+        return "it would be computed again for each use"
     if len(found.scores) > _MOST_PRODUCTS or len(found.wide) > 2:
         return "too many products would share one kernel"
     if max(map(passes, [*found.narrow, *found.wide])) > _MOST_PASSES:
         return "it would be computed again in too many passes"
     if points(wide) > (_WIDEST_WEIGHTED_PRODUCT if is_weighted else _WIDEST_PRODUCT):
         return "the second product is too wide to stay in registers"
-    if not is_weighted and points(rows) < 16 * device.units and points(reduced) > 1024:
-        return "its rows are too few to keep the device busy"
     return group
+
+
+def unprofitable(group: Group, device: Device) -> Objection | None:
+    """Why a chain should store its scores after all. Asked only of a whole group: the maximum of
+    attention's scores is a poor chain alone, and a good part of a longer one."""
+    found = chain(group) if group.kind == "chain" else None
+    if found is None or not found.scores:
+        return None
+    scores, rows = tuple(map(origin, found.scores)), points(group.axes) // points(group.wide)
+    is_weighted = any(map(weight_of, found.wide))
+    if not is_weighted and not (found.rows and all(map(has_reuse, found.scores))):
+        return Objection(scores, "no tile of it would be used twice")
+    # Attention with many queries stays whole in any case, so that its memory is linear.
+    may_store = not is_weighted or points(found.rows) <= _LEAST_TILE
+    blocks = rows // min(points(found.rows), _LEAST_TILE)
+    is_idle = 2 * blocks < device.units and points(group.reduced) > 1024
+    if may_store and is_idle and rows * points(group.reduced) <= _MOST_STORED_SCORES:
+        return Objection(scores, "its rows are too few to keep the device busy")
+    return None

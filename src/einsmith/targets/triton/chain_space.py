@@ -47,7 +47,9 @@ class ChainSpace:
     def candidates(self) -> list[Schedule]:
         group, rows, features = self.group, self.found.rows, self.device.features
         widths = (
-            powers(16, 256, points(group.wide))[-1 if self.is_fast else -2 :] if group.wide else [1]
+            powers(16, 256, points(group.wide))[-3 if self.found.scores else 0 :]
+            if group.wide
+            else [1]
         )
         found = []
         for own in dict.fromkeys([rows[-1:], rows]):

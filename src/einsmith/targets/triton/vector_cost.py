@@ -58,7 +58,9 @@ class VectorCost:
         instructions = demand.instructions + self._arithmetic(s, shape, steps, rounds)
         slots = max(s.warps, 6 / min(resident, turns)) / 4
         saturation = active * max(demand.in_flight, _SECTOR) / (device.bandwidth * LATENCY)
-        moved = self.bytes * (1 + 0.3 * (rounds - 1)) + demand.wasted
+        # A later pass finds its rows in the cache only if all the rows under way fit there.
+        again = 0.3 if self.bytes * active / blocks < device.cache_bytes * 0.6 else 1
+        moved = self.bytes * (1 + again * (rounds - 1)) + demand.wasted
         parts = (
             0.7 * turns * instructions * slots / clock(device),
             turns * demand.wavefronts / clock(device),
