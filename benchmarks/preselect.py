@@ -29,6 +29,8 @@ def shortlists(runs: Iterable[Results]) -> dict[str, list[object]]:
     for run in runs:
         suite = {row.name: row for row in workloads(run.machine["scale"])}
         for name, row in run.rows.items():
+            if name not in suite:  # the further rows stay unseen, to test the lists on
+                continue
             label, _ = max(suite[name].inputs.values(), key=lambda spec: math.prod(spec[1]))
             trials = [t for t in row.get("tuning", {}).get("trials", []) if t["status"] == "timed"]
             speeds: dict[str, Speeds] = defaultdict(dict)
