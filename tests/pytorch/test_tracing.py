@@ -77,6 +77,14 @@ def test_compile_takes_scatters_scalars_and_einsum():
         torch.testing.assert_close(dst, wanted)
 
 
+def test_a_float_that_changes_needs_no_new_graph():
+    op, x = es.op("y[I] = x[I] * rate"), torch.ones(3, dtype=torch.float64, requires_grad=True)
+    compiled = torch.compile(lambda x, rate: op(x, rate), fullgraph=True, backend="aot_eager")
+    for step in range(1, 12):
+        (gradient,) = torch.autograd.grad(compiled(x, 0.1 / step).sum(), x)
+        assert gradient.tolist() == [0.1 / step] * 3
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_keeps_sizes_open(strict):
     model = Model()

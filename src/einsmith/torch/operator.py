@@ -27,7 +27,8 @@ _Tensors = Sequence[torch.Tensor]
 
 _LIBRARY = torch.library.Library("einsmith", "DEF")  # type: ignore[no-untyped-call]
 _ARGUMENTS = "str recipe, Tensor[] tensors, str kinds, float[] floats, SymInt[] ints"
-"""`kinds` has b, i or f for each scalar argument. A list of mixed numbers cannot be exported."""
+"""A list of mixed numbers cannot be exported, so `kinds` says where each scalar argument is: b or i
+in `ints`, f in `floats`, or t at the end of `tensors`."""
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 
 
@@ -49,7 +50,7 @@ def call(recipe: str, parameters: Parameters, values: Values) -> Any:
     updated = [name for name in named if name in parameters.updated]
     names = [*parameters.outputs, *(name for name in updated if name not in parameters.outputs)]
     results = dict(
-        zip(names, torch.ops.einsmith.call(recipe, tensors, *_packed(scalars)), strict=True)
+        zip(names, torch.ops.einsmith.call(recipe, *_packed(tensors, scalars)), strict=True)
     )
     for name in updated:
         results[name] = named[name].copy_(results[name])
@@ -87,17 +88,28 @@ def _scalar(name: str, value: Any) -> Any:
     raise ShapeError(f"{name} must be a bool, an int or a float, not {type(value).__name__}")
 
 
-def _packed(scalars: list[Any]) -> tuple[str, list[Any], list[Any]]:
+def _packed(tensors: list[torch.Tensor], scalars: list[Any]) -> tuple[Any, ...]:
     kinds, floats, ints = "", [], []
     for value in scalars:
-        if isinstance(value, float | torch.SymFloat):
-            kinds += "f"
-            floats.append(value)
-        else:
+        if not isinstance(value, float | torch.SymFloat):
             is_bool = isinstance(value, bool | torch.SymBool)
             kinds += "b" if is_bool else "i"
             ints.append(int(value) if is_bool else value)
-    return kinds, floats, ints
+        elif torch.compiler.is_dynamo_compiling() and _varies(value):
+            # As a float it would have the graph compiled again for each value.
+            kinds += "t"
+            one: Any = torch.ones((), dtype=torch.float64, device="cpu")
+            tensors = [*tensors, one * value]
+        else:
+            kinds += "f"
+            floats.append(value)
+    return tensors, kinds, floats, ints
+
+
+def _varies(value: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return not has_static_value(value)
 
 
 def _bound(
@@ -106,14 +118,19 @@ def _bound(
     """The op of a recipe, and its arguments by name."""
     is_einsum = read_recipe(recipe).is_einsum
     op = _op(recipe, tuple(tuple(map(_guess, each.shape)) for each in tensors) if is_einsum else ())
-    counts = len(op.inputs) - len(tensors), len(kinds), len(floats) + len(ints)
-    if set(counts) != {len(op._parsed.scalars)} or kinds.count("f") != len(floats):
+    count, whole = len(op.inputs) - len(op._parsed.scalars), iter(ints)
+    arrays, boxed = iter(tensors[:count]), tensors[count:]
+    sources = {
+        "b": map(bool, whole),
+        "i": whole,
+        "f": iter(floats),
+        "t": (each.item() if type(each) is torch.Tensor else 0.0 for each in boxed),
+    }
+    numbers = (next(sources[kind], None) for kind in kinds if kind in sources)
+    arguments = {n: next(numbers if n in op._parsed.scalars else arrays, None) for n in op.inputs}
+    if any(value is None for value in arguments.values()):
         raise ShapeError(f"the arguments do not fit the op, which takes ({', '.join(op.inputs)})")
-    real, whole, arrays = iter(floats), iter(ints), iter(tensors)
-    numbers = (
-        next(real) if k == "f" else next(whole) if k == "i" else bool(next(whole)) for k in kinds
-    )
-    return op, {name: next(numbers if name in op._parsed.scalars else arrays) for name in op.inputs}
+    return op, arguments
 
 
 def _guess(size: int | torch.SymInt) -> int:
