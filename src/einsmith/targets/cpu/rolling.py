@@ -6,9 +6,9 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-from einsmith.ir.build import TRUE, all_of, conjuncts, minimum
+from einsmith.ir.build import TRUE, all_of, conjuncts, maximum, minimum, select
 from einsmith.ir.dtypes import BOOL, INT64
-from einsmith.ir.expr import Axis, Const, Expr, Op, Size, as_expr, ceil_div
+from einsmith.ir.expr import Axis, Const, Expr, Op, Size, as_expr, as_size, ceil_div
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import walk
 from einsmith.lower.tile import Lane
@@ -74,8 +74,21 @@ def rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> tu
     ended = [c for c, limit in limits.items() if limit != axis.extent and slot not in c.free]
     puts = transform(puts, {k: k for k in kept + hoisted} | dict.fromkeys(ended, TRUE))
     stop = functools.reduce(minimum, limits.values(), axis.extent)
-    loop = For(axis, stop, rolled(puts, inner, kept + hoisted))
-    return (Keep(hoisted), loop) if hoisted else (loop,)
+    loops = _split(For(axis, stop, rolled(puts, inner, kept + hoisted)))
+    return (Keep(hoisted), *loops) if hoisted else loops
+
+
+def _split(loop: For) -> tuple[Node, ...]:
+    """A loop whose turns are free of masks up to some point, as two loops with no test."""
+    match loop.body:
+        case (Branch(guard, fast, slow),) if slow and guard.is_index:
+            bounded = [part for part in conjuncts(guard) if loop.axis in part.free]
+            ends = [stop_of(loop.axis, part, None) for part in bounded]
+            if loop.axis.extent not in ends:
+                end = maximum(functools.reduce(minimum, ends, loop.stop), 0)
+                middle = as_size(select(without(guard, loop.axis), end, 0))
+                return For(loop.axis, middle, fast), For(loop.axis, loop.stop, slow, middle)
+    return (loop,)
 
 
 def _is_dear(node: Expr) -> bool:

@@ -165,9 +165,9 @@ class ProductSpace(Model):
             if is_whole and read is not None and read.dtype is read.dtype.computed:
                 step, length = walk_of(read, depth)
                 across = walk_of(read, rows)[0]
-                left = (0.1 if step == 1 else 0.5 * max(across, 1) if across <= 2 else 2) + 2 / min(
-                    length, 64
-                )
+                left = (
+                    0.1 if step == 1 else 0.25 * max(across, 1) if across <= 2 else 2
+                ) + 2 / min(length, 64)
             values = [write.value for write in group.writes]
             lanes = (cols, rows)
             result = accesses(group)[0]
@@ -175,8 +175,8 @@ class ProductSpace(Model):
                 lanes = (rows, cols)
             out = self.access_cycles(result, lanes[0], store=True)
             if lanes[0] is rows:
-                is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 1024 == 0
-                out += 3 + (3 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
+                is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 2048 == 0
+                out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
             out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
             out += operations(*values) / 2 + 1
             is_far = any(
@@ -188,10 +188,12 @@ class ProductSpace(Model):
 
     def _copy(self, side: Expr, lane: Axes, across: Axes) -> float:
         reads = find(Read, side)
-        masking = 3 if len(lane) == 1 and size(lane) >= 8 * self.width else 11
+        masking = 1 if len(lane) == 1 and size(lane) >= 8 * self.width else 11
         loads = sum(self.access_cycles(r, lane, across) + masking * is_padded(r) for r in reads)
         far = 2 * any(weight(read) > self.device.cache_bytes for read in reads)
-        return (loads + far + 1.5 + (operations(side) - len(reads)) / 2) / self.width
+        # Each run along the lane starts with divisions, if the other lane is flattened.
+        loads += 2 * any(walk_of(read, across)[1] < size(across) for read in reads)
+        return (loads + far + 3.5 + (operations(side) - len(reads)) / 2) / self.width
 
     def estimate(self, schedule: Schedule) -> float:
         is_ours = schedule.skeleton == "contract"
