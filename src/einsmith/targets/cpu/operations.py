@@ -8,7 +8,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Const, Op, Sym
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find
-from einsmith.targets.cpu.library import Library, unsigned
+from einsmith.targets.cpu.library import Library, signed, unsigned
 
 _INFIX = {
     "add": "+",
@@ -81,7 +81,7 @@ def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
             test = infix(_INFIX[name], left, right)
             if width == 1 or dtype is BOOL or dtype.itemsize == 4:
                 return test
-            return f"__builtin_convertvector({test}, {library.type(BOOL, width)})"
+            return library.call("as_mask", signed(dtype), width, test)
         case "and" | "or" | "xor":
             return infix(_INFIX[name], *args)
         case "abs" | "neg" if dtype is BOOL:
@@ -178,7 +178,7 @@ def convert(library: Library, text: str, source: DType, target: DType, width: in
             return test
         if source.itemsize < 4:
             return infix("!=", through(INT32), "0")
-        return f"__builtin_convertvector({test}, {library.type(BOOL, width)})"
+        return library.call("as_mask", INT64, width, test)
     if source.is_float and target.is_integer and (target.bits < 32 or target is DType.UINT32):
         return through(INT32 if target.bits < 32 else INT64, target)
     if width == 1:

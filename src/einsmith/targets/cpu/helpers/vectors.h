@@ -141,3 +141,13 @@ static inline $M $name($V v) {
 
 //: widen
 static inline $M $name($V v) { return __builtin_convertvector(v, $M); }
+
+//: as_mask bytes32 size8 avx2
+static inline $M $name($V test) {
+  $F x = ($F)test;
+  return ($M)__builtin_ia32_shufps(__builtin_ia32_vextractf128_ps256(x, 0),
+                                   __builtin_ia32_vextractf128_ps256(x, 1), 0x88);
+}
+
+//: as_mask
+static inline $M $name($V test) { return __builtin_convertvector(test, $M); }

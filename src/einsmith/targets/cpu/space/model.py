@@ -93,7 +93,7 @@ class Model:
             units = self.device.units if schedule.threaded else 1
             busy = max(blocks, 1) / math.ceil(max(blocks, 1) / units - 0.02)
             compute = (cycles + blocks * _BLOCK_CYCLES) / self.hertz / min(busy, units)
-            compute *= 1 + 0.05 * (units > 1) * units / max(blocks, units)  # a thread may lag
+            compute *= 1 + 0.12 * (units > 1) * units / max(blocks, units)  # a thread may lag
             memory = self._traffic / self.device.bandwidth * (self.device.units / busy) ** 0.7
             memory *= 0.25 if self._traffic < self.device.cache_bytes else 1
             parts = schedule.split * size(group.axes) * len(group.folds) * self.itemsize

@@ -138,7 +138,7 @@ class ProductSpace(Model):
 
         micro = (32, 2) if is_amx else min(register_tiles(self.device), key=cost)
         panel, units = micro[1] * self.width, self.device.units
-        heights = {1920, 1056, 384, 96, min(max(count(height, units), micro[0]), 1920)}
+        heights = {1920, 1056, 576, 384, 192, 96, min(max(count(height, units), micro[0]), 1920)}
         widths = {64, 96, 128, 256, 512, min(max(count(breadth, units), panel), 512)}
         deep = 64 if is_amx else self.width
         for m, n, k in itertools.product(
