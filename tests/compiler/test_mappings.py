@@ -75,6 +75,14 @@ def test_pre_passes_boxes_and_splits_are_right(target, fields):
     convolve_with(target, **{"rows": (0, 2, 3), "cols": (1,), "depth": (0,), **fields})
 
 
+def test_a_tile_stored_in_halves_is_whole(target):
+    a, b = normal(3, a=(70, 32), b=(200, 32)).values()
+    schedule = Schedule("contract", (0,), (1,), (0,), m=32, n=128, k=32, tma="halves")
+    op = target.op(PRODUCT, config=Config("full", (schedule,)).to_text())
+    assert ("tl.split" in op.source(target.put(a), target.put(b))) == (target.name != "cpu")
+    np.testing.assert_allclose(target.call(op, a, b), a.astype(float) @ b.T, atol=2e-5)
+
+
 def test_a_grouped_convolution_multiplies_within_its_groups():
     text = "y[K, P] +=! x[K // 16 * 8 + C, P + R] * w[K, C, R]"
     group = group_of(compiler_for(text, x=(32, 40), w=(64, 8, 3)))

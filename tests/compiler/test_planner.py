@@ -207,3 +207,11 @@ def test_a_row_of_run_time_length_may_fit_its_tile_or_not(target):
     for length in (64, 4, 64 * 50):
         x = normal(length, x=(5, length))["x"]
         np.testing.assert_allclose(target.call(op, x), softmax(x.astype(float)), atol=1e-6)
+
+
+@pytest.mark.parametrize("ending", ["q[I].cast(`int32`)", "floor(q[I])", "(q[I] >= n[I]) * n[I]"])
+def test_an_exact_quotient_of_16_bit_floats_stays_exact(target, ending):
+    b, n = (each.ravel().astype(np.float16) for each in np.mgrid[1:46, 1:46])
+    text = f"q[I] = a[I] / b[I]; y[I] = {ending} + 0 * n[I]"
+    assert "div_rn" in launches(compiler_for(text, a=b * n, b=b, n=n))[0].text
+    np.testing.assert_array_equal(target.call(text, a=b * n, b=b, n=n), n)

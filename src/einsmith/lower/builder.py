@@ -83,7 +83,7 @@ class Builder:
         return Nest.of(reduced, depth, schedule.unroll)
 
     def value(self, expr: Expr, place: Place) -> Expr:
-        return machine(substitute(expr, place.values), self.group.rough)
+        return machine(substitute(expr, place.values), self.group.rough_division)
 
     @contextmanager
     def loop(

@@ -225,7 +225,7 @@ class _Block:
         for weight in weights:
             gain = weight.args[2]
             assert isinstance(gain, Const)
-            is_rough = builder.group.rough and weight.dtype.is_narrow_float
+            is_rough = weight.dtype.is_narrow_float
             # With a slope of 1 or less, no product overflows where the score does not.
             if is_rough and 2**-20 < gain.value * scale * math.log2(math.e) <= 1:
                 decay, tile = self._rough_weights(scores, running, base, gain.value * scale)

@@ -48,4 +48,4 @@ def choose_instruction(builder: Builder, product: Product) -> tuple[Instruction,
 def operand(builder: Builder, side: Expr, place: Place, dtype: DType) -> Expr:
     """One side of a product, zero where `place` is not valid."""
     value = select(place.valid, substitute(side, place.values), const(0, side.dtype))
-    return narrowed(machine(value, builder.group.rough), dtype)
+    return narrowed(machine(value, builder.group.rough_division), dtype)

@@ -13,15 +13,16 @@ from einsmith.lower.tile import ROUGH, Load
 from einsmith.plan.mapping import holds
 
 
-def machine(root: Expr, rough: bool) -> Expr:
+def machine(root: Expr, rough_division: bool) -> Expr:
     """`root` in the tile IR. A narrow float comes back as float32."""
     done: dict[Expr, Expr] = {}
+    rough = ROUGH if rough_division else ROUGH - {"div"}
     for node in walk(root, stop=lambda node: node.is_index):
         done[node] = node if node.is_index else _lowered(node, done, rough)
     return done[root]
 
 
-def _lowered(node: Expr, done: dict[Expr, Expr], rough: bool) -> Expr:
+def _lowered(node: Expr, done: dict[Expr, Expr], rough: frozenset[str]) -> Expr:
     args = [done[child] for child in node.children]
     computed = node.dtype.computed
     match node:
@@ -45,7 +46,7 @@ def _lowered(node: Expr, done: dict[Expr, Expr], rough: bool) -> Expr:
             for term, other in ((right, left), (left, right)):
                 if isinstance(term, Op) and term.name == "mul":
                     return apply("fma", *(done[arg] for arg in term.args), done[other])
-        case Op(name) if rough and name in ROUGH and node.dtype.is_narrow_float:
+        case Op(name) if name in rough and node.dtype.is_narrow_float:
             return apply(f"rough_{name}", *args)
     return apply(node.name, *args) if isinstance(node, Op) else with_children(node, args)
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+TMA_USES = ("", "loads", "all", "halves")
+"""Nothing; loads; stores too; and stores as two half tiles."""
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -45,10 +48,14 @@ class Schedule:
     stages: int = 1
     """How many turns of a loop ahead its loads start. A CPU heeds it for gathered rows."""
     tma: str = ""
-    """What goes through tensor descriptors where layouts allow: "", "loads" or "all"."""
+    """What goes through tensor descriptors where layouts allow: one of `TMA_USES`."""
     overlap: bool = False
     """Whether a launch may begin while the one before it drains."""
     micro: tuple[int, ...] = ()
     """A CPU's register tile in a product: rows, and vectors in each."""
     threaded: bool = True
     """Whether a CPU shares the blocks among its threads."""
+
+    @property
+    def stores_boxes(self) -> bool:
+        return self.tma in ("all", "halves")

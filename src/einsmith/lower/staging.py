@@ -76,7 +76,7 @@ def stage(group: Group, schedule: Schedule, name: str) -> tuple[list[Group], Gro
             copy, staged = _stage_read(staged, operand, inner, title)
         else:
             copy, staged = _stage_value(staged, operand, inner, title)
-        copies.append(replace(copy, rough=group.rough))
+        copies.append(replace(copy, rough_division=group.rough_division))
     return copies, staged
 
 

@@ -6,7 +6,7 @@ import math
 
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
-from einsmith.lower.schedule import Schedule
+from einsmith.lower.schedule import TMA_USES, Schedule
 from einsmith.lower.staging import MODES, operands
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
@@ -45,7 +45,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         return "it stages operands that the kernel does not have"
     if s.split > 1 and not group.is_splittable:
         return "this reduction cannot be split"
-    return "" if s.tma in ("", "loads", "all") else 'tma must be "", "loads" or "all"'
+    return "" if s.tma in TMA_USES else f"tma must be one of {TMA_USES}"
 
 
 def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:

@@ -49,8 +49,9 @@ class Group:
     """What every fold binds, but for a chain's scores. In a map: a scatter's serial axes."""
     wide: tuple[Axis, ...] = ()
     """The axes that a chain's second product adds."""
-    rough: bool = False
-    """Whether functions of 16-bit floats may be just as accurate as their type."""
+    rough_division: bool = False
+    """Whether a quotient of 16-bit floats may be off in float32's last places: nothing truncates
+    or compares one."""
     tf32: bool = False
 
     @cached_property

@@ -266,7 +266,9 @@ class _Planner:
                 group = self._try(draft.axes, writes) or group
             if writes:
                 needed.update(read.tensor.name for read in group.reads)
-                groups.append(replace(group, rough=prepared.rough, tf32=prepared.tf32))
+                groups.append(
+                    replace(group, rough_division=prepared.rough_division, tf32=prepared.tf32)
+                )
                 names = (
                     statements[at].tensor.name for at in sorted({*draft.roots, *draft.inlined})
                 )

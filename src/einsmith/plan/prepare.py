@@ -10,6 +10,7 @@ from einsmith.ir.build import TRUE, apply, const, identity, select
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Op, Read, Tensor
 from einsmith.ir.linear import slope
+from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.plan.algebra import combined
@@ -19,7 +20,7 @@ from einsmith.plan.scatter import expand_scatter
 
 _FEW_TERMS = 8
 _LONG_ROW = 1 << 16
-_STEPS = frozenset({"floor", "ceil", "trunc", "round", "floordiv", "mod", "fmod"})
+_STEPS = COMPARISONS | frozenset({"floor", "ceil", "trunc", "round", "floordiv", "mod", "fmod"})
 
 
 @dataclass(frozen=True)
@@ -30,14 +31,15 @@ class Prepared:
     """The tensors that must be written."""
     scattered: frozenset[str]
     faults: dict[str, str]
-    rough: bool
+    rough_division: bool
     tf32: bool
     deterministic: bool
 
 
 def prepare(program: Program, device: Device) -> Prepared:
     outputs = {tensor.name for tensor in program.outputs}
-    visible = outputs | {tensor.name for tensor in program.inputs}
+    inputs = {tensor.name for tensor in program.inputs}
+    visible = outputs | inputs
     checked, faults = separate_checks(_live(list(program.statements), visible))
     read = {read.tensor.name for statement in checked for read in statement.reads}
     statements: list[Statement] = []
@@ -54,14 +56,14 @@ def prepare(program: Program, device: Device) -> Prepared:
             statements.append(statement)
     statements = _exact_extremes(statements, outputs & read)
     tagged_statements = tuple(_ordered(each, tag) for tag, each in enumerate(statements))
-    rough = not any(_has_steps(statement) for statement in statements)
+    rough_division = not any(_has_steps(statement, inputs) for statement in statements)
     scattered = frozenset(statement.tensor.name for statement in statements if statement.is_scatter)
     return Prepared(
         tagged_statements,
         frozenset(visible | set(faults)),
         scattered,
         faults,
-        rough,
+        rough_division,
         program.tf32,
         program.deterministic,
     )
@@ -159,14 +161,17 @@ def _ordered(statement: Statement, tag: int) -> Statement:
     return replace(statement, value=value, reduced=tuple(renamed.values()))
 
 
-def _has_steps(statement: Statement) -> bool:
-    """Whether a float meets an operation that turns an error of one unit into a jump."""
+def _has_steps(statement: Statement, inputs: set[str]) -> bool:
+    """Whether a computed float meets an operation that turns an error of one unit into a jump."""
+
+    def is_computed(value: Expr) -> bool:
+        is_made = isinstance(value, Op) or (
+            isinstance(value, Read) and value.tensor.name not in inputs
+        )
+        return is_made and value.dtype.is_float
 
     def is_step(op: Op) -> bool:
-        source: Expr = op.args[0]
-        truncates = op.name == "cast" and op.dtype.is_integer
-        is_computed = any(isinstance(arg, Op) for arg in op.args)
-        jumps = truncates or op.name in _STEPS or op.name == "eq"
-        return source.dtype.is_float and is_computed and jumps
+        jumps = op.name in _STEPS or (op.name == "cast" and not op.dtype.is_float)
+        return jumps and any(map(is_computed, op.args))
 
     return any(map(is_step, find(Op, *statement.expressions)))

@@ -16,6 +16,7 @@ from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Lane, Step, Store, Tile
 from einsmith.targets.source import FaultWord, Source
 from einsmith.targets.triton import operations
+from einsmith.targets.triton.descriptors import Box
 from einsmith.targets.triton.helpers import definitions
 from einsmith.targets.triton.values import (
     Order,
@@ -165,13 +166,14 @@ class _Printer(Values):
 
     def _store(self, store: Store) -> None:
         order, dtype = self._store_order(store), store.tensor.dtype
-        is_plain = store.combine is None and not store.shared and self.kernel.schedule.tma == "all"
+        is_plain = store.combine is None and not store.shared and self.kernel.schedule.stores_boxes
         box = self.box(store.tensor, store.indices, store.mask, set(order)) if is_plain else None
         if box and all(bounds(start)[0] >= 0 for start in box.corner):
             order = _order_in(store.value, order)
             text = arranged(self.whole(store.value, order), order, box.lanes)
-            text += f".reshape({list(box.descriptor.block)})" * (len(box.corner) > 2)
-            self.line("{}.store({}, {})".format(*self.through(box), bare(text)))
+            for part, own in self._halves(text, box):
+                part += f".reshape({list(own.descriptor.block)})" * (len(own.corner) > 2)
+                self.line("{}.store({}, {})".format(*self.through(own), bare(part)))
         else:
             if store.combine is None and (woven := weave(store)):
                 store = self._rewoven(store, woven)
@@ -183,6 +185,19 @@ class _Printer(Values):
                 self.line(f"tl.store({address}, {bare(value)}{mask})")
             else:
                 self._merge(store, store.combine, self.variable(address, "address"), mask, order)
+
+    def _halves(self, text: str, box: Box) -> list[tuple[str, Box]]:
+        """A tile that leaves in two halves needs half the shared memory on its way."""
+        (rows, cols), (*outer, side) = box.lanes, box.descriptor.block
+        is_wide = side == cols.extent and side * box.descriptor.tensor.dtype.itemsize >= 128
+        if self.kernel.schedule.tma != "halves" or not is_wide:
+            return [(text, box)]
+        names = self.names.fresh("left"), self.names.fresh("right")
+        pairs = f"tl.trans({text}.reshape({rows.extent}, 2, {side // 2}), 0, 2, 1)"
+        self.line(f"{', '.join(names)} = tl.split({pairs})")
+        half = replace(box, descriptor=replace(box.descriptor, block=(*outer, side // 2)))
+        beyond = (*box.corner[:-1], as_expr(box.corner[-1] + side // 2))
+        return [(names[0], half), (names[1], replace(half, corner=beyond))]
 
     def _rewoven(self, store: Store, woven: Weave) -> Store:
         """The same store, from a tile rearranged so that its last lane runs through memory."""

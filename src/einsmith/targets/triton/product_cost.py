@@ -84,8 +84,8 @@ class ProductCost:
             _count(s, feed) * s.unroll * feed.itemsize * (s.stages if feed.is_async else 1)
             for feed in layout.feeds
         )
-        leaving = s.m * s.n * self.output_itemsize
-        shared = shared + leaving if s.resident and s.tma == "all" else max(shared, leaving)
+        leaving = s.m * s.n * self.output_itemsize / (2 if s.tma == "halves" else 1)
+        shared = shared + leaving if s.resident and s.stores_boxes else max(shared, leaving)
         return resident_blocks(self.device, s.warps, self.registers(s, layout), shared)
 
     def seconds(self, s: Schedule, layout: Layout) -> float:

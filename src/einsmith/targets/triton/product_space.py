@@ -10,7 +10,7 @@ from dataclasses import replace
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read
 from einsmith.ir.walk import find
-from einsmith.lower.schedule import Schedule
+from einsmith.lower.schedule import TMA_USES, Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import operations, traffic
@@ -220,6 +220,8 @@ class ProductSpace:
             replace(s, resident=r) for r in range(5) if layout.blocks(s) > r * self.device.units
         ]
         near += [replace(s, swizzle=band) for band in (1, 4, 8, 16) if min(layout.grid(s)) > 4]
-        near += [replace(s, tma=use) for use in ("", "loads", "all") if self.has_boxes]
+        near += [replace(s, tma=use) for use in TMA_USES if self.has_boxes]
+        if s.resident and s.tma == "all":
+            near += [replace(s, tma="halves", stages=s.stages + 1)]
         near = [each for each in near if 2 <= each.warps <= 16 and 1 <= each.stages <= _MOST_STAGES]
         return [each for each in near if self.estimate(each) < 3.5 * self.estimate(s)]
