@@ -110,6 +110,20 @@ def test_an_output_is_written_though_its_reader_is_empty(target):
     assert target.get(total).tolist() == [0, 0]
 
 
+def test_softmax_of_a_product_whose_depth_equals_its_width(target):
+    q, k, dp = (normal(*shape) / 4 for shape in ((16, 48), (48, 48), (16, 48)))
+    text = """s[J, K] +=! q[J, L] * k[K, L]; top[J] >=! s[J, K]; z[J] +=! exp(s[J, K] - top[J])
+        y[J, K] = exp(s[J, K] - top[J]) / z[J] * dp[J, K]"""
+    close(target.call(text, q, k, dp), torch.from_numpy(q @ k.T).softmax(1).numpy() * dp)
+
+
+def test_a_second_product_over_a_range_of_columns(target):
+    a, b, c = normal(70, 16), normal(96, 16), normal(96, 24)
+    text = """h[I, J] +=! a[I, K] * b[J, K]
+        y[I, N] +=! h[I, J] * c[J, N] where N in range(2, 24)"""
+    close(target.call(text, a, b, c), a @ b.T @ c * (np.arange(24) >= 2), 1e-4)
+
+
 def test_tensors_of_rank_0(target):
     x, s = normal(11), normal()
     close(target.call("t[] +=! x[I] * s[]; y[] = t[] + s[]", x, s), x.sum() * s + s)

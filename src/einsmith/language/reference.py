@@ -13,7 +13,7 @@ from einsmith.ir.build import TRUE, apply, const, identity
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Combine, Const, Expr, Op, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
-from einsmith.ir.walk import evaluate_size
+from einsmith.ir.walk import evaluate_size, walk
 from einsmith.language.accuracy import Bounded, after_rounding, distance, precision
 from einsmith.language.folds import UFUNCS, Block, accumulation_error, bounded_sum, fold, merge
 from einsmith.language.frames import Evaluator, Frame, Held, Region, clipped, out_of_bounds
@@ -152,6 +152,9 @@ class Run:
             # A product of the other factors may underflow, and then be scaled by this one.
             scale = block.contract(np.nan_to_num(np.abs(term.value), posinf=0.0))
             result = Bounded(result.value, result.slack + precision(dtype).tiny * scale)
+        if any(isinstance(node, Op) and node.name == "select" for node in walk(*roots)):
+            # A term that a guard zeroes may be skipped, though its other factor is not finite.
+            result = Bounded(result.value, np.where(np.isnan(result.value), np.inf, result.slack))
         return result
 
     def _guarded(self, statement: Statement, frame: Frame, result: Bounded) -> Bounded:

@@ -50,7 +50,9 @@ def has_reuse(fold: Fold) -> bool:
 def product_along(fold: Fold, only_b: frozenset[Axis]) -> Product | None:
     """The fold as `a * b`, where `b` is the factors that depend on one of `only_b`."""
     parts = _factors(fold)
-    return _product(fold, parts, [not part.value.free.isdisjoint(only_b) for part in parts])
+    product = _product(fold, parts, [not part.value.free.isdisjoint(only_b) for part in parts])
+    # A guard around the whole term may have brought one of those axes into `a`.
+    return product if product and product.a.free.isdisjoint(only_b) else None
 
 
 def _factors(fold: Fold) -> list[Factor]:

@@ -63,8 +63,8 @@ def recognise(
             if any(f in inner and f.free <= fold.free for f in folds_in(fold.body))
         ]
         return against(holders[::-1] or nested, "reductions would nest three deep")
-    if len({origin(fold) for fold in outer}) < len(outer):
-        twice = [f for f in outer if sum(origin(g) == origin(f) for g in outer) > 1]
+    # This covers a copy inside another fold too: renamed below, its axes would capture that one's.
+    if twice := [f for f in outer if sum(origin(g) == origin(f) for g in folds) > 1]:
         return against(twice, "it is read at several places, and would be computed for each")
     if len(outer) > _MOST_FOLDS:
         return against([], "too many reductions would share one kernel")
