@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+import zlib
 from functools import cache
 from importlib.util import find_spec
 
@@ -64,6 +65,15 @@ def store_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("store")
     monkeypatch.setenv("EINSMITH_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _own_random_data(request):
+    """A module's generator starts afresh for each test, so no test depends on those before it."""
+    generator = getattr(request.module, "random", None)
+    if isinstance(generator, np.random.Generator):
+        seed = zlib.crc32(request.node.name.encode())
+        generator.bit_generator.state = np.random.default_rng(seed).bit_generator.state
 
 
 class Target:

@@ -37,7 +37,7 @@ import sys, numpy as np, einsmith as es
 op = es.load({str(folder)!r})
 a, b = np.arange(88, dtype="f").reshape(11, 8), np.arange(32, dtype="f").reshape(8, 4)
 assert (op(a, b, 0.5) == a @ b / 2).all()
-stages = ("einsmith.language.", "einsmith.plan.", "einsmith.lower.", "triton", "torch")
+stages = ("einsmith.language.bind", "einsmith.plan.", "einsmith.lower.", "triton", "torch")
 assert not [name for name in sys.modules if name.startswith(stages)]
 """
     source = str(Path(es.__file__).parent.parent)

@@ -292,7 +292,7 @@ def test_an_index_from_data_is_checked(target, bad):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int8])
 def test_scatters_with_duplicates(target, dtype):
-    ids = random.integers(0, 5, 40)
+    ids = random.permutation(40) % 5
     src, dst = (random.integers(-3, 4, shape).astype(dtype) for shape in ((40, 9), (6, 9)))
     for operator, ufunc in (("+=.", np.add), (">=.", np.maximum), ("<=.", np.minimum)):
         wanted, target_array = dst.copy(), target.put(dst.copy())
