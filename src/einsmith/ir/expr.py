@@ -274,3 +274,7 @@ def product(sizes: tuple[Size, ...] | list[Size]) -> Size:
 
 def ceil_div(size: Size, step: Size) -> Size:
     return (size + step - 1) // step
+
+
+def ceil_pow2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

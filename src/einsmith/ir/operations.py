@@ -3,13 +3,6 @@
 Integers wrap. A narrow float is computed in float32 and rounded only by `cast` and by a store.
 """
 
-ARITHMETIC = frozenset({"add", "sub", "mul", "neg", "abs", "pow", "max", "min", "floordiv", "mod"})
-"""Integers and floats. `floordiv` and `mod` floor, and give 0 for an integer divisor of 0. `max`
-and `min` pass NaN on. A negative integer power is 0, except of 1 and -1."""
-
-BITWISE = frozenset({"and", "or", "xor", "not", "shl", "shr"})
-"""Integers, and bool but for the shifts. A count outside the type's width shifts every bit out."""
-
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 """Give bool."""
 
@@ -23,14 +16,19 @@ UNARY_MATH = frozenset(
 BINARY_MATH = frozenset({"div", "atan2", "fmod", "hypot", "copysign"})
 """Floats."""
 
-CONVERSIONS = frozenset({"cast", "promote", "bitcast"})
-"""Give the node's own type. `cast` rounds to nearest even, or truncates to an integer; `promote`
-is an implicit widening, which need not round to a narrow float."""
-
 COSTLY = (UNARY_MATH | BINARY_MATH | {"pow"}) - {"floor", "ceil", "trunc", "round", "copysign"}
 """Worth keeping a result of, rather than computing it twice."""
 
-# Three more stand alone:
+# The others:
+#   add, sub, mul, neg, abs, pow, max, min, floordiv, mod
+#                            on integers and floats. floordiv and mod floor, and give 0 for an
+#                            integer divisor of 0. max and min pass NaN on. A negative integer
+#                            power is 0, except of 1 and -1.
+#   and, or, xor, not, shl, shr
+#                            on integers, and bool but for the shifts. A count outside the type's
+#                            width shifts every bit out.
+#   cast, promote, bitcast   give the node's own type. cast rounds to nearest even, or truncates to
+#                            an integer; promote widens, and need not round to a narrow float.
 #   select(condition, a, b)  guards the reads in a and b.
 #   pin(x)                   is x, rounded on its own: no FMA reaches through it.
 #   fma(a, b, c)             is a * b + c. Lowering alone makes it, and targets fuse nothing else,

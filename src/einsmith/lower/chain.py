@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, const, promote, select
-from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Size
+from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Size, ceil_pow2
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.accumulate import Accumulator, fold_lane
 from einsmith.lower.builder import Builder
@@ -29,7 +29,7 @@ def score_depth(fold: Fold, least: int, gpu: bool) -> int:
     depth = max(points(fold.axes), 2)
     if not gpu:
         return min(depth, _DEEPEST_TILE)
-    return max(least, 1 << (depth - 1).bit_length() if depth <= _DEEPEST_TILE else _DEEP_STEP)
+    return max(least, ceil_pow2(depth) if depth <= _DEEPEST_TILE else _DEEP_STEP)
 
 
 def lower_chain(builder: Builder) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, cast
 from einsmith.ir.dtypes import BOOL, INT32, DType
-from einsmith.ir.expr import Const, Expr, Size, Tensor, as_expr
+from einsmith.ir.expr import Const, Expr, Size, Tensor, as_expr, ceil_pow2
 from einsmith.ir.walk import rewrite
 from einsmith.lower.tile import Lane, Load, Tile
 from einsmith.targets.cpu.loops import Array, Fetch
@@ -24,7 +24,7 @@ def round_up(size: int, step: int) -> int:
 def vector_width(device: Device, extent: int, itemsize: int = 4) -> int:
     """The lanes of a vector over `extent` elements. Small types keep float32's count."""
     full = device.vector_bytes // max(itemsize, 4)
-    return 1 if extent <= 1 else min(full, max(1 << (extent - 1).bit_length(), 4))
+    return 1 if extent <= 1 else min(full, max(ceil_pow2(extent), 4))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.devices.device import Device
+from einsmith.ir.expr import ceil_pow2
 from einsmith.lower.schedule import Schedule
 
 LAUNCH = 1.5e-6
@@ -14,10 +15,6 @@ LATENCY = 0.7e-6
 MOST_REGISTERS = 255
 _MOST_THREADS = 2048
 _MOST_BLOCKS = 32
-
-
-def ceil_pow2(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
 
 
 def powers(low: int, high: int, size: int) -> list[int]:

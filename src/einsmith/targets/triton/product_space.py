@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Read
+from einsmith.ir.expr import Read, ceil_pow2
 from einsmith.ir.walk import find
 from einsmith.lower.schedule import TMA_USES, Schedule
 from einsmith.lower.staging import operands
@@ -17,7 +17,7 @@ from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import Mapping, mappings, usable
 from einsmith.targets.access import accesses, positions
-from einsmith.targets.triton.machine import ceil_pow2, powers, scaled, tiles
+from einsmith.targets.triton.machine import powers, scaled, tiles
 from einsmith.targets.triton.product_cost import ProductCost
 from einsmith.targets.triton.product_layout import Layout, box_sides, layout_of, shifted_axes
 from einsmith.targets.triton.vector_layout import Axes

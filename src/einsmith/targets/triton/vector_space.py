@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Read
+from einsmith.ir.expr import Read, ceil_pow2
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.contraction import has_reuse
@@ -23,7 +23,6 @@ from einsmith.targets.access import (
     weight,
 )
 from einsmith.targets.triton.machine import (
-    ceil_pow2,
     powers,
     scaled,
 )
