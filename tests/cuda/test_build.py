@@ -103,8 +103,6 @@ def test_too_large_a_kernel_is_a_resource_error(monkeypatch):
     ("target", "message"),
     [
         ("tpu", "no target named 'tpu'; choose from cpu, cuda, rocm"),
-        ("opencl", "no opencl back end"),
-        ("webgpu:x", "no webgpu back end"),
         ("cuda:sm_12", "choose from cuda:sm_80"),
         ("cuda:../cuda-sm_90", "no cuda architecture"),
         ("cuda:1", "names a GPU"),

@@ -140,13 +140,14 @@ class Exported(Dispatcher):
         )
 
     def _executable(self, place: Place) -> Executable:
-        from einsmith.targets.registry import driver_for, require_runnable
+        from einsmith.targets.registry import backend_named, driver_for
 
         kind, _, arch = self.target.partition(":")
         if place != HOST and place.kind != kind:
             raise TargetError(f"the arguments are on {place}, but the export is for {self.target}")
         if place.index not in self._executables:
             driver = driver_for(kind, place.index)
-            require_runnable(arch, (), driver.device)
+            made_for = replace(driver.device, arch=arch)  # a detected GPU may have no profile
+            backend_named(kind).require_runnable(made_for, driver.device)
             self._executables[place.index] = Executable(self._package.artifact, driver)
         return self._executables[place.index]

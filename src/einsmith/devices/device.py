@@ -10,7 +10,7 @@ class Device:
     """Loaded from `profiles/`, and corrected by detection where the device is present."""
 
     target: str
-    """cpu, cuda or rocm."""
+    """The name of its back end, such as cpu or cuda."""
     arch: str
     """The profile's name, as in `cuda:sm_90` or `cpu:avx2`."""
     name: str
@@ -35,6 +35,12 @@ class Device:
     warp: int = 1
     max_threads: int = 1
     """Threads in one block."""
+    refused: tuple[str, ...] = ()
+    """Element types that can be neither run nor emulated exactly."""
+    max_buffers: int = 0
+    """The tensors that one kernel may take, or 0 for any number."""
+    max_buffer_bytes: int = 0
+    """The bytes that one tensor may span, or 0 for all of memory."""
 
     @property
     def is_gpu(self) -> bool:

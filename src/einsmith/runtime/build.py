@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import os
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from einsmith import settings
 from einsmith.devices.device import Device
+from einsmith.errors import TargetError
 from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE, Artifact
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.store import Store
 from einsmith.targets.driver import Binary
-from einsmith.targets.registry import builder_for
+from einsmith.targets.registry import backend_named, builder_for
 from einsmith.targets.source import Blueprint, Descriptor, Source
 
 _COMPILER_STAGES = ("ir", "language", "devices", "plan", "lower", "targets", "providers")
@@ -72,8 +74,11 @@ def build_artifact(
 
 def compiler_stamp(device: Device) -> str:
     """Changes whenever the same program and config might give another binary for `device`."""
-    builder = builder_for("triton" if device.is_gpu else "c", device)
-    return key_of(_own_source(), builder.toolchain(device))
+    toolchains = []
+    for builder in backend_named(device.target).builders(device).values():
+        with suppress(TargetError):  # a missing toolchain builds nothing
+            toolchains.append(builder.toolchain(device))
+    return key_of(_own_source(), toolchains)
 
 
 @cache

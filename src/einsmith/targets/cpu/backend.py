@@ -1,0 +1,32 @@
+"""The `cpu` back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from einsmith.devices.device import Device
+from einsmith.targets.backend import Backend, cannot_run
+from einsmith.targets.driver import Builder, Driver
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def detect(self, index: int) -> Device:
+        from einsmith.targets.cpu.detect import host_device
+
+        return host_device()
+
+    def builders(self, device: Device) -> Mapping[str, Builder]:
+        from einsmith.targets.cpu.build import CBuilder
+
+        return {"c": CBuilder()}
+
+    def open(self, index: int) -> Driver:
+        from einsmith.targets.cpu.driver import CpuDriver
+
+        return CpuDriver()
+
+    def require_runnable(self, made_for: Device, present: Device) -> None:
+        if missing := [name for name in made_for.features if name not in present.features]:
+            raise cannot_run(made_for, present, f"lacks {', '.join(missing)}")

@@ -1,0 +1,43 @@
+"""The `cuda` back end, and `cuda:interpreter`, which runs its Triton kernels on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from einsmith.devices.device import Device
+from einsmith.targets.backend import Backend
+from einsmith.targets.driver import Builder, Driver
+
+_INTERPRETER = "interpreter"
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def profile(self, arch: str) -> Device:
+        if arch == _INTERPRETER:
+            return replace(super().profile("sm_90"), name=_INTERPRETER)
+        return super().profile(arch)
+
+    def builders(self, device: Device) -> Mapping[str, Builder]:
+        from einsmith.targets.cuda.build import IrBuilder, TritonBuilder
+
+        if device.name == _INTERPRETER:
+            return {"triton": IrBuilder()}
+        return {"triton": TritonBuilder()}
+
+    def open(self, index: int) -> Driver:
+        from einsmith.targets.cuda.driver import CudaDriver
+
+        return CudaDriver(index)
+
+    def driver(self, arch: str, index: int) -> Driver:
+        return self._interpreter if arch == _INTERPRETER else super().driver(arch, index)
+
+    @cached_property
+    def _interpreter(self) -> Driver:
+        from einsmith.targets.cuda.interpreter.driver import InterpreterDriver
+
+        return InterpreterDriver(self.profile(_INTERPRETER))
