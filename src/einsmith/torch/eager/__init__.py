@@ -1,0 +1,1 @@
+"""The eager door: ATen operators, run one at a time as size-dynamic kernels."""

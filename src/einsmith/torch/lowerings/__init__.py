@@ -1,0 +1,1 @@
+"""ATen's operators as index programs. Each module here adds its own to the table."""

@@ -1,0 +1,118 @@
+"""The one table of lowerings, which the eager door and the `torch.compile` back end share.
+
+A lowering takes a builder and then an operator's arguments, as its schema orders them and with its
+defaults filled in. Tensors arrive as arrays, and a `Scalar` as a number or a symbolic scalar. It
+gives an array, or a tuple of them, in the result's own type, or raises `Declined`. It is written
+for the functional form: the in-place and `out=` forms follow from the schemas.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from einsmith.language.source import Mistake
+from einsmith.torch.symbolic.array import Declined
+from einsmith.torch.symbolic.builder import Builder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_registered: dict[str, tuple[Callable[..., Any], bool]] = {}
+
+
+def lowers(*names: str) -> Callable[[Function], Function]:
+    """Registers a lowering for overloads such as `add.Tensor`, or `relu` for the default one."""
+    return _registrar(names, is_procedure=False)
+
+
+def performs(*names: str) -> Callable[[Function], Function]:
+    """Registers a function of real tensors, for an operator that is more than one program.
+
+    It takes no builder, runs its steps as `eager.routine.Routine`s, and may raise `Declined`.
+    """
+    return _registrar(names, is_procedure=True)
+
+
+def _registrar(names: Sequence[str], is_procedure: bool) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for name in names:
+            assert name not in _registered, f"{name} has two lowerings"
+            _registered[name] = function, is_procedure
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: OpOverload
+    function: Callable[..., Any]
+    is_procedure: bool
+    written: tuple[str, ...] = ()
+    """The arguments that receive the results: the first one in place, or those after `out=`."""
+
+    def lower(self, builder: Builder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The functional result. It is for the caller to put it in the `written` arguments."""
+        args, kwargs = self.complete(args, kwargs)
+        try:
+            return self.function(builder, *args, **kwargs)
+        except Mistake as mistake:
+            raise Declined(mistake.message) from None
+
+    def complete(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """With the defaults, and without the `out=` arguments."""
+        positional, named = list(args), {}
+        for argument in self.op._schema.arguments[len(args) :]:
+            value = kwargs.get(argument.name, argument.default_value)
+            if not argument.kwarg_only:
+                positional.append(value)
+            elif not argument.is_out:
+                named[argument.name] = value
+        return positional, named
+
+
+@cache
+def table() -> Mapping[OpOverload, Entry]:
+    package = importlib.import_module(__package__)
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{__package__}.{module.name}")
+    own, derived = {}, {}
+    for name, (function, is_procedure) in _registered.items():
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+        if op is not None:  # not every version of PyTorch has every operator
+            own[op] = Entry(op, function, is_procedure, _written(op))
+            for form in _other_forms(op):
+                derived[form] = Entry(form, function, is_procedure, _written(form))
+    return derived | own
+
+
+def _other_forms(op: OpOverload) -> Iterator[OpOverload]:
+    name = op.overloadpacket.__name__
+    in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
+    for packet in (op.overloadpacket, getattr(torch.ops.aten, in_place, None)):
+        for overload in packet.overloads() if packet else ():
+            form = getattr(packet, overload)
+            if _written(form) and _operands(form) == _operands(op):
+                yield form
+
+
+def _operands(op: OpOverload) -> list[tuple[str, bool]]:
+    return [(str(each.type), each.kwarg_only) for each in op._schema.arguments if not each.is_out]
+
+
+def _written(op: OpOverload) -> tuple[str, ...]:
+    arguments = op._schema.arguments
+    if outs := tuple(each.name for each in arguments if each.is_out):
+        return outs
+    is_in_place = arguments and arguments[0].is_write and len(op._schema.returns) == 1
+    return (arguments[0].name,) if is_in_place else ()

@@ -1,0 +1,48 @@
+"""PyTorch's element types and its rules for the type of a result."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import torch
+
+from einsmith.ir.dtypes import DTYPES, DType
+from einsmith.language.values import category, promote_types
+from einsmith.torch.symbolic.array import Array, Operand, as_array, is_tensor, require
+
+
+def dtype_of(dtype: torch.dtype | None, default: DType | None = None) -> DType:
+    """Our type for a `dtype` argument. Without a `default`, None means PyTorch's default float."""
+    if dtype is None:
+        return default or dtype_of(torch.get_default_dtype())
+    label = str(dtype).removeprefix("torch.")
+    require(label in DTYPES, f"the type {label} is not supported")
+    return DTYPES[label]
+
+
+def result_type(*operands: Operand) -> DType:
+    """As `torch.result_type`: tensors of rank 0, and then numbers, count only by their kind."""
+    tiers: tuple[list[DType], ...] = [], [], []
+    for operand in operands:
+        array = as_array(operand)
+        if is_tensor(operand):
+            tiers[array.ndim == 0].append(array.dtype)
+        else:
+            tiers[2].append(dtype_of(None) if array.dtype.is_float else array.dtype)
+    return max((reduce(promote_types, tier) for tier in tiers if tier), key=category)
+
+
+def floating(dtype: DType) -> DType:
+    return dtype if dtype.is_float else dtype_of(None)
+
+
+def promoted(*operands: Operand, to_float: bool = False) -> list[Array]:
+    """The operands in their common type."""
+    dtype = result_type(*operands)
+    dtype = floating(dtype) if to_float else dtype
+    return [as_array(operand).to(dtype) for operand in operands]
+
+
+def widened(x: Array) -> Array:
+    """In the type that arithmetic on it is done in, so that what is stored keeps its digits."""
+    return x.to(x.dtype.computed)
