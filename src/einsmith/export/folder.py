@@ -17,8 +17,9 @@ from einsmith.export.package import MANIFEST, Package, dump_manifest, read_manif
 from einsmith.export.spelling import Spelling
 from einsmith.export.templates import shared_text
 from einsmith.runtime.codec import FormatError, digest
+from einsmith.targets.cpu.build import LIBRARY_SUFFIX, glue_text
 
-_SUFFIXES = {"c": ("c", "so"), "triton": ("py", "cubin")}
+_SUFFIXES = {"c": ("c", LIBRARY_SUFFIX), "triton": ("py", "cubin")}
 
 
 def require_exportable(target: str) -> None:
@@ -57,15 +58,19 @@ def _files(spelling: Spelling, device: Device) -> dict[str, bytes]:
         f"{name}.h": header(spelling),
         f"{name}.c": launcher(spelling),
         "example.c": example(spelling),
-        "Makefile": makefile(spelling, device),
         **{f"runtime/{file}": shared_text(file) for file in ("guards.h", "sizes.h", runtime)},
+        "runtime/toolchain.mk": shared_text("toolchain.mk"),
     }
+    if not device.is_gpu:
+        texts |= {f"runtime/{file}": glue_text(file) for file in ("team.h", "threads.c")}
     binaries = {}
     for position, (source, binary) in enumerate(spelling.package.artifact.kernels):
         stem, (text, code) = spelling.kernel_stem(position), _SUFFIXES[source.language]
         texts[f"{stem}.{text}"], binaries[f"{stem}.{code}"] = source.text, binary.code
         if device.is_gpu:
             texts[f"{stem}.inc"] = byte_list(binary.code)
+    included = [p for p in texts if "/" in p and p.endswith((".h", ".inc"))]
+    texts["Makefile"] = makefile(spelling, device, included)
     return {path: text.encode() for path, text in texts.items()} | binaries
 
 

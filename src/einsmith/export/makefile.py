@@ -4,52 +4,79 @@ from __future__ import annotations
 
 from einsmith.devices.device import Device
 from einsmith.export.spelling import Spelling
-from einsmith.targets.cpu.build import compiler_flags
+from einsmith.targets.cpu.build import compiler_flags, family_of, suits_own_threads
+
+_THREADS = """\
+# Set OPENMP to nothing for one thread. gcc uses its OpenMP runtime, and clang runtime/threads.c.
+OPENMP = -fopenmp
+ifeq ($(and $(OPENMP),$(IS_CLANG)),)
+  THREADS = $(OPENMP)
+  LOOPS = $(OPENMP)
+  LIBS = $(OPENMP) -lm
+else
+  THREADS = -DES_OWN_THREADS -Des_share=$(NAME)_share -Des_dismiss=$(NAME)_dismiss
+  LOOPS = $(THREADS) -Xclang -fopenmp -include runtime/team.h
+  LIBS = $(if $(filter linux,$(SYSTEM)),-pthread) -lm
+  OBJECTS += runtime/threads.o
+endif
+"""
 
 
-def makefile(spelling: Spelling, device: Device) -> str:
-    name, kernels = spelling.name, spelling.package.artifact.kernels
+def makefile(spelling: Spelling, device: Device, included: list[str]) -> str:
+    """`included` are the files that the launcher's C includes."""
+    name = spelling.name
     objects, rules = [f"{name}.o"], []
     if device.is_gpu:
-        settings, libraries, threads = "", "-ldl -lm", ""
-        parts = " ".join(f"{spelling.kernel_stem(n)}.inc" for n in range(len(kernels)))
-        parts += " runtime/cuda.h"
+        family, settings = "", "LIBS = $(LOADER) -lm\n"
     else:
+        family, plain, zig = family_of(device), compiler_flags(device), compiler_flags(device, True)
+        common = [flag for flag in plain if flag in zig]
+        machine = (" ".join(f for f in flags if f not in common) for flags in (zig, plain))
         settings = (
-            "# Set OPENMP to nothing for one thread and no OpenMP runtime.\nOPENMP = -fopenmp\n"
-            f"KERNEL_FLAGS = {' '.join(compiler_flags(device))} -w\n"
+            f"MACHINE = $(if $(IS_ZIG),{','.join(machine)})\n"
+            f"KERNEL_FLAGS = {' '.join(common)} $(MACHINE) -w\n\n{_THREADS}"
         )
-        libraries, threads, parts = "$(OPENMP) -lm", " $(OPENMP)", "runtime/cpu.h"
-        for position, (source, _) in enumerate(kernels):
+        rules.append(_rule("runtime/threads", "$(THREADS) -w"))
+        for position, (source, _) in enumerate(spelling.package.artifact.kernels):
             stem, symbol = spelling.kernel_stem(position), spelling.kernel_symbol(position)
+            loops = "$(LOOPS)" if suits_own_threads(source) else "$(filter $(OPENMP),$(THREADS))"
             objects.append(f"{stem}.o")
-            flags = f"$(KERNEL_FLAGS) $(OPENMP) -fPIC -D{source.name}={symbol}"
-            rules.append(f"{stem}.o: {stem}.c\n\t$(CC) $(CFLAGS) {flags} -c $< -o $@\n\n")
+            rules.append(_rule(stem, f"$(KERNEL_FLAGS) {loops} -D{source.name}={symbol}"))
     return f"""\
-# Builds lib{name}.a, lib{name}.so and the example. Link the static library with $(LIBS).
+# Builds lib{name}.a, a shared library and the example. Link the static library with $(LIBS).
+# For another operating system, run `make clean`, and then `make SYSTEM=windows` (or linux, android
+# or macos).
+
+NAME = {name}
+FAMILY = {family}
+include runtime/toolchain.mk
 
 CFLAGS ?= -O2 -Wall
-{settings}LIBS = {libraries}
 OBJECTS = {" ".join(objects)}
-
-all: lib{name}.a lib{name}.so example
+{settings}
+all: lib{name}.a $(SHARED) $(EXAMPLE)
 
 lib{name}.a: $(OBJECTS)
 \trm -f $@
 \t$(AR) rcs $@ $(OBJECTS)
 
-lib{name}.so: $(OBJECTS)
+$(SHARED): $(OBJECTS)
 \t$(CC) $(CFLAGS) $(LDFLAGS) -shared $(OBJECTS) -o $@ $(LIBS)
 
-example: example.c {name}.h lib{name}.a
+$(EXAMPLE): example.c {name}.h lib{name}.a
 \t$(CC) $(CPPFLAGS) $(CFLAGS) $(LDFLAGS) example.c lib{name}.a -o $@ $(LIBS)
 
-{name}.o: {name}.c {name}.h runtime/guards.h runtime/sizes.h {parts}
-\t$(CC) $(CPPFLAGS) $(CFLAGS){threads} -fPIC -c $< -o $@
+{name}.o: {name}.c {name}.h {" ".join(included)}
+\t$(CC) $(CPPFLAGS) $(CFLAGS) $(THREADS) -fPIC -c $< -o $@
 
 {"".join(rules)}clean:
-\trm -f $(OBJECTS) lib{name}.a lib{name}.so example
+\trm -f $(OBJECTS) runtime/*.o lib{name}.a lib{name}.so lib{name}.dylib example
+\trm -f {name}.dll {name}.lib {name}.pdb example.exe example.pdb
 
 .PHONY: all clean
 .SUFFIXES:
 """
+
+
+def _rule(stem: str, flags: str) -> str:
+    return f"{stem}.o: {stem}.c\n\t$(CC) $(CFLAGS) {flags} -fPIC -c $< -o $@\n\n"

@@ -21,7 +21,7 @@ _RESERVED = """
     stderr stdin stdout struct switch template this thread_local throw true try typedef typeid
     typename typeof typeof_unqual union unix unsigned using virtual void volatile while xor xor_eq
     BUFSIZ EOF INFINITY MAXFLOAT NAN NFDBITS NULL WCONTINUED WEXITED WNOHANG WNOWAIT WSTOPPED
-    WUNTRACED
+    WUNTRACED WIN32 WIN64 WINNT environ
 """
 _LIKE_A_MACRO = re.compile(r"[A-Z]{2}[A-Z0-9]*_|M_[A-Z0-9]|[LP]_[a-z]{6}|(bit|signature|es)_|.*_t$")
 _INFIX = {

@@ -8,7 +8,22 @@
 #endif
 #ifdef __linux__
 #include <sys/auxv.h>
+#endif
+#ifdef _WIN32
+#include <malloc.h>
+/* Declared here, since windows.h has macros with names that a tensor may bear. */
+unsigned long GetActiveProcessorCount(unsigned short group);
+#define es_processors() GetActiveProcessorCount(0xffff)
+#define es_aligned(data, bytes) (*(data) = _aligned_malloc(bytes, ES_ALIGNMENT))
+#define es_free _aligned_free
+#else
 #include <unistd.h>
+#define es_processors() sysconf(_SC_NPROCESSORS_ONLN)
+#define es_aligned(data, bytes) (!posix_memalign(data, ES_ALIGNMENT, bytes))
+#define es_free free
+#endif
+#ifdef ES_OWN_THREADS
+void es_dismiss(void);
 #endif
 
 #define ES_RUNS_AHEAD 0
@@ -29,15 +44,18 @@ static int es_has(const char *feature) {
     {"amx-int8", 7, 0, D, 25},
   };
   /* These three also need the operating system to save their registers. */
-  if (!strcmp(feature, "avx2") && !__builtin_cpu_supports("avx2")) return 0;
-  if (!strcmp(feature, "avx512f") && !__builtin_cpu_supports("avx512f")) return 0;
+  unsigned words[4] = {0}, saved = 0;
+  __get_cpuid(1, &words[A], &words[B], &words[C], &words[D]);
+  if (words[C] >> 27 & 1) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  if (!strcmp(feature, "avx2") && ~saved & 0x6) return 0;
+  if (!strcmp(feature, "avx512f") && ~saved & 0xe6) return 0;
+  if (!strcmp(feature, "amx-tile") && ~saved & 0x60000) return 0;
 #ifdef __linux__
   enum { ARCH_CONTROL = 158, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
   if (!strcmp(feature, "amx-tile") && syscall(ARCH_CONTROL, REQUEST_PERMISSION, TILE_DATA))
     return 0;
 #endif
   for (size_t i = 0; i < sizeof known / sizeof *known; i++) {
-    unsigned words[4];
     if (!strcmp(feature, known[i].name))
       return __get_cpuid_count(known[i].leaf, known[i].part, &words[A], &words[B], &words[C],
                                &words[D]) && words[known[i].word] >> known[i].bit & 1;
@@ -60,6 +78,8 @@ static es_status es_open_cpu(es_device *device, int threads, const char *const *
                "the kernels need %s, which this processor lacks", *features);
 #ifdef _OPENMP
   if (!threads) threads = omp_get_max_threads();
+#elif defined ES_OWN_THREADS
+  if (!threads) threads = es_max(es_processors(), 1);
 #endif
   device->threads = threads ? threads : 1;
   device->faults = calloc(kernels + 1, sizeof *device->faults);
@@ -67,19 +87,25 @@ static es_status es_open_cpu(es_device *device, int threads, const char *const *
   return ES_OK;
 }
 
-static void es_close(es_device *device) { free(device->faults); }
+static void es_close(es_device *device) {
+#ifdef ES_OWN_THREADS
+  es_dismiss();
+#endif
+  free(device->faults);
+}
+
 static es_status es_enter(es_device *device) { (void)device; return ES_OK; }
 static es_status es_leave(es_device *device, es_status status) { (void)device; return status; }
 static es_status es_wait(es_device *device, void *stream) { (void)device, (void)stream; return ES_OK; }
 
 static es_status es_allocate(es_device *device, size_t bytes, void **data) {
   (void)device;
-  ES_REQUIRE(!posix_memalign(data, ES_ALIGNMENT, bytes ? bytes : 1), ES_ERROR_MEMORY,
+  ES_REQUIRE(es_aligned(data, bytes ? bytes : 1), ES_ERROR_MEMORY,
              "cannot allocate %zu bytes", bytes);
   return ES_OK;
 }
 
-static void es_release(es_device *device, void *data) { (void)device; free(data); }
+static void es_release(es_device *device, void *data) { (void)device; es_free(data); }
 
 static es_status es_copy(es_device *device, void *to, const void *from, size_t bytes, int upward) {
   (void)device, (void)upward;

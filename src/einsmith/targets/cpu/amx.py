@@ -27,7 +27,7 @@ def product_function(library: Library, stem: str, micro: Micro, a_pitch: int) ->
     ]
 
     def move(text: str, address: str, pitch: int) -> str:
-        return f'__asm__ volatile("{text}" :: "r"({address}), "r"({pitch * 4}L) : "memory");'
+        return f'__asm__ volatile("{text}" :: "r"({address}), "r"({pitch * 4}LL) : "memory");'
 
     def load(register: int, address: str, pitch: int) -> str:
         return move(f"tileloadd (%0,%1,1), %%tmm{register}", address, pitch)

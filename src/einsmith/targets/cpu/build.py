@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import shlex
-import shutil
-import subprocess
+import sys
 import tempfile
 import zlib
 from functools import cache
@@ -18,6 +16,7 @@ from einsmith.ir.expr import Param, Sym
 from einsmith.targets.cpu.detect import host_family
 from einsmith.targets.driver import Binary
 from einsmith.targets.source import Argument, Source
+from einsmith.targets.tools import file_stamp, find_command, run_tool, tool_output, zig_program
 
 ENTRY = "es_run"
 """The function that takes a kernel's arguments as an array of words."""
@@ -33,74 +32,104 @@ _FLAGS = (
     "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
+_ZIG_SYSTEMS = {"win32": "windows-gnu", "darwin": "macos"}
+_MOST_SHARED = 240
+"""A kernel's arguments that team.h can hand to its threads, with room for the kernel's own."""
+
+LIBRARY_SUFFIX = "dll" if sys.platform == "win32" else "so"
 
 
 class CBuilder:
+    """Its facts are the processor's `features` and the operating `system` that the code needs."""
+
     def toolchain(self, device: Device) -> str:
-        # The compiler's file stands for its version, which would take a process to ask for.
-        command = compiler_command(device)
-        program = os.path.realpath(command[0])
-        file = os.stat(program)
-        glue = zlib.crc32(_launcher().encode())
-        stamp = f"{program} {file.st_size} {int(file.st_mtime)} {glue}"
-        return " ".join([stamp, *command[1:], *compiler_flags(device)])
+        program, *options = compiler_command(device)
+        glue = zlib.crc32("".join(map(glue_text, ("launch.c", "team.h", "threads.c"))).encode())
+        return " ".join([file_stamp(program), str(glue), *options, *compiler_flags(device)])
 
     def build(self, source: Source, device: Device) -> Binary:
         command = compiler_command(device)
-        openmp = ["-fopenmp"] if "#pragma omp" in source.text else []
+        is_zig = _is_zig(command)
+        text = source.text + glue_text("launch.c") + _entry(source)
+        flags = [*compiler_flags(device, is_zig), *_LIBRARY]
+        if "#pragma omp" in source.text:
+            if not is_zig and not _is_clang(*command):
+                flags.append("-fopenmp")
+            elif suits_own_threads(source):
+                text = glue_text("team.h") + text + glue_text("threads.c")
+                flags += ["-Xclang", "-fopenmp"]
+        # zig would first spend minutes building libraries that the process has loaded already.
+        libraries = "-nostdlib" if is_zig and sys.platform == "linux" else "-lm"
         with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
-            Path(folder, "kernel.c").write_text(source.text + _launcher() + _entry(source))
-            flags = [*compiler_flags(device), *_LIBRARY, *openmp]
-            result = subprocess.run(
-                [*command, *flags, "kernel.c", "-o", "kernel.so", "-lm"],
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
+            Path(folder, "kernel.c").write_text(text, encoding="utf-8")
+            code = tool_output(
+                [*command, *flags, "kernel.c", libraries],
+                folder,
+                f"kernel.{LIBRARY_SUFFIX}",
+                f"{command[0]} could not build {source.name}; it needs gcc 12 or later, or clang",
             )
-            library = Path(folder, "kernel.so")
-            if result.returncode or not library.exists():
-                raise TargetError(
-                    f"{command[0]} could not build {source.name}; it needs gcc 12 or later, or "
-                    f"clang with OpenMP:\n{result.stderr.strip()[:2000]}"
-                )
-            return Binary(library.read_bytes(), {"features": list(device.features)})
+        return Binary(code, {"features": list(device.features), "system": sys.platform})
 
 
-def compiler_flags(device: Device) -> list[str]:
+def suits_own_threads(source: Source) -> bool:
+    return len(source.arguments) <= _MOST_SHARED
+
+
+def family_of(device: Device) -> str:
+    return "aarch64" if "neon" in device.features else "x86_64"
+
+
+def compiler_flags(device: Device, for_zig: bool = False) -> list[str]:
     """What a kernel's C must be compiled with, besides -fopenmp and -lm."""
-    if "neon" in device.features:
-        extensions = "".join(f"+{name}" for name in device.features if name != "neon")
+    extensions = "".join(f"+{name}" for name in device.features if name != "neon")
+    if for_zig:
+        return [*_FLAGS, f"-mcpu=baseline{extensions.replace('-', '_')}"]
+    if family_of(device) == "aarch64":
         return [*_FLAGS, f"-march=armv8.2-a{extensions}" if extensions else "-march=armv8-a"]
     tuning = ["-mtune=haswell"] if "avx2" in device.features else []
     return [*_FLAGS, *(f"-m{name}" for name in device.features), *tuning]
 
 
 def compiler_command(device: Device) -> list[str]:
-    family = "aarch64" if "neon" in device.features else "x86_64"
+    family = family_of(device)
     if family != host_family():
         choices = [f"{family}-linux-gnu-gcc"]
-        advice = f"install gcc-{family.replace('_', '-')}-linux-gnu to build for {family}"
     elif chosen := settings.c_compiler():
-        choices = [chosen]
-        advice = f"{chosen!r}, from EINSMITH_CC or CC, is not a program"
+        if chosen != "zig" or not zig_program():
+            if command := find_command(chosen):
+                return command
+            raise TargetError(
+                f"the cpu target needs a C compiler: {chosen!r}, from EINSMITH_CC or CC, is not a"
+                " program"
+            )
+        choices = []
     else:
-        choices = ["gcc", "cc", "clang"]
-        advice = "install one, as with `apt install gcc`, or name it in EINSMITH_CC"
-    for choice in choices:
-        try:
-            program, *options = shlex.split(choice)
-        except ValueError:
-            continue
-        if found := shutil.which(program):
-            return [os.path.abspath(found), *options]
-    raise TargetError(f"the cpu target needs a C compiler: {advice}")
+        # On Windows gcc misaligns vectors on the stack, and clang needs Visual Studio's libraries.
+        choices = [] if sys.platform == "win32" else ["gcc", "cc", "clang"]
+    if command := next(filter(None, map(find_command, choices)), None):
+        return command
+    if zig := zig_program():
+        return [zig, "cc", "-target", f"{family}-{_ZIG_SYSTEMS.get(sys.platform, 'linux-gnu')}"]
+    raise TargetError(
+        f"the cpu target needs a C compiler for {family}: run `pip install ziglang`, install gcc,"
+        " or name one in EINSMITH_CC"
+    )
+
+
+def _is_zig(command: list[str]) -> bool:
+    return command[1:2] == ["cc"] or "ziglang" in command
 
 
 @cache
-def _launcher() -> str:
-    return "\n" + Path(__file__).with_name("launch.c").read_text()
+def _is_clang(*command: str) -> bool:
+    failure = f"{command[0]} could not build anything, nor say what it is"
+    return "clang" in run_tool([*command, "--version"], os.curdir, failure)
+
+
+@cache
+def glue_text(file: str) -> str:
+    """C that is built with a kernel, and is not generated."""
+    return Path(__file__).with_name(file).read_text(encoding="utf-8")
 
 
 def _entry(source: Source) -> str:

@@ -7,6 +7,7 @@ import platform
 import sys
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from einsmith import settings
@@ -48,7 +49,7 @@ def host_family() -> str:
 @cache
 def _one_core() -> Device:
     info = _cpuinfo()
-    flags = info.get("flags", info.get("Features", "")).split()
+    flags = info.get("flags", info.get("Features", "")).split() or _numpy_flags()
     present = {"sse2", "neon", *(_EXTRAS.get(flag, flag) for flag in flags)}
     if "amx-tile" in present and not _amx_permitted():
         present -= {"amx-tile", "amx-int8", "amx-bf16"}
@@ -57,9 +58,10 @@ def _one_core() -> Device:
     profile = next(each for each in profiles if present.issuperset(each.features))
     extras = [f for f in _EXTRAS.values() if f in present and f not in profile.features]
     caches = _cache_sizes()
+    model = info.get("CPU part", "") if info else platform.processor()
     return replace(
         profile,
-        name=info.get("model name") or f"{profile.name} {info.get('CPU part', '')}".strip(),
+        name=info.get("model name") or f"{profile.name} {model}".strip(),
         features=(*profile.features, *extras),
         flops=tuple((label, rate / profile.units) for label, rate in profile.flops),
         bandwidth=profile.bandwidth / profile.units,
@@ -81,6 +83,16 @@ def _cpuinfo() -> dict[str, str]:
     except OSError:
         pass
     return found
+
+
+def _numpy_flags() -> list[str]:
+    """Where there is no /proc, the features that NumPy has found, in Linux's spelling."""
+    core = sys.modules.get("numpy._core._multiarray_umath") or import_module(
+        "numpy.core._multiarray_umath"
+    )
+    found = [name.lower() for name, has in getattr(core, "__cpu_features__", {}).items() if has]
+    implied = {"fma3": "fma", "avx2": "bmi2"}
+    return found + [flag for name, flag in implied.items() if name in found]
 
 
 def _cache_sizes() -> dict[str, int]:
@@ -110,5 +122,5 @@ def _physical_cores() -> int:
 def _amx_permitted() -> bool:
     """Linux makes a process ask before it uses the tile registers."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
-    call = ctypes.CDLL(None).syscall
-    return sys.platform == "linux" and not call(arch_prctl, request_permission, tile_data)
+    request = arch_prctl, request_permission, tile_data
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*request)

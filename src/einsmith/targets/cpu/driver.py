@@ -7,17 +7,20 @@ import hashlib
 import os
 import statistics
 import struct
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Sym, Tensor
 from einsmith.ir.walk import evaluate_size
-from einsmith.targets.cpu.build import ENTRY
+from einsmith.targets.cpu.build import ENTRY, LIBRARY_SUFFIX
 from einsmith.targets.cpu.detect import host_device
 from einsmith.targets.cpu.fork import guard_forks
 from einsmith.targets.driver import Binary, Launch
@@ -42,6 +45,8 @@ _new_function = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 _libraries: dict[bytes, ctypes.CDLL] = {}
 """Never unloaded: a launch points into them."""
+_LOADING_SECONDS = 60
+"""Another process may be about to load a file that is younger than this."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class CpuDriver:
     ) -> _Linked:
         device = self.device
         for _, binary in kernels:
+            if (system := binary.facts.get("system", "linux")) != sys.platform:
+                raise TargetError(f"the kernel was built on {system}, and this is {sys.platform}")
             if missing := sorted(set(binary.facts["features"]) - set(device.features)):
                 raise TargetError(
                     f"the kernel was built for {', '.join(missing)}, which {device.name} lacks"
@@ -155,12 +162,25 @@ def _load(code: bytes) -> ctypes.CDLL:
         table = (ctypes.c_void_p * len(_PYTHON_API)).in_dll(library, "es_python")
         for place, name in enumerate(_PYTHON_API):
             table[place] = _address(ctypes.pythonapi, name)
+        _share_pool(library)
         _libraries.setdefault(digest, library)
     return _libraries[digest]
 
 
+def _share_pool(library: ctypes.CDLL) -> None:
+    """Each library that has its own pool of threads uses that of the first. See threads.c."""
+    if hasattr(library, "es_share"):
+        first = next(
+            (each for each in [*_libraries.values()] if hasattr(each, "es_share")), library
+        )
+        ours, theirs = (ctypes.c_void_p.in_dll(each, "es_share") for each in (library, first))
+        ours.value = theirs.value
+
+
 def _open(code: bytes, name: str) -> ctypes.CDLL:
     """The loader knows a library by its path, so no path may serve twice."""
+    if sys.platform == "win32":
+        return _open_lasting(code, name)
     try:
         with tempfile.NamedTemporaryFile(prefix=f"einsmith-{name}-", suffix=".so") as file:
             file.write(code)
@@ -174,3 +194,20 @@ def _open(code: bytes, name: str) -> ctypes.CDLL:
     with open(descriptor, "wb", closefd=False) as memory:
         memory.write(code)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _open_lasting(code: bytes, name: str) -> ctypes.CDLL:
+    """Windows loads no file that is open for writing, and deletes none that is loaded.
+
+    So each process deletes the files of those that have ended.
+    """
+    folder = Path(tempfile.gettempdir(), "einsmith-loaded")
+    folder.mkdir(exist_ok=True)
+    for stale in () if _libraries else folder.iterdir():
+        with suppress(OSError):
+            if time.time() - stale.stat().st_mtime > _LOADING_SECONDS:
+                stale.unlink()
+    descriptor, path = tempfile.mkstemp(f".{LIBRARY_SUFFIX}", name[:16], folder)
+    with open(descriptor, "wb") as file:
+        file.write(code)
+    return ctypes.CDLL(path)

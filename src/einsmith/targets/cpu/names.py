@@ -10,7 +10,7 @@ _RESERVED = """
     alignas alignof asm auto bool break case char const constexpr continue default do double else
     enum extern false float for goto if inline int linux long nullptr register restrict return
     short signed sizeof static static_assert struct switch thread_local true typedef typeof
-    typeof_unqual union unix unsigned void volatile while NULL
+    typeof_unqual union unix unsigned void volatile while NULL WIN32 WIN64 WINNT
     block blocks failed fault lane threads workspace
 """
 # Our helpers and vector types, and whatever <stdint.h> may define.

@@ -5,7 +5,13 @@ static inline $T $name($T a, $T b, $T c) { return __builtin_fma$f(a, b, c); }
 static inline $V $name($V a, $V b, $V c) { return __builtin_ia32_vfmadd${x86}_mask(a, b, c, -1, 4); }
 
 //: fma bytes16|bytes32 fma
-static inline $V $name($V a, $V b, $V c) { return __builtin_ia32_vfmadd$x86(a, b, c); }
+static inline $V $name($V a, $V b, $V c) {
+#if __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);
+#else
+  return __builtin_ia32_vfmadd$x86(a, b, c);
+#endif
+}
 
 //: fma bytes16 neon
 static inline $V $name($V a, $V b, $V c) {
@@ -141,7 +147,13 @@ static inline $V $name($V a, $V n) {
 }
 
 //: sqrt bytes16|bytes32 sse2
-static inline $V $name($V x) { return __builtin_ia32_sqrt$x86(x); }
+static inline $V $name($V x) {
+#if __has_builtin(__builtin_elementwise_sqrt)
+  return __builtin_elementwise_sqrt(x);
+#else
+  return __builtin_ia32_sqrt$x86(x);
+#endif
+}
 
 //: sqrt bytes64 avx512f
 static inline $V $name($V x) { __asm__("vsqrtp$letter %0, %0" : "+v"(x)); return x; }
@@ -189,7 +201,7 @@ static inline double $name(double x) {
 static inline $floats $name($V code) { $floats x; __asm__("vcvtph2ps %1, %0" : "=v"(x) : "vm"(code)); return x; }
 
 //: decode f16 lanes8 f16c
-static inline $floats $name($V code) { return __builtin_ia32_vcvtph2ps256(($I)code); }
+static inline $floats $name($V code) { $floats x; __asm__("vcvtph2ps %1, %0" : "=x"(x) : "xm"(code)); return x; }
 
 //: decode f16 lanes4 neon
 static inline $floats $name($V code) { $floats x; __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(code)); return x; }
