@@ -12,35 +12,14 @@ import math
 import re
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType
-
-
-class _Format(NamedTuple):
-    """A narrow float: its name in C, its mantissa bits, its bias, and three codes."""
-
-    tag: str
-    digits: int
-    bias: int
-    largest: int
-    overflow: int
-    nan: int
-
-
-_FORMATS = {
-    DType.FLOAT16: _Format("f16", 10, 15, 0x7BFF, 0x7C00, 0x7E00),
-    DType.BFLOAT16: _Format("bf16", 7, 127, 0x7F7F, 0x7F80, 0x7FC0),
-    DType.FLOAT8_E4M3FN: _Format("e4m3", 3, 7, 0x7E, 0x7F, 0x7F),
-    DType.FLOAT8_E4M3FNUZ: _Format("e4m3uz", 3, 8, 0x7F, 0x80, 0x80),
-    DType.FLOAT8_E5M2: _Format("e5m2", 2, 15, 0x7B, 0x7C, 0x7E),
-    DType.FLOAT8_E5M2FNUZ: _Format("e5m2uz", 2, 16, 0x7F, 0x80, 0x80),
-}
+from einsmith.targets.formats import FORMATS
 
 
 def tag(dtype: DType) -> str:
-    return _FORMATS[dtype].tag if dtype in _FORMATS else f"{dtype.kind[0]}{dtype.bits}"
+    return FORMATS[dtype].tag if dtype in FORMATS else f"{dtype.kind[0]}{dtype.bits}"
 
 
 def signed(dtype: DType) -> DType:
@@ -193,7 +172,7 @@ class Library:
             "arm": f"{width}{letter}",
             "extend": "s" if dtype.kind == "int" else "z",
         }
-        if form := _FORMATS.get(dtype):
+        if form := FORMATS.get(dtype):
             one_zero = form.nan == 0x80
             infinite = form.overflow != form.nan
             fields |= form._asdict()

@@ -14,6 +14,7 @@ from einsmith.ir.linear import bounds, slope
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Lane, Step, Store, Tile
+from einsmith.targets.names import bare
 from einsmith.targets.source import FaultWord, Source
 from einsmith.targets.triton import operations
 from einsmith.targets.triton.descriptors import Box
@@ -22,12 +23,12 @@ from einsmith.targets.triton.values import (
     Order,
     Values,
     arranged,
-    bare,
     gather_order,
     lanes_of,
     shape_of,
 )
 from einsmith.targets.triton.weave import Weave, weave
+from einsmith.targets.widths import printed_type
 
 _HEADER = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -62,7 +63,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
 class _Printer(Values):
     def prologue(self, overlaps: bool) -> None:
         block = self.kernel.block
-        first = operations.converted("tl.program_id(0)", INT32, self.type_of(block), self.device)
+        first = operations.converted("tl.program_id(0)", INT32, printed_type(block), self.device)
         self.line(f"{self.names.of(block, 'block')} = {first}")
         for lane in find(Lane, *tile.expressions(self.kernel.body)):
             self.line(f"{self.names.of(lane, lane.name)} = tl.arange(0, {lane.extent})")
@@ -96,7 +97,7 @@ class _Printer(Values):
     def _step(self, step: Step) -> None:
         match step:
             case tile.Bind(axis, value):
-                text = bare(self.typed(value, (), self.type_of(axis)))
+                text = bare(self.typed(value, (), printed_type(axis)))
                 self.line(f"{self.names.of(axis, axis.name)} = {text}")
             case tile.Assign(variable, value):
                 self._set(variable, self.whole(value, variable.lanes))
@@ -116,7 +117,7 @@ class _Printer(Values):
                 self._block(f"if {bare(self.typed(condition, ()))}:", steps)
 
     def _loop(self, loop: tile.Loop) -> None:
-        dtype, stages = self.type_of(loop.axis), self.kernel.schedule.stages
+        dtype, stages = printed_type(loop.axis), self.kernel.schedule.stages
         parts = [bare(self.loose(as_expr(end), (), dtype)) for end in (loop.start, loop.stop)]
         inner = list(tile.steps(loop.body))
         parts += [str(loop.step)] * (loop.step != 1)

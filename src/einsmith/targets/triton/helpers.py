@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 
-from einsmith.ir.dtypes import DType
+from einsmith.targets.formats import FORMATS
 
 FLOAT8_FORMATS = {
-    DType.FLOAT8_E4M3FN: "3, 7, 0x7E, 0x7F, 0x7F",
-    DType.FLOAT8_E5M2: "2, 15, 0x7B, 0x7C, 0x7F",
-    DType.FLOAT8_E4M3FNUZ: "3, 8, 0x7F, 0x80, 0x80",
-    DType.FLOAT8_E5M2FNUZ: "2, 16, 0x7F, 0x80, 0x80",
+    dtype: f"{form.digits}, {form.bias}, {form.largest:#x}, {form.overflow:#x}, {form.nan:#x}"
+    for dtype, form in FORMATS.items()
+    if dtype.bits == 8
 }
 """Mantissa bits, exponent bias, and the codes of the largest value, of overflow and of NaN."""
 

@@ -8,22 +8,20 @@ from collections import Counter
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
-from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
-from einsmith.ir.linear import Linear, bounds, slope
+from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import hint, substitute, walk
 from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions
-from einsmith.targets.names import Names
+from einsmith.targets.names import Names, bare
 from einsmith.targets.source import Argument
 from einsmith.targets.triton import operations
 from einsmith.targets.triton.descriptors import Box, box_for
+from einsmith.targets.widths import operand_type, printed_type
 
 Order = tuple[Lane, ...]
 
 _RESERVED = {*keyword.kwlist, *keyword.softkwlist, *dir(builtins), "tl", "triton", "libdevice"}
-_NARROWABLE = frozenset({"add", "sub", "mul", "floordiv", "mod", "max", "min", "select"})
-_INT32_ROOM = 2**31 - 2**20
-"""Short of the limit, so that a loop's last step cannot wrap."""
 _LONG_TEXT = 48
 _WARP, _SECTOR = 32, 16
 _DEEP = 32
@@ -35,16 +33,6 @@ def lanes_of(*roots: Expr) -> set[Lane]:
 
 def shape_of(order: Order) -> str:
     return f"[{', '.join(str(lane.extent) for lane in order)}]"
-
-
-def bare(text: str) -> str:
-    """Without the brackets around the whole of it."""
-    depth = 0
-    for at, character in enumerate(text):
-        depth += (character == "(") - (character == ")")
-        if depth == 0:
-            return text[1:-1] if at == len(text) - 1 and at > 0 else text
-    return text
 
 
 def gather_order(lanes: Order, offset: Expr) -> Order | None:
@@ -83,7 +71,6 @@ class Values:
         self.lines: list[str] = []
         self.arguments: dict[Argument, str] = {}
         self._scopes: list[dict[tuple[Expr, Order], str]] = [{}]
-        self._types: dict[Expr, DType] = {}
         roots = expressions(kernel.body)
         self._uses = Counter(roots)
         self.changing: set[Expr] = set()
@@ -117,30 +104,12 @@ class Values:
     def argument(self, argument: Argument, hint: str) -> str:
         return self.arguments.setdefault(argument, self.names.of(argument, hint))
 
-    def type_of(self, expr: Expr) -> DType:
-        """The type that `expr` is printed in: an int64 gets 32 bits where its range allows."""
-        if expr.dtype is not INT64:
-            return expr.dtype
-        if expr not in self._types:
-            match expr:
-                case Const() | Axis() | Sym():
-                    can_narrow = True
-                case Op("cast", (value,)):
-                    can_narrow = not value.dtype.is_float
-                case Op(name, args) if name in _NARROWABLE:
-                    can_narrow = all(self.type_of(arg) is not INT64 for arg in args)
-                case _:
-                    can_narrow = False
-            fits = can_narrow and max(map(abs, bounds(expr))) < _INT32_ROOM
-            self._types[expr] = INT32 if fits else INT64
-        return self._types[expr]
-
     def typed(self, expr: Expr, order: Order, dtype: DType | None = None) -> str:
         """`expr` as a Triton value of `dtype`, by default its own in the IR."""
         dtype = dtype or expr.dtype
         if isinstance(expr, Const):
             return operations.filled(expr, dtype, "()", self.device)
-        return operations.converted(self.text(expr, order), self.type_of(expr), dtype, self.device)
+        return operations.converted(self.text(expr, order), printed_type(expr), dtype, self.device)
 
     def loose(self, expr: Expr, order: Order, dtype: DType) -> str:
         """Like `typed`, but a plain number where that is safe."""
@@ -190,13 +159,13 @@ class Values:
                 name = self.argument(expr, expr.name)
                 return f"({name} != 0)" if expr.dtype is BOOL else name
             case Const():
-                return self.typed(expr, order, self.type_of(expr))
+                return self.typed(expr, order, printed_type(expr))
             case Load():
                 return self._load(expr, order)
             case Op("cast", (value,)):
-                source = self.type_of(value)
+                source = printed_type(value)
                 return operations.converted(
-                    self.typed(value, order, source), source, self.type_of(expr), self.device
+                    self.typed(value, order, source), source, printed_type(expr), self.device
                 )
             case Op("bitcast", (value,)):
                 name = operations.type_name(expr.dtype, self.device)
@@ -207,9 +176,7 @@ class Values:
     def _operation(self, op: Op, order: Order) -> str:
         name, args = op.name, op.args
         values = args[1:] if name == "select" else args
-        dtype = values[0].dtype
-        if dtype is INT64 and all(self.type_of(each) is not INT64 for each in (op, *values)):
-            dtype = INT32
+        dtype = operand_type(op)
         pattern = operations.template(op, dtype, self.device)
         match op:
             case Op("add", (left, Const(value))) if dtype is INT32 and value < 0:
@@ -231,7 +198,7 @@ class Values:
         for part in (Linear(still), Linear(moving), Linear({}, form.constant)):
             if part.terms or part.constant:
                 expr = part.expr()
-                text += f" + {self.loose(expr, order, self.type_of(expr))}"
+                text += f" + {self.loose(expr, order, printed_type(expr))}"
         if not needed <= lanes_of(offset):
             sides = ", ".join(str(lane.extent if lane in needed else 1) for lane in order)
             text += f" + tl.zeros([{sides}], tl.int32)"
