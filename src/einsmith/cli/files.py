@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import sys
 import zipfile
@@ -15,16 +14,10 @@ import numpy as np
 from einsmith.errors import Error, ProgramError
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.source import MAX_CHARACTERS
+from einsmith.text import decoded
 from einsmith.tune.buffers import Array
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _MOST_BYTES = 4 * MAX_CHARACTERS + 8
-_DOS_END_OF_FILE = "\x1a"
 
 
 def read_program(argument: str) -> str:
@@ -42,17 +35,10 @@ def read_program(argument: str) -> str:
 
 
 def _decode(data: bytes, name: str) -> str:
-    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
-    if not encodings and data.count(0) > len(data) // 4:
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.rstrip(_DOS_END_OF_FILE)
-    raise ProgramError(f"{name} is not a text file: save the program as UTF-8")
+    text = decoded(data)
+    if text is None:
+        raise ProgramError(f"{name} is not a text file: save the program as UTF-8")
+    return text
 
 
 def read_array(path: str, name: str, dtype: str | None = None) -> Array:

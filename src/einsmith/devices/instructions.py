@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tomllib
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from einsmith import settings
 from einsmith.devices.device import Device
+from einsmith.devices.files import read_table
 from einsmith.errors import Error, TargetError
 from einsmith.ir.dtypes import DTYPES, FLOAT32, DType
 from einsmith.ir.expr import Combine, Op, Read, Tensor
@@ -69,10 +69,7 @@ def instruction_named(name: str, device: Device) -> Instruction:
 
 @lru_cache(maxsize=16)
 def _table(path: Path) -> list[Instruction]:
-    try:
-        entries = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise TargetError(f"cannot read the instructions in {path}: {error}") from None
+    entries = read_table(path)
     if entries.pop("version", None) != _VERSION:
         raise TargetError(f"{path} must say `version = {_VERSION}`")
     table = []

@@ -1,0 +1,40 @@
+"""Reading the small files in which users describe their hardware."""
+
+from __future__ import annotations
+
+import os
+import re
+import tomllib
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from einsmith.errors import TargetError
+from einsmith.text import decoded
+
+_MOST_BYTES = 1 << 20
+_PLAIN = str.maketrans(
+    dict.fromkeys("\u201c\u201d\u201e", '"')
+    | dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u200b\ufeff", "")
+)
+
+
+def read_plain(path: str | Path) -> str:
+    """The file's text, with plain quotes, spaces, digits and line ends."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise TargetError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    text = decoded(data) if len(data) <= _MOST_BYTES else None
+    if text is None:
+        raise TargetError(f"{path} is not a small text file")
+    return re.sub(r"\r+\n?", "\n", unicodedata.normalize("NFKC", text).translate(_PLAIN))
+
+
+def read_table(path: str | Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_plain(path))
+    except (ValueError, RecursionError) as error:
+        raise TargetError(f"{path} is not valid TOML: {error}") from None
