@@ -207,3 +207,12 @@ def define(shape: Sequence[Size], element: Callable[..., Operand]) -> Array:
 
 def full(shape: Sequence[Size], value: Operand, dtype: DType) -> Array:
     return as_array(value).cast(dtype).expand(shape)
+
+
+def coordinates(shape: Sequence[Size]) -> list[Array]:
+    """For each dimension, the array of every element's index along it."""
+
+    def along(dim: int) -> Array:
+        return define(shape, lambda *at: at[dim])
+
+    return [along(dim) for dim in range(len(shape))]
