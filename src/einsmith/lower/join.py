@@ -27,7 +27,7 @@ def _can_join(first: Kernel, second: Kernel) -> bool:
     pair = (first, second)
     if any(k.schedule.skeleton not in ("map", "reduce") or k.schedule.stages > 1 for k in pair):
         return False
-    if first.faults and second.faults:
+    if (first.faults and second.faults) or first.schedule.emitter != second.schedule.emitter:
         return False
     if max(k.schedule.warps for k in pair) > 4 * min(k.schedule.warps for k in pair):
         return False

@@ -55,6 +55,10 @@ class Schedule:
     """A CPU's register tile in a product: rows, and vectors in each."""
     threaded: bool = True
     """Whether a CPU shares the blocks among its threads."""
+    emitter: str = ""
+    """The family that prints it: "simt", "hopper", or else Triton on a GPU and C on a CPU."""
+    cluster: int = 1
+    """Neighbouring blocks that share one copy of an operand."""
 
     @property
     def stores_boxes(self) -> bool:

@@ -28,7 +28,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
     for positions, axes in ((s.rows + s.cols, group.axes), (s.depth, group.reduced)):
         if len(set(positions)) < len(positions) or not set(positions) <= set(range(len(axes))):
             return "it names axes that the kernel does not have"
-    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle, s.warps, s.stages)
+    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle, s.warps, s.stages, s.cluster)
     if min(*sizes, *s.row_box, *s.col_box, *s.micro, s.resident + 1) < 1:
         return "its sizes must be positive"
     has_dots = s.skeleton in ("contract", "chain")

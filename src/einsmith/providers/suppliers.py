@@ -26,7 +26,6 @@ AnyConfig: TypeAlias = Config | AtenConfig
 
 ATEN = "aten"
 _PLANNED = {
-    "native": "this version of Einsmith has no native GPU emitter",
     "ck": "this version of Einsmith has no Composable Kernel provider",
 }
 
@@ -53,11 +52,13 @@ class Suppliers:
 
     def refusal(self, name: str) -> str | None:
         """Why a provider steps aside."""
-        if name == "triton" and not self._device.is_gpu:
-            return f"Triton makes GPU kernels, and the target is {self._device.target}"
         if name == ATEN:
             return self._aten if isinstance(self._aten, str) else None
-        return _PLANNED.get(name)
+        if name in _PLANNED:
+            return _PLANNED[name]
+        if not any(family.answers_to(name) for family in self.compiler.families.values()):
+            return f"it makes no kernels for the target {self._device.target}"
+        return None
 
     def require_one(self) -> None:
         if self.own is None and all(refusals := [self.refusal(name) for name in self.allowed]):
@@ -80,7 +81,7 @@ class Suppliers:
         return self.compiler.default() if self.own else self.aten_configs[0]
 
     def provider_of(self, config: AnyConfig) -> str:
-        name = ATEN if isinstance(config, AtenConfig) else self.own
+        name = ATEN if isinstance(config, AtenConfig) else self._own_provider(config)
         if name is None or name not in self.allowed:
             self.require_one()
             raise ProgramError(
@@ -88,6 +89,12 @@ class Suppliers:
                 f" and providers allows only {', '.join(self.allowed)}"
             )
         return name
+
+    def _own_provider(self, config: Config) -> str | None:
+        """The first allowed name that covers all of the config's kernels."""
+        families = [self.compiler.family(schedule) for schedule in config.schedules]
+        covering = (name for name in self.allowed if all(f.answers_to(name) for f in families))
+        return self.own and next((name for name in covering if not self.refusal(name)), self.own)
 
     def generate(self, config: AnyConfig) -> Blueprint:
         self.provider_of(config)
@@ -100,7 +107,7 @@ class Suppliers:
             if isinstance(stage, VendorCall):
                 launches.append(stage.source())
             else:
-                compiler = Compiler(stage, self._device)
+                compiler = Compiler(stage, self._device, self.allowed)
                 launches += compiler.generate(compiler.default()).launches
         tensors = {
             each for source in launches for each in source.arguments if isinstance(each, Tensor)
@@ -123,7 +130,7 @@ class Suppliers:
                 )
                 lines.append(f"vendor library: aten.{stage.operator}({', '.join(views)})")
             else:
-                compiler = Compiler(stage, self._device)
+                compiler = Compiler(stage, self._device, self.allowed)
                 names = ", ".join(tensor.name for tensor in stage.outputs)
                 lines += [
                     f"generated for {names}:",

@@ -111,5 +111,5 @@ def _build_inputs(source: Source) -> list[object]:
                 return multiple, argument.limit
         return str(getattr(argument, "dtype", "fault word"))
 
-    options = [source.warps, source.stages, source.overlaps]
+    options = [source.warps, source.stages, source.overlaps, source.shared]
     return [source.name, source.language, source.text, options, [*map(kind, source.arguments)]]

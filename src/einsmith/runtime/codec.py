@@ -194,7 +194,7 @@ def load_artifact(manifest: Any, read: Callable[[str], bytes]) -> Artifact:
             written=tuple(map(load_tensor, data["written"])),
             blocks=load_size(data["blocks"]),
             faults=tuple(data["faults"]),
-            **{name: data[name] for name in _PLAIN},
+            **{name: data[name] for name in _PLAIN if name in data},
         )
         return source, Binary(blob(data["binary"]), data["facts"])
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from einsmith.devices.device import Device
 from einsmith.devices.profiles import load_profile
 from einsmith.errors import TargetError
 from einsmith.targets.driver import Builder, Driver
+
+if TYPE_CHECKING:
+    from einsmith.targets.family import Family
 
 
 class Backend:
@@ -23,6 +27,12 @@ class Backend:
     def detect(self, index: int) -> Device:
         """The device that `name` alone stands for."""
         return self.driver("", index).device
+
+    def families(self, device: Device) -> Sequence[Family]:
+        """The emitters that serve the device. The first that can be built gives the defaults."""
+        from einsmith.targets.triton.family import TRITON
+
+        return [TRITON]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         """A builder for each `Source.language`."""

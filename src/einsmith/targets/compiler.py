@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 
 from einsmith.devices.device import Device
-from einsmith.errors import ProgramError
+from einsmith.errors import ProgramError, TargetError
 from einsmith.ir.program import Program
 from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
@@ -20,8 +21,9 @@ from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
 from einsmith.plan.roofline import Roofline, roofline
 from einsmith.targets.config import Config
 from einsmith.targets.explain import describe
-from einsmith.targets.source import Blueprint, Source
-from einsmith.targets.space import Space
+from einsmith.targets.family import GENERATED, Family, Spaces, family_named
+from einsmith.targets.registry import backend_named
+from einsmith.targets.source import Blueprint
 
 _HOPELESS = 3.0
 """A fusion level estimated this many times slower than the default is not worth a build."""
@@ -36,33 +38,40 @@ class Move:
     schedule: Schedule | None = None
 
 
-def _family(
-    device: Device,
-) -> tuple[Callable[[Group, Device], Space], Callable[[Kernel, Device], Source]]:
-    if device.is_gpu:
-        from einsmith.targets.triton import emit, space
+def _families(device: Device, providers: Sequence[str]) -> list[Family]:
+    """Those that are allowed and can be built. With none, a build says what to install."""
+    backend = backend_named(device.target)
+    known, builders = backend.families(device), backend.builders(device)
 
-        return space.space_for, emit.emit
-    from einsmith.targets.cpu import emit as cpu_emit
-    from einsmith.targets.cpu import space as cpu_space
+    def is_built(family: Family) -> bool:
+        with suppress(TargetError):
+            return bool(builders[family.language].toolchain(device))
+        return False
 
-    return cpu_space.space_for, cpu_emit.emit
+    allowed = [family for family in known if any(map(family.answers_to, providers))] or [*known]
+    built = list(filter(is_built, allowed)) if len(allowed) > 1 else allowed
+    return built if any(family.is_general for family in built) else allowed
 
 
 class Compiler:
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(
+        self, program: Program, device: Device, providers: Sequence[str] = (GENERATED,)
+    ) -> None:
         self.program, self.device = program, device
-        self._space_for, self._emit = _family(device)
+        self.families = {family.name: family for family in _families(device, providers)}
         self._plans: dict[str, Plan] = {}
-        self._spaces: dict[Group, Space] = {}
-        self._rankings: dict[Group, list[Schedule]] = {}
+        self._spaces: dict[Group, Spaces] = {}
         self._kernels: dict[tuple[str, Group, Schedule], list[Kernel]] = {}
 
     def generate(self, config: Config) -> Blueprint:
         """The order of stages: plan, lower, join, emit."""
         kernels = [kernel for own in self.kernels(config) for kernel in own]
         kernels = join_independent(kernels) if self.device.is_gpu else kernels
-        return Blueprint(self.program, tuple(self._emit(kernel, self.device) for kernel in kernels))
+        sources = (self.family(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
+        return Blueprint(self.program, tuple(sources))
+
+    def family(self, schedule: Schedule) -> Family:
+        return family_named(schedule.emitter, self.families)
 
     def plan(self, fusion: str) -> Plan:
         if fusion not in self._plans:
@@ -91,19 +100,16 @@ class Compiler:
             )
         return list(zip(groups, config.schedules, strict=True))
 
-    def space(self, group: Group) -> Space:
+    def space(self, group: Group) -> Spaces:
         if group not in self._spaces:
-            self._spaces[group] = self._space_for(group, self.device)
+            self._spaces[group] = Spaces(group, self.device, [*self.families.values()])
         return self._spaces[group]
 
     def ranking(self, group: Group) -> list[Schedule]:
-        if group not in self._rankings:
-            space = self.space(group)
-            self._rankings[group] = sorted(dict.fromkeys(space.candidates()), key=space.estimate)
-        return self._rankings[group]
+        return self.space(group).ranking
 
     def _plain(self, group: Group) -> Schedule:
-        return next(s for s in self.ranking(group) if s.split == 1 and not any(s.staged))
+        return next(s for s in self.space(group).general if s.split == 1 and not any(s.staged))
 
     def default(self, fusion: str = FUSION_LEVELS[0]) -> Config:
         return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
@@ -114,6 +120,7 @@ class Compiler:
     def ranked(self, config: Config) -> list[Move]:
         """The model's rivals, taking the groups in turn, with other fusion levels early."""
         moves = self._in_turn(config, lambda group, _: _varied(self.ranking(group)))
+        moves[6:6] = self._in_turn(config, lambda group, _: self.space(group).outsiders())
         limit, seen = _HOPELESS * self.estimate(config), [self.plan(config.fusion).groups]
         for fusion in FUSION_LEVELS:
             if self.plan(fusion).groups not in seen and self.estimate(self.default(fusion)) < limit:
@@ -192,7 +199,8 @@ def _varied(ranking: list[Schedule]) -> list[Schedule]:
     seen: dict[object, int] = {}
     scored = []
     for place, s in enumerate(ranking):
-        structure = s.skeleton, s.rows, s.cols, s.depth, s.staged, s.split > 1, s.instruction, s.tma
+        mapping = s.skeleton, s.rows, s.cols, s.depth, s.instruction
+        structure = mapping, s.staged, s.split > 1, s.tma, s.emitter
         nth = seen[structure] = seen.get(structure, -1) + 1
         scored.append(
             (len(seen) + 2 * nth if nth == 0 else min(place, len(seen) + 3 * nth), place, s)

@@ -36,7 +36,7 @@ class Source:
 
     name: str
     language: str
-    """c or triton."""
+    """c, triton, cuda, hip, opencl or wgsl."""
     text: str
     arguments: tuple[Argument, ...]
     written: tuple[Tensor, ...]
@@ -48,6 +48,8 @@ class Source:
     stages: int = 1
     overlaps: bool = False
     """It waits for the previous launch by itself, so it may start early (dependent launch)."""
+    shared: int = 0
+    """Bytes of shared memory that its launch provides, beyond any arrays of fixed size."""
 
 
 @dataclass(frozen=True)

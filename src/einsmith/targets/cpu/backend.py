@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from einsmith.devices.device import Device
 from einsmith.targets.backend import Backend, cannot_run
 from einsmith.targets.driver import Builder, Driver
+
+if TYPE_CHECKING:
+    from einsmith.targets.family import Family
 
 
 class CpuBackend(Backend):
@@ -16,6 +20,13 @@ class CpuBackend(Backend):
         from einsmith.targets.cpu.detect import host_device
 
         return host_device()
+
+    def families(self, device: Device) -> Sequence[Family]:
+        from einsmith.targets.cpu.emit import emit
+        from einsmith.targets.cpu.space import space_for
+        from einsmith.targets.family import GENERATED, Family
+
+        return [Family("", GENERATED, "c", space_for, emit)]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.targets.cpu.build import CBuilder

@@ -23,10 +23,11 @@ class CudaBackend(Backend):
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.targets.cuda.build import IrBuilder, TritonBuilder
+        from einsmith.targets.cuda.nvrtc import NvrtcBuilder
 
         if device.name == _INTERPRETER:
             return {"triton": IrBuilder()}
-        return {"triton": TritonBuilder()}
+        return {"triton": TritonBuilder(), "cuda": NvrtcBuilder()}
 
     def open(self, index: int) -> Driver:
         from einsmith.targets.cuda.driver import CudaDriver

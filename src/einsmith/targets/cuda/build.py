@@ -16,6 +16,13 @@ from typing import TYPE_CHECKING, Any
 from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
 from einsmith.targets.cuda.hazards import without_operand_races
+from einsmith.targets.cuda.resources import (
+    SPILL_LIMIT,
+    largest,
+    machine_name,
+    require,
+    used_registers,
+)
 from einsmith.targets.cuda.signature import parameter_sizes
 from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.source import Descriptor, Source
@@ -33,8 +40,6 @@ _OPTIONS = {
     "enable_reflect_ftz": False,  # libdevice keeps denormals
     "sanitize_overflow": False,
 }
-_SPILL_LIMIT = 2048
-"""Bytes of one thread's registers in memory: twice what it can hold, and hopelessly slow."""
 _TENSOR_MEMORY_COLUMNS = 512
 _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
 """Triton numbers a descriptor's element types as PTX does; the driver differs in three."""
@@ -53,15 +58,16 @@ class TritonBuilder:
             if device.target == "cuda":
                 ptx = without_operand_races(pipeline.advance("ptx"))
                 _check_parameters(ptx, source)
-                code, registers, spills = _assemble(ptx, device)
+                code, log = _assemble(ptx, device)
+                facts |= used_registers(log, source, device)
             else:
                 assembly = pipeline.advance("amdgcn")
-                registers = _number(r"\.vgpr_count:\s+(\d+)", assembly)
-                spills = 4 * _number(r"\.vgpr_spill_count:\s+(\d+)", assembly)
+                registers = largest(r"\.vgpr_count:\s+(\d+)", assembly)
+                spills = 4 * largest(r"\.vgpr_spill_count:\s+(\d+)", assembly)
+                require(source, device, "bytes of spilled registers", spills, SPILL_LIMIT)
+                facts |= {"registers": registers, "spills": spills}
                 code = pipeline.advance("hsaco")
-        _require(source, device, "bytes of spilled registers", spills, _SPILL_LIMIT)
-        entry = pipeline.metadata["name"]
-        return Binary(code, {"entry": entry, **facts, "registers": registers, "spills": spills})
+        return Binary(code, {"entry": pipeline.metadata["name"], **facts})
 
     def assembly(self, source: Source, device: Device) -> str:
         """The kernel as PTX or AMDGCN text."""
@@ -105,7 +111,7 @@ def _toolchain(device: Device, product: str) -> str:
 @contextmanager
 def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
     triton_version()
-    _require(source, device, "threads", source.warps * device.warp, device.max_threads)
+    require(source, device, "threads", source.warps * device.warp, device.max_threads)
     if "tma" not in device.features and any(isinstance(a, Descriptor) for a in source.arguments):
         raise TargetError(f"{source.name} uses tensor descriptors, which {device.arch} lacks")
     try:
@@ -124,19 +130,12 @@ def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
         ) from error
 
 
-def _require(source: Source, device: Device, what: str, needed: int, limit: int) -> None:
-    if needed > limit:
-        raise ResourceError(
-            f"{source.name} needs {needed} {what}, and the limit on {device.name} is {limit}"
-        )
-
-
 def _resources(metadata: dict[str, Any], source: Source, device: Device) -> dict[str, Any]:
     threads = metadata["num_warps"] * device.warp
     columns = metadata.get("tmem_size") or 0
-    _require(source, device, "threads", threads, device.max_threads)
-    _require(source, device, "bytes of shared memory", metadata["shared"], device.local_bytes)
-    _require(source, device, "columns of tensor memory", columns, _TENSOR_MEMORY_COLUMNS)
+    require(source, device, "threads", threads, device.max_threads)
+    require(source, device, "bytes of shared memory", metadata["shared"], device.local_bytes)
+    require(source, device, "columns of tensor memory", columns, _TENSOR_MEMORY_COLUMNS)
     if metadata.get("global_scratch_size") or metadata.get("profile_scratch_size"):
         raise TargetError(f"{source.name} needs scratch memory from Triton's own launcher")
     maps = [
@@ -170,12 +169,11 @@ def _check_parameters(ptx: str, source: Source) -> None:
         raise TargetError(f"{source.name} takes parameters of {sizes} bytes, not {expected}")
 
 
-def _assemble(ptx: str, device: Device) -> tuple[bytes, int, int]:
-    """The cubin, a thread's registers and its spilled bytes. Triton would discard the last two."""
+def _assemble(ptx: str, device: Device) -> tuple[bytes, str]:
+    """The cubin, and the assembler's log, which Triton would discard."""
     from einsmith.targets.cuda.stages import ptxas_path
 
-    capability = int(device.arch.removeprefix("sm_"))
-    machine = f"{device.arch}a" if capability >= 90 else device.arch
+    capability, machine = int(device.arch.removeprefix("sm_")), machine_name(device)
     with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
         text, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         text.write_text(ptx, encoding="utf-8")
@@ -185,10 +183,4 @@ def _assemble(ptx: str, device: Device) -> tuple[bytes, int, int]:
         if done.returncode:
             short = re.search(r"Insufficient registers|allocation failed|too much", log)
             raise (ResourceError if short else TargetError)(f"ptxas failed for {machine}: {log}")
-        spilled = _number(r"(\d+) bytes spill stores", log)
-        frame = _number(r"(\d+) bytes stack frame", log)
-        return cubin.read_bytes(), _number(r"Used (\d+) registers", log), min(spilled, frame)
-
-
-def _number(pattern: str, text: str) -> int:
-    return max(map(int, re.findall(pattern, text)), default=0)
+        return cubin.read_bytes(), log

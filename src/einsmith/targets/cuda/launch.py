@@ -163,6 +163,7 @@ class _Frame:
     ) -> Any:
         """The address of each parameter's value."""
         places: list[int] = []
+        is_triton = kernel.source.language == "triton"
         described: list[tuple[TensorMaps, int, int]] = []
         for argument in kernel.source.arguments:
             match argument:
@@ -178,11 +179,12 @@ class _Frame:
                     maps = TensorMaps(linked.context, argument, facts, sizes)
                     described.append((maps, linked.slots[tensor.name], len(places)))
                     places.append(0)
-                    places += [self._keep(c_int32(extent)) for extent in maps.shape]
-                    places += [self._keep(c_int64(stride)) for stride in maps.strides]
+                    if is_triton:
+                        places += [self._keep(c_int32(extent)) for extent in maps.shape]
+                        places += [self._keep(c_int64(stride)) for stride in maps.strides]
                 case _:
                     places.append(addressof(fault))
-        places += [self._keep(c_uint64())] * SCRATCH_POINTERS
+        places += [self._keep(c_uint64())] * SCRATCH_POINTERS * is_triton
         parameters = (c_void_p * len(places))(*places)
         self.maps += [_MapUse(maps, slot, parameters, at) for maps, slot, at in described]
         return parameters

@@ -1,0 +1,122 @@
+"""CUDA C to a binary, through NVIDIA's run-time compiler. No GPU or C compiler is needed."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import re
+import sys
+from contextlib import suppress
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from functools import cache
+from glob import glob
+
+from einsmith.devices.device import Device
+from einsmith.errors import TargetError
+from einsmith.targets.cuda.resources import machine_name, require, used_registers
+from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.source import Descriptor, Source
+
+_OPTIONS = (
+    "--std=c++17",
+    "--fmad=false",  # lowering has placed every FMA that is allowed
+    "--device-as-default-execution-space",
+    "--ptxas-options=-v",
+)
+_FOLDERS = ("nvidia/cu1[2-9]/lib", "nvidia/cu1[2-9]/bin/*", "nvidia/cuda_nvrtc/[lb]i[bn]")
+_PATTERN = "nvrtc64_*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+"""The driver's numbers for a swizzle by a box row's bytes, and for unsigned types by size."""
+
+
+class NvrtcBuilder:
+    """Its facts are those of Triton's builder."""
+
+    def toolchain(self, device: Device) -> str:
+        path = _library_path()
+        settings = json.dumps([_OPTIONS, device.local_bytes, device.max_threads])
+        return f"{os.path.basename(path)} {os.path.getsize(path)} {device.arch} {settings}"
+
+    def build(self, source: Source, device: Device) -> Binary:
+        threads = source.warps * device.warp
+        require(source, device, "threads", threads, device.max_threads)
+        require(source, device, "bytes of shared memory", source.shared, device.local_bytes)
+        code, log = self.compile(source, device)
+        maps = [
+            {
+                "element_type": _ELEMENT_TYPES[each.tensor.dtype.itemsize],
+                "swizzle": _SWIZZLES.get(each.block[-1] * each.tensor.dtype.itemsize, 0),
+                "box": list(each.block),
+            }
+            for each in source.arguments
+            if isinstance(each, Descriptor)
+        ]
+        return Binary(
+            code,
+            {
+                "entry": source.name,
+                "threads": threads,
+                "shared": source.shared,
+                "overlaps": source.overlaps and "pdl" in device.features,
+                "maps": maps,
+                **used_registers(log, source, device),
+            },
+        )
+
+    def assembly(self, source: Source, device: Device) -> str:
+        """The kernel as PTX."""
+        return self.compile(source, device, "PTX")[0].rstrip(b"\0").decode()
+
+    def compile(self, source: Source, device: Device, product: str = "CUBIN") -> tuple[bytes, str]:
+        """The product, and the compiler's log."""
+        nvrtc, program = _library(), c_void_p()
+        nvrtc.nvrtcCreateProgram(byref(program), source.text.encode(), b"kernel.cu", 0, None, None)
+
+        def fetch(what: str) -> bytes:
+            size = c_size_t()
+            getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))
+            data = ctypes.create_string_buffer(size.value)
+            getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+            return data.raw
+
+        try:
+            options = [o.encode() for o in (*_OPTIONS, f"-arch={machine_name(device)}")]
+            failed = nvrtc.nvrtcCompileProgram(
+                program, len(options), (c_char_p * len(options))(*options)
+            )
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
+            if failed:
+                short = re.search(r"Insufficient registers|allocation failed|too much", log)
+                raise (ResourceError if short else TargetError)(
+                    f"NVRTC could not build {source.name} for {device.arch}: {log}"
+                )
+            return fetch(product), log
+        finally:
+            nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+@cache
+def _library_path() -> str:
+    """Found without loading it, which a stored binary does not need."""
+    folders = [os.path.join(root, folder) for root in sys.path for folder in _FOLDERS]
+    folders += ["/usr/local/cuda/lib64", "/usr/lib/*-linux-gnu", os.path.join(sys.prefix, "lib")]
+    for folder in folders:
+        if found := [path for path in glob(os.path.join(folder, _PATTERN)) if ".alt" not in path]:
+            return max(found)
+    raise TargetError(
+        "CUDA C is built by NVRTC, which is missing; install it with: pip install nvidia-cuda-nvrtc"
+    )
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    path = _library_path()
+    for builtins in glob(os.path.join(os.path.dirname(path), "*nvrtc-builtins[.6]*")):
+        with suppress(OSError):  # NVRTC looks for it by name, on a path that lacks this folder
+            ctypes.CDLL(builtins)
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise TargetError(f"NVRTC could not be loaded from {path}: {error}") from None
