@@ -1,5 +1,6 @@
 """Einsmith: write the math, get a fused, verified, tuned kernel."""
 
+from einsmith.api.device_array import DeviceArray, to_device
 from einsmith.api.einsum import einsum
 from einsmith.api.exported import load
 from einsmith.api.op import Op, op
@@ -11,6 +12,7 @@ from einsmith.targets.cpu.fork import guard_forks as _guard_forks
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeviceArray",
     "Error",
     "Op",
     "ProgramError",
@@ -21,6 +23,7 @@ __all__ = [
     "load",
     "op",
     "synchronize",
+    "to_device",
 ]
 
 _guard_forks()

@@ -159,6 +159,11 @@ class Dispatcher:
             t.name: values[inspection.positions[t.name]] for t in inspection.signature.tensors
         }
         libraries = {_library(name, array) for name, array in arrays.items()} or {NUMPY}
+        if len(libraries) > 1 and inspection.place != HOST:
+            raise ShapeError(
+                f"the arguments on {inspection.place} mix PyTorch tensors and DeviceArrays;"
+                " torch.as_tensor(array, device='cuda') makes a tensor with no copy"
+            )
         with self._lock:
             executable, sizes = self._load(inspection, values)
             staged = inspection.place == HOST and not executable.driver.uses_host_memory

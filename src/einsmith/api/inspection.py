@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.api.device_array import DEVICE_ARRAYS, DeviceArray
 from einsmith.api.library import HOST, NUMPY, Library, Place
 from einsmith.api.parameters import Parameters, Values
 from einsmith.api.spec import Spec
@@ -33,6 +34,8 @@ class Inspection:
 def library_of(value: object) -> Library | None:
     if isinstance(value, np.ndarray):
         return NUMPY
+    if isinstance(value, DeviceArray):
+        return DEVICE_ARRAYS
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return None

@@ -81,6 +81,17 @@ def synchronize() -> None:
     """Waits for every device that Einsmith has used, and raises `IndexError` for a bad index."""
     with _lock:
         pools = [(pool.driver, list(pool.watches)) for pool in _pools.values()]
+    _settle(pools)
+
+
+def synchronize_device(driver: Driver) -> None:
+    """As `synchronize`, for one device."""
+    with _lock:
+        watches = list(_pools[id(driver)].watches) if id(driver) in _pools else []
+    _settle([(driver, watches)])
+
+
+def _settle(pools: Sequence[tuple[Driver, Sequence[Watch]]]) -> None:
     for driver, _ in pools:
         driver.synchronize()
     messages = [message for _, watches in pools for each in watches if (message := each.take())]

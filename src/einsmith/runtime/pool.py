@@ -1,0 +1,47 @@
+"""Device memory that is used again, since allocating can cost more than a kernel."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from einsmith.errors import TargetError
+from einsmith.targets.driver import Driver, Memory
+
+_KEPT_BYTES, _KEPT_BLOCKS = 512 << 20, 64
+
+
+class Pool:
+    """All work on its memory is on one stream, so a block may be reused while that is queued."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._spare: list[tuple[int, Memory]] = []  # no lock: the collector may call at any time
+
+    def take(self, size: int) -> Block:
+        for entry in self._spare[::-1]:
+            if entry[0] == size:
+                with suppress(ValueError):  # another thread has taken it
+                    self._spare.remove(entry)
+                    return Block(self, *entry)
+        try:
+            return Block(self, size, self.driver.allocate(size))
+        except TargetError:
+            self._spare.clear()
+            return Block(self, size, self.driver.allocate(size))
+
+    def give_back(self, size: int, memory: Memory) -> None:
+        spare = self._spare
+        if size <= _KEPT_BYTES:
+            spare.append((size, memory))
+        while len(spare) > _KEPT_BLOCKS or sum(kept for kept, _ in spare[:]) > _KEPT_BYTES:
+            del spare[:1]
+
+
+class Block:
+    """Memory that returns to its pool with this object."""
+
+    def __init__(self, pool: Pool, size: int, memory: Memory) -> None:
+        self.pool, self.size, self.memory = pool, size, memory
+
+    def __del__(self) -> None:
+        self.pool.give_back(self.size, self.memory)
