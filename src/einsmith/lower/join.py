@@ -13,18 +13,21 @@ from einsmith.plan.group import elements
 _SMALL_GRID = 1 << 13
 
 
-def join_independent(kernels: list[Kernel]) -> list[Kernel]:
+def join_independent(kernels: list[Kernel], most_tensors: int = 0) -> list[Kernel]:
+    """No joined kernel takes more than `most_tensors`, unless that is 0."""
     joined: list[Kernel] = []
     for kernel in kernels:
-        if joined and _can_join(joined[-1], kernel):
+        if joined and _can_join(joined[-1], kernel, most_tensors):
             joined[-1] = _join(joined[-1], kernel)
         else:
             joined.append(kernel)
     return joined
 
 
-def _can_join(first: Kernel, second: Kernel) -> bool:
+def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
     pair = (first, second)
+    if most_tensors and len({*first.tensors, *second.tensors}) > most_tensors:
+        return False
     if any(k.schedule.skeleton not in ("map", "reduce") or k.schedule.stages > 1 for k in pair):
         return False
     if (first.faults and second.faults) or first.schedule.emitter != second.schedule.emitter:

@@ -7,17 +7,19 @@ reductions, so the time is linear in the length of the program.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Axis, Expr, Fold
+from einsmith.ir.expr import Axis, Expr, Fold, Tensor
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
 from einsmith.plan.inline import Expansion, Graph, TooManyCopies
+from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.prepare import prepare
 from einsmith.plan.scatter import colliding, is_serial
@@ -42,6 +44,7 @@ class Plan:
 
 def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
     """The order of passes: prepare, cut, recognise, merge."""
+    require_types(program, device)
     return _Planner(Graph.of(prepare(program, device)), device, fusion).run()
 
 
@@ -105,11 +108,20 @@ class _Planner:
                 below = max((depths.get(p, 0) for p in graph.producers[each]), default=0)
                 depths[each] = graph.statements[each].value.depth + below
             nodes = sum(graph.sizes[each] for each in (*cone, at))
-            if nodes <= _MOST_NODES and depths[at] <= _DEEPEST and len(cone) <= _MOST_FUSED:
+            is_small = nodes <= _MOST_NODES and depths[at] <= _DEEPEST and len(cone) <= _MOST_FUSED
+            if is_small and takes_all(self.device, self._operands(at, cone)):
                 return
             deepest = max((p for p in graph.producers[at] if p in depths), key=depths.__getitem__)
             self._store(deepest, "its consumer's kernel would grow too large")
             self._settle(deepest)
+
+    def _operands(self, at: int, cone: list[int]) -> Iterator[Tensor]:
+        """The tensors that a statement's kernel takes, with `cone` fused into it."""
+        statements = self.graph.statements
+        fused = {statements[each].tensor.name for each in cone}
+        yield statements[at].tensor
+        for each in (*cone, at):
+            yield from (r.tensor for r in statements[each].reads if r.tensor.name not in fused)
 
     def _settle(self, at: int) -> Draft:
         """The group of one statement, after storing whatever keeps it from being a good one."""
@@ -202,7 +214,10 @@ class _Planner:
 
     def _try(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | None:
         found = self._recognise(axes, writes)
-        return found if isinstance(found, Group) else None
+        if not isinstance(found, Group):
+            return None
+        tensors = [*(write.tensor for write in writes), *(read.tensor for read in found.reads)]
+        return found if takes_all(self.device, tensors) else None
 
     def _lifted(self, at: int, root: int) -> int:
         """The end of the reduction's epilogue, which is stored in its place."""
