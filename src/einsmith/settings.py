@@ -51,3 +51,13 @@ def child_environment() -> dict[str, str]:
     if Path(root).name not in ("site-packages", "dist-packages") and root not in paths:
         paths.insert(0, root)
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def rocm_folders() -> tuple[str, ...]:
+    """Where the user, or AMD's installer on Windows, says that ROCm is."""
+    return tuple(filter(None, map(os.environ.get, ("ROCM_PATH", "ROCM_HOME", "HIP_PATH"))))
+
+
+def hip_compiler() -> str | None:
+    """The clang that builds HIP source, where the user chose one."""
+    return os.environ.get("EINSMITH_HIP_CLANG") or None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from einsmith.devices.profiles import architectures, load_profile
+from einsmith.devices.profiles import architectures
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Sym, Tensor
@@ -17,6 +17,7 @@ from tests.cuda.rig import SCALE, built, kernel, product
 pytest.importorskip("triton")
 
 GPUS = [f"{kind}:{arch}" for kind in ("cuda", "rocm") for arch in architectures(kind)]
+GPUS.remove("rocm:gfx906")  # which only HIP serves
 HOPPER = device_for("cuda:sm_90")
 
 
@@ -103,10 +104,9 @@ def test_too_large_a_kernel_is_a_resource_error(monkeypatch):
     ("target", "message"),
     [
         ("tpu", "no target named 'tpu'; choose from cpu, cuda, rocm"),
-        ("cuda:sm_12", "choose from cuda:sm_80"),
+        ("cuda:sm_12", "choose from cuda:sm_61"),
         ("cuda:../cuda-sm_90", "no cuda architecture"),
         ("cuda:1", "names a GPU"),
-        ("rocm", "built but not run"),
         (3, "a target is a string"),
     ],
 )
@@ -114,9 +114,3 @@ def test_a_wrong_target_is_explained(target, message):
     for find in (device_for, driver_for):
         with pytest.raises(TargetError, match=message):
             find(target)
-
-
-def test_rocm_builds_but_does_not_run():
-    assert device_for("rocm:gfx942") == load_profile("rocm", "gfx942")
-    with pytest.raises(TargetError, match="built but not run"):
-        driver_for("rocm:gfx942")

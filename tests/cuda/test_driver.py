@@ -71,10 +71,10 @@ def test_detection_corrects_the_nearest_profile(rig):
 @mocked
 def test_an_unusable_gpu_is_explained(rig):
     cuda = Library(rig.mock.path)
-    with pytest.raises(TargetError, match="no GPU 2: CUDA sees 2"):
+    with pytest.raises(TargetError, match="no GPU 2: NVIDIA's driver sees 2"):
         CudaDriver(2, cuda)
-    rig.mock.variable("major").value = 7
-    with pytest.raises(TargetError, match="sm_70, and Triton needs sm_80"):
+    rig.mock.variable("major").value = 3
+    with pytest.raises(TargetError, match="no cuda architecture named 'sm_30'"):
         CudaDriver(0, cuda)
     rig.mock.variable("init_status").value = 100
     with pytest.raises(TargetError, match=r"CUDA_ERROR_NO_DEVICE.*CUDA_VISIBLE_DEVICES"):

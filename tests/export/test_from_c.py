@@ -255,7 +255,7 @@ def test_another_gpu_or_a_failing_one_is_an_error(bench):
 
 
 def test_the_launcher_declares_the_driver_as_its_header_does(tmp_path):
-    for file in ("sizes.h", "guards.h"):
+    for file in ("sizes.h", "guards.h", "gpu.h"):
         (tmp_path / file).write_text(shared_text(file))
     text = shared_text("cuda.h")
     checks = [

@@ -150,9 +150,8 @@ def test_mistakes_are_explained(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(es.Error, match="cannot write"):
         op.export(tmp_path / "file", x)
-    for target in ("rocm:gfx942", "cuda:interpreter"):
-        with pytest.raises(es.TargetError, match="no launcher in C"):
-            es.op("y[I] = x[I]", target=target).export(tmp_path, x)
+    with pytest.raises(es.TargetError, match="no launcher in C"):
+        es.op("y[I] = x[I]", target="cuda:interpreter").export(tmp_path, x)
     with pytest.raises(es.Error, match=r"cannot read .*manifest\.json"):
         es.load(tmp_path)
 

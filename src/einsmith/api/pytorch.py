@@ -50,7 +50,7 @@ class PyTorch:
         if alignment < dtype.itemsize and array.numel():
             raise ShapeError(f"{name} is not aligned to its own element size: pass {name}.clone()")
         tensor = Tensor(name, dtype, tuple(array.shape), array.stride(), alignment)
-        return tensor, Place("cuda", device.index) if device.type == "cuda" else HOST
+        return tensor, place_of(device)
 
     def has_data(self, array: torch.Tensor) -> bool:
         """False for meta and fake tensors, and for wrappers around others."""
@@ -85,11 +85,12 @@ class PyTorch:
         dtype = torch_type(tensor.dtype)
         # The quick allocator knows only the current device.
         alone = place == HOST or torch.cuda.device_count() == 1
-        quick = getattr(_FAST, f"_empty_strided_{place.kind}", None) if alone else None
+        device = device_at(place)
+        quick = getattr(_FAST, f"_empty_strided_{device.type}", None) if alone else None
         allocate: Callable[[], torch.Tensor] = (
             partial(quick, *layout, dtype)
             if quick
-            else partial(torch.empty_strided, *layout, dtype=dtype, device=torch.device(str(place)))
+            else partial(torch.empty_strided, *layout, dtype=dtype, device=device)
         )
         size = span(tensor)[1]
         if place != HOST or size < HUGE_BYTES:
@@ -125,6 +126,17 @@ class PyTorch:
 
 
 PYTORCH = PyTorch()
+
+
+def place_of(device: torch.device) -> Place:
+    """A build of PyTorch for ROCm calls AMD's GPUs cuda too."""
+    if device.type != "cuda":
+        return HOST
+    return Place("rocm" if torch.version.hip else "cuda", device.index)
+
+
+def device_at(place: Place) -> torch.device:
+    return torch.device("cpu") if place == HOST else torch.device("cuda", place.index)
 
 
 def torch_type(dtype: DType) -> torch.dtype:

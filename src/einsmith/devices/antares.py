@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.devices.files import read_plain
+from einsmith.devices.rates import sustained_bandwidth
 from einsmith.errors import TargetError
 
 _REQUIRED = ("MaxThreadsPerBlock", "MaxSharedMemoryPerBlock", "WarpSize", "MultiProcessorCount")
@@ -59,11 +60,6 @@ def read_hardware(path: str, target: str) -> dict[str, Any]:
     if rate := given.get("MemoryClockRate", 0) * given.get("GlobalMemoryBusWidth", 0):
         table["bandwidth"] = sustained_bandwidth(rate)
     return table
-
-
-def sustained_bandwidth(kilohertz_bits: int) -> float:
-    """From a memory's clock times its bus's width: two transfers a cycle, nine tenths reached."""
-    return 0.9 * 2 * 1000 * kilohertz_bits / 8
 
 
 def _architecture(path: str, target: str, given: dict[str, int]) -> str:

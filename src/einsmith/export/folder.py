@@ -11,7 +11,7 @@ from einsmith.errors import Error, TargetError
 from einsmith.export.example import example
 from einsmith.export.header import header
 from einsmith.export.launcher import launcher
-from einsmith.export.launches import byte_list
+from einsmith.export.launches import LAUNCHES, byte_list
 from einsmith.export.makefile import makefile
 from einsmith.export.package import MANIFEST, Package, dump_manifest, read_manifest
 from einsmith.export.spelling import Spelling
@@ -19,14 +19,15 @@ from einsmith.export.templates import shared_text
 from einsmith.runtime.codec import FormatError, digest
 from einsmith.targets.cpu.build import LIBRARY_SUFFIX, glue_text
 
-_SUFFIXES = {"c": ("c", LIBRARY_SUFFIX), "triton": ("py", "cubin")}
+_SOURCES = {"c": "c", "triton": "py", "cuda": "cu", "hip": "hip", "opencl": "cl", "wgsl": "wgsl"}
+_BINARIES = {"cpu": LIBRARY_SUFFIX, "cuda": "cubin", "rocm": "hsaco"}
 
 
 def require_exportable(target: str) -> None:
-    if target == "cuda:interpreter" or target.startswith("rocm"):
+    if target == "cuda:interpreter":
         raise TargetError(
-            f"there is no launcher in C for {target}; export for cpu or cuda, or with no GPU"
-            " for an architecture such as cuda:sm_90"
+            f"there is no launcher in C for {target}; with no GPU, export for an architecture such"
+            " as cuda:sm_90"
         )
 
 
@@ -53,25 +54,34 @@ def write_package(folder: Path, package: Package, device: Device) -> None:
 
 
 def _files(spelling: Spelling, device: Device) -> dict[str, bytes]:
-    name, runtime = spelling.name, "cuda.h" if device.is_gpu else "cpu.h"
+    files = {}
+    for position, (source, binary) in enumerate(spelling.package.artifact.kernels):
+        stem, text = spelling.kernel_stem(position), source.text.encode()
+        files[f"{stem}.{_SOURCES.get(source.language, 'txt')}"] = text
+        if binary.code != text:  # a portable API's own driver compiles the source
+            files[f"{stem}.{_BINARIES.get(device.target, 'bin')}"] = binary.code
+    library = _library(spelling, device) if device.target in LAUNCHES else {}
+    return files | {path: text.encode() for path, text in library.items()}
+
+
+def _library(spelling: Spelling, device: Device) -> dict[str, str]:
+    """What builds the kernels into a C library."""
+    name, launches = spelling.name, LAUNCHES[device.target](spelling)
+    headers = ("guards.h", "sizes.h", f"{launches.device}.h", *launches.shared)
+    parts = {f"runtime/{file}": shared_text(file) for file in headers}
+    if device.is_gpu:
+        for position, (_, binary) in enumerate(spelling.package.artifact.kernels):
+            parts[f"{spelling.kernel_stem(position)}.inc"] = byte_list(binary.code)
     texts = {
         f"{name}.h": header(spelling),
-        f"{name}.c": launcher(spelling),
+        f"{name}.c": launcher(spelling, launches),
         "example.c": example(spelling),
-        **{f"runtime/{file}": shared_text(file) for file in ("guards.h", "sizes.h", runtime)},
+        "Makefile": makefile(spelling, device, list(parts)),
         "runtime/toolchain.mk": shared_text("toolchain.mk"),
     }
     if not device.is_gpu:
         texts |= {f"runtime/{file}": glue_text(file) for file in ("team.h", "threads.c")}
-    binaries = {}
-    for position, (source, binary) in enumerate(spelling.package.artifact.kernels):
-        stem, (text, code) = spelling.kernel_stem(position), _SUFFIXES[source.language]
-        texts[f"{stem}.{text}"], binaries[f"{stem}.{code}"] = source.text, binary.code
-        if device.is_gpu:
-            texts[f"{stem}.inc"] = byte_list(binary.code)
-    included = [p for p in texts if "/" in p and p.endswith((".h", ".inc"))]
-    texts["Makefile"] = makefile(spelling, device, included)
-    return {path: text.encode() for path, text in texts.items()} | binaries
+    return texts | parts
 
 
 def _earlier(folder: Path) -> Mapping[str, str]:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from einsmith.errors import TargetError
-from einsmith.export.launches import CpuLaunches, CudaLaunches
+from einsmith.export.launches import Launches
 from einsmith.export.spelling import Spelling, readable, string
 from einsmith.export.templates import template
 from einsmith.ir.expr import Sym, Tensor
 
 
-def launcher(spelling: Spelling) -> str:
+def launcher(spelling: Spelling, launches: Launches) -> str:
     artifact = spelling.package.artifact
-    launches = (CudaLaunches if spelling.package.is_gpu else CpuLaunches)(spelling)
     members = [spelling.symbol(symbol) for symbol in artifact.symbols]
     members.append(f"es_starts[{len(artifact.slots) + 1}]")
     return template(

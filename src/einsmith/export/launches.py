@@ -12,7 +12,12 @@ from einsmith.targets.cuda.signature import SCRATCH_POINTERS, scalar_type
 from einsmith.targets.source import Argument, Descriptor
 
 
-class _Launches:
+class Launches:
+    device: str
+    """The stem of its header in `runtime/`."""
+    shared: tuple[str, ...] = ()
+    """The headers that this one includes."""
+
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
         self._kernels = spelling.package.artifact.kernels
@@ -23,6 +28,12 @@ class _Launches:
         }
         for tensor in spelling.tensors:
             self._addresses[tensor.name] = f"arguments->{spelling.field(tensor.name)}.data"
+
+    def declarations(self) -> Iterator[str]:
+        raise NotImplementedError
+
+    def opening(self) -> str:
+        raise NotImplementedError
 
     def statements(self) -> Iterator[str]:
         for position, (source, _) in enumerate(self._kernels):
@@ -45,7 +56,7 @@ class _Launches:
         return f"device->faults + {position}"
 
 
-class CpuLaunches(_Launches):
+class CpuLaunches(Launches):
     device = "cpu"
 
     def declarations(self) -> Iterator[str]:
@@ -70,28 +81,60 @@ class CpuLaunches(_Launches):
         yield 'ES_REQUIRE(!failed, ES_ERROR_MEMORY, "out of memory");'
 
 
-class CudaLaunches(_Launches):
-    device = "cuda"
+class _GpuLaunches(Launches):
+    shared = ("gpu.h",)
 
     def declarations(self) -> Iterator[str]:
         entries = []
-        for position, (_, binary) in enumerate(self._kernels):
+        for position, (source, binary) in enumerate(self._kernels):
             facts, image = binary.facts, f"es_image_{position}"
             yield f"static const _Alignas(16) unsigned char {image}[] = {{"
             yield f'#include "{self._spelling.kernel_stem(position)}.inc"'
-            yield "};"
-            limits = f"{facts['threads']}, {facts['shared']}, {int(facts['overlaps'])}"
-            entries.append(f"  {{{image}, {string(facts['entry'])}, {limits}}},")
+            yield "0};"
+            needs = ", ".join(str(int(facts.get(n, 0))) for n in ("threads", "shared", "overlaps"))
+            entries.append(f"  {{{image}, {string(facts.get('entry', source.name))}, {needs}}},")
         yield from ["static const es_kernel es_table[] = {", *(entries or ["  {0}"]), "};"]
 
     def opening(self) -> str:
-        capability = int(self._spelling.package.artifact.target.removeprefix("cuda:sm_"))
-        return f"es_open_gpu(&(*handle)->device, setting, {capability}, es_table, ES_KERNELS)"
+        given = ["&(*handle)->device", "setting", *self._architecture(), "es_table", "ES_KERNELS"]
+        return f"es_open_gpu({', '.join(given)})"
+
+    def _architecture(self) -> list[str]:
+        """The arguments by which the launcher tells whether a GPU can run the kernels."""
+        return []
+
+    def _scalar(self, argument: Sym | Param, position: int) -> str:
+        return f"&({element_type(scalar_type(argument))}){{{self._value(argument, position)}}}"
+
+
+class OpenClLaunches(_GpuLaunches):
+    device = "opencl"
+
+    def _launch(self, position: int) -> Iterator[str]:
+        source, _ = self._kernels[position]
+        yield "const es_parameter parameters[] = {"
+        for argument in source.arguments:
+            if isinstance(argument, Sym | Param):
+                yield f"  {{{self._scalar(argument, position)}, {scalar_type(argument).itemsize}}},"
+            elif isinstance(argument, Tensor):
+                yield f"  {{{self._value(argument, position)}, 0}},"
+            else:
+                yield f"  {{(int32_t *)device->words + {position}, 0}},"
+        yield "};"
+        blocks, count = self._spelling.size(source.blocks), len(source.arguments)
+        yield f"ES_TRY(es_launch(device, {position}, {blocks}, parameters, {count}, stream));"
+
+
+class CudaLaunches(_GpuLaunches):
+    device = "cuda"
+
+    def _architecture(self) -> list[str]:
+        return [str(int(self._spelling.package.artifact.target.removeprefix("cuda:sm_")))]
 
     def _launch(self, position: int) -> Iterator[str]:
         source, binary = self._kernels[position]
         size, maps = self._spelling.size, enumerate(binary.facts["maps"])
-        parameters = []
+        parameters, is_triton = [], source.language == "triton"
         for argument in source.arguments:
             value = self._value(argument, position)
             if isinstance(argument, Descriptor):
@@ -99,12 +142,15 @@ class CudaLaunches(_Launches):
                 yield from self._describe(f"map_{number}", value, argument, facts)
                 shape = [f"&(int32_t){{{size(extent)}}}" for extent in argument.shape]
                 strides = [f"&(int64_t){{{size(stride)}}}" for stride in argument.strides]
-                parameters += [f"&map_{number}", ", ".join(shape), ", ".join(strides)]
+                parameters += [
+                    f"&map_{number}",
+                    *[", ".join(shape), ", ".join(strides)] * is_triton,
+                ]
             elif isinstance(argument, Sym | Param):
-                parameters.append(f"&({element_type(scalar_type(argument))}){{{value}}}")
+                parameters.append(self._scalar(argument, position))
             else:
                 parameters.append(f"&(const void *){{{value}}}")
-        parameters.append(", ".join(["&(void *){NULL}"] * SCRATCH_POINTERS))
+        parameters += [", ".join(["&(void *){NULL}"] * SCRATCH_POINTERS)] * is_triton
         yield from ["void *parameters[] = {", *(f"  {each}," for each in parameters), "};"]
         yield f"ES_TRY(es_launch(device, {position}, {size(source.blocks)}, parameters, stream));"
 
@@ -116,6 +162,17 @@ class CudaLaunches(_Launches):
         yield f"es_map {name};"
         yield f"ES_TRY(es_describe(device, &{name}, {address}, {kind}, {len(descriptor.block)},"
         yield f"    {', '.join(layout)}));"
+
+
+class RocmLaunches(CudaLaunches):
+    device = "rocm"
+
+    def _architecture(self) -> list[str]:
+        return [string(self._spelling.package.artifact.target.removeprefix("rocm:"))]
+
+
+LAUNCHES = {each.device: each for each in (CpuLaunches, CudaLaunches, RocmLaunches, OpenClLaunches)}
+"""The targets that have a launcher in C."""
 
 
 def byte_list(code: bytes) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from einsmith.ir.expr import Tensor
@@ -89,7 +89,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
                 f" {VERSION}: upgrade Einsmith, or export the op again"
             )
         for name, _ in manifest["files"].items():
-            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            # Windows has every way out of a folder that other systems have, and more.
+            if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
                 raise FormatError(f"{path} names {name!r}, which is outside its folder")
     return manifest
 

@@ -1,13 +1,17 @@
-/* The device, where it is an NVIDIA GPU. The driver is found at run time, so no toolkit is needed.
- * Kernels run in the GPU's primary context, which the CUDA runtime and PyTorch use too. */
+/* The device, where it is an NVIDIA GPU. Kernels run in the GPU's primary context, which the CUDA
+ * runtime and PyTorch use too. */
 
-#include <dlfcn.h>
+#include "gpu.h"
 
 #ifndef ES_CUDA_LIBRARY
+#ifdef _WIN32
+#define ES_CUDA_LIBRARY "nvcuda.dll"
+#else
 #define ES_CUDA_LIBRARY "libcuda.so.1"
 #endif
-
-#define ES_RUNS_AHEAD 1
+#endif
+#define ES_LIBRARY_TITLE "the NVIDIA driver"
+#define ES_LIBRARY_NEED "it must be for CUDA 12 or later"
 
 /* From NVIDIA's cuda.h, with ES in place of CU. */
 enum {
@@ -62,13 +66,6 @@ typedef struct {
   X(cuMemcpyDtoH_v2, void *, uint64_t, size_t)
 
 typedef struct {
-  const unsigned char *image;
-  const char *entry;
-  unsigned threads, shared, overlaps;
-} es_kernel;
-
-typedef struct {
-#define ES_DECLARE(name, ...) int (*name)(__VA_ARGS__);
   ES_DRIVER_API(ES_DECLARE)
   int ordinal, mode, loaded;
   void *context;
@@ -84,8 +81,6 @@ static es_status es_checked(es_device *device, int result, const char *call) {
   return es_fail(result == ESDA_ERROR_OUT_OF_MEMORY ? ES_ERROR_MEMORY : ES_ERROR_DEVICE,
                  "%s failed: %s (%d)", call, meaning ? meaning : "unknown error", result);
 }
-
-#define ES_CALL(name, ...) ES_TRY(es_checked(device, device->name(__VA_ARGS__), #name))
 
 /* Between these two the context is current, and allocating does not spoil a stream capture. */
 static es_status es_enter(es_device *device) {
@@ -124,11 +119,8 @@ static es_status es_load(es_device *device, int count) {
 
 static es_status es_open_gpu(es_device *device, int index, int capability,
                              const es_kernel *kernels, int count) {
-  void *library = dlopen(ES_CUDA_LIBRARY, RTLD_NOW);
-  ES_REQUIRE(library, ES_ERROR_DEVICE, "the NVIDIA driver is missing: %s", dlerror());
-#define ES_FIND(name, ...) \
-  ES_REQUIRE(*(void **)&device->name = dlsym(library, #name), ES_ERROR_DEVICE, \
-             "the NVIDIA driver lacks " #name ": it must be for CUDA 12 or later");
+  void *library;
+  ES_TRY(es_find_library(&library, ES_LIBRARY_TITLE, (const char *[]){ES_CUDA_LIBRARY, NULL}));
   ES_DRIVER_API(ES_FIND)
   int major, minor;
   ES_CALL(cuInit, 0);

@@ -156,7 +156,7 @@ def _load(code: bytes) -> ctypes.CDLL:
     digest = hashlib.sha256(code).digest()
     if digest not in _libraries:
         try:
-            library = _open(code, digest.hex())
+            library = open_library(code, digest.hex())
         except OSError as error:
             raise TargetError(f"a built kernel could not be loaded: {error}") from None
         table = (ctypes.c_void_p * len(_PYTHON_API)).in_dll(library, "es_python")
@@ -177,7 +177,7 @@ def _share_pool(library: ctypes.CDLL) -> None:
         ours.value = theirs.value
 
 
-def _open(code: bytes, name: str) -> ctypes.CDLL:
+def open_library(code: bytes, name: str) -> ctypes.CDLL:
     """The loader knows a library by its path, so no path may serve twice."""
     if sys.platform == "win32":
         return _open_lasting(code, name)

@@ -10,28 +10,31 @@ from functools import cached_property
 
 from einsmith.devices.device import Device
 from einsmith.devices.profiles import load_profile
+from einsmith.devices.rates import sustained_bandwidth, with_units
 from einsmith.errors import TargetError
 from einsmith.targets.cuda.library import OFFLINE, Constant, Library
 
-_SUSTAINED = 0.9
-"""The share of its memory's nominal bandwidth that a GPU reaches."""
-
 
 class Context:
+    maker = "NVIDIA"
+    advice = (
+        "check nvidia-smi and CUDA_VISIBLE_DEVICES, and start workers by spawning, not forking;"
+        f" {OFFLINE}"
+    )
+
     def __init__(self, library: Library, index: int) -> None:
         self.library = library
         try:
             library.call("cuInit", 0)
+            count = library.number("cuDeviceGetCount")
         except TargetError as error:
-            raise TargetError(
-                f"no NVIDIA GPU can be used: {error}; check nvidia-smi and CUDA_VISIBLE_DEVICES,"
-                f" and start workers by spawning, not forking; {OFFLINE}"
-            ) from None
-        count = library.number("cuDeviceGetCount")
+            raise TargetError(f"no {self.maker} GPU can be used: {error}; {self.advice}") from None
         if not 0 <= index < count:
-            raise TargetError(f"there is no GPU {index}: CUDA sees {count}")
+            raise TargetError(f"there is no GPU {index}: {self.maker}'s driver sees {count}")
         self._ordinal = library.number("cuDeviceGet", index)
-        self.device = self._detect()
+        name = ctypes.create_string_buffer(256)
+        library.call("cuDeviceGetName", name, len(name), self._ordinal)
+        self.device = self._detect(name.value.decode(errors="replace"))
 
     @cached_property
     def handle(self) -> int:
@@ -57,32 +60,15 @@ class Context:
         attribute = Constant[f"CU_DEVICE_ATTRIBUTE_{name}"]
         return self.library.number("cuDeviceGetAttribute", attribute, self._ordinal)
 
-    def _detect(self) -> Device:
-        text = ctypes.create_string_buffer(256)
-        self.library.call("cuDeviceGetName", text, len(text), self._ordinal)
-        name = text.value.decode(errors="replace")
+    def _detect(self, name: str) -> Device:
         major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
-        if major < 8:
-            raise TargetError(f"{name} is sm_{major}{minor}, and Triton needs sm_80 or later")
-        profile = load_profile("cuda", _nearest_profile(major, minor))
-        units = self._attribute("MULTIPROCESSOR_COUNT")
-        hertz = 1000 * self._attribute("MEMORY_CLOCK_RATE")
-        nominal = 2 * hertz * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-        known = name == profile.name or not nominal
+        profile = load_profile("cuda", f"sm_{major}{minor}")
+        rate = self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
+        known = name == profile.name or not rate
         return replace(
-            profile,
-            arch=f"sm_{major}{minor}",
+            with_units(profile, self._attribute("MULTIPROCESSOR_COUNT")),
             name=name,
-            units=units,
-            bandwidth=profile.bandwidth if known else _SUSTAINED * nominal,
-            flops=tuple((label, rate * (units / profile.units)) for label, rate in profile.flops),
+            bandwidth=profile.bandwidth if known else sustained_bandwidth(rate),
             local_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cache_bytes=self._attribute("L2_CACHE_SIZE"),
         )
-
-
-def _nearest_profile(major: int, minor: int) -> str:
-    """A profile with no feature that this generation lacks."""
-    if major == 8:
-        return "sm_89" if minor >= 9 else "sm_86" if minor >= 6 else "sm_80"
-    return {9: "sm_90", 10: "sm_100", 11: "sm_100"}.get(major, "sm_89")

@@ -24,8 +24,11 @@ class CudaDriver:
     uses_host_memory = False
 
     def __init__(self, index: int = 0, library: Library | None = None) -> None:
+        self._open(index, Context(library or Library(), index))
+
+    def _open(self, index: int, context: Context) -> None:
         self.index = index
-        self._context = Context(library or Library(), index)
+        self._context = context
         self._shared = SharedPool(self._context)
         self._functions: dict[bytes, int] = {}
         self._timing = threading.Lock()

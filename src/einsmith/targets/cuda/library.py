@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
@@ -95,10 +96,11 @@ OFFLINE = (
     "with no GPU, the target cuda:sm_90 still makes source and exports, and cuda:interpreter"
     " runs kernels on the host"
 )
+_FILE = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 class Library:
-    def __init__(self, path: str = "libcuda.so.1") -> None:
+    def __init__(self, path: str = _FILE) -> None:
         try:
             self._library = ctypes.CDLL(path)
         except OSError:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from einsmith.devices.device import Device
-from einsmith.devices.profiles import architectures
-from einsmith.errors import TargetError
 from einsmith.targets.backend import Backend
-from einsmith.targets.driver import Builder
+from einsmith.targets.driver import Builder, Driver
+
+_BEFORE_TRITON = re.compile(r"gfx90[0-79c]")
 
 
 class RocmBackend(Backend):
     name = "rocm"
 
-    def detect(self, index: int) -> Device:
-        choices = ", ".join(f"rocm:{name}" for name in architectures(self.name))
-        raise TargetError(f"rocm kernels can be built but not run, so name one of {choices}")
-
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.targets.cuda.build import TritonBuilder
+        from einsmith.targets.rocm.build import HipBuilder
 
-        return {"triton": TritonBuilder()}
+        found: dict[str, Builder] = {"hip": HipBuilder()}
+        if not _BEFORE_TRITON.fullmatch(device.arch):
+            found["triton"] = TritonBuilder()
+        return found
+
+    def open(self, index: int) -> Driver:
+        from einsmith.targets.rocm.driver import RocmDriver
+
+        return RocmDriver(index)
