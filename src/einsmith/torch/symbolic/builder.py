@@ -39,6 +39,8 @@ class Builder:
     def __init__(self, device: str, *, size_dynamic: bool = False) -> None:
         self.device = device
         """`cpu` or `cuda`, for the few operators whose results differ between them."""
+        self.index = 0
+        """Which device of that kind, for the operators that use its random generator."""
         self.size_dynamic = size_dynamic
         """Whether the program's sizes will be opened afterwards, so that it serves other shapes."""
         self.inputs: list[Tensor] = []
