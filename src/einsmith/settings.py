@@ -34,6 +34,11 @@ def num_threads() -> int | None:
     return int(inherited) or None if inherited.isdecimal() else None
 
 
+def device_filter(target: str) -> str:
+    """Text that a device of opencl or webgpu must have in its name to be used."""
+    return os.environ.get(f"EINSMITH_{target.upper()}_DEVICE", "").strip()
+
+
 def instruction_files() -> tuple[str, ...]:
     """The user's own tables of matrix instructions."""
     return tuple(filter(None, os.environ.get("EINSMITH_INSTRUCTIONS", "").split(os.pathsep)))

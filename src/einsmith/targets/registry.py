@@ -16,6 +16,8 @@ _OURS = {
     "cpu": "einsmith.targets.cpu.backend:CpuBackend",
     "cuda": "einsmith.targets.cuda.backend:CudaBackend",
     "rocm": "einsmith.targets.rocm.backend:RocmBackend",
+    "opencl": "einsmith.targets.opencl.backend:OpenClBackend",
+    "webgpu": "einsmith.targets.webgpu.backend:WebGpuBackend",
 }
 
 

@@ -1,0 +1,1 @@
+"""Vulkan, DirectX 12 and Metal devices, through wgpu."""
