@@ -8,8 +8,9 @@ from einsmith.api.spec import Spec
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
 from einsmith.runtime.faults import synchronize
 from einsmith.targets.cpu.fork import guard_forks as _guard_forks
+from einsmith.version import VERSION as _VERSION
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "DeviceArray",

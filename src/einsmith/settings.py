@@ -49,6 +49,17 @@ def c_compiler() -> str | None:
     return os.environ.get("EINSMITH_CC") or os.environ.get("CC") or None
 
 
+def token() -> str | None:
+    """The tuning service's token, for the service and for its clients."""
+    return os.environ.get("EINSMITH_TOKEN", "").strip() or None
+
+
+def visible_devices(target: str) -> list[str]:
+    """Where the environment renumbers a target's devices, the machine's name for each of ours."""
+    variable = {"cuda": "CUDA_VISIBLE_DEVICES", "rocm": "HIP_VISIBLE_DEVICES"}.get(target)
+    return os.environ.get(variable, "").replace(",", " ").split() if variable else []
+
+
 def child_environment() -> dict[str, str]:
     """The environment for a worker process: ours, and able to import this copy of Einsmith."""
     root = str(Path(__file__).resolve().parent.parent)

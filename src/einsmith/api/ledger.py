@@ -74,8 +74,11 @@ class Ledger:
         ]
         return self.entries[min(alike)[2]][1] if alike else None
 
-    def add(self, signature: Signature, report: Report) -> None:
-        """Records a winner, unless its search ended before it met a faster one on record."""
+    def add(self, signature: Signature, report: Report, is_checked: bool = True) -> Record:
+        """Records a winner, unless its search ended before it met a faster one on record.
+
+        One that another machine checked is checked here too, before its first use.
+        """
         site = self._site
         record = Record(
             outline=self._outline,
@@ -87,7 +90,7 @@ class Ledger:
             config=report.config,
             seconds=report.seconds,
             created=time.time(),
-            stamp=site.stamp,
+            stamp=site.stamp if is_checked else "",
             providers=dict(report.providers),
         )
         tried = {trial.config for trial in report.trials}
@@ -97,6 +100,7 @@ class Ledger:
             if not old.problem
         ):
             site.store.put_record(record)
+        return record
 
     def is_sound(self, signature: Signature, record: Record, samples: Samples) -> bool:
         """Checks a record against the reference, where another compiler made or checked it."""

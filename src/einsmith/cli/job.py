@@ -56,6 +56,15 @@ Tune = Annotated[
 Trials = Annotated[
     int | None, typer.Option(min=1, help="Tune first, with at most this many candidates.")
 ]
+Devices = Annotated[
+    list[str] | None,
+    typer.Option(
+        "-d",
+        "--device",
+        metavar="NAME",
+        help="A device to use, as in cpu or cuda:1; repeat it. Else the CPU and each NVIDIA GPU.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _SPEC = re.compile(r"(\w+)\s*\[([^\]]*)\]")
