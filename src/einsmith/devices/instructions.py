@@ -55,11 +55,13 @@ class Instruction:
 def instructions_for(device: Device) -> list[Instruction]:
     """Best first, and the user's before ours."""
     paths = [*map(Path, settings.instruction_files()), _OURS]
+    names = {device.target, "gpu" if device.is_gpu else "cpu"}
     return [
         instruction
         for path in paths
         for instruction in _table(path)
-        if device.target in instruction.targets and instruction.feature in ("", *device.features)
+        if not names.isdisjoint(instruction.targets)
+        and instruction.feature in ("", *device.features)
     ]
 
 

@@ -123,14 +123,15 @@ class Nest:
 
 def by_contiguity(lanes: tuple[Lane, ...], offset: Expr) -> tuple[Lane, ...]:
     """The lanes from the widest step through memory to the narrowest."""
+    return tuple(sorted(lanes, key=lambda lane: lane_step(lane, offset), reverse=True))
 
-    def step(lane: Lane) -> int:
-        exact = slope(offset, lane)
-        if exact is not None:
-            return abs(hint(exact)) or 2**62
-        if not offset.is_index:
-            return 2**61
-        first, second = ({a: at if a is lane else 0 for a in offset.free} for at in (0, 1))
-        return abs(hint(substitute(offset, second)) - hint(substitute(offset, first)))
 
-    return tuple(sorted(lanes, key=step, reverse=True))
+def lane_step(lane: Lane, offset: Expr) -> int:
+    """The elements between a lane's first two points. A gather's, or none, counts as far."""
+    exact = slope(offset, lane)
+    if exact is not None:
+        return abs(hint(exact)) or 2**62
+    if not offset.is_index:
+        return 2**61
+    first, second = ({a: at if a is lane else 0 for a in offset.free} for at in (0, 1))
+    return abs(hint(substitute(offset, second)) - hint(substitute(offset, first)))

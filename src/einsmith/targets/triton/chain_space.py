@@ -8,16 +8,13 @@ from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
-from einsmith.lower.masks import edges
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
-from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
-from einsmith.plan.rescale import in_passes
 from einsmith.plan.roofline import rate
-from einsmith.targets.access import positions
-from einsmith.targets.triton.machine import (
+from einsmith.targets.gpu.chain_work import ChainWork
+from einsmith.targets.gpu.machine import (
     LATENCY,
     LAUNCH,
     MOST_REGISTERS,
@@ -29,47 +26,39 @@ from einsmith.targets.triton.machine import (
 )
 
 
-class ChainSpace:
+class ChainSpace(ChainWork):
     def __init__(self, group: Group, device: Device, found: Chain) -> None:
-        self.group, self.device, self.found = group, device, found
+        super().__init__(group, device, found)
         choices = [own[0] for each in found.products if (own := usable(each, device, group.tf32))]
         self.rate = min((rate(*each, device) for each in choices), default=device.peak("float32"))
         self.is_fast = bool(choices) and all(each.is_matrix_unit for each, _ in choices)
         self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
-        self.depth = sum(points(fold.axes) for fold in found.scores)
         self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
-        self.passes = in_passes([*found.narrow, *found.wide])
-        self.work = operations(*(fold.body for fold in self.passes[0])) / 2 + 2
-        self.bytes = traffic(group)
-        is_single = len(group.reduced) == 1
-        self.edges = len(edges(self.passes[0], group.reduced[0])) if is_single else 0
 
     def candidates(self) -> list[Schedule]:
-        group, rows, features = self.group, self.found.rows, self.device.features
+        group, features = self.group, self.device.features
         widths = (
             powers(16, 256, points(group.wide))[-3 if self.found.scores else 0 :]
             if group.wide
             else [1]
         )
         found = []
-        for own in dict.fromkeys([rows[-1:], rows]):
-            base = Schedule(
-                "chain",
-                positions(own, group.axes),
-                positions(group.wide, group.axes),
-                positions(group.reduced, group.reduced),
+        for structure in self.structures():
+            rows = points(group.axes[at] for at in structure.rows)
+            base = replace(
+                structure,
                 peel=self.edges < 2,
                 tma="all" * ("tma" in features and self.is_fast),
                 overlap="pdl" in features,
             )
-            sizes = powers(16, 256, points(own)), widths, powers(32, 256, points(group.reduced))
+            sizes = powers(16, 256, rows), widths, powers(32, 256, points(group.reduced))
             for m, n, k, stages in itertools.product(*sizes, (1, 2, 3, 4)):
                 for warps in {4, min(max(m // 16, 4), 16), 4 if self.is_fast else 8}:
                     found.append(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
         return sorted(found, key=self.estimate)[:60]
 
     def estimate(self, s: Schedule) -> float:
-        device, group, threads = self.device, self.group, s.warps * self.device.warp
+        device, threads = self.device, s.warps * self.device.warp
         wide = s.n * len(self.found.wide)
         registers = 36 + s.m * (wide + s.k * (len(self.found.scores) + 0.25)) / threads * (
             1 if self.is_fast else 3
@@ -78,12 +67,8 @@ class ChainSpace:
         resident = resident_blocks(device, s.warps, registers, shared)
         if not resident:
             return 1 + shared * 1e-9  # nothing fits, as far as the model knows: the smallest first
-        rows = max(points(group.axes[at] for at in s.rows), 1)
-        batch = points(group.axes) // (rows * max(points(group.wide), 1))
-        turns = tiles(batch * tiles(rows, s.m) * tiles(points(group.wide), s.n), device.units)
+        turns = tiles(self.blocks(s), device.units)
         together = min(resident, turns)
-        steps = tiles(points(group.reduced), s.k) * len(self.passes)
-        steps_taken = steps / 2**self.edges + (0.5 + s.m / s.k / 2) * self.edges
         multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
         multiplying *= (1 + 12 / s.k) * (1 if s.m >= 64 and self.is_fast else 2)
         vector = (s.m * (s.k * self.work + wide + 100) / 128 + 60) / clock(device)
@@ -96,7 +81,7 @@ class ChainSpace:
         step = (
             max(max(multiplying, vector) + overlap * min(multiplying, vector), fetching) + waiting
         )
-        busy = turns * (steps_taken * step + 3 * LATENCY / together)
+        busy = turns * (self.steps(s) * step + 3 * LATENCY / together)
         # Short of registers, the assembler runs the products one at a time.
         spills = max((registers + 30 * bool(self.edges)) / MOST_REGISTERS * 1.08, 1) ** 4
         return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills

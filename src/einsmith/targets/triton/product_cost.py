@@ -10,7 +10,7 @@ from einsmith.devices.instructions import Instruction
 from einsmith.ir.dtypes import DType
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.roofline import rate
-from einsmith.targets.triton.machine import (
+from einsmith.targets.gpu.machine import (
     LATENCY,
     LAUNCH,
     MOST_REGISTERS,
@@ -18,7 +18,7 @@ from einsmith.targets.triton.machine import (
     resident_blocks,
     tiles,
 )
-from einsmith.targets.triton.product_layout import Feed, Layout
+from einsmith.targets.gpu.product_layout import Feed, Layout
 
 # A multiprocessor's cycles for each element of an operand or of the result.
 GATHER = 0.099

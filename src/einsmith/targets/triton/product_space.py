@@ -1,4 +1,4 @@
-"""Schedules for a contraction on a matrix instruction: mappings, pre-passes and tiles together."""
+"""Triton's tiles, pipelines and boxes for a contraction on a matrix instruction."""
 
 from __future__ import annotations
 
@@ -8,34 +8,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Read, ceil_pow2
-from einsmith.ir.walk import find
 from einsmith.lower.schedule import TMA_USES, Schedule
-from einsmith.lower.staging import operands
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group, points
-from einsmith.plan.mapping import Mapping, mappings, usable
-from einsmith.targets.access import accesses, positions
-from einsmith.targets.triton.machine import powers, scaled, tiles
+from einsmith.plan.mapping import usable
+from einsmith.targets.access import accesses
+from einsmith.targets.gpu.machine import powers, scaled, tiles
+from einsmith.targets.gpu.product_layout import Layout, box_sides
+from einsmith.targets.gpu.product_space import ProductSpace
 from einsmith.targets.triton.product_cost import ProductCost
-from einsmith.targets.triton.product_layout import Layout, box_sides, layout_of, shifted_axes
-from einsmith.targets.triton.vector_layout import Axes
-from einsmith.targets.triton.vector_space import VectorSpace
+from einsmith.targets.triton.vector_space import TritonVectors
 
-_STRUCTURES = 10
-_TILES_EACH = 12
 _LARGEST_TILE = 128 * 256
 _MOST_STAGES = 8
 
 
-class ProductSpace:
-    """A structure is a schedule without sizes. The best few are each given many tiles."""
-
+class TritonProducts(ProductSpace):
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
-        self.group, self.device, self.found = group, device, found
-        self.vector = VectorSpace(group, device)
-        self.instruction, self.dtype = usable(found.products[0], device, group.tf32)[0]
+        best = usable(found.products[0], device, group.tf32)[0]
+        super().__init__(found, TritonVectors(group, device), *best)
         self.has_boxes = "tma" in device.features
         self.cost = ProductCost(
             device,
@@ -47,63 +39,13 @@ class ProductSpace:
             results=points(group.axes),
             bytes=traffic(group),
         )
-        self._layouts: dict[object, Layout] = {}
 
-    def _layout(self, s: Schedule) -> Layout:
-        key = s.rows, s.cols, s.depth, s.staged, bool(s.row_box), bool(s.col_box), s.unroll
-        if key not in self._layouts:
-            self._layouts[key] = layout_of(self.group, s, self.dtype.itemsize, self.has_boxes)
-        return self._layouts[key]
+    def _seconds(self, s: Schedule, layout: Layout) -> float:
+        return self.cost.seconds(s, layout)
 
-    def estimate(self, s: Schedule) -> float:
-        if s.skeleton != "contract":
-            return self.vector.estimate(s)
-        return self.cost.seconds(s, self._layout(s))
-
-    def candidates(self) -> list[Schedule]:
-        structures = dict.fromkeys(self._structures())
-        ranked = sorted(structures, key=lambda s: min(map(self.estimate, self._probes(s))))
-        # The model errs most about pre-passes, so each choice of them is tried at least once.
-        kinds = {tuple(map(bool, s.staged)): s for s in reversed(ranked)}
-        found = []
-        for place, structure in enumerate(dict.fromkeys([*ranked[:_STRUCTURES], *kinds.values()])):
-            best = sorted(self._sized(structure), key=self.estimate)
-            found += best[: _TILES_EACH * (3 if place == 0 else 1)]
-            found += [s for s in best if s.split == 1][:1]
-        narrowest = min(map(points, (self.found.rows, self.found.cols, self.group.reduced)))
-        has_rival = narrowest <= 16 or not self.instruction.is_matrix_unit
-        return found + (self.vector.candidates() if has_rival else [])
-
-    def _structures(self) -> Iterator[Schedule]:
-        group = self.group
-        for mapping in self._promising(mappings(self.found)):
-            for rows, cols in ((mapping.rows, mapping.cols), (mapping.cols, mapping.rows)):
-                base = Schedule(
-                    "contract",
-                    positions(rows, group.axes),
-                    positions(cols, group.axes),
-                    positions(mapping.depth, group.reduced),
-                    unroll=self._shared_terms(mapping),
-                    tma="all" * self.has_boxes,
-                    overlap="pdl" in self.device.features,
-                )
-                for staged in self._stagings(base):
-                    yield from self._boxings(replace(base, staged=staged if any(staged) else ()))
-
-    def _stagings(self, base: Schedule) -> Iterator[tuple[str, ...]]:
-        modes = []
-        for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
-            is_turned = feed.is_across and self.instruction.needs_contiguous_depth
-            is_fine = feed.is_async and not (feed.work or feed.divides or is_turned)
-            copies = ["depth"]
-            if isinstance(operand, Read):
-                is_window = self.group.reduced[base.depth[-1]] in shifted_axes(operand)
-                copies = ["lane" if is_window else "depth", "pad"]
-            modes.append(("",) if is_fine else ("", *copies))
-        return itertools.islice(itertools.product(*modes), 27)
-
-    def _boxings(self, s: Schedule) -> Iterator[Schedule]:
+    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
         """Flat lanes, and boxes for each lane that then reaches the copy engine."""
+        s = replace(structure, tma="all" * self.has_boxes, overlap="pdl" in self.device.features)
         yield s
         if self.has_boxes and max(len(s.rows), len(s.cols)) <= 4:
             boxed = replace(s, row_box=(1,), col_box=(1,))
@@ -111,35 +53,6 @@ class ProductSpace:
             gains = {new.is_row for old, new in pairs if new.is_boxed and not old.is_boxed}
             if gains:
                 yield replace(s, row_box=(1,) * (True in gains), col_box=(1,) * (False in gains))
-
-    def _promising(self, every: list[Mapping]) -> list[Mapping]:
-        """Lanes that end on the innermost loop, and the depths that waste least."""
-        least = self.instruction.shape[2]
-        shifted = {axis for read in find(Read, *self.group.folds) for axis in shifted_axes(read)}
-
-        def lanes(axes: Axes) -> set[Axes]:
-            suffixes = [axes[at:] for at in range(len(axes))]
-            even = [own for own in suffixes if points(own) % 128 == 0]
-            steady = tuple(axis for axis in axes if axis not in shifted)
-            return {axes, steady, *even[-1:], *suffixes[1:2]}
-
-        def waste(depth: Axes) -> tuple[float, int]:
-            return tiles(points(depth), least) * least / points(depth), len(depth)
-
-        rows, cols = lanes(self.found.rows), lanes(self.found.cols)
-        kept = [each for each in every if each.rows in rows and each.cols in cols]
-        depths = [
-            *sorted(dict.fromkeys(each.depth for each in kept), key=waste)[:4],
-            self.group.reduced,
-        ]
-        return [each for each in kept if each.depth in depths] or every[:1]
-
-    def _shared_terms(self, mapping: Mapping) -> int:
-        """The unmapped terms that share one load, as the fields of a packed word do; or 1."""
-        outside = set(self.group.reduced) - set(mapping.depth)
-        reads = find(Read, *self.group.folds)
-        is_shared = any(r.free & set(mapping.depth) and not r.free & outside for r in reads)
-        return points(outside) if is_shared and points(outside) <= 8 else 1
 
     def _resized(self, s: Schedule, m: int, n: int, k: int) -> Schedule:
         layout = self._layout(s)
@@ -198,19 +111,9 @@ class ProductSpace:
                 (d for d in deeper if self.cost.resident(d, layout) >= max(wanted, 1)), 1
             )
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
-        if s.skeleton != "contract":
-            return self.vector.neighbours(s)
+    def _near(self, s: Schedule) -> list[Schedule]:
         layout = self._layout(s)
-        sizes = [(each.m, each.n, each.k) for each in scaled(s, "m", "n", "k")]
-        sizes += [(s.m * 2, s.n // 2, s.k), (s.m // 2, s.n * 2, s.k)]
-        extents = math.prod(layout.rows), math.prod(layout.cols), max(layout.depth, 32)
-        most = [ceil_pow2(max(size, 16)) for size in extents]
-        near = [
-            self._resized(s, *own)
-            for own in sizes
-            if all(16 <= side <= top for side, top in zip(own, most, strict=True))
-        ]
+        near = [self._resized(s, *own) for own in self._tile_sizes_near(s)]
         near += [
             replace(each, stages=max(s.stages * s.k // each.k, 2)) for each in near if each.k != s.k
         ]
@@ -223,5 +126,4 @@ class ProductSpace:
         near += [replace(s, tma=use) for use in TMA_USES if self.has_boxes]
         if s.resident and s.tma == "all":
             near += [replace(s, tma="halves", stages=s.stages + 1)]
-        near = [each for each in near if 2 <= each.warps <= 16 and 1 <= each.stages <= _MOST_STAGES]
-        return [each for each in near if self.estimate(each) < 3.5 * self.estimate(s)]
+        return [each for each in near if 2 <= each.warps <= 16 and 1 <= each.stages <= _MOST_STAGES]

@@ -1,4 +1,4 @@
-"""Which GPU schedule space a group gets."""
+"""Which of Triton's schedule spaces a group gets."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 from einsmith.targets.space import Space
 from einsmith.targets.triton.chain_space import ChainSpace
-from einsmith.targets.triton.product_space import ProductSpace
-from einsmith.targets.triton.vector_space import VectorSpace
+from einsmith.targets.triton.product_space import TritonProducts
+from einsmith.targets.triton.vector_space import TritonVectors
 
 
 def space_for(group: Group, device: Device) -> Space:
@@ -18,5 +18,5 @@ def space_for(group: Group, device: Device) -> Space:
         return ChainSpace(group, device, links)
     found = contraction(group)
     if found and all(usable(product, device, group.tf32) for product in found.products):
-        return ProductSpace(group, device, found)
-    return VectorSpace(group, device)
+        return TritonProducts(group, device, found)
+    return TritonVectors(group, device)

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint, substitute
 from einsmith.lower.tile import Lane, Store
-
-SHORT_RUNS = (2, 4, 8)
+from einsmith.targets.gpu.product_layout import SHORT_RUNS
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from einsmith.lower.schedule import Schedule
 from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group
 from einsmith.plan.rescale import in_passes
-from einsmith.targets.triton.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
-from einsmith.targets.triton.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
+from einsmith.targets.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
+from einsmith.targets.gpu.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
 
 _VECTOR, _SECTOR, _LINE = 16, 32, 128
 _COPY_PASSES = 2.6
@@ -21,7 +21,7 @@ _BLOCK_START = 1e-9
 
 
 @dataclass
-class _Demand:
+class Demand:
     """What one block's accesses ask for."""
 
     instructions: float = 0
@@ -33,7 +33,28 @@ class _Demand:
     registers: float = 0
 
 
+@dataclass(frozen=True)
+class Walk:
+    """How a block's threads go through one stream."""
+
+    own: float
+    """A thread's elements."""
+    width: float
+    """Those that one instruction takes."""
+    reach: float
+    """The elements among which a warp's instruction falls."""
+    length: int
+    """How many of those lie in one run."""
+
+
+def run_length(stream: Stream, s: Schedule) -> int:
+    side = (s.m * s.repeat, s.n, s.k)[stream.lane]
+    return min(side, stream.length)
+
+
 class VectorCost:
+    """As it stands it supposes Triton's layouts, whose threads go along a tile's last lane."""
+
     def __init__(self, group: Group, device: Device) -> None:
         self.group, self.device = group, device
         self.is_scan = group.kind == "scan"
@@ -45,11 +66,8 @@ class VectorCost:
     def seconds(self, s: Schedule, layout: Layout) -> float:
         device, folds = self.device, len(self.group.folds)
         blocks, steps = layout.blocks(s), layout.steps(s)
-        shape, neighbours = self._thread_shape(s, layout)
         rounds = 1 if steps == 1 else self.passes
-        demand = _Demand()
-        for stream in layout.streams:
-            self._add(demand, stream, s, shape, neighbours, steps, rounds)
+        shape, demand = self._demand(s, layout, steps, rounds)
         registers = 20 + math.prod(shape) * s.repeat * (1 + folds) / 2 + 0.7 * demand.registers
         resident = resident_blocks(device, s.warps, registers, 0)
         if not resident:
@@ -79,6 +97,23 @@ class VectorCost:
     def _copy(self, size: int) -> float:
         return LAUNCH + _COPY_PASSES * size / self.device.bandwidth
 
+    def _demand(
+        self, s: Schedule, layout: Layout, steps: int, rounds: int
+    ) -> tuple[list[float], Demand]:
+        """A thread's elements along each lane, and what the block's accesses ask for."""
+        (shape, neighbours), demand = self._thread_shape(s, layout), Demand()
+        for stream in layout.streams:
+            sides, moves = (s.m, s.n, s.k), stream.moves
+            own, count = (math.prod(compress(each, moves)) for each in (shape, sides))
+            fastest = COLS if s.n > 1 else DEPTH if s.k > 1 else ROWS
+            is_wide = stream.is_aligned and (stream.lane == fastest or count == math.prod(sides))
+            length = run_length(stream, s)
+            width = min(_VECTOR // stream.itemsize, length, own) if is_wide else 1
+            reach = min(count, self.device.warp * max(neighbours, width))
+            walk = Walk(own, width, reach, length)
+            self._add(demand, stream, s, walk, steps, rounds)
+        return shape, demand
+
     def _thread_shape(self, s: Schedule, layout: Layout) -> tuple[list[float], int]:
         """A thread's elements along each lane, and how many of them are neighbours in memory."""
         threads, sides = s.warps * self.device.warp, (s.m, s.n, s.k)
@@ -103,31 +138,19 @@ class VectorCost:
         return count
 
     def _add(
-        self,
-        demand: _Demand,
-        stream: Stream,
-        s: Schedule,
-        shape: list[float],
-        neighbours: int,
-        steps: int,
-        rounds: int,
+        self, demand: Demand, stream: Stream, s: Schedule, walk: Walk, steps: int, rounds: int
     ) -> None:
-        sides = s.m, s.n, s.k
-        own, count = (math.prod(compress(each, stream.moves)) for each in (shape, sides))
+        count = math.prod(compress((s.m, s.n, s.k), stream.moves))
         copies = (s.repeat + stream.slides - 1) / stream.slides if stream.moves[ROWS] else 1
-        length = min(sides[stream.lane] * (s.repeat if stream.lane == ROWS else 1), stream.length)
-        is_long = stream.continues and length == stream.length
-        run = stream.itemsize * (256 if is_long else length if stream.step <= 4 else 1)
-        fastest = COLS if s.n > 1 else DEPTH if s.k > 1 else ROWS
-        is_wide = stream.is_aligned and (stream.lane == fastest or count == math.prod(sides))
-        width = min(_VECTOR // stream.itemsize, length, own) if is_wide else 1
-        loads = copies * (steps * rounds if stream.is_inside else 1) * own / width
-        reach, step = min(count, self.device.warp * max(neighbours, width)), min(stream.step, 4)
-        lines = reach * stream.itemsize * step / min(run * step, _LINE)
+        is_long = stream.continues and walk.length == stream.length
+        run = stream.itemsize * (256 if is_long else walk.length if stream.step <= 4 else 1)
+        loads = copies * (steps * rounds if stream.is_inside else 1) * walk.own / walk.width
+        step = min(stream.step, 4)
+        lines = walk.reach * stream.itemsize * step / min(run * step, _LINE)
         waste = max(_SECTOR / run, 1) * (1 + 8 / max(run, _SECTOR)) - 1
         at_once = copies * (min(s.unroll, steps) if stream.is_inside else 1)
         demand.instructions += loads * (1.5 if stream.is_flat else 6)
         demand.wavefronts += loads * s.warps * min(max(lines, 1) + (not stream.is_aligned) / 2, 32)
         demand.wasted += stream.size * waste / (1 if stream.size * 4 > self.bytes else 8)
         demand.in_flight += count * stream.itemsize * at_once * (stream.size * 8 >= self.bytes) / 2
-        demand.registers += own * at_once * (stream.itemsize / 4 if width > 1 else 1)
+        demand.registers += walk.own * at_once * (stream.itemsize / 4 if walk.width > 1 else 1)

@@ -12,7 +12,7 @@ from einsmith.lower.staging import operands
 from einsmith.plan.cost import traffic
 from einsmith.plan.group import Group, points
 from einsmith.targets.access import FAR, accesses, is_aligned, main_read, stride, tail, weight
-from einsmith.targets.triton.machine import tiles
+from einsmith.targets.gpu.machine import tiles
 
 Axes = tuple[Axis, ...]
 ROWS, COLS, DEPTH = range(3)

@@ -16,10 +16,11 @@ from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import exact_type
 from einsmith.targets.access import FAR, accesses, is_aligned, main_read, stride, tail
-from einsmith.targets.triton.machine import tiles
-from einsmith.targets.triton.vector_layout import Axes
-from einsmith.targets.triton.weave import SHORT_RUNS
+from einsmith.targets.gpu.machine import tiles
+from einsmith.targets.gpu.vector_layout import Axes
 
+SHORT_RUNS = (2, 4, 8)
+"""The lengths of a result's innermost axis that a store can weave into the next one."""
 _ONE_TILE = 64
 
 
