@@ -51,11 +51,9 @@ def op(
 
     `inputs` orders the positional arguments, and `outputs` makes the result a tuple. `target`
     defaults to where the arguments live. `dynamic={"a": [0]}` makes those dimensions run-time
-    sizes. `config` pins the winner of an earlier `tune`.
+    sizes. `config` pins the winner of an earlier `tune`. `dialect` may be `antares` or `autort`.
     """
-    if dialect != "einsmith":
-        raise ProgramError(f"this version reads only the dialect 'einsmith', not {dialect!r}")
-    parsed = parse(text, inputs, outputs)
+    parsed = parse(text, inputs, outputs, dialect)
     options = check_options(
         [name for name in parsed.arguments if name not in parsed.scalars],
         target=target,
@@ -64,6 +62,7 @@ def op(
         precision=precision,
         deterministic=deterministic,
         config=config,
+        dialect=dialect,
     )
     named_alone = isinstance(outputs, str) and len(parsed.outputs) == 1
     return Op(parsed, options, gives_tuple=outputs is not None and not named_alone)
@@ -185,7 +184,8 @@ class Op(Dispatcher):
         return self._variant(*self._inspect("variant", args, out, unknown))
 
     def __repr__(self) -> str:
-        return f"es.op({self.text!r})"
+        dialect = self._parsed.dialect
+        return f"es.op({self.text!r}{f', {dialect=}' * (dialect != Options.dialect)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         names = self.inputs, self.outputs
@@ -248,8 +248,8 @@ class Op(Dispatcher):
             from einsmith.targets.registry import device_for
 
             target = self._options.target or place.kind
-            device = device_for(target, place.index)
-            site = Site(self._parsed, self._options, target, place.index, device)
+            index = self._options.index if place == HOST else place.index
+            site = Site(self._parsed, self._options, target, index, device_for(target, index))
             self._families[key] = Family(site, call)
         return self._families[key]
 
@@ -265,4 +265,4 @@ class Op(Dispatcher):
 def _restore(
     text: str, inputs: Sequence[str], outputs: Sequence[str], options: Options, gives_tuple: bool
 ) -> Op:
-    return Op(parse(text, inputs, outputs), options, gives_tuple)
+    return Op(parse(text, inputs, outputs, options.dialect), options, gives_tuple)

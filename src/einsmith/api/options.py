@@ -12,7 +12,7 @@ import numpy as np
 
 from einsmith.errors import ProgramError
 
-PROVIDERS = ("generated", "triton", "native", "aten", "ck")
+PROVIDERS = ("generated", "triton", "native", "simt", "aten", "ck")
 _TRUE_FLOAT32 = (None, "float32", "ieee")
 
 
@@ -25,6 +25,9 @@ class Options:
     tf32: bool = False
     deterministic: bool = False
     config: str | None = None
+    dialect: str = "einsmith"
+    index: int = 0
+    """The device of `target` that serves arguments on the host."""
 
     @property
     def recorded(self) -> dict[str, Any]:
@@ -45,6 +48,7 @@ def check_options(
     precision: object,
     deterministic: object,
     config: object,
+    dialect: str = "einsmith",
 ) -> Options:
     """`tensors` are the names of the program's inputs."""
     if target is not None:
@@ -68,6 +72,7 @@ def check_options(
         tf32=precision == "tf32",
         deterministic=bool(deterministic),
         config=config,
+        dialect=dialect,
     )
 
 

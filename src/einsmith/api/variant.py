@@ -98,7 +98,7 @@ class Variant:
     def compiler(self) -> Compiler:
         from einsmith.targets.compiler import Compiler
 
-        return Compiler(self.program, self.site.device)
+        return Compiler(self.program, self.site.device, self.site.options.providers)
 
     @cached_property
     def suppliers(self) -> Suppliers:
@@ -140,7 +140,7 @@ class Variant:
     def _key(self) -> str:
         site, parsed = self.site, self.site.parsed
         return key_of(
-            [parsed.text, parsed.arguments, parsed.outputs],
+            [parsed.text, parsed.dialect, parsed.arguments, parsed.outputs],
             dump_signature(self.signature),
             site.options.recorded,
             [site.options.config, self.record and self.record.config, self.borrowed],

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from einsmith.errors import ShapeError
-from einsmith.ir.build import TRUE, all_of, apply, const, promote, select
+from einsmith.ir.build import TRUE, all_of, apply, const, identity, promote, select
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.expressions import Context, Loop, Typer
 from einsmith.language.extents import infer_loops
-from einsmith.language.parse import Parsed
+from einsmith.language.parse import DIALECTS, Parsed
 from einsmith.language.scope import Scope
-from einsmith.language.source import Source
-from einsmith.language.syntax import Element, Name, descend
+from einsmith.language.source import Source, fresh_name
+from einsmith.language.syntax import Choice, Element, Name, Node, Skip, descend
 from einsmith.language.values import Value, category, converted, literal, parameter, sum_type
 
 _COMBINES = {
@@ -57,7 +57,8 @@ def bind(
             raise ShapeError(f"the argument `{name}`, {kind}, is missing")
     inputs = {name: tensors[name] for name in parsed.arguments if name not in parsed.scalars}
     values = {name: _scalar(parsed, name, scalars[name]) for name in parsed.scalars}
-    context = Context(Source(parsed.text), dict(inputs), values)
+    is_antares = parsed.dialect != DIALECTS[0]
+    context = Context(Source(parsed.text), dict(inputs), values, is_antares=is_antares)
     binder = _Binder(context, given or {}, {*parsed.ranks, *parsed.scalars})
     _check_ranks(parsed, context)
     statements = tuple(each for scope in parsed.statements for each in binder.statements(scope))
@@ -90,7 +91,7 @@ def _scalar(parsed: Parsed, name: str, given: type | int) -> Value:
 def _check_ranks(parsed: Parsed, context: Context) -> None:
     for name, tensor in context.tensors.items():
         rank = parsed.ranks[name]
-        if rank not in (None, len(tensor.shape)):
+        if rank not in (None, len(context.shape(name))):
             assignments = (scope.assignment for scope in parsed.statements)
             nodes = descend(*(part for each in assignments for part in (each.target, each.value)))
             use = next(node for node in nodes if isinstance(node, Element) and node.tensor == name)
@@ -106,16 +107,6 @@ def _shown(shape: tuple[Size, ...]) -> tuple[int, ...]:
     return tuple(hint(size) for size in shape)
 
 
-def fresh_name(wanted: str, taken: set[str]) -> str:
-    """A name like `wanted` that is not in `taken`, and is added to it."""
-    name, count = wanted, 1
-    while name in taken:
-        count += 1
-        name = f"{wanted}{count}"
-    taken.add(name)
-    return name
-
-
 @dataclass
 class _Binder:
     context: Context
@@ -124,7 +115,8 @@ class _Binder:
 
     def statements(self, scope: Scope) -> Iterator[Statement]:
         loops = infer_loops(self.context, scope)
-        typer = Typer(self.context, loops, [loop.member for loop in loops.values()])
+        typer = self.context.typer(loops)
+        typer.conditions += [loop.member for loop in loops.values()]
         combine = _COMBINES.get(scope.assignment.operator.partition("=")[0])
         if math.prod(hint(loop.axis.extent) for loop in loops.values()) >= 2**62:
             message = "this statement visits 2**62 points or more"
@@ -138,9 +130,10 @@ class _Binder:
     def _scatter(self, scope: Scope, typer: Typer, combine: Combine | None) -> Statement:
         assignment = scope.assignment
         tensor = self.context.tensors[assignment.target.tensor]
+        guard, right = _guarded(typer, assignment.value)
         indices = typer.indices(assignment.target)
         checked = typer.needs_check(assignment.target, indices, "written")
-        value, dtype = typer.value(assignment.value), tensor.dtype
+        value, dtype = typer.stored(right), tensor.dtype
         if category(value.dtype) > category(dtype) and (dtype, value.literal) not in _BITS:
             message = f"`{tensor.name}` holds {dtype}, and cannot take {value.dtype}"
             advice = f"Convert the value with `.cast({tensor.name}.dtype)`."
@@ -152,7 +145,8 @@ class _Binder:
         if combine and dtype is BOOL:
             combine = _OVER_BOOL.get(combine, combine)
         axes = tuple(loop.axis for loop in typer.loops.values())
-        return Statement(tensor, axes, expr, combine, indices=indices, checked=checked)
+        indices = indices[: len(tensor.shape)]
+        return Statement(tensor, axes, expr, combine, (), indices, checked and bool(indices), guard)
 
     def _definition(
         self, scope: Scope, typer: Typer, combine: Combine | None
@@ -160,13 +154,18 @@ class _Binder:
         assignment = scope.assignment
         folded = [loop for name, loop in typer.loops.items() if name not in scope.kept]
         axes, member = _left_side(scope, typer.loops)
-        value = _term(assignment.operator, typer.value(assignment.value))
+        guard, right = _guarded(typer, assignment.value)
+        value = _term(assignment.operator, typer.stored(right))
         dtype = value.dtype
         if combine and combine.gives_index:
             dtype = INT64
             self._require_members(scope, folded[0])
         elif combine and dtype is BOOL:
             combine = _OVER_BOOL.get(combine, combine)
+        if combine:
+            value = select(guard, value, identity(combine, value.dtype))
+        else:
+            member = all_of([member, guard])
         tensor = self._output(assignment.target, dtype, tuple(axis.extent for axis in axes))
         reduced = tuple(loop.axis for loop in folded)
         statement = Statement(tensor, axes, value, combine if reduced else None, reduced)
@@ -209,6 +208,14 @@ class _Binder:
                 raise context.source.error(target.span, message, advice, ShapeError)
         context.tensors[name] = tensor
         return tensor
+
+
+def _guarded(typer: Typer, right: Node) -> tuple[Expr, Node]:
+    """The condition under which a right side counts, which holds from now on, and its value."""
+    if not (isinstance(right, Choice) and isinstance(right.otherwise, Skip)):
+        return TRUE, right
+    typer.conditions.append(typer.value(right.condition).truth)
+    return typer.conditions[-1], right.chosen
 
 
 def _left_side(scope: Scope, loops: Mapping[str, Loop]) -> tuple[tuple[Axis, ...], Expr]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from einsmith.language.parse import Parsed
+from einsmith.language.parse import DIALECTS, Parsed
 from einsmith.language.scope import Scope
 from einsmith.language.syntax import (
     Call,
@@ -17,6 +17,7 @@ from einsmith.language.syntax import (
     Name,
     Node,
     Number,
+    Skip,
     Text,
     TypeOf,
     descend,
@@ -49,7 +50,11 @@ def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
         clauses = [f"{axis} in range({limits[axis]})" for axis in sorted(limits)]
         where = " where " + ", ".join(clauses) if clauses else ""
         lines.append(f"{target} {assignment.operator} {value}{where}")
+    for name in parsed.arguments:
+        names.setdefault(name, f"t{len(names)}")
     lines.append("# gives " + ", ".join(names[name] for name in parsed.outputs))
+    if parsed.dialect != DIALECTS[0]:
+        lines.append("# with Antares's arithmetic")
     return "\n".join(lines), tuple(name for name in names if name in parsed.arguments)
 
 
@@ -63,6 +68,8 @@ def _text(node: Node, names: Mapping[str, str], axes: Mapping[str, str]) -> str:
     match node:
         case Number(_, value):
             return repr(value).replace("inf", "1e999")
+        case Skip():
+            return "None"
         case Text(_, text):
             return f"'{text}'"
         case Name(_, name):

@@ -44,9 +44,22 @@ class Context:
     tensors: dict[str, Tensor]
     scalars: Mapping[str, Value]
     assumptions: Assumptions = field(default_factory=Assumptions)
+    is_antares: bool = False
+
+    def shape(self, tensor: str) -> tuple[Size, ...]:
+        """As the program indexes it. Antares has no rank 0, and takes such a tensor for [1]."""
+        shape = self.tensors[tensor].shape
+        return (1,) if self.is_antares and not shape else shape
 
     def size(self, tensor: str, dim: int) -> Size:
-        return self.assumptions.resolve(self.tensors[tensor].shape[dim])
+        return self.assumptions.resolve(self.shape(tensor)[dim])
+
+    def typer(self, loops: Mapping[str, Loop]) -> Typer:
+        if not self.is_antares:
+            return Typer(self, loops)
+        from einsmith.language.dialects.typer import AntaresTyper
+
+        return AntaresTyper(self, loops)
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,10 @@ class Typer:
             source = self.context.source
             raise source.error(node.span, mistake.message, mistake.suggestion) from None
         return value
+
+    def stored(self, node: Node) -> Value:
+        """The value of a statement's whole right side."""
+        return self.value(node)
 
     def integer(self, node: Node, role: str) -> Expr:
         value = self.value(node)
@@ -137,7 +154,7 @@ class Typer:
                 extent = context.assumptions.resolve(self.loops[name].axis.extent)
                 return Value(as_expr(extent), weak=True)
             case Dimension(span, name, dim):
-                rank = len(context.tensors[name].shape)
+                rank = len(context.shape(name))
                 if not -rank <= dim < rank:
                     message = f"`{name}` has rank {rank}, and so no dimension {dim}"
                     raise context.source.error(span, message, "Count from 0.", ShapeError)
@@ -155,7 +172,7 @@ class Typer:
                 with self._under(condition):
                     first = self.value(chosen)
                 with self._under(apply("not", condition)):
-                    return choose(condition, first, self.value(otherwise))
+                    return self._choose(condition, first, self.value(otherwise))
         assert isinstance(node, Chain), node
         if node.operators[0] in ("and", "or", *COMPARISONS):
             return self._logic(node)
@@ -163,12 +180,19 @@ class Typer:
 
     def _element(self, node: Element) -> Value:
         tensor, indices = self.context.tensors[node.tensor], self.indices(node)
+        own = indices[: len(tensor.shape)]
         if node.padding is None:
-            return Value(Read(tensor, indices, self.needs_check(node, indices, "read")))
+            return Value(Read(tensor, own, self.needs_check(node, indices, "read") and bool(own)))
         sizes = (self.context.size(node.tensor, dim) for dim in range(len(indices)))
         inside = all_of(map(in_range, indices, sizes))
         with self._under(apply("not", inside)):
-            return choose(inside, Value(Read(tensor, indices)), self.value(node.padding))
+            return self._choose(inside, Value(Read(tensor, own)), self.value(node.padding))
+
+    def _choose(self, condition: Expr, chosen: Value, otherwise: Value) -> Value:
+        return choose(condition, chosen, otherwise)
+
+    def _compare(self, symbol: str, left: Value, right: Value) -> Value:
+        return compare(symbol, left, right)
 
     def _logic(self, node: Chain) -> Value:
         """A chain of `and`, of `or` or of comparisons. Each test guards the reads to its right."""
@@ -181,7 +205,7 @@ class Typer:
                 self.conditions.append(apply("not", test) if is_or else test)
             fragile = self.fragile_reads
             value = self.value(operand)
-            test = (compare(symbol, previous, value) if compares else value).truth
+            test = (self._compare(symbol, previous, value) if compares else value).truth
             if tests and self.fragile_reads > fragile:
                 earlier = _joined(tests, is_or)
                 tests = [select(earlier, TRUE, test) if is_or else select(earlier, test, FALSE)]

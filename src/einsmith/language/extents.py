@@ -25,7 +25,7 @@ def infer_loops(context: Context, scope: Scope) -> dict[str, Loop]:
     loops = {name: _plain(name, context.assumptions.resolve(agreed[name])) for name in lone}
     while len(loops) < len(scope.axes):
         found = {
-            name: _from_clause(Typer(context, loops), clause, name in scope.kept)
+            name: _from_clause(context.typer(loops), clause, name in scope.kept)
             for name, clause in scope.clauses.items()
             if name not in loops and _measured(*clause.limits) <= set(loops)
         } or {
@@ -54,6 +54,8 @@ def _agreed(context: Context, name: str, uses: list[Use]) -> Size:
     for use in uses[1:]:
         size = context.size(use.element.tensor, use.dim)
         if not context.assumptions.equate(extent, size):
+            if context.is_antares:
+                continue  # The first use decides, and the others need only stay in bounds.
             message = (
                 f"the axis `{name}` has extent {hint(extent)} in dimension {first.dim} of "
                 f"`{first.element.tensor}`, but {hint(size)} in dimension {use.dim} of "
@@ -112,7 +114,7 @@ def _largest(context: Context, scope: Scope, loops: dict[str, Loop], name: str) 
     """The extent that the indices allow in which `name` is the only axis not yet known."""
     unknown = set(scope.axes) - set(loops)
     trial = _plain(name, _FAR)
-    typer = Typer(context, {**loops, name: trial})
+    typer = context.typer({**loops, name: trial})
     limits = []
     for use in scope.limiting[name]:
         if names_in(use.index) & unknown == {name} and not _measured(use.index) & unknown:

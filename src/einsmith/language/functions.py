@@ -199,14 +199,16 @@ def _lifted(build: Callable[..., Expr], dtype: DType, args: Sequence[Value], wid
     return Value(expr, weak=True, wide=wide if expr.dtype.is_float else None)
 
 
-def chain(operands: Sequence[Value], operators: Sequence[str]) -> Value:
+def chain(
+    operands: Sequence[Value], operators: Sequence[str], call: Callable[..., Value] = call
+) -> Value:
     """Merges from left to right, but a long associative chain in runs, so that it stays shallow."""
     runs: list[Value] = []
     total, length, merge = operands[0], 1, ""
     for name, operand in zip(operators, operands[1:], strict=True):
         same_type = common_type(total, operand) is total.dtype and total.weak <= operand.weak
         if _ASSOCIATIVE.get(name) != merge or not same_type:
-            total, runs = _merged(merge, [*runs, total]), []
+            total, runs = _merged(merge, [*runs, total], call), []
             length, merge = 1, _ASSOCIATIVE.get(name, "")
         if length < _RUN:
             total, length = call(name, total, operand), length + 1
@@ -214,14 +216,14 @@ def chain(operands: Sequence[Value], operators: Sequence[str]) -> Value:
             runs.append(total)
             total, length = operand if total.weak else Value(operand.to(total.dtype)), 1
             total = call("-", total) if name == "-" else total
-    return _merged(merge, [*runs, total])
+    return _merged(merge, [*runs, total], call)
 
 
-def _merged(name: str, parts: list[Value]) -> Value:
+def _merged(name: str, parts: list[Value], call: Callable[..., Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
     half = len(parts) // 2
-    return call(name, _merged(name, parts[:half]), _merged(name, parts[half:]))
+    return call(name, _merged(name, parts[:half], call), _merged(name, parts[half:], call))
 
 
 def compare(symbol: str, left: Value, right: Value) -> Value:

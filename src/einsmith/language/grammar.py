@@ -46,20 +46,15 @@ _ADVICE = {
 
 
 def read_statements(source: Source) -> list[Assignment]:
-    parser = _Parser(source)
-    statements: list[Assignment] = []
-    while parser.position < len(parser.tokens):
-        if len(statements) == MAX_STATEMENTS:
-            message = f"a program may have at most {MAX_STATEMENTS} statements"
-            raise source.error(parser.next.span, message, "Split it into several ops.")
-        statements.append(parser.statement())
-    return statements
+    return Parser(source, tokenize(source)).statements()
 
 
-class _Parser:
-    def __init__(self, source: Source) -> None:
+class Parser:
+    """A dialect overrides the steps in which it differs."""
+
+    def __init__(self, source: Source, tokens: list[Token]) -> None:
         self.source = source
-        self.tokens = tokenize(source)
+        self.tokens = tokens
         self.position = 0
         self.nesting = 0
 
@@ -94,6 +89,15 @@ class _Parser:
     def since(self, start: int) -> Span:
         return start, self.tokens[self.position - 1].span[1]
 
+    def statements(self) -> list[Assignment]:
+        statements: list[Assignment] = []
+        while self.position < len(self.tokens):
+            if len(statements) == MAX_STATEMENTS:
+                message = f"a program may have at most {MAX_STATEMENTS} statements"
+                raise self.source.error(self.next.span, message, "Split it into several ops.")
+            statements.append(self.statement())
+        return statements
+
     def statement(self) -> Assignment:
         advice = "A statement looks like `y[I] = x[I] + 1`."
         if self.next.kind in KEYWORDS:
@@ -103,7 +107,7 @@ class _Parser:
         name = self.expect("name", "a tensor to assign", advice)
         advice = f"Write `{name.text}[I, J]`, or `{name.text}[]` for a single value."
         self.expect("[", "`[`", advice)
-        indices = self.items("]")
+        indices = self.indices()
         target = Element(self.since(name.span[0]), name.text, indices)
         operator, span = self.assignment()
         value = self.expression()
@@ -124,36 +128,46 @@ class _Parser:
         written += self.take().text
         if self.next.kind in ("!", "."):
             written += self.take().text
-        if written == "+=" or written in ASSIGNMENTS:
-            return "+=!" if written == "+=" else written, self.since(start)
+        if self.spelled(written) in ASSIGNMENTS:
+            return self.spelled(written), self.since(start)
         meant = _MEANT.get(written, written + "!")
         advice = f"Did you mean `{meant}`?" if meant in ASSIGNMENTS else advice
         raise self.source.error(self.since(start), f"`{written}` is not an assignment", advice)
+
+    def spelled(self, assignment: str) -> str:
+        return "+=!" if assignment == "+=" else assignment
 
     def clause(self) -> Clause:
         advice = "Write `where I in 8, J in range(1, 8)`."
         name = self.expect("name", "an axis", advice)
         if not self.accept("in"):
             raise self.source.error(self.next.span, f"expected `in` after `{name.text}`", advice)
-        limits: tuple[Node, ...]
-        if self.next.text == "range" and self.tokens[self.position + 1].kind == "(":
-            start = self.take().span[0]
-            self.take()
-            limits = self.items(")")
-            if not 1 <= len(limits) <= 3:
-                advice = "Write `range(stop)`, `range(start, stop)` or `range(start, stop, step)`."
-                raise self.source.error(self.since(start), "`range` takes 1 to 3 arguments", advice)
-        else:
-            limits = (self.expression(),)
-        return Clause(Name(name.span, name.text), limits)
+        return Clause(Name(name.span, name.text), self.limits())
+
+    def limits(self) -> tuple[Node, ...]:
+        if self.next.text != "range" or self.tokens[self.position + 1].kind != "(":
+            return (self.expression(),)
+        start = self.take().span[0]
+        self.take()
+        limits = self.items(")")
+        if not 1 <= len(limits) <= 3:
+            advice = "Write `range(stop)`, `range(start, stop)` or `range(start, stop, step)`."
+            raise self.source.error(self.since(start), "`range` takes 1 to 3 arguments", advice)
+        return limits
+
+    def indices(self) -> tuple[Node, ...]:
+        return self.items("]")
 
     def items(self, closer: str) -> tuple[Node, ...]:
         items: list[Node] = []
         while not self.accept(closer):
             items.append(self.expression())
-            if self.next.kind != closer:
-                self.expect(",", f"`,` or `{closer}`", "Put an operator or a comma between values.")
+            self.separator(closer)
         return tuple(items)
+
+    def separator(self, closer: str) -> None:
+        if self.next.kind != closer:
+            self.expect(",", f"`,` or `{closer}`", "Put an operator or a comma between values.")
 
     def expression(self, least: int = 0) -> Node:
         """An expression whose operators are all of level `least` or tighter."""
@@ -176,9 +190,12 @@ class _Parser:
                 while _INFIX.get(self.next.kind) == level:
                     operators.append(self.take().kind)
                     operands.append(self.expression(level + 1))
-                node = Chain(self.since(start), tuple(operands), tuple(operators))
+                node = self.chain(self.since(start), tuple(operands), tuple(operators))
         self.nesting -= 1
         return node
+
+    def chain(self, span: Span, operands: tuple[Node, ...], operators: tuple[str, ...]) -> Node:
+        return Chain(span, operands, operators)
 
     def operand(self, least: int) -> Node:
         token, start = self.next, self.next.span[0]
@@ -187,14 +204,24 @@ class _Parser:
             value = self.expression(_LEVEL["not" if token.kind == "not" else "~"])
             return Call(self.since(start), token.kind, (value,))
         node = self.atom()
+        calls = 0
         while self.accept("."):
+            if (calls := calls + 1) > MAX_NESTING:
+                raise self.source.error(self.next.span, *TOO_DEEP)
             name = self.expect("name", "a method", "Write, for example, `.cast('float32')`.")
             if name.text == "shape":
                 node = self.dimension(node, start)
             else:
-                args = self.items(")") if self.accept("(") else None
-                node = method_call(self.source, self.since(start), node, name, args)
+                node = self.method(start, node, name)
         return node
+
+    def method(self, start: int, value: Node, name: Token) -> Node:
+        args = self.items(")") if self.accept("(") else None
+        return method_call(self.source, self.since(start), value, name, args)
+
+    def function(self, name: Token) -> Node:
+        args = self.items(")")
+        return function_call(self.source, self.since(name.span[0]), name.text, name.span, args)
 
     def atom(self) -> Node:
         token, start = self.next, self.next.span[0]
@@ -215,12 +242,9 @@ class _Parser:
         advice = "A value is a number, a name, a read such as `x[I]`, or a function's result."
         self.expect("name", "a value", advice)
         if self.accept("["):
-            indices = self.items("]")
+            indices = self.indices()
             return Element(self.since(start), token.text, indices)
-        if self.accept("("):
-            args = self.items(")")
-            return function_call(self.source, self.since(start), token.text, token.span, args)
-        return Name(token.span, token.text)
+        return self.function(token) if self.accept("(") else Name(token.span, token.text)
 
     def dimension(self, tensor: Node, start: int) -> Dimension:
         advice = "Write `x.shape[0]`: a tensor's name, then a dimension's number."

@@ -25,6 +25,7 @@ _TOKEN = re.compile(
     """,
     re.VERBOSE,
 )
+_VALUE_ENDS = ("name", "number", "string", ")", "]")
 _CLOSER = {"(": ")", "[": "]"}
 _STRAY = {
     **dict.fromkeys("`'\"", "Close the string on the same line."),
@@ -41,14 +42,14 @@ class Token:
     span: Span
 
 
-def tokenize(source: Source) -> list[Token]:
-    """The tokens, with one `end` after each statement."""
+def tokenize(source: Source, lines_end: bool = True) -> list[Token]:
+    """The tokens, with one `end` after each statement: at `;`, and perhaps at a line end."""
     tokens: list[Token] = []
     opened: list[Token] = []
     for token in _scan(source):
         last = tokens[-1] if tokens else None
         if token.kind == "line":
-            if last and not opened and last.kind in ("name", "number", "string", ")", "]"):
+            if lines_end and last and not opened and last.kind in _VALUE_ENDS:
                 tokens.append(Token("end", "", (last.span[1], last.span[1])))
         elif token.kind == ";":
             _require_closed(source, opened)

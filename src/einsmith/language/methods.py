@@ -55,11 +55,11 @@ def method_call(
     """`value.name(args)`, or `value.name` where `args` is None."""
     match name.text, value, args:
         case "when", _, (condition, otherwise):
-            return Choice(span, _conjunction(condition), value, otherwise)
+            return Choice(span, junction(condition, "and"), value, otherwise)
         case "pad", Element(_, tensor, indices, None), (padding,):
             return Element(span, tensor, indices, padding)
         case "cast", _, (dtype,):
-            return Cast(span, value, _type(source, dtype))
+            return Cast(span, value, named_type(source, dtype))
         case "call", _, (Text(place, function), *rest):
             if len(rest) == 1 and isinstance(rest[0], Items):
                 rest = list(rest[0].items)
@@ -86,7 +86,7 @@ def function_call(
         if len(args) != 2:
             advice = "Write it as in `const(1, 'float16')`."
             raise source.error(span, "`const` takes a value and a type", advice)
-        return Cast(span, args[0], _type(source, args[1]))
+        return Cast(span, args[0], named_type(source, args[1]))
     if name not in FUNCTIONS:
         advice = nearest(name, FUNCTIONS, f"To read a tensor, write `{name}[...]`.")
         if name in _REDUCTIONS:
@@ -104,15 +104,20 @@ def function_call(
     return Call(span, name, args)
 
 
-def _conjunction(condition: Node) -> Node:
+def junction(condition: Node, operator: str) -> Node:
+    """A condition, or a list of them joined by `and` or by `or`."""
     if not isinstance(condition, Items):
         return condition
     if len(condition.items) < 2:
-        return condition.items[0] if condition.items else Number(condition.span, 1)
-    return Chain(condition.span, condition.items, ("and",) * (len(condition.items) - 1))
+        return (
+            condition.items[0]
+            if condition.items
+            else Number(condition.span, int(operator == "and"))
+        )
+    return Chain(condition.span, condition.items, (operator,) * (len(condition.items) - 1))
 
 
-def _type(source: Source, node: Node) -> Text | TypeOf:
+def named_type(source: Source, node: Node) -> Text | TypeOf:
     match node:
         case TypeOf():
             return node

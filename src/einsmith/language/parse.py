@@ -25,6 +25,7 @@ from einsmith.language.syntax import (
     descend,
 )
 
+DIALECTS = ("einsmith", "antares", "autort")
 CONSTANTS: Mapping[str, bool | float] = {
     "inf": math.inf,
     "nan": math.nan,
@@ -48,24 +49,38 @@ class Parsed:
     """The inputs that scatters write."""
     ranks: Mapping[str, int | None]
     """For each tensor, its number of indices; None where only its shape or type is used."""
+    dialect: str = DIALECTS[0]
 
 
 def parse(
-    text: str, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None
+    text: str,
+    inputs: Iterable[str] | None = None,
+    outputs: Iterable[str] | None = None,
+    dialect: str = DIALECTS[0],
 ) -> Parsed:
+    if not isinstance(dialect, str) or dialect not in DIALECTS:
+        advice = nearest(str(dialect), DIALECTS, f"Choose from {', '.join(DIALECTS)}.")
+        raise ProgramError(f"there is no dialect {dialect!r}. {advice}")
     if not isinstance(text, str):
         raise ProgramError(f"a program is text, not {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise ProgramError(f"a program may have at most {MAX_CHARACTERS:,} characters")
     source = Source(text)
     listed, wanted = _names("inputs", inputs), _names("outputs", outputs)
-    assignments = read_statements(source)
+    is_antares = dialect != DIALECTS[0]
+    if is_antares:
+        from einsmith.language.dialects.statements import desugar
+
+        assignments, latest = desugar(source, dialect == "autort", listed)
+        wanted = wanted and _names("outputs", [latest.get(name, name) for name in wanted])
+    else:
+        assignments = read_statements(source)
     if not assignments:
         advice = "Write a statement such as `y[I] = x[I] + 1`."
         raise source.error((0, 0), "the program is empty", advice)
     for assignment in assignments:
         _check_form(source, assignment)
-    scopes = tuple(scope_of(source, each, listed or ()) for each in assignments)
+    scopes = tuple(scope_of(source, each, listed or (), is_antares) for each in assignments)
     ranks = _ranks(source, assignments)
     defined = _definitions(source, assignments)
     found = dict.fromkeys(
@@ -74,6 +89,11 @@ def parse(
         for name in _mentions(source, scope, ranks, listed or ())
         if name not in defined
     )
+    if is_antares:
+        # Antares lets a program declare inputs that it does not use.
+        unused = [name for name in listed or () if name not in found and name not in defined]
+        ranks |= dict.fromkeys(unused)
+        found = dict.fromkeys(sorted([*found, *unused]))
     arguments = _arguments(listed, tuple(found), ranks, defined)
     scalars = tuple(name for name in arguments if name not in ranks)
     deciding = {name for scope in scopes for name in scope.deciding_names()}
@@ -93,6 +113,7 @@ def parse(
         outputs=wanted or (assignments[-1].target.tensor,),
         updated=tuple(name for name in written if name not in defined),
         ranks=ranks,
+        dialect=dialect,
     )
 
 

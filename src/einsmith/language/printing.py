@@ -11,8 +11,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Param, Read, Sym, as_expr
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import hint, walk
-from einsmith.language.bind import fresh_name
-from einsmith.language.source import MAX_CHARACTERS
+from einsmith.language.source import MAX_CHARACTERS, fresh_name
 from einsmith.language.values import category
 
 _LOOSE, _SUM, _PRODUCT, _UNARY, _ATOM = range(5)

@@ -18,6 +18,8 @@ from einsmith.language.syntax import (
     descend,
 )
 
+_TRUTHS = {"True", "False"}
+
 
 @dataclass(frozen=True)
 class Use:
@@ -55,7 +57,9 @@ def names_in(*roots: Node) -> set[str]:
     return {node.name for node in descend(*roots) if isinstance(node, Name)}
 
 
-def scope_of(source: Source, assignment: Assignment, listed: tuple[str, ...]) -> Scope:
+def scope_of(
+    source: Source, assignment: Assignment, listed: tuple[str, ...], is_antares: bool = False
+) -> Scope:
     """`listed` holds the names that are never axes."""
     target = assignment.target
     uses = list(_uses(assignment.value, guarded=False))
@@ -65,6 +69,9 @@ def scope_of(source: Source, assignment: Assignment, listed: tuple[str, ...]) ->
         _check_left(source, target, listed)
     clauses = _clauses(source, assignment, listed)
     names = names_in(target) | {use.index.name for use in uses if isinstance(use.index, Name)}
+    if is_antares:
+        names |= {name for name in names_in(assignment.value) if name[0].isupper()} - _TRUTHS
+        uses.sort(key=lambda use: use.element.span[1])  # the order in which Antares meets them
     names = (names - set(listed)) | set(clauses)
     axes: dict[str, Name] = {}
     mentions = [*descend(target, assignment.value), *(each.axis for each in clauses.values())]

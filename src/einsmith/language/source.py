@@ -52,6 +52,16 @@ class Mistake(Exception):
         self.suggestion = suggestion
 
 
+def fresh_name(wanted: str, taken: set[str]) -> str:
+    """A name like `wanted` that is not in `taken`, and is added to it."""
+    name, count = wanted, 1
+    while name in taken:
+        count += 1
+        name = f"{wanted}{count}"
+    taken.add(name)
+    return name
+
+
 def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A suggestion of the choice that `word` may be a slip for."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from einsmith.language.source import Span
 
@@ -93,6 +94,11 @@ class Choice(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Skip(Node):
+    """What a statement's outermost choice has for `otherwise`, where nothing is to be stored."""
+
+
+@dataclass(frozen=True, eq=False)
 class Text(Node):
     """A string."""
 
@@ -155,3 +161,21 @@ def descend(*roots: Node) -> Iterator[Node]:
         node = stack.pop()
         yield node
         stack.extend(reversed(node.children))
+
+
+def rewritten(root: Node, rule: Callable[[Node], Node]) -> Node:
+    """Applies `rule` to each node, after its children."""
+    done: dict[Node, Node] = {}
+
+    def updated(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(updated, part))
+        return done.get(part, part) if isinstance(part, Node) else part
+
+    for node in reversed(list(descend(root))):
+        if any(done[child] is not child for child in node.children):
+            parts = {name: updated(part) for name, part in vars(node).items()}
+            done[node] = rule(replace(node, **parts))
+        else:
+            done[node] = rule(node)
+    return done[root]

@@ -63,7 +63,7 @@ def backward_of(
     dynamic = options.dynamic
     if isinstance(dynamic, tuple):
         dynamic = tuple(entry for entry in dynamic if entry[0] in names) or (dynamic and None)
-    options = replace(options, config=None, dynamic=dynamic)
+    options = replace(options, config=None, dynamic=dynamic, dialect=gradient.parsed.dialect)
     # One layout for the seeds, so that what was tuned serves whatever comes after the op.
     values = {**arguments, **{name: seeds[of].contiguous() for of, name in gradient.seeds.items()}}
     return Backward(
@@ -90,4 +90,4 @@ def _derived(
 @lru_cache(maxsize=1024)
 def shared_op(text: str, inputs: tuple[str, ...], outputs: tuple[str, ...], options: Options) -> Op:
     """One op for all the calls that give one text, whose sizes can then turn dynamic."""
-    return Op(parse(text, inputs, outputs), options, gives_tuple=True)
+    return Op(parse(text, inputs, outputs, options.dialect), options, gives_tuple=True)

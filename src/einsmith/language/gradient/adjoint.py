@@ -10,11 +10,11 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import hint
-from einsmith.language.bind import fresh_name
 from einsmith.language.gradient.forward import axes_of, hoisted
 from einsmith.language.gradient.rules import Path, formula, read_gradients, total, varying, widened
 from einsmith.language.gradient.shifts import cancels
 from einsmith.language.gradient.transpose import Gather, as_gather
+from einsmith.language.source import fresh_name
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from einsmith.errors import ProgramError
+from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Sym, Tensor
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import hint
-from einsmith.language.bind import bind, fresh_name
+from einsmith.language.bind import bind
 from einsmith.language.gradient.adjoint import differentiate
 from einsmith.language.gradient.forward import versioned
 from einsmith.language.parse import Parsed, parse
 from einsmith.language.printing import Printer
+from einsmith.language.source import fresh_name
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ def derive(
     """
     opened, dimensions = symbolic(tensors)
     program = bind(parsed, opened, scalars)
+    if any(statement.guard is not TRUE for statement in program.statements):
+        raise ProgramError("a scatter that skips stores has no gradient: detach its arguments")
     names = {*parsed.arguments, *(statement.tensor.name for statement in program.statements)}
     forward, latest = versioned(program, names)
     seeds = {

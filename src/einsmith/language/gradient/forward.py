@@ -8,8 +8,8 @@ from dataclasses import replace
 from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, rewrite, substitute, walk
-from einsmith.language.bind import fresh_name
 from einsmith.language.gradient.rules import varying
+from einsmith.language.source import fresh_name
 
 
 def axes_of(tensor: Tensor) -> tuple[Axis, ...]:

@@ -11,12 +11,12 @@ from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, as_expr
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find, hint, substitute
-from einsmith.language.bind import fresh_name
 from einsmith.language.bounds import Inside, check_index
 from einsmith.language.gradient.rules import Path
 from einsmith.language.prover import Claim, refute
 from einsmith.language.reference import factors_of
 from einsmith.language.sizes import extremes
+from einsmith.language.source import fresh_name
 
 _MOST_STEPS = 16
 

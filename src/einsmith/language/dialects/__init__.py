@@ -1,0 +1,1 @@
+"""Antares's and AutoRT's languages. They end here: a typed program shows no trace of them."""
