@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from einsmith.devices.device import Device
 from einsmith.targets.backend import Backend
 from einsmith.targets.driver import Builder, Driver
+
+if TYPE_CHECKING:
+    from einsmith.targets.family import Family
 
 _INTERPRETER = "interpreter"
 
@@ -20,6 +24,13 @@ class CudaBackend(Backend):
         if arch == _INTERPRETER:
             return replace(super().profile("sm_90"), name=_INTERPRETER)
         return super().profile(arch)
+
+    def families(self, device: Device) -> Sequence[Family]:
+        from einsmith.targets.simt.dialects import cuda
+        from einsmith.targets.simt.family import simt_family
+        from einsmith.targets.triton.family import TRITON
+
+        return [TRITON] if device.name == _INTERPRETER else [TRITON, simt_family(cuda(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.targets.cuda.build import IrBuilder, TritonBuilder

@@ -116,11 +116,15 @@ class CDialect(Dialect):
         return self.element(UINT32 if words else DType.UINT16), [""]
 
     def load_run(
-        self, buffer: Buffer, offset: str, count: int, name: str
+        self, buffer: Buffer, offset: str, count: int, name: str, mask: str
     ) -> tuple[list[str], list[str]]:
         dtype = buffer.dtype
         kind, fields = self._run_type(dtype, count)
-        line = f"const {kind} {name} = *{self._pointer(buffer, offset, kind, 'const ')};"
+        text = f"*{self._pointer(buffer, offset, kind, 'const ')}"
+        if mask:
+            zeros = self.vector.format(type=kind, parts=", ".join("0" * len(fields)))
+            text = f"{mask} ? {text} : {zeros if len(fields) > 1 else 0}"
+        line = f"const {kind} {name} = {text};"
         words = [name + part for part in fields]
         if dtype.bits >= 32:
             return [line], words

@@ -80,8 +80,6 @@ class Module:
     """In the order of `Source.arguments`."""
     shared: tuple[Buffer, ...]
     threads: int
-    blocks: str
-    """The size of the grid, as an expression that is valid on the body's first line."""
     lines: tuple[str, ...]
     helpers: tuple[Function, ...]
     """Each after those that it calls."""
@@ -204,10 +202,10 @@ class Dialect:
         raise NotImplementedError
 
     def load_run(
-        self, buffer: Buffer, offset: str, count: int, name: str
+        self, buffer: Buffer, offset: str, count: int, name: str, mask: str
     ) -> tuple[list[str], list[str]]:
         """Lines that load `count` elements, aligned to their whole size, into a new variable
-        `name`; and the expression for each."""
+        `name`; and the expression for each. Given a `mask` that is false, they are zero."""
         raise NotImplementedError
 
     def store_run(self, buffer: Buffer, offset: str, values: Sequence[str]) -> list[str]:

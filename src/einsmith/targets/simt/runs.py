@@ -1,0 +1,73 @@
+"""When neighbouring points of a lane can be loaded or stored as one vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from einsmith.ir.build import TRUE, conjuncts
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Axis, Expr, Op
+from einsmith.ir.linear import Linear, known_factor, slope
+from einsmith.ir.walk import substitute
+from einsmith.lower.tile import Lane, Load, Store
+
+
+@dataclass(frozen=True)
+class Access:
+    """Elements at `offset` from an address that is a multiple of `alignment` bytes."""
+
+    offset: Expr
+    itemsize: int
+    alignment: int
+    mask: Expr = TRUE
+
+    @staticmethod
+    def of(step: Load | Store) -> Access:
+        return Access(step.offset, step.tensor.dtype.itemsize, step.tensor.alignment, step.mask)
+
+
+@dataclass(frozen=True)
+class Run:
+    width: int = 1
+    is_ragged: bool = False
+    """Whether the mask may cut a vector. It then holds throughout where it holds at both ends."""
+
+
+@lru_cache(maxsize=4096)
+def run_along(access: Access, lane: Lane, most: int, most_bytes: int) -> Run:
+    """The widest vector, of up to `most` elements."""
+    width = min(most, lane.extent, min(most_bytes, access.alignment) // access.itemsize)
+    while width > 1 and lane in access.offset.free:
+        within = Axis("place in a vector", width)
+        split = {lane: Axis("vector of a lane", lane.extent // width) * width + within}
+        offset = substitute(access.offset, split)
+        if slope(offset, within) != 1:
+            if slope(access.offset, lane) is not None:
+                break
+        elif _remainder(Linear.of(offset), within, width) == 0:
+            moving = [c for c in conjuncts(substitute(access.mask, split)) if within in c.free]
+            cuts = [_cuts(condition, within, width) for condition in moving]
+            if None not in cuts:
+                return Run(width, any(cuts))
+        width //= 2
+    return Run()
+
+
+def _remainder(form: Linear, within: Axis, width: int) -> int | None:
+    """`form` modulo `width` at a vector's first place, where that is known."""
+    others = (known_factor(term) * f for term, f in form.terms.items() if term is not within)
+    return None if any(factor % width for factor in others) else form.constant % width
+
+
+def _cuts(condition: Expr, within: Axis, width: int) -> bool | None:
+    """Whether the condition may change inside a vector; None where it may do so twice."""
+    match condition:
+        case Op(("lt" | "le") as order, (left, right)) if condition.is_index:
+            slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
+            is_affine = all(term is within or within not in term.free for term in slack.terms)
+            if left.dtype is INT64 and is_affine and slack.never_wraps():
+                first = _remainder(slack, within, width)
+                step = slack.terms.get(within, 0)
+                return first is None or not 0 <= first + step * (width - 1) < width
+    return None
