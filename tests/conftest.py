@@ -12,13 +12,39 @@ import numpy as np
 import pytest
 
 import einsmith as es
+from einsmith.api.device_array import upload
+from einsmith.api.library import Place
+from einsmith.targets.registry import device_for, driver_for
 
 _EXCUSABLE = re.compile(r"gpu|hardware|cpu lacks|processor|shared", re.IGNORECASE)
 """In CI a test may skip only for absent hardware or an absent ../shared, and must say so."""
 
 
+_USUAL = ["cpu", "cuda:interpreter", "cuda"]
+_PER_THREAD = ["opencl", "webgpu", "cuda/native", "opencl/gpu"]
+"""The SIMT emitter's targets. Emulating them is slow, so only tests marked `every_target` do."""
+_ON_A_GPU = ("cuda", "cuda/native", "cuda/simt", "opencl/gpu")
+
+
+def pytest_addoption(parser):
+    names = ", ".join([*_USUAL, *_PER_THREAD, "cuda/simt"])
+    parser.addoption("--targets", help=f"the `target` fixture's, with commas between: {names}")
+
+
+def pytest_generate_tests(metafunc):
+    own = (mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
+    if "target" not in metafunc.fixturenames or any("target" in names for names in own):
+        return
+    names = _USUAL + _PER_THREAD * bool(metafunc.definition.get_closest_marker("every_target"))
+    if chosen := metafunc.config.getoption("--targets"):
+        names = chosen.split(",")
+    cases = [pytest.param(name, marks=[pytest.mark.gpu] * (name in _ON_A_GPU)) for name in names]
+    metafunc.parametrize("target", cases, indirect=True)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "every_target: `target` is also OpenCL, WGSL and CUDA C")
     folder = tempfile.mkdtemp(prefix="einsmith-tests-")
     os.environ["EINSMITH_CACHE_DIR"] = folder
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -26,8 +52,6 @@ def pytest_configure(config):
 
 @cache
 def has_gpu():
-    from einsmith.targets.registry import driver_for
-
     try:
         driver_for("cuda")
     except es.TargetError:
@@ -79,12 +103,14 @@ def _own_random_data(request):
 class Target:
     """Where a test runs: `name` is for `target=`, and arrays are NumPy's outside it."""
 
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, providers=None):
+        self.name, self.providers = name, providers
         self.is_gpu = name == "cuda"
 
     def put(self, array):
         """The array on the target. On a GPU it keeps its strides, where PyTorch can hold them."""
+        if self.name in ("opencl", "webgpu") and isinstance(array, np.ndarray):
+            return upload(array, Place(self.name))
         if not self.is_gpu or not isinstance(array, np.ndarray):
             return array
         from einsmith.api.pytorch import from_numpy
@@ -103,13 +129,15 @@ class Target:
             return tuple(map(self.get, result))
         if isinstance(result, np.ndarray):
             return result
+        if isinstance(result, es.DeviceArray):
+            return result.numpy()
         from einsmith.api.pytorch import PYTORCH
 
         es.synchronize()
         return PYTORCH.to_numpy(result)
 
     def op(self, text, **options):
-        return es.op(text, target=self.name, **options)
+        return es.op(text, target=self.name, **{"providers": self.providers, **options})
 
     def call(self, op, /, *args, **named):
         """Calls an op, or a program's text, on NumPy arrays, and gives NumPy arrays."""
@@ -118,8 +146,17 @@ class Target:
         return self.get(op(*map(self.put, args), **moved))
 
 
-@pytest.fixture(params=["cpu", "cuda:interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture
 def target(request):
-    if request.param != "cpu" and find_spec("triton") is None:
-        pytest.skip("Triton is not installed")
-    return Target(request.param)
+    name, _, way = request.param.partition("/")
+    package = {"cpu": "numpy", "opencl": "pyopencl", "webgpu": "wgpu"}.get(name, "triton")
+    if find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+    if name in ("opencl", "webgpu"):
+        try:
+            device = device_for(name)
+        except es.TargetError:
+            pytest.skip(f"{name} has no driver here")
+        if way == "gpu" and "NVIDIA" not in device.name:
+            pytest.skip("OpenCL does not reach the GPU")
+    return Target(name, way if name == "cuda" and way else None)

@@ -15,13 +15,14 @@ def test_every_scale_has_its_rows():
     assert (len(NAMES), len(workloads("cpu"))) == (45, 43)
 
 
+@pytest.mark.every_target
 @pytest.mark.parametrize("name", NAMES)
 def test_small_form_is_right(target, name):
-    dtype = {"cpu": "float32", "cuda:interpreter": "float16", "cuda": "bfloat16"}[target.name]
-    (row,) = select(workloads("small", dtype), [name])
+    dtype = {"cpu": "float32", "cuda:interpreter": "float16", "webgpu": "float16"}
+    (row,) = select(workloads("small", dtype.get(target.name, "bfloat16")), [name])
     torch.manual_seed(0)
     inputs = row.sample("cuda" if target.is_gpu else "cpu")
-    op = make_op(row, target.name)
+    op = make_op(row, target.name, providers=target.providers)
     found = accuracy(op(*inputs), exact_result(row, inputs), op.variant(*inputs).program)
     assert found.is_right, found
 

@@ -15,7 +15,9 @@ from einsmith.language.sampling import expect
 from einsmith.targets.driver import ResourceError
 
 
-def check(seed, target, put=lambda array: array, get=lambda result: result, schedules=1):
+def check(
+    seed, target, put=lambda array: array, get=lambda result: result, schedules=1, providers=None
+):
     """Checks the default configuration, and `schedules` others that the tuner could reach."""
     case = random_case(seed)
     expected = expect(case.program(), {**case.arguments, **case.out})
@@ -27,7 +29,8 @@ def check(seed, target, put=lambda array: array, get=lambda result: result, sche
             {**case.arguments, **case.out}[name][...] = before[name]
         arguments = {name: put(value) for name, value in case.arguments.items()}
         out = {name: put(value) for name, value in case.out.items()} or None
-        op = es.op(case.text, outputs=case.outputs, target=target, config=config, **case.options)
+        options = {"target": target, "providers": providers, "config": config, **case.options}
+        op = es.op(case.text, outputs=case.outputs, **options)
         results = arguments | dict(zip(case.outputs, op(arguments, out=out), strict=True))
         for name, wanted in expected.items():
             got = get(results[name])

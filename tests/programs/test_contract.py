@@ -9,6 +9,8 @@ import einsmith as es
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.functions import FUNCTIONS
 
+pytestmark = pytest.mark.every_target
+
 random = np.random.default_rng(0)
 
 

@@ -8,10 +8,13 @@ from programs.generator import random_case
 from einsmith.language.sampling import expect
 
 
+@pytest.mark.every_target
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_agrees_with_the_reference(target, seed):
-    offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000}[target.name]
-    check(seed + offset, target.name, target.put, target.get)
+    offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000, "opencl": 4000, "webgpu": 5000}
+    check(
+        seed + offset[target.name], target.name, target.put, target.get, providers=target.providers
+    )
 
 
 @pytest.mark.gpu

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from einsmith.devices.device import Device
 from einsmith.targets.driver import Builder, Driver
@@ -11,9 +12,18 @@ from einsmith.targets.opencl.detect import handle_at, profile_of
 from einsmith.targets.opencl.driver import OpenClDriver
 from einsmith.targets.portable import PortableBackend
 
+if TYPE_CHECKING:
+    from einsmith.targets.family import Family
+
 
 class OpenClBackend(PortableBackend):
     name = "opencl"
+
+    def families(self, device: Device) -> Sequence[Family]:
+        from einsmith.targets.simt.dialects import opencl
+        from einsmith.targets.simt.family import simt_family
+
+        return [simt_family(opencl(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         return {"opencl": OpenClBuilder()}
