@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from einsmith.errors import TargetError
@@ -77,3 +79,24 @@ def rocm_folders() -> tuple[str, ...]:
 def hip_compiler() -> str | None:
     """The clang that builds HIP source, where the user chose one."""
     return os.environ.get("EINSMITH_HIP_CLANG") or None
+
+
+def antares_variable(name: str) -> str:
+    """One of those that the `antares` command heeds; empty where it is not set."""
+    return os.environ.get(name, "").strip()
+
+
+@contextmanager
+def overridden(cache: str = "", threads: int | None = None) -> Iterator[None]:
+    """For a command with its own names for these settings. Its workers inherit them."""
+    wanted = {"EINSMITH_CACHE_DIR": cache, "EINSMITH_NUM_THREADS": str(threads or "")}
+    before = {name: os.environ.get(name) for name, value in wanted.items() if value}
+    os.environ.update((name, wanted[name]) for name in before)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

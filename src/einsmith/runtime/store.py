@@ -171,8 +171,8 @@ class Store:
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             for name, data in blobs:
-                _write_by_rename(self.folder / "blobs" / name, data)
-            _write_by_rename(self.folder / kind / key, seal(entry))
+                write_by_rename(self.folder / "blobs" / name, data)
+            write_by_rename(self.folder / kind / key, seal(entry))
         except OSError as error:
             self.warn(
                 f"cannot save kernels in {self.folder}: {_cause(error)}. "
@@ -180,7 +180,7 @@ class Store:
             )
 
 
-def _write_by_rename(path: Path, data: bytes) -> None:
+def write_by_rename(path: Path, data: bytes) -> None:
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{os.urandom(4).hex()}")
     try:

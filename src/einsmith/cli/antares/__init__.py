@@ -1,0 +1,1 @@
+"""The `antares` command, which takes its job from the environment as Antares's does."""

@@ -1,0 +1,3 @@
+from einsmith.cli.antares.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""What users of Antares and AutoRT call: `compat.antares.CustomOp`, and `compat.autort`."""

@@ -1,0 +1,85 @@
+"""Antares's names for back ends, as our targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from einsmith.errors import TargetError
+from einsmith.language.source import nearest
+from einsmith.targets.registry import device_for, driver_for
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    target: str
+    providers: tuple[str, ...] = ("generated",)
+    threads: int | None = None
+    stand_in: str | None = None
+    """The architecture that source is made for where no device is present, and none is named."""
+    index: int = 0
+
+    @property
+    def kind(self) -> str:
+        return self.target.partition(":")[0]
+
+    def on(self, architecture: str) -> Backend:
+        """For a profile: an architecture, a model or a file."""
+        return replace(self, target=f"{self.kind}:{architecture}")
+
+    def or_stand_in(self) -> Backend:
+        """One for which source can be made here."""
+        is_vague = self.target == self.kind
+        return self.on(self.stand_in) if is_vague and self.stand_in and absence(self) else self
+
+
+# Saved source takes plain pointers, which only the SIMT emitter's kernels do.
+_CUDA = Backend("c-cuda", "cuda", ("simt",), stand_in="sm_80")
+_ROCM = Backend("c-rocm", "rocm", ("simt",), stand_in="gfx90a")
+_OPENCL = Backend("c-ocl", "opencl", stand_in="generic")
+
+BACKENDS: Mapping[str, Backend] = {
+    backend.name: backend
+    for backend in (
+        Backend("c-scpu", "cpu", threads=1),
+        Backend("c-mcpu", "cpu"),
+        Backend("c-mcpu_avx512", "cpu:avx512"),
+        Backend("c-mcpu_android", "cpu:aarch64"),
+        _CUDA,
+        _ROCM,
+        *(replace(_OPENCL, name=f"c-ocl_{v}") for v in ("amdgpu", "android", "intel", "nvidia")),
+        Backend("c-vulkan", "webgpu", stand_in="generic"),
+    )
+}
+_INSTEAD = {
+    "c-hlsl": "c-vulkan, whose WebGPU kernels also run on Direct3D 12",
+    "c-sycl_cuda": "c-cuda",
+    "c-sycl": "c-ocl_intel",
+    "c-ipu": "c-mcpu, c-cuda or c-rocm: nothing here runs on an IPU",
+}
+
+
+def backend_for(name: str | None) -> Backend:
+    """Without a name: the GPU that is present, or else the CPU."""
+    if not name:
+        present = (backend for backend in (_CUDA, _ROCM) if absence(backend) is None)
+        return next(present, BACKENDS["c-mcpu"])
+    plain = name.removesuffix("_win64")
+    backend = _OPENCL if plain == "c-ocl" or plain.startswith("c-ocl_") else BACKENDS.get(plain)
+    if backend is None or not name.replace("-", "_").isidentifier():
+        instead = next((f"Use {to}." for old, to in _INSTEAD.items() if name.startswith(old)), "")
+        advice = instead or nearest(name, BACKENDS, f"Choose from {', '.join(BACKENDS)}.")
+        raise TargetError(f"there is no back end {name[:40]!r}. {advice}")
+    if plain == "c-mcpu_avx512" and "avx512f" in device_for("cpu").features:
+        backend = replace(backend, target="cpu")  # the host's own cores and caches
+    return replace(backend, name=name)
+
+
+def absence(backend: Backend) -> str | None:
+    """Why the back end's kernels cannot run here."""
+    try:
+        driver_for(backend.target, backend.index)
+    except TargetError as error:
+        return str(error)
+    return None
