@@ -22,12 +22,17 @@ if TYPE_CHECKING:
     from pathlib import Path
 
     from einsmith.api.family import Family
+    from einsmith.api.tuning import Tuning
     from einsmith.api.variant import Variant
     from einsmith.runtime.executable import Executable
     from einsmith.runtime.layout import Sizes
+    from einsmith.tune.progress import Show
     from einsmith.tune.report import Report
 
-_TUNING_OPTIONS = ("seconds", "trials", "in_process", "preselected", "progress", "out")
+_TUNING_OPTIONS = (
+    *("seconds", "trials", "preselected", "progress", "out"),
+    *("in_process", "builders", "devices", "cluster", "server"),
+)
 
 _ops: weakref.WeakSet[Op] = weakref.WeakSet()
 """Every live op, so that each hears of a new winner."""
@@ -108,45 +113,37 @@ class Op(Dispatcher):
         *args: Any,
         seconds: float | None = None,
         trials: int | None = None,
-        in_process: bool = False,
         preselected: bool = False,
-        progress: bool | None = None,
+        progress: Show | bool | None = None,
+        in_process: bool = False,
+        builders: int | None = None,
+        devices: Iterable[int | str] | str | None = None,
+        cluster: Any = None,
+        server: str | None = None,
         out: Any = None,
         **unknown: Any,
     ) -> Report:
-        """Searches for a faster kernel, which later calls and later processes then use."""
-        from einsmith.tune.tuner import tune
+        """Searches for a faster kernel, which later calls and later processes then use.
+
+        It measures on the arguments' device, on this machine's `devices`, on the workers of a Dask
+        `cluster`, or through the service at the URL `server`.
+        """
+        from einsmith.api.tuning import Venue
+        from einsmith.tune.budget import Budget
 
         inspection, values = self._inspect("tune", args, out, unknown, _TUNING_OPTIONS)
-        call = inspection.signature
-        with self._lock:
-            family = self._family(inspection)
-            family.ledger.refresh()
-            site, signature = family.site, family.declared(call)
-            nearest = family.ledger.nearest(call)
-        starts = (site.options.config, nearest and nearest.config)
-        report = tune(
-            site.bind(signature),
-            site.target,
-            site.index,
-            values=samples(inspection, values, signature),
-            start=[config for config in starts if config],
-            providers=site.options.providers,
-            seconds=seconds,
-            trials=trials,
-            in_process=in_process,
-            preselected=preselected,
-            progress=progress,
-        )
-        family.ledger.add(signature, report)
+        venue = Venue(bool(in_process), builders, devices, cluster, server)
+        budget = Budget.start(seconds, trials)
+        report, record = self._tuning(inspection, values).at(venue, budget, preselected, progress)
         with _ops_lock:
             everyone = list(_ops)
         for each in everyone:
-            each._hear_of(family.ledger.family)
-        with self._lock:
-            variant, _ = self._choose(inspection, values)
-            _ = variant.artifact
-            family.keep(variant, call)
+            each._hear_of(record.family)
+        if not venue.is_remote:
+            with self._lock:
+                variant, _ = self._choose(inspection, values)
+                _ = variant.artifact
+                self._family(inspection).keep(variant, inspection.signature)
         return report
 
     def explain(self, /, *args: Any, out: Any = None, **unknown: Any) -> str:
@@ -182,6 +179,10 @@ class Op(Dispatcher):
     def variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
         """For Einsmith's own tools: the program, plan and artifact that a call would use."""
         return self._variant(*self._inspect("variant", args, out, unknown))
+
+    def tuning(self, /, *args: Any, out: Any = None, **unknown: Any) -> Tuning:
+        """For Einsmith's own tools: what `tune` would work on. It needs no device."""
+        return self._tuning(*self._inspect("tuning", args, out, unknown))
 
     def __repr__(self) -> str:
         dialect = self._parsed.dialect
@@ -226,6 +227,13 @@ class Op(Dispatcher):
             raise ProgramError(f"{method} has no option {name!r}; {advice}")
         values = regular(self._parameters, self._parameters.arrange(args, {}, out))
         return inspect(self._parameters, values), values
+
+    def _tuning(self, inspection: Inspection, values: Values) -> Tuning:
+        from einsmith.api.tuning import Tuning
+
+        place, drawn = inspection.place, partial(samples, inspection, values)
+        target = self._options.target or place.kind
+        return Tuning(self._parsed, self._options, target, place.index, inspection.signature, drawn)
 
     def _variant(self, inspection: Inspection, values: Values) -> Variant:
         with self._lock:

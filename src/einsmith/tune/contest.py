@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 
@@ -38,8 +38,10 @@ class Entry:
     def verdict(self) -> str:
         return f"dropped as {self.trial.status.replace('_', ' ')}: {self.trial.detail}"
 
-    def fail(self, outcome: Outcome) -> None:
-        self.trial = replace(self.trial, status=outcome.status, seconds=None, detail=outcome.detail)
+    def judge(self, outcome: Outcome) -> None:
+        self.trial = replace(
+            self.trial, status=outcome.status, seconds=outcome.seconds, detail=outcome.detail
+        )
 
 
 class Contest:
@@ -49,6 +51,7 @@ class Contest:
         referee: Referee,
         budget: Budget,
         show: Callable[[float, str], None],
+        hear: Callable[[Entry], None],
     ) -> None:
         self.entries: list[Entry] = []
         self.duplicates = 0
@@ -56,6 +59,7 @@ class Contest:
         self._referee = referee
         self._budget = budget
         self._show = show
+        self._hear = hear
         self._final_seconds = min(0.06 * budget.seconds, 1.0)
         self._default = ""
         self._finalists: list[Entry] = []
@@ -97,25 +101,14 @@ class Contest:
             if busy and not overlaps:
                 workshop.close()
             ready = [future for future in pending if future in done]
-            for future in ready[:1] if overlaps else ready:
-                pending.remove(future)
-                if future in openers or self._left > 0:
-                    self._take(future.result(), search)
+            while ready:
+                batch = ready[: self._referee.width]
+                ready = [] if overlaps else ready[len(batch) :]
+                pending = [each for each in pending if each not in batch]
+                wanted = [each for each in batch if each in openers or self._left > 0]
+                self._take([each.result() for each in wanted], search)
             if not (done or busy) or (self._left <= 0 and not set(openers) & set(pending)):
                 return
-
-    def _enter(self, trial: Trial, artifact: Artifact) -> Entry:
-        """Checks and times a candidate. `trial` has all but its outcome."""
-        ranking = self.ranking
-        is_known = any(entry.trial.provider == trial.provider for entry in ranking)
-        outcome = self._referee.trial(artifact, ranking[0].seconds if is_known else math.inf)
-        if outcome.is_fault and not self.entries:
-            raise IndexError(outcome.detail)
-        trial = replace(
-            trial, status=outcome.status, seconds=outcome.seconds, detail=outcome.detail
-        )
-        self.entries.append(Entry(trial, artifact))
-        return self.entries[-1]
 
     def retime(self) -> None:
         """Races the fastest, the default and each provider's best, since luck may have led."""
@@ -145,7 +138,7 @@ class Contest:
                 failure = self._referee.audit(entry.artifact)
                 if failure is None:
                     return entry
-                entry.fail(failure)
+                entry.judge(failure)
         raise TargetError(
             f"none of {len(self.entries)} candidates gave a right result;"
             f" the first was {(self.default or self.entries[0]).verdict}"
@@ -195,24 +188,43 @@ class Contest:
             return _DEFAULT_BUILD_LIMIT / 10
         return 5 + 10 * max(entry.trial.build_seconds for entry in self.entries[:3])
 
-    def _take(self, build: Build, search: Search) -> None:
-        if build.error is None and build.artifact is None:
-            self.duplicates += 1
-            return
-        if build.does_not_fit and build.config.to_text() != self._default:
-            return
-        config = build.config
-        provider = self._suppliers.provider_of(config)
-        status = Status.OVER_LIMIT if isinstance(build.error, ResourceError) else Status.UNBUILT
-        detail = str(build.error)
-        trial = Trial(
-            config.to_text(), provider, status, None, detail, build.estimate, build.seconds
-        )
-        if build.artifact is None:
-            self.entries.append(Entry(trial))
-        elif (entry := self._enter(trial, build.artifact)).trial.is_right:
-            search.record(config, entry.seconds)
+    def _take(self, builds: Sequence[Build], search: Search) -> None:
+        """Checks and times the builds side by side, each on a device of its own."""
+        entries = {build.config: entry for build in builds if (entry := self._entry(build))}
+        built = [entry for entry in entries.values() if entry.artifact]
+        heats = [(entry.artifact, self._to_beat(entry)) for entry in built if entry.artifact]
+        for entry, (outcome, place) in zip(built, self._referee.trials(heats), strict=True):
+            if outcome.is_fault and not self.entries:
+                raise IndexError(outcome.detail)
+            entry.judge(outcome)
+            entry.trial = replace(entry.trial, measured_on=place)
+        self.entries += entries.values()
+        for config, entry in entries.items():
+            if entry.trial.is_right:
+                search.record(config, entry.seconds)
+            self._hear(entry)
         ranking = self.ranking
         note = f"{len(self.entries)} tried, {len(self.entries) - len(ranking)} dropped"
         note += f", best {duration(ranking[0].seconds)}" if ranking else ""
         self._show(self._budget.spent(len(self.entries)), note)
+
+    def _entry(self, build: Build) -> Entry | None:
+        """A candidate that has yet to be measured, if it was built."""
+        if build.error is None and build.artifact is None:
+            self.duplicates += 1
+            return None
+        config = build.config.to_text()
+        if build.does_not_fit and config != self._default:
+            return None
+        provider = self._suppliers.provider_of(build.config)
+        status = Status.OVER_LIMIT if isinstance(build.error, ResourceError) else Status.UNBUILT
+        trial = Trial(
+            config, provider, status, None, str(build.error), build.estimate, build.seconds
+        )
+        return Entry(trial, build.artifact)
+
+    def _to_beat(self, entry: Entry) -> float:
+        """Each provider's first candidate is timed in full, however slow."""
+        ranking = self.ranking
+        is_known = any(other.trial.provider == entry.trial.provider for other in ranking)
+        return ranking[0].seconds if is_known else math.inf

@@ -5,11 +5,18 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
+
+Show: TypeAlias = Callable[[float, str], None]
+"""Takes the share of the work that is done, and a note."""
 
 
 @contextmanager
-def progress_bar(wanted: bool | None) -> Iterator[Callable[[float, str], None]]:
-    """Gives `update(share, note)`. Unless told, it draws only on a terminal or in a notebook."""
+def progress_bar(wanted: Show | bool | None) -> Iterator[Show]:
+    """Unless told, it draws only on a terminal or in a notebook. A function takes its place."""
+    if callable(wanted):
+        yield wanted
+        return
     if wanted is None:
         wanted = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not wanted:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
 
@@ -36,6 +36,13 @@ class Trial:
     estimate: float | None = None
     """The cost model's seconds."""
     build_seconds: float = 0.0
+    measured_on: str = ""
+    """The device, after its worker's name in a cluster."""
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Trial:
+        known = {field.name: data[field.name] for field in fields(Trial)}
+        return Trial(**known | {"status": Status(data["status"])})
 
     @property
     def is_right(self) -> bool:
@@ -60,6 +67,13 @@ class Report:
     roofline_seconds: float
     elapsed: float
     interrupted: bool = False
+    device: str = ""
+    """The model that the winner was made for."""
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Report:
+        known = {field.name: data[field.name] for field in fields(Report)}
+        return Report(**known | {"trials": tuple(map(Trial.from_json, data["trials"]))})
 
     @property
     def counts(self) -> dict[str, int]:
@@ -81,6 +95,9 @@ class Report:
             rows += [("default", f"{duration(self.default_seconds)}; tuned is {gain:.2f}x as fast")]
         if len(self.providers) > 1:
             rows += [("providers", describe_providers(self.providers))]
+        places = sorted({trial.measured_on for trial in self.trials} - {""})
+        if len(places) > 1 or any("/" in place for place in places):
+            rows += [("devices", f"{self.device}: {', '.join(places)}")]
         counts = self.counts
         tried = counts.pop("tried")
         search = f"{tried} candidate{'s' * (tried != 1)} in {self.elapsed:.1f} s"

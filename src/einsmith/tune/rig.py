@@ -43,8 +43,7 @@ class Outcome:
 
 
 class Rig:
-    def __init__(self, problem: Problem, witness: Artifact | None = None) -> None:
-        """`witness` is the first right candidate, where an earlier rig has found one."""
+    def __init__(self, problem: Problem) -> None:
         self._driver = driver_for(problem.target, problem.index)
         self._stand = Stand(problem.program, self._driver, problem.values, problem.is_timed)
         self._checker = Checker(self._stand)
@@ -54,8 +53,6 @@ class Rig:
         self._is_prepared = False
         with contextlib.suppress(IndexError):  # `_settle` looks for data that is valid
             self._prepare()
-        if witness is not None:
-            self.audit(witness)
 
     def audit(self, artifact: Artifact) -> Outcome | None:
         """What is wrong with a candidate, judging by the whole of its output in several runs."""

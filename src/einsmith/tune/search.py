@@ -38,6 +38,9 @@ class Search:
         if isinstance(config, Config):
             self._times[config] = seconds
 
+    def exclude(self, config: AnyConfig) -> None:
+        self._offered.add(config)
+
     def propose(self, spent: float) -> AnyConfig | None:
         """A configuration not yet offered, or None until more times are recorded."""
         while self._listed:

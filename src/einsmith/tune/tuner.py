@@ -2,65 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
-from einsmith import settings
 from einsmith.errors import Error, ProgramError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import AnyConfig, Suppliers, read_config
 from einsmith.runtime.build import build_artifact, keep_binaries
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
-from einsmith.targets.registry import device_for, driver_for
+from einsmith.targets.registry import device_for
 from einsmith.tune.budget import Budget
-from einsmith.tune.contest import Contest
-from einsmith.tune.progress import progress_bar
+from einsmith.tune.contest import Contest, Entry
+from einsmith.tune.pool import Pool
+from einsmith.tune.progress import Show, progress_bar
 from einsmith.tune.referee import Referee
-from einsmith.tune.report import Report
+from einsmith.tune.report import Report, Trial
 from einsmith.tune.rig import Problem, Rig
 from einsmith.tune.search import Search
 from einsmith.tune.workshop import Workshop
 
-_MOST_BUILDERS = 32
+_REVIVED = 3
+"""How many of a stopped search's fastest are measured again, so that they can still win."""
 
 
 def tune(
     program: Program,
-    target: str,
-    index: int = 0,
+    pool: Pool,
+    budget: Budget,
     *,
-    values: Mapping[str, Any] | None = None,
+    values: Mapping[str, Any],
     start: Sequence[str] = (),
     providers: Sequence[str] = ("generated",),
-    seconds: float | None = None,
-    trials: int | None = None,
-    in_process: bool = False,
     preselected: bool = False,
-    progress: bool | None = None,
+    progress: Show | bool | None = None,
+    earlier: Sequence[Trial] = (),
+    hear: Callable[[Entry], None] = lambda entry: None,
 ) -> Report:
     """`values` holds the scalar arguments and the user's integer tensors, where there are any.
 
-    The configurations in `start` are tried right after the default.
+    The configurations in `start` are tried right after the default. `earlier` are the trials of a
+    search that was stopped, which count towards the budget. `hear` is told of each new trial.
     """
-    budget = Budget.start(seconds, trials)
-    driver_for(target, index)
-    device = device_for(target, index)
-    suppliers = Suppliers(Compiler(program, device), providers)
+    suppliers = Suppliers(Compiler(program, pool.device, providers), providers)
     suppliers.require_one()
-    problem = Problem(program, target, index, dict(values or {}))
-    width = int(min(_builders(device.is_gpu, in_process), budget.trials))
+    search, settled = _resumed(suppliers, start, preselected, earlier)
+    budget = replace(budget, trials=max(budget.trials - len(settled), 1))
     interrupted = False
     with (
-        closing(Referee(problem, in_process)) as referee,
+        closing(Referee(Problem(program, pool.target, 0, dict(values)), pool)) as referee,
         # Closed last, so that the builds under way can finish and their workers stay warm.
-        closing(Workshop(suppliers, width, in_process)) as workshop,
+        closing(Workshop(suppliers, pool, budget.trials)) as workshop,
         progress_bar(progress) as show,
     ):
-        contest = Contest(suppliers, referee, budget, show)
+        contest = Contest(suppliers, referee, budget, show, hear)
         try:
-            contest.search(Search(suppliers, _readable(start), preselected), workshop)
+            contest.search(search, workshop)
             contest.retime()
         except KeyboardInterrupt:
             workshop.close()
@@ -69,20 +68,39 @@ def tune(
             interrupted = True
         winner = contest.winner()
     assert winner.artifact is not None
-    keep_binaries(winner.artifact, device, default_store())
+    if pool.is_local:  # another machine's binaries are never run here
+        keep_binaries(winner.artifact, pool.device, default_store())
     default = contest.default
+    trials = [e.trial for e in sorted(contest.entries, key=lambda e: e is not default)]
     return Report(
         config=winner.trial.config,
         provider=winner.trial.provider,
         seconds=winner.seconds,
         default_seconds=None if default is None else default.trial.seconds,
         providers=contest.standings(),
-        trials=tuple(e.trial for e in sorted(contest.entries, key=lambda e: e is not default)),
+        trials=(*trials[:1], *settled, *trials[1:]),
         duplicates=contest.duplicates,
         roofline_seconds=suppliers.compiler.roofline,
         elapsed=budget.elapsed,
         interrupted=interrupted,
+        device=pool.device.name,
     )
+
+
+def _resumed(
+    suppliers: Suppliers, start: Sequence[str], is_short: bool, earlier: Sequence[Trial]
+) -> tuple[Search, list[Trial]]:
+    """The search, and the earlier trials that it will not repeat."""
+    right = sorted((each for each in earlier if each.is_right), key=lambda each: each.seconds or 0)
+    revived = [trial.config for trial in right[:_REVIVED]]
+    search = Search(suppliers, _readable([*revived, *start]), is_short)
+    settled = []
+    for trial in earlier:
+        for config in _readable([trial.config]):
+            if config not in search.openers:
+                search.exclude(config)
+                settled.append(trial)
+    return search, settled
 
 
 def verify(
@@ -108,11 +126,3 @@ def _readable(texts: Sequence[str]) -> list[AnyConfig]:
         with suppress(ProgramError):
             configs.append(read_config(text))
     return configs
-
-
-def _builders(is_gpu: bool, in_process: bool) -> int:
-    """Beside a GPU, one core is left to measure. Triton compiles in Python: threads gain none."""
-    cores = min(settings.usable_cores(), _MOST_BUILDERS)
-    if not is_gpu:
-        return cores
-    return 1 if in_process else max(cores - 1, 1)

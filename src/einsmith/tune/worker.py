@@ -6,15 +6,47 @@ import faulthandler
 import os
 import pickle
 import queue
+import signal
 import sys
 import threading
 import traceback
-from typing import IO, Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import IO, Any, TypeAlias
 
 from einsmith.errors import Error
+from einsmith.tune.turns import Turn
 
 IDLE_SECONDS = 120.0
 """A worker that nobody has called for this long gives its memory back by leaving."""
+
+
+@dataclass(frozen=True)
+class Make:
+    """Replaces the hosted object. Without a factory, there is none afterwards."""
+
+    factory: Callable[[], Any] | None
+
+
+@dataclass(frozen=True)
+class Run:
+    method: str
+    arguments: tuple[Any, ...]
+    sends_notes: bool = False
+
+
+Request: TypeAlias = Make | Run | Turn
+"""A turn is answered once it has come, and lasts until the next request is answered."""
+
+
+class Answer(Enum):
+    DONE = "done"
+    FAILED = "failed"
+    NOTE = "note"
+    """The call goes on."""
 
 
 def send(stream: IO[bytes], message: Any) -> None:
@@ -34,28 +66,45 @@ def receive(stream: IO[bytes]) -> bytes:
 
 
 def serve() -> None:
-    """A request is a method's name and its arguments. Without a name, it makes the object."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a compiler or a kernel prints must not reach the pipe
     faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    subject = None
+    subject, turn = None, ExitStack()
     while True:
         try:
             request = requests.get(timeout=IDLE_SECONDS if subject is None else None)
         except queue.Empty:
             os._exit(0)
         try:
-            method, arguments = pickle.loads(request)
-            if method is None:
-                subject = None  # the old object's memory goes before the new one asks for any
-                subject = arguments[0]() if arguments else None
-                send(replies, (True, None))
-            else:
-                send(replies, (True, getattr(subject, method)(*arguments)))
+            result = None
+            match pickle.loads(request):
+                case Turn() as wanted:
+                    turn.enter_context(wanted.taken())
+                case Make(factory):
+                    subject = None  # the old object's memory goes before the new one asks for any
+                    subject = factory() if factory else None
+                case Run(method, arguments, sends_notes):
+                    notes = [partial(_note, replies)] * sends_notes
+                    with turn:
+                        result = getattr(subject, method)(*arguments, *notes)
+            send(replies, (Answer.DONE, result))
         except Exception as error:
-            send(replies, (False, _portable(error)))
+            send(replies, (Answer.FAILED, _portable(error)))
+
+
+def _note(replies: IO[bytes], note: Any) -> None:
+    """Ctrl-C waits until the note is whole, or the rest of the stream could not be read."""
+    interrupts: list[object] = []
+    usual = signal.signal(signal.SIGINT, lambda *given: interrupts.append(given))
+    try:
+        send(replies, (Answer.NOTE, note))
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if interrupts:
+        raise KeyboardInterrupt
 
 
 def _listen(requests: queue.SimpleQueue[bytes]) -> None:
@@ -72,7 +121,3 @@ def _portable(error: Exception) -> Exception:
     if isinstance(error, Error) or type(error) is MemoryError:
         return error
     return RuntimeError("".join(traceback.format_exception(error)))
-
-
-if __name__ == "__main__":
-    serve()

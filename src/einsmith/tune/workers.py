@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -17,7 +18,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from einsmith import settings
-from einsmith.tune.worker import IDLE_SECONDS, receive, send
+from einsmith.tune.turns import Turn
+from einsmith.tune.worker import IDLE_SECONDS, Answer, Make, Request, Run, receive, send
 
 _OPEN_SECONDS = 600.0
 
@@ -30,10 +32,16 @@ class Hung(Exception):
     """A call outlasted its limit, and the process was ended."""
 
 
+class Lost(Exception):
+    """The machine went away during a call, through no fault of what it was asked."""
+
+
 class Host(Protocol):
     """Where the object that `factory` makes lives. One thread calls it at a time."""
 
-    factory: Callable[[], Any]
+    @property
+    def role(self) -> str:
+        """`build`, or the name of the device that it measures on."""
 
     def start(self) -> None:
         """Begins to make the object, without waiting for it."""
@@ -41,7 +49,8 @@ class Host(Protocol):
     def open(self) -> None:
         """Returns once the object exists."""
 
-    def ask(self, method: str, *arguments: Any, limit: float) -> Any: ...
+    def ask(self, method: str, *arguments: Any, limit: float) -> Any:
+        """`limit` does not count the wait for the device's turn."""
 
     def discard(self) -> None:
         """Drops the object and whatever it has damaged. The next call makes another."""
@@ -53,8 +62,10 @@ class Host(Protocol):
 class Local:
     """In this process: nothing to start, and no protection from a crash or a hang."""
 
-    def __init__(self, factory: Callable[[], Any]) -> None:
-        self.factory = factory
+    def __init__(self, factory: Callable[[], Any], role: str, turn: Turn | None = None) -> None:
+        self.role = role
+        self._factory = factory
+        self._turn = turn
         self._subject: Any = None
 
     def start(self) -> None:
@@ -62,11 +73,12 @@ class Local:
 
     def open(self) -> None:
         if self._subject is None:
-            self._subject = self.factory()
+            self._subject = self._factory()
 
     def ask(self, method: str, *arguments: Any, limit: float) -> Any:
         self.open()
-        return getattr(self._subject, method)(*arguments)
+        with self._turn.taken() if self._turn else contextlib.nullcontext():
+            return getattr(self._subject, method)(*arguments)
 
     def discard(self) -> None:
         self._subject = None
@@ -77,9 +89,10 @@ class Local:
 class Remote:
     """In a worker process. Those of one `role` are reused, with the imports that they have made."""
 
-    def __init__(self, factory: Callable[[], Any], role: str) -> None:
-        self.factory = factory
-        self._role = role
+    def __init__(self, factory: Callable[[], Any], role: str, turn: Turn | None = None) -> None:
+        self.role = role
+        self._factory = factory
+        self._turn = turn
         self._process: _Process | None = None
         self._is_closed = False
         self._lock = threading.Lock()
@@ -91,9 +104,17 @@ class Remote:
     def open(self) -> None:
         self._call(None, _OPEN_SECONDS)
 
-    def ask(self, method: str, *arguments: Any, limit: float) -> Any:
+    def ask(
+        self, method: str, *arguments: Any, limit: float, hear: Callable[[Any], None] | None = None
+    ) -> Any:
+        """With `hear`, the method gets one more argument: a function that sends it a note."""
         self.open()
-        return self._call((method, arguments), limit)
+        return self._call(Run(method, arguments, hear is not None), limit, hear)
+
+    def interrupt(self) -> None:
+        """Ctrl-C for the call that another thread is in."""
+        if process := self._process:
+            process.popen.send_signal(signal.SIGINT)
 
     def discard(self) -> None:
         with self._lock:
@@ -110,7 +131,7 @@ class Remote:
         if process.unanswered or self._calling.locked():
             process.end()
         else:
-            _release(self._role, process)
+            _release(self.role, process)
 
     def _started(self) -> _Process:
         with self._lock:
@@ -118,21 +139,26 @@ class Remote:
                 raise Crashed("the tuning is over")
             if self._process is not None:
                 return self._process
-            process = self._process = _acquire(self._role)
-        process.request((None, (self.factory,)))
+            process = self._process = _acquire(self.role)
+        process.request(Make(self._factory))
         return process
 
-    def _call(self, request: tuple[str, Any] | None, limit: float) -> Any:
+    def _call(
+        self, request: Run | None, limit: float, hear: Callable[[Any], None] | None = None
+    ) -> Any:
         with self._calling:
             process = self._started()
             try:
                 if request is not None:
+                    if self._turn is not None:
+                        process.request(self._turn)
+                        process.reply(math.inf)
                     process.request(request)
-                succeeded, value = process.reply(limit)
+                kind, value = process.reply(limit, hear)
             except BaseException:
                 self.discard()
                 raise
-        if not succeeded:
+        if kind is Answer.FAILED:
             if request is None:
                 self.discard()
             raise value
@@ -149,7 +175,7 @@ class _Process:
         self._is_overdue = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "einsmith.tune.worker"],
+            [sys.executable, "-P", "-c", "from einsmith.tune.worker import serve; serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -157,31 +183,40 @@ class _Process:
             start_new_session=True,  # Ctrl-C is for the tuner, which decides what becomes of us
         )
 
-    def request(self, message: Any) -> None:
+    def request(self, message: Request) -> None:
         assert self.popen.stdin is not None
         self.unanswered += 1
         with contextlib.suppress(OSError, ValueError):  # `reply` says why the pipe is closed
             send(self.popen.stdin, message)
 
-    def reply(self, limit: float) -> tuple[bool, Any]:
+    def reply(self, limit: float, hear: Callable[[Any], None] | None = None) -> tuple[Answer, Any]:
         """The answer to the last request."""
-        assert self.popen.stdout is not None
-        answer: tuple[bool, Any] = True, None
+        answer: tuple[Answer, Any] = Answer.DONE, None
         if not self.unanswered:
             return answer
         alarm = threading.Timer(limit, self._expire)
         alarm.daemon = True
-        alarm.start()
+        if limit < math.inf:
+            alarm.start()
         try:
             while self.unanswered:
-                answer = pickle.loads(receive(self.popen.stdout))
-                self.unanswered -= 1
+                answer = self._receive(limit)
+                if answer[0] is not Answer.NOTE:
+                    self.unanswered -= 1
+                elif hear is not None:
+                    hear(answer[1])
+        finally:
+            alarm.cancel()
+        return answer
+
+    def _receive(self, limit: float) -> tuple[Answer, Any]:
+        assert self.popen.stdout is not None
+        try:
+            answer: tuple[Answer, Any] = pickle.loads(receive(self.popen.stdout))
         except (EOFError, OSError, ValueError):
             if self._is_overdue:
                 raise Hung(f"no answer in {limit:.1f} s") from None
             raise Crashed(self._last_words()) from None
-        finally:
-            alarm.cancel()
         return answer
 
     def end(self) -> None:
@@ -229,7 +264,7 @@ def _acquire(role: str) -> _Process:
 
 
 def _release(role: str, process: _Process) -> None:
-    process.request((None, ()))
+    process.request(Make(None))
     try:
         process.reply(limit=30)
     except (Crashed, Hung):

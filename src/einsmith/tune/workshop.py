@@ -1,9 +1,7 @@
-"""Generating and building candidates, on every core."""
+"""Generating and building candidates, on every core of a pool."""
 
 from __future__ import annotations
 
-import queue
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -22,7 +20,9 @@ from einsmith.runtime.store import Store, default_store
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.config import Config
 from einsmith.targets.source import Blueprint, Source
-from einsmith.tune.workers import Host, Local, Remote
+from einsmith.tune.crew import Crew
+from einsmith.tune.pool import Pool
+from einsmith.tune.workers import Host, Lost
 
 
 @dataclass(frozen=True)
@@ -44,65 +44,61 @@ class Build:
 class Smith:
     """What a building process hosts."""
 
-    def __init__(self, program: Program, device: Device, providers: Sequence[str]) -> None:
+    def __init__(
+        self, program: Program, device: Device, providers: Sequence[str], folder: Path
+    ) -> None:
         self._device = device
-        self._suppliers = Suppliers(Compiler(program, device), providers)
+        self._passing = Store(folder)
+        self._suppliers = Suppliers(Compiler(program, device, providers), providers)
 
     def generate(self, config: AnyConfig) -> tuple[Blueprint, float | None]:
         blueprint, compiler = self._suppliers.generate(config), self._suppliers.compiler
         return blueprint, compiler.estimate(config) if isinstance(config, Config) else None
 
-    def build(self, blueprint: Blueprint, config: str, folder: Path) -> Artifact:
-        return build_artifact(blueprint, self._device, Store(folder), config)
+    def build(self, blueprint: Blueprint, config: str, keep: bool) -> Artifact:
+        store = default_store() if keep else self._passing
+        return build_artifact(blueprint, self._device, store, config)
 
 
 class Workshop:
     """Candidates' binaries go to a folder that is deleted afterwards, since most of them lose."""
 
-    def __init__(self, suppliers: Suppliers, width: int, in_process: bool) -> None:
-        compiler = suppliers.compiler
-        factory = partial(Smith, compiler.program, compiler.device, suppliers.allowed)
-        self.width = width
-        self._hosts: Sequence[Host] = [
-            Local(factory) if in_process else Remote(factory, "build") for _ in range(width)
-        ]
-        self._free: queue.LifoQueue[Host] = queue.LifoQueue()
-        for host in self._hosts:
-            self._free.put(host)
-        self._threads = ThreadPoolExecutor(width, "einsmith-build")
-        self._folder = tempfile.TemporaryDirectory("", "einsmith-", ignore_cleanup_errors=True)
-        self._seen: set[tuple[Source, ...]] = set()
+    def __init__(self, suppliers: Suppliers, pool: Pool, most: float) -> None:
+        make = partial(Smith, suppliers.compiler.program, pool.device, suppliers.allowed)
+        self._crew = Crew(partial(pool.builders, make, most))
+        self._threads = ThreadPoolExecutor(self.width, "einsmith-build")
+        self._makers: dict[tuple[Source, ...], AnyConfig] = {}
+        """The first config to give each source."""
         self._lock = threading.Lock()
+
+    @property
+    def width(self) -> int:
+        return self._crew.size
 
     def submit(self, config: AnyConfig, limit: float, keep: bool = False) -> Future[Build]:
         """With `keep` it uses the store, and is built even if its source has been seen."""
-        return self._threads.submit(self._build, config, limit, keep)
+        return self._threads.submit(self._crew.assign, partial(self._build, config, limit, keep))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for host in self._hosts:
-            host.close()
+        self._crew.close()
         self._threads.shutdown()
-        self._folder.cleanup()
 
-    def _build(self, config: AnyConfig, limit: float, keep: bool) -> Build:
-        host = self._free.get()
+    def _build(self, config: AnyConfig, limit: float, keep: bool, host: Host) -> Build:
         began, estimate = time.monotonic(), None
         try:
             host.open()
             began = time.monotonic()
             blueprint, estimate = self._generate(host, config, limit)
             with self._lock:
-                if blueprint.launches in self._seen and not keep:
+                if self._makers.setdefault(blueprint.launches, config) != config and not keep:
                     return Build(config)
-                self._seen.add(blueprint.launches)
-            folder = default_store().folder if keep else Path(self._folder.name)
-            artifact = host.ask("build", blueprint, config.to_text(), folder, limit=limit)
+            artifact = host.ask("build", blueprint, config.to_text(), keep, limit=limit)
             return Build(config, artifact, None, estimate, time.monotonic() - began)
+        except Lost:
+            raise
         except Exception as error:
             return Build(config, None, error, estimate, time.monotonic() - began)
-        finally:
-            self._free.put(host)
 
     def _generate(
         self, host: Host, config: AnyConfig, limit: float

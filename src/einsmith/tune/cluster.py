@@ -1,0 +1,240 @@
+"""A pool on the workers of a Dask cluster. `depot.py` is their end of it."""
+
+from __future__ import annotations
+
+import pickle
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from einsmith.devices.device import Device
+from einsmith.tune import depot
+from einsmith.tune.depot import BUILD, OFFER, Opening, Unknown
+from einsmith.tune.network import scheduler_address
+from einsmith.tune.pool import NoDevice, Station, alike, building_turn, compiled_for
+from einsmith.tune.workers import Crashed, Host, Lost
+from einsmith.version import VERSION
+
+_MOST_BUILDERS = 128
+_CONNECT_SECONDS = 10
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Offer:
+    address: str
+    stations: tuple[Station, ...]
+    builders: int
+    folder: Path
+
+
+class Cluster:
+    """A connection to a scheduler, given its address or a `distributed.Client` to borrow."""
+
+    def __init__(self, scheduler: Any) -> None:
+        depot.require_dask()
+        from distributed import Client
+
+        self._is_borrowed = isinstance(scheduler, Client)
+        if self._is_borrowed:
+            self.client, self.address = scheduler, scheduler.scheduler.address
+            return
+        scheduler_address(scheduler)
+        self.address = scheduler
+        try:
+            self.client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise NoDevice(
+                f"cannot reach the scheduler at {scheduler}: {error.__cause__ or error}"
+            ) from None
+
+    def __str__(self) -> str:
+        return f"the cluster at {self.address}"
+
+    def workers(self) -> dict[str, Any]:
+        """What the scheduler knows of each worker, by its address."""
+        client = self.client
+        if client.status == "running":
+            with suppress(OSError, TimeoutError, CancelledError, AttributeError):
+                ask = partial(client.scheduler.identity, n_workers=-1)
+                return dict(client.sync(ask, callback_timeout=_CONNECT_SECONDS)["workers"])
+        raise NoDevice(f"the scheduler at {self.address} has gone")
+
+    def offers(self) -> list[_Offer]:
+        lent = {address: info[OFFER] for address, info in self.workers().items() if OFFER in info}
+        versions = {offer["version"] for offer in lent.values()}
+        if versions and VERSION not in versions:
+            raise NoDevice(
+                f"the workers of {self} have Einsmith {', '.join(versions)}, and this is {VERSION}"
+            )
+        return [
+            _Offer(
+                address,
+                tuple(map(Station.from_json, offer["stations"])),
+                offer["builders"],
+                Path(offer["folder"]),
+            )
+            for address, offer in lent.items()
+            if offer["version"] == VERSION
+        ]
+
+    def stations(self) -> list[Station]:
+        return [station for offer in self.offers() for station in offer.stations]
+
+    def close(self) -> None:
+        if not self._is_borrowed:
+            self.client.close(timeout=_CONNECT_SECONDS)
+
+
+class ClusterPool:
+    """The workers that have one model of device. They build too, with that device's toolchain."""
+
+    is_local = False
+
+    def __init__(self, cluster: Cluster, target: str, wanted: Device | None) -> None:
+        first = alike(target, cluster.stations(), str(cluster), wanted)[0]
+        self.target = target
+        self.device = compiled_for(target, first)
+        self.cluster = cluster
+        self.lost: set[str] = set()
+        """The addresses of workers that have gone, which the scheduler may still list."""
+        self.farewells: list[Any] = []
+        self._model = first.device
+        self._tuning = uuid.uuid4().hex
+        self._numbers = count()
+
+    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Host]:
+        offers, turn = list(self._matching()), building_turn(self.device)
+        in_turn = [
+            offer
+            for place in range(max(offer.builders for offer in offers))
+            for offer in offers
+            if place < offer.builders
+        ]
+        return [
+            self._host(each, Opening(partial(make, each.folder / self._tuning), BUILD, turn), BUILD)
+            for each in in_turn[: int(min(most, _MOST_BUILDERS))]
+        ]
+
+    def measurers(self, make: Callable[[int], Any]) -> Sequence[Host]:
+        return [
+            self._host(
+                offer,
+                Opening(partial(make, station.index), station.name, station.turn),
+                station.local_name,
+            )
+            for offer, stations in self._matching().items()
+            for station in stations
+        ]
+
+    def close(self) -> None:
+        from distributed import wait
+
+        with suppress(TimeoutError, CancelledError, OSError):  # a worker ends idle sessions too
+            wait([task for host, task in self.farewells if host not in self.lost], timeout=5)
+
+    def _matching(self) -> dict[_Offer, list[Station]]:
+        found = {
+            offer: [s for s in offer.stations if s.device == self._model and s.can_run(self.target)]
+            for offer in self.cluster.offers()
+            if offer.address not in self.lost
+        }
+        if not any(found.values()):
+            raise NoDevice(f"{self.cluster} has lost its last worker with {self._model.name}")
+        return {offer: stations for offer, stations in found.items() if stations}
+
+    def _host(self, offer: _Offer, opening: Opening, resource: str) -> Host:
+        key = f"{self._tuning}-{next(self._numbers)}"
+        return _Session(self, offer.address, key, opening, resource)
+
+
+class _Session:
+    """A host on one worker. Each call is a task that holds `resource` there while it runs."""
+
+    def __init__(
+        self, pool: ClusterPool, address: str, key: str, opening: Opening, resource: str
+    ) -> None:
+        self.role = opening.role
+        self._pool = pool
+        self._address = address
+        self._key = key
+        self._opening = opening
+        self._resource = resource
+        self._begun: Any = None
+        """The task that makes the object."""
+        self._is_open = self._is_closed = False
+
+    def start(self) -> None:
+        if self._begun is None:
+            with suppress(Lost):  # `open` will find out as well
+                self._begun = self._call(self._opening, None)
+
+    def open(self) -> None:
+        if not self._is_open:
+            begun, self._begun = self._begun or self._call(self._opening, None), None
+            self._result(begun)
+            self._is_open = True
+
+    def ask(self, method: str, *arguments: Any, limit: float) -> Any:
+        while True:
+            self.open()
+            try:
+                return self._result(self._call(None, (method, arguments, limit)))
+            except Unknown:
+                self._is_open = False
+
+    def discard(self) -> None:
+        self._is_open = False
+        with suppress(Lost):
+            self._wait(self._submit(depot.end, True))
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            with suppress(Lost):
+                self._pool.farewells.append((self._address, self._submit(depot.end, False)))
+
+    def _call(self, opening: Opening | None, request: tuple[Any, ...] | None) -> Any:
+        if self._is_closed:
+            raise Crashed("the tuning is over")
+        payload = pickle.dumps((opening, request))
+        return self._submit(depot.call, payload, resources={self._resource: 1})
+
+    def _submit(self, task: Callable[[str, Any], Any], argument: Any, **options: Any) -> Any:
+        client = self._pool.cluster.client
+        if self._address not in self._pool.lost and client.status == "running":
+            with suppress(OSError):
+                return client.submit(
+                    task, self._key, argument, workers=[self._address], pure=False, **options
+                )
+        raise self._lose()
+
+    def _result(self, task: Any) -> Any:
+        succeeded, value = pickle.loads(self._wait(task))
+        if not succeeded:
+            raise value
+        return value
+
+    def _wait(self, task: Any) -> Any:
+        """The scheduler would keep a task for a worker that has gone, in case it came back."""
+        from distributed import KilledWorker
+
+        with suppress(CancelledError, KilledWorker, NoDevice, OSError):
+            while self._address not in self._pool.lost:
+                with suppress(TimeoutError):
+                    return task.result(_POLL_SECONDS)
+                if self._is_closed:
+                    raise Crashed("the tuning is over")
+                if self._address not in self._pool.cluster.workers():
+                    break
+        raise self._lose()
+
+    def _lose(self) -> Lost:
+        self._pool.lost.add(self._address)
+        return Lost(f"the worker at {self._address} has gone")

@@ -1,0 +1,195 @@
+"""`einsmith worker`: a Dask worker that lends its devices and cores to others' tunings."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from einsmith.errors import TargetError
+from einsmith.tune.network import is_loopback, scheduler_address
+from einsmith.tune.pool import Station, builder_count, listed
+from einsmith.tune.turns import Turn
+from einsmith.tune.worker import IDLE_SECONDS
+from einsmith.tune.workers import Remote
+from einsmith.version import VERSION
+
+OFFER = "einsmith"
+"""The entry, in what the scheduler knows of a worker, that says what it lends."""
+BUILD = "build"
+
+_SPARE_THREADS = 2
+"""For the tasks that end a session, which must not wait behind the calls that they end."""
+
+
+class Unknown(Exception):
+    """The session has not begun here, or was idle for so long that it has been ended."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """What a session hosts."""
+
+    factory: Callable[[], Any]
+    role: str
+    turn: Turn | None
+
+
+@dataclass
+class _Session:
+    host: Remote
+    heard: float = field(default_factory=time.monotonic)
+    is_busy: bool = False
+
+
+class Depot:
+    """The worker's plug-in. Candidates run in its children, so none can take the worker down."""
+
+    name = OFFER
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._sessions: dict[str, _Session] = {}
+        """By `TUNING-NUMBER`."""
+        self._lock = threading.Lock()
+
+    def call(self, key: str, opening: Opening | None, request: tuple[Any, ...] | None) -> Any:
+        if opening is not None:
+            self.end(key)
+            with self._lock:
+                self._sessions[key] = _Session(Remote(opening.factory, opening.role, opening.turn))
+        with self._lock:
+            if (session := self._sessions.get(key)) is None:
+                raise Unknown
+            session.is_busy = True
+        try:
+            if request is None:
+                return session.host.open()
+            method, arguments, limit = request
+            return session.host.ask(method, *arguments, limit=limit)
+        finally:
+            session.heard, session.is_busy = time.monotonic(), False
+
+    def end(self, key: str, is_damaged: bool = False) -> None:
+        tuning = key.partition("-")[0]
+        with self._lock:
+            session = self._sessions.pop(key, None)
+            is_last = not any(other.startswith(tuning) for other in self._sessions)
+        if session is not None:
+            if is_damaged:
+                session.host.discard()
+            session.host.close()
+            if is_last:
+                shutil.rmtree(self.folder / tuning, ignore_errors=True)
+
+    def end_idle(self, seconds: float) -> None:
+        """A client that was killed says no goodbye, and its tensors would hold the device."""
+        for key, session in list(self._sessions.items()):
+            if not session.is_busy and time.monotonic() - session.heard >= seconds:
+                self.end(key)
+
+    def close(self) -> None:
+        for key in list(self._sessions):
+            self.end(key, is_damaged=True)
+
+
+def call(key: str, payload: bytes) -> bytes:
+    """The task. It takes and gives bytes, so that the scheduler has nothing to decode."""
+    try:
+        return pickle.dumps((True, _depot().call(key, *pickle.loads(payload))))
+    except Exception as error:
+        return pickle.dumps((False, error))
+
+
+def end(key: str, is_damaged: bool) -> None:
+    _depot().end(key, is_damaged)
+
+
+def _depot() -> Depot:
+    from distributed import get_worker
+
+    depot: Depot = get_worker().extensions[OFFER]
+    return depot
+
+
+def require_dask() -> None:
+    try:
+        import distributed  # noqa: F401
+    except ImportError:
+        raise TargetError("a cluster needs Dask: pip install 'einsmith[cluster]'") from None
+
+
+def work(
+    address: str,
+    stations: Sequence[Station],
+    *,
+    builders: int | None,
+    name: str | None,
+    host: str | None,
+    tls: dict[str, str],
+    patience: float,
+    say: Callable[[str], None],
+) -> None:
+    """Serves until the scheduler closes, or a signal comes. `tls` is for Dask's `Security`."""
+    require_dask()
+    from distributed import Security, Worker
+
+    scheduler = scheduler_address(address)
+    name = name or f"{socket.gethostname()}-{os.getpid()}"
+    builders = builders or builder_count(sum(each.device.is_gpu for each in stations))
+    host = host or (scheduler.hostname if is_loopback(scheduler.hostname) else None)
+
+    async def serve(depot: Depot) -> None:
+        offer = {
+            "version": VERSION,
+            "stations": [replace(station, worker=name).to_json() for station in stations],
+            "builders": builders,
+            "folder": str(depot.folder),
+        }
+        worker = Worker(
+            address,
+            name=name,
+            host=host,
+            protocol=scheduler.scheme,
+            security=Security(**tls),
+            nthreads=builders + len(stations) + _SPARE_THREADS,
+            resources={BUILD: builders} | {station.local_name: 1 for station in stations},
+            startup_information={OFFER: lambda _: offer},
+            local_directory=str(depot.folder),
+            death_timeout=patience,
+            dashboard_address="127.0.0.1:0",  # it has no password, and nothing that we need
+            memory_limit=0,
+        )
+        worker.extensions[OFFER] = depot
+        try:
+            await worker
+        except (OSError, RuntimeError, TimeoutError, ValueError) as error:
+            cause = error.__cause__ or error
+            raise TargetError(f"cannot join the scheduler at {address}: {cause}") from None
+        say(f"{name} has joined {address} with {listed(stations)}")
+        await _attend(worker, depot)
+
+    with tempfile.TemporaryDirectory("", "einsmith-", ignore_cleanup_errors=True) as folder:
+        asyncio.run(serve(Depot(Path(folder))))
+
+
+async def _attend(worker: Any, depot: Depot) -> None:
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    ends = [asyncio.ensure_future(stopped.wait()), asyncio.ensure_future(worker.finished())]
+    while not (await asyncio.wait(ends, timeout=10, return_when=asyncio.FIRST_COMPLETED))[0]:
+        await asyncio.to_thread(depot.end_idle, IDLE_SECONDS)
+    # The scheduler hears first, or the calls that end here would count as crashed candidates.
+    await worker.close(executor_wait=False, reason="it was asked to stop")
+    depot.close()
