@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import einsmith as es
-from einsmith.cli import bench, cache, doctor, export, run, show
+from einsmith.cli import bench, cache, doctor, export, run, serve, show, worker
 from einsmith.cli.reporting import new_app, run_app
 
 app = new_app()
@@ -17,6 +17,8 @@ app.command()(show.source)
 app.command()(export.export)
 app.command()(bench.bench)
 app.command()(doctor.doctor)
+app.command()(serve.serve)
+app.command()(worker.worker)
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,0 +1,77 @@
+"""The JSON API."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse, Response
+
+from einsmith.service.models import Job, JobList, JobRequest, Problem, ServiceInfo, State
+from einsmith.service.office import Office
+from einsmith.tune.client import API
+from einsmith.tune.report import Trial
+from einsmith.version import VERSION
+
+_PROBLEMS: dict[int | str, dict[str, Any]] = {
+    422: {"model": Problem, "description": "A mistake in the request, or a limit exceeded"},
+    "4XX": {"model": Problem, "description": "401 no token, 404 no such job, 429 queue full"},
+    "5XX": {"model": Problem, "description": "503 no matching device, 507 disk full"},
+}
+
+
+def json_routes(office: Office) -> APIRouter:
+    routes = APIRouter(prefix=API, responses=_PROBLEMS)
+    jobs = office.jobs
+
+    @routes.get("/service", tags=["service"])
+    def describe_service() -> ServiceInfo:
+        """The devices that jobs can be measured on now, and the limits."""
+        devices = [station.to_json() for station in office.stations()]
+        return ServiceInfo(
+            version=VERSION, backend=office.backend.name, devices=devices, limits=office.limits
+        )
+
+    @routes.post("/jobs", status_code=201, tags=["jobs"])
+    async def submit_job(request: JobRequest) -> Job:
+        """The program is checked, and the job is on disk, before this answers."""
+        return await office.submit(request)
+
+    @routes.get("/jobs", tags=["jobs"])
+    def list_jobs(
+        state: State | None = None,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        before: Annotated[int | None, Query(ge=1, lt=2**62, description="A job's number.")] = None,
+    ) -> JobList:
+        return JobList(jobs=jobs.newest(limit, before or 2**62, state), counts=jobs.counts())
+
+    @routes.get("/jobs/{id}", tags=["jobs"])
+    def watch_job(id: str) -> Job:
+        return jobs.job(id)
+
+    @routes.post("/jobs/{id}/cancel", tags=["jobs"])
+    def cancel_job(id: str) -> Job:
+        """A running job ends with its best so far, as after Ctrl-C. An ended job is unchanged."""
+        return office.dispatcher.cancel(id)
+
+    @routes.get("/jobs/{id}/trials", tags=["results"])
+    def list_trials(id: str, after: Annotated[int, Query(ge=0, lt=2**62)] = 0) -> list[Trial]:
+        """In the order of their steps, leaving out the first `after`."""
+        return jobs.trials(jobs.job(id).id, after)
+
+    @routes.get("/jobs/{id}/source", response_class=PlainTextResponse, tags=["results"])
+    def fetch_source(id: str) -> str:
+        """The kernels of the fastest candidate so far, or at first of the default."""
+        return jobs.part(id, "source")
+
+    @routes.get("/jobs/{id}/report", tags=["results"])
+    def fetch_report(id: str) -> Response:
+        """As `report.to_json()`, once `has_report` is true."""
+        return Response(jobs.part(id, "report"), media_type="application/json")
+
+    @routes.get("/jobs/{id}/records", tags=["results"])
+    def fetch_records(id: str) -> Response:
+        """The winner, as a file for `einsmith cache import`."""
+        return Response(jobs.part(id, "records"), media_type="application/json")
+
+    return routes

@@ -1,0 +1,75 @@
+"""The service behind its protocols: the devices, the desk, the jobs and their dispatcher."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from einsmith.compat.backends import BACKENDS, backend_for
+from einsmith.service.clerk import Reading
+from einsmith.service.desk import Desk, new_job
+from einsmith.service.dispatcher import Dispatcher
+from einsmith.service.jobs import Jobs
+from einsmith.service.models import Job, JobRequest, Limits, Request
+from einsmith.tune.cluster import Cluster
+from einsmith.tune.pool import NoDevice, Station
+
+
+class Office:
+    def __init__(
+        self,
+        folder: Path,
+        backend: str | None,
+        limits: Limits,
+        stations: Sequence[Station],
+        cluster: str | None,
+        lanes: int,
+    ) -> None:
+        """It measures on `stations`, or else on the workers of `cluster`."""
+        self.limits = limits
+        self._stations = stations
+        self._address = cluster
+        self._cluster: Cluster | None = None
+        self._connecting = threading.Lock()
+        self.backend = backend_for(backend or _backend_of(self.stations()))
+        self.jobs = Jobs(folder, limits)
+        self.desk = Desk(limits, self.stations)
+        self.dispatcher = Dispatcher(self.jobs, limits, stations, cluster, lanes)
+
+    def stations(self) -> Sequence[Station]:
+        if self._address is None:
+            return self._stations
+        with self._connecting:
+            if self._cluster is not None:
+                with suppress(NoDevice):
+                    return self._cluster.stations()
+                stale, self._cluster = self._cluster, None  # the scheduler may have been restarted
+                stale.close()
+            self._cluster = Cluster(self._address)
+            return self._cluster.stations()
+
+    async def submit(self, request: JobRequest) -> Job:
+        if request.target is None:
+            request = request.model_copy(update={"target": self.backend.target})
+        return await asyncio.to_thread(self.enqueue, request, await self.desk.read(request))
+
+    def enqueue(self, request: Request, reading: Reading, key: str = "") -> Job:
+        job = self.jobs.add(new_job(request, reading), key, request, reading.source)
+        self.dispatcher.wake()
+        return job
+
+    def close(self) -> None:
+        self.desk.close()
+        self.dispatcher.close()
+        self.jobs.close()
+        if self._cluster is not None:
+            self._cluster.close()
+
+
+def _backend_of(stations: Sequence[Station]) -> str:
+    """That of a GPU, where there is one."""
+    targets = [station.target for station in stations if station.device.is_gpu]
+    return next((each.name for each in BACKENDS.values() if each.target in targets), "c-mcpu")
