@@ -28,10 +28,8 @@ def usable_cores() -> int:
 
 def num_threads() -> int | None:
     """The threads that the user wants CPU kernels to use; None leaves it to detection."""
-    if chosen := os.environ.get("EINSMITH_NUM_THREADS", "").strip():
-        if not chosen.isdecimal() or int(chosen) < 1:
-            raise TargetError(f"EINSMITH_NUM_THREADS must be a positive integer, not {chosen!r}")
-        return int(chosen)
+    if chosen := _count("EINSMITH_NUM_THREADS"):
+        return chosen
     inherited = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return int(inherited) or None if inherited.isdecimal() else None
 
@@ -100,3 +98,15 @@ def overridden(cache: str = "", threads: int | None = None) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def ck_instances() -> int:
+    """How many of Composable Kernel's instances a tuning may build for one product."""
+    return _count("EINSMITH_CK_INSTANCES") or 6
+
+
+def _count(variable: str) -> int | None:
+    chosen = os.environ.get(variable, "").strip()
+    if chosen and (not chosen.isdecimal() or int(chosen) < 1):
+        raise TargetError(f"{variable} must be a positive integer, not {chosen!r}")
+    return int(chosen) if chosen else None

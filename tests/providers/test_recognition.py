@@ -181,7 +181,12 @@ def test_float32_stays_float32_whatever_pytorch_is_told(place):
     ("text", "dtype", "providers", "reasons"),
     [
         (PRODUCT, "float32", ["triton"], ["triton: Triton makes GPU kernels"]),
-        (PRODUCT, "int64", ["aten", "ck"], ["no product in int64", "ck: this version"]),
+        (
+            PRODUCT,
+            "int64",
+            ["aten", "ck"],
+            ["no product in int64", "ck: its instances are for AMD"],
+        ),
         ("c[M, N] = a[M, N] + b[M, N]", "float32", ["native", "aten"], ["native", "no product"]),
     ],
 )

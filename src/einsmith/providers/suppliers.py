@@ -17,25 +17,29 @@ from einsmith.ir.program import Program
 from einsmith.ir.walk import hint
 from einsmith.providers.aten.stages import AtenConfig, stages
 from einsmith.providers.aten.terms import Unfit
+from einsmith.providers.ck.calls import CkCall, CkConfig, CkProvider
 from einsmith.runtime.vendor import VendorCall
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.config import Config
 from einsmith.targets.source import Blueprint, Source
 
-AnyConfig: TypeAlias = Config | AtenConfig
+AnyConfig: TypeAlias = Config | AtenConfig | CkConfig
 
-ATEN = "aten"
-_PLANNED = {
-    "ck": "this version of Einsmith has no Composable Kernel provider",
-}
+ATEN, CK = "aten", "ck"
+VENDORS = (ATEN, CK)
+"""The providers whose kernels are not ours."""
 
 
 def read_config(text: str) -> AnyConfig:
     with suppress(ValueError, RecursionError):
         fields = json.loads(text)
-        if isinstance(fields, dict) and fields.get("provider") == ATEN:
-            return AtenConfig.from_fields(fields)
+        if isinstance(fields, dict) and fields.get("provider") in VENDORS:
+            return (AtenConfig if fields["provider"] == ATEN else CkConfig).from_fields(fields)
     return Config.from_text(text)
+
+
+def _vendor(config: AtenConfig | CkConfig) -> str:
+    return ATEN if isinstance(config, AtenConfig) else CK
 
 
 class Suppliers:
@@ -48,14 +52,14 @@ class Suppliers:
     @property
     def own(self) -> str | None:
         """The name under which our emitters are allowed here, if they are."""
-        return next((n for n in self.allowed if n != ATEN and not self.refusal(n)), None)
+        return next((n for n in self.allowed if n not in VENDORS and not self.refusal(n)), None)
 
     def refusal(self, name: str) -> str | None:
         """Why a provider steps aside."""
         if name == ATEN:
             return self._aten if isinstance(self._aten, str) else None
-        if name in _PLANNED:
-            return _PLANNED[name]
+        if name == CK:
+            return self._ck if isinstance(self._ck, str) else None
         if not any(family.answers_to(name) for family in self.compiler.families.values()):
             return f"it makes no kernels for the target {self._device.target}"
         return None
@@ -75,13 +79,19 @@ class Suppliers:
         """The library's ways to run the program, the likeliest first."""
         return self._aten if ATEN in self.allowed and not isinstance(self._aten, str) else []
 
+    @property
+    def vendor_configs(self) -> list[Sequence[AnyConfig]]:
+        """Those of each vendor's library that is allowed and can serve."""
+        ck = self._ck.configs() if CK in self.allowed and not isinstance(self._ck, str) else []
+        return [configs for configs in (self.aten_configs, ck) if configs]
+
     def default(self) -> AnyConfig:
         """Untuned, our own kernels run where they are allowed: the library must win its place."""
         self.require_one()
-        return self.compiler.default() if self.own else self.aten_configs[0]
+        return self.compiler.default() if self.own else self.vendor_configs[0][0]
 
     def provider_of(self, config: AnyConfig) -> str:
-        name = ATEN if isinstance(config, AtenConfig) else self._own_provider(config)
+        name = self._own_provider(config) if isinstance(config, Config) else _vendor(config)
         if name is None or name not in self.allowed:
             self.require_one()
             raise ProgramError(
@@ -100,11 +110,9 @@ class Suppliers:
         self.provider_of(config)
         if isinstance(config, Config):
             return self.compiler.generate(config)
-        if reason := self.refusal(ATEN):
-            raise ProgramError(f"the config is for the provider 'aten', but {reason}")
         launches: list[Source] = []
         for stage in self._stages(config):
-            if isinstance(stage, VendorCall):
+            if not isinstance(stage, Program):
                 launches.append(stage.source())
             else:
                 compiler = Compiler(stage, self._device, self.allowed)
@@ -129,6 +137,8 @@ class Suppliers:
                     for role, view in stage.views.items()
                 )
                 lines.append(f"vendor library: aten.{stage.operator}({', '.join(views)})")
+            elif isinstance(stage, CkCall):
+                lines.append(f"vendor library: {stage}")
             else:
                 compiler = Compiler(stage, self._device, self.allowed)
                 names = ", ".join(tensor.name for tensor in stage.outputs)
@@ -138,11 +148,23 @@ class Suppliers:
                 ]
         return "\n".join(lines)
 
-    def _stages(self, config: AtenConfig) -> list[Program | VendorCall]:
+    def _stages(self, config: AtenConfig | CkConfig) -> Sequence[Program | VendorCall | CkCall]:
+        if reason := self.refusal(name := _vendor(config)):
+            raise ProgramError(f"the config is for the provider {name!r}, but {reason}")
         try:
+            if isinstance(config, CkConfig):
+                assert isinstance(self._ck, CkProvider)
+                return self._ck.stages(config)
             return stages(self._program, self._device, config)
         except Unfit as unfit:
             raise ProgramError(f"the config does not fit this program: {unfit}") from None
+
+    @cached_property
+    def _ck(self) -> CkProvider | str:
+        try:
+            return CkProvider(self._program, self._device)
+        except TargetError as error:
+            return str(error)
 
     @cached_property
     def _aten(self) -> list[AtenConfig] | str:

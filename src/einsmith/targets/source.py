@@ -8,6 +8,9 @@ from typing import TypeAlias
 from einsmith.ir.expr import Param, Size, Sym, Tensor
 from einsmith.ir.program import Program
 
+HOSTED_LANGUAGE = "ck"
+"""That of a vendor's C++ which launches its own kernels. See `rocm/hosted.py`."""
+
 
 @dataclass(frozen=True)
 class Descriptor:
@@ -36,7 +39,7 @@ class Source:
 
     name: str
     language: str
-    """c, triton, cuda, hip, opencl or wgsl."""
+    """c, triton, cuda, hip, opencl, wgsl or ck."""
     text: str
     arguments: tuple[Argument, ...]
     written: tuple[Tensor, ...]

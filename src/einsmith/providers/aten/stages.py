@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, product
+from typing import TypeAlias
 
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
@@ -22,6 +23,8 @@ from einsmith.providers.aten.terms import Step, Unfit, is_plain
 from einsmith.runtime.vendor import VendorCall
 
 _VERSION = 1
+_Vet: TypeAlias = Callable[[VendorCall], None]
+"""Raises `Unfit` for a call that another library than PyTorch's cannot make."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,11 @@ class AtenConfig:
         raise ProgramError(f"an aten config has the form {AtenConfig().to_text()}")
 
 
-def stages(program: Program, device: Device, config: AtenConfig) -> list[Program | VendorCall]:
+def stages(
+    program: Program, device: Device, config: AtenConfig, vet: _Vet = lambda _: None
+) -> list[Program | VendorCall]:
     """Raises `Unfit` where the library can take none of the statements."""
-    steps = _steps(program, device, config)
+    steps = _steps(program, device, config, vet)
     found: list[Program | VendorCall] = []
     done = 0
     for _, group in groupby(steps, lambda step: isinstance(step, Statement)):
@@ -62,7 +67,7 @@ def stages(program: Program, device: Device, config: AtenConfig) -> list[Program
     return found
 
 
-def _steps(program: Program, device: Device, config: AtenConfig) -> list[Step]:
+def _steps(program: Program, device: Device, config: AtenConfig, vet: _Vet) -> list[Step]:
     """From the last statement back, so that what a call makes needless is dropped."""
     needed = set(program.outputs)
     steps: list[Step] = []
@@ -75,7 +80,10 @@ def _steps(program: Program, device: Device, config: AtenConfig) -> list[Step]:
         reason = None
         for attempt in attempts.on(statement):
             try:
-                own = attempt()
+                made = attempt()
+                for call in (step for step in made if isinstance(step, VendorCall)):
+                    vet(call)
+                own = made
                 break
             except Unfit as unfit:
                 reason = f"{statement.tensor.name}: {unfit}"

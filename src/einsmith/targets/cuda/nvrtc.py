@@ -8,7 +8,6 @@ import os
 import re
 import sys
 from contextlib import suppress
-from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cache
 from glob import glob
 
@@ -16,6 +15,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.targets.cuda.resources import machine_name, require, used_registers
 from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.rtc import compile_text
 from einsmith.targets.source import Descriptor, Source
 
 _OPTIONS = (
@@ -71,30 +71,14 @@ class NvrtcBuilder:
 
     def compile(self, source: Source, device: Device, product: str = "CUBIN") -> tuple[bytes, str]:
         """The product, and the compiler's log."""
-        nvrtc, program = _library(), c_void_p()
-        nvrtc.nvrtcCreateProgram(byref(program), source.text.encode(), b"kernel.cu", 0, None, None)
-
-        def fetch(what: str) -> bytes:
-            size = c_size_t()
-            getattr(nvrtc, f"nvrtcGet{what}Size")(program, byref(size))
-            data = ctypes.create_string_buffer(size.value)
-            getattr(nvrtc, f"nvrtcGet{what}")(program, data)
-            return data.raw
-
-        try:
-            options = [o.encode() for o in (*_OPTIONS, f"-arch={machine_name(device)}")]
-            failed = nvrtc.nvrtcCompileProgram(
-                program, len(options), (c_char_p * len(options))(*options)
+        options = [*_OPTIONS, f"-arch={machine_name(device)}"]
+        made, log = compile_text(_library(), "nvrtc", source.text, options, product)
+        if made is None:
+            short = re.search(r"Insufficient registers|allocation failed|too much", log)
+            raise (ResourceError if short else TargetError)(
+                f"NVRTC could not build {source.name} for {device.arch}: {log}"
             )
-            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
-            if failed:
-                short = re.search(r"Insufficient registers|allocation failed|too much", log)
-                raise (ResourceError if short else TargetError)(
-                    f"NVRTC could not build {source.name} for {device.arch}: {log}"
-                )
-            return fetch(product), log
-        finally:
-            nvrtc.nvrtcDestroyProgram(byref(program))
+        return made, log
 
 
 @cache

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import json
-import os
 import re
 import shutil
 import tempfile
 from dataclasses import dataclass
 from functools import cache
-from glob import glob
 from pathlib import Path
 
 from einsmith import settings
@@ -18,7 +16,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.targets.cuda.resources import SPILL_LIMIT, require
 from einsmith.targets.driver import Binary, ResourceError
-from einsmith.targets.rocm.places import find_libraries, roots, version_of
+from einsmith.targets.rocm.places import find_libraries, rocm_clangs, version_of
 from einsmith.targets.rtc import compile_text
 from einsmith.targets.source import Source
 from einsmith.targets.tools import file_stamp, find_command, tool_output, zig_program
@@ -115,7 +113,7 @@ def _found(arch: str, _folders: tuple[str, ...]) -> _Rtc | _Clang:
     for path in find_libraries("hiprtc"):
         if (version_of(path) or (6,))[0] >= rtc:
             return _Rtc(path)
-    candidates = [path for root in roots() for path in glob(os.path.join(root, "llvm/bin/clang"))]
+    candidates = rocm_clangs()
     candidates += [
         shutil.which(f"clang-{version}") or ""
         for version in range(_NEWEST_CLANG, clang - 1, -1)

@@ -16,9 +16,9 @@ from einsmith.ir.expr import Param
 from einsmith.targets.cuda.context import Context
 from einsmith.targets.cuda.driver import CudaDriver
 from einsmith.targets.driver import Binary, Launch, Linked
-from einsmith.targets.rocm.hosted import HOSTED_LANGUAGE, HostedCall
+from einsmith.targets.rocm.hosted import HostedCall
 from einsmith.targets.rocm.library import OFFLINE, HipConstant, HipLibrary
-from einsmith.targets.source import Source
+from einsmith.targets.source import HOSTED_LANGUAGE, Source
 
 _FAULT_BYTES = 4
 

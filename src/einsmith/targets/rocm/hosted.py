@@ -20,8 +20,6 @@ from einsmith.targets.cuda.context import Context
 from einsmith.targets.driver import Binary, Launch
 from einsmith.targets.source import Descriptor, Source
 
-HOSTED_LANGUAGE = "ck"
-
 
 class HostedCall:
     def __init__(

@@ -34,6 +34,11 @@ def find_libraries(stem: str) -> list[str]:
     return found
 
 
+def rocm_clangs() -> list[str]:
+    """The compilers that come with ROCm, each in `llvm/bin` under its installation."""
+    return [path for root in roots() for path in glob(os.path.join(root, "llvm", "bin", "clang"))]
+
+
 def version_of(path: str) -> tuple[int, ...]:
     """From a name like libhiprtc.so.6.3 or hiprtc0603.dll. Empty where it has none."""
     name = Path(path).name.replace("amdhip64", "")

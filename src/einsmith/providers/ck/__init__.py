@@ -1,0 +1,1 @@
+"""AMD's Composable Kernel library as a provider, where `ck4inductor` is installed."""
