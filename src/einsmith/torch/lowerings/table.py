@@ -24,27 +24,29 @@ from einsmith.torch.symbolic.builder import Builder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_registered: dict[str, tuple[Callable[..., Any], bool]] = {}
+_lowerings: dict[str, Callable[..., Any]] = {}
+_procedures: dict[str, Callable[..., Any]] = {}
 
 
 def lowers(*names: str) -> Callable[[Function], Function]:
     """Registers a lowering for overloads such as `add.Tensor`, or `relu` for the default one."""
-    return _registrar(names, is_procedure=False)
+    return _registrar(names, _lowerings)
 
 
 def performs(*names: str) -> Callable[[Function], Function]:
     """Registers a function of real tensors, for an operator that is more than one program.
 
     It takes no builder, runs its steps as `eager.routine.Routine`s, and may raise `Declined`.
+    Where the operator has a lowering too, only the eager door uses this.
     """
-    return _registrar(names, is_procedure=True)
+    return _registrar(names, _procedures)
 
 
-def _registrar(names: Sequence[str], is_procedure: bool) -> Callable[[Function], Function]:
+def _registrar(names: Sequence[str], registered: dict[str, Any]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for name in names:
-            assert name not in _registered, f"{name} has two lowerings"
-            _registered[name] = function, is_procedure
+            assert name not in registered, f"{name} has two lowerings"
+            registered[name] = function
         return function
 
     return register
@@ -54,9 +56,14 @@ def _registrar(names: Sequence[str], is_procedure: bool) -> Callable[[Function],
 class Entry:
     op: OpOverload
     function: Callable[..., Any]
-    is_procedure: bool
+    procedure: Callable[..., Any] | None
     written: tuple[str, ...] = ()
     """The arguments that receive the results: the first one in place, or those after `out=`."""
+
+    @property
+    def is_procedure(self) -> bool:
+        """Whether it has no lowering, and so cannot be part of a larger program."""
+        return self.function is self.procedure
 
     def lower(self, builder: Builder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The functional result. It is for the caller to put it in the `written` arguments."""
@@ -86,13 +93,14 @@ def table() -> Mapping[OpOverload, Entry]:
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{__package__}.{module.name}")
     own, derived = {}, {}
-    for name, (function, is_procedure) in _registered.items():
+    for name, function in (_procedures | _lowerings).items():
+        procedure = _procedures.get(name)
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
         if op is not None:  # not every version of PyTorch has every operator
-            own[op] = Entry(op, function, is_procedure, _written(op))
+            own[op] = Entry(op, function, procedure, _written(op))
             for form in _other_forms(op):
-                derived[form] = Entry(form, function, is_procedure, _written(form))
+                derived[form] = Entry(form, function, procedure, _written(form))
     return derived | own
 
 

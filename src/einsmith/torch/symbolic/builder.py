@@ -9,11 +9,12 @@ from typing import Any
 
 from einsmith.ir.build import apply, cast, identity, promote, select
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
-from einsmith.ir.expr import Combine, Expr, Param, Read, Size, Sym, Tensor
+from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint
-from einsmith.language.bind import bind, fresh_name
+from einsmith.language.bind import bind
 from einsmith.language.parse import parse
+from einsmith.language.source import fresh_name
 from einsmith.language.values import Value, parameter, sum_type
 from einsmith.torch.symbolic.array import (
     Array,
@@ -97,12 +98,8 @@ class Builder:
         kept = tuple(axis for dim, axis in enumerate(axes) if dim not in folded)
         dtype = INT64 if combine.gives_index else value.dtype
         tensor = self._tensor(combine.name.lower(), dtype, [axis.extent for axis in kept])
-        if folded:
-            reduced = tuple(axes[dim] for dim in folded)
-            self.statements.append(Statement(tensor, kept, value, combine, reduced))
-        else:
-            value = cast(0, INT64) if combine.gives_index else value
-            self.statements.append(Statement(tensor, kept, value))
+        reduced = tuple(axes[dim] for dim in folded) or (Axis("K", 1),)
+        self.statements.append(Statement(tensor, kept, value, combine, reduced))
         return unsqueeze(Array.of(tensor), *folded) if keepdim and folded else Array.of(tensor)
 
     def sum(self, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:

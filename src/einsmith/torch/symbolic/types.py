@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 
 import torch
 
-from einsmith.ir.dtypes import DTYPES, DType
+from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
+from einsmith.ir.expr import Expr
 from einsmith.language.values import category, promote_types
-from einsmith.torch.symbolic.array import Array, Operand, as_array, is_tensor, require
+from einsmith.torch.symbolic.array import Array, Operand, as_array, is_tensor, known, require
 
 
 def dtype_of(dtype: torch.dtype | None, default: DType | None = None) -> DType:
@@ -40,7 +42,21 @@ def promoted(*operands: Operand, to_float: bool = False) -> list[Array]:
     """The operands in their common type."""
     dtype = result_type(*operands)
     dtype = floating(dtype) if to_float else dtype
-    return [as_array(operand).to(dtype) for operand in operands]
+    arrays = map(as_array, operands)
+    return [x.cast(dtype) if x.ndim or dtype is BOOL else x.to(dtype) for x in arrays]
+
+
+def fitted(value: Operand, dtype: DType) -> Array:
+    """A `Scalar` argument as an element of `dtype`. ATen refuses one that would overflow."""
+    x = as_array(value)
+    if is_tensor(value) or isinstance(value, Expr) or dtype in (BOOL, FLOAT64):
+        return x.cast(dtype)
+    if dtype.is_integer and (x.dtype.is_float or dtype is not INT64):
+        low, high = dtype.limits
+        require(low <= known(value) <= high, f"a number does not fit in {dtype}")
+    elif dtype is DType.FLOAT16:
+        require(not 65504 < abs(known(value)) < math.inf, f"a number does not fit in {dtype}")
+    return (x.to(FLOAT64) if x.dtype.is_float and dtype.is_integer else x).cast(dtype)
 
 
 def widened(x: Array) -> Array:

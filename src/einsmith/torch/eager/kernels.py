@@ -1,0 +1,128 @@
+"""The built kernels of the eager door, shared by every call whose opened program is the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Expr
+from einsmith.ir.program import Program
+from einsmith.runtime import faults
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.build import build_artifact, compiler_stamp
+from einsmith.runtime.codec import key_of
+from einsmith.runtime.executable import Executable
+from einsmith.runtime.locks import Lock
+from einsmith.runtime.store import default_store
+from einsmith.targets.compiler import Compiler
+from einsmith.targets.driver import ResourceError
+from einsmith.targets.registry import device_for, driver_for
+from einsmith.torch.eager.loops import Loops
+from einsmith.torch.eager.opening import Opened, open_program
+
+_MANY_POINTS = 2**20
+_FAR = 32
+"""A call of many points gets a schedule of its own where an extent is this many times off."""
+_MOST_RIVALS = 8
+
+
+@dataclass(frozen=True)
+class Kernel:
+    executable: Executable
+    hints: Mapping[str, int]
+    watch: faults.Watch | None
+
+
+@dataclass
+class _Family:
+    kernels: list[Kernel] = field(default_factory=list)
+    lock: Lock = field(default_factory=Lock)
+
+
+_families: dict[tuple[Program, str, int], _Family] = {}
+
+
+def kernel_count() -> int:
+    """How many programs this process has built or loaded."""
+    return sum(len(family.kernels) for family in list(_families.values()))
+
+
+def kernel_for(program: Program, target: str, index: int) -> tuple[Kernel, Opened]:
+    device, loops = _device(target, index), Loops(program)
+    opened = open_program(program, loops, device.is_gpu, {})
+    family = _families.setdefault((opened.program, target, index), _Family())
+    hints = {} if loops.is_small else _hints(opened)
+    with family.lock:
+        nearest = min(family.kernels, key=lambda each: _gap(each.hints, hints), default=None)
+        if nearest and (loops.points < _MANY_POINTS or _gap(nearest.hints, hints) < _FAR):
+            return nearest, opened
+        hinted = open_program(program, loops, device.is_gpu, hints) if hints else opened
+        executable = Executable(_artifact(hinted.program, device), driver_for(target, index))
+        is_watched = executable.can_fault and not executable.driver.uses_host_memory
+        watch = faults.watch(executable, executable) if is_watched else None
+        family.kernels.append(Kernel(executable, hints, watch))
+        return family.kernels[-1], opened
+
+
+@cache
+def _device(target: str, index: int) -> Device:
+    return device_for(target, index)
+
+
+def _hints(opened: Opened) -> dict[str, int]:
+    """Rounded, so that another process with other sizes finds the kernel in the store."""
+    hints = {name: 2 ** round(math.log2(max(size, 1))) for name, size in opened.sizes.items()}
+    extents = [name for name in hints if name.startswith("n")]
+    return hints | {extents[0]: 4 * _MANY_POINTS} if len(extents) == 1 else hints
+
+
+def _gap(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
+    ratios = (ours[name] / theirs[name] for name in ours if name.startswith("n"))
+    return max((max(ratio, 1 / ratio) for ratio in ratios), default=1)
+
+
+def _artifact(program: Program, device: Device) -> Artifact:
+    store = default_store()
+    key = key_of(_spelt(program), repr(device), compiler_stamp(device))
+    if artifact := store.artifact(key):
+        return artifact
+    compiler = Compiler(program, device)
+    default = compiler.default()
+    try:
+        artifact = build_artifact(compiler.generate(default), device, store, default.to_text())
+    except ResourceError:
+        rivals = (compiler.apply(default, move) for move in compiler.ranked(default)[:_MOST_RIVALS])
+        for config in filter(None, rivals):
+            try:
+                artifact = build_artifact(
+                    compiler.generate(config), device, store, config.to_text()
+                )
+                break
+            except ResourceError:
+                continue
+        else:
+            raise
+    store.put_artifact(key, artifact)
+    return artifact
+
+
+def _spelt(program: Program) -> list[object]:
+    """The whole program as JSON values, with each shared node once."""
+    numbers: dict[Expr, int] = {}
+    nodes: list[object] = []
+
+    def spell(part: object) -> object:
+        if isinstance(part, Expr):
+            if part not in numbers:
+                nodes.append([type(part).__name__, *map(spell, part.parts())])
+                numbers[part] = len(nodes)
+            return numbers[part]
+        if isinstance(part, tuple):
+            return [*map(spell, part)]
+        fields = getattr(part, "__dataclass_fields__", None)
+        return [spell(getattr(part, name)) for name in fields] if fields else repr(part)
+
+    return [spell(program), nodes]

@@ -1,0 +1,80 @@
+"""Operators by the names that users know them by."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+
+from einsmith.api.options import suggestion
+from einsmith.errors import ProgramError
+from einsmith.torch.lowerings.table import table
+
+_CONVOLUTION = ("convolution",)
+THROUGH: dict[str, tuple[str, ...]] = {
+    "allclose": ("eq", "sub", "abs", "le", "all"),
+    "batch_norm": ("native_batch_norm",),
+    "contiguous": ("clone",),
+    "conv1d": _CONVOLUTION,
+    "conv2d": _CONVOLUTION,
+    "conv3d": _CONVOLUTION,
+    "cross_entropy_loss": ("_log_softmax", "nll_loss_forward"),
+    "diag": ("diag_embed", "diagonal_copy"),
+    "dropout": ("native_dropout", "bernoulli"),
+    "group_norm": ("native_group_norm",),
+    "hstack": ("cat",),
+    "instance_norm": ("native_batch_norm",),
+    "isclose": ("eq", "sub", "abs", "le"),
+    "isfinite": ("eq", "abs", "ne", "mul"),
+    "kron": ("mul",),
+    "layer_norm": ("native_layer_norm",),
+    "linear": ("addmm", "mm"),
+    "log_sigmoid": ("log_sigmoid_forward",),
+    "log_softmax": ("_log_softmax",),
+    "matmul": ("mm", "bmm", "mv", "dot"),
+    "nll_loss": ("nll_loss_forward", "nll_loss2d_forward"),
+    "outer": ("mul",),
+    "pad": ("constant_pad_nd",),
+    "resolve_neg": ("clone",),
+    "rms_norm": ("_fused_rms_norm",),
+    "softmax": ("_softmax",),
+    "tile": ("repeat",),
+    "to": ("_to_copy",),
+    "vector_norm": ("linalg_vector_norm",),
+    "vstack": ("cat",),
+    "weight_norm": ("_weight_norm_interface",),
+}
+"""The functions that PyTorch runs as other operators, before any kernel is chosen."""
+
+
+def plain_name(operator: Any) -> str:
+    """`add`, from `aten::add.Tensor`, `torch.ops.aten.add` or `torch.add`."""
+    text = operator if isinstance(operator, str) else getattr(operator, "__name__", "")
+    return re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?", "", text).partition(".")[0]
+
+
+@cache
+def table_names() -> frozenset[str]:
+    return frozenset(op.overloadpacket.__name__ for op in table())
+
+
+def excluded(only: Iterable[Any] | str | None, skip: Iterable[Any] | str | None) -> frozenset[str]:
+    chosen = table_names() if only is None else _covered(only, "only")
+    return table_names() - (chosen - _covered(() if skip is None else skip, "skip"))
+
+
+def _covered(operators: Iterable[Any] | str, option: str) -> frozenset[str]:
+    """A name covers the operator's in-place form, and what PyTorch runs it as."""
+    is_many = isinstance(operators, Iterable) and not isinstance(operators, str)
+    is_many = is_many and not hasattr(operators, "__name__")
+    found: set[str] = set()
+    for operator in operators if is_many else [operators]:
+        name = plain_name(operator)
+        if name not in THROUGH and not (name.isidentifier() and hasattr(torch.ops.aten, name)):
+            advice = suggestion(name, sorted({*table_names(), *THROUGH}))
+            raise ProgramError(f"{option}= names {operator!r}, which is not an operator; {advice}")
+        found.update(each + form for each in (name, *THROUGH.get(name, ())) for form in ("", "_"))
+    return frozenset(found)

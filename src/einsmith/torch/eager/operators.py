@@ -1,0 +1,182 @@
+"""An entry of the table as a function with its operator's own arguments, results and strides."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from einsmith.errors import Error
+from einsmith.runtime.layout import known
+from einsmith.torch.eager.plan import Run, prepare
+from einsmith.torch.eager.routine import Changed, Routine, inside
+from einsmith.torch.eager.tracing import Key, Trace
+from einsmith.torch.lowerings.table import Entry
+from einsmith.torch.symbolic.array import Array, Declined, require
+
+Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+
+_NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "Optional[Tensor]")
+_FOR_FLOAT8 = ("_scaled_mm", "_to_copy", "clone", "copy_")
+_UNUSUAL = (
+    ("layout", (None, torch.strided), "only strided tensors are supported"),
+    ("pin_memory", (None, False), "it asks for pinned memory"),
+)
+
+
+def served(entry: Entry) -> Call:
+    """It raises `Declined` for the calls that are ATen's."""
+    return _procedure(entry) if entry.procedure else Operator(entry).call
+
+
+def _keys(entry: Entry) -> dict[str, Key]:
+    arguments = enumerate(entry.op._schema.arguments)
+    return {each.name: each.name if each.kwarg_only else at for at, each in arguments}
+
+
+@contextmanager
+def _forgiving(entry: Entry) -> Iterator[None]:
+    """A model must keep running where there is no compiler, and past a fault of ours."""
+    try:
+        yield
+    except (Declined, Changed, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = str(error) if isinstance(error, Error) else f"internal error: {error!r}"
+        warnings.warn(f"Einsmith leaves {entry.op} to ATen: {reason}", stacklevel=1)
+        raise Declined(reason) from error
+
+
+class Operator(Routine):
+    """The operator's meta kernel checks the arguments, and says how eager lays the results out."""
+
+    def __init__(self, entry: Entry) -> None:
+        keys, arguments = _keys(entry), entry.op._schema.arguments
+        numbers = [keys[each.name] for each in arguments if str(each.type) in _NUMBER_TYPES]
+        super().__init__(entry.function, numbers, [keys[name] for name in entry.written])
+        self._entry = entry
+
+    def _prepared(self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
+        with _forgiving(self._entry):
+            return self._lowered(trace, args, kwargs)
+
+    def _lowered(self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
+        entry = self._entry
+        for name, usual, reason in _UNUSUAL:
+            require(kwargs.get(name) in usual, reason)
+        arrays, named = trace.begin(args, kwargs)
+        has_float8 = any(t.dtype.is_float and t.dtype.bits == 8 for t in trace.builder.inputs)
+        require(not has_float8 or entry.op.overloadpacket.__name__ in _FOR_FLOAT8, "it is float8")
+        try:
+            expected = expected_results(entry, args, kwargs)
+        except Declined:
+            for scalar in trace.scalars:
+                scalar.is_pinned = True
+            raise
+        for at, argument in enumerate(entry.op._schema.arguments):
+            is_absent = at >= len(args) and argument.name not in named
+            if is_absent and str(argument.type) == "number":
+                named[argument.name] = trace.builder.number(argument.default_value)
+        results = entry.lower(trace.builder, arrays, named)
+        listed = list(results) if isinstance(results, tuple | list) else [results]
+        for target, array in zip(trace.targets, listed, strict=False):
+            self._check_cast(target, array)
+        outs = [(name, kwargs[name]) for name in entry.written if name in kwargs]
+        if any(out.shape != known(x.shape) for (_, out), x in zip(outs, listed, strict=False)):
+            self._resize(kwargs, listed, expected)
+        strides = [
+            _strides(array, expected[at] if at < len(expected) else None)
+            for at, array in enumerate(listed)
+        ]
+        recipe = trace.finish(results, strides)
+        return prepare(recipe if entry.op._schema.returns else replace(recipe, result=_nothing))
+
+    def _check_cast(self, target: Array, result: Array) -> None:
+        """A reduction into another type computes in that type, which the lowering cannot know."""
+        if target.dtype is not result.dtype:
+            types = (getattr(torch, each.dtype.label) for each in (result, target))
+            tags = self._entry.op.tags
+            require(
+                torch.Tag.pointwise in tags and torch.can_cast(*types), "an output's type differs"
+            )
+
+    def _resize(
+        self, kwargs: Mapping[str, Any], results: Sequence[Array], expected: Sequence[Any]
+    ) -> None:
+        for at, (name, result) in enumerate(zip(self._entry.written, results, strict=True)):
+            out, shape = kwargs[name], known(result.shape)
+            if out.shape != shape:
+                require(out.numel() == 0, "an output must be resized, which ATen warns of")
+                out.resize_(shape)
+                if strides := _strides(result, expected[at] if expected else None):
+                    out.as_strided_(shape, strides)
+        raise Changed
+
+
+def expected_results(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Meta tensors, or none where the operator has no meta kernel."""
+
+    def meta(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
+        if isinstance(value, torch.Generator):
+            return None
+        return [meta(each) for each in value] if isinstance(value, list | tuple) else value
+
+    named = {name: meta(value) for name, value in kwargs.items()}
+    if "device" in _keys(entry):
+        named["device"] = torch.device("meta")
+    try:
+        with torch.no_grad():
+            results = entry.op(*map(meta, args), **named)
+    except NotImplementedError:
+        return []
+    except Exception as error:
+        raise Declined(f"its meta kernel refuses the arguments: {error}") from None
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def _strides(array: object, meta: Any) -> tuple[int, ...] | None:
+    if not (isinstance(array, Array) and torch.is_tensor(meta)) or meta.shape != known(array.shape):
+        return None
+    is_dense = torch.ops.aten.is_non_overlapping_and_dense(meta)
+    return meta.stride() if is_dense else None
+
+
+def _nothing(_: object) -> None:
+    return None
+
+
+def _procedure(entry: Entry) -> Call:
+    keys, procedure = _keys(entry), entry.procedure
+    assert procedure is not None
+
+    def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        given: dict[Key, Any] = {**dict(enumerate(args)), **kwargs}
+        targets = [given[keys[name]] for name in entry.written]
+        positional, named = entry.complete(args, kwargs)
+        with inside(), _forgiving(entry):
+            results = procedure(*positional, **named)
+            if not targets:
+                return results
+            pairs = list(zip(targets, results if len(targets) > 1 else [results], strict=True))
+            for target, result in pairs:
+                fits = target.shape == result.shape or not target.numel()
+                require(fits and target.dtype == result.dtype, "an output does not fit the result")
+            for target, result in pairs:
+                if target.shape != result.shape:
+                    target.resize_(result.shape).as_strided_(result.shape, result.stride())
+                if target is not result:
+                    copy(target, result)
+        return tuple(targets) if len(targets) > 1 else targets[0]
+
+    return call
+
+
+copy = Routine(lambda b, target, source: source, written=[0])

@@ -1,0 +1,143 @@
+"""A prepared call: all that follows from an operator's types and layouts, decided once."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+
+from einsmith.api.library import Place
+from einsmith.api.pytorch import PYTORCH
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Read, Tensor
+from einsmith.ir.program import Program
+from einsmith.runtime.executable import Bound
+from einsmith.runtime.layout import known, span
+from einsmith.torch.eager.kernels import Kernel, kernel_for
+from einsmith.torch.symbolic.array import Declined
+
+Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
+"""Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A lowered call. Places count the call's tensors, and then the fresh ones."""
+
+    program: Program
+    place: Place
+    places: dict[str, int]
+    fresh: Sequence[Tensor]
+    params: dict[str, int]
+    """Where each parameter is among the call's numbers, which the suppliers' values follow."""
+    suppliers: Sequence[Callable[[list[torch.Tensor]], Any]]
+    result: Callable[[list[torch.Tensor]], Any]
+
+
+def prepare(recipe: Recipe) -> Run:
+    allocators = [PYTORCH.allocator(tensor, recipe.place) for tensor in recipe.fresh]
+    suppliers, result = recipe.suppliers, recipe.result
+    if not recipe.program.outputs:
+
+        def idle(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+            numbers += [supply(tensors) for supply in suppliers]
+            return result(tensors + [allocate() for allocate in allocators])
+
+        return idle
+    kernel, opened = kernel_for(recipe.program, recipe.place.kind, recipe.place.index)
+    artifact, bound = kernel.executable.artifact, kernel.executable.bind(opened.sizes)
+    sources = (opened.views[tensor.name] for tensor in artifact.arguments)
+    views = [(recipe.places[name], shift) for name, shift in sources]
+    if bound.offsets:
+        scratch = Tensor.dense("", DType.UINT8, (bound.scratch_bytes,))
+        views += [(-1, offset) for offset in bound.offsets.values()]
+        allocators.append(PYTORCH.allocator(scratch, recipe.place))
+    params = [recipe.params[opened.params[param.name]] for param in artifact.params]
+    hazards = _hazards(recipe)
+    launch, stream = _checked(kernel, bound), PYTORCH.stream(recipe.place)
+    address = torch.Tensor.data_ptr
+
+    def run(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+        for ours, theirs, low, high, may_coincide in hazards:
+            gap = address(tensors[ours]) - address(tensors[theirs])
+            if low < gap < high and (gap or not may_coincide):
+                raise Declined("an output overlaps another argument")
+        for supply in suppliers:
+            numbers.append(supply(tensors))
+        for allocate in allocators:
+            tensors.append(allocate())
+        arguments = [address(tensors[place]) + shift for place, shift in views]
+        for place in params:
+            arguments.append(numbers[place])
+        launch(stream(), 0, *arguments)
+        return result(tensors)
+
+    return run
+
+
+def reads_in_step(program: Program, source: Tensor) -> bool:
+    """Whether the program is one map that reads `source` only at the element that it writes."""
+    if len(program.statements) != 1:
+        return False
+    (statement,) = program.statements
+    target = statement.tensor
+    if statement.combine or statement.is_scatter or source.dtype.itemsize != target.dtype.itemsize:
+        return False
+
+    def place(read: Read) -> object:
+        pairs = zip(read.indices, read.tensor.shape, strict=True)
+        return read.tensor.offset(tuple(0 if size == 1 else index for index, size in pairs))
+
+    reads = (read for read in statement.reads if read.tensor == source)
+    return all(place(read) == place(Read(target, statement.axes)) for read in reads)
+
+
+def _hazards(recipe: Recipe) -> list[tuple[int, int, int, int, bool]]:
+    """Pairs of the caller's tensors, and the gaps between their addresses at which they overlap."""
+    program, places = recipe.program, recipe.places
+    fresh = {tensor.name for tensor in recipe.fresh}
+    written = [tensor for tensor in program.outputs if tensor.name not in fresh]
+    read = {read.tensor for statement in program.statements for read in statement.reads}
+    return [
+        (
+            places[ours.name],
+            places[theirs.name],
+            -span(ours)[1],
+            span(theirs)[1],
+            theirs not in written and reads_in_step(program, theirs),
+        )
+        for ours in written
+        for theirs in dict.fromkeys((*program.inputs, *written))
+        if places[ours.name] != places[theirs.name]
+        and (theirs in read or theirs in written)
+        and 0 not in known(theirs.shape)
+    ]
+
+
+def _checked(kernel: Kernel, bound: Bound) -> Callable[..., Any]:
+    """The launch, raising `IndexError` for a bad index: on a GPU, at the kernel's next call."""
+    executable, launch, watch = kernel.executable, bound.launch, kernel.watch
+    if not executable.can_fault:
+        return launch
+    blank = ctypes.c_int32 * len(executable.messages)
+
+    def on_host(stream: int, _: int, *arguments: Any) -> None:
+        words = blank()
+        launch(stream, ctypes.addressof(words), *arguments)
+        if any(words):
+            raise BadIndex("an index is out of range")
+
+    def on_device(stream: int, _: int, *arguments: Any) -> None:
+        assert watch is not None
+        if not watch.is_clear() and watch.take():
+            raise IndexError("an index was out of range in an earlier call of this operator")
+        launch(stream, watch.address, *arguments)
+
+    return on_device if watch else on_host
+
+
+class BadIndex(Declined, IndexError):
+    """Under `enable()` ATen is then given the call, and raises its own error."""

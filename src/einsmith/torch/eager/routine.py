@@ -1,0 +1,138 @@
+"""A lowering as a function of real tensors. A warm call is a cache lookup and a prepared launch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from einsmith.torch.eager.plan import Run, prepare
+from einsmith.torch.eager.tracing import Key, Trace
+from einsmith.torch.symbolic.array import Declined
+
+_MOST_CALLS = 4096
+_MOST_PINS = 64
+_NUMBERS = (int, float, bool)
+_Tensor = torch.Tensor
+_default_dtype, _is_deterministic = torch.get_default_dtype, torch._C._get_deterministic_algorithms
+
+_Plan = tuple[Sequence[tuple[int, str]], Run]
+"""The numbers that a plan holds for, each by its place and `repr`, and the plan."""
+
+
+class Changed(Exception):
+    """Planning has resized an argument, so the call starts again."""
+
+
+class _Thread(threading.local):
+    is_inside = False
+    """Whether the operators that this thread now calls are part of one that is counted already."""
+
+
+thread = _Thread()
+
+
+@contextmanager
+def inside() -> Iterator[None]:
+    before, thread.is_inside = thread.is_inside, True
+    try:
+        yield
+    finally:
+        thread.is_inside = before
+
+
+class Routine:
+    """`lowering` takes a builder and then the call's arguments, with arrays for its tensors.
+
+    The numbers at the `symbolic` positions or keywords may change with no new kernel. The results
+    go into the `written` arguments, or else into new contiguous tensors. A call with no tensor
+    names its `device=`. It raises `Declined` for what it cannot run.
+    """
+
+    def __init__(
+        self,
+        lowering: Callable[..., Any],
+        symbolic: Collection[Key] = (),
+        written: Sequence[Key] = (),
+    ) -> None:
+        self._lowering = lowering
+        self._symbolic = frozenset(symbolic)
+        self._written = tuple(written)
+        self._plans: dict[Hashable, list[_Plan]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(args, kwargs)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        key: list[Any] = [_default_dtype(), _is_deterministic()]
+        tensors: list[torch.Tensor] = []
+        numbers: list[Any] = []
+        self._describe(enumerate(args), key, tensors, numbers)
+        if kwargs:
+            key += kwargs
+            self._describe(kwargs.items(), key, tensors, numbers)
+        for pins, run in self._plans.get(tuple(key), ()):
+            if not pins or all(repr(numbers[place]) == text for place, text in pins):
+                return run(tensors, numbers)
+        try:
+            plan = self._plan(args, kwargs, numbers)
+        except Changed:
+            return self.call(args, kwargs)
+        if len(self._plans) >= _MOST_CALLS:
+            self._plans.clear()
+        self._plans[tuple(key)] = [plan, *self._plans.get(tuple(key), ())][:_MOST_PINS]
+        return plan[1](tensors, numbers)
+
+    def _describe(
+        self,
+        arguments: Iterable[tuple[Any, Any]],
+        key: list[Any],
+        tensors: list[torch.Tensor],
+        numbers: list[Any],
+    ) -> None:
+        """Visits the arguments in the order that `Trace` does."""
+        for name, value in arguments:
+            if isinstance(value, _Tensor):
+                tensors.append(value)
+                address = value.data_ptr()
+                key += value.dtype, value.shape, value.stride(), value.get_device()
+                key.append(address & 15 if address and not value.is_neg() else -1)
+            elif (kind := type(value)) is list or kind is tuple:
+                key.append(len(value))
+                self._describe([(None, each) for each in value], key, tensors, numbers)
+            elif kind in _NUMBERS and name in self._symbolic:
+                key.append(kind)
+                numbers.append(value)
+            else:
+                key += kind, repr(value) if kind is float else value
+
+    def _plan(self, args: Sequence[Any], kwargs: Mapping[str, Any], numbers: list[Any]) -> _Plan:
+        trace = Trace(self._symbolic, self._written)
+        with inside(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            try:
+                run = self._prepared(trace, args, kwargs)
+            except Declined as declined:
+                run = _refusal(str(declined))
+        return [(place, repr(numbers[place])) for place in trace.pinned], run
+
+    def _prepared(self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
+        arrays, named = trace.begin(args, kwargs)
+        recipe = trace.finish(self._lowering(trace.builder, *arrays, **named))
+        run, outputs = prepare(recipe), recipe.program.outputs
+        changed = [recipe.places[each.name] for each in outputs if each not in recipe.fresh]
+
+        def counted(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+            torch.autograd.graph.increment_version([tensors[place] for place in changed])
+            return run(tensors, numbers)
+
+        return counted if changed else run
+
+
+def _refusal(reason: str) -> Run:
+    def refuse(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+        raise Declined(reason)
+
+    return refuse

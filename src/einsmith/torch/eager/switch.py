@@ -1,0 +1,69 @@
+"""`enable`, `disable` and `use`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from einsmith.torch.eager.door import Door
+from einsmith.torch.eager.names import excluded
+from einsmith.torch.eager.sessions import Log, Session, sessions
+
+Names = Iterable[Any] | str | None
+
+
+class _Switch:
+    """The door is open for as long as any session is."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.enabled: Session | None = None
+        self._door = Door()
+
+    def replace(self, old: Session | None, new: Session | None) -> None:
+        with self.lock:
+            before = sessions.shared
+            after = tuple(each for each in (*before, new) if each and each is not old)
+            if after and not before:
+                self._door.open()
+            type(sessions).shared = after
+            if before and not after:
+                self._door.close()
+
+
+_switch = _Switch()
+
+
+def enable(*, only: Names = None, skip: Names = None) -> Log:
+    """Routes ATen's operators to Einsmith, in every thread, until `disable()`.
+
+    `only` and `skip` name operators, as in `["add", "softmax"]`. Another call replaces them.
+    """
+    session = Session(Log(), excluded(only, skip))
+    with _switch.lock:
+        _switch.replace(_switch.enabled, session)
+        _switch.enabled = session
+    return session.log
+
+
+def disable() -> None:
+    """Undoes `enable()`. A `use()` that is still open stays so."""
+    with _switch.lock:
+        _switch.replace(_switch.enabled, None)
+        _switch.enabled = None
+
+
+@contextmanager
+def use(*, only: Names = None, skip: Names = None) -> Iterator[Log]:
+    """As `enable`, for the length of a `with` block."""
+    session = Session(Log(), excluded(only, skip))
+    before = sessions.own
+    _switch.replace(None, session)
+    sessions.own = (*(before or filter(None, [_switch.enabled])), session)
+    try:
+        yield session.log
+    finally:
+        sessions.own = before
+        _switch.replace(session, None)

@@ -1,0 +1,104 @@
+"""Run-time sizes in place of the numbers that one call happens to have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from einsmith.ir.build import apply
+from einsmith.ir.dtypes import INT64, DType
+from einsmith.ir.expr import Const, Expr, Op, Size, Sym, Tensor, as_expr
+from einsmith.ir.linear import Linear
+from einsmith.runtime.layout import ALIGNMENT
+
+STRUCTURAL = 16
+"""In a large call, a window, step or divisor up to this is part of what the kernel is."""
+
+_LIMIT = Sym("", 1).limit
+_SMALL_HINT = 4
+
+
+@dataclass(frozen=True)
+class Dimension:
+    extent: Size
+    length: int
+    stride: int
+    index: Expr
+
+
+class Symbols:
+    def __init__(self, is_small: bool, vectors: bool, hints: Mapping[str, int]) -> None:
+        self.is_small = is_small
+        self.vectors = vectors and not is_small
+        """Whether kernels gain from knowing that rows start on whole vectors."""
+        self.values: dict[str, int] = {}
+        self._hints = hints
+        self._constants: dict[tuple[Expr, int], Size] = {}
+
+    def new(self, kind: str, value: int, lanes: int = 1) -> Sym:
+        name = f"{kind}{len(self.values)}"
+        self.values[name] = value
+        multiple = lanes if self.vectors and value % lanes == 0 else 1
+        hint = self._hints.get(name, _SMALL_HINT) if value <= _LIMIT else 2 * _LIMIT
+        return Sym(name, -(-hint // multiple) * multiple, multiple)
+
+    def signed(self, kind: str, value: int, lanes: int = 1) -> Size:
+        """A symbol is never negative. A small kernel takes two, and so serves either sign."""
+        if self.is_small:
+            return self.new(kind, max(value, 0)) - self.new(kind, max(-value, 0))
+        return value and self.new(kind, abs(value), lanes) * (1 if value > 0 else -1)
+
+    def tensor(self, name: str, dtype: DType, dims: Sequence[Dimension], aligned: bool) -> Tensor:
+        """`dims` go from the widest stride down, unless the call is small."""
+        strides: list[Size] = []
+        if self.is_small:
+            stride = self.signed if any(dim.stride < 0 for dim in dims) else self.new
+            strides = [stride("s", dim.stride) for dim in dims]
+        else:
+            packed = 1
+            formula: Size = 1
+            for dim in reversed(dims):
+                if abs(dim.stride) != packed:
+                    formula = self.signed("s", abs(dim.stride), ALIGNMENT // dtype.itemsize)
+                strides.insert(0, formula if dim.stride > 0 else -formula)
+                packed, formula = abs(dim.stride) * dim.length or -1, formula * dim.extent
+        alignment = ALIGNMENT if aligned and self.vectors else dtype.itemsize
+        return Tensor(name, dtype, tuple(dim.extent for dim in dims), tuple(strides), alignment)
+
+    def index(self, index: Expr, opened: Callable[[Expr], Expr]) -> Expr:
+        """An index with symbols for its offset, and for any factor that is not structural."""
+        form = Linear.of(index)
+        total: Size = 0
+        for place, (term, factor) in enumerate(form.ordered()):
+            total = total + self._term(term, opened) * self._factor(index, place, factor)
+        if len(index.free) > 1 and not self.is_small and abs(form.constant) <= STRUCTURAL:
+            return as_expr(total + form.constant)  # a padded window, or the mask of a scan
+        return as_expr(total + self._constant(index, -1, form.constant))
+
+    def comparison(self, node: Op, opened: Callable[[Expr], Expr]) -> Expr:
+        left, right = node.args
+        return apply(node.name, 0, self.index(as_expr(right - left), opened))
+
+    def _term(self, term: Expr, opened: Callable[[Expr], Expr]) -> Expr:
+        match term:
+            case Op("floordiv" | "mod" as name, (value, Const(int(divisor)))) if divisor > 0:
+                return apply(name, self.index(value, opened), self._factor(term, -2, divisor))
+            case Op("max" | "min" as name, args) if term.dtype is INT64:
+                return apply(name, *(self.index(arg, opened) for arg in args))
+        return opened(term)
+
+    def _factor(self, owner: Expr, place: int, value: int) -> Size:
+        if abs(value) <= (
+            1 if self.is_small and place >= 0 else 0 if self.is_small else STRUCTURAL
+        ):
+            return value
+        if (owner, place) not in self._constants:
+            self._constants[owner, place] = self.new("k", abs(value)) * (1 if value > 0 else -1)
+        return self._constants[owner, place]
+
+    def _constant(self, owner: Expr, place: int, value: int) -> Size:
+        if abs(value) > _LIMIT:
+            return value
+        if (owner, place) not in self._constants:
+            self._constants[owner, place] = self.signed("k", value)
+        return self._constants[owner, place]

@@ -1,0 +1,105 @@
+"""Tensors made from numbers alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from einsmith.ir.build import maximum
+from einsmith.ir.dtypes import BOOL, FLOAT64, INT64
+from einsmith.ir.expr import Expr, Size
+from einsmith.torch.lowerings.table import lowers
+from einsmith.torch.symbolic.array import Array, Operand, as_array, define, known, require, where
+from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.types import dtype_of, fitted, result_type
+
+_Type = torch.dtype | None
+
+
+@lowers("full")
+def full(b: Builder, shape: Sequence[Size], value: Operand, dtype: _Type = None, **_: Any) -> Array:
+    return fitted(value, dtype_of(dtype, result_type(value))).expand(shape)
+
+
+@lowers("new_full")
+def new_full(
+    b: Builder, x: Array, shape: Sequence[Size], value: Operand, dtype: _Type = None, **_: Any
+) -> Array:
+    return fitted(value, dtype_of(dtype, x.dtype)).expand(shape)
+
+
+@lowers("full_like", "fill.Scalar", "fill.Tensor")
+def full_like(b: Builder, x: Array, value: Operand, dtype: _Type = None, **_: Any) -> Array:
+    require(as_array(value).ndim == 0, "the value is not one number")
+    return new_full(b, x, x.shape, value, dtype)
+
+
+def _filled(value: int, b: Builder, shape: Sequence[Size], dtype: _Type = None, **_: Any) -> Array:
+    return fitted(b.number(value), dtype_of(dtype)).expand(shape)
+
+
+def _filled_like(value: int, b: Builder, x: Array, dtype: _Type = None, **_: Any) -> Array:
+    return full_like(b, x, b.number(value), dtype)
+
+
+def _new_filled(
+    value: int, b: Builder, x: Array, shape: Sequence[Size], dtype: _Type = None, **_: Any
+) -> Array:
+    return new_full(b, x, shape, b.number(value), dtype)
+
+
+for _value, _name in enumerate(("zeros", "ones")):
+    lowers(_name)(partial(_filled, _value))
+    lowers(f"{_name}_like")(partial(_filled_like, _value))
+    lowers(f"new_{_name}")(partial(_new_filled, _value))
+lowers("zero")(partial(_filled_like, 0))
+
+
+@lowers("scalar_tensor")
+def scalar_tensor(b: Builder, value: Operand, dtype: _Type = None, **_: Any) -> Array:
+    return fitted(value, dtype_of(dtype))
+
+
+@lowers("eye", "eye.m")
+def eye(
+    b: Builder, rows: Size, columns: Size | None = None, dtype: _Type = None, **_: Any
+) -> Array:
+    shape = rows, rows if columns is None else columns
+    return define(shape, lambda i, j: i == j).cast(dtype_of(dtype))
+
+
+@lowers("arange", "arange.start", "arange.start_step")
+def arange(b: Builder, *numbers: Operand, dtype: _Type = None, **_: Any) -> Array:
+    start, end, step = (*(b.number(0),) * (len(numbers) == 1), *numbers, b.number(1))[:3]
+    has_floats = any(as_array(each).dtype.is_float for each in numbers)
+    kind = dtype_of(dtype, None if has_floats else INT64)
+    require(kind is not BOOL and (kind.is_float or not has_floats), "integers with float limits")
+    first, last, stride = (n if isinstance(n, Expr) else known(n) for n in (start, end, step))
+    if has_floats:
+        require(not any(isinstance(n, Expr) for n in numbers), "float limits that vary")
+        length = math.ceil((last - first) / stride)
+    else:
+        length = maximum(-((first - last) // stride), 0)
+    wide = INT64 if not kind.is_float else FLOAT64 if b.device == "cpu" else kind.computed
+    origin, pace = as_array(start).to(wide), as_array(step).to(wide)
+    return define([length], lambda i: origin + pace * i.to(wide)).cast(kind)
+
+
+@lowers("linspace")
+def linspace(
+    b: Builder, start: Operand, end: Operand, count: int, dtype: _Type = None, **_: Any
+) -> Array:
+    kind = dtype_of(dtype)
+    require(kind is not BOOL, "it makes no bool")
+    wide = kind.computed if kind.is_float or b.device != "cpu" else FLOAT64
+    require(wide.is_float, "ATen rounds integers on a GPU in its own way")
+    first, last = (fitted(each, kind).to(wide) for each in (start, end))
+    step = (last - first) / b.number(max(count - 1, 1))
+    half = max(count // 2, 1)
+    rising = define([count], lambda i: first + step * i)
+    falling = define([count], lambda i: last - step * (count - 1 - i))
+    return where(define([count], lambda i: i < half), rising, falling).cast(kind)

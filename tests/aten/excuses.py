@@ -1,0 +1,41 @@
+"""Every check that the OpInfo run leaves out, each with its reason."""
+
+import re
+
+REACHED_THROUGH = {
+    *("logsigmoid", "nn.functional.logsigmoid", "nn.functional.cross_entropy"),
+    *("nn.functional.scaled_dot_product_attention", "nn.functional.interpolate"),
+    *("nn.functional.max_pool1d", "nn.functional.max_pool2d", "nn.functional.max_pool3d"),
+    *("nn.functional.conv_transpose1d", "nn.functional.conv_transpose2d"),
+    *("argsort", "unique"),
+}
+"""OpInfos that bear no served operator's name, and are the way to one."""
+
+NO_KERNEL = set()
+"""OpInfos whose samples are all views, or leave their input as it is."""
+
+FALLBACKS = [
+    (".*", "the type complex", "complex types are not supported"),
+]
+"""An operator, the reason that the log gives for leaving it to ATen, and why that is right."""
+
+VALUES = []
+"""An OpInfo, a type and a form whose values are not compared, and why."""
+
+STRIDES = []
+"""An OpInfo whose strides are not compared, and why."""
+
+
+def for_fallback(operator, reason, form):
+    if form == "backward" and reason == "it has no lowering":
+        return "only a gradient calls it, and it is not a served operator"
+    listed = (why for op, said, why in FALLBACKS if re.fullmatch(op, operator) and said in reason)
+    return next(listed, None)
+
+
+def for_values(*case):
+    return next((why for *mask, why in VALUES if all(map(re.fullmatch, mask, case))), None)
+
+
+def for_strides(name):
+    return next((why for pattern, why in STRIDES if re.fullmatch(pattern, name)), None)
