@@ -53,6 +53,16 @@ def lower(
     return kernels + helper(name, merging)
 
 
+def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:
+    """The skeleton's kernel alone, for a target that must see it to know whether it fits."""
+    validate(group, schedule, device)
+    group, part = stage(group, schedule, "main")[1], None
+    if schedule.split > 1:
+        part = Axis("part", schedule.split)
+        group = _halves("main", group, schedule, part)[0]
+    return _kernel(Builder("main", group, schedule, device, part))
+
+
 def _kernel(builder: Builder) -> Kernel:
     _SKELETONS[builder.schedule.skeleton](builder)
     return builder.kernel()

@@ -59,6 +59,10 @@ class Schedule:
     """The family that prints it: "simt", "hopper", or else Triton on a GPU and C on a CPU."""
     cluster: int = 1
     """Neighbouring blocks that share one copy of an operand."""
+    alternate: bool = False
+    """Whether warp groups take turns at the matrix unit: by tiles, or in a chain by steps."""
+    delay: bool = False
+    """Whether a chain's second product runs a step late, under the next step's vector work."""
 
     @property
     def stores_boxes(self) -> bool:

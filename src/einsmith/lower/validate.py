@@ -36,7 +36,8 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
     largest //= 8 if s.skeleton == "contract" and not device.is_gpu else 1  # done in strips
     if largest > _LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES or max(sizes) > _LARGEST_TILE:
         return "its tile is too large"
-    if device.is_gpu and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
+    is_binary = device.is_gpu and s.emitter != "hopper"
+    if is_binary and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
         return "a GPU's tile sizes and warps must be powers of two"
     for box, axes_on, size in ((s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n)):
         if box and (len(box) != len(axes_on) or math.prod(box) != size or s.repeat > 1):

@@ -66,7 +66,8 @@ class Compiler:
     def generate(self, config: Config) -> Blueprint:
         """The order of stages: plan, lower, join, emit."""
         kernels = [kernel for own in self.kernels(config) for kernel in own]
-        kernels = join_independent(kernels) if self.device.is_gpu else kernels
+        if self.device.is_gpu:
+            kernels = join_independent(kernels, self.device.max_buffers)
         sources = (self.family(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
         return Blueprint(self.program, tuple(sources))
 

@@ -26,10 +26,14 @@ class Family:
     """What `Schedule.emitter` holds for its kernels."""
     provider: str
     language: str
-    space_for: Callable[[Group, Device], Space]
+    space_for: Callable[[Group, Device], Space | None]
     emit: Callable[[Kernel, Device], Source]
-    is_general: bool = True
-    """Whether it runs any group. A specialist's space may have no candidates."""
+    accepts: Callable[[Group, Schedule, Device], bool] | None = None
+    """A specialist's last word on a schedule. It may have no space or candidates for a group."""
+
+    @property
+    def is_general(self) -> bool:
+        return self.accepts is None
 
     def answers_to(self, provider: str) -> bool:
         return provider in (GENERATED, self.provider, self.name)
@@ -41,18 +45,28 @@ class Spaces:
     def __init__(self, group: Group, device: Device, families: Sequence[Family]) -> None:
         self._group, self._device = group, device
         self._families = {family.name: family for family in families}
-        self._spaces: dict[str, Space] = {}
+        self._spaces: dict[str, Space | None] = {}
         self._leader, *self._others = (family for family in families if family.is_general)
 
-    def _of(self, name: str) -> Space:
+    def _find(self, name: str) -> Space | None:
         if name not in self._spaces:
             self._spaces[name] = family_named(name, self._families).space_for(
                 self._group, self._device
             )
         return self._spaces[name]
 
+    def _of(self, name: str) -> Space:
+        if (space := self._find(name)) is None:
+            raise ProgramError(f"the config needs the {name} emitter, which cannot run this kernel")
+        return space
+
+    def accepts(self, schedule: Schedule) -> bool:
+        test = family_named(schedule.emitter, self._families).accepts
+        return test is None or test(self._group, schedule, self._device)
+
     def _ranking(self, family: Family) -> list[Schedule]:
-        offered = dict.fromkeys(self._of(family.name).candidates())
+        space = self._find(family.name)
+        offered = dict.fromkeys(space.candidates() if space else ())
         return sorted((replace(s, emitter=family.name) for s in offered), key=self.estimate)
 
     @cached_property
@@ -65,7 +79,10 @@ class Spaces:
         """Those with the specialists'. The first is the untuned default."""
         specialists = (family for family in self._families.values() if not family.is_general)
         special = [schedule for family in specialists for schedule in self._ranking(family)]
-        return sorted(self.general + special, key=self.estimate)
+        ranking = sorted(self.general + special, key=self.estimate)
+        while not self.accepts(first := ranking[0]):
+            ranking = [each for each in ranking if _pattern(each) != _pattern(first)]
+        return ranking
 
     def outsiders(self) -> list[Schedule]:
         """The best of each other general family, which only a measurement can prefer."""
@@ -77,6 +94,21 @@ class Spaces:
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         near = self._of(schedule.emitter).neighbours(schedule)
         return [replace(each, emitter=schedule.emitter) for each in near]
+
+
+def _pattern(s: Schedule) -> object:
+    """What a specialist's refusal mostly turns on: the schedule, but for its sizes."""
+    return (
+        s.emitter,
+        s.rows,
+        s.cols,
+        s.depth,
+        s.staged,
+        s.cluster,
+        s.split > 1,
+        bool(s.row_box),
+        bool(s.col_box),
+    )
 
 
 def family_named(name: str, families: dict[str, Family]) -> Family:

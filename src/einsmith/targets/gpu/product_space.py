@@ -79,6 +79,11 @@ class ProductSpace(ABC):
         return self._seconds(s, self._layout(s))
 
     def candidates(self) -> list[Schedule]:
+        narrowest = min(map(points, (self.found.rows, self.found.cols, self.group.reduced)))
+        has_rival = narrowest <= 16 or not self.instruction.is_matrix_unit
+        return self._tiled() + (self.vector.candidates() if has_rival else [])
+
+    def _tiled(self) -> list[Schedule]:
         structures = dict.fromkeys(self._structures())
         ranked = sorted(structures, key=lambda s: min(map(self.estimate, self._probes(s))))
         # The model errs most about pre-passes, so each choice of them is tried at least once.
@@ -88,9 +93,7 @@ class ProductSpace(ABC):
             best = sorted(self._sized(structure), key=self.estimate)
             found += best[: _TILES_EACH * (3 if place == 0 else 1)]
             found += [s for s in best if s.split == 1][:1]
-        narrowest = min(map(points, (self.found.rows, self.found.cols, self.group.reduced)))
-        has_rival = narrowest <= 16 or not self.instruction.is_matrix_unit
-        return found + (self.vector.candidates() if has_rival else [])
+        return found
 
     def _structures(self) -> Iterator[Schedule]:
         group = self.group

@@ -66,14 +66,14 @@ class ProductCost:
     bytes: int
 
     @property
-    def _promotes(self) -> bool:
+    def promotes(self) -> bool:
         """Whether short sums are added to the total on the vector unit, as float8's are."""
         return self.dtype.is_float and self.dtype.bits == 8
 
     def registers(self, s: Schedule, layout: Layout) -> float:
         threads = s.warps * self.device.warp
         held = s.m * s.n * self.products * (2 if self.dtype.bits == 64 else 1)
-        held += 16 * s.warps * s.n * self._promotes
+        held += 16 * s.warps * s.n * self.promotes
         passing = sum(_count(s, feed) for feed in layout.feeds if feed.work or not feed.is_async)
         spare = 0 if self.instruction.is_matrix_unit else s.k * math.sqrt(s.m * s.n / threads) / 2
         return 36 + (held + 2 * passing) / threads + spare
@@ -107,12 +107,18 @@ class ProductCost:
         )
         total = max(busy, moving) + OVERLAP_LOSS * min(busy, moving) + LAUNCH
         total *= 3 if self.registers(s, layout) > MOST_REGISTERS else 1
+        return total + self.passes(s, layout)
+
+    def passes(self, s: Schedule, layout: Layout) -> float:
+        """The time of the pre-passes, and of the merge of a split."""
         copies = [
             sum(feed.copied for feed in layout.feeds),
             4 * s.split * self.results * (s.split > 1),
         ]
-        return total + sum(
-            COPY_START * LATENCY + COPY_PASSES * size / device.bandwidth for size in copies if size
+        return sum(
+            COPY_START * LATENCY + COPY_PASSES * size / self.device.bandwidth
+            for size in copies
+            if size
         )
 
     def _step(self, s: Schedule, layout: Layout, together: int) -> float:
@@ -130,7 +136,7 @@ class ProductCost:
         fetching = fetched * device.units / (device.bandwidth * CACHE_SPEEDUP)
         fetching *= 1.3 if s.k * self.dtype.itemsize < 64 else 1
         cycles = sum(_count(s, feed) * self._handling(feed) for feed in feeds)
-        handling = (cycles + PROMOTION * s.m * s.n * self._promotes) / clock(device)
+        handling = (cycles + PROMOTION * s.m * s.n * self.promotes) / clock(device)
         ahead = max(s.stages - 1, 1) if all(feed.is_async for feed in feeds) else 1
         waiting = LOAD_LATENCY * LATENCY / ahead / together / s.unroll
         parts = (max(multiplying + handling / math.sqrt(together), handling), fetching, waiting)
