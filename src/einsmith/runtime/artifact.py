@@ -69,7 +69,7 @@ class Artifact:
     @cached_property
     def slots(self) -> tuple[tuple[Tensor, ...], ...]:
         """The arena's parts. The tensors of one are never alive together, and share its bytes."""
-        hints = self.hints
+        hints = {symbol.name: symbol.hint for symbol in symbols_of(self.scratch)}
         slots: list[list[Tensor]] = []
         room: list[int] = []
         for tensor in self.scratch:

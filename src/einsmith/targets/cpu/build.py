@@ -31,6 +31,7 @@ _FLAGS = (
     "-flax-vector-conversions",
     "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )
+_NEEDED = "gcc 12 or later, or clang"
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
 _ZIG_SYSTEMS = {"win32": "windows-gnu", "darwin": "macos"}
 _MOST_SHARED = 240
@@ -62,12 +63,16 @@ class CBuilder:
         libraries = "-nostdlib" if is_zig and sys.platform == "linux" else "-lm"
         with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
             Path(folder, "kernel.c").write_text(text, encoding="utf-8")
-            code = tool_output(
-                [*command, *flags, "kernel.c", libraries],
-                folder,
-                f"kernel.{LIBRARY_SUFFIX}",
-                f"{command[0]} could not build {source.name}; it needs gcc 12 or later, or clang",
-            )
+            failure = f"{command[0]} could not build {source.name}; it needs {_NEEDED}"
+            arguments = [*command, *flags, "kernel.c", libraries]
+            try:
+                code = tool_output(arguments, folder, f"kernel.{LIBRARY_SUFFIX}", failure)
+            except TargetError as error:
+                # gcc 12 can crash while it turns a choice between vectors into arithmetic.
+                if "internal compiler error" not in str(error):
+                    raise
+                arguments += ["-O1", "-fno-if-conversion"]
+                code = tool_output(arguments, folder, f"kernel.{LIBRARY_SUFFIX}", failure)
         return Binary(code, {"features": list(device.features), "system": sys.platform})
 
 
