@@ -70,14 +70,14 @@ class Binding:
         positions = {tensor.name: count + i for i, (_, tensor) in enumerate(self.fresh)}
         positions.update(self.inspection.positions)
         chosen = [positions[name] for name in self.parameters.outputs]
-        return _picker(chosen) if self.parameters.gives_tuple else itemgetter(*chosen)
+        return picker(chosen) if self.parameters.gives_tuple else itemgetter(*chosen)
 
 
 def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
     """Runs on the arrays' own memory. This is the path whose every step a small kernel pays for."""
     positions, place, count = binding.inspection.positions, binding.inspection.place, len(sample)
     chosen = [positions[tensor.name] for tensor in binding.supplied]
-    pick = None if chosen == list(range(count)) else _picker(chosen)
+    pick = None if chosen == list(range(count)) else picker(chosen)
     fits = library.guard([sample[position] for position in chosen])
     others = [(i, type(value)) for i, value in enumerate(sample) if i not in chosen]
     sizes = [(positions[name], sample[positions[name]]) for name in binding.parameters.sizes]
@@ -180,7 +180,7 @@ def _with_faults(binding: Binding, launch: Callable[..., Any]) -> Callable[..., 
     return checked
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Values], Values]:
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))

@@ -104,10 +104,11 @@ def _kernel(op: OpOverload, key: str, original: Any) -> Callable[..., Any]:
                 reason = str(declined)
             else:
                 for session in active:
-                    session.log.note_served(name)
+                    session.log._served[name] += 1
                 return result
         for session in active:
-            session.log.note_fallback(name, reason)
+            session.log._fallbacks[name] += 1
+            session.log.reasons[name] = reason
         return _call_aten(op, key, original, args, kwargs)
 
     return kernel

@@ -15,6 +15,8 @@ from einsmith.runtime.layout import known
 
 _FEW_POINTS = 8192
 """Up to here a call's time is its overhead, so one kernel with run-time strides serves all."""
+_FEW_ELEMENTS = 512
+"""The same for a lone map, which ATen runs quickly."""
 
 
 @dataclass(eq=False)
@@ -49,7 +51,8 @@ class Loops:
             prod(max(_extent(axis), 1) for axis in (*each.axes, *each.reduced))
             for each in self.statements
         )
-        self.is_small = self.points <= _FEW_POINTS
+        is_map = len(self.statements) == 1 and not self.statements[0].combine
+        self.is_small = self.points <= (_FEW_ELEMENTS if is_map else _FEW_POINTS)
         self.accesses: dict[Read, Access] = {}
         self._parents: dict[Hashable, Hashable] = {}
         self._pinned: set[Hashable] = set()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add
 from typing import Any, TypeAlias
 
 import torch
 
+from einsmith.api.call import picker
 from einsmith.api.library import Place
 from einsmith.api.pytorch import PYTORCH
 from einsmith.ir.dtypes import DType
@@ -32,7 +34,8 @@ class Recipe:
     places: dict[str, int]
     fresh: Sequence[Tensor]
     params: dict[str, int]
-    """Where each parameter is among the call's numbers, which the suppliers' values follow."""
+    """Where each parameter is among the call's numbers, the constants and the suppliers' values."""
+    constants: Sequence[Any]
     suppliers: Sequence[Callable[[list[torch.Tensor]], Any]]
     result: Callable[[list[torch.Tensor]], Any]
 
@@ -49,14 +52,16 @@ def prepare(recipe: Recipe) -> Run:
         return idle
     kernel, opened = kernel_for(recipe.program, recipe.place.kind, recipe.place.index)
     artifact, bound = kernel.executable.artifact, kernel.executable.bind(opened.sizes)
-    sources = (opened.views[tensor.name] for tensor in artifact.arguments)
-    views = [(recipe.places[name], shift) for name, shift in sources]
+    views = [opened.views[tensor.name] for tensor in artifact.arguments]
+    places, shifts = [recipe.places[name] for name, _ in views], [shift for _, shift in views]
     if bound.offsets:
         scratch = Tensor.dense("", DType.UINT8, (bound.scratch_bytes,))
-        views += [(-1, offset) for offset in bound.offsets.values()]
         allocators.append(PYTORCH.allocator(scratch, recipe.place))
-    params = [recipe.params[opened.params[param.name]] for param in artifact.params]
-    hazards = _hazards(recipe)
+        places += [-1] * len(bound.offsets)
+        shifts += bound.offsets.values()
+    arrays, is_shifted = picker(places), any(shifts)
+    params = picker([recipe.params[opened.params[param.name]] for param in artifact.params])
+    hazards, constants = _hazards(recipe), recipe.constants
     launch, stream = _checked(kernel, bound), PYTORCH.stream(recipe.place)
     address = torch.Tensor.data_ptr
 
@@ -65,14 +70,18 @@ def prepare(recipe: Recipe) -> Run:
             gap = address(tensors[ours]) - address(tensors[theirs])
             if low < gap < high and (gap or not may_coincide):
                 raise Declined("an output overlaps another argument")
+        numbers += constants
         for supply in suppliers:
             numbers.append(supply(tensors))
         for allocate in allocators:
             tensors.append(allocate())
-        arguments = [address(tensors[place]) + shift for place, shift in views]
-        for place in params:
-            arguments.append(numbers[place])
-        launch(stream(), 0, *arguments)
+        addresses = map(address, arrays(tensors))
+        launch(
+            stream(),
+            0,
+            *(map(add, addresses, shifts) if is_shifted else addresses),
+            *params(numbers),
+        )
         return result(tensors)
 
     return run

@@ -75,7 +75,7 @@ class Routine:
             key += kwargs
             self._describe(kwargs.items(), key, tensors, numbers)
         for pins, run in self._plans.get(tuple(key), ()):
-            if not pins or all(repr(numbers[place]) == text for place, text in pins):
+            if not pins or pins == [(place, repr(numbers[place])) for place, _ in pins]:
                 return run(tensors, numbers)
         try:
             plan = self._plan(args, kwargs, numbers)
@@ -95,12 +95,12 @@ class Routine:
     ) -> None:
         """Visits the arguments in the order that `Trace` does."""
         for name, value in arguments:
-            if isinstance(value, _Tensor):
+            if (kind := type(value)) is _Tensor or issubclass(kind, _Tensor):
                 tensors.append(value)
                 address = value.data_ptr()
-                key += value.dtype, value.shape, value.stride(), value.get_device()
-                key.append(address & 15 if address and not value.is_neg() else -1)
-            elif (kind := type(value)) is list or kind is tuple:
+                start = address & 15 if address and not value.is_neg() else -1
+                key += value.dtype, value.shape, value.stride(), value.get_device(), start
+            elif kind is list or kind is tuple:
                 key.append(len(value))
                 self._describe([(None, each) for each in value], key, tensors, numbers)
             elif kind in _NUMBERS and name in self._symbolic:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,31 +24,30 @@ class Log:
     """What became of each call. Views and allocations compute nothing, and are not counted."""
 
     def __init__(self) -> None:
-        self.served = Counts()
-        self.fallbacks = Counts()
+        # No other thread runs during `+= 1` on one of these, so the counts need no lock.
+        self._served: defaultdict[str, int] = defaultdict(int)
+        self._fallbacks: defaultdict[str, int] = defaultdict(int)
         self.reasons: dict[str, str] = {}
         """Why each operator last went to ATen."""
-        self._lock = threading.RLock()
 
-    def note_served(self, name: str) -> None:
-        with self._lock:
-            self.served[name] = self.served.get(name, 0) + 1
+    @property
+    def served(self) -> Counts:
+        """The calls so far that Einsmith's kernels ran."""
+        return Counts(self._served.copy())
 
-    def note_fallback(self, name: str, reason: str) -> None:
-        with self._lock:
-            self.fallbacks[name] = self.fallbacks.get(name, 0) + 1
-            self.reasons[name] = reason
+    @property
+    def fallbacks(self) -> Counts:
+        """The calls so far that ATen ran."""
+        return Counts(self._fallbacks.copy())
 
     def clear(self) -> None:
-        with self._lock:
-            for each in (self.served, self.fallbacks, self.reasons):
-                each.clear()
+        for each in (self._served, self._fallbacks, self.reasons):
+            each.clear()
 
     def __str__(self) -> str:
-        with self._lock:
-            lines = [f"{self.served.total()} calls served, {self.fallbacks.total()} left to ATen"]
-            left = self.fallbacks.most_common()
-            return "\n".join(lines + [f"  {n} x {name}: {self.reasons[name]}" for name, n in left])
+        served, left = self.served, self.fallbacks
+        lines = (f"  {n} x {name}: {self.reasons.get(name)}" for name, n in left.most_common())
+        return "\n".join([f"{served.total()} calls served, {left.total()} left to ATen", *lines])
 
 
 @dataclass(frozen=True, eq=False)

@@ -119,9 +119,11 @@ class Trace:
             _require_distinct(tensor)
         suppliers = {name: _ignoring(supply) for name, supply in builder.suppliers.items()}
         suppliers |= self._items
-        params = self._params | {name: len(self.scalars) + at for at, name in enumerate(suppliers)}
+        later = enumerate([*builder.constants, *suppliers], len(self.scalars))
+        params = self._params | {name: at for at, name in later}
         result = _gathered(chosen, type(results)) if is_many else chosen[0]
-        return Recipe(program, self.place, places, fresh, params, [*suppliers.values()], result)
+        numbers = [*builder.constants.values()], [*suppliers.values()]
+        return Recipe(program, self.place, places, fresh, params, *numbers, result)
 
     def _target(self, target: Array, array: Array, is_alone: bool) -> Tensor:
         """Where it is safe, an output of its own: the functional form's kernel then serves."""

@@ -49,6 +49,8 @@ class Builder:
         self.assumptions: list[Expr] = []
         self.suppliers: dict[str, Callable[[], Number]] = {}
         """What to ask, at each call, for the value of a parameter."""
+        self.constants: dict[str, Number] = {}
+        """The parameters that are the same in every call of these sizes."""
         self.updates: dict[Tensor, Array] = {}
         """The new values of the inputs that a lowering changes."""
         self._names: set[str] = set()
@@ -72,7 +74,9 @@ class Builder:
         """A number that follows from the sizes, as a mean's divisor does. No kernel keeps it."""
         if isinstance(value, Expr) or not self.size_dynamic:
             return as_array(value)
-        return Scalar(self.supplied(lambda: value, type(value)).at(()), value)
+        name = self.name("number")
+        self.constants[name] = value
+        return Scalar(parameter(name, type(value)), value)
 
     def holds(self, relation: str, left: Size, right: Size) -> bool:
         """Compares sizes by lt, le, eq or ne. The program is then assumed to keep that answer."""
