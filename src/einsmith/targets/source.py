@@ -53,6 +53,8 @@ class Source:
     """It waits for the previous launch by itself, so it may start early (dependent launch)."""
     shared: int = 0
     """Bytes of shared memory that its launch provides, beyond any arrays of fixed size."""
+    static_shared: int = 0
+    """Bytes in those arrays, where the emitter knows."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.ir.build import apply, cast, const, identity, select
-from einsmith.ir.dtypes import INT32, DType
+from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Combine, Expr, Op, Size, as_expr
 from einsmith.lower.tile import Reduce, Scan
 from einsmith.targets.simt.dialect import UINT32, UINT64, unsigned
@@ -55,11 +55,11 @@ class _Exchange:
     """Bytes of shared memory that it may take."""
 
     def run(self, spread: Spread) -> None:
-        low, high = spread.stride, spread.stride * spread.threads
-        step = low
-        while step < min(high, self.out.device.warp) and self.out.dialect.shuffle:
-            self._shuffle(step)
-            step *= 2
+        out, low, high = self.out, spread.stride, spread.stride * spread.threads
+        step = max(min(high, out.device.warp), low) if out.dialect.shuffle else low
+        if step > low:
+            with out.counting((step // low).bit_length() - 1) as level:
+                self._shuffle(apply("shl", const(low, INT32), cast(level, INT32)))
         while step < high:
             parts = min(high // step, _RADIX)
             self._round(low, step, parts)
@@ -71,16 +71,18 @@ class _Exchange:
     def _word(self, text: str) -> Expr:
         return Cell(self.out.variable("word", UINT32, text), UINT32)
 
-    def _shuffle(self, flip: int) -> None:
+    def _shuffle(self, flip: Expr) -> None:
         out, dialect = self.out, self.out.dialect
         with out.counting(self.totals.size) as at:
-            total, by = self.totals.flat(at), dialect.literal(flip, INT32)
+            total, by = self.totals.flat(at), out.text(flip)
             words = [self._word(dialect.shuffle.format(out.text(w), by)) for w in _words(total)]
             other = _joined(words, total.dtype)
             if self.before:
-                is_later = apply("ne", apply("and", out.thread, flip), 0)
                 before = self.before.flat(at)
-                out.set(before, select(is_later, self._merged(other, before), before))
+                out.set(
+                    before,
+                    select(cast(out.masked(flip), BOOL), self._merged(other, before), before),
+                )
             out.set(total, self._merged(total, other))
 
     def _round(self, low: int, step: int, parts: int) -> None:

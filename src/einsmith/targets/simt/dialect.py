@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 
 from einsmith.errors import TargetError
-from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from einsmith.ir.expr import Combine
 from einsmith.targets.names import bare
 from einsmith.targets.source import Argument
@@ -26,6 +26,8 @@ UINT32, UINT64 = DType.UINT32, DType.UINT64
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _LOGIC = {"and": "&&", "or": "||", "xor": "!="}
+_LOOSER = dict.fromkeys(("add", "sub"), ("+-*", "*")) | dict.fromkeys(("lt", "le"), ("+-*", "+-*"))
+"""The operators that need no brackets on the left and on the right of an operation."""
 
 
 def register_type(dtype: DType) -> DType:
@@ -36,6 +38,14 @@ def register_type(dtype: DType) -> DType:
 
 def unsigned(dtype: DType) -> DType:
     return UINT64 if dtype.bits == 64 else UINT32
+
+
+def _unbracketed(text: str, operators: str) -> str:
+    """`text` without its brackets, if all that stands at their level is among `operators`."""
+    outermost, count = bare(text), 1
+    while count:
+        outermost, count = re.subn(r"\([^()]*\)|\[[^\[\]]*\]", "_", outermost)
+    return bare(text) if set(outermost.split()[1::2]) <= set(operators) else text
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,9 @@ class Dialect:
     @cached_property
     def _words(self) -> frozenset[str]:
         texts = [*self.types.values(), *self.functions.values(), self.thread, self.block]
-        return self.keywords | set(re.findall(r"[A-Za-z_]\w*", " ".join([*texts, self.barrier])))
+        return self.keywords | set(
+            re.findall(r"(?<![\w.])[A-Za-z_]\w*", " ".join([*texts, self.barrier]))
+        )
 
     def type_name(self, dtype: DType) -> str:
         if dtype not in self.types:
@@ -140,8 +152,11 @@ class Dialect:
             return self.bitcast(self.literal(bits, unsigned(dtype)), unsigned(dtype), dtype)
         if dtype in (INT32, INT64) and value == dtype.limits[0]:
             return f"({self.literal(value + 1, dtype)} - 1)"
-        digits = str(np.float32(value)) if dtype is FLOAT32 else repr(value)
-        text = (repr(float(value)) if dtype is FLOAT64 else digits) + self.suffixes.get(dtype, "")
+        if dtype.is_float:
+            text = str(np.float32(value)) if dtype is FLOAT32 else repr(float(value))
+        else:
+            text = hex(int(value)) if dtype.kind == "uint" and value > 2**16 else str(value)
+        text += self.suffixes.get(dtype, "")
         return f"({text})" if text.startswith("-") else text
 
     def convert(self, text: str, source: DType, dtype: DType) -> str:
@@ -161,6 +176,11 @@ class Dialect:
 
     def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
         """Integer `div` and `rem` truncate. Nothing given to this traps or shifts too far."""
+        if name in _LOOSER:
+            left, right = (
+                _unbracketed(left, _LOOSER[name][0]),
+                _unbracketed(right, _LOOSER[name][1]),
+            )
         return f"({left} {(_LOGIC if dtype is BOOL else {}).get(name) or _INFIX[name]} {right})"
 
     def wrapping(self, name: str, left: str, right: str, dtype: DType) -> str:

@@ -57,6 +57,7 @@ def emit(kernel: Kernel, device: Device, dialect: Dialect | None = None) -> Sour
         kernel.block.extent,
         kernel.faults,
         kernel.schedule.warps,
+        static_shared=taken,
     )
 
 

@@ -12,18 +12,16 @@ SHUFFLE = "es_shuffle({0}, {1})"
 _LOG2_E = "1.442695f"
 _KINDS = {FLOAT32: ("float", "f"), UINT32: ("unsigned", "r"), INT32: ("int", "r")}
 
-
-def _narrowing(kind: str) -> str:
-    return f"{{ .reg .b16 h; cvt.rn.{kind}.f32 h, %1; cvt.u32.u16 %0, h; }}"
-
-
 _UNARY, _BINARY = (FLOAT32, FLOAT32), (FLOAT32, FLOAT32, FLOAT32)
 _EVERYWHERE = {
     "shuffle": ("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;", (UINT32, UINT32, INT32)),
     "rough_exp2": ("ex2.approx.ftz.f32 %0, %1;", _UNARY),
     "rough_inverse": ("rcp.approx.ftz.f32 %0, %1;", _UNARY),
     "rough_div": ("div.full.f32 %0, %1, %2;", _BINARY),
-    "encode_float16": (_narrowing("f16"), (UINT32, FLOAT32)),
+    "encode_float16": (
+        "{ .reg .b16 h; cvt.rn.f16.f32 h, %1; cvt.u32.u16 %0, h; }",
+        (UINT32, FLOAT32),
+    ),
     "decode_float16": (
         "{ .reg .b16 h; cvt.u16.u32 h, %1; cvt.f32.f16 %0, h; }",
         (FLOAT32, UINT32),
@@ -33,7 +31,9 @@ _SINCE_AMPERE = {
     "max": ("max.NaN.f32 %0, %1, %2;", _BINARY),
     "min": ("min.NaN.f32 %0, %1, %2;", _BINARY),
     "rough_tanh": ("tanh.approx.f32 %0, %1;", _UNARY),
-    "encode_bfloat16": (_narrowing("bf16"), (UINT32, FLOAT32)),
+    # Converting a pair, of which one is zero, is four times as fast as converting one.
+    "encode_float16": ("cvt.rn.f16x2.f32 %0, 0f00000000, %1;", (UINT32, FLOAT32)),
+    "encode_bfloat16": ("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;", (UINT32, FLOAT32)),
 }
 _ROUGH_ERF = """// atanh(erf(x)) is nearly an odd quintic: the fit is good to 1 part in 10,000.
 const float s = a * a < 16.0f ? a * a : 16.0f;

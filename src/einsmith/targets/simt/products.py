@@ -140,7 +140,7 @@ class Products:
             self._starts[panel] = self._sizes[panel.value.dtype]
             self._sizes[panel.value.dtype] += panel.size
         self._buffers = {
-            dtype: out.scratch(f"panels {dtype}", dtype, size * copies)
+            dtype: out.scratch("panels", dtype, size * copies)
             for dtype, size in self._sizes.items()
         }
         self._layouts = {panel: self._layout(panel) for panel in self._starts}

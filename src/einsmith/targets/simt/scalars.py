@@ -18,13 +18,14 @@ from einsmith.targets.names import Names, bare
 from einsmith.targets.simt.arithmetic import EXACT
 from einsmith.targets.simt.dialect import UINT32, Dialect, Function, Scalar, register_type, unsigned
 from einsmith.targets.simt.elementary import ELEMENTARY
-from einsmith.targets.simt.terms import Repeat, Term
+from einsmith.targets.simt.terms import Rarely, Repeat, Term
+from einsmith.targets.simt.trigonometry import TRIGONOMETRY
 from einsmith.targets.widths import operand_type, printed_type
 
 INDENT = "  "
 _LONG_TEXT = 64
 _PLAIN = COMPARISONS | {"and", "or", "xor", "div", "rem"}
-_RECIPES = EXACT | ELEMENTARY
+_RECIPES = EXACT | ELEMENTARY | TRIGONOMETRY
 
 
 def held_type(expr: Expr) -> DType:
@@ -96,7 +97,8 @@ class Printer:
                 text = self._operation(node, [known[arg] for arg in node.args])
                 if not self._changing.isdisjoint(node.args):
                     self._changing.add(node)
-                if not text.isidentifier() and (uses[node] > 1 or len(text) > _LONG_TEXT):
+                is_long = len(text) > _LONG_TEXT and node not in roots
+                if not text.isidentifier() and (uses[node] > 1 or is_long):
                     hint = "ok" if node.dtype is BOOL else "at" if node.is_index else "t"
                     text = self._scopes[-1][node] = self.variable(hint, held_type(node), text)
                 known[node] = text
@@ -158,13 +160,12 @@ class Printer:
             name, values = "sub", [dialect.literal(0, dtype), *values]
         (least, _), (low, high) = bounds(op.args[0]), bounds(op.args[-1])
         may_wrap = dtype.kind == "int" and bounds(op) == op.dtype.limits
-        if name in ("add", "sub", "mul") or (name in ("shl", "shr") and 0 <= low <= high < 32):
+        if name in ("add", "sub", "mul") or (
+            name in ("shl", "shr") and 0 <= low <= high < dtype.bits
+        ):
             if name == "add" and low == high < 0 and not may_wrap and low > dtype.limits[0]:
                 name, values = "sub", [values[0], dialect.literal(-low, dtype)]
             spell = dialect.wrapping if may_wrap and name != "shr" else dialect.infix
-            return spell(name, values[0], values[1], dtype)
-        if name in ("shl", "shr") and 0 <= low <= high < dtype.bits:
-            spell = dialect.wrapping if may_wrap and name == "shl" else dialect.infix
             return spell(name, values[0], values[1], dtype)
         floors = name == "floordiv"
         if name in ("floordiv", "mod") and low == high > 0 and not low & (low - 1):
@@ -250,6 +251,10 @@ class Printer:
                 for param, new in zip(params, news, strict=True):
                     inner.assign(variables[param], new)
             result = Term(params[0])
+        elif isinstance(result, Rarely):
+            with inner.block(f"if ({bare(inner.value(result.condition.expr))})"):
+                inner.line(f"return {bare(inner.value(result.rare.expr))};")
+            result = result.usual
         inner.line(f"return {bare(inner.value(result.expr))};")
         parameters = tuple(Scalar(param.name, param.dtype) for param in params)
         self.helpers[title] = Function(title, parameters, result.dtype, tuple(inner.lines))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from einsmith.ir.build import apply, cast, const
 from einsmith.ir.dtypes import DType
@@ -12,6 +12,7 @@ from einsmith.ir.expr import Expr, Op
 from einsmith.targets.simt.dialect import unsigned
 
 Operand: TypeAlias = "Term | float"
+T = TypeVar("T")
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Term, Operand], Term]:
@@ -58,6 +59,18 @@ class Term:
     def bits(self) -> Term:
         return self.viewed(unsigned(self.dtype))
 
+    @property
+    def digits(self) -> int:
+        """The bits that a float stores of its mantissa."""
+        return self.per_type(23, 52)
+
+    @property
+    def bias(self) -> int:
+        return self.per_type(127, 1023)
+
+    def per_type(self, single: T, double: T) -> T:
+        return double if self.dtype.bits == 64 else single
+
     def viewed(self, dtype: DType) -> Term:
         return Term(Op("bitcast", (self.expr,), dtype))
 
@@ -77,7 +90,16 @@ class Repeat:
     values: tuple[Term, ...]
 
 
-Recipe: TypeAlias = Callable[..., Term | Repeat]
+@dataclass(frozen=True)
+class Rarely:
+    """A helper that gives `usual`, and works out `rare` only where `condition` holds."""
+
+    condition: Term
+    rare: Term
+    usual: Term
+
+
+Recipe: TypeAlias = Callable[..., Term | Repeat | Rarely]
 
 
 def _expressions(operands: Iterable[Operand]) -> list[Expr]:
@@ -89,6 +111,15 @@ def _expressions(operands: Iterable[Operand]) -> list[Expr]:
 def call(name: str, *operands: Operand) -> Term:
     """An operation of the IR, or another helper, whose result has the operands' type."""
     return Term(apply(name, *_expressions(operands)))
+
+
+def horner(x: Term, coefficients: Iterable[float]) -> Term:
+    """A polynomial, given from its constant term up."""
+    *lower, highest = coefficients
+    total = x.like(highest)
+    for coefficient in reversed(lower):
+        total = call("fma", total, x, coefficient)
+    return total
 
 
 def where(condition: Term, chosen: Operand, otherwise: Operand) -> Term:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import TRUE, apply, const
+from einsmith.ir.build import TRUE, apply, cast, const
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.walk import find, substitute, walk
@@ -79,7 +79,7 @@ class Threads(Printer):
         self.count = kernel.schedule.warps * device.warp
         self.thread = Counter("thread", self.count)
         self.parameters: dict[Argument, Buffer | Scalar] = {}
-        self.shared: dict[str, Buffer] = {}
+        self.shared: dict[tuple[str, DType], Buffer] = {}
         self._held: list[dict[tuple[Expr, tuple[Spread, ...]], Registers]] = [{}]
         self._depth = 0
         written = kernel.written
@@ -96,12 +96,12 @@ class Threads(Printer):
         return found
 
     def scratch(self, title: str, dtype: DType, size: int) -> Buffer:
-        """Shared memory, which every use under this title takes in turn."""
-        known = self.shared.get(title)
+        """Shared memory, which every use of this title and type takes in turn."""
+        known = self.shared.get((title, dtype))
         name = known.name if known else self.names.fresh(title)
         size = max(size, known.size if known else 0)
-        self.shared[title] = Buffer(name, dtype, "shared", written=True, size=size)
-        return self.shared[title]
+        self.shared[title, dtype] = Buffer(name, dtype, "shared", written=True, size=size)
+        return self.shared[title, dtype]
 
     def _leaf(self, node: Expr) -> str:
         match node:
@@ -184,7 +184,10 @@ class Threads(Printer):
 
     def first_of(self, bits: int) -> Expr:
         """Holds in one of each set of threads whose numbers differ only in `bits`."""
-        return apply("eq", apply("and", self.thread, bits), 0) if bits else TRUE
+        return apply("eq", self.masked(const(bits, INT32)), const(0, INT32)) if bits else TRUE
+
+    def masked(self, bits: Expr) -> Expr:
+        return apply("and", cast(self.thread, INT32), bits)
 
     def owner(self, lanes: Sequence[Lane], layout: Layout) -> Expr:
         """Holds in one of the threads that have copies of a tile's point."""
