@@ -57,11 +57,15 @@ def read(address, dtype):
 
 
 class MockGpu:
-    def __init__(self, folder):
-        self.path = str(folder / "mock_cuda.so")
-        source = Path(__file__).with_name("mock_cuda.c")
+    source = Path(__file__).with_name("mock_cuda.c")
+    macro = "ES_CUDA_LIBRARY"
+    """It names the library in an export."""
+
+    def __init__(self, folder, *flags):
+        self.path = str(folder / f"{self.source.stem}.so")
+        flags += "-shared", "-fPIC", "-Wall", "-Werror"
         # Bound to itself, so that a real libcuda in the process cannot take its calls.
-        compile_c("-shared", "-fPIC", "-Wall", "-Werror", "-Wl,-Bsymbolic", source, "-o", self.path)
+        compile_c(*flags, "-Wl,-Bsymbolic", self.source, "-o", self.path)
         self.library = ctypes.CDLL(self.path)
         self.kernels, self.launches, self.maps, self.errors = [], [], [], []
         self._hooks = {"on_load": ON_LOAD(self._load), "on_launch": ON_LAUNCH(self._launch)}
@@ -94,7 +98,8 @@ class MockGpu:
             self.launches.append(config)
             assert config.blockDimX == binary.facts["threads"]
             assert config.sharedMemBytes == binary.facts["shared"]
-            assert [read(parameters[len(kinds) + n], "u8") for n in range(2)] == [0, 0]
+            if isinstance(kernel, Kernel):  # Triton's have two more parameters
+                assert [read(parameters[len(kinds) + n], "u8") for n in range(2)] == [0, 0]
             values = [self._value(parameters[n], kind) for n, kind in enumerate(kinds)]
             regions = [Region("memory", 256, 2**48, True)]
             kernel.run(Machine(regions, config.gridDimX), values)

@@ -83,6 +83,7 @@ class Bench:
     target: str
     folder: object
     mock: object = None
+    providers: object = None
 
     def __post_init__(self):
         if not (shutil.which("make") and shutil.which("cc")):
@@ -90,13 +91,14 @@ class Bench:
         self._numbers = count()
 
     def export(self, text, *args, name="op", out=None, **options):
-        op, folder = es.op(text, target=self.target, **options), f"a folder {next(self._numbers)}"
+        op = es.op(text, target=self.target, providers=self.providers, **options)
+        folder = f"a folder {next(self._numbers)}"
         return self.make(op.export(self.folder / folder, *args, name=name, out=out))
 
     def make(self, folder):
         settings = ["CFLAGS=-O1 -Wall -Wextra -Werror -fPIC"]
         if self.mock:
-            settings.append(f"CPPFLAGS=-DES_CUDA_LIBRARY='\"{self.mock.path}\"'")
+            settings.append(f"CPPFLAGS=-D{self.mock.macro}='\"{self.mock.path}\"'")
             for source, binary in read_package(folder).artifact.kernels:
                 self.mock.teach(source, binary)
         run("make", "-C", folder, *settings, env={"PATH": os.environ["PATH"]})
@@ -142,5 +144,5 @@ class Bench:
 
 
 def without_python():
-    kept = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES")
+    kept = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "OCL_ICD_VENDORS", "HOME", "PATH")
     return {name: os.environ[name] for name in kept if name in os.environ}

@@ -135,7 +135,7 @@ def test_a_users_file_is_never_replaced(tmp_path, file):
 def test_a_call_of_the_vendor_library_is_not_exported(tmp_path):
     pytest.importorskip("torch")
     op = es.op("c[M, N] +=! a[M, K] * b[K, N]", providers=["aten"])
-    with pytest.raises(es.TargetError, match="PyTorch's library"):
+    with pytest.raises(es.TargetError, match="vendor's library"):
         op.export(tmp_path, whole(4, 4), whole(4, 4))
     assert not list(tmp_path.iterdir())
 

@@ -16,6 +16,7 @@ from einsmith.export.package import Package, read_package
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import Sizes
 from einsmith.runtime.signature import SCALAR_KINDS, Signature, match_tensors
+from einsmith.targets.source import HOSTED_LANGUAGE
 
 if TYPE_CHECKING:
     from einsmith.api.variant import Variant
@@ -27,9 +28,10 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
 
     path, site = _path(folder), variant.site
     require_exportable(site.target)
-    if variant.artifact.calls_vendor:
+    languages = {source.language for source, _ in variant.artifact.kernels}
+    if variant.artifact.calls_vendor or HOSTED_LANGUAGE in languages:
         raise TargetError(
-            "for these arguments the op calls PyTorch's library, which an export cannot hold;"
+            "for these arguments the op calls a vendor's library, which an export cannot hold;"
             " export an op made without providers="
         )
     package = Package(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import platform
+from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,12 +15,23 @@ import einsmith as es
 from einsmith.cli.cache import describe_store
 from einsmith.cli.job import AsJson, make_job
 from einsmith.cli.speed import Speed, speed_of
-from einsmith.targets.registry import device_for
+from einsmith.cli.wsl import wsl_routes
+from einsmith.targets.registry import device_for, target_names
 
-_PACKAGES = {"numpy": "", "torch": "tensors and the aten provider", "triton": "GPU kernels"}
+_PACKAGES = {
+    "numpy": "",
+    "torch": "tensors and the aten provider",
+    "triton": "the fastest GPU kernels",
+    "nvidia-cuda-nvrtc": "CUDA C",
+    "ziglang": "C and HIP with no other compiler, and exports to other systems",
+    "pyopencl": "the target opencl",
+    "wgpu": "the target webgpu",
+}
 _INCREMENT = "y[I] = x[I] + 1"
 _PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
-_OFFLINE = ("cuda:sm_90", "rocm:gfx942")
+_OFFLINE = ("cpu:aarch64", "cuda:sm_90", "rocm:gfx942")
+_PRODUCT_SECONDS = 0.05
+_COLUMN = 19
 
 
 def doctor(
@@ -28,16 +41,25 @@ def doctor(
     """Say which targets work here, and how to install what is missing."""
     versions = {"einsmith": es.__version__, "python": platform.python_version()}
     packages = versions | {name: _version(name) for name in _PACKAGES}
-    targets = {name: _examine(name, quick) for name in ("cpu", "cuda")}
+    targets = {name: _examine(name, quick) for name in target_names()}
     targets |= {name: _examine_offline(name) for name in _OFFLINE}
+    compilers, routes = _compilers(), wsl_routes(platform.release(), Path("/"))
     if as_json:
-        print(json.dumps({"versions": packages, "store": describe_store(), "targets": targets}))
+        found = {"versions": packages, "compilers": compilers, "store": describe_store()}
+        print(json.dumps(found | {"targets": targets} | ({"wsl": routes} if routes else {})))
     else:
-        for name, version in packages.items():
-            print(f"{name:13}{version or f'missing; for {_PACKAGES[name]}: pip install {name}'}")
-        print(f"{'store':13}{describe_store()}\n")
-        for name, facts in targets.items():
-            print(f"{name:13}{_describe(facts)}")
+        missing = {
+            name: f"missing; for {use}: pip install {name}" for name, use in _PACKAGES.items()
+        }
+        sections = [
+            {name: version or missing[name] for name, version in packages.items()},
+            {f"{name} compiler": text for name, text in compilers.items()},
+            {"store": describe_store()},
+            {name: _describe(facts) for name, facts in targets.items()},
+            {f"WSL, {name}": text for name, text in routes.items()},
+        ]
+        texts = ("\n".join(f"{a:{_COLUMN - 1}} {b}" for a, b in each.items()) for each in sections)
+        print("\n\n".join(filter(None, texts)))
     if not any(facts["status"] == "runs" for facts in targets.values()):
         raise typer.Exit(1)
 
@@ -47,6 +69,22 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _compilers() -> dict[str, str]:
+    from einsmith.targets.cpu.build import compiler_command
+    from einsmith.targets.rocm.build import hip_compiler
+
+    def found(find: Callable[[], str]) -> str:
+        try:
+            return find()
+        except es.Error as error:
+            return f"missing: {error}"
+
+    return {
+        "C": found(lambda: " ".join(compiler_command(device_for("cpu")))),
+        "HIP": found(lambda: hip_compiler("gfx942").path),
+    }
 
 
 def _speed(target: str, program: str, *inputs: str) -> Speed:
@@ -63,10 +101,14 @@ def _examine(target: str, quick: bool) -> dict[str, Any]:
             "arch": device.arch,
             "units": device.units,
         }
-        copy = _speed(target, _INCREMENT, f"x=float32[{2**10 if quick else 2**26}]")
+        count = min(2**10 if quick else 2**26, device.max_buffer_bytes // 8 or 2**26)
+        copy = _speed(target, _INCREMENT, f"x=float32[{count}]")
         if quick:
             return facts
-        dtype, size = ("float16", 4096) if device.is_gpu else ("float32", 1024)
+        dtype = "float16" if device.peak("float16") > 2 * device.peak("float32") else "float32"
+        sizes = (4096, 2048, 1024, 512) if device.is_gpu else (1024,)
+        quick_enough = (n for n in sizes if 2 * n**3 / device.peak(dtype) < _PRODUCT_SECONDS)
+        size = next(quick_enough, sizes[-1])
         product = _speed(target, _PRODUCT, *(f"{name}={dtype}[{size},{size}]" for name in "ab"))
     except es.Error as error:
         return {"status": "unavailable", "reason": str(error)}
@@ -86,6 +128,6 @@ def _describe(facts: dict[str, Any]) -> str:
         return f"{facts['status']}: {facts['reason']}"
     text = f"runs: {facts['device']} ({facts['arch']}, {facts['units']} units)"
     if "gbps" in facts:
-        text += f"\n{'':13}measured, untuned: {facts['gbps']:,.1f} GB/s,"
+        text += f"\n{'':{_COLUMN}}measured, untuned: {facts['gbps']:,.1f} GB/s,"
         text += f" {facts['gflops']:,.0f} GFLOP/s in {facts['dtype']}"
     return text

@@ -46,4 +46,7 @@ def export(
     if budget := tuning_options(tune, trials):
         job.op.tune(job.arguments, **budget)
     job.op.export(folder, job.arguments, name=name)
-    print(f"exported to {folder}: `make` there builds lib{name}.a, lib{name}.so and an example")
+    if (folder / "Makefile").exists():
+        print(f"exported to {folder}: `make` there builds lib{name}.a, lib{name}.so and an example")
+    else:
+        print(f"exported to {folder}: {target} has no launcher in C, so `es.load` runs the kernels")

@@ -131,6 +131,8 @@ def _instance(kind: str, fields: dict[str, Any], is_preselected: bool) -> Instan
     for name, value in fields.items():
         if name.startswith("ds_"):  # tensors for an epilogue, which the plain GEMM lacks
             arguments += ["ck::Tuple<>"] * (kind != "gemm")
+        elif value == "OutElementOp":  # left open by the list of convolutions
+            arguments.append("PassThrough")
         elif isinstance(value, tuple):
             arguments.append(f"ck::Sequence<{', '.join(map(str, value))}>")
         elif _CONSTANT.fullmatch(str(value)):

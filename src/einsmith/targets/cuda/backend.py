@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from einsmith.targets.family import Family
 
 _INTERPRETER = "interpreter"
+_TRITON_FROM = 80
 
 
 class CudaBackend(Backend):
@@ -30,6 +31,8 @@ class CudaBackend(Backend):
         from einsmith.targets.simt.family import simt_family
         from einsmith.targets.triton.family import TRITON
 
+        if int(device.arch.removeprefix("sm_")) < _TRITON_FROM:
+            return [simt_family(cuda(device))]
         return [TRITON] if device.name == _INTERPRETER else [TRITON, simt_family(cuda(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
