@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 _BORROWED_MARGIN = 1.3
 """How much slower than the default the cost model may think another shape's winner."""
 
-_MOST_RIVALS = 8
-
 
 @dataclass(frozen=True)
 class Site:
@@ -154,9 +152,8 @@ class Variant:
     def _plans(self) -> Iterator[tuple[AnyConfig, Blueprint]]:
         """The best configuration first; then others, in case a build exceeds the device."""
         from einsmith.providers.suppliers import read_config
-        from einsmith.targets.config import Config
 
-        suppliers, compiler, pinned = self.suppliers, self.compiler, self.site.options.config
+        suppliers, pinned = self.suppliers, self.site.options.config
         if pinned is not None:
             config = read_config(pinned)
             yield config, suppliers.generate(config)
@@ -167,14 +164,7 @@ class Variant:
                 blueprint = suppliers.generate(config)
                 if not self.borrowed or self._is_promising(config):
                     yield config, blueprint
-        default = suppliers.default()
-        yield default, suppliers.generate(default)
-        if not isinstance(default, Config):
-            return
-        for move in compiler.ranked(default)[:_MOST_RIVALS]:
-            if rival := compiler.apply(default, move):
-                with suppress(ProgramError):
-                    yield rival, compiler.generate(rival)
+        yield from suppliers.defaults()
 
     def _is_promising(self, config: AnyConfig) -> bool:
         from einsmith.targets.config import Config

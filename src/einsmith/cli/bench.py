@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import einsmith as es
+from einsmith.cli import models
 from einsmith.cli.job import (
     AsJson,
     Deterministic,
@@ -51,8 +52,24 @@ def bench(
     precision: Precision = None,
     deterministic: Deterministic = False,
     as_json: AsJson = False,
+    model: models.Model = None,
+    batch: models.Batch = None,
+    length: models.Length = None,
+    dtype: models.Dtype = None,
+    small: models.Small = False,
+    layers: models.Layers = None,
+    chart: models.Chart = None,
 ) -> None:
-    """Time a program's untuned default beside its tuned kernels."""
+    """Time a program's untuned default beside its tuned kernels, or a model beside PyTorch's."""
+    if model is not None:
+        if program is not None or inputs or outputs or trials:
+            raise es.Error("--model takes no program, -i, --outputs or --trials")
+        shape = models.Shape(batch, length, dtype, small)
+        choices = models.backend_options(tune, providers, precision, deterministic)
+        models.bench_model(model, shape, target, choices, layers, chart, as_json)
+        return
+    if small or any(each is not None for each in (batch, length, dtype, layers, chart)):
+        raise es.Error("--batch, --length, --dtype, --small, --layers and --chart need --model")
     if program is None and (inputs or outputs):
         raise es.Error("-i and --outputs need a program")
     tuning = tuning_options(tune, trials)

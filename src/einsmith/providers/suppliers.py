@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
@@ -28,6 +28,7 @@ AnyConfig: TypeAlias = Config | AtenConfig | CkConfig
 ATEN, CK = "aten", "ck"
 VENDORS = (ATEN, CK)
 """The providers whose kernels are not ours."""
+_MOST_RIVALS = 8
 
 
 def read_config(text: str) -> AnyConfig:
@@ -89,6 +90,16 @@ class Suppliers:
         """Untuned, our own kernels run where they are allowed: the library must win its place."""
         self.require_one()
         return self.compiler.default() if self.own else self.vendor_configs[0][0]
+
+    def defaults(self) -> Iterator[tuple[AnyConfig, Blueprint]]:
+        """The default; then its nearest rivals, in case a build exceeds the device."""
+        default, compiler = self.default(), self.compiler
+        yield default, self.generate(default)
+        if isinstance(default, Config):
+            for move in compiler.ranked(default)[:_MOST_RIVALS]:
+                if rival := compiler.apply(default, move):
+                    with suppress(ProgramError):
+                        yield rival, compiler.generate(rival)
 
     def provider_of(self, config: AnyConfig) -> str:
         name = self._own_provider(config) if isinstance(config, Config) else _vendor(config)

@@ -72,8 +72,10 @@ class Builder:
 
     def number(self, value: Number | Size) -> Array:
         """A number that follows from the sizes, as a mean's divisor does. No kernel keeps it."""
-        if isinstance(value, Expr) or not self.size_dynamic:
+        if isinstance(value, Expr):
             return as_array(value)
+        if not self.size_dynamic:
+            return Scalar(as_array(value).at(()), value)
         name = self.name("number")
         self.constants[name] = value
         return Scalar(parameter(name, type(value)), value)

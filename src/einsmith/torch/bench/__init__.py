@@ -1,0 +1,1 @@
+"""Timing whole models and their layers beside eager PyTorch and Inductor."""

@@ -1,0 +1,118 @@
+"""A graph compiled for the sizes that it was first called with, and for those like them."""
+
+from __future__ import annotations
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from einsmith.errors import Error
+from einsmith.targets.driver import ResourceError
+from einsmith.torch.compile.forms import Placed
+from einsmith.torch.compile.kernels import Kernel, Site, build
+from einsmith.torch.compile.layouts import choose_layouts
+from einsmith.torch.compile.options import CompileOptions
+from einsmith.torch.compile.pieces import cut_pieces
+from einsmith.torch.compile.regions import Cut, Region
+from einsmith.torch.compile.report import Report
+from einsmith.torch.compile.runner import Alarms, Binder, Runner, Use
+from einsmith.torch.compile.sizes import Values
+from einsmith.torch.compile.tuning import tune_all
+from einsmith.torch.symbolic.array import Declined
+
+_OUTGROWN = 32
+"""A schedule for tiny sizes can be very slow on ones that are this many times as large."""
+
+_log = logging.getLogger("einsmith.compile")
+
+
+class FallbackWarning(UserWarning):
+    """A part of a graph could not be built, and runs in ATen."""
+
+
+class Edition:
+    """The order of stages: regions, pieces, layouts, forms, builds, tuning."""
+
+    def __init__(
+        self,
+        module: GraphModule,
+        hints: Values,
+        alignments: Mapping[Node, int],
+        site: Site,
+        options: CompileOptions,
+    ) -> None:
+        self._hints, self._site, self._options = hints, site, options
+        self._alarms = Alarms()
+        self._refused: dict[Node, str] = {}
+        while True:
+            count = len(self._refused)
+            self._nodes: dict[Kernel, list[Node]] = {}
+            self._kernels: dict[str, Kernel] = {}
+            cut = Cut(module.graph, hints, alignments, self._refused)
+            self._regions = [(region, self._uses(region)) for region in cut.regions]
+            kernels = list(self._kernels.values())
+            self._refuse(build(kernels, estimate=bool(options.tune)))
+            if options.tune and len(self._refused) == count:
+                tune_all(kernels, options.tune, options.retune, options.progress)
+                self._refuse(build(kernels))
+            if len(self._refused) == count:
+                break
+        self.forward: Callable[..., Any] = GraphModule(module, cut.graph).forward
+        self._describe(cut, options.report)
+        if _log.isEnabledFor(logging.INFO):
+            _log.info("%s", self._describe(cut, Report()))
+
+    def bind(self, values: Values) -> list[Runner] | None:
+        """What `forward` takes first, or None where these sizes need another edition."""
+        binder = Binder(values)
+        growth = math.prod(
+            (values[symbol] + 1) / (hint + 1) for symbol, hint in self._hints.items()
+        )
+        uses = (use for _, own in self._regions for use in own)
+        if growth > _OUTGROWN or not all(u.kernel.holds_at(binder.symbols(u.placed)) for u in uses):
+            return None
+        replays = self._options.cuda_graphs
+        return [Runner(*region, binder, self._alarms, replays) for region in self._regions]
+
+    def _uses(self, region: Region) -> list[Use]:
+        pieces = cut_pieces(region, self._hints)
+        layouts, uses = choose_layouts(region, pieces), []
+        for piece in pieces:
+            nodes = [region.operations[operation] for operation in piece.operations]
+            try:
+                placed = Placed(piece.operations, piece.outputs, layouts, self._hints)
+                kernel = self._kernels.get(placed.form.key) or Kernel(placed.form, self._site)
+            except Declined as declined:
+                self._refused.update(dict.fromkeys(nodes, str(declined)))
+                continue
+            self._kernels[placed.form.key] = kernel
+            self._nodes.setdefault(kernel, []).extend(nodes)
+            kernel.uses += 1
+            uses.append(Use(placed, kernel))
+        return uses
+
+    def _refuse(self, failures: Mapping[Kernel, Exception]) -> None:
+        """What the user can mend is raised. A kernel that we fail to build is left to ATen."""
+        for kernel, error in failures.items():
+            if isinstance(error, Error) and not isinstance(error, ResourceError):
+                raise error
+            cause = f"{type(error).__name__}: {error}"
+            message = f"{kernel.form.title} could not be built, and runs in ATen. {cause}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            self._refused.update(dict.fromkeys(self._nodes[kernel], "its kernel failed to build"))
+
+    def _describe(self, cut: Cut, report: Report) -> Report:
+        report.graphs += 1
+        report.served.update(_name(n) for region in cut.regions for n in region.operations.values())
+        report.fallbacks.update(_name(node) for node, _ in cut.fallbacks)
+        report.reasons.update((_name(node), reason) for node, reason in cut.fallbacks)
+        report.kernels += [kernel.summary() for kernel in self._kernels.values()]
+        return report
+
+
+def _name(node: Node) -> str:
+    return str(node.target).removeprefix("aten.").removesuffix(".default")

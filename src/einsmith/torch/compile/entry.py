@@ -1,0 +1,131 @@
+"""What `torch.compile` calls: AOTAutograd traces forward and backward graphs, and we run each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import sympy
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._decomp import core_aten_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from einsmith.api.library import HOST
+from einsmith.api.pytorch import place_of
+from einsmith.errors import TargetError
+from einsmith.runtime.layout import alignment_of
+from einsmith.runtime.locks import Lock
+from einsmith.targets.registry import driver_for
+from einsmith.torch.compile.edition import Edition
+from einsmith.torch.compile.kernels import Site
+from einsmith.torch.compile.options import CompileOptions, read_options
+from einsmith.torch.compile.regions import main_device
+from einsmith.torch.compile.runner import Runner
+from einsmith.torch.compile.simplify import simplify
+from einsmith.torch.lowerings.table import table
+
+_MOST_BINDINGS = 256
+
+_Reader = Callable[[Sequence[Any]], int]
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The back end that `torch.compile(model, backend="einsmith")` finds by its entry point."""
+    on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in example_inputs)
+    checked = read_options(options, mode, on_gpu)
+
+    def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(CompiledGraph(graph, checked).run)  # type: ignore[no-untyped-call]
+
+    trace = aot_autograd(
+        fw_compiler=compile_graph,
+        decompositions=_decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    return trace(module, example_inputs)
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own, for the operators that the table has no program for."""
+    own = {op for op, entry in table().items() if not entry.is_procedure}
+    return {
+        op: function
+        for op, function in core_aten_decompositions().items()
+        if op not in own and not getattr(op, "is_view", False)
+    }
+
+
+class CompiledGraph:
+    """It builds at its first call, which shows how its inputs are aligned."""
+
+    def __init__(self, module: GraphModule, options: CompileOptions) -> None:
+        simplify(module.graph)
+        self._module, self._options = module, options
+        self._site = _site(main_device(module.graph), options)
+        self._inputs = module.graph.find_nodes(op="placeholder")
+        self._readers = _size_readers([node.meta.get("val") for node in self._inputs])
+        self._editions: list[Edition] = []
+        self._bindings: dict[tuple[int, ...], tuple[Edition, list[Runner]]] = {}
+        self._lock = Lock()
+
+    def run(self, *inputs: Any) -> Any:
+        sizes = tuple([read(inputs) for read in self._readers.values()])
+        edition, runners = self._bindings.get(sizes) or self._bind(sizes, inputs)
+        return edition.forward(runners, *inputs)
+
+    def _bind(self, sizes: tuple[int, ...], inputs: Sequence[Any]) -> tuple[Edition, list[Runner]]:
+        values = dict(zip(self._readers, sizes, strict=True))
+        with self._lock:
+            for edition in reversed(self._editions):
+                if (runners := edition.bind(values)) is not None:
+                    break
+            else:
+                alignments = {
+                    node: alignment_of(value.data_ptr())
+                    for node, value in zip(self._inputs, inputs, strict=True)
+                    if isinstance(value, torch.Tensor) and value.layout is torch.strided
+                }
+                edition = Edition(self._module, values, alignments, self._site, self._options)
+                self._editions.append(edition)
+                runners = edition.bind(values)
+                assert runners is not None
+            if len(self._bindings) >= _MOST_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            self._bindings[sizes] = edition, runners
+        return edition, runners
+
+
+def _site(device: torch.device, options: CompileOptions) -> Site:
+    place, target = place_of(device), options.kernels.target
+    if target and driver_for(target, place.index).uses_host_memory != (place == HOST):
+        raise TargetError(f"the model is on {device}, where {target!r} cannot reach its tensors")
+    return Site(target or place.kind, place.index, options.kernels)
+
+
+def _size_readers(examples: Sequence[Any]) -> dict[sympy.Symbol, _Reader]:
+    """For each size symbol, how to read its value from a call's inputs."""
+    readers: dict[sympy.Symbol, _Reader] = {}
+    for at, example in enumerate(examples):
+        places: list[tuple[Any, _Reader]] = [(example, partial(_read, at, None, 0))]
+        if isinstance(example, torch.Tensor) and example.layout is torch.strided:
+            for query in () if example.is_nested else (torch.Tensor.size, torch.Tensor.stride):
+                places += [(n, partial(_read, at, query, d)) for d, n in enumerate(query(example))]
+        for size, reader in places:
+            is_backed = isinstance(size, torch.SymInt) and size.node.hint is not None
+            if is_backed and isinstance(size.node.expr, sympy.Symbol):
+                readers.setdefault(size.node.expr, reader)
+    return readers
+
+
+def _read(at: int, query: Callable[..., Any] | None, dim: int, inputs: Sequence[Any]) -> int:
+    return int(inputs[at] if query is None else query(inputs[at], dim))

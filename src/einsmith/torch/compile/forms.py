@@ -1,0 +1,262 @@
+"""A few operations with no trace of where they stand in a graph, so that equal layers are equal."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import sympy
+from torch._ops import OpOverload
+
+from einsmith.ir.dtypes import BOOL, DType
+from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
+from einsmith.ir.program import Program
+from einsmith.ir.walk import hint, substitute
+from einsmith.language.values import category
+from einsmith.runtime.codec import key_of
+from einsmith.runtime.layout import symbols_of
+from einsmith.torch.compile.sizes import Dim, Values, common_factor, packed_strides, value_at
+from einsmith.torch.compile.values import Buffer, Operation, View, mapped
+from einsmith.torch.lowerings.table import table
+from einsmith.torch.symbolic.array import Array, Number, axes_of, full, require
+from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.types import dtype_of
+
+Layouts = Mapping[Buffer, tuple[Dim, ...]]
+"""The strides of the buffers that are not laid out as in eager mode."""
+
+_SIZES = "sizes"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """An input, broadcast to `shape`."""
+
+    position: int
+    shape: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Fused:
+    """A view of an earlier step's result. `indices` are over the axes of `shape`."""
+
+    step: int
+    result: int
+    shape: tuple[Size, ...]
+    indices: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Passed:
+    """A CPU tensor of rank 0 among a GPU's operands, which is passed by value."""
+
+    position: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Step:
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: dict[int, tuple[DType, tuple[Size, ...]]]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    sources: Mapping[str, int | Callable[[], Number]]
+    """For each parameter, the position of a passed tensor, or what to ask at each call."""
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    device: str
+    index: int = field(repr=False)
+    inputs: tuple[Tensor, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[int, int, Tensor], ...]
+    """Each with the step and the result that it holds."""
+    symbols: tuple[Sym, ...]
+
+    @cached_property
+    def key(self) -> str:
+        return key_of(repr(self))
+
+    @property
+    def outline(self) -> str:
+        """What forms share that differ only in the sizes that they were first seen at."""
+        return key_of(re.sub(r"hint=\d+", "", repr(self)))
+
+    @property
+    def title(self) -> str:
+        """As `addmm, gelu -> bfloat16[64,3072]`, where a tilde marks a run-time size."""
+        names = [step.op.overloadpacket.__name__.strip("_") for step in self.steps]
+        counted = [n if names.count(n) == 1 else f"{names.count(n)} {n}" for n in names]
+        largest = max((t for *_, t in self.outputs), key=lambda t: hint(product(t.shape)))
+        sizes = ",".join("~" * (not isinstance(n, int)) + str(hint(n)) for n in largest.shape)
+        return f"{', '.join(dict.fromkeys(counted))} -> {largest.dtype}[{sizes}]"
+
+    def lower(self, *, tf32: bool = False, deterministic: bool = False) -> Lowered:
+        """Raises `Declined` where the table does."""
+        builder = Builder(self.device)
+        builder.index = self.index
+        inputs = [builder.input(tensor) for tensor in self.inputs]
+        outputs = {(s, r): replace(t, name=builder.name(t.name)) for s, r, t in self.outputs}
+        results: dict[tuple[int, int], Array] = {}
+        passed: dict[str, int] = {}
+
+        def array(operand: Any) -> Any:
+            match operand:
+                case Loaded(position, shape):
+                    return inputs[position].expand(shape)
+                case Fused(step, result, shape, indices):
+                    return _indexed(results[step, result], shape, indices)
+                case Passed(position, dtype):
+                    number = builder.supplied(float, (bool, int, float)[category(dtype)])
+                    passed[[*builder.suppliers][-1]] = position
+                    return number.cast(dtype)
+            return operand
+
+        for at, step in enumerate(self.steps):
+            made = table()[step.op].lower(builder, *mapped((step.args, step.kwargs), array))
+            require(not builder.updates, "it changes an argument")
+            for result, (dtype, shape) in step.results.items():
+                value = made[result] if isinstance(made, tuple | list) else made
+                name = step.op.overloadpacket.__name__.strip("_")
+                results[at, result] = builder.stored(_fitted(value, dtype, shape), name)
+        if loose := tuple(sym for sym in self.symbols if sym not in symbols_of(self.inputs)):
+            # A program's symbols must be sizes of its arguments. Nothing reads this one.
+            builder.input(Tensor(_SIZES, BOOL, loose, (0,) * len(loose)))
+        values = {tensor: results[place] for place, tensor in outputs.items()}
+        program = builder.finish(values, tf32=tf32, deterministic=deterministic)
+        return Lowered(program, {**builder.suppliers, **passed})
+
+
+def _fitted(value: object, dtype: DType, shape: tuple[Size, ...]) -> Array:
+    """A result in the graph's own type and spelling of its sizes. None stands for any values."""
+    value = full(shape, 0, dtype) if value is None else value
+    require(isinstance(value, Array), "the graph uses a result that only ATen gives")
+    assert isinstance(value, Array)
+    is_alike = [*map(hint, value.shape)] == [*map(hint, shape)]
+    require(is_alike, "the graph uses a result that has another shape in ATen")
+    return (value if value.shape == shape else value.view(shape, lambda *at: at)).cast(dtype)
+
+
+def _indexed(x: Array, shape: tuple[Size, ...], indices: tuple[Size, ...]) -> Array:
+    axes = axes_of(shape)
+    if shape == x.shape and indices == tuple(0 if a.extent == 1 else a for a in axes):
+        return x
+
+    def source(*at: Size) -> list[Size]:
+        return [substitute(as_expr(i), dict(zip(axes, at, strict=True))) for i in indices]
+
+    return x.view(shape, source)
+
+
+class Placed:
+    """A form, and what its inputs, outputs and symbols stand for at one place in a graph."""
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        outputs: Sequence[Buffer],
+        layouts: Layouts,
+        hints: Values,
+    ) -> None:
+        self.outputs = tuple(outputs)
+        self.inputs: dict[View, Tensor] = {}
+        self.passed: list[View] = []
+        self.symbols: dict[Dim, Sym] = {}
+        self._layouts, self._hints = layouts, hints
+        self._device = outputs[0].device
+        self._made: dict[Buffer, tuple[int, int]] = {}
+        steps = tuple(self._step(at, operation) for at, operation in enumerate(operations))
+        written = tuple(
+            (*self._made[buffer], self._tensor(f"out{at}", buffer.whole))
+            for at, buffer in enumerate(outputs)
+        )
+        inputs, symbols = tuple(self.inputs.values()), tuple(self.symbols.values())
+        device = self._device
+        self.form = Form(device.type, device.index or 0, inputs, steps, written, symbols)
+
+    def _step(self, at: int, operation: Operation) -> Step:
+        args, kwargs = mapped((operation.args, operation.kwargs), self._operand)
+        results = {}
+        for result, buffer in enumerate(operation.results):
+            if buffer is not None:
+                self._made[buffer] = at, result
+                results[result] = dtype_of(buffer.dtype), self._sizes(buffer.shape)
+        return Step(operation.op, args, kwargs, results)
+
+    def _operand(self, value: Any) -> Any:
+        if not isinstance(value, View):
+            return self._size(value) if isinstance(value, sympy.Expr) else value
+        shape = self._sizes(value.shape)
+        if value.buffer in self._made:
+            return Fused(*self._made[value.buffer], shape, _indices(value, shape))
+        if value.buffer.device != self._device:
+            require(not shape and value.buffer.device.type == "cpu", "its devices differ")
+            self.passed.append(value)
+            return Passed(len(self.passed) - 1, dtype_of(value.buffer.dtype))
+        view = unbroadcast(value)
+        if view not in self.inputs:
+            self.inputs[view] = self._tensor(f"in{len(self.inputs)}", view)
+        return Loaded([*self.inputs].index(view), shape)
+
+    def _tensor(self, name: str, view: View) -> Tensor:
+        dtype, strides = dtype_of(view.buffer.dtype), view.strides
+        if chosen := self._layouts.get(view.buffer):
+            strides = tuple(0 if dim is None else chosen[dim] for dim in view.dimensions or ())
+        dense = Tensor.dense(name, dtype, self._sizes(view.shape))
+        usual = packed_strides(view.shape, reversed(range(len(view.shape))))
+        own = tuple(
+            same if size == 1 or step == expected else self._size(step)
+            for size, step, expected, same in zip(
+                view.shape, strides, usual, dense.strides, strict=True
+            )
+        )
+        alignment = math.gcd(common_factor(view.offset) * dtype.itemsize, view.buffer.alignment)
+        return replace(dense, strides=own, alignment=alignment)
+
+    def _sizes(self, sizes: Sequence[Dim]) -> tuple[Size, ...]:
+        return tuple(map(self._size, sizes))
+
+    def _size(self, size: Dim) -> Size:
+        """Sums and whole multiples stay so, for alignment. Any other term is a symbol."""
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size.is_Add and all(term.as_coeff_Mul()[0].is_Integer for term in size.args):
+            return sum(self._sizes(size.as_ordered_terms()))
+        if size.is_Mul and all(each.is_integer for each in size.args):
+            return product(self._sizes(size.as_ordered_factors()))
+        if size not in self.symbols:
+            seen = value_at(size, self._hints)
+            require(seen >= 0, "a size is negative")
+            self.symbols[size] = Sym(f"n{len(self.symbols)}", seen)
+        return self.symbols[size]
+
+
+def unbroadcast(view: View) -> View:
+    """One spelling of the elements that a view reads."""
+    shape = tuple(
+        1 if s == 0 and n != 0 else n for n, s in zip(view.shape, view.strides, strict=True)
+    )
+    strides = tuple(0 if n == 1 else s for n, s in zip(shape, view.strides, strict=True))
+    return replace(view, shape=shape, strides=strides)
+
+
+def _indices(view: View, shape: tuple[Size, ...]) -> tuple[Size, ...]:
+    axes, buffer = axes_of(shape), view.buffer
+    if (dims := view.dimensions) is not None:
+        return tuple(axes[dims.index(d)] if d in dims else 0 for d in range(len(buffer.shape)))
+    terms = zip(axes, view.strides, strict=True)
+    offset = view.offset + sum(axis * step for axis, step in terms if axis.extent != 1)
+    return tuple(
+        0 if size == 1 else offset // step % size
+        for size, step in zip(buffer.shape, buffer.strides, strict=True)
+    )

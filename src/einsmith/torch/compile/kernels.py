@@ -1,0 +1,185 @@
+"""A graph's distinct programs: their tuning records, and their artifacts from the store or anew."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from pathlib import Path
+
+from einsmith.api.options import Options
+from einsmith.api.variant import distance
+from einsmith.devices.device import Device
+from einsmith.providers.suppliers import ATEN
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.build import compiler_stamp
+from einsmith.runtime.codec import key_of
+from einsmith.runtime.executable import Executable
+from einsmith.runtime.layout import Sizes, value_of
+from einsmith.runtime.records import Record, family_key
+from einsmith.runtime.signature import Signature
+from einsmith.runtime.store import default_store
+from einsmith.targets.registry import device_for, driver_for
+from einsmith.torch.compile.forms import Form, Lowered
+from einsmith.torch.compile.report import KernelSummary
+from einsmith.tune.forge import Built, Job, build_all
+from einsmith.tune.report import Report
+
+_FARTHEST_RECORD = 3.5
+"""A record holds for run-time sizes whose logarithms differ from its own by this much in all."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where kernels run, and under which options."""
+
+    target: str
+    index: int
+    options: Options
+
+    @cached_property
+    def device(self) -> Device:
+        return device_for(self.target, self.index)
+
+    @cached_property
+    def stamp(self) -> str:
+        return key_of(compiler_stamp(self.device), _table_source())
+
+
+class Kernel:
+    """All the pieces of one form."""
+
+    def __init__(self, form: Form, site: Site) -> None:
+        self.form, self.site = form, site
+        self.uses = 0
+        self.estimate = 0.0
+        """The cost model's seconds, where it has just built the default."""
+        self.artifact: Artifact | None = None
+        self.record = self.find_record(site.options)
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        options = self.site.options
+        return self.form.lower(tf32=options.tf32, deterministic=options.deterministic)
+
+    @cached_property
+    def providers(self) -> tuple[str, ...]:
+        """The vendor library cannot run a whole model, so our own kernels are never ruled out."""
+        allowed = self.site.options.providers
+        return (*allowed, "generated") if allowed == (ATEN,) and not self._has_vendor else allowed
+
+    @cached_property
+    def _has_vendor(self) -> bool:
+        from einsmith.providers.suppliers import Suppliers
+        from einsmith.targets.compiler import Compiler
+
+        return not Suppliers(Compiler(self.lowered.program, self.site.device), [ATEN]).refusal(ATEN)
+
+    @cached_property
+    def executable(self) -> Executable:
+        assert self.artifact is not None
+        return Executable(self.artifact, driver_for(self.site.target, self.site.index))
+
+    def holds_at(self, sizes: Sizes) -> bool:
+        fits = all(0 <= sizes[symbol.name] <= symbol.limit for symbol in self.form.symbols)
+        return fits and all(value_of(each, sizes) for each in self.lowered.program.assumptions)
+
+    def find_record(self, options: Options) -> Record | None:
+        device, signature = self.site.device, self._signature
+        family = family_key(
+            self.form.outline, signature, options.recorded, device.name, device.units
+        )
+        call = signature.at_hints()
+        records = [each for each in default_store().records(family) if not each.problem]
+        nearest = min(records, key=lambda each: distance(each.signature, call), default=None)
+        limit = _FARTHEST_RECORD * len(call.inputs)
+        return nearest if nearest and distance(nearest.signature, call) <= limit else None
+
+    def keep(self, report: Report) -> None:
+        """Records a tuning's winner, which the next `build` then uses."""
+        site = self.site
+        self.artifact = None
+        self.record = Record(
+            outline=self.form.outline,
+            program=f"# torch.compile: {self.form.title}",
+            signature=self._signature,
+            options=site.options.recorded,
+            device=site.device.name,
+            threads=site.device.units,
+            config=report.config,
+            seconds=report.seconds,
+            created=time.time(),
+            stamp=site.stamp,
+            providers=dict(report.providers),
+        )
+        default_store().put_record(self.record)
+
+    def summary(self) -> KernelSummary:
+        artifact = self.artifact
+        assert artifact is not None
+        provider = ATEN if artifact.calls_vendor else "generated"
+        seconds = self.record.seconds if self.record else None
+        launches = len(artifact.kernels)
+        return KernelSummary(
+            self.form.title, self.uses, launches, provider, artifact.config, seconds
+        )
+
+    def job(self) -> Job:
+        site, record = self.site, self.record
+        job = Job(self.lowered.program, site.device, self.providers)
+        if record is None:
+            return job
+        check_on = None if record.stamp == site.stamp else (site.target, site.index)
+        return replace(job, config=record.config, check_on=check_on)
+
+    def take(self, built: Built) -> None:
+        store, record = default_store(), self.record
+        if record is not None and record.stamp != self.site.stamp:
+            store.put_record(replace(record, stamp=self.site.stamp, problem=built.problem))
+        if built.problem:
+            self.record = None
+            store.warn(
+                f"the tuning record for {self.form.title} is kept, but no longer used:"
+                f" {built.problem}. Tune again to replace it"
+            )
+        self.artifact, self.estimate = built.artifact, built.estimate
+        store.put_artifact(self.key, built.artifact)
+
+    @property
+    def key(self) -> str:
+        site, config = self.site, self.record and self.record.config
+        return key_of(self.form.key, site.options.recorded, config, repr(site.device), site.stamp)
+
+    @property
+    def _signature(self) -> Signature:
+        return Signature(self.lowered.program.inputs)
+
+
+def build(kernels: Sequence[Kernel], *, estimate: bool = False) -> dict[Kernel, Exception]:
+    """Gives each kernel an artifact, and returns those that failed.
+
+    With `estimate`, one that has no record is planned even if it is in the store.
+    """
+    for kernel in kernels:
+        if kernel.artifact is None and (kernel.record or not estimate):
+            kernel.artifact = default_store().artifact(kernel.key)
+    missing = [kernel for kernel in kernels if kernel.artifact is None]
+    failures = {}
+    for kernel, built in zip(missing, build_all([each.job() for each in missing]), strict=True):
+        if isinstance(built, Exception):
+            failures[kernel] = built
+        else:
+            kernel.take(built)
+    return failures
+
+
+@cache
+def _table_source() -> str:
+    """A form names operators, so what it is built to depends on their lowerings too."""
+    total = hashlib.sha256()
+    for folder in ("lowerings", "symbolic", "compile"):
+        for path in sorted((Path(__file__).parent.parent / folder).rglob("*.py")):
+            total.update(path.read_bytes())
+    return total.hexdigest()

@@ -1,0 +1,250 @@
+"""Groups a region's operations into pieces, each of which becomes one program.
+
+A piece is a product with its siblings and epilogue, or the work between products. Cuts depend only
+on nearby operations, so equal layers give equal pieces. Within a piece, the planner decides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+from einsmith.torch.compile.regions import Region
+from einsmith.torch.compile.sizes import Values, value_at, volume
+from einsmith.torch.compile.values import Buffer, Operation, View
+
+aten = torch.ops.aten
+
+CONVOLUTION = aten.convolution.default
+
+_MATRIX_PRODUCTS = (aten.mm.default, aten.addmm.default)
+_MOST_OPERATIONS = 48
+_MOST_COPIED = 12
+_MOST_SIBLINGS = 3
+
+
+@dataclass(eq=False)
+class Piece:
+    operations: list[Operation] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+
+    @property
+    def products(self) -> list[Operation]:
+        return [each for each in self.operations if each.traits.is_product]
+
+
+def cut_pieces(region: Region, hints: Values) -> list[Piece]:
+    """In the order in which they run. A first cut shows which epilogues reach too far."""
+    draft = _Cutter(region, hints, barred=set())
+    barred = {each for piece in draft.pieces for each in draft.overreach(piece)}
+    return (_Cutter(region, hints, barred) if barred else draft).pieces
+
+
+class _Cutter:
+    """Light work that depends on the region's inputs alone floats, until something reads it."""
+
+    def __init__(self, region: Region, hints: Values, barred: Collection[Operation]) -> None:
+        self.pieces: list[Piece] = []
+        self._region, self._hints, self._barred = region, hints, barred
+        self._order = {operation: at for at, operation in enumerate(region.operations)}
+        self._home: dict[Operation, Piece] = {}
+        self._readers: dict[Buffer, list[Operation]] = {}
+        for operation in region.operations:
+            for view in operation.operands:
+                self._readers.setdefault(view.buffer, []).append(operation)
+        for operation in region.operations:
+            self._place(operation)
+        for buffer in region.outputs:
+            self._settle(buffer.producer)
+        self._finish()
+
+    def _place(self, operation: Operation) -> None:
+        traits, size = operation.traits, self._size(operation)
+        is_prologue = self._is_padding(operation)
+        for view in operation.operands:
+            producer = view.buffer.producer
+            is_loaded = is_prologue or (traits.is_product and not self._is_padding(producer))
+            if is_loaded or not view.is_indexable or self._is_shared(producer, size):
+                self._settle(producer)
+        cone = self._cone(operation)
+        may_float = traits.is_light and not traits.is_random and len(cone) < _MOST_OPERATIONS
+        if is_prologue or (may_float and not self._sources([*cone, operation])):
+            return
+        if (host := self._host(operation, cone)) and host.products:
+            for view in operation.operands:
+                if not self._is_slight(view.buffer.producer, size):
+                    self._settle(view.buffer.producer)  # it would burden the product
+            cone = self._cone(operation)
+        piece = self._sibling(operation) if traits.is_product else self._host(operation, cone)
+        if piece is None:
+            piece = self._chain(operation) if traits.is_product else Piece()
+            self.pieces.append(piece)
+        self._extend(piece, [*cone, operation])
+        self._house(piece, operation, cone)
+        for other in () if piece.products else self._sources([*cone, operation]):
+            is_small = len(other.operations) + len(piece.operations) <= _MOST_OPERATIONS
+            if other is not piece and not other.products and is_small:
+                self._absorb(piece, [other])
+
+    def _extend(self, piece: Piece, operations: Iterable[Operation]) -> None:
+        piece.operations = sorted({*piece.operations, *operations}, key=self._order.__getitem__)
+
+    def _absorb(self, piece: Piece, others: Collection[Piece]) -> bool:
+        """Moves earlier pieces into a later one, if nothing else reads them."""
+        whole = Piece(piece.operations)
+        self._extend(whole, (each for other in others for each in other.operations))
+        moved = [each for each in whole.operations if self._home.get(each) in others]
+        buffers = (buffer for each in moved for buffer in each.buffers)
+        if any(self._is_stored(buffer, whole.operations) for buffer in buffers):
+            return False
+        if not all(view.is_indexable for view in self._reads(whole.operations, whole)):
+            return False
+        piece.operations = whole.operations
+        self.pieces = [each for each in self.pieces if each not in others]
+        self._home.update(dict.fromkeys(moved, piece))
+        return True
+
+    def _is_padding(self, operation: Operation | None) -> bool:
+        """Whether it pads the image of one convolution, whose loads can be masked instead."""
+        if operation is None or operation.op is not aten.constant_pad_nd.default:
+            return False
+        (buffer,) = operation.buffers
+        readers = self._readers.get(buffer, [])
+        is_image = [(each.op, each.args[0]) for each in readers] == [(CONVOLUTION, buffer.whole)]
+        return is_image and buffer not in self._region.outputs and not any(operation.args[2:])
+
+    def _is_shared(self, operation: Operation | None, size: int) -> bool:
+        """Whether it is a table that several read, as the angles of a rotary embedding are."""
+        if operation is None or not self._floats(operation) or not operation.operands:
+            return False
+        readers = {each for buffer in operation.buffers for each in self._readers.get(buffer, ())}
+        return len(readers) > 1 and 1 < self._size(operation) < size
+
+    def _floats(self, operation: Operation | None) -> bool:
+        return operation in self._order and operation not in self._home
+
+    def _cone(self, operation: Operation) -> list[Operation]:
+        """The floating operations that it needs, in order."""
+        found: set[Operation] = set()
+        pending = [operation]
+        while pending:
+            for view in pending.pop().operands:
+                producer = view.buffer.producer
+                if producer and self._floats(producer) and producer not in found:
+                    found.add(producer)
+                    pending.append(producer)
+        return sorted(found, key=self._order.__getitem__)
+
+    def _is_slight(self, operation: Operation | None, size: int) -> bool:
+        """Whether each reader of `size` elements may as well compute it again."""
+        if operation is None or not self._floats(operation):
+            return True
+        cone = [*self._cone(operation), operation]
+        is_small = all(not each.operands or self._size(each) < size for each in cone)
+        return is_small and len(cone) <= _MOST_COPIED
+
+    def _sources(self, operations: Iterable[Operation]) -> list[Piece]:
+        """The pieces that they read, in order."""
+        producers = (view.buffer.producer for each in operations for view in each.operands)
+        found = {self._home[each] for each in producers if each and each in self._home}
+        return sorted(found, key=self.pieces.index)
+
+    def _settle(self, operation: Operation | None) -> None:
+        """Gives a floating operation a piece, placed so that the last one stays open."""
+        if operation and self._floats(operation):
+            piece = Piece([*self._cone(operation), operation])
+            after = [self.pieces.index(each) + 1 for each in self._sources(piece.operations)]
+            self.pieces.insert(max([len(self.pieces) - 1, *after]), piece)
+            self._house(piece, operation, piece.operations[:-1])
+
+    def _house(self, piece: Piece, operation: Operation, cone: list[Operation]) -> None:
+        size = self._size(operation)
+        moved = [each for each in cone if not self._is_slight(each, size)]
+        self._home.update(dict.fromkeys([*moved, operation], piece))
+
+    def _host(self, operation: Operation, cone: list[Operation]) -> Piece | None:
+        """The last piece that it reads, if it may join that one."""
+        sources = self._sources([*cone, operation])
+        if not sources or operation.traits.is_product:
+            return None
+        piece = sources[-1]
+        read = self._reads([*cone, operation], piece)
+        if len(piece.operations) + len(cone) >= _MOST_OPERATIONS:
+            return None
+        if not piece.products:
+            return piece if all(view.is_indexable for view in read) else None
+        is_epilogue = operation.traits.is_light and operation not in self._barred
+        is_aligned = all(
+            view in operation.traits.aligned and view.dimensions is not None for view in read
+        )
+        return piece if is_epilogue and is_aligned else None
+
+    def _reads(self, operations: Iterable[Operation], piece: Piece) -> list[View]:
+        views = (view for each in operations for view in each.operands)
+        return [view for view in views if view.buffer.producer in piece.operations]
+
+    def _sibling(self, product: Operation) -> Piece | None:
+        """The last piece, if it holds equal products of the same matrix, as K's follows Q's."""
+        products = self.pieces[-1].products if self.pieces else []
+        if not 0 < len(products) < _MOST_SIBLINGS or self.pieces[-1] in self._sources([product]):
+            return None
+        matrices = {view for view in product.operands if len(view.shape) == 2}
+        shapes = [view.shape for view in product.operands]
+        for other in products:
+            matrices &= set(other.operands)
+            if other.op is not product.op or [view.shape for view in other.operands] != shapes:
+                return None
+        return self.pieces[-1] if matrices and product.op in _MATRIX_PRODUCTS else None
+
+    def _chain(self, product: Operation) -> Piece:
+        """A new piece, which takes over the scores and softmax of attention that is spelt out."""
+        piece, weights = Piece([product]), product.operands[0]
+        middle = weights.buffer.producer and self._home.get(weights.buffer.producer)
+        if product.op is not aten.bmm.default or middle is None or middle.products:
+            return piece
+        if not all(each.traits.is_light for each in middle.operations):
+            for first in self._sources(middle.operations):
+                is_scores = [each.op for each in first.products] == [product.op]
+                if is_scores and self._absorb(piece, [first, middle]):
+                    break
+        return piece
+
+    def _is_stored(self, buffer: Buffer, operations: Collection[Operation]) -> bool:
+        readers = self._readers.get(buffer, ())
+        return buffer in self._region.outputs or any(each not in operations for each in readers)
+
+    def overreach(self, piece: Piece) -> list[Operation]:
+        """The end of an epilogue that would store more bytes, and is better left to its readers."""
+        if not piece.products:
+            return []
+        own = [each for each in piece.operations if self._home.get(each) is piece]
+
+        def is_needed(operation: Operation) -> bool:
+            readers = (r for buffer in operation.buffers for r in self._readers.get(buffer, ()))
+            is_output = any(buffer in self._region.outputs for buffer in operation.buffers)
+            return is_output or any(each.traits.is_product for each in (operation, *readers))
+
+        def stored(count: int) -> int:
+            buffers = (buffer for each in own[:count] for buffer in each.buffers)
+            kept = (buffer for buffer in buffers if self._is_stored(buffer, own[:count]))
+            return sum(self._elements(buffer) * buffer.dtype.itemsize for buffer in kept)
+
+        least = max(at for at, each in enumerate(own, 1) if is_needed(each))
+        return own[min(range(len(own), least - 1, -1), key=stored) :]
+
+    def _finish(self) -> None:
+        needed = set(self._region.outputs)
+        for piece in reversed(self.pieces):
+            own = (each for each in piece.operations if self._home.get(each) is piece)
+            piece.outputs = [buffer for each in own for buffer in each.buffers if buffer in needed]
+            views = (view for each in piece.operations if piece.outputs for view in each.operands)
+            needed |= {v.buffer for v in views if v.buffer.producer not in piece.operations}
+        self.pieces = [piece for piece in self.pieces if piece.outputs]
+
+    def _size(self, operation: Operation) -> int:
+        return max(map(self._elements, operation.buffers))
+
+    def _elements(self, buffer: Buffer) -> int:
+        return value_at(volume(buffer.shape), self._hints)

@@ -1,0 +1,232 @@
+"""Runs a region at fixed sizes: a list of launches on raw addresses."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from einsmith.api.library import HOST
+from einsmith.api.pytorch import PYTORCH, place_of
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Tensor
+from einsmith.runtime import arenas, faults
+from einsmith.runtime.executable import Bound, Executable
+from einsmith.runtime.layout import known
+from einsmith.torch.compile.forms import Placed
+from einsmith.torch.compile.kernels import Kernel
+from einsmith.torch.compile.memory import Lease, arrange
+from einsmith.torch.compile.regions import Region
+from einsmith.torch.compile.replay import Replayer
+from einsmith.torch.compile.sizes import Dim, Values, value_at, volume
+from einsmith.torch.compile.values import Buffer
+from einsmith.torch.symbolic.types import dtype_of
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Use:
+    """A kernel at one place in a region."""
+
+    placed: Placed
+    kernel: Kernel
+
+
+class Binder:
+    """One set of sizes. Equal pieces share their prepared launches."""
+
+    def __init__(self, values: Values) -> None:
+        self.size: Callable[[Dim], int] = cache(partial(value_at, values=values))
+        self._bound: dict[object, Bound] = {}
+
+    def symbols(self, placed: Placed) -> dict[str, int]:
+        return {symbol.name: self.size(size) for size, symbol in placed.symbols.items()}
+
+    def tensor(self, buffer: Buffer) -> Tensor:
+        shape, strides = (tuple(map(self.size, each)) for each in (buffer.shape, buffer.strides))
+        return Tensor("", dtype_of(buffer.dtype), shape, strides)
+
+    def bound(self, use: Use, movable: tuple[str, ...]) -> Bound:
+        sizes = self.symbols(use.placed)
+        key = use.kernel, movable, *sizes.values()
+        if key not in self._bound:
+            self._bound[key] = use.kernel.executable.bind(sizes, movable=movable)
+        return self._bound[key]
+
+
+@dataclass(frozen=True)
+class _Step:
+    launch: Callable[..., Any]
+    places: list[tuple[int, int]]
+    """For each address, a slot and the bytes from that slot's own address."""
+    params: list[Callable[[Tensors], Any]]
+    faults: int
+    results: dict[str, int]
+    """The slots that the vendor library's own results may take over."""
+
+
+class Runner:
+    """Its slots are the region's inputs, then its outputs, then the parts of its arena."""
+
+    def __init__(
+        self, region: Region, uses: Sequence[Use], binder: Binder, alarms: Alarms, replays: bool
+    ) -> None:
+        device = next(iter(region.outputs)).device
+        place = place_of(device)
+        self._alarms = alarms
+        self._stream = PYTORCH.stream(place)
+        self._expected = [(binder.tensor(seen), b.alignment) for b, seen in region.inputs.items()]
+        self._strides = [tensor.strides for tensor, _ in self._expected]
+        self._masks = [alignment - 1 for _, alignment in self._expected]
+        outputs = [binder.tensor(seen) for seen in region.outputs.values()]
+        self._allocators = [PYTORCH.allocator(tensor, place) for tensor in outputs]
+        self._slots = {buffer: at for at, buffer in enumerate([*region.inputs, *region.outputs])}
+        self._outer = len(self._slots)
+        self._leases: list[Lease] = []
+        self._last = {view.buffer: at for at, use in enumerate(uses) for view in use.placed.inputs}
+        self._steps = [self._step(at, use, binder) for at, use in enumerate(uses)]
+        self._offsets, self._bytes = arrange(self._leases)
+        arena = Tensor.dense("", DType.UINT8, (self._bytes,))
+        self._device_arena = None if place == HOST else PYTORCH.allocator(arena, place)
+        self._has_params = any(step.params for step in self._steps)
+        is_steady = not any(
+            callable(s) for use in uses for s in use.kernel.lowered.sources.values()
+        )
+        self._replayer = Replayer(device) if replays and is_steady and place != HOST else None
+
+    def __call__(self, given: Tensors) -> list[torch.Tensor]:
+        self._alarms.check()
+        addresses = [tensor.data_ptr() for tensor in given]
+        is_aligned = not any(map(int.__and__, addresses, self._masks))
+        if not is_aligned or [tensor.stride() for tensor in given] != self._strides:
+            given = [
+                _conformed(t, *wanted) for t, wanted in zip(given, self._expected, strict=True)
+            ]
+            addresses = [tensor.data_ptr() for tensor in given]
+        outputs = [allocate() for allocate in self._allocators]
+        addresses += [tensor.data_ptr() for tensor in outputs]
+        params = [[ask(given) for ask in s.params] for s in self._steps] if self._has_params else []
+        if self._device_arena is None:
+            host = arenas.borrow(self._bytes)
+            self._run(addresses, host.address, params)
+            arenas.give_back(host)
+            self._alarms.check()
+            return outputs
+        arena = self._device_arena()  # the allocator hands it out again only in this stream's order
+        start = arena.data_ptr()
+        if self._replayer is None:
+            self._run(addresses, start, params)
+        else:
+            key = start, *addresses, *map(tuple, params)
+            self._replayer.run(key, partial(self._run, addresses, start, params))
+        return outputs
+
+    def _run(self, outer: list[int], arena: int, params: list[list[Any]]) -> None:
+        slots, stream = outer + [arena + offset for offset in self._offsets], self._stream()
+        adopted: dict[int, torch.Tensor] = {}
+        for at, step in enumerate(self._steps):
+            arguments = [slots[slot] + offset for slot, offset in step.places]
+            moved = step.launch(stream, step.faults, *arguments, *(params and params[at]))
+            for name in step.results.keys() & moved if moved else ():
+                slot = step.results[name]
+                # It lives until another takes the same bytes' place, by when it has been read.
+                adopted[self._offsets[slot - self._outer]] = moved[name]
+                slots[slot] = moved[name].data_ptr()
+
+    def _step(self, at: int, use: Use, binder: Binder) -> _Step:
+        placed, executable = use.placed, use.kernel.executable
+        artifact = executable.artifact
+        for buffer in placed.outputs:
+            if buffer not in self._slots:
+                size = binder.size(volume(buffer.shape)) * buffer.dtype.itemsize
+                self._slots[buffer] = self._lease(Lease(at, self._last.get(buffer, at), size))
+        written = [self._slots[buffer] for buffer in placed.outputs]
+        pairs = zip(artifact.outputs, written, strict=True)
+        results = {
+            t.name: slot for t, slot in pairs if artifact.calls_vendor and slot >= self._outer
+        }
+        bound = binder.bound(use, tuple(results))
+        places = [
+            (self._slots[view.buffer], binder.size(view.offset) * view.buffer.dtype.itemsize)
+            for view in placed.inputs
+        ]
+        places += [(0, 0)] * (len(artifact.inputs) - len(places))
+        places += [(slot, 0) for slot in written]
+        if bound.offsets:
+            scratch = self._lease(Lease(at, at, bound.scratch_bytes))
+            places += [(scratch, offset) for offset in bound.offsets.values()]
+        launch, params = bound.launch, []
+        sources = use.kernel.lowered.sources
+        for source in sources.values():
+            view = None if callable(source) else placed.passed[source]
+            params.append(
+                partial(_asked, source)
+                if view is None
+                else partial(_item, self._slots[view.buffer], binder.size(view.offset))
+            )
+        if sources:
+            order = [[*sources].index(param.name) for param in artifact.params]
+            launch = partial(_with_params, launch, len(places), order)
+        return _Step(launch, places, params, self._alarms.address(executable), results)
+
+    def _lease(self, lease: Lease) -> int:
+        self._leases.append(lease)
+        return self._outer + len(self._leases) - 1
+
+
+class Alarms:
+    """The fault words of a graph's kernels. A GPU's are seen at a later call."""
+
+    def __init__(self) -> None:
+        self._watches: dict[Executable, faults.Watch] = {}
+        self._memory: list[object] = []
+
+    def address(self, executable: Executable) -> int:
+        if not executable.driver.uses_host_memory:
+            faults.enrol(executable.driver)
+        if executable.can_fault and executable not in self._watches:
+            if executable.driver.uses_host_memory:
+                self._memory.append(words := (ctypes.c_int32 * len(executable.messages))())
+                watch = faults.Watch(ctypes.addressof(words), executable.messages)
+            else:
+                watch = faults.watch(executable, self)
+            self._watches = {**self._watches, executable: watch}
+        return self._watches[executable].address if executable.can_fault else 0
+
+    def check(self) -> None:
+        raised = [watch.take() for watch in self._watches.values() if not watch.is_clear()]
+        if message := next(filter(None, raised), None):
+            raise IndexError(message)
+
+
+def _asked(supplier: Any, _: Tensors) -> Any:
+    return supplier()
+
+
+def _item(slot: int, offset: int, tensors: Tensors) -> Any:
+    tensor = tensors[slot]
+    return tensor.as_strided((), (), tensor.storage_offset() + offset).item()
+
+
+def _with_params(launch: Callable[..., Any], count: int, order: list[int], *given: Any) -> Any:
+    """Each source is asked once, and a kernel may take its value in several types or none."""
+    return launch(*given[: 2 + count], *(given[2 + count + at] for at in order))
+
+
+def _conformed(tensor: torch.Tensor, wanted: Tensor, alignment: int) -> torch.Tensor:
+    """An ATen kernel may lay its result out otherwise than tracing foresaw."""
+    shape, strides = tuple(tensor.shape), known(wanted.strides)
+    steps = zip(shape, tensor.stride(), strides, strict=True)
+    is_alike = all(size == 1 or ours == theirs for size, ours, theirs in steps)
+    if not math.prod(shape) or (is_alike and tensor.data_ptr() % alignment == 0):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None) if step else slice(1) for step in strides)
+    copy[distinct].copy_(tensor.detach()[distinct])
+    return copy

@@ -1,0 +1,80 @@
+"""Tidies a functional ATen graph: idle copies and repeated work go."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+
+from einsmith.torch.compile.sizes import dims_of
+
+aten = torch.ops.aten
+
+_RESTRIDING = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
+
+
+def simplify(graph: Graph) -> None:
+    graph.eliminate_dead_code()
+    exposed = _exposed(graph)
+    seen: dict[str, Node] = {}
+    for node in list(graph.nodes):
+        if node.target is torch.ops.prims.convert_element_type.default:
+            node.target = aten._to_copy.default
+            node.args, node.kwargs = node.args[:1], {"dtype": node.args[1]}
+        if node in exposed or not _is_repeatable(node):
+            continue
+        key = repr((node.target, node.args, node.kwargs))
+        twin = node.all_input_nodes[0] if _is_idle_copy(node) else seen.setdefault(key, node)
+        if twin is not node:
+            node.replace_all_uses_with(twin)
+            graph.erase_node(node)
+
+
+def is_view(node: Node) -> bool:
+    """Whether it gives its first argument's memory under other sizes and strides."""
+    if node.target is operator.getitem:
+        return is_view(node.all_input_nodes[0])
+    op = node.target
+    return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def restrides(node: Node) -> bool:
+    """Whether it heeds where its argument lies in its storage."""
+    return getattr(node.target, "overloadpacket", None) in _RESTRIDING
+
+
+def is_pure(node: Node) -> bool:
+    op = node.target
+    return isinstance(op, OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
+
+
+def _is_repeatable(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return True
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_pure(node) and not is_random and "unbacked_bindings" not in node.meta
+
+
+def _exposed(graph: Graph) -> set[Node]:
+    """The nodes whose memory, and not only its values, is seen by a caller or a mutation."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        for user in node.users:
+            passes_on = user.target is operator.getitem or is_view(user)
+            if (user in found if passes_on else not is_pure(user)) or restrides(user):
+                found.add(node)
+    return found
+
+
+def _is_idle_copy(node: Node) -> bool:
+    if node.target not in (aten.clone.default, aten._to_copy.default):
+        return False
+    return _layout(node.meta.get("val")) == _layout(node.all_input_nodes[0].meta.get("val"))
+
+
+def _layout(tensor: torch.Tensor | None) -> object:
+    if tensor is None or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return object()
+    return tensor.dtype, tensor.device, dims_of(tensor.stride())

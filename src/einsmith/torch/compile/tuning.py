@@ -1,0 +1,127 @@
+"""Shares a graph's tuning time among its kernels, by the time that each takes in a run."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from einsmith import settings
+from einsmith.api.options import Options
+from einsmith.errors import Error
+from einsmith.providers.suppliers import ATEN
+from einsmith.torch.compile.kernels import Kernel
+from einsmith.torch.compile.progress import Board, tuning_board
+from einsmith.tune.budget import Budget
+from einsmith.tune.pool import LocalPool, Station
+from einsmith.tune.tuner import tune
+
+_LEAST_SECONDS = 1.5
+"""A shorter search would get no further than the default."""
+_CORES_IN_A_LANE = 5
+_TRIALS_OF_THE_LIBRARY = 4
+
+
+def tune_all(kernels: Sequence[Kernel], seconds: float, retune: bool, shown: bool | None) -> None:
+    """Beside a GPU several searches run at once, since each idles the builders at its ends."""
+    waiting = [kernel for kernel in kernels if retune or kernel.record is None]
+    if not waiting:
+        return
+    cores, device = settings.usable_cores(), waiting[0].site.device
+    lanes = min(max(cores // _CORES_IN_A_LANE, 1) if device.is_gpu else 1, len(waiting))
+    ranked = sorted(kernels, key=weight, reverse=True)
+    shares = Shares([kernel for kernel in ranked if kernel in waiting], seconds, lanes)
+    with tuning_board(ranked, shown) as board:
+
+        def work() -> None:
+            while turn := shares.next():
+                _tune(*turn, board, cores // lanes if lanes > 1 else None)
+
+        with ThreadPoolExecutor(lanes, "einsmith-tune") as threads:
+            others = [threads.submit(work) for _ in range(lanes - 1)]
+            try:
+                work()
+            except KeyboardInterrupt:
+                pass  # what has been tuned is kept, and the model runs
+            finally:
+                shares.stop()
+            for other in others:
+                other.result()
+
+
+def weight(kernel: Kernel) -> float:
+    return kernel.uses * (kernel.record.seconds if kernel.record else kernel.estimate)
+
+
+class Shares:
+    """The heaviest first. Time that a search leaves or overdraws is spread over the rest."""
+
+    def __init__(self, ranked: Sequence[Kernel], seconds: float, lanes: int) -> None:
+        self._waiting = list(ranked)
+        self._deadline = time.monotonic() + seconds
+        self._lanes = lanes
+        self._ends: dict[int, float] = {}
+        self._has_begun = False
+        self._lock = threading.Lock()
+
+    def next(self) -> tuple[Kernel, float] | None:
+        with self._lock:
+            now = time.monotonic()
+            left = self._deadline - now
+            self._ends.pop(threading.get_ident(), None)
+            if not self._waiting or (self._has_begun and left < _LEAST_SECONDS / 2):
+                return None
+            self._has_begun = True
+            promised = sum(max(end - now, 0) for end in self._ends.values())
+            portions = divide([*map(weight, self._waiting)], self._lanes * left - promised)
+            seconds = max(min(portions[0], left), 0.01)
+            self._ends[threading.get_ident()] = now + seconds
+            return self._waiting.pop(0), seconds
+
+    def stop(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+
+
+def divide(weights: Sequence[float], seconds: float) -> list[float]:
+    """For the first few of falling weights: a useful least each, and the rest in proportion."""
+    fair = [seconds * weight / (sum(weights) or 1) for weight in weights]
+    worthwhile = sum(share >= _LEAST_SECONDS / 4 for share in fair)
+    count = max(min(worthwhile, int(seconds / _LEAST_SECONDS)), 1)
+    least, total = min(_LEAST_SECONDS, seconds), sum(weights[:count]) or 1
+    return [least + (seconds - count * least) * weight / total for weight in weights[:count]]
+
+
+def _tune(kernel: Kernel, seconds: float, board: Board, builders: int | None) -> None:
+    site = kernel.site
+    own = kernel.find_record(_without_vendor(site.options)) if not kernel.record else None
+    board.begin(kernel)
+    # Where our own kernels are tuned already, only the library is left to try.
+    budget = Budget.start(seconds, _TRIALS_OF_THE_LIBRARY if own else None)
+    pool = LocalPool(site.target, [Station.open(site.target, site.index)], builders=builders)
+    try:
+        with closing(pool):
+            report = tune(
+                kernel.lowered.program,
+                pool,
+                budget,
+                values={},
+                start=[record.config for record in (kernel.record, own) if record],
+                providers=kernel.providers,
+                progress=partial(board.advance, kernel),
+            )
+    except (Error, IndexError) as error:  # made-up data may not suit its indices
+        board.fail(kernel, str(error))
+        return
+    kernel.keep(report)
+    board.finish(kernel, report)
+    if report.interrupted:
+        raise KeyboardInterrupt
+
+
+def _without_vendor(options: Options) -> Options:
+    return replace(options, providers=tuple(name for name in options.providers if name != ATEN))

@@ -1,0 +1,165 @@
+"""The values of a graph. Every tensor is a view of a buffer, so a view operator costs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from einsmith.runtime.layout import ALIGNMENT
+from einsmith.torch.compile.sizes import Dim, dim_of, dims_of, symbols_in, volume
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A graph's input, or an operator's result."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    """As in eager mode. Views are described by these, whatever layout is chosen in the end."""
+    producer: Operation | None = None
+    alignment: int = ALIGNMENT
+
+    @staticmethod
+    def like(tensor: torch.Tensor) -> Buffer:
+        return Buffer(tensor.dtype, tensor.device, dims_of(tensor.shape), dims_of(tensor.stride()))
+
+    @property
+    def whole(self) -> View:
+        return View(self, self.shape, self.strides, 0)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its elements fill its memory, in whatever order."""
+        return 0 in self.shape or self.whole.order is not None
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+    offset: Dim
+    """In elements from the buffer's first."""
+
+    @property
+    def sizes(self) -> tuple[Dim, ...]:
+        return (*self.shape, *self.strides, self.offset)
+
+    @property
+    def dimensions(self) -> list[int | None] | None:
+        """The buffer's dimension behind each of ours, where we only permute and broadcast it."""
+        buffer = self.buffer
+        pairs = enumerate(zip(buffer.shape, buffer.strides, strict=True))
+        unused = {pair: dim for dim, pair in pairs if pair[0] != 1}
+        found: list[int | None] = []
+        for size, step in zip(self.shape, self.strides, strict=True):
+            if size != 1 and step != 0 and (size, step) not in unused:
+                return None
+            found.append(unused.pop((size, step), None))
+        return None if unused or self.offset != 0 else found
+
+    @property
+    def is_indexable(self) -> bool:
+        """Whether its elements can be named by the buffer's indices, and so need no memory."""
+        if self.dimensions is not None:
+            return True
+        sizes = (*self.sizes, *self.buffer.whole.sizes)
+        return not symbols_in(sizes) and 0 not in (*self.shape, *self.buffer.shape)
+
+    @property
+    def order(self) -> list[int] | None:
+        """Its dimensions from the outermost in, where they leave no gaps and do not overlap."""
+        order = [dim for dim, size in enumerate(self.shape) if size == 1]
+        dims = {step: dim for dim, step in enumerate(self.strides) if dim not in order}
+        reach: Dim = 1
+        while reach in dims:
+            order.append(dims.pop(reach))
+            reach = volume([reach, self.shape[order[-1]]])
+        return order[::-1] if len(order) == len(self.shape) else None
+
+    def permuted(self, order: list[int]) -> View:
+        shape, strides = (tuple(each[dim] for dim in order) for each in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def broadcast(self, shape: tuple[Dim, ...]) -> View:
+        own = (0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True))
+        return replace(self, shape=shape, strides=(*[0] * (len(shape) - len(self.shape)), *own))
+
+    def reshaped(self, shape: tuple[Dim, ...]) -> View | None:
+        """None where that would take a copy."""
+        runs: list[tuple[Dim, Dim]] = []
+        for size, step in zip(self.shape, self.strides, strict=True):
+            if runs and size != 1 and runs[-1][1] == volume([size, step]):
+                runs[-1] = volume([runs[-1][0], size]), step
+            elif size != 1:
+                runs.append((size, step))
+        strides: list[Dim] = []
+        taken: Dim = 1
+        for size in reversed(shape):
+            strides.append(volume([runs[-1][1], taken]) if runs else 1)
+            taken = volume([taken, size])
+            if runs and taken == runs[-1][0]:
+                runs.pop()
+                taken = 1
+        fits = not runs and taken == 1
+        return replace(self, shape=shape, strides=tuple(reversed(strides))) if fits else None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What an operator's statements show of it."""
+
+    is_product: bool = False
+    is_light: bool = True
+    """It neither reduces nor scatters."""
+    is_random: bool = False
+    aligned: frozenset[View] = frozenset()
+    """The operands of which each element of the result needs only its own."""
+
+
+@dataclass(eq=False)
+class Operation:
+    """A call that the table lowers. Its arguments hold views, sizes and Python constants."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Buffer | None] = field(default_factory=list)
+    """None for one that nothing reads."""
+    traits: Traits = Traits()
+
+    @property
+    def operands(self) -> list[View]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, View)]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [result for result in self.results if result is not None]
+
+
+def view_of(tensor: torch.Tensor, buffer: Buffer, base: torch.Tensor) -> View:
+    offset = dim_of(dim_of(tensor.storage_offset()) - dim_of(base.storage_offset()))
+    return View(buffer, dims_of(tensor.shape), dims_of(tensor.stride()), offset)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, dict | list | tuple):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, dict):
+        return {name: mapped(item, change) for name, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [mapped(item, change) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    return change(tree)
