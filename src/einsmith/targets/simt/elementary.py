@@ -195,6 +195,11 @@ def _erfc(x: Term) -> Term:
     return where(x < 0, 2 - tail, tail)
 
 
+def _sigmoid(x: Term) -> Term:
+    e = call("exp", -abs(x))
+    return where(x < 0, e, 1) / (e + 1)
+
+
 def _hypot(x: Term, y: Term) -> Term:
     a, b = abs(x), abs(y)
     long, short = where(a > b, a, b), where(a > b, b, a)
@@ -225,6 +230,6 @@ ELEMENTARY: dict[str, Recipe] = {
     "erf": _erf,
     "erfc": _erfc,
     "hypot": _hypot,
-    "sigmoid": lambda x: 1 / (1 + call("exp", -x)),
+    "sigmoid": _sigmoid,
     "rsqrt": lambda x: 1 / call("sqrt", x),
 }

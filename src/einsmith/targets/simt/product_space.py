@@ -83,19 +83,19 @@ class ThreadProducts(ProductSpace):
         layout = self._layout(s)
         return powers(16, 128, math.prod(layout.rows)), powers(16, 128, math.prod(layout.cols))
 
-    def _tiled(self, structure: Schedule, m: int, n: int) -> Iterator[Schedule]:
+    def _with_warps(self, structure: Schedule, m: int, n: int) -> Iterator[Schedule]:
         for warps in warp_counts(m * n, self.device):
             yield replace(structure, m=m, n=n, k=self._least_depth, warps=warps)
 
     def _probes(self, structure: Schedule) -> Iterator[Schedule]:
         ms, ns = self._sides(structure)
         for side in (32, 128):
-            yield from self._tiled(structure, min(side, ms[-1]), min(side, ns[-1]))
+            yield from self._with_warps(structure, min(side, ms[-1]), min(side, ns[-1]))
 
     def _sized(self, structure: Schedule) -> Iterator[Schedule]:
         layout, units = self._layout(structure), self.device.units
         for m, n in itertools.product(*self._sides(structure)):
-            for tile in self._tiled(structure, m, n):
+            for tile in self._with_warps(structure, m, n):
                 blocks, steps = layout.blocks(tile), layout.steps(tile)
                 if self.estimate(tile) < math.inf:
                     is_large = blocks > units * 4 and min(layout.grid(tile)) >= 8
