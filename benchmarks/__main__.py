@@ -40,13 +40,21 @@ def main() -> int:
 
 def _measure(options: argparse.Namespace, out: Path) -> Results:
     scale = options.scale or {"cuda:interpreter": "small"}.get(options.target)
-    scale = scale or ("gpu" if options.target.startswith("cuda") else "cpu")
+    scale = scale or ("cpu" if options.target.startswith("cpu") else "gpu")
     compiles = scale == "cpu" if options.compile is None else options.compile
     names, retune = (
         [n for each in words for n in each.split(",")] for words in (options.names, options.retune)
     )
     plan = Plan(
-        options.target, scale, names, options.tune, retune, options.records, compiles, options.aten
+        options.target,
+        scale,
+        names,
+        options.tune,
+        retune,
+        options.records,
+        compiles,
+        options.aten,
+        options.providers,
     )
     patience = 45 if plan.torch_device == "cuda" and not compiles else 600
     deadline = time.monotonic() + options.deadline
@@ -68,7 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "names", nargs="*", help="workloads or groups (library, mapped, fused, memory); all if none"
     )
-    add("--target", default="cpu", help="cpu, cuda or cuda:interpreter")
+    add("--target", default="cpu", help="cpu, cuda, cuda:interpreter, opencl or webgpu")
+    add("--providers", metavar="NAME", help="only this one's kernels: triton, native or simt")
     add("--scale", choices=("gpu", "cpu", "small"), help="the sizes; by default the target's")
     add("--tune", type=float, default=0.0, metavar="SECONDS", help="for each row; 0 tunes nothing")
     add("--retune", nargs="+", default=[], metavar="NAME", help="tune only these rows or groups")

@@ -47,7 +47,7 @@ def main(plan: Plan, done: Sequence[str], limit: float) -> None:
         emit(refusal=str(error))
         return
     if plan.torch_device == "cuda":
-        _build_ahead([row for row in rows if row.name not in tuned], plan.target)
+        _build_ahead([row for row in rows if row.name not in tuned], plan)
     for row in rows:
         emit(begin=row.name, group=row.group)
         faulthandler.dump_traceback_later(limit, exit=True)
@@ -76,9 +76,10 @@ def _set_up(plan: Plan) -> dict[str, Any]:
     torch.backends.cudnn.benchmark = True
     if plan.records and Path(plan.records).exists():
         default_store().import_records(Path(plan.records))
-    packages = ["torch", "numpy", *(["triton"] if device.is_gpu else [])]
+    packages = ["torch", "numpy", *(["triton"] if device.target == "cuda" else [])]
     return {
         "target": plan.target,
+        "providers": plan.providers or "generated",
         "scale": plan.scale,
         "family": f"{device.target}:{device.arch}",
         "device": device.name,
@@ -88,13 +89,14 @@ def _set_up(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _build_ahead(rows: Sequence[Workload], target: str) -> None:
+def _build_ahead(rows: Sequence[Workload], plan: Plan) -> None:
     """Fills the store on every core, since rows take their turns on the GPU one by one."""
 
     def build(row: Workload) -> None:
         with suppress(Exception):  # the row's turn reports it
             specs = (es.Spec(*spec) for spec in row.inputs.values())
-            with closing(Remote(partial(make_op(row, target).variant, *specs), "build")) as variant:
+            op = make_op(row, plan.target, providers=plan.providers)
+            with closing(Remote(partial(op.variant, *specs), "build")) as variant:
                 variant.ask("__getattribute__", "artifact", limit=20)
 
     with ThreadPoolExecutor(settings.usable_cores()) as pool:

@@ -14,7 +14,8 @@ import einsmith as es
 from benchmarks.accuracy import accuracy, exact_result
 from benchmarks.plan import Plan
 from benchmarks.suite.workload import Workload
-from benchmarks.timing import Function, cpu_seconds, gpu_seconds, input_sets
+from benchmarks.timing import Function, cpu_seconds, gpu_seconds, input_sets, queue_seconds
+from einsmith.api.pytorch import from_numpy
 
 
 def make_op(row: Workload, target: str, **options: Any) -> es.Op:
@@ -25,23 +26,24 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
     """The row's fields, a few at a time, so that a crash loses only those still to come."""
     torch.manual_seed(0)
     inputs = row.sample(plan.torch_device)
-    ours = make_op(row, plan.target)
-    variant = ours.variant(*inputs)
+    own = _placed(inputs, plan)
+    ours = make_op(row, plan.target, providers=plan.providers)
+    variant = ours.variant(*own)
     program, compiler = variant.program, variant.compiler
     yield {"model_roofline_us": compiler.roofline * 1e6}
 
     if is_tuned:
-        report = ours.tune(*inputs, seconds=plan.tune, progress=False)
+        report = ours.tune(*own, seconds=plan.tune, progress=False)
         yield {"tuning": report.to_json()}
-    artifact = ours.variant(*inputs).artifact
+    artifact = ours.variant(*own).artifact
     default = replace(variant, record=None, borrowed=False).artifact.config
     yield {"default_config": default, "config": artifact.config, "kernels": len(artifact.kernels)}
 
     began = time.monotonic()
     contenders: dict[str, Function] = {"ours": ours}
     if artifact.config != default:
-        contenders["default"] = make_op(row, plan.target, config=default)
-    if plan.aten:
+        contenders["default"] = make_op(row, plan.target, providers=plan.providers, config=default)
+    if plan.aten and not plan.is_portable:
         providers = "generated", "aten"
         seeded = make_op(row, plan.target, providers=providers, config=artifact.config)
         if library := seeded.variant(*inputs).suppliers.aten_configs:
@@ -52,7 +54,10 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
         else:
             yield {"aten": {"provider": "generated"}}
     exact = exact_result(row, inputs)
-    checks = {name: accuracy(call(*inputs), exact, program) for name, call in contenders.items()}
+    checks = {
+        name: accuracy(_tensor(call(*own), exact.device), exact, program)
+        for name, call in contenders.items()
+    }
     del exact
     yield {
         "right": all(check.is_right for check in checks.values()),
@@ -61,16 +66,29 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
         },
     }
 
+    times = {}
+    if plan.is_portable:
+        sets = input_sets(row, inputs) if plan.torch_device == "cuda" else [inputs]
+        times = queue_seconds(contenders, [_placed(each, plan) for each in sets], plan.target)
+        contenders = {}
     contenders["eager"] = row.peer
     if plan.compile:
         torch.compiler.reset()
         mode = "max-autotune-no-cudagraphs" if plan.torch_device == "cuda" else None
         contenders["compile"] = torch.compile(row.peer, mode=mode, dynamic=False)
-    times = _seconds(row, plan, contenders, inputs)
+    times |= _seconds(row, plan, contenders, inputs)
     for name in ("default", "with_aten") if plan.aten else ("default",):
         times.setdefault(name, times["ours"])
     yield {"us": {name: seconds * 1e6 for name, seconds in times.items()}}
     yield {"timing_seconds": time.monotonic() - began}
+
+
+def _placed(inputs: Sequence[torch.Tensor], plan: Plan) -> Sequence[Any]:
+    return [es.to_device(each, plan.target) for each in inputs] if plan.is_portable else inputs
+
+
+def _tensor(result: torch.Tensor | es.DeviceArray, device: torch.device) -> torch.Tensor:
+    return result if isinstance(result, torch.Tensor) else from_numpy(result.numpy()).to(device)
 
 
 def _seconds(

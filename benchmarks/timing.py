@@ -5,12 +5,14 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from benchmarks.suite.workload import Workload
+from einsmith.targets.registry import driver_for
 
 Function = Callable[..., Any]
 Inputs = Sequence[torch.Tensor]
@@ -45,6 +47,24 @@ def gpu_seconds(functions: Mapping[str, Function], sets: Sequence[Inputs]) -> di
             count = 1 if first > _SLOW_REPLAY else min(max(int(_GPU_SECONDS / first), 3), 15)
             rounds[name].append(statistics.median(_replays(graph, count)))
     return {name: statistics.median(times) / len(turns) for name, times in rounds.items()}
+
+
+def queue_seconds(
+    functions: Mapping[str, Function], sets: Sequence[Sequence[Any]], target: str
+) -> dict[str, float]:
+    """The same for ops on a target with no graphs, by the clock of its own queue."""
+
+    def call(function: Function, inputs: Sequence[Any], out: Any, stream: int) -> None:
+        function(*inputs, out=out)
+
+    times = {}
+    for name, function in functions.items():
+        calls = [partial(call, function, inputs, function(*inputs)) for inputs in sets]
+        for each in calls:
+            each(0)
+        rounds = (driver_for(target).time(calls, _GPU_SECONDS) for _ in range(_GPU_ROUNDS))
+        times[name] = statistics.median(rounds)
+    return times
 
 
 def _capture(function: Function, turns: Sequence[Inputs]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:

@@ -1,4 +1,5 @@
-"""Convolutions outside the suite, which show whether its results carry over."""
+"""Rows outside the suite: convolutions, which show whether its results carry over, and a product
+that no matrix unit may do."""
 
 from __future__ import annotations
 
@@ -14,7 +15,15 @@ def workloads(scale: Scale) -> list[Workload]:
     def row(name: str, text: str, x: tuple[int, ...], w: tuple[int, ...], peer: Peer) -> Workload:
         return Workload("further", name, text, {"x": (dtype, x), "w": (dtype, w)}, peer)
 
+    square = scale.fp32, (scale.pick(2048, 512, 33),) * 2
     return [
+        Workload(
+            "vector_unit",
+            "mm_2048_f32",
+            "c[M, N] +=! a[M, K] * b[K, N]",
+            {"a": square, "b": square},
+            torch.mm,
+        ),
         row(
             "conv_5x5_stride_2",
             "y[N, K, P, Q] +=! x[N, C, P * 2 + R - 2, Q * 2 + S - 2].pad(0) * w[K, C, R, S]"
