@@ -11,7 +11,15 @@ REACHED_THROUGH = {
 }
 """OpInfos that bear no served operator's name, and are the way to one."""
 
-NO_KERNEL = set()
+GRADIENT_NAMES = {
+    "relu": "threshold",
+    "interpolate": "upsample",
+    "crossentropy": "nllloss",
+    "scaleddotproductattention": "attention",
+}
+"""OpInfos whose gradient is a served operator under another name."""
+
+NO_KERNEL = {"resolve_neg"}
 """OpInfos whose samples are all views, or leave their input as it is."""
 
 FALLBACKS = [

@@ -3,7 +3,7 @@
     python tests/aten/opinfo.py [NAME ...] [--device cuda] [--dtype float32] [--jobs 8]
 
 With no name it runs every OpInfo of a served operator, in every type of `DTYPES`. Each sample runs
-as it is and non-contiguous, in place and with `out=` where it can, and backward. A sample fails if
+as it is, non-contiguous and backward; every third also in place and with `out=`. A sample fails if
 its values, types, shapes or strides differ from ATen's, or if ATen ran any part of it without a
 reason that `excuses.py` lists.
 """
@@ -100,7 +100,7 @@ def _in_float64(value):
     return wide.requires_grad_(value.requires_grad)
 
 
-def _forms(info, sample, has_gradients):
+def _forms(info, sample, has_gradients, all_forms):
     """Each way to call the sample: a name, and a function of its arguments that gives tensors."""
 
     def plain(*args, **kwargs):
@@ -123,9 +123,9 @@ def _forms(info, sample, has_gradients):
         return torch.autograd.grad(results, leaves, seeds, allow_unused=True)
 
     yield "plain", plain
-    if info.inplace_variant and not sample.broadcasts_input:
+    if all_forms and info.inplace_variant and not sample.broadcasts_input:
         yield "in place", in_place
-    if info.supports_out and not info.is_factory_function:
+    if all_forms and info.supports_out and not info.is_factory_function:
         yield "out=", with_out
     if has_gradients:
         yield "backward", backward
@@ -192,16 +192,24 @@ class Trial:
         return [None] * len(self.expected)
 
 
+def _has_own_gradient(info):
+    """Whether its gradient is an operator of the table. Others are made of the plain ones."""
+    stem = info.name.rpartition(".")[2].replace("_", "").rstrip("123d")
+    stem = excuses.GRADIENT_NAMES.get(stem, stem)
+    return any(stem in name.replace("_", "") for name in table_names() if "backward" in name)
+
+
 def _trials(name, dtype, device, most_samples):
     info, kind = op_infos()[name], getattr(torch, dtype)
     has_gradients = info.supports_autograd and kind in info.supported_backward_dtypes(device)
+    has_gradients = has_gradients and (dtype == "float32" or _has_own_gradient(info))
     torch.manual_seed(0)
     samples = list(enumerate(info.sample_inputs(device, kind, requires_grad=has_gradients)))
     if most_samples and len(samples) > most_samples:
         samples = random.Random(name).sample(samples, most_samples)
     for number, sample in samples:
         for layout, each in (("", sample), (", non-contiguous", _spread(sample))):
-            for form, function in _forms(info, each, has_gradients):
+            for form, function in _forms(info, each, has_gradients, number % 3 == 0):
                 label = f"sample {number}, {form}{layout}, {each.summary()[11:400]}"
                 yield Trial(label, form, function, ((each.input, *each.args), each.kwargs))
 

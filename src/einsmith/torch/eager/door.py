@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from einsmith.torch.eager.operators import Call, served
 from einsmith.torch.eager.routine import thread
 from einsmith.torch.eager.sessions import sessions
-from einsmith.torch.lowerings.table import table
+from einsmith.torch.lowerings.table import overload, table
 from einsmith.torch.symbolic.array import Declined
 
 _BOOKKEEPING = frozenset(
@@ -72,14 +72,8 @@ def intercepted(key: str) -> tuple[OpOverload, ...]:
     names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
     has_any = torch._C._dispatch_has_computed_kernel_for_dispatch_key
     ours = (op for op in table() if op.name() in names and has_any(op.name(), key))
-    theirs = _overloads(sorted(name for name in names if has_kernel(name, key)))
+    theirs = (overload(name) for name in sorted(names) if has_kernel(name, key))
     return tuple(filter(computes, dict.fromkeys((*ours, *theirs))))
-
-
-def _overloads(names: Sequence[str]) -> Iterator[OpOverload]:
-    for name in names:
-        packet, _, overload = name.removeprefix("aten::").partition(".")
-        yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
 @cache

@@ -10,23 +10,27 @@ from functools import cache
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Expr
 from einsmith.ir.program import Program
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.planner import FUSION_LEVELS
 from einsmith.runtime import faults
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.build import build_artifact, compiler_stamp
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.locks import Lock
-from einsmith.runtime.store import default_store
+from einsmith.runtime.store import Store, default_store
 from einsmith.targets.compiler import Compiler
-from einsmith.targets.driver import ResourceError
+from einsmith.targets.config import Config
+from einsmith.targets.family import GENERATED
 from einsmith.targets.registry import device_for, driver_for
 from einsmith.torch.eager.loops import Loops
 from einsmith.torch.eager.opening import Opened, open_program
+from einsmith.torch.eager.symbols import USUAL_HINT
+from einsmith.tune.forge import Forge, Job
 
 _MANY_POINTS = 2**20
 _FAR = 32
 """A call of many points gets a schedule of its own where an extent is this many times off."""
-_MOST_RIVALS = 8
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,9 @@ def kernel_for(program: Program, target: str, index: int) -> tuple[Kernel, Opene
         if nearest and (loops.points < _MANY_POINTS or _gap(nearest.hints, hints) < _FAR):
             return nearest, opened
         hinted = open_program(program, loops, device.is_gpu, hints) if hints else opened
-        executable = Executable(_artifact(hinted.program, device), driver_for(target, index))
+        executable = Executable(
+            _artifact(hinted.program, device, loops.is_small), driver_for(target, index)
+        )
         is_watched = executable.can_fault and not executable.driver.uses_host_memory
         watch = faults.watch(executable, executable) if is_watched else None
         family.kernels.append(Kernel(executable, hints, watch))
@@ -74,39 +80,43 @@ def _device(target: str, index: int) -> Device:
 
 def _hints(opened: Opened) -> dict[str, int]:
     """Rounded, so that another process with other sizes finds the kernel in the store."""
-    hints = {name: 2 ** round(math.log2(max(size, 1))) for name, size in opened.sizes.items()}
-    extents = [name for name in hints if name.startswith("n")]
+    hints = {
+        name: 2 ** round(math.log2(max(size, USUAL_HINT if name[0] == "r" else 1)))
+        for name, size in opened.sizes.items()
+    }
+    extents = [name for name in hints if name[0] in "nr"]
     return hints | {extents[0]: 4 * _MANY_POINTS} if len(extents) == 1 else hints
 
 
 def _gap(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
-    ratios = (ours[name] / theirs[name] for name in ours if name.startswith("n"))
+    ratios = (ours[name] / theirs[name] for name in ours if name[0] in "nr")
     return max((max(ratio, 1 / ratio) for ratio in ratios), default=1)
 
 
-def _artifact(program: Program, device: Device) -> Artifact:
+def _artifact(program: Program, device: Device, is_small: bool) -> Artifact:
     store = default_store()
-    key = key_of(_spelt(program), repr(device), compiler_stamp(device))
+    key = key_of(_spelt(program), is_small, repr(device), compiler_stamp(device))
     if artifact := store.artifact(key):
         return artifact
-    compiler = Compiler(program, device)
-    default = compiler.default()
-    try:
-        artifact = build_artifact(compiler.generate(default), device, store, default.to_text())
-    except ResourceError:
-        rivals = (compiler.apply(default, move) for move in compiler.ranked(default)[:_MOST_RIVALS])
-        for config in filter(None, rivals):
-            try:
-                artifact = build_artifact(
-                    compiler.generate(config), device, store, config.to_text()
-                )
-                break
-            except ResourceError:
-                continue
-        else:
-            raise
+    if is_small and not device.is_gpu:
+        artifact = _in_scalar_loops(Compiler(program, device), store)
+    else:
+        artifact = Forge().build(Job(program, device, (GENERATED,))).artifact
     store.put_artifact(key, artifact)
     return artifact
+
+
+def _in_scalar_loops(compiler: Compiler, store: Store) -> Artifact:
+    """With every stride unknown, these both build and run quicker than vectors of gathers."""
+    fusion = FUSION_LEVELS[0]
+    schedules = (
+        Schedule(group.kind, threaded=False)
+        if group.kind in ("map", "reduce")
+        else compiler.ranking(group)[0]
+        for group in compiler.plan(fusion).groups
+    )
+    config = Config(fusion, tuple(schedules))
+    return build_artifact(compiler.generate(config), compiler.device, store, config.to_text())
 
 
 def _spelt(program: Program) -> list[object]:

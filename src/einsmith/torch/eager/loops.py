@@ -21,7 +21,7 @@ _FEW_ELEMENTS = 512
 
 @dataclass(eq=False)
 class Loop:
-    """The axes, of any statements, that meet in a dimension of a tensor that the program writes."""
+    """The axes, of any statements, that run along one dimension of some tensor."""
 
     extent: int
     is_pinned: bool = False
@@ -83,6 +83,10 @@ class Loops:
             member = self._parents[member]
         return member
 
+    def _join(self, left: Hashable, right: Hashable) -> None:
+        if self._root(left) != self._root(right):
+            self._parents[self._root(left)] = self._root(right)
+
     def _visit(self, number: int, statement: Statement) -> None:
         if statement.combine and statement.combine.gives_index:
             self._pinned.update((number, axis) for axis in statement.reduced)
@@ -101,9 +105,7 @@ class Loops:
         """Joins the dimensions of a written tensor to their axes, and gives the other indices."""
         for dim, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
             if isinstance(index, Axis) and index.extent == size:
-                ours, theirs = self._root((number, index)), self._root((tensor.name, dim))
-                if ours != theirs:
-                    self._parents[ours] = theirs
+                self._join((number, index), (tensor.name, dim))
             elif size != 1 or not isinstance(index, Const) or index.value:
                 self._pinned.add((tensor.name, dim))
                 yield index
@@ -116,6 +118,8 @@ class Loops:
         access = self.accesses[read]
         steps: dict[Hashable, int] = {(number, axis): step for axis, step in access.steps.items()}
         self._strides.append((prod(map(_extent, access.steps)), (number, read), steps))
+        for axis, step in access.steps.items():
+            self._join((number, axis), (read.tensor.name, step, axis.extent))
         indices = [read.indices[dim] for dim in access.opaque]
         for index in filter(_is_window, indices):
             reduced = set(self.statements[number].reduced) & index.free

@@ -128,8 +128,9 @@ class _Opener:
         is_window = slot.is_pinned and slot.loops[0].is_window and length <= STRUCTURAL
         if not self.loops.is_small and (length == 1 or is_window):
             return length
+        kind = "r" if "reduced" in slot.roles.values() else "n"
         is_innermost = bool(slot.loops) and 1 in slot.loops[-1].strides.values()
-        return self.symbols.new("n", length, self._lanes if is_innermost else 1)
+        return self.symbols.new(kind, length, self._lanes if is_innermost else 1)
 
     def param(self, param: Param) -> Param:
         renamed = Param(self.params.setdefault(param.name, f"p{len(self.params)}"), param.dtype)

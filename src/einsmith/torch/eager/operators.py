@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from einsmith.errors import Error
+from einsmith.ir.dtypes import BOOL
 from einsmith.runtime.layout import known
 from einsmith.torch.eager.plan import Run, prepare
 from einsmith.torch.eager.routine import Changed, Routine, inside
@@ -99,10 +100,8 @@ class Operator(Routine):
         """A reduction into another type computes in that type, which the lowering cannot know."""
         if target.dtype is not result.dtype:
             types = (getattr(torch, each.dtype.label) for each in (result, target))
-            tags = self._entry.op.tags
-            require(
-                torch.Tag.pointwise in tags and torch.can_cast(*types), "an output's type differs"
-            )
+            is_exact = result.dtype is BOOL or torch.Tag.pointwise in self._entry.op.tags
+            require(is_exact and torch.can_cast(*types), "an output's type differs")
 
     def _resize(
         self, kwargs: Mapping[str, Any], results: Sequence[Array], expected: Sequence[Any]

@@ -15,7 +15,8 @@ STRUCTURAL = 16
 """In a large call, a window, step or divisor up to this is part of what the kernel is."""
 
 _LIMIT = Sym("", 1).limit
-_SMALL_HINT = 4
+USUAL_HINT = 32
+"""Long enough that the planner computes no reduction over it twice."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Symbols:
         name = f"{kind}{len(self.values)}"
         self.values[name] = value
         multiple = lanes if self.vectors and value % lanes == 0 else 1
-        hint = self._hints.get(name, _SMALL_HINT) if value <= _LIMIT else 2 * _LIMIT
+        hint = self._hints.get(name, USUAL_HINT) if value <= _LIMIT else 2 * _LIMIT
         return Sym(name, -(-hint // multiple) * multiple, multiple)
 
     def signed(self, kind: str, value: int, lanes: int = 1) -> Size:

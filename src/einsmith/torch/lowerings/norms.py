@@ -127,7 +127,7 @@ class _Groups:
     """Lays tensors out as batch, group, channel of the group and whatever follows."""
 
     def __init__(self, x: Array, count: int) -> None:
-        require(x.ndim > 1 and count > 0 and x.numel != 0, "it has no groups to normalise")
+        require(x.ndim > 1 and count > 0, "it has no groups")
         self.shape = (x.shape[0], count, x.shape[1] // count, *x.shape[2:])
         self.dims = list(range(2, len(self.shape)))
 

@@ -87,6 +87,12 @@ class Entry:
         return positional, named
 
 
+def overload(name: str) -> Any:
+    """None where this version of PyTorch lacks it."""
+    packet, _, variant = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), variant or "default", None)
+
+
 @cache
 def table() -> Mapping[OpOverload, Entry]:
     package = importlib.import_module(__package__)
@@ -95,9 +101,7 @@ def table() -> Mapping[OpOverload, Entry]:
     own, derived = {}, {}
     for name, function in (_procedures | _lowerings).items():
         procedure = _procedures.get(name)
-        packet, _, overload = name.partition(".")
-        op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-        if op is not None:  # not every version of PyTorch has every operator
+        if op := overload(name):
             own[op] = Entry(op, function, procedure, _written(op))
             for form in _other_forms(op):
                 derived[form] = Entry(form, function, procedure, _written(form))
@@ -108,8 +112,8 @@ def _other_forms(op: OpOverload) -> Iterator[OpOverload]:
     name = op.overloadpacket.__name__
     in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
     for packet in (op.overloadpacket, getattr(torch.ops.aten, in_place, None)):
-        for overload in packet.overloads() if packet else ():
-            form = getattr(packet, overload)
+        for variant in packet.overloads() if packet else ():
+            form = getattr(packet, variant)
             if _written(form) and _operands(form) == _operands(op):
                 yield form
 
