@@ -84,6 +84,8 @@ class Bench:
     folder: object
     mock: object = None
     providers: object = None
+    settings: tuple = ()
+    """For make."""
 
     def __post_init__(self):
         if not (shutil.which("make") and shutil.which("cc")):
@@ -96,12 +98,12 @@ class Bench:
         return self.make(op.export(self.folder / folder, *args, name=name, out=out))
 
     def make(self, folder):
-        settings = ["CFLAGS=-O1 -Wall -Wextra -Werror -fPIC"]
+        settings = ["CFLAGS=-O1 -Wall -Wextra -Werror -fPIC", *self.settings]
         if self.mock:
             settings.append(f"CPPFLAGS=-D{self.mock.macro}='\"{self.mock.path}\"'")
             for source, binary in read_package(folder).artifact.kernels:
                 self.mock.teach(source, binary)
-        run("make", "-C", folder, *settings, env={"PATH": os.environ["PATH"]})
+        run("make", "-C", folder, *settings, env=without_python())
         return folder
 
     def call(self, folder, name="op", tamper="", **values):
@@ -127,13 +129,14 @@ class Bench:
                     before.append(f"{given}.strides[{dim}] = {step // value.itemsize};")
         parts = {"before": "\n".join(before), "after": "\n".join(after), "tamper": tamper}
         (scratch / "main.c").write_text(MAIN.format(name=name, report=scratch / "report", **parts))
-        self._execute(scratch, ["-iquote", folder, scratch / "main.c", folder / f"lib{name}.a"])
+        self._execute(scratch, folder, name)
         if not (report := (scratch / "report").read_text()).startswith("0"):
             raise Refused(report)
         for field, memory in memories.items():
             ctypes.memmove(memory.ctypes.data, (scratch / field).read_bytes(), memory.nbytes)
 
-    def _execute(self, scratch, inputs):
+    def _execute(self, scratch, folder, name):
+        inputs = ["-iquote", folder, scratch / "main.c", folder / f"lib{name}.a"]
         libraries = ["-fopenmp" if self.target == "cpu" else "-ldl", "-lm"]
         if self.mock:  # its launches call back into this process
             run("cc", "-shared", "-fPIC", *inputs, *libraries, "-o", scratch / "main.so")
@@ -141,6 +144,21 @@ class Bench:
         else:
             run("cc", *inputs, *libraries, "-o", scratch / "main")
             run(scratch / "main", env=without_python())
+
+
+@dataclass
+class OtherSystem(Bench):
+    """The Makefile chooses the compiler of its programs, and they run under `emulator`."""
+
+    emulator: tuple = ()
+    library: str = "lib{}.a"
+
+    def _execute(self, scratch, folder, name):
+        library, program = self.library.format(name), folder / "main.exe"
+        shutil.copy(scratch / "main.c", folder)
+        rule = f"main: ; $(CC) -O1 $(LDFLAGS) main.c {library} -o {program.name} $(LIBS)"
+        run("make", "-C", folder, *self.settings, "--eval", rule, "main", env=without_python())
+        run(*self.emulator, program)
 
 
 def without_python():

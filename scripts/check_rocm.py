@@ -1,0 +1,47 @@
+"""Builds the small form of every suite program for AMD GPUs, in HIP and in Triton.
+
+python -m scripts.check_rocm [ARCH...]
+"""
+
+from __future__ import annotations
+
+import sys
+from itertools import product
+
+import einsmith as es
+from benchmarks.row import make_op
+from benchmarks.suite import workloads
+from benchmarks.suite.workload import Workload
+
+_MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx1031": 0x37, "gfx1100": 0x41}
+"""LLVM's number for each, which is the low byte of a code object's flags."""
+_AMDGPU = 224
+
+
+def code_objects(row: Workload, arch: str, provider: str) -> list[bytes]:
+    op = make_op(row, f"rocm:{arch}", providers=provider)
+    artifact = op.variant(*(es.Spec(*spec) for spec in row.inputs.values())).artifact
+    for source, binary in artifact.kernels:
+        found = source.language, binary.code[:4], binary.code[18], binary.code[48]
+        language = "hip" if provider == "native" else provider
+        if found != (language, b"\x7fELF", _AMDGPU, _MACHINES[arch]):
+            raise es.TargetError(f"{source.name} is not a code object for {arch}: {found}")
+    return [binary.code for _, binary in artifact.kernels]
+
+
+def main(architectures: list[str]) -> int:
+    rows, failures = workloads("small", "float16"), 0
+    for arch, provider in product(architectures or _MACHINES, ("native", "triton")):
+        built = 0
+        for row in rows:
+            try:
+                built += bool(code_objects(row, arch, provider))
+            except es.Error as error:
+                print(f"{row.name}: {error}")
+        print(f"{arch}, {provider}: {built} of {len(rows)} programs built", flush=True)
+        failures += len(rows) - built
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,58 @@
+"""Code objects for AMD GPUs. `python -m scripts.check_rocm` builds many more."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+import einsmith as es
+from benchmarks.suite import select, workloads
+from einsmith.targets.driver import ResourceError
+from einsmith.targets.registry import device_for
+from einsmith.targets.rocm.build import HipBuilder
+from einsmith.targets.source import Source
+from scripts.check_rocm import code_objects
+
+ROWS = workloads("small", "float16")
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1031"])
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_every_suite_program_builds_in_hip(row, arch):
+    assert code_objects(row, arch, "native")
+
+
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [("gfx90a", "mm_ragged"), ("gfx942", "attention_causal"), ("gfx1031", "mm_ragged")],
+)
+def test_triton_builds(arch, name):
+    assert code_objects(*select(ROWS, [name]), arch, "triton")
+
+
+def sharing(words):
+    text = f"""extern "C" __attribute__((global)) void probe(int* x) {{
+      __attribute__((shared)) int kept[{words}];
+      kept[x[0]] = 1, x[1] = kept[x[2]];
+    }}"""
+    return Source("probe", "hip", text, (), (), 1, warps=1)
+
+
+@pytest.mark.parametrize("compiler", ["", "zig"])
+def test_a_kernel_keeps_within_the_device(monkeypatch, compiler):
+    monkeypatch.setenv("EINSMITH_HIP_CLANG", compiler)
+    device, build = device_for("rocm:gfx1100"), HipBuilder().build
+    facts = build(sharing(300), device).facts
+    assert facts["threads"] == 32 and 0 < facts["registers"] < 16
+    with pytest.raises(ResourceError, match="needs 1200 bytes of shared memory"):
+        build(sharing(300), replace(device, local_bytes=1024))
+    with pytest.raises(ResourceError, match="exceeds limit"):
+        build(sharing(20000), device)
+    with pytest.raises(es.TargetError, match="could not build probe for gfx1100"):
+        build(sharing("many"), device)
+
+
+def test_a_compiler_that_is_absent_is_named(monkeypatch):
+    monkeypatch.setenv("EINSMITH_HIP_CLANG", f"{sys.executable}.absent")
+    with pytest.raises(es.TargetError, match="from EINSMITH_HIP_CLANG, is not a program"):
+        HipBuilder().toolchain(device_for("rocm:gfx942"))
