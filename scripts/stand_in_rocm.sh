@@ -25,4 +25,5 @@ cat >"$rocm/include/newer_hip.h" <<'EOF'
 #include <hip/hip_runtime.h>
 #include <type_traits>
 namespace __hip_internal { using std::conditional, std::is_same; }
+#define __hip_assert(condition) ((condition) ? void() : __builtin_trap())
 EOF

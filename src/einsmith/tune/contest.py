@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 
-from einsmith.errors import TargetError
-from einsmith.providers.suppliers import ATEN, Suppliers
+from einsmith.errors import Error, TargetError
+from einsmith.providers.ck.calls import CkConfig
+from einsmith.providers.suppliers import VENDORS, AnyConfig, Suppliers
 from einsmith.runtime.artifact import Artifact
 from einsmith.targets.driver import ResourceError
 from einsmith.tune.budget import Budget
@@ -23,6 +24,10 @@ _DEFAULT_BUILD_LIMIT = 900.0
 _FINALISTS, _FINAL_MARGIN = 6, 1.15
 _LEAST_GAIN = 1.005
 """A smaller lead over the default is noise."""
+
+
+class BadIndex(Error, IndexError):
+    """An index in the caller's own data is out of bounds, as a call would report."""
 
 
 @dataclass(eq=False)
@@ -89,7 +94,7 @@ class Contest:
                 config = search.propose(self._budget.spent(len(self.entries) + len(pending)))
                 if config is None:
                     break
-                pending.append(workshop.submit(config, self._build_limit()))
+                pending.append(workshop.submit(config, self._build_limit(config)))
             if not self._can_build():
                 pending = [each for each in pending if each in openers or not each.cancel()]
             if not overlaps:
@@ -148,7 +153,7 @@ class Contest:
         """Each allowed provider's best time, or why it has none."""
         found: dict[str, float | str] = {}
         for name in self._suppliers.allowed:
-            same = ATEN if name == ATEN else self._suppliers.own
+            same = name if name in VENDORS else self._suppliers.own
             own = [entry for entry in self._order(self.entries) if entry.trial.provider == same]
             if refusal := self._suppliers.refusal(name):
                 found[name] = refusal
@@ -183,7 +188,9 @@ class Contest:
     def _has_room(self, pending: int) -> bool:
         return self._can_build() and len(self.entries) + pending < self._budget.trials
 
-    def _build_limit(self) -> float:
+    def _build_limit(self, config: AnyConfig) -> float:
+        if isinstance(config, CkConfig):  # its C++ templates take minutes
+            return _DEFAULT_BUILD_LIMIT
         if not self.entries:
             return _DEFAULT_BUILD_LIMIT / 10
         return 5 + 10 * max(entry.trial.build_seconds for entry in self.entries[:3])
@@ -195,7 +202,7 @@ class Contest:
         heats = [(entry.artifact, self._to_beat(entry)) for entry in built if entry.artifact]
         for entry, (outcome, place) in zip(built, self._referee.trials(heats), strict=True):
             if outcome.is_fault and not self.entries:
-                raise IndexError(outcome.detail)
+                raise BadIndex(outcome.detail)
             entry.judge(outcome)
             entry.trial = replace(entry.trial, measured_on=place)
         self.entries += entries.values()

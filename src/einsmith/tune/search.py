@@ -23,10 +23,10 @@ class Search:
         """A short search ends after the lists, filled up with the cost model's first choices."""
         self._compiler = compiler = suppliers.compiler
         self._default = default = suppliers.default()
-        library = suppliers.aten_configs
-        self.openers = list(dict.fromkeys([default, *library[:1], *start]))
+        vendors = suppliers.vendor_configs
+        self.openers = list(dict.fromkeys([default, *(each[0] for each in vendors), *start]))
         """To be measured first, however little time there is: each provider's default, and more."""
-        self._listed: deque[AnyConfig] = deque(library[1:])
+        self._listed: deque[AnyConfig] = deque(config for each in vendors for config in each[1:])
         self._listed.extend(shipped(compiler, default) if isinstance(default, Config) else ())
         self._length = len(self.openers) + max(len(self._listed), LENGTH) if is_short else math.inf
         self._offered: set[AnyConfig] = set(self.openers)

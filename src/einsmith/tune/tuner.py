@@ -9,7 +9,7 @@ from typing import Any
 
 from einsmith.errors import Error, ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.suppliers import AnyConfig, Suppliers, read_config
+from einsmith.providers.suppliers import VENDORS, AnyConfig, Suppliers, read_config
 from einsmith.runtime.build import build_artifact, keep_binaries
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
@@ -109,7 +109,7 @@ def verify(
     """What is wrong with a configuration that another compiler or machine chose, if anything."""
     device = device_for(target, index)
     try:
-        blueprint = Suppliers(Compiler(program, device), ("generated", "aten")).generate(
+        blueprint = Suppliers(Compiler(program, device), ("generated", *VENDORS)).generate(
             read_config(config)
         )
         artifact = build_artifact(blueprint, device, default_store(), config)
