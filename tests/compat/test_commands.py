@@ -27,9 +27,9 @@ SOFTMAX = (
     ' output0[N, C] = (input0[N, C] - top[N]).call(`exp`) / sum[N]", {"input0": "float32[5, 100]"})'
 )
 MIXED = (
-    '- einstein_v2("a[N] = words[N] - 9; b[N] = a[N].cast(`int16`); c[N] = half[N] * half[zero[N]];'
-    ' d[N] = a[N].cast(`int64`); seen[zero[N] + N % 2] +=. half[N].up_cast()", {"words": "int8[7]",'
-    ' "half": "float16[7]", "zero": "int32[7]", "seen": "float32[2]"}, ["a", "b", "c", "d"])'
+    '- einstein_v2("a[N] = words[N] - 9; b[N] = a[N].cast(`int16`); c[N] = low[N] * low[zero[N]];'
+    ' d[N] = a[N].cast(`int64`); seen[zero[N] + N % 2] +=. low[N].up_cast()", {"words": "int8[7]",'
+    ' "low": "float16[7]", "zero": "int32[7]", "seen": "float32[2]"}, ["a", "b", "c", "d"])'
 )
 
 
@@ -147,7 +147,7 @@ def test_three_kernels_round_trip(antares, backend):
 
 def test_data_and_digests_of_every_kind(antares):
     printed = antares("save", "m.c", COMPUTE_V1=MIXED, BACKEND="c-scpu")
-    assert "half:float16[7], words:int8[7], zero:int32[7] -> a:int32[7], b:int16[7]," in printed
+    assert "low:float16[7], words:int8[7], zero:int32[7] -> a:int32[7], b:int16[7]," in printed
     assert digests(printed) == mixed_digests()
     antares("compile", "m.c", "folder", BACKEND="c-scpu")
     assert digests(make("folder")) == mixed_digests()

@@ -75,3 +75,8 @@ def test_the_order_is_cheap():
 def test_mistakes(spec, shapes, kind):
     with pytest.raises(kind):
         einsum_program(spec, shapes)
+
+
+def test_operands_have_a_stated_limit():
+    with pytest.raises(es.ProgramError, match="at most 128 operands"):
+        es.einsum(",".join("i" * 1000), *[np.ones(2)] * 1000)

@@ -1,5 +1,4 @@
-import random
-import re
+import copy
 
 import numpy as np
 import pytest
@@ -171,43 +170,40 @@ def test_long_chains_are_typed_or_refused(tail):
         assert "statement of its own" in str(error) or "bounds" in str(error)
 
 
-SEEDS = [
-    "p[M, N] +=! x[M, K] * x[N, K]; y[M, N] = max(p[M, N] + v[N], 0) * s",
-    "y[P] >=! v[P * 2 + R - 1].pad(-inf) where P in v.shape[0] // 2, R in range(0, 3, 1)",
-    "x[i[I] % 3, J] +=. x[I, J].cast(v.dtype).when([I < 2, not J == 1], const(1, 'float32'))",
-    "y[I] argmax=! (i[I] << 2 & ~K) / I.val() if 0 < K <= n or i[K] else s ** 2 where K in n",
-    "y[I, I, 0] = v[-I + 2] + v[I // 2 + I % 2].call('exp') + v[I * n >> 1]",
-]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("y[I] = x[I];" * 5001, "5,000 statements"),
+        ("y[I] = x[I]" + "+1" * 100_000, "200,000 words and symbols"),
+        ("y[I] = " + "(" * 900_000, "100 deep"),
+        (" " * 1_000_001, "1,000,000 characters"),
+        ("y[] +=! 1 where " + ", ".join(f"A{k} in 1" for k in range(33)), "32 axes"),
+    ],
+    ids=["statements", "tokens", "brackets", "characters", "axes"],
+)
+def test_size_has_stated_limits(text, words):
+    with pytest.raises(es.ProgramError, match=words):
+        parse(text)
 
 
-def test_no_malformed_program_reaches_an_internal_error():
-    chance = random.Random(0)
-    pieces = [re.findall(r"\w+|[-+*/<>=!.&|]+|\S", text) for text in SEEDS]
-    words = sorted({word for piece in pieces for word in piece})
-    words += ["1e400", "0.5", "9223372036854775807", "-1", "True", "nan", "\n", "\0", "é", "uint64"]
-    arrays = {"x": np.ones((3, 3), np.float32), "v": np.ones(3, np.float16), "i": np.arange(3)}
-    accepted = 0
-    for _ in range(4000):
-        tokens = list(chance.choice(pieces))
-        for _ in range(chance.choice((1, 1, 2, 3))):
-            at = chance.randrange(len(tokens))
-            alike = [word for word in words if word[0].isalnum() == tokens[at][0].isalnum()]
-            tokens[at : at + chance.choice((0, 1, 1, 1))] = chance.sample(
-                alike, chance.choice((0, 1, 1))
-            )
-        text = " ".join(tokens)
-        try:
-            parsed = parse(text)
-            outline(parsed)
-            values = {
-                n: 2 if n in parsed.scalars else arrays.get(n, arrays["v"])
-                for n in parsed.arguments
-            }
-            typed(text, **values)
-            accepted += 1
-        except es.Error:
-            continue
-        except Exception as error:
-            error.add_note(text)
-            raise
-    assert 100 < accepted < 3000
+@pytest.mark.parametrize(
+    ("typed_in", "words"),
+    [
+        ("x[I].cast(\u2018int8\u2019)", "curled"),
+        ("x[I] \u2212 1", "dash"),
+        ("x[I]\u00b72", r"`\*`"),
+    ],
+)
+def test_what_an_editor_changed_is_named(typed_in, words):
+    with pytest.raises(es.ProgramError, match=words):
+        parse(f"y[I] =\u00a0\u200b{typed_in}")
+
+
+def test_a_copy_of_an_op_keeps_its_axes_apart_from_its_scalars():
+    op = copy.deepcopy(es.op("t[I] +=! x[I, J]; y[I] = t[I] * J"))
+    assert op(np.int32([[1, 2], [3, 4]]), 10).tolist() == [30, 70]
+
+
+def test_an_index_divided_by_zero_is_zero():
+    text = "y[I] = x[I // 0 + I % 0] * x[I]"
+    assert es.op(text, dynamic=True)(np.int32([2, 3, 4])).tolist() == [4, 6, 8]

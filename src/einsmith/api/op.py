@@ -89,7 +89,7 @@ class Op(Dispatcher):
         )
         self._parsed = parsed
         self._options = options
-        self._recipe = Recipe(parsed.text, parsed.arguments, parsed.outputs, options).to_text()
+        self._recipe = Recipe(parsed.text, parsed.listed, parsed.outputs, options).to_text()
         self._families: dict[Hashable, Family] = {}
         with _ops_lock:
             _ops.add(self)
@@ -189,7 +189,7 @@ class Op(Dispatcher):
         return f"es.op({self.text!r}{f', {dialect=}' * (dialect != Options.dialect)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = self.inputs, self.outputs
+        names = self._parsed.listed, self.outputs
         return _restore, (self.text, *names, self._options, self._parameters.gives_tuple)
 
     def _through_pytorch(self, values: Values) -> Any:
@@ -271,6 +271,10 @@ class Op(Dispatcher):
 
 
 def _restore(
-    text: str, inputs: Sequence[str], outputs: Sequence[str], options: Options, gives_tuple: bool
+    text: str,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str],
+    options: Options,
+    gives_tuple: bool,
 ) -> Op:
     return Op(parse(text, inputs, outputs, options.dialect), options, gives_tuple)

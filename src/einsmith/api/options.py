@@ -12,7 +12,7 @@ import numpy as np
 
 from einsmith.errors import ProgramError
 
-PROVIDERS = ("generated", "triton", "native", "simt", "aten", "ck")
+PROVIDERS = ("generated", "triton", "native", "simt", "standalone", "aten", "ck")
 _TRUE_FLOAT32 = (None, "float32", "ieee")
 
 

@@ -16,7 +16,7 @@ _VERSION = 1
 @dataclass(frozen=True)
 class Recipe:
     text: str
-    inputs: tuple[str, ...]
+    inputs: tuple[str, ...] | None
     outputs: tuple[str, ...]
     options: Options
     is_einsum: bool = False

@@ -138,7 +138,7 @@ class Variant:
     def _key(self) -> str:
         site, parsed = self.site, self.site.parsed
         return key_of(
-            [parsed.text, parsed.dialect, parsed.arguments, parsed.outputs],
+            [parsed.text, parsed.dialect, parsed.listed, parsed.outputs],
             dump_signature(self.signature),
             site.options.recorded,
             [site.options.config, self.record and self.record.config, self.borrowed],

@@ -92,6 +92,8 @@ def _index(name: str, args: tuple[Expr, ...]) -> Expr | None:
             return (left * right.constant).expr()
         case "mul" if not left.terms:
             return (right * left.constant).expr()
+        case "floordiv" | "mod" if not right.terms and right.constant == 0:
+            return args[1]
         case "floordiv" if not right.terms and right.constant > 0:
             return quotient(left, right.constant).expr()
         case "mod" if not right.terms and right.constant > 0:

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from einsmith.errors import ProgramError, ShapeError
-from einsmith.language.source import Source
+from einsmith.language.source import MAX_AXES, Source
 
 Labels = frozenset[str]
 Tree = int | tuple["Tree", "Tree"]
 """An operand's position, or two trees to contract."""
 
+MAX_OPERANDS = 128
 _MAX_EXHAUSTIVE = 9
 _EXAMPLE = "Subscripts look like `ij,jk->ik` or `...ij,...jk`."
 
@@ -30,6 +31,10 @@ def einsum_program(spec: str, shapes: Sequence[Sequence[int]]) -> str:
     """A program for NumPy's `einsum(spec, ...)`, whose inputs are x0, x1 and so on."""
     if not isinstance(spec, str):
         raise ProgramError(f"subscripts are text, not {type(spec).__name__}. {_EXAMPLE}")
+    if len(shapes) > MAX_OPERANDS or len(spec) > MAX_OPERANDS * 4 * MAX_AXES:
+        raise ProgramError(
+            f"einsum takes at most {MAX_OPERANDS} operands, of at most {MAX_AXES} dimensions"
+        )
     terms, result = _subscripts(Source(spec), [len(shape) for shape in shapes])
     sizes = _sizes(terms, shapes)
     factors = []

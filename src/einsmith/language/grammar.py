@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from einsmith.errors import Error
 from einsmith.language.lexer import KEYWORDS, Token, tokenize
-from einsmith.language.methods import TOO_DEEP, function_call, method_call
-from einsmith.language.source import MAX_NESTING, MAX_STATEMENTS, Source, Span
+from einsmith.language.methods import function_call, method_call
+from einsmith.language.source import MAX_NESTING, TOO_DEEP, Source, Span
 from einsmith.language.syntax import (
     Assignment,
     Call,
@@ -92,9 +92,6 @@ class Parser:
     def statements(self) -> list[Assignment]:
         statements: list[Assignment] = []
         while self.position < len(self.tokens):
-            if len(statements) == MAX_STATEMENTS:
-                message = f"a program may have at most {MAX_STATEMENTS} statements"
-                raise self.source.error(self.next.span, message, "Split it into several ops.")
             statements.append(self.statement())
         return statements
 

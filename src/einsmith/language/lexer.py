@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from einsmith.language.source import Source, Span
+from einsmith.language.source import MAX_NESTING, MAX_STATEMENTS, MAX_TOKENS, TOO_DEEP, Source, Span
 
 KEYWORDS = frozenset({"where", "in", "and", "or", "not", "if", "else"})
 
@@ -14,7 +14,7 @@ _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _EXPONENT = rf"[eE][+-]?{_DIGITS}"
 _TOKEN = re.compile(
     rf"""
-      (?P<space>   [^\S\r\n]+ | \ufeff | \#[^\r\n]* | \\[ \t]*(?:\r\n|\r|\n) )
+      (?P<space>   [^\S\r\n]+ | [\ufeff\u200b\u2060] | \#[^\r\n]* | \\[ \t]*(?:\r\n|\r|\n) )
     | (?P<line>    [\r\n] )
     | (?P<number>  0[xX][0-9a-fA-F_]+ | 0[bB][01_]+ | 0[oO][0-7_]+
                  | (?: {_DIGITS} (?: \.{_DIGITS} | \.(?={_EXPONENT}) | \.(?!\w) )? | \.{_DIGITS} )
@@ -30,6 +30,10 @@ _CLOSER = {"(": ")", "[": "]"}
 _STRAY = {
     **dict.fromkeys("`'\"", "Close the string on the same line."),
     **dict.fromkeys("{}", "Use round brackets. If this is a Python f-string, it lacks its `f`."),
+    **dict.fromkeys("\u2018\u2019\u201c\u201d\u00b4", "An editor has curled it: type ' or `."),
+    **dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "It is a dash: type a plain `-`."),
+    **dict.fromkeys("\u00d7\u00b7\u22c5\u2217", "Type `*` for a product."),
+    "\ufffd": "The file was saved in an encoding that lost this letter.",
     "?": "Write a choice as `a if condition else b`.",
 }
 
@@ -46,6 +50,7 @@ def tokenize(source: Source, lines_end: bool = True) -> list[Token]:
     """The tokens, with one `end` after each statement: at `;`, and perhaps at a line end."""
     tokens: list[Token] = []
     opened: list[Token] = []
+    statements = 0
     for token in _scan(source):
         last = tokens[-1] if tokens else None
         if token.kind == "line":
@@ -59,7 +64,12 @@ def tokenize(source: Source, lines_end: bool = True) -> list[Token]:
             if token.kind in ("where", ".") and last and last.kind == "end" and not last.text:
                 tokens.pop()
             _match_brackets(source, token, opened)
+            statements += not tokens or tokens[-1].kind == "end"
             tokens.append(token)
+            if statements > MAX_STATEMENTS or len(tokens) > MAX_TOKENS:
+                most = f"{MAX_STATEMENTS:,} statements, and {MAX_TOKENS:,} words and symbols"
+                message = f"a program may have at most {most}"
+                raise source.error(token.span, message, "Split it into several ops.")
     _require_closed(source, opened)
     if tokens and tokens[-1].kind != "end":
         tokens.append(Token("end", "", (tokens[-1].span[1], tokens[-1].span[1])))
@@ -74,14 +84,25 @@ def _scan(source: Source) -> Iterator[Token]:
             letter = source.text[position]
             advice = _STRAY.get(letter, "Remove it, or start a comment with `#`.")
             raise source.error((position, position + 1), f"unexpected {letter!r}", advice)
-        position, kind, text = match.end(), str(match.lastgroup), match.group()
+        position, kind = match.end(), str(match.lastgroup)
+        # Many scripts write vowels and accents as marks, which `\w` leaves out.
+        while kind == "name" and _continues_a_name(source.text[position : position + 1]):
+            position += 1
         if kind != "space":
-            yield Token(text if kind == "symbol" or text in KEYWORDS else kind, text, match.span())
+            span = match.start(), position
+            text = source.text[slice(*span)]
+            yield Token(text if kind == "symbol" or text in KEYWORDS else kind, text, span)
+
+
+def _continues_a_name(letter: str) -> bool:
+    return letter not in ("", "\u00b7") and f"a{letter}".isidentifier()
 
 
 def _match_brackets(source: Source, token: Token, opened: list[Token]) -> None:
     if token.kind in _CLOSER:
         opened.append(token)
+        if len(opened) > MAX_NESTING:
+            raise source.error(token.span, *TOO_DEEP)
     elif token.kind in _CLOSER.values():
         if not opened:
             raise source.error(token.span, f"`{token.text}` closes nothing", "Remove it.")

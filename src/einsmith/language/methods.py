@@ -5,7 +5,7 @@ from __future__ import annotations
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.functions import FUNCTIONS
 from einsmith.language.lexer import Token
-from einsmith.language.source import MAX_NESTING, Source, Span, nearest
+from einsmith.language.source import Source, Span, nearest
 from einsmith.language.syntax import (
     Call,
     Cast,
@@ -19,11 +19,6 @@ from einsmith.language.syntax import (
     Number,
     Text,
     TypeOf,
-)
-
-TOO_DEEP = (
-    f"an expression may be nested at most {MAX_NESTING} deep",
-    "Give a part of it a statement of its own.",
 )
 
 _USAGE = {

@@ -8,9 +8,15 @@ from dataclasses import dataclass
 
 from einsmith.errors import ProgramError
 from einsmith.language.grammar import read_statements
-from einsmith.language.methods import TOO_DEEP
 from einsmith.language.scope import Scope, scope_of
-from einsmith.language.source import MAX_AXES, MAX_CHARACTERS, MAX_NESTING, Source, nearest
+from einsmith.language.source import (
+    MAX_AXES,
+    MAX_CHARACTERS,
+    MAX_NESTING,
+    TOO_DEEP,
+    Source,
+    nearest,
+)
 from einsmith.language.syntax import (
     Assignment,
     Cast,
@@ -50,6 +56,8 @@ class Parsed:
     ranks: Mapping[str, int | None]
     """For each tensor, its number of indices; None where only its shape or type is used."""
     dialect: str = DIALECTS[0]
+    listed: tuple[str, ...] | None = None
+    """`inputs` as it was given. `arguments` in its place might turn an axis into a scalar."""
 
 
 def parse(
@@ -114,6 +122,7 @@ def parse(
         updated=tuple(name for name in written if name not in defined),
         ranks=ranks,
         dialect=dialect,
+        listed=listed,
     )
 
 

@@ -13,9 +13,15 @@ Span = tuple[int, int]
 """Where a piece of text starts, and where it stops."""
 
 MAX_CHARACTERS = 1_000_000
+MAX_TOKENS = 200_000
 MAX_STATEMENTS = 5_000
 MAX_NESTING = 100
 MAX_AXES = 32
+
+TOO_DEEP = (
+    f"an expression may be nested at most {MAX_NESTING} deep",
+    "Give a part of it a statement of its own.",
+)
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _SHOWN = 60

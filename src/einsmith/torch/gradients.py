@@ -88,6 +88,8 @@ def _derived(
 
 
 @lru_cache(maxsize=1024)
-def shared_op(text: str, inputs: tuple[str, ...], outputs: tuple[str, ...], options: Options) -> Op:
+def shared_op(
+    text: str, inputs: tuple[str, ...] | None, outputs: tuple[str, ...], options: Options
+) -> Op:
     """One op for all the calls that give one text, whose sizes can then turn dynamic."""
     return Op(parse(text, inputs, outputs, options.dialect), options, gives_tuple=True)

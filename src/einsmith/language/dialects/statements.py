@@ -112,7 +112,7 @@ def _unshadowed(
         return node if name == node.tensor else replace(node, tensor=name)
 
     result = []
-    for assignment in assignments:
+    for number, assignment in enumerate(assignments, 1):
         value = rewritten(assignment.value, renamed)
         clauses = tuple(
             replace(clause, limits=tuple(rewritten(limit, renamed) for limit in clause.limits))
@@ -121,7 +121,7 @@ def _unshadowed(
         name = assignment.target.tensor
         if not assignment.is_scatter:
             keeps_name = last[name] is assignment and name not in inputs
-            current[name] = name if keeps_name else fresh_name(f"{name}_", taken)
+            current[name] = name if keeps_name else fresh_name(f"{name}_{number}", taken)
         target = rewritten(assignment.target, renamed)
         assert isinstance(target, Element)
         result.append(replace(assignment, target=target, value=value, clauses=clauses))

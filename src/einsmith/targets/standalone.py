@@ -1,0 +1,54 @@
+"""The SIMT emitter with one kernel for each group, for callers that launch its source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from einsmith.devices.device import Device
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.group import Group
+from einsmith.targets.family import Family
+from einsmith.targets.space import Space
+
+STANDALONE = "standalone"
+
+
+def narrowed(families: Sequence[Family], providers: Sequence[str]) -> list[Family]:
+    """`families`, where the SIMT one is held to that if no other provider allows it."""
+
+    def narrow(family: Family) -> Family:
+        def space_for(group: Group, device: Device) -> Space | None:
+            space = family.space_for(group, device)
+            return space and _OneKernel(space)
+
+        return replace(family, provider=STANDALONE, space_for=space_for)
+
+    return [
+        narrow(family)
+        if STANDALONE in providers
+        and family.name == "simt"
+        and not any(map(family.answers_to, providers))
+        else family
+        for family in families
+    ]
+
+
+@dataclass(frozen=True)
+class _OneKernel:
+    """Without the schedules that add a pre-pass, or a kernel that merges parts."""
+
+    space: Space
+
+    def candidates(self) -> list[Schedule]:
+        return list(filter(_is_one_kernel, self.space.candidates()))
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        return list(filter(_is_one_kernel, self.space.neighbours(schedule)))
+
+    def estimate(self, schedule: Schedule) -> float:
+        return self.space.estimate(schedule)
+
+
+def _is_one_kernel(schedule: Schedule) -> bool:
+    return schedule.split == 1 and not any(schedule.staged)
