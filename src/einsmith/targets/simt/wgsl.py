@@ -40,6 +40,12 @@ _TAKEN = re.compile(r"(vec\d|mat\dx\d)[fhiu]?|(texture|atomic|ray|acceleration)\
 _SUFFIXES = {INT32: "i", UINT32: "u", INT64: "li", UINT64: "lu", FLOAT32: "f", FLOAT64: "lf"}
 _BITCASTS = {FLOAT32: UINT32, UINT32: FLOAT32, FLOAT64: UINT64, UINT64: FLOAT64}
 _EXACT = ("abs", "floor", "ceil", "trunc", "round", "sqrt")
+_DEFINITIONS = {
+    "es_as_f32": "(bits: u32) -> f32 { return bitcast<f32>(bits); }",
+    "es_as_f64": "(bits: u64) -> f64 { return bitcast<f64>(bits); }",
+    # Mesa 22 gets the comparison of a plain i64(a) with a constant wrong.
+    "es_widened": "(a: i32) -> i64 { return i64(u64(u32(a) ^ 0x80000000u)) - 0x80000000li; }",
+}
 _ENTRY = """@compute @workgroup_size({threads})
 fn {name}(
   @builtin(local_invocation_index) es_thread: u32,
@@ -65,7 +71,13 @@ class Wgsl(Dialect):
         return re.sub(r"^bitcast<(\w+)>", r"es_as_\1", text)
 
     def convert(self, text: str, source: DType, dtype: DType) -> str:
-        return f"{self.type_name(dtype)}({bare(text)})"
+        name = self.type_name(dtype)
+        if source in (INT32, UINT32) and dtype in (INT64, UINT64):
+            # In one step wgpu would extend by the new type's sign, and not by the old one's.
+            text = f"{'es_widened' if source is INT32 else 'u64'}({bare(text)})"
+            if source.kind == dtype.kind:
+                return text
+        return f"{name}({bare(text)})"
 
     def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
         if dtype is BOOL and name in ("and", "or"):  # without the branches of && and ||
@@ -126,11 +138,7 @@ class Wgsl(Dialect):
         for buffer in module.shared:
             kind = f"array<{self.type_name(buffer.dtype)}, {buffer.size}>"
             variables.append(f"var<workgroup> {buffer.name}: {kind};")
-        for bits, real in (("u32", "f32"), ("u64", "f64")):
-            if (name := f"es_as_{real}") in called:
-                functions.append(
-                    f"fn {name}(bits: {bits}) -> {real} {{ return bitcast<{real}>(bits); }}\n"
-                )
+        functions += (f"fn {name}{text}\n" for name, text in _DEFINITIONS.items() if name in called)
         return "\n".join([self._launch(module), *variables, "", *functions])
 
     def _launch(self, module: Module) -> str:

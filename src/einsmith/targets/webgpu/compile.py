@@ -13,6 +13,7 @@ from einsmith.targets.driver import Binary
 from einsmith.targets.portable import DETECTED, threads_of
 from einsmith.targets.source import Source
 from einsmith.targets.webgpu.detect import adapters, name_of, opened, wgpu
+from einsmith.targets.webgpu.lavapipe import cuts_loops, with_probe
 
 
 class WgslBuilder:
@@ -29,14 +30,17 @@ class WgslBuilder:
         if device.max_buffers:
             require(source, device, "buffers", _buffers(source), device.max_buffers + 1)
         if (adapter := _adapter_of(device)) is not None:
-            pipeline_for(source, opened(adapter))
+            pipeline_for(source, adapter)
         return Binary(source.text.encode(), {})
 
 
-def pipeline_for(source: Source, gpu: Any) -> tuple[Any, Any]:
+def pipeline_for(source: Source, adapter: Any) -> tuple[Any, Any]:
     """The pipeline, and the layout of its bindings."""
+    text, buffers = source.text, _buffers(source)
+    if cuts_loops(adapter):
+        text, buffers = with_probe(text, buffers + 1), buffers + 1
     try:
-        return _pipeline(gpu, source.name, source.text, _buffers(source))
+        return _pipeline(opened(adapter), source.name, text, buffers)
     except (RuntimeError, wgpu().GPUError) as error:
         raise TargetError(f"wgpu could not build {source.name}: {error}") from None
 

@@ -11,6 +11,7 @@ from einsmith.devices.device import Device
 from einsmith.devices.profiles import load_profile
 from einsmith.errors import TargetError
 from einsmith.targets.portable import DETECTED, choose
+from einsmith.targets.webgpu.lavapipe import cuts_loops
 
 BINDING_ALIGNMENT = 256
 """Every device lets a binding start at a multiple of this."""
@@ -76,6 +77,7 @@ def profile_of(adapter: Any) -> Device:
         refused.append("float64")
     threads = ("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x")
     largest = min(limits["max-storage-buffer-binding-size"], _MOST_INDEX)
+    bindings = min(limits["max-storage-buffers-per-shader-stage"], _MOST_BUFFERS)
     device = replace(
         generic,
         arch=DETECTED,
@@ -85,8 +87,7 @@ def profile_of(adapter: Any) -> Device:
         refused=tuple(refused),
         local_bytes=limits["max-compute-workgroup-storage-size"],
         max_threads=min(limits[name] for name in threads),
-        # One binding is kept for the fault word.
-        max_buffers=min(limits["max-storage-buffers-per-shader-stage"], _MOST_BUFFERS) - 1,
+        max_buffers=bindings - 1 - cuts_loops(adapter),  # less the fault word, and the loops' flag
         max_buffer_bytes=largest - BINDING_ALIGNMENT,
     )
     if adapter.info["adapter_type"] != "CPU":

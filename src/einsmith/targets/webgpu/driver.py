@@ -16,11 +16,12 @@ from einsmith.errors import TargetError
 from einsmith.ir.expr import Tensor
 from einsmith.targets.buffers import BufferDriver, Dispatch, Window
 from einsmith.targets.cuda.resources import require
-from einsmith.targets.driver import Binary
+from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.host_memory import Bytes
 from einsmith.targets.source import Source
 from einsmith.targets.webgpu.compile import pipeline_for
 from einsmith.targets.webgpu.detect import BINDING_ALIGNMENT, opened, wgpu
+from einsmith.targets.webgpu.lavapipe import OVERRUN, cuts_loops
 
 _WORD, _GRAIN = 4, 16
 _GRID_SIDE = 65535
@@ -34,9 +35,9 @@ class WebGpuDriver(BufferDriver):
 
     def __init__(self, adapter: Any, device: Device) -> None:
         super().__init__(device)
-        self._gpu, self._usage = opened(adapter), wgpu().BufferUsage
+        self._adapter, self._gpu, self._usage = adapter, opened(adapter), wgpu().BufferUsage
         self._batch: list[Any] = []
-        self._fence = self.create(_GRAIN)
+        self._flag = self.create(_GRAIN)
 
     def create(self, size: int) -> Any:
         usage = self._usage.STORAGE | self._usage.COPY_SRC | self._usage.COPY_DST
@@ -63,7 +64,7 @@ class WebGpuDriver(BufferDriver):
         return np.frombuffer(words, np.uint8)[skipped : skipped + size].copy()
 
     def load(self, source: Source, binary: Binary) -> Dispatch:
-        pipeline, layout = pipeline_for(source, self._gpu)
+        pipeline, layout = pipeline_for(source, self._adapter)
 
         def dispatch(blocks: int, values: Sequence[Window | np.generic]) -> None:
             require(source, self.device, "blocks", blocks, 2**31 - _GRID_SIDE)
@@ -84,7 +85,9 @@ class WebGpuDriver(BufferDriver):
 
     def synchronize(self) -> None:
         with self.lock:
-            self.read(self._fence, 0, _WORD)
+            if self.read(self._flag, 0, _WORD).any():  # a read waits for all earlier work
+                self.write(self._flag, 0, np.zeros(_WORD, np.uint8))
+                raise ResourceError(OVERRUN)
 
     def measure(self, calls: Sequence[Callable[[int], None]], budget: float) -> float:
         """On the host's clock, around batches that were encoded beforehand."""
@@ -128,6 +131,8 @@ class WebGpuDriver(BufferDriver):
                 fields.append(np.int32((value.origin - start) // itemsize))
             else:
                 fields.append(value)
+        if cuts_loops(self._adapter):
+            bindings.append({"buffer": self._flag, "offset": 0, "size": _WORD})
         packed = b""
         for field in fields:
             packed = packed.ljust(_up(len(packed), field.itemsize), b"\0") + field.tobytes()
