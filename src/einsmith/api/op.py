@@ -201,11 +201,11 @@ class Op(Dispatcher):
         variant, sizes = self._choose(inspection, values)
         site = variant.site
         if inspection.place != HOST and (
-            site.target == "cuda:interpreter" or not site.device.is_gpu
+            site.target == "cuda:interpreter" or site.device.target != inspection.place.kind
         ):
             raise TargetError(
                 f"the arguments are on {inspection.place}, but the target is {site.target!r}:"
-                " move them with .cpu(), or leave out target="
+                " move them with .cpu() or .numpy(), or leave out target="
             )
         executable = variant.executable
         self._family(inspection).keep(variant, inspection.signature)
