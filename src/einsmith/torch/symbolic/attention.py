@@ -9,22 +9,31 @@ from dataclasses import dataclass
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
-from einsmith.torch.symbolic.array import Array, Operand, call, define, require, same, where
+from einsmith.torch.symbolic.array import (
+    Array,
+    Operand,
+    as_array,
+    call,
+    define,
+    require,
+    same,
+    where,
+)
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import widened
 from einsmith.torch.symbolic.views import reshape, transpose, unsqueeze
 
 
+def is_near(query: Array, key: Array, left: int, right: int) -> Array:
+    """Whether a key's position is in a query's window. -1 leaves a side open."""
+    return (left < 0 or key >= query - left) & as_array(right < 0 or key <= query + right)
+
+
 def band(rows: Size, keys: Size, shift: Operand, left: int = -1, right: int = 0) -> Array | None:
-    """Whether a key is near the query that stands `shift` further on. -1 leaves a side open."""
+    """The mask of windows, for queries that stand `shift` further on than their numbers."""
     if left < 0 and right < 0:
         return None
-
-    def is_near(i: Array, j: Array) -> Array:
-        before, after = j >= i + shift - left, j <= i + shift + right
-        return after if left < 0 else before if right < 0 else before & after
-
-    return define((rows, keys), is_near)
+    return define((rows, keys), lambda i, j: is_near(i + shift, j, left, right))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,226 @@
+"""Operators whose result's size depends on data: a scan, one count read back, and a scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
+from einsmith.ir.expr import Combine, Size, product
+from einsmith.torch.eager.routine import Routine
+from einsmith.torch.lowerings import gathers, scatters
+from einsmith.torch.lowerings.sorting import flattened, sort
+from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.symbolic.array import (
+    Array,
+    Operand,
+    broadcast_shape,
+    coordinates,
+    define,
+    full,
+    require,
+    where,
+)
+from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.ordering import count_before
+from einsmith.torch.symbolic.views import concatenate, narrow, reshape, unsqueeze
+
+Tensor = torch.Tensor
+Selection = Sequence[Tensor | None]
+
+
+def _running(b: Builder, flags: Array) -> Array:
+    return b.scan(Combine.SUM, reshape(flags != 0, [flags.numel]).to(INT64), 0)
+
+
+def _before(running: Array) -> Array:
+    return define(running.shape, lambda i: where(i > 0, running[i - 1], 0))
+
+
+def _places(b: Builder, running: Array, count: Size, fill: Operand = 0) -> Array:
+    """Where the running count of flags steps up. `fill`, which is at most 0, follows the last."""
+    (place,) = coordinates(running.shape)
+    is_kept = (running > _before(running)) & (running <= count)
+    start = full([count], fill, INT64)
+    return b.scatter(start, [running - 1], place, Combine.MAX, only=is_kept, checked=False)
+
+
+def _unravelled(place: Array, shape: Sequence[Size]) -> list[Array]:
+    return [place // product(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+
+
+def _as_rows(place: Array, shape: Sequence[Size]) -> Array:
+    columns = [unsqueeze(each, 1) for each in _unravelled(place, shape)]
+    return concatenate(columns, 1) if columns else full((place.numel, 0), 0, INT64)
+
+
+def _last(running: Tensor) -> int:
+    return int(running[-1]) if running.numel() else 0
+
+
+_count = Routine(_running)
+_nonzero = Routine(lambda b, running, count, shape: _as_rows(_places(b, running, count), shape))
+
+
+@performs("nonzero")
+def nonzero(x: Tensor) -> Tensor:
+    running = _count(x)
+    rows: Tensor = _nonzero(running, _last(running), tuple(x.shape))
+    return rows
+
+
+@lowers("nonzero_static")
+def nonzero_static(b: Builder, x: Array, *, size: Size, fill_value: int) -> Array:
+    place = _places(b, _running(b, x), size, -1)
+    return where(unsqueeze(place, 1) < 0, fill_value, _as_rows(place, x.shape))
+
+
+_count_broadcast = Routine(
+    lambda b, x, mask: _running(b, mask.expand(broadcast_shape(x.shape, mask.shape)))
+)
+
+
+@Routine
+def _select(b: Builder, x: Array, mask: Array, running: Array, count: int) -> Array:
+    flat = reshape(x.expand(broadcast_shape(x.shape, mask.shape)), running.shape)
+    return flat[[_places(b, running, count)]]
+
+
+@performs("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    require(mask.dtype == torch.bool, "the mask is not of bool")
+    running = _count_broadcast(x, mask)
+    chosen: Tensor = _select(x, mask, running, _last(running))
+    return chosen
+
+
+def _without_masks(x: Tensor, selection: Selection) -> list[Tensor | None]:
+    indices: list[Tensor | None] = []
+    for each in selection:
+        if each is None or each.dtype != torch.bool:
+            indices.append(each if each is None or not each.is_cpu else each.to(x.device))
+        else:
+            covered = x.shape[len(indices) :][: each.ndim]
+            require(each.ndim and each.shape == covered, "a mask does not fit the tensor")
+            indices += nonzero(each.to(x.device)).unbind(1)
+    return indices
+
+
+_index = Routine(gathers.index)
+_put, _put_in_place = Routine(scatters.index_put), Routine(scatters.index_put, written=[0])
+
+
+@performs("index.Tensor")
+def index(x: Tensor, selection: Selection) -> Any:
+    return _index(x, _without_masks(x, selection))
+
+
+def _put_arguments(x: Tensor, selection: Selection, values: Tensor, accumulate: bool) -> list[Any]:
+    given = [each for each in selection if each is not None]
+    is_fill = len(given) == values.numel() == 1 and given[0].device == x.device
+    return [x, selection if is_fill else _without_masks(x, selection), values, accumulate]
+
+
+@performs("index_put")
+def index_put(*arguments: Any) -> Any:
+    return _put(*_put_arguments(*arguments))
+
+
+@performs("index_put_", "_index_put_impl_")
+def index_put_in_place(*arguments: Any) -> Any:
+    return _put_in_place(*_put_arguments(*arguments[:4]))
+
+
+@Routine
+def _count_groups(b: Builder, x: Array) -> Array:
+    return _running(b, define(x.shape, lambda i: where(i > 0, x[i] != x[i - 1], True)))
+
+
+@Routine
+def _groups(
+    b: Builder, x: Array, running: Array, order: Array | None, count: int, *wanted: bool
+) -> tuple[Array, Array, Array]:
+    """Each group's first element, each element's group, and each group's size."""
+    starts, nothing = _places(b, running, count), full([0], 0, INT64)
+    inverse, sizes = running - 1, nothing
+    if wanted[0] and order is not None:
+        inverse = b.scatter(full(x.shape, 0, INT64), [order], inverse, Combine.MAX, checked=False)
+    if wanted[1] and count:
+        sizes = (
+            concatenate([narrow(starts, 0, 1, count - 1), full([1], x.numel, INT64)], 0) - starts
+        )
+    return x[[starts]], inverse if wanted[0] else nothing, sizes
+
+
+def _unique(
+    x: Tensor, flat: Tensor, order: Tensor | None, inverse: bool, counts: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    running = _count_groups(flat)
+    values, groups, sizes = _groups(flat, running, order, _last(running), inverse, counts)
+    return values, groups.view(x.shape) if inverse else groups, sizes
+
+
+@performs("_unique2")
+def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return _unique(x, *sort(flattened(x)), inverse, counts)
+
+
+@performs("_unique")
+def unique_without_counts(x: Tensor, ordered: bool, inverse: bool) -> tuple[Tensor, Tensor]:
+    return unique(x, ordered, inverse, False)[:2]
+
+
+@performs("unique_consecutive")
+def unique_consecutive(
+    x: Tensor, inverse: bool, counts: bool, dim: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    require(dim is None or (x.ndim == 1 and dim in (0, -1)), "it compares whole slices")
+    return _unique(x, flattened(x), None, inverse, counts)
+
+
+@Routine
+def _ends(b: Builder, repeats: Array) -> Array:
+    """The running total; or -1 throughout, if a count is negative."""
+    ends = b.scan(Combine.SUM, gathers.as_index(repeats), 0)
+    return where(b.reduce(Combine.MAX, repeats < 0), -1, ends)
+
+
+@Routine
+def _repeated(b: Builder, repeats: Array, ends: Array, count: int) -> Array:
+    (place,) = coordinates([count])
+    return count_before(b, place.to(INT64), ends.numel, ends.__getitem__, True).cast(repeats.dtype)
+
+
+@performs("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Any:
+    require(repeats.ndim == 1, "the counts are not a vector")
+    ends = _ends(repeats)
+    count = _last(ends)
+    require(count >= 0 and output_size in (None, count), "the counts are negative or do not add up")
+    return _repeated(repeats, ends, count)
+
+
+@Routine
+def _bin_count(b: Builder, x: Array) -> Array:
+    """-1 if an element is negative."""
+    return where(b.reduce(Combine.MAX, x < 0), -1, b.max(x.to(INT64)) + 1)
+
+
+@Routine
+def _binned(b: Builder, x: Array, weights: Array | None, bins: int) -> Array:
+    if weights is None:
+        return b.scatter(full([bins], 0, INT64), [x], 1, Combine.SUM, checked=False)
+    require(weights.shape == x.shape and weights.dtype is not BOOL, "the weights do not fit")
+    zeros = full([bins], 0, FLOAT32 if weights.dtype is FLOAT32 else FLOAT64)
+    return b.scatter(zeros, [x], weights, Combine.SUM, checked=False)
+
+
+@performs("bincount")
+def bincount(x: Tensor, weights: Tensor | None, least: int) -> Any:
+    is_integer = not x.is_floating_point() and x.dtype != torch.bool
+    require(x.ndim == 1 and is_integer and least >= 0, "it takes a vector of integers")
+    bins = int(_bin_count(x)) if x.numel() else 0
+    require(bins >= 0, "an element is negative")
+    return _binned(x, weights if x.numel() else None, max(bins, least))

@@ -1,0 +1,230 @@
+"""Sorting, top-k, order statistics and searches in sorted tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.expr import Combine, Size
+from einsmith.torch.eager.routine import Routine
+from einsmith.torch.lowerings.gathers import at_least_1d
+from einsmith.torch.lowerings.merging import merge_sort
+from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.symbolic.array import (
+    Array,
+    Operand,
+    as_array,
+    call,
+    coordinates,
+    full,
+    require,
+    same,
+    where,
+)
+from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.ordering import by_counting, count_before
+from einsmith.torch.symbolic.types import promoted
+from einsmith.torch.symbolic.views import dimension, permute, replaced, reshape, select
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+_SHORT_ROW = 256
+_FEW_TESTS = 64
+"""Up to here `isin` compares with each, and past it sorts them."""
+
+
+def _short(
+    b: Builder, x: Array, dim: int, start: int, count: Size, descending: bool
+) -> tuple[Array, Array]:
+    keys = at_least_1d(x.cast(DType.UINT8) if x.dtype is BOOL else x)
+    require(b.holds("le", keys.shape[dim], _SHORT_ROW), "long rows take several programs")
+    values, order = by_counting(b, keys, dim, start, count, descending)
+    shape = order.shape if x.ndim else ()
+    return reshape(values, shape).cast(x.dtype), reshape(order, shape)
+
+
+@lowers("sort", "sort.stable")
+def sort_short_rows(
+    b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Array, Array]:
+    dim = dimension(dim, x.ndim)
+    return _short(b, x, dim, 0, at_least_1d(x).shape[dim], descending)
+
+
+@lowers("topk")
+def top_of_short_rows(
+    b: Builder, x: Array, k: Size, dim: int, largest: bool, ordered: bool
+) -> tuple[Array, Array]:
+    return _short(b, x, dimension(dim, x.ndim), 0, k, largest)
+
+
+_counted = Routine(_short)
+
+
+@Routine
+def _as_rows(b: Builder, x: Array, dim: int) -> Array:
+    moved = permute(x, [*range(dim), *range(dim + 1, x.ndim), dim])
+    return reshape(moved, [-1, x.shape[dim]])
+
+
+@Routine
+def _from_rows(b: Builder, dim: int, shape: Sequence[int], *rows: Array) -> list[Array]:
+    back = [*range(dim), len(shape) - 1, *range(dim, len(shape) - 1)]
+    return [permute(reshape(each, [*replaced(shape, dim), shape[dim]]), back) for each in rows]
+
+
+def _length(x: torch.Tensor, dim: int) -> int:
+    return x.shape[dimension(dim, x.ndim)] if x.ndim else 1
+
+
+def ranked(x: torch.Tensor, dim: int, start: int, count: int, descending: bool = False) -> Pair:
+    """`count` elements from place `start` of the stable order along `dim`, and their indices."""
+    dim, length = dimension(dim, x.ndim), _length(x, dim)
+    require(0 <= start <= start + count <= length, "it asks for more than there is")
+    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
+    if 0 in shape:
+        return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
+    if length <= _SHORT_ROW:
+        values, order = _counted(x, dim, start, count, descending)
+        return values, order
+    keys = x.detach().view(torch.uint8) if x.dtype == torch.bool else x.detach()
+    is_plain = x.is_contiguous() and dim == x.ndim - 1 and not x.is_neg()
+    rows = keys.view(-1, length) if is_plain else _as_rows(keys, dim)
+    found = [each[:, start : start + count] for each in merge_sort(rows, start + count, descending)]
+    if is_plain and count == length:
+        values, order = (each.view(shape) for each in found)
+    else:
+        values, order = _from_rows(dim, shape, *found)
+    return values.view(x.dtype), order
+
+
+@performs("sort", "sort.stable")
+def sort(
+    x: torch.Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> Pair:
+    return ranked(x, dim, 0, _length(x, dim), descending)
+
+
+@performs("topk")
+def topk(x: torch.Tensor, k: int, dim: int, largest: bool, ordered: bool) -> Pair:
+    require(x.dtype != torch.bool and (x.ndim or k), "top-k takes numbers")
+    return ranked(x, dim, 0, k, largest)
+
+
+@performs("kthvalue")
+def kthvalue(x: torch.Tensor, k: int, dim: int, keepdim: bool) -> Pair:
+    require(x.dtype != torch.bool, "an order statistic takes numbers")
+    values, indices = ranked(x, dim, k - 1, 1)
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
+def _middle(
+    b: Builder, values: Array, order: Array, dim: int, keepdim: bool, skips_nan: bool
+) -> tuple[Array, Array]:
+    """The lower median of sorted rows; or their first NaN, unless it `skips_nan`."""
+    values, order = at_least_1d(values), at_least_1d(order)
+    length = values.shape[dim]
+    count = b.sum(~call("isnan", values), dim, keepdim=True)
+    place = call("max", count - 1, 0) // 2
+    place = place if skips_nan else where(count < length, count, place)
+    at = coordinates(place.shape)
+    found = values[*at[:dim], place, *at[dim + 1 :]], order[*at[:dim], place, *at[dim + 1 :]]
+    return found if keepdim else (select(found[0], dim, 0), select(found[1], dim, 0))
+
+
+_median = Routine(_middle)
+
+
+@performs("median.dim")
+def median(x: torch.Tensor, dim: int, keepdim: bool, skips_nan: bool = False) -> Pair:
+    require(x.dtype != torch.bool and _length(x, dim), "a median takes some numbers")
+    along = dimension(dim, x.ndim)
+    values, indices = _median(*sort(x, dim), along, keepdim and x.ndim > 0, skips_nan)
+    return values, indices
+
+
+@performs("nanmedian.dim")
+def nanmedian(x: torch.Tensor, dim: int, keepdim: bool) -> Pair:
+    return median(x, dim, keepdim, skips_nan=True)
+
+
+@performs("median")
+def median_of_all(x: torch.Tensor) -> torch.Tensor:
+    return median(flattened(x), 0, False)[0]
+
+
+@performs("nanmedian")
+def nanmedian_of_all(x: torch.Tensor) -> torch.Tensor:
+    return nanmedian(flattened(x), 0, False)[0]
+
+
+_flat = Routine(lambda b, x: reshape(x, [x.numel]))
+
+
+def flattened(x: torch.Tensor) -> torch.Tensor:
+    return x.view(-1) if x.is_contiguous() else _flat(x)
+
+
+@lowers("searchsorted.Tensor", "searchsorted.Scalar")
+def searchsorted(
+    b: Builder,
+    sequence: Array,
+    values: Operand,
+    *,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    require(side in (None, "right") or (side == "left" and not right), "the sides disagree")
+    sequence, values = promoted(sequence, values)
+    values = values.cast(values.dtype)
+    require(sequence.ndim and sequence.dtype is not BOOL, "it takes a sequence of numbers")
+    leading = sequence.shape[:-1]
+    is_matched = values.ndim == sequence.ndim and all(map(same, leading, values.shape))
+    require(not leading or is_matched, "the leading dimensions differ")
+    rows = coordinates(values.shape)[: len(leading)]
+
+    def element(place: Array) -> Array:
+        if sorter is None:
+            return sequence[*rows, place]
+        return b.gather(sequence, (*rows, sorter[*rows, place]))
+
+    counts = count_before(b, values, sequence.shape[-1], element, right or side == "right")
+    return counts.cast(INT32 if out_int32 else INT64)
+
+
+@lowers("bucketize.Tensor", "bucketize.Scalar")
+def bucketize(b: Builder, values: Operand, edges: Array, *, out_int32: bool, right: bool) -> Array:
+    require(edges.ndim == 1, "the boundaries are not a vector")
+    return searchsorted(b, edges, values, out_int32=out_int32, right=right)
+
+
+def _among(b: Builder, x: Operand, tests: Operand, invert: bool, is_sorted: bool) -> Array:
+    require(BOOL not in (as_array(x).dtype, as_array(tests).dtype), "isin takes numbers")
+    x, tests = promoted(x, tests)
+    tests = reshape(tests, [tests.numel])
+    if tests.numel == 0:
+        return full(x.shape, invert, BOOL)
+    if is_sorted:
+        place = count_before(b, x, tests.numel, tests.__getitem__, ties=False)
+        found = where(place < tests.numel, tests[place] == x, False)
+    else:
+        found = b.reduce(Combine.MAX, reshape(x, (*x.shape, 1)) == tests, -1)
+    return ~found if invert else found
+
+
+_isin = Routine(_among, symbolic=(0, 1))
+
+
+@performs("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")
+def isin(
+    x: torch.Tensor | float, tests: torch.Tensor | float, *, assume_unique: bool, invert: bool
+) -> torch.Tensor:
+    is_large = all(isinstance(t, torch.Tensor) and t.numel() > _FEW_TESTS for t in (x, tests))
+    if is_large and isinstance(tests, torch.Tensor):
+        tests = sort(flattened(tests))[0]
+    found: torch.Tensor = _isin(x, tests, invert, is_large)
+    return found

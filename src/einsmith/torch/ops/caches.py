@@ -1,0 +1,126 @@
+"""Writing new keys and values into paged caches. A negative slot marks padding, and is skipped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from einsmith.api.pytorch import torch_type
+from einsmith.errors import ProgramError
+from einsmith.torch.eager.routine import Routine
+from einsmith.torch.lowerings.gathers import as_index
+from einsmith.torch.ops.inference import inference
+from einsmith.torch.symbolic.array import Array, Operand, call, coordinates, require
+from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.types import widened
+from einsmith.torch.symbolic.views import concatenate, narrow, reshape
+
+Scale = Tensor | float
+
+_FORMATS = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+
+
+def _written(
+    b: Builder, cache: Array, slots: Array, scale: Operand, slot_dim: int, *parts: Array
+) -> Array:
+    """The cache is (blocks, ...), with slots along `slot_dim` and features along the rest."""
+    require(slots.ndim == 1 and slots.numel <= parts[0].shape[0], "it needs a slot for each token")
+    rows = concatenate([narrow(part, 0, 0, slots.numel) for part in parts], parts[0].ndim - 1)
+    features = (*cache.shape[1:slot_dim], *cache.shape[slot_dim + 1 :])
+    rows = reshape(rows, (slots.numel, *features))
+    if cache.dtype.is_float and cache.dtype.bits == 8:
+        most = torch.finfo(torch_type(cache.dtype)).max
+        scale = reshape(scale, ()) if isinstance(scale, Array) else scale
+        rows = call("clamp", widened(rows) / scale, -most, most)
+    else:
+        require(rows.dtype is cache.dtype, "the cache has another type than the tokens")
+    token, *at = coordinates(rows.shape)
+    slot, size = as_index(slots)[token], cache.shape[slot_dim]
+    at.insert(slot_dim - 1, slot % size)
+    return b.scatter(cache, (slot // size, *at), rows, only=slot >= 0)
+
+
+_write = Routine(_written, written=[0])
+
+
+@inference(writes=("cache",))
+def _write_cache(
+    cache: Tensor,
+    slots: Tensor,
+    first: Tensor,
+    second: Tensor | None,
+    slot_dim: int,
+    dtype: torch.dtype,
+    scale: Tensor | None,
+    factor: float,
+) -> None:
+    parts = (first,) if second is None else (first, second)
+    require(cache.ndim > max(slot_dim, 2), "the cache has too few dimensions")
+    require(second is None or first.shape[:-1] == second.shape[:-1], "the parts differ in length")
+    require(cache.itemsize == dtype.itemsize, "a float8 cache holds one byte for each element")
+    typed = cache if cache.dtype == dtype else cache.view(dtype)
+    _write(typed, slots, factor if scale is None else scale, slot_dim, *parts)
+
+
+def _writer(slots: Tensor, label: str) -> Callable[..., None]:
+    if label != "auto" and label not in _FORMATS:
+        raise ProgramError(f"kv_cache_dtype is one of {['auto', *_FORMATS]}, not {label!r}")
+
+    def write(
+        cache: Tensor, slot_dim: int, scale: Scale, first: Tensor, second: Tensor | None = None
+    ) -> None:
+        scales = (scale, 1.0) if isinstance(scale, Tensor) else (None, float(scale))
+        dtype = _FORMATS.get(label, cache.dtype)
+        _write_cache(cache, slots, first, second, slot_dim, dtype, *scales)
+
+    return write
+
+
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str = "auto",
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
+) -> None:
+    """The caches are (blocks, heads, width / x, slots, x) and (blocks, heads, width, slots)."""
+    write = _writer(slot_mapping, kv_cache_dtype)
+    write(key_cache, 3, k_scale, key)
+    write(value_cache, 3, v_scale, value)
+
+
+def reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str = "auto",
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
+) -> None:
+    """Both caches are (blocks, slots, heads, width)."""
+    write = _writer(slot_mapping, kv_cache_dtype)
+    write(key_cache, 1, k_scale, key)
+    write(value_cache, 1, v_scale, value)
+
+
+def concat_and_cache_mla(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str = "auto",
+    scale: Scale = 1.0,
+) -> None:
+    """`kv_cache` is (blocks, slots, width), and each token's row is `kv_c` and then `k_pe`."""
+    _writer(slot_mapping, kv_cache_dtype)(kv_cache, 1, scale, kv_c, k_pe)

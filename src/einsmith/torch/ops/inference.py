@@ -1,0 +1,45 @@
+"""Functions with no gradient: direct in eager code, and custom operators in a traced graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from einsmith.api.pytorch import is_traced, records_gradients
+from einsmith.errors import ShapeError
+from einsmith.torch.symbolic.array import Declined
+
+Function = Callable[..., Any]
+
+
+def inference(
+    *, writes: Sequence[str] = (), fake: Function = lambda *_: None
+) -> Callable[[Function], Function]:
+    """The function's annotations are its schema. `fake` gives empty results for its arguments."""
+
+    def register(function: Function) -> Function:
+        name = function.__name__.lstrip("_")
+
+        def direct(*arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except IndexError as error:
+                raise IndexError(f"{name}: {error}") from None
+            except Declined as declined:
+                raise ShapeError(f"{name}: {declined}") from None
+
+        schema = torch.library.infer_schema(function, mutates_args=writes)
+        operator = torch.library.custom_op(
+            f"einsmith::{name}", direct, mutates_args=writes, schema=schema
+        )
+        operator.register_fake(fake)
+
+        def call(*arguments: Any) -> Any:
+            is_watched = torch.compiler.is_compiling() or is_traced(arguments)
+            return (operator if is_watched or records_gradients(arguments) else direct)(*arguments)
+
+        return call
+
+    return register
