@@ -73,7 +73,7 @@ class CDialect(Dialect):
     opening: str = ""
     """The body's first line for each buffer, if its parameters are not yet the pointer `{name}`."""
     heading: str = ""
-    """What comes before the kernel's name, given `{threads}` and `{residents}`."""
+    """What comes before the kernel's name, given `{threads}`, and `{bounds}` as CUDA has them."""
     helper: str = ""
     """What comes before a helper's type."""
     shared: str = ""
@@ -222,7 +222,8 @@ class CDialect(Dialect):
         ]
         buffers = (each for each in module.parameters.values() if isinstance(each, Buffer))
         shared += (INDENT + self._about(each, self.opening) for each in buffers if self.opening)
-        heading = self.heading.format(threads=module.threads, residents=module.residents)
+        bounds = f"{module.threads}, {module.residents}".removesuffix(", 1")
+        heading = self.heading.format(threads=module.threads, bounds=bounds)
         parameters = ", ".join(map(self._parameter, module.parameters.values()))
         kernel = "\n".join(
             [f"{heading} {module.name}({parameters}) {{", *shared, *module.lines, "}\n"]

@@ -59,7 +59,7 @@ def cuda(device: Device) -> CDialect:
         atomics={(name, dtype): f"atomic{name.title()}({{0}}, {{1}})" for name, dtype in merges}
         | {("add", INT64): "atomicAdd((unsigned long long*)({0}), (unsigned long long)({1}))"}
         | {("swap", dtype): "atomicCAS({0}, {1}, {2})" for dtype in (UINT32, UINT64)},
-        heading='extern "C" __global__ void __launch_bounds__({threads}, {residents})',
+        heading='extern "C" __global__ void __launch_bounds__({bounds})',
         helper="static __device__ __forceinline__",
         shared="__shared__ __align__(16) {type} {name}[{size}];",
         definitions=definitions,

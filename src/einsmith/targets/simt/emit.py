@@ -5,7 +5,8 @@ from __future__ import annotations
 from itertools import groupby
 
 from einsmith.devices.device import Device
-from einsmith.ir.dtypes import INT32
+from einsmith.ir.build import apply
+from einsmith.ir.dtypes import BOOL, INT32
 from einsmith.ir.expr import Combine, Expr
 from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Step
@@ -137,9 +138,9 @@ class _Part:
         out, dialect = self.out, self.out.dialect
         word = Buffer(out.names.of(FaultWord(), "faults"), INT32, written=True, atomic=True)
         out.parameters[FaultWord()] = word
-        with (
-            out.over(lanes_of(check.failed), self.layout) as at,
-            out.when(out.local(check.failed, self.layout, at), always=True),
-        ):
+        failed = out.allocate("failed", BOOL, {}).flat(0)
+        with out.over(lanes_of(check.failed), self.layout) as at:
+            out.set(failed, apply("or", failed, out.local(check.failed, self.layout, at)))
+        with out.when(failed):
             place, code = (dialect.literal(each, INT32) for each in (0, check.code))
             out.line(*dialect.atomic(word, place, code, Combine.MAX))

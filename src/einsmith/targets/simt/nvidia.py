@@ -63,6 +63,6 @@ def _definition(name: str, instruction: str, result: DType, *operands: DType) ->
     inputs = ", ".join(f'"{constraint}"({letter})' for _, constraint, letter in pairs)
     parameters = ", ".join(f"{kind} {letter}" for kind, _, letter in pairs)
     kind, constraint = _KINDS[result]
-    keyword = "__asm__ volatile" if ".sync" in instruction else "__asm__"
+    keyword = "asm volatile" if ".sync" in instruction else "asm"
     body = f'{kind} r;\n{keyword}("{instruction}" : "={constraint}"(r) : {inputs});\nreturn r;'
     return f"{kind} {name}({parameters})", body

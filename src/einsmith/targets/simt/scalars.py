@@ -158,8 +158,10 @@ class Printer:
             return values[0]
         if name == "neg":
             name, values = "sub", [dialect.literal(0, dtype), *values]
-        (least, _), (low, high) = bounds(op.args[0]), bounds(op.args[-1])
+        (least, most), (low, high) = bounds(op.args[0]), bounds(op.args[-1])
         may_wrap = dtype.kind == "int" and bounds(op) == op.dtype.limits
+        if name == "shl" and least >= 0 and 0 <= high < dtype.bits:
+            may_wrap = may_wrap and most << high > dtype.limits[1]
         if name in ("add", "sub", "mul") or (
             name in ("shl", "shr") and 0 <= low <= high < dtype.bits
         ):

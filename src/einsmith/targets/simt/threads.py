@@ -158,12 +158,13 @@ class Threads(Printer):
             yield
 
     @contextmanager
-    def counting(self, count: int) -> Iterator[Size]:
+    def counting(self, count: int, unrolled: bool = True) -> Iterator[Size]:
         if count == 1:
             yield 0
             return
         counter = Counter("ijklmn"[self._depth], count)
-        self.line(*filter(None, [self.dialect.unroll]))
+        if self.dialect.unroll:
+            self.line(self.dialect.unroll + " 1" * (not unrolled))
         ends = (self.dialect.literal(end, INT32) for end in (0, count))
         self._depth += 1
         with self.scope(self.dialect.loop(self._leaf(counter), INT32, next(ends), next(ends), 1)):

@@ -1,0 +1,16 @@
+import pytest
+from simt import shim
+
+
+@pytest.fixture
+def on_cpu(request):
+    """Gives a function that makes a GPU target run on the CPU for the rest of the test."""
+    if shim.COMPILER is None:
+        pytest.skip("needs clang")
+
+    def start(target, device=None):
+        patched = shim.shimmed(target, device)
+        request.addfinalizer(lambda: patched.__exit__(None, None, None))
+        return patched.__enter__()
+
+    return start
