@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from einsmith.torch.bench.subjects import Subject, tensors_in
 from einsmith.torch.compile import Report, backend
 
 EAGER, INDUCTOR, EINSMITH, WITH_ATEN = "eager", "inductor", "einsmith", "einsmith+aten"
+UNTUNED = "einsmith untuned"
 
 _ROUNDS = 3
 _ROUND_SECONDS = 0.1
@@ -50,7 +52,15 @@ class Contender:
         self.error = max(map(relative_error, results, expected), default=0.0)
         self.is_right = self.error <= max(_TOLERANCES.get(each.dtype, 0.0) for each in expected)
         self._call = lambda: function(*subject.args, **subject.kwargs)
-        self._graph = self._capture() if expected[0].is_cuda else None
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._finish: Callable[[], None] = lambda: None
+        if expected[0].is_cuda:
+            self._finish = torch.cuda.synchronize
+            try:
+                self._graph = self._capture()
+            except RuntimeError:
+                message = f"{subject.name} waits for the GPU, so it is timed with no CUDA graph"
+                warnings.warn(message, stacklevel=1)
 
     @torch.no_grad()
     def seconds(self) -> float:
@@ -67,6 +77,7 @@ class Contender:
         if self._graph is None:
             began = time.perf_counter()
             self._call()
+            self._finish()
             return time.perf_counter() - began
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
         self._graph.replay()  # the card is busy while the timed replays are queued
@@ -136,18 +147,18 @@ def with_layers(model: Subject, count: int) -> list[Subject]:
     return [model, *layers]
 
 
-def compare(subject: Subject, options: Mapping[str, Any]) -> Row:
+def compare(subject: Subject, options: Mapping[str, Any], untuned: bool = False) -> Row:
     """The contenders take turns. `options` are those of the `einsmith` back end.
 
-    Where they allow the vendor library, that is a contender of its own.
+    Where they allow the vendor library, that is a contender of its own. With `untuned`, so is
+    the model as it is compiled before any tuning.
     """
     report, allowed = Report(), options.get("providers", ())
     own = {**options, "providers": [name for name in allowed if name != "aten"] or None}
-    entrants = {
-        EAGER: Contender(subject),
-        INDUCTOR: Contender(subject, "inductor"),
-        EINSMITH: Contender(subject, backend, **own, report=report),
-    }
+    entrants = {EAGER: Contender(subject), INDUCTOR: Contender(subject, "inductor")}
+    if untuned:
+        entrants[UNTUNED] = Contender(subject, backend, **{**own, "tune": 0})
+    entrants[EINSMITH] = Contender(subject, backend, **own, report=report)
     if "aten" in allowed:
         entrants[WITH_ATEN] = Contender(subject, backend, **options)
     rounds = [[each.seconds() for each in entrants.values()] for _ in range(_ROUNDS)]

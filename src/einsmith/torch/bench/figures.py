@@ -6,10 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from einsmith.errors import Error, TargetError
-from einsmith.torch.bench.contenders import EAGER, EINSMITH, INDUCTOR, WITH_ATEN, Row
+from einsmith.torch.bench.contenders import EAGER, EINSMITH, INDUCTOR, UNTUNED, WITH_ATEN, Row
 from einsmith.tune.report import duration
 
-_COLOURS = {EAGER: "#bbbbbb", INDUCTOR: "#ee7733", EINSMITH: "#4477aa", WITH_ATEN: "#66ccee"}
+_COLOURS = {
+    EAGER: "#bbbbbb",
+    INDUCTOR: "#ee7733",
+    UNTUNED: "#aa99cc",
+    EINSMITH: "#4477aa",
+    WITH_ATEN: "#66ccee",
+}
 _CHART_FORMATS = (".png", ".svg", ".pdf")
 
 

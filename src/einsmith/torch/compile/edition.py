@@ -22,6 +22,7 @@ from einsmith.torch.compile.report import Report
 from einsmith.torch.compile.runner import Alarms, Binder, Runner, Use
 from einsmith.torch.compile.sizes import Values
 from einsmith.torch.compile.tuning import tune_all
+from einsmith.torch.eager.names import plain_name
 from einsmith.torch.symbolic.array import Declined
 
 _OUTGROWN = 32
@@ -85,7 +86,8 @@ class Edition:
             nodes = [region.operations[operation] for operation in piece.operations]
             try:
                 placed = Placed(piece.operations, piece.outputs, layouts, self._hints)
-                kernel = self._kernels.get(placed.form.key) or Kernel(placed.form, self._site)
+                kernel = self._kernels.get(placed.form.key)
+                kernel = kernel or Kernel(placed.form, self._site, bool(piece.products))
             except Declined as declined:
                 self._refused.update(dict.fromkeys(nodes, str(declined)))
                 continue
@@ -115,4 +117,4 @@ class Edition:
 
 
 def _name(node: Node) -> str:
-    return str(node.target).removeprefix("aten.").removesuffix(".default")
+    return plain_name(str(getattr(node.target, "overloadpacket", node.target)))

@@ -65,6 +65,10 @@ class Step:
     kwargs: dict[str, Any]
     results: dict[int, tuple[DType, tuple[Size, ...]]]
 
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__).strip("_")
+
 
 @dataclass(frozen=True)
 class Lowered:
@@ -95,7 +99,7 @@ class Form:
     @property
     def title(self) -> str:
         """As `addmm, gelu -> bfloat16[64,3072]`, where a tilde marks a run-time size."""
-        names = [step.op.overloadpacket.__name__.strip("_") for step in self.steps]
+        names = [step.name for step in self.steps]
         counted = [n if names.count(n) == 1 else f"{names.count(n)} {n}" for n in names]
         largest = max((t for *_, t in self.outputs), key=lambda t: hint(product(t.shape)))
         sizes = ",".join("~" * (not isinstance(n, int)) + str(hint(n)) for n in largest.shape)
@@ -127,8 +131,7 @@ class Form:
             require(not builder.updates, "it changes an argument")
             for result, (dtype, shape) in step.results.items():
                 value = made[result] if isinstance(made, tuple | list) else made
-                name = step.op.overloadpacket.__name__.strip("_")
-                results[at, result] = builder.stored(_fitted(value, dtype, shape), name)
+                results[at, result] = builder.stored(_fitted(value, dtype, shape), step.name)
         if loose := tuple(sym for sym in self.symbols if sym not in symbols_of(self.inputs)):
             # A program's symbols must be sizes of its arguments. Nothing reads this one.
             builder.input(Tensor(_SIZES, BOOL, loose, (0,) * len(loose)))
@@ -176,10 +179,9 @@ class Placed:
         self._device = outputs[0].device
         self._made: dict[Buffer, tuple[int, int]] = {}
         steps = tuple(self._step(at, operation) for at, operation in enumerate(operations))
-        written = tuple(
-            (*self._made[buffer], self._tensor(f"out{at}", buffer.whole))
-            for at, buffer in enumerate(outputs)
-        )
+        # Kernels are named after what they write, and a profile should tell them apart.
+        name = "_".join(dict.fromkeys(step.name for step in (steps[0], steps[-1])))
+        written = tuple((*self._made[each], self._tensor(name, each.whole)) for each in outputs)
         inputs, symbols = tuple(self.inputs.values()), tuple(self.symbols.values())
         device = self._device
         self.form = Form(device.type, device.index or 0, inputs, steps, written, symbols)

@@ -12,7 +12,7 @@ from pathlib import Path
 from einsmith.api.options import Options
 from einsmith.api.variant import distance
 from einsmith.devices.device import Device
-from einsmith.providers.suppliers import ATEN
+from einsmith.providers.suppliers import ATEN, Suppliers
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.build import compiler_stamp
 from einsmith.runtime.codec import key_of
@@ -21,8 +21,9 @@ from einsmith.runtime.layout import Sizes, value_of
 from einsmith.runtime.records import Record, family_key
 from einsmith.runtime.signature import Signature
 from einsmith.runtime.store import default_store
+from einsmith.targets.compiler import Compiler
 from einsmith.targets.registry import device_for, driver_for
-from einsmith.torch.compile.forms import Form, Lowered
+from einsmith.torch.compile.forms import Form
 from einsmith.torch.compile.report import KernelSummary
 from einsmith.tune.forge import Built, Job, build_all
 from einsmith.tune.report import Report
@@ -51,30 +52,23 @@ class Site:
 class Kernel:
     """All the pieces of one form."""
 
-    def __init__(self, form: Form, site: Site) -> None:
+    def __init__(self, form: Form, site: Site, has_product: bool) -> None:
         self.form, self.site = form, site
         self.uses = 0
         self.estimate = 0.0
         """The cost model's seconds, where it has just built the default."""
         self.artifact: Artifact | None = None
-        self.record = self.find_record(site.options)
+        given = site.options
+        self.lowered = form.lower(tf32=given.tf32, deterministic=given.deterministic)
+        ours = tuple(name for name in given.providers if name != ATEN)
+        alone = replace(given, providers=ours or Options.providers)
+        self.options = given if has_product and (ours or self._suits_vendor()) else alone
+        self.record = self._find_record(self.options)
+        self.is_tuned = self.record is not None
+        if self.record is None and ours:
+            self.record = self._find_record(alone)  # until the vendor library has had its turn
 
-    @cached_property
-    def lowered(self) -> Lowered:
-        options = self.site.options
-        return self.form.lower(tf32=options.tf32, deterministic=options.deterministic)
-
-    @cached_property
-    def providers(self) -> tuple[str, ...]:
-        """The vendor library cannot run a whole model, so our own kernels are never ruled out."""
-        allowed = self.site.options.providers
-        return (*allowed, "generated") if allowed == (ATEN,) and not self._has_vendor else allowed
-
-    @cached_property
-    def _has_vendor(self) -> bool:
-        from einsmith.providers.suppliers import Suppliers
-        from einsmith.targets.compiler import Compiler
-
+    def _suits_vendor(self) -> bool:
         return not Suppliers(Compiler(self.lowered.program, self.site.device), [ATEN]).refusal(ATEN)
 
     @cached_property
@@ -86,7 +80,7 @@ class Kernel:
         fits = all(0 <= sizes[symbol.name] <= symbol.limit for symbol in self.form.symbols)
         return fits and all(value_of(each, sizes) for each in self.lowered.program.assumptions)
 
-    def find_record(self, options: Options) -> Record | None:
+    def _find_record(self, options: Options) -> Record | None:
         device, signature = self.site.device, self._signature
         family = family_key(
             self.form.outline, signature, options.recorded, device.name, device.units
@@ -100,12 +94,12 @@ class Kernel:
     def keep(self, report: Report) -> None:
         """Records a tuning's winner, which the next `build` then uses."""
         site = self.site
-        self.artifact = None
+        self.artifact, self.is_tuned = None, True
         self.record = Record(
             outline=self.form.outline,
             program=f"# torch.compile: {self.form.title}",
             signature=self._signature,
-            options=site.options.recorded,
+            options=self.options.recorded,
             device=site.device.name,
             threads=site.device.units,
             config=report.config,
@@ -128,7 +122,7 @@ class Kernel:
 
     def job(self) -> Job:
         site, record = self.site, self.record
-        job = Job(self.lowered.program, site.device, self.providers)
+        job = Job(self.lowered.program, site.device, self.options.providers)
         if record is None:
             return job
         check_on = None if record.stamp == site.stamp else (site.target, site.index)
@@ -139,7 +133,7 @@ class Kernel:
         if record is not None and record.stamp != self.site.stamp:
             store.put_record(replace(record, stamp=self.site.stamp, problem=built.problem))
         if built.problem:
-            self.record = None
+            self.record, self.is_tuned = None, False
             store.warn(
                 f"the tuning record for {self.form.title} is kept, but no longer used:"
                 f" {built.problem}. Tune again to replace it"
@@ -150,7 +144,7 @@ class Kernel:
     @property
     def key(self) -> str:
         site, config = self.site, self.record and self.record.config
-        return key_of(self.form.key, site.options.recorded, config, repr(site.device), site.stamp)
+        return key_of(self.form.key, self.options.recorded, config, repr(site.device), site.stamp)
 
     @property
     def _signature(self) -> Signature:

@@ -34,7 +34,7 @@ class Board:
         self._rows = {
             kernel: _Row("stored", 1.0, duration(record.seconds)) if record else _Row("waiting")
             for kernel in kernels
-            for record in [kernel.record]
+            for record in [kernel.record if kernel.is_tuned else None]
         }
 
     def begin(self, kernel: Kernel) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 
+from einsmith.torch.eager.sessions import Counts
 from einsmith.tune.report import duration
 
 
@@ -27,8 +27,8 @@ class Report:
     """Pass one as `options={"report": report}`. It counts the operators in graphs, not runs."""
 
     graphs: int = 0
-    served: Counter[str] = field(default_factory=Counter)
-    fallbacks: Counter[str] = field(default_factory=Counter)
+    served: Counts = field(default_factory=Counts)
+    fallbacks: Counts = field(default_factory=Counts)
     reasons: dict[str, str] = field(default_factory=dict)
     """Why each operator among `fallbacks` runs in ATen."""
     kernels: list[KernelSummary] = field(default_factory=list)

@@ -7,13 +7,10 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 from einsmith import settings
-from einsmith.api.options import Options
 from einsmith.errors import Error
-from einsmith.providers.suppliers import ATEN
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
@@ -28,7 +25,7 @@ _TRIALS_OF_THE_LIBRARY = 4
 
 def tune_all(kernels: Sequence[Kernel], seconds: float, retune: bool, shown: bool | None) -> None:
     """Beside a GPU several searches run at once, since each idles the builders at its ends."""
-    waiting = [kernel for kernel in kernels if retune or kernel.record is None]
+    waiting = [kernel for kernel in kernels if retune or not kernel.is_tuned]
     if not waiting:
         return
     cores, device = settings.usable_cores(), waiting[0].site.device
@@ -98,10 +95,10 @@ def divide(weights: Sequence[float], seconds: float) -> list[float]:
 
 def _tune(kernel: Kernel, seconds: float, board: Board, builders: int | None) -> None:
     site = kernel.site
-    own = kernel.find_record(_without_vendor(site.options)) if not kernel.record else None
     board.begin(kernel)
     # Where our own kernels are tuned already, only the library is left to try.
-    budget = Budget.start(seconds, _TRIALS_OF_THE_LIBRARY if own else None)
+    is_half_done = kernel.record is not None and not kernel.is_tuned
+    budget = Budget.start(seconds, _TRIALS_OF_THE_LIBRARY if is_half_done else None)
     pool = LocalPool(site.target, [Station.open(site.target, site.index)], builders=builders)
     try:
         with closing(pool):
@@ -110,8 +107,8 @@ def _tune(kernel: Kernel, seconds: float, board: Board, builders: int | None) ->
                 pool,
                 budget,
                 values={},
-                start=[record.config for record in (kernel.record, own) if record],
-                providers=kernel.providers,
+                start=[kernel.record.config] if kernel.record else [],
+                providers=kernel.options.providers,
                 progress=partial(board.advance, kernel),
             )
     except (Error, IndexError) as error:  # made-up data may not suit its indices
@@ -121,7 +118,3 @@ def _tune(kernel: Kernel, seconds: float, board: Board, builders: int | None) ->
     board.finish(kernel, report)
     if report.interrupted:
         raise KeyboardInterrupt
-
-
-def _without_vendor(options: Options) -> Options:
-    return replace(options, providers=tuple(name for name in options.providers if name != ATEN))

@@ -1,0 +1,109 @@
+"""What the tests of the back end share."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from einsmith.ir.expr import Axis, Expr, Read, Sym, as_expr, as_size
+from einsmith.ir.walk import rewrite
+from einsmith.language.reference import evaluate
+from einsmith.runtime.layout import concrete, span
+from einsmith.torch.bench.subjects import tensors_in
+from einsmith.torch.compile import Report, backend, edition
+
+strict = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
+
+
+def compiled(function, dynamic=False, **options):
+    """The function under the back end, and its report."""
+    report = Report()
+    options["report"] = report
+    return torch.compile(function, backend=backend, dynamic=dynamic, options=options), report
+
+
+def assert_same(results, expected, tolerance=1e-4):
+    """Each tensor's largest error is small beside its largest element."""
+    results, expected = tensors_in(results), tensors_in(expected)
+    assert len(results) == len(expected) > 0
+    for ours, theirs in zip(results, expected, strict=True):
+        scale = float(theirs.detach().double().abs().max()) if theirs.numel() else 0.0
+        allowed = tolerance * scale if theirs.is_floating_point() else 0
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=allowed)
+
+
+def titles(report):
+    return [(kernel.uses, kernel.title.partition(" ->")[0]) for kernel in report.kernels]
+
+
+def interpret(monkeypatch):
+    """Runs each piece in the reference evaluator, on the run's own memory, and builds nothing."""
+
+    def build(kernels, estimate=False):
+        for kernel in kernels:
+            kernel.executable = _Interpreted(kernel.lowered.program)
+            kernel.artifact = kernel.executable.artifact
+        return {}
+
+    monkeypatch.setattr(edition, "build", build)
+
+
+class _Interpreted:
+    can_fault = False
+    driver = SimpleNamespace(uses_host_memory=True)
+
+    def __init__(self, program):
+        self.program = program
+        self.artifact = SimpleNamespace(**vars(program), calls_vendor=False, kernels=[0], config="")
+
+    def bind(self, sizes, movable):
+        program = self.program
+        tensors = [concrete(each, sizes) for each in (*program.inputs, *program.outputs)]
+
+        def launch(stream, faults, *arguments):
+            arrays = {t.name: _array_at(at, t) for t, at in zip(tensors, arguments, strict=False)}
+            values = {tensor.name: arrays[tensor.name] for tensor in program.inputs}
+            scalars = zip(program.params, arguments[len(tensors) :], strict=True)
+            values |= {param.name: value for param, value in scalars}
+            results = evaluate(_at_sizes(program, sizes), values)
+            for tensor in program.outputs:
+                arrays[tensor.name][...] = results[tensor.name]
+
+        return SimpleNamespace(launch=launch, offsets={})
+
+
+def _at_sizes(node, sizes):
+    """A program, or any part of one, with numbers in place of its symbols."""
+
+    def size(extent):
+        return as_size(_at_sizes(as_expr(extent), sizes))
+
+    def rule(each):
+        match each:
+            case Sym(name):
+                return as_expr(sizes[name])
+            case Axis(name, extent):
+                return Axis(name, size(extent))
+            case Read(tensor, indices, checked):
+                return Read(concrete(tensor, sizes), indices, checked)
+
+    if not sizes:
+        return node
+    if isinstance(node, Expr):
+        return rewrite(node, rule)
+    if isinstance(node, tuple):
+        return tuple(_at_sizes(each, sizes) for each in node)
+    if hasattr(node, "strides"):
+        return concrete(node, sizes)
+    if hasattr(node, "__dataclass_fields__"):
+        return type(node)(**{name: _at_sizes(part, sizes) for name, part in vars(node).items()})
+    return node
+
+
+def _array_at(address, tensor):
+    size = max(span(tensor)[1], tensor.dtype.itemsize)
+    memory = (ctypes.c_char * size).from_address(address) if address else bytearray(size)
+    strides = [step * tensor.dtype.itemsize for step in tensor.strides]
+    return np.ndarray(tensor.shape, tensor.dtype.numpy, memory, strides=strides)

@@ -1,0 +1,161 @@
+"""Cutting, layouts and memory, with each piece run by the reference evaluator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models.graphs import check_random_graph
+from models.support import assert_same, compiled, interpret, strict, titles
+from torch import nn
+
+from einsmith.torch.compile.memory import Lease, arrange
+
+pytestmark = strict
+
+
+@pytest.fixture(autouse=True)
+def interpreted(monkeypatch):
+    interpret(monkeypatch)
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_graphs(seed):
+    check_random_graph(seed)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(16, 16) for _ in range(4))
+        self.norm = nn.LayerNorm(16)
+        self.mlp = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Dropout(), nn.Linear(32, 16))
+
+    def forward(self, x):
+        heads = (each(x).unflatten(2, (2, 8)).transpose(1, 2) for each in (self.q, self.k, self.v))
+        mixed = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        x = self.norm(x + self.out(mixed))
+        return self.norm(x + self.mlp(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_equal_layers_share_their_programs(dynamic):
+    model = nn.Sequential(Block(), Block(), Block()).eval()
+    function, report = compiled(model, dynamic)
+    for batch, length in [(3, 5), (4, 7)][: 1 + dynamic]:
+        x = torch.randn(batch, length, 16)
+        assert_same(function(x), model(x))
+    assert (report.graphs, report.share) == (1, 1.0)
+    found = [(uses, title) for uses, title in titles(report) if "layer_norm" not in title]
+    assert found == [
+        (3, "3 addmm"),
+        (3, "scaled_dot_product_flash_attention_for_cpu"),
+        (3, "addmm, add"),
+        (3, "addmm, gelu"),
+        (3, "addmm, add"),
+    ]
+
+
+def test_a_convolution_takes_its_padding_and_epilogue_and_passes_on_channels_last():
+    first, second = (nn.Conv2d(4, 4, 3, padding=padding, bias=False) for padding in (0, 1))
+    norm = nn.BatchNorm2d(4).eval()
+    norm.running_mean.normal_()
+
+    def model(x):
+        y = norm(first(F.pad(x, (0, 2, 1, 1)))).relu()
+        return (norm(second(y)) + y).relu()
+
+    function, report = compiled(model)
+    x = torch.randn(2, 4, 5, 6)
+    assert_same(result := function(x), model(x))
+    assert result.stride() == model(x).stride()
+    norm = "native_batch_norm_legit_no_training"
+    assert titles(report) == [
+        (1, f"constant_pad_nd, convolution, {norm}, relu"),
+        (1, f"convolution, {norm}, add, relu"),
+    ]
+
+
+def test_attention_that_is_spelt_out_is_one_program():
+    def attention(q, k, v, mask):
+        return (q @ k.transpose(2, 3) / 3 + mask).softmax(-1) @ v
+
+    function, report = compiled(attention)
+    values = *torch.randn(3, 2, 2, 12, 4), torch.randn(12, 12)
+    assert_same(function(*values), attention(*values))
+    assert titles(report) == [(1, "2 bmm, div, add, softmax")]
+
+
+def test_an_epilogue_stops_before_it_would_store_more():
+    def model(x, w):
+        y = x @ w + x
+        return y, y.double().square().mean(-1)
+
+    function, report = compiled(model)
+    x, w = torch.randn(2, 8, 8)
+    assert_same(function(x, w), model(x, w))
+    assert titles(report) == [(1, "mm, add"), (1, "to_copy, pow, mean")]
+
+
+def test_what_cannot_be_lowered_runs_in_aten_and_is_counted():
+    def model(x):
+        spectrum = torch.fft.rfft(x.tanh())
+        return (spectrum * 2).abs().sum(1) + torch.linalg.inv(x).amax(0)
+
+    function, report = compiled(model)
+    x = torch.randn(6, 6) + 4 * torch.eye(6)
+    assert_same(function(x), model(x))
+    assert set(report.fallbacks) >= {"_fft_r2c", "mul", "abs", "linalg_inv_ex"}
+    assert {"tanh", "sum", "amax", "add"} == set(report.served)
+    assert "complex64" in report.reasons["mul"] and "_fft_r2c" in str(report)
+
+
+def test_mutations_and_aliases_are_eager_modes():
+    def model(x, y):
+        before = x.clone()
+        x[1:].mul_(2)
+        y += x
+        total = x + y
+        return before, total, total.t(), x + y, x[0]
+
+    function, _ = compiled(model)
+    ours = torch.randn(3, 4), torch.randn(3, 4)
+    theirs = [each.clone() for each in ours]
+    results = function(*ours)
+    assert_same((results, ours), (model(*theirs), theirs))
+    addresses = [each.data_ptr() for each in results]
+    assert addresses[1] == addresses[2] != addresses[3] and addresses[4] == ours[0].data_ptr()
+    assert addresses[0] != ours[0].data_ptr()
+
+
+def test_sizes_that_depend_on_data_stay_in_aten():
+    def model(x):
+        return x.exp()[x > 0].sum() + x.cos()
+
+    function, report = compiled(model)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for x in torch.randn(2, 9):
+            assert_same(function(x), model(x))
+    assert report.graphs == 1 and "depends on data" in report.reasons["sum"]
+
+
+def test_much_larger_sizes_get_schedules_of_their_own():
+    function, report = compiled(lambda x: x.softmax(0), dynamic=True)
+    for size, graphs in [(3, 1), (40, 1), (900, 2), (5, 2)]:
+        x = torch.randn(size)
+        assert_same(function(x), x.softmax(0))
+        assert report.graphs == graphs
+
+
+def test_leases_that_overlap_in_time_never_share_bytes():
+    starts = torch.randint(30, (60,)).sort().values.tolist()
+    leases = [
+        Lease(at, at + int(torch.randint(6, ())), int(torch.randint(4000, ()))) for at in starts
+    ]
+    offsets, size = arrange(leases)
+    for time in range(36):
+        blocks = zip(leases, offsets, strict=True)
+        live = sorted((at, at + a.size) for a, at in blocks if a.first <= time <= a.last)
+        edges = [edge for block in live for edge in block]
+        assert edges == sorted(edges) and max(edges, default=0) <= size
+    assert size < sum(lease.size for lease in leases) / 2
