@@ -7,7 +7,9 @@ REACHED_THROUGH = {
     *("nn.functional.scaled_dot_product_attention", "nn.functional.interpolate"),
     *("nn.functional.max_pool1d", "nn.functional.max_pool2d", "nn.functional.max_pool3d"),
     *("nn.functional.conv_transpose1d", "nn.functional.conv_transpose2d"),
-    *("argsort", "unique"),
+    *("nn.functional.conv_transpose3d", "nn.functional.adaptive_avg_pool1d"),
+    *("nn.functional.avg_pool1d", "nn.functional.adaptive_max_pool1d"),
+    *("argsort", "unique", "quantile", "__getitem__"),
 }
 """OpInfos that bear no served operator's name, and are the way to one."""
 

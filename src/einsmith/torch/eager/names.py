@@ -14,6 +14,21 @@ from einsmith.errors import ProgramError
 from einsmith.torch.lowerings.table import table
 
 _CONVOLUTION = ("convolution",)
+_ATTENTION = (
+    "flash_attention",
+    "flash_attention_for_cpu",
+    "efficient_attention",
+    "cudnn_attention",
+)
+_UPSAMPLING = (
+    "nearest1d",
+    "nearest2d",
+    "nearest3d",
+    "linear1d",
+    "bilinear2d",
+    "bicubic2d",
+    "trilinear3d",
+)
 THROUGH: dict[str, tuple[str, ...]] = {
     "allclose": ("eq", "sub", "abs", "le", "all"),
     "batch_norm": ("native_batch_norm",),
@@ -22,7 +37,7 @@ THROUGH: dict[str, tuple[str, ...]] = {
     "conv2d": _CONVOLUTION,
     "conv3d": _CONVOLUTION,
     "cross_entropy_loss": ("_log_softmax", "nll_loss_forward"),
-    "diag": ("diag_embed", "diagonal_copy"),
+    "diag": ("diag_embed", "clone"),
     "dropout": ("native_dropout", "bernoulli"),
     "group_norm": ("native_group_norm",),
     "hstack": ("cat",),
@@ -38,11 +53,15 @@ THROUGH: dict[str, tuple[str, ...]] = {
     "nll_loss": ("nll_loss_forward", "nll_loss2d_forward"),
     "outer": ("mul",),
     "pad": ("constant_pad_nd",),
+    "quantile": ("sort", "gather", "lerp"),
     "resolve_neg": ("clone",),
     "rms_norm": ("_fused_rms_norm",),
+    "scaled_dot_product_attention": tuple(f"_scaled_dot_product_{name}" for name in _ATTENTION),
     "softmax": ("_softmax",),
     "tile": ("repeat",),
     "to": ("_to_copy",),
+    "unique": ("_unique", "_unique2"),
+    "upsample": tuple(f"upsample_{name}" for name in _UPSAMPLING),
     "vector_norm": ("linalg_vector_norm",),
     "vstack": ("cat",),
     "weight_norm": ("_weight_norm_interface",),

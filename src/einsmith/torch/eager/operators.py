@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from einsmith.errors import Error
 from einsmith.ir.dtypes import BOOL
@@ -34,8 +35,8 @@ def served(entry: Entry) -> Call:
     return _procedure(entry) if entry.procedure else Operator(entry).call
 
 
-def _keys(entry: Entry) -> dict[str, Key]:
-    arguments = enumerate(entry.op._schema.arguments)
+def _keys(op: OpOverload) -> dict[str, Key]:
+    arguments = enumerate(op._schema.arguments)
     return {each.name: each.name if each.kwarg_only else at for at, each in arguments}
 
 
@@ -56,7 +57,7 @@ class Operator(Routine):
     """The operator's meta kernel checks the arguments, and says how eager lays the results out."""
 
     def __init__(self, entry: Entry) -> None:
-        keys, arguments = _keys(entry), entry.op._schema.arguments
+        keys, arguments = _keys(entry.op), entry.op._schema.arguments
         numbers = [keys[each.name] for each in arguments if str(each.type) in _NUMBER_TYPES]
         super().__init__(entry.function, numbers, [keys[name] for name in entry.written])
         self._entry = entry
@@ -73,7 +74,7 @@ class Operator(Routine):
         has_float8 = any(t.dtype.is_float and t.dtype.bits == 8 for t in trace.builder.inputs)
         require(not has_float8 or entry.op.overloadpacket.__name__ in _FOR_FLOAT8, "it is float8")
         try:
-            expected = expected_results(entry, args, kwargs)
+            expected = expected_results(entry.op, args, kwargs)
         except Declined:
             for scalar in trace.scalars:
                 scalar.is_pinned = True
@@ -88,7 +89,7 @@ class Operator(Routine):
             self._check_cast(target, array)
         outs = [(name, kwargs[name]) for name in entry.written if name in kwargs]
         if any(out.shape != known(x.shape) for (_, out), x in zip(outs, listed, strict=False)):
-            self._resize(kwargs, listed, expected)
+            self._resize(args, kwargs, listed)
         strides = [
             _strides(array, expected[at] if at < len(expected) else None)
             for at, array in enumerate(listed)
@@ -104,8 +105,10 @@ class Operator(Routine):
             require(is_exact and torch.can_cast(*types), "an output's type differs")
 
     def _resize(
-        self, kwargs: Mapping[str, Any], results: Sequence[Array], expected: Sequence[Any]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Array]
     ) -> None:
+        named = {name: value for name, value in kwargs.items() if name not in self._entry.written}
+        expected = expected_results(self._entry.functional, args, named)
         for at, (name, result) in enumerate(zip(self._entry.written, results, strict=True)):
             out, shape = kwargs[name], known(result.shape)
             if out.shape != shape:
@@ -116,7 +119,7 @@ class Operator(Routine):
         raise Changed
 
 
-def expected_results(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def expected_results(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """Meta tensors, or none where the operator has no meta kernel."""
 
     def meta(value: Any) -> Any:
@@ -129,11 +132,11 @@ def expected_results(entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any
         return [meta(each) for each in value] if isinstance(value, list | tuple) else value
 
     named = {name: meta(value) for name, value in kwargs.items()}
-    if "device" in _keys(entry):
+    if "device" in _keys(op):
         named["device"] = torch.device("meta")
     try:
         with torch.no_grad():
-            results = entry.op(*map(meta, args), **named)
+            results = op(*map(meta, args), **named)
     except NotImplementedError:
         return []
     except Exception as error:
@@ -153,7 +156,7 @@ def _nothing(_: object) -> None:
 
 
 def _procedure(entry: Entry) -> Call:
-    keys, procedure = _keys(entry), entry.procedure
+    keys, procedure = _keys(entry.op), entry.procedure
     assert procedure is not None
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

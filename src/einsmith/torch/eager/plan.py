@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import add
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ import torch
 
 from einsmith.api.call import picker
 from einsmith.api.library import Place
+from einsmith.api.overlap import Overlap, overlap_check
 from einsmith.api.pytorch import PYTORCH
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Read, Tensor
@@ -23,6 +25,8 @@ from einsmith.torch.symbolic.array import Declined
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
 """Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""
+
+_ANYWHERE = 2**48
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,9 @@ def prepare(recipe: Recipe) -> Run:
     address = torch.Tensor.data_ptr
 
     def run(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
-        for ours, theirs, low, high, may_coincide in hazards:
+        for ours, theirs, low, high, is_harmful in hazards:
             gap = address(tensors[ours]) - address(tensors[theirs])
-            if low < gap < high and (gap or not may_coincide):
+            if low < gap < high and is_harmful(gap):
                 raise Declined("an output overlaps another argument")
         numbers += constants
         for supply in suppliers:
@@ -104,7 +108,7 @@ def reads_in_step(program: Program, source: Tensor) -> bool:
     return all(place(read) == place(Read(target, statement.axes)) for read in reads)
 
 
-def _hazards(recipe: Recipe) -> list[tuple[int, int, int, int, bool]]:
+def _hazards(recipe: Recipe) -> list[tuple[int, int, int, int, Callable[[int], bool]]]:
     """Pairs of the caller's tensors, and the gaps between their addresses at which they overlap."""
     program, places = recipe.program, recipe.places
     fresh = {tensor.name for tensor in recipe.fresh}
@@ -116,7 +120,7 @@ def _hazards(recipe: Recipe) -> list[tuple[int, int, int, int, bool]]:
             places[theirs.name],
             -span(ours)[1],
             span(theirs)[1],
-            theirs not in written and reads_in_step(program, theirs),
+            _harm(ours, theirs, theirs not in written and reads_in_step(program, theirs)),
         )
         for ours in written
         for theirs in dict.fromkeys((*program.inputs, *written))
@@ -124,6 +128,22 @@ def _hazards(recipe: Recipe) -> list[tuple[int, int, int, int, bool]]:
         and (theirs in read or theirs in written)
         and 0 not in known(theirs.shape)
     ]
+
+
+def _harm(ours: Tensor, theirs: Tensor, may_coincide: bool) -> Callable[[int], bool]:
+    """Views whose spans overlap may still interleave, as a matrix's columns do."""
+
+    @lru_cache(maxsize=64)
+    def is_harmful(gap: int) -> bool:
+        if gap == 0:
+            return not may_coincide
+        try:
+            overlap_check([ours, theirs], [0])([_ANYWHERE + gap, _ANYWHERE])
+        except Overlap:
+            return True
+        return False
+
+    return is_harmful
 
 
 def _checked(kernel: Kernel, bound: Bound) -> Callable[..., Any]:

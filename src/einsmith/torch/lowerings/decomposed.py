@@ -58,7 +58,8 @@ def _decomposed(name: str, b: Builder, *args: Any, **kwargs: Any) -> Array:
     from torch._decomp import decomposition_table
 
     steps = _Steps(b)
-    with _disable_current_modes():
+    python_key = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
+    with python_key, _disable_current_modes():
         tensors, named = tree_map(steps.tensor, (args, kwargs))
         with steps:
             result: Array = steps.array(decomposition_table[overload(name)](*tensors, **named))

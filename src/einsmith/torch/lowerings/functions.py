@@ -54,6 +54,13 @@ for _kind, _functions in (_of_floats, _OF_FLOATS), (_of_numbers, _OF_NUMBERS), (
         lowers(_name)(partial(_kind, _function))
 
 
+@lowers("round.decimals")
+def round_to(b: Builder, x: Array, decimals: int) -> Array:
+    require(x.dtype.is_float, "it takes floats")
+    scale = b.number(10.0 ** abs(decimals))
+    return call("round", x * scale) / scale if decimals >= 0 else call("round", x / scale) * scale
+
+
 @Routine
 def _parts(b: Builder, radius: Array, angle: Array) -> Array:
     parts = [unsqueeze(radius * call(name, angle), -1) for name in ("cos", "sin")]

@@ -26,7 +26,7 @@ class _Join:
             joined: torch.Tensor = self._whole(tensors, dim)
             return joined
         require(len({x.device for x in tensors}) == 1, "the tensors are on several devices")
-        (layout,) = expected_results(entry, (tensors, dim), {})
+        (layout,) = expected_results(self._op, (tensors, dim), {})
         result = torch.empty_like(layout, device=tensors[0].device)
         start = 0
         for part in tensors:

@@ -55,6 +55,7 @@ def _registrar(names: Sequence[str], registered: dict[str, Any]) -> Callable[[Fu
 @dataclass(frozen=True)
 class Entry:
     op: OpOverload
+    functional: OpOverload
     function: Callable[..., Any]
     procedure: Callable[..., Any] | None
     written: tuple[str, ...] = ()
@@ -102,9 +103,9 @@ def table() -> Mapping[OpOverload, Entry]:
     for name, function in (_procedures | _lowerings).items():
         procedure = _procedures.get(name)
         if op := overload(name):
-            own[op] = Entry(op, function, procedure, _written(op))
+            own[op] = Entry(op, op, function, procedure, _written(op))
             for form in _other_forms(op):
-                derived[form] = Entry(form, function, procedure, _written(form))
+                derived[form] = Entry(form, op, function, procedure, _written(form))
     return derived | own
 
 

@@ -1,0 +1,84 @@
+"""Writes docs/operators.md from the table of lowerings: `python -m scripts.operator_page`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from einsmith.torch import ops
+from einsmith.torch.eager.names import THROUGH
+from einsmith.torch.lowerings.table import table
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+NOT_SERVED = {
+    "diagonal": "A view: it runs no kernel",
+    "resolve_conj": "It changes only complex tensors, which are not supported",
+}
+"""The operators that FlagGems lists and Einsmith has no kernel for."""
+
+_INTRODUCTION = """\
+# PyTorch operators
+
+The ATen operators that `einsmith.torch.enable()` and `torch.compile(backend="einsmith")` run as
+generated kernels. [PyTorch](pytorch.md) tells how to use them. This page is made from the code by
+`python -m scripts.operator_page`.
+
+## Lowered operators
+
+A name that ends in `(_)` has its in-place form served too. So are `out=` forms, but for those of
+constructors. An operator in *italics* takes several programs, so a compiled graph does not fuse it.
+"""
+
+
+def _family(function: Any) -> str:
+    module: str = getattr(function, "func", function).__module__
+    return module.rpartition(".")[2].replace("_", " ")
+
+
+def _code(names: Any) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _lowered() -> list[str]:
+    families: defaultdict[str, set[str]] = defaultdict(set)
+    fusable = set()
+    for op, entry in table().items():
+        families[_family(entry.function)].add(op.overloadpacket.__name__)
+        fusable |= set() if entry.is_procedure else {op.overloadpacket.__name__}
+    rows = []
+    for family, names in sorted(families.items()):
+        plain = (name for name in names if not (name.endswith("_") and name[:-1] in names))
+        cells = (
+            "{0}`{1}{2}`{0}".format(
+                "*" * (name not in fusable), name, "(_)" * (f"{name}_" in names)
+            )
+            for name in sorted(plain, key=lambda name: (name.strip("_"), name))
+        )
+        rows.append(f"| {family} | {', '.join(cells)} |")
+    return rows
+
+
+def page() -> str:
+    lines = [
+        _INTRODUCTION,
+        "| family | operators |\n| --- | --- |",
+        *_lowered(),
+        "\n## Functions that PyTorch runs as other operators\n",
+        "The log counts them under the names on the right. `only=` and `skip=` take either.\n",
+        "| function | runs as |\n| --- | --- |",
+        *(f"| `{name}` | {_code(parts)} |" for name, parts in sorted(THROUGH.items())),
+        "\n## Fused functions\n",
+        f"In `einsmith.torch.ops`: {_code(ops.__all__)}.",
+        "\n## Not served\n",
+        "Any other operator runs in ATen, and is counted in `log.fallbacks`. Of the operators that",
+        "FlagGems lists, those are:\n",
+        "| operator | why |\n| --- | --- |",
+        *(f"| `{name}` | {why} |" for name, why in NOT_SERVED.items()),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
