@@ -47,6 +47,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "every_target: `target` is also OpenCL, WGSL and CUDA C")
     folder = tempfile.mkdtemp(prefix="einsmith-tests-")
     os.environ["EINSMITH_CACHE_DIR"] = folder
+    # PoCL's optimiser takes most of a kernel's time, and minutes for the longest.
+    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 

@@ -1,0 +1,55 @@
+"""The language tests and the suite on a simulator, which reports races and bad accesses."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+FAULTY = '''
+import numpy as np
+from einsmith.targets.opencl.compile import context_of
+from einsmith.targets.opencl.detect import handle_at, opencl
+
+cl, context = opencl(), context_of(handle_at(0))
+text = """__kernel void faulty(__global int* y) {
+  __local int row[8];
+  row[get_local_id(0)] = y[get_local_id(0) + 1];
+  y[get_local_id(0)] = row[7 - get_local_id(0)];
+}"""
+queue, y = cl.CommandQueue(context), cl.Buffer(context, cl.mem_flags.READ_WRITE, 32)
+cl.Program(context, text).build().faulty(queue, (8,), (8,), y).wait()
+'''
+
+
+def simulated(*arguments):
+    """Oclgrind exits 0 whatever it finds, so its findings are what it prints."""
+    if shutil.which("oclgrind") is None:
+        pytest.skip("Oclgrind is not installed")
+    command = ["oclgrind", "--data-races", "--max-errors", "8", "--num-threads", "1"]
+    done = subprocess.run(
+        [*command, sys.executable, *arguments],
+        cwd=ROOT,
+        env={**os.environ, "EINSMITH_OPENCL_DEVICE": "Oclgrind"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_faults_are_seen():
+    findings = simulated("-c", FAULTY).stderr
+    assert "data race" in findings and "Invalid read" in findings
+
+
+@pytest.mark.parametrize("path", ["programs/test_contract.py", "benchmarks/test_suite.py"])
+def test_no_race_and_no_bad_access(path):
+    options = ["-q", "-s", "-p", "no:cacheprovider", "-m", "every_target", "--targets", "opencl"]
+    done = simulated("-m", "pytest", *options, f"tests/{path}")
+    assert " passed" in done.stdout and "skipped" not in done.stdout
+    assert not done.stderr.strip(), done.stderr
