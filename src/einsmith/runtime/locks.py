@@ -1,11 +1,14 @@
-"""Sharing among threads that survives a fork, whatever the parent's other threads were doing."""
+"""Sharing among threads and processes that survives a fork, whatever other threads were doing."""
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 _Value = TypeVar("_Value")
@@ -39,6 +42,20 @@ class Lock:
 
     def __exit__(self, *error: object) -> None:
         self._lock.release()
+
+
+@contextmanager
+def file_lock(path: Path, is_shared: bool = False) -> Iterator[None]:
+    """The system lets go of it however its holder ends. Where it cannot be had, work goes on."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                file = stack.enter_context(path.open("a+b"))
+                fcntl.flock(file, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child has it open too
+        yield
 
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()

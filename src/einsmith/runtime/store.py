@@ -160,7 +160,10 @@ class Store:
     def _load(self, kind: str, key: str, load: Callable[[Any], _Entry]) -> _Entry | None:
         try:
             with decoding("its entry"):
-                return load(unseal((self.folder / kind / key).read_bytes()))
+                entry = unseal((self.folder / kind / key).read_bytes())
+                if entry.get("key") != key:
+                    raise FormatError("its entry was written for another key")
+                return load(entry)
         except FormatError as error:
             self.warn(f"a kernel in {self.folder} will be built again: {error}")
         except OSError:
@@ -172,7 +175,7 @@ class Store:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             for name, data in blobs:
                 write_by_rename(self.folder / "blobs" / name, data)
-            write_by_rename(self.folder / kind / key, seal(entry))
+            write_by_rename(self.folder / kind / key, seal({**entry, "key": key}))
         except OSError as error:
             self.warn(
                 f"cannot save kernels in {self.folder}: {_cause(error)}. "

@@ -4,37 +4,27 @@ from __future__ import annotations
 
 import os
 import socket
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
 from einsmith import settings
 from einsmith.runtime.codec import key_of
+from einsmith.runtime.locks import file_lock
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A lock on a file, which the system lets go of however its holder ends."""
-
     target: str
     index: int = 0
     is_shared: bool = False
     """Builds may go on beside one another, but not beside a measurement of the same cores."""
 
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                with suppress(OSError):  # a store that cannot be written must not stop a tuning
-                    folder = settings.cache_dir()
-                    folder.mkdir(0o700, parents=True, exist_ok=True)
-                    (folder / "turns").mkdir(exist_ok=True)
-                    file = stack.enter_context((folder / "turns" / self._hardware).open("ab"))
-                    fcntl.flock(file, fcntl.LOCK_SH if self.is_shared else fcntl.LOCK_EX)
-            yield
+    def taken(self) -> AbstractContextManager[None]:
+        folder = settings.cache_dir() / "turns"
+        with suppress(OSError):  # a store that cannot be written must not stop a tuning
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(exist_ok=True)
+        return file_lock(folder / self._hardware, self.is_shared)
 
     @property
     def _hardware(self) -> str:
