@@ -172,6 +172,7 @@ class Tuning:
             "program": self.parsed.text,
             "dialect": options.dialect,
             "inputs": {name: (values | inputs)[name] for name in self.parsed.arguments},
+            "input_order": self.parsed.listed,
             "outputs": self.parsed.outputs,
             "out": {tensor.name: _described(tensor) for tensor in self.call.given},
             "target": self.target,

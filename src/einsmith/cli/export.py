@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from einsmith.cli.job import (
+    Cluster,
     Deterministic,
     Dynamic,
     Inputs,
@@ -15,6 +16,7 @@ from einsmith.cli.job import (
     Pinned,
     Precision,
     ProgramText,
+    Server,
     Target,
     Trials,
     Tune,
@@ -36,6 +38,8 @@ def export(
     config: Pinned = None,
     tune: Tune = None,
     trials: Trials = None,
+    server: Server = None,
+    cluster: Cluster = None,
 ) -> None:
     """Write a C library that runs the program without Python."""
     from einsmith.export.spelling import check_name
@@ -43,7 +47,7 @@ def export(
     check_name(name)
     options = {"precision": precision, "deterministic": deterministic, "config": config}
     job = make_job(program, inputs, outputs, dynamic, None, target=target, **options)
-    if budget := tuning_options(tune, trials):
+    if budget := tuning_options(tune, trials, server=server, cluster=cluster):
         job.op.tune(job.arguments, **budget)
     job.op.export(folder, job.arguments, name=name)
     if (folder / "Makefile").exists():

@@ -56,6 +56,11 @@ Tune = Annotated[
 Trials = Annotated[
     int | None, typer.Option(min=1, help="Tune first, with at most this many candidates.")
 ]
+Server = Annotated[str | None, typer.Option(metavar="URL", help="Tune on this service's devices.")]
+Cluster = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Build and measure on this Dask scheduler's workers."),
+]
 Devices = Annotated[
     list[str] | None,
     typer.Option(
@@ -110,7 +115,7 @@ def make_job(
     return Job(op, parsed, arguments)
 
 
-def tuning_options(tune: str | None, trials: int | None) -> dict[str, Any]:
+def tuning_options(tune: str | None, trials: int | None, **venue: str | None) -> dict[str, Any]:
     """The keywords for `op.tune`; none where no tuning was asked for."""
     options: dict[str, Any] = {} if trials is None else {"trials": trials}
     if tune is not None:
@@ -119,7 +124,7 @@ def tuning_options(tune: str | None, trials: int | None) -> dict[str, Any]:
             raise es.Error(f"--tune takes a time such as 10s or 2m, not {tune!r}")
         if seconds := float(found[1]) * _UNITS[found[2]]:
             options["seconds"] = seconds
-    return options
+    return options | {name: address for name, address in venue.items() if address is not None}
 
 
 def _names(text: str | None) -> list[str] | None:

@@ -14,6 +14,7 @@ from einsmith.api.options import suggestion
 from einsmith.cli.files import check_writable, write_arrays
 from einsmith.cli.job import (
     AsJson,
+    Cluster,
     Deterministic,
     Dynamic,
     Inputs,
@@ -23,6 +24,7 @@ from einsmith.cli.job import (
     Precision,
     ProgramText,
     Providers,
+    Server,
     Target,
     Trials,
     Tune,
@@ -47,6 +49,8 @@ def run(
     destinations: Destinations = None,
     tune: Tune = None,
     trials: Trials = None,
+    server: Server = None,
+    cluster: Cluster = None,
     outputs: Outputs = None,
     target: Target = "cpu",
     dynamic: Dynamic = None,
@@ -69,7 +73,7 @@ def run(
         config=config,
     )
     files = _files(destinations or [], job.parsed.outputs)
-    tuning = tuning_options(tune, trials)
+    tuning = tuning_options(tune, trials, server=server, cluster=cluster)
     try:
         report = job.op.tune(job.arguments, **tuning) if tuning else None
         results = _checked_results(job)

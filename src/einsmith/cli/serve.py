@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import einsmith as es
 from einsmith import settings
-from einsmith.cli.job import Devices
+from einsmith.cli.job import Cluster, Devices
+
+if TYPE_CHECKING:
+    from einsmith.tune.pool import Station
 
 _NEEDED = ("fastapi", "fastapi_offline", "uvicorn")
 
@@ -25,10 +28,7 @@ def serve(
         str | None, typer.Option(help="What clients must send. EINSMITH_TOKEN is safer.")
     ] = None,
     devices: Devices = None,
-    cluster: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Build and measure on this scheduler's workers."),
-    ] = None,
+    cluster: Cluster = None,
     backend: Annotated[
         str | None,
         typer.Option(help="Antares's name for the default target. Else a GPU, if there is one."),
@@ -52,7 +52,7 @@ def serve(
     from einsmith.service import app
     from einsmith.service.models import Limits
     from einsmith.service.office import Office
-    from einsmith.tune.pool import listed, named_stations
+    from einsmith.tune.pool import listed
 
     if cluster and devices:
         raise es.Error("with --cluster the workers name their devices: leave out --device")
@@ -63,8 +63,8 @@ def serve(
         raise es.Error("the token must be printable ASCII, and not empty")
     limits = Limits.changed(limit or [])
     with app.listen(host, port, token) as listener:
-        stations = [] if cluster else named_stations(devices or [])
-        folder = state or settings.cache_dir() / "service"
+        stations = [] if cluster else _stations(devices, backend)
+        folder = state or settings.cache_dir() / "service" / (backend or "")
         with closing(Office(folder, backend, limits, stations, cluster, parallel)) as office:
             where = f"the cluster at {cluster}" if cluster else listed(stations)
             app.run(
@@ -76,3 +76,16 @@ def serve(
                     flush=True,
                 ),
             )
+
+
+def _stations(devices: list[str] | None, backend: str | None) -> list[Station]:
+    """A back end alone means its first device. Without one, the service still gives source."""
+    from einsmith.compat.backends import backend_for
+    from einsmith.tune.pool import named_stations
+
+    if devices or not backend:
+        return named_stations(devices or [])
+    kind = backend_for(backend).kind
+    with suppress(es.TargetError):
+        return named_stations([kind])
+    return []

@@ -197,7 +197,7 @@ class Dispatcher:
             log.warning("the process of job %s died, and the job is resumed: %s", job.id, error)
             self._jobs.update(job.id, state=State.QUEUED, crashes=job.crashes + 1)
         else:
-            if not isinstance(error, Error | IndexError | MemoryError):
+            if not isinstance(error, Error | MemoryError):
                 error = fault(error)
             self._end(job.id, State.FAILED, error=str(error), error_kind=kind_of(error))
 

@@ -75,6 +75,7 @@ class JobRequest(_Request):
 
     program: str
     inputs: dict[_Name, _Argument] = Field({}, description="A tensor, or a scalar's value.")
+    input_order: list[_Name] | None = Field(None, description="`inputs` of `es.op`.")
     outputs: list[_Name] | None = None
     out: dict[_Name, TensorSpec] = Field({}, description="Outputs with a layout of their own.")
     dialect: _Name = "einsmith"

@@ -79,6 +79,7 @@ def _from_antares(request: AntaresRequest) -> Order:
 def _from_json(request: JobRequest) -> Order:
     op = make_op(
         request.program,
+        inputs=request.input_order,
         outputs=request.outputs,
         target=request.target,
         dynamic=request.dynamic,

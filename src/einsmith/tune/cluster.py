@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -23,6 +24,7 @@ from einsmith.version import VERSION
 
 _MOST_BUILDERS = 128
 _CONNECT_SECONDS = 10
+_FAREWELL_SECONDS = 5
 _POLL_SECONDS = 0.5
 
 
@@ -104,7 +106,8 @@ class ClusterPool:
         self.cluster = cluster
         self.lost: set[str] = set()
         """The addresses of workers that have gone, which the scheduler may still list."""
-        self.farewells: list[Any] = []
+        self.farewells: list[tuple[str, Any]] = []
+        """The task that ends each session, with its worker's address."""
         self._model = first.device
         self._tuning = uuid.uuid4().hex
         self._numbers = count()
@@ -134,10 +137,11 @@ class ClusterPool:
         ]
 
     def close(self) -> None:
-        from distributed import wait
-
-        with suppress(TimeoutError, CancelledError, OSError):  # a worker ends idle sessions too
-            wait([task for host, task in self.farewells if host not in self.lost], timeout=5)
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        for address, task in self.farewells:
+            if address not in self.lost:
+                with suppress(Exception):  # a worker also ends the sessions that stay idle
+                    task.result(max(deadline - time.monotonic(), 0.01))
 
     def _matching(self) -> dict[_Offer, list[Station]]:
         found = {

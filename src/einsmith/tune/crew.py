@@ -12,12 +12,15 @@ _Result = TypeVar("_Result")
 
 
 class Crew:
-    def __init__(self, recruit: Callable[[], Sequence[Host]]) -> None:
-        """`recruit` gives at least one host, or raises. It is asked again when all are lost."""
+    def __init__(self, recruit: Callable[[], Sequence[Host]], in_rotation: bool = False) -> None:
+        """`recruit` gives at least one host, or raises. It is asked again when all are lost.
+
+        Unless in rotation, the host that worked last goes first, so a short task starts few.
+        """
+        self._in_rotation = in_rotation
         self._recruit = recruit
         self._hosts = list(recruit())
         self._free = self._hosts[::-1]
-        """The last is taken first, so that a short tuning starts few processes."""
         self._changed = threading.Condition()
         self._is_closed = False
 
@@ -41,7 +44,8 @@ class Crew:
                     self._hosts.remove(host)
             finally:
                 with self._changed:
-                    self._free += [host] * (host in self._hosts)
+                    if host in self._hosts:
+                        self._free.insert(0 if self._in_rotation else len(self._free), host)
                     self._changed.notify_all()
 
     def close(self) -> None:

@@ -30,6 +30,12 @@ BUILD = "build"
 
 _SPARE_THREADS = 2
 """For the tasks that end a session, which must not wait behind the calls that they end."""
+_QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "5s",
+}
+"""Dask's watch over itself wakes a hundred times a second, on cores that we are timing."""
 
 
 class Unknown(Exception):
@@ -142,6 +148,7 @@ def work(
 ) -> None:
     """Serves until the scheduler closes, or a signal comes. `tls` is for Dask's `Security`."""
     require_dask()
+    import dask
     from distributed import Security, Worker
 
     scheduler = scheduler_address(address)
@@ -179,7 +186,10 @@ def work(
         say(f"{name} has joined {address} with {listed(stations)}")
         await _attend(worker, depot)
 
-    with tempfile.TemporaryDirectory("", "einsmith-", ignore_cleanup_errors=True) as folder:
+    with (
+        dask.config.set(_QUIET),
+        tempfile.TemporaryDirectory("", "einsmith-", ignore_cleanup_errors=True) as folder,
+    ):
         asyncio.run(serve(Depot(Path(folder))))
 
 

@@ -31,7 +31,7 @@ class Referee:
     """It has a measuring process for each of the pool's devices."""
 
     def __init__(self, problem: Problem, pool: Pool) -> None:
-        self._crew = Crew(partial(pool.measurers, partial(_rig_on, problem)))
+        self._crew = Crew(partial(pool.measurers, partial(_rig_on, problem)), in_rotation=True)
         self._threads = ThreadPoolExecutor(self._crew.size, "einsmith-measure")
         self._limit = _FIRST_LIMIT
         self._witness: Artifact | None = None

@@ -1,0 +1,149 @@
+"""The service when it is killed, crowded, or short of workers."""
+
+import asyncio
+import json
+import os
+import signal
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import einsmith as es
+from einsmith.runtime.store import StoreError, default_store
+from einsmith.service.jobs import Jobs
+from einsmith.service.models import Job, JobRequest, Limits, State
+from tests.service.clients import CENTRED, PRODUCT, Service, endless, product
+from tests.service.test_antares import QUEUED, RELU
+from tests.tune.machines import until
+
+
+def children(pid):
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for task in tasks for child in task.read_text().split()]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_a_killed_service_resumes_its_queue_with_nothing_lost(machines):
+    first = Service(machines.service())
+    done = first.ended(first.submit(product(8, trials=1)))
+    x = es.Spec("float32", (200, 300))
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(es.op(CENTRED).tune, x, trials=16, server=first.url)
+        running = until(lambda: first.get("/jobs", state="running")["jobs"])[0]["id"]
+        queued, cancelled = (first.submit(product(m, trials=1)) for m in (9, 10))
+        first.cancel(cancelled)
+        assert first.curl(RELU, 1) == QUEUED
+        first.job_when(running, lambda job: job["tried"] >= 6)
+        before = first.get(f"/jobs/{running}/trials")
+        family = [pid for child in children(first.process.pid) for pid in (child, *children(child))]
+        first.process.kill()
+        until(lambda: not any(map(is_alive, family)))
+        assert len(before) < 16 and len(family) >= 4
+
+        second = Service(machines.service(port=first.port))
+        report = waiting.result()
+    after = second.get(f"/jobs/{running}/trials")
+    configs = [trial["config"] for trial in after]
+    assert configs[: len(before)] == [trial["config"] for trial in before]
+    assert sorted(set(configs)) == sorted(trial.config for trial in report.trials)
+    assert len(after) == 16 and sum(trial in after for trial in before) >= len(before) - 4
+    assert [record.config for record in default_store().records()] == [report.config]
+    assert second.ended(queued)["state"] == "done"
+    until(lambda: "Completed in 1 steps" in second.curl(RELU, 0))
+    assert second.get(f"/jobs/{done['id']}") == done
+    assert second.get(f"/jobs/{cancelled}")["state"] == "cancelled"
+
+
+def test_200_polling_clients_are_answered_while_a_job_outlives_its_process(service):
+    id = service.submit(endless(51))
+    service.job_when(id, lambda job: job["tried"])
+
+    async def poll(number):
+        """Three requests on a connection that is open at the same time as all the others."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
+        path, extra = (f"/api/v1/jobs/{id}", "") if number % 2 else ("/", f"COMPUTE_V1: {RELU}\r\n")
+        await everyone.wait()
+        for _ in range(3):
+            writer.write(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n{extra}\r\n".encode())
+            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 200")
+            body = await reader.readuntil(b'"finished":null}' if number % 2 else b"\r\n0\r\n\r\n")
+            assert json.loads(body)["state"] == "running" if number % 2 else b"// LOCAL" in body
+        writer.close()
+
+    async def crowd():
+        await asyncio.gather(*map(poll, range(200)))
+
+    everyone = asyncio.Barrier(200)
+    asyncio.run(crowd())
+
+    tried = service.get(f"/jobs/{id}")["tried"]
+    (runner,) = (pid for pid in children(service.process.pid) if children(pid))
+    os.kill(runner, signal.SIGKILL)
+    job = service.job_when(id, lambda job: job["crashes"] and job["tried"] > tried + 1)
+    assert job["note"].startswith("resumed after trial")
+    service.cancel(id)
+    assert service.ended(id)["state"] == "cancelled"
+
+
+def test_the_service_tunes_on_a_cluster_and_waits_for_lost_workers(machines):
+    scheduler = machines.scheduler()
+    first = machines.worker(scheduler, "first")
+    service = Service(machines.service("--cluster", scheduler.address))
+    assert [device["name"] for device in service.get("/service")["devices"]] == ["first/cpu"]
+    id = service.submit(endless(53))
+    service.job_when(id, lambda job: job["tried"])
+    first.kill()
+    job = service.job_when(id, lambda job: job["note"].startswith("waiting"))
+    machines.worker(scheduler, "second")
+    service.job_when(id, lambda now: now["tried"] > job["tried"])
+    service.cancel(id)
+    assert service.ended(id)["has_report"]
+    assert service.get(f"/jobs/{id}/trials")[-1]["measured_on"] == "second/cpu"
+
+
+def add(jobs, id, source=""):
+    fields = dict.fromkeys(("program", "arguments", "target", "device"), "")
+    job = Job(id=id, protocol="json", trials=1, seconds=None, created=time.time(), **fields)
+    return jobs.add(job, "", JobRequest(program=PRODUCT), source)
+
+
+def test_only_the_oldest_ended_jobs_are_forgotten(tmp_path):
+    with closing(Jobs(tmp_path, Limits(history=2))) as jobs:
+        for id in "abcde":
+            add(jobs, id)
+            jobs.update(id, state=State.QUEUED if id == "a" else State.DONE)
+        add(jobs, "f")
+        assert [job.id for job in jobs.newest()] == list("feda")
+        with pytest.raises(es.Error, match="no job 'b'"):
+            jobs.part("b", "request")
+
+
+def test_a_full_disk_refuses_a_job_and_keeps_the_others(tmp_path):
+    with closing(Jobs(tmp_path, Limits())) as jobs:
+        kept = add(jobs, "kept")
+        jobs._link.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(StoreError, match="disk is full"):
+            add(jobs, "large", "x" * 10**5)
+        assert jobs.newest() == [kept]
+
+
+@pytest.mark.parametrize("damage", ["schema version 99", "not a database"])
+def test_a_file_that_cannot_be_read_is_named_and_left_alone(tmp_path, damage):
+    path = tmp_path / "jobs.sqlite"
+    with closing(sqlite3.connect(path)) as link:
+        link.execute("PRAGMA user_version = 99")
+    before = path.read_bytes() if "99" in damage else b"\xff" * 4096
+    path.write_bytes(before)
+    with pytest.raises(StoreError, match=damage):
+        Jobs(tmp_path, Limits())
+    assert path.read_bytes() == before
