@@ -17,4 +17,4 @@ def test_cuda_runs_numpy_arrays_without_pytorch_or_triton(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "x" in done.stdout and "out of bounds" in done.stdout
+    assert "out of range for dimension 0 of 'x'" in done.stdout
