@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import promote
+from einsmith.ir.build import const, promote
+from einsmith.ir.dtypes import INT32
 from einsmith.ir.expr import Axis, Fold, Read, Tensor
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import Builder
@@ -43,6 +44,10 @@ def lower(
 
     copies, group = stage(group, schedule, name)
     kernels = [k for copy in copies for k in helper(copy.writes[0].tensor.name, copy)]
+    if schedule.stream:
+        flags = stream_flags(name, schedule, device)
+        axes = (Axis("flag", flags.shape[0]),)
+        kernels += helper(flags.name, Group("map", axes, (Write(flags, axes, const(0, INT32)),)))
     if schedule.split == 1:
         return [*kernels, _kernel(Builder(name, group, schedule, device))]
     part = Axis("part of the reduction", schedule.split)
@@ -51,6 +56,11 @@ def lower(
     partial, merging = _halves(name, group, schedule, part)
     kernels.append(_kernel(Builder(f"{name} parts", partial, schedule, device, part)))
     return kernels + helper(name, merging)
+
+
+def stream_flags(name: str, schedule: Schedule, device: Device) -> Tensor:
+    """Zeroed before a streamed kernel: whether each warp has handed over its part of a tile."""
+    return Tensor.dense(f"{name} flags", INT32, (device.units * schedule.warps,))
 
 
 def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:

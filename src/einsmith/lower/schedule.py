@@ -61,6 +61,8 @@ class Schedule:
     """Neighbouring blocks that share one copy of an operand."""
     alternate: bool = False
     """Whether warp groups take turns at the matrix unit: by tiles, or in a chain by steps."""
+    stream: bool = False
+    """Whether persistent blocks share the last tiles' depth evenly (stream-K)."""
     delay: bool = False
     """Whether a chain's second product runs a step late, under the next step's vector work."""
 

@@ -44,6 +44,8 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
             return "a box must have a side for each axis, and fill its lane"
     if not set(s.staged) <= set(MODES) or len(s.staged) > len(operands(group)):
         return "it stages operands that the kernel does not have"
+    if is_binary and (s.stream or s.cluster > 1):
+        return "only the hopper emitter has clusters and stream-K"
     if s.split > 1 and not group.is_splittable:
         return "this reduction cannot be split"
     return "" if s.tma in TMA_USES else f"tma must be one of {TMA_USES}"

@@ -33,6 +33,11 @@ PORTABLE = (
     "stages",
     "tma",
     "micro",
+    "emitter",
+    "cluster",
+    "alternate",
+    "stream",
+    "delay",
 )
 """The fields of a schedule that do not refer to one program's axes."""
 
@@ -60,13 +65,14 @@ def shipped(compiler: Compiler, default: Config) -> Iterator[Config]:
             for fields in lists.get(shortlist_key(own.skeleton, dtype), [])[rank : rank + 1]:
                 theirs = schedule_from({"skeleton": own.skeleton, **fields})
                 schedule = replace(own, **{name: getattr(theirs, name) for name in PORTABLE})
+                space = compiler.space(group)
                 try:
                     validate(group, schedule, compiler.device)
+                    is_promising = space.estimate(schedule) <= _HOPELESS * space.estimate(own)
                 except ProgramError:
                     continue
-                estimate = compiler.space(group).estimate
                 config = compiler.apply(default, Move(default.fusion, place, schedule))
-                if config and estimate(schedule) <= _HOPELESS * estimate(own):
+                if config and is_promising and space.accepts(schedule):
                     yield config
 
 

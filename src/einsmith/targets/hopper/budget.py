@@ -1,0 +1,32 @@
+"""What a block has to spend: registers by role, and shared memory."""
+
+from __future__ import annotations
+
+from einsmith.devices.device import Device
+
+SLAB = 64
+"""The rows of one wgmma."""
+GROUP_WARPS = 4
+REGISTERS = {1: (248, 248), 2: (24, 240), 3: (32, 160)}
+"""A producer's and a consumer's, by the number of consumer groups."""
+OTHER_REGISTERS = 32
+"""Those that a consumer needs beside its tiles."""
+STAGING = 2048
+"""The bytes of one piece of a result on its way out: a warp's 16 rows of 128 bytes."""
+BARRIER_BYTES = 1024
+FLOAT8_COLUMNS = 128
+"""The most that one short sum of float8 products spans."""
+
+
+def staging_bytes(consumers: int) -> int:
+    """One piece for every consumer warp."""
+    return STAGING * GROUP_WARPS * consumers
+
+
+def ring_room(device: Device, consumers: int) -> int:
+    """The bytes that rings may take."""
+    return device.local_bytes - BARRIER_BYTES - staging_bytes(consumers)
+
+
+def float8_piece(columns: int) -> int:
+    return columns // 2 if columns > FLOAT8_COLUMNS else columns

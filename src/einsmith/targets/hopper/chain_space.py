@@ -1,0 +1,76 @@
+"""Hopper's schedules for a chain, and what each is expected to cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from einsmith.ir.expr import ceil_pow2
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.group import points
+from einsmith.targets.gpu.machine import LATENCY, LAUNCH, clock, tiles
+from einsmith.targets.hopper.budget import GROUP_WARPS, OTHER_REGISTERS, REGISTERS, SLAB, ring_room
+from einsmith.targets.triton.chain_space import ChainSpace
+
+_CREWS = ((1, 1), (2, 1), (3, 1), (2, 2))
+"""Warp groups, and the slabs of rows in each."""
+_DEPTHS = (32, 64, 96, 128, 160, 192, 256)
+
+
+class HopperChains(ChainSpace):
+    def candidates(self) -> list[Schedule]:
+        group, found = self.group, []
+        n = min(max(ceil_pow2(points(group.wide)), 16), 256) if group.wide else 1
+        for structure, (groups, slabs), k in itertools.product(self.structures(), _CREWS, _DEPTHS):
+            if k < 2 * max(points(group.reduced), 32):
+                s = replace(
+                    structure,
+                    m=SLAB * groups * slabs,
+                    n=n,
+                    k=k,
+                    warps=GROUP_WARPS * groups,
+                    peel=True,
+                    tma="all",
+                    overlap=True,
+                    alternate=groups > 1,
+                )
+                for delay, stages in itertools.product({False, bool(group.wide)}, (2, 4)):
+                    found.append(replace(s, delay=delay, stages=stages))
+        return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:40]
+
+    def estimate(self, s: Schedule) -> float:
+        device, groups = self.device, s.warps // GROUP_WARPS
+        wide, scores = s.n * len(self.found.wide), len(self.found.scores)
+        registers = s.m * (wide + s.k * (scores + 0.5 * s.delay)) / (32 * s.warps) + OTHER_REGISTERS
+        shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
+        if (
+            groups not in REGISTERS
+            or registers > REGISTERS[groups][1]
+            or shared > ring_room(device, groups)
+        ):
+            return math.inf
+        multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
+        multiplying *= max((64 + s.k) / 1.7 / s.k, 1) ** 0.5
+        vector = (s.m * (s.k * self.work + wide + 100) / 128 + 60) / clock(device)
+        fetching = self.itemsize * s.k * (self.depth + wide) / 45 / clock(device)
+        exposed = (0.1 if s.delay else 0.3) if groups > 1 else (0.6 if s.delay else 1)
+        step = max(max(multiplying, vector) + exposed * min(multiplying, vector), fetching)
+        turns = tiles(self.blocks(s), device.units)
+        ending = LATENCY * (0.5 if groups > 1 else 1) + s.m * wide * 0.03 / clock(device)
+        busy = turns * (self.steps(s) * step * (1 + 0.04 / s.stages) + ending)
+        return float((busy**4 + (self.bytes / device.bandwidth) ** 4) ** 0.25 + LAUNCH + LATENCY)
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        switches = ("alternate", "delay", "peel", "overlap")
+        near = [replace(s, **{name: not getattr(s, name)}) for name in switches]
+        near += [replace(s, cluster=3 - s.cluster)]
+        near += [replace(s, stages=stages) for stages in (s.stages - 1, s.stages + 1) if stages > 1]
+        near += [
+            replace(s, k=k) for k in (s.k - 32, s.k - 16, s.k + 16, s.k + 32) if 32 <= k <= 256
+        ]
+        near += [
+            replace(s, m=SLAB * groups * slabs, warps=GROUP_WARPS * groups)
+            for groups, slabs in _CREWS
+        ]
+        return [each for each in near if self.estimate(each) < 2 * self.estimate(s)]

@@ -1,0 +1,70 @@
+"""Hopper's specialists: the pipeline for operands that are boxes, and skinny products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError
+from einsmith.lower.kernels import main_kernel
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.tile import Kernel
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import contraction
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+from einsmith.targets.family import Family
+from einsmith.targets.hopper.chain_space import HopperChains
+from einsmith.targets.hopper.emit import emit
+from einsmith.targets.hopper.pipeline import Pipeline
+from einsmith.targets.hopper.product_space import HopperProducts
+from einsmith.targets.hopper.skinny import emit as skinny
+from einsmith.targets.hopper.skinny.space import SkinnySpace
+from einsmith.targets.space import Space
+
+
+def _pipeline_space(group: Group, device: Device) -> Space | None:
+    links = chain(group) if group.kind == "chain" else None
+    found = links or contraction(group)
+    choices = [usable(product, device, group.tf32) for product in found.products] if found else []
+    if not choices or not all(own and own[0][0].name.startswith("wgmma") for own in choices):
+        return None
+    if links:
+        return HopperChains(group, device, links)
+    products = contraction(group)
+    return products and HopperProducts(group, device, products)
+
+
+def _skinny_space(group: Group, device: Device) -> Space | None:
+    found = contraction(group) if group.kind != "chain" else None
+    choices = [usable(product, device, group.tf32) for product in found.products] if found else []
+    is_half = all(own and own[0][1].bits == 16 for own in choices)
+    return SkinnySpace(group, device, found) if found and is_half else None
+
+
+def _accepts(
+    shared_bytes: Callable[[Kernel, Device], int], group: Group, schedule: Schedule, device: Device
+) -> bool:
+    try:
+        return shared_bytes(main_kernel(group, schedule, device), device) <= device.local_bytes
+    except ProgramError:
+        return False
+
+
+HOPPER = Family(
+    "hopper",
+    "native",
+    "cuda",
+    _pipeline_space,
+    emit,
+    partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes),
+)
+SKINNY = Family(
+    "skinny",
+    "native",
+    "cuda",
+    _skinny_space,
+    skinny.emit,
+    partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes),
+)

@@ -1,0 +1,30 @@
+template <int WORDS>
+struct __align__(4 * WORDS) es_words { unsigned at[WORDS]; };
+
+template <int WORDS>
+ES_INLINE void es_read(unsigned (&words)[WORDS], const void* address, bool ok) {
+  const es_words<WORDS> found = ok ? *(const es_words<WORDS>*)address : es_words<WORDS>{};
+#pragma unroll
+  for (int at = 0; at < WORDS; at++) words[at] = found.at[at];
+}
+
+// For what is read once: it leaves the first-level cache to the other operand.
+template <int WORDS>
+ES_INLINE void es_stream(unsigned (&words)[WORDS], const void* address, bool ok) {
+  if constexpr (WORDS < 4) {
+    es_read(words, address, ok);
+  } else {
+    words[0] = words[1] = words[2] = words[3] = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+                 " @p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+                 : "l"(address), "r"((unsigned)ok));
+  }
+}
+
+// The float32 whose exponent is in `one` and whose mantissa is the word's bits under `mask`.
+ES_INLINE float es_field(unsigned word, unsigned mask, unsigned one) {
+  unsigned bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(word), "r"(mask), "r"(one));
+  return __uint_as_float(bits);
+}

@@ -1,0 +1,1 @@
+"""Products with few columns, on mma.sync: operands go from memory straight to registers."""

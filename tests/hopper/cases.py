@@ -1,0 +1,227 @@
+"""Programs and schedules that between them reach every path of the Hopper emitter."""
+
+from dataclasses import dataclass, field, replace
+
+import ml_dtypes
+import numpy as np
+
+import einsmith as es
+from einsmith.targets.config import Config
+
+BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+
+
+@dataclass
+class Case:
+    text: str
+    shapes: dict
+    exact: object
+    """The results in float64, from the inputs in float64."""
+    schedule: dict
+    dtype: type = BF16
+    options: dict = field(default_factory=dict)
+    tolerance: float = 2**-7
+    """Of an element's size plus the root mean square: two roundings to bfloat16."""
+
+    def arrays(self, shapes=None):
+        rng, found = np.random.default_rng(len(self.text)), {}
+        for name, shape in (shapes or self.shapes).items():
+            dtype, shape = shape if isinstance(shape[-1], tuple) else (self.dtype, shape)
+            is_whole = np.dtype(dtype).kind == "i"
+            values = rng.integers(0, 2**32, shape) if is_whole else rng.standard_normal(shape)
+            found[name] = values.astype(dtype)
+        return found
+
+    def op(self, target):
+        """With the model's best mapping for this emitter, and the case's own tile."""
+        free = es.op(self.text, target="cuda:sm_90", providers="native", **self.options)
+        compiler = free.variant(self.arrays()).compiler
+        (group,) = compiler.plan("full").groups
+        wanted = {name: self.schedule[name] for name in ("rows", "staged") if name in self.schedule}
+        ours = [
+            s
+            for s in compiler.ranking(group)
+            if s.emitter == self.schedule.get("emitter", "hopper")
+        ]
+        base = next(s for s in ours if all(getattr(s, n) == v for n, v in wanted.items()))
+        plain = {
+            "cluster": 1,
+            "swizzle": 1,
+            "split": 1,
+            "alternate": False,
+            "stream": False,
+            "stages": 3,
+        }
+        config = Config("full", (replace(base, **plain | self.schedule),))
+        return es.op(
+            self.text, target=target, providers="native", config=config.to_text(), **self.options
+        )
+
+    def check(self, results, arrays):
+        wanted = self.exact(**{name: each.astype(float) for name, each in arrays.items()})
+        pairs = (
+            zip(results, wanted, strict=True) if isinstance(wanted, tuple) else [(results, wanted)]
+        )
+        for got, exact in pairs:
+            assert (np.isnan(got.astype(float)) == np.isnan(exact)).all()
+            spread = np.sqrt(np.nanmean(exact**2))
+            np.testing.assert_allclose(
+                got.astype(float), exact, self.tolerance, self.tolerance * spread
+            )
+
+
+def tile(m, n, k, warps=4, **more):
+    return {"m": m, "n": n, "k": k, "warps": warps, **more}
+
+
+def product(left, right, sizes, schedule, **more):
+    extents = dict(zip("MNK", sizes, strict=True))
+    return Case(
+        f"c[M, N] +=! a[{', '.join(left)}] * b[{', '.join(right)}]",
+        {"a": tuple(map(extents.get, left)), "b": tuple(map(extents.get, right))},
+        lambda a, b: np.einsum(f"{left},{right}->MN", a, b, optimize=True),
+        {"rows": (0,), "staged": (), **schedule},
+        **more,
+    )
+
+
+def attention(score, keeps, sizes, schedule, **more):
+    heads, rows, keys, depth = sizes
+
+    def exact(q, k, v):
+        kept = keeps(np.arange(q.shape[1])[:, None], np.arange(k.shape[1]))
+        scores = np.where(kept, q @ k.transpose(0, 2, 1) / 8, -np.inf)
+        with np.errstate(invalid="ignore"):
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    return Case(
+        f"d[H, I, J] +=! q[H, I, D] * k[H, J, D]; s[H, I, J] = {score}; top[H, I] >=! s[H, I, J];"
+        "e[H, I, J] = exp(s[H, I, J] - top[H, I]); z[H, I] +=! e[H, I, J];"
+        "o[H, I, E] +=! e[H, I, J] / z[H, I] * v[H, J, E]",
+        {"q": (heads, rows, depth), "k": (heads, keys, depth), "v": (heads, keys, depth)},
+        exact,
+        {"stages": 2, **schedule},
+        tolerance=2**-6,  # the weights are rounded too
+        **more,
+    )
+
+
+def nibbles(words):
+    return (words.astype(np.int64)[..., None] >> np.arange(0, 32, 4) & 15).reshape(len(words), -1)
+
+
+def convolution(x, w):
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    return np.einsum("npqcrs,frsc->npqf", windows, w, optimize=True)
+
+
+SMALL, LARGE = (200, 328, 136), (2536, 2008, 200)
+TWO_TEAMS = {"alternate": True}
+FULL = "d[H, I, J] / 8", lambda i, j: i + j >= 0
+CAUSAL = "(d[H, I, J] / 8).when(J <= I, -inf)", lambda i, j: j <= i
+WINDOW = (
+    "(d[H, I, J] / 8).when([J <= I - 3, I - J < 300], -inf)",
+    lambda i, j: (j <= i - 3) & (i - j < 300),
+)
+NHWC = (
+    "y[N, P, Q, F] +=! x[N, P + R - 1, Q + S - 1, C].pad(0) * w[F, R, S, C] where P in 13, Q in 21",
+    {"x": (5, 13, 21, 72), "w": (88, 3, 3, 72)},
+    convolution,
+)
+
+CASES = {
+    "plain": product("MK", "NK", SMALL, tile(64, 64, 64)),
+    "right turned": product("MK", "KN", SMALL, tile(128, 256, 64, 8)),
+    "left turned": product("KM", "NK", SMALL, tile(256, 96, 32, 8), dtype=np.float16),
+    "both turned": product("KM", "KN", SMALL, tile(192, 160, 16, 12)),
+    "deep steps": product("MK", "KN", SMALL, tile(128, 16, 128)),
+    "one step": product("MK", "NK", (2536, 2008, 56), tile(64, 128, 64, **TWO_TEAMS)),
+    "two teams": product("MK", "KN", LARGE, tile(128, 128, 64, **TWO_TEAMS)),
+    "cluster down": product("MK", "KN", LARGE, tile(128, 256, 64, 8, cluster=2, swizzle=4)),
+    "cluster across": product("MK", "NK", LARGE, tile(128, 128, 64, cluster=2, **TWO_TEAMS)),
+    "stream": product("MK", "KN", (1800, 2008, 328), tile(128, 128, 32, 8, stream=True)),
+    "stream cluster": product("MK", "NK", LARGE, tile(128, 128, 64, 8, stream=True, cluster=2)),
+    "direct stores": product("MK", "NK", SMALL, tile(128, 64, 64, 8, tma="loads")),
+    "odd columns": product("MK", "NK", (77, 131, 136), tile(64, 96, 64)),
+    "even columns": product("MK", "NK", (77, 134, 136), tile(128, 128, 64)),
+    "odd words": product("MK", "NK", (77, 131, 160), tile(64, 48, 32), dtype=np.int8, tolerance=0),
+    "swapped": product("MK", "NK", SMALL, tile(128, 32, 64, rows=(1,))),
+    "staged": product(
+        "MK", "KN", (300, 301, 303), tile(128, 128, 64, 8, staged=("depth", "depth"))
+    ),
+    "split": product("MK", "NK", (72, 88, 4104), tile(64, 96, 64, split=7)),
+    "int8": product("MK", "NK", (200, 328, 400), tile(128, 96, 128), dtype=np.int8, tolerance=0),
+    "tf32": product(
+        "MK", "NK", SMALL, tile(128, 64, 32, 8), dtype=np.float32, options={"precision": "tf32"}
+    ),
+    "dynamic": product(
+        "MK", "KN", LARGE, tile(128, 128, 64, **TWO_TEAMS), options={"dynamic": True}
+    ),
+    "float8": Case(
+        "p[M, N] +=! a[M, K].cast(float32) * b[N, K].cast(float32);"
+        "y[M, N] = (p[M, N] * sa[M] * sb[N]).cast(bfloat16)",
+        {"a": (200, 656), "b": (328, 656), "sa": (np.float32, (200,)), "sb": (np.float32, (328,))},
+        lambda a, b, sa, sb: a @ b.T * sa[:, None] * sb,
+        tile(128, 256, 128, 8, rows=(0,)),
+        E4M3,
+    ),
+    "siblings and epilogue": Case(
+        "g[B, M, N] +=! x[B, M, K] * u[N, K]; h[B, M, N] +=! x[B, M, K] * w[N, K];"
+        "y[B, M, N] = max(g[B, M, N] + bias[N], 0) * h[B, M, N] / 16 + skip[B, M, N]",
+        {
+            "x": (3, 200, 136),
+            "u": (328, 136),
+            "w": (328, 136),
+            "bias": (328,),
+            "skip": (3, 200, 328),
+        },
+        lambda x, u, w, bias, skip: np.maximum(x @ u.T + bias, 0) * (x @ w.T) / 16 + skip,
+        tile(128, 96, 64, 8, rows=(0, 1)),
+    ),
+    "skinny": product(
+        "MK", "NK", (5, 200, 1000), tile(32, 16, 256, rows=(1,), emitter="skinny", stages=1)
+    ),
+    "skinny odd": product(
+        "MK", "NK", (77, 19, 333), tile(16, 32, 64, 2, split=2, emitter="skinny"), dtype=np.float16
+    ),
+    "int4": Case(
+        "w[N, K] = (((packed[N, K // 8] >> (K % 8 * 4)) & 15) - 8).cast(bfloat16) * s[N, K // 64]"
+        " where K in 2368; p[M, N] +=! x[M, K] * w[N, K]; y[M, N] = p[M, N] + bias[N]",
+        {"packed": (np.int32, (200, 296)), "s": (200, 37), "x": (13, 2368), "bias": (200,)},
+        lambda packed, s, x, bias: x @ ((nibbles(packed) - 8) * s.repeat(64, 1)).T + bias,
+        tile(32, 16, 1024, 8, emitter="skinny", stages=2),
+    ),
+    "convolution": Case(*NHWC, tile(128, 96, 64, 8, rows=(0, 1, 2), row_box=(2, 8, 8))),
+    "attention": attention(*FULL, (3, 333, 301, 64), tile(128, 64, 96, 8, delay=False)),
+    "attention delayed": attention(
+        *FULL, (70, 500, 650, 128), tile(128, 128, 128, 8, delay=True, **TWO_TEAMS)
+    ),
+    "attention cluster": attention(
+        *FULL, (70, 512, 400, 64), tile(128, 64, 128, 8, delay=True, cluster=2)
+    ),
+    "causal": attention(
+        *CAUSAL, (45, 520, 520, 64), tile(192, 64, 64, 12, delay=True, **TWO_TEAMS)
+    ),
+    "window": attention(*WINDOW, (9, 900, 900, 40), tile(64, 64, 64, delay=True)),
+    "causal dynamic": attention(
+        *CAUSAL,
+        (45, 520, 520, 64),
+        tile(128, 64, 64, 8, delay=True, **TWO_TEAMS),
+        options={"dynamic": {name: [0, 1] for name in "qkv"}},
+    ),
+    "two layers": Case(
+        "h[M, J] +=! x[M, K] * u[J, K]; y[M, N] +=! max(h[M, J], 0) * w[N, J]",
+        {"x": (700, 64), "u": (200, 64), "w": (48, 200)},
+        lambda x, u, w: np.maximum(x @ u.T, 0) @ w.T,
+        tile(256, 64, 64, 8, delay=True, **TWO_TEAMS),
+        tolerance=2**-6,
+    ),
+    "row maximum": Case(
+        "s[I, J] +=! a[I, K] * b[J, K]; y[I] >=! s[I, J]",
+        {"a": (700, 328), "b": (500, 328)},
+        lambda a, b: (a @ b.T).max(1),
+        tile(128, 1, 128, 8, delay=False, **TWO_TEAMS),
+    ),
+}
