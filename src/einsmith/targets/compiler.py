@@ -24,6 +24,7 @@ from einsmith.targets.explain import describe
 from einsmith.targets.family import GENERATED, Family, Spaces, family_named
 from einsmith.targets.registry import backend_named
 from einsmith.targets.source import Blueprint
+from einsmith.targets.standalone import narrowed
 
 _HOPELESS = 3.0
 """A fusion level estimated this many times slower than the default is not worth a build."""
@@ -41,7 +42,7 @@ class Move:
 def _families(device: Device, providers: Sequence[str]) -> list[Family]:
     """Those that are allowed and can be built. With none, a build says what to install."""
     backend = backend_named(device.target)
-    known, builders = backend.families(device), backend.builders(device)
+    known, builders = narrowed(backend.families(device), providers), backend.builders(device)
 
     def is_built(family: Family) -> bool:
         with suppress(TargetError):

@@ -24,7 +24,6 @@ _OPTIONS = (
     "--device-as-default-execution-space",
     "--ptxas-options=-v",
     "--diag-suppress=177",  # unused variables
-    "-D__asm__=asm",  # the spelling that OpenCL C and nvcc share
 )
 _FOLDERS = ("nvidia/cu1[2-9]/lib", "nvidia/cu1[2-9]/bin/*", "nvidia/cuda_nvrtc/[lb]i[bn]")
 _PATTERN = "nvrtc64_*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
