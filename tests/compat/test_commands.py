@@ -13,6 +13,7 @@ import pytest
 import einsmith as es
 from einsmith.cli.antares.main import main
 from einsmith.cli.antares.variables import MEANINGS
+from einsmith.cli.main import main as einsmith
 from einsmith.compat.backends import backend_for
 from einsmith.compat.compute import read_compute
 from einsmith.targets.registry import builder_for
@@ -225,6 +226,14 @@ def test_each_cuda_body_builds_as_nnfusion_cuts_it_out(antares, program):
 )
 def test_a_mistake_exits_2(antares, arguments, variables, words):
     assert words in antares(*arguments, code=2, **variables)
+
+
+def test_einsmith_s_own_command_reads_the_dialects(tmp_path):
+    np.save(tmp_path / "x.npy", np.int32([-7, 7]))
+    files = "-i", f"x={tmp_path / 'x.npy'}", "-o", str(tmp_path / "y.npy")
+    with pytest.raises(SystemExit, match="0"):
+        einsmith(["run", "y[N] = x[N] / 2", "--dialect", "antares", *files])
+    assert np.load(tmp_path / "y.npy").tolist() == [-3, 3]
 
 
 def test_the_small_commands(antares):

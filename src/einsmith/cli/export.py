@@ -10,6 +10,7 @@ import typer
 from einsmith.cli.job import (
     Cluster,
     Deterministic,
+    Dialect,
     Dynamic,
     Inputs,
     Outputs,
@@ -36,6 +37,7 @@ def export(
     precision: Precision = None,
     deterministic: Deterministic = False,
     config: Pinned = None,
+    dialect: Dialect = "einsmith",
     tune: Tune = None,
     trials: Trials = None,
     server: Server = None,
@@ -46,7 +48,7 @@ def export(
 
     check_name(name)
     options = {"precision": precision, "deterministic": deterministic, "config": config}
-    job = make_job(program, inputs, outputs, dynamic, None, target=target, **options)
+    job = make_job(program, inputs, outputs, dynamic, None, dialect, target=target, **options)
     if budget := tuning_options(tune, trials, server=server, cluster=cluster):
         job.op.tune(job.arguments, **budget)
     job.op.export(folder, job.arguments, name=name)

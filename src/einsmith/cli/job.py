@@ -42,6 +42,7 @@ Dynamic = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME:DIMS", help="Run-time sizes, as in a:0 or a:0,1, or all."),
 ]
+Dialect = Annotated[str, typer.Option(help="The language: einsmith, antares or autort.")]
 Precision = Annotated[str | None, typer.Option(help="tf32 lets float32 products use TF32.")]
 Deterministic = Annotated[
     bool, typer.Option("--deterministic", help="Float scatters give the same bits on every run.")
@@ -91,12 +92,13 @@ def make_job(
     outputs: str | None,
     dynamic: list[str] | None,
     providers: str | None,
+    dialect: str = "einsmith",
     **options: Any,
 ) -> Job:
     text = read_program(program)
-    parsed = parse(text, outputs=_names(outputs))
+    parsed = parse(text, outputs=_names(outputs), dialect=dialect)
     options |= {"dynamic": _dynamic(dynamic or []), "providers": _names(providers)}
-    op = es.op(text, outputs=parsed.outputs, **options)
+    op = es.op(text, outputs=parsed.outputs, dialect=dialect, **options)
     arguments: dict[str, Any] = {}
     for entry in inputs or []:
         name, equals, value = (part.strip() for part in entry.partition("="))

@@ -16,6 +16,7 @@ from einsmith.cli.job import (
     AsJson,
     Cluster,
     Deterministic,
+    Dialect,
     Dynamic,
     Inputs,
     Job,
@@ -58,6 +59,7 @@ def run(
     precision: Precision = None,
     deterministic: Deterministic = False,
     config: Pinned = None,
+    dialect: Dialect = "einsmith",
     as_json: AsJson = False,
 ) -> None:
     """Run a program, check its result, and print its speed."""
@@ -67,6 +69,7 @@ def run(
         outputs,
         dynamic,
         providers,
+        dialect,
         target=target,
         precision=precision,
         deterministic=deterministic,

@@ -9,6 +9,7 @@ import typer
 
 from einsmith.cli.job import (
     Deterministic,
+    Dialect,
     Dynamic,
     Inputs,
     Outputs,
@@ -32,6 +33,7 @@ def explain(
     precision: Precision = None,
     deterministic: Deterministic = False,
     config: Pinned = None,
+    dialect: Dialect = "einsmith",
 ) -> None:
     """Say how a program is fused, mapped and tiled."""
     job = make_job(
@@ -40,6 +42,7 @@ def explain(
         outputs,
         dynamic,
         providers,
+        dialect,
         target=target,
         precision=precision,
         deterministic=deterministic,
@@ -61,6 +64,7 @@ def source(
     precision: Precision = None,
     deterministic: Deterministic = False,
     config: Pinned = None,
+    dialect: Dialect = "einsmith",
 ) -> None:
     """Print the generated kernels."""
     job = make_job(
@@ -69,6 +73,7 @@ def source(
         outputs,
         dynamic,
         providers,
+        dialect,
         target=target,
         precision=precision,
         deterministic=deterministic,

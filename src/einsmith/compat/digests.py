@@ -49,7 +49,7 @@ def digest(result: Array) -> float:
     dtype = DTYPES[reading_of(element_type(result.dtype, "a result"))]
     flat = np.ascontiguousarray(result).reshape(-1).view(dtype.numpy)
     kind = np.float64 if dtype.is_float else np.uint64
-    weights = (np.arange(min(len(flat), _CHUNK), dtype=kind) + 1) % _WEIGHTS
+    weights: Array = (np.arange(min(len(flat), _CHUNK), dtype=kind) + 1) % _WEIGHTS
     total = 0.0
     with np.errstate(all="ignore"):
         for start in range(0, len(flat), _CHUNK):

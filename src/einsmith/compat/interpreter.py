@@ -161,7 +161,7 @@ class _Machine:
             case ast.Tuple(items):
                 return tuple(self._items(items))
             case ast.Dict(keys, values):
-                entries = {}
+                entries: dict[Any, Any] = {}
                 for key, item in zip(keys, values, strict=True):
                     entries |= (
                         self.value(item) if key is None else {self.value(key): self.value(item)}
@@ -193,10 +193,7 @@ class _Machine:
                 _require_narrow(re.search(r"\d{3}", spec))
                 return format(_CONVERSIONS[conversion](shown) if conversion > 0 else shown, spec)
             case ast.Call(ast.Name(name), args, []) if name in _FUNCTIONS:
-                operands = list(self._items(args))
-                if name == "int" and any(isinstance(each, str) for each in operands):
-                    _require_bits(len(operands[0]))
-                return _FUNCTIONS[name](*operands)
+                return _FUNCTIONS[name](*self._items(args))
         raise _refusal(node)
 
     def _items(self, nodes: list[ast.expr]) -> Iterator[Any]:

@@ -74,7 +74,7 @@ static double seconds_for(long runs, const op_arguments *arguments) {
 
 int main(void) {
   op_arguments arguments = {0};
-  check(op_create(&op, 0));
+  check(op_create(&op, $setting));
   $fills
   check(op_prepare(&arguments, NULL));
   long runs = 1 + (long)fmin(1000, 0.2 / seconds_for(1, &arguments));

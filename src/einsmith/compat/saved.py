@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from einsmith.compat.backends import Backend
 from einsmith.compat.compute import Compute
-from einsmith.compat.sections import described, section
+from einsmith.compat.sections import described, labels_of, section
 from einsmith.errors import Error
 
 RULE = "// " + "-" * 75
@@ -21,6 +21,7 @@ class Saved:
     config: str | None
     compute: str
     kernels: str
+    """Their text, without its spacing."""
     trailer: str
 
 
@@ -29,7 +30,8 @@ def render(compute: Compute, backend: Backend, config: str | None = None) -> str
     variant = compute.op(backend.or_stand_in(), config).variant(compute.inputs)
     chosen, blueprint = variant.plan
     is_default = config is None and variant.record is None
-    inputs, outputs = map(described, (compute.sources, compute.program.outputs))
+    labels = labels_of(blueprint)
+    inputs, outputs = (described(t, labels) for t in (compute.sources, compute.program.outputs))
     header = (
         f"// GLOBALS: {inputs} -> {outputs}\n"
         f"// BACKEND: {backend.name} (default)\n"
@@ -39,7 +41,7 @@ def render(compute: Compute, backend: Backend, config: str | None = None) -> str
     # A kernel that only checks indices has nobody to tell here. Every access is masked anyway.
     kernels = [source for source in blueprint.launches if source.written]
     device = variant.site.device
-    sections = (section(source, number, device) for number, source in enumerate(kernels))
+    sections = (section(source, number, device, labels) for number, source in enumerate(kernels))
     return header + "".join(f"\n{RULE}\n{text}" for text in sections)
 
 
@@ -69,6 +71,6 @@ def read_saved(text: str, name: str) -> Saved:
         backend=fields["BACKEND"].partition(" ")[0],
         config=None if fields["CONFIG"] in ("", "null") else fields["CONFIG"],
         compute=fields["COMPUTE_V1"],
-        kernels="".join(body.partition("// LOCAL: ")[1:]).rstrip(),
+        kernels=" ".join(body.partition("// LOCAL: ")[2].split()),
         trailer="\n" + ending[0].rstrip() if ending else "",
     )

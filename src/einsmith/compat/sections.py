@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from textwrap import indent
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
-from einsmith.targets.source import FaultWord, Source
+from einsmith.language.source import fresh_name
+from einsmith.targets.source import Blueprint, FaultWord, Source
 
 _INDENT = "  "
 _HELPER = re.compile(r"^(\S[^\n]*?\b(es_\w+)\([^\n]*\) \{\n.*?^\}\n)", re.MULTILINE | re.DOTALL)
 
 
-def described(tensors: Iterable[Tensor]) -> str:
-    return ", ".join(map(_described, tensors))
+def labels_of(blueprint: Blueprint) -> dict[str, str]:
+    """Each tensor's name in the file. NNFusion takes any with `input` or `output` for its own."""
+    program = blueprint.program
+    labels = {tensor.name: tensor.name for tensor in (*program.inputs, *program.outputs)}
+    made = {statement.tensor.name for statement in program.statements}
+    taken = made | set(labels)
+    for name in (t.name for source in blueprint.launches for t in source.written):
+        if name not in labels:
+            is_kept = name in made and "put" not in name
+            labels[name] = name if is_kept else fresh_name("mediate", taken)
+    return labels
 
 
-def _described(tensor: Tensor) -> str:
-    name = tensor.name if tensor.name.isidentifier() else re.sub(r"\W", "_", tensor.name)
-    return f"{name}:{tensor.dtype}{[hint(size) for size in tensor.shape] or [1]}"
+def described(tensors: Iterable[Tensor], labels: Mapping[str, str]) -> str:
+    return ", ".join(f"{labels[t.name]}:{t.dtype}{[*map(hint, t.shape)] or [1]}" for t in tensors)
 
 
-def section(source: Source, number: int, device: Device) -> str:
+def section(source: Source, number: int, device: Device, labels: Mapping[str, str]) -> str:
     name = f"template_op_kernel{number}"
     text = re.sub(rf"\b{source.name}\b", name, source.text)
-    inputs, outputs = _sides(source)
     blocks, threads = (hint(source.blocks), source.warps * device.warp) if device.is_gpu else (1, 1)
     extents = [f"// [thread_extent] blockIdx.x = {blocks}"]
     extents += [f"// [thread_extent] threadIdx.x = {threads}"]
@@ -38,7 +46,8 @@ def section(source: Source, number: int, device: Device) -> str:
         assert start is not None, text
         text = text[: start.end()] + _lines(extents) + text[start.end() :]
         text = re.sub(r"\bes_(?=\w)", f"es_k{number}_", text) if number else text
-    return f"// LOCAL: {name} -- {described(inputs)} -> {described(outputs)}\n\n{text.strip()}\n"
+    inputs, outputs = (described(side, labels) for side in _sides(source))
+    return f"// LOCAL: {name} -- {inputs} -> {outputs}\n\n{text.strip()}\n"
 
 
 def _sides(source: Source) -> tuple[list[Tensor], list[Tensor]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
-from einsmith.api.op import Op
+from einsmith.compat.backends import Backend
 from einsmith.compat.compute import Compute, byte_count
 from einsmith.compat.digests import period_of, reading_of
 from einsmith.errors import Error
@@ -31,19 +31,21 @@ main: main.c op.h libop.a
 """
 
 
-def write_solution(folder: Path, compute: Compute, op: Op) -> None:
+def write_solution(folder: Path, compute: Compute, backend: Backend, config: str | None) -> None:
+    setting = (backend.threads or 0) if backend.kind == "cpu" else backend.index
     try:
         for path in (folder / "GNUmakefile", folder / "main.c"):
             if path.exists() and _MARK.encode() not in path.read_bytes():
                 raise Error(f"compile would replace {path}; move it away, or choose another folder")
-        op.export(folder, compute.inputs)
-        (folder / "main.c").write_text(_main(compute, Spelling(read_package(folder))))
+        compute.op(backend.or_stand_in(), config).export(folder, compute.inputs)
+        (folder / "main.c").write_text(_main(compute, Spelling(read_package(folder)), setting))
         (folder / "GNUmakefile").write_text(_MAKEFILE)
     except OSError as error:
         raise Error(f"cannot write {error.filename or folder}: {error.strerror}") from None
 
 
-def _main(compute: Compute, spelling: Spelling) -> str:
+def _main(compute: Compute, spelling: Spelling, setting: int) -> str:
+    """`setting` is the GPU's index, or the CPU's threads."""
     places = {tensor.name: place for place, tensor in enumerate(compute.sources)}
     fills = (line for t in spelling.tensors for line in _fill(spelling, t, places.get(t.name)))
     digests = (
@@ -52,7 +54,7 @@ def _main(compute: Compute, spelling: Spelling) -> str:
         for at, tensor in enumerate(compute.program.outputs)
     )
     return Template(Path(__file__).with_name("main.c").read_text()).substitute(
-        mark=_MARK, fills="\n  ".join(fills), digests="\n  ".join(digests)
+        mark=_MARK, setting=setting, fills="\n  ".join(fills), digests="\n  ".join(digests)
     )
 
 

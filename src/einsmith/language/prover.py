@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from einsmith.ir.build import FALSE, TRUE, apply
 from einsmith.ir.dtypes import BOOL, INT64
@@ -22,6 +23,8 @@ Cases = list[list[Claim]]
 
 _MAX_ROWS = 300
 _MAX_CASES = 48
+_MAX_TERMS = 50_000
+"""How many of its rows' terms one elimination may visit."""
 
 
 def refute(claims: Sequence[Claim], may_assume: bool = False) -> list[Expr] | None:
@@ -155,8 +158,10 @@ def _tightest(rows: Iterable[Linear]) -> list[Linear] | None:
 
 def _eliminate(rows: list[Linear], terms: set[Expr]) -> list[Linear] | None:
     """Rows without `terms` that the given ones imply; None if they are contradictory."""
-    current = _tightest(rows)
+    current, visited = _tightest(rows), 0
     while current is not None:
+        if (visited := visited + sum(len(row.terms) for row in current)) > _MAX_TERMS:
+            return [row for row in current if terms.isdisjoint(row.terms)]
         signs: dict[Expr, tuple[list[Linear], list[Linear]]] = {}
         for row in current:
             for term, factor in row.terms.items():
@@ -166,8 +171,9 @@ def _eliminate(rows: list[Linear], terms: set[Expr]) -> list[Linear] | None:
             break
         term = min(signs, key=lambda term: _elimination_cost(term, *signs[term]))
         below, above = signs[term]
-        merged = [a * -b.terms[term] + b * a.terms[term] for a in below for b in above]
-        current = _tightest([row for row in current if term not in row.terms] + merged[:_MAX_ROWS])
+        merged = (a * -b.terms[term] + b * a.terms[term] for a in below for b in above)
+        kept = [row for row in current if term not in row.terms]
+        current = _tightest([*kept, *islice(merged, _MAX_ROWS)])
     return current
 
 

@@ -55,7 +55,7 @@ def evaluate_saved(file: Path) -> None:
 def compile_saved(file: Path, folder: Path) -> None:
     """Write FILE's kernels as a FOLDER that `make` builds and runs."""
     with _reopened(file) as (compute, backend, config):
-        write_solution(folder, compute, compute.op(backend.or_stand_in(), config))
+        write_solution(folder, compute, backend, config)
     print(f"[Solution] Kernel binaries have been compiled to directory: {folder.resolve()}")
 
 
