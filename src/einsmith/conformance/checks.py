@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from einsmith.api.device_array import to_device
+from einsmith.api.library import Array
 from einsmith.api.op import op
 from einsmith.conformance.programs import PRODUCT, PROGRAMS, SCHEDULED
 from einsmith.conformance.trial import Case, Failure, hold, require
@@ -71,10 +72,10 @@ def _types(target: str) -> str:
     return _PASSED + (f": {', '.join(refused)} refused by name" if refused else "")
 
 
-def _samples(dtype: DType) -> np.ndarray[tuple[int, ...], np.dtype[np.generic]]:
+def _samples(dtype: DType) -> Array:
     if dtype.is_narrow_float:
         return np.arange(2**dtype.bits).astype(f"u{dtype.itemsize}").view(dtype.numpy)
-    return Case("", f"x={dtype}[257]").arguments()["x"]  # type: ignore[no-any-return]
+    return np.asarray(Case("", f"x={dtype}[257]").arguments()["x"])
 
 
 def _views(target: str) -> str:
@@ -91,7 +92,7 @@ def _run_time_sizes(target: str) -> str:
 
 
 def _faults(target: str) -> str:
-    gather, table = op("y[I] = x[ids[I]]", target=target), np.float32([1, 2, 3])
+    gather, table = op("y[I] = x[ids[I]]", target=target), np.array([1, 2, 3], np.float32)
     for bad in (3, -1, 2**31 - 1):
         try:
             gather(table, np.array([0, bad], np.int32))

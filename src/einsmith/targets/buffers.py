@@ -203,7 +203,7 @@ class _Linked:
         ours = self._words.read(0, _WORD * len(self._kernels)).view(np.int32)
         if ours.any():
             theirs = (ctypes.c_int32 * len(ours)).from_address(address)
-            for position in np.flatnonzero(ours):
+            for position in np.flatnonzero(ours).tolist():
                 theirs[position] = ours[position]
             self._words.fill(0)
 

@@ -74,14 +74,14 @@ class OpenClDriver(BufferDriver):
         )
 
     def _durations(self, calls: Sequence[Callable[[int], None]]) -> list[float]:
-        """On the device's clock, from the start of each call's first kernel to its last's end."""
+        """The time of each call's kernels on the device's clock, without the host's between."""
         runs = []
         for call in calls:
             self._events = []
             call(0)
             runs.append(self._events)
         self.synchronize()
-        return [1e-9 * (run[-1].profile.end - run[0].profile.start) if run else 0.0 for run in runs]
+        return [1e-9 * sum(each.profile.end - each.profile.start for each in run) for run in runs]
 
     @contextmanager
     def _doing(self, action: str) -> Iterator[None]:
