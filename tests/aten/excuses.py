@@ -32,7 +32,9 @@ FALLBACKS = [
 VALUES = []
 """An OpInfo, a type and a form whose values are not compared, and why."""
 
-STRIDES = []
+STRIDES = [
+    ("nonzero_static", "its meta kernel, which we follow, and its CPU kernel disagree"),
+]
 """An OpInfo whose strides are not compared, and why."""
 
 

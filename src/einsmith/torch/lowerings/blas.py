@@ -23,13 +23,11 @@ def matmul(b: Builder, x: Array, y: Array, wide: DType | None = None) -> Array:
 
 
 def _scaled(x: Array, factor: Operand) -> Array:
-    """A factor of 0 hides NaN too."""
-    require(
-        x.dtype.is_float or not as_array(factor).dtype.is_float, "an integer's factor is a float"
-    )
+    """A factor of 0 hides NaN too. That of integers is cut to an integer."""
     if isinstance(factor, int | float) and factor == 1:
         return x
-    return where(as_array(factor) == 0, 0, x * factor).to(x.dtype)
+    factor = as_array(factor) if x.dtype.is_float else as_array(factor).cast(x.dtype)
+    return where(factor == 0, 0, x * factor).cast(x.dtype)
 
 
 def _added(start: Array, product: Array, beta: Operand, alpha: Operand, dtype: DType) -> Array:

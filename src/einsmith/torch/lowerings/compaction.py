@@ -11,7 +11,6 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from einsmith.ir.expr import Combine, Size, product
 from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings import gathers, scatters
-from einsmith.torch.lowerings.sorting import flattened, sort
 from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.symbolic.array import (
     Array,
@@ -25,13 +24,13 @@ from einsmith.torch.symbolic.array import (
 )
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.ordering import count_before
-from einsmith.torch.symbolic.views import concatenate, narrow, reshape, unsqueeze
+from einsmith.torch.symbolic.views import concatenate, reshape, transpose, unsqueeze
 
 Tensor = torch.Tensor
 Selection = Sequence[Tensor | None]
 
 
-def _running(b: Builder, flags: Array) -> Array:
+def running_count(b: Builder, flags: Array) -> Array:
     return b.scan(Combine.SUM, reshape(flags != 0, [flags.numel]).to(INT64), 0)
 
 
@@ -39,7 +38,7 @@ def _before(running: Array) -> Array:
     return define(running.shape, lambda i: where(i > 0, running[i - 1], 0))
 
 
-def _places(b: Builder, running: Array, count: Size, fill: Operand = 0) -> Array:
+def places(b: Builder, running: Array, count: Size, fill: Operand = 0) -> Array:
     """Where the running count of flags steps up. `fill`, which is at most 0, follows the last."""
     (place,) = coordinates(running.shape)
     is_kept = (running > _before(running)) & (running <= count)
@@ -47,52 +46,49 @@ def _places(b: Builder, running: Array, count: Size, fill: Operand = 0) -> Array
     return b.scatter(start, [running - 1], place, Combine.MAX, only=is_kept, checked=False)
 
 
-def _unravelled(place: Array, shape: Sequence[Size]) -> list[Array]:
-    return [place // product(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+def _unravelled(place: Array, shape: Sequence[Size]) -> Array:
+    """A row of indices for each dimension."""
+    rows = [unsqueeze(place // product(shape[d + 1 :]) % size, 0) for d, size in enumerate(shape)]
+    return concatenate(rows, 0) if rows else full((0, place.numel), 0, INT64)
 
 
-def _as_rows(place: Array, shape: Sequence[Size]) -> Array:
-    columns = [unsqueeze(each, 1) for each in _unravelled(place, shape)]
-    return concatenate(columns, 1) if columns else full((place.numel, 0), 0, INT64)
-
-
-def _last(running: Tensor) -> int:
+def last(running: Tensor) -> int:
     return int(running[-1]) if running.numel() else 0
 
 
-_count = Routine(_running)
-_nonzero = Routine(lambda b, running, count, shape: _as_rows(_places(b, running, count), shape))
+_count = Routine(running_count)
+_nonzero = Routine(lambda b, running, count, shape: _unravelled(places(b, running, count), shape))
 
 
 @performs("nonzero")
 def nonzero(x: Tensor) -> Tensor:
     running = _count(x)
-    rows: Tensor = _nonzero(running, _last(running), tuple(x.shape))
-    return rows
+    rows: Tensor = _nonzero(running, last(running), tuple(x.shape))
+    return rows.t()
 
 
 @lowers("nonzero_static")
 def nonzero_static(b: Builder, x: Array, *, size: Size, fill_value: int) -> Array:
-    place = _places(b, _running(b, x), size, -1)
-    return where(unsqueeze(place, 1) < 0, fill_value, _as_rows(place, x.shape))
+    place = places(b, running_count(b, x), size, -1)
+    return transpose(where(place < 0, fill_value, _unravelled(place, x.shape)), 0, 1)
 
 
 _count_broadcast = Routine(
-    lambda b, x, mask: _running(b, mask.expand(broadcast_shape(x.shape, mask.shape)))
+    lambda b, x, mask: running_count(b, mask.expand(broadcast_shape(x.shape, mask.shape)))
 )
 
 
 @Routine
 def _select(b: Builder, x: Array, mask: Array, running: Array, count: int) -> Array:
     flat = reshape(x.expand(broadcast_shape(x.shape, mask.shape)), running.shape)
-    return flat[[_places(b, running, count)]]
+    return flat[[places(b, running, count)]]
 
 
 @performs("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     require(mask.dtype == torch.bool, "the mask is not of bool")
     running = _count_broadcast(x, mask)
-    chosen: Tensor = _select(x, mask, running, _last(running))
+    chosen: Tensor = _select(x, mask, running, last(running))
     return chosen
 
 
@@ -134,53 +130,6 @@ def index_put_in_place(*arguments: Any) -> Any:
 
 
 @Routine
-def _count_groups(b: Builder, x: Array) -> Array:
-    return _running(b, define(x.shape, lambda i: where(i > 0, x[i] != x[i - 1], True)))
-
-
-@Routine
-def _groups(
-    b: Builder, x: Array, running: Array, order: Array | None, count: int, *wanted: bool
-) -> tuple[Array, Array, Array]:
-    """Each group's first element, each element's group, and each group's size."""
-    starts, nothing = _places(b, running, count), full([0], 0, INT64)
-    inverse, sizes = running - 1, nothing
-    if wanted[0] and order is not None:
-        inverse = b.scatter(full(x.shape, 0, INT64), [order], inverse, Combine.MAX, checked=False)
-    if wanted[1] and count:
-        sizes = (
-            concatenate([narrow(starts, 0, 1, count - 1), full([1], x.numel, INT64)], 0) - starts
-        )
-    return x[[starts]], inverse if wanted[0] else nothing, sizes
-
-
-def _unique(
-    x: Tensor, flat: Tensor, order: Tensor | None, inverse: bool, counts: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    running = _count_groups(flat)
-    values, groups, sizes = _groups(flat, running, order, _last(running), inverse, counts)
-    return values, groups.view(x.shape) if inverse else groups, sizes
-
-
-@performs("_unique2")
-def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> tuple[Tensor, Tensor, Tensor]:
-    return _unique(x, *sort(flattened(x)), inverse, counts)
-
-
-@performs("_unique")
-def unique_without_counts(x: Tensor, ordered: bool, inverse: bool) -> tuple[Tensor, Tensor]:
-    return unique(x, ordered, inverse, False)[:2]
-
-
-@performs("unique_consecutive")
-def unique_consecutive(
-    x: Tensor, inverse: bool, counts: bool, dim: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    require(dim is None or (x.ndim == 1 and dim in (0, -1)), "it compares whole slices")
-    return _unique(x, flattened(x), None, inverse, counts)
-
-
-@Routine
 def _ends(b: Builder, repeats: Array) -> Array:
     """The running total; or -1 throughout, if a count is negative."""
     ends = b.scan(Combine.SUM, gathers.as_index(repeats), 0)
@@ -197,7 +146,7 @@ def _repeated(b: Builder, repeats: Array, ends: Array, count: int) -> Array:
 def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Any:
     require(repeats.ndim == 1, "the counts are not a vector")
     ends = _ends(repeats)
-    count = _last(ends)
+    count = last(ends)
     require(count >= 0 and output_size in (None, count), "the counts are negative or do not add up")
     return _repeated(repeats, ends, count)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from einsmith.torch.symbolic.array import (
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.ordering import count_before
 from einsmith.torch.symbolic.philox import DIGITS, Draw, signed
-from einsmith.torch.symbolic.types import dtype_of, result_type, widened
+from einsmith.torch.symbolic.types import dtype_of, floating, result_type, widened
 
 Generator = torch.Generator | None
 
@@ -121,8 +121,8 @@ def dropout(b: Builder, x: Array, p: float, training: bool | None) -> tuple[Arra
 
 @lowers("native_dropout_backward")
 def dropout_backward(b: Builder, grad: Array, is_kept: Array, scale: float) -> Array:
-    require(grad.dtype.is_float, "dropout takes floats")
-    return grad * is_kept.to(grad.dtype) * b.number(float(scale))
+    dtype = floating(grad.dtype)
+    return grad.to(dtype) * is_kept.to(dtype) * b.number(float(scale))
 
 
 @lowers("random", "random.to", "random.from")
@@ -139,11 +139,16 @@ def integers(b: Builder, x: Array, *ends: int | None, generator: Generator) -> A
     return Draw.of(b, x.shape, generator).integer(b.number(low), count).cast(dtype)
 
 
+def _made_type(options: Mapping[str, Any], default: DType | None) -> DType:
+    given = options["dtype"]  # a schema gives its default as a number
+    return dtype_of(given if isinstance(given, torch.dtype) else None, default)
+
+
 def _makers(name: str, fill: Callable[..., Array], default: DType | None, *overloads: str) -> None:
     """Registers `name`, which takes a shape last, and `name_like`, which takes a tensor first."""
 
     def new(b: Builder, *arguments: Any, **options: Any) -> Array:
-        x = full(arguments[-1], 0, dtype_of(options["dtype"], default))
+        x = full(arguments[-1], 0, _made_type(options, default))
         return fill(b, x, *arguments[:-1], generator=options.get("generator"))
 
     def like(b: Builder, x: Array, *arguments: Any, **options: Any) -> Array:
@@ -177,7 +182,7 @@ _converted = Routine(lambda b, x, dtype: x.cast(dtype))
 @performs("randperm", "randperm.generator")
 def randperm(count: int, **options: Any) -> Any:
     """The order of random 64-bit keys."""
-    dtype = dtype_of(options.get("dtype"), INT64)
+    dtype = _made_type(options, INT64)
     is_plain = options.get("layout") in (None, torch.strided) and not options.get("pin_memory")
     require(is_plain and "device" in options, "it needs a device and an ordinary tensor")
     most = 2 ** DIGITS.get(dtype, 0) if dtype.is_float else dtype.limits[1]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
-from einsmith.ir.expr import Combine, Size
+from einsmith.ir.expr import Combine, Size, product
 from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.gathers import at_least_1d
 from einsmith.torch.lowerings.merging import merge_sort
@@ -64,9 +64,9 @@ _counted = Routine(_short)
 
 
 @Routine
-def _as_rows(b: Builder, x: Array, dim: int) -> Array:
+def as_rows(b: Builder, x: Array, dim: int) -> Array:
     moved = permute(x, [*range(dim), *range(dim + 1, x.ndim), dim])
-    return reshape(moved, [-1, x.shape[dim]])
+    return reshape(moved, [product(moved.shape[:-1]), x.shape[dim]])
 
 
 @Routine
@@ -91,7 +91,7 @@ def ranked(x: torch.Tensor, dim: int, start: int, count: int, descending: bool =
         return values, order
     keys = x.detach().view(torch.uint8) if x.dtype == torch.bool else x.detach()
     is_plain = x.is_contiguous() and dim == x.ndim - 1 and not x.is_neg()
-    rows = keys.view(-1, length) if is_plain else _as_rows(keys, dim)
+    rows = keys.view(-1, length) if is_plain else as_rows(keys, dim)
     found = [each[:, start : start + count] for each in merge_sort(rows, start + count, descending)]
     if is_plain and count == length:
         values, order = (each.view(shape) for each in found)

@@ -1,0 +1,104 @@
+"""Distinct elements or slices: sort them, and keep each that differs from the one before."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Combine, ceil_div, product
+from einsmith.torch.eager.routine import Routine
+from einsmith.torch.lowerings.compaction import last, places, running_count
+from einsmith.torch.lowerings.sorting import as_rows, flattened, sort
+from einsmith.torch.lowerings.table import performs
+from einsmith.torch.symbolic.array import Array, coordinates, define, full, require, where
+from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.views import dimension, replaced
+
+Groups = tuple[Tensor, Tensor, Tensor]
+
+
+def _slices(x: Array, dim: int, index: Array) -> Array:
+    at = coordinates(replaced(x.shape, dim, index.numel))
+    return x[*at[:dim], index[at[dim]], *at[dim + 1 :]]
+
+
+@Routine
+def _count_groups(b: Builder, x: Array, dim: int, order: Array | None) -> Array:
+    x = x if order is None else _slices(x, dim, order)
+    at = coordinates(x.shape)
+    differs = where(at[dim] > 0, x != x[*at[:dim], at[dim] - 1, *at[dim + 1 :]], True)
+    others = [other for other in range(x.ndim) if other != dim]
+    return running_count(b, b.reduce(Combine.MAX, differs, others) if others else differs)
+
+
+@Routine
+def _groups(
+    b: Builder, x: Array, dim: int, order: Array | None, running: Array, count: int, *wanted: bool
+) -> tuple[Array, Array, Array]:
+    """Each group's first slice and, if `wanted`, each slice's group and each group's size."""
+    starts, nothing, inverse = places(b, running, count), full([0], 0, INT64), running - 1
+    if wanted[0] and order is not None:
+        inverse = _unsorted(b, inverse, order)
+    ends = define([count], lambda n: where(n + 1 < count, starts[n + 1], b.number(running.numel)))
+    firsts = _slices(x, dim, starts if order is None else order[[starts]])
+    return firsts, inverse if wanted[0] else nothing, ends - starts if wanted[1] else nothing
+
+
+def _unsorted(b: Builder, numbers: Array, order: Array) -> Array:
+    """No place is written twice. A maximum spares a GPU the election that overwriting needs."""
+    at = [*coordinates(order.shape)[:-1], order]
+    return b.scatter(full(order.shape, 0, INT64), at, numbers, Combine.MAX, checked=False)
+
+
+@Routine
+def _paired_ranks(b: Builder, keys: Array, order: Array) -> Array:
+    """For each two rows of sorted keys, one whose numbers order the columns as both rows did."""
+    rows, length = keys.shape
+    steps = define(keys.shape, lambda r, n: where(n > 0, keys[r, n] != keys[r, n - 1], False))
+    ranks = _unsorted(b, b.scan(Combine.SUM, steps.to(INT64), 1), order)
+    pair, n = coordinates((ceil_div(rows, 2), length))
+    minor = where(pair * 2 + 1 < rows, ranks[pair * 2 + 1, n], 0)
+    return ranks[pair * 2, n] * b.number(length) + minor
+
+
+def _order_of_slices(x: Tensor, dim: int) -> Tensor:
+    keys, order = sort(as_rows(x, dim))
+    while len(keys) > 1:
+        keys, order = sort(_paired_ranks(keys, order))
+    return order[0]
+
+
+def _distinct(x: Tensor, dim: int, is_sorted: bool, inverse: bool, counts: bool) -> Groups:
+    dim = dimension(dim, x.ndim)
+    require(x.ndim and product(replaced(x.shape, dim)), "it has no slices, or empty ones")
+    order = None if is_sorted or not x.numel() else _order_of_slices(x, dim)
+    running = _count_groups(x, dim, order)
+    values, groups, sizes = _groups(x, dim, order, running, last(running), inverse, counts)
+    return values, groups, sizes
+
+
+def _distinct_elements(x: Tensor, is_sorted: bool, inverse: bool, counts: bool) -> Groups:
+    values, groups, sizes = _distinct(flattened(x), 0, is_sorted, inverse, counts)
+    return values, groups.view(x.shape) if inverse else groups, sizes
+
+
+@performs("_unique2")
+def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> Groups:
+    return _distinct_elements(x, False, inverse, counts)
+
+
+@performs("_unique")
+def unique_without_counts(x: Tensor, ordered: bool, inverse: bool) -> tuple[Tensor, Tensor]:
+    return unique(x, ordered, inverse, False)[:2]
+
+
+@performs("unique_dim")
+def unique_slices(x: Tensor, dim: int, ordered: bool, inverse: bool, counts: bool) -> Groups:
+    return _distinct(x, dim, False, True, True)
+
+
+@performs("unique_consecutive")
+def unique_consecutive(x: Tensor, inverse: bool, counts: bool, dim: int | None) -> Groups:
+    if dim is None:
+        return _distinct_elements(x, True, inverse, counts)
+    return _distinct(x, dim, True, True, True)
