@@ -27,8 +27,8 @@ generated kernels. [PyTorch](pytorch.md) tells how to use them. This page is mad
 
 ## Lowered operators
 
-A name that ends in `(_)` has its in-place form served too. So are `out=` forms, but for those of
-constructors. An operator in *italics* takes several programs, so a compiled graph does not fuse it.
+A name that ends in `(_)` has its in-place form served too, and every `out=` form is served.
+An operator in *italics* takes several programs, so a compiled graph does not fuse it.
 """
 
 

@@ -125,7 +125,7 @@ def _forms(info, sample, has_gradients, all_forms):
     yield "plain", plain
     if all_forms and info.inplace_variant and not sample.broadcasts_input:
         yield "in place", in_place
-    if all_forms and info.supports_out and not info.is_factory_function:
+    if all_forms and info.supports_out:
         yield "out=", with_out
     if has_gradients:
         yield "backward", backward

@@ -1,13 +1,21 @@
-"""Routes ATen's operators to Einsmith, by standing in for their CPU and CUDA kernels."""
+"""Routes ATen's operators to Einsmith, through stand-ins in PyTorch's dispatcher.
+
+Most stand in at the last key before the devices' own, and pass a call on by redispatching it. That
+releases the GIL, without which an operator that calls others from ATen's threads would hang.
+Pointwise operators do no such thing, and constructors use that key themselves: the stand-ins of
+both replace the CPU and CUDA kernels, which costs a call less.
+"""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from einsmith.torch.eager.operators import Call, served
@@ -24,7 +32,10 @@ _BOOKKEEPING = frozenset(
 )
 """They compute nothing, and so are neither served nor counted."""
 _EXACT_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_KEPT_CLOSINGS = 15
+_KEPT_CLOSINGS = 16
+_LAST_KEY = "BackendSelect"
+
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 class Door:
@@ -32,48 +43,49 @@ class Door:
 
     def __init__(self) -> None:
         self._library: Any = None
-        self._retired: list[Any] = []
+        self._retired: deque[list[Any]] = deque(maxlen=_KEPT_CLOSINGS)
 
     def open(self) -> None:
         self._library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        register = partial(self._library.impl, allow_override=True)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for key in _device_keys():
-                for op in intercepted(key):
-                    kernel = _kernel(op, key, torch.library.get_kernel(op, key))
-                    self._library.impl(op, kernel, key, allow_override=True)
+            for op, key in _places():
+                if key == _LAST_KEY:
+                    register(op, _before_devices(op), key, with_keyset=True)
+                else:
+                    register(op, _on_device(op, key), key)
 
     def close(self) -> None:
         # Another thread may be inside one of the stand-ins, which must outlive its call.
-        ours = [
-            torch.library.get_kernel(op, key) for key in _device_keys() for op in intercepted(key)
-        ]
-        self._retired = [*self._retired[-_KEPT_CLOSINGS:], ours]
+        self._retired.append([torch.library.get_kernel(op, key) for op, key in _places()])
         self._library._destroy()
         self._library = None
 
 
-def _device_keys() -> tuple[str, ...]:
-    return ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)  # type: ignore[no-untyped-call]
-
-
 @cache
-def intercepted(key: str) -> tuple[OpOverload, ...]:
+def _places() -> tuple[tuple[OpOverload, str], ...]:
     """The operators of the table, and to count them, all others that have a kernel of their own."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_cuda = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    ours = {op.name() for op in table()}
 
-    def computes(op: OpOverload) -> bool:
-        is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    def keys(name: str) -> Iterator[str]:
+        devices = ("CPU", "CUDA") if has_cuda else ("CPU",)
         # Autograd sees a composite's parts only while it has no kernel of its own.
-        is_composite = has_kernel(op.name(), "CompositeImplicitAutograd")
-        is_composite = is_composite and not has_kernel(op.name(), key)
-        return not (is_view or is_composite or op.overloadpacket.__name__ in _BOOKKEEPING)
+        if name not in ours or _has_kernel(name, "CompositeImplicitAutograd"):
+            devices = tuple(key for key in devices if _has_kernel(name, key))
+        if not devices or (op := overload(name)).is_view or torch.Tag.inplace_view in op.tags:
+            return
+        if op.overloadpacket.__name__ in _BOOKKEEPING:
+            return
+        if torch.Tag.pointwise in op.tags or _has_kernel(name, _LAST_KEY):
+            exists = torch._C._dispatch_has_computed_kernel_for_dispatch_key
+            yield from (key for key in devices if exists(name, key))
+        else:
+            yield _LAST_KEY
 
-    names = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
-    has_any = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-    ours = (op for op in table() if op.name() in names and has_any(op.name(), key))
-    theirs = (overload(name) for name in sorted(names) if has_kernel(name, key))
-    return tuple(filter(computes, dict.fromkeys((*ours, *theirs))))
+    return tuple((overload(name), key) for name in sorted(names) for key in keys(name))
 
 
 @cache
@@ -81,12 +93,34 @@ def _served(op: OpOverload) -> Call | None:
     return served(table()[op]) if op in table() else None
 
 
-def _kernel(op: OpOverload, key: str, original: Any) -> Callable[..., Any]:
+def _on_device(op: OpOverload, key: str) -> Callable[..., Any]:
+    keys = DispatchKeySet(getattr(DispatchKey, key))
+    return _stand_in(op, partial(torch.library.get_kernel(op, key).call_boxed, keys))
+
+
+def _before_devices(op: OpOverload) -> Callable[..., Any]:
+    routes: dict[int, Callable[..., Any]] = {}
+
+    def kernel(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
+        if (route := routes.get(keys.raw_repr())) is None:
+            rest = keys.remove(DispatchKey.BackendSelect)
+            original = partial(op.redispatch, rest)
+            if rest.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA):
+                route = _stand_in(op, original)
+            else:
+                route = partial(_pass_on, op, original)
+            routes[keys.raw_repr()] = route
+        return route(*args, **kwargs)
+
+    return _untraced(kernel)
+
+
+def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any]:
     name, ours = op.overloadpacket.__name__, _served(op)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if thread.is_inside or not (active := sessions.own or sessions.shared):
-            return _call_aten(op, key, original, args, kwargs)
+            return _pass_on(op, original, *args, **kwargs)
         if ours is None:
             reason = "it has no lowering"
         elif name in active[-1].excluded:
@@ -103,30 +137,34 @@ def _kernel(op: OpOverload, key: str, original: Any) -> Callable[..., Any]:
         for session in active:
             session.log._fallbacks[name] += 1
             session.log.reasons[name] = reason
-        return _call_aten(op, key, original, args, kwargs)
+        return _pass_on(op, original, *args, **kwargs)
 
+    return _untraced(kernel)
+
+
+def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """TorchDynamo would otherwise compile the stand-in of an operator that runs between graphs."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
     return kernel
 
 
-def _call_aten(
-    op: OpOverload, key: str, original: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    places, keys = _prepared_call(op, key)
+def _pass_on(op: OpOverload, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The operators that ATen's kernel calls are ATen's too."""
     before, thread.is_inside = thread.is_inside, True
     try:
-        for place in places:
+        for place in _tensor_places(op):
             if place < len(args) and type(args[place]) in _EXACT_TYPES:
-                args = [*args[:place], _as_tensor(args[place], args), *args[place + 1 :]]
-        return original.call_boxed(keys, *args, **kwargs)
+                args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
+        return original(*args, **kwargs)
     finally:
         thread.is_inside = before
 
 
 @cache
-def _prepared_call(op: OpOverload, key: str) -> tuple[list[int], Any]:
-    """Where the operator takes tensors, and the keys that its kernel is called with."""
-    places = [at for at, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor"]
-    return places, torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+def _tensor_places(op: OpOverload) -> list[int]:
+    return [at for at, each in enumerate(op._schema.arguments) if "Tensor" in str(each.type)]
 
 
 def _as_tensor(number: Any, args: Sequence[Any]) -> torch.Tensor:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from einsmith.torch.eager.door import Door
 from einsmith.torch.eager.names import excluded
 from einsmith.torch.eager.sessions import Log, Session, sessions
+
+if TYPE_CHECKING:
+    from einsmith.torch.eager.door import Door
 
 Names = Iterable[Any] | str | None
 
@@ -20,7 +23,12 @@ class _Switch:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.enabled: Session | None = None
-        self._door = Door()
+
+    @cached_property
+    def _door(self) -> Door:
+        from einsmith.torch.eager.door import Door  # it brings the whole compiler
+
+        return Door()
 
     def replace(self, old: Session | None, new: Session | None) -> None:
         with self.lock:

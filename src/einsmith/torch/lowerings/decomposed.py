@@ -50,7 +50,11 @@ class _Steps(TorchDispatchMode):
         arrays, named = tree_map(self.array, (args, kwargs or {}))
         if op is torch.ops.aten.expand.default:
             return self.tensor(arrays[0].expand(broadcast_shape(arrays[0].shape, (*args[1],))))
-        require(op in table(), f"its decomposition calls {op}")
+        if op not in table():
+            with self:
+                result = op.decompose(*args, **kwargs or {})
+            require(result is not NotImplemented, f"its decomposition calls {op}")
+            return result
         return self.tensor(table()[op].lower(self.builder, arrays, named))
 
 

@@ -18,11 +18,14 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
+from einsmith.api.pytorch import torch_type
 from einsmith.language.source import Mistake
 from einsmith.torch.symbolic.array import Declined
 from einsmith.torch.symbolic.builder import Builder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 _lowerings: dict[str, Callable[..., Any]] = {}
 _procedures: dict[str, Callable[..., Any]] = {}
@@ -85,6 +88,13 @@ class Entry:
                 positional.append(value)
             elif not argument.is_out:
                 named[argument.name] = value
+        if _is_constructor(self.functional) and not _is_constructor(self.op):
+            out = kwargs[self.written[0]]
+            dtype = out.dtype if isinstance(out, torch.Tensor) else torch_type(out.dtype)
+            named |= dict.fromkeys(_OPTIONS) | {
+                "dtype": dtype,
+                "device": getattr(out, "device", None),
+            }
         return positional, named
 
 
@@ -119,8 +129,15 @@ def _other_forms(op: OpOverload) -> Iterator[OpOverload]:
                 yield form
 
 
+def _is_constructor(op: OpOverload) -> bool:
+    return any(each.name == "pin_memory" for each in op._schema.arguments)
+
+
 def _operands(op: OpOverload) -> list[tuple[str, bool]]:
-    return [(str(each.type), each.kwarg_only) for each in op._schema.arguments if not each.is_out]
+    """A constructor's `out=` form takes the options from that tensor."""
+    ignored = _OPTIONS if _is_constructor(op) else ()
+    arguments = (each for each in op._schema.arguments if not (each.is_out or each.name in ignored))
+    return [(str(each.type), each.kwarg_only) for each in arguments]
 
 
 def _written(op: OpOverload) -> tuple[str, ...]:
