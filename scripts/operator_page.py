@@ -70,7 +70,7 @@ def page() -> str:
         "| function | runs as |\n| --- | --- |",
         *(f"| `{name}` | {_code(parts)} |" for name, parts in sorted(THROUGH.items())),
         "\n## Fused functions\n",
-        f"In `einsmith.torch.ops`: {_code(ops.__all__)}.",
+        f"In [`einsmith.torch.ops`](fused-operators.md): {_code(ops.__all__)}.",
         "\n## Not served\n",
         "Any other operator runs in ATen, and is counted in `log.fallbacks`. Of the operators that",
         "FlagGems lists, those are:\n",

@@ -26,4 +26,5 @@ cat >"$rocm/include/newer_hip.h" <<'EOF'
 #include <type_traits>
 namespace __hip_internal { using std::conditional, std::is_same; }
 #define __hip_assert(condition) ((condition) ? void() : __builtin_trap())
+#pragma clang diagnostic ignored "-Winvalid-constexpr"
 EOF

@@ -158,7 +158,7 @@ class OtherSystem(Bench):
         shutil.copy(scratch / "main.c", folder)
         rule = f"main: ; $(CC) -O1 $(LDFLAGS) main.c {library} -o {program.name} $(LIBS)"
         run("make", "-C", folder, *self.settings, "--eval", rule, "main", env=without_python())
-        run(*self.emulator, program)
+        run(*self.emulator, program, timeout=300)
 
 
 def without_python():

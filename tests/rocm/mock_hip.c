@@ -6,6 +6,7 @@
 #include <string.h>
 
 #undef hipGetDeviceProperties
+#include <hip/hip_deprecated.h>
 
 enum { DEVICES = 2, SHARED_LIMIT = 65536 };
 
@@ -66,19 +67,17 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int
     }
 }
 
-#ifdef BEFORE_HIP_6
-#undef hipDeviceProp_t
-#include <hip/hip_deprecated.h>
-#define PROPERTIES hipGetDeviceProperties(hipDeviceProp_tR0000 *properties, int device)
-#else
-#define PROPERTIES hipGetDevicePropertiesR0600(hipDeviceProp_tR0600 *properties, int device)
+#define PROPERTIES(name, type) \
+    hipError_t name(type *properties, int device) { \
+        VALID(device); \
+        memset(properties, 1, sizeof *properties); \
+        strcpy(properties->gcnArchName, mock_arch); \
+        return 0; \
+    }
+PROPERTIES(hipGetDeviceProperties, hipDeviceProp_tR0000)
+#ifndef BEFORE_HIP_6
+PROPERTIES(hipGetDevicePropertiesR0600, hipDeviceProp_tR0600)
 #endif
-hipError_t PROPERTIES {
-    VALID(device);
-    memset(properties, 'x', sizeof *properties);
-    strcpy(properties->gcnArchName, mock_arch);
-    return 0;
-}
 
 hipError_t hipDeviceSynchronize(void) { return 0; }
 hipError_t hipStreamSynchronize(hipStream_t stream) { return 0; }

@@ -111,7 +111,8 @@ void es_dismiss(void) {
   if (!es_hold_pool()) return;
   es_pool.leaving = 1;
   es_wake_helpers();
-  while (es_pool.helpers) es_join(es_pool.threads[--es_pool.helpers]);
+  for (int i = 0; i < es_pool.helpers; i++) es_join(es_pool.threads[i]);
+  es_pool.helpers = 0;
   es_pool.leaving = 0;
   es_pool.holder = 0;
 }
