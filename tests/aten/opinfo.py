@@ -32,7 +32,7 @@ from einsmith.torch.lowerings.table import table
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
 
-from aten import excuses
+from aten import excuses, ties
 
 DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6}
@@ -228,6 +228,7 @@ def _judge(name, dtype, trial, results, log, outcome):
     unlaid = excuses.for_strides(name)
     outcome.excused.update(f"{name}: {excuse}" for excuse in (unchecked, unlaid) if excuse)
     strides = trial.form != "backward" and not unlaid
+    results = ties.settled(name, trial, results)
     assert len(results) == len(trial.expected)
     for at, pair in enumerate(zip(results, trial.expected, strict=True)):
         _compare(*pair, lambda at=at: trial.in_float64[at], not unchecked, strides)

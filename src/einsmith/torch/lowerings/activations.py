@@ -43,6 +43,11 @@ def _of_floats(name: str) -> Callable[[Callable[..., Array]], Callable[..., Arra
     return register
 
 
+def _normal_share(x: Array) -> Array:
+    """By `erf`, as in ATen: `normcdf` is more exact in the tail, and many times slower."""
+    return 0.5 + 0.5 * call("erf", x * math.sqrt(0.5))
+
+
 def _gelu_tanh(x: Array, approximate: str) -> Array:
     require(approximate == "tanh", "there is no such approximation")
     return call("tanh", _SLOPE * (x + _CUBIC * x * x * x))
@@ -51,7 +56,7 @@ def _gelu_tanh(x: Array, approximate: str) -> Array:
 @_of_floats("gelu")
 def gelu(x: Array, approximate: str = "none") -> Array:
     if approximate == "none":
-        return x * call("normcdf", x)
+        return x * _normal_share(x)
     return 0.5 * x * (1 + _gelu_tanh(x, approximate))
 
 
@@ -59,7 +64,7 @@ def gelu(x: Array, approximate: str = "none") -> Array:
 def gelu_backward(grad: Array, x: Array, approximate: str = "none") -> Array:
     if approximate == "none":
         density = call("exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-        return grad * (call("normcdf", x) + x * density)
+        return grad * (_normal_share(x) + x * density)
     tanh, inner = _gelu_tanh(x, approximate), _SLOPE * (1 + 3 * _CUBIC * x * x)
     return grad * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * inner)
 
