@@ -59,9 +59,7 @@ class _Session:
 
 
 class Depot:
-    """The worker's plug-in. Candidates run in its children, so none can take the worker down."""
-
-    name = OFFER
+    """The worker's extension. Candidates run in its children, so none can take the worker down."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -168,7 +166,7 @@ def work(
             name=name,
             host=host,
             protocol=scheduler.scheme,
-            security=Security(**tls),
+            security=Security(**tls),  # type: ignore[no-untyped-call]
             nthreads=builders + len(stations) + _SPARE_THREADS,
             resources={BUILD: builders} | {station.local_name: 1 for station in stations},
             startup_information={OFFER: lambda _: offer},
@@ -195,11 +193,14 @@ def work(
 
 async def _attend(worker: Any, depot: Depot) -> None:
     stopped = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):  # the loop's own handlers are not for Windows
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopped.set))
     ends = [asyncio.ensure_future(stopped.wait()), asyncio.ensure_future(worker.finished())]
     while not (await asyncio.wait(ends, timeout=10, return_when=asyncio.FIRST_COMPLETED))[0]:
         await asyncio.to_thread(depot.end_idle, IDLE_SECONDS)
     # The scheduler hears first, or the calls that end here would count as crashed candidates.
     await worker.close(executor_wait=False, reason="it was asked to stop")
     depot.close()
+    if not stopped.is_set():
+        raise TargetError("the scheduler has closed, or has dropped this worker")

@@ -67,11 +67,16 @@ def receive(stream: IO[bytes]) -> bytes:
 
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
+    # On Windows, a library that is being loaded would wait for a pending read of standard input.
+    incoming = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what a compiler or a kernel prints must not reach the pipe
     faulthandler.enable()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
+    if sys.platform == "win32":  # where only Ctrl-Break can be sent to one process
+        signal.signal(signal.SIGBREAK, lambda *_: signal.raise_signal(signal.SIGINT))
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
     subject, turn = None, ExitStack()
     while True:
         try:
@@ -107,11 +112,11 @@ def _note(replies: IO[bytes], note: Any) -> None:
         raise KeyboardInterrupt
 
 
-def _listen(requests: queue.SimpleQueue[bytes]) -> None:
+def _listen(incoming: IO[bytes], requests: queue.SimpleQueue[bytes]) -> None:
     """Ends the process with its parent, even while a kernel hangs."""
     try:
         while True:
-            requests.put(receive(sys.stdin.buffer))
+            requests.put(receive(incoming))
     finally:
         os._exit(0)
 

@@ -114,7 +114,7 @@ class Remote:
     def interrupt(self) -> None:
         """Ctrl-C for the call that another thread is in."""
         if process := self._process:
-            process.popen.send_signal(signal.SIGINT)
+            process.popen.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
 
     def discard(self) -> None:
         with self._lock:
@@ -181,6 +181,7 @@ class _Process:
             stderr=self._log,
             env=environment,
             start_new_session=True,  # Ctrl-C is for the tuner, which decides what becomes of us
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # Windows's way
         )
 
     def request(self, message: Request) -> None:
