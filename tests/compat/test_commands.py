@@ -16,6 +16,7 @@ from einsmith.cli.antares.variables import MEANINGS
 from einsmith.cli.main import main as einsmith
 from einsmith.compat.backends import backend_for
 from einsmith.compat.compute import read_compute
+from einsmith.compat.saved import render
 from einsmith.targets.registry import builder_for
 
 PRODUCT = (
@@ -203,6 +204,22 @@ def test_each_cuda_body_builds_as_nnfusion_cuts_it_out(antares, program):
         pasted += f'extern "C" __global__ void pasted{at}({listed}) {{\n{body}\n}}\n'
     whole = replace(source, name="template_op_kernel0", text=saved + pasted)
     assert builder_for("cuda", device).build(whole, device).code
+
+
+def test_saved_hip_builds():
+    compute, backend = read_compute(MIXED), backend_for("c-rocm").on("gfx942")
+    variant = compute.op(backend).variant(compute.inputs)
+    whole = replace(
+        variant.plan[1].launches[0], name="template_op_kernel0", text=render(compute, backend)
+    )
+    assert builder_for("hip", variant.site.device).build(whole, variant.site.device).code
+
+
+def test_a_long_reduction_stays_one_cuda_kernel():
+    compute = read_compute('- einstein_v2("y[N] +=! x[N, K]", {"x": "float32[2, 4000000]"})')
+    backend = backend_for("c-cuda").on("sm_90")
+    assert render(compute, replace(backend, providers=("simt",))).count("__global__") == 2
+    assert render(compute, backend).count("__global__") == 1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from einsmith.errors import TargetError
 from einsmith.language.source import nearest
 from einsmith.targets.registry import device_for, driver_for
+from einsmith.targets.standalone import STANDALONE
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Backend:
         return self.on(self.stand_in) if is_vague and self.stand_in and absence(self) else self
 
 
-# Saved source takes plain pointers, which only the SIMT emitter's kernels do.
-_CUDA = Backend("c-cuda", "cuda", ("simt",), stand_in="sm_80")
-_ROCM = Backend("c-rocm", "rocm", ("simt",), stand_in="gfx90a")
+# Saved source takes plain pointers, and NNFusion expects one kernel of a statement.
+_CUDA = Backend("c-cuda", "cuda", (STANDALONE,), stand_in="sm_80")
+_ROCM = Backend("c-rocm", "rocm", (STANDALONE,), stand_in="gfx90a")
 _OPENCL = Backend("c-ocl", "opencl", stand_in="generic")
 
 BACKENDS: Mapping[str, Backend] = {

@@ -13,6 +13,7 @@ from einsmith.language.source import fresh_name
 from einsmith.targets.source import Blueprint, FaultWord, Source
 
 _INDENT = "  "
+_PROTOTYPE = re.compile(r"^\S.*\bes_\w+\(.*\);\n", re.MULTILINE)
 _HELPER = re.compile(r"^(\S[^\n]*?\b(es_\w+)\([^\n]*\) \{\n.*?^\}\n)", re.MULTILINE | re.DOTALL)
 
 
@@ -79,9 +80,9 @@ def _standing_alone(text: str, name: str, source: Source, extents: list[str]) ->
         members = "\n".join("static " + each.removeprefix("static ") for each, _ in helpers)
         opening += ["struct es_helpers {", indent(members.rstrip(), _INDENT), "};"]
         body = re.sub(rf"\b({'|'.join(each for _, each in helpers)})\(", r"es_helpers::\1(", body)
-    directives = re.findall(r"^#.*\n", text[: found.start()], re.MULTILINE)
+    preamble = _PROTOTYPE.sub("", text[: found.start()]).rstrip()
     kernel = f"{heading}({', '.join(parameters)}) {{\n{_lines(opening)}{body}}}\n"
-    return "".join([*directives, kernel])
+    return f"{preamble}\n{kernel}"
 
 
 def _lines(lines: list[str]) -> str:

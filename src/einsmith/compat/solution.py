@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
-from einsmith.compat.backends import Backend
+from einsmith.compat.backends import Backend, absence
 from einsmith.compat.compute import Compute, byte_count
 from einsmith.compat.digests import period_of, reading_of
-from einsmith.errors import Error
+from einsmith.errors import Error, TargetError
 from einsmith.export.package import read_package
 from einsmith.export.spelling import Spelling
 from einsmith.ir.expr import Tensor
@@ -17,7 +17,9 @@ from einsmith.ir.walk import hint
 
 _MARK = "Written by `antares compile`."
 _MAKEFILE = f"""\
-# {_MARK} `make` builds and runs main.c; `make all` builds the libraries.
+# {_MARK} `make run` builds and runs main.c; `make all` builds the libraries.
+
+.DEFAULT_GOAL = {{goal}}
 
 run: main
 \t./main
@@ -32,6 +34,9 @@ main: main.c op.h libop.a
 
 
 def write_solution(folder: Path, compute: Compute, backend: Backend, config: str | None) -> None:
+    if backend.kind == "webgpu":
+        raise TargetError("WebGPU kernels have no launcher in C: `antares save` gives their WGSL")
+    is_foreign = backend.kind == "cpu" and absence(backend) is not None
     setting = (backend.threads or 0) if backend.kind == "cpu" else backend.index
     try:
         for path in (folder / "GNUmakefile", folder / "main.c"):
@@ -39,7 +44,7 @@ def write_solution(folder: Path, compute: Compute, backend: Backend, config: str
                 raise Error(f"compile would replace {path}; move it away, or choose another folder")
         compute.op(backend.or_stand_in(), config).export(folder, compute.inputs)
         (folder / "main.c").write_text(_main(compute, Spelling(read_package(folder)), setting))
-        (folder / "GNUmakefile").write_text(_MAKEFILE)
+        (folder / "GNUmakefile").write_text(_MAKEFILE.format(goal="main" if is_foreign else "run"))
     except OSError as error:
         raise Error(f"cannot write {error.filename or folder}: {error.strerror}") from None
 
