@@ -33,7 +33,7 @@ class ThreadChains(ChainWork):
         self.instruction = next((choice[0].name for choice in choices if choice), "")
 
     def candidates(self) -> list[Schedule]:
-        group, found = self.group, []
+        group, found = self.group, list[Schedule]()
         widths = powers(16, 128, points(group.wide)) if group.wide else [1]
         for base in self.structures():
             rows = points(group.axes[at] for at in base.rows)

@@ -59,9 +59,9 @@ def lanes_of(*roots: Expr) -> tuple[Lane, ...]:
 
 
 class Use(NamedTuple):
-    """An access of `count` elements, as the lane along which it moves least sees it."""
+    """An access of `points` elements, as the lane along which it moves least sees it."""
 
-    count: int
+    points: int
     itemsize: int
     step: int
     width: int
@@ -73,7 +73,7 @@ def spreads_for(
 ) -> list[Spread]:
     """A spread for each extent, given its uses. Neighbouring threads go along the lane on which
     most bytes lie close, or between equals the last."""
-    weights = [sum(u.count * u.itemsize / u.step for u in uses) for _, uses in lanes]
+    weights = [sum(u.points * u.itemsize / u.step for u in uses) for _, uses in lanes]
     order = sorted(range(len(lanes)), key=lambda at: (weights[at], at), reverse=True)
     extents = [lanes[at][0] for at in order]
     near = [[use for use in lanes[at][1] if use.step <= NEAR] for at in order]
@@ -133,7 +133,7 @@ def home(body: tuple[Step, ...], threads: int, run_bytes: int) -> Layout:
     if dots := [step for step in every if isinstance(step, Dot)]:
         return _around(dots, shapes, stores, threads, run_bytes)
     lanes = dict.fromkeys([*(lane for shape in shapes for lane in shape), *lanes_of(*roots)])
-    accesses = [Access.of(step) for step in (*find(Load, *roots), *stores)]
+    accesses = [*map(Access.of, find(Load, *roots)), *map(Access.of, stores)]
     return arrange(list(lanes), accesses, threads, run_bytes)
 
 
