@@ -22,8 +22,8 @@ _INTRODUCTION = """\
 # PyTorch operators
 
 The ATen operators that `einsmith.torch.enable()` and `torch.compile(backend="einsmith")` run as
-generated kernels. [PyTorch](pytorch.md) tells how to use them. This page is made from the code by
-`python -m scripts.operator_page`.
+generated kernels. See [`enable()`](eager.md) and [`torch.compile`](compile.md) for how to use them.
+This page is made from the code by `python -m scripts.operator_page`.
 
 ## Lowered operators
 

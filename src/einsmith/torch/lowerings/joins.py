@@ -3,43 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from einsmith.torch.eager.operators import Operator, copy, expected_results
-from einsmith.torch.lowerings.table import performs, table
+from einsmith.torch.lowerings.table import overload, performs, table
 from einsmith.torch.symbolic.array import Declined, require
 
 _MOST_CHOSEN = 3
-"""Up to this many parts are one kernel that chooses among them. More are copied one by one."""
+"""Up to this many parts may be one kernel that chooses among them. More are copied one by one."""
+_FEW_ELEMENTS = 8192
+"""A CPU copies more than this much faster than it chooses."""
+
+_Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
 
 
-class _Join:
-    def __init__(self, name: str) -> None:
-        self._op = getattr(torch.ops.aten, name).default
-        self._whole: Operator | None = None
+@cache
+def _choosing(op: OpOverload) -> Operator:
+    return Operator(table()[op])
 
-    def __call__(self, tensors: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
-        entry = table()[self._op]
-        if len(tensors) <= _MOST_CHOSEN:
-            self._whole = self._whole or Operator(entry)
-            joined: torch.Tensor = self._whole(tensors, dim)
-            return joined
-        require(len({x.device for x in tensors}) == 1, "the tensors are on several devices")
-        (layout,) = expected_results(self._op, (tensors, dim), {})
-        result = torch.empty_like(layout, device=tensors[0].device)
-        start = 0
-        for part in tensors:
-            part = part if self._op is torch.ops.aten.cat.default else part.unsqueeze(dim)
-            if part.shape != (0,):
-                copy(result.narrow(dim, start, part.shape[dim]), part)
-                start += part.shape[dim]
-        return result
+
+@lru_cache(maxsize=1024)
+def _joined_layout(op: OpOverload, parts: tuple[_Layout, ...], dim: int) -> _Layout:
+    metas = [torch.empty_strided(*layout, dtype=dtype, device="meta") for dtype, *layout in parts]
+    (joined,) = expected_results(op, (metas, dim), {})
+    return joined.dtype, joined.shape, joined.stride()
+
+
+def _join(op: OpOverload, tensors: Sequence[torch.Tensor], dim: int) -> Any:
+    require(len({x.device for x in tensors}) == 1, "the tensors are not on one device")
+    is_cheap = tensors[0].is_cuda or sum(x.numel() for x in tensors) <= _FEW_ELEMENTS
+    if is_cheap and len(tensors) <= _MOST_CHOSEN:
+        return _choosing(op)(tensors, dim)
+    parts = tuple((x.dtype, x.shape, x.stride()) for x in tensors)
+    dtype, shape, strides = _joined_layout(op, parts, dim)
+    result, start = torch.empty_strided(shape, strides, dtype=dtype, device=tensors[0].device), 0
+    for part in tensors:
+        part = part if op is torch.ops.aten.cat.default else part.unsqueeze(dim)
+        if part.shape != (0,):
+            copy(result.narrow(dim, start, part.shape[dim]), part)
+            start += part.shape[dim]
+    return result
 
 
 for _name in ("cat", "stack"):
-    performs(_name)(_Join(_name))
+    performs(_name)(partial(_join, overload(_name)))
 
 
 def _replacing(x: torch.Tensor, source: torch.Tensor, view: Callable[..., Any], *at: Any) -> Any:
