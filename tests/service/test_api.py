@@ -140,6 +140,7 @@ def gather(**changes):
         (product(program="c[M, N] +=! a[M, K] * b[K, N"), "ProgramError", "line 1, column"),
         (product(program="y[I] = \ud800"), "ProgramError", ""),
         (product(program="c[M] = a[M, K]" + " " * 100_000), "ProgramError", "limit is 100,000"),
+        (product(program=f"# \ud800\n{PRODUCT}"), "ProgramError", "body.program"),
         (product(trials=0), "ProgramError", "body.trials"),
         (product(trials="7"), "ProgramError", "body.trials"),
         (product(seconds=float("nan")), "ProgramError", "body.seconds"),

@@ -58,6 +58,8 @@ def test_the_pages_follow_a_job_and_show_its_text_as_text(service, page):
     assert page.locator("main img, main script").count() == 0 and not page.evaluate("window.ran")
     assert page.locator("#source").text_content() == service.http.get(f"/jobs/{id}/source").text
     assert page.locator("#curve circle").count() == job["tried"]
+    dot = page.locator("#curve circle").nth(job["best_step"] - 1)
+    assert page.locator("#curve ellipse").get_attribute("cx") == dot.get_attribute("cx")
     assert page.locator("#curve path.best").get_attribute("d").startswith("M")
     assert row.locator(".progress small").text_content() == f"{job['tried']} of 5000"
     assert row.locator("progress").evaluate("bar => bar.value") == job["progress"]

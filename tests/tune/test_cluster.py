@@ -140,6 +140,9 @@ def test_a_cluster_over_tls_admits_only_those_with_a_certificate(tmp_path):
         assert places(tune(pem)) == {"one/cpu"}
         with pytest.raises(es.TargetError, match="cannot reach the scheduler"):
             tune(stranger)
+        for absent, problem in [(None, "none is set"), ("absent.pem", "cannot be read")]:
+            with pytest.raises(es.TargetError, match=problem):
+                tune(absent)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,13 @@ def serve(
         stations = [] if cluster else _stations(devices, backend)
         folder = state or settings.cache_dir() / "service" / (backend or "")
         with closing(Office(folder, backend, limits, stations, cluster, parallel)) as office:
-            where = f"the cluster at {cluster}" if cluster else listed(stations)
+            where = (
+                f"the cluster at {cluster}"
+                if cluster
+                else listed(stations)
+                if stations
+                else "no device"
+            )
             app.run(
                 app.make_app(office, token),
                 listener,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -120,18 +121,15 @@ class Dispatcher:
             outcome = self._tune(job, host)
         except Exception as error:
             outcome = error
-        with self._changed:
-            try:
-                is_cancelled = self._jobs.job(job.id).state is State.CANCELLING
-                if isinstance(outcome, Ending):
-                    self._finish(job.id, outcome, is_cancelled)
-                elif not (is_cancelled or self._is_closed):
-                    self._fail(self._jobs.job(job.id), outcome)
-            finally:
-                del self._running[job.id]
-        if is_cancelled:
-            host.discard()  # the interrupt may be yet to land
-        host.close()
+        with closing(host), self._changed:
+            del self._running[job.id]
+            job = self._jobs.job(job.id)
+            if is_cancelled := job.state is State.CANCELLING:
+                host.discard()  # the interrupt may be yet to land
+            if isinstance(outcome, Ending):
+                self._finish(job.id, outcome, is_cancelled)
+            elif not (is_cancelled or self._is_closed):
+                self._fail(job, outcome)
 
     def _tune(self, job: Job, host: Remote) -> Ending:
         earlier = self._jobs.trials(job.id)

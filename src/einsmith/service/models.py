@@ -22,13 +22,21 @@ class Limits(BaseModel):
 
     body_bytes: int = 2**23
     program_characters: int = 100_000
-    tensor_bytes: int = Field(2**32, description="A job's inputs, outputs and scratch together.")
-    operations: int = Field(2**44, description="In one call of a job's program.")
+    tensor_bytes: int = Field(
+        default=2**32, description="A job's inputs, outputs and scratch together."
+    )
+    operations: int = Field(default=2**44, description="In one call of a job's program.")
     trials: int = 10_000
-    seconds: int = Field(6 * 3600, description="A job that sets only `trials` ends here too.")
-    queue: int = Field(1000, description="Jobs that have not ended.")
-    history: int = Field(10_000, description="Ended jobs that are kept; the oldest go first.")
-    reading_seconds: int = Field(20, description="To read a program and choose its default.")
+    seconds: int = Field(
+        default=6 * 3600, description="A job that sets only `trials` ends here too."
+    )
+    queue: int = Field(default=1000, description="Jobs that have not ended.")
+    history: int = Field(
+        default=10_000, description="Ended jobs that are kept; the oldest go first."
+    )
+    reading_seconds: int = Field(
+        default=20, description="To read a program and choose its default."
+    )
 
     @staticmethod
     def changed(entries: Iterable[str]) -> Limits:
@@ -51,10 +59,12 @@ class _Request(BaseModel):
 class TensorSpec(_Request):
     dtype: _Name
     shape: list[_Extent] = Field(max_length=MAX_AXES)
-    strides: list[_Stride] | None = Field(None, max_length=MAX_AXES, description="In elements.")
-    alignment: Literal[1, 2, 4, 8, 16] = Field(16, description="Of its address, in bytes.")
+    strides: list[_Stride] | None = Field(
+        default=None, max_length=MAX_AXES, description="In elements."
+    )
+    alignment: Literal[1, 2, 4, 8, 16] = Field(default=16, description="Of its address, in bytes.")
     data: str | None = Field(
-        None,
+        default=None,
         description="An integer tensor's own values, where they matter as indices or lengths:"
         " base64 of its elements, little-endian and in row-major order.",
     )
@@ -74,29 +84,31 @@ class JobRequest(_Request):
     """A program to tune. Fields mean what they do in `es.op` and `op.tune`."""
 
     program: str
-    inputs: dict[_Name, _Argument] = Field({}, description="A tensor, or a scalar's value.")
-    input_order: list[_Name] | None = Field(None, description="`inputs` of `es.op`.")
+    inputs: dict[_Name, _Argument] = Field(default={}, description="A tensor, or a scalar's value.")
+    input_order: list[_Name] | None = Field(default=None, description="`inputs` of `es.op`.")
     outputs: list[_Name] | None = None
-    out: dict[_Name, TensorSpec] = Field({}, description="Outputs with a layout of their own.")
+    out: dict[_Name, TensorSpec] = Field(
+        default={}, description="Outputs with a layout of their own."
+    )
     dialect: _Name = "einsmith"
     # No dot or slash: a target may otherwise name a profile's file.
     target: str | None = Field(
-        None,
+        default=None,
         pattern=r"^[a-z][a-z0-9_]{0,30}(:[A-Za-z0-9_-]{1,40})?$",
         description="By default, that of the service's back end.",
     )
     device: _Name | None = Field(
-        None, description="The `model` to measure on, where the service has several."
+        default=None, description="The `model` to measure on, where the service has several."
     )
     dynamic: StrictBool | dict[_Name, list[StrictInt]] | None = None
     providers: list[_Name] | None = None
     precision: _Name | None = None
     deterministic: StrictBool = False
     start: list[str] = Field(
-        [], max_length=8, description="Configs to try right after the default."
+        default=[], max_length=8, description="Configs to try right after the default."
     )
-    seconds: float | None = Field(None, gt=0, allow_inf_nan=False, strict=True)
-    trials: StrictInt | None = Field(None, ge=1)
+    seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False, strict=True)
+    trials: StrictInt | None = Field(default=None, ge=1)
     preselected: StrictBool = False
 
     model_config = ConfigDict(
@@ -145,7 +157,7 @@ class Job(BaseModel):
     """Times are in seconds, and dates in seconds since 1970."""
 
     id: str
-    number: int = Field(0, description="Its place in the order of submission.")
+    number: int = Field(default=0, description="Its place in the order of submission.")
     state: State = State.QUEUED
     protocol: Literal["json", "antares"]
     program: str
@@ -156,16 +168,19 @@ class Job(BaseModel):
     seconds: float | None = Field(description="The most time to spend.")
     tried: int = 0
     elapsed: float = 0.0
-    progress: float = Field(0.0, description="From 0 to 1.")
+    progress: float = Field(default=0.0, description="From 0 to 1.")
     default_seconds: float | None = None
     best_seconds: float | None = None
-    best_step: int = Field(0, description="The trial that gave `config`, from 1.")
+    best_step: int = Field(default=0, description="The trial that gave `config`, from 1.")
     config: str | None = Field(
-        None, description="The fastest so far. Its whole output is checked before the job is done."
+        default=None,
+        description="The fastest so far. Its whole output is checked before the job is done.",
     )
-    has_report: bool = Field(False, description="It ended with a winner, perhaps when cancelled.")
-    note: str = Field("", description="Why it waits, or that it has been resumed.")
-    crashes: int = Field(0, description="How often the process that ran it has died.")
+    has_report: bool = Field(
+        default=False, description="It ended with a winner, perhaps when cancelled."
+    )
+    note: str = Field(default="", description="Why it waits, or that it has been resumed.")
+    crashes: int = Field(default=0, description="How often the process that ran it has died.")
     error: str | None = None
     error_kind: str | None = None
     created: float

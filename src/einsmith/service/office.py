@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from einsmith.compat.backends import BACKENDS, backend_for
+from einsmith.compat.backends import backend_for
 from einsmith.service.clerk import Reading
 from einsmith.service.desk import Desk, new_job
 from einsmith.service.dispatcher import Dispatcher
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, Request
 from einsmith.tune.cluster import Cluster
+from einsmith.tune.network import scheduler_address
 from einsmith.tune.pool import NoDevice, Station
 
 
@@ -29,6 +30,8 @@ class Office:
         lanes: int,
     ) -> None:
         """It measures on `stations`, or else on the workers of `cluster`."""
+        if cluster is not None:
+            scheduler_address(cluster)
         self.limits = limits
         self._stations = stations
         self._address = cluster
@@ -71,5 +74,5 @@ class Office:
 
 def _backend_of(stations: Sequence[Station]) -> str:
     """That of a GPU, where there is one."""
-    targets = [station.target for station in stations if station.device.is_gpu]
-    return next((each.name for each in BACKENDS.values() if each.target in targets), "c-mcpu")
+    names = {"cuda": "c-cuda", "rocm": "c-rocm", "opencl": "c-ocl", "webgpu": "c-vulkan"}
+    return next((names[each.target] for each in stations if each.target in names), "c-mcpu")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.devices.device import Device
+from einsmith.errors import TargetError
 from einsmith.tune import depot
 from einsmith.tune.depot import BUILD, OFFER, Opening, Unknown
 from einsmith.tune.network import scheduler_address
@@ -47,10 +48,13 @@ class Cluster:
         if self._is_borrowed:
             self.client, self.address = scheduler, scheduler.scheduler.address
             return
-        scheduler_address(scheduler)
+        if scheduler_address(scheduler).scheme == "tls":
+            _require_certificate()
         self.address = scheduler
         try:
-            self.client = Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+            self.client = Client(  # type: ignore[no-untyped-call]
+                scheduler, timeout=_CONNECT_SECONDS, set_as_default=False
+            )
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise NoDevice(
                 f"cannot reach the scheduler at {scheduler}: {error.__cause__ or error}"
@@ -92,6 +96,21 @@ class Cluster:
     def close(self) -> None:
         if not self._is_borrowed:
             self.client.close(timeout=_CONNECT_SECONDS)
+
+
+def _require_certificate() -> None:
+    from distributed import Security
+
+    try:
+        if Security().get_connection_args("client")["ssl_context"]:  # type: ignore[no-untyped-call]
+            return
+        problem = "none is set"
+    except OSError as error:
+        problem = f"it cannot be read ({error})"
+    raise TargetError(
+        f"a tls:// cluster needs this client's certificate, and {problem}: name the files in"
+        " DASK_DISTRIBUTED__COMM__TLS__CA_FILE, ...TLS__CLIENT__CERT and ...TLS__CLIENT__KEY"
+    )
 
 
 class ClusterPool:

@@ -12,6 +12,7 @@ from einsmith.runtime.artifact import Artifact
 from einsmith.tune.buffers import Array, Layout
 from einsmith.tune.data import DRAWS, store_for
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
+from einsmith.tune.pool import Station
 from einsmith.tune.rig import Problem, Rig
 
 _TIMING_SECONDS = 0.5
@@ -27,7 +28,8 @@ def measure(program: Program, artifact: Artifact, target: str, values: Mapping[s
     rig = Rig(Problem(program, target, 0, values))
     if failure := rig.audit(artifact):
         raise (IndexError if failure.is_fault else WrongResult)(failure.detail)
-    return rig.race([artifact], _TIMING_SECONDS)[0]
+    with Station.open(target, 0).turn.taken():
+        return rig.race([artifact], _TIMING_SECONDS)[0]
 
 
 def random_inputs(program: Program, names: Collection[str]) -> dict[str, Array]:

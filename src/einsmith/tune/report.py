@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from typing import Any
 
@@ -42,7 +42,7 @@ class Trial:
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Trial:
         known = {field.name: data[field.name] for field in fields(Trial)}
-        return Trial(**known | {"status": Status(data["status"])})
+        return replace(Trial(**known), status=Status(data["status"]))
 
     @property
     def is_right(self) -> bool:
@@ -73,7 +73,7 @@ class Report:
     @staticmethod
     def from_json(data: Mapping[str, Any]) -> Report:
         known = {field.name: data[field.name] for field in fields(Report)}
-        return Report(**known | {"trials": tuple(map(Trial.from_json, data["trials"]))})
+        return replace(Report(**known), trials=tuple(map(Trial.from_json, data["trials"])))
 
     @property
     def counts(self) -> dict[str, int]:

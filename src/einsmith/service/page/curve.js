@@ -1,4 +1,5 @@
 // The tuning curve: a dot for each trial, and a line for the best so far. Time is logarithmic.
+// A ring marks the winner, which need not be the lowest dot: only the finalists race again.
 const FRAME = { left: 64, right: 626, top: 10, bottom: 186 };
 const SLOWEST_SHOWN = 8;
 
@@ -28,7 +29,7 @@ function drawAxes(svg, x, y, steps, low, high) {
   add(svg, "text", { x: FRAME.left - 8, y: FRAME.bottom + 30, "text-anchor": "end" }, "trial");
 }
 
-export function drawCurve(svg, trials, planned) {
+export function drawCurve(svg, trials, planned, winner) {
   svg.replaceChildren();
   const times = trials.map((trial) => trial.seconds).filter(Boolean);
   if (!times.length) {
@@ -58,4 +59,6 @@ export function drawCurve(svg, trials, planned) {
     }
   });
   add(svg, "path", { class: "best", d: `${path}H${x(trials.length)}` });
+  const time = trials[winner - 1]?.seconds;
+  if (time) add(svg, "ellipse", { class: "best", cx: x(winner), cy: y(time), rx: 7, ry: 7 });
 }

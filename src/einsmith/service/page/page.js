@@ -97,7 +97,8 @@ function showJob(next) {
   write(byId("source"), next.source);
   const isSame = shown.id === next.id && shown.hasEnded === next.hasEnded;
   if (!isSame || shown.trials.length !== next.trials.length) {
-    drawCurve(byId("curve"), next.trials, next.hasEnded ? 0 : job.trials);
+    const planned = next.hasEnded ? 0 : job.trials;
+    drawCurve(byId("curve"), next.trials, planned, job.has_report ? job.best_step : 0);
   }
   shown = next;
 }
