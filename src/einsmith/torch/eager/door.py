@@ -68,13 +68,13 @@ def _places() -> tuple[tuple[OpOverload, str], ...]:
     """The operators of the table, and to count them, all others that have a kernel of their own."""
     has_cuda = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
-    ours = {op.name() for op in table()}
+    ours = {op._name for op in table()}
 
     def keys(name: str) -> Iterator[str]:
-        devices = ("CPU", "CUDA") if has_cuda else ("CPU",)
+        devices = ["CPU", "CUDA"] if has_cuda else ["CPU"]
         # Autograd sees a composite's parts only while it has no kernel of its own.
         if name not in ours or _has_kernel(name, "CompositeImplicitAutograd"):
-            devices = tuple(key for key in devices if _has_kernel(name, key))
+            devices = [key for key in devices if _has_kernel(name, key)]
         if not devices or (op := overload(name)).is_view or torch.Tag.inplace_view in op.tags:
             return
         if op.overloadpacket.__name__ in _BOOKKEEPING:
@@ -98,6 +98,7 @@ def _on_device(op: OpOverload, key: str) -> Callable[..., Any]:
     return _stand_in(op, partial(torch.library.get_kernel(op, key).call_boxed, keys))
 
 
+@cache
 def _before_devices(op: OpOverload) -> Callable[..., Any]:
     routes: dict[int, Callable[..., Any]] = {}
 

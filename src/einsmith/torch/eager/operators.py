@@ -16,7 +16,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.runtime.layout import known
 from einsmith.torch.eager.plan import Run, prepare
 from einsmith.torch.eager.routine import Changed, Routine, inside
-from einsmith.torch.eager.tracing import Key, Trace
+from einsmith.torch.eager.tracing import Key, Trace, by_key
 from einsmith.torch.lowerings.table import Entry
 from einsmith.torch.symbolic.array import Array, Declined, require
 
@@ -81,7 +81,7 @@ class Operator(Routine):
             raise
         for at, argument in enumerate(entry.op._schema.arguments):
             is_absent = at >= len(args) and argument.name not in named
-            if is_absent and str(argument.type) == "number":
+            if is_absent and str(argument.type) == "number" and argument.default_value is not None:
                 named[argument.name] = trace.builder.number(argument.default_value)
         results = entry.lower(trace.builder, arrays, named)
         listed = list(results) if isinstance(results, tuple | list) else [results]
@@ -89,7 +89,7 @@ class Operator(Routine):
             self._check_cast(target, array)
         outs = [(name, kwargs[name]) for name in entry.written if name in kwargs]
         if any(out.shape != known(x.shape) for (_, out), x in zip(outs, listed, strict=False)):
-            self._resize(args, kwargs, listed)
+            self._resize_outputs(args, kwargs, listed)
         strides = [
             _strides(array, expected[at] if at < len(expected) else None)
             for at, array in enumerate(listed)
@@ -104,7 +104,7 @@ class Operator(Routine):
             is_exact = result.dtype is BOOL or torch.Tag.pointwise in self._entry.op.tags
             require(is_exact and torch.can_cast(*types), "an output's type differs")
 
-    def _resize(
+    def _resize_outputs(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Array]
     ) -> None:
         named = {name: value for name, value in kwargs.items() if name not in self._entry.written}
@@ -113,9 +113,7 @@ class Operator(Routine):
             out, shape = kwargs[name], known(result.shape)
             if out.shape != shape:
                 require(out.numel() == 0, "an output must be resized, which ATen warns of")
-                out.resize_(shape)
-                if strides := _strides(result, expected[at] if expected else None):
-                    out.as_strided_(shape, strides)
+                _resize(out, shape, _strides(result, expected[at] if expected else None))
         raise Changed
 
 
@@ -147,8 +145,17 @@ def expected_results(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
 def _strides(array: object, meta: Any) -> tuple[int, ...] | None:
     if not (isinstance(array, Array) and torch.is_tensor(meta)) or meta.shape != known(array.shape):
         return None
-    is_dense = torch.ops.aten.is_non_overlapping_and_dense(meta)
-    return meta.stride() if is_dense else None
+    return meta.stride() if _is_dense(meta) else None
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def _resize(out: torch.Tensor, shape: Sequence[int], strides: Sequence[int] | None) -> None:
+    out.resize_(shape)
+    if strides:
+        out.as_strided_(shape, strides)
 
 
 def _nothing(_: object) -> None:
@@ -160,7 +167,7 @@ def _procedure(entry: Entry) -> Call:
     assert procedure is not None
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        given: dict[Key, Any] = {**dict(enumerate(args)), **kwargs}
+        given = by_key(args, kwargs)
         targets = [given[keys[name]] for name in entry.written]
         positional, named = entry.complete(args, kwargs)
         with inside(), _forgiving(entry):
@@ -173,7 +180,7 @@ def _procedure(entry: Entry) -> Call:
                 require(fits and target.dtype == result.dtype, "an output does not fit the result")
             for target, result in pairs:
                 if target.shape != result.shape:
-                    target.resize_(result.shape).as_strided_(result.shape, result.stride())
+                    _resize(target, result.shape, result.stride() if _is_dense(result) else None)
                 if target is not result:
                     copy(target, result)
         return tuple(targets) if len(targets) > 1 else targets[0]

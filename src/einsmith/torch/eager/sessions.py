@@ -54,6 +54,7 @@ class Log:
 class Session:
     log: Log
     excluded: frozenset[str]
+    is_block: bool
 
 
 class _Sessions(threading.local):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from einsmith.runtime.locks import Lock
 from einsmith.torch.eager.names import excluded
 from einsmith.torch.eager.sessions import Log, Session, sessions
 
@@ -21,7 +21,7 @@ class _Switch:
     """The door is open for as long as any session is."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.enabled: Session | None = None
 
     @cached_property
@@ -49,7 +49,7 @@ def enable(*, only: Names = None, skip: Names = None) -> Log:
 
     `only` and `skip` name operators, as in `["add", "softmax"]`. Another call replaces them.
     """
-    session = Session(Log(), excluded(only, skip))
+    session = Session(Log(), excluded(only, skip), is_block=False)
     with _switch.lock:
         _switch.replace(_switch.enabled, session)
         _switch.enabled = session
@@ -66,12 +66,12 @@ def disable() -> None:
 @contextmanager
 def use(*, only: Names = None, skip: Names = None) -> Iterator[Log]:
     """As `enable`, for the length of a `with` block."""
-    session = Session(Log(), excluded(only, skip))
-    before = sessions.own
+    session = Session(Log(), excluded(only, skip), is_block=True)
     _switch.replace(None, session)
-    sessions.own = (*(before or filter(None, [_switch.enabled])), session)
+    sessions.own = (*(sessions.own or filter(None, [_switch.enabled])), session)
     try:
         yield session.log
     finally:
-        sessions.own = before
+        others = tuple(each for each in sessions.own if each is not session)
+        sessions.own = others if any(each.is_block for each in others) else ()
         _switch.replace(session, None)

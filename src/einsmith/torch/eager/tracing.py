@@ -51,7 +51,7 @@ class Trace:
         self.place = _place([*args, *kwargs.values()], kwargs.get("device"))
         self.builder.device = "cpu" if self.place == HOST else "cuda"
         self.builder.index = self.place.index
-        given: dict[Key, Any] = {**dict(enumerate(args)), **kwargs}
+        given = by_key(args, kwargs)
         values = {key: self._symbol(key, value) for key, value in given.items()}
         self.targets = [values[key] for key in self._written]
         require(all(each.tensor for each in self.targets), "an output is on another device")
@@ -137,6 +137,10 @@ class Trace:
             return tensor
         self._places[twin.name] = self._places[tensor.name]
         return twin
+
+
+def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
+    return dict([*enumerate(args), *kwargs.items()])
 
 
 def _place(values: Sequence[Any], wanted: Any) -> Place:

@@ -78,11 +78,10 @@ def arange(b: Builder, *numbers: Operand, dtype: _Type = None, **_: Any) -> Arra
     has_floats = any(as_array(each).dtype.is_float for each in numbers)
     kind = dtype_of(dtype, None if has_floats else INT64)
     require(kind is not BOOL and (kind.is_float or not has_floats), "integers with float limits")
-    first, last, stride = (n if isinstance(n, Expr) else known(n) for n in (start, end, step))
     if has_floats:
-        require(not any(isinstance(n, Expr) for n in numbers), "float limits that vary")
-        length = math.ceil((last - first) / stride)
+        length: Size = math.ceil((known(end) - known(start)) / known(step))
     else:
+        first, last, stride = (n if isinstance(n, Expr) else known(n) for n in (start, end, step))
         length = maximum(-((first - last) // stride), 0)
     wide = INT64 if not kind.is_float else FLOAT64 if b.device == "cpu" else kind.computed
     origin, pace = as_array(start).to(wide), as_array(step).to(wide)
