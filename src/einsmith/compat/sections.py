@@ -13,6 +13,7 @@ from einsmith.language.source import fresh_name
 from einsmith.targets.source import Blueprint, FaultWord, Source
 
 _INDENT = "  "
+_SHARED = {"cuda": "__shared__", "hip": "__attribute__((shared))"}
 _PROTOTYPE = re.compile(r"^\S.*\bes_\w+\(.*\);\n", re.MULTILINE)
 _HELPER = re.compile(r"^(\S[^\n]*?\b(es_\w+)\([^\n]*\) \{\n.*?^\}\n)", re.MULTILINE | re.DOTALL)
 
@@ -40,7 +41,7 @@ def section(source: Source, number: int, device: Device, labels: Mapping[str, st
     blocks, threads = (hint(source.blocks), source.warps * device.warp) if device.is_gpu else (1, 1)
     extents = [f"// [thread_extent] blockIdx.x = {blocks}"]
     extents += [f"// [thread_extent] threadIdx.x = {threads}"]
-    if source.language in ("cuda", "hip"):
+    if source.language in _SHARED:
         text = _standing_alone(text, name, source, extents)
     else:
         start = re.search(rf"\b{name}\([^{{;]*\{{\n", text)
@@ -69,7 +70,7 @@ def _standing_alone(text: str, name: str, source: Source, extents: list[str]) ->
     for argument in dict.fromkeys([*inputs, *outputs, *source.arguments]):
         kind, identifier = declared[argument].replace(" __restrict__", "").rsplit(" ", 1)
         if isinstance(argument, FaultWord):
-            opening.append(f"__shared__ int {identifier}[1];  // nothing reads it")
+            opening.append(f"{_SHARED[source.language]} int {identifier}[1];  // nothing reads it")
             continue
         parameters.append(declared[argument])
         if isinstance(argument, Tensor) and argument.dtype.bits < 32:
