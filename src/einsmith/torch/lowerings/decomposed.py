@@ -48,6 +48,8 @@ class _Steps(TorchDispatchMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         arrays, named = tree_map(self.array, (args, kwargs or {}))
+        if op is torch.ops.aten.detach.default:
+            return self.tensor(arrays[0])
         if op is torch.ops.aten.expand.default:
             return self.tensor(arrays[0].expand(broadcast_shape(arrays[0].shape, (*args[1],))))
         if op not in table():
