@@ -275,6 +275,7 @@ def main():
     parser.add_argument("--samples", type=int, help="at most this many of each case's")
     parser.add_argument("--seed", type=int, help="take the cases in a random order")
     parser.add_argument("--seconds", type=float, help="start no case after this long")
+    parser.add_argument("--resume", type=Path, help="leave out the cases that this output passed")
     options = parser.parse_args()
     if options.jobs > 1 and options.shard is None:
         command = [sys.executable, *sys.argv, "--shard"]
@@ -286,6 +287,9 @@ def main():
     if options.seed is not None:
         random.Random(options.seed).shuffle(chosen)
     chosen = chosen[options.shard or 0 :: options.jobs]
+    if options.resume:
+        passed = {line.partition(": ok")[0] for line in options.resume.read_text().splitlines()}
+        chosen = [case for case in chosen if " ".join(case) not in passed]
     for name, dtype in chosen:
         if options.seconds and time.monotonic() - start > options.seconds:
             break
