@@ -1,5 +1,6 @@
 """CUDA C and HIP source, run on the CPU."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -115,3 +116,17 @@ def test_cuda_source_opens_with_the_kernel_and_plain_pointers():
     pointers = "const unsigned short* __restrict__ x, unsigned short* __restrict__ y"
     assert before.splitlines()[-1].startswith('extern "C" __global__')
     assert before.endswith(pointers)
+
+
+def test_every_thread_sees_the_same_zero_as_a_maximum(on_cpu):
+    x = random.choice(np.float32([0.0, -0.0]), (40, 256))
+    y = es.op("top[M] >=! x[M, N]; y[M, N] = copysign(x[M, N] + 1, top[M])", target=on_cpu(HIP))(x)
+    assert np.array_equal(abs(y.sum(1)), np.full(40, 256))
+
+
+def test_a_pasted_tile_that_no_thread_can_hold_is_refused():
+    kernel = {"skeleton": "map", "cols": [0], "n": 1 << 19, "warps": 1, "emitter": "simt"}
+    config = json.dumps({"version": 1, "fusion": "full", "kernels": [kernel]})
+    op = es.op("y[I] = -x[I]", target="cuda:sm_90", config=config)
+    with pytest.raises(es.TargetError, match="make the tile smaller"):
+        op.source(es.Spec("float32", (1 << 20,)))

@@ -80,7 +80,6 @@ class ThreadChains(ChainWork):
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
         near = [*scaled(s, "m", "k", "warps"), replace(s, peel=not s.peel)]
-        near += [replace(s, stages=1 if s.stages > 1 else 2)]
         near += scaled(s, "n") if s.cols else ()
         near += [replace(s, m=s.m * 2, warps=s.warps * 2)]
         return [

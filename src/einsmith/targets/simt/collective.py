@@ -77,13 +77,14 @@ class _Exchange:
             total, by = self.totals.flat(at), out.text(flip)
             words = [self._word(dialect.shuffle.format(out.text(w), by)) for w in _words(total)]
             other = _joined(words, total.dtype)
+            is_later, merged = cast(out.masked(flip), BOOL), self._merged(total, other)
             if self.before:
                 before = self.before.flat(at)
-                out.set(
-                    before,
-                    select(cast(out.masked(flip), BOOL), self._merged(other, before), before),
-                )
-            out.set(total, self._merged(total, other))
+                out.set(before, select(is_later, self._merged(other, before), before))
+            if total.dtype.is_float and self.combine in (Combine.MAX, Combine.MIN):
+                # Both threads must take the same one of two zeros.
+                merged = select(is_later, self._merged(other, total), merged)
+            out.set(total, merged)
 
     def _round(self, low: int, step: int, parts: int) -> None:
         """Threads from `low` to `step` apart already agree; after this, those up to `parts` times

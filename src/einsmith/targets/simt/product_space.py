@@ -108,6 +108,6 @@ class ThreadProducts(ProductSpace):
         near += [
             replace(each, warps=max(s.warps * each.m * each.n // (s.m * s.n), 1)) for each in near
         ]
-        near += [*scaled(s, "warps", "split"), replace(s, stages=1 if s.stages > 1 else 2)]
+        near += scaled(s, "warps", "split")
         is_large = min(self._layout(s).grid(s)) > 4
         return near + [replace(s, swizzle=band) for band in (1, 4, 8) if is_large]

@@ -169,16 +169,12 @@ class Products:
             place.write(value, (panel.k, panel.side))
         self.out.line(self.out.dialect.barrier)
 
-    def _multiply(self, copy: Size, rounds: int = 1) -> None:
+    def _multiply(self, copy: Size) -> None:
         out, home = self.out, self.home
         for k in dict.fromkeys(dot.k for dot in self.dots):
             dots = [dot for dot in self.dots if dot.k is k]
             totals = [out.variable_for(dot.tile, home) for dot in dots]
-            with (
-                out.counting(rounds, unrolled=False) as turn,
-                out.counting(k.extent // rounds) as within,
-            ):
-                step = turn * (k.extent // rounds) + within
+            with out.counting(k.extent) as step:
                 parts = {
                     panel: self._place(panel, copy, step, home).read(
                         f"{panel.side.name} part", const(0, panel.value.dtype)
@@ -197,11 +193,7 @@ class Products:
 
     def looped(self, loop: Loop) -> None:
         """Each turn loads the next one's operands into registers before it multiplies, and shares
-        them after, so one barrier is enough. The last turn loads its own again.
-
-        An assembler that is short of registers sinks those loads to the turn's end. With two
-        `stages` the multiplying is a loop, which it cannot move them past.
-        """
+        them after, so one barrier is enough. The last turn loads its own again."""
         out, axis = self.out, loop.axis
         first, ahead = (Axis(f"{axis.name} {word}", axis.extent) for word in ("first", "next"))
         with out.when(apply("lt", loop.start, loop.stop), always=True):
@@ -209,7 +201,7 @@ class Products:
             self._share(self._fetch({axis: start}), start % 2)
             with out.looping(axis, loop.start, loop.stop):
                 values = self._fetch({axis: out.bind(ahead, minimum(axis + 1, loop.stop - 1))})
-                self._multiply(axis % 2, min(out.kernel.schedule.stages, 2))
+                self._multiply(axis % 2)
                 self._share(values, 1 - axis % 2)
 
 

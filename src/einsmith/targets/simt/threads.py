@@ -15,6 +15,7 @@ from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.tile import Kernel, Lane, Load, Store, Tile, steps
 from einsmith.targets.cuda.signature import scalar_type
+from einsmith.targets.driver import ResourceError
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import Buffer, Dialect, Scalar, register_type
 from einsmith.targets.simt.layout import Layout, Spread, lanes_of
@@ -23,6 +24,9 @@ from einsmith.targets.source import Argument
 
 At: TypeAlias = Mapping[Lane, Size]
 """One of a thread's points, as its place among the thread's own on each lane."""
+
+_MOST_VALUES = 1024
+"""Far beyond any thread's registers, and still few enough for a compiler to finish."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,13 +162,13 @@ class Threads(Printer):
             yield
 
     @contextmanager
-    def counting(self, count: int, unrolled: bool = True) -> Iterator[Size]:
+    def counting(self, count: int) -> Iterator[Size]:
         if count == 1:
             yield 0
             return
         counter = Counter("ijklmn"[self._depth], count)
         if self.dialect.unroll:
-            self.line(self.dialect.unroll + " 1" * (not unrolled))
+            self.line(self.dialect.unroll)
         ends = (self.dialect.literal(end, INT32) for end in (0, count))
         self._depth += 1
         with self.scope(self.dialect.loop(self._leaf(counter), INT32, next(ends), next(ends), 1)):
@@ -199,6 +203,11 @@ class Threads(Printer):
     def allocate(self, hint: str, dtype: DType, counts: Mapping[Lane, int]) -> Registers:
         made = Registers(self.names.fresh(hint), dtype, tuple(counts.items()))
         held = register_type(dtype)
+        if made.size > _MOST_VALUES:
+            raise ResourceError(
+                f"a thread of {self.kernel.name} would hold {made.size} values of one tile;"
+                " make the tile smaller or use more warps"
+            )
         if made.size > 1:
             self.line(self.dialect.array(made.name, held, made.size))
         else:

@@ -17,6 +17,8 @@ from einsmith.targets.simt.limits import most_warps
 
 _MOST_POINTS = 128
 """That a thread may hold of a tile and its copies."""
+_USUAL_THREADS = 180
+"""Between the 128 and 256 that an H100 runs best."""
 _TERMS = 2048
 """The most that a thread's code may write out."""
 
@@ -25,6 +27,11 @@ class _ThreadCost(VectorCost):
     def __init__(self, group: Group, device: Device, run_bytes: int) -> None:
         super().__init__(group, device)
         self.run_bytes = run_bytes
+
+    def seconds(self, s: Schedule, layout: Layout) -> float:
+        """Small blocks run out of slots, and large ones leave gaps as they start and meet."""
+        oddness = abs(math.log2(s.warps * self.device.warp / _USUAL_THREADS))
+        return super().seconds(s, layout) * (1 + 0.03 * max(oddness - 0.5, 0))
 
     def _width(self, stream: Stream, s: Schedule) -> int:
         is_wide = stream.is_aligned and (stream.lane != ROWS or s.repeat == 1)
@@ -64,7 +71,8 @@ class ThreadVectors(VectorSpace):
         super().__init__(group, device, _ThreadCost(group, device, run_bytes))
 
     def _warps(self, size: int, repeats: list[int]) -> list[int]:
-        counts = [*super()._warps(size, repeats), max(size // (self.device.warp * 64), 1)]
+        counts = super()._warps(size, repeats)
+        counts += (max(size // (self.device.warp * share), 1) for share in (32, 64))
         return sorted({min(count, most_warps(self.device)) for count in counts})
 
     def _fits(self, s: Schedule) -> bool:
