@@ -1,11 +1,16 @@
 """Attention and its relatives: one kernel in any spelling, and equal to the unfused plan."""
 
 import tracemalloc
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from compiler.plans import compiler_for, kinds, launches, normal, run, softmax
+
+from einsmith.ir.build import apply
+from einsmith.ir.expr import Sym
+from einsmith.targets.compiler import Compiler
 
 SCORES = "d[H, I, J] +=! q[H, I, D] * k[H, J, D]; s[H, I, J] = {score}; top[H, I] >=! s[H, I, J];"
 WEIGHTS = "e[H, I, J] = exp(s[H, I, J] - top[H, I]); z[H, I] +=! e[H, I, J];"
@@ -207,3 +212,15 @@ def test_16_bit_attention_survives_any_size_of_score(target, scale):
     scores = np.where(np.tri(75, 83), products(arrays) * 0.3, -np.inf)
     exact = softmax(scores) @ arrays["v"].astype(float)
     np.testing.assert_allclose(got.astype(float), exact, atol=2**-6, rtol=2**-7)
+
+
+def test_a_logsumexp_joins_its_chain_once_a_dynamic_width_is_known_not_to_be_empty():
+    text = """
+        s[I, J] +=! q[I, K] * k[J, K]; top[I] >=! s[I, J]; e[I, J] = exp(s[I, J] - top[I])
+        z[I] +=! e[I, J]; o[I, D] +=! e[I, J] / z[I] * v[J, D]; sums[I] = top[I] + log(z[I])"""
+    width = Sym("width", 64)
+    shapes = {"q": (4096, 64), "k": (512, 64), "v": (512, width)}
+    compiler = compiler_for(text, outputs=("o", "sums"), **shapes)
+    assert len(kinds(compiler)) > 1
+    program = replace(compiler.program, assumptions=(apply("lt", 0, width),))
+    assert kinds(Compiler(program, compiler.device)) == ["chain"]

@@ -43,7 +43,7 @@ class Draft:
 Recognise = Callable[[tuple[Axis, ...], tuple[Write, ...]], Group | None]
 
 
-def merge(drafts: list[Draft], recognise: Recognise) -> list[Draft]:
+def merge(drafts: list[Draft], recognise: Recognise, assumed: frozenset[Expr]) -> list[Draft]:
     done: list[Draft] = []
     for draft in drafts:
         passed: set[str] = set()
@@ -52,7 +52,7 @@ def merge(drafts: list[Draft], recognise: Recognise) -> list[Draft]:
             if draft.is_fixed or earlier.is_fixed:
                 break
             can_move = passed.isdisjoint(earlier.written_names)
-            joined = _join(earlier, draft, recognise) if can_move else None
+            joined = _join(earlier, draft, recognise, assumed) if can_move else None
             if joined is None:
                 passed |= earlier.read_names
             else:
@@ -62,7 +62,9 @@ def merge(drafts: list[Draft], recognise: Recognise) -> list[Draft]:
     return done
 
 
-def _join(earlier: Draft, later: Draft, recognise: Recognise) -> Draft | None:
+def _join(
+    earlier: Draft, later: Draft, recognise: Recognise, assumed: frozenset[Expr]
+) -> Draft | None:
     if len(earlier.writes) + len(later.writes) > _MOST_WRITES:
         return None
     feeds = not later.read_names.isdisjoint(earlier.written_names)
@@ -77,7 +79,7 @@ def _join(earlier: Draft, later: Draft, recognise: Recognise) -> Draft | None:
             if sum(1 for _ in walk(*expressions_of(writes))) > _MOST_NODES:
                 continue
             group = recognise(host.axes, writes)
-            if group is not None and _is_no_worse(group, guest.group, host.group):
+            if group is not None and _is_no_worse(group, assumed, guest.group, host.group):
                 inlined = {at: host.inlined.get(at, []) for at in (*guest.inlined, *host.inlined)}
                 return Draft(group, host.axes, writes, earlier.roots + later.roots, inlined)
     return None
@@ -127,9 +129,9 @@ def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Wr
     )
 
 
-def _is_no_worse(joined: Group, *parts: Group) -> bool:
+def _is_no_worse(joined: Group, assumed: frozenset[Expr], *parts: Group) -> bool:
     guards = [write.guard for write in joined.writes if write.guard is not TRUE]
-    if any(not isinstance(axis.extent, int) or not axis.extent for g in guards for axis in g.free):
+    if not {apply("lt", 0, axis.extent) for g in guards for axis in g.free} <= {TRUE, *assumed}:
         return False  # over an empty axis the guarded write would never happen
     if any(contraction(part) for part in parts) and joined.kind != "chain":
         sizes = [len(list(walk(fold))) for part in parts for fold in part.folds]

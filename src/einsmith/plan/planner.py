@@ -68,7 +68,8 @@ class _Planner:
             count = len(self.stored)
             drafts = [self._settle(at) for at in sorted(self.stored)]
             if len(self.stored) == count:
-                drafts = merge(drafts, self._try) if self.fusion == "full" else drafts
+                if self.fusion == "full":
+                    drafts = merge(drafts, self._try, self.graph.prepared.assumptions)
                 if not self._store_shared(drafts):
                     return self._finish(drafts)
 

@@ -34,6 +34,7 @@ class Prepared:
     rough_division: bool
     tf32: bool
     deterministic: bool
+    assumptions: frozenset[Expr]
 
 
 def prepare(program: Program, device: Device) -> Prepared:
@@ -66,6 +67,7 @@ def prepare(program: Program, device: Device) -> Prepared:
         rough_division,
         program.tf32,
         program.deterministic,
+        frozenset(program.assumptions),
     )
 
 
