@@ -69,7 +69,7 @@ def addmm_activation(
     if not use_gelu:
         return call("relu", z)
     if b.device == "cpu":
-        return z * call("normcdf", z)
+        return z * 0.5 * (call("erf", z * math.sqrt(0.5)) + 1)
     return z * call("sigmoid", (z + z * z * z * 0.044715) * (2 * math.sqrt(2 / math.pi)))
 
 

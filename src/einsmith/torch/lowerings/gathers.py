@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einsmith.ir.dtypes import INT32, INT64
+from einsmith.ir.dtypes import BOOL, INT32, INT64
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
 from einsmith.torch.lowerings.table import lowers
@@ -13,6 +13,7 @@ from einsmith.torch.symbolic.array import (
     Operand,
     broadcast_shape,
     coordinates,
+    full,
     require,
     where,
 )
@@ -31,6 +32,11 @@ def wrapped(index: Array, size: Size) -> Array:
     """A negative index counts from the end."""
     index = as_index(index)
     return where(index < 0, index + size, index)
+
+
+def validated(b: Builder, x: Array, is_valid: Array) -> Array:
+    """`x`. An element that is not valid fails the call at run time, as a bad index does."""
+    return where(b.gather(full([1], True, BOOL), [where(is_valid, 0, 1)]), x, 0).to(x.dtype)
 
 
 def at_least_1d(x: Array) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from einsmith.ir.dtypes import INT64, DType
 from einsmith.ir.expr import Size
+from einsmith.torch.lowerings.gathers import validated
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.array import Array, call, coordinates, full, require, same, where
 from einsmith.torch.symbolic.builder import Builder
@@ -75,6 +76,7 @@ def binary_cross_entropy(
     b: Builder, x: Array, target: Array, weight: Array | None, reduction: int
 ) -> Array:
     x, target, dtype = _operands(x, reshape(target, x.shape))
+    x = validated(b, x, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
     hit, miss = (call("max", each, -100) for each in (call("log", x), call("log1p", -x)))
     return _reduced(b, _weighted((target - 1) * miss - target * hit, weight), reduction, dtype)
 

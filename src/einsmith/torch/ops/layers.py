@@ -18,7 +18,7 @@ from einsmith.torch.symbolic.types import widened
 
 _SILU = op("z[R, C] = x[R, C] * sigmoid(x[R, C]) * y[R, C]")
 _GELUS = {
-    "none": op("z[R, C] = x[R, C] * normcdf(x[R, C]) * y[R, C]"),
+    "none": op("z[R, C] = 0.5 * x[R, C] * (1 + erf(x[R, C] * sqrt(0.5))) * y[R, C]"),
     "tanh": op(
         "z[R, C] = x[R, C] * sigmoid((x[R, C] + 0.044715 * x[R, C] ** 3) * sqrt(8 / pi)) * y[R, C]"
     ),
