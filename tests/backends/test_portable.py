@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from simt import test_math
 
 import einsmith as es
 from einsmith.conformance import check
@@ -77,6 +78,10 @@ def test_int64_sums_need_no_wide_atomics():
     assert_array_equal(add(np.zeros(3, np.int64), ids, terms), wanted)
     with pytest.raises(es.TargetError, match="a scatter into int64 needs atomics"):
         es.op("y[ids[I]] >=. x[I]", target="webgpu:generic")(wanted, ids, terms)
+
+
+def test_the_wgsl_compiler_does_not_spoil_the_math_helpers():
+    test_math.test_functions_are_good_to_a_few_last_places(lambda _: "webgpu", "float32")
 
 
 def test_wgsl_widens_integers_by_their_own_sign():

@@ -1,7 +1,7 @@
 """WGSL, as wgpu takes it: with 64-bit types where the device has them.
 
-Binding 0 holds the grid's size and then one field for each argument: a scalar's value, or the
-element of its binding at which a tensor starts. `webgpu/driver.py` fills it.
+Binding 0 holds the grid's size, a zero, and then one field for each argument: a scalar's value, or
+the element of its binding at which a tensor starts. `webgpu/driver.py` fills it.
 """
 
 from __future__ import annotations
@@ -43,7 +43,17 @@ _EXACT = ("abs", "floor", "ceil", "trunc", "round", "sqrt")
 _DEFINITIONS = {
     "es_as_f32": "(bits: u32) -> f32 { return bitcast<f32>(bits); }",
     "es_as_f64": "(bits: u64) -> f64 { return bitcast<f64>(bits); }",
-    # Mesa 22 gets the comparison of a plain i64(a) with a constant wrong.
+    **{
+        f"es_apart_{real}": f"(a: {real}, b: {real}, c: {real}) -> {real} {{\n"
+        f"  return bitcast<{real}>(bitcast<{bits}>(fma(a, b, c)) | {bits}(es_launch.es_zero));\n}}"
+        for real, bits in (("f32", "u32"), ("f64", "u64"))
+    },
+    # lavapipe 22 can miscompile the plain forms of these: two masks, and i64(a) < constant.
+    **{
+        f"es_signed_{real}": f"(a: {real}, b: {real}) -> {real} {{\n"
+        f"  return select(abs(a), -abs(a), bitcast<{whole}>(b) < 0);\n}}"
+        for real, whole in (("f32", "i32"), ("f64", "i64"))
+    },
     "es_widened": "(a: i32) -> i64 { return i64(u64(u32(a) ^ 0x80000000u)) - 0x80000000li; }",
 }
 _ENTRY = """@compute @workgroup_size({threads})
@@ -142,7 +152,7 @@ class Wgsl(Dialect):
         return "\n".join([self._launch(module), *variables, "", *functions])
 
     def _launch(self, module: Module) -> str:
-        lines = ["struct es_Launch {", "es_blocks: u32,"]
+        lines = ["struct es_Launch {", "es_blocks: u32,", "es_zero: u32,"]
         for each in module.parameters.values():
             dtype = each.dtype if isinstance(each, Scalar) else INT32
             lines.append(f"{each.name}: {self.type_name(dtype)},")
@@ -151,7 +161,9 @@ class Wgsl(Dialect):
     def _function(self, function: Function) -> str:
         parameters = ", ".join(f"{p.name}: {self.type_name(p.dtype)}" for p in function.parameters)
         heading = f"fn {function.name}({parameters}) -> {self.type_name(function.result)} {{"
-        return "\n".join([heading, *function.lines, "}\n"])
+        body = "\n".join([heading, *function.lines, "}\n"])
+        # A compiler would merge x - n * high - n * low into one product, and lose the low part.
+        return re.sub(r"\bfma\(", f"es_apart_{TYPES[function.result]}(", body)
 
 
 def _element(buffer: Buffer, offset: str) -> str:
@@ -175,6 +187,8 @@ def wgsl(device: Device) -> Wgsl:
         functions={(name, dtype): f"{name}({{0}})" for name in _EXACT for dtype in reals}
         | {("fma", dtype): "fma({0}, {1}, {2})" for dtype in reals}
         | {(name, dtype): f"{name}({{0}}, {{1}})" for name in ("max", "min") for dtype in integers}
+        | {("copysign", dtype): f"es_signed_{TYPES[dtype]}({{0}}, {{1}})" for dtype in reals}
+        | {(f"rough_{name}", FLOAT32): f"{name}({{0}})" for name in ("exp", "exp2")}
         | {("bitcast", old): f"bitcast<{TYPES[new]}>({{0}})" for old, new in _BITCASTS.items()},
         keywords=frozenset([*_KEYWORDS.split(), *TYPES.values()]),
         thread="es_thread",

@@ -119,7 +119,7 @@ class WebGpuDriver(BufferDriver):
         self, source: Source, blocks: int, values: Sequence[Window | np.generic]
     ) -> list[dict[str, Any]]:
         """First the scalars, with each tensor's origin in its binding; then the bindings."""
-        fields: list[np.generic] = [np.uint32(blocks)]
+        fields: list[np.generic] = [np.uint32(blocks), np.uint32(0)]
         bindings = []
         for argument, value in zip(source.arguments, values, strict=True):
             if isinstance(value, Window):
