@@ -1,5 +1,7 @@
 """Each kind of statement, on arrays that end at an unreadable page."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -195,3 +197,11 @@ def test_names_cannot_break_the_source():
     value = apply("exp", load(first, lane))
     run(kernel(*(Store(tensor(n, arrays[n]), (lane,), value, (lane,)) for n in names[1:])), arrays)
     assert all((arrays[name] == 1).all() for name in names[1:])
+
+
+def test_a_long_name_is_not_broken_across_lines():
+    name, x, lane = "y" * 60, sample(9), Lane("i", 9)
+    y = np.zeros_like(x)
+    store = Store(tensor(name, y), (lane,), load(tensor("x", x), lane), (lane,))
+    run(replace(kernel(store), name=name), {name: y, "x": x})
+    assert (y == x).all()

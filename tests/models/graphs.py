@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from models.support import assert_same
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from einsmith.torch.compile.entry import CompiledGraph
+from einsmith.torch.compile.entry import CompiledGraph, decompositions
 from einsmith.torch.compile.options import read_options
 
 
@@ -97,13 +97,25 @@ def check_random_graph(seed, length=14):
             values.append(step(*(values[at] for at in places)))
         return [values[at] for at in kept]
 
-    mode = "symbolic" if seed % 2 else "fake"
-    inputs = _inputs(3)
-    module = make_fx(torch.func.functionalize(function), tracing_mode=mode)(*inputs)
-    shapes = next(iter(module.graph.nodes)).meta["val"].fake_mode.shape_env
-    graph = CompiledGraph(module, read_options(None, None, False))
-    for values in (inputs, _inputs(7))[: 1 + seed % 2]:
-        fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-        if values is inputs or shapes.evaluate_guards_for_args(fakes, values, ignore_static=False):
-            results, expected = graph.run(*values), function(*values)
-            assert_same(results, expected, 2e-4)
+    check_graph(function, _inputs(3), *[_inputs(7)] * (seed % 2))
+
+
+def check_graph(function, first, *later):
+    """With later inputs, sizes are symbolic. Gives the report, and how many inputs fitted."""
+    mode = "symbolic" if later else "fake"
+    traced = make_fx(function, decompositions(), tracing_mode=mode)(*first)
+    module = make_fx(torch.func.functionalize(traced), tracing_mode=mode)(*first)
+    options = read_options(None, None, False)
+    graph, count = CompiledGraph(module, options), 0
+    for values in (first, *later):
+        if values is first or (_fits(traced, values) and _fits(module, values)):
+            results = graph.run(*values)
+            assert_same(results, function(*values), 2e-4)
+            count += 1
+    return options.report, count
+
+
+def _fits(module, values):
+    fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    shapes = fakes[0].fake_mode.shape_env
+    return shapes.evaluate_guards_for_args(fakes, values, ignore_static=False)

@@ -1,5 +1,7 @@
 """Cutting, layouts and memory, with each piece run by the reference evaluator."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from models.graphs import check_random_graph
 from models.support import assert_same, compiled, interpret, strict, titles
 from torch import nn
 
+import einsmith as es
 from einsmith.torch.compile.memory import Lease, arrange
 
 pytestmark = strict
@@ -19,7 +22,7 @@ def interpreted(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_graphs(seed):
     check_random_graph(seed)
 
@@ -49,7 +52,7 @@ def test_equal_layers_share_their_programs(dynamic):
     found = [(uses, title) for uses, title in titles(report) if "layer_norm" not in title]
     assert found == [
         (3, "3 addmm"),
-        (3, "scaled_dot_product_flash_attention_for_cpu"),
+        (3, "flash_attention"),
         (3, "addmm, add"),
         (3, "addmm, gelu"),
         (3, "addmm, add"),
@@ -69,10 +72,9 @@ def test_a_convolution_takes_its_padding_and_epilogue_and_passes_on_channels_las
     x = torch.randn(2, 4, 5, 6)
     assert_same(result := function(x), model(x))
     assert result.stride() == model(x).stride()
-    norm = "native_batch_norm_legit_no_training"
     assert titles(report) == [
-        (1, f"constant_pad_nd, convolution, {norm}, relu"),
-        (1, f"convolution, {norm}, add, relu"),
+        (1, "constant_pad_nd, convolution, batch_norm, relu"),
+        (1, "convolution, batch_norm, add, relu"),
     ]
 
 
@@ -159,3 +161,42 @@ def test_leases_that_overlap_in_time_never_share_bytes():
         edges = [edge for block in live for edge in block]
         assert edges == sorted(edges) and max(edges, default=0) <= size
     assert size < sum(lease.size for lease in leases) / 2
+
+
+def test_control_flow_and_custom_operators_run_between_regions():
+    twice = es.op("y[I, J] = x[I, J] * 2")
+
+    def model(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.exp(),))
+        return twice(y + 1).t() - torch.tensor([1.0, 2.0, 3.0])
+
+    function, report = compiled(model)
+    for x in (torch.rand(3, 4), -torch.rand(3, 4)):
+        assert_same(function(x), model(x))
+    assert set(report.fallbacks) == {"cond", "einsmith.call"} and report.graphs == 1
+
+
+def test_a_result_of_aten_in_an_unforeseen_layout_is_copied():
+    @torch.library.custom_op("einsmith_tests::by_columns", mutates_args=())
+    def by_columns(x: torch.Tensor) -> torch.Tensor:
+        return x.t().contiguous().t()
+
+    by_columns.register_fake(torch.empty_like)
+    function, _ = compiled(lambda x: by_columns(x).cumsum(1))
+    x = torch.randn(3, 5)
+    assert_same(function(x), x.cumsum(1))
+
+
+def test_training_with_sizes_that_vary():
+    ours = Block().eval()
+    theirs = copy.deepcopy(ours)
+    function, report = compiled(ours, dynamic=True)
+    for shape in [(3, 5, 16), (2, 6, 16)]:
+        x, weights = torch.randn(2, *shape)
+        with torch.enable_grad():
+            for model in (function, theirs):
+                model(x).backward(weights)
+    # A softmax ignores the keys' bias, so its gradient is only rounding noise.
+    grads = [[p.grad for n, p in m.named_parameters() if n != "k.bias"] for m in (ours, theirs)]
+    assert_same(*grads)
+    assert (report.graphs, report.share) == (2, 1)

@@ -11,7 +11,8 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from models.graphs import check_random_graph
+from models.graphs import check_graph, check_random_graph
+from models.operators import OPERATORS, with_gradient
 from models.resnet import resnet18
 from models.support import assert_same, interpret, strict
 from safetensors.torch import load_file
@@ -113,7 +114,16 @@ def test_a_bert_training_step_matches_in_its_gradients(door):
     assert_same(*([model.get_parameter(name).grad for name in names] for model in (ours, theirs)))
 
 
-@pytest.mark.parametrize("seed", range(16, 300))
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operators_and_their_gradients_at_sizes_that_vary(name, monkeypatch):
+    interpret(monkeypatch)
+    shapes = [(2, 4, 7, 9), (3, 4, 10, 6), (5, 4, 6, 13)]
+    inputs = [[torch.randn(shape), torch.randn(4, 4, 3, 3)] for shape in shapes]
+    report, count = check_graph(with_gradient(OPERATORS[name]), *inputs)
+    assert count == len(shapes) and set(report.fallbacks) <= {"diagonal_scatter"}
+
+
+@pytest.mark.parametrize("seed", range(10, 300))
 def test_random_graphs_in_the_reference_evaluator(seed, monkeypatch):
     interpret(monkeypatch)
     check_random_graph(seed, length=8 + seed % 24)

@@ -8,6 +8,7 @@ import zlib
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
 from einsmith.ir.dtypes import INT64, DType
@@ -111,9 +112,14 @@ class Expr(metaclass=_Interned):
         return _arithmetic("sub", 0, self)
 
 
+_SIZES = (Expr, int, Real)
+
+
 def _arithmetic(name: str, left: Size, right: Size) -> Size:
     from einsmith.ir.build import apply  # the simplifier is itself written over these nodes
 
+    if not isinstance(left, _SIZES) or not isinstance(right, _SIZES):
+        return NotImplemented  # type: ignore[no-any-return]  # the other operand may know how
     return as_size(apply(name, left, right))
 
 

@@ -116,7 +116,10 @@ def _element(library: Library, array: Array) -> str:
 
 def _heading(start: str, parameters: list[str]) -> str:
     joined = ", ".join(each.replace(" ", "\0") for each in parameters)
-    return textwrap.fill(f"{start}({joined})", 98, subsequent_indent="    ").replace("\0", " ")
+    filled = textwrap.fill(
+        f"{start}({joined})", 98, subsequent_indent="    ", break_long_words=False
+    )
+    return filled.replace("\0", " ")
 
 
 def _declarations(arrays: list[Array]) -> tuple[list[str], int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from einsmith.errors import Error
-from einsmith.targets.driver import ResourceError
 from einsmith.torch.compile.forms import Placed
 from einsmith.torch.compile.kernels import Kernel, Site, build
 from einsmith.torch.compile.layouts import choose_layouts
@@ -22,11 +20,7 @@ from einsmith.torch.compile.report import Report
 from einsmith.torch.compile.runner import Alarms, Binder, Runner, Use
 from einsmith.torch.compile.sizes import Values
 from einsmith.torch.compile.tuning import tune_all
-from einsmith.torch.eager.names import plain_name
 from einsmith.torch.symbolic.array import Declined
-
-_OUTGROWN = 32
-"""A schedule for tiny sizes can be very slow on ones that are this many times as large."""
 
 _log = logging.getLogger("einsmith.compile")
 
@@ -70,11 +64,8 @@ class Edition:
     def bind(self, values: Values) -> list[Runner] | None:
         """What `forward` takes first, or None where these sizes need another edition."""
         binder = Binder(values)
-        growth = math.prod(
-            (values[symbol] + 1) / (hint + 1) for symbol, hint in self._hints.items()
-        )
         uses = (use for _, own in self._regions for use in own)
-        if growth > _OUTGROWN or not all(u.kernel.holds_at(binder.symbols(u.placed)) for u in uses):
+        if not all(u.kernel.holds_at(binder.symbols(u.placed)) for u in uses):
             return None
         replays = self._options.cuda_graphs
         return [Runner(*region, binder, self._alarms, replays) for region in self._regions]
@@ -98,9 +89,9 @@ class Edition:
         return uses
 
     def _refuse(self, failures: Mapping[Kernel, Exception]) -> None:
-        """What the user can mend is raised. A kernel that we fail to build is left to ATen."""
+        """A kernel that we fail to build is left to ATen. If none builds, a tool is missing."""
         for kernel, error in failures.items():
-            if isinstance(error, Error) and not isinstance(error, ResourceError):
+            if isinstance(error, Error) and len(failures) == len(self._kernels):
                 raise error
             cause = f"{type(error).__name__}: {error}"
             message = f"{kernel.form.title} could not be built, and runs in ATen. {cause}"
@@ -117,4 +108,5 @@ class Edition:
 
 
 def _name(node: Node) -> str:
-    return plain_name(str(getattr(node.target, "overloadpacket", node.target)))
+    """As `add`, or with its library's name for an operator that is not ATen's."""
+    return str(getattr(node.target, "overloadpacket", node.target)).removeprefix("aten.")

@@ -48,14 +48,14 @@ def backend(
 
     trace = aot_autograd(
         fw_compiler=compile_graph,
-        decompositions=_decompositions(),
+        decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
     return trace(module, example_inputs)
 
 
 @cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that the table has no program for."""
     own = {op for op, entry in table().items() if not entry.is_procedure}
     return {

@@ -12,17 +12,24 @@ from typing import Any
 import sympy
 from torch._ops import OpOverload
 
-from einsmith.ir.dtypes import BOOL, DType
+from einsmith.ir.dtypes import BOOL, FLOAT64, DType
 from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint, substitute
 from einsmith.language.values import category
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.layout import symbols_of
-from einsmith.torch.compile.sizes import Dim, Values, common_factor, packed_strides, value_at
+from einsmith.torch.compile.sizes import (
+    Dim,
+    Formula,
+    Values,
+    common_factor,
+    packed_strides,
+    value_at,
+)
 from einsmith.torch.compile.values import Buffer, Operation, View, mapped
 from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.array import Array, Number, axes_of, full, require
+from einsmith.torch.symbolic.array import Array, Number, Scalar, axes_of, full, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of
 
@@ -30,6 +37,7 @@ Layouts = Mapping[Buffer, tuple[Dim, ...]]
 """The strides of the buffers that are not laid out as in eager mode."""
 
 _SIZES = "sizes"
+_WORDY = re.compile(r"native_|scaled_dot_product_|_legit.*|_for_cpu|_with_indices")
 
 
 @dataclass(frozen=True)
@@ -52,10 +60,11 @@ class Fused:
 
 @dataclass(frozen=True)
 class Passed:
-    """A CPU tensor of rank 0 among a GPU's operands, which is passed by value."""
+    """A value that kernels take at run time: a formula's, or a CPU tensor's beside a GPU's."""
 
     position: int
-    dtype: DType
+    dtype: DType | None
+    """None for a formula, which is a number and no tensor."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +76,14 @@ class Step:
 
     @property
     def name(self) -> str:
-        return str(self.op.overloadpacket.__name__).strip("_")
+        return _WORDY.sub("", self.op.overloadpacket.__name__).strip("_")
 
 
 @dataclass(frozen=True)
 class Lowered:
     program: Program
     sources: Mapping[str, int | Callable[[], Number]]
-    """For each parameter, the position of a passed tensor, or what to ask at each call."""
+    """For each parameter, the position of a passed value, or what to ask at each call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +122,7 @@ class Form:
         outputs = {(s, r): replace(t, name=builder.name(t.name)) for s, r, t in self.outputs}
         results: dict[tuple[int, int], Array] = {}
         passed: dict[str, int] = {}
+        scalars: list[Scalar] = []
 
         def array(operand: Any) -> Any:
             match operand:
@@ -121,14 +131,18 @@ class Form:
                 case Fused(step, result, shape, indices):
                     return _indexed(results[step, result], shape, indices)
                 case Passed(position, dtype):
-                    number = builder.supplied(float, (bool, int, float)[category(dtype)])
+                    number = builder.supplied(float, (bool, int, float)[category(dtype or FLOAT64)])
                     passed[[*builder.suppliers][-1]] = position
-                    return number.cast(dtype)
+                    if dtype is not None:
+                        return number.cast(dtype)
+                    scalars.append(Scalar(number.at(()), 1.0))
+                    return scalars[-1]
             return operand
 
         for at, step in enumerate(self.steps):
             made = table()[step.op].lower(builder, *mapped((step.args, step.kwargs), array))
             require(not builder.updates, "it changes an argument")
+            require(not any(each.is_pinned for each in scalars), "a number follows from sizes")
             for result, (dtype, shape) in step.results.items():
                 value = made[result] if isinstance(made, tuple | list) else made
                 results[at, result] = builder.stored(_fitted(value, dtype, shape), step.name)
@@ -173,7 +187,7 @@ class Placed:
     ) -> None:
         self.outputs = tuple(outputs)
         self.inputs: dict[View, Tensor] = {}
-        self.passed: list[View] = []
+        self.passed: list[View | Formula] = []
         self.symbols: dict[Dim, Sym] = {}
         self._layouts, self._hints = layouts, hints
         self._device = outputs[0].device
@@ -196,6 +210,9 @@ class Placed:
         return Step(operation.op, args, kwargs, results)
 
     def _operand(self, value: Any) -> Any:
+        if isinstance(value, Formula):
+            self.passed.append(value)
+            return Passed(len(self.passed) - 1, None)
         if not isinstance(value, View):
             return self._size(value) if isinstance(value, sympy.Expr) else value
         shape = self._sizes(value.shape)

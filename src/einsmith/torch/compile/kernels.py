@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from einsmith.torch.compile.report import KernelSummary
 from einsmith.tune.forge import Built, Job, build_all
 from einsmith.tune.report import Report
 
+_OUTGROWN = 32
+"""A schedule for tiny sizes can be very slow on ones that are this many times as large."""
 _FARTHEST_RECORD = 3.5
 """A record holds for run-time sizes whose logarithms differ from its own by this much in all."""
 
@@ -77,7 +80,9 @@ class Kernel:
         return Executable(self.artifact, driver_for(self.site.target, self.site.index))
 
     def holds_at(self, sizes: Sizes) -> bool:
-        fits = all(0 <= sizes[symbol.name] <= symbol.limit for symbol in self.form.symbols)
+        symbols = self.form.symbols
+        growth = math.prod((sizes[symbol.name] + 1) / (symbol.hint + 1) for symbol in symbols)
+        fits = growth <= _OUTGROWN and all(0 <= sizes[s.name] <= s.limit for s in symbols)
         return fits and all(value_of(each, sizes) for each in self.lowered.program.assumptions)
 
     def _find_record(self, options: Options) -> Record | None:

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from einsmith.runtime.layout import ALIGNMENT
 from einsmith.torch.compile.simplify import is_pure, is_view, restrides
-from einsmith.torch.compile.sizes import Dim, Values, dim_of, symbols_in, volume
+from einsmith.torch.compile.sizes import Dim, Formula, Values, dim_of, symbols_in, volume
 from einsmith.torch.compile.traits import Examiner
 from einsmith.torch.compile.values import Buffer, Operation, View, leaves, mapped, view_of
 from einsmith.torch.lowerings.table import table
@@ -147,9 +147,10 @@ class Cut:
             at = user.args[1] if is_many else 0
             require(operation.results[at] is None, "a result is taken twice")
             results[user] = operation.results[at] = Buffer.like(made)
-            require(results[user].is_packed, "a result has gaps in its memory")
         require(results, "nothing uses its results")
         require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
+        is_packed = all(buffer.is_packed(self._hints) for buffer in results.values())
+        require(is_packed, "a result has gaps in its memory")
         if torch.Tag.pointwise in entry.op.tags or op in _COPIES:
             self._reframe(operation)
         return operation, results
@@ -160,6 +161,8 @@ class Cut:
         value = argument.meta.get("val")
         if isinstance(value, torch.SymInt | int) and not isinstance(value, bool):
             return dim_of(value)
+        if isinstance(value, torch.SymFloat):
+            return Formula(value.node.expr)
         require(_is_plain(value), "an argument is neither a dense tensor nor a size")
         return self._view(argument)
 
@@ -260,4 +263,6 @@ def _symbols(operation: Operation) -> set[sympy.Symbol]:
             sizes += [*leaf.sizes, *leaf.buffer.whole.sizes]
         elif isinstance(leaf, sympy.Expr):
             sizes.append(leaf)
+        elif isinstance(leaf, Formula):
+            sizes.append(leaf.expr)
     return symbols_in(sizes)

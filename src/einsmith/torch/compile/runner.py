@@ -17,14 +17,14 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.runtime import arenas, faults
 from einsmith.runtime.executable import Bound, Executable
-from einsmith.runtime.layout import known
+from einsmith.runtime.layout import known, span
 from einsmith.torch.compile.forms import Placed
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.memory import Lease, arrange
 from einsmith.torch.compile.regions import Region
 from einsmith.torch.compile.replay import Replayer
-from einsmith.torch.compile.sizes import Dim, Values, value_at, volume
-from einsmith.torch.compile.values import Buffer
+from einsmith.torch.compile.sizes import Dim, Formula, Values, value_at
+from einsmith.torch.compile.values import Buffer, View
 from einsmith.torch.symbolic.types import dtype_of
 
 Tensors = Sequence[torch.Tensor]
@@ -42,6 +42,7 @@ class Binder:
     """One set of sizes. Equal pieces share their prepared launches."""
 
     def __init__(self, values: Values) -> None:
+        self.values = values
         self.size: Callable[[Dim], int] = cache(partial(value_at, values=values))
         self._bound: dict[object, Bound] = {}
 
@@ -144,7 +145,7 @@ class Runner:
         artifact = executable.artifact
         for buffer in placed.outputs:
             if buffer not in self._slots:
-                size = binder.size(volume(buffer.shape)) * buffer.dtype.itemsize
+                size = span(binder.tensor(buffer))[1]
                 self._slots[buffer] = self._lease(Lease(at, self._last.get(buffer, at), size))
         written = [self._slots[buffer] for buffer in placed.outputs]
         pairs = zip(artifact.outputs, written, strict=True)
@@ -161,19 +162,24 @@ class Runner:
         if bound.offsets:
             scratch = self._lease(Lease(at, at, bound.scratch_bytes))
             places += [(scratch, offset) for offset in bound.offsets.values()]
-        launch, params = bound.launch, []
-        sources = use.kernel.lowered.sources
-        for source in sources.values():
-            view = None if callable(source) else placed.passed[source]
-            params.append(
-                partial(_asked, source)
-                if view is None
-                else partial(_item, self._slots[view.buffer], binder.size(view.offset))
-            )
+        launch, sources = bound.launch, use.kernel.lowered.sources
+        params = [
+            self._asker(source if callable(source) else placed.passed[source], binder)
+            for source in sources.values()
+        ]
         if sources:
             order = [[*sources].index(param.name) for param in artifact.params]
             launch = partial(_with_params, launch, len(places), order)
         return _Step(launch, places, params, self._alarms.address(executable), results)
+
+    def _asker(self, source: Any, binder: Binder) -> Callable[[Tensors], Any]:
+        """What gives a parameter's value at each call."""
+        if isinstance(source, View):
+            return partial(_item, self._slots[source.buffer], binder.size(source.offset))
+        if isinstance(source, Formula):
+            value = source.at(binder.values)
+            return lambda _: value
+        return lambda _: source()
 
     def _lease(self, lease: Lease) -> int:
         self._leases.append(lease)
@@ -203,10 +209,6 @@ class Alarms:
         raised = [watch.take() for watch in self._watches.values() if not watch.is_clear()]
         if message := next(filter(None, raised), None):
             raise IndexError(message)
-
-
-def _asked(supplier: Any, _: Tensors) -> Any:
-    return supplier()
 
 
 def _item(slot: int, offset: int, tensors: Tensors) -> Any:

@@ -23,6 +23,8 @@ def simplify(graph: Graph) -> None:
         if node.target is torch.ops.prims.convert_element_type.default:
             node.target = aten._to_copy.default
             node.args, node.kwargs = node.args[:1], {"dtype": node.args[1]}
+        elif node.target is aten.lift_fresh_copy.default:
+            node.target = aten.clone.default
         if node in exposed or not _is_repeatable(node):
             continue
         key = repr((node.target, node.args, node.kwargs))

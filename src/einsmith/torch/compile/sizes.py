@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Max
 
 Dim: TypeAlias = Any
 """An int, or an expanded SymPy expression, so that equal polynomials compare equal."""
@@ -26,6 +28,17 @@ def dims_of(sizes: Iterable[Any]) -> tuple[Dim, ...]:
     return tuple(map(dim_of, sizes))
 
 
+def without_floors(size: Any, shapes: set[Dim]) -> Dim:
+    """A stride or an offset with `n` for `max(1, n)`: if a size is 0, no element is reached."""
+    size = dim_of(size)
+    if isinstance(size, int):
+        return size
+    floors = (each for each in size.atoms(sympy.Function, Max) if isinstance(each, Max))
+    pairs = ((floor, floor.args[-1]) for floor in floors if floor.args[:-1] == (1,))
+    idle = {floor: n for floor, n in pairs if n in shapes or {*sympy.Mul.make_args(n)} <= shapes}
+    return dim_of(size.xreplace(idle))
+
+
 def volume(sizes: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for size in sizes:
@@ -38,9 +51,21 @@ def symbols_in(sizes: Iterable[Dim]) -> set[sympy.Symbol]:
 
 
 def value_at(size: Dim, values: Values) -> int:
-    if isinstance(size, int):
-        return size
-    return int(size.xreplace({each: sympy.Integer(values[each]) for each in size.free_symbols}))
+    return size if isinstance(size, int) else int(_substituted(size, values))
+
+
+def _substituted(formula: sympy.Expr, values: Values) -> sympy.Expr:
+    return formula.xreplace({each: sympy.Integer(values[each]) for each in formula.free_symbols})
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A float that follows from sizes, as `1 / sqrt(x.shape[0])` does."""
+
+    expr: sympy.Expr
+
+    def at(self, values: Values) -> float:
+        return float(_substituted(self.expr, values))
 
 
 def common_factor(size: Dim) -> int:

@@ -27,6 +27,8 @@ class Examiner:
                 lowered = placed.form.lower()
             except Declined as declined:
                 self._known[key] = declined
+            except Exception as error:  # as when it needs a number for a size that varies
+                self._known[key] = Declined(f"its lowering failed: {error!r}")
             else:
                 is_random = any(map(callable, lowered.sources.values()))
                 self._known[key] = _traits(lowered.program, is_random)

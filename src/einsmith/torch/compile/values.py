@@ -10,7 +10,16 @@ import torch
 from torch._ops import OpOverload
 
 from einsmith.runtime.layout import ALIGNMENT
-from einsmith.torch.compile.sizes import Dim, dim_of, dims_of, symbols_in, volume
+from einsmith.torch.compile.sizes import (
+    Dim,
+    Values,
+    dim_of,
+    dims_of,
+    symbols_in,
+    value_at,
+    volume,
+    without_floors,
+)
 
 
 @dataclass(eq=False)
@@ -27,16 +36,19 @@ class Buffer:
 
     @staticmethod
     def like(tensor: torch.Tensor) -> Buffer:
-        return Buffer(tensor.dtype, tensor.device, dims_of(tensor.shape), dims_of(tensor.stride()))
+        shape = dims_of(tensor.shape)
+        strides = tuple(without_floors(step, {*shape}) for step in tensor.stride())
+        return Buffer(tensor.dtype, tensor.device, shape, strides)
 
     @property
     def whole(self) -> View:
         return View(self, self.shape, self.strides, 0)
 
-    @property
-    def is_packed(self) -> bool:
-        """Whether its elements fill its memory, in whatever order."""
-        return 0 in self.shape or self.whole.order is not None
+    def is_packed(self, values: Values) -> bool:
+        """Whether at these sizes its elements fill its memory, in whatever order."""
+        shape = tuple(value_at(size, values) for size in self.shape)
+        strides = tuple(value_at(step, values) for step in self.strides)
+        return 0 in shape or View(self, shape, strides, 0).order is not None
 
 
 @dataclass(frozen=True)
@@ -125,7 +137,7 @@ class Traits:
 
 @dataclass(eq=False)
 class Operation:
-    """A call that the table lowers. Its arguments hold views, sizes and Python constants."""
+    """A call that the table lowers. Its arguments hold views, sizes, formulas and constants."""
 
     op: OpOverload
     args: tuple[Any, ...]
@@ -144,8 +156,11 @@ class Operation:
 
 
 def view_of(tensor: torch.Tensor, buffer: Buffer, base: torch.Tensor) -> View:
-    offset = dim_of(dim_of(tensor.storage_offset()) - dim_of(base.storage_offset()))
-    return View(buffer, dims_of(tensor.shape), dims_of(tensor.stride()), offset)
+    shape, start = dims_of(tensor.shape), dim_of(base.storage_offset())
+    sizes = {*shape, *dims_of(base.shape)}
+    strides = tuple(without_floors(step, sizes) for step in tensor.stride())
+    offset = without_floors(dim_of(tensor.storage_offset()) - start, sizes)
+    return View(buffer, shape, strides, offset)
 
 
 def leaves(tree: Any) -> Iterator[Any]:
