@@ -206,6 +206,28 @@ def test_each_cuda_body_builds_as_nnfusion_cuts_it_out(antares, program):
     assert builder_for("cuda", device).build(whole, device).code
 
 
+def test_variables_choose_the_device(antares, monkeypatch):
+    devices = []
+
+    def spy(source, number, device, labels):
+        devices.append(device)
+        return ""
+
+    monkeypatch.setattr("einsmith.compat.saved.section", spy)
+    Path("card.cfg").write_text(
+        "MaxThreadsPerBlock: 1024\nMaxSharedMemoryPerBlock: 49152\nWarpSize: 32\n"
+        "MaxBlockDimX: 1024\nMaxBlockDimY: 1024\nMaxBlockDimZ: 64\nMaxRegistersPerBlock: 65536\n"
+        "ClockRate: 1530000\nMultiProcessorCount: 7\n"
+        "ComputeCapabilityMajor: 7\nComputeCapabilityMinor: 0\n"
+    )
+    antares(CODE_ONLY=1, BACKEND="c-scpu", CPU_THREADS=3)
+    antares(CODE_ONLY=1, BACKEND="c-mcpu", CPU_THREADS=3)
+    antares(CODE_ONLY=1, BACKEND="c-cuda_win64", HARDWARE_CONFIG="card")
+    antares(CODE_ONLY=1, BACKEND="c-rocm", AMDGFX="1100")
+    assert [device.units for device in devices[:3]] == [1, 3, 7]
+    assert [device.arch for device in devices[2:]] == ["sm_70", "gfx1100"]
+
+
 def test_saved_hip_builds():
     compute, backend = read_compute(MIXED), backend_for("c-rocm").on("gfx942")
     variant = compute.op(backend).variant(compute.inputs)

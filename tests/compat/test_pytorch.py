@@ -86,6 +86,26 @@ def test_the_command_exports_a_scatter(capsys):
             autort.ops.parity(*arguments)
 
 
+def test_packed_weights_with_sizes_that_the_program_ties():
+    gemv = autort.export(
+        ir="""
+          digit[S, N] = ((packed[S / 8, N] >> (S % 8 * 4)) & 15) * x[S].like(1)
+          y[N] +=! x[S] * (scales[S / 16, N] * (digit[S, N] - 8)).to(x.dtype())
+        """,
+        inputs=["x=float32[S:64]", "packed=int32[L:8, N:32]", "scales=float16[K, N]"],
+    )
+    random = np.random.default_rng(0)
+    for depth, width in [(64, 32), (96, 5)]:
+        x = random.standard_normal(depth, np.float32)
+        packed = random.integers(-(2**31), 2**31, (depth // 8, width), np.int32)
+        scales = (2.0 ** random.integers(-2, 2, (depth // 16, width))).astype("float16")
+        digits = (packed[:, None] >> np.arange(0, 32, 4)[:, None] & 15).reshape(depth, width)
+        wanted = x @ (np.repeat(scales, 16, 0) * (digits - 8))
+        np.testing.assert_allclose(gemv(x, packed, scales), wanted, atol=1e-3)
+    with pytest.raises(es.ShapeError, match="`packed` is read out of bounds"):
+        gemv(x, packed[:-1], scales)
+
+
 def test_out_and_extra():
     f = autort.export(ir="y[N] = x[N] * gain", inputs=["x=float32[N]"], name="scaled")
     x, out = np.float32([1, 2]), np.empty(2, "float32")

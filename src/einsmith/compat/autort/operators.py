@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -87,19 +85,14 @@ class Operator:
 
     def check_samples(self) -> None:
         """Finds a mistake at once, where the declarations say enough to."""
-        sized = {size.name for *_, size in named_sizes(self._declarations) if size.sample}
-        is_complete = all(size.name in sized for *_, size in named_sizes(self._declarations))
-        with suppress(*(() if is_complete else (ShapeError,))):
-            if not self._parsed.scalars:
-                typed(self._parsed, self._specs)
+        sizes = [size for *_, size in named_sizes(self._declarations)]
+        is_sampled = {size.name for size in sizes} == {size.name for size in sizes if size.sample}
+        if is_sampled and not self._parsed.scalars:
+            typed(self._parsed, self._specs)
 
     def tune(self, trials: int) -> Report:
         scalars = dict.fromkeys(self._parsed.scalars, 1.0)
-        return self._tuned.tune({**self._specs, **scalars}, trials=trials)
-
-    @cached_property
-    def _tuned(self) -> Op:
-        return self._on(default_target())
+        return self._on(default_target()).tune({**self._specs, **scalars}, trials=trials)
 
     def _on(self, target: str | None) -> Op:
         dynamic = run_time_dimensions(self._declarations)
@@ -107,10 +100,9 @@ class Operator:
         return op(text, dialect="autort", inputs=names, dynamic=dynamic, target=target)
 
     def _check(self, layouts: tuple[Any, ...]) -> None:
-        named: dict[str, tuple[int, str]] = {}
-        for (name, wanted), (dtype, shape) in zip(
-            self._declarations.items(), layouts, strict=False
-        ):
+        named: dict[str | None, tuple[int, str]] = {}
+        declared = self._declarations.items()
+        for (name, wanted), (dtype, shape) in zip(declared, layouts, strict=False):
             if dtype is None or shape is None:
                 continue  # the op says what is wrong with it
             label, sizes = str(dtype).removeprefix("torch."), list(shape) or [1]
@@ -119,7 +111,7 @@ class Operator:
             if label != wanted.dtype or len(sizes) != len(wanted.sizes) or not fits:
                 raise ShapeError(f"{name} was exported as {wanted}, but is {label}{sizes}")
             for size, actual in pairs:
-                first, owner = named.setdefault(size.name, (actual, name)) if size.name else (0, "")
+                first, owner = named.setdefault(size.name, (actual, name))
                 if size.name and first != actual:
                     raise ShapeError(f"{size.name} is {first} in {owner}, but {actual} in {name}")
 
