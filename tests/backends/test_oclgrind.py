@@ -26,11 +26,13 @@ cl.Program(context, text).build().faulty(queue, (8,), (8,), y).wait()
 '''
 
 
-def simulated(*arguments):
-    """Oclgrind exits 0 whatever it finds, so its findings are what it prints."""
+def simulated(log, *arguments):
+    """What Python printed, and what Oclgrind found. It exits 0 whatever that is."""
     if shutil.which("oclgrind") is None:
         pytest.skip("Oclgrind is not installed")
-    command = ["oclgrind", "--data-races", "--max-errors", "8", "--num-threads", "1"]
+    command = ["oclgrind", "--data-races", "--max-errors", "8", "--num-threads", "1", "--log", log]
+    # The optimiser could hide a fault, and makes 3-bit integers that Oclgrind gets wrong.
+    command += ["--build-options", "-cl-opt-disable"]
     done = subprocess.run(
         [*command, sys.executable, *arguments],
         cwd=ROOT,
@@ -38,18 +40,18 @@ def simulated(*arguments):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done
+    assert done.returncode == 0, done.stdout + done.stderr + log.read_text()
+    return done.stdout, log.read_text()
 
 
-def test_faults_are_seen():
-    findings = simulated("-c", FAULTY).stderr
+def test_faults_are_seen(tmp_path):
+    _, findings = simulated(tmp_path / "log", "-c", FAULTY)
     assert "data race" in findings and "Invalid read" in findings
 
 
 @pytest.mark.parametrize("path", ["programs/test_contract.py", "benchmarks/test_suite.py"])
-def test_no_race_and_no_bad_access(path):
-    options = ["-q", "-s", "-p", "no:cacheprovider", "-m", "every_target", "--targets", "opencl"]
-    done = simulated("-m", "pytest", *options, f"tests/{path}")
-    assert " passed" in done.stdout and "skipped" not in done.stdout
-    assert not done.stderr.strip(), done.stderr
+def test_no_race_and_no_bad_access(tmp_path, path):
+    options = ["-q", "-p", "no:cacheprovider", "-m", "every_target", "--targets", "opencl"]
+    printed, findings = simulated(tmp_path / "log", "-m", "pytest", *options, f"tests/{path}")
+    assert " passed" in printed and "skipped" not in printed
+    assert not findings, findings

@@ -8,7 +8,6 @@ from programs.generator import random_case
 from einsmith.language.sampling import expect
 
 
-@pytest.mark.every_target
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_program_agrees_with_the_reference(target, seed):
     offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000, "opencl": 4000, "webgpu": 5000}

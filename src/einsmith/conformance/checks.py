@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.faults import synchronize
+from einsmith.targets.config import Config
 from einsmith.targets.driver import ResourceError
 from einsmith.targets.registry import backend_named, device_for, driver_for, split_target
 from einsmith.tune.report import Status
@@ -113,15 +114,16 @@ def _resident_arrays(target: str) -> str:
 
 
 def _limits(target: str) -> str:
-    """No schedule that the tuner starts from, or can step to from the default, is too large."""
+    """No tile that the tuner starts from, or can step to from the default, is too large."""
     count = 0
     for name, case in SCHEDULED.items():
         compiler = case.op(target).variant(case.arguments()).compiler
         device, default = compiler.device, compiler.default()
-        for move in (None, *compiler.ranked(default), *compiler.neighbours(default)):
-            config = default if move is None else compiler.apply(default, move)
+        moves = (*compiler.ranked(default), *compiler.neighbours(default))
+        configs = [default, *filter(None, (compiler.apply(default, move) for move in moves))]
+        for config in {_tiles(each): each for each in configs}.values():
             try:
-                sources = () if config is None else compiler.generate(config).launches
+                sources = compiler.generate(config).launches
             except ResourceError as error:
                 raise Failure(f"a candidate for {name} is too large: {error}") from None
             for source in sources:
@@ -129,9 +131,16 @@ def _limits(target: str) -> str:
                 fits = source.shared + source.static_shared <= device.local_bytes
                 fits &= not device.is_gpu or source.warps * device.warp <= device.max_threads
                 fits &= tensors <= (device.max_buffers or tensors)
-                require(fits, f"a candidate for {name} exceeds the profile: {config}")
-            count += 1
-    return f"{_PASSED}: {count} candidates"
+                require(fits, f"a candidate for {name} exceeds the profile: {config.to_text()}")
+        count += len(configs)
+    return f"{_PASSED}: the tiles of {count} candidates"
+
+
+def _tiles(config: Config) -> Hashable:
+    """What decides the threads and the shared memory of a config's kernels."""
+    return tuple(
+        (s.emitter, s.skeleton, s.m, s.n, s.k, s.warps, s.stages) for s in config.schedules
+    )
 
 
 def _tuning(target: str) -> str:

@@ -41,11 +41,6 @@ SCHEDULED = {
     "columns": Case("y[J] +=! x[I, J]", "x=float32[900,37]"),
     "scan": Case("y[B, I] +=! x[B, K] if K <= I else 0 where I in 600", "x=float32[3,600]"),
     "product": PRODUCT,
-    "convolution": Case(
-        "y[N, F, H, W] +=! x[N, C, H + R - 1, W + S - 1].pad(0) * w[F, C, R, S]"
-        " where H in 9, W in 9",
-        "x=bfloat16[2,12,9,9] w=bfloat16[20,12,3,3]",
-    ),
     "attention": Case(
         "s[H, I, J] +=! q[H, I, D] * k[H, J, D]; top[H, I] >=! s[H, I, J]\n"
         "p[H, I, J] = exp(s[H, I, J] - top[H, I]); z[H, I] +=! p[H, I, J]\n"
@@ -56,6 +51,11 @@ SCHEDULED = {
 """Those whose candidates are examined too."""
 
 PROGRAMS = SCHEDULED | {
+    "convolution": Case(
+        "y[N, F, H, W] +=! x[N, C, H + R - 1, W + S - 1].pad(0) * w[F, C, R, S]"
+        " where H in 9, W in 9",
+        "x=bfloat16[2,12,9,9] w=bfloat16[20,12,3,3]",
+    ),
     "extremes": Case(
         "first[I] argmax=! x[I, K]; least[I] <=! x[I, K]; any[I] |=! x[I, K] == 0",
         "x=int16[5,300]<200",

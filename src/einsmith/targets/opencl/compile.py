@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import threading
+import warnings
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,6 +17,9 @@ from einsmith.targets.portable import DETECTED, threads_of
 from einsmith.targets.source import Source
 
 _TOO_LARGE = re.compile(r"too much|exceeds|insufficient|out of resources", re.IGNORECASE)
+
+_building = threading.Lock()
+"""Some OpenCL compilers crash when two threads call them."""
 
 
 class OpenClBuilder:
@@ -37,7 +42,8 @@ def kernel_for(source: Source, device: Device, handle: Any, threads: int) -> Any
     """Raises `ResourceError` unless the kernel keeps within `device`, and `handle` can run it."""
     cl = opencl()
     try:
-        kernel = cl.Kernel(_program(handle, source.text), source.name)
+        with _building:
+            kernel = cl.Kernel(_program(handle, source.text), source.name)
     except cl.Error as error:
         kind = ResourceError if _TOO_LARGE.search(str(error)) else TargetError
         raise kind(f"OpenCL could not build {source.name} for {device.name}: {error}") from None
@@ -60,7 +66,9 @@ def _program(handle: Any, text: str) -> Any:
     cl, options = opencl(), ["-w"]
     if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-    return cl.Program(context_of(handle), text).build(options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
+        return cl.Program(context_of(handle), text).build(options, cache_dir=False)
 
 
 def _handle_of(device: Device) -> Any:
