@@ -1,9 +1,12 @@
 """Programs and schedules that between them reach every path of the Hopper emitter."""
 
+import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
+import torch
 
 import einsmith as es
 from einsmith.targets.config import Config
@@ -117,6 +120,23 @@ def convolution(x, w):
     return np.einsum("npqcrs,frsc->npqf", windows, w, optimize=True)
 
 
+def channels_first(x, w, stride=1, dilation=1, groups=1):
+    """With a margin of 2, by PyTorch."""
+    x, w = map(torch.from_numpy, (x, w))
+    return torch.nn.functional.conv2d(x, w, None, stride, 2, dilation, groups).numpy()
+
+
+def window(index, x, w, sizes, box, schedule, options=None, **peer):
+    return Case(
+        f"y[N, F, P, Q] +=! x[N, {index}].pad(0) * w[F, C, R, S]"
+        f" where P in {sizes[0]}, Q in {sizes[1]}",
+        {"x": x, "w": w},
+        partial(channels_first, **peer),
+        {"emitter": "window", "m": math.prod(box), "row_box": box, "stages": 2, **schedule},
+        options=options or {},
+    )
+
+
 SMALL, LARGE = (200, 328, 136), (2536, 2008, 200)
 TWO_TEAMS = {"alternate": True}
 FULL = "d[H, I, J] / 8", lambda i, j: i + j >= 0
@@ -194,6 +214,49 @@ CASES = {
         tile(32, 16, 1024, 8, emitter="skinny", stages=2),
     ),
     "convolution": Case(*NHWC, tile(128, 96, 64, 8, rows=(0, 1, 2), row_box=(2, 8, 8))),
+    "window channels last": Case(
+        NHWC[0].replace("y[N", "c[N") + "; y[N, P, Q, F] = max(c[N, P, Q, F] + b[F], 0)",
+        NHWC[1] | {"b": (88,)},
+        lambda x, w, b: np.maximum(convolution(x, w) + b, 0),
+        tile(147, 96, 32, 8, emitter="window", row_box=(1, 7, 21), unroll=9, stages=2),
+    ),
+    "window dilated": window(
+        "C, P + 2 * R - 2, Q + 2 * S - 2",
+        (9, 40, 56, 56),
+        (72, 40, 3, 3),
+        (56, 56),
+        (1, 4, 56),
+        {"n": 64, "k": 32, "warps": 8, "unroll": 9, "cluster": 2, "swizzle": 2},
+        dilation=2,
+    ),
+    "window strided": window(
+        "C, 2 * P + R - 2, 2 * Q + S - 2",
+        (40, 24, 37, 29),
+        (16, 24, 5, 5),
+        (19, 15),
+        (1, 5, 15),
+        {"n": 16, "k": 16, "warps": 4, "unroll": 5, **TWO_TEAMS},
+        stride=2,
+    ),
+    "window grouped": window(
+        "F // 16 * 16 + C, P + R - 2, Q + S - 2",
+        (3, 48, 26, 28),
+        (48, 16, 3, 3),
+        (28, 30),
+        (1, 14, 30),
+        {"n": 16, "k": 16, "warps": 8, "unroll": 9},
+        groups=3,
+    ),
+    "window of few channels": window(
+        "C, 2 * P + R - 2, 2 * Q + S - 2",
+        (5, 3, 64, 80),
+        (40, 3, 5, 5),
+        (32, 40),
+        (1, 6, 40),
+        {"n": 64, "k": 16, "warps": 8, "unroll": 5},
+        {"dynamic": {"x": [0]}},
+        stride=2,
+    ),
     "attention": attention(*FULL, (3, 333, 301, 64), tile(128, 64, 96, 8, delay=False)),
     "attention delayed": attention(
         *FULL, (70, 500, 650, 128), tile(128, 128, 128, 8, delay=True, **TWO_TEAMS)
@@ -204,7 +267,7 @@ CASES = {
     "causal": attention(
         *CAUSAL, (45, 520, 520, 64), tile(192, 64, 64, 12, delay=True, **TWO_TEAMS)
     ),
-    "window": attention(*WINDOW, (9, 900, 900, 40), tile(64, 64, 64, delay=True)),
+    "sliding attention": attention(*WINDOW, (9, 900, 900, 40), tile(64, 64, 64, delay=True)),
     "causal dynamic": attention(
         *CAUSAL,
         (45, 520, 520, 64),

@@ -56,7 +56,7 @@ class Schedule:
     threaded: bool = True
     """Whether a CPU shares the blocks among its threads."""
     emitter: str = ""
-    """The family that prints it: "simt", "hopper", or else Triton on a GPU and C on a CPU."""
+    """The name of the family that prints it. With none, Triton does on a GPU and C on a CPU."""
     cluster: int = 1
     """Neighbouring blocks that share one copy of an operand."""
     alternate: bool = False

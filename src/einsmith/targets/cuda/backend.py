@@ -27,7 +27,7 @@ class CudaBackend(Backend):
         return super().profile(arch)
 
     def families(self, device: Device) -> Sequence[Family]:
-        from einsmith.targets.hopper.family import HOPPER, SKINNY
+        from einsmith.targets.hopper.family import SPECIALISTS
         from einsmith.targets.simt.dialects import cuda
         from einsmith.targets.simt.family import simt_family
         from einsmith.targets.triton.family import TRITON
@@ -36,7 +36,7 @@ class CudaBackend(Backend):
             return [simt_family(cuda(device))]
         if device.name == _INTERPRETER:
             return [TRITON]
-        specialists = [HOPPER, SKINNY] if "wgmma" in device.features else []
+        specialists = SPECIALISTS if "wgmma" in device.features else ()
         return [TRITON, simt_family(cuda(device)), *specialists]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:

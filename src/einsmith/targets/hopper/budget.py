@@ -11,6 +11,8 @@ REGISTERS = {1: (248, 248), 2: (24, 240), 3: (32, 160)}
 """A producer's and a consumer's, by the number of consumer groups."""
 OTHER_REGISTERS = 32
 """Those that a consumer needs beside its tiles."""
+GATHER_WARPS = 7
+"""Those that gather a window's patch. With the one that copies boxes, they make two groups."""
 STAGING = 2048
 """The bytes of one piece of a result on its way out: a warp's 16 rows of 128 bytes."""
 BARRIER_BYTES = 1024
@@ -26,6 +28,17 @@ def staging_bytes(consumers: int) -> int:
 def ring_room(device: Device, consumers: int) -> int:
     """The bytes that rings may take."""
     return device.local_bytes - BARRIER_BYTES - staging_bytes(consumers)
+
+
+def widest_product(more_groups: int) -> int:
+    """One wgmma must fit the registers that a block starts with, beside its producer group."""
+    return 256 if more_groups < 3 else 192
+
+
+def window_registers(slabs: int, columns: int) -> tuple[int, int] | None:
+    """Two groups gather and two multiply. The first get what the second can spare, if any."""
+    needed = -(-(slabs * (columns // 2 + 9) + OTHER_REGISTERS + 16) // 8) * 8
+    return (256 - max(needed, 136), max(needed, 136)) if needed <= 208 else None
 
 
 def float8_piece(columns: int) -> int:

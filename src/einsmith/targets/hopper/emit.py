@@ -1,163 +1,128 @@
-"""A kernel as persistent blocks: a producer warp fills rings, and warp groups empty them."""
+"""A kernel as persistent blocks: producer warps fill rings, and warp groups empty them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import minimum
-from einsmith.ir.expr import Axis
-from einsmith.lower.tile import Bind, Kernel
-from einsmith.targets.hopper.budget import BARRIER_BYTES, GROUP_WARPS, REGISTERS, SLAB, STAGING
+from einsmith.lower.tile import Kernel
+from einsmith.targets.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WARPS, SLAB, STAGING
 from einsmith.targets.hopper.consumer import Consumer
-from einsmith.targets.hopper.instructions import Copy, Wgmma
-from einsmith.targets.hopper.panels import corner
-from einsmith.targets.hopper.pipeline import (
-    Fetch,
-    Hold,
-    Multiply,
-    Part,
-    Pipeline,
-    Repeat,
-)
+from einsmith.targets.hopper.pipeline import Pipeline, Repeat
+from einsmith.targets.hopper.producer import copy_boxes, gather_patch, produce
 from einsmith.targets.hopper.turns import each_tile
 from einsmith.targets.hopper.writer import Writer, header
 from einsmith.targets.source import Descriptor, Source
 
 _OWN_NAMES = """memory base warp lane team group row column stagings staging staged words both bits
-    parts r c pair slab strip turn share in_use is_owed"""
+    parts points taps first r c pair slab strip turn share in_use is_owed"""
 
 
 def emit(kernel: Kernel, device: Device) -> Source:
     pipeline, out = Pipeline(kernel, device), Writer(kernel, device, _OWN_NAMES.split())
-    block = _Block(pipeline, out)
-    roles = block.roles()
-    out.lines = [*block.opening(), *roles]
-    helpers = [header("pipeline"), *[header("stream")] * kernel.schedule.stream]
-    helpers += (each.definition(name) for each, name in block.instructions.items())
+    producers = 1 + GATHER_WARPS if pipeline.window else GROUP_WARPS
+    with _role(pipeline, out, "if (warp < 0)", "dec", pipeline.registers[0]):
+        _produce(pipeline, out, producers)
+    with _role(pipeline, out, "else", "inc", pipeline.registers[1]):
+        _consume(pipeline, out)
+    roles, out.lines = out.lines, []
+    _open(pipeline, out, producers)  # it names the descriptors, which only the roles make known
+    out.lines += roles
+    names = [
+        "pipeline",
+        *["stream"] * kernel.schedule.stream,
+        *["runs", "patch"] * bool(pipeline.window),
+    ]
     warps, blocks = (
-        GROUP_WARPS * (pipeline.consumers + 1),
+        producers + GROUP_WARPS * pipeline.consumers,
         minimum(kernel.block.extent, pipeline.grid),
     )
-    return out.source(helpers, warps, blocks, pipeline.shared_bytes)
+    return out.source([*map(header, names)], warps, blocks, pipeline.shared_bytes)
 
 
-class _Block:
-    def __init__(self, pipeline: Pipeline, out: Writer) -> None:
-        self.pipeline, self.out, self.schedule = pipeline, out, pipeline.schedule
-        self.instructions: dict[Copy | Wgmma, str] = {}
-        self._registers = REGISTERS[pipeline.consumers]
-        self._consumer = Consumer(pipeline, out, self._call, self._registers[1])
-
-    def _call(self, instruction: Copy | Wgmma) -> str:
-        stem = f"es_{instruction.kind}" if isinstance(instruction, Copy) else "es_wgmma"
-        return self.instructions.setdefault(instruction, f"{stem}_{len(self.instructions)}")
-
-    def opening(self) -> list[str]:
-        """The lines before the roles, which are known only after them."""
-        out, pipeline = self.out, self.pipeline
-        out.lines = []
-        out.line(
-            "extern __shared__ __align__(1024) char memory[];",
-            "const unsigned base = __cvta_generic_to_shared(memory);",
-            "const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);",
-        )
-        data, barriers = 0, pipeline.shared_bytes - BARRIER_BYTES
+def _open(pipeline: Pipeline, out: Writer, producers: int) -> None:
+    s = pipeline.schedule
+    out.line(
+        "extern __shared__ __align__(1024) char memory[];",
+        "const unsigned base = __cvta_generic_to_shared(memory);",
+        f"const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0) - {producers};",
+    )
+    data, barriers = 0, pipeline.shared_bytes - BARRIER_BYTES
+    for ring in pipeline.rings.values():
+        kind = f"es_ring<{ring.slots}, {ring.bytes}>"
+        out.line(f"{kind} {ring.spelled(out)}{{base + {data}, base + {barriers}}};")
+        data, barriers = data + ring.slots * ring.bytes, barriers + 16 * ring.slots
+    with out.block("if (warp == 0 && es_elect())"):
         for ring in pipeline.rings.values():
-            kind, name = f"es_ring<{ring.slots}, {ring.bytes}>", self._consumer.ring(ring)
-            out.line(f"{kind} {name}{{base + {data}, base + {barriers}}};")
-            data, barriers = data + ring.slots * ring.bytes, barriers + 16 * ring.slots
-        with out.block("if (warp == 1 && es_elect())"):
-            for ring in pipeline.rings.values():
-                readers = self.schedule.warps * (2 if ring.is_shared else 1)
-                out.line(f"{self._consumer.ring(ring)}.prepare({readers});")
-            out.line('asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");')
-        with out.block("if (warp == 0 && es_elect())"):
-            for descriptor in [each for each in out.parameters if isinstance(each, Descriptor)]:
-                out.line(f"es_prefetch({out.map(descriptor)});")
-        out.line("__syncthreads();")
-        if self.schedule.cluster > 1:
-            meeting = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
-            out.line(f'asm volatile("{meeting}" ::: "memory");')
-        if self.schedule.overlap:
-            out.line('asm volatile("griddepcontrol.launch_dependents;");')
-        return out.lines
+            out.line(
+                f"{ring.spelled(out)}.prepare({ring.writers}, {s.warps * (1 + ring.is_shared)});"
+            )
+        out.line('asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");')
+    with out.block("if (warp == 1 && es_elect())"):
+        for descriptor in [each for each in out.parameters if isinstance(each, Descriptor)]:
+            out.line(f"es_prefetch({out.map(descriptor)});")
+    out.line("__syncthreads();")
+    if s.cluster > 1:
+        meeting = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+        out.line(f'asm volatile("{meeting}" ::: "memory");')
+    if s.overlap:
+        out.line('asm volatile("griddepcontrol.launch_dependents;");')
 
-    def roles(self) -> list[str]:
-        with self._role("if (warp < 4)", "dec", 0), self.out.block("if (warp == 0 && es_elect())"):
-            with each_tile(self.pipeline, self.out, 1):
-                self._produce(self.pipeline.body)
-            for ring in self.pipeline.rings.values():
-                if ring.is_shared:
-                    self.out.line(f"{self._consumer.ring(ring)}.drain();")
-        with self._role("else", "inc", 1):
-            self._consume()
-        return self.out.lines
 
-    @contextmanager
-    def _role(self, heading: str, change: str, which: int) -> Iterator[None]:
-        with self.out.block(heading):
-            if self.pipeline.consumers > 1:
-                count = self._registers[which]
-                self.out.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {count};");')
-            if self.schedule.overlap:
-                self.out.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
-            yield
+@contextmanager
+def _role(
+    pipeline: Pipeline, out: Writer, heading: str, change: str, registers: int
+) -> Iterator[None]:
+    with out.block(heading):
+        if len(set(pipeline.registers)) > 1:
+            out.line(f'asm volatile("setmaxnreg.{change}.sync.aligned.u32 {registers};");')
+        if pipeline.schedule.overlap:
+            out.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
+        yield
 
-    def _produce(self, parts: tuple[Part, ...]) -> None:
-        for part in parts:
-            match part:
-                case Bind():
-                    self.out.bind(part)
-                case Hold(fetch=fetch) | Multiply(fetch=fetch):
-                    self._fill(fetch)
-                case Repeat(loop, body):
-                    with self.out.counting(loop.axis, *self.pipeline.ends(loop)):
-                        self._produce(body)
 
-    def _fill(self, fetch: Fetch) -> None:
-        out, ring, rank = self.out, self._consumer.ring(fetch.ring), Axis("rank", 2)
-        out.spellings[rank] = "((int)blockIdx.x % 2)"
-        out.line(f"{ring}.reserve({sum(each.bytes for each in fetch.operands.values())});")
-        for operand in fetch.operands.values():
-            descriptor, is_shared = operand.descriptor, operand.sharers > 1
-            assert descriptor is not None
-            copy = self._call(Copy(len(descriptor.block), "multicast" if is_shared else "load"))
-            row = rank * (operand.rows // 2) if is_shared else 0
-            for panel in range(operand.panels):
-                offset = out.index(operand.offset + (panel * operand.rows + row) * operand.width)
-                at = out.narrow_indices(corner(operand.box, row, panel * operand.columns))
-                place = f"{ring}.address() + {offset}, {ring}.full()"
-                out.line(f"{copy}({out.map(descriptor)}, {place}, {at});")
-        out.line(f"{ring}.advance();")
-
-    def _consume(self) -> None:
-        out, pipeline = self.out, self.pipeline
-        groups, rows = pipeline.groups, pipeline.slabs * SLAB
+def _produce(pipeline: Pipeline, out: Writer, producers: int) -> None:
+    with out.block(f"if (warp == -{producers} && es_elect())"):
+        with each_tile(pipeline, out, 1):
+            produce(pipeline, out, pipeline.body, partial(copy_boxes, out))
         out.line(
-            f"const int team = (warp / 4 - 1) / {groups}, group = (warp / 4 - 1) % {groups};",
-            "const int lane = threadIdx.x % 32, column = lane % 4 * 2;",
-            f"const int row = group * {rows} + warp % 4 * 16 + lane / 4;",
+            *(f"{ring.spelled(out)}.drain();" for ring in pipeline.rings.values() if ring.is_shared)
         )
-        if pipeline.stagings:
-            first = f"base + {pipeline.ring_bytes} + (warp - 4) * {pipeline.stagings * STAGING}"
-            out.line(f"const unsigned stagings = {first};", "unsigned staging = 0;")
-        if self.schedule.alternate and pipeline.consumers > 1:
-            out.line(f"if (warp / 4 == {pipeline.consumers}) es_give_turn(0, 256);")
-        if pipeline.teams > 1:
-            with out.block("if (team)"):
-                self._skip_tile()
-        with each_tile(pipeline, out, pipeline.teams):
-            self._consumer.tile()
-            if pipeline.teams > 1:
-                self._skip_tile()
-        if pipeline.stagings:
-            out.line("es_await_stores<0>();")
+    if pipeline.window:
+        with out.block(f"if (warp > -{producers})"), each_tile(pipeline, out, 1):
+            produce(pipeline, out, pipeline.body, partial(gather_patch, out, pipeline.registers[0]))
 
-    def _skip_tile(self) -> None:
-        """Passes over the slots that the other team empties."""
-        (ring,) = self.pipeline.rings.values()
-        loops = [part.loop for part in self.pipeline.body if isinstance(part, Repeat)]
-        steps = loops[0].stop - loops[0].start if loops else 1
-        self.out.line(f"{self._consumer.ring(ring)}.skip({self.out.index(steps)});")
+
+def _consume(pipeline: Pipeline, out: Writer) -> None:
+    consumer, groups = Consumer(pipeline, out), pipeline.groups
+    out.line(
+        f"const int team = warp / {4 * groups}, group = warp / 4 % {groups};",
+        "const int lane = threadIdx.x % 32, column = lane % 4 * 2;",
+        f"const int row = group * {pipeline.slabs * SLAB} + warp % 4 * 16 + lane / 4;",
+    )
+    if pipeline.stagings:
+        first = f"base + {pipeline.ring_bytes} + warp * {pipeline.stagings * STAGING}"
+        out.line(f"const unsigned stagings = {first};", "unsigned staging = 0;")
+    if pipeline.window:
+        consumer.products.locate_rows(pipeline.window)
+    if pipeline.takes_turns:
+        out.line(f"if (warp / 4 == {pipeline.consumers - 1}) es_give_turn(0);")
+    if pipeline.teams > 1:
+        with out.block("if (team)"):
+            _skip_tile(pipeline, out)
+    with each_tile(pipeline, out, pipeline.teams):
+        consumer.tile()
+        if pipeline.teams > 1:
+            _skip_tile(pipeline, out)
+    if pipeline.stagings:
+        out.line("es_await_stores<0>();")
+
+
+def _skip_tile(pipeline: Pipeline, out: Writer) -> None:
+    """Passes over the slots that the other team empties."""
+    loops = [part.loop for part in pipeline.body if isinstance(part, Repeat)]
+    steps = out.index(loops[0].stop - loops[0].start if loops else 1)
+    out.line(*(f"{ring.spelled(out)}.skip({steps});" for ring in pipeline.rings.values()))

@@ -1,4 +1,4 @@
-"""Hopper's specialists: the pipeline for operands that are boxes, and skinny products."""
+"""Hopper's specialists: the pipeline, fed by boxes or by a window's patch; and skinny products."""
 
 from __future__ import annotations
 
@@ -11,16 +11,17 @@ from einsmith.lower.kernels import main_kernel
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
 from einsmith.plan.chain import chain
-from einsmith.plan.contraction import contraction
+from einsmith.plan.contraction import Contraction, contraction
 from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 from einsmith.targets.family import Family
 from einsmith.targets.hopper.chain_space import HopperChains
 from einsmith.targets.hopper.emit import emit
-from einsmith.targets.hopper.pipeline import Pipeline
+from einsmith.targets.hopper.pipeline import WINDOW, Pipeline
 from einsmith.targets.hopper.product_space import HopperProducts
 from einsmith.targets.hopper.skinny import emit as skinny
 from einsmith.targets.hopper.skinny.space import SkinnySpace
+from einsmith.targets.hopper.window_space import WindowSpace
 from einsmith.targets.space import Space
 
 
@@ -36,11 +37,14 @@ def _pipeline_space(group: Group, device: Device) -> Space | None:
     return products and HopperProducts(group, device, products)
 
 
-def _skinny_space(group: Group, device: Device) -> Space | None:
+def _half_space(
+    make: Callable[[Group, Device, Contraction], Space], group: Group, device: Device
+) -> Space | None:
+    """For a contraction of 16-bit operands."""
     found = contraction(group) if group.kind != "chain" else None
     choices = [usable(product, device, group.tf32) for product in found.products] if found else []
     is_half = all(own and own[0][1].bits == 16 for own in choices)
-    return SkinnySpace(group, device, found) if found and is_half else None
+    return make(group, device, found) if found and is_half else None
 
 
 def _accepts(
@@ -52,19 +56,13 @@ def _accepts(
         return False
 
 
-HOPPER = Family(
-    "hopper",
-    "native",
-    "cuda",
-    _pipeline_space,
-    emit,
-    partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes),
-)
-SKINNY = Family(
-    "skinny",
-    "native",
-    "cuda",
-    _skinny_space,
-    skinny.emit,
-    partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes),
+_fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
+_fits_skinny = partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes)
+
+SPECIALISTS = (
+    Family("hopper", "native", "cuda", _pipeline_space, emit, _fits_pipeline),
+    Family(WINDOW, "native", "cuda", partial(_half_space, WindowSpace), emit, _fits_pipeline),
+    Family(
+        "skinny", "native", "cuda", partial(_half_space, SkinnySpace), skinny.emit, _fits_skinny
+    ),
 )

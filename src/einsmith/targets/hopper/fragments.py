@@ -15,6 +15,7 @@ from einsmith.ir.expr import Axis, Expr, Op, Tensor
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Assign, Lane, Load, Reduce, Tile
+from einsmith.targets.hopper.budget import SLAB
 from einsmith.targets.hopper.panels import lanes_of
 from einsmith.targets.hopper.writer import Writer
 from einsmith.targets.names import bare
@@ -28,9 +29,26 @@ _CHAINS = 4
 """Independent partial folds, which hide the latency of each operation."""
 
 
+def is_run(tensor: Tensor, offset: Expr, mask: Expr, lane: Lane, length: int) -> bool:
+    """Whether each `length` neighbours along `lane` are one aligned access."""
+    if not offset.is_index or not mask.is_index or lane.extent % length:
+        return False
+    places = [{lane: Axis("run", lane.extent // length) * length + at} for at in range(length)]
+    first = substitute(offset, places[0])
+    return (
+        known_factor(first) % length == 0
+        and tensor.alignment % (length * tensor.dtype.itemsize) == 0
+        and all(substitute(offset, place) - first == at for at, place in enumerate(places))
+        and len({substitute(mask, place) for place in places}) == 1
+    )
+
+
 class Fragments:
-    def __init__(self, out: Writer, rows: Lane, slabs: int) -> None:
+    def __init__(self, out: Writer, rows: Lane, slabs: int, groups: int) -> None:
         self.out, self.rows, self.slabs = out, rows, slabs
+        self._row = "(row + r / 2 * 64 + r % 2 * 8)"
+        if rows.extent < SLAB * slabs * groups:  # spare rows repeat the last
+            self._row = f"min({self._row[1:-1]}, {rows.extent - 1})"
         self._fetched: dict[Load, str] = {}
         self._declared: set[Tile] = set()
 
@@ -69,10 +87,7 @@ class Fragments:
         for tile in find(Tile, *values):
             texts[tile] = self.name(tile) + self._element(set(tile.lanes))
         for lane in (lane for value in values for lane in lanes_of(value)):
-            is_row = lane is self.rows
-            texts[lane] = (
-                "(row + r / 2 * 64 + r % 2 * 8)" if is_row else "(column + c / 2 * 8 + c % 2)"
-            )
+            texts[lane] = self._row if lane is self.rows else "(column + c / 2 * 8 + c % 2)"
         with self.out.spelling(texts):
             yield
 
@@ -95,16 +110,12 @@ class Fragments:
 
     def is_paired(self, tensor: Tensor, offset: Expr, mask: Expr) -> bool:
         """Whether a thread's two neighbouring columns are one aligned access."""
-        columns, itemsize = self.columns(lanes_of(offset)), tensor.dtype.itemsize
-        if columns is None or not offset.is_index or not mask.is_index or itemsize not in (2, 4):
-            return False
-        pair = Axis("pair", columns.extent // 2)
-        (first, second), (inside, also) = (
-            [substitute(value, {columns: pair * 2 + at}) for at in (0, 1)]
-            for value in (offset, mask)
+        columns = self.columns(lanes_of(offset))
+        return (
+            columns is not None
+            and tensor.dtype.itemsize in (2, 4)
+            and is_run(tensor, offset, mask, columns, 2)
         )
-        is_aligned = known_factor(first) % 2 == 0 and tensor.alignment % (2 * itemsize) == 0
-        return is_aligned and second - first == 1 and inside is also
 
     def registers(self, load: Load) -> int:
         """How many a fetched load takes."""

@@ -90,9 +90,7 @@ class Copy:
         box = "[%0, {" + ", ".join(f"%{len(names) + 1 + at}" for at in range(self.rank)) + "}]"
         text = f"cp.async.bulk.tensor.{self.rank}d"
         if self.kind == "store":
-            text += (
-                f'.global.shared::cta.bulk_group"\n    " {box}, [%1]; cp.async.bulk.commit_group;'
-            )
+            text += f'.global.shared::cta.bulk_group"\n    " {box}, [%1];'
         else:
             suffix, mask = (".multicast::cluster", ", 3") if self.kind == "multicast" else ("", "")
             text += f".shared::cluster.global.mbarrier::complete_tx::bytes{suffix}"

@@ -24,10 +24,10 @@ struct es_ring {
   __device__ unsigned full() const { return barriers + slot * 16; }
   __device__ unsigned empty() const { return full() + 8; }
 
-  __device__ void prepare(unsigned readers) const {
+  __device__ void prepare(unsigned writers, unsigned readers) const {
     for (int at = 0; at < 2 * SLOTS; at++)
       asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                   :: "r"(barriers + at * 8), "r"(at % 2 ? readers : 1) : "memory");
+                   :: "r"(barriers + at * 8), "r"(at % 2 ? readers : writers) : "memory");
   }
   __device__ void advance() {
     if (++slot == SLOTS) slot = 0, phase ^= 1;
@@ -68,12 +68,12 @@ ES_INLINE void es_release_both(unsigned barrier) {
                  :: "r"(barrier), "r"(threadIdx.x % 32) : "memory");
 }
 
-ES_INLINE void es_await_turn(int who, int threads) {
-  asm volatile("bar.sync %0, %1;" :: "r"(1 + who), "r"(threads) : "memory");
+ES_INLINE void es_await_turn(int group) {
+  asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory");
 }
 
-ES_INLINE void es_give_turn(int who, int threads) {
-  asm volatile("bar.arrive %0, %1;" :: "r"(1 + who), "r"(threads) : "memory");
+ES_INLINE void es_give_turn(int group) {
+  asm volatile("bar.arrive %0, 256;" :: "r"(1 + group) : "memory");
 }
 
 ES_INLINE void es_begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -109,9 +109,16 @@ ES_INLINE void es_stage(unsigned address, unsigned a, unsigned b, unsigned c, un
                :: "r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
+ES_INLINE void es_stage_turned(unsigned address, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :: "r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
 ES_INLINE void es_stage(unsigned address, unsigned a, unsigned b) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" :: "r"(address), "r"(a), "r"(b) : "memory");
 }
+
+ES_INLINE void es_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 template <int RUNNING>
 ES_INLINE void es_await_stores() {

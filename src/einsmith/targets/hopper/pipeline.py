@@ -14,16 +14,23 @@ from einsmith.lower import tile
 from einsmith.lower.tile import Assign, Bind, Dot, Kernel, Lane, Load, Loop, Reduce, Store, Tile
 from einsmith.targets.hopper.budget import (
     BARRIER_BYTES,
+    GATHER_WARPS,
     GROUP_WARPS,
     REGISTERS,
     SLAB,
     ring_room,
     staging_bytes,
+    widest_product,
+    window_registers,
 )
 from einsmith.targets.hopper.panels import Operand, lanes_of, unfit
+from einsmith.targets.hopper.patch import Patch
+from einsmith.targets.hopper.writer import Writer
 
+WINDOW = "window"
+"""The emitter whose left operand is a patch."""
 _ALIGNMENT = 1024
-_MOST_STAGES = 16
+_STAGES = range(2, 17)
 _MOST_STAGINGS = 8
 
 
@@ -34,8 +41,22 @@ class Ring:
     name: str
     slots: int
     bytes: int
+    writers: int = 1
     is_shared: bool = False
     """Whether the cluster's other block fills part of each slot."""
+
+    def spelled(self, out: Writer) -> str:
+        return out.names.of(self, f"{self.name}_ring")
+
+    @property
+    def releaser(self) -> str:
+        return "es_release_both" if self.is_shared else "es_release"
+
+
+@dataclass(frozen=True)
+class Window:
+    patch: Patch
+    ring: Ring
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,9 @@ class Hold:
 class Multiply:
     dots: tuple[Dot, ...]
     fetch: Fetch
+    computed: tuple[Dot, ...]
+    """Those whose left operand is made in registers."""
+    window: Window | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +93,10 @@ class Repeat:
 Part: TypeAlias = Bind | Assign | Reduce | Store | Hold | Multiply | Repeat
 
 
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 class Pipeline:
     """A team of warp groups shares a tile by rows. Two teams take alternate tiles."""
 
@@ -78,18 +106,11 @@ class Pipeline:
         self.is_chain = s.skeleton == "chain"
         self.teams = 2 if s.alternate and not self.is_chain else 1
         self.groups = s.warps // GROUP_WARPS
-        if (
-            not self.dots
-            or s.flip
-            or s.resident
-            or s.cluster > 2
-            or not 2 <= s.stages <= _MOST_STAGES
-        ):
-            raise unfit("it takes products, with 2 to 16 stages and clusters of 1 or 2")
-        if s.warps % GROUP_WARPS or self.consumers not in REGISTERS or s.m % (SLAB * self.groups):
-            raise unfit("it has at most three warp groups, each with a multiple of 64 rows")
+        self._require_crew()
         self.rows: Lane = self.dots[0].tile.lanes[0]
-        self.slabs = s.m // (SLAB * self.groups)
+        self.slabs = -(-s.m // (SLAB * self.groups))
+        self.takes_turns = s.alternate and self.consumers > 1
+        self.window: Window | None = None
         self.rings: dict[object, Ring] = {}
         self.held: dict[Expr, Fetch] = {}
         self._bound: dict[Expr, Expr] = {}
@@ -102,20 +123,36 @@ class Pipeline:
             raise unfit("two teams need tiles of equal depth")
         if s.stream and not self._can_stream():
             raise unfit("stream-K takes one team, and a loop of products that is not split")
+        self.registers = self._share_registers()
         self.stagings = self._fit()
         self.grid = device.units // s.cluster * s.cluster
+
+    def _require_crew(self) -> None:
+        s = self.schedule
+        if not self.dots or s.flip or s.resident or s.cluster > 2 or s.stages not in _STAGES:
+            raise unfit("it takes products, with 2 to 16 stages and clusters of 1 or 2")
+        if s.emitter == WINDOW:
+            if s.warps % GROUP_WARPS or self.consumers != 2 or self.is_chain:
+                raise unfit("a window's product has two warp groups")
+        elif s.warps % GROUP_WARPS or self.consumers not in REGISTERS or s.m % (16 * s.warps):
+            raise unfit("it has at most three warp groups, each with a multiple of 64 rows")
+
+    def _share_registers(self) -> tuple[int, int]:
+        """A producer's and a consumer's."""
+        widths = [total.lanes[1].extent for total in {dot.tile for dot in self.dots}]
+        found = (
+            window_registers(self.slabs, sum(widths)) if self.window else REGISTERS[self.consumers]
+        )
+        if found is None or max(widths) > widest_product(self.consumers + bool(self.window)):
+            raise unfit("its sums do not fit in registers")
+        return found
 
     def _can_stream(self) -> bool:
         loops = [part.loop for part in self.body if isinstance(part, Repeat)]
         if self.is_chain or self.teams > 1 or self.schedule.split > 1 or not loops:
             return False
-        return (
-            max(
-                bounds(self.kernel.block.extent)[1],
-                2 * self.device.units * bounds(loops[0].stop)[1],
-            )
-            < 2**31
-        )
+        tiles, steps = (bounds(size)[1] for size in (self.kernel.block.extent, loops[0].stop))
+        return max(tiles, 2 * self.device.units * steps) < 2**31
 
     def ends(self, loop: Loop) -> tuple[Size | str, Size | str]:
         """The steps of a loop that this block takes."""
@@ -194,9 +231,11 @@ class Pipeline:
             raise unfit("a tile spans more than the matrix unit's rows and columns")
 
     def _multiply(self, dots: tuple[Dot, ...]) -> Multiply:
-        computed = [dot.a for dot in dots if self._is_computed(dot)]
-        sides = (side for dot in dots for side in (dot.a, dot.b))
-        fetch = self._fetch([s for s in dict.fromkeys(sides) if s not in (*self.held, *computed)])
+        computed = tuple(filter(self._is_computed, dots))
+        lefts = [dot.a for dot in dots if dot.a not in self.held and dot not in computed]
+        if self.schedule.emitter == WINDOW:
+            self.window, lefts = self._window([*dict.fromkeys(lefts)], dots[0].k), []
+        fetch = self._fetch([*dict.fromkeys([*lefts, *(dot.b for dot in dots)])])
         for dot in dots:
             self._require_fragments(dot.tile.lanes)
             columns, itemsize = dot.tile.lanes[-1], dot.a.dtype.itemsize
@@ -209,7 +248,14 @@ class Pipeline:
                 raise unfit("an operand does not span its tile")
             if itemsize != 2 and (a is None or a.is_turned(dot.k) or b.is_turned(dot.k)):
                 raise unfit(f"{dot.a.dtype} operands must be contiguous along their depth")
-        return Multiply(dots, fetch)
+        return Multiply(dots, fetch, computed, self.window)
+
+    def _window(self, taps: list[Expr], depth: Lane) -> Window:
+        s = self.schedule
+        patch = Patch(taps, self.rows, s.row_box or (s.m,), depth)
+        name = find(Load, taps[0])[0].tensor.name
+        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), GATHER_WARPS)
+        return Window(patch, self.rings[WINDOW])
 
     def operand(self, side: Expr, fetch: Fetch) -> Operand | None:
         """Where a product's left side lies. With none, it is computed in registers."""
@@ -230,10 +276,10 @@ class Pipeline:
             if operand.descriptor is None:
                 raise unfit(f"the copy engine cannot load {load.tensor.name} as panels")
             operands[load] = operand
-            size += -(-operand.bytes // _ALIGNMENT) * _ALIGNMENT
+            size += _aligned(operand.bytes)
         # The loops that a mask cuts apart share their rings.
         key = held, tuple((o.box.descriptor.tensor, o.box.lanes) for o in operands.values())
-        name = "_".join(o.box.descriptor.tensor.name for o in operands.values())
+        name = "_".join(dict.fromkeys(o.box.descriptor.tensor.name for o in operands.values()))
         ring = self.rings.setdefault(key, Ring(name, 1 if held else self.schedule.stages, size))
         ring.is_shared |= any(operand.sharers > 1 for operand in operands.values())
         return Fetch(ring, operands)

@@ -18,6 +18,7 @@ from einsmith.targets.hopper.budget import (
     SLAB,
     float8_piece,
     ring_room,
+    widest_product,
 )
 from einsmith.targets.triton.product_space import TritonProducts
 
@@ -85,7 +86,8 @@ class HopperProducts(TritonProducts):
     def _has_registers(self, s: Schedule) -> bool:
         held = s.m * s.n * len(self.found.products) // (32 * s.warps)
         held += float8_piece(s.n) // 2 * self.cost.promotes
-        return held + OTHER_REGISTERS <= REGISTERS[_consumers(s)][1]
+        is_narrow = s.n <= widest_product(_consumers(s))
+        return is_narrow and held + OTHER_REGISTERS <= REGISTERS[_consumers(s)][1]
 
     def _sized(self, structure: Schedule) -> Iterator[Schedule]:
         layout, units = self._layout(structure), self.device.units
@@ -130,13 +132,13 @@ class HopperProducts(TritonProducts):
             return math.inf
         turns = tiles(layout.blocks(s), device.units)
         main = layout.steps(s) * self._step(s, layout)
-        is_boxed = layout.store_lane == 1 and layout.is_store_aligned and s.stores_boxes
+        is_boxed = layout.store_lane is not None and layout.is_store_aligned and s.stores_boxes
         store = BOXED_STORE if is_boxed or s.split > 1 else DIRECT_STORE
         ending = s.m * s.n * (cost.epilogue * OPERATION + store) / clock(device) + 0.1 * LATENCY
         if s.alternate:
             busy = main + ending + (turns - 1) * max(main + 0.1 * ending, (main + ending) / 2)
         elif s.stream:
-            handing = 2 * 4 * s.m * s.n * cost.products / INTAKE / clock(device) + 3 * LATENCY
+            handing = 2 * 4 * s.m * s.n * cost.products / INTAKE / clock(device) + 8 * LATENCY
             busy = max(layout.blocks(s) / device.units, 1) * main + turns * ending + handing
         else:
             busy = turns * (main + ending)

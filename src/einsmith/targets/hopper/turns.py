@@ -48,7 +48,7 @@ def join_shares(pipeline: Pipeline, out: Writer, totals: list[str]) -> None:
     each = s.m * s.n // s.warps
 
     def slot(block: str) -> str:
-        return f"{block} * {s.warps} + warp - 4"
+        return f"{block} * {s.warps} + warp"
 
     def places(block: str) -> Iterator[tuple[str, str]]:
         for at, total in enumerate(totals):

@@ -13,6 +13,7 @@ from einsmith.ir.dtypes import BOOL, INT32
 from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.lower.tile import Bind, Kernel, Load
 from einsmith.targets.cuda.signature import scalar_type
+from einsmith.targets.hopper.instructions import Copy, Wgmma
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import Buffer
 from einsmith.targets.simt.dialects import cuda
@@ -32,6 +33,7 @@ class Writer(Printer):
         self.cuda = cuda(device)
         super().__init__(self.cuda, self._leaf)
         self.kernel, self._written = kernel, kernel.written
+        self._instructions: dict[Copy | Wgmma, str] = {}
         self.parameters: dict[Argument, str] = {}
         self.spellings: dict[Expr, str] = {}
         """The text of each axis in scope, and of other leaves for which it is not worked out."""
@@ -84,10 +86,12 @@ class Writer(Printer):
         parameters = ",".join(f"\n    {self.parameters[argument]}" for argument in arguments)
         function = "\n".join([heading, f"{name}({parameters}) {{", *self.lines, "}\n"])
         declarations, definitions = self.cuda.helper_texts(self.helpers.values(), function)
+        around = (each.definition(title) for each, title in self._instructions.items())
         return Source(
             name,
             "cuda",
-            "\n\n".join([header("common"), *helpers, declarations + function]) + definitions,
+            "\n\n".join([header("common"), *helpers, *around, declarations + function])
+            + definitions,
             tuple(arguments),
             tuple(self._written),
             blocks,
@@ -96,6 +100,11 @@ class Writer(Printer):
             overlaps=kernel.schedule.overlap,
             shared=shared,
         )
+
+    def instruction(self, instruction: Copy | Wgmma) -> str:
+        """The name of the function around it."""
+        stem = instruction.kind if isinstance(instruction, Copy) else "wgmma"
+        return self._instructions.setdefault(instruction, f"es_{stem}_{len(self._instructions)}")
 
     def index(self, size: Size) -> str:
         return self.texts(as_expr(size))[0]

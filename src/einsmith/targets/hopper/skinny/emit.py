@@ -17,7 +17,7 @@ from einsmith.ir.walk import substitute
 from einsmith.lower import tile
 from einsmith.lower.tile import Assign, Bind, Dot, Kernel, Lane, Loop, Store
 from einsmith.targets.hopper.instructions import PTX_TYPES
-from einsmith.targets.hopper.skinny.operands import Run
+from einsmith.targets.hopper.runs import Run
 from einsmith.targets.hopper.writer import Writer, header
 from einsmith.targets.source import Source
 
@@ -80,7 +80,7 @@ class Parts:
 def emit(kernel: Kernel, device: Device) -> Source:
     parts, out = Parts.of(kernel), Writer(kernel, device, _OWN_NAMES.split())
     _Block(kernel, parts, out).write()
-    helpers = [header("skinny"), _MMA.format(kind=PTX_TYPES[parts.dots[0].a.dtype])]
+    helpers = [header("runs"), _MMA.format(kind=PTX_TYPES[parts.dots[0].a.dtype])]
     return out.source(helpers, kernel.schedule.warps, kernel.block.extent, parts.shared_bytes)
 
 

@@ -31,6 +31,11 @@ class Run:
             else:
                 out.line(out.cuda.array(name, register_type(first.dtype), lines))
 
+    @staticmethod
+    def registers(terms: Sequence[Expr]) -> int:
+        """How many one line's reads fill."""
+        return sum(-(-len(piece) * piece[0].dtype.itemsize // 4) for piece in _pieces(terms))
+
     def read(self, line: str, wanted: str = "") -> None:
         out = self.out
         for name, (first, *more) in self._pieces.items():
