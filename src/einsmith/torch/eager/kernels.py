@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
 from einsmith.devices.device import Device
+from einsmith.errors import TargetError
 from einsmith.ir.expr import Expr
 from einsmith.ir.program import Program
 from einsmith.lower.schedule import Schedule
@@ -101,9 +103,17 @@ def _artifact(program: Program, device: Device, is_small: bool) -> Artifact:
     if is_small and not device.is_gpu:
         artifact = _in_scalar_loops(Compiler(program, device), store)
     else:
-        artifact = Forge().build(Job(program, device, (GENERATED,))).artifact
+        artifact = _by_default(program, device, is_small)
     store.put_artifact(key, artifact)
     return artifact
+
+
+def _by_default(program: Program, device: Device, is_small: bool) -> Artifact:
+    """A small call's time is its launch, so it tries the emitter that builds quickest."""
+    if is_small:
+        with suppress(TargetError):
+            return Forge().build(Job(program, device, ("simt",))).artifact
+    return Forge().build(Job(program, device, (GENERATED,))).artifact
 
 
 def _in_scalar_loops(compiler: Compiler, store: Store) -> Artifact:

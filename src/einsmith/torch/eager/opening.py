@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
+from einsmith.ir.build import apply
 from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.ir.expr import Axis, Expr, Op, Param, Read, Size, Tensor, as_expr
 from einsmith.ir.operations import COMPARISONS
@@ -118,10 +119,15 @@ class _Opener:
             inputs=(*self._inputs.values(), *updated),
             params=tuple(self._typed_params),
             statements=statements,
+            assumptions=tuple(apply("lt", 0, s.extent) for s in self.slots if self._is_filled(s)),
             outputs=tuple(written[t.name] for t in self.source.outputs if t.name in written),
         )
         names = {new: old for old, new in self.params.items()}
         return Opened(program, self.symbols.values, self.views, names)
+
+    def _is_filled(self, slot: _Slot) -> bool:
+        """Knowing it lets the planner store a value of each row from the kernel of the rows."""
+        return not self.loops.is_small and slot.length > 0 and isinstance(slot.extent, Expr)
 
     def _extent(self, slot: _Slot) -> Size:
         length = slot.length

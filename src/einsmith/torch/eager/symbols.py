@@ -14,6 +14,8 @@ from einsmith.runtime.layout import ALIGNMENT
 STRUCTURAL = 16
 """In a large call, a window, step or divisor up to this is part of what the kernel is."""
 
+_GPU_HINT = 8
+"""It keeps a small kernel's tiles small, and so its build quick."""
 _LIMIT = Sym("", 1).limit
 USUAL_HINT = 32
 """Long enough that the planner computes no reduction over it twice."""
@@ -28,19 +30,19 @@ class Dimension:
 
 
 class Symbols:
-    def __init__(self, is_small: bool, vectors: bool, hints: Mapping[str, int]) -> None:
+    def __init__(self, is_small: bool, gpu: bool, hints: Mapping[str, int]) -> None:
         self.is_small = is_small
-        self.vectors = vectors and not is_small
+        self.vectors = gpu and not is_small
         """Whether kernels gain from knowing that rows start on whole vectors."""
         self.values: dict[str, int] = {}
-        self._hints = hints
+        self._hints, self._usual = hints, _GPU_HINT if gpu else USUAL_HINT
         self._constants: dict[tuple[Expr, int], Size] = {}
 
     def new(self, kind: str, value: int, lanes: int = 1) -> Sym:
         name = f"{kind}{len(self.values)}"
         self.values[name] = value
         multiple = lanes if self.vectors and value % lanes == 0 else 1
-        hint = self._hints.get(name, USUAL_HINT) if value <= _LIMIT else 2 * _LIMIT
+        hint = self._hints.get(name, self._usual) if value <= _LIMIT else 2 * _LIMIT
         return Sym(name, -(-hint // multiple) * multiple, multiple)
 
     def signed(self, kind: str, value: int, lanes: int = 1) -> Size:
