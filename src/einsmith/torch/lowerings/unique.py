@@ -17,30 +17,29 @@ from einsmith.torch.symbolic.views import dimension, replaced
 Groups = tuple[Tensor, Tensor, Tensor]
 
 
-def _slices(x: Array, dim: int, index: Array) -> Array:
-    at = coordinates(replaced(x.shape, dim, index.numel))
-    return x[*at[:dim], index[at[dim]], *at[dim + 1 :]]
+def _slices(x: Array, index: Array) -> Array:
+    first, *rest = coordinates((index.numel, *x.shape[1:]))
+    return x[index[first], *rest]
 
 
 @Routine
-def _count_groups(b: Builder, x: Array, dim: int, order: Array | None) -> Array:
-    x = x if order is None else _slices(x, dim, order)
-    at = coordinates(x.shape)
-    differs = where(at[dim] > 0, x != x[*at[:dim], at[dim] - 1, *at[dim + 1 :]], True)
-    others = [other for other in range(x.ndim) if other != dim]
-    return running_count(b, b.reduce(Combine.MAX, differs, others) if others else differs)
+def _count_groups(b: Builder, x: Array, order: Array | None) -> Array:
+    x = x if order is None else _slices(x, order)
+    first, *rest = coordinates(x.shape)
+    differs = where(first > 0, x != x[first - 1, *rest], True)
+    return running_count(b, b.reduce(Combine.MAX, differs, range(1, x.ndim)) if rest else differs)
 
 
 @Routine
 def _groups(
-    b: Builder, x: Array, dim: int, order: Array | None, running: Array, count: int, *wanted: bool
+    b: Builder, x: Array, order: Array | None, running: Array, count: int, *wanted: bool
 ) -> tuple[Array, Array, Array]:
     """Each group's first slice and, if `wanted`, each slice's group and each group's size."""
     starts, nothing, inverse = places(b, running, count), full([0], 0, INT64), running - 1
     if wanted[0] and order is not None:
         inverse = _unsorted(b, inverse, order)
     ends = define([count], lambda n: where(n + 1 < count, starts[n + 1], b.number(running.numel)))
-    firsts = _slices(x, dim, starts if order is None else order[[starts]])
+    firsts = _slices(x, starts if order is None else order[[starts]])
     return firsts, inverse if wanted[0] else nothing, ends - starts if wanted[1] else nothing
 
 
@@ -61,8 +60,8 @@ def _paired_ranks(b: Builder, keys: Array, order: Array) -> Array:
     return ranks[pair * 2, n] * b.number(length) + minor
 
 
-def _order_of_slices(x: Tensor, dim: int) -> Tensor:
-    keys, order = sort(as_rows(x, dim))
+def _order_of_slices(x: Tensor) -> Tensor:
+    keys, order = sort(as_rows(x, 0))
     while len(keys) > 1:
         keys, order = sort(_paired_ranks(keys, order))
     return order[0]
@@ -71,10 +70,11 @@ def _order_of_slices(x: Tensor, dim: int) -> Tensor:
 def _distinct(x: Tensor, dim: int, is_sorted: bool, inverse: bool, counts: bool) -> Groups:
     dim = dimension(dim, x.ndim)
     require(x.ndim and product(replaced(x.shape, dim)), "it has no slices, or empty ones")
-    order = None if is_sorted or not x.numel() else _order_of_slices(x, dim)
-    running = _count_groups(x, dim, order)
-    values, groups, sizes = _groups(x, dim, order, running, last(running), inverse, counts)
-    return values, groups, sizes
+    x = x.movedim(dim, 0)
+    order = None if is_sorted or not x.numel() else _order_of_slices(x)
+    running = _count_groups(x, order)
+    values, groups, sizes = _groups(x, order, running, last(running), inverse, counts)
+    return values.movedim(0, dim), groups, sizes
 
 
 def _distinct_elements(x: Tensor, is_sorted: bool, inverse: bool, counts: bool) -> Groups:
