@@ -41,7 +41,7 @@ def titles(report):
 def interpret(monkeypatch):
     """Runs each piece in the reference evaluator, on the run's own memory, and builds nothing."""
 
-    def build(kernels, estimate=False):
+    def build(kernels):
         for kernel in kernels:
             kernel.executable = _Interpreted(kernel.lowered.program)
             kernel.artifact = kernel.executable.artifact

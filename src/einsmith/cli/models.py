@@ -84,7 +84,7 @@ def bench_model(
     model = subjects.find_model(name, shape.batch or 1, shape.length, shape.small)
     dtype = shape.dtype or ("float32" if target == "cpu" else "bfloat16")
     model = model.to(target, None if name.endswith(".pt2") else dtype)
-    rows = []
+    rows: list[contenders.Row] = []
     for subject in contenders.with_layers(model, _DEFAULT_LAYERS if layers is None else layers):
         if sys.stderr.isatty():
             print(f"compiling and timing {subject.name}", file=sys.stderr)

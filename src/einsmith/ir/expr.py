@@ -119,7 +119,7 @@ def _arithmetic(name: str, left: Size, right: Size) -> Size:
     from einsmith.ir.build import apply  # the simplifier is itself written over these nodes
 
     if not isinstance(left, _SIZES) or not isinstance(right, _SIZES):
-        return NotImplemented  # type: ignore[no-any-return]  # the other operand may know how
+        return NotImplemented  # the other operand may know how
     return as_size(apply(name, left, right))
 
 

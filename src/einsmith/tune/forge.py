@@ -17,7 +17,6 @@ from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.build import build_artifact
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
 from einsmith.targets.driver import ResourceError
 from einsmith.tune.tuner import verify
 from einsmith.tune.workers import Crashed, Host, Local, Remote
@@ -42,23 +41,20 @@ class Job:
 @dataclass(frozen=True)
 class Built:
     artifact: Artifact
-    estimate: float
-    """The cost model's seconds; 0 where the job's config was used."""
     problem: str = ""
     """Why the job's config was not used."""
 
 
 class Forge:
     def build(self, job: Job) -> Built:
-        compiler = Compiler(job.program, job.device, job.providers)
-        suppliers = Suppliers(compiler, job.providers)
+        suppliers = Suppliers(Compiler(job.program, job.device, job.providers), job.providers)
         problem = ""
         if job.config is not None and job.check_on is not None:
             problem = verify(job.program, job.config, *job.check_on, {}) or ""
         if job.config is not None and not problem:
             try:
                 blueprint = suppliers.generate(read_config(job.config))
-                return Built(build_artifact(blueprint, job.device, default_store(), job.config), 0)
+                return Built(build_artifact(blueprint, job.device, default_store(), job.config))
             except (ProgramError, ResourceError) as error:
                 problem = str(error)
         refusals = []
@@ -68,9 +64,7 @@ class Forge:
             except ResourceError as error:
                 refusals.append(error)
             else:
-                is_own = isinstance(config, Config)
-                estimate = compiler.estimate(config) if is_own else compiler.roofline
-                return Built(artifact, estimate, problem)
+                return Built(artifact, problem)
         raise refusals[0]
 
 

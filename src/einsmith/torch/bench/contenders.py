@@ -25,8 +25,8 @@ _ROUND_SECONDS = 0.1
 _PAUSE_SECONDS = 0.2
 """Another library's idle threads spin for a while, and a GPU's clocks need to recover."""
 _MOST_RECOMPILES = 256
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-"""For a whole model's relative error. Eager mode rounds after every operator, and we do not."""
+_LEAST_TOLERANCE, _TOLERANCE = 1e-3, 2.0
+"""A relative error from float32 may be this large, and this many times eager mode's on top."""
 
 
 class Disagreement(Exception):
@@ -48,10 +48,11 @@ class Contender:
         with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=_MOST_RECOMPILES):
             results = tensors_in(function(*subject.args, **subject.kwargs))
             self.first_seconds = time.monotonic() - began
-            expected = tensors_in(subject.module(*subject.args, **subject.kwargs))
-        self.error = max(map(relative_error, results, expected), default=0.0)
-        self.is_right = self.error <= max(_TOLERANCES.get(each.dtype, 0.0) for each in expected)
-        self._call = lambda: function(*subject.args, **subject.kwargs)
+        expected, exact = subject.expected
+        self.error = max(map(relative_error, results, exact), default=0.0)
+        usual = max(map(relative_error, expected, exact), default=0.0)
+        self.is_right = self.error <= _LEAST_TOLERANCE + _TOLERANCE * usual
+        self._call: Callable[[], Any] = lambda: function(*subject.args, **subject.kwargs)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._finish: Callable[[], None] = lambda: None
         if expected[0].is_cuda:
@@ -163,6 +164,6 @@ def compare(subject: Subject, options: Mapping[str, Any], untuned: bool = False)
         entrants[WITH_ATEN] = Contender(subject, backend, **options)
     rounds = [[each.seconds() for each in entrants.values()] for _ in range(_ROUNDS)]
     row = Row(subject.name, subject.count, lowered=report.share)
-    for (label, contender), own in zip(entrants.items(), zip(*rounds, strict=True), strict=True):
-        row.enter(label, contender, list(own))
+    for at, (label, contender) in enumerate(entrants.items()):
+        row.enter(label, contender, [times[at] for times in rounds])
     return row

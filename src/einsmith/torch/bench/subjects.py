@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,21 @@ class Subject:
         shapes = " and ".join(str(list(each.shape)) for each in self.tensors)
         dtype = next(iter([*self.module.parameters(), *self.tensors]), torch.empty(0)).dtype
         return f"{shapes} in {str(dtype).removeprefix('torch.')}"
+
+    @cached_property
+    def expected(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Eager mode's results; and the same in true float32, where the module allows that."""
+
+        def widened(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+        with torch.no_grad():
+            results = tensors_in(self.module(*self.args, **self.kwargs))
+            state = dict([*self.module.named_parameters(), *self.module.named_buffers()])
+            arguments = tree_map_only(torch.Tensor, widened, (state, self.args, self.kwargs))
+            with suppress(RuntimeError), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                return results, tensors_in(torch.func.functional_call(self.module, *arguments))
+        return results, results  # an exported program may have its types built in
 
     def to(self, device: str, dtype: str | None) -> Subject:
         """Images and their filters go channels-last, which is every contender's best.
@@ -79,7 +96,7 @@ def hub_model(name: str, batch: int, length: int | None = None) -> Subject:
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kinds = (getattr(library, each, None) for each in config.architectures or ())
         known = (k for k in kinds if isinstance(k, type) and issubclass(k, library.PreTrainedModel))
-        kind = next(known, library.AutoModel)
+        kind: Any = next(known, library.AutoModel)
         model = kind.from_pretrained(name, use_safetensors=True, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
@@ -137,7 +154,7 @@ def _with_inputs(name: str, model: Any, batch: int, length: int | None) -> Subje
     if length > (most := getattr(config, "max_position_embeddings", length)):
         raise ShapeError(f"{name} takes at most {most} tokens, not {length}")
     ids = torch.randint(config.vocab_size, (batch, length), generator=random)
-    kwargs: dict[str, Any] = {"use_cache": False}
+    kwargs: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
     if config.is_encoder_decoder:
         kwargs["decoder_input_ids"] = ids.flip(1)
     return Subject(name, model.eval(), (ids,), kwargs)

@@ -50,7 +50,7 @@ class Edition:
             cut = Cut(module.graph, hints, alignments, self._refused)
             self._regions = [(region, self._uses(region)) for region in cut.regions]
             kernels = list(self._kernels.values())
-            self._refuse(build(kernels, estimate=bool(options.tune)))
+            self._refuse(build(kernels))
             if options.tune and len(self._refused) == count:
                 tune_all(kernels, options.tune, options.retune, options.progress)
                 self._refuse(build(kernels))

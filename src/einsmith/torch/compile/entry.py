@@ -24,7 +24,7 @@ from einsmith.torch.compile.kernels import Site
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.runner import Runner
-from einsmith.torch.compile.simplify import simplify
+from einsmith.torch.compile.simplify import keep_attention_whole, simplify
 from einsmith.torch.lowerings.table import table
 
 _MOST_BINDINGS = 256
@@ -42,9 +42,10 @@ def backend(
     """The back end that `torch.compile(model, backend="einsmith")` finds by its entry point."""
     on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in example_inputs)
     checked = read_options(options, mode, on_gpu)
+    keep_attention_whole(module)
 
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(CompiledGraph(graph, checked).run)  # type: ignore[no-untyped-call]
+        return make_boxed_func(CompiledGraph(graph, checked).run)
 
     trace = aot_autograd(
         fw_compiler=compile_graph,
@@ -60,7 +61,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     own = {op for op, entry in table().items() if not entry.is_procedure}
     return {
         op: function
-        for op, function in core_aten_decompositions().items()
+        for op, function in dict(core_aten_decompositions()).items()
         if op not in own and not getattr(op, "is_view", False)
     }
 

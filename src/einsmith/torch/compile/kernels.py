@@ -58,8 +58,6 @@ class Kernel:
     def __init__(self, form: Form, site: Site, has_product: bool) -> None:
         self.form, self.site = form, site
         self.uses = 0
-        self.estimate = 0.0
-        """The cost model's seconds, where it has just built the default."""
         self.artifact: Artifact | None = None
         given = site.options
         self.lowered = form.lower(tf32=given.tf32, deterministic=given.deterministic)
@@ -100,6 +98,7 @@ class Kernel:
         """Records a tuning's winner, which the next `build` then uses."""
         site = self.site
         self.artifact, self.is_tuned = None, True
+        vars(self).pop("executable", None)
         self.record = Record(
             outline=self.form.outline,
             program=f"# torch.compile: {self.form.title}",
@@ -143,7 +142,7 @@ class Kernel:
                 f"the tuning record for {self.form.title} is kept, but no longer used:"
                 f" {built.problem}. Tune again to replace it"
             )
-        self.artifact, self.estimate = built.artifact, built.estimate
+        self.artifact = built.artifact
         store.put_artifact(self.key, built.artifact)
 
     @property
@@ -156,13 +155,10 @@ class Kernel:
         return Signature(self.lowered.program.inputs)
 
 
-def build(kernels: Sequence[Kernel], *, estimate: bool = False) -> dict[Kernel, Exception]:
-    """Gives each kernel an artifact, and returns those that failed.
-
-    With `estimate`, one that has no record is planned even if it is in the store.
-    """
+def build(kernels: Sequence[Kernel]) -> dict[Kernel, Exception]:
+    """Gives each kernel an artifact, and returns those that failed."""
     for kernel in kernels:
-        if kernel.artifact is None and (kernel.record or not estimate):
+        if kernel.artifact is None:
             kernel.artifact = default_store().artifact(kernel.key)
     missing = [kernel for kernel in kernels if kernel.artifact is None]
     failures = {}

@@ -201,7 +201,7 @@ class _Cutter:
     def _chain(self, product: Operation) -> Piece:
         """A new piece, which takes over the scores and softmax of attention that is spelt out."""
         piece, weights = Piece([product]), product.operands[0]
-        middle = weights.buffer.producer and self._home.get(weights.buffer.producer)
+        middle = self._home.get(weights.buffer.producer) if weights.buffer.producer else None
         if product.op is not aten.bmm.default or middle is None or middle.products:
             return piece
         if not all(each.traits.is_light for each in middle.operations):

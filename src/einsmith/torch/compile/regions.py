@@ -135,16 +135,16 @@ class Cut:
         require(is_pure(node), "it changes an argument")
         require(not restrides(node), "it depends on its argument's storage")
         operation = Operation(entry.op, *mapped((node.args, node.kwargs), self._argument))
-        value = node.meta.get("val")
+        value: Any = node.meta.get("val")
         is_many = isinstance(value, tuple | list)
         operation.results = [None] * (len(value) if is_many else 1)
         results = {}
         for user in node.users if is_many else [node]:
-            made = user.meta.get("val")
+            made: Any = user.meta.get("val")
             require(not is_many or user.target is operator.getitem, "its results are used as one")
             require(_is_plain(made), "a result is not a dense tensor")
             require(made.device == self._device, f"a result is not on {self._device}")
-            at = user.args[1] if is_many else 0
+            at: Any = user.args[1] if is_many else 0
             require(operation.results[at] is None, "a result is taken twice")
             results[user] = operation.results[at] = Buffer.like(made)
         require(results, "nothing uses its results")
@@ -246,7 +246,7 @@ def _is_free(node: Node) -> bool:
         return node.op == "get_attr"
     if is_view(node):
         call = node.all_input_nodes[0] if node.target is operator.getitem else node
-        source = call.all_input_nodes[0].meta.get("val")
+        source: Any = call.all_input_nodes[0].meta.get("val")
         results = list(leaves(call.meta.get("val")))
         if restrides(node) or not all(map(_is_plain, [source, *results])):
             return False

@@ -1,4 +1,4 @@
-"""Tidies a functional ATen graph: idle copies and repeated work go."""
+"""Tidies a graph: idle copies and repeated work go."""
 
 from __future__ import annotations
 
@@ -6,13 +6,25 @@ import operator
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from einsmith.torch.compile.sizes import dims_of
+from einsmith.torch.compile.sizes import dim_of, dims_of
 
 aten = torch.ops.aten
 
 _RESTRIDING = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
+
+
+def keep_attention_whole(module: GraphModule) -> None:
+    """On a GPU, PyTorch spells attention out in float32 if its mask is broadcast along the keys."""
+    graph, attention = module.graph, torch.nn.functional.scaled_dot_product_attention
+    for node in graph.find_nodes(op="call_function", target=attention):
+        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+        example = mask.meta.get("example_value") if isinstance(mask, Node) else None
+        if example is not None and example.ndim and dim_of(example.stride(-1)) != 1:
+            with graph.inserting_before(node):
+                node.replace_input_with(mask, graph.call_method("contiguous", (mask,)))
+    module.recompile()
 
 
 def simplify(graph: Graph) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
 from einsmith import settings
 from einsmith.errors import Error
+from einsmith.runtime.layout import span
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
@@ -19,6 +20,8 @@ from einsmith.tune.tuner import tune
 
 _LEAST_SECONDS = 1.5
 """A shorter search would get no further than the default."""
+_ROUGH_SECONDS = 0.003
+_FAULT_BYTES = 4
 _CORES_IN_A_LANE = 5
 _TRIALS_OF_THE_LIBRARY = 4
 
@@ -30,8 +33,9 @@ def tune_all(kernels: Sequence[Kernel], seconds: float, retune: bool, shown: boo
         return
     cores, device = settings.usable_cores(), waiting[0].site.device
     lanes = min(max(cores // _CORES_IN_A_LANE, 1) if device.is_gpu else 1, len(waiting))
-    ranked = sorted(kernels, key=weight, reverse=True)
-    shares = Shares([kernel for kernel in ranked if kernel in waiting], seconds, lanes)
+    weights = {kernel: kernel.uses * _seconds(kernel) for kernel in kernels}
+    ranked = sorted(kernels, key=weights.__getitem__, reverse=True)
+    shares = Shares({each: weights[each] for each in ranked if each in waiting}, seconds, lanes)
     with tuning_board(ranked, shown) as board:
 
         def work() -> None:
@@ -50,15 +54,33 @@ def tune_all(kernels: Sequence[Kernel], seconds: float, retune: bool, shown: boo
                 other.result()
 
 
-def weight(kernel: Kernel) -> float:
-    return kernel.uses * (kernel.record.seconds if kernel.record else kernel.estimate)
+def _seconds(kernel: Kernel) -> float:
+    """A rough timing on zeros. The cost model misjudges just the kernels that most need tuning."""
+    if kernel.record is not None:
+        return kernel.record.seconds
+    executable = kernel.executable
+    driver, artifact, bound = executable.driver, executable.artifact, executable.bind()
+    sizes = [span(bound.tensors[tensor.name])[1] for tensor in artifact.arguments]
+    sizes += [bound.scratch_bytes, _FAULT_BYTES * len(artifact.kernels)]
+    memories = [driver.allocate(max(size, 1)) for size in sizes]
+    for memory in memories:
+        memory.fill(0)
+    *addresses, scratch, words = (memory.address for memory in memories)
+    params = [0] * len(artifact.params)
+
+    def call(stream: int) -> None:
+        bound.run(stream, words, addresses, scratch, params)
+
+    call(0)  # a vendor library sets itself up
+    driver.synchronize()
+    return driver.time([call], _ROUGH_SECONDS)
 
 
 class Shares:
     """The heaviest first. Time that a search leaves or overdraws is spread over the rest."""
 
-    def __init__(self, ranked: Sequence[Kernel], seconds: float, lanes: int) -> None:
-        self._waiting = list(ranked)
+    def __init__(self, weights: Mapping[Kernel, float], seconds: float, lanes: int) -> None:
+        self._waiting = dict(weights)
         self._deadline = time.monotonic() + seconds
         self._lanes = lanes
         self._ends: dict[int, float] = {}
@@ -74,10 +96,12 @@ class Shares:
                 return None
             self._has_begun = True
             promised = sum(max(end - now, 0) for end in self._ends.values())
-            portions = divide([*map(weight, self._waiting)], self._lanes * left - promised)
+            portions = divide([*self._waiting.values()], self._lanes * left - promised)
             seconds = max(min(portions[0], left), 0.01)
             self._ends[threading.get_ident()] = now + seconds
-            return self._waiting.pop(0), seconds
+            kernel = next(iter(self._waiting))
+            del self._waiting[kernel]
+            return kernel, seconds
 
     def stop(self) -> None:
         with self._lock:
