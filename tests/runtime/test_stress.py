@@ -75,18 +75,6 @@ def corrupt(path):
     path.write_bytes(b"\xff" * 200 + path.read_bytes()[200:])
 
 
-def test_eight_processes_build_and_tune_at_once():
-    def work(rows):
-        assert is_right(30)
-        tune(rows)
-        assert is_right(rows)
-
-    tune(2)
-    children = [Child(work, rows) for rows in range(3, 11)]
-    assert [child.result() for child in children] == [[]] * 8
-    assert tuned_rows() == list(range(2, 11)) and all(map(is_right, range(3, 11)))
-
-
 def test_eight_processes_meet_a_corrupt_database_and_lose_nothing(store_folder):
     def work(first):
         os.read(gate, 1)

@@ -1,5 +1,6 @@
 """The service's clients: one for the JSON API, and curl as NNFusion runs it."""
 
+import json
 import subprocess
 
 import httpx
@@ -34,8 +35,13 @@ class Service:
     def get(self, path, **parameters):
         return self.http.get(path, params=parameters).raise_for_status().json()
 
+    def post(self, request):
+        """Python's own JSON, which can spell NaN and half a surrogate pair."""
+        headers = {"Content-Type": "application/json"}
+        return self.http.post("/jobs", content=json.dumps(request), headers=headers)
+
     def submit(self, request):
-        response = self.http.post("/jobs", json=request)
+        response = self.post(request)
         assert response.status_code == 201, response.text
         return response.json()["id"]
 

@@ -1,7 +1,6 @@
 """The JSON API, and `op.tune(server=)`."""
 
 import base64
-import json
 import socket
 
 import numpy as np
@@ -19,9 +18,10 @@ GATHER = "y[I] = t[ids[I]] * alpha"
 
 
 def test_a_job_is_submitted_watched_and_fetched(service, tmp_path):
-    id = service.submit(product(trials=3))
+    id = service.submit(product(program=f"{PRODUCT} # \ud800", trials=3))
     job = service.ended(id)
     assert (job["state"], job["tried"], job["progress"]) == ("done", 3, 1)
+    assert job["program"] == f"{PRODUCT} # ?"
     assert job["arguments"] == "a=float32[48,40] b=float32[40,56]"
     trials, report = service.get(f"/jobs/{id}/trials"), service.get(f"/jobs/{id}/report")
     assert sorted(trials, key=str) == sorted(report["trials"], key=str)
@@ -83,7 +83,7 @@ def test_the_command_line_exports_what_a_service_tuned(service, tmp_path):
         main(["export", *arguments, "--server", service.url])
     assert not ending.value.code
     assert service.get("/jobs", limit=1)["jobs"][0]["config"] == default_store().records()[0].config
-    np.testing.assert_array_equal(es.load(tmp_path)(A[0]), A[0] * 5)
+    np.testing.assert_array_equal(es.load(tmp_path)(A[0]), [A[0] * 5])
 
 
 def test_a_winner_for_another_model_is_kept_under_that_model(service, monkeypatch):
@@ -140,7 +140,6 @@ def gather(**changes):
         (product(program="c[M, N] +=! a[M, K] * b[K, N"), "ProgramError", "line 1, column"),
         (product(program="y[I] = \ud800"), "ProgramError", ""),
         (product(program="c[M] = a[M, K]" + " " * 100_000), "ProgramError", "limit is 100,000"),
-        (product(program=f"# \ud800\n{PRODUCT}"), "ProgramError", "body.program"),
         (product(trials=0), "ProgramError", "body.trials"),
         (product(trials="7"), "ProgramError", "body.trials"),
         (product(seconds=float("nan")), "ProgramError", "body.seconds"),
@@ -185,8 +184,7 @@ def gather(**changes):
 )
 def test_a_bad_request_is_refused_with_its_cause(service, request_, kind, message):
     before = service.get("/jobs")["counts"]
-    headers = {"Content-Type": "application/json"}
-    response = service.http.post("/jobs", content=json.dumps(request_), headers=headers)
+    response = service.post(request_)
     assert response.status_code in (422, 503), response.text
     assert response.json()["kind"] == kind and message in response.json()["error"], response.text
     assert sum(service.get("/jobs")["counts"].values()) == sum(before.values())

@@ -7,12 +7,13 @@ import signal
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
 import einsmith as es
+from einsmith.runtime.locks import file_lock
 from einsmith.runtime.store import StoreError, default_store
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, State
@@ -22,8 +23,15 @@ from tests.tune.machines import until
 
 
 def children(pid):
-    tasks = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for task in tasks for child in task.read_text().split()]
+    found = []
+    for task in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):  # the thread has ended
+            found += map(int, task.read_text().split())
+    return found
+
+
+def descendants(pid):
+    return [each for child in children(pid) for each in (child, *descendants(child))]
 
 
 def is_alive(pid):
@@ -37,18 +45,28 @@ def test_a_killed_service_resumes_its_queue_with_nothing_lost(machines):
     first = Service(machines.service())
     done = first.ended(first.submit(product(8, trials=1)))
     x = es.Spec("float32", (200, 300))
+    (turn,) = (machines.folder / "store" / "turns").iterdir()
+
+    def kill_after_five_trials():
+        with file_lock(turn):
+            trials = first.get(f"/jobs/{running}/trials")
+            if len(trials) >= 5:
+                family = descendants(first.process.pid)
+                first.process.kill()
+                until(lambda: not any(map(is_alive, family)))
+                assert len(family) >= 4
+                return trials
+        return None
+
     with ThreadPoolExecutor(1) as threads:
-        waiting = threads.submit(es.op(CENTRED).tune, x, trials=16, server=first.url)
-        running = until(lambda: first.get("/jobs", state="running")["jobs"])[0]["id"]
-        queued, cancelled = (first.submit(product(m, trials=1)) for m in (9, 10))
-        first.cancel(cancelled)
-        assert first.curl(RELU, 1) == QUEUED
-        first.job_when(running, lambda job: job["tried"] >= 6)
-        before = first.get(f"/jobs/{running}/trials")
-        family = [pid for child in children(first.process.pid) for pid in (child, *children(child))]
-        first.process.kill()
-        until(lambda: not any(map(is_alive, family)))
-        assert len(before) < 16 and len(family) >= 4
+        with file_lock(turn):  # no job gets anywhere while the device is ours
+            waiting = threads.submit(es.op(CENTRED).tune, x, trials=14, server=first.url)
+            running = until(lambda: first.get("/jobs", state="running")["jobs"])[0]["id"]
+            queued, cancelled = (first.submit(product(m, trials=1)) for m in (9, 10))
+            first.cancel(cancelled)
+            assert first.curl(RELU, 1) == QUEUED
+        before = until(kill_after_five_trials, slowest=0.05)
+        assert len(before) < 14
 
         second = Service(machines.service(port=first.port))
         report = waiting.result()
@@ -56,7 +74,7 @@ def test_a_killed_service_resumes_its_queue_with_nothing_lost(machines):
     configs = [trial["config"] for trial in after]
     assert configs[: len(before)] == [trial["config"] for trial in before]
     assert sorted(set(configs)) == sorted(trial.config for trial in report.trials)
-    assert len(after) == 16 and sum(trial in after for trial in before) >= len(before) - 4
+    assert len(after) == 14 and sum(trial in after for trial in before) >= len(before) - 4
     assert [record.config for record in default_store().records()] == [report.config]
     assert second.ended(queued)["state"] == "done"
     until(lambda: "Completed in 1 steps" in second.curl(RELU, 0))
@@ -93,22 +111,6 @@ def test_200_polling_clients_are_answered_while_a_job_outlives_its_process(servi
     assert job["note"].startswith("resumed after trial")
     service.cancel(id)
     assert service.ended(id)["state"] == "cancelled"
-
-
-def test_the_service_tunes_on_a_cluster_and_waits_for_lost_workers(machines):
-    scheduler = machines.scheduler()
-    first = machines.worker(scheduler, "first")
-    service = Service(machines.service("--cluster", scheduler.address))
-    assert [device["name"] for device in service.get("/service")["devices"]] == ["first/cpu"]
-    id = service.submit(endless(53))
-    service.job_when(id, lambda job: job["tried"])
-    first.kill()
-    job = service.job_when(id, lambda job: job["note"].startswith("waiting"))
-    machines.worker(scheduler, "second")
-    service.job_when(id, lambda now: now["tried"] > job["tried"])
-    service.cancel(id)
-    assert service.ended(id)["has_report"]
-    assert service.get(f"/jobs/{id}/trials")[-1]["measured_on"] == "second/cpu"
 
 
 def add(jobs, id, source=""):

@@ -28,6 +28,7 @@ def page(service):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=program, args=_FLAGS)
         page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.set_default_timeout(1000 * PATIENCE)
         errors, requests = [], []
         page.on("pageerror", errors.append)
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))

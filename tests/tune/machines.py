@@ -29,11 +29,11 @@ asyncio.run(main(*sys.argv[1:]))
 """
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
+def until(condition, slowest=0.25):
+    deadline, pause = time.monotonic() + PATIENCE, 0.02
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(pause := min(1.3 * pause, slowest))
     return found
 
 
@@ -59,13 +59,15 @@ class Machines:
         """Returns once the process prints `ready`, whose group becomes its `address`."""
         log = self.folder / f"log-{len(self._processes)}"
         own = {"EINSMITH_CACHE_DIR": str(self.folder / "store"), "TMPDIR": str(self.folder)}
+        own["EINSMITH_TOKEN"] = ""
+        own["PYTHONDONTWRITEBYTECODE"] = ""  # dozens of processes would each compile Einsmith
         with log.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                env=settings.child_environment() | {"EINSMITH_TOKEN": ""} | own | variables,
+                env=settings.child_environment() | own | variables,
             )
         self._processes.append(process)
         until(lambda: re.search(ready, log.read_text()) or process.poll() is not None)

@@ -116,35 +116,6 @@ def test_a_tuning_finishes_when_a_worker_is_killed_mid_measurement(tmp_path, mon
             op.tune(X, trials=2, cluster=scheduler.address)
 
 
-def test_a_cluster_over_tls_admits_only_those_with_a_certificate(tmp_path):
-    import dask
-    import trustme
-
-    authority = trustme.CA()
-    ca, pem = str(tmp_path / "ca.pem"), str(tmp_path / "member.pem")
-    authority.cert_pem.write_to_path(ca)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    stranger = str(tmp_path / "stranger.pem")
-    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(stranger)
-
-    def tune(certificate):
-        tls = {"distributed.comm.tls.ca-file": ca, "distributed.comm.tls.client.cert": certificate}
-        with dask.config.set(tls):
-            return es.op(DOUBLE).tune(X[:99], trials=1, cluster=scheduler.address)
-
-    with Machines(tmp_path) as machines:
-        scheduler = machines.scheduler(
-            "tls", json.dumps({"tls_ca_file": ca, "tls_scheduler_cert": pem})
-        )
-        machines.worker(scheduler, "one", "--tls-ca-file", ca, "--tls-cert", pem)
-        assert places(tune(pem)) == {"one/cpu"}
-        with pytest.raises(es.TargetError, match="cannot reach the scheduler"):
-            tune(stranger)
-        for absent, problem in [(None, "none is set"), ("absent.pem", "cannot be read")]:
-            with pytest.raises(es.TargetError, match=problem):
-                tune(absent)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

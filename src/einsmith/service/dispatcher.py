@@ -124,7 +124,8 @@ class Dispatcher:
         with closing(host), self._changed:
             del self._running[job.id]
             job = self._jobs.job(job.id)
-            if is_cancelled := job.state is State.CANCELLING:
+            is_cancelled = job.state is State.CANCELLING
+            if is_cancelled and not (isinstance(outcome, Ending) and outcome.report.interrupted):
                 host.discard()  # the interrupt may be yet to land
             if isinstance(outcome, Ending):
                 self._finish(job.id, outcome, is_cancelled)

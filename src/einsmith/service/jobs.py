@@ -93,7 +93,7 @@ class Jobs:
                 f" WHERE NOT {_OPEN} ORDER BY number DESC LIMIT -1 OFFSET ?)",
                 (self._limits.history,),
             )
-        return job
+            return self.job(job.id)
 
     def update(
         self,
@@ -174,12 +174,16 @@ class Jobs:
 def _write(
     link: sqlite3.Connection, job: Job, parts: Mapping[str, str], trials: Mapping[int, Trial]
 ) -> None:
-    body = json.dumps(job.model_dump())
+    body = _storable(json.dumps(job.model_dump(), ensure_ascii=False))
     link.execute("UPDATE jobs SET state = ?, body = ? WHERE id = ?", (job.state, body, job.id))
-    link.executemany(
-        "INSERT OR REPLACE INTO parts VALUES (?, ?, ?)", [(job.id, *part) for part in parts.items()]
-    )
-    link.executemany(
-        "INSERT OR REPLACE INTO trials VALUES (?, ?, ?)",
-        [(job.id, step, json.dumps(vars(trial))) for step, trial in trials.items()],
-    )
+    for name, text in parts.items():
+        row = job.id, name, _storable(text)
+        link.execute("INSERT OR REPLACE INTO parts VALUES (?, ?, ?)", row)
+    for step, trial in trials.items():
+        text = _storable(json.dumps(vars(trial), ensure_ascii=False))
+        link.execute("INSERT OR REPLACE INTO trials VALUES (?, ?, ?)", (job.id, step, text))
+
+
+def _storable(text: str) -> str:
+    """JSON can spell half a surrogate pair. One job that held it would fail every listing."""
+    return text.encode(errors="replace").decode()

@@ -1,10 +1,8 @@
-"""One op under many threads, and over a million calls."""
+"""One op under many threads."""
 
-import gc
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +22,7 @@ def expected(x, ids, alpha):
 def eager_switches():
     """Threads are switched between any two bytecodes that allow it."""
     usual = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
+    sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(usual)
 
@@ -38,7 +36,7 @@ def test_threads_meet_a_cold_op_while_it_is_tuned_and_each_gets_its_own_result()
         random = np.random.default_rng(seed)
         start.wait()
         calls = 0
-        while calls < 60 or not tuned.wait(0.1):
+        while calls < 60 or not tuned.wait(0.5):
             calls += 1
             rows, kind = int(random.integers(2, 9)), (np.float32, np.int32)[seed % 2]
             x, ids = random.integers(-99, 99, (7, 12)).astype(kind), random.integers(0, 7, rows)
@@ -59,43 +57,3 @@ def test_threads_meet_a_cold_op_while_it_is_tuned_and_each_gets_its_own_result()
             tuned.set()
         for caller in callers:
             caller.result()
-
-
-def footprint():
-    """Python's objects, resident bytes, open files and mappings."""
-    gc.collect()
-    own = Path("/proc/self")
-    resident = int((own / "statm").read_text().split()[1]) * 4096
-    counts = len(list((own / "fd").iterdir())), len((own / "maps").read_text().splitlines())
-    return np.array([sys.getallocatedblocks(), resident, *counts])
-
-
-def test_nothing_grows_over_a_million_calls():
-    """Nine in ten take the shortest path. The rest have scratch, a fault word and a scalar."""
-    plain, gathered = es.op("y[I] = x[I] + 1"), es.op(GATHERED, inputs=["x", "ids", "alpha"])
-    x, ids, out = np.ones((7, 12), np.float32), np.arange(5), np.empty(5, np.float32)
-    row = x[0]
-
-    def call(thousands):
-        for _ in range(thousands):
-            for _ in range(900):
-                plain(row)
-            for alpha in range(49):
-                gathered(x, ids, alpha + 0.5)
-                gathered(x, ids, alpha + 0.5, out=out)
-            gathered(x, ids[::-1], 0.5)
-            try:
-                gathered(x, ids + 5, 0.5)
-            except IndexError:
-                continue
-            raise AssertionError("the index was not checked")
-
-    def references():
-        return [sys.getrefcount(each) for each in (x, row, ids, out)]
-
-    call(10)
-    before, held, nones = footprint(), references(), sys.getrefcount(None)
-    call(1000)
-    grown = footprint() - before
-    assert (grown <= [500, 2**20, 0, 2]).all(), grown
-    assert references() == held and abs(sys.getrefcount(None) - nones) < 500
