@@ -16,6 +16,7 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Device)}
 _RATES = (*DTYPES, "tf32", "float8")
 _WORD = re.compile(r"[A-Za-z0-9][\w-]*", re.ASCII)
 """Features and architectures reach compilers' command lines and generated comments."""
+_LINE = re.compile(r".+")
 _LEAST_THREADS, _LEAST_LOCAL_BYTES, _LEAST_REGISTERS = 32, 1024, 8192
 
 
@@ -54,8 +55,10 @@ def _converted(name: str, value: Any) -> Any:
         return tuple((label, float(rate)) for label, rate in value.items())
     match field.type:
         case "str":
-            if not isinstance(value, str) or not (name == "name" or _WORD.fullmatch(value)):
-                raise ValueError("text" if name == "name" else "one word")
+            if not isinstance(value, str) or not (_LINE if name == "name" else _WORD).fullmatch(
+                value
+            ):
+                raise ValueError("one line of text" if name == "name" else "one word")
         case "float":
             if not is_positive(value):
                 raise ValueError("a positive number")
