@@ -1,6 +1,8 @@
-"""What a block has to spend: registers by role, and shared memory."""
+"""What a block has to spend: registers by role, shared memory and time."""
 
 from __future__ import annotations
+
+import math
 
 from einsmith.devices.device import Device
 
@@ -43,3 +45,8 @@ def window_registers(slabs: int, columns: int) -> tuple[int, int] | None:
 
 def float8_piece(columns: int) -> int:
     return columns // 2 if columns > FLOAT8_COLUMNS else columns
+
+
+def slowest(*times: float) -> float:
+    """How long work takes that overlaps: a little over the longest, where another comes close."""
+    return math.pow(sum(time**4 for time in times), 0.25)

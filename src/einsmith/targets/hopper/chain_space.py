@@ -10,12 +10,31 @@ from einsmith.ir.expr import ceil_pow2
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.group import points
 from einsmith.targets.gpu.machine import LATENCY, LAUNCH, clock, tiles
-from einsmith.targets.hopper.budget import GROUP_WARPS, OTHER_REGISTERS, REGISTERS, SLAB, ring_room
+from einsmith.targets.hopper.budget import (
+    GROUP_WARPS,
+    OTHER_REGISTERS,
+    REGISTERS,
+    SLAB,
+    ring_room,
+    slowest,
+    widest_product,
+)
 from einsmith.targets.triton.chain_space import ChainSpace
 
 _CREWS = ((1, 1), (2, 1), (3, 1), (2, 2))
 """Warp groups, and the slabs of rows in each."""
 _DEPTHS = (32, 64, 96, 128, 160, 192, 256)
+
+# Fitted to an H100. Ratios: to the matrix unit's peak time, and the share of the shorter of that
+# and the vector work that is not hidden.
+MULTIPLYING = 0.85
+NARROW_DEPTH = 13.7
+VECTOR = 1.13
+EXPOSED = 0.374
+EXPOSED_IF_DELAYED = 0.0904
+# A multiprocessor's cycles for a step, and a tile's ending in loads' latencies.
+STEP_CYCLES = 90.5
+ENDING = 0.76
 
 
 class HopperChains(ChainSpace):
@@ -44,22 +63,20 @@ class HopperChains(ChainSpace):
         wide, scores = s.n * len(self.found.wide), len(self.found.scores)
         registers = s.m * (wide + s.k * (scores + 0.5 * s.delay)) / (32 * s.warps) + OTHER_REGISTERS
         shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
-        if (
-            groups not in REGISTERS
-            or registers > REGISTERS[groups][1]
-            or shared > ring_room(device, groups)
-        ):
+        fits = groups in REGISTERS and registers <= REGISTERS[groups][1]
+        if not fits or shared > ring_room(device, groups) or s.k > widest_product(groups):
             return math.inf
         multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
-        multiplying *= max((64 + s.k) / 1.7 / s.k, 1) ** 0.5
-        vector = (s.m * (s.k * self.work + wide + 100) / 128 + 60) / clock(device)
-        fetching = self.itemsize * s.k * (self.depth + wide) / 45 / clock(device)
-        exposed = (0.1 if s.delay else 0.3) if groups > 1 else (0.6 if s.delay else 1)
-        step = max(max(multiplying, vector) + exposed * min(multiplying, vector), fetching)
-        turns = tiles(self.blocks(s), device.units)
-        ending = LATENCY * (0.5 if groups > 1 else 1) + s.m * wide * 0.03 / clock(device)
-        busy = turns * (self.steps(s) * step * (1 + 0.04 / s.stages) + ending)
-        return float((busy**4 + (self.bytes / device.bandwidth) ** 4) ** 0.25 + LAUNCH + LATENCY)
+        multiplying *= MULTIPLYING * (1 + NARROW_DEPTH / s.k)
+        vector = VECTOR * s.m * (s.k * self.work + wide + 100) / 128 / clock(device)
+        is_delayed = s.delay or not wide
+        exposed = min((EXPOSED_IF_DELAYED if is_delayed else EXPOSED) + 0.6 * (groups == 1), 1)
+        step = max(multiplying, vector) + exposed * min(multiplying, vector)
+        step += STEP_CYCLES / clock(device) * (1 + 0.1 / s.stages)
+        # A mask's edge cuts more tiles where they do not line up with the rows'.
+        steps = self.steps(s) + 0.5 * self.edges * bool(s.m % s.k)
+        busy = tiles(self.blocks(s), device.units) * (steps * step + ENDING * LATENCY)
+        return slowest(busy, self.bytes / device.bandwidth) + LAUNCH + LATENCY
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
         switches = ("alternate", "delay", "peel", "overlap")

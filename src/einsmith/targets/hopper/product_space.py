@@ -18,6 +18,7 @@ from einsmith.targets.hopper.budget import (
     SLAB,
     float8_piece,
     ring_room,
+    slowest,
     widest_product,
 )
 from einsmith.targets.triton.product_space import TritonProducts
@@ -28,15 +29,28 @@ _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_STAGES = 8
 _BAND = 8
 
-# A multiprocessor's bytes a cycle from the second-level cache; and its cycles for a result's
-# operation, for each way of storing it, and for a step.
-INTAKE = 52.0
-OPERATION = 0.008
-BOXED_STORE = 0.02
-DIRECT_STORE = 0.15
-STEP_CYCLES = 30.0
-SHARED_GAIN = 0.35
-"""The share of a multicast operand's fetch that is saved."""
+# Fitted to an H100. A multiprocessor's bytes a cycle from the second-level cache.
+INTAKE = 50.0
+# Its cycles for a result's operation, for each way of storing one, and for a step.
+OPERATION = 0.007
+BOXED_STORE = 0.03
+RAGGED_STORE = 0.4
+SCATTERED_STORE = 0.5
+STEP_CYCLES = 25.0
+# Ratios.
+MULTIPLYING = 0.85
+NARROW_COLUMNS = 14.0
+PROMOTION = 1.15
+SHARED_GAIN = 0.381
+SHORT_ROWS = 0.12
+EXPOSED = 0.2
+MOVING = 1.0
+COPYING = 1.8
+# Loads' latencies.
+WAITING = 0.8
+ENDING = 0.0591
+START = 0.7
+HANDING_OVER = 12.2
 
 
 class HopperProducts(TritonProducts):
@@ -132,41 +146,39 @@ class HopperProducts(TritonProducts):
             return math.inf
         turns = tiles(layout.blocks(s), device.units)
         main = layout.steps(s) * self._step(s, layout)
-        is_boxed = layout.store_lane is not None and layout.is_store_aligned and s.stores_boxes
-        store = BOXED_STORE if is_boxed or s.split > 1 else DIRECT_STORE
-        ending = s.m * s.n * (cost.epilogue * OPERATION + store) / clock(device) + 0.1 * LATENCY
+        store = BOXED_STORE if layout.is_store_aligned or s.split > 1 else RAGGED_STORE
+        store = SCATTERED_STORE if layout.store_lane is None else store
+        cycles = s.m * s.n * (cost.epilogue * OPERATION + store)
+        ending = cycles / clock(device) + ENDING * LATENCY
         if s.alternate:
-            busy = main + ending + (turns - 1) * max(main + 0.1 * ending, (main + ending) / 2)
+            busy = main + ending + (turns - 1) * max(main + EXPOSED * ending, (main + ending) / 2)
         elif s.stream:
-            handing = 2 * 4 * s.m * s.n * cost.products / INTAKE / clock(device) + 8 * LATENCY
-            busy = max(layout.blocks(s) / device.units, 1) * main + turns * ending + handing
+            waves = max(layout.blocks(s) / device.units, 1)
+            busy = waves * main + turns * ending + HANDING_OVER * LATENCY
         else:
             busy = turns * (main + ending)
-        working = min(layout.blocks(s), device.units)
-        moving = cost.bytes / device.bandwidth * (1 + 0.05 * device.units / working)
-        start = LAUNCH + LATENCY * (1.1 if s.cluster > 1 else 1)
-        return (busy**4 + moving**4) ** 0.25 + start + cost.passes(s, layout)
+        moving = MOVING * cost.bytes / device.bandwidth
+        return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * cost.passes(s, layout)
 
     def _step(self, s: Schedule, layout: Layout) -> float:
         device, cost = self.device, self.cost
         work = 2 * s.m * s.n * s.k * cost.products * device.units
-        columns = float8_piece(s.n) if cost.promotes else s.n
-        # Each wgmma reads both operands from shared memory, which a narrow one cannot hide.
-        multiplying = (
-            work
-            / rate(self.instruction, self.dtype, device)
-            * max((64 + columns) / 1.7 / columns, 1)
-        )
+        multiplying = MULTIPLYING * work / rate(self.instruction, self.dtype, device)
+        # Each wgmma reads its left operand from shared memory, which a narrow one cannot hide.
+        multiplying *= 1 + NARROW_COLUMNS / (float8_piece(s.n) if cost.promotes else s.n)
         if cost.promotes:
-            multiplying *= (1.1 if s.warps > GROUP_WARPS else 1.6) * max(128 / s.k, 1) ** 0.5
+            multiplying *= (
+                PROMOTION * (1 if s.warps > GROUP_WARPS else 1.5) * max(128 / s.k, 1) ** 0.5
+            )
         row, col = self._fetches(s)
         is_across = s.swizzle == 1 and layout.grid(s)[1] > 1
         saved = SHARED_GAIN * (row if is_across else col) * (s.cluster > 1)
-        narrow = max(128 / (s.k * self.dtype.itemsize), 1) ** 0.5
+        narrow = 1 + SHORT_ROWS * max(128 / (s.k * self.dtype.itemsize) - 1, 0)
         fetching = (row + col - saved) * narrow / INTAKE / clock(device)
-        waiting = LATENCY / (s.stages - (1 if cost.promotes else 1.4))
-        return float(
-            (multiplying**4 + fetching**4 + waiting**4) ** 0.25 + STEP_CYCLES / clock(device)
+        # A slot is given back only once the next step is under way, but for float8.
+        ahead = s.stages - 1 if cost.promotes else s.stages - 1.7
+        return slowest(multiplying, fetching, WAITING * LATENCY / ahead) + STEP_CYCLES / clock(
+            device
         )
 
     def _near(self, s: Schedule) -> list[Schedule]:

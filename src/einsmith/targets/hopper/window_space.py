@@ -22,6 +22,7 @@ from einsmith.targets.hopper.budget import (
     GROUP_WARPS,
     SLAB,
     ring_room,
+    slowest,
     window_registers,
 )
 
@@ -29,13 +30,22 @@ _COLUMNS = (16, 32, 64, 96, 128, 192)
 _MOST_TAPS = 64
 _MOST_STAGES = 4
 
-# A multiprocessor's cycles: for a wgmma beside its columns, for a read, and for a result.
-TAP_CYCLES = 10.0
-READ_CYCLES = 0.25
-STORE_CYCLES = 0.06
+# Fitted to an H100. A multiprocessor's cycles for a wgmma and for each of its columns, for a read
+# and one whose address needs a division, and for a result's operation and store.
+TAP_CYCLES = 9.02
+COLUMN_CYCLES = 0.725
+READ_CYCLES = 0.0845
+DIVIDING_READ = 0.256
+OPERATION = 0.0456
+STORE_CYCLES = 0.0713
 SCATTERED_STORE = 0.5
-OPERATION = 0.008
-INTAKE = 45.0
+# Loads' latencies.
+ROUND = 0.574
+START = 1.07
+COPYING = 6.89
+# The share of an ending that the other team does not hide, and a lone group's loss.
+EXPOSED = 0.693
+LONE_GROUP = 2.66
 
 
 def _taps(group: Group, read: Read | None, own: tuple[Axis, ...]) -> list[Axis]:
@@ -176,27 +186,24 @@ class WindowSpace:
         batch = points(group.axes) // max(points(self.rows + self.cols), 1)
         turns = tiles(batch * boxes * tiles(points(self.cols), s.n), device.units)
         products = s.unroll * self.products * s.k / 16 * slabs * groups
-        multiplying = (
-            products * (s.n / 2 + TAP_CYCLES * (1 if groups > 1 else 1.5)) / clock(device) * 1.1
-        )
+        cycles = products * (s.n * COLUMN_CYCLES + TAP_CYCLES * (1 if groups > 1 else LONE_GROUP))
         terms, width = self._points(s) * s.k, self._read_width(self.window, s)
         rounds = tiles(terms * 2 // min(2 * width, 4), 32 * GATHER_WARPS * 48)
-        gathering = rounds * LATENCY + terms / width * READ_CYCLES / clock(device)
-        fetching = (
-            2 * s.k * (self._points(s) + s.unroll * s.n * self.products) / INTAKE / clock(device)
+        each = DIVIDING_READ if len(s.depth) > 1 and depth > s.k else READ_CYCLES
+        gathering = rounds * ROUND * LATENCY + terms / width * each / clock(device)
+        main = steps * slowest(cycles / clock(device), gathering)
+        is_dense = any(
+            stride(self._output, lane[-1]) == 1 and points(lane[-1:]) >= 8
+            for lane in (self.rows, self.cols)
         )
-        main = steps * (multiplying**3 + max(gathering, fetching) ** 3) ** (1 / 3)
-        is_dense = 1 in (stride(self._output, self.rows[-1]), stride(self._output, self.cols[-1]))
-        is_long = min(points(self.rows[-1:]), points(self.cols[-1:])) >= 8
-        store = STORE_CYCLES if is_dense and is_long else SCATTERED_STORE
+        store = STORE_CYCLES if is_dense else SCATTERED_STORE
         ending = s.m * s.n * (store + self.epilogue * OPERATION) / clock(device)
-        busy = gathering + turns * main + ending * (1 + (turns - 1) * (0.3 if s.alternate else 0.8))
-        copying = any(s.staged) * (
-            2 * LATENCY + 2 * size_in_bytes(self.filters.tensor) / device.bandwidth
+        busy = (
+            gathering + turns * main + ending * (1 + (turns - 1) * (EXPOSED if s.alternate else 1))
         )
-        return float(
-            (busy**4 + (self.bytes / device.bandwidth) ** 4) ** 0.25 + LAUNCH + LATENCY + copying
-        )
+        copying = COPYING * LATENCY + 2 * size_in_bytes(self.filters.tensor) / device.bandwidth
+        start = LAUNCH + START * LATENCY + copying * any(s.staged)
+        return slowest(busy, self.bytes / device.bandwidth) + start
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
         sized = [each for each in self._sized(s) if 0.45 <= each.m / s.m <= 2.2]

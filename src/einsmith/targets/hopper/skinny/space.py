@@ -21,11 +21,22 @@ from einsmith.targets.gpu.machine import (
     scaled,
     tiles,
 )
+from einsmith.targets.hopper.budget import slowest
 from einsmith.targets.hopper.skinny.emit import MOST_RUN
 
 MOST_COLUMNS = 32
-_PLAIN_LOSS = 1.12
-"""Against the copy engine, where there is nothing to unpack."""
+
+# Fitted to an H100. A multiprocessor's cycles for an operation on a term of the long side, for a
+# read of that side, and for a term of the short one.
+OPERATION = 0.00528
+READ = 0.331
+SHORT_TERM = 0.0348
+# The warps at which half of the issue slots are used; a step's and the ending's waits, in loads'
+# latencies; and the loss against the copy engine where there is nothing to unpack.
+HALF_BUSY = 3.54
+WAITING = 1.09
+ENDING = 0.103
+MOVING = 1.1
 
 
 class SkinnySpace:
@@ -61,35 +72,23 @@ class SkinnySpace:
 
     def estimate(self, s: Schedule) -> float:
         device, group, run = self.device, self.group, s.k // (4 * s.warps)
-        registers = (
-            40
-            + s.m * s.n * self.products / 32
-            + run * (s.n / 16 * s.stages + 0.5 + s.m / (48 if self.work else 16))
-        )
+        ahead = s.n / 16 * s.stages + 0.5 + s.m / (48 if self.work else 16)
+        registers = 56 + s.m * s.n * self.products / 32 + run * ahead
         shared = 4 * self.products * s.warps * s.m * (s.n + 1)
         resident = resident_blocks(device, s.warps, registers, shared)
-        if (
-            not resident
-            or registers > MOST_REGISTERS
-            or not 4 <= run <= MOST_RUN
-            or s.m * s.n > 4096
-        ):
+        fits = resident and registers <= MOST_REGISTERS and s.m * s.n <= 4096
+        if not fits or not 4 <= run <= MOST_RUN:
             return math.inf
         batch = points(group.axes) // max(points(self.rows) * points(self.cols), 1)
-        blocks = batch * tiles(points(self.rows), s.m) * s.split
-        turns, steps = (
-            tiles(blocks, device.units),
-            tiles(tiles(points(group.reduced), s.k), s.split),
-        )
-        warps = min(resident, turns) * s.warps
+        turns = tiles(batch * tiles(points(self.rows), s.m) * s.split, device.units)
+        steps = tiles(tiles(points(group.reduced), s.k), s.split)
         # A packed word's terms come in one read only where the run is long.
-        reading = 16 / run * (self.work > 0)
-        cycles = s.k * self.products * (s.m * (self.work + reading + s.n / 32) / 128 + s.n * 2 / 48)
-        computing = turns * steps * cycles / clock(device) * (1 + 3 / warps)
-        waiting = tiles(turns, resident) * steps * LATENCY / (1 + s.stages)
-        moving = self.bytes / device.bandwidth * (1 if self.work else _PLAIN_LOSS)
-        total = (computing**3 + waiting**3 + moving**3) ** (1 / 3) + LAUNCH + LATENCY
-        return float(total + 2 * LATENCY * (s.split > 1))
+        each = OPERATION * (self.work + s.n / 32) + READ / run * (self.work > 0)
+        cycles = turns * steps * s.k * self.products * (s.m * each + s.n * SHORT_TERM)
+        computing = cycles / clock(device) * (1 + HALF_BUSY / (min(resident, turns) * s.warps))
+        waiting = tiles(turns, resident) * steps * WAITING * LATENCY / (1 + s.stages)
+        ending = LATENCY * (1 + ENDING * s.warps * s.m / 64 + 3 * (s.split > 1))
+        return slowest(computing, waiting, MOVING * self.bytes / device.bandwidth) + LAUNCH + ending
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
         near = [*scaled(s, "m", "k", "split"), replace(s, stages=3 - s.stages)]
