@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from einsmith.ir.build import TRUE, in_range
-from einsmith.ir.expr import Axis, Const, Expr, Read, Size, Tensor
+from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import walk
@@ -121,9 +121,10 @@ class Loops:
         for axis, step in access.steps.items():
             self._join((number, axis), (read.tensor.name, step, axis.extent))
         indices = [read.indices[dim] for dim in access.opaque]
+        reduced = self.statements[number].reduced
         for index in filter(_is_window, indices):
-            reduced = set(self.statements[number].reduced) & index.free
-            self._windows.update((number, axis) for axis in reduced)
+            taps = min(index.free, key=lambda a: (_extent(a), a not in reduced, a.name))
+            self._windows.add((number, taps))
         return indices
 
     def _describe(self) -> None:
@@ -172,6 +173,8 @@ def _is_affine(size: Size) -> bool:
 def _is_window(index: Expr) -> bool:
     """Whether two points reach one element, as in `P + R`. The digits of a reshape do not."""
     terms = Linear.of(index).terms.items()
+    if any(isinstance(t, Op) and t.name == "floordiv" and _is_window(t.args[0]) for t, _ in terms):
+        return True
     reach = 0
     for step, extent in sorted((abs(f), _extent(t)) for t, f in terms if isinstance(t, Axis)):
         if step <= reach:
