@@ -200,3 +200,29 @@ def test_training_with_sizes_that_vary():
     grads = [[p.grad for n, p in m.named_parameters() if n != "k.bias"] for m in (ours, theirs)]
     assert_same(*grads)
     assert (report.graphs, report.share) == (2, 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_is_worked_out_inside_attention(dynamic):
+    def model(x, tokens):
+        places = torch.arange(x.shape[2])
+        mask = (places <= places[:, None]) & (tokens != 0)[:, None, None]
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x, x, mask)
+        return x, places + 1
+
+    function, report = compiled(model, dynamic)
+    x, tokens = torch.randn(2, 3, 6, 4), torch.tensor([[0, 0, 1, 2, 3, 4], [5, 6, 7, 0, 8, 0]])
+    assert_same(function(x, tokens), model(x, tokens))
+    assert (2, "arange, le, ne, bitwise_and, flash_attention") in titles(report)
+    assert len(report.kernels) == 2
+
+
+def test_a_mask_that_is_broadcast_along_the_keys_is_made_whole():
+    def model(x, rows):
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=rows.expand(5, 5))
+
+    function, report = compiled(model)
+    x, rows = torch.randn(2, 3, 5, 4), torch.tensor([[True], [False], [True], [True], [True]])
+    assert_same(function(x, rows), model(x, rows))
+    assert titles(report) == [(1, "clone, flash_attention")]

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from einsmith.torch.compile.masks import mask_operations
 from einsmith.torch.compile.regions import Region
 from einsmith.torch.compile.sizes import Values, value_at, volume
 from einsmith.torch.compile.values import Buffer, Operation, View
@@ -62,6 +63,9 @@ class _Cutter:
 
     def _place(self, operation: Operation) -> None:
         traits, size = operation.traits, self._size(operation)
+        if logic := mask_operations(operation, self._order):
+            self._place_with(operation, logic)
+            return
         is_prologue = self._is_padding(operation)
         for view in operation.operands:
             producer = view.buffer.producer
@@ -87,6 +91,15 @@ class _Cutter:
             is_small = len(other.operations) + len(piece.operations) <= _MOST_OPERATIONS
             if other is not piece and not other.products and is_small:
                 self._absorb(piece, [other])
+
+    def _place_with(self, attention: Operation, logic: set[Operation]) -> None:
+        """Attention takes a copy of its mask's logic, whoever else computes that."""
+        for view in (view for each in (attention, *logic) for view in each.operands):
+            if view.buffer.producer not in logic:
+                self._settle(view.buffer.producer)
+        self.pieces.append(piece := Piece([attention]))
+        self._extend(piece, logic)
+        self._home[attention] = piece
 
     def _extend(self, piece: Piece, operations: Iterable[Operation]) -> None:
         piece.operations = sorted({*piece.operations, *operations}, key=self._order.__getitem__)
@@ -239,8 +252,13 @@ class _Cutter:
         for piece in reversed(self.pieces):
             own = (each for each in piece.operations if self._home.get(each) is piece)
             piece.outputs = [buffer for each in own for buffer in each.buffers if buffer in needed]
-            views = (view for each in piece.operations if piece.outputs for view in each.operands)
-            needed |= {v.buffer for v in views if v.buffer.producer not in piece.operations}
+            live, kept = set(piece.outputs), []
+            for operation in reversed(piece.operations):
+                if not live.isdisjoint(operation.buffers):
+                    kept.append(operation)
+                    live.update(view.buffer for view in operation.operands)
+            piece.operations = kept[::-1]
+            needed |= {buffer for buffer in live if buffer.producer not in kept}
         self.pieces = [piece for piece in self.pieces if piece.outputs]
 
     def _size(self, operation: Operation) -> int:

@@ -14,16 +14,24 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 
 from einsmith.runtime.layout import ALIGNMENT
+from einsmith.torch.compile.masks import take_condition
 from einsmith.torch.compile.simplify import is_pure, is_view, restrides
 from einsmith.torch.compile.sizes import Dim, Formula, Values, dim_of, symbols_in, volume
 from einsmith.torch.compile.traits import Examiner
-from einsmith.torch.compile.values import Buffer, Operation, View, leaves, mapped, view_of
+from einsmith.torch.compile.values import (
+    Buffer,
+    Operation,
+    View,
+    is_elementwise,
+    leaves,
+    mapped,
+    view_of,
+)
 from einsmith.torch.lowerings.table import table
 from einsmith.torch.symbolic.array import Declined, require
 
 aten = torch.ops.aten
 
-_COPIES = (aten.clone.default, aten._to_copy.default)
 _SIZE_QUERIES = (aten.sym_size, aten.sym_stride, aten.sym_numel, aten.sym_storage_offset)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -151,8 +159,9 @@ class Cut:
         require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
         is_packed = all(buffer.is_packed(self._hints) for buffer in results.values())
         require(is_packed, "a result has gaps in its memory")
-        if torch.Tag.pointwise in entry.op.tags or op in _COPIES:
+        if is_elementwise(entry.op):
             self._reframe(operation)
+        take_condition(operation)
         return operation, results
 
     def _argument(self, argument: Any) -> Any:

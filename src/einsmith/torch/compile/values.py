@@ -155,6 +155,13 @@ class Operation:
         return [result for result in self.results if result is not None]
 
 
+def is_elementwise(op: OpOverload) -> bool:
+    """Whether it gives the same elements in whatever shape its operands come."""
+    copies = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    return op in copies or (torch.Tag.pointwise in op.tags and not is_random)
+
+
 def view_of(tensor: torch.Tensor, buffer: Buffer, base: torch.Tensor) -> View:
     shape, start = dims_of(tensor.shape), dim_of(base.storage_offset())
     sizes = {*shape, *dims_of(base.shape)}
