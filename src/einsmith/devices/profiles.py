@@ -112,6 +112,10 @@ def _named(target: str, name: str) -> _Table:
     model = re.sub(r"nvidia|geforce|tesla|amd|radeon|instinct|intel|[\s_-]", "", name.lower())
     if model not in models(target):
         raise TargetError(f"there is no {target} architecture named {name!r}; {_choices(target)}")
+    return _model(target, model)
+
+
+def _model(target: str, model: str) -> _Table:
     table = dict(_shipped(_MODELS)[model])
     if maker := table.pop("target", None):
         table = _derived(_named(maker, table.pop("base")), table, model)
@@ -122,7 +126,7 @@ def _named(target: str, name: str) -> _Table:
         label: rate for label, rate in table["flops"].items() if label in ("float32", "float64")
     }
     speeds = {key: table[key] for key in _SPEEDS if key in table}
-    return _named(target, _general(target) or known[0]) | speeds | {"flops": rates}
+    return _named(target, architectures(target)[0]) | speeds | {"flops": rates}
 
 
 def _general(target: str) -> str | None:

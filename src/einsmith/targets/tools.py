@@ -39,7 +39,7 @@ def package_folder(name: str) -> Path | None:
 def zig_program() -> str | None:
     """The toolchain in the `ziglang` package, which holds clang and its linker."""
     folder = package_folder("ziglang")
-    return folder and shutil.which("zig", path=folder)
+    return shutil.which("zig", path=folder) if folder else None
 
 
 def file_stamp(path: str | Path) -> str:

@@ -75,6 +75,8 @@ class NvrtcBuilder:
         options = [*_OPTIONS, f"-arch={machine_name(device)}"]
         made, log = compile_text(_library(), "nvrtc", source.text, options, product)
         if made is None:
+            if "--gpu-architecture" in log and int(device.arch.removeprefix("sm_")) < 75:
+                log += "; use NVRTC 12 (nvidia-cuda-nvrtc-cu12) in place of a later one"
             short = re.search(r"Insufficient registers|allocation failed|too much", log)
             raise (ResourceError if short else TargetError)(
                 f"NVRTC could not build {source.name} for {device.arch}: {log}"

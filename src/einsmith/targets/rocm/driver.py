@@ -63,7 +63,7 @@ class RocmDriver(CudaDriver):
         for is_hosted, group in runs:
             positions, run = zip(*group, strict=True)
             if is_hosted:
-                parts += [(HostedCall(self._context, *kernel, tensors), 0) for kernel in run]
+                parts += [(HostedCall(self._context, s, binary, tensors), 0) for s, binary in run]
             else:
                 parts.append((super().link(run, tensors, params), positions[0] * _FAULT_BYTES))
         return parts[0][0] if len(parts) == 1 else _InTurn(parts)
