@@ -49,10 +49,14 @@ class SkinnySpace:
         self.work, self.bytes = min(operations(long), 12) / 1.5, traffic(group)
         reads = [read for side in (long, short) if (read := main_read(side))]
         self.is_contiguous = all(stride(read, group.reduced[-1]) in (0, 1) for read in reads)
+        indices = (index.free for read in reads for index in read.indices)
+        self.slides = any(
+            not (own.isdisjoint(group.reduced) or own.isdisjoint(group.axes)) for own in indices
+        )
 
     def candidates(self) -> list[Schedule]:
         group, columns = self.group, points(self.cols)
-        if columns > MOST_COLUMNS or not self.is_contiguous:
+        if columns > MOST_COLUMNS or self.slides or not self.is_contiguous:
             return []
         base = Schedule(
             "contract",
@@ -77,7 +81,7 @@ class SkinnySpace:
         shared = 4 * self.products * s.warps * s.m * (s.n + 1)
         resident = resident_blocks(device, s.warps, registers, shared)
         fits = resident and registers <= MOST_REGISTERS and s.m * s.n <= 4096
-        if not fits or not 4 <= run <= MOST_RUN:
+        if self.slides or not fits or not 4 <= run <= MOST_RUN:
             return math.inf
         batch = points(group.axes) // max(points(self.rows) * points(self.cols), 1)
         turns = tiles(batch * tiles(points(self.rows), s.m) * s.split, device.units)
