@@ -3,6 +3,7 @@
 import json
 
 import dask
+import distributed  # noqa: F401 (its defaults must be there before a test overrides any)
 import pytest
 import trustme
 
