@@ -146,6 +146,27 @@ def hip(device: Device) -> CDialect:
     )
 
 
+_WRITE_PART = """const uint shift = (uint)((size_t)at & 3) * 8;
+uint guess, seen = 0;
+do {
+  guess = seen;
+  const uint merged = (guess & ~(mask << shift)) | ((value & mask) << shift);
+  seen = atomic_cmpxchg((__global uint*)(at - shift / 8), guess, merged);
+} while (seen != guess);"""
+
+
+def _overwrites(device: Device) -> dict[tuple[str, DType], str]:
+    """In OpenCL plain stores that meet are a race, whatever their width."""
+    texts = dict.fromkeys((INT32, UINT32, FLOAT32), "atomic_xchg({0}, {1})")
+    for dtype in DType:
+        if dtype.bits < 32:
+            mask = f"{2**dtype.bits - 1:#x}u"
+            texts[dtype] = f"es_write_part((__global uchar*)({{0}}), (uint)({{1}}), {mask})"
+        elif dtype.bits == 64 and "int64_atomics" in device.features:
+            texts[dtype] = "atom_xchg((__global ulong*)({0}), as_ulong({1}))"
+    return {("write", dtype): text for dtype, text in texts.items()}
+
+
 def opencl(device: Device) -> CDialect:
     """OpenCL C 1.2. With the feature `ptx80` it also uses the instructions of NVIDIA's GPUs."""
     types = _TYPES | {UINT32: "uint", INT64: "long", UINT64: "ulong"}
@@ -170,7 +191,7 @@ def opencl(device: Device) -> CDialect:
             for name in ("add", "max", "min")
             for dtype in (INT32, UINT32)
         }
-        | {("write", dtype): "atomic_xchg({0}, {1})" for dtype in (INT32, UINT32, FLOAT32)}
+        | _overwrites(device)
         | {
             ("swap", UINT32): "atomic_cmpxchg({0}, {1}, {2})",
             ("swap", UINT64): "atom_cmpxchg({0}, {1}, {2})",
@@ -184,12 +205,18 @@ def opencl(device: Device) -> CDialect:
         shared="__local {type} {name}[{size}] __attribute__((aligned(16)));",
         preamble="#pragma OPENCL FP_CONTRACT OFF\n"
         + "".join(f"#pragma OPENCL EXTENSION {name} : enable\n" for name in extensions),
-        needs={"atom_cmpxchg": "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable"},
+        needs={"atom_": "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable"},
+        definitions={
+            "es_write_part": (
+                "void es_write_part(__global uchar* at, uint value, uint mask)",
+                _WRITE_PART,
+            )
+        },
     )
     if "ptx80" not in device.features:
         return dialect
     fast, definitions = nvidia.instructions(device, "fma")
-    functions = {**dialect.functions, **fast}
+    functions, definitions = {**dialect.functions, **fast}, {**dialect.definitions, **definitions}
     return replace(dialect, functions=functions, shuffle=nvidia.SHUFFLE, definitions=definitions)
 
 

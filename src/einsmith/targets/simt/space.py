@@ -19,7 +19,7 @@ def space_for(group: Group, device: Device, dialect: Dialect | None = None) -> S
     """`dialect` is by default the one of the device's target."""
     if group.kind == "chain" and (links := chain(group)):
         return ThreadChains(group, device, links)
-    vector = ThreadVectors(group, device, (dialect or dialect_for(device)).run_bytes)
+    vector = ThreadVectors(group, device, dialect or dialect_for(device))
     if found := contraction(group):
         choices = [fma_for(product, device) for product in found.products]
         if choices[0] and all(choices):

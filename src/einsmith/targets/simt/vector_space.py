@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import compress
 
 from einsmith.devices.device import Device
@@ -12,6 +13,7 @@ from einsmith.plan.group import Group
 from einsmith.targets.gpu.vector_cost import Demand, VectorCost, Walk, run_length
 from einsmith.targets.gpu.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
 from einsmith.targets.gpu.vector_space import VectorSpace
+from einsmith.targets.simt.dialect import Dialect
 from einsmith.targets.simt.layout import NEAR, Spread, Use, spreads_for
 from einsmith.targets.simt.limits import most_warps
 
@@ -21,6 +23,8 @@ _USUAL_THREADS = 180
 """Between the 128 and 256 that an H100 runs best."""
 _TERMS = 2048
 """The most that a thread's code may write out."""
+_FEW_TERMS = 16
+"""Where the loops over registers stay loops, each term has its own, and many are slow to build."""
 
 
 class _ThreadCost(VectorCost):
@@ -67,8 +71,12 @@ class _ThreadCost(VectorCost):
 
 
 class ThreadVectors(VectorSpace):
-    def __init__(self, group: Group, device: Device, run_bytes: int) -> None:
-        super().__init__(group, device, _ThreadCost(group, device, run_bytes))
+    def __init__(self, group: Group, device: Device, dialect: Dialect) -> None:
+        super().__init__(group, device, _ThreadCost(group, device, dialect.run_bytes))
+        self._most_unrolled = _TERMS if dialect.unroll else _FEW_TERMS
+
+    def _choices(self) -> Iterator[Schedule]:
+        return (replace(s, unroll=min(s.unroll, self._most_unrolled)) for s in super()._choices())
 
     def _warps(self, size: int, repeats: list[int]) -> list[int]:
         counts = super()._warps(size, repeats)
