@@ -26,13 +26,12 @@ cl.Program(context, text).build().faulty(queue, (8,), (8,), y).wait()
 '''
 
 
-def simulated(log, *arguments):
+def simulated(log, *arguments, optimised=False):
     """What Python printed, and what Oclgrind found. It exits 0 whatever that is."""
     if shutil.which("oclgrind") is None:
         pytest.skip("Oclgrind is not installed")
     command = ["oclgrind", "--data-races", "--max-errors", "8", "--num-threads", "1", "--log", log]
-    # The optimiser could hide a fault, and makes 3-bit integers that Oclgrind gets wrong.
-    command += ["--build-options", "-cl-opt-disable"]
+    command += [] if optimised else ["--build-options", "-cl-opt-disable"]
     done = subprocess.run(
         [*command, sys.executable, *arguments],
         cwd=ROOT,
@@ -49,9 +48,16 @@ def test_faults_are_seen(tmp_path):
     assert "data race" in findings and "Invalid read" in findings
 
 
-@pytest.mark.parametrize("path", ["programs/test_contract.py", "benchmarks/test_suite.py"])
-def test_no_race_and_no_bad_access(tmp_path, path):
+@pytest.mark.parametrize(
+    ("path", "optimised"),
+    [("programs/test_contract.py", False), ("benchmarks/test_suite.py", True)],
+)
+def test_no_race_and_no_bad_access(tmp_path, path, optimised):
+    """Optimised code runs three times as fast, but may hold 3-bit integers, which Oclgrind gets
+    wrong. A finding that goes away without the optimiser is of that kind."""
     options = ["-q", "-p", "no:cacheprovider", "-m", "every_target", "--targets", "opencl"]
-    printed, findings = simulated(tmp_path / "log", "-m", "pytest", *options, f"tests/{path}")
+    printed, findings = simulated(
+        tmp_path / "log", "-m", "pytest", *options, f"tests/{path}", optimised=optimised
+    )
     assert " passed" in printed and "skipped" not in printed
     assert not findings, findings

@@ -76,6 +76,7 @@ def profile_of(handle: Any) -> Device:
         arch=DETECTED,
         name=name_of(handle),
         units=handle.max_compute_units,
+        features=("int64_atomics",) if "cl_khr_int64_base_atomics" in extensions else (),
         types=(*generic.types, *(("float64",) if has_double else ())),
         refused=() if has_double else ("float64",),
         bandwidth=rate * _BYTES_PER_OPERATION,
@@ -105,7 +106,7 @@ def _as_cuda_knows_it(device: Device, handle: Any) -> Device:
     """NVIDIA's OpenCL reports the first-level caches, and no rates."""
     arch = f"sm_{handle.compute_capability_major_nv}{handle.compute_capability_minor_nv}"
     if handle.compute_capability_major_nv >= 8:
-        device = replace(device, features=("ptx80",))
+        device = replace(device, features=(*device.features, "ptx80"))
     try:
         known = load_profile("cuda", arch)
     except TargetError:
