@@ -126,6 +126,20 @@ def test_known_intermediates_are_taken_as_they_are():
     assert got.value.tolist() == [9, 6]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y[I] +=! x[K].when(K <= I, 0) * w[K] where I in 3",
+        "e[I, K] = exp(x[K].when(K <= I, -inf)) where I in 3; y[I] +=! e[I, K] * w[K]",
+    ],
+)
+def test_only_a_nan_that_a_guard_zeroes_may_be_lost(text):
+    x, w = np.ones(3, np.float32), np.float32([1, np.nan, 1])
+    expected = expect(typed(text, x=x, w=w), {"x": x, "w": w})["y"]
+    assert expected.accepts([np.nan] * 3).all()
+    assert expected.accepts([np.e if "exp" in text else 1] * 3).tolist() == [True, False, False]
+
+
 def test_near_a_jump_either_side_is_right():
     x = np.float32([0.1, 0.25])
     steps = expect(typed("y[I] = floor(x[I] * 10)", x=x), {"x": x})["y"]

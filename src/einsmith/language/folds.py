@@ -89,6 +89,17 @@ def bounded_sum(block: Block, factors: Sequence[Bounded], dtype: DType, float8: 
     return Bounded(total, np.where(np.asarray(unknown) > 0, np.inf, error))
 
 
+def counts_a_nan(block: Block, factors: Sequence[Bounded], guarded: Sequence[bool]) -> Array:
+    """Where a sum has a NaN in a term that none of its `guarded` factors zeroes."""
+    live = [
+        (~(np.abs(factor.value) <= factor.slack)).astype(np.float64)
+        for factor, is_guarded in zip(factors, guarded, strict=True)
+        if is_guarded
+    ]
+    counts = (block.contract(np.isnan(each.value).astype(np.float64), *live) for each in factors)
+    return np.asarray(sum(counts)) > 0
+
+
 def accumulation_error(total: Array, magnitude: Array, length: int | Array, dtype: DType) -> Array:
     """Roundings mostly cancel, but drift one way where terms are alike or a unit truncates."""
     limits = precision(dtype.computed)

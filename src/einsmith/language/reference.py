@@ -15,7 +15,15 @@ from einsmith.ir.expr import Combine, Const, Expr, Op, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import evaluate_size, walk
 from einsmith.language.accuracy import Bounded, after_rounding, distance, precision
-from einsmith.language.folds import UFUNCS, Block, accumulation_error, bounded_sum, fold, merge
+from einsmith.language.folds import (
+    UFUNCS,
+    Block,
+    accumulation_error,
+    bounded_sum,
+    counts_a_nan,
+    fold,
+    merge,
+)
 from einsmith.language.frames import Evaluator, Frame, Held, Region, clipped, out_of_bounds
 from einsmith.language.pointwise import Array, held_as
 
@@ -65,6 +73,10 @@ class Run:
         self.symbols = _Symbols(self.program, self.values)
         names = [tensor.name for tensor in self.program.inputs if tensor.name in self.values]
         self.tensors = {name: Held.of(self.values[name]) for name in names}
+        self._masked: set[str] = set()
+        for each in self.program.statements:
+            if each.combine is None and self._has_guard(each.value):
+                self._masked.add(each.tensor.name)
 
     def size(self, size: Size) -> int:
         return evaluate_size(size, self.symbols)
@@ -152,10 +164,21 @@ class Run:
             # A product of the other factors may underflow, and then be scaled by this one.
             scale = block.contract(np.nan_to_num(np.abs(term.value), posinf=0.0))
             result = Bounded(result.value, result.slack + precision(dtype).tiny * scale)
-        if any(isinstance(node, Op) and node.name == "select" for node in walk(*roots)):
+        nans, guarded = np.isnan(result.value), [*map(self._has_guard, roots)]
+        if any(guarded) and nans.any():
             # A term that a guard zeroes may be skipped, though its other factor is not finite.
-            result = Bounded(result.value, np.where(np.isnan(result.value), np.inf, result.slack))
+            unsure = nans & ~counts_a_nan(block, terms, guarded)
+            result = Bounded(result.value, np.where(unsure, np.inf, result.slack))
         return result
+
+    def _has_guard(self, value: Expr) -> bool:
+        """Whether a condition chooses `value`, here or in a statement that it reads."""
+        return any(
+            node.tensor.name in self._masked
+            if isinstance(node, Read)
+            else isinstance(node, Op) and node.name == "select"
+            for node in walk(value)
+        )
 
     def _guarded(self, statement: Statement, frame: Frame, result: Bounded) -> Bounded:
         kept = result.value.ndim
