@@ -152,6 +152,22 @@ def test_near_a_jump_either_side_is_right():
     assert not exact.accepts([0, 1]).any()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "error", "is_right"),
+    [
+        (ml_dtypes.bfloat16, 2**-12, True),
+        (ml_dtypes.bfloat16, 2**-8, False),
+        (np.float32, 2**-12, False),
+    ],
+)
+def test_erf_is_held_to_the_accuracy_of_its_type(dtype, error, is_right):
+    """In GELU's tail the sum cancels, so no later rounding hides the function's own error."""
+    x = np.linspace(-3, -2.5, 9).astype(dtype)
+    exact = 1 + torch.erf(torch.from_numpy(x.astype(float))).numpy()
+    expected = expect(typed("y[I] = 1 + erf(x[I])", x=x), {"x": x})["y"]
+    assert (expected.accepts(exact + error) == is_right).all()
+
+
 def test_nan_and_infinity_must_match():
     x = np.float32([np.nan, np.inf, 1])
     expected = expect(typed("y[I] = x[I] * 3", x=x), {"x": x})["y"]

@@ -20,6 +20,9 @@ _EXACT = frozenset(
 )
 _CORRECTLY_ROUNDED = frozenset({"add", "sub", "mul", "promote"})
 _EXPONENTIAL = frozenset({"exp", "exp2", "expm1", "sigmoid", "sinh", "cosh", "erfc", "pow"})
+_APPROXIMATED = frozenset({"tanh", "erf"})
+_APPROXIMATE_ROUNDOFFS = 2
+"""On 16-bit floats these use a GPU's tanh instruction, good to a unit in float16's last place."""
 _DIVISIONS = frozenset({"div", "floordiv", "mod", "fmod"})
 
 
@@ -107,6 +110,8 @@ def bounded_operation(node: Op, args: Sequence[Bounded]) -> Bounded:
         error = np.maximum(error, _hidden_by_corners(node.name, args))
     if node.name in _EXACT:
         return Bounded(value, error)
+    if node.name in _APPROXIMATED and node.dtype.is_narrow_float:
+        return after_rounding(Bounded(value, error), DType.FLOAT16, _APPROXIMATE_ROUNDOFFS)
     roundoffs = 1 if node.name in _CORRECTLY_ROUNDED else _MATH_ROUNDOFFS
     return after_rounding(Bounded(value, error), node.dtype.computed, roundoffs)
 
