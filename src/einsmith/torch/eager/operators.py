@@ -12,7 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from einsmith.errors import Error
-from einsmith.ir.dtypes import BOOL
+from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.runtime.layout import known
 from einsmith.torch.eager.plan import Run, prepare
 from einsmith.torch.eager.routine import Changed, Routine, inside
@@ -102,6 +102,7 @@ class Operator(Routine):
         if target.dtype is not result.dtype:
             types = (getattr(torch, each.dtype.label) for each in (result, target))
             is_exact = result.dtype is BOOL or torch.Tag.pointwise in self._entry.op.tags
+            is_exact |= result.dtype is INT64 and target.dtype.is_integer  # it wraps the same
             require(is_exact and torch.can_cast(*types), "an output's type differs")
 
     def _resize_outputs(
