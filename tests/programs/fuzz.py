@@ -1,87 +1,140 @@
-"""Runs random programs under random schedules, and compares them with the reference.
+"""Runs random programs under random plans and schedules, and compares them with the reference.
 
-For more seeds than the tests take: PYTHONPATH=tests python -m programs.fuzz cpu 0 1000
+PYTHONPATH=tests python -m programs.fuzz cpu 0 1000 --jobs 4
 """
 
+import argparse
+import gc
+import math
+import os
 import random
+import signal
 import sys
+import tempfile
 import traceback
+from collections import Counter
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
 
-import numpy as np
+from programs import toolchain
 from programs.generator import random_case
+from programs.layers import LayerWriter
+from programs.trial import Trial
+from programs.workers import outcomes
 
 import einsmith as es
-from einsmith.language.sampling import expect
-from einsmith.targets.driver import ResourceError
+from einsmith import settings
+from einsmith.plan.limits import require_types
+from einsmith.targets.registry import device_for
+
+_QUICK_POINTS = 1500
 
 
-def check(
-    seed, target, put=lambda array: array, get=lambda result: result, schedules=1, providers=None
-):
-    """Checks the default configuration, and `schedules` others that the tuner could reach."""
-    case = random_case(seed)
-    expected = expect(case.program(), {**case.arguments, **case.out})
-    written = [name for name in (*case.arguments, *case.out) if name in expected]
-    before = {name: np.array({**case.arguments, **case.out}[name]) for name in written}
+def check(seed, target, writer=None, schedules=1, **options):
+    """One seed, for a test. The options are a `Trial`'s."""
+    Trial(random_case(seed, writer=writer), random.Random(seed), target, **options).check(schedules)
 
-    def run(config):
-        for name in written:
-            {**case.arguments, **case.out}[name][...] = before[name]
-        arguments = {name: put(value) for name, value in case.arguments.items()}
-        out = {name: put(value) for name, value in case.out.items()} or None
-        options = {"target": target, "providers": providers, "config": config, **case.options}
-        op = es.op(case.text, outputs=case.outputs, **options)
-        results = arguments | dict(zip(case.outputs, op(arguments, out=out), strict=True))
-        for name, wanted in expected.items():
-            got = get(results[name])
-            assert got.shape == wanted.value.shape, f"{name} has the shape {got.shape}"
-            wrong = np.argwhere(~wanted.accepts(got))
-            if len(wrong):
-                at = tuple(wrong[0])
-                raise AssertionError(
-                    f"{len(wrong)} of {got.size} are wrong: {name}{list(map(int, at))} is"
-                    f" {got[at]}, not {wanted.value[at]} within {wanted.error[at]:.3g}"
-                )
-        return op.variant(arguments, out=out)
 
-    config = None
+def _parser():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("target")
+    add("first", type=int, help="the first seed")
+    add("stop", type=int, help="the seed after the last")
+    add("--providers", help="such as native, simt or triton")
+    add("--jobs", type=int, default=1, help="processes")
+    add("--seconds", type=float, default=math.inf, help="start no program after this long")
+    add("--patience", type=float, default=300, help="seconds after which a config has hung")
+    add("--schedules", type=int, default=2, help="random configs, besides the default")
+    add("--layers", type=float, default=0, help="the share of programs for matrix units, 0 to 1")
+    add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
+    add("--asan", action="store_true", help="build CPU kernels with gcc's AddressSanitizer")
+    add("--build-only", action="store_true", help="for a device that is absent, as cuda:sm_90")
+    add("--verbose", action="store_true", help="print a failure's program and traceback")
+    return parser
+
+
+def _job(options, target, seed, announce):
+    chance = random.Random(f"choices {seed}")
+    writer = LayerWriter if chance.random() < options.layers else None
+    counts = Counter()
     try:
-        variant, chance = run(None), random.Random(seed)
-        for _ in range(schedules):
-            config = _wander(variant.compiler, variant.plan[0], chance)
-            try:
-                run(config)
-            except ResourceError:
-                continue  # the tuner drops such a candidate too
-    except Exception as error:
-        error.add_note(f"seed {seed} on {target}, config {config}\n{case}")
-        raise
-
-
-def _wander(compiler, config, chance):
-    for step in range(chance.randint(1, 4)):
-        moves = (compiler.neighbours if step else compiler.ranked)(config)
-        moved = compiler.apply(config, chance.choice(moves)) if moves else None
-        if moved is not None:
-            try:
-                compiler.generate(moved)
-            except es.ProgramError:
-                continue
-            config = moved
-    return config.to_text()
-
-
-def main(target, first, stop):
-    failures = 0
-    for seed in range(int(first), int(stop)):
+        size = {"points": _QUICK_POINTS} if options.quick else {}
+        case = random_case(seed, writer=writer, **size)
         try:
-            check(seed, target, schedules=2)
-        except Exception:
-            failures += 1
-            print(traceback.format_exc(limit=-3)[-3000:], flush=True)
-        if (seed + 1) % 10 == 0 or seed + 1 == int(stop):
-            print(f"up to seed {seed}: {failures} failed", flush=True)
-    return bool(failures)
+            require_types(case.program(), device_for(options.target))
+        except es.TargetError:
+            return Counter({"refused for a type": 1}), None
+        moves = {} if options.build_only else {"put": target.put, "get": target.get}
+        trial = Trial(
+            case,
+            chance,
+            options.target,
+            options.providers,
+            runs=not options.build_only,
+            announce=announce,
+            counts=counts,
+            **moves,
+        )
+        if options.quick:
+            is_default = chance.random() < 0.4
+            trial.check(int(not is_default), is_default)
+        else:
+            trial.check(options.schedules)
+    except Exception as error:
+        if options.verbose:
+            traceback.print_exc()
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        message = " ".join(str(error).split())[:400]
+        where = f"{os.path.basename(place.filename)}:{place.lineno}"
+        return counts, f"{type(error).__name__} at {where}: {message}"
+    return counts + Counter(passed=bool(counts["configs"])), None
+
+
+def _import_ahead(target):
+    """What every worker would import. Nothing here may open a device, which a fork cannot share."""
+    names = ["targets.cpu.emit", "targets.cpu.space", "providers.suppliers"]
+    if target.startswith("cuda"):
+        names += ["targets.hopper.family", "targets.triton.family", "targets.cuda.build"]
+        names += ["api.pytorch"] * (target == "cuda")
+        with suppress(ImportError):
+            import_module("triton.compiler")
+    for name in names:
+        import_module(f"einsmith.{name}")
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def main(*words):
+    from conftest import Target
+
+    options, total = _parser().parse_args(words), Counter(passed=0, failed=0)
+    if options.asan:
+        toolchain.restart_under_asan()
+    _import_ahead(options.target)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        store = stack.enter_context(tempfile.TemporaryDirectory(prefix="einsmith-fuzz-"))
+        stack.enter_context(settings.overridden(cache=store))
+        flags = ["-O0"] * options.quick + ["-fsanitize=address"] * options.asan
+        stack.enter_context(toolchain.with_flags(*flags))
+        if options.asan:
+            stack.enter_context(toolchain.separate_scratch())
+        job = partial(_job, options, Target(options.target))
+        seeds = range(options.first, options.stop)
+        ended = outcomes(job, seeds, options.jobs, options.seconds, options.patience)
+        stack.callback(ended.close)
+        for count, (seed, config, counts, failure) in enumerate(ended, 1):
+            total.update(counts, failed=bool(failure))
+            if failure:
+                print(f"seed {seed}: {failure}; config {config}", flush=True)
+            if count % 100 == 0:
+                print(f"so far {total['passed']} passed, {total['failed']} failed", flush=True)
+    passed, failed = total.pop("passed"), total.pop("failed")
+    details = ", ".join(f"{name} {count}" for name, count in sorted(total.items()))
+    print(f"{' '.join(words)}: {passed} programs passed, {failed} failed ({details})")
+    return bool(failed)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,10 @@ import random
 from dataclasses import dataclass, field
 
 import numpy as np
+from programs.case import Case
 
 import einsmith as es
 from einsmith.ir.dtypes import DTYPES
-from einsmith.ir.expr import Tensor
-from einsmith.language.bind import bind
 from einsmith.language.parse import parse
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 32, 33, 48, 64, 70, 96, 130, 257, 1030, 4500)
@@ -32,50 +31,18 @@ BITS = ("(~{})", "(-{})", "abs({})", "({} // 3)", "({} % -5)", "({} >> 2)", "({}
 BIT_PAIRS = tuple(f"({{}} {op} {{}})" for op in ("+", "-", "*", "//", "%", "&", "|", "^", ">>"))
 
 
-@dataclass
-class Case:
-    text: str
-    outputs: list
-    arguments: dict
-    out: dict
-    options: dict
-
-    def program(self):
-        parsed = parse(self.text, outputs=self.outputs)
-        arrays = {n: v for n, v in self.arguments.items() if n not in parsed.scalars}
-        scalars = {name: type(self.arguments[name]) for name in parsed.scalars}
-        tf32 = "precision" in self.options
-        return bind(parsed, _tensors(arrays), scalars, _tensors(self.out), tf32=tf32)
-
-    def __str__(self):
-        arrays = [
-            f"{name}: {v.dtype}{list(v.shape)} strides {[s // v.itemsize for s in v.strides]}"
-            if isinstance(v, np.ndarray)
-            else f"{name} = {v}"
-            for name, v in {
-                **self.arguments,
-                **{f"out {n}": v for n, v in self.out.items()},
-            }.items()
-        ]
-        return "\n".join([self.text, *arrays, f"outputs {self.outputs}, {self.options}"])
-
-
-def _tensors(arrays):
-    return {n: Tensor.dense(n, DTYPES[a.dtype.name], a.shape) for n, a in arrays.items()}
-
-
-def random_case(seed, points=60_000, smooth=False):
+def random_case(seed, points=60_000, smooth=False, writer=None):
     """`smooth` gives differentiable float64 programs."""
     chance = random.Random(seed)
     while True:
         try:
-            return _Writer(chance, points, smooth).case()
+            return (writer or Writer)(chance, points, smooth).case()
         except es.ProgramError:
             continue  # two of its types do not mix
 
 
 @dataclass
-class _Writer:
+class Writer:
     chance: random.Random
     points: int
     smooth: bool
@@ -84,6 +51,7 @@ class _Writer:
     made: list = field(default_factory=list)
     arguments: dict = field(default_factory=dict)
     axes: dict = field(default_factory=dict)
+    needs_tf32: bool = False
 
     def __post_init__(self):
         self.data = np.random.default_rng(self.chance.getrandbits(32))
@@ -107,7 +75,7 @@ class _Writer:
         names = list(names)
         return self.chance.sample(names, self.chance.randint(min(least, len(names)), len(names)))
 
-    def case(self):
+    def statements(self):
         forms = [self.pointwise, self.reduction, self.contraction] * 3
         forms += [self.normalisation, self.scatter, self.scan, self.attention]
         steps = [self.pick(forms) for _ in range(self.pick((1, 1, 2, 2, 3, 4)))]
@@ -115,13 +83,16 @@ class _Writer:
             steps = [self.pick((self.contraction, self.contraction, self.attention)), *steps[1:2]]
         for step in steps:
             step()
+
+    def case(self):
+        self.statements()
         extra = [name for name in self.made[:-1] if self.maybe(0.15)]
         outputs = list(dict.fromkeys([*extra, self.made[-1]]))
         text = "\n".join(self.lines)
         arguments = {name: self.arguments[name] for name in parse(text).arguments}
         options = {"dynamic": True} if self.maybe(0.2) else {}
         options |= {"deterministic": True} if self.maybe(0.1) else {}
-        options |= {"precision": "tf32"} if self.maybe(0.05) else {}
+        options |= {"precision": "tf32"} if self.maybe(0.05) or self.needs_tf32 else {}
         case = Case(text, outputs, arguments, {}, options)
         for tensor in case.program().outputs:
             if tensor.name not in arguments and not self.smooth and self.maybe(0.2):

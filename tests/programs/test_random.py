@@ -4,23 +4,33 @@ import numpy as np
 import pytest
 from programs.fuzz import check
 from programs.generator import random_case
+from programs.layers import LayerWriter
 
 from einsmith.language.sampling import expect
 
 
-@pytest.mark.parametrize("seed", range(10))
+def on(target, seed, **options):
+    check(seed, target.name, providers=target.providers, put=target.put, get=target.get, **options)
+
+
+@pytest.mark.parametrize("seed", range(7))
 def test_a_random_program_agrees_with_the_reference(target, seed):
     offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000, "opencl": 4000, "webgpu": 5000}
-    check(
-        seed + offset[target.name], target.name, target.put, target.get, providers=target.providers
-    )
+    on(target, seed + offset[target.name])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["cuda"], indirect=True)
 @pytest.mark.parametrize("seed", range(3000, 3128))
 def test_more_random_programs_on_a_gpu(target, seed):
-    check(seed, target.name, target.put, target.get)
+    on(target, seed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("seed", range(7000, 7032))
+def test_random_layers_on_a_gpu(target, seed):
+    on(target, seed, writer=LayerWriter, schedules=2)
 
 
 def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):

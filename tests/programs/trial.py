@@ -1,0 +1,168 @@
+"""Runs one case under several configs, and compares each result with the reference."""
+
+import random
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+from programs.case import Case
+
+import einsmith as es
+from einsmith.language.sampling import expect
+from einsmith.plan.planner import FUSION_LEVELS
+from einsmith.targets.compiler import Move
+from einsmith.targets.config import Config
+from einsmith.targets.driver import ResourceError
+
+
+def _same(value):
+    return value
+
+
+@dataclass
+class Trial:
+    case: Case
+    chance: random.Random
+    target: str
+    providers: str | None = None
+    put: object = _same
+    get: object = _same
+    runs: bool = True
+    """False where the device is absent, so that kernels can only be built."""
+    announce: object = _same
+    """Is told each config before it is tried, since a crash leaves no traceback."""
+    counts: Counter = field(default_factory=Counter)
+
+    def __post_init__(self):
+        # Were a result freed, the next config could get its memory, with the right answer in it.
+        self._results = []
+        self._expected = {}
+
+    def check(self, schedules, default=True):
+        """Tries the default config, and `schedules` others that a tuner could reach."""
+        config = None
+        try:
+            if default:
+                self._try(None)
+            compiler = self._variant(self._op(None)).compiler if schedules else None
+            for _ in range(schedules):
+                config = wander(compiler, self.chance).to_text()
+                self._try(config)
+        except Exception as error:
+            error.add_note(f"on {self.target}, config {config}\n{self.case}")
+            raise
+
+    def _op(self, config):
+        options = {"target": self.target, "providers": self.providers, **self.case.options}
+        return es.op(self.case.text, outputs=self.case.outputs, config=config, **options)
+
+    def _placed(self, case):
+        arguments = {name: self.put(value) for name, value in case.arguments.items()}
+        return arguments, {name: self.put(value) for name, value in case.out.items()} or None
+
+    def _variant(self, op):
+        arguments, out = self._placed(self.case)
+        return op.variant(arguments, out=out)
+
+    def _try(self, config):
+        self.announce(config)
+        op = self._op(config)
+        try:
+            artifact = self._variant(op).artifact
+        except (es.ProgramError, ResourceError):
+            if config is None:
+                raise
+            self.counts["configs refused"] += 1  # a tuner drops such a candidate too
+            return
+        if self.runs:
+            self._compare(op, self.case)
+            if other := self._resized():
+                # Other sizes may need another plan, which a pinned config does not fit.
+                with suppress(*[es.ProgramError] * bool(config)):
+                    self._compare(op, other)
+                    self.counts["resized"] += 1
+        self.counts["configs"] += 1
+        kernels = Config.from_text(artifact.config).schedules
+        self.counts.update(f"{s.emitter} {s.skeleton}".strip() for s in kernels)
+
+    def _resized(self):
+        """For a kernel with run-time sizes, sizes that it was not made for."""
+        sizes = {n for value in self.case.arguments.values() for n in np.shape(value) if n > 2}
+        if not sizes or "dynamic" not in self.case.options:
+            return None
+        old = self.chance.choice(sorted(sizes))
+        step = 16 if old % 16 == 0 and old > 16 else 1
+        other = self.case.resized(old, self.chance.randrange(max(step, 2), old, step))
+        try:
+            self._expect(other)
+        except (es.Error, IndexError):
+            return None
+        return other
+
+    def _expect(self, case):
+        shapes = tuple(map(np.shape, case.arguments.values()))
+        if shapes not in self._expected:
+            self._expected[shapes] = expect(case.program(), case.arguments | case.out)
+        return self._expected[shapes]
+
+    def _compare(self, op, case):
+        expected, given = self._expect(case), case.arguments | case.out
+        before = {name: given[name].copy() for name in given if name in expected}
+        memory = {n: _owner(v).tobytes() for n, v in given.items() if isinstance(v, np.ndarray)}
+        arguments, out = self._placed(case)
+        results = arguments | dict(zip(case.outputs, op(arguments, out=out), strict=True))
+        self._results.append(results)
+        for name, wanted in expected.items():
+            _assert_accepted(name, self.get(results[name]), wanted)
+        for name, values in before.items():
+            given[name][...] = values
+        for name, held in memory.items():
+            assert _owner(given[name]).tobytes() == held, f"memory in or around {name} was written"
+
+
+def _owner(array):
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _assert_accepted(name, got, wanted):
+    assert got.shape == wanted.value.shape, f"{name} has the shape {got.shape}"
+    wrong = np.argwhere(~wanted.accepts(got))
+    if len(wrong):
+        at = tuple(wrong[0])
+        raise AssertionError(
+            f"{len(wrong)} of {name}{list(got.shape)} are wrong, from {wrong.min(0).tolist()} to"
+            f" {wrong.max(0).tolist()}: {wrong[0].tolist()} is {got[at]}, not {wanted.value[at]}"
+            f" within {wanted.error[at]:.3g}"
+        )
+
+
+def wander(compiler, chance):
+    """A random plan, with kernels from a random family's ranking, and then their neighbours."""
+    config = compiler.default(chance.choice(FUSION_LEVELS[:1] * 3 + FUSION_LEVELS))
+    groups = compiler.plan(config.fusion).groups
+
+    def moved(move):
+        with suppress(es.ProgramError):
+            if move and compiler.space(groups[move.group]).accepts(move.schedule):
+                compiler.kernels(new := compiler.apply(config, move))
+                return new
+        return config
+
+    for at, group in enumerate(groups):
+        families = {}
+        for schedule in compiler.ranking(group) + compiler.space(group).outsiders():
+            families.setdefault(schedule.emitter, []).append(schedule)
+        # A specialist takes few programs, so it gets most of those.
+        names = [name for name in families for _ in range(_odds(compiler.families[name]))]
+        for _ in range(3):
+            move = Move(config.fusion, at, chance.choice(families[chance.choice(names)]))
+            if (config := moved(move)).schedules[at] == move.schedule:
+                break
+    for _ in range(chance.choice((0, 0, 1, 2, 4))):
+        config = moved(chance.choice(compiler.neighbours(config) or [None]))
+    return config
+
+
+def _odds(family):
+    return 1 if family.is_general else 6
