@@ -43,6 +43,12 @@ def test_a_missing_type_is_refused_by_name(name):
     assert_allclose(es.op("y[I] = x[I] * s", target=target)(x, 0.1), x * np.float32(0.1))
 
 
+@both
+def test_pytorchs_library_steps_aside(name):
+    with pytest.raises(es.TargetError, match=f"aten: PyTorch cannot reach the memory of {name}"):
+        es.op("y[I, J] +=! a[I, K] * a[J, K]", target=name, providers="aten")(np.ones((9, 9)))
+
+
 def test_fusion_stops_at_the_buffers_that_a_kernel_may_bind():
     arrays = {f"x{k}": random.standard_normal(9).astype(np.float32) for k in range(17)}
     text = "t0[I] = x0[I]\n" + "\n".join(f"t{k}[I] = t{k - 1}[I] + x{k}[I]" for k in range(1, 17))

@@ -181,6 +181,8 @@ class Suppliers:
     def _aten(self) -> list[AtenConfig] | str:
         if find_spec("torch") is None:
             return "it needs PyTorch: pip install torch"
+        if self._device.target not in ("cpu", "cuda", "rocm"):
+            return f"PyTorch cannot reach the memory of {self._device.target}"
         found: list[tuple[AtenConfig, object]] = []
         reasons = []
         for config in AtenConfig.every():
