@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 
 from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, const, maximum, promote, select
 from einsmith.ir.dtypes import DType
@@ -102,6 +103,7 @@ def _stage_read(
     return copy, replace(group, writes=writes)
 
 
+@lru_cache(maxsize=64)
 def _guards(group: Group, read: Read) -> set[Expr]:
     """The conditions that hold wherever `read` is in bounds.
 
@@ -111,16 +113,22 @@ def _guards(group: Group, read: Read) -> set[Expr]:
     inside = within(read.tensor, tuple(i if i.is_index else as_expr(0) for i in read.indices))
     divided = (op for op in find(Op, *read.indices) if op.name in ("floordiv", "mod"))
     axes = {axis for op in divided for axis in op.free}
-    phased = [a for a in axes if isinstance(a.extent, int) and a.extent <= _MOST_PHASES]
-    phases = itertools.product(*(range(hint(axis.extent)) for axis in phased))
-    cases = [dict(zip(phased, phase, strict=True)) for phase in phases] if phased else []
-    known = [{TRUE, *conjuncts(substitute(inside, case))} for case in cases]
+    phased = {a for a in axes if isinstance(a.extent, int) and a.extent <= _MOST_PHASES}
+
+    @cache
+    def cases(free: frozenset[Axis]) -> list[tuple[dict[Axis, int], set[Expr]]]:
+        """Only the phases of the dimensions that a condition is about: all would be thousands."""
+        own = [*phased & free.union(*(i.free for i in read.indices if i.free & free))]
+        phases = itertools.product(*(range(hint(axis.extent)) for axis in own))
+        places = (dict(zip(own, phase, strict=True)) for phase in phases)
+        return [(place, {TRUE, *conjuncts(substitute(inside, place))}) for place in places]
+
     selects = (op for op in find(Op, *group.expressions) if op.name == "select")
+    parts = {part for op in (selects if phased else ()) for part in conjuncts(op.args[0])}
     return set(conjuncts(inside)) | {
         part
-        for op in (selects if cases else ())
-        for part in conjuncts(op.args[0])
-        if all(substitute(part, case) in own for case, own in zip(cases, known, strict=True))
+        for part in parts
+        if all(substitute(part, place) in known for place, known in cases(part.free))
     }
 
 
