@@ -8,7 +8,7 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, Operand, as_array, call, require, same, where
+from einsmith.torch.symbolic.array import Array, Operand, as_array, call, full, require, same, where
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, promoted
 from einsmith.torch.symbolic.views import select, transpose, unsqueeze
@@ -23,16 +23,21 @@ def matmul(b: Builder, x: Array, y: Array, wide: DType | None = None) -> Array:
 
 
 def _scaled(x: Array, factor: Operand) -> Array:
-    """A factor of 0 hides NaN too. That of integers is cut to an integer."""
     if isinstance(factor, int | float) and factor == 1:
         return x
-    factor = as_array(factor) if x.dtype.is_float else as_array(factor).cast(x.dtype)
-    return where(factor == 0, 0, x * factor).cast(x.dtype)
+    return (x * _factor(factor, x.dtype)).cast(x.dtype)
+
+
+def _factor(factor: Operand, dtype: DType) -> Array:
+    return as_array(factor) if dtype.is_float else as_array(factor).cast(dtype)
 
 
 def _added(start: Array, product: Array, beta: Operand, alpha: Operand, dtype: DType) -> Array:
-    start = start.to(product.dtype).expand(product.shape)
-    return (_scaled(product, alpha) + _scaled(start, beta)).cast(dtype)
+    """A `beta` of 0 hides NaN too."""
+    start = _scaled(start.to(product.dtype).expand(product.shape), beta)
+    if not isinstance(beta, int | float) or beta != 1:
+        start = where(_factor(beta, product.dtype) == 0, full((), 0, start.dtype), start)
+    return (_scaled(product, alpha) + start).cast(dtype)
 
 
 def _wide(x: Array, dtype: torch.dtype | None) -> DType | None:

@@ -15,6 +15,7 @@ from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.symbolic.array import (
     Array,
     Operand,
+    Shape,
     broadcast_shape,
     coordinates,
     define,
@@ -46,7 +47,7 @@ def places(b: Builder, running: Array, count: Size, fill: Operand = 0) -> Array:
     return b.scatter(start, [running - 1], place, Combine.MAX, only=is_kept, checked=False)
 
 
-def _unravelled(place: Array, shape: Sequence[Size]) -> Array:
+def _unravelled(place: Array, shape: Shape) -> Array:
     """A row of indices for each dimension."""
     rows = [unsqueeze(place // product(shape[d + 1 :]) % size, 0) for d, size in enumerate(shape)]
     return concatenate(rows, 0) if rows else full((0, place.numel), 0, INT64)
@@ -57,13 +58,13 @@ def last(running: Tensor) -> int:
 
 
 _count = Routine(running_count)
-_nonzero = Routine(lambda b, running, count, shape: _unravelled(places(b, running, count), shape))
+_nonzero = Routine(lambda b, running, count, x: _unravelled(places(b, running, count), x.shape))
 
 
 @performs("nonzero")
 def nonzero(x: Tensor) -> Tensor:
     running = _count(x)
-    rows: Tensor = _nonzero(running, last(running), tuple(x.shape))
+    rows: Tensor = _nonzero(running, last(running), x)
     return rows.t()
 
 

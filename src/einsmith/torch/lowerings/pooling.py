@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import mul
 
-from einsmith.ir.build import identity
+from einsmith.ir.build import identity, minimum
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Combine, Size, ceil_div, product
 from einsmith.ir.walk import hint
@@ -46,22 +46,29 @@ class _Slide:
             position = point * self.stride + number * self.dilation - self.padding
             return Tap(position, inside(position, self.length))
 
-        return Window(self.size, self.width, tap)
+        most = ceil_div(self.length + self.padding, self.dilation)
+        return Window(self.size, _clipped(self.width, most), tap)
 
     def backward(self) -> Window:
         """For each element, the windows that reach over it."""
         reach = (self.width - 1) * self.dilation + 1
+        most = ceil_div(self.length + self.padding, self.stride)
 
         def tap(position: Array, number: Array) -> Tap:
             point = (position + self.padding) // self.stride - number
             is_near = position + self.padding - point * self.stride < reach
             return Tap(point, inside(point, self.size) & is_near)
 
-        return Window(self.length, ceil_div(reach, self.stride), tap)
+        return Window(self.length, _clipped(ceil_div(reach, self.stride), most), tap)
 
     def count(self, point: Array, with_padding: bool) -> Array:
         start, margin = point * self.stride - self.padding, self.padding * with_padding
         return call("min", start + self.width, self.length + margin) - call("max", start, -margin)
+
+
+def _clipped(width: Size, most: Size) -> Size:
+    """A window may be far wider than its input, to pool the whole of any."""
+    return width if hint(width) <= 2 * hint(most) else minimum(width, most)
 
 
 def _slides(
@@ -229,13 +236,14 @@ def _adaptive_avg_pool_backward(rank: int, b: Builder, grad: Array, x: Array) ->
     return _adaptive_taps(shares, lengths).total(b, shares).to(x.dtype)
 
 
-for _rank in (2, 3):
-    for _name, _lowering in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items():
+_BY_RANK: dict[str, Callable[..., object]] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "adaptive_max_pool{}d_backward": _adaptive_max_pool_backward,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
+for _name, _lowering in _BY_RANK.items():
+    for _rank in (2, 3):
         lowers(_name.format(_rank))(partial(_lowering, _rank))

@@ -132,7 +132,7 @@ def dropout_backward(b: Builder, grad: Array, is_kept: Array, scale: float) -> A
 
 
 @lowers("random", "random.to", "random.from")
-def integers(b: Builder, x: Array, *ends: int | None, generator: Generator) -> Array:
+def integers(b: Builder, x: Array, *ends: Any, generator: Generator) -> Array:
     """With no upper end, it stops where the type can no longer hold every integer."""
     low, high = (0, *ends, None)[:2] if len(ends) < 2 else ends
     dtype = x.dtype
@@ -140,7 +140,7 @@ def integers(b: Builder, x: Array, *ends: int | None, generator: Generator) -> A
     require(all(each is None or isinstance(each, int) for each in ends), "its range is not known")
     least, most = (-(2 ** DIGITS[dtype]), 2 ** DIGITS[dtype]) if dtype.is_float else dtype.limits
     high = most + 1 if high is None else high
-    require(low is not None and least <= low < high <= most + 1, "the range does not fit the type")
+    require(least <= low < high <= most + 1, "the range does not fit the type")
     count = None if high - low == 2**64 else b.number(signed(high - low))
     return Draw.of(b, x.shape, generator).integer(b.number(low), count).cast(dtype)
 

@@ -30,7 +30,8 @@ def _written(
     b: Builder, cache: Array, slots: Array, scale: Operand, slot_dim: int, *parts: Array
 ) -> Array:
     """The cache is (blocks, ...), with slots along `slot_dim` and features along the rest."""
-    require(slots.ndim == 1 and slots.numel <= parts[0].shape[0], "it needs a slot for each token")
+    require(slots.ndim == 1, "the slots are not a vector")
+    require(b.holds("le", slots.numel, parts[0].shape[0]), "there are more slots than tokens")
     rows = concatenate([narrow(part, 0, 0, slots.numel) for part in parts], parts[0].ndim - 1)
     features = (*cache.shape[1:slot_dim], *cache.shape[slot_dim + 1 :])
     rows = reshape(rows, (slots.numel, *features))

@@ -44,7 +44,7 @@ def _gated(program: Op, x: Tensor, y: Tensor | None) -> Tensor:
         x, y = x.tensor_split(2, -1)
     elif x.shape != y.shape:
         try:
-            x, y = x.expand(shape := torch.broadcast_shapes(x.shape, y.shape)), y.expand(shape)
+            x, y = torch.broadcast_tensors(x, y)  # type: ignore[no-untyped-call]
         except RuntimeError as error:
             raise ShapeError(f"x and y do not broadcast: {error}") from None
     result: Tensor = program(_rows(x), _rows(y))

@@ -89,7 +89,9 @@ class Draw:
 
             block = b.supplied(lambda: _next_block(source()), int, "block")
             seed = b.supplied(lambda: signed(source().initial_seed()), int, "seed")
-        return Draw(philox(seed, block, reshape(define([product(shape)], lambda n: n), shape)))
+        return Draw(
+            philox(seed, block, reshape(define([product(tuple(shape))], lambda n: n), shape))
+        )
 
     def _pair(self, first: int = 0) -> Array:
         return self.words[first].cast(_PAIR) << 32 | self.words[first + 1].cast(_PAIR)
