@@ -138,8 +138,8 @@ def _seed(like):
         return torch.tensor(values, dtype=like.dtype, device=like.device).reshape(like.shape)
 
 
-def _compare(ours, theirs, exact, values, strides):
-    """Floats pass if they are near ATen's, or as near the float64 result as ATen's are."""
+def _compare(ours, theirs, exact, others, values, strides):
+    """Floats pass if near ATen's, or as near the float64 result as ATen's are in either layout."""
     if not isinstance(theirs, torch.Tensor):
         assert not values or ours == theirs or ours != ours, f"{ours} is not {theirs}"
         return
@@ -159,7 +159,8 @@ def _compare(ours, theirs, exact, values, strides):
         truth = exact() if theirs.dtype in TOLERANCES else None
         if truth is None:
             raise
-        missed = (theirs.double() - truth).abs().nan_to_num(0, 0, 0).max()
+        errors = ((each.double() - truth).abs().nan_to_num(0, 0, 0) for each in (theirs, *others))
+        missed = max(error.max() for error in errors)
         allowed = 1e-5 + TOLERANCES[theirs.dtype] * truth.abs() + 2 * missed
         is_near = (ours.double() - truth).abs() <= allowed
         if not (is_near | torch.isclose(ours, theirs, equal_nan=True)).all():
@@ -174,6 +175,8 @@ class Trial:
     form: str
     function: object
     arguments: tuple
+    twin: "Trial | None" = None
+    """The same call in the contiguous layout."""
 
     def ready(self, convert=_copy, kinds=torch.Tensor):
         args, kwargs = tree_map_only(kinds, convert, self.arguments)
@@ -208,10 +211,13 @@ def _trials(name, dtype, device, most_samples):
     if most_samples and len(samples) > most_samples:
         samples = random.Random(name).sample(samples, most_samples)
     for number, sample in samples:
+        twins = {}
         for layout, each in (("", sample), (", non-contiguous", _spread(sample))):
             for form, function in _forms(info, each, has_gradients, number % 3 == 0):
                 label = f"sample {number}, {form}{layout}, {each.summary()[11:400]}"
-                yield Trial(label, form, function, ((each.input, *each.args), each.kwargs))
+                arguments = (each.input, *each.args), each.kwargs
+                twins[form] = Trial(label, form, function, arguments, twins.get(form))
+                yield twins[form]
 
 
 def _judge(name, dtype, trial, results, log, outcome):
@@ -231,7 +237,8 @@ def _judge(name, dtype, trial, results, log, outcome):
     results = ties.settled(name, trial, results)
     assert len(results) == len(trial.expected)
     for at, pair in enumerate(zip(results, trial.expected, strict=True)):
-        _compare(*pair, lambda at=at: trial.in_float64[at], not unchecked, strides)
+        others = [trial.twin.expected[at]] if trial.twin and trial.twin.expected else []
+        _compare(*pair, lambda at=at: trial.in_float64[at], others, not unchecked, strides)
     outcome.passed += bool(log.served) and not log.fallbacks
 
 
