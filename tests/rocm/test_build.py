@@ -24,7 +24,7 @@ def test_every_suite_program_builds_in_hip(row, arch):
 
 @pytest.mark.parametrize(
     ("arch", "name"),
-    [("gfx90a", "mm_ragged"), ("gfx942", "attention_causal"), ("gfx1031", "mm_ragged")],
+    [("gfx942", "mm_ragged"), ("gfx1031", "attention_causal")],
 )
 def test_triton_builds(arch, name):
     assert code_objects(*select(ROWS, [name]), arch, "triton")

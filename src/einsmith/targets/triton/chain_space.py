@@ -34,6 +34,9 @@ class ChainSpace(ChainWork):
         self.is_fast = bool(choices) and all(each.is_matrix_unit for each, _ in choices)
         self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
         self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
+        # Triton's pass for AMD fails to pipeline a chain's loads unless a matrix unit takes them.
+        has_unit = self.is_fast or "mfma" in device.features
+        self.most_stages = 5 if device.target != "rocm" or has_unit else 1
 
     def candidates(self) -> list[Schedule]:
         group, features = self.group, self.device.features
@@ -52,7 +55,7 @@ class ChainSpace(ChainWork):
                 overlap="pdl" in features,
             )
             sizes = powers(16, 256, rows), widths, powers(32, 256, points(group.reduced))
-            for m, n, k, stages in itertools.product(*sizes, (1, 2, 3, 4)):
+            for m, n, k, stages in itertools.product(*sizes, (1, 2, 3, 4)[: self.most_stages]):
                 for warps in {4, min(max(m // 16, 4), 16), 4 if self.is_fast else 8}:
                     found.append(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
         return sorted(found, key=self.estimate)[:60]
@@ -97,7 +100,9 @@ class ChainSpace(ChainWork):
             replace(s, m=s.m // 2, warps=max(s.warps // 2, 4)),
         ]
         near += [
-            replace(s, stages=stages) for stages in (s.stages - 1, s.stages + 1) if 1 <= stages <= 5
+            replace(s, stages=stages)
+            for stages in (s.stages - 1, s.stages + 1)
+            if 1 <= stages <= self.most_stages
         ]
         near += [
             replace(s, tma=each) for each in ("", "loads", "all") if "tma" in self.device.features
