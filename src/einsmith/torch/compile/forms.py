@@ -149,6 +149,12 @@ class Form:
         if loose := tuple(sym for sym in self.symbols if sym not in symbols_of(self.inputs)):
             # A program's symbols must be sizes of its arguments. Nothing reads this one.
             builder.input(Tensor(_SIZES, BOOL, loose, (0,) * len(loose)))
+        extents = (
+            axis.extent for each in builder.statements for axis in (*each.axes, *each.reduced)
+        )
+        for extent in dict.fromkeys(extents):
+            if hint(extent):  # over an axis that might be empty, results cannot share a kernel
+                builder.holds("lt", 0, extent)
         values = {tensor: results[place] for place, tensor in outputs.items()}
         program = builder.finish(values, tf32=tf32, deterministic=deterministic)
         return Lowered(program, {**builder.suppliers, **passed})
