@@ -1,8 +1,8 @@
-"""Fits a cost model's constants to tuning trials, and rewrites them in its module.
+"""Fits cost models' constants to tuning trials, and rewrites them in their modules.
 
-python -m benchmarks.fit MODULE RESULTS.json...
+python -m benchmarks.fit MODULE[,MODULE...] RESULTS.json...
 
-The constants are the module's own public floats, as in einsmith.targets.triton.product_cost.
+The constants are a module's own public floats, as in einsmith.targets.triton.product_cost.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ import importlib
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -24,88 +24,104 @@ from benchmarks.figures import Results
 from benchmarks.row import make_op
 from benchmarks.suite import further, workloads
 from benchmarks.suite.workload import Scale
+from einsmith.targets.compiler import Compiler
 from einsmith.targets.config import Config
 
 _CONSTANT = re.compile(r"^([A-Z][A-Z_]*) = (\d+\.\d+)$", re.MULTILINE)
-_PULL = 0.04
+_PULL = 0.12
 """Towards the present values, which then stand wherever the trials say nothing."""
+_DOUBT = 0.02
+"""Estimates this close count as a tie for first choice, which keeps the loss smooth."""
 
 
 @dataclass(frozen=True)
-class Trial:
-    row: str
-    seconds: float
-    estimate: Callable[[], float]
+class Row:
+    """The timed trials of one workload."""
+
+    compiler: Compiler
+    configs: list[Config]
+    seconds: np.ndarray
+    is_offered: np.ndarray
+    """Whether each could be the untuned default, and was not just met by the local search."""
+
+    def judged(self) -> tuple[np.ndarray, float]:
+        """The estimates' errors, and how much slower than the best the first choice is, as logs."""
+        estimates = np.log([self.compiler.estimate(config) for config in self.configs])
+        offered, times = estimates[self.is_offered], np.log(self.seconds[self.is_offered])
+        chances = np.exp((offered.min() - offered) / _DOUBT)
+        return estimates - np.log(self.seconds), chances @ times / chances.sum() - times.min()
+
+    def residuals(self) -> np.ndarray:
+        """Each row counts alike, and within it the trials near the best count most."""
+        (errors, loss), nearness = self.judged(), (self.seconds.min() / self.seconds) ** 2
+        return np.append(errors * np.sqrt(nearness / nearness.sum()), 2 * loss)
 
 
-def trials_in(path: Path) -> Iterator[Trial]:
-    run = Results.load(path)
-    scale = run.machine["scale"]
-    suite = {
-        row.name: row for row in [*workloads(scale), *further.workloads(Scale.named(scale, None))]
-    }
-    for name in run.rows.keys() & suite.keys():
-        specs = (es.Spec(*spec) for spec in suite[name].inputs.values())
-        compiler = make_op(suite[name], run.machine["family"]).variant(*specs).compiler
-        for trial in run.rows[name].get("tuning", {}).get("trials", []):
-            if trial["status"] == "timed" and trial["provider"] == "generated":
-                yield Trial(
-                    name,
-                    trial["seconds"],
-                    partial(compiler.estimate, Config.from_text(trial["config"])),
+def rows_in(runs: Sequence[Results]) -> Iterator[Row]:
+    scale, family = runs[0].machine["scale"], runs[0].machine["family"]
+    for workload in [*workloads(scale), *further.workloads(Scale.named(scale, None))]:
+        tunings = [run.rows.get(workload.name, {}).get("tuning", {}) for run in runs]
+        timed = {
+            Config.from_text(trial["config"]): trial["seconds"]
+            for tuning in tunings
+            for trial in tuning.get("trials", [])
+            if trial["status"] == "timed" and trial["provider"] == "generated"
+        }
+        if timed:
+            specs = (es.Spec(*spec) for spec in workload.inputs.values())
+            compiler = make_op(workload, family).variant(*specs).compiler
+            default = compiler.default()
+            offers = {
+                default,
+                *(compiler.apply(default, move) for move in compiler.ranked(default)),
+            }
+            configs = [each for each in timed if math.isfinite(compiler.estimate(each))]
+            is_offered = np.array([each in offers for each in configs])
+            if is_offered.any():
+                yield Row(
+                    compiler, configs, np.array([timed[each] for each in configs]), is_offered
                 )
 
 
-def errors(trials: Sequence[Trial]) -> np.ndarray:
-    return np.log([trial.estimate() / trial.seconds for trial in trials])
+def report(title: str, rows: Sequence[Row]) -> None:
+    errors, losses = zip(*(row.judged() for row in rows), strict=True)
+    error, loss = math.exp(np.median(np.abs(np.concatenate(errors)))), np.exp(losses)
+    mean = math.exp(np.mean(losses))
+    print(f"{title}: median error {error:.2f}, loss {mean:.2f}, worst loss {loss.max():.2f}")
 
 
-def report(title: str, trials: Sequence[Trial]) -> None:
-    """The model's error, and how much slower than a row's best its first choice is."""
-    rows = [[trial for trial in trials if trial.row == name] for name in {t.row for t in trials}]
-    losses = [
-        min(own, key=lambda t: t.estimate()).seconds / min(t.seconds for t in own) for own in rows
-    ]
-    error, loss = math.exp(np.median(np.abs(errors(trials)))), math.exp(np.log(losses).mean())
-    print(f"{title}: median error {error:.2f}, loss {loss:.2f}, worst loss {max(losses):.2f}")
+def _text(module: ModuleType) -> str:
+    return Path(str(module.__file__)).read_text(encoding="utf-8")
 
 
-def main(name: str, *paths: str) -> None:
-    module = importlib.import_module(name)
-    file = Path(str(module.__file__))
-    text = file.read_text(encoding="utf-8")
-    present = {constant: float(value) for constant, value in _CONSTANT.findall(text)}
-
-    def put(logs: np.ndarray) -> None:
-        for (constant, value), log in zip(present.items(), logs, strict=True):
-            setattr(module, constant, value * math.exp(log))
-
-    trials = [trial for path in paths for trial in trials_in(Path(path))]
-    put(np.linspace(0.01, 0.02, len(present)))
-    nudged = errors(trials)
-    put(np.zeros(len(present)))
-    is_modelled = np.isfinite(nudged) & (nudged != errors(trials))
-    trials = [trial for trial, keep in zip(trials, is_modelled, strict=True) if keep]
-    best = {t.row: t.seconds for t in sorted(trials, key=lambda trial: -trial.seconds)}
-    # Each row counts alike, and within it the trials near the best count most.
-    nearness = np.array([best[trial.row] / trial.seconds for trial in trials]) ** 3
-    names = np.array([trial.row for trial in trials])
-    weights = np.sqrt(nearness / [nearness[names == trial.row].sum() for trial in trials])
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        put(logs)
-        return np.concatenate([errors(trials) * weights, _PULL * logs])
-
-    report(f"{len(trials)} trials of {len(best)} rows, before", trials)
-    put(least_squares(residuals, np.zeros(len(present)), max_nfev=8).x)
-    report("after", trials)
-
+def _rewrite(module: ModuleType) -> None:
     def fitted(found: re.Match[str]) -> str:
         value = float(f"{getattr(module, found[1]):.3g}")
         return f"{found[1]} = {np.format_float_positional(value, trim='0')}"
 
-    file.write_text(_CONSTANT.sub(fitted, text), encoding="utf-8")
+    Path(str(module.__file__)).write_text(_CONSTANT.sub(fitted, _text(module)), encoding="utf-8")
+
+
+def main(names: str, *paths: str) -> None:
+    modules = [importlib.import_module(name) for name in names.split(",")]
+    constants = [
+        (m, name, float(value)) for m in modules for name, value in _CONSTANT.findall(_text(m))
+    ]
+    rows = list(rows_in([Results.load(Path(path)) for path in paths]))
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        for (module, name, value), log in zip(constants, logs, strict=True):
+            setattr(module, name, value * math.exp(log))
+        return np.concatenate([*(row.residuals() for row in rows), _PULL * logs])
+
+    report(f"{sum(len(row.configs) for row in rows)} trials of {len(rows)} rows, before", rows)
+    residuals(least_squares(residuals, np.zeros(len(constants)), max_nfev=12).x)
+    report("after", rows)
+    for module in modules:
+        _rewrite(module)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:]) if len(sys.argv) > 2 else sys.exit(__doc__)
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -27,14 +27,14 @@ _DEPTHS = (32, 64, 96, 128, 160, 192, 256)
 
 # Fitted to an H100. Ratios: to the matrix unit's peak time, and the share of the shorter of that
 # and the vector work that is not hidden.
-MULTIPLYING = 0.85
-NARROW_DEPTH = 13.7
-VECTOR = 1.13
-EXPOSED = 0.374
-EXPOSED_IF_DELAYED = 0.0904
+MULTIPLYING = 0.973
+NARROW_DEPTH = 9.23
+VECTOR = 1.12
+EXPOSED = 0.424
+EXPOSED_IF_DELAYED = 0.083
 # A multiprocessor's cycles for a step, and a tile's ending in loads' latencies.
-STEP_CYCLES = 90.5
-ENDING = 0.76
+STEP_CYCLES = 61.4
+ENDING = 0.248
 
 
 class HopperChains(ChainSpace):

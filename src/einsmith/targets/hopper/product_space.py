@@ -30,27 +30,27 @@ _MOST_STAGES = 8
 _BAND = 8
 
 # Fitted to an H100. A multiprocessor's bytes a cycle from the second-level cache.
-INTAKE = 50.0
+INTAKE = 42.7
 # Its cycles for a result's operation, for each way of storing one, and for a step.
-OPERATION = 0.007
-BOXED_STORE = 0.03
-RAGGED_STORE = 0.4
+OPERATION = 0.00609
+BOXED_STORE = 0.033
+RAGGED_STORE = 0.557
 SCATTERED_STORE = 0.5
-STEP_CYCLES = 25.0
+STEP_CYCLES = 19.4
 # Ratios.
-MULTIPLYING = 0.85
-NARROW_COLUMNS = 14.0
-PROMOTION = 1.15
-SHARED_GAIN = 0.381
-SHORT_ROWS = 0.12
-EXPOSED = 0.2
-MOVING = 1.0
-COPYING = 1.8
+MULTIPLYING = 0.95
+NARROW_COLUMNS = 9.33
+PROMOTION = 1.0
+SHARED_GAIN = 0.193
+SHORT_ROWS = 0.107
+EXPOSED = 0.248
+MOVING = 0.917
+COPYING = 2.41
 # Loads' latencies.
-WAITING = 0.8
-ENDING = 0.0591
-START = 0.7
-HANDING_OVER = 12.2
+WAITING = 0.666
+ENDING = 0.0577
+START = 0.568
+HANDING_OVER = 7.62
 
 
 class HopperProducts(TritonProducts):

@@ -32,20 +32,20 @@ _MOST_STAGES = 4
 
 # Fitted to an H100. A multiprocessor's cycles for a wgmma and for each of its columns, for a read
 # and one whose address needs a division, and for a result's operation and store.
-TAP_CYCLES = 9.02
-COLUMN_CYCLES = 0.725
-READ_CYCLES = 0.0845
-DIVIDING_READ = 0.256
-OPERATION = 0.0456
-STORE_CYCLES = 0.0713
+TAP_CYCLES = 12.4
+COLUMN_CYCLES = 0.498
+READ_CYCLES = 0.124
+DIVIDING_READ = 0.258
+OPERATION = 0.0483
+STORE_CYCLES = 0.0794
 SCATTERED_STORE = 0.5
 # Loads' latencies.
-ROUND = 0.574
-START = 1.07
-COPYING = 6.89
+ROUND = 0.873
+START = 0.875
+COPYING = 2.95
 # The share of an ending that the other team does not hide, and a lone group's loss.
-EXPOSED = 0.693
-LONE_GROUP = 2.66
+EXPOSED = 0.897
+LONE_GROUP = 2.89
 
 
 def _taps(group: Group, read: Read | None, own: tuple[Axis, ...]) -> list[Axis]:

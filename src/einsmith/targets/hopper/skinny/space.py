@@ -28,15 +28,15 @@ MOST_COLUMNS = 32
 
 # Fitted to an H100. A multiprocessor's cycles for an operation on a term of the long side, for a
 # read of that side, and for a term of the short one.
-OPERATION = 0.00528
-READ = 0.331
-SHORT_TERM = 0.0348
+OPERATION = 0.00518
+READ = 0.34
+SHORT_TERM = 0.0365
 # The warps at which half of the issue slots are used; a step's and the ending's waits, in loads'
 # latencies; and the loss against the copy engine where there is nothing to unpack.
 HALF_BUSY = 3.54
 WAITING = 1.09
-ENDING = 0.103
-MOVING = 1.1
+ENDING = 0.102
+MOVING = 1.08
 
 
 class SkinnySpace:
