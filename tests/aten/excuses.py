@@ -25,6 +25,7 @@ NO_KERNEL = {"resolve_neg"}
 """OpInfos whose samples are all views, or leave their input as it is."""
 
 FALLBACKS = [
+    ("arange", "integers with float limits", "how ATen cuts float limits varies with the type"),
     (".*", "the type complex", "complex types are not supported"),
 ]
 """An operator, the reason that the log gives for leaving it to ATen, and why that is right."""
