@@ -2,38 +2,29 @@
 
 import torch
 
-FREE = ("topk", "kthvalue", "median", "nanmedian")
+INDICES = {"topk": 1, "kthvalue": 1, "median": 1, "nanmedian": 1, "sort": 1, "argsort": 0}
+"""Which result of each such operator holds the indices."""
 
 
 def settled(name, trial, results):
     """The results with ATen's indices in place of ours, if ours are distinct and pick as well."""
-    (x, *_), options = trial.arguments
-    if name == "argsort" and not options.get("stable") and x.ndim:
-        ours, theirs = results[0], trial.expected[0]
-        dims = (dim for dim in range(x.ndim) if theirs.numel() and theirs.max() < x.shape[dim])
-        if any(_picks(x, dim, x.gather(dim, theirs), ours) for dim in dims):
-            return [torch.empty_like(ours).copy_(theirs) if r is ours else r for r in results]
-    is_free = name in FREE or (name == "sort" and not options.get("stable"))
-    if not is_free or trial.form == "backward" or len(results) < 2 or not x.ndim:
+    at = INDICES.get(name, len(results))
+    if at >= len(results) or trial.form == "backward" or trial.arguments[1].get("stable"):
         return results
-    values, ours = results[:2]
-    if (
-        not isinstance(ours, torch.Tensor)
-        or ours.dtype != torch.int64
-        or ours.shape != values.shape
-    ):
+    x, ours, theirs = trial.arguments[0][0], results[at], trial.expected[at]
+    if not torch.is_tensor(ours) or (ours.dtype, ours.shape) != (torch.int64, theirs.shape):
         return results
-    if not any(_picks(x, dim, values, ours) for dim in range(x.ndim)):
+    if not any(_pick_alike(x, dim, ours, theirs) for dim in range(x.ndim)):
         return results
-    agreed = torch.empty_like(ours).copy_(trial.expected[1])
+    agreed = torch.empty_like(ours).copy_(theirs)
     return [agreed if each is ours else each for each in results]
 
 
-def _picks(x, dim, values, indices):
-    if indices.ndim < x.ndim:
-        values, indices = values.unsqueeze(dim), indices.unsqueeze(dim)
+def _pick_alike(x, dim, ours, theirs):
+    if ours.ndim < x.ndim:
+        ours, theirs = ours.unsqueeze(dim), theirs.unsqueeze(dim)
     try:
-        picked = x.gather(dim, indices)
+        is_alike = torch.equal(x.gather(dim, ours), x.gather(dim, theirs))
     except RuntimeError:
         return False
-    return torch.equal(picked, values) and bool(indices.sort(dim).values.diff(dim=dim).all())
+    return is_alike and bool(ours.sort(dim).values.diff(dim=dim).all())
