@@ -18,6 +18,7 @@ from functools import partial
 from importlib import import_module
 
 from programs import toolchain
+from programs.corners import CornerWriter
 from programs.generator import random_case
 from programs.layers import LayerWriter
 from programs.trial import Trial
@@ -48,6 +49,7 @@ def _parser():
     add("--patience", type=float, default=300, help="seconds after which a config has hung")
     add("--schedules", type=int, default=2, help="random configs, besides the default")
     add("--layers", type=float, default=0, help="the share of programs for matrix units, 0 to 1")
+    add("--corners", type=float, default=0.5, help="the share of the others that use rare forms")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
     add("--asan", action="store_true", help="build CPU kernels with gcc's AddressSanitizer")
     add("--build-only", action="store_true", help="for a device that is absent, as cuda:sm_90")
@@ -57,7 +59,8 @@ def _parser():
 
 def _job(options, target, seed, announce):
     chance = random.Random(f"choices {seed}")
-    writer = LayerWriter if chance.random() < options.layers else None
+    is_layer, is_corner = chance.random() < options.layers, chance.random() < options.corners
+    writer = LayerWriter if is_layer else CornerWriter if is_corner else None
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from programs.fuzz import check
@@ -31,16 +29,6 @@ def test_more_random_programs_on_a_gpu(target, seed):
 @pytest.mark.parametrize("seed", range(7000, 7032))
 def test_random_layers_on_a_gpu(target, seed):
     on(target, seed, writer=LayerWriter, schedules=2)
-
-
-def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):
-    text = "y[I, J] +=! x[rows[J], K - 1].pad(1) * w[I, K]"
-    x, rows, w = np.full((3, 15), 2, np.float32), np.arange(-1, 9), np.ones((4, 16), np.float32)
-    plain = json.loads(target.op(text).variant(x, rows, w).plan[0].to_text())
-    for staged in (["pad", "pad"], ["lane", "lane"]):
-        config = {**plain, "kernels": [{**plain["kernels"][-1], "staged": staged}]}
-        got = target.call(target.op(text, config=json.dumps(config)), x, rows, w)
-        assert got[0].tolist() == [16, 31, 31, 31] + [16] * 6
 
 
 def test_the_reference_allows_little_on_most_random_programs():

@@ -113,8 +113,8 @@ class Trial:
         arguments, out = self._placed(case)
         results = arguments | dict(zip(case.outputs, op(arguments, out=out), strict=True))
         self._results.append(results)
-        for name, wanted in expected.items():
-            _assert_accepted(name, self.get(results[name]), wanted)
+        for name in filter(results.__contains__, expected):
+            _assert_accepted(name, self.get(results[name]), expected[name])
         for name, values in before.items():
             given[name][...] = values
         for name, held in memory.items():

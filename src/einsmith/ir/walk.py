@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from einsmith.ir.build import apply, cast, promote
-from einsmith.ir.expr import Const, Expr, Fold, Op, Read, Size, Sym, as_expr
+from einsmith.ir.expr import Axis, Const, Expr, Fold, Op, Read, Size, Sym, as_expr
+from einsmith.ir.linear import slope
 
 Node = TypeVar("Node", bound=Expr)
 
@@ -82,3 +83,11 @@ def evaluate_size(size: Size, values: Mapping[str, int] | None = None) -> int:
 def hint(size: Size) -> int:
     """The value that schedules are chosen for."""
     return evaluate_size(size)
+
+
+def slope_hint(index: Size, axis: Axis) -> int | None:
+    """The hint of `index`'s step along `axis`; None where any axis or any data changes that."""
+    step = slope(index, axis)
+    if isinstance(step, Expr):
+        return hint(step) if step.is_index and not step.free else None
+    return step

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE, all_of, apply, maximum, minimum
 from einsmith.ir.expr import Axis, Expr, Size, ceil_div, product
-from einsmith.ir.linear import slope
-from einsmith.ir.walk import hint, substitute
+from einsmith.ir.walk import hint, slope_hint, substitute
 from einsmith.lower.tile import Lane
 
 
@@ -128,9 +127,9 @@ def by_contiguity(lanes: tuple[Lane, ...], offset: Expr) -> tuple[Lane, ...]:
 
 def lane_step(lane: Lane, offset: Expr) -> int:
     """The elements between a lane's first two points. A gather's, or none, counts as far."""
-    exact = slope(offset, lane)
+    exact = slope_hint(offset, lane)
     if exact is not None:
-        return abs(hint(exact)) or 2**62
+        return abs(exact) or 2**62
     if not offset.is_index:
         return 2**61
     first, second = ({a: at if a is lane else 0 for a in offset.free} for at in (0, 1))

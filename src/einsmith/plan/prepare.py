@@ -9,10 +9,9 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, const, identity, select
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Op, Read, Tensor
-from einsmith.ir.linear import slope
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement
-from einsmith.ir.walk import find, hint, substitute
+from einsmith.ir.walk import find, slope_hint, substitute
 from einsmith.plan.algebra import combined
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import points, tagged
@@ -155,8 +154,8 @@ def _ordered(statement: Statement, tag: int) -> Statement:
     reads = statement.reads
 
     def stride(axis: Axis) -> int:
-        steps = (slope(read.tensor.offset(read.indices), axis) for read in reads)
-        return next((abs(hint(step)) for step in steps if step is not None and step != 0), 0)
+        steps = (slope_hint(read.tensor.offset(read.indices), axis) for read in reads)
+        return next((abs(step) for step in steps if step), 0)
 
     renamed = {axis: tagged(axis, tag) for axis in sorted(statement.reduced, key=stride)[::-1]}
     value = substitute(statement.value, renamed)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from einsmith.ir.expr import Axis, Expr, Read, Tensor, as_expr
-from einsmith.ir.linear import known_factor, slope
-from einsmith.ir.walk import find, hint
+from einsmith.ir.expr import Axis, Expr, Read, Tensor
+from einsmith.ir.linear import known_factor
+from einsmith.ir.walk import find, slope_hint
 from einsmith.plan.group import Group, points
 
 FAR = 1 << 40
@@ -22,8 +22,8 @@ def accesses(group: Group) -> list[Read]:
 @lru_cache(maxsize=4096)
 def stride(access: Read, axis: Axis) -> int:
     """Elements between neighbouring points along `axis`; 0 where it does not move."""
-    step = slope(as_expr(access.tensor.offset(access.indices)), axis)
-    return FAR if step is None else abs(hint(step))
+    step = slope_hint(access.tensor.offset(access.indices), axis)
+    return FAR if step is None else abs(step)
 
 
 def weight(access: Read) -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from einsmith.ir.build import all_of, conjuncts
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.linear import Linear, known_factor, slope
-from einsmith.ir.walk import hint, substitute
+from einsmith.ir.walk import hint, slope_hint, substitute
 from einsmith.lower.scalars import within
 from einsmith.lower.span import digits
 from einsmith.lower.tile import Lane, Load
@@ -113,7 +113,7 @@ class Patch:
         if side.dimension is not None:
             return abs(hint(self._first.tensor.strides[side.dimension]))
         assert side.digit is not None
-        return abs(hint(slope(self._first.offset, side.digit) or 2**62))
+        return abs(slope_hint(self._first.offset, side.digit) or 2**62)
 
     def _widen(self) -> int:
         """Rounds the last side out to aligned runs, where it is the one contiguous in memory."""

@@ -10,8 +10,8 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
-from einsmith.ir.linear import Linear, slope
-from einsmith.ir.walk import hint, substitute, walk
+from einsmith.ir.linear import Linear
+from einsmith.ir.walk import hint, slope_hint, substitute, walk
 from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions
 from einsmith.targets.names import Names, bare
 from einsmith.targets.source import Argument
@@ -38,7 +38,7 @@ def shape_of(order: Order) -> str:
 def gather_order(lanes: Order, offset: Expr) -> Order | None:
     """Triton spreads threads along a contiguous lane, or failing that the first. Where none is
     contiguous, this is the order whose first lane keeps a warp within the fewest sectors."""
-    steps = {lane: slope(offset, lane) for lane in lanes}
+    steps = {lane: slope_hint(offset, lane) for lane in lanes}
     if len(lanes) < 2 or 1 in steps.values() or not offset.is_index:
         return None
     origin = dict.fromkeys(offset.free, 0)
@@ -48,7 +48,7 @@ def gather_order(lanes: Order, offset: Expr) -> Order | None:
         if step is None:
             places = (hint(substitute(offset, origin | {lane: at})) for at in range(count))
         else:
-            places = (hint(step) * at for at in range(count))
+            places = (step * at for at in range(count))
         return len({place // _SECTOR for place in places}) / count if step != 0 else 2
 
     return tuple(sorted(lanes, key=spread))
