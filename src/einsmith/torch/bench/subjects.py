@@ -36,7 +36,7 @@ class Subject:
     @property
     def description(self) -> str:
         """Its inputs' sizes, and its weights' type."""
-        shapes = " and ".join(str(list(each.shape)) for each in self.tensors)
+        shapes = " and ".join(dict.fromkeys(str(list(each.shape)) for each in self.tensors))
         dtype = next(iter([*self.module.parameters(), *self.tensors]), torch.empty(0)).dtype
         return f"{shapes} in {str(dtype).removeprefix('torch.')}"
 

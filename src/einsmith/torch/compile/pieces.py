@@ -203,6 +203,8 @@ class _Cutter:
         products = self.pieces[-1].products if self.pieces else []
         if not 0 < len(products) < _MOST_SIBLINGS or self.pieces[-1] in self._sources([product]):
             return None
+        if self._reads([product], self.pieces[-1]):
+            return None
         matrices = {view for view in product.operands if len(view.shape) == 2}
         shapes = [view.shape for view in product.operands]
         for other in products:
