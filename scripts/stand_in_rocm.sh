@@ -16,8 +16,7 @@ ln -sfn "$ck/include" "$ck/library" "$rocm/python/ck4inductor"
 cat >"$rocm/llvm/bin/clang" <<EOF
 #!/bin/sh
 exec clang-19 "\$@" --hip-version=5.2.21153 --hip-device-lib-path="$libraries/lib/amdgcn/bitcode" \\
-  -include __clang_hip_runtime_wrapper.h -include "$rocm/include/newer_hip.h" \\
-  -mllvm -disable-licm-promotion # which takes this clang many minutes on CK-Tile
+  -include __clang_hip_runtime_wrapper.h -include "$rocm/include/newer_hip.h"
 EOF
 chmod +x "$rocm/llvm/bin/clang"
 
