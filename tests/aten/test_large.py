@@ -46,3 +46,13 @@ def test_unaligned_views_after_aligned_ones(device):
         ours = [x[start : start + 4096].abs() for start in (0, 1, 8, 3)]
     assert_close(ours, [x[start : start + 4096].abs() for start in (0, 1, 8, 3)])
     assert log.served == {"abs": 4}
+
+
+def test_weights_at_odd_addresses():
+    x, values = torch.randn(24, 40), torch.randn(40, 48)
+    memory = bytearray(b"\0" + values.numpy().tobytes())
+    weight = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(40, 48)
+    with use() as log:
+        ours = x @ weight, weight[0] * 2
+    assert_close(ours, (x @ values, values[0] * 2))
+    assert not log.fallbacks

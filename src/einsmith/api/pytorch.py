@@ -47,7 +47,7 @@ class PyTorch:
         alignment = alignment_of(int(array.storage_offset()) * dtype.itemsize)
         if self.has_data(array):
             alignment = alignment_of(array.data_ptr())
-        if alignment < dtype.itemsize and array.numel():
+        if alignment < dtype.itemsize and array.numel() and device.type == "cuda":
             raise ShapeError(f"{name} is not aligned to its own element size: pass {name}.clone()")
         tensor = Tensor(name, dtype, tuple(array.shape), array.stride(), alignment)
         return tensor, place_of(device)

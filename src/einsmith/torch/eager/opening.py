@@ -183,7 +183,9 @@ class _Opener:
         shift = offset * tensor.dtype.itemsize
         self.views[name] = tensor.name, shift
         aligned = tensor.alignment == ALIGNMENT and shift % ALIGNMENT == 0
-        return self.symbols.tensor(name, tensor.dtype, dims, aligned)
+        view = self.symbols.tensor(name, tensor.dtype, dims, aligned)
+        # The weights of a mapped file may start at any byte.
+        return replace(view, alignment=1) if tensor.alignment < tensor.dtype.itemsize else view
 
 
 class _StatementOpener:
