@@ -79,9 +79,9 @@ class HopperChains(ChainSpace):
         return slowest(busy, self.bytes / device.bandwidth) + LAUNCH + LATENCY
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
-        switches = ("alternate", "delay", "peel", "overlap")
-        near = [replace(s, **{name: not getattr(s, name)}) for name in switches]
-        near += [replace(s, cluster=3 - s.cluster)]
+        near = [replace(s, alternate=not s.alternate), replace(s, cluster=3 - s.cluster)]
+        near += [replace(s, peel=not s.peel), replace(s, overlap=not s.overlap)]
+        near += [replace(s, delay=not s.delay)] * bool(self.group.wide)
         near += [replace(s, stages=stages) for stages in (s.stages - 1, s.stages + 1) if stages > 1]
         near += [
             replace(s, k=k) for k in (s.k - 32, s.k - 16, s.k + 16, s.k + 32) if 32 <= k <= 256

@@ -33,8 +33,7 @@ def _pipeline_space(group: Group, device: Device) -> Space | None:
         return None
     if links:
         return HopperChains(group, device, links)
-    products = contraction(group)
-    return products and HopperProducts(group, device, products)
+    return HopperProducts(group, device, found) if isinstance(found, Contraction) else None
 
 
 def _half_space(

@@ -52,9 +52,8 @@ class Patch:
         self._first = loads[0]
         if len({load.tensor for load in loads}) > 1 or not self._first.offset.is_index:
             raise unfit("a window's taps read one tensor, at indices that no data decides")
-        sides = [
-            side for at in range(len(self._first.indices)) if (side := self._tapped(loads, at))
-        ]
+        dimensions = range(len(self._first.indices))
+        sides = [found for at in dimensions if (found := self._tapped(loads, at))]
         tapped = {side.digit for side in sides}
         self._guard = self._common_guard(loads, tapped)
         sides += (

@@ -196,7 +196,8 @@ class HopperProducts(TritonProducts):
         near += [
             *self._orders(s),
             *scaled(s, "swizzle"),
-            *(replace(s, **{name: not getattr(s, name)}) for name in ("overlap", "stream")),
+            replace(s, overlap=not s.overlap),
+            replace(s, stream=not s.stream),
         ]
         return near
 

@@ -130,8 +130,9 @@ def _field(node: Expr, texts: dict[Expr, str]) -> str | None:
             value, bias = inner, number if name == "add" else -number
     match value:
         case Op("and", (word, Const(int(mask)))) if 0 < mask < 256 and abs(bias) < 64:
-            if isinstance(word, Op) and word.name == "shr" and isinstance(word.args[1], Const):
-                word, shift = word.args[0], int(word.args[1].value)
+            match word:
+                case Op("shr", (whole, Const(int(distance)))):
+                    word, shift = whole, distance
             is_inside = shift >= 0 and shift + mask.bit_length() <= min(word.dtype.bits, 32)
             if word in texts and is_inside and mask + bias <= value.dtype.limits[1]:
                 text = f"(unsigned){texts[word]}"

@@ -20,12 +20,14 @@ def each_tile(pipeline: Pipeline, out: Writer, teams: int) -> Iterator[None]:
     block, grid = pipeline.kernel.block, pipeline.grid
     dtype = INT32 if bounds(block.extent)[1] < 2**30 else INT64
     kind, total = out.cuda.type_name(dtype), out.value(as_expr(block.extent), dtype)
+    # Mirrored turns could leave one block of a cluster with a tile more than the other.
+    is_mirrored = pipeline.is_chain and pipeline.is_uneven and pipeline.schedule.cluster == 1
     if pipeline.schedule.stream:
         (loop,) = (part.loop for part in pipeline.body if isinstance(part, Repeat))
         shares = f"es_shares<{grid}, {pipeline.schedule.cluster}>"
         heading = f"for ({shares} share({total}, {out.index(loop.stop)}); share.next();)"
         place = "share.tile"
-    elif pipeline.is_chain and pipeline.is_uneven and hint(block.extent) > grid:
+    elif is_mirrored and hint(block.extent) > grid:
         # Work that grows along the grid evens out when each tile is followed by its mirror.
         onward = f"turn += turn % 2 ? {2 * grid - 1} : 1"
         heading = f"for ({kind} turn = 2 * blockIdx.x; turn < {total}; {onward})"

@@ -105,7 +105,8 @@ class WindowSpace:
         """Boxes of up to `most` points, filled from the inside and cut evenly."""
         found = set()
         for widest in (most, 64, 32):
-            box, room = [], most
+            box: list[int] = []
+            room = most
             for extent in (points([axis]) for axis in reversed(self.rows)):
                 side = tiles(extent, tiles(extent, room if box else min(room, widest)))
                 box.append(side if box or side == extent else -(-side // 8) * 8)

@@ -114,9 +114,9 @@ class _Block:
         if s.overlap:
             out.line('asm volatile("griddepcontrol.wait;" ::: "memory");')
             out.line('asm volatile("griddepcontrol.launch_dependents;");')
-        first = {loop.axis: out.index(loop.start)} if loop else {}
+        first: dict[Expr, str] = {loop.axis: out.index(loop.start)} if loop else {}
         wanted = f"{out.index(loop.start)} < {out.index(loop.stop)}" if loop else ""
-        with out.spelling({**first}):
+        with out.spelling(first):
             with out.unrolled(t=s.m // 16):
                 self._read_left(wanted)
             if s.stages > 1:

@@ -64,6 +64,7 @@ class SkinnySpace:
             positions(self.cols, group.axes),
             positions(group.reduced, group.reduced),
             n=16 if columns <= 16 else 32,
+            instruction="mma",
             overlap=True,
         )
         found = [
