@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.attention
 from models.support import assert_same, compiled, strict, titles
 from torch import nn
 
@@ -143,6 +144,17 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
     assert second.kernels == first.kernels
 
 
+@strict
+def test_a_narrow_result_that_is_read_again_can_be_tuned():
+    def model(x, y):
+        return (total := x + y), nn.functional.layer_norm(total, total.shape[1:])
+
+    function, report = compiled(model, tune=0.1)
+    x, y = torch.randn(2, 16, 96).bfloat16()
+    assert_same(function(x, y), model(x, y), 2e-2)
+    assert report.kernels[0].seconds > 0
+
+
 def test_the_budget_goes_where_the_time_is():
     shares = divide([60, 30, 9.9, 0.1], 20)
     assert len(shares) == 3 and sum(shares) == pytest.approx(20)
@@ -198,7 +210,25 @@ def test_cuda_graphs_replay_and_never_overwrite_a_result(providers, monkeypatch)
     for turn in range(40):
         scale = torch.tensor(1.0 + turn // 20)
         result = function(x.normal_(), w, scale)
-        assert_same(result, model(x, w, scale), 1e-3)
+        # Checked on the CPU: a steady loop is one whose turns allocate alike on the GPU.
+        assert_same(result.cpu(), model(x.cpu(), w.cpu(), scale), 1e-3)
         if turn == 10:
-            kept = result, result.clone()
-    assert torch.equal(*kept) and len(replays) > 20
+            kept = result, result.cpu()
+    assert torch.equal(kept[0].cpu(), kept[1]) and len(replays) > 20
+
+
+@strict
+@pytest.mark.gpu
+def test_a_mask_inside_attention_on_a_gpu():
+    def model(x, tokens):
+        places = torch.arange(x.shape[2], device=x.device)
+        mask = (places <= places[:, None]) & (tokens != 0)[:, None, None]
+        return nn.functional.scaled_dot_product_attention(x, x.flip(2), x, mask)
+
+    function, report = compiled(model)
+    x, tokens = torch.randn(8, 12, 512, 64).bfloat16(), torch.randint(4, (8, 512))
+    tokens[:, 0] = 1
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        result = function(x.cuda(), tokens.cuda())
+    assert_same(result.float().cpu(), model(x.float(), tokens), 2e-2)
+    assert not report.fallbacks

@@ -88,8 +88,10 @@ class Loaded:
 
     @property
     def rounded(self) -> frozenset[str]:
-        """The scratch that holds values in a narrow type."""
-        return frozenset(t.name for t in self.artifact.scratch if t.dtype.is_narrow_float)
+        """The scratch, and the outputs that are read again, that hold values in a narrow type."""
+        read = {read.tensor for each in self._stand.program.statements for read in each.reads}
+        stored = (*self.artifact.scratch, *read.intersection(self._stand.program.outputs))
+        return frozenset(t.name for t in stored if t.dtype.is_narrow_float)
 
     def call(self, copy: int, is_timed: bool = True) -> Callable[[int], None]:
         """A run on one copy of the tensors, given a stream."""

@@ -69,7 +69,7 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
         bars = axes.barh(centres, shares, height, color=_COLOURS[label], label=label)
         notes = ["wrong" if label in r.wrong else duration(r.seconds[label]) for r in own.values()]
         axes.bar_label(bars, notes, padding=2, fontsize=6)
-    axes.axvline(1, color="black", linewidth=0.6)
+    axes.axvline(1, color="#cccccc", linewidth=0.6, zorder=0)
     axes.set_yticks(range(len(rows)), [_title(row) for row in rows], fontsize=8, parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel("time over Inductor's (shorter is faster)")
