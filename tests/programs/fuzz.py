@@ -50,6 +50,7 @@ def _parser():
     add("--schedules", type=int, default=2, help="random configs, besides the default")
     add("--layers", type=float, default=0, help="the share of programs for matrix units, 0 to 1")
     add("--corners", type=float, default=0.5, help="the share of the others that use rare forms")
+    add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
     add("--asan", action="store_true", help="build CPU kernels with gcc's AddressSanitizer")
     add("--build-only", action="store_true", help="for a device that is absent, as cuda:sm_90")
@@ -82,9 +83,9 @@ def _job(options, target, seed, announce):
         )
         if options.quick:
             is_default = chance.random() < 0.4
-            trial.check(int(not is_default), is_default)
+            trial.check(int(not is_default or options.specialists), is_default, options.specialists)
         else:
-            trial.check(options.schedules)
+            trial.check(options.schedules, specialists=options.specialists)
     except Exception as error:
         if options.verbose:
             traceback.print_exc()
@@ -92,7 +93,7 @@ def _job(options, target, seed, announce):
         message = " ".join(str(error).split())[:400]
         where = f"{os.path.basename(place.filename)}:{place.lineno}"
         return counts, f"{type(error).__name__} at {where}: {message}"
-    return counts + Counter(passed=bool(counts["configs"])), None
+    return counts + Counter(passed=min(counts["configs"], 1)), None
 
 
 def _import_ahead(target):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from programs.corners import CornerWriter
 from programs.fuzz import check
 from programs.generator import random_case
 from programs.layers import LayerWriter
@@ -14,7 +15,7 @@ def on(target, seed, **options):
 @pytest.mark.parametrize("seed", range(7))
 def test_a_random_program_agrees_with_the_reference(target, seed):
     offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000, "opencl": 4000, "webgpu": 5000}
-    on(target, seed + offset[target.name])
+    on(target, seed + offset[target.name], writer=CornerWriter if seed % 2 else None)
 
 
 @pytest.mark.gpu

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from programs.case import Case
+from programs.configs import random_config
 
 import einsmith as es
 from einsmith.language.sampling import expect
-from einsmith.plan.planner import FUSION_LEVELS
-from einsmith.targets.compiler import Move
 from einsmith.targets.config import Config
 from einsmith.targets.driver import ResourceError
 
@@ -39,15 +38,17 @@ class Trial:
         self._results = []
         self._expected = {}
 
-    def check(self, schedules, default=True):
-        """Tries the default config, and `schedules` others that a tuner could reach."""
+    def check(self, schedules, default=True, specialists=False):
+        """Tries the default config, and `schedules` random ones."""
         config = None
         try:
-            if default:
-                self._try(None)
             compiler = self._variant(self._op(None)).compiler if schedules else None
-            for _ in range(schedules):
-                config = wander(compiler, self.chance).to_text()
+            drawn = (random_config(compiler, self.chance, specialists) for _ in range(schedules))
+            configs = list(dict.fromkeys(each.to_text() for each in drawn if each))
+            if specialists and not configs:
+                self.counts["no specialist"] += 1
+                return
+            for config in [None] * default + configs:
                 self._try(config)
         except Exception as error:
             error.add_note(f"on {self.target}, config {config}\n{self.case}")
@@ -135,34 +136,3 @@ def _assert_accepted(name, got, wanted):
             f" {wrong.max(0).tolist()}: {wrong[0].tolist()} is {got[at]}, not {wanted.value[at]}"
             f" within {wanted.error[at]:.3g}"
         )
-
-
-def wander(compiler, chance):
-    """A random plan, with kernels from a random family's ranking, and then their neighbours."""
-    config = compiler.default(chance.choice(FUSION_LEVELS[:1] * 3 + FUSION_LEVELS))
-    groups = compiler.plan(config.fusion).groups
-
-    def moved(move):
-        with suppress(es.ProgramError):
-            if move and compiler.space(groups[move.group]).accepts(move.schedule):
-                compiler.kernels(new := compiler.apply(config, move))
-                return new
-        return config
-
-    for at, group in enumerate(groups):
-        families = {}
-        for schedule in compiler.ranking(group) + compiler.space(group).outsiders():
-            families.setdefault(schedule.emitter, []).append(schedule)
-        # A specialist takes few programs, so it gets most of those.
-        names = [name for name in families for _ in range(_odds(compiler.families[name]))]
-        for _ in range(3):
-            move = Move(config.fusion, at, chance.choice(families[chance.choice(names)]))
-            if (config := moved(move)).schedules[at] == move.schedule:
-                break
-    for _ in range(chance.choice((0, 0, 1, 2, 4))):
-        config = moved(chance.choice(compiler.neighbours(config) or [None]))
-    return config
-
-
-def _odds(family):
-    return 1 if family.is_general else 6

@@ -1,0 +1,45 @@
+"""Random configs, among those that a tuner could reach."""
+
+from contextlib import suppress
+
+import einsmith as es
+from einsmith.plan.planner import FUSION_LEVELS
+from einsmith.targets.compiler import Move
+
+_ATTEMPTS = 4
+
+
+def random_config(compiler, chance, specialists=False):
+    """A random plan, with kernels from a random family's ranking, and then their neighbours.
+
+    With `specialists`, only such families are drawn, and the result is None if none can serve.
+    """
+    levels = FUSION_LEVELS[:1] * 3 + FUSION_LEVELS
+    config = compiler.default(levels[0] if specialists else chance.choice(levels))
+    drawn = set()
+    for at, group in enumerate(compiler.plan(config.fusion).groups):
+        rankings = {}
+        for schedule in compiler.ranking(group) + compiler.space(group).outsiders():
+            if not (specialists and compiler.family(schedule).is_general):
+                rankings.setdefault(schedule.emitter, []).append(schedule)
+        for _ in range(_ATTEMPTS if rankings else 0):
+            schedule = chance.choice(chance.choice([*rankings.values()]))
+            if moved := _moved(compiler, config, Move(config.fusion, at, schedule)):
+                config = moved
+                drawn.add(at)
+                break
+    if specialists and not drawn:
+        return None
+    for _ in range(chance.choice((0, 0, 1, 2, 4))):
+        if moves := [move for move in compiler.neighbours(config) if move.group in drawn]:
+            config = _moved(compiler, config, chance.choice(moves)) or config
+    return config
+
+
+def _moved(compiler, config, move):
+    group = compiler.plan(config.fusion).groups[move.group]
+    with suppress(es.ProgramError):
+        if compiler.space(group).accepts(move.schedule):
+            compiler.kernels(moved := compiler.apply(config, move))
+            return moved
+    return None
