@@ -25,6 +25,7 @@ NO_KERNEL = {"resolve_neg"}
 """OpInfos whose samples are all views, or leave their input as it is."""
 
 FALLBACKS = [
+    (".*upsample.*", "interpolates floats alone", "ATen resizes uint8 in its own fixed point"),
     (".*upsample.*", "floats alone", "ATen resizes uint8 images in a fixed point of its own"),
     ("arange", "integers with float limits", "how ATen cuts float limits varies with the type"),
     (".*", "the type complex", "complex types are not supported"),
