@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
-from einsmith.targets.cuda.hazards import without_operand_races
+from einsmith.targets.cuda.hazards import mended
 from einsmith.targets.cuda.resources import (
     SPILL_LIMIT,
     largest,
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 _SERIES = "3.6"
 _INSTALL = f"install it with: pip install 'triton=={_SERIES}.*'"
-_REVISION = 2
+_REVISION = 3
 """Raised whenever the same source would give another binary or other facts."""
 
 _OPTIONS = {
@@ -56,7 +56,7 @@ class TritonBuilder:
             pipeline.advance("llir")
             facts = _resources(pipeline.metadata, source, device)
             if device.target == "cuda":
-                ptx = without_operand_races(pipeline.advance("ptx"))
+                ptx = mended(pipeline.advance("ptx"))
                 _check_parameters(ptx, source)
                 code, log = _assemble(ptx, device)
                 facts |= used_registers(log, source, device)
@@ -73,7 +73,7 @@ class TritonBuilder:
         """The kernel as PTX or AMDGCN text."""
         with _compiling(source, device) as pipeline:
             if device.target == "cuda":
-                return without_operand_races(pipeline.advance("ptx"))
+                return mended(pipeline.advance("ptx"))
             return str(pipeline.advance("amdgcn"))
 
 

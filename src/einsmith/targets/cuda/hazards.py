@@ -1,8 +1,4 @@
-"""Closing a race in the PTX that Triton 3.6 writes for Hopper.
-
-Where a product's left operand is in registers, Triton leaves its `wgmma` running at the end of a
-loop's turn, and the next turn loads those registers again. Results are then wrong now and then.
-"""
+"""Mending PTX that Triton 3.6 writes for Hopper, and that would give wrong results."""
 
 from __future__ import annotations
 
@@ -11,10 +7,31 @@ import re
 _BLOCK = re.compile(r"^(?=\$L__BB\w+:|// %bb\.)", re.MULTILINE)
 _FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
 _WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned (\d+)")
+_PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+([^,;]+),\s*([^,;]+),\s*([^,;]+);")
+
+
+def mended(ptx: str) -> str:
+    return without_packed_integers(without_operand_races(ptx))
+
+
+def without_packed_integers(ptx: str) -> str:
+    """Does each half of a packed 16-bit operation by itself.
+
+    LLVM packs small indices in pairs, and ptxas (12.8 to 13.0) then turns some constants into 0.
+    """
+    return _PACKED.sub(
+        r"{ .reg .b32 a, b; .reg .b16 a0, a1, b0, b1; mov.b32 a, \4; mov.b32 b, \5;"
+        r" mov.b32 {a0, a1}, a; mov.b32 {b0, b1}, b;"
+        r" \1.\2 a0, a0, b0; \1.\2 a1, a1, b1; mov.b32 \3, {a0, a1}; }",
+        ptx,
+    )
 
 
 def without_operand_races(ptx: str) -> str:
-    """Makes each block with such a product end by waiting for it."""
+    """Makes a block wait for a product whose left operand is in registers.
+
+    Triton leaves it running at the end of a loop's turn, and the next turn loads them again.
+    """
     return "".join(map(_drained, _BLOCK.split(ptx)))
 
 
