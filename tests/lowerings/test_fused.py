@@ -120,6 +120,9 @@ def test_paged_attention_reads_nothing_past_a_length(device):
     expected = [attend(x, k, k[..., :16], right=0)[0] for x, k in zip(q, keys, strict=True)]
     lengths, pages, starts = (torch.tensor(x, device=device) for x in (lengths, pages, [0, 2, 4]))
     assert_close(ops.flash_mla(q, pages, cache, lengths, 16), torch.stack(expected))
+    with pytest.raises(IndexError):
+        ops.flash_mla(q, pages.clamp(0, 5), cache, lengths + 4, 16)
+        es.synchronize()
     options = {"seqused_k": lengths, "block_table": pages, "causal": True}
     ours = ops.flash_attn_varlen_func(
         q.flatten(0, 1), cache, cache[..., :16], 2, starts, 21, **options

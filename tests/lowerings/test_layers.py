@@ -11,6 +11,7 @@ IMAGE = (2, 12, 19, 23)
 LAYERS = {
     "grouped convolution": (lambda x, w: F.conv2d(x, w, None, 2, 1, groups=2), IMAGE, (8, 6, 3, 3)),
     "max pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGE),
+    "a window wider than its image": (lambda x: F.avg_pool2d(x, 1280, ceil_mode=True), IMAGE),
     "bilinear": (lambda x: F.interpolate(x, (30, 17), mode="bilinear"), IMAGE),
 }
 

@@ -134,7 +134,7 @@ def dropout_backward(b: Builder, grad: Array, is_kept: Array, scale: float) -> A
 @lowers("random", "random.to", "random.from")
 def integers(b: Builder, x: Array, *ends: Any, generator: Generator) -> Array:
     """With no upper end, it stops where the type can no longer hold every integer."""
-    low, high = (0, *ends, None)[:2] if len(ends) < 2 else ends
+    low, high = ends[0] if len(ends) == 2 else 0, ends[-1] if ends else None
     dtype = x.dtype
     require(dtype in DIGITS or not dtype.is_float, "the type is too narrow")
     require(all(each is None or isinstance(each, int) for each in ends), "its range is not known")

@@ -14,7 +14,7 @@ from einsmith.errors import ShapeError
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Size
 from einsmith.torch.eager.routine import Routine
-from einsmith.torch.lowerings.gathers import as_index
+from einsmith.torch.lowerings.gathers import as_index, validated
 from einsmith.torch.ops.inference import inference
 from einsmith.torch.symbolic.array import Array, coordinates, define, full, require, where
 from einsmith.torch.symbolic.attention import Attention, is_near
@@ -33,9 +33,8 @@ def _sequences(
     b: Builder, x: Array, lengths: Array, longest: Size, starts: Array | None, pages: Array | None
 ) -> Array:
     """As (sequence, head, position, feature). What lies past an end is not read."""
-    require(
-        x.ndim == (3 if pages is None and starts is not None else 4), "a tensor has another rank"
-    )
+    is_packed = pages is None and starts is not None
+    require(x.ndim == 4 - is_packed, "a tensor has another rank")
     n, head, at, feature = coordinates((lengths.numel, x.shape[-2], longest, x.shape[-1]))
     if pages is not None:
         require(pages.ndim == 2 and pages.shape[0] == lengths.numel, "the block table does not fit")
@@ -67,6 +66,8 @@ def _attend(
     keys = full(rows.shape, longest[1], INT64) if k_starts is None else _lengths(k_starts)
     keys = keys if used is None else as_index(used)
     require(keys.shape == rows.shape, "queries and keys differ in their count of sequences")
+    if k_starts is not None or used is not None:
+        keys = b.stored(validated(b, keys, keys <= longest[1]), "lengths")
     queries = _sequences(b, q, rows, longest[0], q_starts, None)
     k, v = (_sequences(b, x, keys, longest[1], k_starts, pages) for x in (k, v))
     n, head, i, j = coordinates((*queries.shape[:3], longest[1]))
