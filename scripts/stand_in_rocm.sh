@@ -13,10 +13,12 @@ rocm=$(realpath "$1") ck=$(realpath "$2") libraries=$(realpath "$3")
 cp -r "$ck/python/ck4inductor" "$rocm/python"
 ln -sfn "$ck/include" "$ck/library" "$rocm/python/ck4inductor"
 
+# Told to inline everything first, as AMD's compiler is, this one takes very long over CK-Tile.
 cat >"$rocm/llvm/bin/clang" <<EOF
 #!/bin/sh
 exec clang-19 "\$@" --hip-version=5.2.21153 --hip-device-lib-path="$libraries/lib/amdgcn/bitcode" \\
-  -include __clang_hip_runtime_wrapper.h -include "$rocm/include/newer_hip.h"
+  -include __clang_hip_runtime_wrapper.h -include "$rocm/include/newer_hip.h" \\
+  -mllvm -amdgpu-early-inline-all=false -mllvm -amdgpu-function-calls=true
 EOF
 chmod +x "$rocm/llvm/bin/clang"
 

@@ -17,7 +17,7 @@ from einsmith.targets.tools import file_stamp, package_folder, tool_output
 _FLAGS = (
     *("-x", "hip", "-std=c++20", "-O3", "-w", "-fPIC", "-shared", "-fvisibility=hidden"),
     "-fno-gpu-flush-denormals-to-zero",
-    "-DNDEBUG",  # each assertion would be inlined with its printing, thousands of times
+    "-DNDEBUG",
     *("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"),
     *("-mllvm", "-enable-post-misched=0"),  # CK places its own instructions
     "-DCK_TILE_FLOAT_TO_BFLOAT16_DEFAULT=0",  # to nearest even, where CK-Tile would truncate
