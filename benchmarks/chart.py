@@ -15,6 +15,7 @@ _COLOURS = {
     "fused": "#ee7733",
     "memory": "#aa3377",
     "further": "#66ccee",
+    "vector_unit": "#ccbb44",
 }
 
 

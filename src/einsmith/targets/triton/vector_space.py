@@ -11,10 +11,16 @@ from einsmith.plan.group import Group
 from einsmith.targets.gpu.vector_cost import VectorCost
 from einsmith.targets.gpu.vector_space import VectorSpace
 
+_FOLDED_COPIES = 1.15
+"""Copies of a tile that fold along a lane share no loads, and take their turns one by one."""
+
 
 class TritonVectors(VectorSpace):
     def __init__(self, group: Group, device: Device) -> None:
         super().__init__(group, device, VectorCost(group, device))
+
+    def estimate(self, s: Schedule) -> float:
+        return super().estimate(s) * (_FOLDED_COPIES if s.repeat > 1 and s.depth else 1)
 
     def _choices(self) -> Iterator[Schedule]:
         return (replace(s, overlap="pdl" in self.device.features) for s in super()._choices())
