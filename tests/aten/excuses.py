@@ -24,9 +24,14 @@ GRADIENT_NAMES = {
 NO_KERNEL = {"resolve_neg"}
 """OpInfos whose samples are all views, or leave their input as it is."""
 
+OFTEN_IDLE = {"nn.functional.dropout", "__getitem__", "to", "contiguous"}
+"""Those where a few samples may all be such."""
+
 FALLBACKS = [
+    (".*", "moves data between devices", "a transfer is not a kernel"),
+    ("linspace", "integers on a GPU", "ATen's CUDA kernel rounds integers in its own way"),
+    (".*attention.*", "it has dropout", "ATen's gradient would have to replay our random mask"),
     (".*upsample.*", "interpolates floats alone", "ATen resizes uint8 in its own fixed point"),
-    (".*upsample.*", "floats alone", "ATen resizes uint8 images in a fixed point of its own"),
     ("arange", "integers with float limits", "how ATen cuts float limits varies with the type"),
     (".*", "the type complex", "complex types are not supported"),
 ]
@@ -34,6 +39,9 @@ FALLBACKS = [
 
 VALUES = []
 """An OpInfo, a type and a form whose values are not compared, and why."""
+
+UNSPECIFIED = {"torch.ops.aten._flash_attention_forward": (2, 3)}
+"""Results that ATen leaves unwritten: the random state of an attention without dropout."""
 
 STRIDES = [
     ("nonzero_static", "its meta kernel, which we follow, and its CPU kernel disagree"),

@@ -237,6 +237,8 @@ def _judge(name, dtype, trial, results, log, outcome):
     results = ties.settled(name, trial, results)
     assert len(results) == len(trial.expected)
     for at, pair in enumerate(zip(results, trial.expected, strict=True)):
+        if at in excuses.UNSPECIFIED.get(name, ()):
+            continue
         others = [trial.twin.expected[at]] if trial.twin and trial.twin.expected else []
         _compare(*pair, lambda at=at: trial.in_float64[at], others, not unchecked, strides)
     outcome.passed += bool(log.served) and not log.fallbacks
@@ -260,7 +262,8 @@ def run_case(name, dtype, device="cpu", most_samples=None):
                 _judge(name, dtype, trial, *run, outcome)
             except Exception as error:
                 outcome.failures.append(" ".join(f"{str(error)[:300]} in {trial.label}".split()))
-    if trials and not outcome.served and not outcome.excused and name not in excuses.NO_KERNEL:
+    may_be_idle = name in excuses.NO_KERNEL or (most_samples and name in excuses.OFTEN_IDLE)
+    if trials and not outcome.served and not outcome.excused and not may_be_idle:
         outcome.failures.append("no kernel of ours ran")
     return outcome
 

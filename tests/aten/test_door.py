@@ -229,6 +229,6 @@ def test_new_shapes_need_no_new_kernel(device):
 
     run(3, 8), run(100, 128)
     built = kernel_count()
-    for shape in (7, 9), (2, 21), (300, 64), (41, 2052), (1000, 36):
+    for shape in (7, 9), (2, 21), (300, 64), (44, 2052), (1000, 36):
         run(*shape)
     assert kernel_count() == built

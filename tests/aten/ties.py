@@ -21,6 +21,7 @@ def settled(name, trial, results):
 
 
 def _pick_alike(x, dim, ours, theirs):
+    x, ours, theirs = x.cpu(), ours.cpu(), theirs.cpu()  # a wrong `dim` would end a CUDA context
     if ours.ndim < x.ndim:
         ours, theirs = ours.unsqueeze(dim), theirs.unsqueeze(dim)
     try:

@@ -64,8 +64,9 @@ def _decomposed(name: str, b: Builder, *args: Any, **kwargs: Any) -> Array:
     from torch._decomp import decomposition_table
 
     steps = _Steps(b)
-    python_key = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Python, False)
-    with python_key, _disable_current_modes():
+    # The eager door lowers with these keys off, and a mode needs both.
+    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False), _disable_current_modes():
         tensors, named = tree_map(steps.tensor, (args, kwargs))
         with steps:
             result: Array = steps.array(decomposition_table[overload(name)](*tensors, **named))
