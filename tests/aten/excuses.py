@@ -31,7 +31,6 @@ FALLBACKS = [
     (".*", "moves data between devices", "a transfer is not a kernel"),
     ("linspace", "integers on a GPU", "ATen's CUDA kernel rounds integers in its own way"),
     (".*attention.*", "it has dropout", "ATen's gradient would have to replay our random mask"),
-    (".*upsample.*", "interpolates floats alone", "ATen resizes uint8 in its own fixed point"),
     ("arange", "integers with float limits", "how ATen cuts float limits varies with the type"),
     (".*", "the type complex", "complex types are not supported"),
 ]
