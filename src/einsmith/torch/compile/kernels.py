@@ -24,6 +24,7 @@ from einsmith.runtime.signature import Signature
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.registry import device_for, driver_for
+from einsmith.targets.source import HOSTED_LANGUAGE
 from einsmith.torch.compile.forms import Form
 from einsmith.torch.compile.report import KernelSummary
 from einsmith.tune.forge import Built, Job, build_all
@@ -117,7 +118,8 @@ class Kernel:
     def summary(self) -> KernelSummary:
         artifact = self.artifact
         assert artifact is not None
-        provider = ATEN if artifact.calls_vendor else "generated"
+        languages = {source.language for source, _ in artifact.kernels}
+        provider = next(iter(languages & {ATEN, HOSTED_LANGUAGE}), "generated")
         seconds = self.record.seconds if self.record else None
         launches = len(artifact.kernels)
         return KernelSummary(
