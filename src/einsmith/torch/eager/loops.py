@@ -12,11 +12,10 @@ from einsmith.ir.linear import Linear
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import walk
 from einsmith.runtime.layout import known
+from einsmith.torch.symbolic.builder import FEW_POINTS
 
-_FEW_POINTS = 8192
-"""Up to here a call's time is its overhead, so one kernel with run-time strides serves all."""
 _FEW_ELEMENTS = 512
-"""The same for a lone map, which ATen runs quickly."""
+"""As `FEW_POINTS`, for a lone map, which ATen runs quickly."""
 
 
 @dataclass(eq=False)
@@ -52,7 +51,7 @@ class Loops:
             for each in self.statements
         )
         is_map = len(self.statements) == 1 and not self.statements[0].combine
-        self.is_small = self.points <= (_FEW_ELEMENTS if is_map else _FEW_POINTS)
+        self.is_small = self.points <= (_FEW_ELEMENTS if is_map else FEW_POINTS)
         self.accesses: dict[Read, Access] = {}
         self._parents: dict[Hashable, Hashable] = {}
         self._pinned: set[Hashable] = set()

@@ -19,7 +19,7 @@ from einsmith.torch.symbolic.array import (
     same,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.builder import FEW_POINTS, Builder
 from einsmith.torch.symbolic.types import widened
 from einsmith.torch.symbolic.views import reshape, transpose, unsqueeze
 
@@ -67,7 +67,10 @@ class Attention:
     def forward(self) -> tuple[Array, Array]:
         """The result, and each row's logsumexp. Both are 0 where a row sees no key."""
         b = self.b
-        scores = self._scores(self.q, self._shared(self.k))
+        q, k = self.q, self._shared(self.k)
+        if b.size_dynamic and hint(q.numel * k.shape[2]) <= FEW_POINTS:
+            q, k = widened(q), widened(k)  # a small call stores its scores, which must not round
+        scores = self._scores(q, k)
         if self.visible is not None:
             scores = where(self.visible, scores, -math.inf)
         scores = b.stored(scores, "scores")
@@ -78,7 +81,7 @@ class Attention:
         logsumexp = widened(top) + call("log", widened(total))
         if self.bias is not None or self.has_empty_rows or self.k.shape[2] == 0:
             result, logsumexp = (where(top == -math.inf, 0, x) for x in (result, logsumexp))
-        return result, reshape(logsumexp, self.q.shape[:3])
+        return result.to(self.q.dtype), reshape(logsumexp, self.q.shape[:3])
 
     def backward(
         self, grad: Array, result: Array, logsumexp: Array

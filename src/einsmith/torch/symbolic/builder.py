@@ -32,6 +32,9 @@ from einsmith.torch.symbolic.views import dimensions, replaced, unsqueeze
 
 Dims = int | Iterable[int] | None
 
+FEW_POINTS = 8192
+"""Up to here an eager call's time is its overhead, so a kernel with run-time strides serves all."""
+
 _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
 _parsed = lru_cache(maxsize=1024)(parse)
 
