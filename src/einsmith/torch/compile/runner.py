@@ -124,7 +124,9 @@ class Runner:
         if self._replayer is None:
             self._run(addresses, start, params)
         else:
-            key = start, *addresses, *map(tuple, params)
+            # A scalar on the host counts by its value, which is among the parameters.
+            tensors = zip((*given, *outputs), addresses, strict=True)
+            key = start, *(at for tensor, at in tensors if tensor.is_cuda), *map(tuple, params)
             self._replayer.run(key, partial(self._run, addresses, start, params))
         return outputs
 
