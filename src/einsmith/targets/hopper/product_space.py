@@ -50,7 +50,7 @@ COPYING = 2.41
 WAITING = 0.666
 ENDING = 0.0577
 START = 0.568
-HANDING_OVER = 7.62
+HANDING_OVER = 12.0
 
 
 class HopperProducts(TritonProducts):
