@@ -69,7 +69,7 @@ def test_bad_arguments_are_named_and_leave_the_op_usable(random, call, message):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"dialect": "antares"}, es.ProgramError, "dialect"),
+        ({"dialect": "fortran"}, es.ProgramError, "dialect"),
         ({"precision": "fast"}, es.ProgramError, "tf32"),
         ({"providers": ["atn"]}, es.ProgramError, "did you mean 'aten'"),
         ({"providers": []}, es.ProgramError, "empty"),

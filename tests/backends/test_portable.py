@@ -8,7 +8,6 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from simt import test_math
 
 import einsmith as es
 from einsmith.conformance import check
@@ -16,6 +15,7 @@ from einsmith.ir.expr import Tensor
 from einsmith.targets.opencl.backend import OpenClBackend
 from einsmith.targets.registry import device_for
 from einsmith.targets.webgpu.backend import WebGpuBackend
+from tests.simt import test_math
 
 random = np.random.default_rng(0)
 

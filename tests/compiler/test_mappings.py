@@ -13,8 +13,10 @@ from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import contraction
 from einsmith.plan.mapping import is_strict, mappings
 from einsmith.targets.access import positions
+from einsmith.targets.compiler import Compiler
 from einsmith.targets.config import Config
 from einsmith.targets.cuda.build import TritonBuilder
+from einsmith.targets.registry import builder_for
 
 CONVOLUTIONS = {
     1: "y[N, K, P] +=! x[N, C, P + R] * w[K, C, R]",
@@ -100,6 +102,13 @@ def test_a_transposed_convolution_skips_the_taps_that_its_guard_zeroes():
     assert sorted(axis.extent for axis in group.reduced) == [2, 32]
 
 
+def assemblies(compiler):
+    """The last kernel of the default, and of Triton's default, as the assembler gets them."""
+    tritons = Compiler(compiler.program, compiler.device, ["triton"])
+    sources = {launches(each)[-1] for each in (compiler, tritons)}
+    return [builder_for(s.language, compiler.device).assembly(s, compiler.device) for s in sources]
+
+
 @pytest.mark.parametrize(
     ("target_name", "dtype", "instruction"),
     [
@@ -113,14 +122,14 @@ def test_a_transposed_convolution_skips_the_taps_that_its_guard_zeroes():
 )
 def test_the_matrix_instruction_is_in_the_built_code(target_name, dtype, instruction):
     compiler = compiler_for(PRODUCT, target_name, dtype, a=(2048, 512), b=(2048, 512))
-    (source,) = launches(compiler)
-    assert instruction in TritonBuilder().assembly(source, compiler.device)
+    assert len(launches(compiler)) == 1
+    assert all(instruction in text for text in assemblies(compiler))
 
 
 @pytest.mark.parametrize("tf32", [False, True])
 def test_float32_meets_the_matrix_unit_only_on_request(tf32):
     compiler = compiler_for(PRODUCT, tf32=tf32, a=(2048, 256), b=(2048, 256))
-    assert ("tf32" in TritonBuilder().assembly(launches(compiler)[-1], compiler.device)) == tf32
+    assert all(("tf32" in text) == tf32 for text in assemblies(compiler))
 
 
 def test_explain_lists_the_candidates_and_the_choice():

@@ -89,7 +89,7 @@ def test_too_large_a_kernel_is_a_resource_error(monkeypatch):
         built(product(k=128, stages=5), HOPPER)
     with pytest.raises(TargetError, match="descriptors, which sm_80 lacks"):
         built(product(), device_for("cuda:sm_80"))
-    monkeypatch.setattr("einsmith.targets.cuda.build._SPILL_LIMIT", 16)
+    monkeypatch.setattr("einsmith.targets.cuda.resources.SPILL_LIMIT", 16)
     body = """
     i = tl.arange(0, 65536)
     a = tl.load(x + i)

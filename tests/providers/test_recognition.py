@@ -180,7 +180,7 @@ def test_float32_stays_float32_whatever_pytorch_is_told(place):
 @pytest.mark.parametrize(
     ("text", "dtype", "providers", "reasons"),
     [
-        (PRODUCT, "float32", ["triton"], ["triton: Triton makes GPU kernels"]),
+        (PRODUCT, "float32", ["triton"], ["triton: it makes no kernels for the target cpu"]),
         (
             PRODUCT,
             "int64",

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
-from simt import shim
 
 import einsmith as es
 from tests.api.test_arrays import READABLE, WRITABLE
+from tests.simt import shim
 
 random = np.random.default_rng(0)
 

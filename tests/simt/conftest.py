@@ -1,5 +1,6 @@
 import pytest
-from simt import shim
+
+from tests.simt import shim
 
 
 @pytest.fixture

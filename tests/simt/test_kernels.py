@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from programs.fuzz import check
-from simt import shim
 
 import einsmith as es
 from benchmarks.accuracy import accuracy, exact_result
 from benchmarks.row import make_op
 from benchmarks.suite import select, workloads
 from einsmith.targets.registry import device_for
+from tests.simt import shim
 
 random = np.random.default_rng(0)
 

@@ -88,7 +88,8 @@ def test_a_device_is_measured_by_one_tuning_at_a_time(shared, monkeypatch, tmp_p
     tune = partial(es.op(DOUBLE).tune, trials=3, cluster=shared.address)
     with ThreadPoolExecutor(2) as threads:
         reports = list(threads.map(tune, [X, X]))
-    assert [trial.is_right for report in reports for trial in report.trials] == [True] * 6
+    trials = [trial for report in reports for trial in report.trials]
+    assert [trial.is_right for trial in trials] == [True] * 6, [trial.detail for trial in trials]
     assert not (tmp_path / "clash").exists()
 
 
