@@ -32,6 +32,7 @@ FALLBACKS = [
     ("linspace", "integers on a GPU", "ATen's CUDA kernel rounds integers in its own way"),
     (".*attention.*", "it has dropout", "ATen's gradient would have to replay our random mask"),
     ("arange", "integers with float limits", "how ATen cuts float limits varies with the type"),
+    ("_?upsample_.*", "floats alone", "ATen interpolates uint8 images in its own fixed point"),
     (".*", "the type complex", "complex types are not supported"),
 ]
 """An operator, the reason that the log gives for leaving it to ATen, and why that is right."""

@@ -53,6 +53,7 @@ def fitted(value: Operand, dtype: DType) -> Array:
         return x.cast(dtype)
     if dtype.is_integer and (x.dtype.is_float or dtype is not INT64):
         low, high = dtype.limits
+        low = low if low or x.dtype.is_float else -high  # ATen wraps these into an unsigned type
         require(low <= known(value) <= high, f"a number does not fit in {dtype}")
     elif dtype is DType.FLOAT16:
         require(not 65504 < abs(known(value)) < math.inf, f"a number does not fit in {dtype}")
