@@ -56,7 +56,10 @@ class _Interpreted:
 
     def __init__(self, program):
         self.program = program
-        self.artifact = SimpleNamespace(**vars(program), calls_vendor=False, kernels=[0], config="")
+        kernels = [(SimpleNamespace(language="reference"), None)]
+        self.artifact = SimpleNamespace(
+            **vars(program), calls_vendor=False, kernels=kernels, config=""
+        )
 
     def bind(self, sizes, movable):
         program = self.program
