@@ -104,9 +104,7 @@ class _Block:
             self.nests[fold] = Nest.of(fold.axes, builder.span((), 1), 1)
             return
         instruction, dtype = choose_instruction(builder, product)
-        size = score_depth(
-            fold, instruction.shape[2] if builder.device.is_gpu else 1, builder.device.is_gpu
-        )
+        size = score_depth(fold, instruction.shape[2], builder.device.is_gpu)
         nest = self.nests[fold] = Nest.of(fold.axes, builder.span(fold.axes, size), 1)
         if nest.steps == 1:
             (term,) = nest.places(0)
@@ -130,10 +128,8 @@ class _Block:
             builder.emit(Assign(tile, zero))
         with builder.steps(nest, self.place) as (term,):
             at = Place(values | term.values, term.valid)
-            a, b = (
-                held or operand(builder, product.a, at, dtype),
-                operand(builder, product.b, at, dtype),
-            )
+            a = held or operand(builder, product.a, at, dtype)
+            b = operand(builder, product.b, at, dtype)
             self._dot(tile, product, a, b, nest.span.lanes[0], cols, term.filled, held is not None)
         return promote(tile, fold.dtype)
 
@@ -159,7 +155,7 @@ class _Block:
         for fold, total in totals.items():
             value = promote(total, fold.dtype)
             if fold not in self.found.wide:
-                scaling, bare = _bare_score(fold)[1::2]
+                _, scaling, _, bare = _bare_score(fold)
                 value = substitute(scaling, {bare: value})
             self.place.values[fold] = value
 
@@ -198,12 +194,9 @@ class _Block:
             elif fold in self.found.wide:
                 product = self.found.wide[fold]
                 dtype = choose_instruction(builder, product)[1]
-                a = operand(
-                    builder,
-                    product.a,
-                    Place(at.values, TRUE if product.a is weight else at.valid),
-                    dtype,
-                )
+                # A weight is zero already wherever the place is not valid.
+                left = Place(at.values, TRUE if product.a is weight else at.valid)
+                a = operand(builder, product.a, left, dtype)
                 b = operand(builder, product.b, at, dtype)
                 self._dot(totals[fold], product, a, b, self.j, self.across.filled, at.filled)
 

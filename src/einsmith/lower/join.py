@@ -11,6 +11,9 @@ from einsmith.lower.tile import Bind, If, Kernel
 from einsmith.plan.group import elements
 
 _SMALL_GRID = 1 << 13
+"""Beside the work of more blocks, a launch is nothing."""
+_LONG_KERNEL = 12
+"""A kernel of more tensors than this takes on no other."""
 
 
 def join_independent(kernels: list[Kernel], most_tensors: int = 0) -> list[Kernel]:
@@ -34,8 +37,8 @@ def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
         return False
     if max(k.schedule.warps for k in pair) > 4 * min(k.schedule.warps for k in pair):
         return False
-    if min(hint(kernel.block.extent) for kernel in pair) > _SMALL_GRID or len(first.tensors) > 12:
-        return False  # the launch is nothing beside the work, or the kernel is long enough
+    if min(hint(k.block.extent) for k in pair) > _SMALL_GRID or len(first.tensors) > _LONG_KERNEL:
+        return False
     return not (
         set(first.written) & set(second.tensors) or set(second.written) & set(first.tensors)
     )

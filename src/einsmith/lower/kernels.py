@@ -22,6 +22,7 @@ from einsmith.lower.validate import validate
 from einsmith.plan.group import Group, Write
 from einsmith.plan.scan import running_fold
 
+_PART = "part of the reduction"
 _SKELETONS: dict[str, Callable[[Builder], None]] = {
     "map": lower_reduce,
     "reduce": lower_reduce,
@@ -34,8 +35,10 @@ _SKELETONS: dict[str, Callable[[Builder], None]] = {
 def lower(
     name: str, group: Group, schedule: Schedule, device: Device, plain: Callable[[Group], Schedule]
 ) -> list[Kernel]:
-    """`plain` schedules a helper's group, with no helpers of its own. `name` is unique."""
-    validate(group, schedule, device)
+    """For a schedule that has been validated, under a `name` that is unique.
+
+    `plain` schedules a helper's group, with no helpers of its own.
+    """
     if any(axis.extent == 0 for axis in group.axes):
         return []
 
@@ -48,14 +51,10 @@ def lower(
         flags = stream_flags(name, schedule, device)
         axes = (Axis("flag", flags.shape[0]),)
         kernels += helper(flags.name, Group("map", axes, (Write(flags, axes, const(0, INT32)),)))
-    if schedule.split == 1:
-        return [*kernels, _kernel(Builder(name, group, schedule, device))]
-    part = Axis("part of the reduction", schedule.split)
-    if schedule.skeleton == "scan":
-        return kernels + _split_scan(name, group, schedule, device, part)
-    partial, merging = _halves(name, group, schedule, part)
-    kernels.append(_kernel(Builder(f"{name} parts", partial, schedule, device, part)))
-    return kernels + helper(name, merging)
+    if schedule.split > 1 and schedule.skeleton == "scan":
+        return kernels + _split_scan(name, group, schedule, device)
+    main, merging = _main(name, group, schedule, device)
+    return [*kernels, main, *(helper(name, merging) if merging else ())]
 
 
 def stream_flags(name: str, schedule: Schedule, device: Device) -> Tensor:
@@ -66,11 +65,18 @@ def stream_flags(name: str, schedule: Schedule, device: Device) -> Tensor:
 def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:
     """The skeleton's kernel alone, for a target that must see it to know whether it fits."""
     validate(group, schedule, device)
-    group, part = stage(group, schedule, "main")[1], None
-    if schedule.split > 1:
-        part = Axis("part", schedule.split)
-        group = _halves("main", group, schedule, part)[0]
-    return _kernel(Builder("main", group, schedule, device, part))
+    return _main("main", stage(group, schedule, "main")[1], schedule, device)[0]
+
+
+def _main(
+    name: str, group: Group, schedule: Schedule, device: Device
+) -> tuple[Kernel, Group | None]:
+    """The skeleton's kernel, and if it is split the group that merges its parts."""
+    if schedule.split == 1:
+        return _kernel(Builder(name, group, schedule, device)), None
+    part = Axis(_PART, schedule.split)
+    partial, merging = _halves(name, group, schedule, part)
+    return _kernel(Builder(f"{name} parts", partial, schedule, device, part)), merging
 
 
 def _kernel(builder: Builder) -> Kernel:
@@ -95,10 +101,8 @@ def _halves(name: str, group: Group, schedule: Schedule, part: Axis) -> tuple[Gr
     return replace(group, writes=tuple(writes)), replace(group, writes=finished, reduced=(part,))
 
 
-def _split_scan(
-    name: str, group: Group, schedule: Schedule, device: Device, part: Axis
-) -> list[Kernel]:
-    found = running_fold(group.folds[0])
+def _split_scan(name: str, group: Group, schedule: Schedule, device: Device) -> list[Kernel]:
+    found, part = running_fold(group.folds[0]), Axis(_PART, schedule.split)
     assert found is not None
     batch = (axis for axis in group.axes if axis is not found.axis)
     totals, kernels = _parts(f"{name} totals", found.fold, (part, *batch)), []

@@ -12,7 +12,7 @@ from einsmith.ir.linear import Linear, bounds
 from einsmith.ir.walk import find
 from einsmith.lower.builder import Builder
 from einsmith.lower.span import Place, Span
-from einsmith.lower.tile import Lane
+from einsmith.lower.tile import lanes_of
 from einsmith.plan.algebra import support
 
 _FAR = 1 << 40
@@ -88,7 +88,7 @@ def _over_lanes(builder: Builder, form: Linear, place: Place) -> tuple[Size, Siz
         for part, own in placed.terms.items():
             low: Size
             high: Size
-            if any(isinstance(axis, Lane) for axis in part.free):
+            if lanes_of(part):
                 low, high = (max(-_FAR, min(end, _FAR)) for end in bounds(part))
             else:
                 low = high = as_size(minimum(maximum(part, -_FAR), _FAR))

@@ -30,11 +30,10 @@ def lower_reduce(builder: Builder) -> None:
         may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
         if may_fit and not builder.group.is_single_pass:
             # A row of run-time length that fits one tile is still read only once.
-            for is_looped in (False, True):
-                with builder.branch(
-                    apply("lt", *((1, nest.steps) if is_looped else (nest.steps, 2)))
-                ):
-                    block(is_looped)
+            with builder.branch(apply("lt", nest.steps, 2)):
+                block(is_looped=False)
+            with builder.branch(apply("lt", 1, nest.steps)):
+                block(is_looped=True)
         else:
             block(nest.steps != 1 or builder.part is not None)
 

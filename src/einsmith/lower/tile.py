@@ -25,11 +25,13 @@ from einsmith.lower.schedule import Schedule
 
 ROUGH = frozenset({"exp", "exp2", "tanh", "erf", "sigmoid", "div", "rsqrt"})
 """The functions that have a `rough_` form."""
+FLOAT8_RUN = 128
+"""The float8 terms that a matrix unit may sum in its own short precision, as cuBLAS's do."""
 
 
 @dataclass(frozen=True, eq=False)
 class Lane(Axis):
-    """A dimension of a tile. On a GPU its extent is a power of two."""
+    """A dimension of a tile. On a GPU its extent is a power of two, but in Hopper's pipeline."""
 
     extent: int
 
@@ -203,6 +205,10 @@ class Kernel:
         layouts = (as_expr(s) for tensor in self.tensors for s in (*tensor.shape, *tensor.strides))
         roots = [*expressions(self.body), *layouts, as_expr(self.block.extent)]
         return [*find(Sym, *roots), *find(Param, *roots)]
+
+
+def lanes_of(*roots: Expr) -> set[Lane]:
+    return {axis for root in roots for axis in root.free if isinstance(axis, Lane)}
 
 
 def steps(body: tuple[Step, ...]) -> Iterator[Step]:

@@ -21,7 +21,11 @@ _MOST_COPIES = 1024
 def validate(group: Group, schedule: Schedule, device: Device) -> None:
     problem = _shape_problem(group, schedule, device) or _skeleton_problem(group, schedule, device)
     if problem:
-        raise ProgramError(f"the config does not fit this program on {device.target}: {problem}")
+        raise misfit(device, problem)
+
+
+def misfit(device: Device, problem: str) -> ProgramError:
+    return ProgramError(f"the config does not fit this program on {device.target}: {problem}")
 
 
 def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
@@ -36,16 +40,11 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
     largest //= 8 if s.skeleton == "contract" and not device.is_gpu else 1  # done in strips
     if largest > _LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES or max(sizes) > _LARGEST_TILE:
         return "its tile is too large"
-    is_binary = device.is_gpu and s.emitter not in ("hopper", "window")
-    if is_binary and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
-        return "a GPU's tile sizes and warps must be powers of two"
     for box, axes_on, size in ((s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n)):
         if box and (len(box) != len(axes_on) or math.prod(box) != size or s.repeat > 1):
             return "a box must have a side for each axis, and fill its lane"
     if not set(s.staged) <= set(MODES) or len(s.staged) > len(operands(group)):
         return "it stages operands that the kernel does not have"
-    if is_binary and (s.stream or s.cluster > 1):
-        return "only Hopper's pipeline has clusters and stream-K"
     if s.split > 1 and not group.is_splittable:
         return "this reduction cannot be split"
     return "" if s.tma in TMA_USES else f"tma must be one of {TMA_USES}"

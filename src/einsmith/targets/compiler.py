@@ -15,7 +15,6 @@ from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
-from einsmith.lower.validate import validate
 from einsmith.plan.group import Group
 from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
 from einsmith.plan.roofline import Roofline, roofline
@@ -28,6 +27,8 @@ from einsmith.targets.standalone import narrowed
 
 _HOPELESS = 3.0
 """A fusion level estimated this many times slower than the default is not worth a build."""
+_FUSIONS_AFTER, _OUTSIDERS_AFTER = 4, 6
+"""How many of the model's rivals are tried before other fusion levels, and other families."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Compiler:
             names.add(name)
             key = name, group, schedule
             if key not in self._kernels:
+                self.family(schedule).validate(group, schedule, self.device)
                 self._kernels[key] = lower(*key, self.device, self._plain)
             found.append(self._kernels[key])
         return found
@@ -122,12 +124,13 @@ class Compiler:
     def ranked(self, config: Config) -> list[Move]:
         """The model's rivals, taking the groups in turn, with other fusion levels early."""
         moves = self._in_turn(config, lambda group, _: _varied(self.ranking(group)))
-        moves[6:6] = self._in_turn(config, lambda group, _: self.space(group).outsiders())
+        outsiders = self._in_turn(config, lambda group, _: self.space(group).outsiders())
+        moves[_OUTSIDERS_AFTER:_OUTSIDERS_AFTER] = outsiders
         limit, seen = _HOPELESS * self.estimate(config), [self.plan(config.fusion).groups]
         for fusion in FUSION_LEVELS:
             if self.plan(fusion).groups not in seen and self.estimate(self.default(fusion)) < limit:
                 seen.append(self.plan(fusion).groups)
-                moves.insert(min(len(moves), 4), Move(fusion))
+                moves.insert(_FUSIONS_AFTER, Move(fusion))
         return moves
 
     def neighbours(self, config: Config) -> list[Move]:
@@ -144,7 +147,7 @@ class Compiler:
 
     def _fits(self, group: Group, schedule: Schedule) -> bool:
         try:
-            validate(group, schedule, self.device)
+            self.family(schedule).validate(group, schedule, self.device)
         except ProgramError:
             return False
         return True
@@ -204,7 +207,6 @@ def _varied(ranking: list[Schedule]) -> list[Schedule]:
         mapping = s.skeleton, s.rows, s.cols, s.depth, s.instruction
         structure = mapping, s.staged, s.split > 1, s.tma, s.emitter
         nth = seen[structure] = seen.get(structure, -1) + 1
-        scored.append(
-            (len(seen) + 2 * nth if nth == 0 else min(place, len(seen) + 3 * nth), place, s)
-        )
+        turn = len(seen) if nth == 0 else min(place, len(seen) + 3 * nth)
+        scored.append((turn, place, s))
     return [s for *_, s in sorted(scored, key=lambda entry: entry[:2])]

@@ -10,6 +10,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
+from einsmith.lower.validate import misfit, validate
 from einsmith.plan.group import Group
 from einsmith.targets.source import Source
 from einsmith.targets.space import Space
@@ -30,6 +31,18 @@ class Family:
     emit: Callable[[Kernel, Device], Source]
     accepts: Callable[[Group, Schedule, Device], bool] | None = None
     """A specialist's last word on a schedule. It may have no space or candidates for a group."""
+    is_pipeline: bool = False
+    """Whether it shapes its own GPU blocks, with tiles of any size, clusters and stream-K."""
+
+    def validate(self, group: Group, s: Schedule, device: Device) -> None:
+        """Raises unless the schedule fits the group, and asks nothing that this emitter lacks."""
+        validate(group, s, device)
+        if self.is_pipeline:
+            return
+        if device.is_gpu and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
+            raise misfit(device, "a GPU's tile sizes and warps must be powers of two")
+        if s.stream or s.cluster > 1:
+            raise misfit(device, "only Hopper's pipeline has clusters and stream-K")
 
     @property
     def is_general(self) -> bool:

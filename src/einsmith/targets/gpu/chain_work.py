@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from einsmith.devices.device import Device
+from einsmith.lower.chain import score_depth
 from einsmith.lower.masks import edges
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import usable
 from einsmith.plan.rescale import in_passes
+from einsmith.plan.roofline import rate
 from einsmith.targets.access import positions
 from einsmith.targets.gpu.machine import tiles
 
@@ -45,3 +48,16 @@ class ChainWork:
         """The tiles of scores that a block makes, on average, once masks have skipped theirs."""
         steps = tiles(points(self.group.reduced), s.k) * len(self.passes)
         return steps / (1 << self.edges) + (0.5 + s.m / s.k / 2) * self.edges
+
+
+class MatrixChainWork(ChainWork):
+    """With its products on the best instructions that the device has for them."""
+
+    def __init__(self, group: Group, device: Device, found: Chain) -> None:
+        super().__init__(group, device, found)
+        choices = [own[0] for each in found.products if (own := usable(each, device, group.tf32))]
+        self.rate = min((rate(*each, device) for each in choices), default=device.peak("float32"))
+        self.is_fast = bool(choices) and all(each.is_matrix_unit for each, _ in choices)
+        self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
+        self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
+        """The depth of the rows' operands, which stay in shared memory."""

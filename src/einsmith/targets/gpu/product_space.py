@@ -36,12 +36,8 @@ class ProductSpace(ABC):
     def __init__(
         self, found: Contraction, vector: VectorSpace, instruction: Instruction, dtype: DType
     ) -> None:
-        self.group, self.device, self.found, self.vector = (
-            vector.group,
-            vector.device,
-            found,
-            vector,
-        )
+        self.group, self.device = vector.group, vector.device
+        self.found, self.vector = found, vector
         self.instruction, self.dtype = instruction, dtype
         self._layouts: dict[object, Layout] = {}
 

@@ -15,6 +15,8 @@ OTHER_REGISTERS = 32
 """Those that a consumer needs beside its tiles."""
 GATHER_WARPS = 7
 """Those that gather a window's patch. With the one that copies boxes, they make two groups."""
+TAP_REGISTERS = 9
+"""For each slab of a window: two taps' operands, and its place in the patch."""
 STAGING = 2048
 """The bytes of one piece of a result on its way out: a warp's 16 rows of 128 bytes."""
 BARRIER_BYTES = 1024
@@ -39,7 +41,7 @@ def widest_product(more_groups: int) -> int:
 
 def window_registers(slabs: int, columns: int) -> tuple[int, int] | None:
     """Two groups gather and two multiply. The first get what the second can spare, if any."""
-    needed = -(-(slabs * (columns // 2 + 9) + OTHER_REGISTERS + 16) // 8) * 8
+    needed = -(-(slabs * (columns // 2 + TAP_REGISTERS) + OTHER_REGISTERS + 16) // 8) * 8
     return (256 - max(needed, 136), max(needed, 136)) if needed <= 208 else None
 
 

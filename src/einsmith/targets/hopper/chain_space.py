@@ -9,6 +9,7 @@ from dataclasses import replace
 from einsmith.ir.expr import ceil_pow2
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.group import points
+from einsmith.targets.gpu.chain_work import MatrixChainWork
 from einsmith.targets.gpu.machine import LATENCY, LAUNCH, clock, tiles
 from einsmith.targets.hopper.budget import (
     GROUP_WARPS,
@@ -19,7 +20,6 @@ from einsmith.targets.hopper.budget import (
     slowest,
     widest_product,
 )
-from einsmith.targets.triton.chain_space import ChainSpace
 
 _CREWS = ((1, 1), (2, 1), (3, 1), (2, 2))
 """Warp groups, and the slabs of rows in each."""
@@ -37,7 +37,7 @@ STEP_CYCLES = 61.4
 ENDING = 0.248
 
 
-class HopperChains(ChainSpace):
+class HopperChains(MatrixChainWork):
     def candidates(self) -> list[Schedule]:
         group, found = self.group, []
         n = min(max(ceil_pow2(points(group.wide)), 16), 256) if group.wide else 1

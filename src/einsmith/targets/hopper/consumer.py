@@ -11,7 +11,7 @@ from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find
 from einsmith.lower import tile
 from einsmith.lower.tile import Assign, Bind, Load, Reduce, Store, Tile
-from einsmith.targets.hopper.budget import OTHER_REGISTERS
+from einsmith.targets.hopper.budget import OTHER_REGISTERS, TAP_REGISTERS
 from einsmith.targets.hopper.fragments import Fragments
 from einsmith.targets.hopper.pipeline import Hold, Multiply, Part, Pipeline, Repeat, Ring
 from einsmith.targets.hopper.products import Products, columns_at_once, is_float8
@@ -50,9 +50,8 @@ class Consumer:
             return
         dots = {dot.tile: dot for dot in pipeline.dots}.values()
         spare = pipeline.registers[1] - OTHER_REGISTERS - _EPILOGUE_REGISTERS
-        spare -= pipeline.slabs * (
-            sum(dot.tile.lanes[1].extent // 2 for dot in dots) + 9 * bool(pipeline.window)
-        )
+        sums = sum(dot.tile.lanes[1].extent // 2 for dot in dots)
+        spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
         spare -= max(columns_at_once(dot) // 2 * is_float8(dot) for dot in dots)
         values = [part.value for part in epilogue if isinstance(part, Store)]
         for load in sorted(find(Load, *values), key=self.tiles.registers):

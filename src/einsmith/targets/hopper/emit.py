@@ -57,9 +57,8 @@ def _open(pipeline: Pipeline, out: Writer, producers: int) -> None:
         data, barriers = data + ring.slots * ring.bytes, barriers + 16 * ring.slots
     with out.block("if (warp == 0 && es_elect())"):
         for ring in pipeline.rings.values():
-            out.line(
-                f"{ring.spelled(out)}.prepare({ring.writers}, {s.warps * (1 + ring.is_shared)});"
-            )
+            writers, readers = ring.arrivals(s.warps)
+            out.line(f"{ring.spelled(out)}.prepare({writers}, {readers});")
         out.line('asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");')
     with out.block("if (warp == 1 && es_elect())"):
         for descriptor in [each for each in out.parameters if isinstance(each, Descriptor)]:

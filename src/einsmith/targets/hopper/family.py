@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from einsmith.devices.device import Device
@@ -58,9 +59,13 @@ def _accepts(
 _fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
 _fits_skinny = partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes)
 
+_PIPELINE = Family(
+    "hopper", "native", "cuda", _pipeline_space, emit, _fits_pipeline, is_pipeline=True
+)
+
 SPECIALISTS = (
-    Family("hopper", "native", "cuda", _pipeline_space, emit, _fits_pipeline),
-    Family(WINDOW, "native", "cuda", partial(_half_space, WindowSpace), emit, _fits_pipeline),
+    _PIPELINE,
+    replace(_PIPELINE, name=WINDOW, space_for=partial(_half_space, WindowSpace)),
     Family(
         "skinny", "native", "cuda", partial(_half_space, SkinnySpace), skinny.emit, _fits_skinny
     ),

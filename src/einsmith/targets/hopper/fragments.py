@@ -5,6 +5,7 @@ Of each 64 rows a thread has two, 8 apart, and of each 8 columns a pair. Its own
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -14,17 +15,16 @@ from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Axis, Expr, Op, Tensor
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Assign, Lane, Load, Reduce, Tile
+from einsmith.lower.tile import Assign, Lane, Load, Reduce, Tile, lanes_of
 from einsmith.targets.hopper.budget import SLAB
-from einsmith.targets.hopper.panels import lanes_of
 from einsmith.targets.hopper.writer import Writer
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import register_type
 
-Window: TypeAlias = Mapping[str, tuple[str, int]]
+Slice: TypeAlias = Mapping[str, tuple[str, int]]
 """Where `r` or `c` starts, and how many it counts, if not all."""
 
-_WHOLE: Window = {}
+_WHOLE: Slice = {}
 _CHAINS = 4
 """Independent partial folds, which hide the latency of each operation."""
 
@@ -92,15 +92,15 @@ class Fragments:
             yield
 
     @contextmanager
-    def each(self, lanes: set[Lane], *values: Expr, window: Window = _WHOLE) -> Iterator[None]:
-        ranges = {name: window.get(name, count) for name, count in self._counts(lanes).items()}
+    def each(self, lanes: set[Lane], *values: Expr, part: Slice = _WHOLE) -> Iterator[None]:
+        ranges = {name: part.get(name, count) for name, count in self._counts(lanes).items()}
         with self.out.unrolled(**ranges), self.at_element(*values):
             yield
 
     @contextmanager
-    def each_pair(self, lanes: set[Lane], window: Window = _WHOLE) -> Iterator[None]:
+    def each_pair(self, lanes: set[Lane], part: Slice = _WHOLE) -> Iterator[None]:
         """Over `r`, and over the thread's pairs of columns as `pair`."""
-        ranges = {name: window.get(name, count) for name, count in self._counts(lanes).items()}
+        ranges = {name: part.get(name, count) for name, count in self._counts(lanes).items()}
         columns = ranges.pop("c")
         pairs = (
             (f"{columns[0]} / 2", columns[1] // 2) if isinstance(columns, tuple) else columns // 2
@@ -119,22 +119,16 @@ class Fragments:
 
     def registers(self, load: Load) -> int:
         """How many a fetched load takes."""
-        counts, is_packed = (
-            self._counts(lanes_of(load)),
-            self._is_paired(load) and load.dtype.bits == 16,
-        )
-        return (
-            counts.get("r", 1)
-            * counts.get("c", 1)
-            * max(load.dtype.bits // 32, 1)
-            // (1 + is_packed)
-        )
+        elements = math.prod(self._counts(lanes_of(load)).values())
+        if self._is_paired(load) and load.dtype.bits == 16:
+            return elements // 2
+        return elements * max(load.dtype.bits // 32, 1)
 
     def _is_paired(self, load: Load) -> bool:
         is_plain = load.other.value == 0 and (load.dtype.is_float or load.dtype.bits == 32)
         return is_plain and self.is_paired(load.tensor, load.offset, load.mask)
 
-    def fetch(self, loads: list[Load], window: Window = _WHOLE) -> None:
+    def fetch(self, loads: list[Load], part: Slice = _WHOLE) -> None:
         """Reads into registers ahead of their use, so that all are in flight together."""
         out = self.out
         for load in loads:
@@ -145,7 +139,7 @@ class Fragments:
                 values = Tile(out.names.fresh(f"{load.tensor.name}_tile"), tuple(lanes), load.dtype)
                 self.declare(values)
                 text = self.name(values) + self._element(lanes)
-                with self.each(lanes, load, window=window):
+                with self.each(lanes, load, part=part):
                     out.assign(text, out.value(load))
                 self._fetched[load] = text
                 continue
@@ -153,7 +147,7 @@ class Fragments:
             kind = "unsigned" if load.dtype.bits == 16 else f"{out.cuda.vectors[load.dtype]}2"
             shape = "".join(f"[{n // 2 if key == 'c' else n}]" for key, n in counts.items())
             out.line(f"{kind} {name}{shape};")
-            with self.each_pair(lanes, window), self.at_element(load):
+            with self.each_pair(lanes, part), self.at_element(load):
                 out.line("const int c = 2 * pair;")
                 text = (
                     f"*(const {kind}*)({out.buffer(load.tensor).name} + {out.index(load.offset)})"

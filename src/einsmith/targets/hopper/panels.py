@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from einsmith.errors import ProgramError
 from einsmith.ir.expr import Expr, Size, as_expr
 from einsmith.lower.span import digits
-from einsmith.lower.tile import Lane, Load
+from einsmith.lower.tile import Lane, Load, lanes_of
+from einsmith.targets.gpu.boxes import Box, box_for
 from einsmith.targets.source import Descriptor
-from einsmith.targets.triton.descriptors import Box, box_for
 
 WIDTHS = (128, 64, 32)
 """The bytes in a panel's row that the matrix unit can read."""
@@ -19,10 +19,6 @@ _MODES = {128: 1, 64: 2, 32: 3}
 
 def unfit(reason: str) -> ProgramError:
     return ProgramError(f"the config does not fit Hopper's pipeline: {reason}")
-
-
-def lanes_of(expr: Expr) -> set[Lane]:
-    return {axis for axis in expr.free if isinstance(axis, Lane)}
 
 
 def _sides(box: Box) -> tuple[list[int], list[int]]:

@@ -56,9 +56,13 @@ struct es_ring {
   __device__ void keep_order() const { es_wait(full(), phase); }
 };
 
+ES_INLINE void es_arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+}
+
+// One lane arrives for a warp, once the matrix unit has finished its reads.
 ES_INLINE void es_release(unsigned barrier) {
-  if (threadIdx.x % 32 == 0)
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+  if (threadIdx.x % 32 == 0) es_arrive(barrier);
 }
 
 ES_INLINE void es_release_both(unsigned barrier) {

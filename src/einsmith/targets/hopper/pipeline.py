@@ -11,7 +11,19 @@ from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.linear import bounds, known_factor
 from einsmith.ir.walk import find, substitute
 from einsmith.lower import tile
-from einsmith.lower.tile import Assign, Bind, Dot, Kernel, Lane, Load, Loop, Reduce, Store, Tile
+from einsmith.lower.tile import (
+    Assign,
+    Bind,
+    Dot,
+    Kernel,
+    Lane,
+    Load,
+    Loop,
+    Reduce,
+    Store,
+    Tile,
+    lanes_of,
+)
 from einsmith.targets.hopper.budget import (
     BARRIER_BYTES,
     GATHER_WARPS,
@@ -23,7 +35,7 @@ from einsmith.targets.hopper.budget import (
     widest_product,
     window_registers,
 )
-from einsmith.targets.hopper.panels import Operand, lanes_of, unfit
+from einsmith.targets.hopper.panels import Operand, unfit
 from einsmith.targets.hopper.patch import Patch
 from einsmith.targets.hopper.writer import Writer
 
@@ -41,7 +53,9 @@ class Ring:
     name: str
     slots: int
     bytes: int
-    writers: int = 1
+    is_gathered: bool = False
+    """Whether threads write and read it, and not the copy engine and the matrix unit. Each of
+    them then arrives at its barriers, which orders that thread's own accesses."""
     is_shared: bool = False
     """Whether the cluster's other block fills part of each slot."""
 
@@ -50,7 +64,15 @@ class Ring:
 
     @property
     def releaser(self) -> str:
+        if self.is_gathered:
+            return "es_arrive"
         return "es_release_both" if self.is_shared else "es_release"
+
+    def arrivals(self, warps: int) -> tuple[int, int]:
+        """How many complete a slot's full barrier, and its empty one, when `warps` read it."""
+        if self.is_gathered:
+            return 32 * GATHER_WARPS, 32 * warps
+        return 1, warps * (1 + self.is_shared)
 
 
 @dataclass(frozen=True)
@@ -254,7 +276,7 @@ class Pipeline:
         s = self.schedule
         patch = Patch(taps, self.rows, s.row_box or (s.m,), depth)
         name = find(Load, taps[0])[0].tensor.name
-        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), GATHER_WARPS)
+        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), is_gathered=True)
         return Window(patch, self.rings[WINDOW])
 
     def operand(self, side: Expr, fetch: Fetch) -> Operand | None:

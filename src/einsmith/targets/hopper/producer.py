@@ -81,8 +81,7 @@ def gather_patch(out: Writer, registers: int, part: Hold | Multiply) -> None:
             out.line(f"unsigned words[{len(terms) // 2}];")
             run.pack("r", "words")
             for at, (point, plane) in enumerate(places):
-                offset = (first_plane + plane) * patch.plane_bytes + (
-                    first_point + point
-                ) * POINT_BYTES
+                offset = (first_plane + plane) * patch.plane_bytes
+                offset += (first_point + point) * POINT_BYTES
                 out.line(f"es_put({ring}.address() + {out.index(offset)}, words + {4 * at});")
-    out.line("__syncwarp();", f"es_release({ring}.full());", f"{ring}.advance();")
+    out.line(f"es_arrive({ring}.full());", f"{ring}.advance();")

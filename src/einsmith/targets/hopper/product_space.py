@@ -7,10 +7,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule
+from einsmith.plan.contraction import Contraction
+from einsmith.plan.group import Group
 from einsmith.plan.roofline import rate
+from einsmith.targets.gpu.boxed_products import BoxedProducts
 from einsmith.targets.gpu.machine import LATENCY, LAUNCH, clock, powers, scaled, tiles
 from einsmith.targets.gpu.product_layout import Layout
+from einsmith.targets.gpu.product_work import ProductWork
+from einsmith.targets.gpu.vector_cost import VectorCost
+from einsmith.targets.gpu.vector_space import VectorSpace
 from einsmith.targets.hopper.budget import (
     GROUP_WARPS,
     OTHER_REGISTERS,
@@ -21,7 +28,6 @@ from einsmith.targets.hopper.budget import (
     slowest,
     widest_product,
 )
-from einsmith.targets.triton.product_space import TritonProducts
 
 _CREWS = ((1, False), (2, False), (3, False), (1, True))
 """Warp groups on one tile, and whether a second team takes every other tile."""
@@ -53,8 +59,12 @@ START = 0.568
 HANDING_OVER = 12.0
 
 
-class HopperProducts(TritonProducts):
-    """It has Triton's mappings and pre-passes, where the copy engine feeds every operand."""
+class HopperProducts(BoxedProducts):
+    """The mappings and pre-passes under which the copy engine feeds every operand."""
+
+    def __init__(self, group: Group, device: Device, found: Contraction) -> None:
+        self.work = ProductWork(group, device, found)
+        super().__init__(found, VectorSpace(group, device, VectorCost(group, device)), self.work)
 
     def candidates(self) -> list[Schedule]:
         return [s for s in self._tiled() if math.isfinite(self.estimate(s))]
@@ -99,7 +109,7 @@ class HopperProducts(TritonProducts):
 
     def _has_registers(self, s: Schedule) -> bool:
         held = s.m * s.n * len(self.found.products) // (32 * s.warps)
-        held += float8_piece(s.n) // 2 * self.cost.promotes
+        held += float8_piece(s.n) // 2 * self.work.promotes
         is_narrow = s.n <= widest_product(_consumers(s))
         return is_narrow and held + OTHER_REGISTERS <= REGISTERS[_consumers(s)][1]
 
@@ -141,14 +151,14 @@ class HopperProducts(TritonProducts):
         return row * s.m * s.k, col * s.n * s.k
 
     def _seconds(self, s: Schedule, layout: Layout) -> float:
-        device, cost = self.device, self.cost
+        device, work = self.device, self.work
         if _consumers(s) not in REGISTERS or not self._has_registers(s) or s.stages > self._room(s):
             return math.inf
         turns = tiles(layout.blocks(s), device.units)
         main = layout.steps(s) * self._step(s, layout)
         store = BOXED_STORE if layout.is_store_aligned or s.split > 1 else RAGGED_STORE
         store = SCATTERED_STORE if layout.store_lane is None else store
-        cycles = s.m * s.n * (cost.epilogue * OPERATION + store)
+        cycles = s.m * s.n * (work.epilogue * OPERATION + store)
         ending = cycles / clock(device) + ENDING * LATENCY
         if s.alternate:
             busy = main + ending + (turns - 1) * max(main + EXPOSED * ending, (main + ending) / 2)
@@ -157,16 +167,16 @@ class HopperProducts(TritonProducts):
             busy = waves * main + turns * ending + HANDING_OVER * LATENCY
         else:
             busy = turns * (main + ending)
-        moving = MOVING * cost.bytes / device.bandwidth
-        return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * cost.passes(s, layout)
+        moving = MOVING * work.bytes / device.bandwidth
+        return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * work.passes(s, layout)
 
     def _step(self, s: Schedule, layout: Layout) -> float:
-        device, cost = self.device, self.cost
-        work = 2 * s.m * s.n * s.k * cost.products * device.units
-        multiplying = MULTIPLYING * work / rate(self.instruction, self.dtype, device)
+        device, work = self.device, self.work
+        operations = 2 * s.m * s.n * s.k * work.products * device.units
+        multiplying = MULTIPLYING * operations / rate(self.instruction, self.dtype, device)
         # Each wgmma reads its left operand from shared memory, which a narrow one cannot hide.
-        multiplying *= 1 + NARROW_COLUMNS / (float8_piece(s.n) if cost.promotes else s.n)
-        if cost.promotes:
+        multiplying *= 1 + NARROW_COLUMNS / (float8_piece(s.n) if work.promotes else s.n)
+        if work.promotes:
             multiplying *= (
                 PROMOTION * (1 if s.warps > GROUP_WARPS else 1.5) * max(128 / s.k, 1) ** 0.5
             )
@@ -176,10 +186,9 @@ class HopperProducts(TritonProducts):
         narrow = 1 + SHORT_ROWS * max(128 / (s.k * self.dtype.itemsize) - 1, 0)
         fetching = (row + col - saved) * narrow / INTAKE / clock(device)
         # A slot is given back only once the next step is under way, but for float8.
-        ahead = s.stages - 1 if cost.promotes else s.stages - 1.7
-        return slowest(multiplying, fetching, WAITING * LATENCY / ahead) + STEP_CYCLES / clock(
-            device
-        )
+        ahead = s.stages - 1 if work.promotes else s.stages - 1.7
+        waiting = WAITING * LATENCY / ahead
+        return slowest(multiplying, fetching, waiting) + STEP_CYCLES / clock(device)
 
     def _near(self, s: Schedule) -> list[Schedule]:
         shapes = [

@@ -5,15 +5,12 @@ from __future__ import annotations
 from itertools import product
 
 from einsmith.ir.expr import Axis
-from einsmith.lower.tile import Dot
+from einsmith.lower.tile import FLOAT8_RUN, Dot
 from einsmith.targets.hopper.budget import SLAB, float8_piece
 from einsmith.targets.hopper.fragments import Fragments
 from einsmith.targets.hopper.instructions import DEPTH_BYTES, Wgmma
 from einsmith.targets.hopper.patch import POINT_BYTES
 from einsmith.targets.hopper.pipeline import Multiply, Pipeline, Ring, Window
-
-_FLOAT8_RUN = 128
-"""Terms that the matrix unit may sum in its own short precision, as in cuBLAS's default."""
 
 
 def is_float8(dot: Dot) -> bool:
@@ -74,15 +71,8 @@ class Products:
             for dot in step.dots:
                 for along, slab in product(_depths(dot), range(self.pipeline.slabs)):
                     start = "fresh" if dot.fresh and not along else "add"
-                    self._wgmma(
-                        step,
-                        dot,
-                        self._rows(dot, slab),
-                        self._left(step, dot, slab, along),
-                        0,
-                        along,
-                        start,
-                    )
+                    left = self._left(step, dot, slab, along)
+                    self._wgmma(step, dot, self._rows(dot, slab), left, 0, along, start)
             out.line("es_commit_products();")
 
     def finish(self, step: Multiply, running: int = 0) -> None:
@@ -129,10 +119,10 @@ class Products:
         for slab, first, run in product(
             range(self.pipeline.slabs),
             range(0, dot.tile.lanes[1].extent, piece),
-            range(0, depth, _FLOAT8_RUN),
+            range(0, depth, FLOAT8_RUN),
         ):
             out.line("es_begin_products();")
-            for along in range(run, min(run + _FLOAT8_RUN, depth), DEPTH_BYTES):
+            for along in range(run, min(run + FLOAT8_RUN, depth), DEPTH_BYTES):
                 left = self._left(step, dot, slab, along)
                 self._wgmma(step, dot, "parts[0], parts[1]", left, first, along, start)
                 start = "add"
@@ -154,19 +144,13 @@ class Products:
 
     def _slide(self, step: Multiply, window: Window) -> None:
         """Reads each tap's operand from the patch while the one before is being multiplied."""
-        out, patch, slabs, ring = (
-            self.out,
-            window.patch,
-            self.pipeline.slabs,
-            window.ring.spelled(self.out),
-        )
+        out, patch, slabs = self.out, window.patch, self.pipeline.slabs
+        ring = window.ring.spelled(out)
         out.line(f"{ring}.take();", f"unsigned taps[2][{slabs}][4];")
         self.pin(step)
         for turn, (dot, along) in enumerate(product(step.dots, _depths(step.dots[0]))):
-            taps, offset = (
-                f"taps[{turn % 2}]",
-                patch.shifts[dot.a] * POINT_BYTES + along // 8 * patch.plane_bytes,
-            )
+            taps = f"taps[{turn % 2}]"
+            offset = patch.shifts[dot.a] * POINT_BYTES + along // 8 * patch.plane_bytes
             out.line(
                 f"es_take({taps}, points, {ring}.address() + {offset});", "es_begin_products();"
             )

@@ -97,9 +97,8 @@ def _pieces(terms: Sequence[Expr]) -> list[list[Load]]:
     for load in find(Load, *terms):
         if load.offset.is_index and load.mask.is_index:
             form = Linear.of(load.offset)
-            neighbours[load.tensor, load.mask, load.other, Linear(form.terms).expr()][
-                form.constant
-            ] = load
+            key = load.tensor, load.mask, load.other, Linear(form.terms).expr()
+            neighbours[key][form.constant] = load
     pieces = []
     for loads in neighbours.values():
         while loads:

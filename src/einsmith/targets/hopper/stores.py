@@ -9,13 +9,13 @@ from einsmith.ir.build import TRUE, all_of, apply
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Lane, Load, Store, Tile
+from einsmith.targets.gpu.boxes import box_for
 from einsmith.targets.hopper.budget import SLAB, STAGING
 from einsmith.targets.hopper.fragments import Fragments, is_run
 from einsmith.targets.hopper.instructions import Copy
 from einsmith.targets.hopper.panels import WIDTHS, corner, piece
 from einsmith.targets.hopper.pipeline import Pipeline
 from einsmith.targets.names import bare
-from einsmith.targets.triton.descriptors import box_for
 
 _WARP_ROWS = 16
 _WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -57,10 +57,8 @@ class _Pieces:
         if box is None or box.lanes != step.lanes or rows.extent % _WARP_ROWS:
             return False
         descriptor = piece(box, self.lines, self.length)
-        if descriptor is None or (width := descriptor.block[-1] * self.itemsize) not in (
-            *WIDTHS,
-            16,
-        ):
+        width = descriptor.block[-1] * self.itemsize if descriptor else 0
+        if descriptor is None or width not in (*WIDTHS, 16):
             return False
         with self._staged(width) as start:
             out.line("es_publish_stage();")
@@ -120,11 +118,11 @@ class _Pieces:
         strips, pairs = self.across.extent // columns, columns // 8
         slab, strip = Axis("slab", tiles.slabs), Axis("strip", strips)
         group, warp = Axis("group", self.pipeline.groups), Axis("warp", SLAB // _WARP_ROWS)
-        window = {"r": ("2 * slab", 2), "c": (f"strip * {columns // 4}", columns // 4)}
+        part = {"r": ("2 * slab", 2), "c": (f"strip * {columns // 4}", columns // 4)}
         with out.unrolled(slab=tiles.slabs, strip=strips), tiles.scope():
-            tiles.fetch(find(Load, step.value), window)
+            tiles.fetch(find(Load, step.value), part)
             out.line(f"unsigned words[2][{pairs}][{self.itemsize // 2}];")
-            with tiles.each_pair(set(step.lanes), window):
+            with tiles.each_pair(set(step.lanes), part):
                 for at, word in enumerate(tiles.pair(step.value)):
                     out.line(f"words[r % 2][pair % {pairs}][{at}] = {word};")
             out.line(f"es_await_stores<{self.pipeline.stagings - 1}>();")

@@ -63,9 +63,9 @@ class WindowSpace:
         self.group, self.device, self.products = group, device, len(found.products)
         first = found.products[0]
         a, b = plain_read(first.a), plain_read(first.b)
-        is_turned = points(found.cols) * bool(_taps(group, b, found.cols)) > points(
-            found.rows
-        ) * bool(_taps(group, a, found.rows))
+        sliding_rows = points(found.rows) if _taps(group, a, found.rows) else 0
+        sliding_cols = points(found.cols) if _taps(group, b, found.cols) else 0
+        is_turned = sliding_cols > sliding_rows
         self.window, self.filters = (b, a) if is_turned else (a, b)
         self.rows, self.cols = (found.cols, found.rows) if is_turned else (found.rows, found.cols)
         self.bytes, self.epilogue = traffic(group), operations(*group.expressions)

@@ -7,13 +7,10 @@ import math
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.lower.chain import score_depth
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.group import Group, points
-from einsmith.plan.mapping import usable
-from einsmith.plan.roofline import rate
-from einsmith.targets.gpu.chain_work import ChainWork
+from einsmith.targets.gpu.chain_work import MatrixChainWork
 from einsmith.targets.gpu.machine import (
     LATENCY,
     LAUNCH,
@@ -26,14 +23,9 @@ from einsmith.targets.gpu.machine import (
 )
 
 
-class ChainSpace(ChainWork):
+class TritonChains(MatrixChainWork):
     def __init__(self, group: Group, device: Device, found: Chain) -> None:
         super().__init__(group, device, found)
-        choices = [own[0] for each in found.products if (own := usable(each, device, group.tf32))]
-        self.rate = min((rate(*each, device) for each in choices), default=device.peak("float32"))
-        self.is_fast = bool(choices) and all(each.is_matrix_unit for each, _ in choices)
-        self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
-        self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
         # Triton's pass for AMD fails to pipeline a chain's loads unless a matrix unit takes them.
         has_unit = self.is_fast or "mfma" in device.features
         self.most_stages = 5 if device.target != "rocm" or has_unit else 1
@@ -63,9 +55,8 @@ class ChainSpace(ChainWork):
     def estimate(self, s: Schedule) -> float:
         device, threads = self.device, s.warps * self.device.warp
         wide = s.n * len(self.found.wide)
-        registers = 36 + s.m * (wide + s.k * (len(self.found.scores) + 0.25)) / threads * (
-            1 if self.is_fast else 3
-        )
+        held = s.m * (wide + s.k * (len(self.found.scores) + 0.25)) / threads
+        registers = 36 + held * (1 if self.is_fast else 3)
         shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
         resident = resident_blocks(device, s.warps, registers, shared)
         if not resident:

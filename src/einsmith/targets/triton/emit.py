@@ -13,18 +13,17 @@ from einsmith.ir.expr import Combine, Expr, as_expr
 from einsmith.ir.linear import bounds, slope
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower import tile
-from einsmith.lower.tile import Kernel, Lane, Step, Store, Tile
+from einsmith.lower.tile import FLOAT8_RUN, Kernel, Lane, Step, Store, Tile, lanes_of
+from einsmith.targets.gpu.boxes import Box
 from einsmith.targets.names import bare
 from einsmith.targets.source import FaultWord, Source
 from einsmith.targets.triton import operations
-from einsmith.targets.triton.descriptors import Box
 from einsmith.targets.triton.helpers import definitions
 from einsmith.targets.triton.values import (
     Order,
     Values,
     arranged,
     gather_order,
-    lanes_of,
     shape_of,
 )
 from einsmith.targets.triton.weave import Weave, weave
@@ -33,8 +32,6 @@ from einsmith.targets.widths import printed_type
 _HEADER = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
-_FLOAT8_RUN = 128
-"""Terms that the matrix unit may sum in its own short precision, as in cuBLAS's default."""
 
 
 def emit(kernel: Kernel, device: Device) -> Source:
@@ -157,7 +154,7 @@ class _Printer(Values):
             is_tf32 = instruction_named(dot.instruction, self.device).is_tf32
             parts.append(f'input_precision="{"tf32" if is_tf32 else "ieee"}"')
         if dot.a.dtype.is_float and dot.a.dtype.bits == 8:
-            parts.append(f"max_num_imprecise_acc={min(dot.k.extent, _FLOAT8_RUN)}")
+            parts.append(f"max_num_imprecise_acc={min(dot.k.extent, FLOAT8_RUN)}")
         if dot.tile.dtype is not FLOAT32:
             parts.append(f"out_dtype={operations.type_name(dot.tile.dtype, self.device)}")
         self._set(dot.tile, f"tl.dot({', '.join(map(bare, parts))})")

@@ -128,9 +128,8 @@ def _division(op: Op, dtype: DType) -> str:
     floors = op.name == "floordiv"
     if least >= 0 and low > 0:
         sign = "//" if floors else "%"
-        if (
-            dtype is INT32 and low == high and low & (low - 1)
-        ):  # unsigned division needs no sign fix-up
+        if dtype is INT32 and low == high and low & (low - 1):
+            # Unsigned division needs no sign fix-up.
             return f"({{0}}.to(tl.uint32) {sign} {low}).to(tl.int32)"
         return f"({{0}} {sign} {{1}})"
     if low == high > 0 and low & (low - 1) == 0:

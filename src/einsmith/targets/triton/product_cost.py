@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
-from einsmith.devices.device import Device
-from einsmith.devices.instructions import Instruction
-from einsmith.ir.dtypes import DType
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.roofline import rate
 from einsmith.targets.gpu.machine import (
@@ -19,6 +15,7 @@ from einsmith.targets.gpu.machine import (
     tiles,
 )
 from einsmith.targets.gpu.product_layout import Feed, Layout
+from einsmith.targets.gpu.product_work import ProductWork
 
 # A multiprocessor's cycles for each element of an operand or of the result.
 GATHER = 0.059
@@ -49,27 +46,9 @@ FRESH_START = 2.32
 RESIDENT_START = 0.221
 RESIDENT_GATHER = 1.21
 OVERLAP_LOSS = 0.0931
-COPY_PASSES = 1.73
-COPY_START = 0.472
 
 
-@dataclass(frozen=True)
-class ProductCost:
-    device: Device
-    instruction: Instruction
-    dtype: DType
-    products: int
-    epilogue: int
-    """Operations on each result."""
-    output_itemsize: int
-    results: int
-    bytes: int
-
-    @property
-    def promotes(self) -> bool:
-        """Whether short sums are added to the total on the vector unit, as float8's are."""
-        return self.dtype.is_float and self.dtype.bits == 8
-
+class ProductCost(ProductWork):
     def registers(self, s: Schedule, layout: Layout) -> float:
         threads = s.warps * self.device.warp
         held = s.m * s.n * self.products * (2 if self.dtype.bits == 64 else 1)
@@ -108,18 +87,6 @@ class ProductCost:
         total = max(busy, moving) + OVERLAP_LOSS * min(busy, moving) + LAUNCH
         total *= 3 if self.registers(s, layout) > MOST_REGISTERS else 1
         return total + self.passes(s, layout)
-
-    def passes(self, s: Schedule, layout: Layout) -> float:
-        """The time of the pre-passes, and of the merge of a split."""
-        copies = [
-            sum(feed.copied for feed in layout.feeds),
-            4 * s.split * self.results * (s.split > 1),
-        ]
-        return sum(
-            COPY_START * LATENCY + COPY_PASSES * size / self.device.bandwidth
-            for size in copies
-            if size
-        )
 
     def _step(self, s: Schedule, layout: Layout, together: int) -> float:
         device, feeds = self.device, layout.feeds

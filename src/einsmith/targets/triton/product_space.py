@@ -10,13 +10,10 @@ from dataclasses import replace
 from einsmith.devices.device import Device
 from einsmith.lower.schedule import TMA_USES, Schedule
 from einsmith.plan.contraction import Contraction
-from einsmith.plan.cost import operations, traffic
-from einsmith.plan.group import Group, points
-from einsmith.plan.mapping import usable
-from einsmith.targets.access import accesses
+from einsmith.plan.group import Group
+from einsmith.targets.gpu.boxed_products import BoxedProducts
 from einsmith.targets.gpu.machine import powers, scaled, tiles
-from einsmith.targets.gpu.product_layout import Layout, box_sides
-from einsmith.targets.gpu.product_space import ProductSpace
+from einsmith.targets.gpu.product_layout import Layout
 from einsmith.targets.triton.product_cost import ProductCost
 from einsmith.targets.triton.vector_space import TritonVectors
 
@@ -24,42 +21,13 @@ _LARGEST_TILE = 128 * 256
 _MOST_STAGES = 8
 
 
-class TritonProducts(ProductSpace):
+class TritonProducts(BoxedProducts):
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
-        best = usable(found.products[0], device, group.tf32)[0]
-        super().__init__(found, TritonVectors(group, device), *best)
-        self.has_boxes = "tma" in device.features
-        self.cost = ProductCost(
-            device,
-            self.instruction,
-            self.dtype,
-            products=len(found.products),
-            epilogue=operations(*group.expressions) + 2,
-            output_itemsize=accesses(group)[0].dtype.itemsize,
-            results=points(group.axes),
-            bytes=traffic(group),
-        )
+        self.cost = ProductCost(group, device, found)
+        super().__init__(found, TritonVectors(group, device), self.cost)
 
     def _seconds(self, s: Schedule, layout: Layout) -> float:
         return self.cost.seconds(s, layout)
-
-    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
-        """Flat lanes, and boxes for each lane that then reaches the copy engine."""
-        s = replace(structure, tma="all" * self.has_boxes, overlap="pdl" in self.device.features)
-        yield s
-        if self.has_boxes and max(len(s.rows), len(s.cols)) <= 4:
-            boxed = replace(s, row_box=(1,), col_box=(1,))
-            pairs = zip(self._layout(s).feeds, self._layout(boxed).feeds, strict=True)
-            gains = {new.is_row for old, new in pairs if new.is_boxed and not old.is_boxed}
-            if gains:
-                yield replace(s, row_box=(1,) * (True in gains), col_box=(1,) * (False in gains))
-
-    def _resized(self, s: Schedule, m: int, n: int, k: int) -> Schedule:
-        layout = self._layout(s)
-        least = [16 if layout.store_lane == lane else 1 for lane in (0, 1)]
-        row_box = box_sides(layout.rows, m, least[0]) if s.row_box else ()
-        col_box = box_sides(layout.cols, n, least[1]) if s.col_box else ()
-        return replace(s, m=m, n=n, k=k, row_box=row_box, col_box=col_box)
 
     def _sides(self, s: Schedule) -> tuple[list[int], list[int], list[int]]:
         layout, least = self._layout(s), max(self.instruction.shape[2], 16)

@@ -8,14 +8,14 @@ from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 from einsmith.targets.space import Space
-from einsmith.targets.triton.chain_space import ChainSpace
+from einsmith.targets.triton.chain_space import TritonChains
 from einsmith.targets.triton.product_space import TritonProducts
 from einsmith.targets.triton.vector_space import TritonVectors
 
 
 def space_for(group: Group, device: Device) -> Space:
     if group.kind == "chain" and (links := chain(group)):
-        return ChainSpace(group, device, links)
+        return TritonChains(group, device, links)
     found = contraction(group)
     if found and all(usable(product, device, group.tf32) for product in found.products):
         return TritonProducts(group, device, found)

@@ -12,11 +12,11 @@ from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import hint, slope_hint, substitute, walk
-from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions
+from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions, lanes_of
+from einsmith.targets.gpu.boxes import Box, box_for
 from einsmith.targets.names import Names, bare
 from einsmith.targets.source import Argument
 from einsmith.targets.triton import operations
-from einsmith.targets.triton.descriptors import Box, box_for
 from einsmith.targets.widths import operand_type, printed_type
 
 Order = tuple[Lane, ...]
@@ -25,10 +25,6 @@ _RESERVED = {*keyword.kwlist, *keyword.softkwlist, *dir(builtins), "tl", "triton
 _LONG_TEXT = 48
 _WARP, _SECTOR = 32, 16
 _DEEP = 32
-
-
-def lanes_of(*roots: Expr) -> set[Lane]:
-    return {axis for root in roots for axis in root.free if isinstance(axis, Lane)}
 
 
 def shape_of(order: Order) -> str:

@@ -22,6 +22,9 @@ from einsmith.targets.hopper.writer import Writer, header
 from einsmith.targets.source import Source
 
 MOST_RUN = 64
+"""The terms that one thread takes in a step."""
+MOST_POINTS = 4096
+"""Of a tile, whose sums every warp holds whole."""
 _OWN_NAMES = "warp line run sums parts left right t h c j e w total"
 _MMA = """\
 ES_INLINE void es_mma(float* sums, unsigned* upper, unsigned* lower, unsigned* b) {{
@@ -45,35 +48,26 @@ class Parts:
     @staticmethod
     def of(kernel: Kernel) -> Parts:
         s, steps = kernel.schedule, list(tile.steps(kernel.body))
-        dots, loops = ([step for step in steps if isinstance(step, kind)] for kind in (Dot, Loop))
+        dots = [step for step in steps if isinstance(step, Dot)]
+        loops = [step for step in steps if isinstance(step, Loop)]
         stores = [step for step in steps if isinstance(step, Store)]
-        others = [
-            step for step in steps if not isinstance(step, Bind | Assign | Dot | Loop | Store)
-        ]
-        is_plain = (
-            not others
-            and len(loops) < 2
-            and not any(each.combine or each.shared for each in stores)
-        )
-        products = [dot for dot in dots if isinstance(dot, Dot)]
-        types = {side.dtype for dot in products for side in (dot.a, dot.b)}
-        if (
-            s.skeleton != "contract"
-            or not is_plain
-            or s.resident
-            or [t.bits for t in types] != [16]
-        ):
+        is_plain = all(isinstance(step, Bind | Assign | Dot | Loop | Store) for step in steps)
+        is_plain &= len(loops) < 2 and not any(each.combine or each.shared for each in stores)
+        types = {side.dtype for dot in dots for side in (dot.a, dot.b)}
+        is_half = [dtype.bits for dtype in types] == [16]
+        if s.skeleton != "contract" or s.resident or not is_plain or not is_half:
             raise ProgramError("the skinny emitter takes 16-bit products with plain stores")
-        if s.k % (16 * s.warps) or s.k > 4 * MOST_RUN * s.warps or s.unroll > 1 or s.m * s.n > 4096:
+        is_small = s.k <= 4 * MOST_RUN * s.warps and s.m * s.n <= MOST_POINTS
+        if s.k % (16 * s.warps) or s.unroll > 1 or not is_small:
             raise ProgramError(
                 f"the skinny emitter takes small tiles, 16 to {4 * MOST_RUN} terms deep a warp"
             )
         return Parts(
             [step for step in steps if isinstance(step, Bind)],
-            next((step for step in steps if isinstance(step, Loop)), None),
-            products,
+            next(iter(loops), None),
+            dots,
             stores,
-            4 * len(products) * s.warps * s.m * (s.n + 1),
+            4 * len(dots) * s.warps * s.m * (s.n + 1),
         )
 
 
@@ -207,14 +201,10 @@ class _Block:
                     )
             with out.spelling(texts):
                 for step in self.parts.stores:
-                    value, buffer = (
-                        out.value(step.value, step.tensor.dtype),
-                        out.buffer(step.tensor),
-                    )
-                    guard = "" if step.mask is TRUE else f"if ({out.value(step.mask)}) "
-                    out.line(
-                        *(
-                            guard + line
-                            for line in out.cuda.store(buffer, out.index(step.offset), value)
-                        )
-                    )
+                    self._store(step)
+
+    def _store(self, step: Store) -> None:
+        out = self.out
+        value, buffer = out.value(step.value, step.tensor.dtype), out.buffer(step.tensor)
+        guard = "" if step.mask is TRUE else f"if ({out.value(step.mask)}) "
+        out.line(*(guard + line for line in out.cuda.store(buffer, out.index(step.offset), value)))

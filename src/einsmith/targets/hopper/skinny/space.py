@@ -22,7 +22,7 @@ from einsmith.targets.gpu.machine import (
     tiles,
 )
 from einsmith.targets.hopper.budget import slowest
-from einsmith.targets.hopper.skinny.emit import MOST_RUN
+from einsmith.targets.hopper.skinny.emit import MOST_POINTS, MOST_RUN
 
 MOST_COLUMNS = 32
 
@@ -81,7 +81,7 @@ class SkinnySpace:
         registers = 56 + s.m * s.n * self.products / 32 + run * ahead
         shared = 4 * self.products * s.warps * s.m * (s.n + 1)
         resident = resident_blocks(device, s.warps, registers, shared)
-        fits = resident and registers <= MOST_REGISTERS and s.m * s.n <= 4096
+        fits = resident and registers <= MOST_REGISTERS and s.m * s.n <= MOST_POINTS
         if self.slides or not fits or not 4 <= run <= MOST_RUN:
             return math.inf
         batch = points(group.axes) // max(points(self.rows) * points(self.cols), 1)

@@ -9,7 +9,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Const, Expr, Op, Size, Tensor, as_expr
 from einsmith.ir.linear import Linear, bounds, known_factor
 from einsmith.ir.walk import hint
-from einsmith.lower.tile import Lane
+from einsmith.lower.tile import Lane, lanes_of
 from einsmith.targets.source import Descriptor
 
 _MOST_DIMENSIONS = 5
@@ -47,7 +47,7 @@ class _Dimension:
     def parts(self) -> tuple[Expr, _Digit | None] | None:
         """The index as a scalar corner plus at most one digit of a lane."""
         form = Linear.of(self.index)
-        moving = {t: f for t, f in form.terms.items() if any(isinstance(a, Lane) for a in t.free)}
+        moving = {t: f for t, f in form.terms.items() if lanes_of(t)}
         digit = _digit(next(iter(moving))) if list(moving.values()) == [1] else None
         if moving and digit is None:
             return None
