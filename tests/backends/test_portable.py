@@ -43,6 +43,12 @@ def test_a_missing_type_is_refused_by_name(name):
     assert_allclose(es.op("y[I] = x[I] * s", target=target)(x, 0.1), x * np.float32(0.1))
 
 
+def test_a_tensor_may_bear_the_name_of_a_macro_of_opencl():
+    x = np.arange(5, dtype=np.float32)
+    op = es.op("LLVM_14_0[I] = M_1_PI[I] + M_2_SQRTPI_F[I]", target="opencl")
+    assert_array_equal(op(x, x), x + x)
+
+
 @both
 def test_pytorchs_library_steps_aside(name):
     with pytest.raises(es.TargetError, match=f"aten: PyTorch cannot reach the memory of {name}"):

@@ -1,5 +1,6 @@
 """Launches from threads and forked children, and builds that cannot work."""
 
+import json
 import multiprocessing
 import threading
 from dataclasses import replace
@@ -7,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import einsmith as es
 from einsmith.errors import TargetError
 from einsmith.targets.cpu.build import CBuilder
 from einsmith.targets.cpu.detect import host_device
@@ -85,6 +87,27 @@ def test_a_missing_or_broken_compiler_is_named(compiler, message, monkeypatch):
     monkeypatch.setenv("EINSMITH_CC", compiler)
     with pytest.raises(TargetError, match=message):
         CBuilder().build(emit(KERNEL, HOST), HOST)
+
+
+def test_a_launcher_may_stand_before_the_compiler(monkeypatch):
+    monkeypatch.setenv("EINSMITH_CC", "env cc")  # as in `ccache cc`
+    x = np.arange(5, dtype=np.float32)
+    np.testing.assert_array_equal(es.op("launched[I] = x[I] * 3")(x), x * 3)
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(TargetError, match=r"temporary folder.*absent.*TMPDIR"):
+        CBuilder().build(emit(KERNEL, HOST), HOST)
+
+
+@pytest.mark.parametrize("micro", [[5], [5, 2, 3]])
+def test_a_register_tile_has_two_sides(micro):
+    lanes = {"rows": [0], "cols": [1], "depth": [0], "m": 30, "n": 32, "k": 32}
+    kernels = [{"skeleton": "contract", **lanes, "micro": micro}]
+    config = json.dumps({"version": 1, "fusion": "full", "kernels": kernels})
+    with pytest.raises(es.ProgramError, match="rows and one of vectors"):
+        es.op("c[M, N] +=! a[M, K] * b[K, N]", config=config).explain(A, B)
 
 
 def test_a_binary_for_another_processor_is_refused():

@@ -9,6 +9,7 @@ from einsmith.devices.profiles import architectures
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Sym, Tensor
+from einsmith.targets.cuda import nvrtc
 from einsmith.targets.cuda.build import TritonBuilder
 from einsmith.targets.driver import ResourceError
 from einsmith.targets.registry import device_for, driver_for
@@ -98,6 +99,14 @@ def test_too_large_a_kernel_is_a_resource_error(monkeypatch):
     source = kernel(body, options={"warps": 32}, x=Tensor.dense("x", DType.FLOAT32, (65536,)))
     with pytest.raises(ResourceError, match="spilled registers"):
         built(source, HOPPER)
+
+
+def test_nvrtc_is_found_whatever_its_folder_is_called(monkeypatch, tmp_path):
+    packages = tmp_path / "venv.alt [3.11]"
+    (folder := packages / "nvidia" / "cu13" / "lib").mkdir(parents=True)
+    (folder / "libnvrtc.so.13").touch()
+    monkeypatch.setattr("sys.path", [str(packages)])
+    assert nvrtc._library_path.__wrapped__() == str(folder / "libnvrtc.so.13")
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_an_unusable_gpu_is_explained(mock):
     ],
 )
 def test_the_runtime_is_sought_where_rocm_is(monkeypatch, tmp_path, system, folder, files, last):
-    (folder := tmp_path / "ROCm [6]" / folder).mkdir(parents=True)
+    (folder := tmp_path / "ROCm [6] with builtins" / folder).mkdir(parents=True)
     for file in files:
         (folder / file).touch()
     monkeypatch.setenv("HIP_PATH", str(folder.parent))

@@ -8,13 +8,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from einsmith import settings
 from einsmith.errors import TargetError
 
 _SHOWN = 2000
+"""The characters of a tool's output that an error repeats."""
 
 
 def find_command(line: str) -> list[str] | None:
@@ -47,6 +50,23 @@ def file_stamp(path: str | Path) -> str:
     path = os.path.realpath(path)
     file = os.stat(path)
     return f"{path} {file.st_size} {int(file.st_mtime)}"
+
+
+@contextmanager
+def build_folder(files: Mapping[str, str]) -> Iterator[str]:
+    """A temporary folder that holds `files`, given as texts by their relative paths."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
+            for name, text in files.items():
+                path = Path(folder, name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+            yield folder
+    except OSError as error:
+        raise TargetError(
+            f"a kernel could not be built in the temporary folder: {error};"
+            " make room there, or name another in TMPDIR"
+        ) from None
 
 
 def run_tool(command: Sequence[str], folder: str, failure: str) -> str:

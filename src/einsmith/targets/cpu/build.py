@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import tempfile
 import zlib
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from einsmith import settings
@@ -16,7 +16,14 @@ from einsmith.ir.expr import Param, Sym
 from einsmith.targets.cpu.detect import host_family
 from einsmith.targets.driver import Binary
 from einsmith.targets.source import Argument, Source
-from einsmith.targets.tools import file_stamp, find_command, run_tool, tool_output, zig_program
+from einsmith.targets.tools import (
+    build_folder,
+    file_stamp,
+    find_command,
+    run_tool,
+    tool_output,
+    zig_program,
+)
 
 ENTRY = "es_run"
 """The function that takes a kernel's arguments as an array of words."""
@@ -61,8 +68,7 @@ class CBuilder:
                 flags += ["-Xclang", "-fopenmp"]
         # zig would first spend minutes building libraries that the process has loaded already.
         libraries = "-nostdlib" if is_zig and sys.platform == "linux" else "-lm"
-        with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
-            Path(folder, "kernel.c").write_text(text, encoding="utf-8")
+        with build_folder({"kernel.c": text}) as folder:
             failure = f"{command[0]} could not build {source.name}; it needs {_NEEDED}"
             arguments = [*command, *flags, "kernel.c", libraries]
             try:
@@ -122,7 +128,8 @@ def compiler_command(device: Device) -> list[str]:
 
 
 def _is_zig(command: list[str]) -> bool:
-    return command[1:2] == ["cc"] or "ziglang" in command
+    """As in `zig cc` and `python -m ziglang cc`, but not `ccache cc`."""
+    return any("zig" in Path(word).name and after == "cc" for word, after in pairwise(command))
 
 
 @cache

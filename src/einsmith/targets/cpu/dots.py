@@ -16,7 +16,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Dot, Lane, Tile
 from einsmith.targets.cpu import amx, words
 from einsmith.targets.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
-from einsmith.targets.cpu.micro import Micro, product_function
+from einsmith.targets.cpu.micro import Micro, asked_tile, product_function
 from einsmith.targets.cpu.nests import Nests
 from einsmith.targets.cpu.proofs import is_implied
 from einsmith.targets.cpu.storage import Place, round_up, vector_width
@@ -62,7 +62,7 @@ def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, in
         return 2 * amx.SIDE, 2, amx.SIDE
     extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
     width = vector_width(device, extent, dot.tile.dtype.itemsize)
-    rows, vectors = (*schedule.micro, 6, 2)[:2] if schedule.micro else (6, device.registers // 8)
+    rows, vectors = asked_tile(schedule) or (6, device.registers // 8)
     return min(rows, m.extent, 32), min(vectors, -(-n.extent // width), 8), width
 
 

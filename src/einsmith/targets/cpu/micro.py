@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DType
+from einsmith.lower.schedule import Schedule
 from einsmith.targets.cpu.library import Library
 from einsmith.targets.cpu.operations import wrapping
 
@@ -39,6 +41,18 @@ class Micro:
     @property
     def is_offset(self) -> bool:
         return self.instruction == "vnni" and not self.builtin
+
+
+def asked_tile(schedule: Schedule) -> tuple[int, int] | None:
+    """The register tile's rows and its vectors in each, where the schedule gives them."""
+    match schedule.micro:
+        case ():
+            return None
+        case (rows, vectors):
+            return rows, vectors
+    raise ProgramError(
+        f"the config's 'micro' must be a count of rows and one of vectors, not {[*schedule.micro]}"
+    )
 
 
 def product_function(library: Library, stem: str, micro: Micro) -> str:

@@ -6,7 +6,6 @@ import importlib.util
 import json
 import re
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -26,6 +25,7 @@ from einsmith.targets.cuda.resources import (
 from einsmith.targets.cuda.signature import parameter_sizes
 from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.source import Descriptor, Source
+from einsmith.targets.tools import build_folder
 
 if TYPE_CHECKING:
     from einsmith.targets.cuda.stages import Pipeline
@@ -174,9 +174,8 @@ def _assemble(ptx: str, device: Device) -> tuple[bytes, str]:
     from einsmith.targets.cuda.stages import ptxas_path
 
     capability, machine = int(device.arch.removeprefix("sm_")), machine_name(device)
-    with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
+    with build_folder({"kernel.ptx": ptx}) as folder:
         text, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        text.write_text(ptx, encoding="utf-8")
         flags = ["-v", "--fmad=false", f"--gpu-name={machine}", str(text), "-o", str(cubin)]
         done = subprocess.run([ptxas_path(capability), *flags], capture_output=True, text=True)
         log = done.stderr.strip()

@@ -9,7 +9,7 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache
-from glob import glob
+from glob import escape, glob
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
@@ -26,6 +26,7 @@ _OPTIONS = (
     "--diag-suppress=177",  # unused variables
 )
 _FOLDERS = ("nvidia/cu1[2-9]/lib", "nvidia/cu1[2-9]/bin/*", "nvidia/cuda_nvrtc/[lb]i[bn]")
+_USUAL = ("/usr/local/cuda/lib64", "/usr/lib/*-linux-gnu")
 _PATTERN = "nvrtc64_*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -87,10 +88,10 @@ class NvrtcBuilder:
 @cache
 def _library_path() -> str:
     """Found without loading it, which a stored binary does not need."""
-    folders = [os.path.join(root, folder) for root in sys.path for folder in _FOLDERS]
-    folders += ["/usr/local/cuda/lib64", "/usr/lib/*-linux-gnu", os.path.join(sys.prefix, "lib")]
-    for folder in folders:
-        if found := [path for path in glob(os.path.join(folder, _PATTERN)) if ".alt" not in path]:
+    packaged = (os.path.join(escape(root), folder) for root in sys.path for folder in _FOLDERS)
+    for folder in (*packaged, *_USUAL, os.path.join(escape(sys.prefix), "lib")):
+        paths = glob(os.path.join(folder, _PATTERN))
+        if found := [path for path in paths if ".alt" not in os.path.basename(path)]:
             return max(found)
     raise TargetError(
         "CUDA C is built by NVRTC, which is missing; install it with: pip install nvidia-cuda-nvrtc"
@@ -100,7 +101,7 @@ def _library_path() -> str:
 @cache
 def _library() -> ctypes.CDLL:
     path = _library_path()
-    for builtins in glob(os.path.join(os.path.dirname(path), "*nvrtc-builtins[.6]*")):
+    for builtins in glob(os.path.join(escape(os.path.dirname(path)), "*nvrtc-builtins[.6]*")):
         with suppress(OSError):  # NVRTC looks for it by name, on a path that lacks this folder
             ctypes.CDLL(builtins)
     try:

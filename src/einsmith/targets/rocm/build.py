@@ -6,7 +6,6 @@ import ctypes
 import json
 import re
 import shutil
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -19,7 +18,7 @@ from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.rocm.places import find_libraries, rocm_clangs, version_of
 from einsmith.targets.rtc import compile_text
 from einsmith.targets.source import Source
-from einsmith.targets.tools import file_stamp, find_command, tool_output, zig_program
+from einsmith.targets.tools import build_folder, file_stamp, find_command, tool_output, zig_program
 
 _FLAGS = (
     "-O3",
@@ -61,8 +60,7 @@ class _Clang:
             "-mcode-object-version=5",
             "kernel.hip",
         ]
-        with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
-            Path(folder, "kernel.hip").write_text(text, encoding="utf-8")
+        with build_folder({"kernel.hip": text}) as folder:
             if Path(self.path).stem != "zig":
                 return tool_output([self.path, *flags, "-c"], folder, "kernel.hsaco", failure)
             # zig's clang cannot find the linker that lies in the same program.

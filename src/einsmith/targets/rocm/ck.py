@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 from einsmith.devices.device import Device
@@ -12,7 +11,7 @@ from einsmith.errors import TargetError
 from einsmith.targets.driver import Binary
 from einsmith.targets.rocm.places import rocm_clangs
 from einsmith.targets.source import Source
-from einsmith.targets.tools import file_stamp, package_folder, tool_output
+from einsmith.targets.tools import build_folder, file_stamp, package_folder, tool_output
 
 _FLAGS = (
     *("-x", "hip", "-std=c++20", "-O3", "-w", "-fPIC", "-shared", "-fvisibility=hidden"),
@@ -39,10 +38,7 @@ class CkBuilder:
         command = [clang, "--driver-mode=g++", f"--rocm-path={rocm}", *_FLAGS]
         command += [f"--offload-arch={device.arch}", *(f"-I{folder}" for folder in included)]
         command += ["kernel.cpp", f"-L{rocm / 'lib'}", "-lamdhip64"]
-        with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
-            Path(folder, "ck").mkdir()
-            Path(folder, "ck", "config.h").write_text(_CONFIG, encoding="utf-8")
-            Path(folder, "kernel.cpp").write_text(source.text, encoding="utf-8")
+        with build_folder({"ck/config.h": _CONFIG, "kernel.cpp": source.text}) as folder:
             failure = f"{clang} could not build {source.name} for {device.arch}"
             return Binary(tool_output(command, folder, "kernel.so", failure), {})
 

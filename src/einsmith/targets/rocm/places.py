@@ -26,10 +26,9 @@ def find_libraries(stem: str) -> list[str]:
     name = f"{stem}*.dll" if sys.platform == "win32" else f"lib{stem}.so*"
     found = []
     for root in roots():
-        paths = (glob(os.path.join(root, part, name)) for part in ("lib", "bin", ""))
-        files = {
-            os.path.realpath(path) for each in paths for path in each if "builtins" not in path
-        }
+        patterns = (os.path.join(root, part, name) for part in ("lib", "bin", ""))
+        paths = (path for pattern in patterns for path in glob(pattern))
+        files = {os.path.realpath(path) for path in paths if "builtins" not in Path(path).name}
         found += sorted(files, key=version_of, reverse=True)
     return found
 

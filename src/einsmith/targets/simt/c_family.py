@@ -40,7 +40,9 @@ KEYWORDS = frozenset(
 _TAKEN = re.compile(
     r"(u?(char|short|int|long|longlong)|float|double|half|bool|quad|dim)\d*(x\d+)?"
     r"|[A-Z][A-Z0-9]*_[A-Z][A-Z0-9_]*|NAN|NULL|INFINITY|MAXFLOAT|EOF|SPIR|i\d86"
-    r"|(cl|as|get|convert|atomic|atom|native|make|memory)_\w*|(cuda|hip|atomic)[A-Z]\w*|(size|ptrdiff|u?intptr|wchar|event|sampler|queue|image\w*)_t"
+    r"|M_[12]_(SQRT)?PI(_[FH])?|LLVM_\w*"
+    r"|(cl|as|get|convert|atomic|atom|native|make|memory)_\w*|(cuda|hip|atomic)[A-Z]\w*"
+    r"|(size|ptrdiff|u?intptr|wchar|event|sampler|queue|image\w*)_t"
 )
 _PARTS = "xyzw"
 

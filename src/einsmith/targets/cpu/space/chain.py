@@ -11,7 +11,7 @@ from einsmith.plan.chain import chain
 from einsmith.plan.cost import operations
 from einsmith.plan.group import Group
 from einsmith.targets.cpu.space.model import Model, count, resized, size, tile_for
-from einsmith.targets.cpu.space.product import micro_cycles, register_tiles
+from einsmith.targets.cpu.space.product import micro_cycles, register_tiles, tile_of
 
 
 class ChainSpace(Model):
@@ -36,7 +36,7 @@ class ChainSpace(Model):
         assert found is not None
         rows, wide, middle = map(size, self.axes(schedule))
         m, k, width = min(schedule.m, rows), min(schedule.k, middle), self.width
-        micro = schedule.micro or register_tiles(self.device)[0]
+        micro = tile_of(schedule, self.device)
 
         def tile(across: int) -> float:
             return micro_cycles(*((across, m) if schedule.flip else (m, across)), micro, width)
@@ -59,7 +59,7 @@ class ChainSpace(Model):
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         rows, _, middle = map(size, self.axes(schedule))
-        micro = schedule.micro or register_tiles(self.device)[0]
+        micro = tile_of(schedule, self.device)
         units = (micro[1] * self.width, micro[0])[:: 1 if schedule.flip else -1]
         found = [replace(schedule, peel=not schedule.peel), *self.common_neighbours(schedule)]
         found += [replace(schedule, m=m) for m in resized(schedule.m, units[0], rows)]

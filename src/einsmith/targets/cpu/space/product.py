@@ -20,6 +20,7 @@ from einsmith.plan.group import Group, elements
 from einsmith.plan.mapping import usable
 from einsmith.plan.roofline import rate
 from einsmith.targets.access import accesses, main_read, run, weight
+from einsmith.targets.cpu.micro import asked_tile
 from einsmith.targets.cpu.space.model import (
     Axes,
     Model,
@@ -44,9 +45,14 @@ def is_product(group: Group, device: Device) -> bool:
 
 
 def register_tiles(device: Device) -> list[tuple[int, int]]:
+    """The rows and vectors of accumulators that fill the registers, the usual shape first."""
     if device.registers >= 32:
         return [(6, 4), (8, 3), (12, 2), (12, 1)]
     return [(6, 2), (4, 3), (10, 1)] if "fma" in device.features else [(4, 2), (8, 1)]
+
+
+def tile_of(schedule: Schedule, device: Device) -> tuple[int, int]:
+    return asked_tile(schedule) or register_tiles(device)[0]
 
 
 def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -> float:
@@ -203,7 +209,7 @@ class ProductSpace(Model):
         rows, cols, depth = map(size, self.axes(schedule))
         m, n, k = min(schedule.m, rows), min(schedule.n, cols), min(schedule.k, depth)
         left, right, out, restart = self._costs(group, schedule)
-        micro = schedule.micro or register_tiles(self.device)[0]
+        micro = tile_of(schedule, self.device)
         speed = self._choices.get(schedule.instruction, max(self._choices.values()))
         if speed > 1:
             left, right = max(left, 1.5 / self.width), right + 1 / self.width
@@ -236,7 +242,7 @@ class ProductSpace(Model):
         if schedule.skeleton != "contract":
             return self._plain.neighbours(schedule)
         rows, cols, depth = map(size, self.axes(schedule))
-        micro = schedule.micro or register_tiles(self.device)[0]
+        micro = tile_of(schedule, self.device)
         found = list(self.common_neighbours(schedule))
         found += [
             replace(schedule, m=m)
