@@ -38,14 +38,16 @@ def test_scalars_arrive_in_their_own_types(rig):
         Param("ratio", DType.FLOAT64): 0.1,
         Param("huge", DType.FLOAT32): -1e39,
     }
+    narrow = Param("ratio", DType.FLOAT32)
     out = np.zeros(7)
     arguments = {param.name: param for param in scalars} | {
-        "narrow": Param("ratio", DType.FLOAT32),
+        "narrow": narrow,
         "small": Sym("small", 5),
         "large": Sym("large", 2**33),
     }
     body = "\n".join(f"tl.store(out + {at}, {name})" for at, name in enumerate(arguments))
     source = kernel(body, out=tensor_of("out", out), **arguments)
+    scalars[narrow] = 0.1
     found = rig.run([source], {"out": out}, scalars=scalars, sizes={"small": 9, "large": 2**35})
     assert found["out"].tolist() == [
         1,

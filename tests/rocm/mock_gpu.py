@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from einsmith.ir.expr import Param, Sym
-from einsmith.targets.cuda.signature import scalar_type
+from einsmith.targets.arguments import scalar_type
 from einsmith.targets.registry import backend_named, device_for
 from einsmith.targets.rocm.driver import RocmDriver
 from einsmith.targets.rocm.library import HipLibrary

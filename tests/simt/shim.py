@@ -20,7 +20,7 @@ import numpy as np
 from einsmith.targets.cuda.interpreter.driver import InterpreterDriver, _Linked
 from einsmith.targets.driver import Binary
 from einsmith.targets.registry import backend_named, device_for
-from einsmith.targets.simt.dialects import dialect_for
+from einsmith.targets.simt.dialects import cuda, hip
 from einsmith.targets.simt.family import simt_family
 
 COMPILER = shutil.which("clang-19") or shutil.which("clang")
@@ -112,7 +112,7 @@ class _Driver(InterpreterDriver):
 def shimmed(target, device=None):
     """Makes `target` run on the CPU, as `device` if that is given."""
     device = device or device_for(target)
-    dialect, driver = dialect_for(device), _Driver(device)
+    dialect, driver = {"cuda": cuda, "rocm": hip}[device.target](device), _Driver(device)
     with patch.multiple(
         backend_named(device.target),
         profile=lambda arch: device,

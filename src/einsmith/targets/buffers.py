@@ -16,15 +16,16 @@ from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param, Sym, Tensor
 from einsmith.ir.walk import evaluate_size
-from einsmith.targets.cuda.signature import param_position, scalar_type
-from einsmith.targets.driver import Binary, Launch, Linked, Memory
-from einsmith.targets.host_memory import Bytes, HostMemory
+from einsmith.targets.arguments import FAULT_BYTES, scalar_type
+from einsmith.targets.driver import Binary, Bytes, Launch, Linked, Memory
+from einsmith.targets.host_memory import HostMemory
+from einsmith.targets.sizes import byte_span, require_inside, round_up
 from einsmith.targets.source import Argument, Source
 
 _OFFSET_BITS, _NUMBERS = 40, 2**23 - 1
 """An address is a buffer's number, followed by this many bits of offset."""
-_GRAIN = 16
-_WORD = 4
+GRAIN = 16
+"""A buffer's size is a multiple of this, since a kernel may touch the whole word around a byte."""
 _FILL_BYTES = 1 << 24
 
 
@@ -100,9 +101,7 @@ class BufferDriver(ABC):
 
     def allocate_shared(self, size: int) -> Memory:
         """A launch that may fault waits for its kernels, and then copies their words here."""
-        memory = HostMemory(size)
-        memory.fill(0)
-        return memory
+        return HostMemory.zeroed(size)
 
     def window(self, address: int, low: int, high: int) -> Window:
         """The bytes from `low` to `high`, counted from `address`."""
@@ -116,15 +115,17 @@ class BufferDriver(ABC):
 class _Memory:
     def __init__(self, driver: BufferDriver, address: int, size: int) -> None:
         self._driver, self.address, self.size = driver, address, size
-        self.buffer = driver.create(-(-max(size, 1) // _GRAIN) * _GRAIN)
+        self.buffer = driver.create(round_up(max(size, 1), GRAIN))
 
     def write(self, data: Bytes, offset: int = 0) -> None:
-        if self._holds(offset, data.size):
+        require_inside(offset, data.size, self.size)
+        if data.size:
             with self._driver.lock:
                 self._driver.write(self.buffer, offset, np.ascontiguousarray(data).reshape(-1))
 
     def read(self, offset: int, size: int) -> Bytes:
-        if not self._holds(offset, size):
+        require_inside(offset, size, self.size)
+        if not size:
             return np.empty(0, np.uint8)
         with self._driver.lock:
             return self._driver.read(self.buffer, offset, size)
@@ -133,11 +134,6 @@ class _Memory:
         piece = np.full(min(self.size, _FILL_BYTES), byte, np.uint8)
         for offset in range(0, self.size, _FILL_BYTES):
             self.write(piece[: self.size - offset], offset)
-
-    def _holds(self, offset: int, size: int) -> bool:
-        if not 0 <= offset <= self.size - size:
-            raise ValueError(f"{size} bytes at {offset} do not fit in {self.size}")
-        return size > 0
 
 
 _Getter: TypeAlias = Callable[[Sequence[Any]], Window | np.generic]
@@ -153,7 +149,7 @@ class _Linked:
     ) -> None:
         self._driver, self._kernels = driver, kernels
         self._tensors, self._params = list(tensors), params
-        self._words = driver.allocate(_WORD * len(kernels))
+        self._words = driver.allocate(FAULT_BYTES * len(kernels))
         self._words.fill(0)
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
@@ -180,13 +176,13 @@ class _Linked:
                 slot, (low, high) = self._tensors.index(name), self._span(argument, sizes)
                 return lambda values: window(values[slot], low, high)
             case Param():
-                slot = len(self._tensors) + param_position(argument, self._params)
+                slot = len(self._tensors) + self._params.index(argument)
                 convert: Callable[[Any], np.generic] = scalar_type(argument).numpy.type
                 return lambda values: convert(values[slot])
             case Sym(name):
                 size: np.generic = scalar_type(argument).numpy.type(sizes[name])
                 return lambda _: size
-        word = window(self._words.address + _WORD * position, 0, _WORD)
+        word = window(self._words.address + FAULT_BYTES * position, 0, FAULT_BYTES)
         return lambda _: word
 
     def _span(self, tensor: Tensor, sizes: Mapping[str, int]) -> tuple[int, int]:
@@ -200,20 +196,10 @@ class _Linked:
         return low, high
 
     def _report(self, address: int) -> None:
-        ours = self._words.read(0, _WORD * len(self._kernels)).view(np.int32)
+        """Moves the faults from the device's words to the host's, at `address`."""
+        ours = self._words.read(0, FAULT_BYTES * len(self._kernels)).view(np.int32)
         if ours.any():
             theirs = (ctypes.c_int32 * len(ours)).from_address(address)
             for position in np.flatnonzero(ours).tolist():
                 theirs[position] = ours[position]
             self._words.fill(0)
-
-
-def byte_span(tensor: Tensor, sizes: Mapping[str, int]) -> tuple[int, int]:
-    """The bytes that hold a tensor, as a range of offsets from its element at index zero."""
-    shape = [evaluate_size(extent, sizes) for extent in tensor.shape]
-    if 0 in shape:
-        return 0, 0
-    pairs = zip(shape, tensor.strides, strict=True)
-    reaches = [(extent - 1) * evaluate_size(stride, sizes) for extent, stride in pairs]
-    low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-    return low * tensor.dtype.itemsize, (high + 1) * tensor.dtype.itemsize

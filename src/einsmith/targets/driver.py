@@ -13,6 +13,11 @@ from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
 from einsmith.targets.source import Source
 
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+
+ALIGNMENT = 256
+"""Every allocation starts at a multiple of this many bytes."""
+
 
 class ResourceError(TargetError):
     """A kernel needs more registers, shared memory or threads than the device has."""
@@ -49,14 +54,14 @@ class Linked(Protocol):
 
 
 class Memory(Protocol):
-    """An allocation, aligned to 256 bytes and freed with this object."""
+    """An allocation, aligned to `ALIGNMENT` and freed with this object."""
 
     @property
     def address(self) -> int: ...
 
-    def write(self, data: np.ndarray[Any, np.dtype[np.uint8]], offset: int = 0) -> None: ...
+    def write(self, data: Bytes, offset: int = 0) -> None: ...
 
-    def read(self, offset: int, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]: ...
+    def read(self, offset: int, size: int) -> Bytes: ...
 
     def fill(self, byte: int) -> None: ...
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-
-_ALIGNMENT = 256
+from einsmith.targets.driver import ALIGNMENT, Bytes
 
 
 class HostMemory:
@@ -16,10 +12,16 @@ class HostMemory:
 
     def __init__(self, size: int, array: Bytes | None = None) -> None:
         if array is None:
-            array = np.empty(size + _ALIGNMENT, np.uint8)
-            array = array[-array.ctypes.data % _ALIGNMENT :]
+            array = np.empty(size + ALIGNMENT, np.uint8)
+            array = array[-array.ctypes.data % ALIGNMENT :]
         self.address: int = array.ctypes.data
         self._bytes = array[:size]
+
+    @staticmethod
+    def zeroed(size: int, array: Bytes | None = None) -> HostMemory:
+        memory = HostMemory(size, array)
+        memory.fill(0)
+        return memory
 
     def write(self, data: Bytes, offset: int = 0) -> None:
         self._bytes[offset : offset + data.size] = data.reshape(-1)

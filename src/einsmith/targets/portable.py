@@ -8,8 +8,6 @@ from typing import TypeVar
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.targets.backend import Backend, cannot_run
-from einsmith.targets.cuda.resources import require
-from einsmith.targets.source import Source
 
 DETECTED = "auto"
 """The architecture of a device that describes itself."""
@@ -32,6 +30,15 @@ class PortableBackend(Backend):
             raise cannot_run(made_for, present, f"lacks {', '.join(missing)}")
 
 
+def handle_of(
+    device: Device, found: Callable[[], Sequence[T]], name: Callable[[T], str]
+) -> T | None:
+    """The API's handle of a detected device. One that a profile describes has none."""
+    if device.arch != DETECTED:
+        return None
+    return next((each for each in found() if name(each) == device.name), None)
+
+
 def choose(
     found: Sequence[T], describe: Callable[[T], str], wanted: str, index: int, kind: str
 ) -> T:
@@ -41,9 +48,3 @@ def choose(
         return matching[index]
     which = f"{kind} device {index}" + (f" with {wanted!r} in its name" if wanted else "")
     raise TargetError(f"there is no {which}; found {'; '.join(map(describe, found))}")
-
-
-def threads_of(source: Source, device: Device) -> int:
-    threads = source.warps * device.warp
-    require(source, device, "threads", threads, device.max_threads)
-    return threads

@@ -19,7 +19,8 @@ from einsmith.targets.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
 from einsmith.targets.cpu.micro import Micro, asked_tile, product_function
 from einsmith.targets.cpu.nests import Nests
 from einsmith.targets.cpu.proofs import is_implied
-from einsmith.targets.cpu.storage import Place, round_up, vector_width
+from einsmith.targets.cpu.storage import LINE, Place, vector_width
+from einsmith.targets.sizes import round_up
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
 
@@ -116,7 +117,7 @@ class Product:
 
     def _panels(self, b: Expr) -> _Panels:
         k, n, panel = self.k, self.n, self.vectors * self.width
-        apart = k.extent * panel + 64 // b.dtype.itemsize
+        apart = k.extent * panel + LINE // b.dtype.itemsize
         array = self.storage.local("panels", b.dtype, -(-n.extent // panel) * apart)
         offset = as_expr(n // panel * apart + k * panel + n % panel)
         used = all_of([apply("lt", k, self.depth), apply("lt", n, self.cols)])

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
-import os
 import statistics
 import struct
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Sym, Tensor
 from einsmith.ir.walk import evaluate_size
-from einsmith.targets.cpu.build import ENTRY, LIBRARY_SUFFIX
+from einsmith.targets.arguments import FAULT_BYTES
+from einsmith.targets.cpu.build import ENTRY
 from einsmith.targets.cpu.detect import host_device
 from einsmith.targets.cpu.fork import guard_forks
 from einsmith.targets.driver import Binary, Launch
 from einsmith.targets.host_memory import HostMemory
+from einsmith.targets.loading import open_library
 from einsmith.targets.source import Argument, Source
 
 # In the order of `es_python`, in launch.c.
@@ -45,8 +43,9 @@ _new_function = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 _libraries: dict[bytes, ctypes.CDLL] = {}
 """Never unloaded: a launch points into them."""
-_LOADING_SECONDS = 60
-"""Another process may be about to load a file that is younger than this."""
+_FAULTS, _FIRST_TENSOR = 1, 2
+"""Places among a launch's arguments, after the stream."""
+_CONSTANT = -1
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,7 @@ class _Linked:
     threads: int
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
+        """A C function that holds a plan of the calls to make. `launch.c` gives its layout."""
         live = [
             (number, source, library)
             for number, (source, library) in enumerate(self.kernels)
@@ -65,7 +65,7 @@ class _Linked:
         if not live:
             return lambda *_: None
         kinds = ["-", "i", *("i" for _ in self.tensors)]
-        kinds += ["b" if p.dtype is BOOL else "f" if p.dtype.is_float else "i" for p in self.params]
+        kinds += map(_kind, self.params)
         plan = [self.threads, len(kinds), *map(ord, kinds), len(live)]
         for number, source, library in live:
             plan += [_address(library, ENTRY), len(source.arguments)]
@@ -79,12 +79,12 @@ class _Linked:
         """Which of a launch's arguments gives this one, and what to add to it."""
         match argument:
             case Tensor(name):
-                return 2 + self.tensors.index(name), 0
+                return _FIRST_TENSOR + self.tensors.index(name), 0
             case Param():
-                return 2 + len(self.tensors) + self.params.index(argument), 0
+                return _FIRST_TENSOR + len(self.tensors) + self.params.index(argument), 0
             case Sym(name):
-                return -1, sizes[name]
-        return 1, 4 * kernel
+                return _CONSTANT, sizes[name]
+        return _FAULTS, FAULT_BYTES * kernel
 
 
 class CpuDriver:
@@ -118,9 +118,7 @@ class CpuDriver:
         return HostMemory(size)
 
     def allocate_shared(self, size: int) -> HostMemory:
-        memory = HostMemory(size)
-        memory.fill(0)
-        return memory
+        return HostMemory.zeroed(size)
 
     def synchronize(self) -> None:
         """A launch returns only when its kernels have run."""
@@ -142,10 +140,16 @@ class CpuDriver:
         if first > max(budget, 0.25):
             return first
         samples = [sample(1)]
+        # A short call is timed in batches, which hide the cost of reading the clock.
         count = max(1, min(int(1e-4 / max(samples[0], 1e-7)), 200))
         while time.perf_counter() < deadline:
             samples.append(sample(count))
         return statistics.median_low(samples)
+
+
+def _kind(param: Param) -> str:
+    """How `launch.c` is to read a Python object: as a bool, a float or an integer."""
+    return "b" if param.dtype is BOOL else "f" if param.dtype.is_float else "i"
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int:
@@ -175,39 +179,3 @@ def _share_pool(library: ctypes.CDLL) -> None:
         )
         ours, theirs = (ctypes.c_void_p.in_dll(each, "es_share") for each in (library, first))
         ours.value = theirs.value
-
-
-def open_library(code: bytes, name: str) -> ctypes.CDLL:
-    """The loader knows a library by its path, so no path may serve twice."""
-    if sys.platform == "win32":
-        return _open_lasting(code, name)
-    try:
-        with tempfile.NamedTemporaryFile(prefix=f"einsmith-{name}-", suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            return ctypes.CDLL(file.name)
-    except OSError:
-        if not hasattr(os, "memfd_create"):
-            raise
-    # The temporary folder is read-only or forbids running code. The descriptor stays open.
-    descriptor = os.memfd_create("einsmith")
-    with open(descriptor, "wb", closefd=False) as memory:
-        memory.write(code)
-    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-
-
-def _open_lasting(code: bytes, name: str) -> ctypes.CDLL:
-    """Windows loads no file that is open for writing, and deletes none that is loaded.
-
-    So each process deletes the files of those that have ended.
-    """
-    folder = Path(tempfile.gettempdir(), "einsmith-loaded")
-    folder.mkdir(exist_ok=True)
-    for stale in () if _libraries else folder.iterdir():
-        with suppress(OSError):
-            if time.time() - stale.stat().st_mtime > _LOADING_SECONDS:
-                stale.unlink()
-    descriptor, path = tempfile.mkstemp(f".{LIBRARY_SUFFIX}", name[:16], folder)
-    with open(descriptor, "wb") as file:
-        file.write(code)
-    return ctypes.CDLL(path)

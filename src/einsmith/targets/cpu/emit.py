@@ -18,8 +18,8 @@ from einsmith.targets.cpu.lowering import FAULT, Lowering
 from einsmith.targets.cpu.names import CNames
 from einsmith.targets.cpu.operations import grouped
 from einsmith.targets.cpu.printer import Printer
-from einsmith.targets.cpu.storage import round_up
 from einsmith.targets.names import Names
+from einsmith.targets.sizes import round_up
 from einsmith.targets.source import Argument, FaultWord, Source
 
 _STACK_BYTES = 12 * 1024

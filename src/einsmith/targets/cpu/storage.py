@@ -13,12 +13,10 @@ from einsmith.ir.walk import rewrite
 from einsmith.lower.tile import Lane, Load, Tile
 from einsmith.targets.cpu.loops import Array, Fetch
 from einsmith.targets.cpu.names import CNames
+from einsmith.targets.sizes import round_up
 
 LINE = 64
-
-
-def round_up(size: int, step: int) -> int:
-    return -(-size // step) * step
+"""The bytes of a cache line."""
 
 
 def vector_width(device: Device, extent: int, itemsize: int = 4) -> int:

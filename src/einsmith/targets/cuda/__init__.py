@@ -1,1 +1,1 @@
-"""Building Triton source, and running it on NVIDIA GPUs or on the host."""
+"""NVIDIA GPUs: building Triton and CUDA C, and running them. `targets/rocm` reuses most of it."""

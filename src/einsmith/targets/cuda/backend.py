@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from einsmith.devices.device import Device
 from einsmith.targets.backend import Backend
+from einsmith.targets.cuda.resources import capability
 from einsmith.targets.driver import Builder, Driver
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _INTERPRETER = "interpreter"
 _TRITON_FROM = 80
+"""Earlier GPUs get CUDA C alone."""
 
 
 class CudaBackend(Backend):
@@ -27,17 +29,20 @@ class CudaBackend(Backend):
         return super().profile(arch)
 
     def families(self, device: Device) -> Sequence[Family]:
-        from einsmith.targets.hopper.family import SPECIALISTS
         from einsmith.targets.simt.dialects import cuda
         from einsmith.targets.simt.family import simt_family
         from einsmith.targets.triton.family import TRITON
 
-        if int(device.arch.removeprefix("sm_")) < _TRITON_FROM:
+        if capability(device) < _TRITON_FROM:
             return [simt_family(cuda(device))]
         if device.name == _INTERPRETER:
             return [TRITON]
-        specialists = SPECIALISTS if "wgmma" in device.features else ()
-        return [TRITON, simt_family(cuda(device)), *specialists]
+        general = [TRITON, simt_family(cuda(device))]
+        if "wgmma" not in device.features:
+            return general
+        from einsmith.targets.hopper.family import SPECIALISTS
+
+        return [*general, *SPECIALISTS]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.targets.cuda.build import IrBuilder, TritonBuilder

@@ -16,14 +16,16 @@ from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
 from einsmith.targets.cuda.hazards import mended
 from einsmith.targets.cuda.resources import (
-    SPILL_LIMIT,
     largest,
+    launch_facts,
     machine_name,
-    require,
+    refusal,
+    register_facts,
     used_registers,
 )
 from einsmith.targets.cuda.signature import parameter_sizes
-from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.driver import Binary
+from einsmith.targets.resources import require, threads_of
 from einsmith.targets.source import Descriptor, Source
 from einsmith.targets.tools import build_folder
 
@@ -46,7 +48,7 @@ _HOST_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}
 
 
 class TritonBuilder:
-    """Its facts are `entry`, `threads`, `shared`, `registers`, `spills`, `overlaps` and `maps`."""
+    """Its facts are those of `launch_facts` and `register_facts`."""
 
     def toolchain(self, device: Device) -> str:
         return _toolchain(device, "binary")
@@ -54,20 +56,20 @@ class TritonBuilder:
     def build(self, source: Source, device: Device) -> Binary:
         with _compiling(source, device) as pipeline:
             pipeline.advance("llir")
-            facts = _resources(pipeline.metadata, source, device)
+            needs = _needs(pipeline.metadata, source, device)
             if device.target == "cuda":
                 ptx = mended(pipeline.advance("ptx"))
                 _check_parameters(ptx, source)
                 code, log = _assemble(ptx, device)
-                facts |= used_registers(log, source, device)
+                used = used_registers(log, source, device)
             else:
                 assembly = pipeline.advance("amdgcn")
                 registers = largest(r"\.vgpr_count:\s+(\d+)", assembly)
                 spills = 4 * largest(r"\.vgpr_spill_count:\s+(\d+)", assembly)
-                require(source, device, "bytes of spilled registers", spills, SPILL_LIMIT)
-                facts |= {"registers": registers, "spills": spills}
+                used = register_facts(source, device, registers, spills)
                 code = pipeline.advance("hsaco")
-        return Binary(code, {"entry": pipeline.metadata["name"], **facts})
+        entry = pipeline.metadata["name"]  # which Triton reads from the assembly
+        return Binary(code, launch_facts(source, device, entry=entry, **needs) | used)
 
     def assembly(self, source: Source, device: Device) -> str:
         """The kernel as PTX or AMDGCN text."""
@@ -111,7 +113,7 @@ def _toolchain(device: Device, product: str) -> str:
 @contextmanager
 def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
     triton_version()
-    require(source, device, "threads", source.warps * device.warp, device.max_threads)
+    threads_of(source, device)
     if "tma" not in device.features and any(isinstance(a, Descriptor) for a in source.arguments):
         raise TargetError(f"{source.name} uses tensor descriptors, which {device.arch} lacks")
     try:
@@ -130,7 +132,8 @@ def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
         ) from error
 
 
-def _resources(metadata: dict[str, Any], source: Source, device: Device) -> dict[str, Any]:
+def _needs(metadata: dict[str, Any], source: Source, device: Device) -> dict[str, Any]:
+    """What the kernel takes of a launch, checked before the slow stages run."""
     threads = metadata["num_warps"] * device.warp
     columns = metadata.get("tmem_size") or 0
     require(source, device, "threads", threads, device.max_threads)
@@ -149,12 +152,7 @@ def _resources(metadata: dict[str, Any], source: Source, device: Device) -> dict
     ranks = [len(a.block) for a in source.arguments if isinstance(a, Descriptor)]
     if [len(found["box"]) for found in maps] != ranks:
         raise TargetError(f"Triton changed the descriptors of {source.name}: {maps}")
-    return {
-        "threads": threads,
-        "shared": metadata["shared"],
-        "overlaps": source.overlaps and "pdl" in device.features,
-        "maps": maps,
-    }
+    return {"threads": threads, "shared": metadata["shared"], "maps": maps}
 
 
 def _check_parameters(ptx: str, source: Source) -> None:
@@ -173,13 +171,12 @@ def _assemble(ptx: str, device: Device) -> tuple[bytes, str]:
     """The cubin, and the assembler's log, which Triton would discard."""
     from einsmith.targets.cuda.stages import ptxas_path
 
-    capability, machine = int(device.arch.removeprefix("sm_")), machine_name(device)
+    ptxas, machine = ptxas_path(device), machine_name(device)
     with build_folder({"kernel.ptx": ptx}) as folder:
         text, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         flags = ["-v", "--fmad=false", f"--gpu-name={machine}", str(text), "-o", str(cubin)]
-        done = subprocess.run([ptxas_path(capability), *flags], capture_output=True, text=True)
+        done = subprocess.run([ptxas, *flags], capture_output=True, text=True)
         log = done.stderr.strip()
         if done.returncode:
-            short = re.search(r"Insufficient registers|allocation failed|too much", log)
-            raise (ResourceError if short else TargetError)(f"ptxas failed for {machine}: {log}")
+            raise refusal(f"ptxas failed for {machine}", log)
         return cubin.read_bytes(), log

@@ -13,16 +13,20 @@ from typing import Any
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from einsmith.ir.expr import Param, Sym, Tensor
 from einsmith.ir.walk import evaluate_size
+from einsmith.targets.arguments import FAULT_BYTES, scalar_type
 from einsmith.targets.cuda.context import Context
 from einsmith.targets.cuda.library import Constant, CUlaunchAttribute, CUlaunchConfig
-from einsmith.targets.cuda.signature import SCRATCH_POINTERS, param_position, scalar_type
+from einsmith.targets.cuda.signature import SCRATCH_POINTERS
 from einsmith.targets.cuda.tensor_maps import TensorMaps
 from einsmith.targets.driver import Launch, ResourceError
 from einsmith.targets.source import Descriptor, Source
 
 _SLOT = 8
 _FORMATS = {BOOL: "?7x", INT32: "i4x", INT64: "q", FLOAT32: "f4x", FLOAT64: "d"}
+"""How `struct` fills a slot. A kernel reads a bool as an int32."""
 _MOST_BLOCKS = 2**31 - 1
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+"""Halfway from the largest float32 to the next power of two."""
 
 
 @dataclass(frozen=True)
@@ -41,23 +45,20 @@ class LinkedKernels:
         params: Sequence[Param],
     ) -> None:
         self.context, self.kernels = context, tuple(kernels)
-        used = (a for kernel in kernels for a in kernel.source.arguments if isinstance(a, Param))
-        retyped = [param for param in dict.fromkeys(used) if param not in params]
-        self.slots = {key: slot for slot, key in enumerate([*tensors, *params, *retyped])}
+        self.slots = {key: slot for slot, key in enumerate([*tensors, *params])}
         """The place of each tensor's address and each scalar in a frame's values."""
-        self.size = _SLOT * (len(tensors) + len(params) + len(retyped))
-        self._repeated = [len(tensors) + param_position(param, params) for param in retyped]
-        formats = (_FORMATS[param.dtype] for param in (*params, *retyped))
+        self.size = _SLOT * (len(tensors) + len(params))
+        formats = (_FORMATS[param.dtype] for param in params)
         self._pack = struct.Struct("=" + "Q" * len(tensors) + "".join(formats)).pack_into
-        self._narrow = {self.slots[p] for p in (*params, *retyped) if p.dtype is FLOAT32}
+        self._narrow = {self.slots[p] for p in params if p.dtype is FLOAT32}
         self._launch = context.library.untyped("cuLaunchKernelEx")
         self._get_current = context.library.untyped("cuCtxGetCurrent")
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         sizes = dict(sizes)
-        context, pack, repeated = self.context, self._pack, self._repeated
+        context, pack = self.context, self._pack
         start, get_current, ours = self._launch, self._get_current, context.handle
-        idle = [_Frame(self, sizes)]
+        idle = [_Frame(self, sizes)]  # a call takes a frame for itself, so threads need no lock
 
         def launch(stream: int, faults: int, *values: Any) -> None:
             try:
@@ -69,8 +70,6 @@ class LinkedKernels:
                 idle.append(frame)
                 with context.current():
                     return launch(stream, faults, *values)
-            if repeated:
-                values += tuple(map(values.__getitem__, repeated))
             try:
                 pack(frame.values, 0, *values)
             except OverflowError:
@@ -92,7 +91,7 @@ class LinkedKernels:
         """`struct` refuses a number that float32 would round to infinity."""
         return [
             math.copysign(math.inf, value)
-            if slot in self._narrow and abs(value) >= 2.0**128 - 2.0**103
+            if slot in self._narrow and abs(value) >= _FLOAT32_OVERFLOW
             else value
             for slot, value in enumerate(values)
         ]
@@ -118,7 +117,7 @@ class _Frame:
     """The parameters of every launch. One thread uses it at a time, and the driver copies them."""
 
     def __init__(self, linked: LinkedKernels, sizes: Mapping[str, int]) -> None:
-        self.values = bytearray(linked.size + _SLOT)
+        self.values = bytearray(linked.size + _SLOT)  # never empty, so it has an address
         self.current = c_void_p()
         self.current_pointer = ctypes.byref(self.current)
         self.stream = self.faults = -1
@@ -135,7 +134,7 @@ class _Frame:
                 config, fault = self._config(kernel.facts, blocks), c_uint64()
                 parameters = ctypes.byref(self._parameters(linked, kernel, sizes, fault))
                 function = c_void_p.from_param(kernel.function)
-                self._aimed.append((config, fault, 4 * position))
+                self._aimed.append((config, fault, FAULT_BYTES * position))
                 self.launches.append((ctypes.byref(config), function, parameters, name))
 
     def aim(self, stream: int, faults: int) -> None:

@@ -13,10 +13,12 @@ import numpy as np
 from einsmith.errors import TargetError
 from einsmith.targets.cuda.context import Context
 from einsmith.targets.cuda.library import Constant
-from einsmith.targets.host_memory import Bytes, HostMemory
+from einsmith.targets.driver import ALIGNMENT, Bytes
+from einsmith.targets.host_memory import HostMemory
+from einsmith.targets.sizes import require_inside, round_up
 
-_ALIGNMENT = 256
 _SLAB = 1 << 16
+"""The bytes that are pinned at a time."""
 
 
 class DeviceMemory:
@@ -42,8 +44,7 @@ class DeviceMemory:
         self._transfer("cuMemsetD8_v2", self.address, byte, self._size)
 
     def _at(self, offset: int, size: int) -> int:
-        if not 0 <= offset <= self._size - size:
-            raise ValueError(f"{size} bytes at {offset} do not fit in {self._size}")
+        require_inside(offset, size, self._size)
         return self.address + offset
 
     def _transfer(self, name: str, target: int, source: int, size: int) -> None:
@@ -55,7 +56,7 @@ class DeviceMemory:
 
 
 def _free(context: Context, address: int, owner: int) -> None:
-    if os.getpid() == owner:
+    if os.getpid() == owner:  # a forked child cannot use its parent's context
         with suppress(TargetError), context.current() as cuda:
             cuda.call("cuMemFree_v2", address)
 
@@ -72,16 +73,14 @@ class SharedPool:
         self._lock = threading.Lock()
 
     def take(self, size: int) -> HostMemory:
-        rounded = -(-max(size, 1) // _ALIGNMENT) * _ALIGNMENT
+        rounded = round_up(max(size, 1), ALIGNMENT)
         with self._lock:
             if self._next + rounded > self._stop:
                 self._next = self._pin(length := max(rounded, _SLAB))
                 self._stop = self._next + length
             address, self._next = self._next, self._next + rounded
         pinned = (ctypes.c_uint8 * rounded).from_address(address)
-        memory = HostMemory(size, np.frombuffer(memoryview(pinned), np.uint8))
-        memory.fill(0)
-        return memory
+        return HostMemory.zeroed(size, np.frombuffer(memoryview(pinned), np.uint8))
 
     def _pin(self, size: int) -> int:
         flags = Constant.CU_MEMHOSTALLOC_PORTABLE | Constant.CU_MEMHOSTALLOC_DEVICEMAP

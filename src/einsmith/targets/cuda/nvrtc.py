@@ -5,16 +5,23 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-import re
 import sys
 from contextlib import suppress
 from functools import cache
 from glob import escape, glob
+from typing import Any
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
-from einsmith.targets.cuda.resources import machine_name, require, used_registers
-from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.cuda.resources import (
+    capability,
+    launch_facts,
+    machine_name,
+    refusal,
+    used_registers,
+)
+from einsmith.targets.driver import Binary
+from einsmith.targets.resources import require, threads_of
 from einsmith.targets.rtc import compile_text
 from einsmith.targets.source import Descriptor, Source
 
@@ -42,30 +49,14 @@ class NvrtcBuilder:
         return f"{os.path.basename(path)} {os.path.getsize(path)} {device.arch} {settings}"
 
     def build(self, source: Source, device: Device) -> Binary:
-        threads = source.warps * device.warp
-        require(source, device, "threads", threads, device.max_threads)
+        threads = threads_of(source, device)
         require(source, device, "bytes of shared memory", source.shared, device.local_bytes)
         code, log = self.compile(source, device)
-        maps = [
-            {
-                "element_type": _ELEMENT_TYPES[each.tensor.dtype.itemsize],
-                "swizzle": _SWIZZLES.get(each.block[-1] * each.tensor.dtype.itemsize, 0),
-                "box": list(each.block),
-            }
-            for each in source.arguments
-            if isinstance(each, Descriptor)
-        ]
-        return Binary(
-            code,
-            {
-                "entry": source.name,
-                "threads": threads,
-                "shared": source.shared,
-                "overlaps": source.overlaps and "pdl" in device.features,
-                "maps": maps,
-                **used_registers(log, source, device),
-            },
+        maps = [_map_facts(each) for each in source.arguments if isinstance(each, Descriptor)]
+        launch = launch_facts(
+            source, device, entry=source.name, threads=threads, shared=source.shared, maps=maps
         )
+        return Binary(code, launch | used_registers(log, source, device))
 
     def assembly(self, source: Source, device: Device) -> str:
         """The kernel as PTX."""
@@ -76,13 +67,19 @@ class NvrtcBuilder:
         options = [*_OPTIONS, f"-arch={machine_name(device)}"]
         made, log = compile_text(_library(), "nvrtc", source.text, options, product)
         if made is None:
-            if "--gpu-architecture" in log and int(device.arch.removeprefix("sm_")) < 75:
+            if "--gpu-architecture" in log and capability(device) < 75:
                 log += "; use NVRTC 12 (nvidia-cuda-nvrtc-cu12) in place of a later one"
-            short = re.search(r"Insufficient registers|allocation failed|too much", log)
-            raise (ResourceError if short else TargetError)(
-                f"NVRTC could not build {source.name} for {device.arch}: {log}"
-            )
+            raise refusal(f"NVRTC could not build {source.name} for {device.arch}", log)
         return made, log
+
+
+def _map_facts(descriptor: Descriptor) -> dict[str, Any]:
+    itemsize = descriptor.tensor.dtype.itemsize
+    return {
+        "element_type": _ELEMENT_TYPES[itemsize],
+        "swizzle": _SWIZZLES.get(descriptor.block[-1] * itemsize, 0),
+        "box": list(descriptor.block),
+    }
 
 
 @cache

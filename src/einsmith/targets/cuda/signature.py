@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Sym, Tensor
+from einsmith.targets.arguments import scalar_type as scalar_type
 from einsmith.targets.source import Argument, Descriptor
 
 MAP_BYTES = 128
@@ -25,13 +26,6 @@ _FLOATS = {
     DType.FLOAT32: "fp32",
     DType.FLOAT64: "fp64",
 }
-
-
-def scalar_type(scalar: Sym | Param) -> DType:
-    """The type that a symbol or a parameter is passed in."""
-    if isinstance(scalar, Sym):
-        return DType.INT32 if scalar.limit < 2**31 else DType.INT64
-    return DType.INT32 if scalar.dtype is DType.BOOL else scalar.dtype
 
 
 def triton_type(argument: Argument, device: Device) -> str:
@@ -65,13 +59,6 @@ def parameter_sizes(arguments: Sequence[Argument]) -> list[int]:
             case _:
                 sizes.append(8)
     return sizes + [8] * SCRATCH_POINTERS
-
-
-def param_position(param: Param, params: Sequence[Param]) -> int:
-    """Where a launch's scalars hold the value of `param`."""
-    if param in params:
-        return params.index(param)
-    return [known.name for known in params].index(param.name)
 
 
 def _element(dtype: DType, device: Device) -> str:

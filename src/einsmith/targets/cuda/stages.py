@@ -17,6 +17,7 @@ from triton.compiler.compiler import ASTSource, make_backend
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
+from einsmith.targets.cuda.resources import capability
 from einsmith.targets.cuda.signature import divisibility, triton_type
 from einsmith.targets.source import Source
 
@@ -35,7 +36,7 @@ class Pipeline:
                 " target cuda:interpreter to run without a GPU"
             )
         if device.target == "cuda":
-            target = GPUTarget("cuda", int(device.arch.removeprefix("sm_")), device.warp)
+            target = GPUTarget("cuda", capability(device), device.warp)
         else:
             target = GPUTarget("hip", device.arch, device.warp)
         backend = make_backend(target)
@@ -77,10 +78,10 @@ class Pipeline:
         raise ValueError(f"no stage named {stage} is left")
 
 
-def ptxas_path(capability: int) -> str:
+def ptxas_path(device: Device) -> str:
     from triton.backends.nvidia.compiler import get_ptxas
 
-    return str(get_ptxas(capability).path)
+    return str(get_ptxas(capability(device)).path)
 
 
 def _define(source: Source) -> Any:

@@ -10,10 +10,12 @@ from einsmith.ir.walk import evaluate_size
 from einsmith.targets.cuda.context import Context
 from einsmith.targets.cuda.library import Constant
 from einsmith.targets.cuda.signature import MAP_BYTES
+from einsmith.targets.sizes import round_up
 from einsmith.targets.source import Descriptor
 
 _KEPT = 256
 _Storage = ctypes.c_char * (2 * MAP_BYTES)
+"""With room to align a map."""
 
 
 class TensorMaps:
@@ -56,7 +58,7 @@ class TensorMaps:
 
     def _encode(self, address: int) -> tuple[int, object]:
         storage = _Storage()
-        place = -(-ctypes.addressof(storage) // MAP_BYTES) * MAP_BYTES
+        place = round_up(ctypes.addressof(storage), MAP_BYTES)
         # The driver refuses an empty tensor, which no kernel reads: its map stays blank.
         if all(self.shape):
             kind, rank = self._facts["element_type"], len(self.shape)

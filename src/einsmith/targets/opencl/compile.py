@@ -10,10 +10,10 @@ from typing import Any
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
-from einsmith.targets.cuda.resources import require
 from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.opencl.detect import handles, is_nvidia, name_of, opencl
-from einsmith.targets.portable import DETECTED, threads_of
+from einsmith.targets.portable import handle_of
+from einsmith.targets.resources import require, threads_of
 from einsmith.targets.source import Source
 
 _TOO_LARGE = re.compile(r"too much|exceeds|insufficient|out of resources", re.IGNORECASE)
@@ -27,13 +27,13 @@ class OpenClBuilder:
 
     def toolchain(self, device: Device) -> str:
         limits = f"{device.warp} {device.max_threads} {device.local_bytes}"
-        if (handle := _handle_of(device)) is None:
+        if (handle := handle_of(device, handles, name_of)) is None:
             return f"opencl source {limits}"
         return f"{handle.platform.version} {handle.driver_version} {device.name} {limits}"
 
     def build(self, source: Source, device: Device) -> Binary:
         threads = threads_of(source, device)
-        if (handle := _handle_of(device)) is not None:
+        if (handle := handle_of(device, handles, name_of)) is not None:
             kernel_for(source, device, handle, threads)
         return Binary(source.text.encode(), {"threads": threads})
 
@@ -69,9 +69,3 @@ def _program(handle: Any, text: str) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # NVIDIA's log is never empty
         return cl.Program(context_of(handle), text).build(options, cache_dir=False)
-
-
-def _handle_of(device: Device) -> Any:
-    if device.arch != DETECTED:
-        return None
-    return next((handle for handle in handles() if name_of(handle) == device.name), None)

@@ -13,8 +13,7 @@ import numpy as np
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.targets.buffers import BufferDriver, Dispatch, Window
-from einsmith.targets.driver import Binary
-from einsmith.targets.host_memory import Bytes
+from einsmith.targets.driver import Binary, Bytes
 from einsmith.targets.opencl.compile import context_of, kernel_for
 from einsmith.targets.opencl.detect import opencl
 from einsmith.targets.source import Source

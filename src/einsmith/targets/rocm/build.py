@@ -13,8 +13,9 @@ from pathlib import Path
 from einsmith import settings
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
-from einsmith.targets.cuda.resources import SPILL_LIMIT, require
+from einsmith.targets.cuda.resources import launch_facts, register_facts
 from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.resources import require, threads_of
 from einsmith.targets.rocm.places import find_libraries, rocm_clangs, version_of
 from einsmith.targets.rtc import compile_text
 from einsmith.targets.source import Source
@@ -78,8 +79,7 @@ class HipBuilder:
         return f"{file_stamp(hip_compiler(device.arch).path)} {device.arch} {options}"
 
     def build(self, source: Source, device: Device) -> Binary:
-        threads, compiler = source.warps * device.warp, hip_compiler(device.arch)
-        require(source, device, "threads", threads, device.max_threads)
+        compiler, threads = hip_compiler(device.arch), threads_of(source, device)
         failure = f"{compiler.path} could not build {source.name} for {device.arch}"
         try:
             code = compiler.compile(source.text, device.arch, failure)
@@ -89,10 +89,9 @@ class HipBuilder:
             raise
         shared, spills = _noted(code, "group_segment_fixed_size"), _noted(code, "vgpr_spill_count")
         require(source, device, "bytes of shared memory", shared, device.local_bytes)
-        require(source, device, "bytes of spilled registers", 4 * spills, SPILL_LIMIT)
-        launch = {"entry": source.name, "threads": threads, "shared": 0, "overlaps": False}
-        used = {"registers": _noted(code, "vgpr_count"), "spills": 4 * spills}
-        return Binary(code, {**launch, "maps": [], **used})
+        launch = launch_facts(source, device, entry=source.name, threads=threads, shared=0)
+        used = register_facts(source, device, _noted(code, "vgpr_count"), 4 * spills)
+        return Binary(code, launch | used)
 
 
 def hip_compiler(arch: str) -> _Rtc | _Clang:
@@ -107,6 +106,7 @@ def hip_compiler(arch: str) -> _Rtc | _Clang:
 
 @cache
 def _found(arch: str, _folders: tuple[str, ...]) -> _Rtc | _Clang:
+    """`_folders` only keys the cache: the search reads them from the settings."""
     rtc, clang = _NEEDS.get(arch[:5], (6, _OLDEST_CLANG))
     for path in find_libraries("hiprtc"):
         if (version_of(path) or (6,))[0] >= rtc:

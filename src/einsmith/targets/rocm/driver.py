@@ -13,14 +13,13 @@ from einsmith.devices.profiles import load_profile
 from einsmith.devices.rates import with_units
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
+from einsmith.targets.arguments import FAULT_BYTES
 from einsmith.targets.cuda.context import Context
 from einsmith.targets.cuda.driver import CudaDriver
 from einsmith.targets.driver import Binary, Launch, Linked
 from einsmith.targets.rocm.hosted import HostedCall
 from einsmith.targets.rocm.library import OFFLINE, HipConstant, HipLibrary
 from einsmith.targets.source import HOSTED_LANGUAGE, Source
-
-_FAULT_BYTES = 4
 
 
 class HipContext(Context):
@@ -65,7 +64,7 @@ class RocmDriver(CudaDriver):
             if is_hosted:
                 parts += [(HostedCall(self._context, s, binary, tensors), 0) for s, binary in run]
             else:
-                parts.append((super().link(run, tensors, params), positions[0] * _FAULT_BYTES))
+                parts.append((super().link(run, tensors, params), positions[0] * FAULT_BYTES))
         return parts[0][0] if len(parts) == 1 else _InTurn(parts)
 
     def _load(self, binary: Binary) -> int:

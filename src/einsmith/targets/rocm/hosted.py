@@ -15,9 +15,9 @@ from typing import Any
 
 from einsmith.errors import TargetError
 from einsmith.ir.walk import evaluate_size
-from einsmith.targets.cpu.driver import open_library
 from einsmith.targets.cuda.context import Context
 from einsmith.targets.driver import Binary, Launch
+from einsmith.targets.loading import open_library
 from einsmith.targets.source import Descriptor, Source
 
 

@@ -10,6 +10,7 @@ from einsmith.ir.dtypes import BOOL, DType
 from einsmith.ir.expr import Combine
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import (
+    INDENT,
     UINT32,
     Buffer,
     Dialect,
@@ -19,7 +20,6 @@ from einsmith.targets.simt.dialect import (
     register_type,
     unsigned,
 )
-from einsmith.targets.simt.scalars import INDENT
 
 KEYWORDS = frozenset(
     re.findall(

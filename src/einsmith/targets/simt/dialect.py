@@ -16,12 +16,15 @@ from functools import cached_property
 import numpy as np
 
 from einsmith.errors import TargetError
-from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Combine
 from einsmith.targets.names import bare
 from einsmith.targets.source import Argument
 
 UINT32, UINT64 = DType.UINT32, DType.UINT64
+BITCASTS = {FLOAT32: UINT32, UINT32: FLOAT32, FLOAT64: UINT64, UINT64: FLOAT64}
+"""What a dialect's `bitcast` of each type gives."""
+INDENT = "  "
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
 _INFIX |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -65,7 +68,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Scalar:
-    """An argument passed by value, in the type of `cuda.signature.scalar_type`."""
+    """An argument passed by value, in the type of `arguments.scalar_type`."""
 
     name: str
     dtype: DType

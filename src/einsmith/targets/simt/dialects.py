@@ -1,17 +1,15 @@
-"""The tables of CUDA C, HIP and OpenCL C, and the choice of a dialect for a device."""
+"""The tables of CUDA C, HIP and OpenCL C."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
 
 from einsmith.devices.device import Device
-from einsmith.errors import TargetError
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.operations import BINARY_MATH, UNARY_MATH
 from einsmith.targets.simt import nvidia
 from einsmith.targets.simt.c_family import KEYWORDS, CDialect, named
-from einsmith.targets.simt.dialect import UINT32, UINT64, Dialect
+from einsmith.targets.simt.dialect import BITCASTS, UINT32, UINT64
 
 _LIBRARY = sorted((UNARY_MATH | BINARY_MATH | {"abs", "fma", "pow"}) - {"sigmoid", "div"})
 _INSTRUCTIONS = ("abs", "floor", "ceil", "trunc", "round", "sqrt", "fma", "copysign")
@@ -21,7 +19,6 @@ _TYPES |= {INT64: "long long", UINT64: "unsigned long long"}
 _VECTORS = {INT32: "int", UINT32: "uint", FLOAT32: "float", FLOAT64: "double"}
 _VECTORS |= {INT64: "longlong", UINT64: "ulonglong"}
 _SUFFIXES = {UINT32: "u", INT64: "LL", UINT64: "ULL", FLOAT32: "f"}
-_BITCASTS = {FLOAT32: UINT32, UINT32: FLOAT32, FLOAT64: UINT64, UINT64: FLOAT64}
 _EXTREMES = {(n, dtype): f"{n}({{0}}, {{1}})" for n in ("max", "min") for dtype in _INTEGERS}
 
 
@@ -82,7 +79,7 @@ def hip(device: Device) -> CDialect:
         types=_present(_TYPES, device),
         functions=named(single, FLOAT32, "__builtin_", "f")
         | named(_INSTRUCTIONS, FLOAT64, "__builtin_")
-        | {("bitcast", a): f"__builtin_bit_cast({_TYPES[b]}, {{0}})" for a, b in _BITCASTS.items()}
+        | {("bitcast", a): f"__builtin_bit_cast({_TYPES[b]}, {{0}})" for a, b in BITCASTS.items()}
         | {
             ("encode_float16", FLOAT32): "es_encode_float16({0})",
             (
@@ -177,7 +174,7 @@ def opencl(device: Device) -> CDialect:
         functions=named(_LIBRARY, FLOAT32)
         | named(_LIBRARY, FLOAT64)
         | _EXTREMES
-        | {("bitcast", a): f"as_{types[b]}({{0}})" for a, b in _BITCASTS.items()},
+        | {("bitcast", a): f"as_{types[b]}({{0}})" for a, b in BITCASTS.items()},
         keywords=KEYWORDS,
         thread="((uint)get_local_id(0))",
         block="get_group_id(0)",
@@ -218,11 +215,3 @@ def opencl(device: Device) -> CDialect:
     fast, definitions = nvidia.instructions(device, "fma")
     functions, definitions = {**dialect.functions, **fast}, {**dialect.definitions, **definitions}
     return replace(dialect, functions=functions, shuffle=nvidia.SHUFFLE, definitions=definitions)
-
-
-@lru_cache(maxsize=32)
-def dialect_for(device: Device) -> Dialect:
-    makers = {"cuda": cuda, "rocm": hip, "opencl": opencl}
-    if device.target not in makers:
-        raise TargetError(f"no dialect of per-thread code is known for {device.target}")
-    return makers[device.target](device)

@@ -10,10 +10,9 @@ from einsmith.ir.dtypes import BOOL, INT32
 from einsmith.ir.expr import Combine, Expr
 from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Step
-from einsmith.targets.driver import ResourceError
+from einsmith.targets.resources import require, threads_of
 from einsmith.targets.simt import collective, products
 from einsmith.targets.simt.dialect import UINT32, Buffer, Dialect, Module
-from einsmith.targets.simt.dialects import dialect_for
 from einsmith.targets.simt.layout import home, lanes_of
 from einsmith.targets.simt.limits import residents, shared_limit
 from einsmith.targets.simt.memory import fetch, store
@@ -22,9 +21,7 @@ from einsmith.targets.simt.threads import Registers, Threads
 from einsmith.targets.source import FaultWord, Source
 
 
-def emit(kernel: Kernel, device: Device, dialect: Dialect | None = None) -> Source:
-    """`dialect` is by default the one of the device's target."""
-    dialect = dialect or dialect_for(device)
+def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
     out = Threads(kernel, device, dialect)
     name = out.names.fresh(f"{kernel.name}_kernel")
     for axis, text in ((out.thread, dialect.thread), (kernel.block, dialect.block)):
@@ -33,33 +30,31 @@ def emit(kernel: Kernel, device: Device, dialect: Dialect | None = None) -> Sour
     _print_parts(out, kernel.body)
     shared = tuple(out.shared.values())
     taken = sum(buffer.size * buffer.dtype.itemsize for buffer in shared)
-    for what, needed, limit in (
-        ("threads", out.count, device.max_threads),
-        ("bytes of shared memory", taken, shared_limit(device)),
-    ):
-        if needed > limit:
-            raise ResourceError(f"{name} needs {needed} {what}; {device.name} allows {limit}")
+    # Buffers come before scalars.
     arguments = sorted(out.parameters, key=lambda argument: isinstance(argument, Expr))
     module = Module(
-        name,
-        {argument: out.parameters[argument] for argument in arguments},
-        shared,
-        out.count,
-        tuple(out.lines),
-        tuple(out.helpers.values()),
-        residents(kernel, device),
+        name=name,
+        parameters={argument: out.parameters[argument] for argument in arguments},
+        shared=shared,
+        threads=out.count,
+        lines=tuple(out.lines),
+        helpers=tuple(out.helpers.values()),
+        residents=residents(kernel, device),
     )
-    return Source(
-        name,
-        dialect.language,
-        dialect.module(module),
-        tuple(arguments),
-        tuple(kernel.written),
-        kernel.block.extent,
-        kernel.faults,
-        kernel.schedule.warps,
+    source = Source(
+        name=name,
+        language=dialect.language,
+        text=dialect.module(module),
+        arguments=tuple(arguments),
+        written=tuple(kernel.written),
+        blocks=kernel.block.extent,
+        faults=kernel.faults,
+        warps=kernel.schedule.warps,
         static_shared=taken,
     )
+    threads_of(source, device)
+    require(source, device, "bytes of shared memory", taken, shared_limit(device))
+    return source
 
 
 def _print_parts(out: Threads, body: tuple[Step, ...]) -> None:

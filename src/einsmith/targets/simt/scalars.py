@@ -16,13 +16,20 @@ from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.walk import walk
 from einsmith.targets.names import Names, bare
 from einsmith.targets.simt.arithmetic import EXACT
-from einsmith.targets.simt.dialect import UINT32, Dialect, Function, Scalar, register_type, unsigned
+from einsmith.targets.simt.dialect import (
+    INDENT,
+    UINT32,
+    Dialect,
+    Function,
+    Scalar,
+    register_type,
+    unsigned,
+)
 from einsmith.targets.simt.elementary import ELEMENTARY
 from einsmith.targets.simt.terms import Rarely, Repeat, Term
 from einsmith.targets.simt.trigonometry import TRIGONOMETRY
 from einsmith.targets.widths import operand_type, printed_type
 
-INDENT = "  "
 _LONG_TEXT = 64
 _PLAIN = COMPARISONS | {"and", "or", "xor", "div", "rem"}
 _RECIPES = EXACT | ELEMENTARY | TRIGONOMETRY

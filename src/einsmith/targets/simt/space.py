@@ -8,18 +8,16 @@ from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
 from einsmith.targets.simt.chain_space import ThreadChains
 from einsmith.targets.simt.dialect import Dialect
-from einsmith.targets.simt.dialects import dialect_for
 from einsmith.targets.simt.limits import fma_for
 from einsmith.targets.simt.product_space import ThreadProducts
 from einsmith.targets.simt.vector_space import ThreadVectors
 from einsmith.targets.space import Space
 
 
-def space_for(group: Group, device: Device, dialect: Dialect | None = None) -> Space:
-    """`dialect` is by default the one of the device's target."""
+def space_for(group: Group, device: Device, dialect: Dialect) -> Space:
     if group.kind == "chain" and (links := chain(group)):
         return ThreadChains(group, device, links)
-    vector = ThreadVectors(group, device, dialect or dialect_for(device))
+    vector = ThreadVectors(group, device, dialect)
     if found := contraction(group):
         choices = [fma_for(product, device) for product in found.products]
         if choices[0] and all(choices):

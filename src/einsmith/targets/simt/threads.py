@@ -14,7 +14,7 @@ from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.tile import Kernel, Lane, Load, Store, Tile, steps
-from einsmith.targets.cuda.signature import scalar_type
+from einsmith.targets.arguments import scalar_type
 from einsmith.targets.driver import ResourceError
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import Buffer, Dialect, Scalar, register_type

@@ -14,8 +14,17 @@ from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Combine
 from einsmith.targets.names import bare
-from einsmith.targets.simt.dialect import UINT32, UINT64, Buffer, Dialect, Function, Module, Scalar
-from einsmith.targets.simt.scalars import INDENT
+from einsmith.targets.simt.dialect import (
+    BITCASTS,
+    INDENT,
+    UINT32,
+    UINT64,
+    Buffer,
+    Dialect,
+    Function,
+    Module,
+    Scalar,
+)
 from einsmith.targets.simt.wgsl_memory import ACCESSES, TYPES, Storage, accessor, is_nan, is_plain
 
 _KEYWORDS = """alias break case const const_assert continue continuing default diagnostic discard
@@ -38,7 +47,6 @@ storage uniform workgroup read write read_write offset value seen swap low carry
 _TAKEN = re.compile(r"(vec\d|mat\dx\d)[fhiu]?|(texture|atomic|ray|acceleration)\w+", re.IGNORECASE)
 
 _SUFFIXES = {INT32: "i", UINT32: "u", INT64: "li", UINT64: "lu", FLOAT32: "f", FLOAT64: "lf"}
-_BITCASTS = {FLOAT32: UINT32, UINT32: FLOAT32, FLOAT64: UINT64, UINT64: FLOAT64}
 _EXACT = ("abs", "floor", "ceil", "trunc", "round", "sqrt")
 _DEFINITIONS = {
     "es_as_f32": "(bits: u32) -> f32 { return bitcast<f32>(bits); }",
@@ -189,7 +197,7 @@ def wgsl(device: Device) -> Wgsl:
         | {(name, dtype): f"{name}({{0}}, {{1}})" for name in ("max", "min") for dtype in integers}
         | {("copysign", dtype): f"es_signed_{TYPES[dtype]}({{0}}, {{1}})" for dtype in reals}
         | {(f"rough_{name}", FLOAT32): f"{name}({{0}})" for name in ("exp", "exp2")}
-        | {("bitcast", old): f"bitcast<{TYPES[new]}>({{0}})" for old, new in _BITCASTS.items()},
+        | {("bitcast", old): f"bitcast<{TYPES[new]}>({{0}})" for old, new in BITCASTS.items()},
         keywords=frozenset([*_KEYWORDS.split(), *TYPES.values()]),
         thread="es_thread",
         block="es_block",

@@ -8,9 +8,9 @@ from typing import Any
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param, Sym
-from einsmith.targets.cuda.resources import require
 from einsmith.targets.driver import Binary
-from einsmith.targets.portable import DETECTED, threads_of
+from einsmith.targets.portable import handle_of
+from einsmith.targets.resources import require, threads_of
 from einsmith.targets.source import Source
 from einsmith.targets.webgpu.detect import adapters, name_of, opened, wgpu
 from einsmith.targets.webgpu.lavapipe import cuts_loops, with_probe
@@ -21,7 +21,7 @@ class WgslBuilder:
 
     def toolchain(self, device: Device) -> str:
         limits = f"{device.warp} {device.max_threads} {device.local_bytes} {device.max_buffers}"
-        if (adapter := _adapter_of(device)) is None:
+        if (adapter := handle_of(device, adapters, name_of)) is None:
             return f"wgsl source {limits}"
         return f"wgpu {wgpu().__version__} {device.name} {adapter.info['description']} {limits}"
 
@@ -29,7 +29,7 @@ class WgslBuilder:
         threads_of(source, device)
         if device.max_buffers:
             require(source, device, "buffers", _buffers(source), device.max_buffers + 1)
-        if (adapter := _adapter_of(device)) is not None:
+        if (adapter := handle_of(device, adapters, name_of)) is not None:
             pipeline_for(source, adapter)
         return Binary(source.text.encode(), {})
 
@@ -60,9 +60,3 @@ def _pipeline(gpu: Any, name: str, text: str, buffers: int) -> tuple[Any, Any]:
 
 def _buffers(source: Source) -> int:
     return sum(not isinstance(argument, Sym | Param) for argument in source.arguments)
-
-
-def _adapter_of(device: Device) -> Any:
-    if device.arch != DETECTED:
-        return None
-    return next((adapter for adapter in adapters() if name_of(adapter) == device.name), None)

@@ -14,17 +14,18 @@ import numpy as np
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Tensor
-from einsmith.targets.buffers import BufferDriver, Dispatch, Window
-from einsmith.targets.cuda.resources import require
-from einsmith.targets.driver import Binary, ResourceError
-from einsmith.targets.host_memory import Bytes
+from einsmith.targets.buffers import GRAIN, BufferDriver, Dispatch, Window
+from einsmith.targets.driver import Binary, Bytes, ResourceError
+from einsmith.targets.resources import require
+from einsmith.targets.sizes import round_up
 from einsmith.targets.source import Source
 from einsmith.targets.webgpu.compile import pipeline_for
 from einsmith.targets.webgpu.detect import BINDING_ALIGNMENT, opened, wgpu
 from einsmith.targets.webgpu.lavapipe import OVERRUN, cuts_loops
 
-_WORD, _GRAIN = 4, 16
+_WORD = 4
 _GRID_SIDE = 65535
+"""The most blocks along one side of a grid. More are laid out in rows."""
 _BATCH_SECONDS = 2e-3
 """Work this long hides the cost of submitting it."""
 _MOST_CALLS, _MOST_BATCHES = 64, 9
@@ -37,7 +38,8 @@ class WebGpuDriver(BufferDriver):
         super().__init__(device)
         self._adapter, self._gpu, self._usage = adapter, opened(adapter), wgpu().BufferUsage
         self._batch: list[Any] = []
-        self._flag = self.create(_GRAIN)
+        self._flag = self.create(GRAIN)
+        """Set by a kernel whose loops lavapipe has cut."""
 
     def create(self, size: int) -> Any:
         usage = self._usage.STORAGE | self._usage.COPY_SRC | self._usage.COPY_DST
@@ -47,7 +49,8 @@ class WebGpuDriver(BufferDriver):
     def write(self, buffer: Any, offset: int, data: Bytes) -> None:
         """Copies take whole words, so the bytes around ragged ends are read first."""
         start, stop = offset - offset % _WORD, offset + data.size
-        before, after = self.read(buffer, start, offset - start), self.read(buffer, stop, -stop % 4)
+        before = self.read(buffer, start, offset - start)
+        after = self.read(buffer, stop, -stop % _WORD)
         if before.size or after.size:
             data = np.concatenate([before, data, after])
         with self._doing("copy to"):
@@ -57,10 +60,9 @@ class WebGpuDriver(BufferDriver):
         if not size:
             return np.empty(0, np.uint8)
         skipped = offset % _WORD
+        length = round_up(skipped + size, _WORD)
         with self._doing("copy from"):
-            words = self._gpu.queue.read_buffer(
-                buffer, offset - skipped, _up(skipped + size, _WORD)
-            )
+            words = self._gpu.queue.read_buffer(buffer, offset - skipped, length)
         return np.frombuffer(words, np.uint8)[skipped : skipped + size].copy()
 
     def load(self, source: Source, binary: Binary) -> Dispatch:
@@ -125,7 +127,7 @@ class WebGpuDriver(BufferDriver):
             if isinstance(value, Window):
                 start = max(min(value.start, value.stop - 1), 0)
                 start -= start % BINDING_ALIGNMENT
-                size = _up(max(value.stop - start, 1), _GRAIN)
+                size = round_up(max(value.stop - start, 1), GRAIN)
                 bindings.append({"buffer": value.buffer, "offset": start, "size": size})
                 itemsize = argument.dtype.itemsize if isinstance(argument, Tensor) else _WORD
                 fields.append(np.int32((value.origin - start) // itemsize))
@@ -135,8 +137,8 @@ class WebGpuDriver(BufferDriver):
             bindings.append({"buffer": self._flag, "offset": 0, "size": _WORD})
         packed = b""
         for field in fields:
-            packed = packed.ljust(_up(len(packed), field.itemsize), b"\0") + field.tobytes()
-        data = packed.ljust(_up(len(packed), _GRAIN), b"\0")
+            packed = packed.ljust(round_up(len(packed), field.itemsize), b"\0") + field.tobytes()
+        data = packed.ljust(round_up(len(packed), GRAIN), b"\0")
         scalars = self._gpu.create_buffer_with_data(data=data, usage=self._usage.UNIFORM)
         resources = [{"buffer": scalars, "offset": 0, "size": len(data)}, *bindings]
         return [{"binding": place, "resource": each} for place, each in enumerate(resources)]
@@ -147,7 +149,3 @@ class WebGpuDriver(BufferDriver):
             yield
         except (RuntimeError, wgpu().GPUError) as error:
             raise TargetError(f"wgpu could not {action} {self.device.name}: {error}") from None
-
-
-def _up(size: int, step: int) -> int:
-    return size + -size % step

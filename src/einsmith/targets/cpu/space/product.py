@@ -33,7 +33,7 @@ from einsmith.targets.cpu.space.model import (
     walk_of,
 )
 from einsmith.targets.cpu.space.sweep import SweepSpace, outer_reads
-from einsmith.targets.cpu.storage import round_up
+from einsmith.targets.sizes import round_up
 
 _KEPT = 4
 """The tilings of each mapping that become candidates."""

@@ -14,12 +14,14 @@ from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size
+from einsmith.targets.arguments import FAULT_BYTES, scalar_type
 from einsmith.targets.cuda.interpreter.function import Kernel
 from einsmith.targets.cuda.interpreter.memory import KernelFault, Machine, Region, TensorMap
 from einsmith.targets.cuda.interpreter.syntax import Value
-from einsmith.targets.cuda.signature import divisibility, param_position, scalar_type
+from einsmith.targets.cuda.signature import divisibility
 from einsmith.targets.driver import Binary, Launch, Linked, Memory
 from einsmith.targets.host_memory import HostMemory
+from einsmith.targets.sizes import byte_span
 from einsmith.targets.source import Descriptor, Source
 
 
@@ -41,9 +43,7 @@ class InterpreterDriver:
         return HostMemory(size)
 
     def allocate_shared(self, size: int) -> Memory:
-        memory = HostMemory(size)
-        memory.fill(0)
-        return memory
+        return HostMemory.zeroed(size)
 
     def synchronize(self) -> None:
         """A launch has finished when it returns."""
@@ -71,8 +71,9 @@ class _Linked:
         def launch(stream: int, faults: int, *values: Value) -> None:
             count = len(self.tensors)
             addresses = dict(zip(self.tensors, values[:count], strict=True))
+            scalars = dict(zip(self.params, values[count:], strict=True))
             for position, (source, kernel) in enumerate(self.kernels):
-                call = _Call(fixed, addresses, self.params, values[count:], faults + 4 * position)
+                call = _Call(fixed, addresses, scalars, faults + FAULT_BYTES * position)
                 try:
                     if (blocks := call.size(source.blocks)) > 0:
                         kernel.run(Machine(call.regions(source), blocks), call.arguments(source))
@@ -86,8 +87,7 @@ class _Linked:
 class _Call:
     sizes: Mapping[str, int]
     addresses: Mapping[str, int]
-    params: Sequence[Param]
-    scalars: Sequence[Value]
+    scalars: Mapping[Param, Value]
     fault: int
 
     def size(self, size: Size) -> int:
@@ -99,9 +99,11 @@ class _Call:
         for argument in source.arguments:
             if isinstance(argument, Tensor | Descriptor):
                 tensor = argument if isinstance(argument, Tensor) else argument.tensor
-                regions.append(Region(tensor.name, *self._span(tensor), tensor.name in written))
+                name, (low, high) = tensor.name, byte_span(tensor, self.sizes)
+                origin = self.addresses[name]
+                regions.append(Region(name, origin + low, origin + high, name in written))
             elif not isinstance(argument, Sym | Param):
-                regions.append(Region("the fault word", self.fault, self.fault + 4, True))
+                regions.append(Region("the fault word", self.fault, self.fault + FAULT_BYTES, True))
         return regions
 
     def arguments(self, source: Source) -> list[Value]:
@@ -115,7 +117,7 @@ class _Call:
                 case Sym(name):
                     values.append(scalar_type(argument).numpy.type(self.sizes[name]))
                 case Param():
-                    given = self.scalars[param_position(argument, self.params)]
+                    given = self.scalars[argument]
                     given = bool(given) if argument.dtype is BOOL else given
                     with np.errstate(over="ignore"):
                         values.append(scalar_type(argument).numpy.type(given))
@@ -136,15 +138,3 @@ class _Call:
         if all(shape):
             encoded.require_encodable(descriptor.block)
         return [encoded, *map(np.int32, shape), *map(np.int64, strides)]
-
-    def _span(self, tensor: Tensor) -> tuple[int, int]:
-        start = self.addresses[tensor.name]
-        shape = list(map(self.size, tensor.shape))
-        if 0 in shape:
-            return start, start
-        reaches = [
-            (extent - 1) * self.size(stride) * tensor.dtype.itemsize
-            for extent, stride in zip(shape, tensor.strides, strict=True)
-        ]
-        low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
-        return start + low, start + high + tensor.dtype.itemsize

@@ -14,6 +14,7 @@ from einsmith.errors import TargetError
 from einsmith.targets.cuda.interpreter.numerics import Function, garbage, on_unsigned
 from einsmith.targets.cuda.interpreter.syntax import Operation, Type, Value
 from einsmith.targets.cuda.interpreter.values import expanded
+from einsmith.targets.sizes import round_up
 
 _MERGES: dict[str, Function] = {
     "add": operator.add,
@@ -55,9 +56,7 @@ class Machine:
     def find(self, low: int, high: int, *, write: bool, slack: int = 1) -> int:
         """The position of a region that holds these bytes, once widened to multiples of `slack`."""
         for position, region in enumerate(self.regions):
-            inside = (
-                region.start // slack * slack <= low and high <= -(-region.stop // slack) * slack
-            )
+            inside = region.start // slack * slack <= low and high <= round_up(region.stop, slack)
             if inside and (region.writable or not write):
                 return position
         near = min(self.regions, key=lambda r: max(r.start - low, low - r.stop + 1))
