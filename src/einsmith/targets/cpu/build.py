@@ -70,19 +70,20 @@ class CBuilder:
         libraries = "-nostdlib" if is_zig and sys.platform == "linux" else "-lm"
         with build_folder({"kernel.c": text}) as folder:
             failure = f"{command[0]} could not build {source.name}; it needs {_NEEDED}"
-            arguments = [*command, *flags, "kernel.c", libraries]
+            arguments, file = [*command, *flags, "kernel.c", libraries], f"kernel.{LIBRARY_SUFFIX}"
             try:
-                code = tool_output(arguments, folder, f"kernel.{LIBRARY_SUFFIX}", failure)
+                code = tool_output(arguments, folder, file, failure)
             except TargetError as error:
                 # gcc 12 can crash while it turns a choice between vectors into arithmetic.
                 if "internal compiler error" not in str(error):
                     raise
                 arguments += ["-O1", "-fno-if-conversion"]
-                code = tool_output(arguments, folder, f"kernel.{LIBRARY_SUFFIX}", failure)
+                code = tool_output(arguments, folder, file, failure)
         return Binary(code, {"features": list(device.features), "system": sys.platform})
 
 
 def suits_own_threads(source: Source) -> bool:
+    """Whether team.h can stand in for an OpenMP runtime. Otherwise clang's build is serial."""
     return len(source.arguments) <= _MOST_SHARED
 
 

@@ -89,6 +89,7 @@ class Product:
         self.m, self.n = dot.tile.lanes
         self.cols = minimum(dot.cols, self.n.extent)
         self.height, self.vectors, self.width = register_tile(dot, schedule, nests.device)
+        self.panels = -(-self.n.extent // (self.vectors * self.width))
         self.builtin = _builtin(dot.instruction, nests.device)
         self.prepared: list[Node] = []
         self.k, self.depth = dot.k, minimum(dot.depth, dot.k.extent)
@@ -96,29 +97,30 @@ class Product:
         """Where `k` counts words, the lane over the terms that they hold."""
         if dot.instruction == "fma" or a.dtype.itemsize >= 4:
             self.a = cast(a, dot.tile.dtype)
-            self.right = self._tile_in_place() or self._panels(cast(b, dot.tile.dtype))
+            self.right = self._right_in_place() or self._packed(cast(b, dot.tile.dtype))
         else:
             self.a, b = self._into_words(a, b)
-            self.right = self._panels(b)
-        self.left = self._in_place()
+            self.right = self._packed(b)
+        self.left = self._left_in_place()
 
-    def _in_place(self) -> _Rows | None:
+    def _left_in_place(self) -> _Rows | None:
+        """A plain load whose mask holds wherever it counts needs no copy."""
         ends = {self.m: self.dot.rows, self.k: self.dot.depth}
         if self.terms is None and isinstance(self.a, Fetch) and is_implied(self.a.mask, ends):
             return _split(self.a, self.m, self.k)
         return None
 
-    def _tile_in_place(self) -> _Panels | None:
+    def _right_in_place(self) -> _Panels | None:
         b, dtype = self.dot.b, self.dot.tile.dtype
         if isinstance(b, Tile) and b.lanes == (self.k, self.n) and b.dtype is dtype:
             place = self.storage.tile(b)
             return _Panels(place.array, place.strides[0], self.vectors * self.width)
         return None
 
-    def _panels(self, b: Expr) -> _Panels:
+    def _packed(self, b: Expr) -> _Panels:
         k, n, panel = self.k, self.n, self.vectors * self.width
         apart = k.extent * panel + LINE // b.dtype.itemsize
-        array = self.storage.local("panels", b.dtype, -(-n.extent // panel) * apart)
+        array = self.storage.local("panels", b.dtype, self.panels * apart)
         offset = as_expr(n // panel * apart + k * panel + n % panel)
         used = all_of([apply("lt", k, self.depth), apply("lt", n, self.cols)])
         self.prepared += self.nests.elementwise(
@@ -151,11 +153,8 @@ class Product:
         """
         m, k, storage, library = c.lanes[0], self.k, self.storage, self.nests.library
         remaining = minimum(self.dot.rows, self.m.extent) - top
-        rows, panels = (
-            minimum(remaining, m.extent),
-            -(-self.n.extent // (self.vectors * self.width)),
-        )
-        register_tiles = panels * -(-m.extent // self.height)
+        rows = minimum(remaining, m.extent)
+        register_tiles = self.panels * -(-m.extent // self.height)
         result = None if self.dot.instruction in amx.OPCODES else result
         body, left = self._left(m, top, rows)
         step = slope(left.along, k)
@@ -167,7 +166,7 @@ class Product:
             heights=_heights(self.height, rows),
             vectors=self.vectors,
             width=self.width,
-            panels=panels,
+            panels=self.panels,
             looks_ahead=self._is_streamed(),
             warms=-(-result.count // register_tiles) if result else 0,
             c_pitch=c.strides[0],
@@ -187,9 +186,8 @@ class Product:
             # Rows past the last one repeat it, so that the micro-kernel needs no masks.
             row = Lane("row", round_up(m.extent, self.height) + self.height * micro.looks_ahead)
             arrays.append(storage.local("starts", INT64, row.extent))
-            first = substitute(
-                left.row, {m: minimum(row, (remaining if micro.looks_ahead else rows) - 1)}
-            )
+            last = (remaining if micro.looks_ahead else rows) - 1
+            first = substitute(left.row, {m: minimum(row, last)})
             body += (For(row, row.extent, (Put(arrays[-1], row, first),)),)
         if step is None:
             arrays.append(storage.local("steps", INT64, k.extent))
@@ -211,6 +209,7 @@ class Product:
         return 64 <= self.k.extent <= 768  # a long run needs no help
 
     def _left(self, m: Lane, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
+        """The rows from `top`, and before them the statements that copy them, if any."""
         k, nests, moved = self.k, self.nests, {self.m: top + m}
         if self.left is not None:
             return (), _Rows(self.left.array, substitute(self.left.row, moved), self.left.along)
@@ -242,7 +241,8 @@ def _builtin(name: str, device: Device) -> str:
 def _heights(height: int, rows: Size) -> tuple[int, ...]:
     """The register tiles to generate, tallest first: short ones serve the last rows."""
     if isinstance(rows, int):
-        return tuple(h for h in (height * (rows >= height), rows % height) if h) or (height,)
+        whole = (height,) if rows >= height else ()
+        return (*whole, rows % height) if rows % height else (height,)
     return tuple(sorted({height, -(-height * 2 // 3), -(-height // 3)}, reverse=True))
 
 
@@ -264,6 +264,7 @@ def _expanded(index: Expr) -> Linear:
 
 
 def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:
+    """`a`'s offset as a part for the row and a part for the term, unless they are entangled."""
     form = _expanded(a.offset)
     along = Linear({term: factor for term, factor in form.terms.items() if k in term.free}).expr()
     if m in along.free:

@@ -49,11 +49,11 @@ def emit(kernel: Kernel, device: Device) -> Source:
     block = names.of(kernel.block, kernel.block.name)
     printer.body(lowering.body(kernel.body, {}, hot=False))
     declarations, heap = _declarations(storage.arrays)
-    counter = Printer(library, names, atomic=False)
-    blocks, work = counter.text(kernel.block.extent), _work(kernel.body)
-    is_worth = ""
+    outer = Printer(library, names, atomic=False)
+    blocks, work = outer.text(kernel.block.extent), _work(kernel.body)
+    sharing, worthwhile = _sharing(kernel) if threaded else "", ""
     if not isinstance(kernel.block.extent * work, int):
-        is_worth = f"(double)blocks * {grouped(counter.text(work))} > {_THREADED_WORK}"
+        worthwhile = f"(double)blocks * {grouped(outer.text(work))} > {_THREADED_WORK}"
 
     declared = [f"{kind}{each}" for each, kind in parameters.items()]
     inner = [f"int64_t {block}", *declared, *["char *workspace"] * bool(heap)]
@@ -67,9 +67,9 @@ def emit(kernel: Kernel, device: Device) -> Source:
         *printer.lines,
         "}\n",
         f"{_heading(f'int {name}', [*declared, 'int threads'])} {{",
-        *counter.lines,
+        *outer.lines,
         f"  const int64_t blocks = {blocks};",
-        *_indented(_sweep(call, heap, _sharing(kernel) * threaded, is_worth)),
+        *_indented(_sweep(call, heap, sharing, worthwhile)),
         "}\n",
     ]
     return Source(
@@ -115,6 +115,7 @@ def _element(library: Library, array: Array) -> str:
 
 
 def _heading(start: str, parameters: list[str]) -> str:
+    """A function's signature, wrapped only between its parameters."""
     joined = ", ".join(each.replace(" ", "\0") for each in parameters)
     filled = textwrap.fill(
         f"{start}({joined})", 98, subsequent_indent="    ", break_long_words=False
@@ -144,10 +145,13 @@ def _sharing(kernel: Kernel) -> str:
     return "schedule(dynamic, blocks / (threads * 32) + 1)"
 
 
-def _sweep(call: str, heap: int, share: str, is_worth: str) -> list[str]:
-    """Runs every block. Threads take them by the clause `share`, if `is_worth` allows."""
+def _sweep(call: str, heap: int, share: str, worthwhile: str) -> list[str]:
+    """Runs every block, with `heap` bytes of workspace for each thread.
+
+    Given OpenMP's clause `share`, threads take the blocks where the C test `worthwhile` holds.
+    """
     loop = ["for (int64_t block = 0; block < blocks; block++)", f"  {call}"]
-    wanted = " && ".join(filter(None, ["threads > 1", "blocks > 1", is_worth]))
+    wanted = " && ".join(filter(None, ["threads > 1", "blocks > 1", worthwhile]))
     threaded = bool(share)
     if not heap:
         if not threaded:

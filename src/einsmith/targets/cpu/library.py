@@ -111,6 +111,7 @@ class Library:
         return f"{self.function(stem, dtype, width, len(arguments))}({', '.join(arguments)})"
 
     def _template(self, stem: str, dtype: DType, width: int) -> str | None:
+        """`facts` are the tags that hold. Only a vector that fits a register has `bytesN`."""
         facts = {*self.device.features, tag(dtype), "either", f"size{dtype.itemsize}"}
         facts.add({"int": "signed", "uint": "unsigned"}.get(dtype.kind, "float"))
         facts |= {"integer"} if dtype.is_integer else set()

@@ -160,6 +160,7 @@ def written(body: tuple[Node, ...]) -> set[Array]:
 
 
 def arrays_read(value: Expr) -> frozenset[Array]:
+    """Kept on each node, since the printer asks again after every store."""
     for node in walk(value, stop=lambda each: "_arrays" in vars(each)):
         if "_arrays" not in vars(node):
             own = frozenset([node.array] if isinstance(node, Fetch) else [])

@@ -40,6 +40,7 @@ class Micro:
 
     @property
     def is_offset(self) -> bool:
+        """Whether `a` was raised by 128. See `_corrections`."""
         return self.instruction == "vnni" and not self.builtin
 
 
@@ -94,6 +95,7 @@ def _corrections(library: Library, micro: Micro) -> list[str]:
 
 
 def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
+    """`height` rows against each panel in turn. `left` is the C type of `a`'s elements."""
     dtype, width = micro.dtype, micro.width
     vector, panel = library.type(dtype, width), micro.vectors * width
     rows, columns = range(height), range(micro.vectors)
@@ -120,9 +122,8 @@ def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
             return call("fma", a, b, c)
         return add(wrapping(library, "*", a, b, dtype, width), c)
 
-    at = {"table": "steps[k]", "argument": "k * step", 1: "k"}.get(
-        micro.a_step, f"k * {micro.a_step}"
-    )
+    spellings = {"table": "steps[k]", "argument": "k * step", 1: "k"}
+    at = spellings.get(micro.a_step, f"k * {micro.a_step}")
     lines = [f"const {left} {', '.join(f'*a{i} = a + starts[{i}]' for i in rows)};"]
     lines.append(f"for (int64_t j = 0; j * {panel} < cols; j++) {{")
     lines.append(f"  const {library.type(micro.operand)} *panel = b + j * {micro.panel_pitch};")

@@ -8,9 +8,7 @@ from einsmith.ir.expr import Const, Expr, Op, as_expr
 from einsmith.ir.linear import Linear, bounds, slope
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.walk import substitute, walk
-from einsmith.targets.cpu.loops import (
-    slot_of,
-)
+from einsmith.targets.cpu.loops import slot_of
 
 _NARROWED = {"add", "sub", "mul", "floordiv", "mod", "min", "max", "and", "select"} | COMPARISONS
 
@@ -47,6 +45,7 @@ def fits_int32(value: Expr) -> bool:
 
 
 def low_half(value: Expr) -> Expr:
+    """An int64 as an int32, in a node that the simplifier has not seen and so cannot undo."""
     match value:
         case Const():
             return cast(value, INT32)

@@ -34,6 +34,8 @@ from einsmith.targets.cpu.storage import Place, Storage, vector_width
 
 _UNROLL_BUDGET = 400
 """Operations in an unrolled statement. More would cost build time and gain little."""
+_ROW_BUDGET = 24
+"""The same for one row of a tile, where the rows stay a loop."""
 _ACCUMULATORS = 4
 
 
@@ -55,9 +57,8 @@ class Nests:
         if not lanes:
             return (put,)
         *outer, last = lanes
-        slot, count, position = self._vectors(
-            last, put.value, put.mask, fetch(put.array, put.offset)
-        )
+        target = fetch(put.array, put.offset)
+        slot, count, position = self._vectors(last, put.value, put.mask, target)
         across = self._transposed_lane(put, outer, last, slot) if slot.extent >= 4 else None
         if spill:
             put = replace(put, mask=substitute(put.mask, {last: last // slot.extent * slot.extent}))
@@ -68,10 +69,8 @@ class Nests:
         vectors = math.prod(extent_of(axis) for axis in axes)
         if hot and vectors <= self.device.registers and vectors * weight(put) <= _UNROLL_BUDGET:
             return versioned(unrolled(puts, axes))
-        if (
-            extent_of(count) <= (8 if last.extent % slot.extent else 4)
-            and extent_of(count) * weight(put) <= 24
-        ):
+        is_short = extent_of(count) <= (8 if last.extent % slot.extent else 4)
+        if is_short and extent_of(count) * weight(put) <= _ROW_BUDGET:
             puts, axes = unrolled(puts, [count]), list(outer)
         return rolled(puts, axes)
 
@@ -175,6 +174,7 @@ class Nests:
         return transform([replace(put, slot=slot)], {lane: as_expr(position)})
 
     def _pace(self, offset: Expr, lane: Lane) -> Size | None:
+        """The elements from one point of `lane` to the next, in most vectors."""
         step = slope(offset, lane)
         if step is None and lane.extent > 1:
             slot, _, position = self._vectors(lane, apply("lt", lane, 1))

@@ -45,6 +45,7 @@ def grouped(text: str, allowed: str = "") -> str:
 
 
 def infix(symbol: str, left: str, right: str) -> str:
+    """With no more brackets than a reader needs, and `a + -b` as `a - b`."""
     if symbol == "+" and re.fullmatch(r"-\d+", right):
         symbol, right = "-", right[1:]
     negated = re.fullmatch(r"(.*) \* \(-(\d+)\)", right) if symbol == "+" else None
@@ -93,21 +94,15 @@ def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
         case "add" | "sub" | "mul" | "div" if dtype.is_float:
             return infix(_INFIX[name], *args)
         case "fma" if dtype.is_integer:
-            return wrapping(
-                library,
-                "+",
-                wrapping(library, "*", args[0], args[1], dtype, width),
-                args[2],
-                dtype,
-                width,
-            )
+            product = wrapping(library, "*", args[0], args[1], dtype, width)
+            return wrapping(library, "+", product, args[2], dtype, width)
         case "neg":
             zero = "0" if width == 1 else f"({library.type(dtype, width)}){{0}}"
             return wrapping(library, "-", zero, args[0], dtype, width)
         case "add" | "sub" | "mul" if bounds(node) == dtype.limits and not _is_size(node):
             return wrapping(library, _INFIX[name], args[0], args[1], dtype, width)
         case "add" | "sub" | "mul":
-            return infix(_INFIX[name], _full(node, 0, width, args), args[1])
+            return infix(_INFIX[name], _full(node, args[0], width), args[1])
         case "floordiv" | "mod" | "shl" | "shr" if dtype.is_integer:
             if plain := _plain(library, node, width, args):
                 return plain
@@ -126,13 +121,13 @@ def wrapping(library: Library, symbol: str, a: str, b: str, dtype: DType, width:
     return f"({library.type(dtype, width)})({result})"
 
 
-def _full(node: Op, place: int, width: int, args: list[str]) -> str:
-    """An operand in its whole type: C makes a literal, or a choice between two, an int."""
-    operand = node.args[place]
+def _full(node: Op, left: str, width: int) -> str:
+    """The left operand in its whole type: C makes a literal, or a choice between two, an int."""
+    operand = node.args[0]
     if width > 1 or node.dtype.bits < 64 or max(map(abs, bounds(node))) < 2**31:
-        return args[place]
+        return left
     small = isinstance(operand, Const | Op) and max(map(abs, bounds(operand))) < 2**32
-    return f"({node.dtype.label}_t){grouped(args[place])}" if small else args[place]
+    return f"({node.dtype.label}_t){grouped(left)}" if small else left
 
 
 def _plain(library: Library, node: Op, width: int, args: list[str]) -> str | None:

@@ -51,11 +51,8 @@ def contraction_at(body: tuple[Step, ...]) -> Contraction | None:
     is_alike = all((d.tile.lanes, d.rows) == (dots[0].tile.lanes, dots[0].rows) for d in dots)
     is_tiled = all(set(step.lanes) == set(dots[0].tile.lanes) for step in epilogue)
     is_plain = not find(Tile, *expressions(dots)) and (loop is None or loop.step == 1)
-    return (
-        Contraction(dots, loop, epilogue)
-        if epilogue and is_alike and is_tiled and is_plain
-        else None
-    )
+    is_whole = bool(epilogue) and is_alike and is_tiled and is_plain
+    return Contraction(dots, loop, epilogue) if is_whole else None
 
 
 def successors(body: tuple[Step, ...], declared: frozenset[Tile] = frozenset()) -> dict[Tile, Tile]:

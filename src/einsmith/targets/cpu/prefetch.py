@@ -10,6 +10,7 @@ from einsmith.ir.linear import slope
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.lower.tile import Lane
 from einsmith.targets.cpu.loops import Branch, Call, Counter, Fetch, For, Node, arrays_read
+from einsmith.targets.cpu.rolling import around
 from einsmith.targets.cpu.storage import LINE
 
 _MOST_LINES = 16
@@ -57,9 +58,5 @@ def _prefetch(row: Fetch, offset: Expr) -> tuple[Node, ...]:
     reach = along.extent + each * (along.extent < 4 * each)
     places = [min(at, along.extent - 1) for at in range(0, reach, each)]
     addresses = (substitute(offset, {along: at}) for at in places[:_MOST_LINES])
-    body: tuple[Node, ...] = tuple(
-        Call("__builtin_prefetch", ((row.array, address),)) for address in addresses
-    )
-    for lane in (lane for lane in lanes if lane is not along):
-        body = (For(lane, lane.extent, body),)
-    return body
+    asks = tuple(Call("__builtin_prefetch", ((row.array, address),)) for address in addresses)
+    return around([lane for lane in reversed(lanes) if lane is not along], asks)

@@ -43,9 +43,11 @@ class Printer:
         self.library = library
         self.names = names
         self.atomic = atomic
+        """Whether threads share the blocks, so that stores which may meet must be atomic."""
         self.lines: list[str] = []
         self._depth = 1
         self._known: dict[Expr, str] = {}
+        """The C for each value that is in scope, and that no store has since changed."""
         self._narrow: dict[Expr, Expr] = {}
 
     def body(self, body: tuple[Node, ...]) -> None:
@@ -73,14 +75,17 @@ class Printer:
         if arrays:
             self._known = {k: v for k, v in self._known.items() if not arrays & arrays_read(k)}
 
+    def _rebind(self, axis: Axis, name: str) -> None:
+        self._known = {k: v for k, v in self._known.items() if axis not in k.free}
+        self._known[axis] = name
+
     def _node(self, node: Node) -> None:
         match node:
             case Put():
                 self._put(node)
             case Bind(axis, value):
                 text = self.text(value)
-                self._known = {k: v for k, v in self._known.items() if axis not in k.free}
-                self._known[axis] = self.names.fresh(axis.name)
+                self._rebind(axis, self.names.fresh(axis.name))
                 self._line(f"const int64_t {self._known[axis]} = {text};")
             case Keep(values):
                 for value in values:
@@ -93,14 +98,12 @@ class Printer:
                     self._line(f"#pragma GCC unroll {unroll}")
                 advance = f"{name}++" if step == 1 else f"{name} += {step}"
                 with self._block(f"for (int64_t {name} = {first}; {name} < {last}; {advance})"):
-                    self._known = {k: v for k, v in self._known.items() if axis not in k.free}
-                    self._known[axis] = name
+                    self._rebind(axis, name)
                     self.body(body)
             case Branch(condition, body, otherwise):
                 test = self.text(condition)
-                with self._block(
-                    f"if (__builtin_expect({test}, 1))" if otherwise else f"if ({test})"
-                ):
+                test = f"__builtin_expect({test}, 1)" if otherwise else test
+                with self._block(f"if ({test})"):
                     self.body(body)
                 if otherwise:
                     with self._block("else"):
@@ -178,10 +181,8 @@ class Printer:
         return operation(library, node, width, args)
 
     def _iota(self, slot: Slot, dtype: DType) -> str:
-        name, vector = (
-            self.library.name("lanes", dtype, slot.extent),
-            self.library.type(dtype, slot.extent),
-        )
+        name = self.library.name("lanes", dtype, slot.extent)
+        vector = self.library.type(dtype, slot.extent)
         values = ", ".join(map(str, range(slot.extent)))
         return self.library.define(name, f"#define {name} (({vector}){{{values}}})")
 
@@ -221,6 +222,7 @@ class Printer:
         return f"{grouped(self.text(uniform))} ? {loaded} : {self.vector(node.other, width)}"
 
     def _vector_fetch(self, node: Fetch, slot: Slot, mask: Expr) -> str:
+        """By the step from lane to lane: a broadcast, a load, shuffled loads, or a gather."""
         library, dtype, width = self.library, node.dtype, slot.extent
         step = slope(node.offset, slot)
         edge = [] if mask is TRUE else [self.text(mask), self.vector(node.other, width)]
@@ -241,9 +243,8 @@ class Printer:
         address = self._address(node.array, base)
         if fits_int32(places):
             at = self.text(low_half(self._narrowed(places)))
-            return library.call(
-                "gather_masked" if edge else "gather", dtype, width, address, at, *edge
-            )
+            stem = "gather_masked" if edge else "gather"
+            return library.call(stem, dtype, width, address, at, *edge)
         edge = [self.vector(mask, width), self.vector(node.other, width)]
         return library.call("gather_far", dtype, width, address, self.text(places), *edge)
 
@@ -255,13 +256,16 @@ class Printer:
             with self._block(f"if ({self.text(uniform)})"):
                 self._store(put, varying)
 
+    def _is_atomic(self, put: Put) -> bool:
+        return self.atomic and put.shared and put.combine is not None
+
     def _store(self, put: Put, mask: Expr) -> None:
         array, slot = put.array, put.slot
         if slot is None:
             self._store_element(put, self.text(put.offset), put.value)
             return
         width, dtype = slot.extent, array.dtype
-        if slope(put.offset, slot) == 1 and not (put.shared and put.combine and self.atomic):
+        if slope(put.offset, slot) == 1 and not self._is_atomic(put):
             old = Fetch(array, put.offset, mask, Const(0, dtype))
             value = self.vector(merged(put.combine, old, put.value), width)
             address = self._address(array, substitute(put.offset, {slot: 0}))
@@ -301,7 +305,7 @@ class Printer:
 
     def _store_element(self, put: Put, offset: str, value: Expr) -> None:
         element, dtype = f"{put.array.name}[{offset}]", put.array.dtype
-        if not (put.shared and put.combine and self.atomic):
+        if not self._is_atomic(put):
             new = self.text(merged(put.combine, Text(element, dtype), value))
             self._line(f"{element} = {new};")
             self._known = {k: v for k, v in self._known.items() if element not in v}

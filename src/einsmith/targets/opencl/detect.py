@@ -19,6 +19,7 @@ _MOST_LOCAL_BYTES = 64 << 10
 _MOST_THREADS = 1024
 _TENSOR_PARAMETER_BYTES = 16
 _SCALAR_PARAMETER_BYTES = 128
+"""Of a kernel's parameters: each tensor's pointer and offset, and what is kept for all scalars."""
 
 
 def opencl() -> Any:
@@ -69,6 +70,7 @@ def profile_of(handle: Any) -> Device:
     has_double = "cl_khr_fp64" in extensions
     warp, lanes = _widths(handle)
     most_threads = min(handle.max_work_group_size, handle.max_work_item_sizes[0], _MOST_THREADS)
+    # The clock is in megahertz, and an FMA is two operations.
     rate = 2e6 * max(handle.max_clock_frequency, 100) * handle.max_compute_units * lanes
     room = handle.max_parameter_size - _SCALAR_PARAMETER_BYTES
     device = replace(

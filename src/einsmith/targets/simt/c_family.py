@@ -170,9 +170,8 @@ class CDialect(Dialect):
             ahead = f"es_old {'>' if combine is Combine.MAX else '<'} es_term"
             merged = self.select(f"({ahead} || es_old != es_old)", "es_old", "es_term")
         else:
-            merged = (self.wrapping if dtype.kind == "int" else self.infix)(
-                "add", "es_old", "es_term", dtype
-            )
+            spell = self.wrapping if dtype.kind == "int" else self.infix
+            merged = spell("add", "es_old", "es_term", dtype)
         old, new, address = "es_guess", merged, self._pointer(buffer, offset, word)
         if dtype is not bits:
             old, new = self.bitcast(old, bits, dtype), self.bitcast(new, dtype, bits)

@@ -19,6 +19,7 @@ from einsmith.targets.simt.threads import Cell, Registers, Threads
 _RADIX = 16
 """The most parts that one round through shared memory merges."""
 _USUAL_BYTES = 8192
+"""An exchange that would take more shared memory goes in batches."""
 
 
 def least_bytes(threads: int) -> int:
@@ -27,6 +28,7 @@ def least_bytes(threads: int) -> int:
 
 
 def _words(value: Expr) -> list[Expr]:
+    """A value as the uint32s that threads pass to each other. `_joined` undoes it."""
     dtype = value.dtype
     bits = Op("bitcast", (value,), unsigned(dtype)) if dtype.is_float else value
     if dtype.bits < 64:

@@ -180,10 +180,7 @@ class Dialect:
     def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
         """Integer `div` and `rem` truncate. Nothing given to this traps or shifts too far."""
         if name in _LOOSER:
-            left, right = (
-                _unbracketed(left, _LOOSER[name][0]),
-                _unbracketed(right, _LOOSER[name][1]),
-            )
+            left, right = map(_unbracketed, (left, right), _LOOSER[name])
         return f"({left} {(_LOGIC if dtype is BOOL else {}).get(name) or _INFIX[name]} {right})"
 
     def wrapping(self, name: str, left: str, right: str, dtype: DType) -> str:

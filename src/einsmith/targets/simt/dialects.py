@@ -63,6 +63,7 @@ def cuda(device: Device) -> CDialect:
     )
 
 
+_HIP_DECODE = "((float)__builtin_bit_cast(_Float16, (unsigned short){0}))"
 _HIP_SWAP = (
     "__atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);\n"
     "return old;"
@@ -82,10 +83,7 @@ def hip(device: Device) -> CDialect:
         | {("bitcast", a): f"__builtin_bit_cast({_TYPES[b]}, {{0}})" for a, b in BITCASTS.items()}
         | {
             ("encode_float16", FLOAT32): "es_encode_float16({0})",
-            (
-                "decode_float16",
-                UINT32,
-            ): "((float)__builtin_bit_cast(_Float16, (unsigned short){0}))",
+            ("decode_float16", UINT32): _HIP_DECODE,
             ("rough_exp2", FLOAT32): "__builtin_amdgcn_exp2f({0})",
             ("rough_exp", FLOAT32): "__builtin_amdgcn_exp2f({0} * 1.442695f)",
         },

@@ -84,6 +84,7 @@ class _Part:
         self.spare = limit - products.bytes_taken(self.steps, self.room)
         self.layout = home(self.steps, out.count, out.dialect.run_bytes)
         self._scanned: dict[tuple[object, ...], Registers] = {}
+        """The total that the last scan found on its way, for a reduction of the same tile."""
 
     def body(self, steps: tuple[Step, ...]) -> None:
         for are_stores, run in groupby(steps, key=lambda step: isinstance(step, tile.Store)):
@@ -110,9 +111,8 @@ class _Part:
                     collective.reduce(out, step, layout, self.spare)
             case tile.Scan(_, combine, value, lane):
                 whole = collective.scan(out, step, layout, self.spare)
-                self._scanned = (
-                    {(value, combine, lane): whole} if isinstance(value, tile.Tile) else {}
-                )
+                is_variable = isinstance(value, tile.Tile)
+                self._scanned = {(value, combine, lane): whole} if is_variable else {}
             case tile.Dot():
                 products.Products(out, [step], layout).once()
             case tile.Store():

@@ -20,6 +20,7 @@ from einsmith.targets.simt.runs import Access, run_along
 NEAR = 4
 """Up to this many elements apart, neighbouring threads still share cache lines."""
 _TURNED = 8
+"""The threads along the first lane of a transposition, unless the others cannot use the rest."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from einsmith.targets.simt.runs import Access, Run, run_along
 from einsmith.targets.simt.threads import At, Cell, Registers, Threads
 
 _ZEROS = ("0", "0.0", "False")
+"""Compared as text, since -0.0 equals them and has other bits."""
 
 
 @dataclass(frozen=True)

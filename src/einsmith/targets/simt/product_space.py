@@ -53,9 +53,8 @@ class ThreadProducts(ProductSpace):
         loaded = [max(side * s.k / tiling.threads, 1) for side in sides]
         step = tiling.multiplying(s.m, s.n, s.k, products)
         step += sum(own * _handling(feed) for own, feed in zip(loaded, layout.feeds, strict=True))
-        storing = (
-            1 if layout.is_store_aligned or s.split > 1 else 16 if layout.store_lane is None else 6
-        )
+        is_wide = layout.is_store_aligned or s.split > 1
+        storing = 1 if is_wide else 16 if layout.store_lane is None else 6
         work = steps * step + 100 + s.m * s.n / tiling.threads * (self._epilogue + storing)
         registers = product_registers(s, products * itemsize // 4, tiling.threads)
         registers += int(max(sum(loaded) - 16, 0))

@@ -71,6 +71,7 @@ def room_for(body: tuple[Step, ...], spare: int) -> int:
 
 
 def bytes_taken(body: tuple[Step, ...], room: int) -> int:
+    """Products take one buffer of each type in turn, so that is as large as the largest needs."""
     most: Counter[DType] = Counter()
     for step in steps(body):
         is_loop = isinstance(step, Loop)

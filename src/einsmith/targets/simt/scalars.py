@@ -160,6 +160,7 @@ class Printer:
         return self.dialect.infix(name, values[0], values[1], dtype)
 
     def _whole(self, op: Op, dtype: DType, values: list[str]) -> str:
+        """An operation on integers: the language's own where bounds allow, and else a helper."""
         dialect, name = self.dialect, op.name
         if name == "abs" and op.dtype.kind == "uint":
             return values[0]
@@ -169,9 +170,8 @@ class Printer:
         may_wrap = dtype.kind == "int" and bounds(op) == op.dtype.limits
         if name == "shl" and least >= 0 and 0 <= high < dtype.bits:
             may_wrap = may_wrap and most << high > dtype.limits[1]
-        if name in ("add", "sub", "mul") or (
-            name in ("shl", "shr") and 0 <= low <= high < dtype.bits
-        ):
+        is_safe_shift = name in ("shl", "shr") and 0 <= low <= high < dtype.bits
+        if name in ("add", "sub", "mul") or is_safe_shift:
             if name == "add" and low == high < 0 and not may_wrap and low > dtype.limits[0]:
                 name, values = "sub", [values[0], dialect.literal(-low, dtype)]
             spell = dialect.wrapping if may_wrap and name != "shr" else dialect.infix
@@ -184,9 +184,8 @@ class Printer:
             bits = unsigned(dtype)  # spares the fix-up for signs
             left, right = (self.cast(text, dtype, bits) for text in values)
             right = dialect.literal(low, bits) if low == high else right
-            return self.cast(
-                dialect.infix("div" if floors else "rem", left, right, bits), bits, dtype
-            )
+            text = dialect.infix("div" if floors else "rem", left, right, bits)
+            return self.cast(text, bits, dtype)
         return self.call("integer_power" if name == "pow" else name, dtype, *values)
 
     def _wrapped(self, text: str, dtype: DType) -> str:
@@ -207,10 +206,10 @@ class Printer:
         if source is dtype:
             return text
         if dtype.is_narrow_float:
-            is_double = source is FLOAT64
-            text = (
-                self.call("to_odd", source, text) if is_double else self.cast(text, source, FLOAT32)
-            )
+            if source is FLOAT64:
+                text = self.call("to_odd", source, text)
+            else:
+                text = self.cast(text, source, FLOAT32)
             return self.call(f"encode_{dtype}", FLOAT32, text)
         old, new = register_type(source), register_type(dtype)
         if dtype is BOOL:
@@ -245,15 +244,15 @@ class Printer:
         return f"{title}({', '.join(map(bare, texts))})"
 
     def _define(self, title: str, name: str, params: list[Param]) -> None:
+        """Prints the recipe `name` as the helper `title`."""
         variables: dict[Expr, str] = {param: param.name for param in params}
         inner = Printer(self.dialect, variables.__getitem__)
         inner.helpers = self.helpers
         result = _RECIPES[name](*map(Term, params))
         if isinstance(result, Repeat):
             for param in params:
-                variables[param] = inner.variable(
-                    f"{param.name}_now", param.dtype, param.name, True
-                )
+                hint = f"{param.name}_now"
+                variables[param] = inner.variable(hint, param.dtype, param.name, mutable=True)
             with inner.block(f"while ({bare(inner.value(result.condition.expr))})"):
                 pairs = zip(params, result.values, strict=True)
                 news = [inner.variable("next", p.dtype, inner.value(v.expr)) for p, v in pairs]

@@ -85,6 +85,7 @@ class Threads(Printer):
         self.parameters: dict[Argument, Buffer | Scalar] = {}
         self.shared: dict[tuple[str, DType], Buffer] = {}
         self._held: list[dict[tuple[Expr, tuple[Spread, ...]], Registers]] = [{}]
+        """For each open block, where its variables and fetched loads lie."""
         self._depth = 0
         written = kernel.written
         racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
@@ -163,15 +164,16 @@ class Threads(Printer):
 
     @contextmanager
     def counting(self, count: int) -> Iterator[Size]:
+        """A loop for the compiler to write out, so that what it indexes stays in registers."""
         if count == 1:
             yield 0
             return
         counter = Counter("ijklmn"[self._depth], count)
         if self.dialect.unroll:
             self.line(self.dialect.unroll)
-        ends = (self.dialect.literal(end, INT32) for end in (0, count))
+        start, stop = (self.dialect.literal(end, INT32) for end in (0, count))
         self._depth += 1
-        with self.scope(self.dialect.loop(self._leaf(counter), INT32, next(ends), next(ends), 1)):
+        with self.scope(self.dialect.loop(self._leaf(counter), INT32, start, stop, 1)):
             yield counter
         self._depth -= 1
 

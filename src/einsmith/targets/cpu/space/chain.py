@@ -46,9 +46,8 @@ class ChainSpace(Model):
         vectors = k * count(m, width) if schedule.flip else m * count(k, width)
         pointwise = operations(*(fold.body for fold in (*found.narrow, *found.wide))) / 2 + 6
         step = tile(k) * depth + (tile(wide) * k + wide * m / width * 4 if wide else 0)
-        step += (
-            vectors * pointwise * (1.2 if m * k * self.itemsize > self.device.local_bytes else 1)
-        )
+        outgrows_l1 = m * k * self.itemsize > self.device.local_bytes
+        step += vectors * pointwise * (1.2 if outgrows_l1 else 1)
         step += k * (depth + wide) / width * (1 if schedule.flip else 4) + 200
         step += 0 if schedule.flip else m * 15 * len(found.narrow)
         step *= 1 + 0.2 * m * (k + depth + wide) * self.itemsize / self.device.cache_bytes
@@ -60,9 +59,10 @@ class ChainSpace(Model):
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         rows, _, middle = map(size, self.axes(schedule))
         micro = tile_of(schedule, self.device)
-        units = (micro[1] * self.width, micro[0])[:: 1 if schedule.flip else -1]
+        height, panel = micro[0], micro[1] * self.width
+        m_unit, k_unit = (panel, height) if schedule.flip else (height, panel)
         found = [replace(schedule, peel=not schedule.peel), *self.common_neighbours(schedule)]
-        found += [replace(schedule, m=m) for m in resized(schedule.m, units[0], rows)]
-        found += [replace(schedule, k=k) for k in resized(schedule.k, units[1], middle)]
+        found += [replace(schedule, m=m) for m in resized(schedule.m, m_unit, rows)]
+        found += [replace(schedule, k=k) for k in resized(schedule.k, k_unit, middle)]
         found += [replace(schedule, k=k) for k in (64, 128, 256) if k < middle and not middle % k]
         return found

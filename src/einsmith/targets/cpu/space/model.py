@@ -16,6 +16,7 @@ from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
 from einsmith.plan.group import Group
 from einsmith.targets.access import FAR, accesses, stride, weight
+from einsmith.targets.sizes import round_up
 
 Axes = tuple[Axis, ...]
 
@@ -25,6 +26,7 @@ _BLOCK_CYCLES = 15
 
 
 def size(axes: Iterable[Axis]) -> int:
+    """Their points, taking a run-time size at its hint and an empty axis as 1."""
     return math.prod(max(hint(axis.extent), 1) for axis in axes)
 
 
@@ -33,19 +35,20 @@ def is_fixed(axes: Axes) -> bool:
 
 
 def count(total: int, tile: int) -> int:
+    """The tiles that cover `total`."""
     return -(-total // tile)
 
 
 def balanced(total: int, most: int, unit: int = 1) -> int:
     """The tile, a multiple of `unit` and about `most` at most, that cuts `total` evenly."""
-    return count(count(total, count(total, most)), unit) * unit
+    return round_up(count(total, count(total, most)), unit)
 
 
 def tile_for(axes: Axes, most: int, unit: int = 1) -> int:
     """A size known only at run time may outgrow its hint, and a tile's spare room is cheap."""
     if is_fixed(axes):
         return 1 if size(axes) == 1 else balanced(size(axes), most, unit)
-    return count(max(balanced(size(axes), most, unit), min(most, 1024)), unit) * unit
+    return round_up(max(balanced(size(axes), most, unit), min(most, 1024)), unit)
 
 
 def walk_of(access: Read, axes: Axes) -> tuple[int, float]:
@@ -71,6 +74,8 @@ def resized(value: int, unit: int, whole: int) -> list[int]:
 
 
 class Model:
+    """A subclass gives `candidates`, `neighbours`, and the `cycles` that `estimate` starts from."""
+
     def __init__(self, group: Group, device: Device) -> None:
         self.group, self.device = group, device
         self.hertz = device.peak("float32") / device.units / device.vector_bytes
@@ -111,16 +116,14 @@ class Model:
             copies, group = stage(self.group, schedule, "staged")
             moved = sum(map(traffic, copies))
             reordered = 1.5 if set(schedule.staged) - {"", "pad"} else 1
-            self._staged[key] = (
-                group,
-                3e-6 * len(copies) + reordered * moved / self.device.bandwidth,
-            )
+            seconds = 3e-6 * len(copies) + reordered * moved / self.device.bandwidth
+            self._staged[key] = group, seconds
         return self._staged[key]
 
     def axes(self, schedule: Schedule) -> tuple[Axes, Axes, Axes]:
-        rows, cols = (
-            tuple(self.group.axes[at] for at in s) for s in (schedule.rows, schedule.cols)
-        )
+        """Those on the schedule's rows, columns and depth. `placed` is its inverse."""
+        rows = tuple(self.group.axes[at] for at in schedule.rows)
+        cols = tuple(self.group.axes[at] for at in schedule.cols)
         return rows, cols, tuple(self.group.reduced[at] for at in schedule.depth)
 
     def placed(self, skeleton: str, rows: Axes, cols: Axes, depth: Axes) -> Schedule:
@@ -154,9 +157,8 @@ class Model:
         if self.estimate(schedule) < 25 * _TEAM_SECONDS:
             yield replace(schedule, threaded=not schedule.threaded)
         if schedule.split > 1:
-            yield from (
-                replace(schedule, split=s) for s in (schedule.split * 2, schedule.split // 2)
-            )
+            yield replace(schedule, split=schedule.split * 2)
+            yield replace(schedule, split=schedule.split // 2)
 
     def access_cycles(
         self, access: Read, lane: Axes, across: Axes = (), store: bool = False

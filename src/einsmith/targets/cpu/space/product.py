@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction
@@ -37,6 +38,15 @@ from einsmith.targets.sizes import round_up
 
 _KEPT = 4
 """The tilings of each mapping that become candidates."""
+
+
+class _UnitCosts(NamedTuple):
+    """Cycles for each element of the two operands and of the result; and to start a row."""
+
+    left: float
+    right: float
+    result: float
+    restart: float
 
 
 def is_product(group: Group, device: Device) -> bool:
@@ -91,7 +101,7 @@ class ProductSpace(Model):
             instruction.name: _speed(instruction, dtype, device)
             for instruction, dtype in usable(found.products[0], device, False)
         }
-        self._unit_costs: dict[object, tuple[float, float, float, float]] = {}
+        self._unit_costs: dict[object, _UnitCosts] = {}
 
     def candidates(self) -> list[Schedule]:
         found: list[Schedule] = []
@@ -100,9 +110,8 @@ class ProductSpace(Model):
                 found += sorted(dict.fromkeys(self._tilings(base)), key=self.estimate)[:_KEPT]
         is_thin = min(size(self._found.rows), size(self._found.cols)) < 8
         is_shallow = size(self.group.reduced) < 8
-        return self.with_threads(found) + (
-            self._plain.candidates() if is_thin or is_shallow else []
-        )
+        plain = self._plain.candidates() if is_thin or is_shallow else []
+        return self.with_threads(found) + plain
 
     def _mappings(self, sides: Contraction) -> Iterator[Schedule]:
         result, reduced = accesses(self.group)[0], self.group.reduced
@@ -118,10 +127,8 @@ class ProductSpace(Model):
         for cols, depth in itertools.product([*orders, run(b, sides.cols) or orders[0]], depths):
             is_awkward = self.access_cycles(b, cols, depth) > 6 and b in staged
             is_scattered = walk_of(a, depth)[1] < 16 and len(depth) > 1 and a in staged
-            left = (
-                *modes(a),
-                *["depth"] * (is_scattered and size(a.free) > 2 * elements(a.tensor)),
-            )
+            is_reread = size(a.free) > 2 * elements(a.tensor)
+            left = (*modes(a), *["depth"] * (is_scattered and is_reread))
             right = (*modes(b), *["lane"] * is_awkward)
             for left_mode, right_mode in itertools.product(left, right):
                 chosen = {a: left_mode, b: right_mode}
@@ -138,9 +145,8 @@ class ProductSpace(Model):
 
         def cost(micro: tuple[int, int]) -> int:
             """Rounded, so that the usual shape keeps a near tie."""
-            return round(
-                8 * self.width * micro_cycles(height, breadth, micro, self.width) / height / breadth
-            )
+            cycles = micro_cycles(height, breadth, micro, self.width)
+            return round(8 * self.width * cycles / height / breadth)
 
         micro = (32, 2) if is_amx else min(register_tiles(self.device), key=cost)
         panel, units = micro[1] * self.width, self.device.units
@@ -157,42 +163,47 @@ class ProductSpace(Model):
             for parts in self.splits(blocks * 2, size(depth) // 16):
                 yield replace(tile, split=min(parts, count(size(depth), k)))
 
-    def _costs(self, group: Group, schedule: Schedule) -> tuple[float, float, float, float]:
-        """Cycles for each element of `a`, of `b` and of the result; and to start a row."""
+    def _costs(self, group: Group, schedule: Schedule) -> _UnitCosts:
         key = group, schedule.rows, schedule.cols, schedule.depth
         if key not in self._unit_costs:
             rows, cols, depth = self.axes(schedule)
             sides = oriented(group, rows)
             assert sides is not None
             a, b = sides.products[0].a, sides.products[0].b
-            read = plain_read(a)
-            is_whole = read is a and read is not None and not is_padded(read)
-            left = min(self._copy(a, depth, rows), self._copy(a, rows, depth))
-            if is_whole and read is not None and read.dtype is read.dtype.computed:
-                step, length = walk_of(read, depth)
-                across = walk_of(read, rows)[0]
-                left = (
-                    0.1 if step == 1 else 0.25 * max(across, 1) if across <= 2 else 2
-                ) + 2 / min(length, 64)
-            values = [write.value for write in group.writes]
-            lanes = (cols, rows)
-            result = accesses(group)[0]
-            if 0 < walk_of(result, rows)[0] < walk_of(result, cols)[0]:
-                lanes = (rows, cols)
-            out = self.access_cycles(result, lanes[0], store=True)
-            if lanes[0] is rows:
-                is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 2048 == 0
-                out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
-            out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
-            out += operations(*values) / 2 + 1
-            is_far = any(
-                size_in_bytes(r.tensor) > 2 * self.device.cache_bytes for r in find(Read, a)
+            largest = max((size_in_bytes(read.tensor) for read in find(Read, a)), default=0)
+            self._unit_costs[key] = _UnitCosts(
+                left=self._left(a, rows, depth),
+                right=self._copy(b, cols, depth),
+                result=self._result(group, rows, cols),
+                restart=8.0 + 40 * (largest > 2 * self.device.cache_bytes),
             )
-            costs = left, self._copy(b, cols, depth), out / self.width, 8.0 + 40 * is_far
-            self._unit_costs[key] = costs
         return self._unit_costs[key]
 
+    def _left(self, a: Expr, rows: Axes, depth: Axes) -> float:
+        """The micro-kernel reads a plain operand where it lies, and any other from a copy."""
+        read = plain_read(a)
+        is_plain = read is not None and read is a and not is_padded(read)
+        if read is None or not is_plain or read.dtype is not read.dtype.computed:
+            return min(self._copy(a, depth, rows), self._copy(a, rows, depth))
+        (step, length), across = walk_of(read, depth), walk_of(read, rows)[0]
+        reading = 0.1 if step == 1 else 0.25 * max(across, 1) if across <= 2 else 2
+        return reading + 2 / min(length, 64)
+
+    def _result(self, group: Group, rows: Axes, cols: Axes) -> float:
+        values, result = [write.value for write in group.writes], accesses(group)[0]
+        lanes = (cols, rows)
+        if 0 < walk_of(result, rows)[0] < walk_of(result, cols)[0]:
+            lanes = (rows, cols)
+        out = self.access_cycles(result, lanes[0], store=True)
+        if lanes[0] is rows:
+            is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 2048 == 0
+            out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
+        out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
+        out += operations(*values) / 2 + 1
+        return out / self.width
+
     def _copy(self, side: Expr, lane: Axes, across: Axes) -> float:
+        """For each element of an operand that is packed in vectors along `lane`."""
         reads = find(Read, side)
         masking = 1 if len(lane) == 1 and size(lane) >= 8 * self.width else 11
         loads = sum(self.access_cycles(r, lane, across) + masking * is_padded(r) for r in reads)
@@ -221,18 +232,15 @@ class ProductSpace(Model):
             right *= 1 + min(k * n * item / self.device.local_bytes, 1)
         spilled = (m * n * self.itemsize + k * n * item) / cache > 1
         revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
-        total = 0.0
+        total = 0.0  # over the whole tiles, and those at the ragged edges
         for height, down in ((m, rows // m), (rows % m, 1)):
             for breadth, along in ((n, cols // n), (cols % n, 1)):
                 if height and breadth:
                     block = micro_cycles(height, breadth, micro, self.width) * slow / speed
                     block = (block + height * left + breadth * right) * terms
                     block += (height * (breadth * revisit + restart) + 100) * steps
-                    total += (
-                        down
-                        * along
-                        * (block * len(self._found.products) + height * (breadth * out + 20))
-                    )
+                    storing = height * (breadth * out + 20)
+                    total += down * along * (block * len(self._found.products) + storing)
         others = size(group.axes) / rows / cols
         blocks = others * rows / m * cols / n * schedule.split
         whole = others * count(rows, m) * count(cols, n) * schedule.split
@@ -252,6 +260,6 @@ class ProductSpace(Model):
         found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, depth)]
         for other in register_tiles(self.device)[:2]:
             m = round_up(schedule.m, _row_unit(schedule.m, rows, other))
-            n = count(schedule.n, other[1] * self.width) * other[1] * self.width
+            n = round_up(schedule.n, other[1] * self.width)
             found += [replace(schedule, m=m, n=n, micro=other)] * (other != micro)
         return found

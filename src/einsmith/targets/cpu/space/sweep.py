@@ -32,13 +32,16 @@ _BLOCK = 8192
 """Elements in a block of a map."""
 _LONGEST_KEPT_ROW = 1 << 15
 _LATENCY = 4
+"""The cycles from one addition to the next that needs its result."""
 _GATHERS_AHEAD = 32
+"""How many turns early a row that data picks is prefetched."""
 
 
 class SweepSpace(Model):
     def candidates(self) -> list[Schedule]:
-        found = self._reductions() if self.group.kind == "reduce" else self._maps()
-        return self.with_threads(found)
+        if self.group.kind != "reduce":
+            return self.with_threads(self._maps())
+        return self.with_threads([*self._along_terms(), *self._along_results()])
 
     def _lanes(self, axes: Axes) -> list[Axes]:
         """The runs of `axes` that are worth a vector."""
@@ -69,9 +72,9 @@ class SweepSpace(Model):
         tile = tile_for(lane, most, self.width)
         return min(tile, size(lane)) if is_fixed(lane) else tile
 
-    def _reductions(self) -> Iterator[Schedule]:
-        group, width = self.group, self.width
-        terms, held = size(group.reduced), self.device.registers * 3 // 4
+    def _along_terms(self) -> Iterator[Schedule]:
+        """Reductions whose vectors hold terms of one total."""
+        group, width, terms = self.group, self.width, size(self.group.reduced)
         for depth in self._lanes(group.reduced):
             for rows in self._rows(())[:2]:
                 base = self.placed("reduce", rows, (), depth)
@@ -82,23 +85,24 @@ class SweepSpace(Model):
             is_whole = len(depth) == len(group.reduced) and is_fixed(depth) and whole >= terms
             if is_whole and not group.is_single_pass:
                 yield replace(self.placed("reduce", (), (), depth), k=whole)
+
+    def _along_results(self) -> Iterator[Schedule]:
+        """Reductions whose vectors hold a term each of several totals."""
+        group, width = self.group, self.width
         if not group.axes:
             return
+        terms, held = size(group.reduced), self.device.registers * 3 // 4
         fixed = [axis.extent for axis in reversed(group.reduced) if isinstance(axis.extent, int)]
         unroll = terms if terms <= 9 else fixed[0] if fixed and 1 < fixed[0] <= 9 else 1
         ahead = _GATHERS_AHEAD if self._looks_up() else 1
         unroll = 2 if ahead > 1 and unroll == 1 else unroll
+        # Tiles of totals that fill the registers, and then rows that are kept in cache.
+        tiles = [(1, held * width), (held // 4, 4 * width), (held // 2, 2 * width)]
+        tiles += [(held // 3, 2 * width), (held * 2 // 3, width), (1, 8 * width)]
+        tiles += [(1, 512), (1, 4096)]
         for cols in self._lanes(group.axes):
             for rows in self._rows(cols)[:3]:
                 base = replace(self.placed("reduce", rows, cols, ()), unroll=unroll, stages=ahead)
-                tiles = [(1, held * width), (held // 4, 4 * width), (held // 2, 2 * width)]
-                tiles += [
-                    (held // 3, 2 * width),
-                    (held * 2 // 3, width),
-                    (1, 8 * width),
-                    (1, 512),
-                    (1, 4096),
-                ]
                 for m, n in tiles:
                     tile = replace(base, m=tile_for(rows, m), n=self._tile(cols, n))
                     for staged in self._stagings(cols):
@@ -121,7 +125,7 @@ class SweepSpace(Model):
         def mode(operand: object) -> str:
             if not isinstance(operand, Read) or not all(i.is_index for i in operand.indices):
                 return ""
-            if visits < 4 * size_of(operand):
+            if visits < 4 * _elements_read(operand):
                 return ""
             return "lane" if stride(operand, cols[-1]) > 1 else "pad" * is_padded(operand)
 
@@ -177,9 +181,8 @@ class SweepSpace(Model):
             total *= 1.5 if is_reread and m > 1 else 1
         total += finish * (steps if group.sweeps or group.kind == "map" else 1)
         ragged = size(lane) % length != 0 or length % width != 0
-        total *= 1 + (0.15 + (0.5 if group.folds else 2) / vectors) * ragged / count(
-            size(lane), length
-        )
+        masking = 0.15 + (0.5 if group.folds else 2) / vectors
+        total *= 1 + masking * ragged / count(size(lane), length)
         return total * blocks, blocks * schedule.split
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
@@ -198,11 +201,7 @@ class SweepSpace(Model):
             found += [replace(schedule, unroll=each) for each in sorted(unrolls)]
             if cols:
                 found += [replace(schedule, staged=each) for each in self._stagings(cols)]
-        if (
-            rows
-            and self.group.reads
-            and any(len(read.indices[0].free) > 0 for read in self.group.reads if read.indices)
-        ):
+        if rows and any(read.indices[0].free for read in self.group.reads if read.indices):
             found += [replace(schedule, m=1, repeat=r) for r in (2, 4) if r <= size(rows)]
         return found
 
@@ -230,9 +229,8 @@ class ScanSpace(Model):
         lane, length = (cols, schedule.n) if cols else ((found.axis,), schedule.k)
         each = 2 * self.access_cycles(accesses(group)[0], lane, store=True) + (3 if cols else 7)
         each += operations(found.term) / 2 + 30 / count(length, self.width)
-        vectors = (
-            size(group.axes) / size(lane) * count(size(lane), length) * count(length, self.width)
-        )
+        tiles = size(group.axes) / size(lane) * count(size(lane), length)
+        vectors = tiles * count(length, self.width)
         blocks = math.ceil(size(group.axes) / size([found.axis]) / schedule.n) * schedule.split
         return vectors * each * (1.5 if schedule.split > 1 else 1), blocks
 
@@ -245,7 +243,7 @@ class ScanSpace(Model):
         return [*found, *self.common_neighbours(schedule)]
 
 
-def size_of(read: Read) -> int:
+def _elements_read(read: Read) -> int:
     return min(size(read.free), elements(read.tensor))
 
 
