@@ -10,7 +10,7 @@ import textwrap
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Param, Size, Sym, Tensor, as_expr
-from einsmith.lower.tile import Check, Dot, If, Kernel, Lane, Loop, Step, Store, operands, steps
+from einsmith.lower.tile import Check, Dot, If, Kernel, Loop, Step, Store, lanes_of, operands, steps
 from einsmith.plan.cost import operations
 from einsmith.targets.cpu.library import Library, scalar_type
 from einsmith.targets.cpu.loops import Array
@@ -103,8 +103,7 @@ def _work(body: tuple[Step, ...]) -> Size:
         elif isinstance(step, Dot):
             total = total + math.prod(lane.extent for lane in (*step.tile.lanes, step.k)) // 4
         else:
-            lanes = {axis for value in operands(step) for axis in value.free}
-            points = math.prod(lane.extent for lane in lanes if isinstance(lane, Lane))
+            points = math.prod(lane.extent for lane in lanes_of(*operands(step)))
             total = total + points * (1 + operations(*operands(step)))
     return total
 

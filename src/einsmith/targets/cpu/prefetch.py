@@ -8,7 +8,7 @@ from einsmith.ir.build import apply, minimum
 from einsmith.ir.expr import Axis, Expr
 from einsmith.ir.linear import slope
 from einsmith.ir.walk import find, hint, substitute
-from einsmith.lower.tile import Lane
+from einsmith.lower.tile import lanes_of
 from einsmith.targets.cpu.loops import Branch, Call, Counter, Fetch, For, Node, arrays_read
 from einsmith.targets.cpu.rolling import around
 from einsmith.targets.cpu.storage import LINE
@@ -44,14 +44,12 @@ def ahead_of_gathers(
 def _is_looked_up(row: Fetch, axis: Axis) -> bool:
     offset = row.offset
     is_from_tensors = not any(array.size for array in arrays_read(offset))
-    is_row = any(isinstance(lane, Lane) and slope(offset, lane) == 1 for lane in offset.free)
+    is_row = any(slope(offset, lane) == 1 for lane in lanes_of(offset))
     return not offset.is_index and axis in offset.free and is_from_tensors and is_row
 
 
 def _prefetch(row: Fetch, offset: Expr) -> tuple[Node, ...]:
-    lanes = sorted(
-        (each for each in offset.free if isinstance(each, Lane)), key=lambda lane: lane.name
-    )
+    lanes = sorted(lanes_of(offset), key=lambda lane: lane.name)
     along = next(lane for lane in lanes if slope(offset, lane) == 1)
     each = LINE // row.dtype.itemsize
     # A row may start anywhere in a line, which matters to a short one.

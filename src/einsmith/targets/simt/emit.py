@@ -13,7 +13,7 @@ from einsmith.lower.tile import Kernel, Step
 from einsmith.targets.resources import require, threads_of
 from einsmith.targets.simt import collective, products
 from einsmith.targets.simt.dialect import UINT32, Buffer, Dialect, Module
-from einsmith.targets.simt.layout import home, lanes_of
+from einsmith.targets.simt.layout import home, sorted_lanes
 from einsmith.targets.simt.limits import residents, shared_limit
 from einsmith.targets.simt.memory import fetch, store
 from einsmith.targets.simt.scalars import held_type
@@ -134,7 +134,7 @@ class _Part:
         word = Buffer(out.names.of(FaultWord(), "faults"), INT32, written=True, atomic=True)
         out.parameters[FaultWord()] = word
         failed = out.allocate("failed", BOOL, {}).flat(0)
-        with out.over(lanes_of(check.failed), self.layout) as at:
+        with out.over(sorted_lanes(check.failed), self.layout) as at:
             out.set(failed, apply("or", failed, out.local(check.failed, self.layout, at)))
         with out.when(failed):
             place, code = (dialect.literal(each, INT32) for each in (0, check.code))

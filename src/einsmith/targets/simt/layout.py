@@ -14,7 +14,18 @@ from typing import NamedTuple, TypeAlias
 from einsmith.ir.expr import Expr, Size
 from einsmith.ir.walk import find
 from einsmith.lower.span import by_contiguity, lane_step
-from einsmith.lower.tile import Check, Dot, Lane, Load, Step, Store, Tile, expressions, steps
+from einsmith.lower.tile import (
+    Check,
+    Dot,
+    Lane,
+    Load,
+    Step,
+    Store,
+    Tile,
+    expressions,
+    lanes_of,
+    steps,
+)
 from einsmith.targets.simt.runs import Access, run_along
 
 NEAR = 4
@@ -54,9 +65,9 @@ class Spread:
 Layout: TypeAlias = dict[Lane, Spread]
 
 
-def lanes_of(*roots: Expr) -> tuple[Lane, ...]:
-    found = {axis for root in roots for axis in root.free if isinstance(axis, Lane)}
-    return tuple(sorted(found, key=lambda lane: lane.name))
+def sorted_lanes(*roots: Expr) -> tuple[Lane, ...]:
+    """In a fixed order, so that the same kernel always gives the same text."""
+    return tuple(sorted(lanes_of(*roots), key=lambda lane: lane.name))
 
 
 class Use(NamedTuple):
@@ -106,7 +117,7 @@ def arrange(
 ) -> Layout:
     uses: dict[Lane, list[Use]] = {lane: [] for lane in lanes}
     for access in accesses:
-        if own := lanes_of(access.offset):
+        if own := sorted_lanes(access.offset):
             lane = by_contiguity(own, access.offset)[-1]
             count, step = math.prod(each.extent for each in own), lane_step(lane, access.offset)
             width = run_along(access, lane, lane.extent, run_bytes).width
@@ -133,7 +144,7 @@ def home(body: tuple[Step, ...], threads: int, run_bytes: int) -> Layout:
     shapes += [(lane,) for step in every if (lane := getattr(step, "lane", None))]
     if dots := [step for step in every if isinstance(step, Dot)]:
         return _around(dots, shapes, stores, threads, run_bytes)
-    lanes = dict.fromkeys([*(lane for shape in shapes for lane in shape), *lanes_of(*roots)])
+    lanes = dict.fromkeys([*(lane for shape in shapes for lane in shape), *sorted_lanes(*roots)])
     accesses = [*map(Access.of, find(Load, *roots)), *map(Access.of, stores)]
     return arrange(list(lanes), accesses, threads, run_bytes)
 
@@ -155,7 +166,7 @@ def _around(
             if other in sides:
                 sides.setdefault(lane, 1 - sides[other])
     for dot in dots:  # an operand that is made from variables has its rows' side
-        sides.setdefault(dot.k, int(bool(lanes_of(*find(Tile, dot.a)))))
+        sides.setdefault(dot.k, int(bool(sorted_lanes(*find(Tile, dot.a)))))
     is_turned = any(len(s.lanes) == 2 and sides[s.lanes[-1]] == 0 for s in stores[-1:])
     grid = [(down, 1), (across, down)] if is_turned else [(down, across), (across, 1)]
     run = max(run_bytes // largest.dtype.itemsize, 1)

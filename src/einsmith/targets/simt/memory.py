@@ -11,7 +11,7 @@ from einsmith.ir.expr import Const, Expr, Size
 from einsmith.ir.walk import find
 from einsmith.lower.tile import Lane, Load, Store
 from einsmith.targets.simt.dialect import Buffer, register_type
-from einsmith.targets.simt.layout import Layout, lanes_of
+from einsmith.targets.simt.layout import Layout, sorted_lanes
 from einsmith.targets.simt.runs import Access, Run, run_along
 from einsmith.targets.simt.threads import At, Cell, Registers, Threads
 
@@ -58,7 +58,7 @@ class Transfer:
 
     def read(self, hint: str, other: Const) -> Registers:
         out, layout = self.out, self.layout
-        lanes = lanes_of(self.access.offset, self.access.mask)
+        lanes = sorted_lanes(self.access.offset, self.access.mask)
         into = out.spanning(hint, self.buffer.dtype, lanes, layout)
         vectors = self._vectors(lanes)
         if vectors is None:

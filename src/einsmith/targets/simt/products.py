@@ -11,7 +11,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Assign, Dot, If, Lane, Load, Loop, Step, Tile, operands, steps
-from einsmith.targets.simt.layout import Layout, arrange, lanes_of
+from einsmith.targets.simt.layout import Layout, arrange, sorted_lanes
 from einsmith.targets.simt.memory import Transfer, fetch
 from einsmith.targets.simt.runs import Access
 from einsmith.targets.simt.threads import Threads
@@ -41,7 +41,7 @@ class _Panel:
     @property
     def is_loaded(self) -> bool:
         """Whether any thread can make any of its points."""
-        return not lanes_of(*find(Tile, self.value))
+        return not sorted_lanes(*find(Tile, self.value))
 
 
 def _pair(dot: Dot) -> tuple[_Panel, _Panel]:

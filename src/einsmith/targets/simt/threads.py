@@ -18,7 +18,7 @@ from einsmith.targets.arguments import scalar_type
 from einsmith.targets.driver import ResourceError
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import Buffer, Dialect, Scalar, register_type
-from einsmith.targets.simt.layout import Layout, Spread, lanes_of
+from einsmith.targets.simt.layout import Layout, Spread, sorted_lanes
 from einsmith.targets.simt.scalars import Printer, held_type
 from einsmith.targets.source import Argument
 
@@ -225,11 +225,11 @@ class Threads(Printer):
         self.assign(self._leaf(cell), text)
 
     def held(self, node: Expr, layout: Layout) -> Registers | None:
-        key = node, tuple(layout[lane] for lane in lanes_of(node))
+        key = node, tuple(layout[lane] for lane in sorted_lanes(node))
         return next((scope[key] for scope in self._held if key in scope), None)
 
     def hold(self, node: Expr, layout: Layout, registers: Registers) -> Registers:
-        self._held[-1][node, tuple(layout[lane] for lane in lanes_of(node))] = registers
+        self._held[-1][node, tuple(layout[lane] for lane in sorted_lanes(node))] = registers
         return registers
 
     def variable_for(self, tile: Tile, layout: Layout) -> Registers:
