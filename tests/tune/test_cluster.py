@@ -1,5 +1,6 @@
 """Tuning on several devices, and on a Dask cluster of real processes."""
 
+import asyncio
 import json
 import signal
 import threading
@@ -14,7 +15,7 @@ import pytest
 import einsmith as es
 from einsmith.cli.main import main
 from einsmith.runtime.store import default_store
-from einsmith.tune import rig
+from einsmith.tune import cluster, rig
 from einsmith.tune.cluster import Cluster
 from einsmith.tune.depot import Depot, Opening, Unknown
 from einsmith.tune.turns import Turn
@@ -70,14 +71,14 @@ def test_work_is_spread_over_the_matching_workers_and_the_winner_is_used_here(sh
 
 
 def test_a_worker_lends_only_the_devices_that_it_was_given(shared):
-    with closing(Cluster(shared.address)) as cluster:
-        names = {station.name for station in cluster.stations()}
+    with closing(Cluster(shared.address)) as link:
+        names = {station.name for station in link.stations()}
         assert names == {"one/cpu", "two/cpu", "other/cuda:3"}
         emulated = es.op(DOUBLE, target="cuda:interpreter")
-        assert places(emulated.tune(X[:99], trials=1, cluster=cluster.client)) == {"other/cuda:3"}
+        assert places(emulated.tune(X[:99], trials=1, cluster=link.client)) == {"other/cuda:3"}
         for target in ("cuda", "cuda:sm_90", "cpu:aarch64"):
             with pytest.raises(es.TargetError, match=f"no device for the target {target}.*one/cpu"):
-                es.op(DOUBLE, target=target).tune(X, cluster=cluster.client)
+                es.op(DOUBLE, target=target).tune(X, cluster=link.client)
 
 
 def test_a_device_is_measured_by_one_tuning_at_a_time(shared, monkeypatch, tmp_path):
@@ -91,6 +92,30 @@ def test_a_device_is_measured_by_one_tuning_at_a_time(shared, monkeypatch, tmp_p
     trials = [trial for report in reports for trial in report.trials]
     assert [trial.is_right for trial in trials] == [True] * 6, [trial.detail for trial in trials]
     assert not (tmp_path / "clash").exists()
+
+
+def test_results_that_travel_for_longer_than_a_poll_all_arrive(shared, monkeypatch):
+    """Dask joins the transfers that overlap, so giving up on one would break the others."""
+    from distributed import Client
+
+    real, delays = Client._gather_remote, [0.3] * 2
+
+    async def slowly(*given):
+        await asyncio.sleep(delays.pop() if delays else 0)
+        return await real(*given)
+
+    monkeypatch.setattr(Client, "_gather_remote", slowly)
+    monkeypatch.setattr(cluster, "_POLL_SECONDS", 0.1)
+    with (
+        closing(Cluster(shared.address)) as link,
+        closing(cluster.ClusterPool(link, "cpu", None)) as pool,
+        ThreadPoolExecutor(2) as threads,
+    ):
+        hosts = pool.builders(str, 2)
+        answers = list(threads.map(lambda host: host.ask("isascii", limit=60), hosts))
+        for host in hosts:
+            host.close()
+    assert answers == [True, True] and not pool.lost
 
 
 def test_a_tuning_finishes_when_a_worker_is_killed_mid_measurement(tmp_path, monkeypatch):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import pickle
-import time
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -93,9 +93,21 @@ class Cluster:
     def stations(self) -> list[Station]:
         return [station for offer in self.offers() for station in offer.stations]
 
+    def fetch(self, task: Any) -> Future[Any]:
+        """The task's result, as a future that can be waited for again and again.
+
+        Dask's own `result(timeout)` cancels the transfer when its time is up. Transfers that
+        overlap are one, so that would also break the wait of another thread.
+        """
+        loop = self.client.loop.asyncio_loop
+        if loop.is_closed():
+            raise NoDevice(f"the connection to the scheduler at {self.address} is closed")
+        return asyncio.run_coroutine_threadsafe(self.client.gather(task, asynchronous=True), loop)
+
     def close(self) -> None:
         if not self._is_borrowed:
-            self.client.close(timeout=_CONNECT_SECONDS)
+            with suppress(TimeoutError):  # a slow goodbye must not cost the tuning's result
+                self.client.close(timeout=_CONNECT_SECONDS)
 
 
 def _require_certificate() -> None:
@@ -156,11 +168,12 @@ class ClusterPool:
         ]
 
     def close(self) -> None:
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        for address, task in self.farewells:
-            if address not in self.lost:
-                with suppress(Exception):  # a worker also ends the sessions that stay idle
-                    task.result(max(deadline - time.monotonic(), 0.01))
+        """Waits only a little, since a worker also ends the sessions that stay idle."""
+        tasks = [task for address, task in self.farewells if address not in self.lost]
+        with suppress(NoDevice):
+            wait([self.cluster.fetch(task) for task in tasks], _FAREWELL_SECONDS)
+        for task in tasks:
+            task.release()
 
     def _matching(self) -> dict[_Offer, list[Station]]:
         found = {
@@ -248,15 +261,19 @@ class _Session:
         """The scheduler would keep a task for a worker that has gone, in case it came back."""
         from distributed import KilledWorker
 
-        with suppress(CancelledError, KilledWorker, NoDevice, OSError):
-            while self._address not in self._pool.lost:
-                with suppress(TimeoutError):
-                    return task.result(_POLL_SECONDS)
-                if self._is_closed:
-                    raise Crashed("the tuning is over")
-                if self._address not in self._pool.cluster.workers():
-                    break
-        raise self._lose()
+        try:
+            with suppress(CancelledError, KilledWorker, NoDevice, OSError):
+                result = self._pool.cluster.fetch(task)
+                while self._address not in self._pool.lost:
+                    if wait([result], _POLL_SECONDS).done:
+                        return result.result()
+                    if self._is_closed:
+                        raise Crashed("the tuning is over")
+                    if self._address not in self._pool.cluster.workers():
+                        break
+            raise self._lose()
+        finally:
+            task.release()  # which also ends a fetch that is still waiting
 
     def _lose(self) -> Lost:
         self._pool.lost.add(self._address)
