@@ -14,6 +14,7 @@ from einsmith.providers.suppliers import VENDORS, AnyConfig, Suppliers
 from einsmith.runtime.artifact import Artifact
 from einsmith.targets.driver import ResourceError
 from einsmith.tune.budget import Budget
+from einsmith.tune.duel import LEAST_GAIN
 from einsmith.tune.referee import Referee
 from einsmith.tune.report import Status, Trial, duration
 from einsmith.tune.rig import Outcome
@@ -22,8 +23,10 @@ from einsmith.tune.workshop import Build, Workshop
 
 _DEFAULT_BUILD_LIMIT = 900.0
 _FINALISTS, _FINAL_MARGIN = 6, 1.15
-_LEAST_GAIN = 1.005
-"""A smaller lead over the default is noise."""
+_FINAL_SHARE, _LONGEST_FINAL = 0.06, 1.0
+"""The share of the budget that the finalists' race may take, and its most seconds."""
+_BEYOND_DOUBT = 1.5
+"""A lead over the default in the race that needs no duel."""
 
 
 class BadIndex(Error, IndexError):
@@ -65,7 +68,7 @@ class Contest:
         self._budget = budget
         self._show = show
         self._hear = hear
-        self._final_seconds = min(0.06 * budget.seconds, 1.0)
+        self._final_seconds = min(_FINAL_SHARE * budget.seconds, _LONGEST_FINAL)
         self._default = ""
         self._finalists: list[Entry] = []
 
@@ -135,6 +138,21 @@ class Contest:
         for entry, seconds in zip(finalists, times or (), strict=False):
             entry.trial = replace(entry.trial, seconds=seconds)
         self._finalists = finalists
+        if not self._suppliers.compiler.device.is_gpu:  # whose times repeat far more closely
+            self._defend_default()
+
+    def _defend_default(self) -> None:
+        """Its provider's other schedules leave the final, unless the leader wins a duel with it."""
+        default, leader = self.default, self._order(self._finalists)[0]
+        if default is None or default is leader or default not in self._finalists:
+            return
+        provider = default.trial.provider
+        if leader.trial.provider != provider or default.seconds > _BEYOND_DOUBT * leader.seconds:
+            return
+        assert default.artifact and leader.artifact
+        if not self._referee.duel(default.artifact, leader.artifact, self._final_seconds / 3):
+            others = (entry for entry in self._finalists if entry.trial.provider != provider)
+            self._finalists = [default, *others]
 
     def winner(self) -> Entry:
         """The fastest whose whole output is right."""
@@ -171,7 +189,7 @@ class Contest:
 
         def rank(entry: Entry) -> tuple[bool, float]:
             is_finalist = entry.trial.is_right and entry in self._finalists
-            return not is_finalist, entry.seconds / (_LEAST_GAIN if entry is default else 1)
+            return not is_finalist, entry.seconds / (LEAST_GAIN if entry is default else 1)
 
         return sorted(entries, key=rank)
 

@@ -59,6 +59,10 @@ class Referee:
         times = self._crew.assign(partial(self._in_full, "race", (artifacts, seconds)))
         return None if isinstance(times, Outcome) else list(times)
 
+    def duel(self, default: Artifact, rival: Artifact, seconds: float) -> bool:
+        """Whether `rival` is the faster beyond doubt. It is not, if either of them failed."""
+        return self._crew.assign(partial(self._in_full, "duel", (default, rival, seconds))) is True
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._crew.close()

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from einsmith.ir.program import Program
@@ -15,12 +16,18 @@ from einsmith.runtime.artifact import Artifact
 from einsmith.targets.registry import driver_for
 from einsmith.tune.checks import Checker
 from einsmith.tune.data import DRAWS
+from einsmith.tune.duel import MOST_PAIRS, rival_wins
 from einsmith.tune.report import Status
 from einsmith.tune.stand import Loaded, Stand
 
 _SPARE_SCRATCH = 2**31
 _HOPELESS, _SLOW = 4.0, 1.5
 """How many times the best a single run, and then a short timing, may take."""
+_COLD_SECONDS = 0.005
+"""What a single run may take beyond that, since it finds its code and its threads cold."""
+_GPU_TIMING_SECONDS, _CPU_TIMING_SECONDS = 0.004, 0.03
+_ROUNDS = 7
+_ENOUGH_VISIBILITY = 0.9
 
 
 @dataclass(frozen=True)
@@ -69,9 +76,9 @@ class Rig:
         failure, once = self._check(loaded, whole=False)
         if failure is not None:
             return failure
-        if once > _HOPELESS * best + 0.005:
+        if once > _HOPELESS * best + _COLD_SECONDS:
             return Outcome(Status.SLOW, once)
-        budget = 0.004 if self._driver.device.is_gpu else 0.03
+        budget = _GPU_TIMING_SECONDS if self._driver.device.is_gpu else _CPU_TIMING_SECONDS
         if once * self._stand.copies > 2 * budget and best < math.inf:
             rough = self._time(loaded, 0.0, copies=1)
             if rough > _SLOW * best:
@@ -80,15 +87,23 @@ class Rig:
 
     def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float]:
         """Median times from alternating rounds, so that a passing disturbance decides nothing."""
-        rounds, deadline = 7, time.monotonic() + seconds
+        deadline = time.monotonic() + seconds
         runners = [self._load(artifact) for artifact in artifacts]
-        share = min(
-            seconds / (2 * rounds * len(runners)), 0.004 if self._driver.device.is_gpu else 1
-        )
+        longest = _GPU_TIMING_SECONDS if self._driver.device.is_gpu else 1
+        share = min(seconds / (2 * _ROUNDS * len(runners)), longest)
         laps: list[list[float]] = []
-        while len(laps) < rounds and (not laps or time.monotonic() < deadline):
+        while len(laps) < _ROUNDS and (not laps or time.monotonic() < deadline):
             laps.append([self._time(runner, share, self._stand.copies) for runner in runners])
         return [statistics.median(times) for times in zip(*laps, strict=True)]
+
+    def duel(self, default: Artifact, rival: Artifact, seconds: float) -> bool:
+        """Whether `rival` is the faster beyond doubt."""
+        deadline, share = time.monotonic() + seconds, seconds / (2 * MOST_PAIRS)
+        time_default, time_rival = (
+            partial(self._time, self._load(artifact), share, self._stand.copies)
+            for artifact in (default, rival)
+        )
+        return rival_wins(time_default, time_rival, lambda: time.monotonic() > deadline)
 
     def _load(self, artifact: Artifact) -> Loaded:
         return Loaded(artifact, self._stand, self._scratch_limit, not self._checker.is_staged)
@@ -136,7 +151,7 @@ class Rig:
                 if not loaded.fault():
                     self._prepare()
                     scores[-1] = self._checker.visibility()
-            if scores[-1] >= 0.9:
+            if scores[-1] >= _ENOUGH_VISIBILITY:
                 return once
         self._use(scores.index(max(scores)))
         return self._run(loaded)
