@@ -1,11 +1,15 @@
-"""Einsmith: write the math, get a fused, verified, tuned kernel."""
+"""Einsmith: write the math, get a fused, verified, tuned kernel.
+
+The names in `__all__` are public, here and in `plugin`, `conformance`, `torch` and `compat`.
+Every other module is internal, and may change in any release.
+"""
 
 from einsmith.api.device_array import DeviceArray, to_device
 from einsmith.api.einsum import einsum
 from einsmith.api.exported import load
 from einsmith.api.op import Op, op
 from einsmith.api.spec import Spec
-from einsmith.errors import Error, ProgramError, ShapeError, TargetError
+from einsmith.errors import Error, ProgramError, ShapeError, StoreWarning, TargetError
 from einsmith.runtime.faults import synchronize
 from einsmith.targets.cpu.fork import guard_forks as _guard_forks
 from einsmith.version import VERSION as _VERSION
@@ -19,6 +23,7 @@ __all__ = [
     "ProgramError",
     "ShapeError",
     "Spec",
+    "StoreWarning",
     "TargetError",
     "einsum",
     "load",

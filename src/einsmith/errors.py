@@ -1,4 +1,4 @@
-"""The errors that a user's mistake can cause. Anything else is a fault of ours."""
+"""The errors and warnings that users are meant to see. Any other error is a fault of ours."""
 
 
 class Error(Exception):
@@ -15,3 +15,7 @@ class ShapeError(Error):
 
 class TargetError(Error):
     """The target cannot build or run this here."""
+
+
+class StoreWarning(UserWarning):
+    """The store is damaged or cannot be written, and Einsmith goes on without that part of it."""

@@ -17,11 +17,11 @@ def random(rng):
 @pytest.fixture
 def builds(monkeypatch):
     """The artifacts that calls have had to compile so far."""
-    made, build = [], variant.build_artifact
+    made, build = [], variant.build_first
 
     def counted(*args):
         made.append(build(*args))
         return made[-1]
 
-    monkeypatch.setattr(variant, "build_artifact", counted)
+    monkeypatch.setattr(variant, "build_first", counted)
     return made

@@ -19,6 +19,7 @@ from einsmith.ir.expr import Param, Tensor
 from einsmith.runtime import arenas
 from einsmith.runtime.executable import Bound, Executable
 from einsmith.runtime.faults import Watch
+from einsmith.runtime.layout import ALIGNMENT
 
 Run: TypeAlias = Callable[[Values, bool], Any]
 """`run(values, known)` gives the result. Unless the values are `known` to fit, it tests them
@@ -109,7 +110,7 @@ def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
                 if values[position] != size:
                     return None
         arguments = [*map(address, arrays)]
-        if gcd(*arguments) & 15 and not known:
+        if gcd(*arguments) % ALIGNMENT and not known:  # one test for every address
             return None
         if written:
             check_overlap(arguments)

@@ -8,8 +8,9 @@ from typing import Any
 
 from einsmith.api.inspection import regular_array
 from einsmith.api.op import Op, op
+from einsmith.api.options import allows_tf32
 from einsmith.api.recipe import einsum_recipe
-from einsmith.errors import ProgramError
+from einsmith.errors import ProgramError, TargetError
 
 
 def einsum(
@@ -23,12 +24,15 @@ def einsum(
     """Contracts `operands` in a good order, as in `es.einsum("bij,bjk->bik", a, b)`."""
     if not isinstance(subscripts, str):
         raise ProgramError(f"einsum's subscripts are text, not {type(subscripts).__name__}")
+    if target is not None and not isinstance(target, str):
+        raise TargetError(f"a target is a name such as 'cpu' or 'cuda', not {target!r}")
+    tf32 = allows_tf32(precision)
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     if (torch := sys.modules.get("torch")) and out is None and torch.compiler.is_compiling():
         from einsmith.torch.operator import call_einsum
 
-        return call_einsum(einsum_recipe(subscripts, target, precision), operands)
+        return call_einsum(einsum_recipe(subscripts, target, tf32), operands)
     try:
         shapes = tuple([operand.shape for operand in operands])
     except AttributeError:

@@ -92,8 +92,23 @@ class Exported(Dispatcher):
         )
         self._package = package
         self._executables: dict[int, Executable] = {}
-        self.text, self.target = package.text, package.artifact.target
-        self.inputs, self.outputs = package.arguments, package.outputs
+
+    @property
+    def text(self) -> str:
+        return self._package.text
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self._package.arguments
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self._package.outputs
+
+    @property
+    def target(self) -> str:
+        """With its architecture, as in `cuda:sm_90`."""
+        return self._package.artifact.target
 
     def __repr__(self) -> str:
         return f"<exported for {self.target} with {self._package.signature}: {self.text!r}>"

@@ -21,6 +21,7 @@ _STAND_IN_HINT = 16
 
 _LARGE = 1 << 20
 _OUTGROWN = 32
+"""A call of `_LARGE` elements, and this many times a kernel's hints, gets a kernel of its own."""
 
 
 class Family:

@@ -29,6 +29,7 @@ class Ledger:
     def __init__(self, site: Site, call: Signature) -> None:
         self._site = site
         self._outline, order = outline(site.parsed)
+        # An output that is also an argument keeps its place among the arguments.
         self._order = {name: place for place, name in enumerate((*order, *site.parsed.outputs))}
         self._order.update((name, place) for place, name in enumerate(order))
         self._model = self._outlined(call)

@@ -53,7 +53,8 @@ class Library(Protocol):
 
     def allocator(self, tensor: Tensor, place: Place) -> Callable[[], Any]: ...
 
-    def stream(self, place: Place) -> Callable[[], int]: ...
+    def stream(self, place: Place) -> Callable[[], int]:
+        """Gives the current stream's handle. Without streams it is `int`, the cheapest way to 0."""
 
     def will_write(self, name: str, array: Any) -> None: ...
 

@@ -12,7 +12,7 @@ from einsmith.api.inspection import Inspection, inspect, regular, samples
 from einsmith.api.library import HOST
 from einsmith.api.options import Options, check_options, suggestion
 from einsmith.api.parameters import Parameters, Values
-from einsmith.api.recipe import Recipe
+from einsmith.api.recipe import Recipe, read_recipe
 from einsmith.errors import ProgramError, TargetError
 from einsmith.language.parse import Parsed, parse
 from einsmith.runtime.locks import Lock
@@ -134,7 +134,8 @@ class Op(Dispatcher):
         inspection, values = self._inspect("tune", args, out, unknown, _TUNING_OPTIONS)
         venue = Venue(bool(in_process), builders, devices, cluster, server)
         budget = Budget.start(seconds, trials)
-        report, record = self._tuning(inspection, values).at(venue, budget, preselected, progress)
+        tuning = self._tuning_for(inspection, values)
+        report, record = tuning.at(venue, budget, preselected, progress)
         with _ops_lock:
             everyone = list(_ops)
         for each in everyone:
@@ -142,7 +143,7 @@ class Op(Dispatcher):
         if not venue.is_remote:
             with self._lock:
                 variant, _ = self._choose(inspection, values)
-                _ = variant.artifact
+                _ = variant.artifact  # so that a later process finds the winner built
                 self._family(inspection).keep(variant, inspection.signature)
         return report
 
@@ -150,11 +151,11 @@ class Op(Dispatcher):
         """The kernels that a call would run, and why: fusion, mappings, tiles and the roofline."""
         from einsmith.api.explanation import explain
 
-        return explain(self._variant(*self._inspect("explain", args, out, unknown)))
+        return explain(self._variant_for(*self._inspect("explain", args, out, unknown)))
 
     def source(self, /, *args: Any, out: Any = None, **unknown: Any) -> str:
         """The generated source of every kernel that a call would run."""
-        _, blueprint = self._variant(*self._inspect("source", args, out, unknown)).plan
+        _, blueprint = self._variant_for(*self._inspect("source", args, out, unknown)).plan
         return "\n\n".join(launch.text for launch in blueprint.launches)
 
     def export(
@@ -178,19 +179,19 @@ class Op(Dispatcher):
 
     def variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
         """For Einsmith's own tools: the program, plan and artifact that a call would use."""
-        return self._variant(*self._inspect("variant", args, out, unknown))
+        return self._variant_for(*self._inspect("variant", args, out, unknown))
 
     def tuning(self, /, *args: Any, out: Any = None, **unknown: Any) -> Tuning:
         """For Einsmith's own tools: what `tune` would work on. It needs no device."""
-        return self._tuning(*self._inspect("tuning", args, out, unknown))
+        return self._tuning_for(*self._inspect("tuning", args, out, unknown))
 
     def __repr__(self) -> str:
         dialect = self._parsed.dialect
-        return f"es.op({self.text!r}{f', {dialect=}' * (dialect != Options.dialect)})"
+        option = "" if dialect == Options.dialect else f", dialect={dialect!r}"
+        return f"es.op({self.text!r}{option})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        names = self._parsed.listed, self.outputs
-        return _restore, (self.text, *names, self._options, self._parameters.gives_tuple)
+        return _restore, (self._recipe, self._parameters.gives_tuple)
 
     def _through_pytorch(self, values: Values) -> Any:
         from einsmith.torch.operator import call
@@ -228,14 +229,14 @@ class Op(Dispatcher):
         values = regular(self._parameters, self._parameters.arrange(args, {}, out))
         return inspect(self._parameters, values), values
 
-    def _tuning(self, inspection: Inspection, values: Values) -> Tuning:
+    def _tuning_for(self, inspection: Inspection, values: Values) -> Tuning:
         from einsmith.api.tuning import Tuning
 
         place, drawn = inspection.place, partial(samples, inspection, values)
         target = self._options.target or place.kind
         return Tuning(self._parsed, self._options, target, place.index, inspection.signature, drawn)
 
-    def _variant(self, inspection: Inspection, values: Values) -> Variant:
+    def _variant_for(self, inspection: Inspection, values: Values) -> Variant:
         with self._lock:
             return self._choose(inspection, values)[0]
 
@@ -270,11 +271,8 @@ class Op(Dispatcher):
                     self._forget_calls()
 
 
-def _restore(
-    text: str,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str],
-    options: Options,
-    gives_tuple: bool,
-) -> Op:
-    return Op(parse(text, inputs, outputs, options.dialect), options, gives_tuple)
+def _restore(recipe: str, gives_tuple: bool) -> Op:
+    """Pickles name this function, so it must keep its module, name and parameters."""
+    saved = read_recipe(recipe)
+    parsed = parse(saved.text, saved.inputs, saved.outputs, saved.options.dialect)
+    return Op(parsed, saved.options, gives_tuple)

@@ -13,7 +13,6 @@ import numpy as np
 from einsmith.errors import ProgramError
 
 PROVIDERS = ("generated", "triton", "native", "simt", "standalone", "aten", "ck")
-_TRUE_FLOAT32 = (None, "float32", "ieee")
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,7 @@ def check_options(
         from einsmith.targets.registry import split_target
 
         split_target(target)
-    if precision != "tf32" and precision not in _TRUE_FLOAT32:
-        raise ProgramError(f"precision must be None or 'tf32', not {precision!r}")
+    tf32 = allows_tf32(precision)
     if not isinstance(deterministic, int | np.bool_):
         raise ProgramError(f"deterministic must be True or False, not {deterministic!r}")
     if config is not None and not isinstance(config, str):
@@ -69,11 +67,17 @@ def check_options(
         target=target,
         dynamic=_dynamic(dynamic, tensors),
         providers=_providers(providers),
-        tf32=precision == "tf32",
+        tf32=tf32,
         deterministic=bool(deterministic),
         config=config,
         dialect=dialect,
     )
+
+
+def allows_tf32(precision: object) -> bool:
+    if precision is not None and not (isinstance(precision, str) and precision == "tf32"):
+        raise ProgramError(f"precision must be None or 'tf32', not {precision!r}")
+    return precision is not None
 
 
 def names_in(value: str | Iterable[str] | None, option: str) -> tuple[str, ...] | None:

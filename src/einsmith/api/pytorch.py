@@ -17,7 +17,7 @@ from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.arenas import HUGE_BYTES, advise_huge_pages
-from einsmith.runtime.layout import alignment_of, known, span
+from einsmith.runtime.layout import ALIGNMENT, alignment_of, known, span
 
 _FAST = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -29,7 +29,7 @@ class PyTorch:
     def fingerprint(self, array: torch.Tensor) -> tuple[object, ...]:
         try:
             address = array.data_ptr()
-            layout = array.dtype, array.shape, array.stride(), address & 15, not address
+            layout = array.dtype, array.shape, array.stride(), address % ALIGNMENT, not address
             return type(array), array.device, array.is_neg(), array.requires_grad, *layout
         except RuntimeError:  # it has no strides or no storage, which `describe` will say
             return ()

@@ -42,18 +42,11 @@ class _Mirror:
 
 
 def staged_call(binding: Binding, count: int) -> Run:
-    driver, bound, positions = (
-        binding.executable.driver,
-        binding.bound,
-        binding.inspection.positions,
-    )
+    driver, bound, watch = binding.executable.driver, binding.bound, binding.watch
+    positions = binding.inspection.positions
     supplied, written, fresh = binding.supplied, binding.written, binding.fresh
-    check_overlap, params, results = (
-        binding.overlap_check(),
-        binding.params(),
-        binding.results(count),
-    )
-    watch = binding.watch
+    check_overlap = binding.overlap_check()
+    params, results = binding.params(), binding.results(count)
 
     def run(values: Values, known: bool) -> Any:
         if not known:

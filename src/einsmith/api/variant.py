@@ -15,7 +15,7 @@ from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.language.parse import Parsed
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import build_artifact, compiler_stamp
+from einsmith.runtime.build import build_first, compiler_stamp
 from einsmith.runtime.codec import dump_signature, key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
@@ -23,7 +23,6 @@ from einsmith.runtime.locks import slow_property
 from einsmith.runtime.records import Record
 from einsmith.runtime.signature import SCALAR_KINDS, Signature
 from einsmith.runtime.store import Store, default_store
-from einsmith.targets.driver import ResourceError
 from einsmith.targets.registry import driver_for
 from einsmith.targets.source import Blueprint
 
@@ -118,16 +117,10 @@ class Variant:
     def artifact(self) -> Artifact:
         if self._stored:
             return self._stored
-        site, refusals = self.site, []
-        for config, blueprint in self._plans():
-            try:
-                artifact = build_artifact(blueprint, site.device, site.store, config.to_text())
-            except ResourceError as error:
-                refusals.append(error)
-            else:
-                site.store.put_artifact(self._key, artifact)
-                return artifact
-        raise refusals[0]
+        plans = ((config.to_text(), blueprint) for config, blueprint in self._plans())
+        artifact = build_first(plans, self.site.device, self.site.store)
+        self.site.store.put_artifact(self._key, artifact)
+        return artifact
 
     @slow_property
     def executable(self) -> Executable:

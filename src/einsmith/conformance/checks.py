@@ -19,7 +19,6 @@ from einsmith.runtime.faults import synchronize
 from einsmith.targets.config import Config
 from einsmith.targets.driver import ResourceError
 from einsmith.targets.registry import backend_named, device_for, driver_for, split_target
-from einsmith.tune.report import Status
 
 _PASSED = "passed"
 
@@ -147,8 +146,7 @@ def _tuning(target: str) -> str:
     arguments = PRODUCT.arguments()
     report = PRODUCT.op(target).tune(arguments, trials=3, in_process=True, progress=False)
     for trial in report.trials:
-        is_right = trial.status in (Status.TIMED, Status.SLOW)
-        require(is_right, f"a candidate was {trial.status.value}: {trial.detail}")
+        require(trial.is_right, f"a candidate was {trial.status.value}: {trial.detail}")
     require(0 < report.seconds < 60, f"{report.seconds} seconds is no time for a small product")
     later = PRODUCT.op(target)
     require(later.variant(arguments).record, "a later op finds the winner in the store")

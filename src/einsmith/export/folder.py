@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from einsmith.export.package import MANIFEST, Package, dump_manifest, read_manif
 from einsmith.export.spelling import Spelling
 from einsmith.export.templates import shared_text
 from einsmith.runtime.codec import FormatError, digest
+from einsmith.runtime.store import write_by_rename
 from einsmith.targets.cpu.build import LIBRARY_SUFFIX, glue_text
 
 _SOURCES = {"c": "c", "triton": "py", "cuda": "cu", "hip": "hip", "opencl": "cl", "wgsl": "wgsl"}
@@ -43,9 +43,10 @@ def write_package(folder: Path, package: Package, device: Device) -> None:
                     f"export would replace {folder / name}, which {whose};"
                     " move it away, or export to another folder"
                 )
+        folder.mkdir(parents=True, exist_ok=True)
         for name, data in files.items():
-            _replace(folder / name, data)
-        _replace(folder / MANIFEST, dump_manifest(package, hashes).encode())
+            write_by_rename(folder / name, data)
+        write_by_rename(folder / MANIFEST, dump_manifest(package, hashes).encode())
         for name in earlier.keys() - files.keys():
             if _hash(folder / name) == earlier[name]:
                 (folder / name).unlink()
@@ -96,14 +97,3 @@ def _earlier(folder: Path) -> Mapping[str, str]:
 
 def _hash(path: Path) -> str | None:
     return digest(path.read_bytes()) if path.exists() else None
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Renames the file into place, since a process may have the old one mapped."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from einsmith.runtime.codec import (
     dump_signature,
     load_artifact,
     load_signature,
+    require_version,
 )
 from einsmith.runtime.signature import Signature
 
@@ -83,11 +84,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(_read(path))
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise FormatError(f"{path} is not the manifest of an Einsmith export")
-        if manifest["version"] != VERSION:
-            raise FormatError(
-                f"{path} has version {manifest['version']}, and this Einsmith reads version"
-                f" {VERSION}: upgrade Einsmith, or export the op again"
-            )
+        require_version(manifest["version"], VERSION, str(path))
         for name, _ in manifest["files"].items():
             # Windows has every way out of a folder that other systems have, and more.
             if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:

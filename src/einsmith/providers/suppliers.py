@@ -35,7 +35,12 @@ def read_config(text: str) -> AnyConfig:
     with suppress(ValueError, RecursionError):
         fields = json.loads(text)
         if isinstance(fields, dict) and fields.get("provider") in VENDORS:
-            return (AtenConfig if fields["provider"] == ATEN else CkConfig).from_fields(fields)
+            kind = AtenConfig if fields["provider"] == ATEN else CkConfig
+            if (version := fields.get("version", kind.VERSION)) != kind.VERSION:
+                raise ProgramError(
+                    f"the config has version {version!r}; this Einsmith reads {kind.VERSION}"
+                )
+            return kind.from_fields(fields)
     return Config.from_text(text)
 
 
@@ -131,9 +136,8 @@ class Suppliers:
         tensors = {
             each for source in launches for each in source.arguments if isinstance(each, Tensor)
         }
-        if len({tensor.name for tensor in tensors}) < len(
-            {(t.name, t.shape, t.dtype) for t in tensors}
-        ):
+        distinct = {(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors}
+        if len({tensor.name for tensor in tensors}) < len(distinct):
             raise ProgramError("two stages around the library's calls name their scratch alike")
         return Blueprint(self._program, tuple(launches))
 
@@ -191,5 +195,6 @@ class Suppliers:
             except Unfit as unfit:
                 reasons.append(str(unfit))
             else:
-                found += [] if any(plan == other for _, other in found) else [(config, plan)]
+                if all(plan != other for _, other in found):
+                    found.append((config, plan))
         return [config for config, _ in found] or reasons[0]

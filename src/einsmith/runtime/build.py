@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE, Artifact
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.store import Store
-from einsmith.targets.driver import Binary
+from einsmith.targets.driver import Binary, ResourceError
 from einsmith.targets.registry import backend_named, builder_for
 from einsmith.targets.source import Blueprint, Descriptor, Source
 
@@ -70,6 +71,17 @@ def build_artifact(
         assumptions=program.assumptions,
         kernels=tuple(zip(sources, binaries, strict=True)),
     )
+
+
+def build_first(plans: Iterable[tuple[str, Blueprint]], device: Device, store: Store) -> Artifact:
+    """Of configs with their kernels, the first whose build does not exceed the device."""
+    refusals = []
+    for config, blueprint in plans:
+        try:
+            return build_artifact(blueprint, device, store, config)
+        except ResourceError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def compiler_stamp(device: Device) -> str:

@@ -33,6 +33,19 @@ def decoding(what: str) -> Iterator[None]:
         raise FormatError(f"{what} is malformed ({type(error).__name__}: {error})") from None
 
 
+def require_version(found: object, known: int, what: str) -> None:
+    if found != known:
+        raise FormatError(
+            f"{what} has version {found}, and this Einsmith reads version {known}"
+            + (": upgrade Einsmith" if isinstance(found, int) and found > known else "")
+        )
+
+
+def as_tuples(value: Any) -> Any:
+    """A JSON value whose lists, at any depth, are tuples again."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list | tuple) else value
+
+
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -143,6 +156,7 @@ def _load_argument(data: Any) -> Argument:
 
 _STRUCTURED = ("text", "arguments", "written", "blocks", "faults")
 _PLAIN = [field.name for field in fields(Source) if field.name not in _STRUCTURED]
+"""Stored under their own names, so renaming one of these fields changes the format."""
 
 
 def dump_artifact(artifact: Artifact) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -199,11 +213,7 @@ def load_artifact(manifest: Any, read: Callable[[str], bytes]) -> Artifact:
         return source, Binary(blob(data["binary"]), data["facts"])
 
     with decoding("the artifact"):
-        if manifest["version"] != ARTIFACT_VERSION:
-            raise FormatError(
-                f"the artifact has version {manifest['version']}, "
-                f"and this Einsmith reads version {ARTIFACT_VERSION}"
-            )
+        require_version(manifest["version"], ARTIFACT_VERSION, "the artifact")
         return Artifact(
             target=manifest["target"],
             config=manifest["config"],

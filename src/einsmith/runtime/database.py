@@ -20,6 +20,7 @@ from einsmith.runtime.records import Record, dump_record, load_record
 SCHEMA_VERSION = 1
 
 _WAIT_SECONDS = 30
+_HASH_DIGITS = 64
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 """Our statements are fixed, so a plain error means that a table or a column has gone."""
 _BODIES = "SELECT CAST(body AS BLOB) FROM records"
@@ -41,9 +42,11 @@ def seal(value: Any) -> bytes:
 
 
 def unseal(line: object) -> Any:
-    if not isinstance(line, bytes) or digest(line[65:-1]).encode() != line[:64]:
-        raise FormatError("its hash does not match")
-    return json.loads(line[65:-1])
+    if isinstance(line, bytes):
+        stated, text = line[:_HASH_DIGITS], line[_HASH_DIGITS + 1 : -1]
+        if digest(text).encode() == stated:
+            return json.loads(text)
+    raise FormatError("its hash does not match")
 
 
 class _Corrupt(FormatError):

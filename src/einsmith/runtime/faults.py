@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from einsmith.runtime.artifact import FAULT_BYTES
 from einsmith.runtime.executable import Executable, fault_message
 from einsmith.runtime.locks import Lock
 from einsmith.targets.driver import Driver, Memory
 
-_WORD = 4
 _SLAB_BYTES = 16384
 
 
@@ -45,7 +45,7 @@ class _Pool:
     watches: dict[Watch, weakref.ref[object]] = field(default_factory=dict)
 
     def place(self, count: int) -> int:
-        size = count * _WORD
+        size = count * FAULT_BYTES
         if size > self.room:
             for watch, owner in self.watches.items():
                 if owner() is None and len(watch.messages) >= count and watch.is_clear():

@@ -15,14 +15,13 @@ import torch
 
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
-from einsmith.runtime.artifact import VENDOR_LANGUAGE
+from einsmith.runtime.artifact import FAULT_BYTES, VENDOR_LANGUAGE
 from einsmith.runtime.aten import OPERATORS
-from einsmith.runtime.layout import Sizes, concrete, is_dense, known, value_of, values_of
+from einsmith.runtime.layout import ALIGNMENT, Sizes, concrete, is_dense, known, value_of, values_of
 from einsmith.runtime.vendor import VendorCall, View
 from einsmith.targets.driver import Binary, Driver, Launch, Linked
 from einsmith.targets.source import Source
 
-_FAULT_BYTES = 4
 _KEPT_VIEWS = 256
 
 
@@ -47,7 +46,7 @@ class Mixed:
             if is_vendor:
                 self._steps += [VendorCall.read(source, binary.code) for source, binary in run]
             else:
-                self._steps.append((driver.link(run, tensors, params), position * _FAULT_BYTES))
+                self._steps.append((driver.link(run, tensors, params), position * FAULT_BYTES))
             position += len(run)
 
     def bind(self, sizes: Sizes, movable: Collection[str] = ()) -> Launch:
@@ -128,7 +127,7 @@ class _BoundCall:
         result = self._operator(**given)
         if result is None:
             return None
-        if self._may_move and result.data_ptr() % 16 == 0:
+        if self._may_move and result.data_ptr() % ALIGNMENT == 0:
             if (result.shape, result.stride()) == self._whole and result.stride() == out.stride():
                 return result
             strides = zip(out.shape, out.stride(), result.stride(), strict=True)

@@ -13,6 +13,7 @@ from einsmith.runtime.codec import (
     dump_signature,
     key_of,
     load_signature,
+    require_version,
 )
 from einsmith.runtime.signature import Signature
 
@@ -68,7 +69,7 @@ def dump_record(record: Record) -> dict[str, Any]:
 
 def load_record(data: Any) -> Record:
     with decoding("a record"):
-        _check_version(data["version"], "a record")
+        require_version(data["version"], RECORD_VERSION, "a record")
         texts = ("outline", "program", "device", "config", "stamp", "problem")
         if not all(isinstance(data[name], str) for name in texts):
             raise TypeError("a field that should be text is not")
@@ -97,12 +98,5 @@ def load_records(content: bytes, name: str) -> list[Record]:
         data = json.loads(content)
         if not isinstance(data, dict) or data.get("format") != _FILE_FORMAT:
             raise FormatError(f"{name} is not a file of tuning records")
-        _check_version(data["version"], name)
+        require_version(data["version"], RECORD_VERSION, name)
         return [load_record(each) for each in data["records"]]
-
-
-def _check_version(version: object, what: str) -> None:
-    if version != RECORD_VERSION:
-        raise FormatError(
-            f"{what} has version {version}, and this Einsmith reads version {RECORD_VERSION}"
-        )

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from einsmith.ir.expr import Expr, Size, Sym, Tensor, as_size
 from einsmith.ir.walk import substitute
-from einsmith.runtime.layout import concrete, is_dense, known, symbols_of, value_of
+from einsmith.runtime.layout import ALIGNMENT, concrete, is_dense, known, symbols_of, value_of
 
 SCALAR_KINDS: dict[str, type] = {"bool": bool, "int": int, "float": float}
 
@@ -110,6 +110,6 @@ def _show(tensor: Tensor, hints: Mapping[str, int]) -> str:
         return ",".join("~" * isinstance(e, Expr) + str(value_of(e, hints)) for e in extents)
 
     text = f"{tensor.name}={tensor.dtype}[{listed(tensor.shape)}]"
-    if not is_dense(replace(concrete(tensor, hints), alignment=16)):
+    if not is_dense(replace(concrete(tensor, hints), alignment=ALIGNMENT)):
         text += f":strides({listed(tensor.strides)})"
-    return text if tensor.alignment >= 16 else f"{text}:align({tensor.alignment})"
+    return text if tensor.alignment >= ALIGNMENT else f"{text}:align({tensor.alignment})"

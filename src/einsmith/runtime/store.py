@@ -15,9 +15,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from einsmith import settings
-from einsmith.errors import Error
+from einsmith.errors import Error, StoreWarning
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.codec import FormatError, decoding, digest, dump_artifact, load_artifact
+from einsmith.runtime.codec import (
+    FormatError,
+    decoding,
+    digest,
+    dump_artifact,
+    load_artifact,
+    require_version,
+)
 from einsmith.runtime.database import Database, seal, unseal
 from einsmith.runtime.records import Record, dump_records, load_records
 from einsmith.targets.driver import Binary
@@ -26,10 +33,6 @@ _Entry = TypeVar("_Entry")
 _FAILURES = (OSError, sqlite3.Error, FormatError)
 _CACHES = ("artifacts", "builds", "blobs")
 _BUILD_VERSION = 1
-
-
-class StoreWarning(UserWarning):
-    """The store is damaged or cannot be written, and Einsmith goes on without that part of it."""
 
 
 class StoreError(Error):
@@ -107,6 +110,7 @@ class Store:
 
     def binary(self, key: str) -> Binary | None:
         def load(entry: Any) -> Binary:
+            require_version(entry["version"], _BUILD_VERSION, "its entry")
             code = self._blob(entry["binary"])
             if digest(code) != entry["binary"]:
                 raise FormatError(f"the file with the hash {entry['binary']} is damaged")
@@ -184,6 +188,7 @@ class Store:
 
 
 def write_by_rename(path: Path, data: bytes) -> None:
+    """No reader sees a part of the file, and a process that has the old one mapped keeps it."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{os.urandom(4).hex()}")
     try:

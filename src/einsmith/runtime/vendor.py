@@ -9,7 +9,7 @@ from typing import Any
 
 from einsmith.ir.expr import Param, Size, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
-from einsmith.runtime.codec import dump_size, load_size
+from einsmith.runtime.codec import dump_size, load_size, require_version
 from einsmith.targets.source import Argument, Source
 
 _VERSION = 1
@@ -56,6 +56,7 @@ class VendorCall:
     def read(source: Source, code: bytes) -> VendorCall:
         """`code` is the source's text, which is all that building it gives."""
         fields = json.loads(code)
+        require_version(fields["version"], _VERSION, "a call of the vendor library")
         tensors = {each.name: each for each in source.arguments if isinstance(each, Tensor)}
         views = {
             role: View(

@@ -11,6 +11,7 @@ import numpy as np
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
+from einsmith.runtime.layout import ALIGNMENT
 from einsmith.targets.driver import Driver
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -37,7 +38,7 @@ class Layout:
         size = tensor.dtype.itemsize
         guard = GUARD_BYTES // size
         origin = guard + _round_up(-sum(min(reach, 0) for reach in reaches), guard)
-        origin += max(tensor.alignment // size, 1) if tensor.alignment < 16 else 0
+        origin += max(tensor.alignment // size, 1) if tensor.alignment < ALIGNMENT else 0
         length = _round_up(origin + sum(max(reach, 0) for reach in reaches) + 1, guard) + guard
         return Layout(tensor.dtype, shape, strides, origin, length)
 

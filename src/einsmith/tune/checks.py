@@ -18,6 +18,7 @@ _WHOLE_BYTES = 2**22
 """A larger output is scanned in windows, and whole only for the first candidate and the winner."""
 _WINDOWS, _WINDOW_BYTES = 24, 2**15
 _DISPUTES, _MOST_POINTS = 4, 140
+_GAP_SAMPLES = 2**16
 _REFERENCE_SECONDS = 0.3
 _REPEATED_BYTES, _REPEATS, _REPEAT_SECONDS = 2**25, 24, 0.1
 
@@ -46,9 +47,9 @@ class Scan:
         return self.layout.points(places if self._positions is None else self._positions[places])
 
     def holding(self, byte: int) -> Array:
-        filled: Array = self.bits == np.full(self.bits.itemsize, byte, np.uint8).view(
-            self.bits.dtype
-        )
+        """Which elements have `byte` in each of their bytes."""
+        pattern = np.full(self.bits.itemsize, byte, np.uint8).view(self.bits.dtype)
+        filled: Array = self.bits == pattern
         return filled
 
 
@@ -173,7 +174,9 @@ class Checker:
         length = len(scan.bits)
         band = min(length, 2 * GUARD_BYTES // scan.bits.itemsize)
         has_gaps = layout.length - layout.count > 2 * band
-        places = np.r_[:band, length - band : length, 0 : length * has_gaps : length // 2**16 | 1]
+        # An odd step, or it could land on the same column of every row.
+        between = np.arange(0, length if has_gaps else 0, length // _GAP_SAMPLES | 1)
+        places = np.r_[:band, length - band : length, between]
         places = places[~scan.points(places)[1]]
         if before is None:
             is_intact = (scan.bits[places].view(np.uint8) == POISON).all()
@@ -251,7 +254,8 @@ class Checker:
         for name in sorted((scratch | results) & set(last), key=last.__getitem__):
             known = [other for other in earlier if last[other] < last[name]]
             first = last[known[-1]] + 1 if known else 0
-            earlier += [] if name in scattered else [name]
+            if name not in scattered:
+                earlier.append(name)
             key = name, tuple(sources[first : last[name] + 1])
             if key in self._passed:
                 continue

@@ -17,7 +17,7 @@ from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.runtime.codec import decoding
 from einsmith.tune.network import is_loopback, split_address
 from einsmith.tune.pool import Station
-from einsmith.tune.report import Report, duration
+from einsmith.tune.report import Report, duration, read_report
 
 API = "/api/v1"
 ENDED = ("done", "cancelled", "failed")
@@ -69,7 +69,7 @@ class Server:
                 if not (job := self._await(path, show))["has_report"]:
                     raise
             if job["has_report"]:
-                return Report.from_json(self._ask("GET", f"{path}/report"))
+                return read_report(self._ask("GET", f"{path}/report"))
             kind, message = job["error_kind"], job["error"] or "the job was cancelled"
         raise _ERRORS.get(kind, TargetError)(f"{self}: {message}")
 

@@ -14,7 +14,7 @@ from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import Suppliers, read_config
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import build_artifact
+from einsmith.runtime.build import build_artifact, build_first
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.driver import ResourceError
@@ -22,7 +22,6 @@ from einsmith.tune.tuner import verify
 from einsmith.tune.workers import Crashed, Host, Local, Remote
 
 _BUILD_LIMIT = 900.0
-_MOST_RIVALS = 8
 _LEAST_JOBS = 4
 """With fewer, starting a worker would take longer than it saves."""
 
@@ -57,15 +56,8 @@ class Forge:
                 return Built(build_artifact(blueprint, job.device, default_store(), job.config))
             except (ProgramError, ResourceError) as error:
                 problem = str(error)
-        refusals = []
-        for config, blueprint in suppliers.defaults():
-            try:
-                artifact = build_artifact(blueprint, job.device, default_store(), config.to_text())
-            except ResourceError as error:
-                refusals.append(error)
-            else:
-                return Built(artifact, problem)
-        raise refusals[0]
+        plans = ((config.to_text(), blueprint) for config, blueprint in suppliers.defaults())
+        return Built(build_first(plans, job.device, default_store()), problem)
 
 
 def build_all(jobs: Sequence[Job]) -> list[Built | Exception]:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from einsmith import settings
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
-from einsmith.runtime.codec import decoding
+from einsmith.runtime.codec import as_tuples, decoding
 from einsmith.targets.registry import backend_named, device_for, driver_for, split_target
 from einsmith.tune.turns import Turn
 from einsmith.tune.workers import Host, Local, Remote
@@ -78,12 +78,8 @@ class Station:
     @staticmethod
     def from_json(data: Any) -> Station:
         with decoding("the description of a device"):
-            device = Device(**{name: _frozen(value) for name, value in data["device"].items()})
+            device = Device(**{name: as_tuples(value) for name, value in data["device"].items()})
             return Station(str(data["target"]), int(data["index"]), device, str(data["worker"]))
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def named_stations(names: Iterable[str]) -> list[Station]:

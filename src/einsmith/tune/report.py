@@ -70,11 +70,6 @@ class Report:
     device: str = ""
     """The model that the winner was made for."""
 
-    @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Report:
-        known = {field.name: data[field.name] for field in fields(Report)}
-        return replace(Report(**known), trials=tuple(map(Trial.from_json, data["trials"])))
-
     @property
     def counts(self) -> dict[str, int]:
         """How many candidates were tried, and how many ended in each way."""
@@ -83,7 +78,7 @@ class Report:
         return {"tried": len(self.trials), **counts, "duplicate": self.duplicates}
 
     def to_json(self) -> dict[str, Any]:
-        trials = [dict(vars(trial)) for trial in self.trials]
+        trials = [{**vars(trial), "status": trial.status.value} for trial in self.trials]
         return {**vars(self), "counts": self.counts, "trials": trials}
 
     def __repr__(self) -> str:
@@ -104,6 +99,12 @@ class Report:
         ended = ", ".join(f"{n} {name.replace('_', ' ')}" for name, n in counts.items() if n)
         rows += [("search", f"{search}{' (interrupted)' * self.interrupted}: {ended}")]
         return "\n".join(f"{label:10}{text}" for label, text in [*rows, ("config", self.config)])
+
+
+def read_report(data: Mapping[str, Any]) -> Report:
+    """From what `Report.to_json` gave."""
+    known = {field.name: data[field.name] for field in fields(Report)}
+    return replace(Report(**known), trials=tuple(map(Trial.from_json, data["trials"])))
 
 
 def describe_providers(providers: Mapping[str, float | str]) -> str:

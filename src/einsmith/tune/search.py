@@ -14,6 +14,8 @@ from einsmith.tune.preselected import LENGTH, shipped
 _EXPLORING = 0.4
 """The share of the budget that goes to the cost model's ranking before local search leads."""
 _LEADERS = 4
+_CLOSE = 1.5
+"""Within this factor of the best fusion level, the second gets every third ranked candidate."""
 
 
 class Search:
@@ -58,9 +60,9 @@ class Search:
         """From the best fusion level, and now and then from another that is close behind."""
         bases = list({config.fusion: config for config in reversed(leaders)}.values())
         bases.sort(key=leaders.index)
-        if len(bases) > 1 and len(self._offered) % 3 == 0:
-            is_close = self._times[bases[1]] < 1.5 * self._times[bases[0]]
-            bases[:2] = bases[1::-1] if is_close else bases[:2]
+        is_third = len(bases) > 1 and len(self._offered) % 3 == 0
+        if is_third and self._times[bases[1]] < _CLOSE * self._times[bases[0]]:
+            bases[0], bases[1] = bases[1], bases[0]
         for base in bases:
             if base.fusion not in self._ranked:
                 self._ranked[base.fusion] = deque(self._compiler.ranked(base))

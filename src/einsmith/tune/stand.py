@@ -10,7 +10,7 @@ import numpy as np
 
 from einsmith.ir.build import TRUE
 from einsmith.ir.program import Program
-from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.artifact import FAULT_BYTES, Artifact
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import known, span
 from einsmith.targets.driver import Driver, ResourceError
@@ -83,7 +83,7 @@ class Loaded:
         if self.scratch_bytes > scratch_limit:
             raise ResourceError(f"it needs {self.scratch_bytes} bytes of scratch")
         self._scratch = stand.driver.allocate(max(self.scratch_bytes, 1))
-        self._words = 4 * len(artifact.kernels) * self._executable.can_fault
+        self._words = FAULT_BYTES * len(artifact.kernels) * self._executable.can_fault
         self._faults = stand.driver.allocate_shared(self._words) if self._words else None
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, product
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
@@ -22,7 +22,6 @@ from einsmith.providers.aten.products import as_product
 from einsmith.providers.aten.terms import Step, Unfit, is_plain
 from einsmith.runtime.vendor import VendorCall
 
-_VERSION = 1
 _Vet: TypeAlias = Callable[[VendorCall], None]
 """Raises `Unfit` for a call that another library than PyTorch's cannot make."""
 
@@ -31,13 +30,15 @@ _Vet: TypeAlias = Callable[[VendorCall], None]
 class AtenConfig:
     """Which of the library's larger operators are used where they fit. Products always are."""
 
+    VERSION: ClassVar[int] = 1
+
     attention: bool = True
     convolution: bool = True
     endings: bool = True
     """Whether the library applies a product's scales and bias."""
 
     def to_text(self) -> str:
-        return json.dumps({"version": _VERSION, "provider": "aten", **vars(self)})
+        return json.dumps({"version": self.VERSION, "provider": "aten", **vars(self)})
 
     @staticmethod
     def every() -> list[AtenConfig]:

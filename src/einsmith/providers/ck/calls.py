@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
+from typing import ClassVar
 
 from einsmith import settings
 from einsmith.devices.device import Device
@@ -20,17 +21,18 @@ from einsmith.runtime.vendor import VendorCall
 from einsmith.targets.registry import builder_for
 from einsmith.targets.source import HOSTED_LANGUAGE, Source
 
-_VERSION = 1
 _PLAIN_CALLS = AtenConfig(attention=False, endings=False)
 
 
 @dataclass(frozen=True)
 class CkConfig:
+    VERSION: ClassVar[int] = 1
+
     instances: tuple[str, ...]
     """A name for each product or convolution that CK takes."""
 
     def to_text(self) -> str:
-        return json.dumps({"version": _VERSION, "provider": "ck", "instances": self.instances})
+        return json.dumps({"version": self.VERSION, "provider": "ck", "instances": self.instances})
 
     @staticmethod
     def from_fields(fields: dict[str, object]) -> CkConfig:
