@@ -71,6 +71,7 @@ def test_bad_arguments_are_named_and_leave_the_op_usable(random, call, message):
     [
         ({"dialect": "fortran"}, es.ProgramError, "dialect"),
         ({"precision": "fast"}, es.ProgramError, "tf32"),
+        ({"precision": ["tf32"]}, es.ProgramError, "tf32"),
         ({"providers": ["atn"]}, es.ProgramError, "did you mean 'aten'"),
         ({"providers": []}, es.ProgramError, "empty"),
         ({"dynamic": {"c": [0]}}, es.ProgramError, "not an input"),
@@ -232,3 +233,9 @@ def test_a_bad_spec_is_refused(arguments):
 def test_einsum_agrees_with_numpy(random, subscripts, shapes):
     operands = [random(*shape) for shape in shapes]
     assert_allclose(es.einsum(subscripts, *operands), np.einsum(subscripts, *operands), atol=1e-5)
+
+
+@pytest.mark.parametrize("option", ["target", "precision"])
+def test_einsum_refuses_an_option_that_is_not_text(random, option):
+    with pytest.raises(es.Error, match=option):
+        es.einsum("ij->ji", random(2, 3), **{option: ["cpu"]})

@@ -199,6 +199,14 @@ def test_a_manifest_of_version_1_still_loads(tmp_path):
         op(x, np.array([5]), 1.0)
 
 
+def test_a_new_manifest_keeps_the_field_names_of_version_1(folder):
+    """Loading passes over a kernel's field that it does not know, so it would miss a renaming."""
+    folders = Path(__file__).with_name("version_1"), folder
+    old, new = (json.loads((each / "manifest.json").read_text()) for each in folders)
+    assert old.keys() == new.keys() and old["artifact"].keys() == new["artifact"].keys()
+    assert old["artifact"]["kernels"][0].keys() <= new["artifact"]["kernels"][0].keys()
+
+
 def test_the_command_exports_for_an_absent_gpu(tmp_path, capsys):
     pytest.importorskip("triton")
     words = ["-i", "x=float16[64]", "--dynamic", "x:0", "-t", "cuda:sm_80", "--name", "twice"]

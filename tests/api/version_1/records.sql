@@ -1,0 +1,7 @@
+PRAGMA user_version = 1;
+CREATE TABLE records (key TEXT PRIMARY KEY, family TEXT NOT NULL, body BLOB);
+CREATE INDEX by_family ON records (family);
+INSERT INTO records VALUES (
+'2d87bf29467a14d6e045db5f0459b1d1da6c8c18fddef577d9c072254f85a1a8',
+'1cd8265a24f53c5f095e8f8ec59c3d90d56226d54b9fd0ea5ae212d8b642391a',
+CAST('9b732f349bb73a213d18f646841a206cacd2a8f3f4be1814ab30828b570fcd93 {"config":"{\"version\": 1, \"fusion\": \"full\", \"kernels\": [{\"skeleton\": \"reduce\", \"rows\": [1], \"depth\": [0], \"m\": 16, \"k\": 32, \"emitter\": \"simt\"}]}","created":1800000000.0,"device":"NVIDIA A100-SXM4-80GB","options":{"deterministic":false,"providers":["simt"],"tf32":false},"outline":"t0[I0, I1] +=! (t1[I0, I2] * t2[I2, (I1 - 1)].pad(0)) where I1 in range(t2.shape[1])\nt3[I0, I1] = const(((max(t0[I0, I1], 0.5) * t4) if (I0 < I1) else (- inf)), ''float16'')\n# gives t3","problem":"","program":"p[M, N] +=! a[M, K] * b[K, N - 1].pad(0) where N in b.shape[1]\ny[M, N] = (max(p[M, N], 0.5) * alpha if M < N else -inf).cast(float16)","providers":{"simt":4e-06},"seconds":4e-06,"signature":{"given":[],"inputs":[{"alignment":16,"shape":[{"hint":64,"multiple":1,"symbol":"a.shape[0]"},32],"strides":[32,1],"tensor":"a","type":"float32"},{"alignment":16,"shape":[32,48],"strides":[1,32],"tensor":"b","type":"float32"}],"scalars":[["alpha","float"]]},"stamp":"","threads":108,"version":1}' || char(10) AS BLOB));
