@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from compiler.plans import compiler_for, launches, normal
 
 import einsmith as es
+from einsmith.devices.instructions import instructions_for
+from einsmith.devices.profiles import load_profile
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import contraction
 from einsmith.plan.mapping import is_strict, mappings
@@ -164,6 +166,24 @@ def test_an_instruction_that_is_no_product_is_refused_by_name(tmp_path, monkeypa
     monkeypatch.setenv("EINSMITH_INSTRUCTIONS", str(tmp_path / "mine.toml"))
     with pytest.raises(es.TargetError, match=r"wide_mma.*must be a product"):
         es.op(PRODUCT)(**normal(1, a=(20, 8), b=(20, 8)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("[16, 8, 64]", "[16, 8, inf]", "three positive integers"),
+        ("[16, 8, 64]", "[16, 8]", "three positive integers"),
+        ('["cuda"]', '"cuda"', "targets must be a list"),
+        ("accumulator", "rate = []\naccumulator", "rate must be text"),
+        ("accumulator", "acumulator", "unknown or missing 'acumulator'"),
+        ("[wide_mma]", "stray = 3\n[wide_mma]", "must be a table"),
+    ],
+)
+def test_a_malformed_instruction_is_refused_with_its_cause(tmp_path, monkeypatch, old, new, cause):
+    (tmp_path / "mine.toml").write_text(TABLE.format(meaning=PRODUCT).replace(old, new))
+    monkeypatch.setenv("EINSMITH_INSTRUCTIONS", str(tmp_path / "mine.toml"))
+    with pytest.raises(es.TargetError, match=cause):
+        instructions_for(load_profile("cuda", "sm_90"))
 
 
 @pytest.mark.parametrize(

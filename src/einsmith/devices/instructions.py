@@ -19,6 +19,7 @@ from einsmith.language.parse import parse
 
 _VERSION = 1
 _OURS = Path(__file__).with_name("instructions.toml")
+_TEXT_FIELDS = ("meaning", "accumulator", "feature", "rate", "builtin")
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -33,7 +34,9 @@ class Instruction:
     accumulator: DType | None = None
     """The operands' own type, if not given."""
     feature: str = ""
+    """What the device's profile must list."""
     rate: str = ""
+    """The entry of the device's `flops` that it runs at, if not its operand type's."""
     builtin: str = ""
     """On a CPU, the compiler's function that computes `builtin(c, a, b)` on whole vectors."""
 
@@ -82,23 +85,45 @@ def _table(path: Path) -> list[Instruction]:
             raise TargetError(
                 f"instruction {name!r} in {path}: unknown or missing {error}"
             ) from None
-        except (Error, TypeError, ValueError) as error:
+        except (Error, ValueError) as error:
             raise TargetError(f"instruction {name!r} in {path}: {error}") from None
     return table
 
 
+def _check_kinds(entry: object) -> None:
+    if not isinstance(entry, dict):
+        raise ValueError("it must be a table")
+    for key, value in entry.items():
+        if key == "shape":
+            if not _is_list_of(int, value) or len(value) != 3 or min(value) < 1:
+                raise ValueError("its shape must be three positive integers")
+        elif key in ("targets", "operands"):
+            if not _is_list_of(str, value):
+                raise ValueError(f"its {key} must be a list of names")
+        elif key not in _TEXT_FIELDS:
+            raise KeyError(key)
+        elif not isinstance(value, str):
+            raise ValueError(f"its {key} must be text")
+
+
+def _is_list_of(kind: type, value: object) -> bool:
+    return isinstance(value, list) and all(type(each) is kind for each in value)
+
+
 def _instruction(name: str, entry: dict[str, Any], trusted: bool) -> Instruction:
-    m, n, k = (int(side) for side in entry["shape"])
-    fields = {
-        **entry,
-        "targets": tuple(entry["targets"]),
-        "shape": (m, n, k),
-        "operands": tuple(DTYPES[label] for label in entry["operands"]),
-        "accumulator": DTYPES[entry["accumulator"]] if "accumulator" in entry else None,
-    }
-    instruction = Instruction(name, **fields)
-    if min(m, n, k) < 1:
-        raise ValueError("its shape must be positive")
+    _check_kinds(entry)
+    m, n, k = entry["shape"]
+    instruction = Instruction(
+        name,
+        targets=tuple(entry["targets"]),
+        meaning=entry["meaning"],
+        shape=(m, n, k),
+        operands=tuple(DTYPES[label] for label in entry["operands"]),
+        accumulator=DTYPES[entry["accumulator"]] if "accumulator" in entry else None,
+        feature=entry.get("feature", ""),
+        rate=entry.get("rate", ""),
+        builtin=entry.get("builtin", ""),
+    )
     if not all(_IDENTIFIER.fullmatch(word) for word in (name, instruction.builtin or name)):
         raise ValueError("its name and builtin must be plain identifiers")
     if not trusted:
