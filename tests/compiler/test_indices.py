@@ -4,9 +4,12 @@ import itertools
 import operator
 import random
 
+import numpy as np
 import pytest
+from language.typed import result
 
-from einsmith.ir.build import TRUE, apply, in_range, maximum
+from einsmith.ir.build import TRUE, apply, const, in_range, maximum
+from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Axis, Sym, as_expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import substitute
@@ -59,3 +62,25 @@ def test_bounds_are_proved_for_symbolic_extents():
     axis = Axis("I", maximum(size - 2, 0))
     assert in_range(axis + 2, size) is TRUE
     assert in_range(axis + 3, size) is not TRUE
+
+
+@pytest.mark.parametrize("label", ["int8", "uint8", "int64", "uint64"])
+def test_constants_fold_as_numpy_computes(label):
+    dtype = DTYPES[label]
+    numbers = [const(n, dtype) for n in (0, 1, 2, 3, 7, 8, 63, 64, -1, -2, *dtype.limits)]
+    for a, b in itertools.product(numbers, repeat=2):
+        x, y = (np.array([each.value], label) for each in (a, b))
+        assert apply("shl", a, b).value == (x << y).item()
+        assert apply("shr", a, b).value == (x >> y).item()
+        assert apply("not", a).value == (~x).item()
+        if b.value >= 0:
+            assert apply("pow", a, b).value == (x**y).item()
+        else:
+            assert apply("pow", a, b).value == {1: 1, -1: (-1) ** (b.value % 2)}.get(a.value, 0)
+
+
+@pytest.mark.parametrize("expression", ["(max(x, 0) - 1) // 3", "(max(x, 0) - 1) % 7"])
+def test_simplifying_adds_no_overflow(expression):
+    values = [-(2**63), 0, 5, 2**63 - 2, 2**63 - 1]
+    got = result(f"y[I] = {expression.replace('x,', 'x[I],')}", x=np.array(values))
+    assert got.tolist() == [eval(expression, {"x": x}) for x in values]

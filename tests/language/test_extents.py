@@ -163,6 +163,20 @@ def test_symbolic_sizes_assume_no_more_than_they_must():
     assert [evaluate_size(equal, {"n": size}) for size in (19, 20, 21)] == [0, 1, 0]
 
 
+@pytest.mark.parametrize("extent", ["2 ** n", "n ** 5", "1 << n", "99 >> n", "9 + ~n"])
+def test_powers_and_shifts_of_a_symbolic_size(extent):
+    text = f"y[I] = 1 where I in {extent.replace('n', 'x.shape[0]')}"
+    (size,) = typed(text, x=(Sym("n", 3),)).outputs[0].shape
+    for n in (0, 3, 6):
+        assert evaluate_size(size, {"n": n}) == eval(extent, {"n": n})
+
+
+def test_one_kernel_serves_every_power_of_a_size():
+    op = es.op("y[I] +=! x[K] * (I >> K & 1) where I in 2 ** x.shape[0]", dynamic=True)
+    for n in (3, 5):
+        assert op(2 ** np.arange(n)).tolist() == list(range(2**n))
+
+
 def test_extents_through_floats():
     scaled = typed("y[I] = 1 where I in (x.shape[0] * 1.5).cast('int64')", x=(Sym("n", 9),))
     assert scaled.outputs[0].shape == (13,) and len(scaled.assumptions) == 1

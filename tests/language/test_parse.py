@@ -37,6 +37,10 @@ def test_the_outline_covers_outputs_but_not_the_order_of_arguments():
     assert outline(parse(PLAIN, inputs=["b", "alpha", "w", "x"])) == outline(parse(PLAIN))
 
 
+def test_the_outline_tells_a_constant_from_a_tensor_of_its_name():
+    assert outline(parse("y[I] = pi[I] * pi"))[0] != outline(parse("y[I] = inf[I] * inf"))[0]
+
+
 def test_kinds_of_names():
     parsed = parse("Y[i] = s * A[i] if c[i + K] else inf where i in n; z[K] = Y[K] * pi + i")
     assert parsed.arguments == ("s", "A", "c", "K", "n", "i")
@@ -168,6 +172,17 @@ def test_long_chains_are_typed_or_refused(tail):
         assert typed("y[I] = x[I]" + tail * 400, x=(5,)).statements[0].value.depth <= 250
     except es.Error as error:
         assert "statement of its own" in str(error) or "bounds" in str(error)
+
+
+def test_a_deep_chain_is_refused_before_anything_recurses_into_it():
+    with pytest.raises(es.ProgramError, match="250 operations in a row"):
+        typed("y[I] = x[I]" + " // x[I]" * 2000 + " * 2", x=("int64", 3))
+
+
+@pytest.mark.parametrize("joint", [" & ", " and "])
+def test_a_conjunction_may_be_long(joint):
+    text = "y[I] = " + joint.join(f"(x[I] != {k})" for k in range(1200))
+    assert result(text, x=np.int32([-1, 0, 700, 1199, 1200])).tolist() == [1, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def test_promotion_is_pytorchs_for_every_pair():
 
 @pytest.mark.parametrize("scalar", [True, 3, 0.5])
 def test_weak_values_promote_as_pythons_numbers_do(scalar):
-    for label in (name for name in DTYPES if "float8" not in name and name[-2:] != "t1"):
+    for label in (name for name in DTYPES if "float8" not in name):
         try:
             wanted = str(torch.result_type(torch.ones(1, dtype=getattr(torch, label)), scalar))
         except RuntimeError:
@@ -104,3 +104,15 @@ def test_comparisons_with_weak_values():
     assert result("y[I] = x[I] < 300 and x[I] != -1", x=np.uint8([255, 50])).all()
     assert result("y[I] = x[I] == 0.1", x=np.float16([0.1])).all()
     assert result("y[I] = x[I] == 18446744073709551615", x=np.uint64([2**64 - 1])).all()
+
+
+@pytest.mark.parametrize("test", ["x < {}", "x >= {}", "{} > x", "x == {}", "{} != x"])
+def test_a_literal_above_int64_keeps_its_value_in_a_comparison(test):
+    values, test = [-(2**63), -1, 2**63 - 1], test.format(2**64 - 1)
+    got = result(f"y[I] = {test.replace('x', 'x[I]')}", x=np.array(values))
+    assert got.tolist() == [eval(test, {"x": x}) for x in values]
+
+
+def test_the_absolute_value_of_a_narrow_constant():
+    got = result("y[] = abs(const(-3, 'int8'))")
+    assert (got, got.dtype) == (3, np.int8)

@@ -10,12 +10,25 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
-from einsmith.ir.expr import Combine, Const, Expr, Op, Size, as_expr, as_size
+from einsmith.ir.expr import Combine, Const, Expr, Op, Size, as_expr, as_size, joined
 from einsmith.ir.linear import Linear, bounds, is_nonnegative, quotient, remainder
 from einsmith.ir.operations import COMPARISONS
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 
+
+def _integer_power(base: int, exponent: int) -> int:
+    if exponent < 0 and abs(base) != 1:
+        return 0
+    return pow(base, abs(exponent), 2**64)
+
+
+def _shift_count(count: int) -> int:
+    """A count that no type has room for shifts every bit out."""
+    return count if 0 <= count < 64 else 64
+
+
+# Every operation on integers and bools is here, so that any size comes to a number.
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -26,6 +39,10 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "min": min,
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
+    "pow": _integer_power,
+    "shl": lambda a, b: a << _shift_count(b),
+    "shr": lambda a, b: a >> _shift_count(b),
+    "not": lambda a: not a if isinstance(a, bool) else ~a,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -146,8 +163,6 @@ def _logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
         case "or", (left, right):
             if TRUE in args or FALSE in args or left is right:
                 return TRUE if TRUE in args else right if left is FALSE else left
-        case "not", (Const(value),):
-            return const(not value, BOOL)
         case "not", (Op("not", (inner,)),):
             return inner
         case "not", (Op(("lt" | "le") as order, (left, right)),) if not left.dtype.is_float:
@@ -167,10 +182,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     parts = list(dict.fromkeys(part for each in conditions for part in conjuncts(each)))
     if FALSE in parts or not parts:
         return FALSE if parts else TRUE
-    total = parts[0]
-    for part in parts[1:]:
-        total = Op("and", (total, part), BOOL)
-    return total
+    return joined("and", parts)
 
 
 def in_range(index: Size, extent: Size) -> Expr:

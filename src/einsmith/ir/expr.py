@@ -16,6 +16,8 @@ from einsmith.ir.dtypes import INT64, DType
 Size: TypeAlias = "int | Expr"
 """An extent, stride or index: a Python int where it is known, else an int64 expression."""
 
+_LONGEST_RUN = 32
+
 
 class _Interned(type):
     """Makes equal nodes one object, so comparing and hashing a shared graph take constant time."""
@@ -261,6 +263,18 @@ class Fold(Expr):
     def summary(self) -> dict[str, Any]:
         dtype = INT64 if self.combine.gives_index else self.body.dtype
         return {**super().summary(), "dtype": dtype, "free": self.body.free - set(self.axes)}
+
+
+def joined(name: str, parts: list[Expr]) -> Expr:
+    """An associative operation over `parts`, unsimplified. Many are paired off, to stay shallow."""
+    dtype = parts[0].dtype
+    while len(parts) > _LONGEST_RUN:
+        pairs = (tuple(parts[at : at + 2]) for at in range(0, len(parts), 2))
+        parts = [Op(name, pair, dtype) if pair[1:] else pair[0] for pair in pairs]
+    total = parts[0]
+    for part in parts[1:]:
+        total = Op(name, (total, part), dtype)
+    return total
 
 
 def as_expr(size: Size) -> Expr:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr
+from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr, joined
 
 Range = tuple[int, int]
 
@@ -83,13 +83,7 @@ class Linear:
         ]
         if whole.constant or not parts:
             parts.append(_wrapped(whole.constant))
-        while len(parts) > 32:  # a long sum is paired off, so that it stays shallow
-            pairs = (tuple(parts[at : at + 2]) for at in range(0, len(parts), 2))
-            parts = [Op("add", pair, INT64) if pair[1:] else pair[0] for pair in pairs]
-        total = parts[0]
-        for part in parts[1:]:
-            total = Op("add", (total, part), INT64)
-        return total
+        return joined("add", parts)
 
 
 def _wrapped(value: int) -> Const:
@@ -132,9 +126,9 @@ def _coarser(rest: Linear, divisor: int) -> tuple[int, Linear, Linear] | None:
 
 def quotient(form: Linear, divisor: int) -> Linear:
     """`form // divisor`, for a positive divisor."""
-    if not form.never_wraps():
-        return Linear({Op("floordiv", (form.expr(), as_expr(divisor)), INT64): 1})
     whole, rest = form.divide(divisor)
+    if not (form.never_wraps() and rest.never_wraps()):
+        return Linear({Op("floordiv", (form.expr(), as_expr(divisor)), INT64): 1})
     low, high = rest.range()
     if low // divisor == high // divisor:
         return whole + low // divisor
@@ -149,9 +143,9 @@ def quotient(form: Linear, divisor: int) -> Linear:
 
 def remainder(form: Linear, divisor: int) -> Linear:
     """`form % divisor`, for a positive divisor."""
-    if not form.never_wraps():
-        return Linear({Op("mod", (form.expr(), as_expr(divisor)), INT64): 1})
     rest = form.divide(divisor)[1]
+    if not (form.never_wraps() and rest.never_wraps()):
+        return Linear({Op("mod", (form.expr(), as_expr(divisor)), INT64): 1})
     rest = Linear(
         {t: f for t, f in rest.terms.items() if known_factor(t) * f % divisor}, rest.constant
     )

@@ -27,24 +27,26 @@ from einsmith.language.syntax import (
 def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
     """The program and its outputs as canonical text, and its arguments in that text's order."""
     names: dict[str, str] = {}
-    named = {*parsed.ranks, *parsed.scalars}
     lines = []
     for scope in parsed.statements:
         assignment = scope.assignment
         nodes = descend(assignment.target, assignment.value, *_limits(scope))
+        bare: dict[str, str] = {}
         axes: dict[str, str] = {}
         for node in nodes:
             match node:
                 case Name(_, name) | Extent(_, name) if name in scope.axes:
                     axes.setdefault(name, f"I{len(axes)}")
-                case Name(_, name) | Element(_, name) | Dimension(_, name) | TypeOf(_, name):
-                    if name in named:
-                        names.setdefault(name, f"t{len(names)}")
+                case Name(_, name) if name in parsed.scalars:
+                    bare[name] = names.setdefault(name, f"t{len(names)}")
+                case Element(_, name) | Dimension(_, name) | TypeOf(_, name):
+                    names.setdefault(name, f"t{len(names)}")
         for name in scope.axes:
             axes.setdefault(name, f"I{len(axes)}")
-        target, value = (_text(each, names, axes) for each in (assignment.target, assignment.value))
+        bare |= axes
+        target, value = (_text(each, names, bare) for each in (assignment.target, assignment.value))
         limits = {
-            axes[name]: ", ".join(_text(each, names, axes) for each in clause.limits)
+            axes[name]: ", ".join(_text(each, names, bare) for each in clause.limits)
             for name, clause in scope.clauses.items()
         }
         clauses = [f"{axis} in range({limits[axis]})" for axis in sorted(limits)]
@@ -63,8 +65,9 @@ def _limits(scope: Scope) -> list[Node]:
     return [limit for clause in clauses for limit in clause.limits]
 
 
-def _text(node: Node, names: Mapping[str, str], axes: Mapping[str, str]) -> str:
-    parts = [_text(child, names, axes) for child in node.children]
+def _text(node: Node, names: Mapping[str, str], bare: Mapping[str, str]) -> str:
+    """`bare` renames axes and scalars. A constant keeps its name, even if a tensor has it too."""
+    parts = [_text(child, names, bare) for child in node.children]
     match node:
         case Number(_, value):
             return repr(value).replace("inf", "1e999")
@@ -73,9 +76,9 @@ def _text(node: Node, names: Mapping[str, str], axes: Mapping[str, str]) -> str:
         case Text(_, text):
             return f"'{text}'"
         case Name(_, name):
-            return axes.get(name) or names.get(name, name)
+            return bare.get(name, name)
         case Extent(_, axis):
-            return f"{axes[axis]}.val()"
+            return f"{bare[axis]}.val()"
         case Dimension(_, tensor, dim):
             return f"{names[tensor]}.shape[{dim}]"
         case TypeOf(_, tensor):

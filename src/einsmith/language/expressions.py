@@ -12,7 +12,7 @@ from einsmith.ir.dtypes import DTYPES, INT64
 from einsmith.ir.expr import Axis, Expr, Read, Size, Tensor, as_expr
 from einsmith.ir.walk import hint
 from einsmith.language.bounds import Inside, Outside, check_index
-from einsmith.language.functions import call, chain, choose, compare
+from einsmith.language.functions import call, chain, choose, compare, shallow
 from einsmith.language.grammar import COMPARISONS
 from einsmith.language.parse import CONSTANTS
 from einsmith.language.sizes import Assumptions
@@ -32,8 +32,6 @@ from einsmith.language.syntax import (
     TypeOf,
 )
 from einsmith.language.values import Value, converted, literal
-
-_MAX_DEPTH = 250
 
 
 @dataclass
@@ -83,14 +81,10 @@ class Typer:
 
     def value(self, node: Node) -> Value:
         try:
-            value = self._value(node)
-            if value.expr.depth > _MAX_DEPTH:
-                advice = "Give a part of it a statement of its own."
-                raise Mistake(f"this takes over {_MAX_DEPTH} operations in a row", advice)
+            return shallow(self._value(node))
         except Mistake as mistake:
             source = self.context.source
             raise source.error(node.span, mistake.message, mistake.suggestion) from None
-        return value
 
     def stored(self, node: Node) -> Value:
         """The value of a statement's whole right side."""

@@ -20,6 +20,7 @@ from einsmith.language.values import Value, common_type, literal, sum_type
 
 _RUN = 48
 """How many operands of a chain are merged strictly from left to right."""
+_MAX_DEPTH = 250
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def _scaled(x: Expr, factor: float) -> Expr:
 def _abs(x: Expr) -> Expr:
     if x.dtype.kind in ("bool", "uint"):
         return x
-    return apply("max", x, -x) if x.is_index else apply("abs", x)
+    return apply("max", x, -x) if x.is_index and x.dtype is INT64 else apply("abs", x)
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
@@ -199,6 +200,14 @@ def _lifted(build: Callable[..., Expr], dtype: DType, args: Sequence[Value], wid
     return Value(expr, weak=True, wide=wide if expr.dtype.is_float else None)
 
 
+def shallow(value: Value) -> Value:
+    """`value`, unless it is too deep for the passes that recurse."""
+    if value.expr.depth > _MAX_DEPTH:
+        advice = "Give a part of it a statement of its own."
+        raise Mistake(f"this takes over {_MAX_DEPTH} operations in a row", advice)
+    return value
+
+
 def chain(
     operands: Sequence[Value], operators: Sequence[str], call: Callable[..., Value] = call
 ) -> Value:
@@ -211,7 +220,7 @@ def chain(
             total, runs = _merged(merge, [*runs, total], call), []
             length, merge = 1, _ASSOCIATIVE.get(name, "")
         if length < _RUN:
-            total, length = call(name, total, operand), length + 1
+            total, length = shallow(call(name, total, operand)), length + 1
         else:
             runs.append(total)
             total, length = operand if total.weak else Value(operand.to(total.dtype)), 1
@@ -235,6 +244,8 @@ def compare(symbol: str, left: Value, right: Value) -> Value:
     loose, firm = (left, right) if left.weak else (right, left)
     if loose.weak and dtype.is_integer and dtype is not DType.UINT64:
         # A number outside the tensor's type is compared as it is, not wrapped.
+        if (loose.literal or 0) > INT64.limits[1]:  # above every element, as 1 is above 0
+            return Value(apply(name, int(left.weak), int(right.weak)))
         (low, high), (least, most) = bounds(loose.expr), dtype.limits
         dtype = dtype if least <= low and high <= most else INT64
     operands = {firm: firm.to(dtype), loose: loose.to(dtype)}
