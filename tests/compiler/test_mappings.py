@@ -11,9 +11,11 @@ from compiler.plans import compiler_for, launches, normal
 import einsmith as es
 from einsmith.devices.instructions import instructions_for
 from einsmith.devices.profiles import load_profile
+from einsmith.ir.expr import Read
+from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import contraction
-from einsmith.plan.mapping import is_strict, mappings
+from einsmith.plan.mapping import mappings
 from einsmith.targets.access import positions
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.config import Config
@@ -35,6 +37,21 @@ PRODUCT = "c[M, N] +=! a[M, K] * b[N, K]"
 def group_of(compiler):
     (group,) = compiler.plan("full").groups
     return group
+
+
+def is_strict(mapping, found):
+    """AMOS's rule: each mapped loop has a partner that shares no tensor dimension with it."""
+    reads = find(Read, *(product.fold for product in found.products))
+    dimensions = [index.free for read in reads for index in read.indices]
+
+    def has_partner(axis, others):
+        return any(not any({axis, other} <= free for free in dimensions) for other in others)
+
+    return all(
+        all(has_partner(axis, mapping.depth) for axis in side)
+        and all(has_partner(axis, side) for axis in mapping.depth)
+        for side in (mapping.rows, mapping.cols)
+    )
 
 
 @pytest.mark.parametrize(("rank", "every", "strict"), [(1, 9, 6), (2, 49, 35), (3, 225, 180)])

@@ -46,6 +46,7 @@ def is_positive(value: object) -> bool:
 
 
 def _converted(name: str, value: Any) -> Any:
+    """`value` as the field holds it. A ValueError says what it should have been."""
     field = _FIELDS[name]
     if name == "flops":
         if not isinstance(value, dict) or not all(
@@ -55,10 +56,9 @@ def _converted(name: str, value: Any) -> Any:
         return tuple((label, float(rate)) for label, rate in value.items())
     match field.type:
         case "str":
-            if not isinstance(value, str) or not (_LINE if name == "name" else _WORD).fullmatch(
-                value
-            ):
-                raise ValueError("one line of text" if name == "name" else "one word")
+            pattern, wanted = (_LINE, "one line of text") if name == "name" else (_WORD, "one word")
+            if not isinstance(value, str) or not pattern.fullmatch(value):
+                raise ValueError(wanted)
         case "float":
             if not is_positive(value):
                 raise ValueError("a positive number")

@@ -97,6 +97,7 @@ def apply(name: str, *operands: Size) -> Expr:
 
 
 def _index(name: str, args: tuple[Expr, ...]) -> Expr | None:
+    """An int64 operation as a sum of terms, or None where it has no simpler form."""
     left, right = Linear.of(args[0]), Linear.of(args[-1])
     match name:
         case "add":
@@ -138,6 +139,7 @@ def _compare(name: str, left: Expr, right: Expr) -> Expr | None:
 
 
 def _nonnegative(form: Linear) -> Expr:
+    """`form >= 0` in lowest terms, as `edge <= value` or `value < edge`."""
     if is_nonnegative(form):
         return TRUE
     if form.range()[1] < 0:

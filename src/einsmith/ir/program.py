@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE
@@ -58,3 +59,18 @@ class Program:
     """Conditions on symbols. A call that breaks one needs the program typed again."""
     tf32: bool = False
     deterministic: bool = False
+
+
+def live(statements: Sequence[Statement], results: Iterable[str]) -> list[Statement]:
+    """The statements that the tensors named in `results` depend on."""
+    needed, kept = set(results), []
+    for statement in reversed(statements):
+        if statement.tensor.name in needed:
+            kept.append(statement)
+            needed.update(read.tensor.name for read in statement.reads)
+    return kept[::-1]
+
+
+def axes_over(tensor: Tensor) -> tuple[Axis, ...]:
+    """An axis for each dimension."""
+    return tuple(Axis(f"I{dim}", size) for dim, size in enumerate(tensor.shape))

@@ -15,7 +15,7 @@ from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.expressions import Context, Loop, Typer
 from einsmith.language.extents import infer_loops
-from einsmith.language.parse import DIALECTS, Parsed
+from einsmith.language.parse import Parsed
 from einsmith.language.scope import Scope
 from einsmith.language.source import Source, fresh_name
 from einsmith.language.syntax import Choice, Element, Name, Node, Skip, descend
@@ -57,8 +57,7 @@ def bind(
             raise ShapeError(f"the argument `{name}`, {kind}, is missing")
     inputs = {name: tensors[name] for name in parsed.arguments if name not in parsed.scalars}
     values = {name: _scalar(parsed, name, scalars[name]) for name in parsed.scalars}
-    is_antares = parsed.dialect != DIALECTS[0]
-    context = Context(Source(parsed.text), dict(inputs), values, is_antares=is_antares)
+    context = Context(Source(parsed.text), dict(inputs), values, is_antares=parsed.is_antares)
     binder = _Binder(context, given or {}, {*parsed.ranks, *parsed.scalars})
     _check_ranks(parsed, context)
     statements = tuple(each for scope in parsed.statements for each in binder.statements(scope))
@@ -112,6 +111,7 @@ class _Binder:
     context: Context
     given: Mapping[str, Tensor]
     names: set[str]
+    """Those that a new tensor may not have."""
 
     def statements(self, scope: Scope) -> Iterator[Statement]:
         loops = infer_loops(self.context, scope)
@@ -139,14 +139,15 @@ class _Binder:
             advice = f"Convert the value with `.cast({tensor.name}.dtype)`."
             raise self.context.source.error(assignment.value.span, message, advice)
         if combine is Combine.SUM and value.wide and not value.weak and dtype.bits >= 32:
-            value = Value(value.wide)
+            value = Value(value.wide)  # as under `+=!`, a narrow product does not wrap
         narrows = not value.weak and dtype.is_float and value.dtype.bits > dtype.bits
         expr = converted(value, dtype).expr if narrows else value.to(dtype)
         if combine and dtype is BOOL:
             combine = _OVER_BOOL.get(combine, combine)
         axes = tuple(loop.axis for loop in typer.loops.values())
         indices = indices[: len(tensor.shape)]
-        return Statement(tensor, axes, expr, combine, (), indices, checked and bool(indices), guard)
+        checked = checked and bool(indices)
+        return Statement(tensor, axes, expr, combine, indices=indices, checked=checked, guard=guard)
 
     def _definition(
         self, scope: Scope, typer: Typer, combine: Combine | None
@@ -170,6 +171,8 @@ class _Binder:
         reduced = tuple(loop.axis for loop in folded)
         statement = Statement(tensor, axes, value, combine if reduced else None, reduced)
         keeps_values = tensor.name in self.given
+        # Two things need a statement after the fold: an argmax over a range gives a position, which
+        # must become the member there; and only a sum of masked terms is 0 outside `member`.
         renumbered = bool(combine and combine.gives_index and folded[0].value is not reduced[0])
         masks_after = member is not TRUE and reduced and combine is not Combine.SUM
         if renumbered or (masks_after and not keeps_values):

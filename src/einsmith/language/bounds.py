@@ -21,6 +21,7 @@ _MAX_POINTS = 2**18
 @dataclass(frozen=True)
 class Inside:
     assuming: tuple[Expr, ...] = ()
+    """What the proof needs of the symbols."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ def _try_points(index: Expr, size: int, condition: Expr) -> Inside | Outside | N
 
 
 def _near(extent: int, edges: list[int], count: int) -> Array:
+    """Up to `count` of an axis's values: those nearest its ends, and `edges` away from either."""
     centres = [0, extent - 1, *(abs(edge) for edge in edges), *(extent - abs(e) for e in edges)]
     reach = min(count // len(centres) + 1, 512)
     points = (c + side * step for step in range(reach) for c in centres for side in (1, -1))

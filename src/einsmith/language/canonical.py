@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from einsmith.language.parse import DIALECTS, Parsed
+from einsmith.language.parse import Parsed
 from einsmith.language.scope import Scope
 from einsmith.language.syntax import (
     Call,
@@ -55,7 +55,7 @@ def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
     for name in parsed.arguments:
         names.setdefault(name, f"t{len(names)}")
     lines.append("# gives " + ", ".join(names[name] for name in parsed.outputs))
-    if parsed.dialect != DIALECTS[0]:
+    if parsed.is_antares:
         lines.append("# with Antares's arithmetic")
     return "\n".join(lines), tuple(name for name in names if name in parsed.arguments)
 

@@ -45,10 +45,12 @@ def _plain(name: str, extent: Size) -> Loop:
 
 
 def _measured(*roots: Node) -> set[str]:
+    """The axes whose `.val()` is taken."""
     return {node.axis for node in descend(*roots) if isinstance(node, Extent)}
 
 
 def _agreed(context: Context, name: str, uses: list[Use]) -> Size:
+    """The size of the dimensions that an axis indexes alone."""
     first = uses[0]
     extent = context.size(first.element.tensor, first.dim)
     for use in uses[1:]:
@@ -129,6 +131,7 @@ def _largest(context: Context, scope: Scope, loops: dict[str, Loop], name: str) 
 def _solve(
     assumptions: Assumptions, index: Expr, size: Size, axis: Axis, member: Expr
 ) -> Size | None:
+    """How many values of `axis` keep `index` within `size`; None if it sets no limit."""
     if axis not in index.free:
         return None
     has_formula = Linear.of(index).never_wraps() or isinstance(slope(index, axis), Expr)

@@ -173,6 +173,7 @@ def call(name: str, *args: Value) -> Value:
         advice = "Write `**` for a power." if name == "^" else ""
         advice = advice or "Put comparisons in brackets, or convert with `.cast('int32')`."
         raise Mistake(f"`{name}` is bitwise, and does not take {dtype}", advice)
+    # Between weak integers, as in Python, `2 ** -1` is a half.
     inverse = function.build is _power and args[0].weak and (args[1].literal or 0) < 0
     if not dtype.is_float and (function.domain == "float" or (inverse and args[1].weak)):
         dtype = FLOAT32
@@ -185,7 +186,10 @@ def choose(condition: Expr, chosen: Value, otherwise: Value) -> Value:
 
 
 def _lifted(build: Callable[..., Expr], dtype: DType, args: Sequence[Value], widens: bool) -> Value:
-    """`widens` is for the operations that a sum above them does in its own type."""
+    """`build` over values: weak if all are, folded if all are literals, and with its `wide` twin.
+
+    `widens` is for the operations that a sum above them does in its own type.
+    """
     expr = build(*(arg.to(dtype) for arg in args))
     if not all(arg.weak for arg in args):
         wider = sum_type(dtype)

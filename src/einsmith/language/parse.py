@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from einsmith.errors import ProgramError
@@ -31,7 +31,8 @@ from einsmith.language.syntax import (
     descend,
 )
 
-DIALECTS = ("einsmith", "antares", "autort")
+_OWN_DIALECT = "einsmith"
+DIALECTS = (_OWN_DIALECT, "antares", "autort")
 CONSTANTS: Mapping[str, bool | float] = {
     "inf": math.inf,
     "nan": math.nan,
@@ -55,16 +56,21 @@ class Parsed:
     """The inputs that scatters write."""
     ranks: Mapping[str, int | None]
     """For each tensor, its number of indices; None where only its shape or type is used."""
-    dialect: str = DIALECTS[0]
+    dialect: str = _OWN_DIALECT
     listed: tuple[str, ...] | None = None
     """`inputs` as it was given. `arguments` in its place might turn an axis into a scalar."""
+
+    @property
+    def is_antares(self) -> bool:
+        """Whether it has Antares's types and arithmetic, which AutoRT shares."""
+        return self.dialect != _OWN_DIALECT
 
 
 def parse(
     text: str,
     inputs: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
-    dialect: str = DIALECTS[0],
+    dialect: str = _OWN_DIALECT,
 ) -> Parsed:
     if not isinstance(dialect, str) or dialect not in DIALECTS:
         advice = nearest(str(dialect), DIALECTS, f"Choose from {', '.join(DIALECTS)}.")
@@ -75,7 +81,7 @@ def parse(
         raise ProgramError(f"a program may have at most {MAX_CHARACTERS:,} characters")
     source = Source(text)
     listed, wanted = _names("inputs", inputs), _names("outputs", outputs)
-    is_antares = dialect != DIALECTS[0]
+    is_antares = dialect != _OWN_DIALECT
     if is_antares:
         from einsmith.language.dialects.statements import desugar
 
@@ -106,12 +112,8 @@ def parse(
     scalars = tuple(name for name in arguments if name not in ranks)
     deciding = {name for scope in scopes for name in scope.deciding_names()}
     written = dict.fromkeys(each.target.tensor for each in assignments)
-    for name in wanted or ():
-        if name not in written:
-            advice = nearest(name, written, f"It assigns {', '.join(written)}.")
-            raise ProgramError(f"`outputs` lists `{name}`, which is never assigned. {advice}")
-    if wanted == ():
-        raise ProgramError("`outputs` is empty. Leave it out to get the last statement's tensor.")
+    if wanted is not None:
+        _check_outputs(wanted, written)
     return Parsed(
         text,
         scopes,
@@ -141,6 +143,15 @@ def _names(option: str, names: Iterable[str] | None) -> tuple[str, ...] | None:
             raise ProgramError(f"`{option}` lists `{name}` twice")
         unique[name] = None
     return tuple(unique)
+
+
+def _check_outputs(wanted: tuple[str, ...], written: Collection[str]) -> None:
+    if not wanted:
+        raise ProgramError("`outputs` is empty. Leave it out to get the last statement's tensor.")
+    for name in wanted:
+        if name not in written:
+            advice = nearest(name, written, f"It assigns {', '.join(written)}.")
+            raise ProgramError(f"`outputs` lists `{name}`, which is never assigned. {advice}")
 
 
 def _nodes(assignment: Assignment) -> Iterator[Node]:

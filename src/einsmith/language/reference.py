@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir.build import TRUE, apply, const, identity
+from einsmith.ir.build import TRUE, identity
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Combine, Const, Expr, Op, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import evaluate_size, walk
 from einsmith.language.accuracy import Bounded, after_rounding, distance, precision
+from einsmith.language.factors import factors_of
 from einsmith.language.folds import (
     UFUNCS,
     Block,
@@ -27,7 +28,6 @@ from einsmith.language.folds import (
 from einsmith.language.frames import Evaluator, Frame, Held, Region, clipped, out_of_bounds
 from einsmith.language.pointwise import Array, held_as
 
-_MAX_FACTORS = 6
 _TF32_ROUNDOFF = 2.0**-10
 """Matrix units truncate to TF32."""
 
@@ -46,15 +46,15 @@ def evaluate(program: Program, values: Mapping[str, Any]) -> dict[str, Array]:
     }
 
 
-class _Symbols(dict[str, int]):
+def _symbol_values(program: Program, values: Mapping[str, Any]) -> dict[str, int]:
     """Each symbol's value: a dimension of an array where one has it, else its hint."""
-
-    def __init__(self, program: Program, values: Mapping[str, Any]) -> None:
-        for tensor in (*program.inputs, *program.outputs, *(s.tensor for s in program.statements)):
-            actual = np.shape(values[tensor.name]) if tensor.name in values else None
-            for dim, size in enumerate(tensor.shape):
-                if isinstance(size, Sym):
-                    self.setdefault(size.name, size.hint if actual is None else actual[dim])
+    symbols: dict[str, int] = {}
+    for tensor in (*program.inputs, *program.outputs, *(s.tensor for s in program.statements)):
+        actual = np.shape(values[tensor.name]) if tensor.name in values else None
+        for dim, size in enumerate(tensor.shape):
+            if isinstance(size, Sym):
+                symbols.setdefault(size.name, size.hint if actual is None else actual[dim])
+    return symbols
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Run:
     tensors: dict[str, Held] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.symbols = _Symbols(self.program, self.values)
+        self.symbols = _symbol_values(self.program, self.values)
         names = [tensor.name for tensor in self.program.inputs if tensor.name in self.values]
         self.tensors = {name: Held.of(self.values[name]) for name in names}
         self._masked: set[str] = set()
@@ -181,6 +181,7 @@ class Run:
         )
 
     def _guarded(self, statement: Statement, frame: Frame, result: Bounded) -> Bounded:
+        """`result` where the statement's guard holds, and the tensor's old values elsewhere."""
         kept = result.value.ndim
         outer = Frame(frame.listed, frame.axes[: kept - 1], frame.ranges[:kept])
         tensor, evaluator = statement.tensor, self.evaluator(outer)
@@ -257,23 +258,6 @@ class _Scattered:
                 added = added + steps * (limits.roundoff * self.magnitude + limits.tiny)
             error = error + np.where((self.count > 0) & np.isfinite(self.value), added, 0.0)
         return Bounded(value, (error if self.is_known else error + np.inf).reshape(self.shape))
-
-
-def factors_of(value: Expr) -> list[Expr]:
-    """`value` as a product of a few factors."""
-    factors: list[Expr] = []
-    pending = [value]
-    while pending:
-        node = pending.pop()
-        splits = len(factors) + len(pending) + 2 <= _MAX_FACTORS
-        match node:
-            case Op("mul", args) if splits:
-                pending += args[::-1]
-            case Op("div", (top, bottom)) if splits and not isinstance(top, Const):
-                pending += [apply("div", const(1, node.dtype), bottom), top]
-            case _:
-                factors.append(node)
-    return factors
 
 
 def _unwidened(factor: Expr) -> Expr:

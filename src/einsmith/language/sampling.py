@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from einsmith.ir.expr import Axis, Combine, Read, Size
+from einsmith.ir.expr import Axis, Combine, Expr, Read
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import hint, walk
 from einsmith.language.accuracy import distance
+from einsmith.language.factors import factors_of
 from einsmith.language.frames import Frame, Held, Region, clipped
 from einsmith.language.pointwise import Array, held_as
-from einsmith.language.reference import Run, factors_of
+from einsmith.language.reference import Run
 
 _SECONDS_PER_STATEMENT = 5e-4
 _SECONDS_PER_READ = 1e-8
@@ -71,7 +72,7 @@ def sample(
         return Expected(np.zeros(0, held_as(tensor.dtype)), np.zeros(0))
     columns = dict(enumerate(np.asarray(points, np.int64).T))
     wanted: dict[str, list[dict[int, Array]]] = {name: [columns]}
-    scattered = {each.tensor.name for each in program.statements if each.is_scatter}
+    scattered = _scattered(program)
     produced = {each.tensor.name for each in program.statements} - scattered - set(known)
     steps: list[tuple[Statement, Region]] = []
     for statement in reversed(program.statements):
@@ -95,7 +96,7 @@ def sample(
 def sample_cost(program: Program, name: str, count: int, known: Collection[str] = ()) -> float:
     """About how many seconds `sample` takes for `count` points."""
     cuts, seconds = _cuts(program, name, known), 0.0
-    scattered = {each.tensor.name for each in program.statements if each.is_scatter}
+    scattered = _scattered(program)
     boxes: dict[str, dict[int, int]] = {name: {}}
     for statement in reversed(program.statements):
         target = statement.tensor.name
@@ -119,14 +120,18 @@ def sample_cost(program: Program, name: str, count: int, known: Collection[str] 
             box = boxes.setdefault(read.tensor.name, {})
             for dim, (index, size) in enumerate(zip(read.indices, read.tensor.shape, strict=True)):
                 width = math.prod(widths[axis] for axis in index.free)
-                whole = _takes_whole(index.is_index, width, size, hint)
+                whole = _takes_whole(index, width, hint(size))
                 box[dim] = max(box.get(dim, 1), hint(size) if whole else width)
     return seconds
 
 
+def _scattered(program: Program) -> set[str]:
+    return {each.tensor.name for each in program.statements if each.is_scatter}
+
+
 def _cuts(program: Program, name: str, known: Collection[str]) -> set[str]:
-    scattered = {each.tensor.name for each in program.statements if each.is_scatter}
-    return set(known) - scattered - {name}
+    """The known tensors at which evaluation may start. A scatter's target has several values."""
+    return set(known) - _scattered(program) - {name}
 
 
 def _expected(held: Held, key: tuple[Any, ...]) -> Expected:
@@ -134,8 +139,9 @@ def _expected(held: Held, key: tuple[Any, ...]) -> Expected:
     return Expected(value, np.zeros(value.shape) if held.error is None else held.error[key])
 
 
-def _takes_whole(is_index: bool, width: int, size: Size, value: Callable[[Size], int]) -> bool:
-    return not is_index or 2 * width > value(size)
+def _takes_whole(index: Expr, width: int, size: int) -> bool:
+    """Whether a dimension is worked out whole: data indexes it, or `width` covers most of it."""
+    return not index.is_index or 2 * width > size
 
 
 def _request(run: Run, frame: Frame, read: Read) -> dict[int, Array]:
@@ -147,7 +153,7 @@ def _request(run: Run, frame: Frame, read: Read) -> dict[int, Array]:
     listed = {
         dim: index
         for dim, (index, size) in enumerate(zip(read.indices, read.tensor.shape, strict=True))
-        if not _takes_whole(index.is_index, width(index.free), size, run.size)
+        if not _takes_whole(index, width(index.free), run.size(size))
     }
     axes = {axis for index in listed.values() for axis in index.free}
     if 0 in frame.shape or width(axes) * frame.shape[0] > _MAX_LISTED:
@@ -160,6 +166,7 @@ def _request(run: Run, frame: Frame, read: Read) -> dict[int, Array]:
 
 
 def _covering(shape: tuple[int, ...], requests: list[dict[int, Array]]) -> Region:
+    """A region that holds the points of every request; the whole tensor, if they are most of it."""
     sampled = tuple(dim for dim in range(len(shape)) if all(dim in each for each in requests))
     if not sampled or 0 in shape:
         return Region(shape)

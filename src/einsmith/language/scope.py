@@ -124,13 +124,18 @@ def _uses(node: Node, guarded: bool) -> Iterator[Use]:
                 yield from _uses(child, guarded)
 
 
+def _require_unlisted(source: Source, axis: Name, listed: tuple[str, ...]) -> None:
+    if axis.name in listed:
+        message = f"`{axis.name}` is listed in `inputs`, so it is not an axis"
+        raise source.error(axis.span, message, "Give the axis another name.")
+
+
 def _check_left(source: Source, target: Element, listed: tuple[str, ...]) -> None:
     for index in target.indices:
         match index:
-            case Name(span, name) if name in listed:
-                message = f"`{name}` is listed in `inputs`, so it is not an axis"
-                raise source.error(span, message, "Give the axis another name.")
-            case Name() | Number(_, int(0)):
+            case Name():
+                _require_unlisted(source, index, listed)
+            case Number(_, int(0)):
                 pass
             case _:
                 message = "an index on the left must be an axis, or 0 for a dimension of size 1"
@@ -142,9 +147,7 @@ def _clauses(source: Source, assignment: Assignment, listed: tuple[str, ...]) ->
     clauses: dict[str, Clause] = {}
     for clause in assignment.clauses:
         name, span = clause.axis.name, clause.axis.span
-        if name in listed:
-            message = f"`{name}` is listed in `inputs`, so it is not an axis"
-            raise source.error(span, message, "Give the axis another name.")
+        _require_unlisted(source, clause.axis, listed)
         if name in clauses:
             raise source.error(span, f"`{name}` is given two extents", "Remove one of them.")
         clauses[name] = clause

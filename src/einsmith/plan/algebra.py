@@ -100,6 +100,7 @@ def support(fold: Fold) -> list[Expr]:
 
 
 def _nonzero(expr: Expr) -> list[Expr]:
+    """Conditions without which a guard makes `expr` zero."""
     conditions, value = guarded(expr, 0)
     for factor in factors(value):
         match factor.value:

@@ -8,6 +8,7 @@ from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import hint, walk
 from einsmith.plan.group import Group, points
 
+_COSTLY = COSTLY | {"weight"}
 _COSTLY_OPERATIONS = 10
 
 
@@ -24,7 +25,7 @@ def node_cost(node: Expr) -> int:
     if node.is_index or not isinstance(node, Op | Read | Fold):
         return 0
     if isinstance(node, Op):
-        return _COSTLY_OPERATIONS if node.name in COSTLY | {"weight"} else int(node.name != "pin")
+        return _COSTLY_OPERATIONS if node.name in _COSTLY else int(node.name != "pin")
     return 1
 
 

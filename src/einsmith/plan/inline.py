@@ -14,6 +14,9 @@ from einsmith.plan.contraction import has_reuse
 from einsmith.plan.group import Write
 from einsmith.plan.prepare import Prepared, picks_an_operand
 
+Copies = dict[int, dict[tuple[Expr, ...], Expr]]
+"""For each inlined statement, its value at each of the indices that it is read at."""
+
 _MOST_COPIES = 32
 
 
@@ -53,11 +56,11 @@ class Graph:
         return Graph(
             prepared,
             definer,
-            tuple(producers),
-            tuple(map(tuple, consumers)),
-            counts,
-            frozenset(products),
-            sizes,
+            producers=tuple(producers),
+            consumers=tuple(map(tuple, consumers)),
+            read_counts=counts,
+            products=frozenset(products),
+            sizes=sizes,
         )
 
     @property
@@ -86,11 +89,11 @@ def whole_value(statement: Statement) -> Expr:
 
 @dataclass
 class Expansion:
-    """One group in the making. `copies` holds each inlined statement's value at its indices."""
+    """One group in the making."""
 
     graph: Graph
     stored: frozenset[int] | set[int]
-    copies: dict[int, dict[tuple[Expr, ...], Expr]] = field(default_factory=dict)
+    copies: Copies = field(default_factory=dict)
 
     def write(self, at: int) -> tuple[tuple[Axis, ...], Write]:
         statement = self.graph.statements[at]
@@ -128,4 +131,5 @@ class Expansion:
         value = self.expand(substitute(whole_value(statement), placed))
         is_product = isinstance(value, Op) and value.name == "mul" and value.dtype.is_float
         is_shared = self.graph.read_counts[statement.tensor.name] > 1
+        # An FMA in one reader and none in another would give one element two values.
         return apply("pin", value) if is_product and is_shared else value

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instructions_for
-from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from einsmith.ir.expr import Axis, Const, Expr, Op, Read
+from einsmith.ir.dtypes import BOOL, DType
+from einsmith.ir.expr import Axis, Const, Expr, Op
 from einsmith.ir.linear import bounds
-from einsmith.ir.walk import find
 from einsmith.plan.contraction import Contraction, Product
 from einsmith.plan.group import label, points
 
 _MOST_LOOPS = 4
+_EXACT_INTEGER_BITS = {16: 8, 32: 16, 64: 32}
+"""By a float's width, the widest integer type that it holds exactly."""
 
 
 @dataclass(frozen=True)
@@ -54,24 +55,6 @@ def _subsets(axes: tuple[Axis, ...]) -> Iterator[tuple[Axis, ...]]:
         yield from itertools.combinations(axes, count)
 
 
-def is_strict(mapping: Mapping, contraction: Contraction) -> bool:
-    """AMOS's rule: each mapped loop has a partner that shares no tensor dimension with it.
-
-    Our operands are gathered, so we need no such rule; it tells which mappings AMOS would keep.
-    """
-    reads = find(Read, *(product.fold for product in contraction.products))
-    dimensions = [index.free for read in reads for index in read.indices]
-
-    def has_partner(axis: Axis, others: tuple[Axis, ...]) -> bool:
-        return any(not any({axis, other} <= free for free in dimensions) for other in others)
-
-    return all(
-        all(has_partner(axis, mapping.depth) for axis in side)
-        and all(has_partner(axis, side) for axis in mapping.depth)
-        for side in (mapping.rows, mapping.cols)
-    )
-
-
 def usable(product: Product, device: Device, tf32: bool) -> list[tuple[Instruction, DType]]:
     """The instructions that can compute the product, best first, with their operand type."""
     types, total = (exact_type(product.a), exact_type(product.b)), product.fold.dtype.computed
@@ -92,13 +75,13 @@ def holds(wide: DType, narrow: DType) -> bool:
     if wide is narrow or narrow is BOOL:
         return True
     if not wide.is_float:
-        return not narrow.is_float and bounds_fit(narrow.limits, wide)
+        return not narrow.is_float and _bounds_fit(narrow.limits, wide)
     if narrow.is_float:
         return narrow.bits < wide.bits
-    return narrow.bits <= {FLOAT32: 16, FLOAT64: 32}.get(wide, 8 if wide.bits == 16 else 0)
+    return narrow.bits <= _EXACT_INTEGER_BITS.get(wide.bits, 0)
 
 
-def bounds_fit(limits: tuple[int, int], dtype: DType) -> bool:
+def _bounds_fit(limits: tuple[int, int], dtype: DType) -> bool:
     return dtype.limits[0] <= limits[0] and limits[1] <= dtype.limits[1]
 
 
@@ -109,6 +92,6 @@ def exact_type(operand: Expr) -> DType:
             return exact_type(value)
         case Op("cast" | "promote", (value,)) if holds(operand.dtype, exact_type(value)):
             return exact_type(value)
-    if operand.dtype.is_integer and bounds_fit(bounds(operand), DType.INT8):
+    if operand.dtype.is_integer and _bounds_fit(bounds(operand), DType.INT8):
         return DType.INT8
     return operand.dtype

@@ -44,6 +44,7 @@ Recognise = Callable[[tuple[Axis, ...], tuple[Write, ...]], Group | None]
 
 
 def merge(drafts: list[Draft], recognise: Recognise, assumed: frozenset[Expr]) -> list[Draft]:
+    """Joins each group with a few before it, where no group between them reads what they write."""
     done: list[Draft] = []
     for draft in drafts:
         passed: set[str] = set()
@@ -89,7 +90,7 @@ def _alignments(guest: Draft, host: Draft, feeds: bool) -> Iterator[dict[Axis, A
     """Ways to lay the guest's axes on the host's."""
     if feeds:
         own = {write.tensor.name: write.indices for write in guest.writes}
-        reads = (read for read in find(Read, *expressions_of(host.writes)))
+        reads = find(Read, *expressions_of(host.writes))
         pairs = [(own[read.tensor.name], read.indices) for read in reads if read.tensor.name in own]
     else:
         common = [at for at in guest.inlined if at in host.inlined]
@@ -110,6 +111,7 @@ def _alignments(guest: Draft, host: Draft, feeds: bool) -> Iterator[dict[Axis, A
 
 
 def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Write, ...]:
+    """Both groups' writes over the host's axes, with the host computing what it read of them."""
     sources = {write.tensor.name: write for write in guest.writes}
 
     def fused(node: Expr) -> Expr | None:
@@ -130,6 +132,7 @@ def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Wr
 
 
 def _is_no_worse(joined: Group, assumed: frozenset[Expr], *parts: Group) -> bool:
+    """Whether joining keeps every write, keeps a product a product, and makes no new chain."""
     guards = [write.guard for write in joined.writes if write.guard is not TRUE]
     if not {apply("lt", 0, axis.extent) for g in guards for axis in g.free} <= {TRUE, *assumed}:
         return False  # over an empty axis the guarded write would never happen

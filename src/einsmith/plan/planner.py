@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Axis, Expr, Fold, Tensor
+from einsmith.ir.expr import Axis, Fold, Tensor
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
-from einsmith.plan.inline import Expansion, Graph, TooManyCopies
+from einsmith.plan.inline import Copies, Expansion, Graph, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.prepare import prepare
@@ -31,6 +31,13 @@ FUSION_LEVELS = ("full", "rows", "none")
 _MOST_NODES = 400
 _DEEPEST = 120
 _MOST_FUSED = 48
+_MOST_REPEATS = 1.25
+"""How many times over a fused reduction may be computed: enough for a small halo."""
+_TILE_LANES = 32
+_CHEAP_OPERATIONS = 2
+"""A value that takes no more than a load and one operation is never worth storing."""
+_STORING_MARGIN = 2
+"""Recomputing must cost this many times what storing does, before a value is stored."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
 
 
 class _Planner:
+    """Statements are known by their positions. `stored` only ever grows, so planning ends."""
+
     def __init__(self, graph: Graph, device: Device, fusion: str) -> None:
         self.graph, self.device, self.fusion = graph, device, fusion
         self.stored: set[int] = set()
@@ -102,6 +111,7 @@ class _Planner:
         return sorted(seen - {at})
 
     def _bound_size(self, at: int) -> None:
+        """Stores a statement's deepest producers until its kernel is of a size to compile."""
         graph = self.graph
         while cone := self._cone(at):
             depths: dict[int, int] = {}
@@ -169,22 +179,21 @@ class _Planner:
         is_fixed = statement.is_scatter or statement.guard is not TRUE
         return Draft(group, axes, (write,), (at,), inlined, is_fixed)
 
-    def _misplaced(
-        self, at: int, root: int, copies: dict[int, dict[tuple[Expr, ...], Expr]]
-    ) -> str:
+    def _misplaced(self, at: int, root: int, copies: Copies) -> str:
+        """Why the reduction `at` should not be fused into `root`; empty if it may be."""
         if self.graph.statements[root].is_scatter:
             return "a scatter reads it"
         size = elements(self.graph.statements[at].tensor)
         for indices in copies[at]:
             if not all(index.is_index for index in indices):
                 return "it is read at indices that come from data"
-            if points(frozenset().union(*(index.free for index in indices))) > size * 1.25:
+            axes = frozenset().union(*(index.free for index in indices))
+            if points(axes) > size * _MOST_REPEATS:
                 return "it would be computed again for each use"
         return ""
 
-    def _recomputed(
-        self, group: Group, copies: dict[int, dict[tuple[Expr, ...], Expr]]
-    ) -> int | None:
+    def _recomputed(self, group: Group, copies: Copies) -> int | None:
+        """A pointwise statement that costs the group more to compute than to load, if any."""
         if group.kind == "chain" or contraction(group):
             return None  # there, a pre-pass that stores an operand is a choice of the schedule
         visits = points(group.axes) * points(group.reduced)
@@ -194,13 +203,12 @@ class _Planner:
                 continue
             values = values[:1] if not group.is_single_pass else values
             # A tile computes a value once for all of its lanes that share it.
-            times = max(points(values[0].free), visits // 32)
+            times = max(points(values[0].free), visits // _TILE_LANES)
             extra = operations(*values) * times - operations(values[0]) * elements(tensor)
             storing = 2 * size_in_bytes(tensor) / self.device.bandwidth
-            is_cheap = operations(*values) <= 2 * len(values)
-            if not is_cheap and extra / scalar_rate(self.device) > 2 * (
-                storing + launch_seconds(self.device)
-            ):
+            storing += launch_seconds(self.device)
+            is_cheap = operations(*values) <= _CHEAP_OPERATIONS * len(values)
+            if not is_cheap and extra / scalar_rate(self.device) > _STORING_MARGIN * storing:
                 return at
         return None
 
@@ -211,7 +219,9 @@ class _Planner:
             found = recognise(axes, writes, self.device, chains=self.fusion == "full")
             self.recognised[axes, writes] = found
         found = self.recognised[axes, writes]
-        return (is_whole and isinstance(found, Group) and unprofitable(found, self.device)) or found
+        if is_whole and isinstance(found, Group):
+            return unprofitable(found, self.device) or found
+        return found
 
     def _try(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | None:
         found = self._recognise(axes, writes)
@@ -259,6 +269,7 @@ class _Planner:
         return len(self.stored) > count
 
     def _is_dear(self, at: int, uses: int) -> bool:
+        """Whether computing a pointwise statement in `uses` kernels costs more than storing it."""
         graph = self.graph
         cone = [at, *self._cone(at)]
         if any(graph.statements[each].reduced for each in cone):
@@ -273,6 +284,7 @@ class _Planner:
         return (uses - 1) * once > storing
 
     def _finish(self, drafts: list[Draft]) -> Plan:
+        """The plan, without the writes that nothing reads since their groups were joined."""
         prepared, statements = self.graph.prepared, self.graph.statements
         needed, groups, members = set(prepared.results), [], []
         for draft in reversed(drafts):

@@ -10,7 +10,7 @@ from einsmith.ir.build import TRUE, apply, const, identity, select
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Op, Read, Tensor
 from einsmith.ir.operations import COMPARISONS
-from einsmith.ir.program import Program, Statement
+from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import find, slope_hint, substitute
 from einsmith.plan.algebra import combined
 from einsmith.plan.faults import separate_checks
@@ -18,6 +18,7 @@ from einsmith.plan.group import points, tagged
 from einsmith.plan.scatter import expand_scatter
 
 _FEW_TERMS = 8
+_DEEPEST_TERM = 20
 _LONG_ROW = 1 << 16
 _STEPS = COMPARISONS | frozenset({"floor", "ceil", "trunc", "round", "floordiv", "mod", "fmod"})
 
@@ -30,6 +31,7 @@ class Prepared:
     """The tensors that must be written."""
     scattered: frozenset[str]
     faults: dict[str, str]
+    """For the tensor of each run-time check, its message."""
     rough_division: bool
     tf32: bool
     deterministic: bool
@@ -40,7 +42,7 @@ def prepare(program: Program, device: Device) -> Prepared:
     outputs = {tensor.name for tensor in program.outputs}
     inputs = {tensor.name for tensor in program.inputs}
     visible = outputs | inputs
-    checked, faults = separate_checks(_live(list(program.statements), visible))
+    checked, faults = separate_checks(live(program.statements, visible))
     read = {read.tensor.name for statement in checked for read in statement.reads}
     statements: list[Statement] = []
     for tag, statement in enumerate(checked):
@@ -59,24 +61,15 @@ def prepare(program: Program, device: Device) -> Prepared:
     rough_division = not any(_has_steps(statement, inputs) for statement in statements)
     scattered = frozenset(statement.tensor.name for statement in statements if statement.is_scatter)
     return Prepared(
-        tagged_statements,
-        frozenset(visible | set(faults)),
-        scattered,
-        faults,
-        rough_division,
-        program.tf32,
-        program.deterministic,
-        frozenset(program.assumptions),
+        statements=tagged_statements,
+        results=frozenset(visible | set(faults)),
+        scattered=scattered,
+        faults=faults,
+        rough_division=rough_division,
+        tf32=program.tf32,
+        deterministic=program.deterministic,
+        assumptions=frozenset(program.assumptions),
     )
-
-
-def _live(statements: list[Statement], needed: set[str]) -> list[Statement]:
-    needed, kept = set(needed), []
-    for statement in reversed(statements):
-        if statement.tensor.name in needed:
-            kept.append(statement)
-            needed.update(read.tensor.name for read in statement.reads)
-    return kept[::-1]
 
 
 def _without_trivial_axes(statement: Statement) -> Statement:
@@ -101,7 +94,7 @@ def _unrolled(statement: Statement) -> Statement:
     """A reduction of a few terms as a pointwise statement, which fuses into anything."""
     extents = [axis.extent for axis in statement.reduced if isinstance(axis.extent, int)]
     is_short = len(extents) == len(statement.reduced) and points(statement.reduced) <= _FEW_TERMS
-    if statement.combine is None or not is_short or statement.value.depth > 20:
+    if statement.combine is None or not is_short or statement.value.depth > _DEEPEST_TERM:
         return statement
     terms = (
         substitute(statement.value, dict(zip(statement.reduced, at, strict=True)))
@@ -151,6 +144,7 @@ def _exact_extremes(statements: list[Statement], reread: set[str]) -> list[State
 
 
 def _ordered(statement: Statement, tag: int) -> Statement:
+    """With its reduced axes tagged, and the one of least stride last."""
     reads = statement.reads
 
     def stride(axis: Axis) -> int:

@@ -42,15 +42,13 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
             terms = points(fold.free) * (1 if group.kind == "scan" else points(fold.axes))
             choices = usable(products[fold], device, group.tf32) if fold in products else []
             peak = device.peak("float64" if fold.body.dtype is FLOAT64 else "float32")
+            # A term with arithmetic of its own counts as two operations, like a product.
             count = terms * (2 if fold in products or fold.body.depth > 2 else 1)
             if choices or not products:
                 total += count
                 seconds += count / (rate(*choices[0], device) if choices else peak)
-        total += (
-            0
-            if group.folds
-            else points(group.axes) * max(operations(*group.expressions) - len(group.reads), 0)
-        )
+        if not group.folds:
+            total += points(group.axes) * max(operations(*group.expressions) - len(group.reads), 0)
     touched = {read.tensor for group in plan.groups for read in group.reads}
     moved = sum(size_in_bytes(t) for t in {*touched.intersection(program.inputs), *program.outputs})
     return Roofline(total, moved, max(seconds, moved / device.bandwidth))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from einsmith.ir.build import all_of, apply, cast, const, promote
 from einsmith.ir.dtypes import FLOAT32, INT32, INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor, as_expr
-from einsmith.ir.program import Statement
+from einsmith.ir.program import Statement, axes_over
 from einsmith.ir.walk import rewrite
 
 
@@ -28,6 +28,7 @@ def is_serial(statement: Statement, gpu: bool, deterministic: bool) -> bool:
 def expand_scatter(
     statement: Statement, tag: int, gpu: bool, deterministic: bool
 ) -> list[Statement]:
+    """The scatter as statements that may each run in parallel. `tag` keeps scratch names apart."""
     *copies, statement = _apart_from_target(statement, tag)
     dtype, racing = statement.tensor.dtype, colliding(statement)
     if racing and statement.combine and (dtype.is_narrow_float or (gpu and dtype.bits < 32)):
@@ -45,7 +46,7 @@ def _apart_from_target(statement: Statement, tag: int) -> list[Statement]:
     if all(read.tensor != target for read in statement.reads):
         return [statement]
     before = Tensor.dense(f"{target.name} before {tag}", target.dtype, target.shape)
-    axes = tuple(Axis(f"I{dim}", size) for dim, size in enumerate(target.shape))
+    axes = axes_over(target)
 
     def redirect(node: Expr) -> Expr | None:
         is_target = isinstance(node, Read) and node.tensor == target

@@ -87,6 +87,7 @@ def _divided(axes: tuple[Axis, ...], roots: list[Expr]) -> tuple[Axis, int] | No
 
 
 def _digits(axis: Axis, base: int, shift: int = 0) -> tuple[tuple[Axis, Axis], Size, Expr]:
+    """A high and a low digit, the axis in their terms, and the condition that it is in range."""
     name, at, tag = axis.name.partition("@")
     high = Axis(f"{name}.hi{at}{tag}", ceil_div(axis.extent + shift, base))
     low = Axis(f"{name}.lo{at}{tag}", base)

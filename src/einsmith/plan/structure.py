@@ -18,8 +18,13 @@ from einsmith.plan.split import split_axes
 
 _MOST_FOLDS = 8
 _MOST_PRODUCTS = 3
+_MOST_SECOND_PRODUCTS = 2
 _MOST_PASSES = 2
 _LEAST_TILE = 16
+_FEW_TERMS = 16
+"""A fold this short is cheap enough to compute again."""
+_MANY_STEPS = 1024
+"""Past this, a chain with few rows is slower than storing its scores."""
 _MOST_STORED_SCORES = 1 << 26
 _SHORT_ROW = 1 << 15
 _WIDEST_PRODUCT = 256
@@ -37,6 +42,7 @@ class Objection:
 def recognise(
     axes: tuple[Axis, ...], writes: tuple[Write, ...], device: Device, chains: bool
 ) -> Group | Objection:
+    """An *outer* fold depends only on `axes`; an *inner* one on another fold's axes too."""
     if not folds_in(*expressions_of(writes)):
         return Group("map", axes, writes)
     axes, writes = split_axes(axes, writes)
@@ -128,7 +134,7 @@ def _rows(
     group = Group("reduce", axes, writes, reduced)
     if len(group.folds) == 1 and not group.sweeps and running_fold(group.folds[0]):
         return replace(group, kind="scan")
-    if rest and not renaming and (points(reduced) > 16 or any(map(has_reuse, folds))):
+    if rest and not renaming and (points(reduced) > _FEW_TERMS or any(map(has_reuse, folds))):
         return "it is read along other axes, and would be computed again for each"
     if any(map(has_reuse, folds)) and (len(folds) > 1 or group.sweeps):
         found = contraction(group)
@@ -167,6 +173,7 @@ def _chain(
     inner: list[Fold],
     device: Device,
 ) -> Group | str:
+    """The inner folds as scores that the outer ones consume tile by tile, or why they cannot be."""
     rows, reduced = _row_axes(axes, outer, inner), outer[-1].axes
     wide = tuple(axis for axis in axes if axis not in rows)
     is_regular = all(fold.free in (rows, set(axes)) for fold in outer)
@@ -182,7 +189,7 @@ def _chain(
     is_weighted = any(weight_of(fold) for fold in found.wide)
     if not is_weighted and not inner:
         return "it would be computed again for each use"
-    if len(found.scores) > _MOST_PRODUCTS or len(found.wide) > 2:
+    if len(found.scores) > _MOST_PRODUCTS or len(found.wide) > _MOST_SECOND_PRODUCTS:
         return "too many products would share one kernel"
     if max(map(passes, [*found.narrow, *found.wide])) > _MOST_PASSES:
         return "it would be computed again in too many passes"
@@ -204,7 +211,7 @@ def unprofitable(group: Group, device: Device) -> Objection | None:
     # Attention with many queries stays whole in any case, so that its memory is linear.
     may_store = not is_weighted or points(found.rows) <= _LEAST_TILE
     blocks = rows // min(points(found.rows), _LEAST_TILE)
-    is_idle = 2 * blocks < device.units and points(group.reduced) > 1024
+    is_idle = 2 * blocks < device.units and points(group.reduced) > _MANY_STEPS
     if may_store and is_idle and rows * points(group.reduced) <= _MOST_STORED_SCORES:
         return Objection(scores, "its rows are too few to keep the device busy")
     return None

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from einsmith.ir.build import FALSE, TRUE, cast, const, in_range, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
-from einsmith.ir.program import Statement
+from einsmith.ir.program import Statement, axes_over
 from einsmith.ir.walk import hint
-from einsmith.language.gradient.forward import axes_of, hoisted
+from einsmith.language.gradient.forward import hoisted
 from einsmith.language.gradient.rules import Path, formula, read_gradients, total, varying, widened
 from einsmith.language.gradient.shifts import cancels
 from einsmith.language.gradient.transpose import Gather, as_gather
@@ -52,7 +52,7 @@ def differentiate(
                 active.add(statement.tensor.name)
     backward = _Backward(names, active)
     for tensor, seed in seeds.items():
-        axes = axes_of(tensor)
+        axes = axes_over(tensor)
         backward.add(_Share(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
     defined = {each.tensor.name: each.value for each in statements if not each.is_scatter}
     for statement in reversed(statements):
@@ -70,10 +70,10 @@ def _named_axes(tensor: Tensor, statements: Sequence[Statement]) -> tuple[Axis, 
     """Axes over a tensor, under the names that the program first reads it by."""
     reads = (read for each in statements for read in each.reads if read.tensor == tensor)
     first, names = next(reads, None), set[str]()
-    indices = first.indices if first else axes_of(tensor)
+    indices = first.indices if first else axes_over(tensor)
     return tuple(
         Axis(fresh_name(index.name if isinstance(index, Axis) else plain.name, names), plain.extent)
-        for index, plain in zip(indices, axes_of(tensor), strict=True)
+        for index, plain in zip(indices, axes_over(tensor), strict=True)
     )
 
 
@@ -110,7 +110,7 @@ class _Backward:
         `old` is the value that the tensor was defined with, which a scatter then updates.
         """
         tensor = statement.tensor
-        places = axes_of(tensor) if statement.is_scatter else statement.axes
+        places = axes_over(tensor) if statement.is_scatter else statement.axes
         gradient = self.collect(tensor, places)
         if gradient is None:
             return
@@ -145,7 +145,7 @@ class _Backward:
     def _into_scatter(self, statement: Statement, old: Expr, gradient: Tensor) -> tuple[Path, Expr]:
         """The gradient of one update. That of the `old` values goes to the copy before it."""
         tensor, indices, combine = statement.tensor, statement.indices or (), statement.combine
-        places = axes_of(tensor)
+        places = axes_over(tensor)
         whole, after = Read(gradient, places), Read(tensor, places)
         path: Path = ()
         kept: Expr = whole

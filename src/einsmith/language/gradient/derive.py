@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from einsmith.errors import ProgramError
 from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Sym, Tensor
-from einsmith.ir.program import Statement
+from einsmith.ir.program import live
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.gradient.adjoint import differentiate
@@ -71,7 +71,7 @@ def derive(
         )
         outputs = {name: gradient.name for name, gradient in gradients.items()}
         printer = Printer(names, dimensions)
-        text = "\n".join(map(printer.statement, _live(statements, set(outputs.values()))))
+        text = "\n".join(map(printer.statement, live(statements, outputs.values())))
         arguments = (*parsed.arguments, *(seed.name for seed in seeds.values()))
         inputs = [name for name in arguments if name in printer.mentioned]
         backward = parse(text, inputs, list(outputs.values())) if outputs else None
@@ -81,12 +81,3 @@ def derive(
             "Split its largest expressions into several statements."
         ) from error
     return Gradient(backward, {name: seed.name for name, seed in seeds.items()}, outputs)
-
-
-def _live(statements: Sequence[Statement], needed: set[str]) -> list[Statement]:
-    kept = []
-    for statement in reversed(statements):
-        if statement.tensor.name in needed:
-            kept.append(statement)
-            needed.update(read.tensor.name for read in statement.reads)
-    return kept[::-1]

@@ -6,14 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Tensor
-from einsmith.ir.program import Program, Statement
+from einsmith.ir.program import Program, Statement, axes_over
 from einsmith.ir.walk import find, rewrite, substitute, walk
 from einsmith.language.gradient.rules import varying
 from einsmith.language.source import fresh_name
-
-
-def axes_of(tensor: Tensor) -> tuple[Axis, ...]:
-    return tuple(Axis(f"I{dim}", size) for dim, size in enumerate(tensor.shape))
 
 
 def versioned(program: Program, names: set[str]) -> tuple[list[Statement], dict[str, Tensor]]:
@@ -30,7 +26,7 @@ def versioned(program: Program, names: set[str]) -> tuple[list[Statement], dict[
         statement = replace(statement, value=value)
         if statement.is_scatter:
             copy = replace(tensor, name=fresh_name(tensor.name, names))
-            axes = axes_of(tensor)
+            axes = axes_over(tensor)
             statements.append(Statement(copy, axes, Read(latest[tensor.name], axes)))
             statement = replace(statement, tensor=copy, indices=tuple(indices))
         statements.append(statement)

@@ -12,9 +12,9 @@ from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, as_expr
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.bounds import Inside, check_index
+from einsmith.language.factors import factors_of
 from einsmith.language.gradient.rules import Path
 from einsmith.language.prover import Claim, refute
-from einsmith.language.reference import factors_of
 from einsmith.language.sizes import extremes
 from einsmith.language.source import fresh_name
 
@@ -43,9 +43,12 @@ def as_gather(
     known |= own.items()
     gaps = [as_expr(substitute(index, own) - place) for index, place in pairs]
     solver = _Solver(
-        gaps, [substitute(each, known) for each in path], substitute(term, known), names
+        gaps,
+        path=[substitute(each, known) for each in path],
+        term=substitute(term, known),
+        names=names,
+        unknown=list(own.values()),
     )
-    solver.unknown = list(own.values())
     lone_first = sorted(range(len(places)), key=lambda d: not isinstance(read.indices[d], Axis))
     if not all(map(solver.solve, lone_first)):
         return None
@@ -60,6 +63,7 @@ def as_gather(
 
 
 def _needed(conditions: list[Expr], given: list[Expr]) -> list[Expr]:
+    """The conditions that do not follow from those `given`."""
     facts: list[Claim] = [(each, True) for each in given]
     return [each for each in conditions if refute([*facts, (each, False)], may_assume=True) is None]
 
@@ -86,12 +90,14 @@ def _guarding_factors(guards: list[Expr], term: Expr) -> Expr | None:
 
 @dataclass
 class _Solver:
+    """Solves `index == place` for the statement's axes. Those left `unknown` are summed."""
+
     gaps: list[Expr]
     """For each dimension, the index less the place: what must come to 0."""
     path: list[Expr]
     term: Expr
     names: set[str]
-    unknown: list[Axis] = field(default_factory=list)
+    unknown: list[Axis]
     guards: list[Expr] = field(default_factory=list)
     """That each axis solved for has a value in its range. These read nothing."""
 
