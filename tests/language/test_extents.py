@@ -85,6 +85,7 @@ def test_lone_uses_must_agree(read):
         ("y[I] = x[I] where I in 10 ** 12", "from 0 to 999999999999"),
         ("y[I] = x[I] + x[I + 2].when(I < 9, 0)", "from 2 to 10"),
         ("y[I] = x[I] if I > 3 else x[I - 3]", "from -3 to 0"),
+        ("y[I] = x[x[I].cast('int64') % 3 + 10]", "from 10 to 12"),
         ("x[I + 1] =. 1 where I in 10", "from 1 to 10"),
     ],
 )

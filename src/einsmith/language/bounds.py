@@ -10,7 +10,8 @@ import numpy as np
 
 from einsmith.ir.build import all_of, conjuncts, in_range
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Const, Expr, Size, Sym, as_expr
+from einsmith.ir.expr import Axis, Const, Expr, Read, Size, Sym, as_expr
+from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find, hint
 from einsmith.language.pointwise import Array, evaluate_pure
 from einsmith.language.prover import Claim, form_of, refute
@@ -39,6 +40,10 @@ def check_index(
     goals = [goal for goal in conjuncts(in_range(index, size)) if goal not in held]
     if not goals or any(axis.extent == 0 for axis in axes):
         return Inside()
+    if find(Read, index) and not held and all(hint(axis.extent) for axis in axes):
+        low, high = bounds(index)
+        if high < 0 or low >= hint(size):  # whatever the data
+            return Outside(low, high)
     symbolic = bool(_symbols(index, as_expr(size), *held, *axes))
     # That each axis has a value says something of a symbolic extent.
     facts: list[Claim] = [form_of(axis) for axis in axes if symbolic]
