@@ -69,6 +69,15 @@ def test_several_results_scatters_and_narrow_types(einsmith):
     assert "x=bfloat16:x.npy" in einsmith("run", "y[I] = x[I]", "-i", "x=x.npy", code=2)
 
 
+def test_an_export_gives_a_tuple_only_where_outputs_are_named(einsmith):
+    x = np.arange(4, dtype=np.float32)
+    options = "h[I] = x[I] * 2; y[I] = h[I] + 1", "-i", "x=float32[4]"
+    einsmith("export", *options, "-o", "last")
+    einsmith("export", *options, "-o", "both", "--outputs", "h,y")
+    assert es.load("last")(x).tolist() == [1, 3, 5, 7]
+    assert [each.tolist() for each in es.load("both")(x)] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
 def test_explain_and_source_need_no_device(einsmith):
     options = *SIZES, "--target", "cuda:sm_90", "--dynamic", "a:0"
     op = es.op(PRODUCT, target="cuda:sm_90", dynamic={"a": [0]})
@@ -131,7 +140,7 @@ def test_a_wrong_result_exits_1(einsmith, monkeypatch):
     real = run.make_job
     faulty = es.op(PRODUCT + " * 2")
     faulty.variant = es.op(PRODUCT).variant
-    monkeypatch.setattr(run, "make_job", lambda *a, **k: replace(real(*a, **k), op=faulty))
+    monkeypatch.setattr(run, "make_job", lambda options: replace(real(options), op=faulty))
     assert "the kernel is wrong" in einsmith("run", PRODUCT, *SIZES, code=1)
 
 

@@ -11,19 +11,19 @@ import typer
 
 import einsmith as es
 from einsmith.cli import models
-from einsmith.cli.job import (
+from einsmith.cli.job import make_job
+from einsmith.cli.options import (
     AsJson,
     Deterministic,
     Inputs,
-    Job,
+    JobOptions,
     Outputs,
     Precision,
     Providers,
     Target,
     Trials,
     Tune,
-    make_job,
-    tuning_options,
+    TuningOptions,
 )
 from einsmith.cli.speed import Speed, speed_of
 
@@ -72,34 +72,42 @@ def bench(
         raise es.Error("--batch, --length, --dtype, --small, --layers and --chart need --model")
     if program is None and (inputs or outputs):
         raise es.Error("-i and --outputs need a program")
-    tuning = tuning_options(tune, trials)
-    options: dict[str, Any] = {
-        "target": target,
-        "precision": precision,
-        "deterministic": deterministic,
-    }
+    tuning = TuningOptions(tune, trials).keywords()
     programs = _SAMPLES if program is None else {"program": (program, *(inputs or []))}
     found: dict[str, dict[str, Any]] = {}
     for name, (text, *arguments) in programs.items():
-        job = make_job(text, arguments, outputs, None, providers, **options)
-        for label, speed in _speeds(job, tuning, options):
+        options = JobOptions(
+            text,
+            arguments,
+            outputs=outputs,
+            target=target,
+            providers=providers,
+            precision=precision,
+            deterministic=deterministic,
+        )
+        heading = f"{name:15}" if program is None else ""
+        for label, speed in _speeds(options, tuning):
             found.setdefault(name, {})[label] = speed.to_json()
             if not as_json:
-                print(f"{name:15}" * (program is None) + f"{label:9}{speed}", flush=True)
+                print(f"{heading}{label:9}{speed}", flush=True)
     if as_json:
         print(json.dumps(found if program is None else found["program"]))
 
 
-def _speeds(
-    job: Job, tuning: dict[str, Any], options: dict[str, Any]
-) -> Iterator[tuple[str, Speed]]:
+def _speeds(options: JobOptions, tuning: dict[str, Any]) -> Iterator[tuple[str, Speed]]:
+    """The default's, and the winner's where this tuning or an earlier one has found any."""
+    job = make_job(options)
     default = job.op.variant(job.arguments).compiler.default().to_text()
-    untuned = es.op(job.parsed.text, outputs=job.parsed.outputs, config=default, **options)
-    try:
-        yield "default", speed_of(replace(job, op=untuned))
-        if tuning:
-            job.op.tune(job.arguments, **tuning)
-        if tuning or job.op.variant(job.arguments).artifact.config != default:
-            yield "tuned", speed_of(job)
-    except IndexError as error:
-        raise es.Error(str(error)) from None
+    untuned = es.op(
+        job.parsed.text,
+        outputs=job.parsed.outputs,
+        target=options.target,
+        precision=options.precision,
+        deterministic=options.deterministic,
+        config=default,
+    )
+    yield "default", speed_of(replace(job, op=untuned))
+    if tuning:
+        job.op.tune(job.arguments, **tuning)
+    if tuning or job.op.variant(job.arguments).artifact.config != default:
+        yield "tuned", speed_of(job)

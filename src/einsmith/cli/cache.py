@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from einsmith.cli.job import AsJson
+from einsmith.cli.options import AsJson
 from einsmith.runtime.records import dump_record
 from einsmith.runtime.store import default_store
 from einsmith.tune.report import duration
@@ -44,7 +44,7 @@ def list_records(as_json: AsJson = False) -> None:
 @app.command()
 def clear(
     records: Annotated[
-        bool, typer.Option("--records", "--all", help="Delete the tuning records too.")
+        bool, typer.Option("--records", help="Delete the tuning records too.")
     ] = False,
 ) -> None:
     """Delete the built kernels. Tuning records stay unless you ask."""

@@ -13,7 +13,8 @@ import typer
 
 import einsmith as es
 from einsmith.cli.cache import describe_store
-from einsmith.cli.job import AsJson, make_job
+from einsmith.cli.job import make_job
+from einsmith.cli.options import AsJson, JobOptions
 from einsmith.cli.speed import Speed, speed_of
 from einsmith.cli.wsl import wsl_routes
 from einsmith.targets.registry import device_for, target_names
@@ -31,6 +32,7 @@ _INCREMENT = "y[I] = x[I] + 1"
 _PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 _OFFLINE = ("cpu:aarch64", "cuda:sm_90", "rocm:gfx942")
 _PRODUCT_SECONDS = 0.05
+"""The product that is timed is the largest that could end so soon."""
 _COLUMN = 19
 
 
@@ -88,7 +90,7 @@ def _compilers() -> dict[str, str]:
 
 
 def _speed(target: str, program: str, *inputs: str) -> Speed:
-    return speed_of(make_job(program, list(inputs), None, None, None, target=target))
+    return speed_of(make_job(JobOptions(program, list(inputs), target=target)))
 
 
 def _examine(target: str, quick: bool) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from einsmith.text import decoded
 from einsmith.tune.buffers import Array
 
 _MOST_BYTES = 4 * MAX_CHARACTERS + 8
+"""In UTF-32, a byte-order mark and one character too many, so that the parser refuses it."""
 
 
 def read_program(argument: str) -> str:
@@ -76,6 +77,13 @@ def check_writable(path: Path) -> None:
         raise Error(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -13,7 +13,7 @@ import typer
 
 import einsmith as es
 from einsmith.api.options import check_options, suggestion
-from einsmith.cli.job import tuning_options
+from einsmith.cli.options import names_in, seconds_in
 
 Model = Annotated[
     str | None,
@@ -35,7 +35,9 @@ Layers = Annotated[
     int | None,
     typer.Option(min=0, help="How many of the dearest layers to time too; 4 by default."),
 ]
-Chart = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the times, as a .png.")]
+Chart = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Draw the times: PNG, SVG or PDF.")
+]
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _DEFAULT_LAYERS = 4
@@ -52,11 +54,11 @@ class Shape:
 def backend_options(
     tune: str | None, providers: str | None, precision: str | None, deterministic: bool
 ) -> dict[str, Any]:
-    names = None if providers is None else providers.replace(",", " ").split()
+    """Those of `torch.compile`, checked before a model is loaded."""
+    names = names_in(providers)
     given: dict[str, Any] = {"precision": precision, "deterministic": deterministic}
     checked = check_options((), target=None, dynamic=None, providers=names, config=None, **given)
-    seconds = tuning_options(tune, None).get("seconds", 0)
-    return {**given, "providers": checked.providers, "tune": seconds}
+    return {**given, "providers": checked.providers, "tune": seconds_in(tune)}
 
 
 def bench_model(

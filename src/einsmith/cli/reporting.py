@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
@@ -20,6 +22,15 @@ def new_app(*, needs_arguments: bool = True) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+@contextmanager
+def bad_index_as_mistake() -> Iterator[None]:
+    """Around a kernel's run, where an IndexError comes from the user's data and not from a bug."""
+    try:
+        yield
+    except IndexError as error:
+        raise Error(str(error)) from None
 
 
 def run_app(app: typer.Typer, name: str, arguments: list[str] | None) -> None:

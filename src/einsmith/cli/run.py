@@ -12,26 +12,9 @@ import typer
 import einsmith as es
 from einsmith.api.options import suggestion
 from einsmith.cli.files import check_writable, write_arrays
-from einsmith.cli.job import (
-    AsJson,
-    Cluster,
-    Deterministic,
-    Dialect,
-    Dynamic,
-    Inputs,
-    Job,
-    Outputs,
-    Pinned,
-    Precision,
-    ProgramText,
-    Providers,
-    Server,
-    Target,
-    Trials,
-    Tune,
-    make_job,
-    tuning_options,
-)
+from einsmith.cli.job import Job, make_job
+from einsmith.cli.options import AsJson, JobOptions, TuningOptions, with_groups
+from einsmith.cli.reporting import bad_index_as_mistake
 from einsmith.cli.speed import Speed, speed_of
 from einsmith.tune.buffers import Array
 from einsmith.tune.measure import check_results, random_inputs
@@ -44,45 +27,20 @@ Destinations = Annotated[
 ]
 
 
+@with_groups
 def run(
-    program: ProgramText,
-    inputs: Inputs = None,
+    options: JobOptions,
+    tuning: TuningOptions,
     destinations: Destinations = None,
-    tune: Tune = None,
-    trials: Trials = None,
-    server: Server = None,
-    cluster: Cluster = None,
-    outputs: Outputs = None,
-    target: Target = "cpu",
-    dynamic: Dynamic = None,
-    providers: Providers = None,
-    precision: Precision = None,
-    deterministic: Deterministic = False,
-    config: Pinned = None,
-    dialect: Dialect = "einsmith",
     as_json: AsJson = False,
 ) -> None:
     """Run a program, check its result, and print its speed."""
-    job = make_job(
-        program,
-        inputs,
-        outputs,
-        dynamic,
-        providers,
-        dialect,
-        target=target,
-        precision=precision,
-        deterministic=deterministic,
-        config=config,
-    )
+    job = make_job(options)
     files = _files(destinations or [], job.parsed.outputs)
-    tuning = tuning_options(tune, trials, server=server, cluster=cluster)
-    try:
-        report = job.op.tune(job.arguments, **tuning) if tuning else None
-        results = _checked_results(job)
-        speed = speed_of(job)
-    except IndexError as error:
-        raise es.Error(str(error)) from None
+    keywords = tuning.keywords()
+    report = job.op.tune(job.arguments, **keywords) if keywords else None
+    results = _checked_results(job)
+    speed = speed_of(job)
     for path, names in files.items():
         write_arrays(path, {name: results[name] for name in names})
     if as_json:
@@ -112,9 +70,10 @@ def _files(destinations: list[str], outputs: tuple[str, ...]) -> dict[Path, list
 
 def _checked_results(job: Job) -> dict[str, Array]:
     program = job.op.variant(job.arguments).program
-    given = {name: value for name, value in job.arguments.items() if not isinstance(value, es.Spec)}
-    values: dict[str, Any] = random_inputs(program, set(job.arguments) - set(given)) | given
-    returned = job.op(values | {name: np.array(values[name]) for name in job.parsed.updated})
+    values: dict[str, Any] = random_inputs(program, job.arguments.keys() - job.values) | job.values
+    copies = {name: np.array(values[name]) for name in job.parsed.updated}
+    with bad_index_as_mistake():
+        returned = job.op(values | copies)
     arrays = returned if isinstance(returned, tuple) else (returned,)
     results = dict(zip(job.parsed.outputs, arrays, strict=True))
     check_results(program, values, results)

@@ -11,10 +11,13 @@ import typer
 
 import einsmith as es
 from einsmith import settings
-from einsmith.cli.job import Cluster, Devices
+from einsmith.cli.options import Cluster, Devices
 
 if TYPE_CHECKING:
     from einsmith.tune.pool import Station
+
+PORT = 8880
+"""Where Antares's clients look."""
 
 _NEEDED = ("fastapi", "fastapi_offline", "uvicorn")
 
@@ -23,7 +26,7 @@ def serve(
     host: Annotated[
         str, typer.Option(help="Any but a loopback address needs a token.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8880,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = PORT,
     token: Annotated[
         str | None, typer.Option(help="What clients must send. EINSMITH_TOKEN is safer.")
     ] = None,
@@ -64,15 +67,10 @@ def serve(
     limits = Limits.changed(limit or [])
     with app.listen(host, port, token) as listener:
         stations = [] if cluster else _stations(devices, backend)
+        own = listed(stations) if stations else "no device"
+        where = f"the cluster at {cluster}" if cluster else own
         folder = state or settings.cache_dir() / "service" / (backend or "")
         with closing(Office(folder, backend, limits, stations, cluster, parallel)) as office:
-            where = (
-                f"the cluster at {cluster}"
-                if cluster
-                else listed(stations)
-                if stations
-                else "no device"
-            )
             app.run(
                 app.make_app(office, token),
                 listener,

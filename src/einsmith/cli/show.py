@@ -7,83 +7,26 @@ from typing import Annotated
 
 import typer
 
-from einsmith.cli.job import (
-    Deterministic,
-    Dialect,
-    Dynamic,
-    Inputs,
-    Outputs,
-    Pinned,
-    Precision,
-    ProgramText,
-    Providers,
-    Target,
-    make_job,
-)
-from einsmith.errors import Error
+from einsmith.cli.files import write_text
+from einsmith.cli.job import make_job
+from einsmith.cli.options import JobOptions, with_groups
+
+Destination = Annotated[Path | None, typer.Option("-o", "--output", help="Write it to this file.")]
 
 
-def explain(
-    program: ProgramText,
-    inputs: Inputs = None,
-    outputs: Outputs = None,
-    target: Target = "cpu",
-    dynamic: Dynamic = None,
-    providers: Providers = None,
-    precision: Precision = None,
-    deterministic: Deterministic = False,
-    config: Pinned = None,
-    dialect: Dialect = "einsmith",
-) -> None:
+@with_groups
+def explain(options: JobOptions) -> None:
     """Say how a program is fused, mapped and tiled."""
-    job = make_job(
-        program,
-        inputs,
-        outputs,
-        dynamic,
-        providers,
-        dialect,
-        target=target,
-        precision=precision,
-        deterministic=deterministic,
-        config=config,
-    )
+    job = make_job(options)
     print(job.op.explain(job.arguments))
 
 
-def source(
-    program: ProgramText,
-    inputs: Inputs = None,
-    path: Annotated[
-        Path | None, typer.Option("-o", "--output", help="Write it to this file.")
-    ] = None,
-    outputs: Outputs = None,
-    target: Target = "cpu",
-    dynamic: Dynamic = None,
-    providers: Providers = None,
-    precision: Precision = None,
-    deterministic: Deterministic = False,
-    config: Pinned = None,
-    dialect: Dialect = "einsmith",
-) -> None:
+@with_groups
+def source(options: JobOptions, path: Destination = None) -> None:
     """Print the generated kernels."""
-    job = make_job(
-        program,
-        inputs,
-        outputs,
-        dynamic,
-        providers,
-        dialect,
-        target=target,
-        precision=precision,
-        deterministic=deterministic,
-        config=config,
-    )
+    job = make_job(options)
     text = job.op.source(job.arguments).rstrip("\n") + "\n"
     if path is None:
         print(text, end="")
-        return
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise Error(f"cannot write {path}: {error.strerror}") from None
+    else:
+        write_text(path, text)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import einsmith as es
 from einsmith.cli.job import Job
+from einsmith.cli.reporting import bad_index_as_mistake
 from einsmith.tune.measure import measure
 from einsmith.tune.report import duration
 
@@ -32,8 +32,8 @@ class Speed:
 def speed_of(job: Job) -> Speed:
     variant = job.op.variant(job.arguments)
     artifact, compiler, site = variant.artifact, variant.compiler, variant.site
-    given = {name: value for name, value in job.arguments.items() if not isinstance(value, es.Spec)}
-    seconds = measure(variant.program, artifact, site.target, given)
+    with bad_index_as_mistake():
+        seconds = measure(variant.program, artifact, site.target, job.values)
     operations, moved = compiler.work
     rates = operations / seconds / 1e9, moved / seconds / 1e9, compiler.roofline / seconds
     return Speed(site.device.name, artifact.config, len(artifact.kernels), seconds, *rates)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import einsmith as es
-from einsmith.cli.job import Devices
+from einsmith.cli.options import Devices
 
 
 def worker(

@@ -11,6 +11,7 @@ import numpy as np
 from einsmith.api.op import Op
 from einsmith.cli.antares import variables
 from einsmith.cli.files import read_array
+from einsmith.cli.reporting import bad_index_as_mistake
 from einsmith.compat.compute import Compute
 from einsmith.compat.digests import digest, fixed_inputs
 from einsmith.errors import Error
@@ -25,9 +26,11 @@ def inputs_for(compute: Compute) -> dict[str, Array]:
     _require_memory(compute)
     arrays = fixed_inputs(compute)
     folder = variables.text("VALUE_PATH")
-    if folder and not Path(folder).expanduser().is_dir():
+    if not folder:
+        return arrays
+    if not Path(folder).expanduser().is_dir():
         raise Error(f"VALUE_PATH is {folder}, which is not a folder")
-    for name, array in arrays.items() if folder else ():
+    for name, array in arrays.items():
         if (path := Path(folder, f"{name}.npy").expanduser()).exists():
             given = read_array(str(path), name, array.dtype.name)
             if given.dtype != array.dtype or not given.size or array.size % given.size:
@@ -49,13 +52,11 @@ def _require_memory(compute: Compute) -> None:
 def evaluate(compute: Compute, op: Op, arrays: dict[str, Array]) -> float:
     """Gives the seconds of one run."""
     is_checked, variant = variables.flag("CHECK"), op.variant(arrays)
-    try:
+    with bad_index_as_mistake():
         returned = op(arrays | {name: np.array(arrays[name]) for name in compute.parsed.updated})
         results = dict(zip(compute.outputs, returned, strict=True))
         if is_checked:
             check_results(variant.program, arrays, results)
-    except IndexError as error:
-        raise Error(str(error)) from None
     indices = {name: array for name, array in arrays.items() if array.dtype.kind in "biu"}
     rig = Rig(Problem(variant.program, variant.site.target, variant.site.index, indices))
     seconds = rig.race([variant.artifact], _TIMING_SECONDS)[0]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from einsmith.cli.antares import variables
 from einsmith.cli.antares.evaluation import evaluate, inputs_for
+from einsmith.cli.files import write_text
 from einsmith.compat.backends import Backend, absence
 from einsmith.compat.compute import DEFAULT, Compute, read_compute
 from einsmith.compat.saved import RULE, read_saved, render, trailer
@@ -29,8 +30,9 @@ def _generate(compute: Compute, backend: Backend, file: Path | None) -> None:
     config = variables.our_config(variables.text("CONFIG"), "CONFIG")
     steps = variables.number("STEP", 0) if config is None else 0
     is_forced = variables.text("COMMIT") == "force"
-    commits, runs = is_forced or variables.flag("COMMIT"), not variables.flag("CODE_ONLY")
-    variables.flag("CHECK")
+    commits = is_forced or variables.flag("COMMIT")
+    runs = not variables.flag("CODE_ONLY")
+    variables.flag("CHECK")  # a bad value is refused before the tuning, not after it
     missing = absence(backend) if runs or steps else None
     if missing and steps:
         raise TargetError(f"tuning needs the device: {missing}")
@@ -46,7 +48,7 @@ def _generate(compute: Compute, backend: Backend, file: Path | None) -> None:
     source = render(compute, backend, config)
     show(source + ending)
     if file is not None:
-        _write(file, source + ending)
+        write_text(file, source + ending)
     if runs and missing:
         if file is None:
             raise TargetError(f"{missing}\nCODE_ONLY=1 makes the source without running it.")
@@ -59,6 +61,7 @@ def _generate(compute: Compute, backend: Backend, file: Path | None) -> None:
 
 
 def _entry(compute: Compute, backend: Backend) -> str:
+    """The name under which COMMIT keeps this program's source for this device."""
     device = device_for(backend.or_stand_in().target, backend.index)
     return f"{key_of(compute.key, device.name, device.units)}.{backend.name}"
 
@@ -66,6 +69,7 @@ def _entry(compute: Compute, backend: Backend) -> str:
 def _tune(
     compute: Compute, backend: Backend, arrays: dict[str, Array], steps: int
 ) -> tuple[str, str]:
+    """Gives the winner's config, and the trailer of its source."""
     op = compute.op(backend)
     report = op.tune(arrays, trials=steps, progress=variables.flag("PROGRESS") or None)
     configs = [trial.config for trial in report.trials]
@@ -80,6 +84,7 @@ def _tune(
 
 
 def _committed(compute: Compute, backend: Backend, text: str) -> tuple[str | None, str]:
+    """The config and the trailer of a committed source, where they can still be used."""
     try:
         saved = read_saved(text, "the committed source")
     except Error as error:
@@ -104,10 +109,3 @@ def fitting(compute: Compute, backend: Backend, config: str | None, origin: str)
 def show(source: str) -> None:
     if variables.flag("VERBOSE", True) and not variables.flag("PROGRESS"):
         print(f"\n{RULE}\n{source}\n{RULE}")
-
-
-def _write(file: Path, source: str) -> None:
-    try:
-        file.write_text(source, encoding="utf-8")
-    except OSError as error:
-        raise Error(f"cannot write {file}: {error.strerror}") from None

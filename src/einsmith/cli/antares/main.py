@@ -109,10 +109,10 @@ def print_help(context: typer.Context) -> None:
 @app.command("rest-server")
 def rest_server() -> None:
     """Serve Antares's REST protocol on HTTP_PORT."""
-    from einsmith.cli.serve import serve
+    from einsmith.cli.serve import PORT, serve
 
     backend = variables.backend()
-    port = variables.number("HTTP_PORT", 8880, most=65535)
+    port = variables.number("HTTP_PORT", PORT, most=65535)
     devices = [f"{backend.kind}:{backend.index}"] if variables.text("DEVICE_ID") else None
     with variables.applied(backend.threads):
         serve(port=port, backend=backend.name, devices=None if backend.kind == "cpu" else devices)

@@ -74,9 +74,8 @@ def applied(threads: int | None = None) -> AbstractContextManager[None]:
 
 def our_config(given: str | None, origin: str) -> str | None:
     """None for no config, and for one of Antares's own, which describes no kernel of ours."""
-    if given in (None, "", "null"):
+    if not given or given == "null":
         return None
-    assert given is not None
     try:
         fields = json.loads(given)
     except (ValueError, RecursionError):
