@@ -72,6 +72,11 @@ class Compute:
         return key_of(self.ir.strip(), declared, self.outputs)
 
     @property
+    def places(self) -> dict[str, int]:
+        """Each source's number, which decides its test data."""
+        return {tensor.name: place for place, tensor in enumerate(self.sources)}
+
+    @property
     def sources(self) -> list[Tensor]:
         """What Antares counts as inputs: not a scatter's target, nor a tensor that is not read."""
         ranks, updated = self.parsed.ranks, self.parsed.updated
@@ -79,20 +84,8 @@ class Compute:
         return [each for each in inputs if ranks[each.name] and each.name not in updated]
 
     @property
-    def bytes(self) -> int:
-        """Of the inputs and of every statement's tensor."""
-        made = (statement.tensor for statement in self.program.statements)
-        return byte_count(*{*self.program.inputs, *made})
-
-    @property
     def argument_bytes(self) -> int:
         return byte_count(*{*self.program.inputs, *self.program.outputs})
-
-    @property
-    def points(self) -> int:
-        """How many times the statements' right sides are worked out."""
-        loops = ((*each.axes, *each.reduced) for each in self.program.statements)
-        return sum(math.prod(hint(axis.extent) for axis in axes) for axes in loops)
 
     def op(self, backend: Backend | None = None, config: str | None = None) -> Op:
         """Without a back end it runs where its arguments live."""
@@ -110,12 +103,12 @@ class Compute:
         return Op(self.parsed, options, gives_tuple=True)
 
 
-def elements(tensor: Tensor) -> int:
+def _elements(tensor: Tensor) -> int:
     return math.prod(map(hint, tensor.shape))
 
 
 def byte_count(*tensors: Tensor) -> int:
-    return sum(elements(tensor) * tensor.dtype.itemsize for tensor in tensors)
+    return sum(_elements(tensor) * tensor.dtype.itemsize for tensor in tensors)
 
 
 def run_time_dimensions(declarations: Mapping[str, Declaration]) -> dict[str, list[int]]:
@@ -136,6 +129,7 @@ def read_compute(text: str) -> Compute:
         raise ProgramError(f"exprss must be the program's text, not {brief(ir)}")
     if not isinstance(given, dict):
         raise ProgramError(f"input_dict must map names to inputs, not be {brief(given)}")
+    # The text is saved in a `//` comment, which a backslash or its trigraph would continue.
     is_plain = text.isascii() and text.isprintable() and not text.endswith(("\\", "??/"))
     return declare(ir, given, extra, text if is_plain else None)
 
@@ -183,7 +177,7 @@ def typed(parsed: Parsed, specs: Mapping[str, Spec]) -> Program:
     tensors = {name: Tensor.dense(name, DTYPES[s.dtype], s.shape) for name, s in specs.items()}
     program = bind(parsed, tensors)
     for statement in program.statements:
-        if elements(statement.tensor) > MAX_ELEMENTS:
+        if _elements(statement.tensor) > MAX_ELEMENTS:
             name = statement.tensor.name
             raise ProgramError(f"the tensor {name} is too large: it may have 2**40 elements")
     return program

@@ -26,7 +26,7 @@ def period_of(dtype: DType, place: int | None) -> tuple[bytes, int]:
 
 
 def fixed_inputs(compute: Compute) -> dict[str, Array]:
-    places = {tensor.name: place for place, tensor in enumerate(compute.sources)}
+    places = compute.places
     return {each.name: _filled(each, places.get(each.name)) for each in compute.program.inputs}
 
 

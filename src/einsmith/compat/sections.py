@@ -36,6 +36,7 @@ def described(tensors: Iterable[Tensor], labels: Mapping[str, str]) -> str:
 
 
 def section(source: Source, number: int, device: Device, labels: Mapping[str, str]) -> str:
+    """The kernel under Antares's name for it, after its LOCAL line."""
     name = f"template_op_kernel{number}"
     text = re.sub(rf"\b{source.name}\b", name, source.text)
     blocks, threads = (hint(source.blocks), source.warps * device.warp) if device.is_gpu else (1, 1)
@@ -47,6 +48,7 @@ def section(source: Source, number: int, device: Device, labels: Mapping[str, st
         start = re.search(rf"\b{name}\([^{{;]*\{{\n", text)
         assert start is not None, text
         text = text[: start.end()] + _lines(extents) + text[start.end() :]
+        # Each kernel brings its own helpers, whose names would clash in one file.
         text = re.sub(r"\bes_(?=\w)", f"es_k{number}_", text) if number else text
     inputs, outputs = (described(side, labels) for side in _sides(source))
     return f"// LOCAL: {name} -- {inputs} -> {outputs}\n\n{text.strip()}\n"
@@ -78,6 +80,7 @@ def _standing_alone(text: str, name: str, source: Source, extents: list[str]) ->
             body = re.sub(rf"(?<![.\w]){identifier}\b", f"es_{identifier}_bits", body)
             opening.append(f"{kind} es_{identifier}_bits = ({kind}){identifier};")
     if helpers := _HELPER.findall(text[found.end() :]):
+        # Nothing may stand outside the body, and C++ allows functions there only in a struct.
         members = "\n".join("static " + each.removeprefix("static ") for each, _ in helpers)
         opening += ["struct es_helpers {", indent(members.rstrip(), _INDENT), "};"]
         body = re.sub(rf"\b({'|'.join(each for _, each in helpers)})\(", r"es_helpers::\1(", body)

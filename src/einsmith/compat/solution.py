@@ -16,6 +16,7 @@ from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
 
 _MARK = "Written by `antares compile`."
+_BYTES_IN_A_LINE = 22
 _MAKEFILE = f"""\
 # {_MARK} `make run` builds and runs main.c; `make all` builds the libraries.
 
@@ -51,7 +52,7 @@ def write_solution(folder: Path, compute: Compute, backend: Backend, config: str
 
 def _main(compute: Compute, spelling: Spelling, setting: int) -> str:
     """`setting` is the GPU's index, or the CPU's threads."""
-    places = {tensor.name: place for place, tensor in enumerate(compute.sources)}
+    places = compute.places
     fills = (line for t in spelling.tensors for line in _fill(spelling, t, places.get(t.name)))
     digests = (
         f'printf("\\"K/{at}\\": %.17g, ", digest(arguments.{spelling.field(tensor.name)}.data,'
@@ -69,6 +70,7 @@ def _fill(spelling: Spelling, tensor: Tensor, place: int | None) -> Iterator[str
         yield f"{field}.shape[{dim}] = {hint(size)};"
     period, unit = period_of(tensor.dtype, place)
     yield f"{field}.data = filled({byte_count(tensor)}, {unit}, {len(period)},"
-    for start in range(0, len(period), 22):
-        text = "".join(f"\\x{byte:02x}" for byte in period[start : start + 22])
-        yield f'    "{text}"' + ");" * (start + 22 >= len(period))
+    for start in range(0, len(period), _BYTES_IN_A_LINE):
+        stop = start + _BYTES_IN_A_LINE
+        text = "".join(f"\\x{byte:02x}" for byte in period[start:stop])
+        yield f'    "{text}"' + (");" if stop >= len(period) else "")

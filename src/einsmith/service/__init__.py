@@ -1,1 +1,6 @@
-"""The tuning service: a queue of jobs behind a JSON API, Antares's protocol and a web page."""
+"""The tuning service: a JSON API, Antares's REST protocol and a web page, over one queue of jobs.
+
+A request passes the `gate` to `api` or `antares`, and these call the `office`. Its `desk` has a
+`clerk`, in a child process, read the request as one of the `orders`. That becomes a row in `jobs`,
+which the `dispatcher` gives to another clerk to tune.
+"""

@@ -7,7 +7,15 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, Response
 
-from einsmith.service.models import Job, JobList, JobRequest, Problem, ServiceInfo, State
+from einsmith.service.models import (
+    INTEGER_BOUND,
+    Job,
+    JobList,
+    JobRequest,
+    Problem,
+    ServiceInfo,
+    State,
+)
 from einsmith.service.office import Office
 from einsmith.tune.client import API
 from einsmith.tune.report import Trial
@@ -41,9 +49,11 @@ def json_routes(office: Office) -> APIRouter:
     def list_jobs(
         state: State | None = None,
         limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-        before: Annotated[int | None, Query(ge=1, lt=2**62, description="A job's number.")] = None,
+        before: Annotated[
+            int | None, Query(ge=1, lt=INTEGER_BOUND, description="A job's number.")
+        ] = None,
     ) -> JobList:
-        return JobList(jobs=jobs.newest(limit, before or 2**62, state), counts=jobs.counts())
+        return JobList(jobs=jobs.newest(limit, before, state), counts=jobs.counts())
 
     @routes.get("/jobs/{id}", tags=["jobs"])
     def watch_job(id: str) -> Job:
@@ -55,7 +65,9 @@ def json_routes(office: Office) -> APIRouter:
         return office.dispatcher.cancel(id)
 
     @routes.get("/jobs/{id}/trials", tags=["results"])
-    def list_trials(id: str, after: Annotated[int, Query(ge=0, lt=2**62)] = 0) -> list[Trial]:
+    def list_trials(
+        id: str, after: Annotated[int, Query(ge=0, lt=INTEGER_BOUND)] = 0
+    ) -> list[Trial]:
         """In the order of their steps, leaving out the first `after`."""
         return jobs.trials(jobs.job(id).id, after)
 

@@ -56,7 +56,7 @@ def make_app(office: Office, token: str | None) -> FastAPI:
     )
     app.add_middleware(Gate, token=token, most_bytes=office.limits.body_bytes)
     # The gate checks the token. This only tells the OpenAPI page that there is one.
-    declared = [Security(HTTPBearer(auto_error=False))] * (token is not None)
+    declared = [] if token is None else [Security(HTTPBearer(auto_error=False))]
     app.include_router(json_routes(office), dependencies=declared)
     app.mount("/page", StaticFiles(directory=_PAGE))
     for kind in (Error, RequestValidationError, HTTPException):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -146,17 +147,14 @@ class Dispatcher:
         return ending
 
     def _note(self, job: Job, steps: dict[str, int], news: Step) -> None:
+        """Saves a trial. `steps` numbers the configs, so one measured again keeps its place."""
         trial = news.trial
         step = steps.setdefault(trial.config, len(steps) + 1)
-        shares = (
-            done / most
-            for done, most in [(len(steps), job.trials), (news.elapsed, job.seconds)]
-            if most
-        )
+        share = max(len(steps) / (job.trials or math.inf), news.elapsed / (job.seconds or math.inf))
         changes: dict[str, Any] = {
             "tried": len(steps),
             "elapsed": news.elapsed,
-            "progress": min(max(shares), 0.99),
+            "progress": min(share, 0.99),  # the finalists have yet to race
             "note": _resumed(job),
         }
         if step == 1:

@@ -13,7 +13,15 @@ from typing import Any
 from einsmith.runtime.codec import decoding
 from einsmith.runtime.store import StoreError
 from einsmith.service.errors import Busy, NotFound
-from einsmith.service.models import AntaresRequest, Job, JobRequest, Limits, Request, State
+from einsmith.service.models import (
+    INTEGER_BOUND,
+    AntaresRequest,
+    Job,
+    JobRequest,
+    Limits,
+    Request,
+    State,
+)
 from einsmith.tune.report import Trial
 
 SCHEMA_VERSION = 1
@@ -121,9 +129,12 @@ class Jobs:
         """The oldest first."""
         return self._jobs("WHERE state = ? ORDER BY number LIMIT ?", state.value, most)
 
-    def newest(self, most: int = -1, before: int = 2**62, state: State | None = None) -> list[Job]:
+    def newest(
+        self, most: int = -1, before: int | None = None, state: State | None = None
+    ) -> list[Job]:
+        """`before` is a job's number."""
         query = "WHERE number < ? AND state = coalesce(?, state) ORDER BY number DESC LIMIT ?"
-        return self._jobs(query, before, state and state.value, most)
+        return self._jobs(query, before or INTEGER_BOUND, state and state.value, most)
 
     def counts(self) -> dict[State, int]:
         found = dict(self._read("SELECT state, count(*) FROM jobs GROUP BY state"))

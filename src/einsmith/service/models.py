@@ -12,9 +12,12 @@ from einsmith.api.options import suggestion
 from einsmith.errors import Error
 from einsmith.language.source import MAX_AXES
 
+INTEGER_BOUND = 2**62
+"""A request's integers stay under it, so that SQLite and kernels can hold them."""
+
 _Name = Annotated[str, Field(max_length=200)]
-_Extent = Annotated[StrictInt, Field(ge=0, lt=2**62)]
-_Stride = Annotated[StrictInt, Field(gt=-(2**62), lt=2**62)]
+_Extent = Annotated[StrictInt, Field(ge=0, lt=INTEGER_BOUND)]
+_Stride = Annotated[StrictInt, Field(gt=-INTEGER_BOUND, lt=INTEGER_BOUND)]
 
 
 class Limits(BaseModel):

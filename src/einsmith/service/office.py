@@ -29,7 +29,7 @@ class Office:
         cluster: str | None,
         lanes: int,
     ) -> None:
-        """It measures on `stations`, or else on the workers of `cluster`."""
+        """It measures on `stations`, or else on `cluster`'s workers, `lanes` jobs at a time."""
         if cluster is not None:
             scheduler_address(cluster)
         self.limits = limits

@@ -71,8 +71,7 @@ def _from_antares(request: AntaresRequest) -> Order:
         return saved.render(compute, backend.on(device.arch), config)
 
     tuning = compute.op(backend).tuning(compute.inputs)
-    is_named = ":" in backend.target or backend.stand_in is None
-    stand_in = backend.target if is_named else backend.on(backend.stand_in or "").target
+    stand_in = backend.on(backend.stand_in).target if backend.stand_in else backend.target
     return Order(tuning, compute.text, render, stand_in=None if request.trials else stand_in)
 
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from einsmith.tune.report import Report
 
 _VERSION = 1
+_MOST_LAYOUTS = 256
 _SHELF = Shelf("autort")
 _NAME = re.compile(r"[^\W\d_]\w{0,63}")
 
@@ -63,6 +64,7 @@ class Operator:
         self._specs = sample_specs(self._declarations)
         self._op = self._on(None)
         self._accepted: set[tuple[Any, ...]] = set()
+        """The types and shapes of calls that have been checked against the declarations."""
 
     @property
     def inputs(self) -> list[str]:
@@ -77,7 +79,9 @@ class Operator:
         layouts = tuple([(getattr(a, "dtype", None), getattr(a, "shape", None)) for a in args])
         if layouts not in self._accepted:
             self._check(layouts)
-            self._accepted = {layouts} if len(self._accepted) > 256 else self._accepted | {layouts}
+            if len(self._accepted) > _MOST_LAYOUTS:
+                self._accepted.clear()
+            self._accepted.add(layouts)
         return self._op(*args, *extra, out=out)
 
     def __repr__(self) -> str:
