@@ -1,51 +1,33 @@
-"""The tutorial and the short examples run as written. Each checks its own values."""
+"""Everything in examples/ runs as written. Each checks its own values."""
 
-import re
 import runpy
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.manual.pages import ROOT, read
+
+SHOWN = {
+    "demo": "with the same result",
+    "export_to_c": "softmax_run",
+    "heat_stencil": "mean temperature",
+    "int4_product": "roofline",
+    "sliding_attention": "1 pass over (J)",
+}
+RUN_ELSEWHERE = {
+    "compile_model": "models/test_bench.py",
+    "plugin": "backends/test_plugins.py",
+    "train_classifier": "pytorch/test_training.py",
+}
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*"))
 
 
-def test_the_tutorial(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert "roofline" in capsys.readouterr().out
-    assert (tmp_path / "build" / "product" / "product.h").exists()
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in RUN_ELSEWHERE])
+def test_an_example(name, new_user, capfd):
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert SHOWN[name] in capfd.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "shown"),
-    [
-        ("sliding_attention", "1 pass over (J)"),
-        ("heat_stencil", "mean temperature"),
-        ("int4_product", "roofline"),
-        ("export_to_c", "softmax_run"),
-    ],
-)
-def test_an_example(name, shown, capfd):
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
-    assert shown in capfd.readouterr().out
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
-
-
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+@pytest.mark.parametrize(("name", "test"), RUN_ELSEWHERE.items())
+def test_another_test_runs_the_example(name, test):
+    source = read(ROOT / "tests" / test)
+    assert f"from examples.{name} import" in source or f'"examples" / "{name}"' in source
