@@ -83,7 +83,7 @@ def test_the_command_line_exports_what_a_service_tuned(service, tmp_path):
         main(["export", *arguments, "--server", service.url])
     assert not ending.value.code
     assert service.get("/jobs", limit=1)["jobs"][0]["config"] == default_store().records()[0].config
-    np.testing.assert_array_equal(es.load(tmp_path)(A[0]), [A[0] * 5])
+    np.testing.assert_array_equal(es.load(tmp_path)(A[0]), A[0] * 5, strict=True)
 
 
 def test_a_winner_for_another_model_is_kept_under_that_model(service, monkeypatch):
