@@ -13,7 +13,7 @@ import einsmith.torch
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.language.reference import evaluate
-from einsmith.plan.planner import plan
+from einsmith.plan.planner import FUSION_LEVELS, plan
 from einsmith.targets.registry import device_for
 from einsmith.torch.lowerings.table import table
 from einsmith.torch.symbolic.array import Array
@@ -114,6 +114,20 @@ def test_no_scores_are_stored_forward_or_backward(target, shared):
     backward = plan(lowered(b, f"{FLASH}_backward", grad, *saved), device_for(target, 0))
     shapes = [write.tensor.shape for group in backward.groups for write in group.writes]
     assert max(map(math.prod, shapes)) == q.numel
+
+
+@pytest.mark.parametrize("fusion", FUSION_LEVELS)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_scores_that_are_stored_are_float32(rows, fusion):
+    b = Builder("cuda")
+    q, k, v = (
+        b.input(Tensor.dense("x", DType.BFLOAT16, (1, 1, tokens, 64)))
+        for tokens in (rows, 4096, 4096)
+    )
+    groups = plan(lowered(b, FLASH, q, k, v), device_for("cuda:sm_90", 0), fusion).groups
+    stored = (write.tensor for group in groups for write in group.writes)
+    rounded = {each.name for each in stored if 4096 in each.shape and each.dtype.is_narrow_float}
+    assert len(groups) > 1 and rounded <= {"weights"}
 
 
 @pytest.mark.gpu

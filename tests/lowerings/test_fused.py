@@ -100,6 +100,13 @@ def test_padded_attention_with_every_option(device):
     assert_close(ours, tuple(map(torch.stack, zip(*rows, strict=True))))
 
 
+def test_a_single_query_keeps_the_digits_of_its_scores(device):
+    q, k, v = ((torch.randn(1, n, 1, 64, device=device) * 3).bfloat16() for n in (1, 300, 300))
+    _, logsumexp = ops.flash_attention_forward(q, k, v)
+    # The weights may be rounded to 8 bits. Scores of about 25 would be off by 0.06.
+    assert_close(logsumexp[0], attend(q[0], k[0], v[0])[1], rtol=0, atol=2**-8)
+
+
 def test_packed_sequences_do_not_see_each_other(device):
     rows, keys = [5, 0, 33, 9], [12, 3, 33, 4]
     q, (k, v) = torch.randn(47, 4, 16, device=device), torch.randn(2, 52, 2, 16, device=device)

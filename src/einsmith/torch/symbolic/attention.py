@@ -68,12 +68,14 @@ class Attention:
         """The result, and each row's logsumexp. Both are 0 where a row sees no key."""
         b = self.b
         q, k = self.q, self._shared(self.k)
-        if b.size_dynamic and hint(q.numel * k.shape[2]) <= FEW_POINTS:
-            q, k = widened(q), widened(k)  # a small call stores its scores, which must not round
-        scores = self._scores(q, k)
+        # A small call stores its weights too, and has no matrix unit to round them for.
+        is_small = b.size_dynamic and hint(q.numel * k.shape[2]) <= FEW_POINTS
+        dtype = q.dtype.computed if is_small else q.dtype
+        # The scores are no statement. Where no chain forms, the planner therefore stores the wide
+        # products: a score rounded to 16 bits would change its weight by a large factor.
+        scores = self._scores(self._wide_product(q, k).to(dtype))
         if self.visible is not None:
             scores = where(self.visible, scores, -math.inf)
-        scores = b.stored(scores, "scores")
         top = b.max(scores, -1, keepdim=True)
         weights = b.stored(call("exp", scores - top), "weights")
         total = b.sum(weights, -1, keepdim=True)
@@ -94,10 +96,10 @@ class Attention:
         drift = self.b.sum(widened(grad) * widened(result), -1, keepdim=True)
 
         def weights() -> Array:
-            return call("exp", self._scores(widened(q), widened(k)) - unsqueeze(logsumexp, -1))
+            return call("exp", self._scores(self._wide_product(q, k)) - unsqueeze(logsumexp, -1))
 
         def of_scores() -> Array:
-            return self._masked(weights() * (self._product(widened(grad), widened(v)) - drift))
+            return self._masked(weights() * (self._wide_product(grad, v) - drift))
 
         return (
             self._product(of_scores(), transpose(k, 2, 3)) * self._factor,
@@ -125,8 +127,11 @@ class Attention:
     def _product(self, x: Array, y: Array) -> Array:
         return self.b.sum(unsqueeze(x, 3) * unsqueeze(y, 2), -1)
 
-    def _scores(self, q: Array, k: Array) -> Array:
-        scores = self._product(q, k) * self._factor
+    def _wide_product(self, x: Array, y: Array) -> Array:
+        return self._product(widened(x), widened(y))
+
+    def _scores(self, products: Array) -> Array:
+        scores = products * self._factor
         if self.cap:
             scores = call("tanh", scores * (1 / self.cap)) * self.cap
         if self.bias is None:
