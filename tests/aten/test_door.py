@@ -84,6 +84,11 @@ def test_bad_calls_raise_atens_own_errors(device):
         lambda: whole**-1,
         lambda: torch.cat([x, x.t()]),
         lambda: x.copy_(torch.zeros(2, 3, 4, device=device)),
+        lambda: torch.addmm(x, x[:1, :3], x),
+        lambda: torch.addmv(x[0], x[:1], x[0]),
+        lambda: torch.binary_cross_entropy_with_logits(x[0], x[0], x),
+        lambda: whole.to(torch.uint8).index_fill(0, whole, 300),
+        lambda: whole.to(torch.uint8).scatter(0, whole, 300),
     ]
 
     def errors():
@@ -95,6 +100,14 @@ def test_bad_calls_raise_atens_own_errors(device):
     expected = list(errors())
     with use():
         assert list(errors()) == expected
+
+
+def test_a_number_past_int64_goes_to_aten(device):
+    x = torch.ones(3, device=device)
+    with use() as log:
+        ours = [x * number for number in (2, 2**63, 3)]
+    assert [each.tolist() for each in ours] == [[2] * 3, [2**63] * 3, [3] * 3]
+    assert (log.served, log.fallbacks) == ({"mul": 2}, {"mul": 1})
 
 
 def test_aliased_arguments_and_out(device):

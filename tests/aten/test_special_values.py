@@ -55,3 +55,10 @@ def test_integers(device, name):
     _agree(
         OF_INTEGERS[name], *_pairs([-128, -7, -1, 1, 2, 9, 127], dtype=torch.int8, device=device)
     )
+
+
+def test_a_number_is_rounded_before_it_is_sought_among_narrow_floats(device):
+    def searches(x, number):
+        return torch.isin(x, number), torch.bucketize(number, x)
+
+    _agree(searches, torch.tensor([0.1, 0.2, 0.3], dtype=torch.float16, device=device), 0.1)

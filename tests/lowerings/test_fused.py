@@ -162,6 +162,8 @@ X = torch.zeros(2, 3, 8)
         (lambda: ops.fused_add_rms_norm(X, X, 8, X[0, 0]), es.ShapeError, "one tensor"),
         (lambda: ops.apply_rotary_pos_emb(X, X, X[0], X[0]), es.ShapeError, "do not fit"),
         (lambda: ops.flash_attention_forward(X[None], *[X[None, :, :2]] * 2), es.Error, "groups"),
+        (lambda: self_attention(alibi_slopes=torch.ones(2)), es.ShapeError, "broadcast"),
+        (lambda: self_attention(window_size=3), es.ProgramError, "a pair"),
         (lambda: write_row(6), IndexError, "out of range"),
         (lambda: write_row(0, "int4"), es.ProgramError, "kv_cache_dtype"),
     ],
@@ -169,6 +171,10 @@ X = torch.zeros(2, 3, 8)
 def test_mistakes_are_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def self_attention(**options):
+    ops.flash_attention_forward(X[None], X[None], X[None], **options)
 
 
 def write_row(slot, *options):

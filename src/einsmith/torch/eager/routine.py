@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from einsmith.torch.eager.plan import Run, prepare
-from einsmith.torch.eager.tracing import Key, Trace
+from einsmith.torch.eager.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.symbolic.array import Declined
 
 _MOST_CALLS = 4096
@@ -103,7 +103,9 @@ class Routine:
             elif kind is list or kind is tuple:
                 key.append(len(value))
                 self._describe([(None, each) for each in value], key, tensors, numbers)
-            elif kind in _NUMBERS and name in self._symbolic:
+            elif (
+                kind in _NUMBERS and name in self._symbolic and (kind is float or value < TOO_LARGE)
+            ):
                 key.append(kind)
                 numbers.append(value)
             else:

@@ -17,7 +17,7 @@ class Counts(Counter[str]):
         return self.get(plain_name(key), 0)
 
     def __contains__(self, key: object) -> bool:
-        return super().__contains__(plain_name(key))
+        return super().__contains__(key) or super().__contains__(plain_name(key))
 
 
 class Log:

@@ -25,6 +25,9 @@ from einsmith.torch.symbolic.types import dtype_of
 Key = int | str
 """An argument's position or keyword."""
 
+TOO_LARGE = 2**63
+"""PyTorch takes such a number as a uint64, which no kernel's parameter holds."""
+
 _Supplier = Callable[[list[torch.Tensor]], Any]
 
 
@@ -65,6 +68,7 @@ class Trace:
             return [self._symbol(None, each) for each in value]
         require(not isinstance(value, complex), "complex numbers are not supported")
         if type(value) in (bool, int, float) and key in self._symbolic:
+            require(type(value) is float or value < TOO_LARGE, "a number does not fit in int64")
             name = self.builder.name("scalar")
             self._params[name] = len(self.scalars)
             self.scalars.append(Scalar(parameter(name, type(value)), value))

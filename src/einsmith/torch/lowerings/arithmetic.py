@@ -21,7 +21,7 @@ from einsmith.torch.symbolic.array import (
     where,
 )
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import fitted, promoted, result_type
+from einsmith.torch.symbolic.types import fitted, promoted, result_type, rounded_to_common
 
 _CHEAP_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)
 
@@ -125,8 +125,7 @@ lowers("copysign.Tensor", "copysign.Scalar")(partial(_binary, "copysign", True))
 
 
 def _compare(relation: Callable[[Array, Array], Array], b: Builder, x: Array, y: Operand) -> Array:
-    dtype = result_type(x, y)
-    return relation(as_array(x).cast(dtype), as_array(y).cast(dtype))
+    return relation(*rounded_to_common(x, y))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
@@ -149,8 +148,7 @@ def logical_not(b: Builder, x: Array) -> Array:
 @lowers("where.self")
 def choose(b: Builder, condition: Array, x: Operand, y: Operand) -> Array:
     require(condition.dtype is BOOL, "the condition is not bool")
-    dtype = result_type(x, y)
-    return where(condition, as_array(x).cast(dtype), as_array(y).cast(dtype))
+    return where(condition, *rounded_to_common(x, y))
 
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor")

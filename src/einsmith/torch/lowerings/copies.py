@@ -17,7 +17,6 @@ from einsmith.torch.symbolic.array import (
     Array,
     Operand,
     as_array,
-    broadcast_shape,
     call,
     define,
     full,
@@ -44,11 +43,7 @@ def to_copy(b: Builder, x: Operand, dtype: torch.dtype | None = None, **options:
 
 @lowers("copy")
 def copy(b: Builder, target: Array, source: Operand, non_blocking: bool = False) -> Array:
-    source = as_array(source)
-    require(len(broadcast_shape(target.shape, source.shape)) == target.ndim, "the source is larger")
-    fits = zip(source.shape[::-1], target.shape[::-1], strict=False)
-    require(all(ours == 1 or theirs != 1 for ours, theirs in fits), "the source is larger")
-    return source.cast(target.dtype).expand(target.shape)
+    return as_array(source).cast(target.dtype).expand(target.shape)
 
 
 @lowers("cat")

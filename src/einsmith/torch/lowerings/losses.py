@@ -64,7 +64,7 @@ _of_difference(
 
 
 def _weighted(terms: Array, weight: Array | None) -> Array:
-    return terms if weight is None else terms * weight.to(terms.dtype)
+    return terms if weight is None else terms * weight.to(terms.dtype).expand(terms.shape)
 
 
 def _softplus(x: Array) -> Array:
@@ -97,7 +97,9 @@ def binary_cross_entropy_with_logits(
     result = target.dtype
     require(result.is_float, "a loss takes floats")
     x, target, _ = _operands(x, target)
-    surprise = _softplus(-x) if boost is None else _softplus(-x) * ((boost - 1) * target + 1)
+    surprise = _softplus(-x)
+    if boost is not None:
+        surprise = surprise * ((boost.expand(x.shape) - 1) * target + 1)
     return _reduced(b, _weighted((1 - target) * x + surprise, weight), reduction, result)
 
 

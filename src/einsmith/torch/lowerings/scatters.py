@@ -32,7 +32,7 @@ from einsmith.torch.symbolic.array import (
     where,
 )
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import widened
+from einsmith.torch.symbolic.types import fitted, widened
 from einsmith.torch.symbolic.views import dimension, reshape, select, unsqueeze
 
 _COMBINES = {
@@ -43,13 +43,10 @@ _COMBINES = {
 }
 
 
-def _fitted(values: Array, shape: Sequence[Size]) -> Array:
+def _assigned(values: Array, shape: Sequence[Size]) -> Array:
     """Broadcast as an assignment does, which drops leading dimensions of size 1."""
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = select(values, 0, 0)
-    pairs = zip(values.shape[::-1], shape[::-1], strict=False)
-    fits = values.ndim <= len(shape) and all(own == 1 or same(own, size) for own, size in pairs)
-    require(fits, "the values do not fit the selection")
     return values.expand(shape)
 
 
@@ -87,7 +84,7 @@ def index_put(
     if len(masks) == 1 and masks[0][1].dtype is BOOL and values.numel == 1:
         return _masked_put(x, *masks[0], reshape(values, ()), accumulate)
     at = selected(x.shape, selection)
-    return _merged(b, x, at, _fitted(values, at[0].shape), "add" if accumulate else None)
+    return _merged(b, x, at, _assigned(values, at[0].shape), "add" if accumulate else None)
 
 
 def _masked_put(x: Array, dim: int, mask: Array, value: Array, accumulate: bool) -> Array:
@@ -131,7 +128,7 @@ def index_reduce(
 def index_fill(b: Builder, x: Array, dim: int, index: Array, value: Operand) -> Array:
     shape, dim = at_least_1d(x).shape, dimension(dim, x.ndim)
     at = along_vector(shape, dim, wrapped(index, shape[dim]))
-    return _merged(b, x, at, as_array(value).cast(x.dtype))
+    return _merged(b, x, at, fitted(value, x.dtype))
 
 
 @lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce")
@@ -167,6 +164,8 @@ def scatter_reduce(
         fits = source.ndim == index.ndim and all(hint(own) <= hint(most) for own, most in sizes)
         require(fits, "the source is smaller than the index")
         source = source[coordinates(index.shape)]
+    else:
+        source = fitted(source, x.dtype)
     return _merged(b, x, at, source, how, include_self)
 
 

@@ -25,7 +25,7 @@ from einsmith.torch.symbolic.array import (
 )
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.ordering import by_counting, count_before
-from einsmith.torch.symbolic.types import promoted
+from einsmith.torch.symbolic.types import rounded_to_common
 from einsmith.torch.symbolic.views import dimension, permute, replaced, reshape, select
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -179,8 +179,7 @@ def searchsorted(
     sorter: Array | None = None,
 ) -> Array:
     require(side in (None, "right") or (side == "left" and not right), "the sides disagree")
-    sequence, values = promoted(sequence, values)
-    values = values.cast(values.dtype)
+    sequence, values = rounded_to_common(sequence, values)
     require(sequence.ndim and sequence.dtype is not BOOL, "it takes a sequence of numbers")
     leading = sequence.shape[:-1]
     is_matched = values.ndim == sequence.ndim and all(map(same, leading, values.shape))
@@ -204,7 +203,7 @@ def bucketize(b: Builder, values: Operand, edges: Array, *, out_int32: bool, rig
 
 def _among(b: Builder, x: Operand, tests: Operand, invert: bool, is_sorted: bool) -> Array:
     require(BOOL not in (as_array(x).dtype, as_array(tests).dtype), "isin takes numbers")
-    x, tests = promoted(x, tests)
+    x, tests = rounded_to_common(x, tests)
     tests = reshape(tests, [tests.numel])
     if tests.numel == 0:
         return full(x.shape, invert, BOOL)

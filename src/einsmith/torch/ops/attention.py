@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from einsmith.errors import ShapeError
+from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Size
 from einsmith.torch.eager.routine import Routine
@@ -120,6 +120,8 @@ def _attention(
 
 
 def _window(sides: Sequence[int] | None, causal: bool) -> list[int]:
+    if sides is not None and not (isinstance(sides, Sequence) and len(sides) == 2):
+        raise ProgramError(f"window_size is a pair (left, right), not {sides!r}")
     left, right = sides or (-1, -1)
     return [left, 0 if causal else right]
 

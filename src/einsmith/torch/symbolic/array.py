@@ -97,7 +97,12 @@ class Array:
         return Array(shape, lambda at: self.at(source(*at)))
 
     def expand(self, shape: Sequence[Size]) -> Array:
-        return self if tuple(shape) == self.shape else Array(shape, self._broadcast_at)
+        if tuple(shape) == self.shape:
+            return self
+        pairs = zip(self.shape[::-1], shape[::-1], strict=False)
+        fits = self.ndim <= len(shape) and all(own == 1 or same(own, size) for own, size in pairs)
+        require(fits, "the shapes do not broadcast")
+        return Array(shape, self._broadcast_at)
 
     def _broadcast_at(self, at: Indices) -> Value:
         own = zip(at[len(at) - self.ndim :], self.shape, strict=True)

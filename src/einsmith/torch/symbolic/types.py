@@ -46,6 +46,12 @@ def promoted(*operands: Operand, to_float: bool = False) -> list[Array]:
     return [x.cast(dtype) if x.ndim or dtype is BOOL else x.to(dtype) for x in arrays]
 
 
+def rounded_to_common(*operands: Operand) -> list[Array]:
+    """As `promoted`, but numbers are rounded too: a float16 0.1 must equal the number 0.1."""
+    dtype = result_type(*operands)
+    return [as_array(operand).cast(dtype) for operand in operands]
+
+
 def fitted(value: Operand, dtype: DType) -> Array:
     """A `Scalar` argument as an element of `dtype`. ATen refuses one that would overflow."""
     x = as_array(value)
