@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -89,12 +90,24 @@ def test_dropout_follows_the_seed_and_its_gradient_has_the_same_mask():
 
 
 @strict
-def test_an_index_out_of_range_raises_and_leaves_the_graph_usable():
+def test_an_index_out_of_range_raises_in_its_own_thread_and_leaves_the_graph_usable():
     table = nn.Embedding(10, 4).requires_grad_(False)
     function, _ = compiled(lambda ids: table(ids) * 2)
     with pytest.raises(IndexError, match="out of range"):
         function(torch.tensor([3, 10]))
     assert_same(function(torch.tensor([3, 9])), table.weight[[3, 9]] * 2)
+
+    def failures(index):
+        ids, count = torch.tensor([3, index]), 0
+        for _ in range(300):
+            try:
+                function(ids)
+            except IndexError:
+                count += 1
+        return count
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(failures, (9, 10))) == [0, 300]
 
 
 @strict

@@ -10,6 +10,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from einsmith.errors import Error
+from einsmith.torch.compile.alarms import DeviceAlarms
 from einsmith.torch.compile.forms import Placed
 from einsmith.torch.compile.kernels import Kernel, Site, build
 from einsmith.torch.compile.layouts import choose_layouts
@@ -17,7 +18,7 @@ from einsmith.torch.compile.options import CompileOptions
 from einsmith.torch.compile.pieces import cut_pieces
 from einsmith.torch.compile.regions import Cut, Region
 from einsmith.torch.compile.report import Report
-from einsmith.torch.compile.runner import Alarms, Binder, Runner, Use
+from einsmith.torch.compile.runner import Binder, Runner, Use
 from einsmith.torch.compile.sizes import Values
 from einsmith.torch.compile.tuning import tune_all
 from einsmith.torch.symbolic.array import Declined
@@ -41,7 +42,7 @@ class Edition:
         options: CompileOptions,
     ) -> None:
         self._hints, self._site, self._options = hints, site, options
-        self._alarms = Alarms()
+        self._alarms = DeviceAlarms()
         self._refused: dict[Node, str] = {}
         while True:
             count = len(self._refused)

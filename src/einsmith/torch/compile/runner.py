@@ -15,9 +15,10 @@ from einsmith.api.library import HOST
 from einsmith.api.pytorch import PYTORCH, place_of
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
-from einsmith.runtime import arenas, faults
-from einsmith.runtime.executable import Bound, Executable
+from einsmith.runtime import arenas
+from einsmith.runtime.executable import Bound
 from einsmith.runtime.layout import known, span
+from einsmith.torch.compile.alarms import DeviceAlarms, HostAlarms
 from einsmith.torch.compile.forms import Placed
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.memory import Lease, arrange
@@ -68,6 +69,7 @@ class _Step:
     """For each address, a slot and the bytes from that slot's own address."""
     params: list[Callable[[Tensors], Any]]
     faults: int
+    """The address of its fault words. On the host, it counts from the call's own."""
     results: dict[str, int]
     """The slots that the vendor library's own results may take over."""
 
@@ -76,11 +78,17 @@ class Runner:
     """Its slots are the region's inputs, then its outputs, then the parts of its arena."""
 
     def __init__(
-        self, region: Region, uses: Sequence[Use], binder: Binder, alarms: Alarms, replays: bool
+        self,
+        region: Region,
+        uses: Sequence[Use],
+        binder: Binder,
+        alarms: DeviceAlarms,
+        replays: bool,
     ) -> None:
         device = next(iter(region.outputs)).device
         place = place_of(device)
-        self._alarms = alarms
+        self._device_alarms, self._host_alarms = alarms, HostAlarms()
+        self._place_alarm = self._host_alarms.place if place == HOST else alarms.place
         self._stream = PYTORCH.stream(place)
         self._expected = [(binder.tensor(seen), b.alignment) for b, seen in region.inputs.items()]
         self._strides = [tensor.strides for tensor, _ in self._expected]
@@ -102,7 +110,7 @@ class Runner:
         self._replayer = Replayer(device) if replays and is_steady and place != HOST else None
 
     def __call__(self, given: Tensors) -> list[torch.Tensor]:
-        self._alarms.check()
+        self._device_alarms.check()
         addresses = [tensor.data_ptr() for tensor in given]
         is_aligned = not any(map(int.__and__, addresses, self._masks))
         if not is_aligned or [tensor.stride() for tensor in given] != self._strides:
@@ -114,10 +122,10 @@ class Runner:
         addresses += [tensor.data_ptr() for tensor in outputs]
         params = [[ask(given) for ask in s.params] for s in self._steps] if self._has_params else []
         if self._device_arena is None:
-            host = arenas.borrow(self._bytes)
-            self._run(addresses, host.address, params)
+            host, words = arenas.borrow(self._bytes), self._host_alarms.blank()
+            self._run(addresses, host.address, params, ctypes.addressof(words))
             arenas.give_back(host)
-            self._alarms.check()
+            self._host_alarms.check(words)
             return outputs
         arena = self._device_arena()  # the allocator hands it out again only in this stream's order
         start = arena.data_ptr()
@@ -130,12 +138,12 @@ class Runner:
             self._replayer.run(key, partial(self._run, addresses, start, params))
         return outputs
 
-    def _run(self, outer: list[int], arena: int, params: list[list[Any]]) -> None:
+    def _run(self, outer: list[int], arena: int, params: list[list[Any]], words: int = 0) -> None:
         slots, stream = outer + [arena + offset for offset in self._offsets], self._stream()
         adopted: dict[int, torch.Tensor] = {}
         for at, step in enumerate(self._steps):
             arguments = [slots[slot] + offset for slot, offset in step.places]
-            moved = step.launch(stream, step.faults, *arguments, *(params and params[at]))
+            moved = step.launch(stream, words + step.faults, *arguments, *(params and params[at]))
             for name in step.results.keys() & moved if moved else ():
                 slot = step.results[name]
                 # It lives until another takes the same bytes' place, by when it has been read.
@@ -159,6 +167,7 @@ class Runner:
             (self._slots[view.buffer], binder.size(view.offset) * view.buffer.dtype.itemsize)
             for view in placed.inputs
         ]
+        # An input that only carries a form's loose symbols is never read.
         places += [(0, 0)] * (len(artifact.inputs) - len(places))
         places += [(slot, 0) for slot in written]
         if bound.offsets:
@@ -172,7 +181,7 @@ class Runner:
         if sources:
             order = [[*sources].index(param.name) for param in artifact.params]
             launch = partial(_with_params, launch, len(places), order)
-        return _Step(launch, places, params, self._alarms.address(executable), results)
+        return _Step(launch, places, params, self._place_alarm(executable), results)
 
     def _asker(self, source: Any, binder: Binder) -> Callable[[Tensors], Any]:
         """What gives a parameter's value at each call."""
@@ -186,31 +195,6 @@ class Runner:
     def _lease(self, lease: Lease) -> int:
         self._leases.append(lease)
         return self._outer + len(self._leases) - 1
-
-
-class Alarms:
-    """The fault words of a graph's kernels. A GPU's are seen at a later call."""
-
-    def __init__(self) -> None:
-        self._watches: dict[Executable, faults.Watch] = {}
-        self._memory: list[object] = []
-
-    def address(self, executable: Executable) -> int:
-        if not executable.driver.uses_host_memory:
-            faults.enrol(executable.driver)
-        if executable.can_fault and executable not in self._watches:
-            if executable.driver.uses_host_memory:
-                self._memory.append(words := (ctypes.c_int32 * len(executable.messages))())
-                watch = faults.Watch(ctypes.addressof(words), executable.messages)
-            else:
-                watch = faults.watch(executable, self)
-            self._watches = {**self._watches, executable: watch}
-        return self._watches[executable].address if executable.can_fault else 0
-
-    def check(self) -> None:
-        raised = [watch.take() for watch in self._watches.values() if not watch.is_clear()]
-        if message := next(filter(None, raised), None):
-            raise IndexError(message)
 
 
 def _item(slot: int, offset: int, tensors: Tensors) -> Any:
