@@ -16,7 +16,6 @@ from einsmith.ir.dtypes import BOOL, FLOAT64, DType
 from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint, substitute
-from einsmith.language.values import category
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.layout import symbols_of
 from einsmith.torch.compile.sizes import (
@@ -31,13 +30,14 @@ from einsmith.torch.compile.values import Buffer, Operation, View, mapped
 from einsmith.torch.lowerings.table import table
 from einsmith.torch.symbolic.array import Array, Number, Scalar, axes_of, full, require
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import dtype_of
+from einsmith.torch.symbolic.types import dtype_of, number_type
 
 Layouts = Mapping[Buffer, tuple[Dim, ...]]
 """The strides of the buffers that are not laid out as in eager mode."""
 
 _SIZES = "sizes"
 _WORDY = re.compile(r"native_|scaled_dot_product_|_legit.*|_for_cpu|_with_indices")
+"""What a title leaves out of an operator's name."""
 
 
 @dataclass(frozen=True)
@@ -131,10 +131,12 @@ class Form:
                 case Fused(step, result, shape, indices):
                     return _indexed(results[step, result], shape, indices)
                 case Passed(position, dtype):
-                    number = builder.supplied(float, (bool, int, float)[category(dtype or FLOAT64)])
+                    # `passed` takes the place of this supplier, which is never asked.
+                    number = builder.supplied(float, number_type(dtype or FLOAT64))
                     passed[[*builder.suppliers][-1]] = position
                     if dtype is not None:
                         return number.cast(dtype)
+                    # Nor does the 1.0 count: a lowering that looks at it is declined below.
                     scalars.append(Scalar(number.at(()), 1.0))
                     return scalars[-1]
             return operand

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from einsmith.api.pytorch import torch_type
 from einsmith.errors import Error
 from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.runtime.layout import known
@@ -100,7 +101,7 @@ class Operator(Routine):
     def _check_cast(self, target: Array, result: Array) -> None:
         """A reduction into another type computes in that type, which the lowering cannot know."""
         if target.dtype is not result.dtype:
-            types = (getattr(torch, each.dtype.label) for each in (result, target))
+            types = torch_type(result.dtype), torch_type(target.dtype)
             is_exact = result.dtype is BOOL or torch.Tag.pointwise in self._entry.op.tags
             is_exact |= result.dtype is INT64 and target.dtype.is_integer  # it wraps the same
             require(is_exact and torch.can_cast(*types), "an output's type differs")

@@ -13,14 +13,13 @@ from einsmith.api.library import HOST, Place
 from einsmith.api.overlap import overlap_check
 from einsmith.api.pytorch import PYTORCH, place_of
 from einsmith.errors import Error, ShapeError
-from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Tensor
 from einsmith.language.values import parameter
 from einsmith.runtime.layout import known
 from einsmith.torch.eager.plan import Recipe, reads_in_step
 from einsmith.torch.symbolic.array import Array, Declined, Scalar, require
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import dtype_of
+from einsmith.torch.symbolic.types import dtype_of, number_type
 
 Key = int | str
 """An argument's position or keyword."""
@@ -86,7 +85,7 @@ class Trace:
             require(where == HOST and value.ndim == 0, "the tensors are on several devices")
             name = self.builder.name("item")
             self._items[name] = lambda tensors: tensors[place].item()
-            number = parameter(name, float if dtype.is_float else bool if dtype is BOOL else int)
+            number = parameter(name, number_type(dtype))
             return Array((), lambda _: number).to(dtype)
         array = self.builder.input(tensor)
         self._places[self.builder.inputs[-1].name] = place

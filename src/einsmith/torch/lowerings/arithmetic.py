@@ -6,9 +6,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
-from einsmith.ir.dtypes import BOOL, DType
+from einsmith.ir.dtypes import BOOL
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.array import (
     Array,
@@ -21,9 +19,10 @@ from einsmith.torch.symbolic.array import (
     where,
 )
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import fitted, promoted, result_type, rounded_to_common
+from einsmith.torch.symbolic.types import finfo, fitted, promoted, result_type, rounded_to_common
 
 _CHEAP_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)
+"""Each gets a kernel of its own, with no `pow`. All other exponents share one."""
 
 
 def _scaled(x: Array, factor: Operand) -> Array:
@@ -197,17 +196,13 @@ def addcdiv(b: Builder, x: Array, y: Array, z: Array, value: Operand = 1) -> Arr
     return x + _scaled(y, value) / z
 
 
-def _largest(dtype: DType) -> float:
-    return float(torch.finfo(getattr(torch, dtype.label)).max)
-
-
 @lowers("nan_to_num")
 def nan_to_num(
     b: Builder, x: Array, nan: float | None, high: float | None, low: float | None
 ) -> Array:
     if not x.dtype.is_float:
         return x
-    edge = _largest(x.dtype)
+    edge = finfo(x.dtype).max
     given = zip((nan, high, low), (0.0, edge, -edge), strict=True)
     for_nan, top, bottom = (b.number(usual if value is None else value) for value, usual in given)
     return where(x != x, for_nan, where(call("isinf", x), where(x > 0, top, bottom), x))

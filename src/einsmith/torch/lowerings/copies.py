@@ -50,10 +50,11 @@ def copy(b: Builder, target: Array, source: Operand, non_blocking: bool = False)
 def cat(b: Builder, tensors: Sequence[Array], dim: int = 0) -> Array:
     require(tensors, "it joins no tensors")
     dtype = reduce(promote_types, (x.dtype for x in tensors))
+    # ATen lets an empty vector stand among tensors of any rank.
     shaped = [x for x in tensors if x.shape != (0,)] or tensors[:1]
     dim = dimension(dim, shaped[0].ndim) if shaped[0].shape != (0,) else 0
-    parts = [x.cast(dtype) for x in [x for x in shaped if x.shape[dim] != 0] or shaped[:1]]
-    return views.concatenate(parts, dim)
+    filled = [x for x in shaped if x.shape[dim] != 0] or shaped[:1]
+    return views.concatenate([x.cast(dtype) for x in filled], dim)
 
 
 @lowers("stack")
@@ -73,7 +74,9 @@ def flip(b: Builder, x: Array, dims: Sequence[int]) -> Array:
 def roll(b: Builder, x: Array, shifts: Sequence[Size], dims: Sequence[int]) -> Array:
     if not dims:
         return views.reshape(roll(b, views.reshape(x, [x.numel]), shifts, [0]), x.shape)
-    for shift, dim in zip(shifts, dims, strict=True) if x.numel != 0 else ():
+    if x.numel == 0:
+        return x
+    for shift, dim in zip(shifts, dims, strict=True):
         size, dim = x.shape[dim], dimension(dim, x.ndim)
         x = x.view(x.shape, partial(_rolled, dim, -shift % size, size))
     return x
@@ -145,12 +148,13 @@ def slice_scatter(
     def element(*at: Array) -> Array:
         offset = at[dim] - first
         inside = (offset >= 0) & (at[dim] < stop) & (offset % step == 0)
-        return where(inside, source[(*at[:dim], offset // step, *at[dim + 1 :])], x[at])
+        return where(inside, source[replaced(at, dim, offset // step)], x[at])
 
     return define(x.shape, element)
 
 
 def _widths(flat: Sequence[Size]) -> list[tuple[Size, Size]]:
+    """ATen lists them from the last dimension to the first."""
     return [(flat[at], flat[at + 1]) for at in range(0, len(flat), 2)][::-1]
 
 

@@ -60,21 +60,20 @@ def selected(shape: Sequence[Size], selection: Selection) -> list[Array]:
     return [indices[dim] for dim in range(len(shape))]
 
 
-def along_vector(shape: Sequence[Size], dim: int, index: Array) -> list[Array]:
+def along_vector(shape: Sequence[Size], dim: int, index: Array) -> Sequence[Array]:
     """The indices of the slices that a vector chooses along one dimension."""
     require(index.ndim <= 1, "its index is not a vector")
     index = as_index(at_least_1d(index))
     at = coordinates(replaced(shape, dim, index.shape[0]))
-    return [*at[:dim], index[at[dim]], *at[dim + 1 :]]
+    return replaced(at, dim, index[at[dim]])
 
 
-def along_array(x: Array, dim: int, index: Array) -> list[Array]:
+def along_array(x: Array, dim: int, index: Array) -> Sequence[Array]:
     """The indices of `gather` and `scatter`."""
     require(index.ndim == x.ndim, "its index has another rank")
     for other, (size, limit) in enumerate(zip(index.shape, x.shape, strict=True)):
         require(other == dim or hint(size) <= hint(limit), "its index is too large")
-    at = coordinates(index.shape)
-    return [*at[:dim], as_index(index), *at[dim + 1 :]]
+    return replaced(coordinates(index.shape), dim, as_index(index))
 
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")

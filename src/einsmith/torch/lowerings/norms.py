@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Size
 from einsmith.torch.lowerings.reductions import moments
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.array import Array, call, full, require, same
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import widened
+from einsmith.torch.symbolic.types import finfo, widened
 from einsmith.torch.symbolic.views import along, dimension, reshape
 
 Optional = Array | None
@@ -101,7 +99,7 @@ def rms_norm(
 ) -> tuple[Array, Array]:
     require(x.dtype.is_float, "it takes floats")
     dims, wide = _trailing(x, shape, weight), widened(x)
-    eps = torch.finfo(getattr(torch, wide.dtype.label)).eps if eps is None else eps
+    eps = finfo(wide.dtype).eps if eps is None else eps
     scale = call("rsqrt", b.mean(wide * wide, dims, keepdim=True) + b.number(eps))
     return affine(wide * scale, weight).to(x.dtype), scale
 

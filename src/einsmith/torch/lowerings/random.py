@@ -27,7 +27,7 @@ from einsmith.torch.symbolic.array import (
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.ordering import count_before
 from einsmith.torch.symbolic.philox import DIGITS, Draw, signed
-from einsmith.torch.symbolic.types import dtype_of, floating, result_type, widened
+from einsmith.torch.symbolic.types import dtype_of, finfo, floating, result_type, widened
 
 Generator = torch.Generator | None
 
@@ -44,7 +44,7 @@ def uniform(
     unit = _floats(b, x, generator).unit(x.dtype)
     if (low, high) == (0, 1):
         return unit.to(x.dtype)
-    most = torch.finfo(getattr(torch, x.dtype.label)).max
+    most = finfo(x.dtype).max
     require(-most <= low <= high <= most and high - low <= most, "the range does not fit the type")
     start, stop = (b.number(float(each)).cast(x.dtype) for each in (low, high))
     value = (unit * (widened(stop) - start) + start).cast(x.dtype)

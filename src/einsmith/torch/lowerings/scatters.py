@@ -95,7 +95,7 @@ def _masked_put(x: Array, dim: int, mask: Array, value: Array, accumulate: bool)
     return where(chosen, x + value if accumulate else value, x)
 
 
-def _slices(x: Array, dim: int, index: Array, source: Array) -> tuple[list[Array], Array]:
+def _slices(x: Array, dim: int, index: Array, source: Array) -> tuple[Sequence[Array], Array]:
     at = along_vector(at_least_1d(x).shape, dimension(dim, x.ndim), index)
     source = at_least_1d(source)
     fits = source.ndim == len(at) and all(map(same, source.shape, at[0].shape))

@@ -31,6 +31,7 @@ from einsmith.torch.symbolic.views import dimension, permute, replaced, reshape,
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 _SHORT_ROW = 256
+"""Up to here each element counts those before it, in one program. Longer rows are merged."""
 _FEW_TESTS = 64
 """Up to here `isin` compares with each, and past it sorts them."""
 
@@ -83,7 +84,7 @@ def ranked(x: torch.Tensor, dim: int, start: int, count: int, descending: bool =
     """`count` elements from place `start` of the stable order along `dim`, and their indices."""
     dim, length = dimension(dim, x.ndim), _length(x, dim)
     require(0 <= start <= start + count <= length, "it asks for more than there is")
-    shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
+    shape = replaced(x.shape, dim, count)
     if 0 in shape:
         return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
     if length <= _SHORT_ROW:
@@ -129,8 +130,8 @@ def _middle(
     count = b.sum(~call("isnan", values), dim, keepdim=True)
     place = call("max", count - 1, 0) // 2
     place = place if skips_nan else where(count < length, count, place)
-    at = coordinates(place.shape)
-    found = values[*at[:dim], place, *at[dim + 1 :]], order[*at[:dim], place, *at[dim + 1 :]]
+    at = replaced(coordinates(place.shape), dim, place)
+    found = values[at], order[at]
     return found if keepdim else (select(found[0], dim, 0), select(found[1], dim, 0))
 
 

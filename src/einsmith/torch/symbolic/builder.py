@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
 
 from einsmith.ir.build import apply, cast, identity, promote, select
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint
-from einsmith.language.bind import bind
-from einsmith.language.parse import parse
 from einsmith.language.source import fresh_name
 from einsmith.language.values import Value, parameter, sum_type
 from einsmith.torch.symbolic.array import (
@@ -27,7 +23,7 @@ from einsmith.torch.symbolic.array import (
     elementwise,
     require,
 )
-from einsmith.torch.symbolic.outputs import rewritten, with_outputs
+from einsmith.torch.symbolic.outputs import with_outputs
 from einsmith.torch.symbolic.views import dimensions, replaced, unsqueeze
 
 Dims = int | Iterable[int] | None
@@ -36,7 +32,6 @@ FEW_POINTS = 8192
 """Up to here an eager call's time is its overhead, so a kernel with run-time strides serves all."""
 
 _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
-_parsed = lru_cache(maxsize=1024)(parse)
 
 
 class Builder:
@@ -180,38 +175,6 @@ class Builder:
         assert x.tensor is not None
         self.updates[x.tensor] = values
 
-    def run(self, text: str, outputs: Sequence[str] = (), /, **arguments: Operand) -> Any:
-        """A program in the language, over arrays and numbers: its result, or those of `outputs`."""
-        parsed = _parsed(text, None, tuple(outputs) or None)
-        arrays = {name: as_array(arguments[name]) for name in parsed.arguments}
-        scalars: dict[str, Any] = {
-            name: arguments[name] if name in parsed.sizes else _kind(arrays[name].dtype)
-            for name in parsed.scalars
-        }
-        tensors = {n: Tensor.dense(n, x.dtype, x.shape) for n, x in arrays.items()}
-        program = bind(parsed, tensors, scalars)
-        self.assumptions += program.assumptions
-
-        def resolved(node: Expr) -> Expr | None:
-            match node:
-                case Param(name, dtype):
-                    return arrays[name].at(()).to(dtype)
-                case Read(tensor, at, True):
-                    return self.gather(arrays[tensor.name], at).at(()).expr
-                case Read(tensor, at):
-                    return arrays[tensor.name].at(at).to(tensor.dtype)
-            return None
-
-        for statement in program.statements:
-            statement, old = rewritten(statement, resolved), statement.tensor
-            if statement.is_scatter:
-                arrays[old.name] = self._copy(arrays[old.name], old.name)
-            else:
-                arrays[old.name] = Array.of(self._tensor(old.name, old.dtype, old.shape))
-            self.statements.append(replace(statement, tensor=_tensor_of(arrays[old.name])))
-        results = tuple(arrays[name] for name in parsed.outputs)
-        return results if outputs else results[0]
-
     def finish(
         self, results: Mapping[Tensor, Array], *, tf32: bool = False, deterministic: bool = False
     ) -> Program:
@@ -237,12 +200,3 @@ class Builder:
         axes, tensor = axes_of(x.shape), self._tensor(name, x.dtype, x.shape)
         self.statements.append(Statement(tensor, axes, x.at(axes).expr))
         return Array.of(tensor)
-
-
-def _kind(dtype: DType) -> type:
-    return float if dtype.is_float else bool if dtype is BOOL else int
-
-
-def _tensor_of(x: Array) -> Tensor:
-    assert x.tensor is not None
-    return x.tensor

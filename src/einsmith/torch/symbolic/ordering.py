@@ -42,13 +42,13 @@ def by_counting(
 ) -> tuple[Array, Array]:
     """`count` elements from place `start` of the stable order, and their indices, in n² steps."""
     *at, other = coordinates((*x.shape, x.shape[dim]))
-    ours, theirs = x[at], x[*at[:dim], other, *at[dim + 1 :]]
+    ours, theirs = x[at], x[replaced(at, dim, other)]
     is_ahead = where(
         other < at[dim], ~precedes(ours, theirs, descending), precedes(theirs, ours, descending)
     )
     ranks = b.sum(is_ahead.to(INT32), -1)
     *at, other = coordinates((*replaced(x.shape, dim, count), x.shape[dim]))
-    is_here = ranks[*at[:dim], other, *at[dim + 1 :]] == (at[dim] + b.number(start)).to(INT32)
+    is_here = ranks[replaced(at, dim, other)] == (at[dim] + b.number(start)).to(INT32)
     order = b.sum(where(is_here, other.to(INT32), 0), -1).to(INT64)
     at = coordinates(order.shape)
-    return x[*at[:dim], order, *at[dim + 1 :]], order
+    return x[replaced(at, dim, order)], order

@@ -7,6 +7,7 @@ from functools import reduce
 
 import torch
 
+from einsmith.api.pytorch import torch_type
 from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
 from einsmith.ir.expr import Expr
 from einsmith.language.values import category, promote_types
@@ -20,6 +21,15 @@ def dtype_of(dtype: torch.dtype | None, default: DType | None = None) -> DType:
     label = str(dtype).removeprefix("torch.")
     require(label in DTYPES, f"the type {label} is not supported")
     return DTYPES[label]
+
+
+def number_type(dtype: DType) -> type:
+    """The Python type of one element."""
+    return float if dtype.is_float else bool if dtype is BOOL else int
+
+
+def finfo(dtype: DType) -> torch.finfo:
+    return torch.finfo(torch_type(dtype))
 
 
 def result_type(*operands: Operand) -> DType:
@@ -39,7 +49,7 @@ def floating(dtype: DType) -> DType:
 
 
 def promoted(*operands: Operand, to_float: bool = False) -> list[Array]:
-    """The operands in their common type."""
+    """The operands in their common type. As in ATen's arithmetic, a number keeps its digits."""
     dtype = result_type(*operands)
     dtype = floating(dtype) if to_float else dtype
     arrays = map(as_array, operands)
@@ -62,7 +72,9 @@ def fitted(value: Operand, dtype: DType) -> Array:
         low = low if low or x.dtype.is_float else -high  # ATen wraps these into an unsigned type
         require(low <= known(value) <= high, f"a number does not fit in {dtype}")
     elif dtype is DType.FLOAT16:
-        require(not 65504 < abs(known(value)) < math.inf, f"a number does not fit in {dtype}")
+        require(
+            not finfo(dtype).max < abs(known(value)) < math.inf, f"a number does not fit in {dtype}"
+        )
     return (x.to(FLOAT64) if x.dtype.is_float and dtype.is_integer else x).cast(dtype)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from einsmith.ir.expr import Size, product
 from einsmith.ir.walk import hint
 from einsmith.torch.symbolic.array import Array, Operand, define, require, same, where
+
+_Item = TypeVar("_Item")
 
 
 def dimension(dim: int, rank: int) -> int:
@@ -23,7 +26,8 @@ def dimensions(dims: int | Iterable[int] | None, rank: int) -> list[int]:
     return sorted(listed) if listed and rank else list(range(rank))
 
 
-def replaced(items: Sequence[Size], dim: int, *new: Size) -> tuple[Size, ...]:
+def replaced(items: Sequence[_Item], dim: int, *new: _Item) -> tuple[_Item, ...]:
+    """With `new`, which may be none or several, in place of the item at `dim`."""
     return (*items[:dim], *new, *items[dim + 1 :])
 
 
@@ -89,9 +93,13 @@ def reshape(x: Array, sizes: Sequence[Size]) -> Array:
 
 
 def _quotient(sizes: Sequence[Size], divisors: Sequence[Size]) -> Size:
+    """Equal sizes cancel first, so that symbols need no division."""
     left, rest = list(sizes), []
     for divisor in divisors:
-        left.remove(divisor) if divisor in left else rest.append(divisor)
+        if divisor in left:
+            left.remove(divisor)
+        else:
+            rest.append(divisor)
     require(0 not in divisors, "a size of -1 is ambiguous")
     return product(left) // product(rest)
 
@@ -103,12 +111,16 @@ def _runs(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[list[int], lis
     while sources and targets:
         left, right = [sources.pop(0)], [targets.pop(0)]
         while gap := hint(product([old[d] for d in left]) - product([new[d] for d in right])):
-            right.append(targets.pop(0)) if gap > 0 else left.append(sources.pop(0))
+            if gap > 0:
+                right.append(targets.pop(0))
+            else:
+                left.append(sources.pop(0))
         runs.append((left, right))
     return runs
 
 
 def concatenate(parts: Sequence[Array], dim: int) -> Array:
+    """By halves, so that an element of many parts is found in few choices."""
     if len(parts) == 1:
         return parts[0]
     half = len(parts) // 2
@@ -116,7 +128,7 @@ def concatenate(parts: Sequence[Array], dim: int) -> Array:
     edge = first.shape[dim]
 
     def element(*at: Array) -> Array:
-        return where(at[dim] < edge, first[at], second[(*at[:dim], at[dim] - edge, *at[dim + 1 :])])
+        return where(at[dim] < edge, first[at], second[replaced(at, dim, at[dim] - edge)])
 
     return define(replaced(first.shape, dim, edge + second.shape[dim]), element)
 
