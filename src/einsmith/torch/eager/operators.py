@@ -16,9 +16,10 @@ from einsmith.errors import Error
 from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.runtime.layout import known
 from einsmith.torch.eager.plan import Run, prepare
-from einsmith.torch.eager.routine import Changed, Routine, inside
+from einsmith.torch.eager.routine import Changed, Routine
 from einsmith.torch.eager.tracing import Key, Trace, by_key
 from einsmith.torch.lowerings.table import Entry
+from einsmith.torch.nesting import inside
 from einsmith.torch.symbolic.array import Array, Declined, require
 
 Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]

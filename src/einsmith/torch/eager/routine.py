@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from einsmith.torch.eager.plan import Run, prepare
 from einsmith.torch.eager.tracing import TOO_LARGE, Key, Trace
+from einsmith.torch.nesting import inside
 from einsmith.torch.symbolic.array import Declined
 
 _MOST_CALLS = 4096
 _MOST_PINS = 64
+"""A routine keeps plans for so many layouts, and in each for so many pinned numbers."""
 _NUMBERS = (int, float, bool)
 _Tensor = torch.Tensor
 _default_dtype, _is_deterministic = torch.get_default_dtype, torch._C._get_deterministic_algorithms
@@ -25,23 +25,6 @@ _Plan = tuple[Sequence[tuple[int, str]], Run]
 
 class Changed(Exception):
     """Planning has resized an argument, so the call starts again."""
-
-
-class _Thread(threading.local):
-    is_inside = False
-    """Whether the operators that this thread now calls are part of one that is counted already."""
-
-
-thread = _Thread()
-
-
-@contextmanager
-def inside() -> Iterator[None]:
-    before, thread.is_inside = thread.is_inside, True
-    try:
-        yield
-    finally:
-        thread.is_inside = before
 
 
 class Routine:
@@ -98,6 +81,7 @@ class Routine:
             if (kind := type(value)) is _Tensor or issubclass(kind, _Tensor):
                 tensors.append(value)
                 address = value.data_ptr()
+                # Its alignment; or -1 where its values are not simply those in its memory.
                 start = address & 15 if address and not value.is_neg() else -1
                 key += value.dtype, value.shape, value.stride(), value.get_device(), start
             elif kind is list or kind is tuple:

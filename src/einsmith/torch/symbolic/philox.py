@@ -15,7 +15,7 @@ import torch
 
 from einsmith.ir.dtypes import FLOAT64, INT64, DType
 from einsmith.ir.expr import Size, product
-from einsmith.torch.eager.routine import inside
+from einsmith.torch.nesting import inside
 from einsmith.torch.symbolic.array import Array, call, define, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.views import reshape
