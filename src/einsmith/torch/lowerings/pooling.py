@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import mul
+from typing import Any
 
 from einsmith.ir.build import identity, minimum
 from einsmith.ir.dtypes import BOOL
@@ -28,6 +29,8 @@ from einsmith.torch.symbolic.types import widened
 from einsmith.torch.symbolic.views import reshape
 
 Steps = Sequence[int]
+
+_NO_PLACE = 2**62
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,20 @@ def _clipped(width: Size, most: Size) -> Size:
 
 
 def _slides(
-    rank: int, b: Builder, x: Array, widths: Steps, strides: Steps, *steps: Steps, ceil: bool
+    rank: int,
+    b: Builder,
+    x: Array,
+    widths: Steps,
+    strides: Steps,
+    paddings: Steps,
+    dilations: Steps,
+    ceil: bool,
 ) -> list[_Slide]:
-    """`steps` are the paddings and the dilations."""
+    """After `x`, it takes a maximum pool's own arguments."""
     require(x.dtype is not BOOL, "pooling takes numbers")
     slides = []
-    columns = (each_dimension(each, rank) for each in (widths, strides or widths, *steps))
+    steps = widths, strides or widths, paddings, dilations
+    columns = (each_dimension(each, rank) for each in steps)
     for length, width, stride, padding, dilation in zip(x.shape[-rank:], *columns, strict=True):
         room = length + 2 * padding - (width - 1) * dilation - 1
         size = (room + (stride - 1) * ceil) // stride + 1
@@ -123,90 +134,66 @@ def _largest(b: Builder, x: Array, taps: Taps) -> tuple[Array, Array]:
     top = b.max(where(taps.counts, value, identity(Combine.MAX, x.dtype).value), taps.dims)
     place, is_nan = taps.flat(x), call("isnan", value)
     is_top = where(taps.counts, is_nan | (value == top[taps.points]), False)
-    order = where(is_top, where(is_nan, -1 - place, place), 2**62)
+    # A NaN's place is negated, so that one minimum prefers it, and the last of several.
+    order = where(is_top, where(is_nan, -1 - place, place), _NO_PLACE)
     first = b.reduce(Combine.MIN, order, taps.dims)
     return top, where(first < 0, -1 - first, first)
 
 
-def _max_pool(
-    rank: int,
-    b: Builder,
-    x: Array,
-    widths: Steps,
-    strides: Steps,
-    paddings: Steps,
-    dilations: Steps,
-    ceil: bool,
-) -> tuple[Array, Array]:
-    slides = _slides(rank, b, x, widths, strides, paddings, dilations, ceil=ceil)
-    return _largest(b, x, Taps(x.shape[:-rank], [slide.forward() for slide in slides]))
+def _forward_taps(x: Array, slides: Sequence[_Slide]) -> Taps:
+    return Taps(x.shape[: -len(slides)], [slide.forward() for slide in slides])
 
 
-def _max_pool_backward(
-    rank: int,
-    b: Builder,
-    grad: Array,
-    x: Array,
-    widths: Steps,
-    strides: Steps,
-    paddings: Steps,
-    dilations: Steps,
-    ceil: bool,
-    places: Array,
-) -> Array:
-    slides = _slides(rank, b, x, widths, strides, paddings, dilations, ceil=ceil)
-    taps = Taps(x.shape[:-rank], [slide.backward() for slide in slides])
+def _backward_taps(x: Array, slides: Sequence[_Slide]) -> Taps:
+    return Taps(x.shape[: -len(slides)], [slide.backward() for slide in slides])
+
+
+def _max_pool(rank: int, b: Builder, x: Array, *window: Any) -> tuple[Array, Array]:
+    return _largest(b, x, _forward_taps(x, _slides(rank, b, x, *window)))
+
+
+def _max_pool_backward(rank: int, b: Builder, grad: Array, x: Array, *rest: Any) -> Array:
+    *window, places = rest
+    taps = _backward_taps(x, _slides(rank, b, x, *window))
     own = reshape(define([product(x.shape[-rank:])], lambda place: place), x.shape[-rank:])
     is_chosen = places[taps.indices] == own[taps.points[-rank:]]
     return b.sum(where(taps.counts, where(is_chosen, grad[taps.indices], 0), 0), taps.dims)
 
 
-def _divisors(slides: Sequence[_Slide], with_padding: bool, divisor: int | None) -> Operand:
+def _averaging(
+    rank: int,
+    b: Builder,
+    x: Array,
+    widths: Steps,
+    strides: Steps,
+    paddings: Steps,
+    ceil: bool,
+    with_padding: bool,
+    divisor: int | None,
+) -> tuple[list[_Slide], Operand]:
+    """For an average pool's own arguments: its windows, and what each sum is divided by."""
     require(divisor != 0, "the divisor is 0")
+    slides = _slides(rank, b, x, widths, strides, paddings, dilations=[1], ceil=ceil)
 
     def count(*points: Array) -> Array:
         pairs = zip(slides, points, strict=True)
         return reduce(mul, (slide.count(point, with_padding) for slide, point in pairs))
 
-    return divisor or define([slide.size for slide in slides], count)
+    return slides, divisor or define([slide.size for slide in slides], count)
 
 
-def _avg_pool(
-    rank: int,
-    b: Builder,
-    x: Array,
-    widths: Steps,
-    strides: Steps,
-    paddings: Steps,
-    ceil: bool,
-    with_padding: bool,
-    divisor: int | None,
-) -> Array:
-    slides = _slides(rank, b, x, widths, strides, paddings, [1], ceil=ceil)
-    total = Taps(x.shape[:-rank], [slide.forward() for slide in slides]).total(b, x)
-    divisors = _divisors(slides, with_padding, divisor)
+def _avg_pool(rank: int, b: Builder, x: Array, *window: Any) -> Array:
+    slides, divisors = _averaging(rank, b, x, *window)
+    total = _forward_taps(x, slides).total(b, x)
     if x.dtype.is_float:
         return (total / divisors).to(x.dtype)
     return ((total - call("fmod", total, divisors)) // divisors).cast(x.dtype)
 
 
-def _avg_pool_backward(
-    rank: int,
-    b: Builder,
-    grad: Array,
-    x: Array,
-    widths: Steps,
-    strides: Steps,
-    paddings: Steps,
-    ceil: bool,
-    with_padding: bool,
-    divisor: int | None,
-) -> Array:
+def _avg_pool_backward(rank: int, b: Builder, grad: Array, x: Array, *window: Any) -> Array:
     require(x.dtype.is_float, "a gradient is of floats")
-    slides = _slides(rank, b, x, widths, strides, paddings, [1], ceil=ceil)
-    shares = widened(grad) / _divisors(slides, with_padding, divisor)
-    taps = Taps(x.shape[:-rank], [slide.backward() for slide in slides])
-    return taps.total(b, shares).to(x.dtype)
+    slides, divisors = _averaging(rank, b, x, *window)
+    return _backward_taps(x, slides).total(b, widened(grad) / divisors).to(x.dtype)
 
 
 @lowers("adaptive_max_pool2d", "adaptive_max_pool3d")

@@ -60,7 +60,10 @@ def _attend(
     scale: float | None,
     cap: float,
 ) -> tuple[Array, Array]:
-    """`starts` and `longest` are the queries' and the keys'."""
+    """`starts` and `longest` are the queries' and the keys'. `used` counts each sequence's keys.
+
+    Packed and paged sequences are viewed as a padded batch, and the results are packed again.
+    """
     (q, k, v), (q_starts, k_starts) = operands, starts
     rows = full(q.shape[:1], q.shape[1], INT64) if q_starts is None else _lengths(q_starts)
     keys = full(rows.shape, longest[1], INT64) if k_starts is None else _lengths(k_starts)
@@ -119,6 +122,25 @@ def _attention(
     return result, logsumexp
 
 
+def _dispatch(
+    operands: tuple[Tensor, Tensor, Tensor],
+    longest: list[int],
+    window: list[int],
+    scale: float | None,
+    *,
+    starts: tuple[Tensor | None, Tensor | None] = (None, None),
+    used: Tensor | None = None,
+    pages: Tensor | None = None,
+    slopes: Tensor | None = None,
+    cap: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The operator, which takes everything by position."""
+    result, logsumexp = _attention(
+        *operands, *starts, used, pages, slopes, longest, window, scale, float(cap)
+    )
+    return result, logsumexp
+
+
 def _window(sides: Sequence[int] | None, causal: bool) -> list[int]:
     if sides is not None and not (isinstance(sides, Sequence) and len(sides) == 2):
         raise ProgramError(f"window_size is a pair (left, right), not {sides!r}")
@@ -140,9 +162,8 @@ def flash_attention_forward(
     """For (batch, tokens, heads, width): the result, and a (batch, heads, tokens) logsumexp."""
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ShapeError("q, k and v must be (batch, tokens, heads, width)")
-    options = [q.shape[1], k.shape[1]], _window(window_size, causal), softmax_scale, float(softcap)
-    result, logsumexp = _attention(q, k, v, None, None, None, None, alibi_slopes, *options)
-    return result, logsumexp
+    longest, window = [q.shape[1], k.shape[1]], _window(window_size, causal)
+    return _dispatch((q, k, v), longest, window, softmax_scale, slopes=alibi_slopes, cap=softcap)
 
 
 def flash_attn_varlen_func(
@@ -172,10 +193,17 @@ def flash_attn_varlen_func(
             "q must be (tokens, heads, width), and the keys need cu_seqlens_k,"
             " or else seqused_k and block_table"
         )
-    sequences = cu_seqlens_q, cu_seqlens_k, seqused_k, block_table
-    options = _window(window_size, causal), softmax_scale, float(softcap)
-    longest = [max_seqlen_q, max_seqlen_k]
-    result, logsumexp = _attention(q, k, v, *sequences, alibi_slopes, longest, *options)
+    result, logsumexp = _dispatch(
+        (q, k, v),
+        [max_seqlen_q, max_seqlen_k],
+        _window(window_size, causal),
+        softmax_scale,
+        starts=(cu_seqlens_q, cu_seqlens_k),
+        used=seqused_k,
+        pages=block_table,
+        slopes=alibi_slopes,
+        cap=softcap,
+    )
     return (result, logsumexp) if return_softmax_lse else result
 
 
@@ -197,7 +225,8 @@ def flash_mla(
         shapes = [tuple(each.shape) for each in (q, block_table, blocked_k)]
         raise ShapeError(f"q, block_table and blocked_k of the shapes {shapes} do not fit dv={dv}")
     longest = [q.shape[1], block_table.shape[1] * blocked_k.shape[1]]
-    sequences = None, None, cache_seqlens, block_table
-    options = longest, _window(None, causal), softmax_scale, 0.0
-    result: Tensor = _attention(q, blocked_k, blocked_k[..., :dv], *sequences, None, *options)[0]
+    operands, window = (q, blocked_k, blocked_k[..., :dv]), _window(None, causal)
+    result, _ = _dispatch(
+        operands, longest, window, softmax_scale, used=cache_seqlens, pages=block_table
+    )
     return result

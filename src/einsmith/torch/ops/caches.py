@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from einsmith.api.pytorch import torch_type
 from einsmith.errors import ProgramError
 from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
 from einsmith.torch.symbolic.array import Array, Operand, call, coordinates, require
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import widened
+from einsmith.torch.symbolic.types import finfo, widened
 from einsmith.torch.symbolic.views import concatenate, narrow, reshape
 
 Scale = Tensor | float
@@ -36,7 +33,7 @@ def _written(
     features = (*cache.shape[1:slot_dim], *cache.shape[slot_dim + 1 :])
     rows = reshape(rows, (slots.numel, *features))
     if cache.dtype.is_float and cache.dtype.bits == 8:
-        most = torch.finfo(torch_type(cache.dtype)).max
+        most = finfo(cache.dtype).max
         scale = reshape(scale, ()) if isinstance(scale, Array) else scale
         rows = call("clamp", widened(rows) / scale, -most, most)
     else:
@@ -69,18 +66,21 @@ def _write_cache(
     _write(typed, slots, factor if scale is None else scale, slot_dim, *parts)
 
 
-def _writer(slots: Tensor, label: str) -> Callable[..., None]:
+def _store(
+    first: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    label: str,
+    scale: Scale,
+    *,
+    slot_dim: int,
+    second: Tensor | None = None,
+) -> None:
+    """`label` is the `kv_cache_dtype`. A schema has no unions, so a scale takes two arguments."""
     if label != "auto" and label not in _FORMATS:
         raise ProgramError(f"kv_cache_dtype is one of {['auto', *_FORMATS]}, not {label!r}")
-
-    def write(
-        cache: Tensor, slot_dim: int, scale: Scale, first: Tensor, second: Tensor | None = None
-    ) -> None:
-        scales = (scale, 1.0) if isinstance(scale, Tensor) else (None, float(scale))
-        dtype = _FORMATS.get(label, cache.dtype)
-        _write_cache(cache, slots, first, second, slot_dim, dtype, *scales)
-
-    return write
+    scales = (scale, 1.0) if isinstance(scale, Tensor) else (None, float(scale))
+    _write_cache(cache, slots, first, second, slot_dim, _FORMATS.get(label, cache.dtype), *scales)
 
 
 def reshape_and_cache(
@@ -94,9 +94,8 @@ def reshape_and_cache(
     v_scale: Scale = 1.0,
 ) -> None:
     """The caches are (blocks, heads, width / x, slots, x) and (blocks, heads, width, slots)."""
-    write = _writer(slot_mapping, kv_cache_dtype)
-    write(key_cache, 3, k_scale, key)
-    write(value_cache, 3, v_scale, value)
+    _store(key, key_cache, slot_mapping, kv_cache_dtype, k_scale, slot_dim=3)
+    _store(value, value_cache, slot_mapping, kv_cache_dtype, v_scale, slot_dim=3)
 
 
 def reshape_and_cache_flash(
@@ -110,9 +109,8 @@ def reshape_and_cache_flash(
     v_scale: Scale = 1.0,
 ) -> None:
     """Both caches are (blocks, slots, heads, width)."""
-    write = _writer(slot_mapping, kv_cache_dtype)
-    write(key_cache, 1, k_scale, key)
-    write(value_cache, 1, v_scale, value)
+    _store(key, key_cache, slot_mapping, kv_cache_dtype, k_scale, slot_dim=1)
+    _store(value, value_cache, slot_mapping, kv_cache_dtype, v_scale, slot_dim=1)
 
 
 def concat_and_cache_mla(
@@ -124,4 +122,4 @@ def concat_and_cache_mla(
     scale: Scale = 1.0,
 ) -> None:
     """`kv_cache` is (blocks, slots, width), and each token's row is `kv_c` and then `k_pe`."""
-    _writer(slot_mapping, kv_cache_dtype)(kv_cache, 1, scale, kv_c, k_pe)
+    _store(kv_c, kv_cache, slot_mapping, kv_cache_dtype, scale, slot_dim=1, second=k_pe)
