@@ -134,6 +134,7 @@ def _bound(
 
 
 def _guess(size: int | torch.SymInt) -> int:
+    """Enough to spell an einsum's program, without making PyTorch specialise on the size."""
     return size if isinstance(size, int) else int(size.node.hint or 2)
 
 

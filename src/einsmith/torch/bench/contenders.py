@@ -87,7 +87,7 @@ class Contender:
         self._graph.replay()
         stop.record()
         stop.synchronize()
-        return float(start.elapsed_time(stop)) / 2000
+        return float(start.elapsed_time(stop)) / 1000 / 2  # it gives milliseconds, for two replays
 
     @torch.no_grad()
     def _capture(self) -> torch.cuda.CUDAGraph:

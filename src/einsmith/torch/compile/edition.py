@@ -44,7 +44,7 @@ class Edition:
         self._hints, self._site, self._options = hints, site, options
         self._alarms = DeviceAlarms()
         self._refused: dict[Node, str] = {}
-        while True:
+        while True:  # whatever is refused changes the regions, so the graph is cut again
             count = len(self._refused)
             self._nodes: dict[Kernel, list[Node]] = {}
             self._kernels: dict[str, Kernel] = {}

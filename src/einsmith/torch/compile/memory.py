@@ -19,7 +19,7 @@ class Lease:
 def arrange(leases: Sequence[Lease]) -> tuple[list[int], int]:
     """Each lease's offset, and the arena's size. They come in the order of their first launches."""
     offsets: list[int] = []
-    live: list[tuple[int, int, int]] = []
+    live: list[tuple[int, int, int]] = []  # each block's start, end and last launch
     size = 0
     for lease in leases:
         wanted = -(-lease.size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT

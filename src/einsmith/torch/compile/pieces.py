@@ -51,6 +51,7 @@ class _Cutter:
         self._region, self._hints, self._barred = region, hints, barred
         self._order = {operation: at for at, operation in enumerate(region.operations)}
         self._home: dict[Operation, Piece] = {}
+        """The piece that may store an operation's results. Others may hold copies of it."""
         self._readers: dict[Buffer, list[Operation]] = {}
         for operation in region.operations:
             for view in operation.operands:
@@ -62,6 +63,7 @@ class _Cutter:
         self._finish()
 
     def _place(self, operation: Operation) -> None:
+        """Leaves it floating, or puts it in a piece with the floating work that it needs."""
         traits, size = operation.traits, self._size(operation)
         if logic := mask_operations(operation, self._order):
             self._place_with(operation, logic)
@@ -173,6 +175,7 @@ class _Cutter:
             self._house(piece, operation, piece.operations[:-1])
 
     def _house(self, piece: Piece, operation: Operation, cone: list[Operation]) -> None:
+        """Slight work in the cone goes on floating, for its other readers to copy."""
         size = self._size(operation)
         moved = [each for each in cone if not self._is_slight(each, size)]
         self._home.update(dict.fromkeys([*moved, operation], piece))
@@ -246,10 +249,12 @@ class _Cutter:
             kept = (buffer for buffer in buffers if self._is_stored(buffer, own[:count]))
             return sum(self._elements(buffer) * buffer.dtype.itemsize for buffer in kept)
 
+        # The epilogue ends where the fewest bytes are stored, and of equal places at the last.
         least = max(at for at, each in enumerate(own, 1) if is_needed(each))
         return own[min(range(len(own), least - 1, -1), key=stored) :]
 
     def _finish(self) -> None:
+        """Gives each piece the outputs that are read later, and drops what feeds none of them."""
         needed = set(self._region.outputs)
         for piece in reversed(self.pieces):
             own = (each for each in piece.operations if self._home.get(each) is piece)

@@ -77,6 +77,7 @@ class Cut:
             self._choose_outputs(call, region, buffers)
 
     def _take(self, node: Node) -> None:
+        """A call of ATen closes the open region only if it reads from it or changes a tensor."""
         if node.op == "placeholder":
             self._copy(node)
         elif _is_free(node) and node not in self._waiting:
@@ -201,6 +202,7 @@ class Cut:
             result.shape, result.strides = laid.shape, laid.strides
 
     def _close(self) -> None:
+        """Puts the open region's call in the graph, and after it the nodes that waited for it."""
         region, waiting = self._region, self._waiting
         self._region, self._waiting = Region(), {}
         if not region.operations:
@@ -220,6 +222,7 @@ class Cut:
                 self._copy(node)
 
     def _choose_outputs(self, call: Node, region: Region, buffers: list[Buffer]) -> None:
+        """Only the results that the finished graph reads leave a region, and are numbered anew."""
         for at, pick in enumerate(list(call.users)):
             buffer = buffers[pick.args[1]]  # type: ignore[index]
             region.outputs[buffer] = self._seen(buffer)

@@ -23,6 +23,7 @@ _LEAST_SECONDS = 1.5
 _ROUGH_SECONDS = 0.003
 _FAULT_BYTES = 4
 _CORES_IN_A_LANE = 5
+"""A lane is one of the searches that run at once."""
 _TRIALS_OF_THE_LIBRARY = 4
 
 

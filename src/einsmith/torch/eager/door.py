@@ -100,6 +100,7 @@ def _on_device(op: OpOverload, key: str) -> Callable[..., Any]:
 
 @cache
 def _before_devices(op: OpOverload) -> Callable[..., Any]:
+    """This key sees sparse, meta and other tensors too, which pass on uncounted."""
     routes: dict[int, Callable[..., Any]] = {}
 
     def kernel(keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:

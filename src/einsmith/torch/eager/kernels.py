@@ -27,7 +27,7 @@ from einsmith.targets.family import GENERATED
 from einsmith.targets.registry import device_for, driver_for
 from einsmith.torch.eager.loops import Loops
 from einsmith.torch.eager.opening import Opened, open_program
-from einsmith.torch.eager.symbols import USUAL_HINT
+from einsmith.torch.eager.symbols import KEPT, REDUCED, USUAL_HINT
 from einsmith.tune.forge import Forge, Job
 
 _MANY_POINTS = 2**20
@@ -44,6 +44,8 @@ class Kernel:
 
 @dataclass
 class _Family:
+    """The kernels of one opened program, whose schedules are for different sizes."""
+
     kernels: list[Kernel] = field(default_factory=list)
     lock: Lock = field(default_factory=Lock)
 
@@ -57,6 +59,7 @@ def kernel_count() -> int:
 
 
 def kernel_for(program: Program, target: str, index: int) -> tuple[Kernel, Opened]:
+    """A kernel that runs one call's program, and the sizes and views to run it with."""
     device, loops = _device(target, index), Loops(program)
     opened = open_program(program, loops, device.is_gpu, {})
     family = _families.setdefault((opened.program, target, index), _Family())
@@ -83,15 +86,17 @@ def _device(target: str, index: int) -> Device:
 def _hints(opened: Opened) -> dict[str, int]:
     """Rounded, so that another process with other sizes finds the kernel in the store."""
     hints = {
-        name: 2 ** round(math.log2(max(size, USUAL_HINT if name[0] == "r" else 1)))
+        name: 2 ** round(math.log2(max(size, USUAL_HINT if name[0] == REDUCED else 1)))
         for name, size in opened.sizes.items()
     }
-    extents = [name for name in hints if name[0] in "nr"]
+    extents = [name for name in hints if name[0] in (KEPT, REDUCED)]
+    # A flat map has one kernel, made for long calls.
     return hints | {extents[0]: 4 * _MANY_POINTS} if len(extents) == 1 else hints
 
 
 def _gap(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
-    ratios = (ours[name] / theirs[name] for name in ours if name[0] in "nr")
+    """The largest factor by which an extent differs."""
+    ratios = (ours[name] / theirs[name] for name in ours if name[0] in (KEPT, REDUCED))
     return max((max(ratio, 1 / ratio) for ratio in ratios), default=1)
 
 

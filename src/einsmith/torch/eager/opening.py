@@ -19,7 +19,7 @@ from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import with_children
 from einsmith.runtime.layout import ALIGNMENT, known
 from einsmith.torch.eager.loops import Loop, Loops
-from einsmith.torch.eager.symbols import STRUCTURAL, Dimension, Symbols
+from einsmith.torch.eager.symbols import KEPT, REDUCED, STRUCTURAL, Dimension, Symbols
 
 _Roles = tuple[str, ...]
 _OWN = as_expr(-1)
@@ -62,6 +62,7 @@ def open_program(program: Program, loops: Loops, gpu: bool, hints: Mapping[str, 
 
 
 def _slots(loops: Loops) -> list[_Slot]:
+    """Loops merge where they have the same roles, and follow each other in every layout."""
     users: list[Hashable] = [*range(len(loops.statements)), *loops.written]
     layouts = loops.layouts
 
@@ -81,6 +82,13 @@ def _slots(loops: Loops) -> list[_Slot]:
     if not loops.is_small:
         slots = [*(slot for group in groups.values() for slot in group), *pinned]
         return sorted(slots, key=lambda slot: width(slot.loops[-1]))
+    return _padded(loops, users, groups, pinned)
+
+
+def _padded(
+    loops: Loops, users: Sequence[Hashable], groups: dict[_Roles, list[_Slot]], pinned: list[_Slot]
+) -> list[_Slot]:
+    """A small call gets idle axes up to a round number in each role, so ranks share a kernel."""
     groups.setdefault(("kept",) * len(users), [])
     for number, statement in enumerate(loops.statements):
         folding = [*(roles[number] for roles in groups), *(s.roles.get(number) for s in pinned)]
@@ -134,7 +142,7 @@ class _Opener:
         is_window = slot.is_pinned and slot.loops[0].is_window and length <= STRUCTURAL
         if not self.loops.is_small and (length == 1 or is_window):
             return length
-        kind = "r" if "reduced" in slot.roles.values() else "n"
+        kind = REDUCED if "reduced" in slot.roles.values() else KEPT
         is_innermost = bool(slot.loops) and 1 in slot.loops[-1].strides.values()
         return self.symbols.new(kind, length, self._lanes if is_innermost else 1)
 
@@ -171,7 +179,7 @@ class _Opener:
         key = tensor.name, offset, tuple((dim.extent, dim.length, dim.stride) for dim in dims)
         if key not in self._inputs:
             dims = [
-                replace(dim, extent=self.symbols.new("n", dim.length))
+                replace(dim, extent=self.symbols.new(KEPT, dim.length))
                 if dim.extent is _OWN
                 else dim
                 for dim in dims

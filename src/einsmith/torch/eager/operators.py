@@ -77,10 +77,11 @@ class Operator(Routine):
         require(not has_float8 or entry.op.overloadpacket.__name__ in _FOR_FLOAT8, "it is float8")
         try:
             expected = expected_results(entry.op, args, kwargs)
-        except Declined:
+        except Declined:  # a scalar may be the cause, so the refusal holds for these values alone
             for scalar in trace.scalars:
                 scalar.is_pinned = True
             raise
+        # A default becomes a parameter too, so that `x + y` and `alpha=2` share a kernel.
         for at, argument in enumerate(entry.op._schema.arguments):
             is_absent = at >= len(args) and argument.name not in named
             if is_absent and str(argument.type) == "number" and argument.default_value is not None:
@@ -166,6 +167,7 @@ def _nothing(_: object) -> None:
 
 
 def _procedure(entry: Entry) -> Call:
+    """A procedure gives new tensors, which the in-place and `out=` forms then copy."""
     keys, procedure = _keys(entry.op), entry.procedure
     assert procedure is not None
 

@@ -27,6 +27,7 @@ Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
 """Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""
 
 _ANYWHERE = 2**48
+"""An address to measure gaps from."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def prepare(recipe: Recipe) -> Run:
     if bound.offsets:
         scratch = Tensor.dense("", DType.UINT8, (bound.scratch_bytes,))
         allocators.append(PYTORCH.allocator(scratch, recipe.place))
-        places += [-1] * len(bound.offsets)
+        places += [-1] * len(bound.offsets)  # the scratch is the last tensor to be allocated
         shifts += bound.offsets.values()
     arrays, is_shifted = picker(places), any(shifts)
     params = picker([recipe.params[opened.params[param.name]] for param in artifact.params])
@@ -82,7 +83,7 @@ def prepare(recipe: Recipe) -> Run:
         addresses = map(address, arrays(tensors))
         launch(
             stream(),
-            0,
+            0,  # the address of the fault words, which `_checked` fills in
             *(map(add, addresses, shifts) if is_shifted else addresses),
             *params(numbers),
         )

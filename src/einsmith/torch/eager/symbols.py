@@ -14,6 +14,11 @@ from einsmith.runtime.layout import ALIGNMENT
 STRUCTURAL = 16
 """In a large call, a window, step or divisor up to this is part of what the kernel is."""
 
+KEPT, REDUCED, STRIDE, NUMBER = "n", "r", "s", "k"
+"""A symbol's name starts with its kind: an axis's extent, a stride, or a number in an index."""
+
+_OFFSET, _DIVISOR = -1, -2
+"""The places of an index's numbers that are no term's factor."""
 _GPU_HINT = 8
 """It keeps a small kernel's tiles small, and so its build quick."""
 _LIMIT = Sym("", 1).limit
@@ -30,6 +35,8 @@ class Dimension:
 
 
 class Symbols:
+    """Makes one program's symbols, and keeps the `values` that they have in this call."""
+
     def __init__(self, is_small: bool, gpu: bool, hints: Mapping[str, int]) -> None:
         self.is_small = is_small
         self.vectors = gpu and not is_small
@@ -56,13 +63,14 @@ class Symbols:
         strides: list[Size] = []
         if self.is_small:
             stride = self.signed if any(dim.stride < 0 for dim in dims) else self.new
-            strides = [stride("s", dim.stride) for dim in dims]
+            strides = [stride(STRIDE, dim.stride) for dim in dims]
         else:
+            # A dimension that follows the one inside it with no gap needs no symbol of its own.
             packed = 1
             formula: Size = 1
             for dim in reversed(dims):
                 if abs(dim.stride) != packed:
-                    formula = self.signed("s", abs(dim.stride), ALIGNMENT // dtype.itemsize)
+                    formula = self.signed(STRIDE, abs(dim.stride), ALIGNMENT // dtype.itemsize)
                 strides.insert(0, formula if dim.stride > 0 else -formula)
                 packed, formula = abs(dim.stride) * dim.length or -1, formula * dim.extent
         alignment = ALIGNMENT if aligned and self.vectors else dtype.itemsize
@@ -76,7 +84,7 @@ class Symbols:
             total = total + self._term(term, opened) * self._factor(index, place, factor)
         if len(index.free) > 1 and not self.is_small and abs(form.constant) <= STRUCTURAL:
             return as_expr(total + form.constant)  # a padded window, or the mask of a scan
-        return as_expr(total + self._constant(index, -1, form.constant))
+        return as_expr(total + self._offset(index, form.constant))
 
     def comparison(self, node: Op, opened: Callable[[Expr], Expr]) -> Expr:
         left, right = node.args
@@ -85,23 +93,26 @@ class Symbols:
     def _term(self, term: Expr, opened: Callable[[Expr], Expr]) -> Expr:
         match term:
             case Op("floordiv" | "mod" as name, (value, Const(int(divisor)))) if divisor > 0:
-                return apply(name, self.index(value, opened), self._factor(term, -2, divisor))
+                return apply(name, self.index(value, opened), self._factor(term, _DIVISOR, divisor))
             case Op("max" | "min" as name, args) if term.dtype is INT64:
                 return apply(name, *(self.index(arg, opened) for arg in args))
         return opened(term)
 
     def _factor(self, owner: Expr, place: int, value: int) -> Size:
-        if abs(value) <= (
-            1 if self.is_small and place >= 0 else 0 if self.is_small else STRUCTURAL
-        ):
+        """`place` is a term's number within `owner`, or `_DIVISOR`."""
+        if self.is_small:
+            is_structural = value == 0 or (abs(value) == 1 and place != _DIVISOR)
+        else:
+            is_structural = abs(value) <= STRUCTURAL
+        if is_structural:
             return value
         if (owner, place) not in self._constants:
-            self._constants[owner, place] = self.new("k", abs(value)) * (1 if value > 0 else -1)
+            self._constants[owner, place] = self.new(NUMBER, abs(value)) * (1 if value > 0 else -1)
         return self._constants[owner, place]
 
-    def _constant(self, owner: Expr, place: int, value: int) -> Size:
+    def _offset(self, owner: Expr, value: int) -> Size:
         if abs(value) > _LIMIT:
             return value
-        if (owner, place) not in self._constants:
-            self._constants[owner, place] = self.signed("k", value)
-        return self._constants[owner, place]
+        if (owner, _OFFSET) not in self._constants:
+            self._constants[owner, _OFFSET] = self.signed(NUMBER, value)
+        return self._constants[owner, _OFFSET]

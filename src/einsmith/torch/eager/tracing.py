@@ -31,6 +31,8 @@ _Supplier = Callable[[list[torch.Tensor]], Any]
 
 
 class Trace:
+    """`begin` gives a lowering its arguments, and `finish` takes its results."""
+
     def __init__(self, symbolic: Collection[Key], written: Sequence[Key]) -> None:
         self._symbolic, self._written = symbolic, written
         self.builder = Builder("cpu", size_dynamic=True)
@@ -42,9 +44,11 @@ class Trace:
         self._places: dict[str, int] = {}
         self._params: dict[str, int] = {}
         self._items: dict[str, _Supplier] = {}
+        """A CPU tensor of rank 0 beside a GPU's is passed as a number."""
 
     @property
     def pinned(self) -> list[int]:
+        """The scalars whose values the lowering has looked at."""
         return [place for place, scalar in enumerate(self.scalars) if scalar.is_pinned]
 
     def begin(
@@ -125,8 +129,16 @@ class Trace:
         later = enumerate([*builder.constants, *suppliers], len(self.scalars))
         params = self._params | {name: at for at, name in later}
         result = _gathered(chosen, type(results)) if is_many else chosen[0]
-        numbers = [*builder.constants.values()], [*suppliers.values()]
-        return Recipe(program, self.place, places, fresh, params, *numbers, result)
+        return Recipe(
+            program=program,
+            place=self.place,
+            places=places,
+            fresh=fresh,
+            params=params,
+            constants=[*builder.constants.values()],
+            suppliers=[*suppliers.values()],
+            result=result,
+        )
 
     def _target(self, target: Array, array: Array, is_alone: bool) -> Tensor:
         """Where it is safe, an output of its own: the functional form's kernel then serves."""

@@ -18,6 +18,9 @@ from einsmith.torch.symbolic.views import narrow, pad, reshape, transpose, unsqu
 Results = tuple[Array | int | Expr | None, ...]
 Operands = tuple[Array, Array, Array]
 
+_LOGSUMEXP_STEP = 32
+"""The memory-efficient back end pads its logsumexp to a multiple of this."""
+
 
 def _attention(
     b: Builder,
@@ -122,7 +125,7 @@ def efficient(b: Builder, *arguments: Any, scale: float | None) -> Results:
     q, k, v, bias, keeps_logsumexp, dropout, causal = arguments
     result, logsumexp = _attention(b, (q, k, v), bias, dropout, causal, scale).forward()
     rows = q.shape[2]
-    length = ceil_div(rows, 32) * 32 if keeps_logsumexp else 0
+    length = ceil_div(rows, _LOGSUMEXP_STEP) * _LOGSUMEXP_STEP if keeps_logsumexp else 0
     return result, pad(logsumexp, [(0, length - rows)]), None, None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from einsmith.ir.dtypes import DType
 from einsmith.torch.lowerings.norms import (
     Gradients,
-    Optional,
+    MaybeArray,
     affine,
     statistics_type,
     through_statistics,
@@ -22,7 +22,7 @@ from einsmith.torch.symbolic.types import widened
 from einsmith.torch.symbolic.views import along, reshape
 
 
-def _per_channel(x: Array, *vectors: Optional) -> list[Any]:
+def _per_channel(x: Array, *vectors: MaybeArray) -> list[Any]:
     given = (each for each in vectors if each is not None)
     require(x.ndim > 1 and x.numel != 0, "it has no batch to normalise")
     require(all(v.ndim == 1 and same(v.shape[0], x.shape[1]) for v in given), "a bad shape")
@@ -33,14 +33,21 @@ def _others(x: Array) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
+def _moved(old: MaybeArray, new: Array, rate: Array) -> MaybeArray:
+    """A running statistic after one more batch."""
+    if old is None:
+        return None
+    return (widened(old) * (1 - rate) + reshape(new, old.shape) * rate).to(old.dtype)
+
+
 @lowers("_native_batch_norm_legit_functional")
 def functional(
     b: Builder,
     x: Array,
-    weight: Optional,
-    bias: Optional,
-    old_mean: Optional,
-    old_variance: Optional,
+    weight: MaybeArray,
+    bias: MaybeArray,
+    old_mean: MaybeArray,
+    old_variance: MaybeArray,
     training: bool,
     momentum: float,
     eps: float,
@@ -55,20 +62,18 @@ def functional(
         mean, squares = moments(b, x, _others(x))
         count, rate = b.count(x, _others(x)), b.number(momentum)
         variance = squares / count
-        for at, (old, new) in enumerate(zip(running, (mean, squares / (count - 1)), strict=True)):
-            if old is not None:
-                running[at] = (widened(old) * (1 - rate) + reshape(new, old.shape) * rate).to(
-                    old.dtype
-                )
+        running = [_moved(old_mean, mean, rate), _moved(old_variance, squares / (count - 1), rate)]
     scale = call("rsqrt", variance + b.number(eps))
     y = affine((widened(x) - mean) * affine(scale, gain), None, shift).to(x.dtype)
     saved = [reshape(each, x.shape[1:2]).to(kind) for each in (mean, scale)]
-    return y, *(saved if training or b.device != "cpu" else [full([0], 0, kind)] * 2), *running
+    if not training and b.device == "cpu":
+        saved = [full([0], 0, kind)] * 2
+    return y, *saved, *running
 
 
 @lowers("native_batch_norm", "_native_batch_norm_legit")
 def batch_norm(
-    b: Builder, x: Array, weight: Optional, bias: Optional, *rest: Any
+    b: Builder, x: Array, weight: MaybeArray, bias: MaybeArray, *rest: Any
 ) -> tuple[Any, ...]:
     results = functional(b, x, weight, bias, *rest)
     for old, new in zip(rest[:2], results[3:], strict=True):
@@ -78,7 +83,9 @@ def batch_norm(
 
 
 @lowers("_native_batch_norm_legit.no_stats")
-def without_statistics(b: Builder, x: Array, weight: Optional, bias: Optional, *rest: Any) -> Any:
+def without_statistics(
+    b: Builder, x: Array, weight: MaybeArray, bias: MaybeArray, *rest: Any
+) -> Any:
     return batch_norm(b, x, weight, bias, None, None, *rest)
 
 
@@ -91,7 +98,7 @@ def inference(b: Builder, x: Array, *rest: Any) -> tuple[Any, ...]:
 @lowers("cudnn_batch_norm")
 def cudnn_batch_norm(b: Builder, x: Array, *rest: Any) -> tuple[Any, ...]:
     y, *saved = batch_norm(b, x, *rest)
-    training = rest[4]
+    *_, training, _momentum, _eps = rest
     saved = saved if training else [full([0], 0, saved[0].dtype)] * 2
     return y, *saved, full([0], 0, DType.UINT8)
 
@@ -101,11 +108,11 @@ def batch_norm_backward(
     b: Builder,
     grad: Array,
     x: Array,
-    weight: Optional,
-    running_mean: Optional,
-    running_variance: Optional,
-    saved_mean: Optional,
-    saved_scale: Optional,
+    weight: MaybeArray,
+    running_mean: MaybeArray,
+    running_variance: MaybeArray,
+    saved_mean: MaybeArray,
+    saved_scale: MaybeArray,
     training: bool,
     eps: float,
     mask: Sequence[bool],

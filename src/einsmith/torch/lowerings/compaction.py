@@ -54,6 +54,7 @@ def _unravelled(place: Array, shape: Shape) -> Array:
 
 
 def last(running: Tensor) -> int:
+    """The total of a running count. On a GPU, this waits for it."""
     return int(running[-1]) if running.numel() else 0
 
 
@@ -94,6 +95,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _without_masks(x: Tensor, selection: Selection) -> list[Tensor | None]:
+    """Each mask becomes the indices of its true elements, one tensor for each dimension."""
     indices: list[Tensor | None] = []
     for each in selection:
         if each is None or each.dtype != torch.bool:
@@ -115,6 +117,7 @@ def index(x: Tensor, selection: Selection) -> Any:
 
 
 def _put_arguments(x: Tensor, selection: Selection, values: Tensor, accumulate: bool) -> list[Any]:
+    """One value under one mask is a choice, which needs no count of the mask."""
     given = [each for each in selection if each is not None]
     is_fill = len(given) == values.numel() == 1 and given[0].device == x.device
     return [x, selection if is_fill else _without_masks(x, selection), values, accumulate]

@@ -74,7 +74,10 @@ def eye(
 
 @lowers("arange", "arange.start", "arange.start_step")
 def arange(b: Builder, *numbers: Operand, dtype: _Type = None, **_: Any) -> Array:
-    start, end, step = (*(b.number(0),) * (len(numbers) == 1), *numbers, b.number(1))[:3]
+    """`numbers` are those of Python's `range`."""
+    zero, one = b.number(0), b.number(1)
+    start, end = (zero, numbers[0]) if len(numbers) == 1 else numbers[:2]
+    step = numbers[2] if len(numbers) == 3 else one
     has_floats = any(as_array(each).dtype.is_float for each in numbers)
     kind = dtype_of(dtype, None if has_floats else INT64)
     require(kind is not BOOL and (kind.is_float or not has_floats), "integers with float limits")
@@ -83,7 +86,8 @@ def arange(b: Builder, *numbers: Operand, dtype: _Type = None, **_: Any) -> Arra
     else:
         first, last, stride = (n if isinstance(n, Expr) else known(n) for n in (start, end, step))
         length = maximum(-((first - last) // stride), 0)
-    wide = INT64 if not kind.is_float else FLOAT64 if b.device == "cpu" else kind.computed
+    float_type = FLOAT64 if b.device == "cpu" else kind.computed  # as ATen's kernels have it
+    wide = float_type if kind.is_float else INT64
     origin, pace = as_array(start).to(wide), as_array(step).to(wide)
     return define([length], lambda i: origin + pace * i.to(wide)).cast(kind)
 
@@ -98,7 +102,7 @@ def linspace(
     require(wide.is_float, "ATen rounds integers on a GPU in its own way")
     first, last = (fitted(each, kind).to(wide) for each in (start, end))
     step = (last - first) / b.number(max(count - 1, 1))
-    half = max(count // 2, 1)
+    half = max(count // 2, 1)  # each half counts from its own end, so both ends are exact
     rising = define([count], lambda i: first + step * i)
     falling = define([count], lambda i: last - step * (count - 1 - i))
     return where(define([count], lambda i: i < half), rising, falling).cast(kind)

@@ -14,6 +14,7 @@ from einsmith.torch.symbolic.types import promoted, widened
 from einsmith.torch.symbolic.views import reshape, unsqueeze
 
 _NONE, _MEAN = 0, 1
+"""ATen's codes for `reduction`. Any other is the sum."""
 
 
 def _reduced(b: Builder, terms: Array, reduction: int, dtype: DType) -> Array:

@@ -67,7 +67,10 @@ def _search(
 
 @cache
 def _merge(steps: int, descending: bool) -> Op:
-    """Pairs of runs of `span` become runs of `2**shift`: whole, or cut to half."""
+    """Pairs of runs of `span` become runs of `2**shift`: whole, or cut to half.
+
+    `before` holds the indices so far. Only the length of `like` counts: it is that of the results.
+    """
     gap, left, right = 2**_NEAR_STEPS, "near0[B, P]", "(near_sum[P] - near0[B, P])"
     is_ahead = _precedes(descending, f"x[B, {right}].pad(0)", f"x[B, {left}].pad(0)")
     is_spent = f"{left} >= (P >> shift) * 2 * span + span"

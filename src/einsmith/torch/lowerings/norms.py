@@ -13,11 +13,11 @@ from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import finfo, widened
 from einsmith.torch.symbolic.views import along, dimension, reshape
 
-Optional = Array | None
-Gradients = tuple[Optional, ...]
+MaybeArray = Array | None
+Gradients = tuple[MaybeArray, ...]
 
 
-def statistics_type(b: Builder, x: Array, *parameters: Optional) -> DType:
+def statistics_type(b: Builder, x: Array, *parameters: MaybeArray) -> DType:
     """That of the saved statistics. Narrow floats may have float32 parameters."""
     types = {each.dtype for each in parameters if each is not None} or {x.dtype}
     is_mixed = types == {FLOAT32} and x.dtype.is_narrow_float
@@ -32,7 +32,7 @@ def standardised(b: Builder, x: Array, dims: Sequence[int], eps: float) -> tuple
     return (widened(x) - mean) * scale, mean, scale
 
 
-def affine(x: Array, weight: Optional, bias: Optional = None) -> Array:
+def affine(x: Array, weight: MaybeArray, bias: MaybeArray = None) -> Array:
     x = x if weight is None else x * widened(weight)
     return x if bias is None else x + widened(bias)
 
@@ -42,20 +42,20 @@ def through_statistics(b: Builder, grad: Array, unit: Array, dims: Sequence[int]
     return grad - b.mean(grad, dims, keepdim=True) - unit * b.mean(grad * unit, dims, keepdim=True)
 
 
-def wanted(mask: Sequence[bool], *gradients: Optional) -> Gradients:
+def wanted(mask: Sequence[bool], *gradients: MaybeArray) -> Gradients:
     return tuple(
         each if is_wanted else None for each, is_wanted in zip(gradients, mask, strict=True)
     )
 
 
-def _trailing(x: Array, shape: Sequence[Size], *parameters: Optional) -> list[int]:
+def _trailing(x: Array, shape: Sequence[Size], *parameters: MaybeArray) -> list[int]:
     dims = list(range(x.ndim - len(shape), x.ndim))
     for other in (x.shape[-len(shape) :], *(each.shape for each in parameters if each is not None)):
         require(shape and len(other) == len(shape) and all(map(same, other, shape)), "a bad shape")
     return dims
 
 
-def _over_rows(b: Builder, x: Array, dims: Sequence[int], like: Optional) -> Optional:
+def _over_rows(b: Builder, x: Array, dims: Sequence[int], like: MaybeArray) -> MaybeArray:
     if like is None:
         return None
     return (b.sum(x, range(dims[0])) if dims[0] else x).to(like.dtype)
@@ -63,7 +63,7 @@ def _over_rows(b: Builder, x: Array, dims: Sequence[int], like: Optional) -> Opt
 
 @lowers("native_layer_norm")
 def layer_norm(
-    b: Builder, x: Array, shape: Sequence[Size], weight: Optional, bias: Optional, eps: float
+    b: Builder, x: Array, shape: Sequence[Size], weight: MaybeArray, bias: MaybeArray, eps: float
 ) -> tuple[Array, Array, Array]:
     kind, dims = statistics_type(b, x, weight, bias), _trailing(x, shape, weight, bias)
     unit, mean, scale = standardised(b, x, dims, eps)
@@ -79,8 +79,8 @@ def layer_norm_backward(
     shape: Sequence[Size],
     mean: Array,
     scale: Array,
-    weight: Optional,
-    bias: Optional,
+    weight: MaybeArray,
+    bias: MaybeArray,
     mask: Sequence[bool],
 ) -> Gradients:
     dims, grad = _trailing(x, shape), widened(grad)
@@ -95,7 +95,7 @@ def layer_norm_backward(
 
 @lowers("_fused_rms_norm")
 def rms_norm(
-    b: Builder, x: Array, shape: Sequence[Size], weight: Optional, eps: float | None
+    b: Builder, x: Array, shape: Sequence[Size], weight: MaybeArray, eps: float | None
 ) -> tuple[Array, Array]:
     require(x.dtype.is_float, "it takes floats")
     dims, wide = _trailing(x, shape, weight), widened(x)
@@ -111,7 +111,7 @@ def rms_norm_backward(
     x: Array,
     shape: Sequence[Size],
     scale: Array,
-    weight: Optional,
+    weight: MaybeArray,
     mask: Sequence[bool],
 ) -> Gradients:
     dims, grad = _trailing(x, shape), widened(grad)
@@ -132,7 +132,7 @@ class _Groups:
     def of(self, x: Array) -> Array:
         return widened(reshape(x, self.shape))
 
-    def per_channel(self, x: Optional) -> Optional:
+    def per_channel(self, x: MaybeArray) -> MaybeArray:
         return None if x is None else reshape(x, (*self.shape[1:3], *[1] * (len(self.dims) - 1)))
 
     def per_group(self, x: Array) -> Array:
@@ -143,8 +143,8 @@ class _Groups:
 def group_norm(
     b: Builder,
     x: Array,
-    weight: Optional,
-    bias: Optional,
+    weight: MaybeArray,
+    bias: MaybeArray,
     batch: Size,
     channels: Size,
     area: Size,
@@ -166,7 +166,7 @@ def group_norm_backward(
     x: Array,
     mean: Array,
     scale: Array,
-    weight: Optional,
+    weight: MaybeArray,
     batch: Size,
     channels: Size,
     area: Size,

@@ -87,7 +87,7 @@ def _truth(
     combine: Combine, b: Builder, x: Array, dims: Dims = None, keepdim: bool = False
 ) -> Array:
     truths = x.cast(BOOL)
-    if dims != []:
+    if dims != []:  # unlike the other reductions, these take an empty list to mean no dimension
         truths = b.reduce(combine, truths, dims, keepdim)
     return truths.cast(DType.UINT8) if x.dtype is DType.UINT8 else truths
 
@@ -109,7 +109,8 @@ def moments(b: Builder, x: Array, dims: Dims) -> tuple[Array, Array]:
 
 
 def _spread(
-    name: str,
+    takes_root: bool,
+    with_mean: bool,
     b: Builder,
     x: Array,
     dims: Dims = None,
@@ -120,15 +121,16 @@ def _spread(
     centre, squares = moments(b, x, dims)
     lost = b.number(1) if correction is None else correction
     spread = squares / call("max", b.count(x, dims) - lost, 0)
-    results = [call("sqrt", spread) if name.startswith("std") else spread, centre]
+    results = [call("sqrt", spread) if takes_root else spread, centre]
     folded = () if keepdim else views.dimensions(dims, x.ndim)
     shape = [size for dim, size in enumerate(centre.shape) if dim not in folded]
     spread, centre = (views.reshape(each, shape).to(x.dtype) for each in results)
-    return (spread, centre) if name.endswith("mean") else spread
+    return (spread, centre) if with_mean else spread
 
 
-for _name in ("var", "std", "var_mean", "std_mean"):
-    lowers(f"{_name}.correction")(partial(_spread, _name))
+for _name, _takes_root in {"var": False, "std": True}.items():
+    lowers(f"{_name}.correction")(partial(_spread, _takes_root, False))
+    lowers(f"{_name}_mean.correction")(partial(_spread, _takes_root, True))
 
 
 @lowers("linalg_vector_norm")
