@@ -1,8 +1,7 @@
 """Einsmith in PyTorch. Importing this registers the custom operators that traced programs call."""
 
 from einsmith.torch import operator as _operator  # noqa: F401
-from einsmith.torch.eager.sessions import Log
 from einsmith.torch.eager.switch import disable, enable, use
-from einsmith.torch.gradients import Backward, backward
+from einsmith.torch.gradients import backward
 
-__all__ = ["Backward", "Log", "backward", "disable", "enable", "use"]
+__all__ = ["backward", "disable", "enable", "use"]
