@@ -90,7 +90,7 @@ def _hints(opened: Opened) -> dict[str, int]:
         for name, size in opened.sizes.items()
     }
     extents = [name for name in hints if name[0] in (KEPT, REDUCED)]
-    # A flat map has one kernel, made for long calls.
+    # With a single extent, one schedule for long calls serves them all.
     return hints | {extents[0]: 4 * _MANY_POINTS} if len(extents) == 1 else hints
 
 
