@@ -55,6 +55,9 @@ def test_only_and_skip(device):
         assert routed(only=[]) == (set(), {"add_", "_softmax", "mul"})
     with pytest.raises(es.Error, match="did you mean 'softmax'"):
         enable(skip=["sofmax"])
+    with pytest.warns(UserWarning, match="no effect") as caught:
+        enable(skip=["max_pool2d", "lgamma", "linear"])
+    assert ["max_pool2d" in str(each.message) for each in caught] == [True]
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.float16, torch.float64])

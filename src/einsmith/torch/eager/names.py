@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from einsmith.api.options import suggestion
 from einsmith.errors import ProgramError
 from einsmith.torch.lowerings.table import table
 
+_COMPOSITE = "CompositeImplicitAutograd"
 _CONVOLUTION = ("convolution",)
 _ATTENTION = (
     "flash_attention",
@@ -95,5 +97,18 @@ def _covered(operators: Iterable[Any] | str, option: str) -> frozenset[str]:
         if name not in THROUGH and not (name.isidentifier() and hasattr(torch.ops.aten, name)):
             advice = suggestion(name, sorted({*table_names(), *THROUGH}))
             raise ProgramError(f"{option}= names {operator!r}, which is not an operator; {advice}")
-        found.update(each + form for each in (name, *THROUGH.get(name, ())) for form in ("", "_"))
+        forms = {each + form for each in (name, *THROUGH.get(name, ())) for form in ("", "_")}
+        if forms.isdisjoint(table_names()) and _is_composite(name):
+            warnings.warn(
+                f"{option}={name!r} has no effect, since PyTorch runs it as other operators:"
+                " name those that the log counts for it",
+                stacklevel=1,
+            )
+        found |= forms
     return frozenset(found)
+
+
+def _is_composite(name: str) -> bool:
+    full, dispatcher = f"aten::{name}", torch._C
+    is_known = dispatcher._dispatch_has_kernel(full)
+    return is_known and dispatcher._dispatch_has_kernel_for_dispatch_key(full, _COMPOSITE)
