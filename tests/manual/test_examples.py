@@ -1,6 +1,7 @@
 """Everything in examples/ runs as written. Each checks its own values."""
 
 import runpy
+import timeit
 
 import pytest
 
@@ -22,7 +23,8 @@ EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*"))
 
 
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in RUN_ELSEWHERE])
-def test_an_example(name, new_user, capfd):
+def test_an_example(name, new_user, capfd, monkeypatch):
+    monkeypatch.setattr(timeit, "repeat", lambda call, **_: [timeit.timeit(call, number=1)])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert SHOWN[name] in capfd.readouterr().out
 
