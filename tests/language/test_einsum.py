@@ -80,3 +80,20 @@ def test_mistakes(spec, shapes, kind):
 def test_operands_have_a_stated_limit():
     with pytest.raises(es.ProgramError, match="at most 128 operands"):
         es.einsum(",".join("i" * 1000), *[np.ones(2)] * 1000)
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "wanted"),
+    [
+        (["uint8"] * 3, "uint32"),
+        (["uint16", "uint8", "uint32"], "uint32"),
+        (["uint8", "uint8", "int8"], "int32"),
+        (["uint8", "uint8", "float64"], "float64"),
+        (["float8_e4m3fn"] * 3, "float32"),
+    ],
+)
+def test_a_partial_sum_meets_an_operand_of_a_narrow_type(dtypes, wanted):
+    rng = np.random.default_rng(1)
+    exact = [rng.integers(0, 16, shape) for shape in [(40,), (40, 3), (3,)]]
+    got = es.einsum("i,ij,j->", *map(np.ndarray.astype, exact, dtypes))
+    assert got.dtype == wanted and got == np.einsum("i,ij,j->", *exact)

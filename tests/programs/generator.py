@@ -204,7 +204,7 @@ class Writer:
         }.get(form, (axis, extent, False))
 
     def read(self, axes, every=False):
-        axes = self.chance.sample(list(axes), len(axes)) if every else self.some(axes, 1)
+        axes = self.chance.sample(sorted(axes), len(axes)) if every else self.some(axes, 1)
         if self.maybe(0.5):
             axes.sort(reverse=True)
         if not every and self.shapes and self.maybe(0.35):

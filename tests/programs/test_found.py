@@ -2,7 +2,12 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
+import pytest
+
+import einsmith as es
+from einsmith.language.sampling import expect
 
 
 def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):
@@ -22,3 +27,23 @@ def test_an_axis_whose_step_is_another_axis_or_data(target):
     assert np.array_equal(table, i * j)
     sums = target.call("y[I] +=! x[steps[I] * J] where J in 5", x, steps)
     assert np.array_equal(sums, steps * 10)
+
+
+@pytest.mark.every_target
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int8"])
+def test_an_inverted_integer_keeps_to_its_own_bits(target, dtype):
+    x = np.random.default_rng(0).integers(0, 128, 50).astype(dtype)
+    assert np.array_equal(target.call("y[I] = (~x[I]).cast(int32)", x), ~x)
+
+
+@pytest.mark.parametrize(
+    ("text", "x"),
+    [
+        ("y[I] = x[I] ** -1", np.array([0, 2], ml_dtypes.float8_e5m2fnuz)),
+        ("y[I] = x[I].cast(uint64).cast(float8_e4m3fnuz)", np.array([-3, 2], np.float32)),
+    ],
+)
+def test_the_reference_leaves_open_only_what_a_type_cannot_hold(text, x):
+    program = es.op(text).variant(x).program
+    error = expect(program, {"x": x})["y"].error
+    assert error[0] == np.inf and error[1] < 0.1  # one rounding

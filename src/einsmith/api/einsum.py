@@ -34,20 +34,25 @@ def einsum(
 
         return call_einsum(einsum_recipe(subscripts, target, tf32), operands)
     try:
-        shapes = tuple([operand.shape for operand in operands])
+        kinds = tuple([(operand.shape, operand.dtype) for operand in operands])
     except AttributeError:
-        shapes = tuple(regular_array(f"operand {i}", x).shape for i, x in enumerate(operands))
-    return _op_for_shapes(subscripts, shapes, target, precision)(*operands, out=out)
+        arrays = (regular_array(f"operand {at}", each) for at, each in enumerate(operands))
+        kinds = tuple((array.shape, getattr(array, "dtype", None)) for array in arrays)
+    return _op_for_operands(subscripts, kinds, target, precision)(*operands, out=out)
 
 
 @lru_cache(maxsize=1024)
-def _op_for_shapes(
-    subscripts: str, shapes: tuple[tuple[int, ...], ...], target: str | None, precision: str | None
+def _op_for_operands(
+    subscripts: str,
+    kinds: tuple[tuple[tuple[int, ...], object], ...],
+    target: str | None,
+    precision: str | None,
 ) -> Op:
+    """`kinds` holds each operand's shape and type."""
     from einsmith.language.einsum import einsum_program
 
-    text = einsum_program(subscripts, [tuple(shape) for shape in shapes])
-    return _op_for_text(text, len(shapes), target, precision)
+    shapes, dtypes = [tuple(shape) for shape, _ in kinds], [dtype for _, dtype in kinds]
+    return _op_for_text(einsum_program(subscripts, shapes, dtypes), len(kinds), target, precision)
 
 
 @lru_cache(maxsize=256)

@@ -8,7 +8,8 @@ from typing import Any
 from einsmith.export.spelling import Spelling, comment, element_type, string
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.targets.cuda.signature import SCRATCH_POINTERS, scalar_type
+from einsmith.targets.arguments import scalar_type
+from einsmith.targets.cuda.signature import SCRATCH_POINTERS
 from einsmith.targets.source import Argument, Descriptor
 
 

@@ -43,6 +43,7 @@ class Precision:
     tiny: float
     """The error that underflow can cause."""
     largest: float
+    has_infinity: bool
 
 
 @cache
@@ -53,7 +54,8 @@ def precision(dtype: DType) -> Precision:
     # The reference's own float64 arithmetic errs as much as the kernel's.
     roundoff = float(info.eps) * (2 if dtype is FLOAT64 else 0.5)
     tiny = max(float(info.smallest_subnormal), 2.0**-1022 if dtype is FLOAT64 else 2.0**-126)
-    return Precision(roundoff, tiny, float(info.max))
+    has_infinity = bool(np.isinf(np.array(np.inf).astype(dtype.numpy)))
+    return Precision(roundoff, tiny, float(info.max), has_infinity)
 
 
 def distance(first: Array, second: Array) -> Array:
@@ -70,7 +72,8 @@ def after_rounding(x: Bounded, dtype: DType, roundoffs: float = 1) -> Bounded:
     limits, size = precision(dtype), np.abs(x.value)
     reach = size + x.slack
     added = (limits.roundoff * reach + limits.tiny) * roundoffs
-    exact = (reach == 0) | ~np.isfinite(size)
+    # A type with no infinity stores one as NaN, though a value that is kept wider stays infinite.
+    exact = (reach == 0) | np.isnan(size) | (np.isinf(size) & limits.has_infinity)
     if roundoffs == 1 and dtype is not FLOAT64:
         exact |= (x.slack == 0) & (rounded(x.value, dtype) == x.value)
     added = np.where(exact, 0.0, np.where(reach > limits.largest, np.inf, added))
@@ -170,7 +173,7 @@ def _discrete_error(node: Op, value: Array, args: Sequence[Bounded]) -> Array | 
     if node.dtype is BOOL:
         return np.asarray(slack > 0, np.float64)
     if node.name == "cast" and node.dtype.is_float:
-        size = np.abs(value) + slack
+        size = np.nan_to_num(np.abs(value), nan=np.inf, posinf=np.inf) + slack
         return np.where(slack > 0, slack + 2 * precision(node.dtype).roundoff * size, 0.0)
     if node.name in ("cast", "add", "sub", "neg", "abs", "max", "min") and node.dtype is INT64:
         return slack

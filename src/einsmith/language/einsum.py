@@ -27,8 +27,13 @@ class _Factor:
     labels: Labels
 
 
-def einsum_program(spec: str, shapes: Sequence[Sequence[int]]) -> str:
-    """A program for NumPy's `einsum(spec, ...)`, whose inputs are x0, x1 and so on."""
+def einsum_program(
+    spec: str, shapes: Sequence[Sequence[int]], dtypes: Sequence[object] = ()
+) -> str:
+    """A program for NumPy's `einsum(spec, ...)`, whose inputs are x0, x1 and so on.
+
+    `dtypes` are the operands' types, in any library's spelling.
+    """
     if not isinstance(spec, str):
         raise ProgramError(f"subscripts are text, not {type(spec).__name__}. {_EXAMPLE}")
     if len(shapes) > MAX_OPERANDS or len(spec) > MAX_OPERANDS * 4 * MAX_AXES:
@@ -37,10 +42,36 @@ def einsum_program(spec: str, shapes: Sequence[Sequence[int]]) -> str:
         )
     terms, result = _subscripts(Source(spec), [len(shape) for shape in shapes])
     sizes = _sizes(terms, shapes)
+    text = _program(terms, result, shapes, sizes, {})
+    has_partial_sums = "\n" in text
+    if has_partial_sums and (casts := _widenings(dtypes)):
+        return _program(terms, result, shapes, sizes, casts)
+    return text
+
+
+def _widenings(dtypes: Sequence[object]) -> dict[int, str]:
+    """Casts for the operands whose type has none in common with that of its own sums."""
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    whole = "uint32" if all(name.startswith("uint") for name in names) else "int32"
+    return {
+        at: f".cast({whole if name.startswith('uint') else 'float32'})"
+        for at, name in enumerate(names)
+        if name.startswith(("uint8", "uint16", "float8"))
+    }
+
+
+def _program(
+    terms: list[list[str]],
+    result: list[str],
+    shapes: Sequence[Sequence[int]],
+    sizes: Mapping[str, int],
+    casts: Mapping[int, str],
+) -> str:
     factors = []
     for at, (labels, shape) in enumerate(zip(terms, shapes, strict=True)):
         indices = [each if sizes[each] == n else "0" for each, n in zip(labels, shape, strict=True)]
-        factors.append(_Factor(f"x{at}[{', '.join(indices)}]", frozenset(indices) - {"0"}))
+        text = f"x{at}[{', '.join(indices)}]{casts.get(at, '')}"
+        factors.append(_Factor(text, frozenset(indices) - {"0"}))
     order = [*result, *(label for label in sizes if label not in result)]
     lines: list[str] = []
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from einsmith.ir.expr import Const, Expr, Op, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size, find
+from einsmith.targets.sizes import byte_span
 
 Sizes: TypeAlias = Mapping[str, int]
 """The value of each symbol, by name."""
@@ -63,12 +64,7 @@ def symbols_of(tensors: Iterable[Tensor]) -> list[Sym]:
 
 def span(tensor: Tensor) -> tuple[int, int]:
     """The bytes that hold a concrete tensor, as a range of offsets from its first element."""
-    shape, itemsize = known(tensor.shape), tensor.dtype.itemsize
-    if 0 in shape:
-        return 0, 0
-    reaches = [(size - 1) * step for size, step in zip(shape, known(tensor.strides), strict=True)]
-    low = sum(reach for reach in reaches if reach < 0)
-    return low * itemsize, (sum(reaches) - low + 1) * itemsize
+    return byte_span(tensor, {})
 
 
 def alignment_of(address: int) -> int:

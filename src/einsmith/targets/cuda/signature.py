@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.targets.arguments import scalar_type as scalar_type
+from einsmith.targets.arguments import scalar_type
 from einsmith.targets.source import Argument, Descriptor
 
 MAP_BYTES = 128

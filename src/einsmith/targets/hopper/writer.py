@@ -12,7 +12,7 @@ from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL, INT32
 from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.lower.tile import Bind, Kernel, Load
-from einsmith.targets.cuda.signature import scalar_type
+from einsmith.targets.arguments import scalar_type
 from einsmith.targets.hopper.instructions import Copy, Wgmma
 from einsmith.targets.names import bare
 from einsmith.targets.simt.dialect import Buffer

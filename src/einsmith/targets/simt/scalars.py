@@ -141,7 +141,9 @@ class Printer:
             left, right = (dialect.convert(text, BOOL, INT32) for text in values)
             return dialect.infix(name, left, right, INT32)
         if name == "not":
-            return f"({'!' if dtype is BOOL else '~'}{values[0]})"
+            return (
+                f"(!{values[0]})" if dtype is BOOL else self._wrapped(f"(~{values[0]})", op.dtype)
+            )
         if dtype.is_float:
             return self._real(name, dtype, values)
         if name in _PLAIN:
