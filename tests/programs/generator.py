@@ -262,7 +262,7 @@ class Writer:
         return self.value(axes, self.chance.randint(0, depth), base or self.read(axes, every=True))
 
     def shuffled(self, axes):
-        return self.chance.sample(list(axes), len(axes)) if self.maybe(0.3) else sorted(axes)
+        return self.chance.sample(sorted(axes), len(axes)) if self.maybe(0.3) else sorted(axes)
 
     def pointwise(self):
         value = self.term(self.start(self.pick((0, 1, 2, 2, 3, 4))), depth=3)

@@ -47,3 +47,20 @@ def test_the_reference_leaves_open_only_what_a_type_cannot_hold(text, x):
     program = es.op(text).variant(x).program
     error = expect(program, {"x": x})["y"].error
     assert error[0] == np.inf and error[1] < 0.1  # one rounding
+
+
+@pytest.mark.parametrize("index", ["J ^ 1", "J | 1", "abs(J - 9)", "J * J", "J << 1"])
+def test_a_staged_copy_serves_an_index_of_unknown_range(target, index):
+    text = f"y[I] +=! x[I, {index}].pad(1) where J in 48"
+    x = np.random.default_rng(0).integers(0, 99, (3, 49), np.int32)
+    plain = json.loads(target.op(text).variant(x).plan[0].to_text())
+    config = json.dumps({**plain, "kernels": [{**plain["kernels"][-1], "staged": ["pad"]}]})
+    places = eval(index, {"J": np.arange(48)})
+    wanted = np.where(places < 49, x[:, np.minimum(places, 48)], 1).sum(1)
+    assert np.array_equal(target.call(target.op(text, config=config), x), wanted)
+
+
+def test_the_reference_allows_an_infinity_to_be_factored_out():
+    a, x = np.array(np.inf, np.float32), np.array([[2, -1], [2, 1]], np.float32)
+    program = es.op("y[I] +=! a[] * x[I, J]").variant(a, x).program
+    assert expect(program, {"a": a, "x": x})["y"].accepts([np.nan] * 2).tolist() == [True, False]

@@ -86,7 +86,23 @@ def bounded_sum(block: Block, factors: Sequence[Bounded], dtype: DType, float8: 
         error = np.where(error > 0, np.inf, 0.0)
     unknown = sum(block.contract(np.isinf(factors[at].slack).astype(np.float64)) for at in inexact)
     error = np.where(np.isfinite(total), np.where(np.isnan(error), np.inf, error), 0.0)
-    return Bounded(total, np.where(np.asarray(unknown) > 0, np.inf, error))
+    is_open = (np.asarray(unknown) > 0) | _turns_on_factoring(block, values)
+    return Bounded(total, np.where(is_open, np.inf, error))
+
+
+def _turns_on_factoring(block: Block, factors: Sequence[Array]) -> Array:
+    """Where an infinity that may move out of the sum scales terms that differ in sign.
+
+    Term by term the sum is then NaN, and factored it is infinite.
+    """
+    found = np.zeros((), bool)
+    for at, factor in enumerate(factors):
+        sides = np.broadcast_shapes(factor.shape, (1,) * len(block.shape))
+        if any(sides[dim] < block.shape[dim] for dim in block.folded) and np.isinf(factor).any():
+            signs = [np.sign(each) for each in factors]
+            signs[at] = np.where(np.isinf(factor), signs[at], 0.0)
+            found = found | (np.abs(block.contract(*signs)) < block.contract(np.abs(signs[at])))
+    return found
 
 
 def counts_a_nan(block: Block, factors: Sequence[Bounded], guarded: Sequence[bool]) -> Array:

@@ -35,6 +35,8 @@ MODES = ("", "pad", "depth", "lane")
 
 _ALIGNMENT = 16
 _MOST_PHASES = 4
+_LEAST_MARGIN = 1024
+"""Elements of padding that a copy may have on each side, however small its tensor."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,8 @@ def _guards(group: Group, read: Read) -> set[Expr]:
 
     Under `//` and `%` of a split axis one bound has several spellings, which agree in each phase.
     """
-    # The copy has no margin for an index from data, so that index keeps its guards.
-    inside = within(read.tensor, tuple(i if i.is_index else as_expr(0) for i in read.indices))
+    covered = (i if _has_margins(read, dim) else as_expr(0) for dim, i in enumerate(read.indices))
+    inside = within(read.tensor, tuple(covered))
     divided = (op for op in find(Op, *read.indices) if op.name in ("floordiv", "mod"))
     axes = {axis for op in divided for axis in op.free}
     phased = {a for a in axes if isinstance(a.extent, int) and a.extent <= _MOST_PHASES}
@@ -145,10 +147,22 @@ def _padding(node: Op, read: Read, guards: set[Expr]) -> Expr | None:
     return None
 
 
+def _has_margins(read: Read, dim: int) -> bool:
+    """Whether the copy covers every value of this index. One that it does not keeps its guards.
+
+    An index from data has no known range, and that of a product or an xor can be far too wide.
+    """
+    if not read.indices[dim].is_index:
+        return False
+    low, high = _ends(Linear.of(read.indices[dim]))
+    size = hint(read.tensor.shape[dim])
+    return max(-hint(low), hint(high) - size) <= max(4 * size, _LEAST_MARGIN)
+
+
 def _coordinates(read: Read, dim: int, split_phases: bool) -> tuple[list[_Coordinate], Size]:
     """The copy's dimensions for one of the tensor's, and the tensor's index in terms of them."""
     index, size = read.indices[dim], read.tensor.shape[dim]
-    if not index.is_index:
+    if not _has_margins(read, dim):
         axis = Axis(f"D{dim}", size)
         return [_Coordinate(axis, index)], axis
     form = Linear.of(index)
