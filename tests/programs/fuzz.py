@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import traceback
+import warnings
 from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -117,6 +118,7 @@ def main(*words):
     if options.asan:
         toolchain.restart_under_asan()
     _import_ahead(options.target)
+    warnings.filterwarnings("error", "Triton could not build")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         store = stack.enter_context(tempfile.TemporaryDirectory(prefix="einsmith-fuzz-"))

@@ -172,7 +172,7 @@ class Writer:
         clauses = []
         for axis, extent in self.axes.items():
             sizes = {self.shapes[use.element.tensor][use.dim] for use in lone.get(axis, ())}
-            if ranges and extent > 2 and self.maybe(0.04):
+            if ranges and extent > 2 and self.maybe(0.04) and f"{axis}.val" not in statement:
                 extent = f"range({self.pick((0, 1, 2))}, {extent}, {self.pick((1, 1, 2, 3))})"
             if sizes != {extent} or self.maybe(0.1):
                 clauses.append(f"{axis} in {extent}")

@@ -8,6 +8,8 @@ import pytest
 
 import einsmith as es
 from einsmith.language.sampling import expect
+from einsmith.targets.cuda.build import TritonBuilder
+from einsmith.targets.driver import CompilerCrash
 
 
 def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):
@@ -64,3 +66,35 @@ def test_the_reference_allows_an_infinity_to_be_factored_out():
     a, x = np.array(np.inf, np.float32), np.array([[2, -1], [2, 1]], np.float32)
     program = es.op("y[I] +=! a[] * x[I, J]").variant(a, x).program
     assert expect(program, {"a": a, "x": x})["y"].accepts([np.nan] * 2).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "specs"),
+    [
+        ("y[I, N] +=! x[K, N].when(K <= I, 0) where I in 4096", [("float32", (4096, 4096))]),
+        ("y[N, I] >=! x[N, K].when(K <= I, -inf) where I in 4096", [("float32", (4096, 4096))]),
+        ("c[M, N] +=! a[M, K] * b[N, K]", [("float64", (512, 512)), ("bfloat16", (512, 512))]),
+    ],
+)
+def test_kernels_on_which_triton_crashed_build(text, specs):
+    op = es.op(text, target="cuda:sm_90", providers="triton")
+    variant = op.variant(*(es.Spec(*spec) for spec in specs))
+    assert variant.artifact.config == variant.compiler.default().to_text()
+
+
+def test_a_crash_of_triton_leaves_cuda_c_and_a_warning(monkeypatch):
+    def crash(self, source, device):
+        raise CompilerCrash("Triton could not build it")
+
+    monkeypatch.setattr(TritonBuilder, "build", crash)
+    op = es.op("t[I] +=! x[I, J]; y[J] +=! x[I, J] * t[I]", target="cuda:sm_90")
+    with pytest.warns(RuntimeWarning, match="another schedule is used"):
+        artifact = op.variant(es.Spec("float32", (3000, 4000))).artifact
+    assert {source.language for source, _ in artifact.kernels} == {"cuda"}
+
+
+@pytest.mark.parametrize(("dtype", "emitter"), [("float32", "simt"), ("float64", None)])
+def test_a_linear_layer_with_no_matrix_unit_gets_the_emitter_that_suits(dtype, emitter):
+    op, x = es.op("y[M, N] +=! x[M, K] * w[N, K]", target="cuda:sm_90"), es.Spec(dtype, (2048, 768))
+    (schedule,) = json.loads(op.variant(x, x).plan[0].to_text())["kernels"]
+    assert (schedule["skeleton"], schedule.get("emitter")) == ("contract", emitter)

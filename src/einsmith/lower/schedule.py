@@ -67,5 +67,10 @@ class Schedule:
     """Whether a chain's second product runs a step late, under the next step's vector work."""
 
     @property
+    def is_one_kernel(self) -> bool:
+        """Whether it needs no pre-pass, and no kernel that merges parts."""
+        return self.split == 1 and not any(self.staged)
+
+    @property
     def stores_boxes(self) -> bool:
         return self.tma in ("all", "halves")

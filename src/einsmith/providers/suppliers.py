@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import islice
 from textwrap import indent
 from typing import TypeAlias
 
@@ -97,13 +98,14 @@ class Suppliers:
         return self.compiler.default() if self.own else self.vendor_configs[0][0]
 
     def defaults(self) -> Iterator[tuple[AnyConfig, Blueprint]]:
-        """The default; then its nearest rivals, in case a build exceeds the device."""
+        """The default; then, in case a build fails, its nearest rivals and another emitter's."""
         default, compiler = self.default(), self.compiler
         yield default, self.generate(default)
         if isinstance(default, Config):
-            for move in compiler.ranked(default)[:_MOST_RIVALS]:
-                if rival := compiler.apply(default, move):
-                    with suppress(ProgramError):
+            near = (compiler.apply(default, move) for move in compiler.ranked(default))
+            for rival in (*islice(near, _MOST_RIVALS), compiler.last_resort()):
+                with suppress(ProgramError):
+                    if rival:
                         yield rival, compiler.generate(rival)
 
     def provider_of(self, config: AnyConfig) -> str:

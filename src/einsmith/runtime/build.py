@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -16,7 +17,7 @@ from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE, Artifact
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.store import Store
-from einsmith.targets.driver import Binary, ResourceError
+from einsmith.targets.driver import Binary, CompilerCrash, ResourceError
 from einsmith.targets.registry import backend_named, builder_for
 from einsmith.targets.source import Blueprint, Descriptor, Source
 
@@ -74,13 +75,17 @@ def build_artifact(
 
 
 def build_first(plans: Iterable[tuple[str, Blueprint]], device: Device, store: Store) -> Artifact:
-    """Of configs with their kernels, the first whose build does not exceed the device."""
-    refusals = []
+    """Of configs with their kernels, the first that builds and does not exceed the device."""
+    refusals: list[TargetError] = []
     for config, blueprint in plans:
         try:
-            return build_artifact(blueprint, device, store, config)
-        except ResourceError as error:
+            artifact = build_artifact(blueprint, device, store, config)
+        except (ResourceError, CompilerCrash) as error:
             refusals.append(error)
+            continue
+        if crash := next((each for each in refusals if isinstance(each, CompilerCrash)), None):
+            warnings.warn(f"{crash}; another schedule is used", RuntimeWarning, stacklevel=2)
+        return artifact
     raise refusals[0]
 
 

@@ -113,10 +113,16 @@ class Compiler:
         return self.space(group).ranking
 
     def _plain(self, group: Group) -> Schedule:
-        return next(s for s in self.space(group).general if s.split == 1 and not any(s.staged))
+        return next(s for s in self.space(group).general if s.is_one_kernel)
 
     def default(self, fusion: str = FUSION_LEVELS[0]) -> Config:
         return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
+
+    def last_resort(self) -> Config | None:
+        """A config without the leading family, where the device has another general one."""
+        fusion = FUSION_LEVELS[0]
+        others = [self.space(group).lone_outsider() for group in self.plan(fusion).groups]
+        return Config(fusion, tuple(filter(None, others))) if all(others) else None
 
     def estimate(self, config: Config) -> float:
         return sum(self.space(group).estimate(schedule) for group, schedule in self._pairs(config))

@@ -23,6 +23,10 @@ class ResourceError(TargetError):
     """A kernel needs more registers, shared memory or threads than the device has."""
 
 
+class CompilerCrash(TargetError):
+    """Another project's compiler failed on one of our kernels, as Triton does on some tiles."""
+
+
 @dataclass(frozen=True)
 class Binary:
     code: bytes

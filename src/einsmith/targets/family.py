@@ -11,7 +11,10 @@ from einsmith.errors import ProgramError
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
 from einsmith.lower.validate import misfit, validate
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
 from einsmith.targets.source import Source
 from einsmith.targets.space import Space
 
@@ -33,6 +36,8 @@ class Family:
     """A specialist's last word on a schedule. It may have no space or candidates for a group."""
     is_pipeline: bool = False
     """Whether it shapes its own GPU blocks, with tiles of any size, clusters and stream-K."""
+    is_rival: bool = False
+    """Whether its products compete with the leader's by estimate, where no matrix unit serves."""
 
     def validate(self, group: Group, s: Schedule, device: Device) -> None:
         """Raises unless the schedule fits the group, and asks nothing that this emitter lacks."""
@@ -89,17 +94,29 @@ class Spaces:
 
     @cached_property
     def ranking(self) -> list[Schedule]:
-        """Those with the specialists'. The first is the untuned default."""
+        """Those with the specialists' and the rivals'. The first is the untuned default."""
         specialists = (family for family in self._families.values() if not family.is_general)
         special = [schedule for family in specialists for schedule in self._ranking(family)]
-        ranking = sorted(self.general + special, key=self.estimate)
+        ranking = sorted(self.general + special + self._rival_products(), key=self.estimate)
         while not self.accepts(first := ranking[0]):
             ranking = [each for each in ranking if _pattern(each) != _pattern(first)]
         return ranking
 
+    def _rival_products(self) -> list[Schedule]:
+        rivals = [family for family in self._others if family.is_rival]
+        if not rivals or not _has_only_vector_products(self._group, self._device):
+            return []
+        offered = (schedule for family in rivals for schedule in self._ranking(family))
+        return [each for each in offered if each.skeleton in ("contract", "chain")]
+
     def outsiders(self) -> list[Schedule]:
         """The best of each other general family, which only a measurement can prefer."""
         return [self._ranking(family)[0] for family in self._others]
+
+    def lone_outsider(self) -> Schedule | None:
+        """The best of theirs that needs no helper, since the leader would print that."""
+        offered = (schedule for family in self._others for schedule in self._ranking(family))
+        return next((each for each in offered if each.is_one_kernel), None)
 
     def estimate(self, schedule: Schedule) -> float:
         return self._of(schedule.emitter).estimate(schedule)
@@ -107,6 +124,12 @@ class Spaces:
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         near = self._of(schedule.emitter).neighbours(schedule)
         return [replace(each, emitter=schedule.emitter) for each in near]
+
+
+def _has_only_vector_products(group: Group, device: Device) -> bool:
+    found = chain(group) if group.kind == "chain" else contraction(group)
+    choices = (usable(product, device, group.tf32) for product in found.products) if found else ()
+    return bool(found) and not any(own and own[0][0].is_matrix_unit for own in choices)
 
 
 def _pattern(s: Schedule) -> object:

@@ -41,14 +41,10 @@ class _OneKernel:
     space: Space
 
     def candidates(self) -> list[Schedule]:
-        return list(filter(_is_one_kernel, self.space.candidates()))
+        return [each for each in self.space.candidates() if each.is_one_kernel]
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
-        return list(filter(_is_one_kernel, self.space.neighbours(schedule)))
+        return [each for each in self.space.neighbours(schedule) if each.is_one_kernel]
 
     def estimate(self, schedule: Schedule) -> float:
         return self.space.estimate(schedule)
-
-
-def _is_one_kernel(schedule: Schedule) -> bool:
-    return schedule.split == 1 and not any(schedule.staged)

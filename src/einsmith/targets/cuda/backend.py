@@ -37,7 +37,7 @@ class CudaBackend(Backend):
             return [simt_family(cuda(device))]
         if device.name == _INTERPRETER:
             return [TRITON]
-        general = [TRITON, simt_family(cuda(device))]
+        general = [TRITON, replace(simt_family(cuda(device)), is_rival=True)]
         if "wgmma" not in device.features:
             return general
         from einsmith.targets.hopper.family import SPECIALISTS

@@ -24,7 +24,7 @@ from einsmith.targets.cuda.resources import (
     used_registers,
 )
 from einsmith.targets.cuda.signature import parameter_sizes
-from einsmith.targets.driver import Binary
+from einsmith.targets.driver import Binary, CompilerCrash
 from einsmith.targets.resources import require, threads_of
 from einsmith.targets.source import Descriptor, Source
 from einsmith.targets.tools import build_folder
@@ -127,7 +127,7 @@ def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         detail = str(error) if str(cause) in str(error) else f"{error}\n{cause}"
-        raise TargetError(
+        raise CompilerCrash(
             f"Triton could not build {source.name} for {device.arch}: {detail}"
         ) from error
 

@@ -16,6 +16,7 @@ from einsmith.targets.gpu.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
 
 _VECTOR, _SECTOR, _LINE = 16, 32, 128
 _COPY_PASSES = 2.6
+_USABLE_CACHE = 0.6
 _EASY_REGISTERS = 160
 _BLOCK_START = 1e-9
 
@@ -28,7 +29,7 @@ class Demand:
     wavefronts: float = 0
     """Turns of the first-level cache."""
     wasted: float = 0
-    """Bytes of the whole kernel that come from memory and go unused."""
+    """Bytes of the whole kernel that come from memory again, or go unused."""
     in_flight: float = 0
     registers: float = 0
 
@@ -77,7 +78,7 @@ class VectorCost:
         slots = max(s.warps, 6 / min(resident, turns)) / 4
         saturation = active * max(demand.in_flight, _SECTOR) / (device.bandwidth * LATENCY)
         # A later pass finds its rows in the cache only if all the rows under way fit there.
-        again = 0.3 if self.bytes * active / blocks < device.cache_bytes * 0.6 else 1
+        again = 0.3 if self.bytes * active / blocks < device.cache_bytes * _USABLE_CACHE else 1
         moved = self.bytes * (1 + again * (rounds - 1)) + demand.wasted
         parts = (
             0.7 * turns * instructions * slots / clock(device),
@@ -152,5 +153,7 @@ class VectorCost:
         demand.instructions += loads * (1.5 if stream.is_flat else 6)
         demand.wavefronts += loads * s.warps * min(max(lines, 1) + (not stream.is_aligned) / 2, 32)
         demand.wasted += stream.size * waste / (1 if stream.size * 4 > self.bytes else 8)
+        if stream.size > self.device.cache_bytes * _USABLE_CACHE:
+            demand.wasted += stream.size * (stream.sweeps - 1)
         demand.in_flight += count * stream.itemsize * at_once * (stream.size * 8 >= self.bytes) / 2
         demand.registers += walk.own * at_once * (stream.itemsize / 4 if walk.width > 1 else 1)

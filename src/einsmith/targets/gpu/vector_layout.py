@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -37,6 +38,8 @@ class Stream:
     """The extent of the window that it moves along the rows."""
     is_flat: bool
     """Whether its address needs no division."""
+    sweeps: int
+    """How often the grid goes through all of it: for each point of the outer axes that it lacks."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ def _stream(group: Group, access: Read, lanes: tuple[Axes, ...], mode: str, most
     is_shifted = any(Linear.of(r.indices[-1]).constant % 8 for r in twins if r.indices)
     is_whole = is_aligned(access.tensor) and not windows and not is_shifted
     ends = (lane[-1] for at, lane in enumerate(lanes) if lane and at != closest)
+    grid = (*without(group.axes, lanes[ROWS] + lanes[COLS]), *lanes[ROWS])
+    outer = tuple(itertools.takewhile(lambda axis: axis not in access.free, grid))
     return Stream(
         size=min(weight(access), most) // max(len(twins), 1),
         itemsize=access.dtype.itemsize,
@@ -113,4 +118,5 @@ def _stream(group: Group, access: Read, lanes: tuple[Axes, ...], mode: str, most
         is_inside=group.kind == "scan" or not access.free.isdisjoint(group.reduced),
         slides=max(slides, 1) if moves[ROWS] else 1,
         is_flat=all(w == lane or not on for w, lane, on in zip(walks, lanes, moves, strict=True)),
+        sweeps=points(outer) if outer != grid else 1,
     )

@@ -32,6 +32,7 @@ from einsmith.targets.gpu.vector_layout import ROWS, Axes, Layout, layout_of, wi
 _WINDOW = 128
 """A reduction of up to this many terms can be written out whole."""
 _LONGEST_ROW = 1 << 15
+_FEW_SHARERS = 16
 
 
 class VectorSpace:
@@ -88,6 +89,9 @@ class VectorSpace:
         if closest in group.reduced or not axes or group.sweeps:
             flat = axes if all(isinstance(axis.extent, int) for axis in axes) else axes[-1:]
             yield self._lanes(flat, (), group.reduced)
+            sharing = tuple(axis for axis in flat if axis not in heavy.free)
+            if 1 < points(sharing) <= _FEW_SHARERS:  # as neighbours, they read it from memory once
+                yield self._lanes(without(flat, sharing) + sharing, (), group.reduced)
             if rest and points(rest) <= 16:
                 lanes = self._lanes(flat, (), depth, points(rest))
                 yield from (lanes, self._staged(lanes, "depth", depth))

@@ -17,6 +17,8 @@ _SHARED_LOAD = 2.0
 """What reading one word from shared memory costs, in FMAs, once it is what holds a block up."""
 _STEP = 24
 """A thread's instructions for each turn of a loop, and its barrier."""
+_STALLS = 1.2
+"""An H100's measured time over the count of instructions and waits."""
 _BUSY_THREADS = 384
 """With fewer on a multiprocessor, it waits for their results."""
 
@@ -53,7 +55,7 @@ class Tiling:
         idle = max(_BUSY_THREADS / (together * self.threads), 1) ** 0.4
         issuing = turns * work * self.threads / _LANES / clock(device) * idle
         waiting = tiles(turns, together) * waits * LATENCY
-        return math.hypot(issuing, waiting) * max(registers / MOST_REGISTERS, 1) ** 4
+        return _STALLS * math.hypot(issuing, waiting) * max(registers / MOST_REGISTERS, 1) ** 4
 
 
 def warp_counts(points: int, device: Device) -> list[int]:

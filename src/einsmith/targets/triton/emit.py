@@ -7,8 +7,8 @@ from itertools import groupby
 
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import instruction_named
-from einsmith.ir.build import TRUE, apply, cast
-from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from einsmith.ir.build import TRUE, apply, cast, const
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from einsmith.ir.expr import Combine, Expr, as_expr
 from einsmith.ir.linear import bounds, slope
 from einsmith.ir.walk import find, substitute, walk
@@ -142,6 +142,10 @@ class _Printer(Values):
         text, is_bool = self.whole(step.value, order), step.tile.dtype is BOOL
         function = "tl.associative_scan" if is_scan else "tl.reduce"
         source = f"{text}.to(tl.int32)" if is_bool else bare(text)
+        if self.kernel.schedule.skeleton == "scan" and not is_scan and step.tile.dtype.is_float:
+            # Triton crashes on a loop that carries a bare load's fold, and drops it at the end.
+            one, zero = (self.typed(const(value, step.tile.dtype), ()) for value in (1.0, -0.0))
+            source = f"tl.fma({source}, {one}, {zero})"
         text = f"{function}({source}, {order.index(step.lane)}, _{step.combine.value})"
         own = tuple(lane for lane in order if lane in step.tile.lanes)
         self._set(step.tile, arranged(f"({text} != 0)" if is_bool else text, own, step.tile.lanes))
@@ -149,6 +153,9 @@ class _Printer(Values):
     def _dot(self, dot: tile.Dot) -> None:
         rows, cols = dot.tile.lanes
         parts = [self.whole(dot.a, (rows, dot.k)), self.whole(dot.b, (dot.k, cols))]
+        if dot.a.dtype is FLOAT64 and "mma" in self.device.features and self._has_narrow_tensor():
+            # Triton lays an operand out for its narrowest load, which float64's unit cannot take.
+            parts = [f"_opaque({bare(part)})" for part in parts]
         parts += [self.names.of(dot.tile, dot.tile.name)] * (not dot.fresh)
         if dot.a.dtype is FLOAT32:
             is_tf32 = instruction_named(dot.instruction, self.device).is_tf32
@@ -158,6 +165,9 @@ class _Printer(Values):
         if dot.tile.dtype is not FLOAT32:
             parts.append(f"out_dtype={operations.type_name(dot.tile.dtype, self.device)}")
         self._set(dot.tile, f"tl.dot({', '.join(map(bare, parts))})")
+
+    def _has_narrow_tensor(self) -> bool:
+        return any(tensor.dtype.itemsize < 4 for tensor in self.kernel.tensors)
 
     def _store_order(self, store: Store) -> Order:
         return gather_order(store.lanes, store.offset) or _order_in(store.value, store.lanes)

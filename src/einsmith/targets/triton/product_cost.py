@@ -37,7 +37,10 @@ UNBOXED_FETCH = 1.09
 FROM_REGISTERS = 1.34
 LONE_GROUP = 1.0
 HALF_WIDTH = 37.2
-FMA_PEAK = 0.495
+FMA_PEAK = 0.78
+FMA_DEEP_COLUMNS = 7.0
+FMA_TURNED_ROWS = 3.0
+FMA_GATHER = 3.0
 FMA_HALF_SIDE = 3.27
 SMALL_INSTRUCTION = 0.338
 LOAD_LATENCY = 1.15
@@ -126,7 +129,9 @@ class ProductCost(ProductWork):
         lone = LONE_GROUP if together * s.warps < 8 else 1
         if not self.instruction.is_matrix_unit:
             side = math.sqrt(s.m * s.n / (s.warps * self.device.warp))
-            return FMA_PEAK * side / (side + FMA_HALF_SIDE) / lone
+            # float64 goes to a matrix unit, or else is far slower than shared memory.
+            conflicts = max(map(_conflicts, layout.feeds)) if self.dtype.itemsize == 4 else 1
+            return FMA_PEAK * side / (side + FMA_HALF_SIDE) / lone / conflicts
         if s.m < self.instruction.shape[0]:
             return SMALL_INSTRUCTION * s.n / (s.n + 16)
         # A reshaped, transposed or computed left operand goes through registers.
@@ -149,6 +154,15 @@ class ProductCost(ProductWork):
         return cycles / clock(self.device) + LATENCY * (
             RESIDENT_START if s.resident else FRESH_START
         )
+
+
+def _conflicts(feed: Feed) -> float:
+    """FMAs read an operand as it lies in shared memory, where only one layout spares the banks."""
+    if not feed.is_async:
+        return FMA_GATHER
+    if feed.is_row:
+        return FMA_TURNED_ROWS if feed.is_across else 1
+    return 1 if feed.is_across else FMA_DEEP_COLUMNS
 
 
 def _count(s: Schedule, feed: Feed) -> int:

@@ -176,6 +176,7 @@ _APPROXIMATE: dict[str, Function] = {
 }
 
 INSTRUCTIONS: dict[str, Function] = {
+    "mov.b64 $0, $1;": np.positive,
     "tanh.approx.f32 $0, $1;": np.tanh,
     **{f"{name}.approx.f32 $0, $1;": exact for name, exact in _APPROXIMATE.items()},
     **{f"{name}.approx.ftz.f32 $0, $1;": _flushing(exact) for name, exact in _APPROXIMATE.items()},
