@@ -25,6 +25,7 @@ LEFT_OUT = {
     "export DASK_DISTRIBUTED__COMM__TLS__": "for that cluster's clients",
     "python -m benchmarks": "minutes of timing, often on a GPU, and it rewrites published results",
     "python tests/aten/opinfo.py ": "an hour; tests/aten/test_opinfo.py runs a share",
+    "PYTHONPATH=tests python -m hopper.sanitize": "a Hopper GPU",
     "PYTHONPATH=tests python -m language.fuzz ": "tests/language/test_fuzz.py runs a share",
     "PYTHONPATH=tests python -m programs.fuzz ": "tests/programs/test_random.py runs a share",
 }
