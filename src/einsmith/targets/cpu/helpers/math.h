@@ -23,6 +23,33 @@ static inline $V $name($V x) {
   return @exp_scaled((x - (shifted - (0x1.8p23f + 254))) * 0.693147182f, shifted);
 }
 
+//: expm1 f32
+static inline $V $name($V x) {
+  $V r = @below(@splat(40.0f), @above(@splat(-40.0f), x));
+  $V shifted = @fma(r, @splat(1.44269502f), @splat(0x1.8p23f + 127)), n = shifted - (0x1.8p23f + 127);
+  r = @fma(n, @splat(2.12194440e-4f), @fma(n, @splat(-0.693359375f), r));
+  $V p = HORNER(r, 0.00139475579f, 0.00836722646f, 0.0416662656f, 0.166665375f, 0.5f);
+  $V scale = ($V)(($U)shifted << 23), y = @fma(scale, @fma(p * r, r, r), scale - 1);
+  return @select(x < 40.0f, @copysign(y, x), @exp(x));
+}
+
+//: half_sum f32
+/* (e^a + sign * e^-a) / 2, which overflows a little later than e^a does. */
+static inline $V $name($V a, float sign) {
+  $V e = @exp(@select(a > 88.0f, a * 0.5f, a));
+  return @select(a > 88.0f, e * 0.5f * e, (e + sign / e) * 0.5f);
+}
+
+//: cosh f32
+static inline $V $name($V x) { return @half_sum(@abs(x), 1); }
+
+//: sinh f32
+static inline $V $name($V x) {
+  $V a = @abs(x), s = a * a;
+  $V p = HORNER(s, 0.000203771022f, 0.0083302157f, 0.166667178f);
+  return @copysign(@select(a < 1, @fma(p * s, a, a), @half_sum(a, -1)), x);
+}
+
 //: expm1_reduced f64
 /* e^r - 1, where x is r + n * ln(2). The low bits of `shifted` get n + 2046. */
 static inline $V $name($V x, $V *shifted) {
@@ -107,41 +134,16 @@ static inline $V $name($V x) {
   return @fma(rest, @splat(1.44269502f), n);
 }
 
+//: log10 f32
+static inline $V $name($V x) {
+  $V n, rest = @log_parts(x, &n);
+  return @fma(n, @splat(0.30078125f), @fma(rest, @splat(0.434294492f), n * 2.48745664e-4f));
+}
+
 //: log1p f32
 static inline $V $name($V x) {
   $V u = 1 + x, y = @log(u);
   /* The second term makes up for the rounding of 1 + x. */
   $V exact = @select((u > 0) & (u < 0x1p24f), y + (x - (u - 1)) / u, y);
   return @select(u == 1, x, exact);
-}
-
-//: sine f32 fma|neon
-/* sin(x + quarters * pi / 2), for x up to 2^15 in size. */
-static inline $V $name($V x, int quarters) {
-  $V shifted = @fma(x, @splat(0.636619747f), @splat(0x1.8p23f)), n = shifted - 0x1.8p23f;
-  $V r = @fma(n, @splat(-0x1.921fb6p0f), x);
-  r = @fma(n, @splat(0x1.ee59dap-50f), @fma(n, @splat(0x1.777a5cp-25f), r));
-  $V s = r * r;
-  $V odd = HORNER(s, -0.000195052387f, 0.00833209045f, -0.166666538f);
-  $V even = HORNER(s, 2.44249204e-05f, -0.00138872513f, 0.0416666456f, -0.5f, 1.0f);
-  $U turn = ($U)shifted + quarters;
-  return ($V)(($U)@select((turn & 1) != 0, even, @fma(odd * s, r, r)) ^ (turn & 2) << 30);
-}
-
-//: sin f32 fma|neon
-static inline $V $name($V x) {
-  $V y = @select(x == 0, x, @sine(x, 0));
-  if (@any:i32(@abs(x) > 0x1p15f))
-    for (int i = 0; i < $W; i++)
-      if (__builtin_fabsf(x[i]) > 0x1p15f) y[i] = __builtin_sinf(x[i]);
-  return y;
-}
-
-//: cos f32 fma|neon
-static inline $V $name($V x) {
-  $V y = @sine(x, 1);
-  if (@any:i32(@abs(x) > 0x1p15f))
-    for (int i = 0; i < $W; i++)
-      if (__builtin_fabsf(x[i]) > 0x1p15f) y[i] = __builtin_cosf(x[i]);
-  return y;
 }
