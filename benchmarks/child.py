@@ -96,7 +96,7 @@ def _build_ahead(rows: Sequence[Workload], plan: Plan) -> None:
         with suppress(Exception):  # the row's turn reports it
             specs = (es.Spec(*spec) for spec in row.inputs.values())
             op = make_op(row, plan.target, providers=plan.providers)
-            with closing(Remote(partial(op.variant, *specs), "build")) as variant:
+            with closing(Remote(partial(op._variant, *specs), "build")) as variant:
                 variant.ask("__getattribute__", "artifact", limit=20)
 
     with ThreadPoolExecutor(settings.usable_cores()) as pool:

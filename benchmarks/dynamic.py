@@ -71,7 +71,7 @@ def compare(case: Case, target: str, seconds: float) -> Iterator[dict[str, float
     for size in (hint, hint // 2, hint * 2):
         inputs = sample(size)
         ops = {"static": tuned(es.op(case.program, dynamic=False), inputs), "dynamic": dynamic}
-        assert not ops["static"].variant(*inputs).signature.symbols
+        assert not ops["static"]._variant(*inputs).signature.symbols
         torch.testing.assert_close(*(op(*inputs) for op in ops.values()), rtol=2e-2, atol=1e-3)
         if target == "cuda":
             more = int(_ROTATED_BYTES // sum(each.nbytes for each in inputs))

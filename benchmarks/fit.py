@@ -69,7 +69,7 @@ def rows_in(runs: Sequence[Results]) -> Iterator[Row]:
         }
         if timed:
             specs = (es.Spec(*spec) for spec in workload.inputs.values())
-            compiler = make_op(workload, family).variant(*specs).compiler
+            compiler = make_op(workload, family)._variant(*specs).compiler
             default = compiler.default()
             offers = {
                 default,

@@ -29,7 +29,7 @@ def measure(dtype: torch.dtype, size: int) -> None:
     """The best-ranked schedule of each instruction, untuned. Whole numbers make every sum exact."""
     text, peer = _CASES[dtype]
     a, b = torch.randint(-64, 64, (2, size, size)).to(dtype)
-    compiler = es.op(text).variant(a, b).compiler
+    compiler = es.op(text)._variant(a, b).compiler
     default = compiler.default()
     ranking = compiler.ranking(compiler.plan(default.fusion).groups[0])
     best = {each.instruction: each for each in reversed(ranking) if each.instruction}

@@ -28,14 +28,14 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
     inputs = row.sample(plan.torch_device)
     own = _placed(inputs, plan)
     ours = make_op(row, plan.target, providers=plan.providers)
-    variant = ours.variant(*own)
+    variant = ours._variant(*own)
     program, compiler = variant.program, variant.compiler
     yield {"model_roofline_us": compiler.roofline * 1e6}
 
     if is_tuned:
         report = ours.tune(*own, seconds=plan.tune, progress=False)
         yield {"tuning": report.to_json()}
-    artifact = ours.variant(*own).artifact
+    artifact = ours._variant(*own).artifact
     default = replace(variant, record=None, borrowed=False).artifact.config
     yield {"default_config": default, "config": artifact.config, "kernels": len(artifact.kernels)}
 
@@ -46,7 +46,7 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
     if plan.aten and not plan.is_portable:
         providers = "generated", "aten"
         seeded = make_op(row, plan.target, providers=providers, config=artifact.config)
-        if library := seeded.variant(*inputs).suppliers.aten_configs:
+        if library := seeded._variant(*inputs).suppliers.aten_configs:
             trials = len(library) + len({default, artifact.config})
             report = seeded.tune(*inputs, trials=trials, in_process=True, progress=False)
             contenders["with_aten"] = make_op(row, plan.target, providers=providers)

@@ -58,12 +58,12 @@ def check(case: Case, mock: Any) -> str:
     dtype = "bfloat16" if case.template == "batched" else "float16"
     options: dict[str, Any] = {"target": "rocm:gfx942", "providers": "ck", "dynamic": {"a": [0]}}
     specs = es.Spec(dtype, case.first), es.Spec(dtype, case.second)
-    suppliers = es.op(case.text, **options).variant(*specs).suppliers
+    suppliers = es.op(case.text, **options)._variant(*specs).suppliers
     suppliers.require_one()
     configs = (each for each in suppliers.vendor_configs[0] if isinstance(each, CkConfig))
     config = next(each for each in configs if each.instances[0].startswith(case.template))
     op = es.op(case.text, config=config.to_text(), **options)
-    artifact = op.variant(*specs).artifact
+    artifact = op._variant(*specs).artifact
     if not any(b"amdgcn-amd-amdhsa--gfx942" in binary.code for _, binary in artifact.kernels):
         raise es.TargetError("the library holds no code for gfx942")
     grids = {}
@@ -72,7 +72,7 @@ def check(case: Case, mock: Any) -> str:
         arrays = np.zeros((size, *case.first[1:]), dtype), np.zeros(second, dtype)
         mock.variable("hosted_count").value = 0
         op(*arrays)
-        if op.variant(*arrays).artifact.kernels != artifact.kernels:
+        if op._variant(*arrays).artifact.kernels != artifact.kernels:
             raise es.TargetError(f"the size {size} took another binary")
         launches = mock.variable("hosted", CUlaunchConfig * 16)[
             : mock.variable("hosted_count").value

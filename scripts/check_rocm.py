@@ -20,7 +20,7 @@ _AMDGPU = 224
 
 def code_objects(row: Workload, arch: str, provider: str) -> list[bytes]:
     op = make_op(row, f"rocm:{arch}", providers=provider)
-    artifact = op.variant(*(es.Spec(*spec) for spec in row.inputs.values())).artifact
+    artifact = op._variant(*(es.Spec(*spec) for spec in row.inputs.values())).artifact
     for source, binary in artifact.kernels:
         found = source.language, binary.code[:4], binary.code[18], binary.code[48]
         language = "hip" if provider == "native" else provider

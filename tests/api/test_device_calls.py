@@ -29,7 +29,7 @@ def test_scratch_comes_from_the_arrays_own_library(random):
     op = es.op("p[I, J] +=! a[I, K] * a[K, J]; q[I, J] +=! p[I, K] * p[K, J]; r[J] >=! q[I, J]")
     a = random(40, 40) / 7
     assert_allclose(op(a), np.linalg.matrix_power(a, 4).max(0), atol=1e-5)
-    assert op.variant(a).artifact.scratch
+    assert op._variant(a).artifact.scratch
 
 
 def test_a_fault_waits_for_the_next_call_of_its_own_op():

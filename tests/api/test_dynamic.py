@@ -10,7 +10,7 @@ DOUBLE = "y[I, J] = x[I, J] * 2"
 
 def symbols(op, *shapes, dtype="float16", **options):
     specs = [each if isinstance(each, es.Spec) else es.Spec(dtype, each) for each in shapes]
-    return {s.name: s.multiple for s in op.variant(*specs, **options).signature.symbols}
+    return {s.name: s.multiple for s in op._variant(*specs, **options).signature.symbols}
 
 
 def test_an_outer_dimension_serves_every_size_with_one_build(target, random, builds):
@@ -123,7 +123,7 @@ def test_a_second_size_turns_its_dimension_dynamic(target, random, builds):
         a = random(rows, 16)
         assert_allclose(target.call(op, a, b), a @ b, atol=1e-4)
     assert [list(artifact.hints) for artifact in builds] == [[], ["a.shape[0]"]]
-    assert not op.variant(target.put(a), target.put(b)).signature.symbols
+    assert not op._variant(target.put(a), target.put(b)).signature.symbols
 
 
 def test_a_second_stride_turns_dynamic_too(random, builds):
@@ -165,7 +165,7 @@ def test_every_layout_has_a_dynamic_signature_that_admits_it(rng, target_name):
     for _ in range(100):
         shape = rng.choice([0, 1, 1, 2, 3, 4, 8], 3).tolist()
         a, b, out = (scrambled(rng, each, True) for each in (shape, shape[:0:-1], shape))
-        signature = op.variant(a, b, out=out).signature
+        signature = op._variant(a, b, out=out).signature
         assert all(not isinstance(size, int) for t in signature.tensors for size in t.shape)
 
 

@@ -50,7 +50,7 @@ def open_database(script):
 def assert_the_record_is_used():
     """So its outline, its options and the hash of its family are all as they were."""
     op = es.op(RECORDED, target="cuda:sm_80", providers="simt", dynamic={"x": [0]})
-    variant = op.variant(es.Spec("float32", (99, 32)), es.Spec("float32", (32, 48), (1, 32)), 2.0)
+    variant = op._variant(es.Spec("float32", (99, 32)), es.Spec("float32", (32, 48), (1, 32)), 2.0)
     (record,) = json.loads(frozen("records.json"))["records"]
     assert variant.plan[0].to_text() == record["config"] and not variant.borrowed
 

@@ -25,12 +25,12 @@ def tune(op, *args):
 
 
 def in_use(op, *args, **options):
-    return op.variant(*args, **options).plan[0].to_text()
+    return op._variant(*args, **options).plan[0].to_text()
 
 
 def plant(op, *args, **changes):
     """Makes a rival of the default the winner on record, so that its use can be seen."""
-    compiler = op.variant(*args).compiler
+    compiler = op._variant(*args).compiler
     default = compiler.default()
     rivals = (compiler.apply(default, move) for move in compiler.ranked(default))
     config = next(rival for rival in rivals if rival and rival != default).to_text()
@@ -58,7 +58,7 @@ def test_a_record_serves_its_own_program_types_and_options(operands):
     assert "tuned" not in es.op(MM, deterministic=True).explain(a, b)
     assert "tuned" not in es.op(MM).explain(a.astype(np.float64), b.astype(np.float64))
     assert "tuned" not in es.op(MM.replace("*", "+")).explain(a, b)
-    assert es.op(MM).variant(a[:23], b).record.config == config
+    assert es.op(MM)._variant(a[:23], b).record.config == config
 
 
 def test_a_search_cut_short_keeps_a_faster_record(operands):
@@ -85,7 +85,7 @@ def test_a_later_process_uses_the_winner_and_compiles_nothing(operands):
         "import sys, numpy as np, einsmith as es\n"
         "op, a, b = es.op(sys.argv[1]), np.ones((24, 40), 'f'), np.ones((40, 32), 'f')\n"
         "assert (op(a, b) == 40).all() and 'einsmith.targets.compiler' not in sys.modules\n"
-        "print(op.variant(a, b).artifact.config)"
+        "print(op._variant(a, b).artifact.config)"
     )
     command, environment = [sys.executable, "-c", code, MM], settings.child_environment()
     assert subprocess.check_output(command, env=environment, text=True).strip() == report.config
@@ -141,7 +141,7 @@ def test_tuned_sizes_keep_their_own_kernels(operands, builds):
     tune(op, a, b)
     for rows in (10, 24, 11, 3):
         assert_allclose(op(a[:rows], b), a[:rows] @ b, atol=1e-4)
-        assert bool(op.variant(a[:rows], b).signature.symbols) == (rows != 24)
+        assert bool(op._variant(a[:rows], b).signature.symbols) == (rows != 24)
     assert len(builds) == 2
 
 
@@ -153,7 +153,7 @@ def test_each_tuning_of_a_dynamic_op_adds_a_bucket(random, builds):
         for rows, hint in [(1, 4), (9, 4), (100, 256), (999, 256)]:
             a = random(rows, 16)
             assert_allclose(each(a, b), a @ b, atol=1e-4)
-            assert list(each.variant(a, b).signature.hints.values()) == [hint]
+            assert list(each._variant(a, b).signature.hints.values()) == [hint]
     assert len(builds) == 2
     for rows in (200, 300):
         a, out = random(rows, 16), random(rows, 20)[:, :16]

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import einsmith as es
 from einsmith.torch import disable, enable, use
-from einsmith.torch.eager.kernels import kernel_count
+from einsmith.torch.routines.kernels import kernel_count
 
 
 @pytest.fixture(autouse=True)

@@ -33,7 +33,7 @@ def on_launch(position, config, parameters):
 
 
 def call(op, *arrays):
-    for source, binary in op.variant(*arrays).artifact.kernels:
+    for source, binary in op._variant(*arrays).artifact.kernels:
         assert source.language == "cuda" and binary.code.startswith(b"\x7fELF")
         sources[source.name] = source
     return op(*arrays)

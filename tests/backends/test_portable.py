@@ -60,7 +60,7 @@ def test_fusion_stops_at_the_buffers_that_a_kernel_may_bind():
     text = "t0[I] = x0[I]\n" + "\n".join(f"t{k}[I] = t{k - 1}[I] + x{k}[I]" for k in range(1, 17))
     op = es.op(text, target="webgpu:generic", outputs=["t3", "t9", "t16"])
     assert_allclose(op(arrays)[-1], sum(arrays.values()), atol=1e-5)
-    launches = op.variant(arrays).plan[1].launches
+    launches = op._variant(arrays).plan[1].launches
     counts = [sum(isinstance(each, Tensor) for each in source.arguments) for source in launches]
     assert max(counts) <= device_for("webgpu:generic").max_buffers and len(counts) < 6
     one = es.op(f"y[I] = {' + '.join(f'{name}[I]' for name in arrays)}", target="webgpu:generic")
@@ -132,7 +132,7 @@ def test_a_winner_is_found_by_a_later_process(name):
 import einsmith as es, numpy as np
 op, x = es.op({text!r}, target={name!r}), np.ones((300, 40), np.float32)
 assert (op(x) == 300).all()
-print(op.variant(x).record.config)
+print(op._variant(x).record.config)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.strip() == report.config, done.stderr

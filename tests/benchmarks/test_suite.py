@@ -23,7 +23,7 @@ def test_small_form_is_right(target, name):
     torch.manual_seed(0)
     inputs = row.sample("cuda" if target.is_gpu else "cpu")
     op = make_op(row, target.name, providers=target.providers)
-    found = accuracy(op(*inputs), exact_result(row, inputs), op.variant(*inputs).program)
+    found = accuracy(op(*inputs), exact_result(row, inputs), op._variant(*inputs).program)
     assert found.is_right, found
 
 
@@ -33,7 +33,7 @@ def test_the_tolerance_passes_the_peer_and_fails_one_bad_element(name, dtype):
     (row,) = select(workloads("small", dtype), [name])
     torch.manual_seed(0)
     inputs = row.sample("cpu")
-    program, exact = make_op(row, "cpu").variant(*inputs).program, exact_result(row, inputs)
+    program, exact = make_op(row, "cpu")._variant(*inputs).program, exact_result(row, inputs)
     result = row.peer(*inputs).contiguous()
     assert accuracy(result, exact, program).is_right
     for fault in (exact.square().mean().sqrt(), torch.nan):

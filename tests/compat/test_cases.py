@@ -23,7 +23,7 @@ def test_values_types_and_shapes(case):
     declared = case["inputs"] if case["dialect"] == "autort" else None
     op = es.op(case["ir"] + case.get("suffix", ""), dialect=case["dialect"], inputs=declared)
     assert list(op.inputs) == (declared or sorted(case["inputs"]))
-    program = op.variant(arguments).program
+    program = op._variant(arguments).program
     reference = evaluate(program, arguments)[program.outputs[-1].name]
     result = op(arguments)
     assert (result.dtype, result.shape) == (expected.dtype, expected.shape)

@@ -127,7 +127,7 @@ def test_tuning_commits_and_later_runs_use_it(antares, backend):
 @pytest.mark.parametrize("backend", ["c-mcpu", pytest.param("c-cuda", marks=pytest.mark.gpu)])
 def test_three_kernels_round_trip(antares, backend):
     compute = read_compute(SOFTMAX)
-    unfused = compute.op(backend_for(backend)).variant(compute.inputs).compiler.default("none")
+    unfused = compute.op(backend_for(backend))._variant(compute.inputs).compiler.default("none")
     printed = antares("save", "s.c", COMPUTE_V1=SOFTMAX, CONFIG=unfused.to_text(), BACKEND=backend)
     assert digests(printed) == softmax_digest()
     saved = Path("s.c").read_text()
@@ -190,7 +190,7 @@ def test_each_cuda_body_builds_as_nnfusion_cuts_it_out(antares, program):
     antares("save", "k.cu", CODE_ONLY=1, **job)
     saved = Path("k.cu").read_text()
     compute = read_compute(program)
-    variant = compute.op(backend_for("c-cuda").on("a100")).variant(compute.inputs)
+    variant = compute.op(backend_for("c-cuda").on("a100"))._variant(compute.inputs)
     device, source = variant.site.device, variant.plan[1].launches[0]
     types = {"float32": "float", "float16": "opaque", "int8": "char", "int16": "short"}
     types |= {"int32": "int", "int64": "long long"}
@@ -230,7 +230,7 @@ def test_variables_choose_the_device(antares, monkeypatch):
 
 def test_saved_hip_builds():
     compute, backend = read_compute(MIXED), backend_for("c-rocm").on("gfx942")
-    variant = compute.op(backend).variant(compute.inputs)
+    variant = compute.op(backend)._variant(compute.inputs)
     whole = replace(
         variant.plan[1].launches[0], name="template_op_kernel0", text=render(compute, backend)
     )

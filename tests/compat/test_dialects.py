@@ -30,7 +30,7 @@ def typed_result(text, dialect="antares", inputs=None, **arrays):
     """By the reference evaluator, which needs no build."""
     op = es.op(text, dialect=dialect, inputs=inputs)
     arguments = {name: (ARRAYS | arrays)[name] for name in op.inputs}
-    program = op.variant(arguments).program
+    program = op._variant(arguments).program
     output = program.outputs[-1]
     return np.asarray(evaluate(program, arguments)[output.name]).astype(output.dtype.numpy)
 

@@ -181,7 +181,7 @@ def test_long_attention_needs_little_memory_on_a_cpu():
     import einsmith as es
 
     op, arrays = es.op(CAUSAL), long_inputs()
-    assert not op.variant(arrays).artifact.scratch
+    assert not op._variant(arrays).artifact.scratch
     tracemalloc.start()
     got = op(**arrays)
     peak = tracemalloc.get_traced_memory()[1]

@@ -18,7 +18,7 @@ def whole(*shape):
 
 def scheduled(text, *arrays, **changes):
     """Runs `text` with its last kernel's schedule changed."""
-    default = es.op(text).variant(*arrays).compiler.default()
+    default = es.op(text)._variant(*arrays).compiler.default()
     *rest, last = default.schedules
     config = Config(default.fusion, (*rest, replace(last, **changes)))
     return es.op(text, config=config.to_text())(*arrays)

@@ -46,7 +46,7 @@ def test_a_threaded_product_from_many_threads_and_a_forked_child():
         assert_array_equal(op(a, b), expected)
 
     check()
-    ((source, binary), *_) = op.variant(a, b).artifact.kernels
+    ((source, binary), *_) = op._variant(a, b).artifact.kernels
     assert "#pragma omp" in source.text and b"es_share" in binary.code
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, range(12)))

@@ -153,7 +153,7 @@ def test_a_bad_profile_is_explained(load, lines, message):
 def test_kernels_keep_within_a_file_s_limits(tmp_path, kind):
     (path := tmp_path / "small.cfg").write_text(hardware(MaxThreadsPerBlock=64))
     op = es.op(PRODUCT, target=f"{kind}:{path}")
-    kernels = op.variant(*[es.Spec("float16", (2048, 2048))] * 2).artifact.kernels
+    kernels = op._variant(*[es.Spec("float16", (2048, 2048))] * 2).artifact.kernels
     assert max(binary.facts["threads"] for _, binary in kernels) <= 64
     assert max(binary.facts.get("shared", 0) for _, binary in kernels) <= 16384
 

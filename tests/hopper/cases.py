@@ -38,7 +38,7 @@ class Case:
     def op(self, target):
         """With the model's best mapping for this emitter, and the case's own tile."""
         free = es.op(self.text, target="cuda:sm_90", providers="native", **self.options)
-        compiler = free.variant(self.arrays()).compiler
+        compiler = free._variant(self.arrays()).compiler
         (group,) = compiler.plan("full").groups
         wanted = {name: self.schedule[name] for name in ("rows", "staged") if name in self.schedule}
         ours = [

@@ -29,7 +29,7 @@ def hopper(target):
 @pytest.mark.parametrize("name", CASES)
 def test_each_builds_with_its_products_left_asynchronous(name):
     case = CASES[name]
-    launches = case.op("cuda:sm_90").variant(case.arrays()).plan[1].launches
+    launches = case.op("cuda:sm_90")._variant(case.arrays()).plan[1].launches
     (source,) = (each for each in launches if "ES_INLINE" in each.text)
     _, log = NvrtcBuilder().compile(source, device_for("cuda:sm_90"))
     assert "serialized" not in log and "ignored" not in log
@@ -94,7 +94,7 @@ def test_only_hopper_gets_them(target, providers, is_ours):
 )
 def test_a_config_that_cannot_work_is_refused(change, cause):
     config = json.loads(
-        es.op(PRODUCT, target="cuda:sm_90").variant(SQUARE, SQUARE).plan[0].to_text()
+        es.op(PRODUCT, target="cuda:sm_90")._variant(SQUARE, SQUARE).plan[0].to_text()
     )
     config["kernels"][0] |= {"alternate": False, "warps": 4, "m": 64, "cluster": 1} | change
     with pytest.raises(es.ProgramError, match=cause):

@@ -185,7 +185,7 @@ def suppliers(program, place):
     (text, shapes), (target, providers) = CONFIGURED[program], PLACES[place]
     dtype = "float16" if target == "cuda:sm_90" else "float32"
     op = es.op(text, target=target, providers=providers)
-    found = op.variant(*(es.Spec(dtype, shape) for shape in shapes)).suppliers
+    found = op._variant(*(es.Spec(dtype, shape) for shape in shapes)).suppliers
     return found, found.default().to_text()
 
 

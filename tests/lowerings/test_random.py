@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import einsmith.torch
-from einsmith.torch.eager.routine import Routine
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.philox import philox, signed
 
 COUNT = 200_000

@@ -15,7 +15,7 @@ from einsmith.targets.driver import CompilerCrash
 def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):
     text = "y[I, J] +=! x[rows[J], K - 1].pad(1) * w[I, K]"
     x, rows, w = np.full((3, 15), 2, np.float32), np.arange(-1, 9), np.ones((4, 16), np.float32)
-    plain = json.loads(target.op(text).variant(x, rows, w).plan[0].to_text())
+    plain = json.loads(target.op(text)._variant(x, rows, w).plan[0].to_text())
     for staged in (["pad", "pad"], ["lane", "lane"]):
         config = {**plain, "kernels": [{**plain["kernels"][-1], "staged": staged}]}
         got = target.call(target.op(text, config=json.dumps(config)), x, rows, w)
@@ -46,7 +46,7 @@ def test_an_inverted_integer_keeps_to_its_own_bits(target, dtype):
     ],
 )
 def test_the_reference_leaves_open_only_what_a_type_cannot_hold(text, x):
-    program = es.op(text).variant(x).program
+    program = es.op(text)._variant(x).program
     error = expect(program, {"x": x})["y"].error
     assert error[0] == np.inf and error[1] < 0.1  # one rounding
 
@@ -55,7 +55,7 @@ def test_the_reference_leaves_open_only_what_a_type_cannot_hold(text, x):
 def test_a_staged_copy_serves_an_index_of_unknown_range(target, index):
     text = f"y[I] +=! x[I, {index}].pad(1) where J in 48"
     x = np.random.default_rng(0).integers(0, 99, (3, 49), np.int32)
-    plain = json.loads(target.op(text).variant(x).plan[0].to_text())
+    plain = json.loads(target.op(text)._variant(x).plan[0].to_text())
     config = json.dumps({**plain, "kernels": [{**plain["kernels"][-1], "staged": ["pad"]}]})
     places = eval(index, {"J": np.arange(48)})
     wanted = np.where(places < 49, x[:, np.minimum(places, 48)], 1).sum(1)
@@ -64,7 +64,7 @@ def test_a_staged_copy_serves_an_index_of_unknown_range(target, index):
 
 def test_the_reference_allows_an_infinity_to_be_factored_out():
     a, x = np.array(np.inf, np.float32), np.array([[2, -1], [2, 1]], np.float32)
-    program = es.op("y[I] +=! a[] * x[I, J]").variant(a, x).program
+    program = es.op("y[I] +=! a[] * x[I, J]")._variant(a, x).program
     assert expect(program, {"a": a, "x": x})["y"].accepts([np.nan] * 2).tolist() == [True, False]
 
 
@@ -78,7 +78,7 @@ def test_the_reference_allows_an_infinity_to_be_factored_out():
 )
 def test_kernels_on_which_triton_crashed_build(text, specs):
     op = es.op(text, target="cuda:sm_90", providers="triton")
-    variant = op.variant(*(es.Spec(*spec) for spec in specs))
+    variant = op._variant(*(es.Spec(*spec) for spec in specs))
     assert variant.artifact.config == variant.compiler.default().to_text()
 
 
@@ -89,12 +89,12 @@ def test_a_crash_of_triton_leaves_cuda_c_and_a_warning(monkeypatch):
     monkeypatch.setattr(TritonBuilder, "build", crash)
     op = es.op("t[I] +=! x[I, J]; y[J] +=! x[I, J] * t[I]", target="cuda:sm_90")
     with pytest.warns(RuntimeWarning, match="another schedule is used"):
-        artifact = op.variant(es.Spec("float32", (3000, 4000))).artifact
+        artifact = op._variant(es.Spec("float32", (3000, 4000))).artifact
     assert {source.language for source, _ in artifact.kernels} == {"cuda"}
 
 
 @pytest.mark.parametrize(("dtype", "emitter"), [("float32", "simt"), ("float64", None)])
 def test_a_linear_layer_with_no_matrix_unit_gets_the_emitter_that_suits(dtype, emitter):
     op, x = es.op("y[M, N] +=! x[M, K] * w[N, K]", target="cuda:sm_90"), es.Spec(dtype, (2048, 768))
-    (schedule,) = json.loads(op.variant(x, x).plan[0].to_text())["kernels"]
+    (schedule,) = json.loads(op._variant(x, x).plan[0].to_text())["kernels"]
     assert (schedule["skeleton"], schedule.get("emitter")) == ("contract", emitter)

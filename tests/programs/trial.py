@@ -64,7 +64,7 @@ class Trial:
 
     def _variant(self, op):
         arguments, out = self._placed(self.case)
-        return op.variant(arguments, out=out)
+        return op._variant(arguments, out=out)
 
     def _try(self, config):
         self.announce(config)

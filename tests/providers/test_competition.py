@@ -75,7 +75,7 @@ CASES = [
 
 def assert_right(op, case, arguments):
     wide = [each.double() if torch.is_tensor(each) else each for each in arguments]
-    found = accuracy(op(*arguments), case.peer(*wide), op.variant(*arguments).program)
+    found = accuracy(op(*arguments), case.peer(*wide), op._variant(*arguments).program)
     assert found.is_right, found
 
 
@@ -125,7 +125,7 @@ def test_a_huge_operand_with_padded_columns(in_process):
     for trial in report.trials:
         pinned = es.op(PRODUCT, providers=BOTH, config=trial.config)
         exact = a[rows].double() @ b.double()
-        assert accuracy(pinned(a, b)[rows], exact, pinned.variant(a, b).program).is_right
+        assert accuracy(pinned(a, b)[rows], exact, pinned._variant(a, b).program).is_right
 
 
 def test_a_provider_that_steps_aside_is_listed_with_its_reason():

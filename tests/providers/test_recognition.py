@@ -22,13 +22,13 @@ def normal(*shape, dtype=np.float32):
 
 def calls(op, *arguments):
     """The library's operators in order, with `ours` for each run of generated kernels."""
-    launches = op.variant(*arguments).plan[1].launches
+    launches = op._variant(*arguments).plan[1].launches
     names = [source.name if source.language == "aten" else "ours" for source in launches]
     return " ".join(n for i, n in enumerate(names) if n != "ours" or names[i - 1 : i] != ["ours"])
 
 
 def check(op, *arguments):
-    program = op.variant(*arguments).program
+    program = op._variant(*arguments).program
     wanted = expect(program, dict(zip(op.inputs, arguments, strict=True)))
     results = op(*arguments)
     for name, result in zip(op.outputs, results if len(op.outputs) > 1 else [results], strict=True):
@@ -63,7 +63,7 @@ def test_suite_programs_become_the_calls_that_eager_makes(name, wanted, place):
     assert calls(make_op(full, "cuda:sm_90", providers="aten"), *specs) == wanted
     (row,) = select(workloads("small", "float16" if place == "cuda" else None), [name])
     op, inputs = make_op(row, place, providers="aten"), row.sample(place)
-    assert accuracy(op(*inputs), exact_result(row, inputs), op.variant(*inputs).program).is_right
+    assert accuracy(op(*inputs), exact_result(row, inputs), op._variant(*inputs).program).is_right
 
 
 ATTENTION = """
@@ -200,7 +200,7 @@ def test_the_error_says_why_each_provider_stepped_aside(text, dtype, providers, 
 
 def test_the_library_never_runs_unless_it_is_allowed():
     a = normal(8, 8)
-    config = es.op(PRODUCT, providers="aten").variant(a, a).artifact.config
+    config = es.op(PRODUCT, providers="aten")._variant(a, a).artifact.config
     assert calls(es.op(PRODUCT, providers=["aten", "generated"]), a, a) == "ours"
     assert calls(es.op(PRODUCT, providers=["aten", "generated"], config=config), a, a) == "mm"
     with pytest.raises(es.ProgramError, match="allows only generated"):

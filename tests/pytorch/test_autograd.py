@@ -59,7 +59,7 @@ def test_a_tuned_backward_pass_serves_autograd(monkeypatch):
     backward = einsmith.torch.backward(op, a, b)
     report = backward.op.tune(backward.arguments, trials=2, in_process=True, progress=False)
     again = einsmith.torch.backward(es.op(MATMUL), a, b)
-    assert again.op.variant(again.arguments).record.config == report.config
+    assert again.op._variant(again.arguments).record.config == report.config
     assert_same_gradients(op, torch.mm, a, b)
 
 

@@ -85,7 +85,7 @@ def builds(tmp_path, monkeypatch):
 
 def variant(text, *shapes, dtype="float16", **options):
     options = {"target": "rocm:gfx942", "providers": "ck"} | options
-    return es.op(text, **options).variant(*(es.Spec(dtype, shape) for shape in shapes))
+    return es.op(text, **options)._variant(*(es.Spec(dtype, shape) for shape in shapes))
 
 
 def offered(*arguments, **options):

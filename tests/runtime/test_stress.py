@@ -98,7 +98,7 @@ def test_a_kill_at_any_moment_leaves_the_store_whole(store_folder):
     """Each child writes one record and one artifact over and over, so that it dies mid-write."""
 
     def work():
-        store, variant = default_store(), es.op(SCALED).variant(es.Spec("float32", (5, 40)))
+        store, variant = default_store(), es.op(SCALED)._variant(es.Spec("float32", (5, 40)))
         artifact = variant.artifact
         os.write(told, b".")
         while True:
@@ -208,7 +208,7 @@ def test_a_store_that_cannot_be_written_still_serves(folder, fault, cause, is_co
 
     tune(5)
     (kept,) = default_store().records()
-    variant = es.op(SCALED).variant(es.Spec("float32", (5, 40)))
+    variant = es.op(SCALED)._variant(es.Spec("float32", (5, 40)))
     if is_corrupt:
         corrupt(folder / "records.sqlite")
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -39,7 +39,7 @@ def test_a_job_is_submitted_watched_and_fetched(service, tmp_path):
     assert default_store().import_records(tmp_path / "records.json") == 1
     op = es.op(PRODUCT)
     np.testing.assert_allclose(op(a, b), a.astype(float) @ b, atol=1e-4)
-    assert op.variant(a, b).record.config == job["config"]
+    assert op._variant(a, b).record.config == job["config"]
 
 
 def test_cancelling_drops_a_queued_job_and_keeps_a_running_one_s_best(service):
@@ -66,7 +66,7 @@ def test_a_machine_with_no_compiler_tunes_remotely_and_keeps_the_result(service,
     arguments = service.get("/jobs", limit=1)["jobs"][0]["arguments"]
     assert arguments == str(record.signature) and "~35" in arguments and "align(4)" in arguments
     np.testing.assert_allclose(op(a, B, out=out), a.astype(float) @ B, atol=1e-4)
-    assert op.variant(a, B, out=out).artifact.config == report.config
+    assert op._variant(a, B, out=out).artifact.config == report.config
 
 
 def test_the_service_reads_a_program_as_its_client_does(service):
@@ -93,7 +93,7 @@ def test_a_winner_for_another_model_is_kept_under_that_model(service, monkeypatc
     with pytest.warns(UserWarning, match="will not use it"):
         op.tune(A[0], trials=1, server=service.url)
     assert [record.threads for record in default_store().records()] == [theirs["device"]["units"]]
-    assert op.variant(A[0]).record is None
+    assert op._variant(A[0]).record is None
 
 
 def test_ctrl_c_in_the_client_cancels_the_job_and_keeps_the_best(service):

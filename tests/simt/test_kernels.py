@@ -35,12 +35,12 @@ def assert_small_form_is_right(name, dtype, target):
     torch.manual_seed(0)
     inputs = row.sample("cpu")
     op = make_op(row, target)
-    found = accuracy(op(*inputs), exact_result(row, inputs), op.variant(*inputs).program)
+    found = accuracy(op(*inputs), exact_result(row, inputs), op._variant(*inputs).program)
     assert found.is_right, found
 
 
 def launches(op, *specs):
-    variant = op.variant(*specs)
+    variant = op._variant(*specs)
     return variant.compiler.generate(variant.plan[0]).launches
 
 
@@ -64,7 +64,7 @@ def test_a_random_program_agrees_with_the_reference(on_cpu, seed):
 def test_no_candidate_exceeds_a_cramped_device(on_cpu, name):
     (row,), device = select(workloads("gpu"), [name]), cramped()
     specs = (es.Spec(*spec) for spec in row.inputs.values())
-    compiler = make_op(row, on_cpu(HIP, device)).variant(*specs).compiler
+    compiler = make_op(row, on_cpu(HIP, device))._variant(*specs).compiler
     default = compiler.default()
     for move in compiler.ranked(default)[::4] + compiler.neighbours(default):
         for source in compiler.generate(compiler.apply(default, move)).launches:

@@ -66,7 +66,7 @@ def test_work_is_spread_over_the_matching_workers_and_the_winner_is_used_here(sh
     (record,) = store.records()
     assert (record.config, record.stamp, store.usage().binaries) == (report.config, "", 0)
     np.testing.assert_allclose(op(A, B), A.astype(float) @ B, atol=1e-4)
-    assert op.variant(A, B).artifact.config == report.config
+    assert op._variant(A, B).artifact.config == report.config
     assert store.records()[0].stamp
 
 

@@ -21,7 +21,7 @@ def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
     monkeypatch.setattr("einsmith.targets.cuda.clock._MOST_CALLS", 3)
     monkeypatch.setattr("einsmith.targets.cuda.clock._MOST_SAMPLES", 3)
     op = es.op("y[I, J] = t[ids[I], J] * alpha", target="cuda:sm_90")
-    variant = op.variant(es.Spec("float16", (9, 64)), es.Spec("int32", (100,)), 2.0)
+    variant = op._variant(es.Spec("float16", (9, 64)), es.Spec("int32", (100,)), 2.0)
     ((source, binary),) = variant.artifact.kernels
     mock.teach(source, binary)
     halved = replace(

@@ -34,7 +34,7 @@ def with_body(blueprint, body, ctype="float", arguments=None):
 
 def sabotage(monkeypatch, op, spec, changes):
     """Applies each change to one of the first candidates after the default."""
-    default, real = op.variant(spec).compiler.default(), Workshop._generate
+    default, real = op._variant(spec).compiler.default(), Workshop._generate
 
     def generate(self, host, config, limit):
         blueprint, estimate = real(self, host, config, limit)
@@ -49,7 +49,7 @@ def sabotage(monkeypatch, op, spec, changes):
 
 def rig_for(text, dtype="float32", values=None):
     scalars = list((values or {}).values())
-    variant = es.op(text).variant(es.Spec(dtype, (SIZE,)), *scalars)
+    variant = es.op(text)._variant(es.Spec(dtype, (SIZE,)), *scalars)
     _, blueprint = variant.plan
     ctype = {"float32": "float", "int8": "signed char"}[dtype]
 
@@ -164,7 +164,7 @@ def test_data_that_gives_only_nan_is_replaced():
 def test_a_costly_program_is_checked_kernel_by_kernel(monkeypatch):
     text = "p[M, N] +=! a[M, K] * b[K, N]; q[I, N] +=! a[M, I] * p[M, N];"
     text += "y[I, J] +=! q[I, N] * q[J, N]"
-    variant = es.op(text).variant(es.Spec("float32", (60, 40)), es.Spec("float32", (40, 50)))
+    variant = es.op(text)._variant(es.Spec("float32", (60, 40)), es.Spec("float32", (40, 50)))
     real = checks.affordable_count
     monkeypatch.setattr(
         checks, "affordable_count", lambda *given: real(*given) if given[3:] else None

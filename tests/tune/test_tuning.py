@@ -18,7 +18,7 @@ A, B = random.standard_normal((70, 50), np.float32), random.standard_normal((50,
 
 def test_the_winner_is_reported_recorded_and_used(target):
     op, a, b = target.op(PRODUCT), target.put(A), target.put(B)
-    default = op.variant(a, b).compiler.default().to_text()
+    default = op._variant(a, b).compiler.default().to_text()
     report = op.tune(a, b, trials=4)
     assert report.counts["tried"] == 4 == report.counts["timed"] + report.counts["slow"]
     assert report.trials[0].config == default
@@ -28,7 +28,7 @@ def test_the_winner_is_reported_recorded_and_used(target):
     assert json.loads(json.dumps(report.to_json()))["counts"] == report.counts
     assert [record.config for record in default_store().records()] == [report.config]
     for later in (op, target.op(PRODUCT), target.op(PRODUCT, config=report.config)):
-        assert later.variant(a, b).artifact.config == report.config
+        assert later._variant(a, b).artifact.config == report.config
         np.testing.assert_allclose(target.get(later(a, b)), A.astype(float) @ B, atol=1e-4)
 
 
@@ -125,7 +125,7 @@ def test_a_script_needs_no_main_guard_and_no_pytorch(tmp_path):
 
 def test_preselected_tries_the_shipped_list_and_stops(monkeypatch):
     op = es.op(PRODUCT)
-    (own,) = json.loads(op.variant(A, B).compiler.default().to_text())["kernels"]
+    (own,) = json.loads(op._variant(A, B).compiler.default().to_text())["kernels"]
     entry = {name: own[name] for name in preselected.PORTABLE if name in own} | {"k": 49}
     monkeypatch.setattr(preselected, "_shortlists", lambda _: {"contract float32": [entry]})
     report = op.tune(A, B, preselected=True, seconds=600, in_process=True)

@@ -177,11 +177,11 @@ class Op(Dispatcher):
                 variant = self._family(inspection).fixed(inspection.signature)
         return export(folder, name, variant, self._parameters)
 
-    def variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
+    def _variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
         """For Einsmith's own tools: the program, plan and artifact that a call would use."""
         return self._variant_for(*self._inspect("variant", args, out, unknown))
 
-    def tuning(self, /, *args: Any, out: Any = None, **unknown: Any) -> Tuning:
+    def _tuning(self, /, *args: Any, out: Any = None, **unknown: Any) -> Tuning:
         """For Einsmith's own tools: what `tune` would work on. It needs no device."""
         return self._tuning_for(*self._inspect("tuning", args, out, unknown))
 

@@ -97,7 +97,7 @@ def bench(
 def _speeds(options: JobOptions, tuning: dict[str, Any]) -> Iterator[tuple[str, Speed]]:
     """The default's, and the winner's where this tuning or an earlier one has found any."""
     job = make_job(options)
-    default = job.op.variant(job.arguments).compiler.default().to_text()
+    default = job.op._variant(job.arguments).compiler.default().to_text()
     untuned = es.op(
         job.parsed.text,
         outputs=job.parsed.outputs,
@@ -109,5 +109,5 @@ def _speeds(options: JobOptions, tuning: dict[str, Any]) -> Iterator[tuple[str, 
     yield "default", speed_of(replace(job, op=untuned))
     if tuning:
         job.op.tune(job.arguments, **tuning)
-    if tuning or job.op.variant(job.arguments).artifact.config != default:
+    if tuning or job.op._variant(job.arguments).artifact.config != default:
         yield "tuned", speed_of(job)

@@ -119,7 +119,7 @@ def _examine(target: str, quick: bool) -> dict[str, Any]:
 
 def _examine_offline(target: str) -> dict[str, Any]:
     try:
-        _ = es.op(_INCREMENT, target=target).variant(es.Spec("float32", (1024,))).artifact
+        _ = es.op(_INCREMENT, target=target)._variant(es.Spec("float32", (1024,))).artifact
     except es.Error as error:
         return {"status": "source only", "reason": str(error)}
     return {"status": "builds", "reason": "kernels can be built for it without the device"}

@@ -69,7 +69,7 @@ def _files(destinations: list[str], outputs: tuple[str, ...]) -> dict[Path, list
 
 
 def _checked_results(job: Job) -> dict[str, Array]:
-    program = job.op.variant(job.arguments).program
+    program = job.op._variant(job.arguments).program
     values: dict[str, Any] = random_inputs(program, job.arguments.keys() - job.values) | job.values
     copies = {name: np.array(values[name]) for name in job.parsed.updated}
     with bad_index_as_mistake():

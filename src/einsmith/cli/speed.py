@@ -30,7 +30,7 @@ class Speed:
 
 
 def speed_of(job: Job) -> Speed:
-    variant = job.op.variant(job.arguments)
+    variant = job.op._variant(job.arguments)
     artifact, compiler, site = variant.artifact, variant.compiler, variant.site
     with bad_index_as_mistake():
         seconds = measure(variant.program, artifact, site.target, job.values)

@@ -63,14 +63,14 @@ class CustomOp(torch.nn.Module):
         With `use_cache`, an earlier tuning of these sizes is enough.
         """
         samples = self._samples()
-        variant = self._op.variant(samples)
+        variant = self._op._variant(samples)
         if step > 0 and not (use_cache and variant.record and not variant.borrowed):
             self._op.tune(samples, trials=step, seconds=timeout if timeout > 0 else None)
         return self
 
     def emit(self) -> Self:
         """Builds the kernels now, rather than at the first call."""
-        _ = self._op.variant(self._samples()).artifact
+        _ = self._op._variant(self._samples()).artifact
         return self
 
     def forward(self, *inputs: torch.Tensor) -> Any:

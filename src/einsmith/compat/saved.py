@@ -27,7 +27,7 @@ class Saved:
 
 def render(compute: Compute, backend: Backend, config: str | None = None) -> str:
     """The source that a call would run, or that `config` gives. Nothing is built."""
-    variant = compute.op(backend.or_stand_in(), config).variant(compute.inputs)
+    variant = compute.op(backend.or_stand_in(), config)._variant(compute.inputs)
     chosen, blueprint = variant.plan
     is_default = config is None and variant.record is None
     labels = labels_of(blueprint)

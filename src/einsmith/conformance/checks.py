@@ -116,7 +116,7 @@ def _limits(target: str) -> str:
     """No tile that the tuner starts from, or can step to from the default, is too large."""
     count = 0
     for name, case in SCHEDULED.items():
-        compiler = case.op(target).variant(case.arguments()).compiler
+        compiler = case.op(target)._variant(case.arguments()).compiler
         device, default = compiler.device, compiler.default()
         moves = (*compiler.ranked(default), *compiler.neighbours(default))
         configs = [default, *filter(None, (compiler.apply(default, move) for move in moves))]
@@ -149,7 +149,7 @@ def _tuning(target: str) -> str:
         require(trial.is_right, f"a candidate was {trial.status.value}: {trial.detail}")
     require(0 < report.seconds < 60, f"{report.seconds} seconds is no time for a small product")
     later = PRODUCT.op(target)
-    require(later.variant(arguments).record, "a later op finds the winner in the store")
+    require(later._variant(arguments).record, "a later op finds the winner in the store")
     return hold(later, arguments, target)
 
 

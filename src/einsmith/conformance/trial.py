@@ -59,7 +59,7 @@ class Case:
 def hold(tried: Op, arguments: Mapping[str, Any], target: str) -> str:
     """Says how the op passed: by right values, or by naming a type that the profile refuses."""
     try:
-        program = tried.variant(arguments).program
+        program = tried._variant(arguments).program
         expected = expect(program, arguments)
         results = tried(arguments)
     except TargetError as error:

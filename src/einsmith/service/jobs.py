@@ -154,7 +154,7 @@ class Jobs:
     def trials(self, id: str, after: int = 0) -> list[Trial]:
         query = "SELECT body FROM trials WHERE job = ? AND step > ? ORDER BY step"
         with decoding(f"a stored trial of job {id}"):
-            return [Trial.from_json(json.loads(body)) for (body,) in self._read(query, id, after)]
+            return [Trial._from_json(json.loads(body)) for (body,) in self._read(query, id, after)]
 
     def close(self) -> None:
         with self._lock:

@@ -70,7 +70,7 @@ def _from_antares(request: AntaresRequest) -> Order:
                 return saved.render(compute, backend, config)
         return saved.render(compute, backend.on(device.arch), config)
 
-    tuning = compute.op(backend).tuning(compute.inputs)
+    tuning = compute.op(backend)._tuning(compute.inputs)
     stand_in = backend.on(backend.stand_in).target if backend.stand_in else backend.target
     return Order(tuning, compute.text, render, stand_in=None if request.trials else stand_in)
 
@@ -96,7 +96,7 @@ def _from_json(request: JobRequest) -> Order:
             raise ShapeError(
                 f'{name} must be a number, or a tensor such as {{"dtype": "float32", "shape": [8]}}'
             )
-    tuning = op.tuning(request.inputs | _specs(tensors), out=_specs(request.out) or None)
+    tuning = op._tuning(request.inputs | _specs(tensors), out=_specs(request.out) or None)
     call = replace(
         tuning.call,
         inputs=_aligned(tuning.call.inputs, tensors),

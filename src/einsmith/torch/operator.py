@@ -116,8 +116,9 @@ def _bound(
     recipe: str, tensors: _Tensors, kinds: str, floats: Sequence[Any], ints: Sequence[Any]
 ) -> tuple[Op, dict[str, Any]]:
     """The op of a recipe, and its arguments by name."""
-    is_einsum = read_recipe(recipe).is_einsum
-    op = _op(recipe, tuple(tuple(map(_guess, each.shape)) for each in tensors) if is_einsum else ())
+    operands = tensors if read_recipe(recipe).is_einsum else ()
+    shapes = tuple(tuple(map(_guess, each.shape)) for each in operands)
+    op = _op(recipe, shapes, tuple(each.dtype for each in operands))
     count, whole = len(op.inputs) - len(op._parsed.scalars), iter(ints)
     arrays, boxed = iter(tensors[:count]), tensors[count:]
     sources = {
@@ -139,11 +140,11 @@ def _guess(size: int | torch.SymInt) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _op(recipe: str, shapes: tuple[tuple[int, ...], ...]) -> Op:
+def _op(recipe: str, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[torch.dtype, ...]) -> Op:
     read = read_recipe(recipe)
     if read.is_einsum:
         inputs = tuple(f"x{at}" for at in range(len(shapes)))
-        return shared_op(einsum_program(read.text, shapes), inputs, ("y",), read.options)
+        return shared_op(einsum_program(read.text, shapes, dtypes), inputs, ("y",), read.options)
     return shared_op(read.text, read.inputs, read.outputs, read.options)
 
 

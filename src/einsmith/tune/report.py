@@ -40,7 +40,7 @@ class Trial:
     """The device, after its worker's name in a cluster."""
 
     @staticmethod
-    def from_json(data: Mapping[str, Any]) -> Trial:
+    def _from_json(data: Mapping[str, Any]) -> Trial:
         known = {field.name: data[field.name] for field in fields(Trial)}
         return replace(Trial(**known), status=Status(data["status"]))
 
@@ -104,7 +104,7 @@ class Report:
 def read_report(data: Mapping[str, Any]) -> Report:
     """From what `Report.to_json` gave."""
     known = {field.name: data[field.name] for field in fields(Report)}
-    return replace(Report(**known), trials=tuple(map(Trial.from_json, data["trials"])))
+    return replace(Report(**known), trials=tuple(map(Trial._from_json, data["trials"])))
 
 
 def describe_providers(providers: Mapping[str, float | str]) -> str:

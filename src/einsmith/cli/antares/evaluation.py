@@ -51,7 +51,7 @@ def _require_memory(compute: Compute) -> None:
 
 def evaluate(compute: Compute, op: Op, arrays: dict[str, Array]) -> float:
     """Gives the seconds of one run."""
-    is_checked, variant = variables.flag("CHECK"), op.variant(arrays)
+    is_checked, variant = variables.flag("CHECK"), op._variant(arrays)
     with bad_index_as_mistake():
         returned = op(arrays | {name: np.array(arrays[name]) for name in compute.parsed.updated})
         results = dict(zip(compute.outputs, returned, strict=True))

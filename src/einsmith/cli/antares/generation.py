@@ -74,7 +74,7 @@ def _tune(
     report = op.tune(arrays, trials=steps, progress=variables.flag("PROGRESS") or None)
     configs = [trial.config for trial in report.trials]
     step = configs.index(report.config) + 1
-    rate = op.variant(arrays).compiler.work[0] / report.seconds / 1e9
+    rate = op._variant(arrays).compiler.work[0] / report.seconds / 1e9
     print(
         f"\n[Best Config] CONFIG='{report.config}'  ==>  Performance is up to {rate:f} Gflops,"
         f" occurred at step {step} / {steps}; time per run = {report.seconds:g} sec.\n"

@@ -1,1 +1,1 @@
-"""The eager door: ATen operators, run one at a time as size-dynamic kernels."""
+"""The eager door: routing ATen's operators to the table, one call at a time."""

@@ -18,10 +18,10 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
-from einsmith.torch.eager.operators import Call, served
 from einsmith.torch.eager.sessions import sessions
 from einsmith.torch.lowerings.table import overload, table
 from einsmith.torch.nesting import thread
+from einsmith.torch.routines.operators import Call, served
 from einsmith.torch.symbolic.array import Declined
 
 _BOOKKEEPING = frozenset(

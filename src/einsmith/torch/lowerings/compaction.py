@@ -9,9 +9,9 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from einsmith.ir.expr import Combine, Size, product
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings import gathers, scatters
 from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import (
     Array,
     Operand,

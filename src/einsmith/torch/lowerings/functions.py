@@ -10,8 +10,8 @@ import torch
 
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.operations import UNARY_MATH
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, call, require, where
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import floating

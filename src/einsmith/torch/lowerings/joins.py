@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from einsmith.torch.eager.operators import Operator, copy, expected_results
 from einsmith.torch.lowerings.table import overload, performs, table
+from einsmith.torch.routines.operators import Operator, copy, expected_results
 from einsmith.torch.symbolic.array import Declined, require
 
 _MOST_CHOSEN = 3

@@ -10,10 +10,10 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine, Size
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.gathers import validated
 from einsmith.torch.lowerings.sorting import ranked
 from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import (
     Array,
     as_array,

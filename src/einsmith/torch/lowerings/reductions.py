@@ -9,8 +9,8 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, INT64, DType
 from einsmith.ir.expr import Combine
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic import views
 from einsmith.torch.symbolic.array import (
     Array,

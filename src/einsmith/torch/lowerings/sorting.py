@@ -8,10 +8,10 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Combine, Size, product
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.gathers import at_least_1d
 from einsmith.torch.lowerings.merging import merge_sort
 from einsmith.torch.lowerings.table import lowers, performs
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import (
     Array,
     Operand,

@@ -11,21 +11,15 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
 
-from einsmith.api.pytorch import torch_type
-from einsmith.language.source import Mistake
-from einsmith.torch.symbolic.array import Declined
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.routines.entry import TENSOR_OPTIONS, Entry, is_constructor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 _lowerings: dict[str, Callable[..., Any]] = {}
 _procedures: dict[str, Callable[..., Any]] = {}
@@ -39,7 +33,7 @@ def lowers(*names: str) -> Callable[[Function], Function]:
 def performs(*names: str) -> Callable[[Function], Function]:
     """Registers a function of real tensors, for an operator that is more than one program.
 
-    It takes no builder, runs its steps as `eager.routine.Routine`s, and may raise `Declined`.
+    It takes no builder, runs its steps as `Routine`s, and may raise `Declined`.
     Where the operator has a lowering too, only the eager door uses this.
     """
     return _registrar(names, _procedures)
@@ -53,49 +47,6 @@ def _registrar(names: Sequence[str], registered: dict[str, Any]) -> Callable[[Fu
         return function
 
     return register
-
-
-@dataclass(frozen=True)
-class Entry:
-    op: OpOverload
-    functional: OpOverload
-    function: Callable[..., Any]
-    procedure: Callable[..., Any] | None
-    written: tuple[str, ...] = ()
-    """The arguments that receive the results: the first one in place, or those after `out=`."""
-
-    @property
-    def is_procedure(self) -> bool:
-        """Whether it has no lowering, and so cannot be part of a larger program."""
-        return self.function is self.procedure
-
-    def lower(self, builder: Builder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """The functional result. It is for the caller to put it in the `written` arguments."""
-        args, kwargs = self.complete(args, kwargs)
-        try:
-            return self.function(builder, *args, **kwargs)
-        except Mistake as mistake:
-            raise Declined(mistake.message) from None
-
-    def complete(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[list[Any], dict[str, Any]]:
-        """With the defaults, and without the `out=` arguments."""
-        positional, named = list(args), {}
-        for argument in self.op._schema.arguments[len(args) :]:
-            value = kwargs.get(argument.name, argument.default_value)
-            if not argument.kwarg_only:
-                positional.append(value)
-            elif not argument.is_out:
-                named[argument.name] = value
-        if _is_constructor(self.functional) and not _is_constructor(self.op):
-            out = kwargs[self.written[0]]
-            dtype = out.dtype if isinstance(out, torch.Tensor) else torch_type(out.dtype)
-            named |= dict.fromkeys(_OPTIONS) | {
-                "dtype": dtype,
-                "device": getattr(out, "device", None),
-            }
-        return positional, named
 
 
 def overload(name: str) -> Any:
@@ -129,13 +80,9 @@ def _other_forms(op: OpOverload) -> Iterator[OpOverload]:
                 yield form
 
 
-def _is_constructor(op: OpOverload) -> bool:
-    return any(each.name == "pin_memory" for each in op._schema.arguments)
-
-
 def _operands(op: OpOverload) -> list[tuple[str, bool]]:
     """A constructor's `out=` form takes the options from that tensor."""
-    ignored = _OPTIONS if _is_constructor(op) else ()
+    ignored = TENSOR_OPTIONS if is_constructor(op) else ()
     arguments = (each for each in op._schema.arguments if not (each.is_out or each.name in ignored))
     return [(str(each.type), each.kwarg_only) for each in arguments]
 

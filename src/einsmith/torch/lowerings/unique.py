@@ -6,10 +6,11 @@ from torch import Tensor
 
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Combine, ceil_div, product
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.compaction import last, places, running_count
 from einsmith.torch.lowerings.sorting import as_rows, flattened, sort
 from einsmith.torch.lowerings.table import performs
+from einsmith.torch.routines.operators import copy
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, coordinates, define, full, require, where
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.views import dimension, replaced
@@ -74,7 +75,10 @@ def _distinct(x: Tensor, dim: int, is_sorted: bool, inverse: bool, counts: bool)
     order = None if is_sorted or not x.numel() else _order_of_slices(x)
     running = _count_groups(x, order)
     values, groups, sizes = _groups(x, order, running, last(running), inverse, counts)
-    return values.movedim(0, dim), groups, sizes
+    values = values.movedim(0, dim)
+    if values.is_cuda and not values.is_contiguous():  # only ATen's CPU kernel leaves it moved
+        values = copy(values.new_empty(values.shape), values)
+    return values, groups, sizes
 
 
 def _distinct_elements(x: Tensor, is_sorted: bool, inverse: bool, counts: bool) -> Groups:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from einsmith.errors import ProgramError
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, Operand, call, coordinates, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import finfo, widened

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from einsmith.api.op import Op, op
 from einsmith.errors import ProgramError, ShapeError
-from einsmith.torch.eager.routine import Routine
 from einsmith.torch.ops.inference import inference
+from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, call, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import widened

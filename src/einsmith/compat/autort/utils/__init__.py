@@ -54,5 +54,5 @@ def _seconds(text: str, **shapes: tuple[int, ...]) -> float:
     from einsmith.tune.measure import measure
 
     specs = {name: Spec("float32", shape) for name, shape in shapes.items()}
-    variant = op(text, target=default_target()).variant(specs)
+    variant = op(text, target=default_target())._variant(specs)
     return measure(variant.program, variant.artifact, variant.site.target, {})

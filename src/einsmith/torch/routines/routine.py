@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from einsmith.torch.eager.plan import Run, prepare
-from einsmith.torch.eager.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.nesting import inside
+from einsmith.torch.routines.plan import Run, prepare
+from einsmith.torch.routines.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.symbolic.array import Declined
 
 _MOST_CALLS = 4096

@@ -20,7 +20,7 @@ from einsmith.ir.expr import Read, Tensor
 from einsmith.ir.program import Program
 from einsmith.runtime.executable import Bound
 from einsmith.runtime.layout import known, span
-from einsmith.torch.eager.kernels import Kernel, kernel_for
+from einsmith.torch.routines.kernels import Kernel, kernel_for
 from einsmith.torch.symbolic.array import Declined
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]

@@ -15,11 +15,11 @@ from einsmith.api.pytorch import torch_type
 from einsmith.errors import Error
 from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.runtime.layout import known
-from einsmith.torch.eager.plan import Run, prepare
-from einsmith.torch.eager.routine import Changed, Routine
-from einsmith.torch.eager.tracing import Key, Trace, by_key
-from einsmith.torch.lowerings.table import Entry
 from einsmith.torch.nesting import inside
+from einsmith.torch.routines.entry import Entry
+from einsmith.torch.routines.plan import Run, prepare
+from einsmith.torch.routines.routine import Changed, Routine
+from einsmith.torch.routines.tracing import Key, Trace, by_key
 from einsmith.torch.symbolic.array import Array, Declined, require
 
 Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]

@@ -25,9 +25,9 @@ from einsmith.targets.compiler import Compiler
 from einsmith.targets.config import Config
 from einsmith.targets.family import GENERATED
 from einsmith.targets.registry import device_for, driver_for
-from einsmith.torch.eager.loops import Loops
-from einsmith.torch.eager.opening import Opened, open_program
-from einsmith.torch.eager.symbols import KEPT, REDUCED, USUAL_HINT
+from einsmith.torch.routines.loops import Loops
+from einsmith.torch.routines.opening import Opened, open_program
+from einsmith.torch.routines.symbols import KEPT, REDUCED, USUAL_HINT
 from einsmith.tune.forge import Forge, Job
 
 _MANY_POINTS = 2**20

@@ -1,0 +1,1 @@
+"""Lowerings as functions of real tensors: traced once, and run as size-dynamic kernels."""
