@@ -45,6 +45,7 @@ def test_a_copy_is_taken_of_any_array(name):
         assert_array_equal(es.to_device(source, name).numpy(), source)
     array, before = es.to_device(x, name), x.copy()
     x[:] = 0
+    pytest.importorskip("pyopencl")
     assert_array_equal(es.to_device(array, "opencl").numpy(), before)
 
 

@@ -109,7 +109,13 @@ def test_only_a_few_queries_with_many_keys_store_their_scores():
         return kinds(compiler_for(CAUSAL, q=(heads, queries, 64), k=long, v=long))
 
     assert plan(1, 200) == plan(256, 2) == ["chain"]
-    assert plan(4, 2) == ["reduce", "chain"]
+    assert set(plan(4, 2)) == {"reduce"}
+
+
+def test_a_few_queries_with_many_keys_are_right(target):
+    text, arrays = PLAIN.format(score="d[H, I, J] / 4"), inputs(9, rows=2, keys=1500)
+    exact = softmax(products(arrays) / 4) @ arrays["v"]
+    np.testing.assert_allclose(target.call(text, **arrays), exact, atol=1e-5)
 
 
 def test_a_guard_that_zeroes_fully_masked_rows_still_does(target):

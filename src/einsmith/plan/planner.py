@@ -220,7 +220,7 @@ class _Planner:
             self.recognised[axes, writes] = found
         found = self.recognised[axes, writes]
         if is_whole and isinstance(found, Group):
-            return unprofitable(found, self.device) or found
+            return unprofitable(found, writes, self.device) or found
         return found
 
     def _try(self, axes: tuple[Axis, ...], writes: tuple[Write, ...]) -> Group | None:

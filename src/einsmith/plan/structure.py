@@ -198,20 +198,24 @@ def _chain(
     return group
 
 
-def unprofitable(group: Group, device: Device) -> Objection | None:
-    """Why a chain should store its scores after all. Asked only of a whole group: the maximum of
-    attention's scores is a poor chain alone, and a good part of a longer one."""
+def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Objection | None:
+    """Why the chain made of `writes` should be taken apart after all. Asked only of a whole group:
+    the maximum of attention's scores is a poor chain alone, and a good part of a longer one."""
     found = chain(group) if group.kind == "chain" else None
-    if found is None or not found.scores:
+    if found is None:
         return None
-    scores, rows = tuple(map(origin, found.scores)), points(group.axes) // points(group.wide)
     is_weighted = any(map(weight_of, found.wide))
-    if not is_weighted and not (found.rows and all(map(has_reuse, found.scores))):
-        return Objection(scores, "no tile of it would be used twice")
+    is_reused = is_weighted or (found.rows and all(map(has_reuse, found.scores)))
+    # Where the scores are stored already, storing the row folds leaves a product that can be split.
+    folds = found.scores or sorted(find(Fold, *expressions_of(writes)), key=origin)
+    parts = tuple(map(origin, folds))
+    if found.scores and not is_reused:
+        return Objection(parts, "no tile of it would be used twice")
     # Attention with many queries stays whole in any case, so that its memory is linear.
     may_store = not is_weighted or points(found.rows) <= _LEAST_TILE
+    rows = points(group.axes) // points(group.wide)
     blocks = rows // min(points(found.rows), _LEAST_TILE)
     is_idle = 2 * blocks < device.units and points(group.reduced) > _MANY_STEPS
     if may_store and is_idle and rows * points(group.reduced) <= _MOST_STORED_SCORES:
-        return Objection(scores, "its rows are too few to keep the device busy")
+        return Objection(parts, "its rows are too few to keep the device busy")
     return None
