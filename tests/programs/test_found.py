@@ -74,10 +74,11 @@ def test_the_reference_allows_an_infinity_to_be_factored_out():
         ("y[I, N] +=! x[K, N].when(K <= I, 0) where I in 4096", [("float32", (4096, 4096))]),
         ("y[N, I] >=! x[N, K].when(K <= I, -inf) where I in 4096", [("float32", (4096, 4096))]),
         ("c[M, N] +=! a[M, K] * b[N, K]", [("float64", (512, 512)), ("bfloat16", (512, 512))]),
+        ("s[I, J] +=! q[I, D] * k[J, D]; y[I] >=! s[I, J]", [("float32", (8192, 3))] * 2),
     ],
 )
 def test_kernels_on_which_triton_crashed_build(text, specs):
-    op = es.op(text, target="cuda:sm_90", providers="triton")
+    op = es.op(text, target="cuda:sm_90", providers="triton", precision="tf32")
     variant = op._variant(*(es.Spec(*spec) for spec in specs))
     assert variant.artifact.config == variant.compiler.default().to_text()
 
@@ -98,3 +99,18 @@ def test_a_linear_layer_with_no_matrix_unit_gets_the_emitter_that_suits(dtype, e
     op, x = es.op("y[M, N] +=! x[M, K] * w[N, K]", target="cuda:sm_90"), es.Spec(dtype, (2048, 768))
     (schedule,) = json.loads(op._variant(x, x).plan[0].to_text())["kernels"]
     assert (schedule["skeleton"], schedule.get("emitter")) == ("contract", emitter)
+
+
+def test_the_reference_allows_a_rounded_operand_under_a_guard():
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((2, 40, 32)).astype(ml_dtypes.bfloat16)
+    op = es.op("y[I, K] +=! (x[I, J] ** 2 * w[K, J]).when(K > 0, 0)")
+    wanted = expect(op._variant(x, w).program, {"x": x, "w": w})["y"]
+    rounded = (x * x).astype(float) @ w.astype(float).T * (np.arange(40) > 0)
+    assert wanted.accepts(rounded).all() and np.median(wanted.error) < 0.3
+
+
+def test_a_costly_window_is_not_written_out_whole():
+    op = es.op("y[I] +=! (x[I + J] << 2) ** n[J] // 3", target="cuda:sm_90", providers="triton")
+    config = op._variant(es.Spec("int64", (100_000,)), es.Spec("int64", (70,))).plan[0]
+    assert config.schedules[0].unroll <= 4

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir.build import TRUE, identity
+from einsmith.ir.build import TRUE, identity, select
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Combine, Const, Expr, Op, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
@@ -115,7 +115,7 @@ class Run:
         start = identity(combine, dtype).value if combine else 0
         value = np.full(shape, start, held_as(dtype))
         error = np.zeros(shape) if self.tracks else None
-        roots = factors_of(statement.value) if combine is Combine.SUM else [statement.value]
+        roots = self._operands(statement) if combine is Combine.SUM else [statement.value]
         for piece in frame.pieces(roots, kept, splits_rest=not (combine and combine.gives_index)):
             evaluator, block = self.evaluator(piece), Block(piece.shape, kept, length)
             live = evaluator(statement.guard).value
@@ -136,6 +136,14 @@ class Run:
             if error is not None:
                 error[place] = part.slack
         return Bounded(value, error)
+
+    def _operands(self, statement: Statement) -> list[Expr]:
+        """A sum's factors. Where they may be rounded, a guard around them all goes on each."""
+        may_round = statement.tensor.dtype.is_narrow_float or self.program.tf32
+        match statement.value:
+            case Op("select", (condition, term, Const(0) as zero)) if self.tracks and may_round:
+                return [select(condition, factor, zero) for factor in factors_of(term)]
+        return factors_of(statement.value)
 
     def _sum(
         self, block: Block, statement: Statement, roots: list[Expr], terms: list[Bounded]

@@ -22,6 +22,8 @@ from einsmith.plan.rescale import in_passes, weight_of
 
 _DEEPEST_TILE = 256
 _DEEP_STEP = 64
+_LEAST_DEPTH = 16
+"""Triton takes no shallower product, though an instruction may."""
 
 
 def score_depth(fold: Fold, least: int, gpu: bool) -> int:
@@ -104,7 +106,7 @@ class _Block:
             self.nests[fold] = Nest.of(fold.axes, builder.span((), 1), 1)
             return
         instruction, dtype = choose_instruction(builder, product)
-        size = score_depth(fold, instruction.shape[2], builder.device.is_gpu)
+        size = score_depth(fold, max(instruction.shape[2], _LEAST_DEPTH), builder.device.is_gpu)
         nest = self.nests[fold] = Nest.of(fold.axes, builder.span(fold.axes, size), 1)
         if nest.steps == 1:
             (term,) = nest.places(0)

@@ -212,7 +212,8 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
     if found.scores and not is_reused:
         return Objection(parts, "no tile of it would be used twice")
     # Attention with many queries stays whole in any case, so that its memory is linear.
-    may_store = not is_weighted or points(found.rows) <= _LEAST_TILE
+    few = _LEAST_TILE if found.scores else _LEAST_TILE // 2  # a full tile of them fares well enough
+    may_store = not is_weighted or points(found.rows) <= few
     rows = points(group.axes) // points(group.wide)
     blocks = rows // min(points(found.rows), _LEAST_TILE)
     is_idle = 2 * blocks < device.units and points(group.reduced) > _MANY_STEPS

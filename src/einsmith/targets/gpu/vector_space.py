@@ -31,6 +31,8 @@ from einsmith.targets.gpu.vector_layout import ROWS, Axes, Layout, layout_of, wi
 
 _WINDOW = 128
 """A reduction of up to this many terms can be written out whole."""
+_WINDOW_OPERATIONS = 768
+"""But one of more operations would take minutes to compile."""
 _LONGEST_ROW = 1 << 15
 _FEW_SHARERS = 16
 
@@ -102,7 +104,8 @@ class VectorSpace:
             yield self._lanes(without(axes, cols)[-1:], cols, group.reduced)
         is_window = points(group.reduced) <= _WINDOW
         if axes and not self.scan and (is_window or any(map(has_reuse, group.folds))):
-            unroll = points(group.reduced) if is_window else 4
+            is_short = points(group.reduced) * self.cost.inner_work <= _WINDOW_OPERATIONS
+            unroll = points(group.reduced) if is_window and is_short else 4
             for lanes in self._map_choices(lead, heavy):
                 lanes = replace(lanes, unroll=unroll)
                 tiled = tuple(group.axes[at] for at in lanes.rows + lanes.cols)

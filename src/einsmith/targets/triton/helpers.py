@@ -32,10 +32,10 @@ HELPERS = {
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)""",
     "_plain_floordiv": "(a, b):\n    return tl.where(b == 0, 0, a // tl.where(b == 0, 1, b))",
     "_plain_mod": "(a, b):\n    return a % tl.where(b == 0, 1, b)",
-    "_int_pow": """(a, b):
+    "_int_pow": """(a, b, BITS: tl.constexpr):
     base, power = tl.broadcast(a, b)
     result = tl.where((power < 0) & (base != 1) & (base + 1 != 0), 0, tl.zeros_like(base) + 1)
-    for bit in range(a.dtype.primitive_bitwidth):
+    for bit in range(BITS):
         result = tl.where(power & 1 != 0, result * base, result)
         base = base * base
         power = power >> 1

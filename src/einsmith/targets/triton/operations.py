@@ -53,7 +53,6 @@ _INTEGERS = {
     "max": "tl.maximum({0}, {1})",
     "min": "tl.minimum({0}, {1})",
     "not": "(~{0})",
-    "pow": "_int_pow({0}, {1})",
 }
 
 
@@ -120,6 +119,9 @@ def template(op: Op, dtype: DType, device: Device) -> str:
         return _division(op, dtype)
     if name in ("shl", "shr"):
         return _shift(op, dtype)
+    if name == "pow":
+        low, high = bounds(op.args[1])
+        return f"_int_pow({{0}}, {{1}}, {max(high.bit_length(), 1) if low >= 0 else dtype.bits})"
     return "{0}" if name == "abs" and dtype.kind != "int" else _INTEGERS[name]
 
 
