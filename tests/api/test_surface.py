@@ -11,6 +11,8 @@ from pathlib import Path
 
 from einsmith.api.exported import Exported
 from einsmith.api.options import PROVIDERS
+from einsmith.torch.eager.sessions import Log
+from einsmith.torch.gradients import Backward
 from einsmith.tune.report import Report, Status, Trial
 
 MODULES = (
@@ -24,7 +26,14 @@ MODULES = (
     "einsmith.compat.autort",
     "einsmith.compat.autort.utils",
 )
-RETURNED = {"es.load()": Exported, "op.tune()": Report, "trial": Trial, "trial.status": Status}
+RETURNED = {
+    "es.load()": Exported,
+    "op.tune()": Report,
+    "trial": Trial,
+    "trial.status": Status,
+    "backward()": Backward,
+    "use()": Log,
+}
 """Classes that users meet only as results."""
 NEVER_CONSTRUCTED = {"Op", "DeviceArray", "Exported", "Report", "Trial", "Backward", "Log"}
 OPAQUE = {"Family"}

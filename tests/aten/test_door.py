@@ -248,3 +248,13 @@ def test_new_shapes_need_no_new_kernel(device):
     for shape in (7, 9), (2, 21), (300, 64), (44, 2052), (1000, 36):
         run(*shape)
     assert kernel_count() == built
+
+
+def test_enable_inside_a_block_counts_this_threads_calls():
+    x = torch.ones(3)
+    with einsmith.torch.use() as inner:
+        outer = einsmith.torch.enable()
+        x + x
+        einsmith.torch.disable()
+        x + x
+    assert (inner.served["add"], outer.served["add"]) == (2, 1)

@@ -139,7 +139,7 @@ def test_a_mistake_exits_2_with_one_message(einsmith, tmp_path, arguments, messa
 def test_a_wrong_result_exits_1(einsmith, monkeypatch):
     real = run.make_job
     faulty = es.op(PRODUCT + " * 2")
-    faulty.variant = es.op(PRODUCT).variant
+    faulty._variant = es.op(PRODUCT)._variant
     monkeypatch.setattr(run, "make_job", lambda options: replace(real(options), op=faulty))
     assert "the kernel is wrong" in einsmith("run", PRODUCT, *SIZES, code=1)
 

@@ -34,7 +34,7 @@ def test_random_layers_on_a_gpu(target, seed):
 
 def test_the_reference_allows_little_on_most_random_programs():
     shares = []
-    for seed in range(30):
+    for seed in range(100):
         case = random_case(seed, points=2000)
         for expected in expect(case.program(), {**case.arguments, **case.out}).values():
             if expected.value.size:

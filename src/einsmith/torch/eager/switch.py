@@ -40,6 +40,14 @@ class _Switch:
             if before and not after:
                 self._door.close()
 
+    def set_enabled(self, new: Session | None) -> None:
+        with self.lock:
+            old = self.enabled
+            self.replace(old, new)
+            self.enabled = new
+        if sessions.own:  # inside a block, which goes on filtering this thread's calls
+            sessions.own = tuple(each for each in (new, *sessions.own) if each and each is not old)
+
 
 _switch = _Switch()
 
@@ -50,17 +58,13 @@ def enable(*, only: Names = None, skip: Names = None) -> Log:
     `only` and `skip` name operators, as in `["add", "softmax"]`. Another call replaces them.
     """
     session = Session(Log(), excluded(only, skip), is_block=False)
-    with _switch.lock:
-        _switch.replace(_switch.enabled, session)
-        _switch.enabled = session
+    _switch.set_enabled(session)
     return session.log
 
 
 def disable() -> None:
     """Undoes `enable()`. A `use()` that is still open stays so."""
-    with _switch.lock:
-        _switch.replace(_switch.enabled, None)
-        _switch.enabled = None
+    _switch.set_enabled(None)
 
 
 @contextmanager
