@@ -252,9 +252,9 @@ def test_new_shapes_need_no_new_kernel(device):
 
 def test_enable_inside_a_block_counts_this_threads_calls():
     x = torch.ones(3)
-    with einsmith.torch.use() as inner:
-        outer = einsmith.torch.enable()
+    with use() as inner:
+        outer = enable()
         x + x
-        einsmith.torch.disable()
+        disable()
         x + x
     assert (inner.served["add"], outer.served["add"]) == (2, 1)
