@@ -114,3 +114,16 @@ def test_a_costly_window_is_not_written_out_whole():
     op = es.op("y[I] +=! (x[I + J] << 2) ** n[J] // 3", target="cuda:sm_90", providers="triton")
     config = op._variant(es.Spec("int64", (100_000,)), es.Spec("int64", (70,))).plan[0]
     assert config.schedules[0].unroll <= 4
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "lanes"),
+    [
+        ("y[M, I] +=! x[M, K].when(K <= I, 0) where I in 3000", [(8192, 3000)], ((0,), (), (0,))),
+        ("y[M, N] +=! x[M, K] * w[N, K]", [(3, 4096), (6000, 4096)], ((1, 0), (), (0,))),
+    ],
+)
+def test_a_tensor_larger_than_the_cache_is_read_once_along_its_rows(text, shapes, lanes):
+    specs = (es.Spec("float32", shape) for shape in shapes)
+    (s,) = es.op(text, target="cuda:sm_90")._variant(*specs).plan[0].schedules
+    assert (s.rows, s.cols, s.depth) == lanes

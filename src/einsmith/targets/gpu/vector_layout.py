@@ -71,23 +71,27 @@ def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> Layout:
     depth = tuple(group.reduced[at] for at in s.depth)
     pairs = zip(operands(group), s.staged, strict=False)
     copies = {read: mode for each, mode in pairs if mode and (read := main_read(each))}
+    others = tuple(axis for axis in without(group.axes, rows + cols) if axis is not scanned)
     streams, most = [], traffic(group)
     for access in accesses(group):
         along = (scanned,) if depth and scanned in access.free and scanned else depth
         mode = copies.get(access, "")
-        streams.append(_stream(group, access, (rows, cols, along), mode, most))
+        streams.append(_stream(group, access, (rows, cols, along), others + rows, mode, most))
     return Layout(
         points(rows),
         points(cols),
         points(depth),
-        points(axis for axis in without(group.axes, rows + cols) if axis is not scanned),
+        points(others),
         points(without(group.reduced, depth)),
         tuple(streams),
         sum(map(weight, copies)),
     )
 
 
-def _stream(group: Group, access: Read, lanes: tuple[Axes, ...], mode: str, most: int) -> Stream:
+def _stream(
+    group: Group, access: Read, lanes: tuple[Axes, ...], grid: Axes, mode: str, most: int
+) -> Stream:
+    """`grid` is the axes that blocks walk before the columns, outermost first."""
     moves = tuple(not access.free.isdisjoint(lane) for lane in lanes)
     walks = [tail(access, lane) for lane in lanes]
     steps = [stride(access, walk[-1]) or FAR if walk else FAR for walk in walks]
@@ -104,7 +108,6 @@ def _stream(group: Group, access: Read, lanes: tuple[Axes, ...], mode: str, most
     is_shifted = any(Linear.of(r.indices[-1]).constant % 8 for r in twins if r.indices)
     is_whole = is_aligned(access.tensor) and not windows and not is_shifted
     ends = (lane[-1] for at, lane in enumerate(lanes) if lane and at != closest)
-    grid = (*without(group.axes, lanes[ROWS] + lanes[COLS]), *lanes[ROWS])
     outer = tuple(itertools.takewhile(lambda axis: axis not in access.free, grid))
     return Stream(
         size=min(weight(access), most) // max(len(twins), 1),
