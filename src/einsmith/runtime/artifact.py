@@ -12,8 +12,6 @@ from einsmith.targets.driver import Binary
 from einsmith.targets.source import Descriptor, Source
 
 SCRATCH_ALIGNMENT = 256
-FAULT_BYTES = 4
-"""Each kernel has one int32, in which it reports an index that is out of bounds."""
 VENDOR_LANGUAGE = "aten"
 """That of a source which is a call of the vendor library."""
 

@@ -12,6 +12,7 @@ from functools import partial
 from einsmith import settings
 from einsmith.errors import Error
 from einsmith.runtime.layout import span
+from einsmith.targets.arguments import FAULT_BYTES
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
@@ -21,7 +22,6 @@ from einsmith.tune.tuner import tune
 _LEAST_SECONDS = 1.5
 """A shorter search would get no further than the default."""
 _ROUGH_SECONDS = 0.003
-_FAULT_BYTES = 4
 _CORES_IN_A_LANE = 5
 """A lane is one of the searches that run at once."""
 _TRIALS_OF_THE_LIBRARY = 4
@@ -62,7 +62,7 @@ def _seconds(kernel: Kernel) -> float:
     executable = kernel.executable
     driver, artifact, bound = executable.driver, executable.artifact, executable.bind()
     sizes = [span(bound.tensors[tensor.name])[1] for tensor in artifact.arguments]
-    sizes += [bound.scratch_bytes, _FAULT_BYTES * len(artifact.kernels)]
+    sizes += [bound.scratch_bytes, FAULT_BYTES * len(artifact.kernels)]
     memories = [driver.allocate(max(size, 1)) for size in sizes]
     for memory in memories:
         memory.fill(0)
