@@ -16,12 +16,16 @@ def whole(*shape):
     return RNG.integers(-9, 9, shape).astype(np.float32)
 
 
-def scheduled(text, *arrays, **changes):
-    """Runs `text` with its last kernel's schedule changed."""
+def rescheduled(text, *arrays, **changes):
+    """`text` with its last kernel's schedule changed."""
     default = es.op(text)._variant(*arrays).compiler.default()
     *rest, last = default.schedules
     config = Config(default.fusion, (*rest, replace(last, **changes)))
-    return es.op(text, config=config.to_text())(*arrays)
+    return es.op(text, config=config.to_text())
+
+
+def scheduled(text, *arrays, **changes):
+    return rescheduled(text, *arrays, **changes)(*arrays)
 
 
 def test_padding_keeps_its_value_under_another_guard():
@@ -57,19 +61,20 @@ def test_a_convolution_of_any_size_reads_its_input_in_place():
         assert ", x, panels," in op.source(x, w)
 
 
-def test_a_user_adds_an_instruction(tmp_path, monkeypatch):
-    if HOST.vector_bytes != 32:
-        pytest.skip("needs a processor with 32-byte vectors")
+@pytest.mark.parametrize("lanes", [4, 8])
+def test_a_user_adds_an_instruction_of_any_width(lanes, tmp_path, monkeypatch):
+    if "avx2" not in HOST.features:
+        pytest.skip("needs a processor with AVX2")
     (tmp_path / "mine.h").write_text(
-        "#define pairs(c, a, b) (c + __builtin_ia32_pmaddwd256(a, b))\n"
+        f"#define pairs(c, a, b) (c + __builtin_ia32_pmaddwd{32 * lanes}(a, b))\n"
     )
     (tmp_path / "mine.toml").write_text(
-        """version = 1
+        f"""version = 1
         [pmaddwd]
         targets = ["cpu"]
         feature = "avx2"
         meaning = "c[M, N] +=! a[M, K] * b[K, N]"
-        shape = [1, 8, 2]
+        shape = [1, {lanes}, 2]
         operands = ["int16"]
         accumulator = "int32"
         builtin = "pairs"
@@ -78,6 +83,10 @@ def test_a_user_adds_an_instruction(tmp_path, monkeypatch):
     monkeypatch.setenv("EINSMITH_INSTRUCTIONS", str(tmp_path / "mine.toml"))
     monkeypatch.setenv("EINSMITH_CC", f"cc -include {tmp_path / 'mine.h'}")
     a, b = RNG.integers(-999, 999, (2, 151, 151), np.int16)
-    op = es.op("c[M, N] +=! a[M, K] * b[K, N]")
-    assert "pairs(" in op.source(a, b)
-    assert (op(a, b) == a.astype(int) @ b.astype(int)).all()
+    text = "c[M, N] +=! a[M, K] * b[K, N]"
+    is_worth_it = 8 * lanes >= HOST.vector_bytes  # two terms a lane make up for half the lanes
+    assert ("pairs(" in es.op(text).source(a, b)) == is_worth_it
+    for right, micro in [(b, (6, 2)), (b, (4, 3)), (b.T, (10, 1))]:
+        op = rescheduled(text, a, right, instruction="pmaddwd", micro=micro)
+        assert "pairs(" in op.source(a, right)
+        assert (op(a, right) == a.astype(int) @ right.astype(int)).all()

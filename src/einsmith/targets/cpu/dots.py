@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.devices.device import Device
-from einsmith.devices.instructions import instructions_for
+from einsmith.devices.instructions import instruction_named
 from einsmith.errors import TargetError
 from einsmith.ir.build import all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
@@ -61,7 +61,10 @@ def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, in
     m, n = dot.tile.lanes
     if dot.instruction in amx.OPCODES:
         return 2 * amx.SIDE, 2, amx.SIDE
-    extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
+    if dot.instruction == "fma":
+        extent = max(n.extent, 2)
+    else:
+        extent = instruction_named(dot.instruction, device).shape[1]
     width = vector_width(device, extent, dot.tile.dtype.itemsize)
     rows, vectors = asked_tile(schedule) or (6, device.registers // 8)
     return min(rows, m.extent, 32), min(vectors, -(-n.extent // width), 8), width
@@ -232,7 +235,7 @@ class Product:
 
 def _builtin(name: str, device: Device) -> str:
     """The compiler's function for an instruction that the user added."""
-    builtin = next((each.builtin for each in instructions_for(device) if each.name == name), "")
+    builtin = instruction_named(name, device).builtin
     if not builtin and name not in _BUILT_IN:
         raise TargetError(f"the instruction {name!r} needs a `builtin` to run on a CPU")
     return builtin

@@ -82,7 +82,8 @@ def _speed(instruction: Instruction, dtype: DType, device: Device) -> float:
         return rate(instruction, dtype, device) / device.peak("float32")
     if instruction.name == "avx512_bf16":  # measured at 0.6 on the processors that have AMX
         return 0.6 if "amx-tile" in device.features else 1.5
-    return instruction.shape[2]
+    _, lanes, terms = instruction.shape
+    return terms * min(4 * lanes / device.vector_bytes, 1) if instruction.builtin else terms
 
 
 def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
