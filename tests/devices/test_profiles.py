@@ -149,6 +149,15 @@ def test_a_bad_profile_is_explained(load, lines, message):
         load(f"version = 1\n{lines}", "toml")
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("", "must say `version = 1`"), ("version = 2", "has version 2.*upgrade Einsmith")],
+)
+def test_a_profile_of_no_known_version_is_explained(load, line, message):
+    with pytest.raises(es.TargetError, match=f"my gpu.toml {message}"):
+        load(f"{line}\nbase = 'sm_80'", "toml")
+
+
 @pytest.mark.parametrize("kind", ["cuda", "opencl"])
 def test_kernels_keep_within_a_file_s_limits(tmp_path, kind):
     (path := tmp_path / "small.cfg").write_text(hardware(MaxThreadsPerBlock=64))

@@ -33,8 +33,18 @@ def read_plain(path: str | Path) -> str:
     return re.sub(r"\r+\n?", "\n", unicodedata.normalize("NFKC", text).translate(_PLAIN))
 
 
-def read_table(path: str | Path) -> dict[str, Any]:
+def read_table(path: str | Path, version: int) -> dict[str, Any]:
+    """The entries of a TOML file of that version."""
     try:
-        return tomllib.loads(read_plain(path))
+        table = tomllib.loads(read_plain(path))
     except (ValueError, RecursionError) as error:
         raise TargetError(f"{path} is not valid TOML: {error}") from None
+    found = table.pop("version", None)
+    if isinstance(found, int) and found > version:
+        raise TargetError(
+            f"{path} has version {found}, and this Einsmith reads version {version}:"
+            " upgrade Einsmith"
+        )
+    if found != version:
+        raise TargetError(f"{path} must say `version = {version}`")
+    return table

@@ -38,7 +38,7 @@ class Instruction:
     rate: str = ""
     """The entry of the device's `flops` that it runs at, if not its operand type's."""
     builtin: str = ""
-    """On a CPU, the compiler's function that computes `builtin(c, a, b)` on whole vectors."""
+    """On a CPU, the compiler's function that computes `builtin(c, a, b)` on vectors of N lanes."""
 
     @property
     def is_tf32(self) -> bool:
@@ -74,11 +74,8 @@ def instruction_named(name: str, device: Device) -> Instruction:
 
 @lru_cache(maxsize=16)
 def _table(path: Path) -> list[Instruction]:
-    entries = read_table(path)
-    if entries.pop("version", None) != _VERSION:
-        raise TargetError(f"{path} must say `version = {_VERSION}`")
     table = []
-    for name, entry in entries.items():
+    for name, entry in read_table(path, _VERSION).items():
         try:
             table.append(_instruction(name, entry, trusted=path == _OURS))
         except KeyError as error:

@@ -73,9 +73,7 @@ def load_profile(target: str, name: str) -> Device:
     else:
         from einsmith.devices.files import read_table
 
-        table = {"name": Path(name).stem} | read_table(name)
-        if table.pop("version", None) != _VERSION:
-            raise TargetError(f"{name} must say `version = {_VERSION}`")
+        table = {"name": Path(name).stem} | read_table(name, _VERSION)
     if table.setdefault("target", target) != target:
         raise TargetError(f"{name} describes a device of {table['target']}, not of {target}")
     base = table.pop("base", table.get("arch") or _general(target))
