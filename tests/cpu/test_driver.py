@@ -95,6 +95,16 @@ def test_a_launcher_may_stand_before_the_compiler(monkeypatch):
     np.testing.assert_array_equal(es.op("launched[I] = x[I] * 3")(x), x * 3)
 
 
+def test_a_new_compiler_behind_a_launcher_is_another_toolchain(monkeypatch, tmp_path):
+    compiler, seen = tmp_path / "cc", set()
+    monkeypatch.setenv("EINSMITH_CC", f"env {compiler}")
+    for release in ("9", "12"):
+        compiler.write_text(release)
+        compiler.chmod(0o755)
+        seen.add(CBuilder().toolchain(HOST))
+    assert len(seen) == 2
+
+
 def test_a_temporary_folder_that_cannot_be_written_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     with pytest.raises(TargetError, match=r"temporary folder.*absent.*TMPDIR"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import zlib
 from functools import cache
@@ -51,9 +52,11 @@ class CBuilder:
     """Its facts are the processor's `features` and the operating `system` that the code needs."""
 
     def toolchain(self, device: Device) -> str:
-        program, *options = compiler_command(device)
+        command = compiler_command(device)
+        # Behind a launcher, as in `ccache cc`, the compiler is a later word.
+        stamps = [file_stamp(path) for path in map(shutil.which, command) if path]
         glue = zlib.crc32("".join(map(glue_text, ("launch.c", "team.h", "threads.c"))).encode())
-        return " ".join([file_stamp(program), str(glue), *options, *compiler_flags(device)])
+        return " ".join([*stamps, str(glue), *command[1:], *compiler_flags(device)])
 
     def build(self, source: Source, device: Device) -> Binary:
         command = compiler_command(device)
