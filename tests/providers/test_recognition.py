@@ -1,5 +1,8 @@
 """What the vendor library is given, and that it gives the program's result."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -175,6 +178,38 @@ def test_float32_stays_float32_whatever_pytorch_is_told(place):
     finally:
         torch.set_float32_matmul_precision("highest")
     torch.testing.assert_close(c.double(), a.double() @ b.double(), atol=2e-4, rtol=0)
+
+
+def test_float32_stays_float32_when_another_thread_s_call_ends_first(monkeypatch):
+    a, b = torch.randn(2, 16, 16)
+    op, multiply, seen = es.op(PRODUCT, providers="aten"), torch.mm, []
+    op(a, b)
+    first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
+
+    def watched(*args, **options):
+        if first_is_in.is_set():
+            second_is_in.set()
+            first_is_out.wait()
+        else:
+            first_is_in.set()
+            second_is_in.wait(0.3)  # in vain, where the calls take turns
+        seen.append(torch.backends.mkldnn.matmul.fp32_precision)
+        return multiply(*args, **options)
+
+    monkeypatch.setattr(torch, "mm", watched)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(lambda: first_is_in.wait(60) and op(a, b))
+            try:
+                op(a, b)
+            finally:
+                first_is_out.set()
+            second.result()
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == ["ieee", "ieee"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,23 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_SWITCH = threading.RLock()
+"""PyTorch keeps the precision of products in one setting for all threads."""
+
 
 def _float32_products(sample: Tensor, tf32: bool) -> AbstractContextManager[None]:
     """The program decides how exact float32 is, whatever PyTorch has been told."""
-    backend: Any = torch.backends.cuda.matmul if sample.is_cuda else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    wanted = "tf32" if tf32 and sample.is_cuda else "ieee"
-    before = backend.fp32_precision if sample.dtype == torch.float32 else wanted
-    is_set = wanted == ("ieee" if before == "none" else before)
-    return nullcontext() if is_set else _switched(backend, wanted, before)
+    if sample.dtype != torch.float32:
+        return nullcontext()
+    if sample.is_cuda:
+        return _held(torch.backends.cuda.matmul, "tf32" if tf32 else "ieee")
+    backend: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    with _SWITCH:
+        is_exact = _precision(backend) == "ieee"
+    # No call of ours makes the CPU's products rougher, so exact ones can run side by side.
+    return nullcontext() if is_exact else _held(backend, "ieee")
+
+
+def _precision(backend: Any) -> str:
+    setting: str = backend.fp32_precision
+    return "ieee" if setting == "none" else setting
 
 
 @contextmanager
-def _switched(backend: Any, wanted: str, before: str) -> Iterator[None]:
-    backend.fp32_precision = wanted
-    try:
-        yield
-    finally:
-        backend.fp32_precision = before
+def _held(backend: Any, wanted: str) -> Iterator[None]:
+    with _SWITCH:
+        if _precision(backend) == wanted:
+            yield
+            return
+        before, backend.fp32_precision = backend.fp32_precision, wanted
+        try:
+            yield
+        finally:
+            backend.fp32_precision = before
 
 
 def _product(
