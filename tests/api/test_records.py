@@ -107,6 +107,18 @@ def test_a_record_that_no_longer_fits_is_kept_and_not_used(operands):
     assert record.problem and "another age" in record.config
 
 
+def test_a_record_outlasts_a_machine_that_cannot_build_it(operands, monkeypatch, tmp_path):
+    a, b = operands
+    config = plant(es.op(MM), a, b, stamp="older")
+    default_store().clear()
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+        warning = pytest.warns(StoreWarning, match="until it can be checked.*TMPDIR")
+        with warning, pytest.raises(es.TargetError, match="TMPDIR"):
+            es.op(MM)(a, b)
+    assert in_use(es.op(MM), a, b) == config
+
+
 def test_a_truncated_binary_is_built_again(operands, store_folder, builds):
     a, b = operands
     es.op(MM)(a, b), es.op(MM)(a, b)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from models.support import assert_same, compiled, strict, titles
 from torch import nn
 
 import einsmith as es
+from einsmith.errors import StoreWarning
+from einsmith.runtime.store import default_store
 from einsmith.torch.bench.subjects import named_model
 from einsmith.torch.compile import FallbackWarning, backend, kernels
 from einsmith.torch.compile.tuning import divide
@@ -155,6 +158,27 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
     function, second = compiled(model)
     assert_same(function(x, w), model(x, w))
     assert second.kernels == first.kernels
+
+
+def test_a_record_that_could_not_be_checked_is_used_the_next_time(monkeypatch):
+    def fail(*args):
+        raise es.TargetError("no space left")
+
+    x, w = torch.randn(2, 24, 24)
+    compiled(_layer, tune=0.1)[0](x, w)
+    store = default_store()
+    store.put_record(replace(store.records()[0], stamp="older"))
+    store.clear()
+    torch.compiler.reset()
+    with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="checked: no space"):
+        patch.setattr("einsmith.tune.tuner.build_artifact", fail)
+        function, report = compiled(_layer)
+        assert_same(function(x, w), _layer(x, w))
+    assert report.kernels[0].seconds is None
+    torch.compiler.reset()
+    function, report = compiled(_layer)
+    assert_same(function(x, w), _layer(x, w))
+    assert report.kernels[0].seconds > 0
 
 
 @strict

@@ -111,21 +111,21 @@ class Ledger:
                 driver_for(site.target, site.index)
             except TargetError:
                 return not record.problem  # nothing can run here, so source is all that it gives
-            from einsmith.tune.tuner import verify
+            from einsmith.tune.tuner import Unchecked, verify
 
             try:
                 program, values = site.bind(signature), samples(signature)
                 problem = verify(program, record.config, site.target, site.index, values)
+            except Unchecked as error:
+                site.store.pass_over(str(record.signature), str(error), is_for_good=False)
+                return False
             except Error as error:
                 problem = str(error)
             record = replace(record, stamp=site.stamp, problem=problem or "")
             site.store.put_record(record)
             self.refresh()
         if record.problem:
-            site.store.warn(
-                f"the tuning record for {record.signature} is kept, but no longer used:"
-                f" {record.problem}. Tune again to replace it"
-            )
+            site.store.pass_over(str(record.signature), record.problem, is_for_good=True)
         return not record.problem
 
     def _outlined(self, signature: Signature) -> Signature:

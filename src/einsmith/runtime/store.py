@@ -61,6 +61,15 @@ class Store:
             self._warned.add(message)
             warnings.warn(message, StoreWarning, stacklevel=2)
 
+    def pass_over(self, subject: str, problem: str, is_for_good: bool) -> None:
+        """Says why a tuning record is not used."""
+        verdict = (
+            f"is kept, but no longer used: {problem}. Tune again to replace it"
+            if is_for_good
+            else f"is not used until it can be checked: {problem}"
+        )
+        self.warn(f"the tuning record for {subject} {verdict}")
+
     def records(self, family: str | None = None) -> list[Record]:
         """Oldest first."""
         try:

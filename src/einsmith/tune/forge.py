@@ -18,7 +18,7 @@ from einsmith.runtime.build import build_artifact, build_first
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.driver import ResourceError
-from einsmith.tune.tuner import verify
+from einsmith.tune.tuner import Unchecked, verify
 from einsmith.tune.workers import Crashed, Host, Local, Remote
 
 _BUILD_LIMIT = 900.0
@@ -42,14 +42,19 @@ class Built:
     artifact: Artifact
     problem: str = ""
     """Why the job's config was not used."""
+    is_verdict: bool = True
+    """Whether the problem is the config's own, and not the machine's."""
 
 
 class Forge:
     def build(self, job: Job) -> Built:
         suppliers = Suppliers(Compiler(job.program, job.device, job.providers), job.providers)
-        problem = ""
+        problem, is_verdict = "", True
         if job.config is not None and job.check_on is not None:
-            problem = verify(job.program, job.config, *job.check_on, {}) or ""
+            try:
+                problem = verify(job.program, job.config, *job.check_on, {}) or ""
+            except Unchecked as error:
+                problem, is_verdict = str(error), False
         if job.config is not None and not problem:
             try:
                 blueprint = suppliers.generate(read_config(job.config))
@@ -57,7 +62,7 @@ class Forge:
             except (ProgramError, ResourceError) as error:
                 problem = str(error)
         plans = ((config.to_text(), blueprint) for config, blueprint in suppliers.defaults())
-        return Built(build_first(plans, job.device, default_store()), problem)
+        return Built(build_first(plans, job.device, default_store()), problem, is_verdict)
 
 
 def build_all(jobs: Sequence[Job]) -> list[Built | Exception]:

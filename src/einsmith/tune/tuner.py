@@ -7,12 +7,13 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
-from einsmith.errors import Error, ProgramError
+from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import VENDORS, AnyConfig, Suppliers, read_config
 from einsmith.runtime.build import build_artifact, keep_binaries
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
+from einsmith.targets.driver import CompilerCrash, ResourceError
 from einsmith.targets.registry import device_for
 from einsmith.tune.budget import Budget
 from einsmith.tune.contest import Contest, Entry
@@ -103,6 +104,10 @@ def _resumed(
     return search, settled
 
 
+class Unchecked(TargetError):
+    """The machine's tools failed, as on a full disk. That says nothing against a configuration."""
+
+
 def verify(
     program: Program, config: str, target: str, index: int, values: Mapping[str, Any]
 ) -> str | None:
@@ -112,7 +117,15 @@ def verify(
         blueprint = Suppliers(Compiler(program, device), ("generated", *VENDORS)).generate(
             read_config(config)
         )
+    except Error as error:
+        return str(error)
+    try:
         artifact = build_artifact(blueprint, device, default_store(), config)
+    except (ResourceError, CompilerCrash) as error:
+        return str(error)
+    except TargetError as error:
+        raise Unchecked(str(error)) from None
+    try:
         failure = Rig(Problem(program, target, index, values, is_timed=False)).audit(artifact)
     except Error as error:
         return str(error)

@@ -136,14 +136,11 @@ class Kernel:
 
     def take(self, built: Built) -> None:
         store, record = default_store(), self.record
-        if record is not None and record.stamp != self.site.stamp:
+        if record is not None and record.stamp != self.site.stamp and built.is_verdict:
             store.put_record(replace(record, stamp=self.site.stamp, problem=built.problem))
         if built.problem:
             self.record, self.is_tuned = None, False
-            store.warn(
-                f"the tuning record for {self.form.title} is kept, but no longer used:"
-                f" {built.problem}. Tune again to replace it"
-            )
+            store.pass_over(self.form.title, built.problem, built.is_verdict)
         self.artifact = built.artifact
         store.put_artifact(self.key, built.artifact)
 
