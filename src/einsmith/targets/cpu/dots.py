@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.devices.device import Device
-from einsmith.devices.instructions import instruction_named
+from einsmith.devices.instructions import Instruction, instructions_for
 from einsmith.errors import TargetError
 from einsmith.ir.build import all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
@@ -61,10 +61,9 @@ def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, in
     m, n = dot.tile.lanes
     if dot.instruction in amx.OPCODES:
         return 2 * amx.SIDE, 2, amx.SIDE
-    if dot.instruction == "fma":
-        extent = max(n.extent, 2)
-    else:
-        extent = instruction_named(dot.instruction, device).shape[1]
+    extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
+    if added := _added(dot.instruction, device):
+        extent = added.shape[1]
     width = vector_width(device, extent, dot.tile.dtype.itemsize)
     rows, vectors = asked_tile(schedule) or (6, device.registers // 8)
     return min(rows, m.extent, 32), min(vectors, -(-n.extent // width), 8), width
@@ -93,7 +92,8 @@ class Product:
         self.cols = minimum(dot.cols, self.n.extent)
         self.height, self.vectors, self.width = register_tile(dot, schedule, nests.device)
         self.panels = -(-self.n.extent // (self.vectors * self.width))
-        self.builtin = _builtin(dot.instruction, nests.device)
+        added = _added(dot.instruction, nests.device)
+        self.builtin = added.builtin if added else ""
         self.prepared: list[Node] = []
         self.k, self.depth = dot.k, minimum(dot.depth, dot.k.extent)
         self.terms: Lane | None = None
@@ -233,12 +233,14 @@ class Product:
         return body, found
 
 
-def _builtin(name: str, device: Device) -> str:
-    """The compiler's function for an instruction that the user added."""
-    builtin = instruction_named(name, device).builtin
-    if not builtin and name not in _BUILT_IN:
+def _added(name: str, device: Device) -> Instruction | None:
+    """The instruction, if it is one that the user added."""
+    found = next((each for each in instructions_for(device) if each.name == name), None)
+    if found and found.builtin:
+        return found
+    if name not in _BUILT_IN:
         raise TargetError(f"the instruction {name!r} needs a `builtin` to run on a CPU")
-    return builtin
+    return None
 
 
 def _heights(height: int, rows: Size) -> tuple[int, ...]:
