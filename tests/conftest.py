@@ -1,5 +1,6 @@
 """What every test shares: a store of its own, the `target` fixture, and the rules for skips."""
 
+import gc
 import os
 import re
 import shutil
@@ -49,7 +50,15 @@ def pytest_configure(config):
     os.environ["EINSMITH_CACHE_DIR"] = folder
     # PoCL's optimiser takes most of a kernel's time, and minutes for the longest.
     os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+    # Tests run side by side, so a thread that spins takes its core from another test.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    """PyTorch and the collected tests are millions of objects, which need no sweeping."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @cache
