@@ -11,7 +11,7 @@ from einsmith.plan.chain import chain
 from einsmith.plan.cost import operations
 from einsmith.plan.group import Group
 from einsmith.targets.cpu.space.model import Model, count, resized, size, tile_for
-from einsmith.targets.cpu.space.product import micro_cycles, register_tiles, tile_of
+from einsmith.targets.cpu.space.product import fitted, micro_cycles, register_tiles, tile_of
 
 
 class ChainSpace(Model):
@@ -29,7 +29,14 @@ class ChainSpace(Model):
             options.append(
                 replace(base, m=max(m, 2), n=n, k=max(k, 2), flip=flip, micro=micro, peel=True)
             )
-        return self.with_threads(options)
+        return self.with_threads(map(self._fitted, options))
+
+    def _fitted(self, schedule: Schedule) -> Schedule:
+        rows, _, middle = self.axes(schedule)
+        micro = tile_of(schedule, self.device)
+        if schedule.flip:
+            return replace(schedule, m=fitted(schedule.m, rows, micro, self.width))
+        return replace(schedule, k=fitted(schedule.k, middle, micro, self.width))
 
     def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
         found = chain(group)
@@ -65,4 +72,4 @@ class ChainSpace(Model):
         found += [replace(schedule, m=m) for m in resized(schedule.m, m_unit, rows)]
         found += [replace(schedule, k=k) for k in resized(schedule.k, k_unit, middle)]
         found += [replace(schedule, k=k) for k in (64, 128, 256) if k < middle and not middle % k]
-        return found
+        return [each for each in map(self._fitted, found) if each != schedule]

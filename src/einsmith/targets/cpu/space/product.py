@@ -27,6 +27,7 @@ from einsmith.targets.cpu.space.model import (
     Model,
     count,
     in_memory_order,
+    is_fixed,
     is_padded,
     resized,
     size,
@@ -74,6 +75,14 @@ def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -
         return max(height * vectors / 2, (height + vectors) / 1.7, 4) if height else 0
 
     return count(int(cols), vectors * width) * (whole * strip(micro[0]) + strip(rest))
+
+
+def fitted(n: int, lane: Axes, micro: tuple[int, ...], width: int) -> int:
+    """A tile of `n` along the vectors. A panel is computed whole, so a short lane gets its own."""
+    breadth = size(lane)
+    if not is_fixed(lane) or breadth >= micro[1] * width:
+        return n
+    return round_up(breadth, width) if breadth > width // 2 else max(breadth, 2)
 
 
 def _speed(instruction: Instruction, dtype: DType, device: Device) -> float:
@@ -156,7 +165,7 @@ class ProductSpace(Model):
         deep = 64 if is_amx else self.width
         for m, n, k in itertools.product(
             {tile_for(rows, m, _row_unit(m, height, micro)) for m in heights},
-            {tile_for(cols, n, panel) for n in widths},
+            {fitted(tile_for(cols, n, panel), cols, micro, self.width) for n in widths},
             {tile_for(depth, k, deep if size(depth) > k else 1) for k in (256, 576, 1280, 4096)},
         ):
             tile = replace(base, m=max(m, 2), n=max(n, 2), k=max(k, 2), micro=micro)
@@ -233,12 +242,13 @@ class ProductSpace(Model):
             right *= 1 + min(k * n * item / self.device.local_bytes, 1)
         spilled = (m * n * self.itemsize + k * n * item) / cache > 1
         revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
+        panel = min(micro[1], count(n, self.width)) * self.width  # an edge costs a whole one
         total = 0.0  # over the whole tiles, and those at the ragged edges
         for height, down in ((m, rows // m), (rows % m, 1)):
             for breadth, along in ((n, cols // n), (cols % n, 1)):
                 if height and breadth:
-                    block = micro_cycles(height, breadth, micro, self.width) * slow / speed
-                    block = (block + height * left + breadth * right) * terms
+                    block = micro_cycles(height, round_up(breadth, panel), micro, self.width)
+                    block = (block * slow / speed + height * left + breadth * right) * terms
                     block += (height * (breadth * revisit + restart) + 100) * steps
                     storing = height * (breadth * out + 20)
                     total += down * along * (block * len(self._found.products) + storing)
@@ -251,16 +261,18 @@ class ProductSpace(Model):
         if schedule.skeleton != "contract":
             return self._plain.neighbours(schedule)
         rows, cols, depth = map(size, self.axes(schedule))
-        micro = tile_of(schedule, self.device)
+        lane, micro = self.axes(schedule)[1], tile_of(schedule, self.device)
         found = list(self.common_neighbours(schedule))
         found += [
             replace(schedule, m=m)
             for m in resized(schedule.m, _row_unit(schedule.m, rows, micro), rows)
         ]
-        found += [replace(schedule, n=n) for n in resized(schedule.n, micro[1] * self.width, cols)]
+        widths = resized(schedule.n, micro[1] * self.width, cols)
+        found += [replace(schedule, n=fitted(n, lane, micro, self.width)) for n in widths]
         found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, depth)]
-        for other in register_tiles(self.device)[:2]:
+        is_narrow = cols < micro[1] * self.width  # which leaves registers for more rows
+        for other in register_tiles(self.device)[: None if is_narrow else 2]:
             m = round_up(schedule.m, _row_unit(schedule.m, rows, other))
-            n = round_up(schedule.n, other[1] * self.width)
+            n = fitted(round_up(schedule.n, other[1] * self.width), lane, other, self.width)
             found += [replace(schedule, m=m, n=n, micro=other)] * (other != micro)
-        return found
+        return [each for each in found if each != schedule]
