@@ -182,7 +182,7 @@ class Model:
             return cost
         if not is_fixed(lane[1:]):  # it takes true divisions to find each element
             return cost + 60 + 20 * width * min(width / length, 1)
-        return cost + 1.5 + self._broken(length) * (gather + 16)
+        return cost + 1.5 + self._broken(length) * (2 * gather + 16)
 
     def _broken(self, length: float) -> float:
         """The share of vectors that straddle the end of a run."""

@@ -30,9 +30,13 @@ from einsmith.targets.cpu.space.model import (
 
 _BLOCK = 8192
 """Elements in a block of a map."""
+_SCANNED = 128
+"""Elements in a tile of a scan. In a longer one, reading and writing no longer overlap."""
 _LONGEST_KEPT_ROW = 1 << 15
 _LATENCY = 4
 """The cycles from one addition to the next that needs its result."""
+_REFETCH = 0.2
+"""The cycles for an element that another block has read, and that has left the cache since."""
 _GATHERS_AHEAD = 32
 """How many turns early a row that data picks is prefetched."""
 
@@ -144,6 +148,12 @@ class SweepSpace(Model):
         held = height * vectors * len(group.folds) if group.is_single_pass else height * vectors
         in_registers = held + min(height, vectors) * (height > 1) + 2 <= self.device.registers
 
+        def readers(access: Read) -> float:
+            """How many blocks read each of its elements."""
+            absent = size(axis for axis in group.axes if axis not in access.free)
+            shared = 1 if spans(access, rows) else min(m, size(rows))
+            return max(absent / shared / (1 if spans(access, cols) else min(n, size(cols))), 1)
+
         def touch(access: Read, shared: bool, store: bool = False) -> float:
             copies = 1 if shared and not spans(access, across) else height
             if not spans(access, lane):
@@ -154,6 +164,7 @@ class SweepSpace(Model):
             # The prefetchers need long runs, and a short one wastes part of a cache line.
             step, restart = walk_of(access, lane)[0], 0.0
             if weight(access) > self.device.cache_bytes:
+                each += _REFETCH * width * (1 - 1 / readers(access))
                 if step > 4 and across and walk_of(access, across)[0] == 1:
                     restart = 40 * length / height**2
                 elif step <= 4 and length < size(lane) and lane is not depth:
@@ -212,11 +223,9 @@ class ScanSpace(Model):
         assert found is not None
         along, result = (found.axis,), accesses(self.group)[0]
         batch = tuple(axis for axis in self.group.axes if axis is not found.axis)
-        base, options = Schedule("scan"), []
-        for most in (512, 4096):
-            k = tile_for(along, most, self.width)
-            parts = self.splits(size(batch), size(along) // k) if size(along) > 1 << 16 else [1]
-            options += [replace(base, k=k, split=each) for each in parts]
+        k = tile_for(along, _SCANNED, self.width)
+        parts = self.splits(size(batch), size(along) // k) if size(along) > 1 << 16 else [1]
+        options = [Schedule("scan", k=k, split=each) for each in parts]
         if cols := in_memory_order(result, batch)[-1:]:
             placed = self.placed("scan", (), cols, ())
             options += [replace(placed, n=tile_for(cols, n, self.width)) for n in (64, 512)]
