@@ -36,6 +36,8 @@ _MARK = "<!-- models -->\n"
 _CONVOLUTIONAL = ("resnet", "regnet", "mobilenet", "efficientnet", "convnext")
 _SIZES = {"cpu": ((4, 96), (4, 128)), "cuda": ((32, 224), (8, 512))}
 """The batch and the length of images, and of texts."""
+_TURNS = {"cpu": 21, "cuda": 3}
+"""A shared CPU's speed drifts by half within seconds, so its medians need many."""
 
 
 def measure(names: list[str], target: str, tune: float, layers: int) -> None:
@@ -52,7 +54,7 @@ def measure(names: list[str], target: str, tune: float, layers: int) -> None:
         batch, length = _SIZES[target][name not in _CONVOLUTIONAL]
         model = named_model(name, batch, length, small=not on_gpu)
         model = model.to(target, "bfloat16" if on_gpu else "float32")
-        rows = [compare(model, options, untuned=bool(tune))]
+        rows = [compare(model, options, untuned=bool(tune), turns=_TURNS[target])]
         rows += [compare(each, {**options, "tune": 0}) for each in with_layers(model, layers)[1:]]
         print(figures.table(rows), flush=True)
         results["models"][name] = {"inputs": model.description, "rows": [*map(asdict, rows)]}

@@ -20,7 +20,6 @@ from einsmith.torch.compile import Report, backend
 EAGER, INDUCTOR, EINSMITH, WITH_ATEN = "eager", "inductor", "einsmith", "einsmith+aten"
 UNTUNED = "einsmith untuned"
 
-_ROUNDS = 3
 _ROUND_SECONDS = 0.1
 _PAUSE_SECONDS = 0.2
 """Another library's idle threads spin for a while, and a GPU's clocks need to recover."""
@@ -148,7 +147,9 @@ def with_layers(model: Subject, count: int) -> list[Subject]:
     return [model, *layers]
 
 
-def compare(subject: Subject, options: Mapping[str, Any], untuned: bool = False) -> Row:
+def compare(
+    subject: Subject, options: Mapping[str, Any], untuned: bool = False, turns: int = 3
+) -> Row:
     """The contenders take turns. `options` are those of the `einsmith` back end.
 
     Where they allow the vendor library, that is a contender of its own. With `untuned`, so is
@@ -162,7 +163,7 @@ def compare(subject: Subject, options: Mapping[str, Any], untuned: bool = False)
     entrants[EINSMITH] = Contender(subject, backend, **own, report=report)
     if "aten" in allowed:
         entrants[WITH_ATEN] = Contender(subject, backend, **options)
-    rounds = [[each.seconds() for each in entrants.values()] for _ in range(_ROUNDS)]
+    rounds = [[each.seconds() for each in entrants.values()] for _ in range(turns)]
     row = Row(subject.name, subject.count, lowered=report.share)
     for at, (label, contender) in enumerate(entrants.items()):
         row.enter(label, contender, [times[at] for times in rounds])
