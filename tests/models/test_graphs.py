@@ -130,6 +130,17 @@ def test_mutations_and_aliases_are_eager_modes():
     assert addresses[0] != ours[0].data_ptr()
 
 
+@strict
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_of_a_copy_of_a_slice_starts_where_the_slice_does(dynamic):
+    def model(x, shifted):
+        rest = F.dropout((x * 2)[1:], training=False).clone()
+        return rest.t() + 1, x[2:].to(copy=True)[1] * 3, shifted.clone().flatten() - 1
+
+    x, shifted = torch.randn(5, 4), torch.randn(9, 3)[2:]
+    assert_same(compiled(model, dynamic)[0](x, shifted), model(x, shifted))
+
+
 def test_sizes_that_depend_on_data_stay_in_aten():
     def model(x):
         return x.exp()[x > 0].sum() + x.cos()

@@ -91,4 +91,5 @@ def _is_idle_copy(node: Node) -> bool:
 def _layout(tensor: torch.Tensor | None) -> object:
     if tensor is None or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         return object()
-    return tensor.dtype, tensor.device, dims_of(tensor.stride())
+    # Later views of a copy keep the offsets that they were traced with.
+    return tensor.dtype, tensor.device, dims_of(tensor.stride()), dim_of(tensor.storage_offset())
