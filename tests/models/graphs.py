@@ -10,10 +10,18 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from einsmith.torch.compile.entry import CompiledGraph, decompositions
 from einsmith.torch.compile.options import read_options
 
+_TOLERANCE = 2e-4
+
 
 def _attention(x, y):
     scores = (x @ x.transpose(-1, -2)) * 0.3
     return scores.softmax(-1) @ y
+
+
+def _shifted_in_place(x):
+    y = x.clone()
+    y[1:] = x[:-1]
+    return y
 
 
 UNARY = [
@@ -21,7 +29,7 @@ UNARY = [
     lambda x: x * 0.5 + 1,
     lambda x: x.clone(),
     lambda x: x.contiguous(),
-    lambda x: x.double().sin().float(),
+    lambda x: x.double().sin().to(x.dtype),
     lambda x: x.transpose(0, -1),
     lambda x: x.movedim(1, -1),
     lambda x: x.flatten(0, 1),
@@ -30,6 +38,10 @@ UNARY = [
     lambda x: x[..., 1:],
     lambda x: x[:, ::2],
     lambda x: x[1],
+    lambda x: x[1:].clone().flatten(),
+    lambda x: x.unfold(-1, 2, 1),
+    lambda x: F.pad(x, (-1, 1)),
+    _shifted_in_place,
     lambda x: x.chunk(2, -1)[1],
     lambda x: x[:, None].expand(-1, 2, *x.shape[1:]),
     lambda x: x.diagonal(),
@@ -97,10 +109,23 @@ def check_random_graph(seed, length=14):
             values.append(step(*(values[at] for at in places)))
         return [values[at] for at in kept]
 
-    check_graph(function, _inputs(3), *[_inputs(7)] * (seed % 2))
+    check_graph(function, _inputs(3), *[_inputs(7)] * (seed % 2), check=_assert_accurate)
 
 
-def check_graph(function, first, *later):
+def _assert_eager(results, function, values):
+    assert_same(results, function(*values), _TOLERANCE)
+
+
+def _assert_accurate(results, function, values):
+    """Random steps may cancel to nothing but eager mode's own roundings, so float64 judges."""
+    exact = function(*(value.double() for value in values))
+    for ours, eager, truth in zip(results, function(*values), exact, strict=True):
+        assert ours.dtype == eager.dtype
+        allowed = _TOLERANCE * truth.abs().max() + (eager - truth).abs().max()
+        torch.testing.assert_close(ours.double(), truth, rtol=0, atol=float(allowed))
+
+
+def check_graph(function, first, *later, check=_assert_eager):
     """With later inputs, sizes are symbolic. Gives the report, and how many inputs fitted."""
     mode = "symbolic" if later else "fake"
     traced = make_fx(function, decompositions(), tracing_mode=mode)(*first)
@@ -109,8 +134,7 @@ def check_graph(function, first, *later):
     graph, count = CompiledGraph(module, options), 0
     for values in (first, *later):
         if values is first or (_fits(traced, values) and _fits(module, values)):
-            results = graph.run(*values)
-            assert_same(results, function(*values), 2e-4)
+            check(graph.run(*values), function, values)
             count += 1
     return options.report, count
 
