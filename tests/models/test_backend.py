@@ -160,6 +160,23 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
     assert second.kernels == first.kernels
 
 
+def _scattered_maxima(y):
+    places = (torch.arange(len(y)) % 3)[:, None].expand_as(y)
+    return y.new_zeros(3, y.shape[1]).scatter_reduce(0, places, y, "amax", include_self=False)
+
+
+@strict
+@pytest.mark.parametrize("maxima", [lambda y: y.amax(-1), _scattered_maxima])
+def test_the_gradient_of_a_narrow_maximum_finds_its_element(maxima):
+    def model(x):
+        return maxima(x * 1.1 + x * x)
+
+    # Powers of two, so that no rounding makes or breaks a tie.
+    x = (2.0 ** (torch.randperm(36).view(6, 6) % 9 - 4)).bfloat16().requires_grad_()
+    gradients = [torch.autograd.grad(f(x).sum(), x) for f in (compiled(model)[0], model)]
+    assert_same(*gradients, tolerance=2**-6)
+
+
 def test_a_record_that_could_not_be_checked_is_used_the_next_time(monkeypatch):
     def fail(*args):
         raise es.TargetError("no space left")

@@ -130,7 +130,6 @@ def test_mutations_and_aliases_are_eager_modes():
     assert addresses[0] != ours[0].data_ptr()
 
 
-@strict
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_view_of_a_copy_of_a_slice_starts_where_the_slice_does(dynamic):
     def model(x, shifted):

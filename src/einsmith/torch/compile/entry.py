@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from functorch.compile import make_boxed_func
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
@@ -22,6 +22,7 @@ from einsmith.targets.registry import driver_for
 from einsmith.torch.compile.edition import Edition
 from einsmith.torch.compile.kernels import Site
 from einsmith.torch.compile.options import CompileOptions, read_options
+from einsmith.torch.compile.partition import partition
 from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import keep_attention_whole, simplify
@@ -50,7 +51,7 @@ def backend(
     trace = aot_autograd(
         fw_compiler=compile_graph,
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
     )
     return trace(module, example_inputs)
 

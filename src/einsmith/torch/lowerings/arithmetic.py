@@ -124,7 +124,9 @@ lowers("copysign.Tensor", "copysign.Scalar")(partial(_binary, "copysign", True))
 
 
 def _compare(relation: Callable[[Array, Array], Array], b: Builder, x: Array, y: Operand) -> Array:
-    return relation(*rounded_to_common(x, y))
+    sides = rounded_to_common(x, y)
+    # An element must equal its tensor's maximum, though only one of the two was stored.
+    return relation(*((side.rounded() for side in sides) if is_tensor(y) else sides))
 
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):

@@ -92,6 +92,11 @@ class Array:
             return self if self.tensor else self.to(dtype)
         return elementwise(lambda value: converted(value, dtype), self)
 
+    def rounded(self) -> Array:
+        """As it would be stored. A narrow float that is fused into its reader may be wider."""
+        dtype = self.dtype
+        return elementwise(lambda v: converted(v, dtype), self) if dtype.is_narrow_float else self
+
     def view(self, shape: Sequence[Size], source: Callable[..., Sequence[Size]]) -> Array:
         """`source` takes the indices of the view, as sizes, and gives those of this array."""
         return Array(shape, lambda at: self.at(source(*at)))
