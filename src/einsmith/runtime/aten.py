@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SWITCH = threading.RLock()
+from einsmith.runtime.locks import Lock
+
+_SWITCH = Lock()
 """PyTorch keeps the precision of products in one setting for all threads."""
 
 
