@@ -1,6 +1,6 @@
 """What version 1 of each stored format looks like. The samples are frozen: never edit one.
 
-An export's manifest has its sample in `tests/export/version_1`.
+An export's manifest and the service's jobs have theirs in `tests/export` and `tests/service`.
 """
 
 import json
