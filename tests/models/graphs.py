@@ -71,37 +71,30 @@ BINARY = [
 ]
 
 
-def _inputs(batch):
+def inputs(batch):
     """The first dimension of the first two is the one that varies."""
     shapes = [(batch, 4, 6), (batch, 4, 4, 4), (6, 6), (4, 4, 4, 4), (4, 6), (6,)]
     return [torch.randn(shape) for shape in shapes]
 
 
-def _draw(seed, length):
-    """Steps that are valid at every batch size."""
+def draw_graph(seed, length, unary=UNARY, binary=BINARY):
+    """A function of `inputs`, from steps that are valid at every batch size."""
     choose, steps = random.Random(seed), []
-    pools = [_inputs(3), _inputs(7)]
+    pools = [inputs(3), inputs(7)]
     while len(steps) < length:
         arity, count = choose.choice([1, 2, 2, 2]), len(pools[0])
-        function = choose.choice(UNARY if arity == 1 else BINARY)
+        step = choose.choice(unary if arity == 1 else binary)
         places = [max(choose.choices(range(count), k=choose.randint(1, 4))) for _ in range(arity)]
         try:
-            made = [function(*(pool[at] for at in places)) for pool in pools]
+            made = [step(*(pool[at] for at in places)) for pool in pools]
         except (RuntimeError, IndexError, ValueError):
             continue
         if all(0 < each.numel() < 3000 and each.abs().max() < 100 for each in made):
-            steps.append((function, places))
+            steps.append((step, places))
             for pool, each in zip(pools, made, strict=True):
                 pool.append(each)
     used = {at for _, places in steps for at in places}
     kept = [at for at in range(6, len(pools[0])) if at not in used or choose.random() < 0.1]
-    return steps, kept
-
-
-def check_random_graph(seed, length=14):
-    """Odd seeds are traced with symbolic sizes, and run at another batch size too."""
-    torch.manual_seed(seed)
-    steps, kept = _draw(seed, length)
 
     def function(*values):
         values = list(values)
@@ -109,14 +102,21 @@ def check_random_graph(seed, length=14):
             values.append(step(*(values[at] for at in places)))
         return [values[at] for at in kept]
 
-    check_graph(function, _inputs(3), *[_inputs(7)] * (seed % 2), check=_assert_accurate)
+    return function
+
+
+def check_random_graph(seed, length=14):
+    """Odd seeds are traced with symbolic sizes, and run at another batch size too."""
+    torch.manual_seed(seed)
+    function = draw_graph(seed, length)
+    check_graph(function, inputs(3), *[inputs(7)] * (seed % 2), check=assert_accurate)
 
 
 def _assert_eager(results, function, values):
     assert_same(results, function(*values), _TOLERANCE)
 
 
-def _assert_accurate(results, function, values):
+def assert_accurate(results, function, values):
     """Random steps may cancel to nothing but eager mode's own roundings, so float64 judges."""
     exact = function(*(value.double() for value in values))
     for ours, eager, truth in zip(results, function(*values), exact, strict=True):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from models.graphs import check_random_graph
 from models.support import assert_same, compiled, interpret, strict, titles
+from models.training import check_random_training
 from torch import nn
 
 import einsmith as es
@@ -25,6 +26,12 @@ def interpreted(monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs(seed):
     check_random_graph(seed)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_training(seed):
+    with torch.enable_grad():
+        check_random_training(seed, "compile")
 
 
 class Block(nn.Module):

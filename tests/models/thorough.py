@@ -15,6 +15,7 @@ from models.graphs import check_graph, check_random_graph
 from models.operators import OPERATORS, with_gradient
 from models.resnet import resnet18
 from models.support import assert_same, interpret, strict
+from models.training import check_random_training
 from safetensors.torch import load_file
 
 import einsmith.torch
@@ -132,3 +133,15 @@ def test_random_graphs_in_the_reference_evaluator(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_in_kernels(seed):
     check_random_graph(seed)
+
+
+@pytest.mark.parametrize("seed", range(2, 200))
+def test_random_training_in_the_reference_evaluator(seed, monkeypatch):
+    interpret(monkeypatch)
+    check_random_training(seed, "compile", length=6 + seed % 12)
+
+
+@doors
+@pytest.mark.parametrize("seed", range(200, 230))
+def test_random_training_in_kernels(seed, door):
+    check_random_training(seed, door)
