@@ -90,3 +90,12 @@ def test_a_user_adds_an_instruction_of_any_width(lanes, tmp_path, monkeypatch):
         op = rescheduled(text, a, right, instruction="pmaddwd", micro=micro)
         assert "pairs(" in op.source(a, right)
         assert (op(a, right) == a.astype(int) @ right.astype(int)).all()
+
+
+@pytest.mark.parametrize("dtype", ["int16", "float32", "int64"])
+@pytest.mark.parametrize("size", [32, 40, 64])
+def test_a_constant_result_keeps_its_last_zeros(size, dtype):
+    """With AVX-512, gcc 12.2's memcpy fills them with the constant's first words."""
+    count, first = (each // np.dtype(dtype).itemsize for each in (size, 16))
+    y = es.op(f"y[I] = const(3, '{dtype}').when(I < {first}, 0) where I in {count}")()
+    assert y.tolist() == [3] * first + [0] * (count - first)

@@ -271,11 +271,12 @@ class Printer:
             address = self._address(array, substitute(put.offset, {slot: 0}))
             match mask:
                 case Op("lt", (Slot(), Const(count))):  # a masked store is slow on some processors
-                    size, whole = int(count) * dtype.itemsize, self.library.type(dtype, width)
-                    self._line(f"__builtin_memcpy({address}, ({whole}[]){{{value}}}, {size});")
-                    return
-            stem, edge = ("store", []) if mask is TRUE else ("store_masked", [self.text(mask)])
-            self._line(f"{self.library.call(stem, dtype, width, address, *edge, value)};")
+                    stem, operands = "store_first", [value, str(int(count) * dtype.itemsize)]
+                case _ if mask is TRUE:
+                    stem, operands = "store", [value]
+                case _:
+                    stem, operands = "store_masked", [self.text(mask), value]
+            self._line(f"{self.library.call(stem, dtype, width, address, *operands)};")
         elif not put.combine and not slot_of(put.offset, put.value):
             some = self.library.call("any", INT32, width, self.vector(mask, width))
             with self._block(f"if ({some})"):

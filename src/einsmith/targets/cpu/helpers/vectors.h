@@ -2,10 +2,26 @@
 static inline $V $name($T x) { return ($V){[[x]]}; }
 
 //: load
-static inline $V $name(const void *p) { $V v; __builtin_memcpy(&v, p, sizeof v); return v; }
+static inline $V $name(const void *p) {
+  typedef $V __attribute__((aligned(1), may_alias)) unaligned;
+  return *(const unaligned *)p;
+}
 
 //: store
-static inline void $name(void *p, $V v) { __builtin_memcpy(p, &v, sizeof v); }
+/* Not memcpy: with AVX-512, gcc 12.2 miscopies some constants of over 16 bytes (bug 108599). */
+static inline void $name(void *p, $V v) {
+  typedef $V __attribute__((aligned(1), may_alias)) unaligned;
+  *(unaligned *)p = v;
+}
+
+//: store_first
+/* In parts of 16 bytes, which gcc's bug 108599 spares. */
+static inline __attribute__((always_inline)) void $name(void *p, $V v, int size) {
+  int whole = size / 16 * 16;
+  #pragma GCC unroll 8
+  for (int at = 0; at < whole; at += 16) __builtin_memcpy((char *)p + at, (char *)&v + at, 16);
+  __builtin_memcpy((char *)p + whole, (char *)&v + whole, size - whole);
+}
 
 //: select
 static inline $V $name($M mask, $V a, $V b) {
