@@ -15,6 +15,7 @@ from einsmith.torch.bench.subjects import tensors_in
 from einsmith.torch.compile import Report, backend, edition
 
 strict = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def compiled(function, dynamic=False, **options):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.attention
-from models.support import assert_same, compiled, strict, titles
+from models.support import assert_same, compiled, devices, strict, titles
 from torch import nn
 
 import einsmith as es
@@ -37,7 +37,7 @@ def test_it_is_found_by_name_with_no_import():
 
 
 @strict
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@devices
 def test_llama_matches_at_two_lengths_with_one_graph(device):
     subject = named_model("llama", 2, 12, small=True).to(device, "float32")
     function, report = compiled(subject.module, dynamic=None)
@@ -50,7 +50,7 @@ def test_llama_matches_at_two_lengths_with_one_graph(device):
 
 
 @strict
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@devices
 def test_convnext_matches(device):
     subject = named_model("convnext", 2, 32, small=True).to(device, "float32")
     function, report = compiled(subject.module)
@@ -60,7 +60,7 @@ def test_convnext_matches(device):
 
 
 @strict
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@devices
 def test_training_matches_in_gradients_and_running_statistics(device):
     def make():
         torch.manual_seed(0)
@@ -161,18 +161,20 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
 
 
 def _scattered_maxima(y):
-    places = (torch.arange(len(y)) % 3)[:, None].expand_as(y)
+    places = (torch.arange(len(y), device=y.device) % 3)[:, None].expand_as(y)
     return y.new_zeros(3, y.shape[1]).scatter_reduce(0, places, y, "amax", include_self=False)
 
 
 @strict
 @pytest.mark.parametrize("maxima", [lambda y: y.amax(-1), _scattered_maxima])
-def test_the_gradient_of_a_narrow_maximum_finds_its_element(maxima):
+@devices
+def test_the_gradient_of_a_narrow_maximum_finds_its_element(maxima, device):
     def model(x):
         return maxima(x * 1.1 + x * x)
 
     # Powers of two, so that no rounding makes or breaks a tie.
-    x = (2.0 ** (torch.randperm(36).view(6, 6) % 9 - 4)).bfloat16().requires_grad_()
+    x = (2.0 ** (torch.randperm(36).view(6, 6) % 9 - 4)).to(device, torch.bfloat16)
+    x.requires_grad_()
     gradients = [torch.autograd.grad(f(x).sum(), x) for f in (compiled(model)[0], model)]
     assert_same(*gradients, tolerance=2**-6)
 
