@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Expr, Fold, Op, Read, Tensor
 from einsmith.ir.operations import COSTLY
@@ -41,12 +43,17 @@ def size_in_bytes(tensor: Tensor) -> int:
     return count
 
 
-def traffic(group: Group) -> int:
-    """The bytes that the group must move: each tensor once, as far as it is touched."""
+def loaded_bytes(reads: Iterable[Read]) -> int:
+    """Each tensor once, as far as it is touched."""
     touched: dict[Tensor, int] = {}
-    for read in group.reads:
+    for read in reads:
         touched[read.tensor] = touched.get(read.tensor, 0) + points(read.free)
-    loaded = sum(min(size_in_bytes(t), count * t.dtype.itemsize) for t, count in touched.items())
+    return sum(min(size_in_bytes(t), count * t.dtype.itemsize) for t, count in touched.items())
+
+
+def traffic(group: Group) -> int:
+    """The bytes that the group must move."""
+    loaded = loaded_bytes(group.reads)
     visited = points(group.axes) * (points(group.reduced) if group.sweeps else 1)
     tensors = [write.tensor for write in group.writes if not write.fault]
     return loaded + sum(min(size_in_bytes(t), visited * t.dtype.itemsize) for t in tensors)

@@ -10,7 +10,7 @@ from einsmith.ir.dtypes import FLOAT64, DType
 from einsmith.ir.program import Program
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import Product, contraction
-from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.cost import loaded_bytes, operations, size_in_bytes
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
 from einsmith.plan.planner import Plan
@@ -34,7 +34,7 @@ def products_of(group: Group) -> list[Product]:
 
 
 def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
-    """Reads each input and writes each output once. A mask's savings are not counted."""
+    """Reads what it needs of each input, and writes each output, once. Masks save nothing."""
     total, seconds = 0, 0.0
     for group in plan.groups:
         products = {product.fold: product for product in products_of(group)}
@@ -49,6 +49,7 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
                 seconds += count / (rate(*choices[0], device) if choices else peak)
         if not group.folds:
             total += points(group.axes) * max(operations(*group.expressions) - len(group.reads), 0)
-    touched = {read.tensor for group in plan.groups for read in group.reads}
-    moved = sum(size_in_bytes(t) for t in {*touched.intersection(program.inputs), *program.outputs})
+    given = set(program.inputs) - set(program.outputs)
+    reads = (read for group in plan.groups for read in group.reads if read.tensor in given)
+    moved = loaded_bytes(reads) + sum(map(size_in_bytes, set(program.outputs)))
     return Roofline(total, moved, max(seconds, moved / device.bandwidth))
