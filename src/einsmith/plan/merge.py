@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -97,6 +98,11 @@ def _alignments(guest: Draft, host: Draft, feeds: bool) -> Iterator[dict[Axis, A
         pairs = [(a, b) for at in common for a in guest.inlined[at] for b in host.inlined[at]]
         if not guest.read_names.isdisjoint(host.read_names):
             pairs.append((guest.axes, host.axes[: len(guest.axes)]))
+        is_check = all(write.fault for write in guest.writes)
+        if is_check and host.group.kind == "reduce" and not contraction(host.group):
+            # An index check needs no launch of its own where rows load the same indices.
+            both = itertools.product(guest.group.reads, host.group.reads)
+            pairs += [(a.indices, b.indices) for a, b in both if a.tensor == b.tensor]
     seen = []
     for left, right in pairs:
         renaming = {

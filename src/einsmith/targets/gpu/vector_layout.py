@@ -100,7 +100,9 @@ def _stream(
     if mode in ("depth", "lane"):
         closest = DEPTH if mode == "depth" else COLS if moves[COLS] else ROWS
         step, length = 1, points(lanes[closest])
-    windows = [index.free for index in access.indices if len(index.free) > 1]
+    # An index that only gathers picks whole rows, however many axes choose them.
+    walked = (i.free for i in access.indices if any(stride(access, a) < FAR for a in i.free))
+    windows = [free for free in walked if len(free) > 1]
     sliding = [free for free in windows if not free.isdisjoint(lanes[ROWS][-1:])]
     # A stencil reads one tensor at several offsets, which between them make a window.
     twins = [r for r in group.reads if r.tensor == access.tensor and r.free == access.free]
