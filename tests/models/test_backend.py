@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.attention
+import torch.nn.functional as F
 from models.support import assert_same, compiled, devices, strict, titles
 from torch import nn
 
@@ -288,3 +289,14 @@ def test_a_mask_inside_attention_on_a_gpu():
         result = function(x.cuda(), tokens.cuda())
     assert_same(result.float().cpu(), model(x.float(), tokens), 2e-2)
     assert not report.fallbacks
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@devices
+def test_a_view_of_a_copy_of_a_slice_starts_where_the_slice_does(dynamic, device):
+    def model(x, shifted):
+        rest = F.dropout((x * 2)[1:], training=False).clone()
+        return rest.t() + 1, x[2:].to(copy=True)[1] * 3, shifted.clone().flatten() - 1
+
+    x, shifted = torch.randn(5, 4, device=device), torch.randn(9, 3, device=device)[2:]
+    assert_same(compiled(model, dynamic)[0](x, shifted), model(x, shifted))

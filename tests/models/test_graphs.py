@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models.graphs import check_random_graph
-from models.support import assert_same, compiled, devices, interpret, strict, titles
+from models.support import assert_same, compiled, interpret, strict, titles
 from models.training import check_random_training
 from torch import nn
 
@@ -135,17 +135,6 @@ def test_mutations_and_aliases_are_eager_modes():
     addresses = [each.data_ptr() for each in results]
     assert addresses[1] == addresses[2] != addresses[3] and addresses[4] == ours[0].data_ptr()
     assert addresses[0] != ours[0].data_ptr()
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@devices
-def test_a_view_of_a_copy_of_a_slice_starts_where_the_slice_does(dynamic, device):
-    def model(x, shifted):
-        rest = F.dropout((x * 2)[1:], training=False).clone()
-        return rest.t() + 1, x[2:].to(copy=True)[1] * 3, shifted.clone().flatten() - 1
-
-    x, shifted = torch.randn(5, 4, device=device), torch.randn(9, 3, device=device)[2:]
-    assert_same(compiled(model, dynamic)[0](x, shifted), model(x, shifted))
 
 
 def test_sizes_that_depend_on_data_stay_in_aten():
