@@ -48,6 +48,8 @@ def test_the_pages_follow_a_job_and_show_its_text_as_text(service, page):
     id = service.submit(endless(52, program=program))
     row = page.locator("#jobs tr", has=page.locator(f"a[href='#{id}']"))
     row.click()
+    # Until this job is fetched, the pane still holds the last one's curve.
+    expect(page.locator("#program")).to_have_text(program)
     expect(row.locator(".state")).to_have_text("running")
     expect(page.locator("#curve circle").nth(2)).to_be_visible()
     page.get_by_role("button", name="Cancel").click()
