@@ -291,6 +291,7 @@ def test_a_mask_inside_attention_on_a_gpu():
     assert not report.fallbacks
 
 
+@strict
 @pytest.mark.parametrize("dynamic", [False, True])
 @devices
 def test_a_view_of_a_copy_of_a_slice_starts_where_the_slice_does(dynamic, device):
