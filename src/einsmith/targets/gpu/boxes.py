@@ -9,7 +9,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Const, Expr, Op, Size, Tensor, as_expr
 from einsmith.ir.linear import Linear, bounds, known_factor
 from einsmith.ir.walk import hint
-from einsmith.lower.tile import Lane, lanes_of
+from einsmith.lower.tile import Lane, Store, lanes_of
 from einsmith.targets.source import Descriptor
 
 _MOST_DIMENSIONS = 5
@@ -97,6 +97,12 @@ def box_for(tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[La
         return None
     shape, strides = zip(*((each.size, each.stride) for each in dimensions), strict=True)
     return Box(Descriptor(tensor, shape, strides, block), corner, order)
+
+
+def store_box(store: Store) -> Box | None:
+    """A load may start before its tensor, but a store that does is an illegal instruction."""
+    box = box_for(store.tensor, store.indices, store.mask, set(store.lanes))
+    return box if box and all(bounds(start)[0] >= 0 for start in box.corner) else None
 
 
 def _merged(dimensions: list[_Dimension]) -> list[_Dimension]:

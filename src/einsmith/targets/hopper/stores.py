@@ -9,7 +9,7 @@ from einsmith.ir.build import TRUE, all_of, apply
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Lane, Load, Store, Tile
-from einsmith.targets.gpu.boxes import box_for
+from einsmith.targets.gpu.boxes import store_box
 from einsmith.targets.hopper.budget import SLAB, STAGING
 from einsmith.targets.hopper.fragments import Fragments, is_run
 from einsmith.targets.hopper.instructions import Copy
@@ -53,7 +53,7 @@ class _Pieces:
     def copy_boxes(self) -> bool:
         """Whether the copy engine could take the pieces."""
         out, step, rows = self.out, self.step, self.tiles.rows
-        box = box_for(step.tensor, step.indices, step.mask, set(step.lanes))
+        box = store_box(step)
         if box is None or box.lanes != step.lanes or rows.extent % _WARP_ROWS:
             return False
         descriptor = piece(box, self.lines, self.length)

@@ -10,11 +10,11 @@ from einsmith.devices.instructions import instruction_named
 from einsmith.ir.build import TRUE, apply, cast, const
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from einsmith.ir.expr import Combine, Expr, as_expr
-from einsmith.ir.linear import bounds, slope
+from einsmith.ir.linear import slope
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower import tile
 from einsmith.lower.tile import FLOAT8_RUN, Kernel, Lane, Step, Store, Tile, lanes_of
-from einsmith.targets.gpu.boxes import Box
+from einsmith.targets.gpu.boxes import Box, store_box
 from einsmith.targets.names import bare
 from einsmith.targets.source import FaultWord, Source
 from einsmith.targets.triton import operations
@@ -175,8 +175,7 @@ class _Printer(Values):
     def _store(self, store: Store) -> None:
         order, dtype = self._store_order(store), store.tensor.dtype
         is_plain = store.combine is None and not store.shared and self.kernel.schedule.stores_boxes
-        box = self.box(store.tensor, store.indices, store.mask, set(order)) if is_plain else None
-        if box and all(bounds(start)[0] >= 0 for start in box.corner):
+        if is_plain and "tma" in self.device.features and (box := store_box(store)):
             order = _order_in(store.value, order)
             text = arranged(self.whole(store.value, order), order, box.lanes)
             for part, own in self._halves(text, box):
