@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from einsmith.ir.build import all_of, apply, cast, const, identity, promote, select
 from einsmith.ir.dtypes import BOOL, INT32, INT64
-from einsmith.ir.expr import Combine, Expr, Fold, Op, as_expr
+from einsmith.ir.expr import Combine, Expr, Fold, Op, as_expr, ceil_div
 from einsmith.ir.linear import bounds
+from einsmith.lower.blocking import block_length, compensate, may_drift
 from einsmith.lower.builder import Builder
-from einsmith.lower.span import Place
+from einsmith.lower.span import Nest, Place
 from einsmith.lower.tile import Assign, Lane, Reduce, Tile
 
 
@@ -50,10 +54,14 @@ class Accumulator:
         self.index_type = INT32 if bounds(fold.axes[0].extent)[1] < 2**31 else INT64
         self.total: Expr | None = None
         self.index: Expr = const(0, self.index_type)
+        self.earlier: Tile | None = None
+        """In a blocked sum, the blocks before the one that `total` holds."""
 
-    def declare(self) -> None:
+    def declare(self, blocked: bool = False) -> None:
         """Makes the state a variable, to carry it round a loop."""
         self.total = self.builder.let(fold_name(self.fold), self.idle, self.kept)
+        if blocked:
+            self.earlier = self.builder.let("earlier", self.idle, self.kept)
         if self.fold.combine.gives_index:
             self.index = self.builder.let("where", self.index, self.kept)
 
@@ -71,6 +79,16 @@ class Accumulator:
         if isinstance(self.index, Tile):
             self.builder.emit(Assign(self.index, index))
         self.builder.emit(Assign(self.total, total))
+
+    def end_block(self) -> None:
+        if self.earlier is not None and isinstance(self.total, Tile):
+            compensate(self.builder, self.earlier, self.total)
+
+    def scale(self, factor: Expr) -> None:
+        """Multiplies the sum so far."""
+        for part in (self.total, self.earlier):
+            if isinstance(part, Tile):
+                self.builder.emit(Assign(part, apply("mul", part, factor)))
 
     def _merge(self, total: Expr | None, place: Place) -> Expr:
         builder, body = self.builder, self.fold.body
@@ -109,8 +127,33 @@ class Accumulator:
         if self.fold.combine.gives_index:
             index = self._first_best(total, self.index)[1] if is_open else self.index
             return cast(index, INT64)
+        if self.earlier is not None:
+            total = apply("add", self.earlier, total)
         if is_open:
             total = fold_lane(self.builder, self.combine, total, self.lanes, self.lane)
         elif not isinstance(total, Tile):
             total = self.builder.let(fold_name(self.fold), total, self.kept)
         return promote(total, self.fold.dtype)
+
+
+@contextmanager
+def accumulating(
+    builder: Builder, states: list[Accumulator], nest: Nest, outer: Place
+) -> Iterator[list[Place]]:
+    """Declares the states, and loops over the terms that they are to add, in blocks if need be."""
+    steps = builder.most_steps(nest.steps)
+    blocked = [state for state in states if may_drift(state.fold, steps * nest.terms)]
+    shortest = min((block_length(state.fold) for state in blocked), default=0)
+    length = -(-shortest // (nest.terms * nest.unroll)) * nest.unroll
+    blocked = blocked if bounds(steps)[1] > length else []
+    for state in states:
+        state.declare(state in blocked)
+    if not blocked:
+        with builder.steps(nest, outer) as terms:
+            yield terms
+        return
+    with builder.loop("sum_block", ceil_div(steps, length)) as block:
+        with builder.steps(nest, outer, (block * length, length)) as terms:
+            yield terms
+        for state in blocked:
+            state.end_block()

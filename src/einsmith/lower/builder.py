@@ -119,14 +119,31 @@ class Builder:
         """The steps of a reduction that this block takes."""
         if self.part is None:
             return 0, steps
-        each = ceil_div(steps, self.part.extent)
+        each = self.most_steps(steps)
         start = outer.values[self.part] * each
         return start, minimum(start + each, steps)
 
+    def most_steps(self, steps: Size) -> Size:
+        """How many steps of a reduction the busiest block takes."""
+        return steps if self.part is None else ceil_div(steps, self.part.extent)
+
     @contextmanager
-    def steps(self, nest: Nest, outer: Place) -> Iterator[list[Place]]:
+    def steps(
+        self, nest: Nest, outer: Place, within: tuple[Size, int] | None = None
+    ) -> Iterator[list[Place]]:
+        """This block's steps, or only those `within` an offset and a count."""
         name = f"{_labels((*nest.looped, *nest.span.axes))}_step"
         start, stop = self.share(nest.steps, outer)
+        if within is None:
+            with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
+                yield nest.places(step)
+            return
+        start, count = start + within[0], within[1]
+        if self.part is None and isinstance(stop, int) and stop % count == 0:
+            with self.loop(name, count, unroll=nest.unroll) as step:
+                yield nest.places(start + step)
+            return
+        stop = minimum(start + count, stop)
         with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
             yield nest.places(step)
 

@@ -7,7 +7,8 @@ import math
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, const, promote, select
 from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Size, ceil_pow2
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.accumulate import Accumulator, fold_lane
+from einsmith.lower.accumulate import Accumulator, accumulating, fold_lane
+from einsmith.lower.blocking import may_drift
 from einsmith.lower.builder import Builder
 from einsmith.lower.contract import choose_instruction, operand
 from einsmith.lower.masks import Segment, edges, segments
@@ -24,6 +25,8 @@ _DEEPEST_TILE = 256
 _DEEP_STEP = 64
 _LEAST_DEPTH = 16
 """Triton takes no shallower product, though an instruction may."""
+_PLAIN_STEPS = 4
+"""A row's sum takes this many times more steps uncompensated, as its second product takes all."""
 
 
 def score_depth(fold: Fold, least: int, gpu: bool) -> int:
@@ -119,8 +122,7 @@ class _Block:
         builder, product, nest = self.builder, self._product(fold), self.nests[fold]
         if product is None:
             state = Accumulator(builder, fold, self.score_lanes, None, early=False)
-            state.declare()
-            with builder.steps(nest, self.place) as terms:
+            with accumulating(builder, [state], nest, self.place) as terms:
                 state.add([Place(values | term.values, term.valid) for term in terms])
             return state.result()
         dtype, zero = choose_instruction(builder, product)[1], const(0, fold.dtype.computed)
@@ -147,7 +149,7 @@ class _Block:
                 totals[fold] = builder.let("top", const(-math.inf, fold.dtype.computed), (self.i,))
             else:
                 states[fold] = Accumulator(builder, fold, self.score_lanes, self.j, early=True)
-                states[fold].declare()
+                states[fold].declare(may_drift(fold, self.middle.count // _PLAIN_STEPS))
         name = "".join(map(label, self.middle.axes)) + "_step"
         for segment in segments(builder, folds, self.middle, self.place):
             with builder.loop(name, self.middle.count, segment.start, segment.stop) as step:
@@ -188,11 +190,13 @@ class _Block:
             )
         for fold in folds:
             weight = weight_of(fold)
-            total = states[fold].total if fold in states else totals[fold]
-            if weight is not None and isinstance(total, Tile):
-                builder.emit(Assign(total, apply("mul", total, decays[weight])))
+            if weight is not None and fold in states:
+                states[fold].scale(decays[weight])
+            elif weight is not None:
+                builder.emit(Assign(totals[fold], apply("mul", totals[fold], decays[weight])))
             if fold in states:
                 states[fold].add([Place(at.values, TRUE if fold.body is weight else at.valid)])
+                states[fold].end_block()
             elif fold in self.found.wide:
                 product = self.found.wide[fold]
                 dtype = choose_instruction(builder, product)[1]

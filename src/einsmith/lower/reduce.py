@@ -10,7 +10,7 @@ from einsmith.ir.build import apply, promote
 from einsmith.ir.expr import Expr, Fold, Op
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import hint, walk
-from einsmith.lower.accumulate import Accumulator
+from einsmith.lower.accumulate import Accumulator, accumulating
 from einsmith.lower.builder import Builder
 from einsmith.lower.span import Nest, Place, Span
 from einsmith.lower.tile import Lane
@@ -44,8 +44,10 @@ def _lower_block(
     group, (rows, cols) = builder.group, spans
     lanes = rows.lanes + nest.span.lanes + cols.lanes
 
-    def steps() -> AbstractContextManager[list[Place]]:
-        return builder.steps(nest, copies[0]) if is_looped else nullcontext(nest.places(0))
+    def steps(states: list[Accumulator]) -> AbstractContextManager[list[Place]]:
+        if is_looped:
+            return accumulating(builder, states, nest, copies[0])
+        return nullcontext(nest.places(0))
 
     for folds in in_passes(group.folds):
         states = [
@@ -53,9 +55,7 @@ def _lower_block(
             for place in copies
             for fold in folds
         ]
-        for _, state in states if is_looped else ():
-            state.declare()
-        with steps() as terms:
+        with steps([state for _, state in states]) as terms:
             if not is_looped and len(terms) == len(copies) == 1:
                 _keep_costly(builder, folds, copies[0], terms[0], lanes)
             for place, state in states:
@@ -68,7 +68,7 @@ def _lower_block(
         if write not in stepping:
             builder.write(write, place, rows.lanes + cols.lanes)
     if stepping:
-        with steps() as terms:
+        with steps([]) as terms:
             for term, place, write in itertools.product(terms, copies, stepping):
                 builder.write(write, place & term, lanes)
 

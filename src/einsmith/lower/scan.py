@@ -2,14 +2,41 @@
 
 from __future__ import annotations
 
-from einsmith.ir.build import all_of, apply, identity, in_range, maximum, promote, select
-from einsmith.ir.expr import Axis, Expr, Read, Size, Tensor
+from einsmith.ir.build import all_of, identity, in_range, maximum, promote, select
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor
 from einsmith.lower.accumulate import fold_lane
+from einsmith.lower.blocking import compensate, may_drift
 from einsmith.lower.builder import Builder
 from einsmith.lower.span import Nest, Place
-from einsmith.lower.tile import Assign, Scan
+from einsmith.lower.tile import Assign, Lane, Scan
+from einsmith.plan.algebra import combined
 from einsmith.plan.group import Write, label
 from einsmith.plan.scan import running_fold
+
+
+class _Carry:
+    """The fold of the tiles so far. A `compensated` one keeps what its total has rounded off."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        combine: Combine,
+        idle: Expr,
+        lanes: tuple[Lane, ...],
+        compensated: bool,
+    ) -> None:
+        self.builder, self.combine = builder, combine
+        names = ("lost", "carry") if compensated else ("carry",)
+        self.parts = [builder.let(name, idle, lanes) for name in names]
+
+    def add(self, value: Expr) -> None:
+        recent, *totals = self.parts
+        self.builder.emit(Assign(recent, combined(self.combine, [recent, value])))
+        for total in totals:
+            compensate(self.builder, total, recent)
+
+    def including(self, *values: Expr) -> Expr:
+        return combined(self.combine, [*values, *self.parts])
 
 
 def lower_scan(builder: Builder, totals: Tensor | None = None, only_totals: bool = False) -> None:
@@ -29,11 +56,11 @@ def lower_scan(builder: Builder, totals: Tensor | None = None, only_totals: bool
     batch = tuple(each for each in group.axes if each is not axis)
     with builder.grid(rows, cols, skip=[axis]) as (others, row, col):
         place = others & rows.place(row) & cols.place(col)
-        carry = builder.let("carry", idle, outer)
+        carry = _Carry(builder, combine, idle, outer, may_drift(fold, along.count))
         if totals is not None and part is not None and not only_totals:
             with builder.loop("earlier", part.extent, 0, others.values[part]) as earlier:
                 total = builder.value(Read(totals, (part, *batch)), place & Place({part: earlier}))
-                builder.emit(Assign(carry, apply(combine.value, carry, total)))
+                carry.add(total)
         with builder.steps(Nest.of((turn,), along, builder.schedule.unroll), others) as (step,):
             at = length - 1 - step.values[turn] if found.reverse else step.values[turn] - lead
             values: dict[Expr, Size] = place.values | {axis: at, source: at + shift}
@@ -46,14 +73,13 @@ def lower_scan(builder: Builder, totals: Tensor | None = None, only_totals: bool
                 if along.lane is not None:
                     running = builder.tile("running", lanes, idle.dtype)
                     builder.emit(Scan(running, combine, terms, along.lane))
-                values[fold] = promote(apply(combine.value, carry, running), fold.dtype)
+                values[fold] = promote(carry.including(running), fold.dtype)
                 for write in group.writes:
                     builder.write(
                         write,
                         Place(values, all_of([place.valid, in_range(at, axis.extent)])),
                         lanes,
                     )
-            total = fold_lane(builder, combine, terms, lanes, along.lane)
-            builder.emit(Assign(carry, apply(combine.value, carry, total)))
+            carry.add(fold_lane(builder, combine, terms, lanes, along.lane))
         if totals is not None and part is not None and only_totals:
-            builder.write(Write(totals, (part, *batch), carry), place, outer)
+            builder.write(Write(totals, (part, *batch), carry.including()), place, outer)

@@ -12,7 +12,9 @@ from einsmith.ir.linear import slope
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.tile import Lane
+from einsmith.plan.algebra import combined
 from einsmith.targets.cpu import shuffles
+from einsmith.targets.cpu.blocking import BlockedLoop
 from einsmith.targets.cpu.interior import pace, versioned
 from einsmith.targets.cpu.library import Library
 from einsmith.targets.cpu.loops import (
@@ -95,12 +97,10 @@ class Nests:
             [term] = self._spread(Put(parts, part.offset, value), lane, position, slot)
             term_value = select(apply("lt", position, lane.extent), term.value, neutral)
             steps.append(replace(term, value=_merge(combine, part, term_value)))
-        total: Expr = partial[0]
-        for part in partial[1:]:
-            total = _merge(combine, total, part)
+        total = combined(combine, partial)
         body: tuple[Node, ...] = (
             *(Put(parts, part.offset, neutral, slot) for part in partial),
-            *rolled(steps, [turn]),
+            *BlockedLoop(self.storage, combine, turn, partial, slot).of(steps),
             Put(array, place.offset, Across("fold", combine, total, slot)),
         )
         return around(kept, body)
@@ -115,14 +115,15 @@ class Nests:
         ways = _ways(extent_of(count), whole, 2 * _ACCUMULATORS)
         parts = self.storage.local(f"{place.array.name}_parts", value.dtype, ways * slot.extent)
         turn = Counter(last.name, extent_of(count) // ways, last)
+        partial = [fetch(parts, slot + way * slot.extent) for way in range(ways)]
         starts, steps, ends = [], [], []
-        for way in range(ways):
-            part = fetch(parts, slot + way * slot.extent)
+        for way, part in enumerate(partial):
             [put] = self._spread(whole, last, (turn * ways + way) * slot.extent + slot, slot)
             starts.append(Put(parts, part.offset, identity(combine, value.dtype), slot))
             steps.append(Put(parts, part.offset, _merge(combine, part, put.value), slot))
             ends.append(replace(put, value=part))
-        return around(outer, (For(turn, turn.extent, (*starts, *rolled(steps, [lane]), *ends)),))
+        loop = BlockedLoop(self.storage, combine, lane, partial, slot).of(steps)
+        return around(outer, (For(turn, turn.extent, (*starts, *loop, *ends)),))
 
     def scan(self, place: Place, combine: Combine, value: Expr) -> tuple[Node, ...]:
         *outer, lane = place.lanes
@@ -134,12 +135,11 @@ class Nests:
         carried = self.storage.local("carry", value.dtype, slot.extent)
         carry, running = fetch(carried, slot), Across("prefix", combine, put.value, slot)
         onward = _merge(combine, carry, Across("last", combine, running, slot))
-        steps = [
-            replace(put, value=_merge(combine, carry, running)),
-            Put(carried, slot, onward, slot),
-        ]
+        loop = BlockedLoop(self.storage, combine, count, [carry], slot)
+        result = combined(combine, [running, carry, *loop.totals])
+        steps = [replace(put, value=result), Put(carried, slot, onward, slot)]
         start = Put(carried, slot, identity(combine, value.dtype), slot)
-        return around(outer, (start, *rolled(steps, [count])))
+        return around(outer, (start, *loop.of(steps)))
 
     def _vectors(self, lane: Lane, *values: Expr) -> tuple[Slot, Counter, Size]:
         """A vector's slot, the count of vectors along `lane`, and the place that both give."""

@@ -1,0 +1,35 @@
+"""Keeping a long sum accurate: its terms are added in short blocks, and those with compensation."""
+
+from __future__ import annotations
+
+import math
+
+from einsmith.ir.build import apply, const, select
+from einsmith.ir.expr import Combine, Fold, Size
+from einsmith.ir.linear import bounds
+from einsmith.lower.builder import Builder
+from einsmith.lower.tile import Assign, Tile
+
+BLOCK = 32
+"""The terms that one running total takes in a row. A sum of up to twice as many is not blocked."""
+_NARROW_BLOCK = 512
+"""The same for a narrow float, whose rounding hides far more drift."""
+
+
+def block_length(fold: Fold) -> int:
+    return _NARROW_BLOCK if fold.dtype.is_narrow_float else BLOCK
+
+
+def may_drift(fold: Fold, terms: Size) -> bool:
+    """Whether one running total should not take so many of the fold's terms."""
+    is_inexact = fold.combine is Combine.SUM and fold.dtype.is_float
+    return is_inexact and bounds(terms)[1] > 2 * block_length(fold)
+
+
+def compensate(builder: Builder, total: Tile, recent: Tile) -> None:
+    """Adds `recent` to `total`, and leaves in it what that rounded off (Kahan)."""
+    merged = builder.let("merged", apply("add", total, recent), total.lanes)
+    lost = apply("sub", recent, apply("sub", merged, total))
+    is_finite = apply("lt", apply("abs", lost), const(math.inf, lost.dtype))
+    builder.emit(Assign(recent, select(is_finite, lost, const(0, lost.dtype))))
+    builder.emit(Assign(total, merged))
