@@ -1,9 +1,13 @@
-"""Taking a product apart, for the reference's sums and the gradient's guards."""
+"""Taking a product apart, and telling a matrix product from another sum."""
 
 from __future__ import annotations
 
+import itertools
+
 from einsmith.ir.build import apply, const
-from einsmith.ir.expr import Const, Expr, Op
+from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Read
+from einsmith.ir.program import Statement
+from einsmith.ir.walk import find
 
 _MAX_FACTORS = 6
 
@@ -23,3 +27,15 @@ def factors_of(value: Expr) -> list[Expr]:
             case _:
                 factors.append(node)
     return factors
+
+
+def has_reuse(fold: Fold) -> bool:
+    """Whether two of the fold's reads each lack an axis of the other, as in a matrix product."""
+    moving = [r.free for r in find(Read, fold.body) if not r.free.isdisjoint(fold.axes)]
+    spans = {free & fold.free for free in moving}
+    return any(left - right and right - left for left, right in itertools.combinations(spans, 2))
+
+
+def is_product(statement: Statement) -> bool:
+    is_sum = statement.combine is Combine.SUM and bool(statement.reduced)
+    return is_sum and has_reuse(Fold(Combine.SUM, statement.reduced, statement.value))

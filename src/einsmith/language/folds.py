@@ -35,6 +35,8 @@ class Block:
     kept: int
     length: int
     """The number of terms in the whole reduction, of which the block may hold a part."""
+    in_a_row: int
+    """The most of them that a right kernel adds to one running total."""
 
     @property
     def folded(self) -> tuple[int, ...]:
@@ -78,7 +80,7 @@ def bounded_sum(block: Block, factors: Sequence[Bounded], dtype: DType, float8: 
         widest = block.contract(*(size + f.slack for size, f in zip(sizes, factors, strict=True)))
         error = error + np.maximum(widest - magnitude - first_order, 0)
     if dtype.is_float:
-        error = error + accumulation_error(total, magnitude, block.length, dtype)
+        error = error + accumulation_error(total, magnitude, block.length, block.in_a_row, dtype)
         if float8:
             drift = min(block.length / 32, 128) * np.abs(total)
             error = error + _FLOAT8_ROUNDOFF * (2 * magnitude + drift)
@@ -116,11 +118,13 @@ def counts_a_nan(block: Block, factors: Sequence[Bounded], guarded: Sequence[boo
     return np.asarray(sum(counts)) > 0
 
 
-def accumulation_error(total: Array, magnitude: Array, length: int | Array, dtype: DType) -> Array:
+def accumulation_error(
+    total: Array, magnitude: Array, length: int | Array, in_a_row: int | Array, dtype: DType
+) -> Array:
     """Roundings mostly cancel, but drift one way where terms are alike or a unit truncates."""
     limits = precision(dtype.computed)
-    drift = np.minimum(length / 4, 4096) * np.abs(total)
-    error = limits.roundoff * ((8 + 2 * np.sqrt(length)) * magnitude + drift)
+    drift = np.minimum(in_a_row / 4, 4096) * np.abs(total)
+    error = limits.roundoff * ((8 + 2 * np.sqrt(in_a_row)) * magnitude + drift)
     error = error + (magnitude > 0) * length * limits.tiny
     return np.where(magnitude > limits.largest, np.inf, error)
 

@@ -15,7 +15,7 @@ from einsmith.ir.expr import Combine, Const, Expr, Op, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import evaluate_size, walk
 from einsmith.language.accuracy import Bounded, after_rounding, distance, precision
-from einsmith.language.factors import factors_of
+from einsmith.language.factors import factors_of, is_product
 from einsmith.language.folds import (
     UFUNCS,
     Block,
@@ -30,6 +30,9 @@ from einsmith.language.pointwise import Array, held_as
 
 _TF32_ROUNDOFF = 2.0**-10
 """Matrix units truncate to TF32."""
+_IN_A_ROW = 256
+_NARROW_IN_A_ROW = 4096
+"""A sum may drift as so many terms in a row do, unless a matrix unit could take it."""
 
 
 def evaluate(program: Program, values: Mapping[str, Any]) -> dict[str, Array]:
@@ -74,7 +77,10 @@ class Run:
         names = [tensor.name for tensor in self.program.inputs if tensor.name in self.values]
         self.tensors = {name: Held.of(self.values[name]) for name in names}
         self._masked: set[str] = set()
+        self._outer: set[str] = set()
         for each in self.program.statements:
+            if each.combine is None and self._holds_outer_product(each):
+                self._outer.add(each.tensor.name)
             if each.combine is None and self._has_guard(each.value):
                 self._masked.add(each.tensor.name)
 
@@ -116,8 +122,11 @@ class Run:
         value = np.full(shape, start, held_as(dtype))
         error = np.zeros(shape) if self.tracks else None
         roots = self._operands(statement) if combine is Combine.SUM else [statement.value]
+        most = _NARROW_IN_A_ROW if dtype.is_narrow_float else _IN_A_ROW
+        is_blocked = not is_product(statement) and not self._reads_outer_product(statement)
+        in_a_row = min(length, most) if is_blocked else length
         for piece in frame.pieces(roots, kept, splits_rest=not (combine and combine.gives_index)):
-            evaluator, block = self.evaluator(piece), Block(piece.shape, kept, length)
+            evaluator, block = self.evaluator(piece), Block(piece.shape, kept, length, in_a_row)
             live = evaluator(statement.guard).value
             terms = [evaluator(root, live) for root in roots]
             place = piece.slices[:kept]
@@ -178,6 +187,15 @@ class Run:
             unsure = nans & ~counts_a_nan(block, terms, guarded)
             result = Bounded(result.value, np.where(unsure, np.inf, result.slack))
         return result
+
+    def _holds_outer_product(self, statement: Statement) -> bool:
+        """Whether a sum of the statement's values could be a matrix product."""
+        spans = [read.free for read in statement.reads]
+        is_outer = any(a - b and b - a and a & b for a in spans for b in spans)
+        return is_outer or self._reads_outer_product(statement)
+
+    def _reads_outer_product(self, statement: Statement) -> bool:
+        return any(read.tensor.name in self._outer for read in statement.reads)
 
     def _has_guard(self, value: Expr) -> bool:
         """Whether a condition chooses `value`, here or in a statement that it reads."""
@@ -259,7 +277,7 @@ class _Scattered:
             return Bounded(value)
         error, dtype = self.error, self.dtype
         if self.combine is Combine.SUM and dtype.is_float:
-            added = accumulation_error(self.value, self.magnitude, self.count, dtype)
+            added = accumulation_error(self.value, self.magnitude, self.count, self.count, dtype)
             if dtype.is_narrow_float:
                 # An atomic addition rounds the term, and then the total, to the tensor's type.
                 limits, steps = precision(dtype), 1 + np.minimum(self.count, 2 * self.count**0.5)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
-from einsmith.ir.build import FALSE, TRUE, all_of, apply, conjuncts, const, identity, select
+from einsmith.ir.build import FALSE, TRUE, apply, conjuncts, const, identity
 from einsmith.ir.dtypes import BOOL, DType
 from einsmith.ir.expr import Combine, Const, Expr, Fold, Op
 from einsmith.ir.walk import substitute
@@ -27,13 +27,15 @@ def unpinned(expr: Expr) -> Expr:
     return expr
 
 
-def factors(expr: Expr) -> list[Factor]:
+def factors(expr: Expr, opens: Callable[[Expr], bool] = lambda _: True) -> list[Factor]:
+    """From left to right. A product inside `expr` that `opens` refuses is one factor."""
     found: list[Factor] = []
     pending = [Factor(expr)]
     while pending:
         factor = pending.pop()
         node = unpinned(factor.value)
         room = len(found) + len(pending) < _MOST_FACTORS
+        room = room and (factor.value is expr or opens(node))
         # A divisor stays whole: its own factors might overflow where it does not.
         if isinstance(node, Op) and node.name in ("mul", "div") and room and not factor.divides:
             pending += [Factor(node.args[1], node.name == "div"), Factor(node.args[0])]
@@ -52,19 +54,23 @@ def multiply(parts: Iterable[Factor], dtype: DType) -> Expr:
     return total
 
 
-def factor_out(fold: Fold) -> Expr:
-    """Moves the factors that are free of the summed axes out of a sum."""
-    if fold.combine is not Combine.SUM:
-        return fold
-    parts = factors(fold.body)
-    inside = [factor for factor in parts if not factor.value.free.isdisjoint(fold.axes)]
-    if not inside or len(inside) == len(parts):
-        return fold
-    smaller = Fold(Combine.SUM, fold.axes, multiply(inside, fold.dtype))
-    outside = [factor for factor in parts if factor not in inside]
-    # An empty sum is 0 even where the factor is not finite.
-    filled = all_of(apply("lt", 0, axis.extent) for axis in fold.axes)
-    return select(filled, multiply([Factor(smaller), *outside], fold.dtype), const(0, fold.dtype))
+def without(product: Expr, dropped: Collection[int]) -> Expr:
+    """The product but for its factors at these positions. The rest stay grouped as they were."""
+    pending = list(enumerate(factors(product)))[::-1]
+
+    def kept(node: Expr) -> Expr | None:
+        if pending[-1][1].value is node:
+            return None if pending.pop()[0] in dropped else node
+        op = unpinned(node)
+        assert isinstance(op, Op)
+        left, right = map(kept, op.args)
+        if (left, right) == op.args:
+            return node
+        if right is None or (left is None and op.name == "mul"):
+            return left or right
+        return apply(op.name, left or const(1, op.dtype), right)
+
+    return kept(product) or const(1, product.dtype)
 
 
 def guarded(expr: Expr, idle: float) -> tuple[list[Expr], Expr]:

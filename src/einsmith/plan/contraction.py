@@ -8,8 +8,7 @@ from functools import lru_cache
 
 from einsmith.ir.build import all_of, const, select
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read
-from einsmith.ir.walk import find
+from einsmith.ir.expr import Axis, Combine, Expr, Fold
 from einsmith.plan.algebra import Factor, factors, guarded, multiply
 from einsmith.plan.group import Group, points
 
@@ -40,13 +39,6 @@ class Contraction:
         return Contraction(tuple(each.swapped() for each in self.products), self.cols, self.rows)
 
 
-def has_reuse(fold: Fold) -> bool:
-    """Whether two of the fold's reads each lack an axis of the other, as in a matrix product."""
-    moving = [r.free for r in find(Read, fold.body) if not r.free.isdisjoint(fold.axes)]
-    spans = {free & fold.free for free in moving}
-    return any(left - right and right - left for left, right in itertools.combinations(spans, 2))
-
-
 def product_along(fold: Fold, only_b: frozenset[Axis]) -> Product | None:
     """The fold as `a * b`, where `b` is the factors that depend on one of `only_b`."""
     parts = _factors(fold)
@@ -58,7 +50,12 @@ def product_along(fold: Fold, only_b: frozenset[Axis]) -> Product | None:
 def _factors(fold: Fold) -> list[Factor]:
     if fold.combine is not Combine.SUM or fold.dtype is BOOL:
         return []
-    return factors(guarded(fold.body, 0)[1])
+    return factors(guarded(fold.body, 0)[1], _spans_operands)
+
+
+def _spans_operands(product: Expr) -> bool:
+    """If not, it is one operand with its scales, which may be there to keep it in range."""
+    return all(part.value.free != product.free for part in factors(product))
 
 
 def _product(fold: Fold, parts: list[Factor], in_b: list[bool]) -> Product | None:

@@ -10,7 +10,7 @@ from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Axis, Expr, Fold, Op, Read, Tensor, as_expr
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite, substitute, walk
-from einsmith.plan.contraction import has_reuse
+from einsmith.language.factors import has_reuse
 from einsmith.plan.group import Write
 from einsmith.plan.prepare import Prepared, picks_an_operand
 

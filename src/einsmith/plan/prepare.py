@@ -15,6 +15,7 @@ from einsmith.ir.walk import find, slope_hint, substitute
 from einsmith.plan.algebra import combined
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import points, tagged
+from einsmith.plan.means import correct_means
 from einsmith.plan.scatter import expand_scatter
 
 _FEW_TERMS = 8
@@ -43,10 +44,10 @@ def prepare(program: Program, device: Device) -> Prepared:
     inputs = {tensor.name for tensor in program.inputs}
     visible = outputs | inputs
     checked, faults = separate_checks(live(program.statements, visible))
+    checked = live(correct_means(list(map(_without_trivial_axes, checked))), {*visible, *faults})
     read = {read.tensor.name for statement in checked for read in statement.reads}
     statements: list[Statement] = []
     for tag, statement in enumerate(checked):
-        statement = _without_trivial_axes(statement)
         if statement.is_scatter:
             parts = expand_scatter(statement, tag, device.is_gpu, program.deterministic)
             statements += map(_without_trivial_axes, parts)

@@ -14,13 +14,13 @@ from einsmith.ir.walk import find, walk
 from einsmith.plan.algebra import (
     Factor,
     combined,
-    factor_out,
     factors,
     guarded,
     multiply,
     scaled,
     unpinned,
 )
+from einsmith.plan.factoring import factor_out
 
 _BASES = {"exp": 1.0, "exp2": math.log(2)}
 
@@ -45,7 +45,8 @@ def rescaled(fold: Fold) -> Expr:
     if fold.combine is not Combine.SUM or not fold.dtype.is_float:
         return factor_out(fold)
     outer, term = guarded(fold.body, 0)
-    parts = factors(term)
+    # Only what scales the weights is sure to be safe outside. An operand's own scale may not be.
+    parts = factors(term, lambda node: any(f.axes == fold.axes for f in find(Fold, node)))
     for at, part in enumerate(parts):
         inner, value = guarded(part.value, 0)
         match = None if part.divides else _exponential(value, fold)
@@ -63,15 +64,16 @@ def rescaled(fold: Fold) -> Expr:
             continue
         moving.insert(min(at, len(moving)), Factor(select(all_of(inner), weight, zero)))
         body = select(all_of(outer), multiply(moving, fold.dtype), zero)
-        total = _with_empty_rows(Fold(Combine.SUM, fold.axes, body), top, all_of(outer + inner))
+        total = factor_out(Fold(Combine.SUM, fold.axes, body))
+        total = _with_empty_rows(total, top, all_of(outer + inner))
         filled = all_of(apply("lt", 0, axis.extent) for axis in fold.axes)
         return select(filled, multiply([Factor(total), *fixed], fold.dtype), zero)
     return factor_out(fold)
 
 
-def _with_empty_rows(total: Fold, top: Fold, counted: Expr) -> Expr:
+def _with_empty_rows(total: Expr, top: Fold, counted: Expr) -> Expr:
     """Where every score is minus infinity, the exponential as written is NaN."""
-    any_counted = TRUE if counted is TRUE else Fold(Combine.MAX, total.axes, counted)
+    any_counted = TRUE if counted is TRUE else Fold(Combine.MAX, top.axes, counted)
     is_empty = all_of([apply("eq", top, const(-math.inf, top.dtype)), any_counted])
     return select(is_empty, const(math.nan, total.dtype), total)
 

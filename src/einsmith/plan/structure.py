@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Expr, Fold, Read
 from einsmith.ir.walk import find, rewrite, substitute
-from einsmith.plan.algebra import factor_out
+from einsmith.language.factors import has_reuse
 from einsmith.plan.chain import chain
-from einsmith.plan.contraction import contraction, has_reuse
+from einsmith.plan.contraction import contraction
+from einsmith.plan.factoring import factor_out
 from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
 from einsmith.plan.rescale import passes, rescaled, weight_of
 from einsmith.plan.scan import running_fold

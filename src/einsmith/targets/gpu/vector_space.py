@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
+from einsmith.language.factors import has_reuse
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
-from einsmith.plan.contraction import has_reuse
 from einsmith.plan.group import Group, points
 from einsmith.plan.scan import running_fold
 from einsmith.targets.access import (

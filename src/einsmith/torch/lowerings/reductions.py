@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from einsmith.ir.dtypes import BOOL, INT64, DType
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine
 from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.routines.routine import Routine
@@ -118,7 +118,9 @@ def _spread(
     keepdim: bool = False,
 ) -> Array | tuple[Array, Array]:
     require(x.dtype.is_float, "it takes floats")
-    centre, squares = moments(b, x, dims)
+    # Like ATen's on the CPU, these squares are doubles, and neither overflow nor vanish.
+    is_doubled = b.device == "cpu" and x.dtype is not DType.FLOAT16
+    centre, squares = moments(b, x.to(FLOAT64) if is_doubled else x, dims)
     lost = b.number(1) if correction is None else correction
     spread = squares / call("max", b.count(x, dims) - lost, 0)
     results = [call("sqrt", spread) if takes_root else spread, centre]
@@ -168,7 +170,8 @@ def _scanned(combine: Combine, b: Builder, x: Array, dim: int) -> Array:
 def _running(combine: Combine, b: Builder, x: Array, dim: int, dtype: _Type = None) -> Array:
     x = _accumulated(x, dtype)
     require(x.dtype is not BOOL, "it makes no bool")
-    return _scanned(combine, b, widened(x), dim).cast(x.dtype)
+    is_doubled = b.device == "cpu" and x.dtype is FLOAT32  # as ATen's running totals are
+    return _scanned(combine, b, x.to(FLOAT64) if is_doubled else widened(x), dim).cast(x.dtype)
 
 
 lowers("cumsum")(partial(_running, Combine.SUM))
