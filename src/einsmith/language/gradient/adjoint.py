@@ -5,13 +5,22 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from einsmith.ir.build import FALSE, TRUE, cast, const, in_range, select
+from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.program import Statement, axes_over
 from einsmith.ir.walk import hint
+from einsmith.language.factors import is_product
 from einsmith.language.gradient.forward import hoisted
-from einsmith.language.gradient.rules import Path, formula, read_gradients, total, varying, widened
+from einsmith.language.gradient.rules import (
+    Path,
+    formula,
+    is_tame,
+    read_gradients,
+    total,
+    varying,
+    widened,
+)
 from einsmith.language.gradient.shifts import cancels
 from einsmith.language.gradient.transpose import Gather, as_gather
 from einsmith.language.source import fresh_name
@@ -50,7 +59,7 @@ def differentiate(
                 statement.value, active
             ):
                 active.add(statement.tensor.name)
-    backward = _Backward(names, active)
+    backward = _Backward(names, active, _fragile(statements, active))
     for tensor, seed in seeds.items():
         axes = axes_over(tensor)
         backward.add(_Share(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
@@ -64,6 +73,20 @@ def differentiate(
         if (gradient := backward.collect(tensor, _named_axes(tensor, forward), is_result=True))
     }
     return statements + backward.statements, gradients
+
+
+def _fragile(statements: Sequence[Statement], active: Collection[str]) -> set[str]:
+    """The tensors through which a gradient of zero could become NaN, as it does in `0 / 0`.
+
+    A matrix product is left out, since a guard round its terms would cost it the matrix unit.
+    """
+    found: set[str] = set()
+    for each in statements:
+        inherits = any(read.tensor.name in found for read in each.reads)
+        is_wild = each.combine is Combine.PRODUCT or not is_tame(each.value, active)
+        if (inherits or is_wild) and not is_product(each):
+            found.add(each.tensor.name)
+    return found
 
 
 def _named_axes(tensor: Tensor, statements: Sequence[Statement]) -> tuple[Axis, ...]:
@@ -81,6 +104,7 @@ def _named_axes(tensor: Tensor, statements: Sequence[Statement]) -> tuple[Axis, 
 class _Backward:
     names: set[str]
     active: Collection[str]
+    fragile: Collection[str]
     statements: list[Statement] = field(default_factory=list)
     shares: dict[str, list[_Share]] = field(default_factory=dict)
 
@@ -111,6 +135,7 @@ class _Backward:
         """
         tensor = statement.tensor
         places = axes_over(tensor) if statement.is_scatter else statement.axes
+        used = self._used(tensor, places) if tensor.name in self.fragile else None
         gradient = self.collect(tensor, places)
         if gradient is None:
             return
@@ -118,9 +143,30 @@ class _Backward:
             path, term = self._into_scatter(statement, old, gradient)
         else:
             path, term = self._into_fold(statement, Read(gradient, places))
+        if used:
+            path = (Read(used, places if statement.indices is None else statement.indices), *path)
         axes = (*statement.axes, *statement.reduced)
         for read, under, share in read_gradients(statement.value, term, path, self.active):
             self.add(_Share(read, axes, under, share))
+
+    def _used(self, tensor: Tensor, places: tuple[Axis, ...]) -> Tensor | None:
+        """Which elements are read under conditions that hold. None if all of them are."""
+        flags = [replace(share, term=TRUE) for share in self.shares.get(tensor.name, ())]
+        gathers, scatters = _gathered(flags, places)
+        tests = [_under(gather.path, gather.term) for gather in gathers]
+        if not flags or TRUE in tests:
+            return None
+        name = f"{tensor.name}_used"
+        anywhere: Expr = FALSE
+        for gather, test in zip(gathers, tests, strict=True):
+            if reduced := tuple(axis for axis in gather.reduced if axis in test.free):
+                kept = tuple(axis for axis in places if axis in test.free)
+                test = self.define(name, kept, test, reduced, Combine.MAX)
+            anywhere = apply("or", anywhere, test)
+        updates = [self._update(name, share, Combine.MAX) for share in scatters]
+        used = self.define(name, places, anywhere).tensor
+        self.statements += [replace(update, tensor=used) for update in updates]
+        return used
 
     def _into_fold(self, statement: Statement, gradient: Expr) -> tuple[Path, Expr]:
         """The gradient of one term of a reduction."""
@@ -176,13 +222,7 @@ class _Backward:
             return None
         name = f"d_{tensor.name}"
         dtype = tensor.dtype if is_result else widened(Read(tensor, places)).dtype
-        gathers: list[Gather] = []
-        scatters: list[_Share] = []
-        for share in shares:
-            if gather := as_gather(share.read, share.axes, share.path, share.term, places):
-                gathers.append(gather)
-            else:
-                scatters.append(share)
+        gathers, scatters = _gathered(shares, places)
         values = [_under(gather.path, gather.term) for gather in gathers]
         if len(gathers) == 1 and not scatters and values[0].dtype is dtype:
             match values[0], gathers[0].reduced:
@@ -206,7 +246,7 @@ class _Backward:
             return summed.tensor
         return self.define(name, places, cast(summed, dtype)).tensor
 
-    def _update(self, name: str, share: _Share) -> Statement:
+    def _update(self, name: str, share: _Share, combine: Combine = Combine.SUM) -> Statement:
         """A scatter that adds a share, first summed over the axes that its indices lack."""
         read = share.read
         # Where the path does not hold, zero is added to an element that surely exists.
@@ -219,8 +259,17 @@ class _Backward:
         reduced = tuple(axis for axis in share.axes if axis not in used)
         value = _under(share.path, share.term)
         if reduced:
-            value = self.define(f"{name}_rows", axes, value, reduced)
-        return Statement(read.tensor, axes, value, Combine.SUM, indices=indices)
+            value = self.define(f"{name}_rows", axes, value, reduced, combine)
+        return Statement(read.tensor, axes, value, combine, indices=indices)
+
+
+def _gathered(
+    shares: Sequence[_Share], places: tuple[Axis, ...]
+) -> tuple[list[Gather], list[_Share]]:
+    """The shares that can be gathers, as such, and the others."""
+    found = [as_gather(each.read, each.axes, each.path, each.term, places) for each in shares]
+    rest = [share for share, gather in zip(shares, found, strict=True) if gather is None]
+    return [*filter(None, found)], rest
 
 
 def _as(value: Expr, dtype: DType) -> Expr:
@@ -230,5 +279,5 @@ def _as(value: Expr, dtype: DType) -> Expr:
 def _under(path: Path, value: Expr) -> Expr:
     """`value` where the conditions hold, and 0 elsewhere."""
     for condition in reversed(path):
-        value = select(condition, value, const(0, value.dtype))
+        value = condition if value is TRUE else select(condition, value, const(0, value.dtype))
     return value

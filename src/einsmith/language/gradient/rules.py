@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from functools import cache
 
@@ -67,6 +68,7 @@ _AGAINST_A_CONSTANT = {
     "max": ("0 if a <= b else g", "0 if b <= a else g"),
     "min": ("0 if a >= b else g", "0 if b >= a else g"),
 }
+_TAME = frozenset({"add", "sub", "neg", "abs", "cast", "promote", "select", "max", "min"})
 
 
 @cache
@@ -108,6 +110,20 @@ def varying(root: Expr, tensors: Collection[str]) -> dict[Expr, None]:
         if is_source or any(operand in found for operand in _operands(node)):
             found[node] = None
     return found
+
+
+def is_tame(root: Expr, tensors: Collection[str]) -> bool:
+    """Whether the derivatives with respect to `tensors` are finite whatever the data."""
+    return all(
+        node.name in _TAME or (node.name in ("mul", "div") and _is_scaled(node))
+        for node in varying(root, tensors)
+        if isinstance(node, Op)
+    )
+
+
+def _is_scaled(node: Op) -> bool:
+    scales = node.args if node.name == "mul" else node.args[1:]
+    return any(isinstance(scale, Const) and 0 < abs(scale.value) < math.inf for scale in scales)
 
 
 def read_gradients(
