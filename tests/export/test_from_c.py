@@ -174,6 +174,18 @@ def guarded_product():
 
 
 @only("cpu")
+def test_a_scalar_that_its_operand_s_type_cannot_hold_is_refused(bench):
+    x, y = np.uint8([10, 250]), np.zeros(2, np.uint8)
+    folder = bench.export("y[I] = min(x[I], (1 << k) - 1)", x, 4)
+    bench.call(folder, x=x, y=y, k=7)
+    assert y.tolist() == [10, 127]
+    with pytest.raises(Refused, match="fit in uint8"):
+        bench.call(folder, x=x, y=y, k=9)
+    with pytest.raises(es.ShapeError, match="fit in uint8"):
+        es.load(folder)(x, 9)
+
+
+@only("cpu")
 def test_a_size_that_would_read_out_of_bounds_is_refused(bench):
     folder = bench.export("y[I] = x[I + 3] where I in 5", whole(10), dynamic=True)
     y = blank(5)

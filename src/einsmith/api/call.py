@@ -16,10 +16,11 @@ from einsmith.api.parameters import Parameters, Values
 from einsmith.errors import ShapeError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Tensor
+from einsmith.ir.walk import find
 from einsmith.runtime import arenas
 from einsmith.runtime.executable import Bound, Executable
 from einsmith.runtime.faults import Watch
-from einsmith.runtime.layout import ALIGNMENT
+from einsmith.runtime.layout import ALIGNMENT, value_of
 
 Run: TypeAlias = Callable[[Values, bool], Any]
 """`run(values, known)` gives the result. Unless the values are `known` to fit, it tests them
@@ -66,6 +67,23 @@ class Binding:
         positions = self.inspection.positions
         return [(positions[p.name], _conversion(p)) for p in self.executable.artifact.params]
 
+    def limit_check(self) -> Callable[[Values], None] | None:
+        """What refuses the scalar arguments that the program's types cannot hold, if any may be."""
+        limits, sizes = self.executable.artifact.limits, self.bound.sizes
+        names = (param.name for limit in limits for param in find(Param, limit.condition))
+        positions = {name: self.inspection.positions[name] for name in names}
+
+        def check(values: Values) -> None:
+            given = {name: int(values[position]) for name, position in positions.items()}
+            for limit in limits:
+                if not value_of(limit.condition, {**sizes, **given}):
+                    shown = ", ".join(f"{name} = {value}" for name, value in given.items())
+                    raise ShapeError(
+                        f"with {shown}, {limit.message}. Widen the other operand with `.cast`."
+                    )
+
+        return check if limits else None
+
     def results(self, count: int) -> Callable[[Values], Any]:
         """Picks the result from a call's `count` values, followed by its fresh outputs."""
         positions = {tensor.name: count + i for i, (_, tensor) in enumerate(self.fresh)}
@@ -85,7 +103,7 @@ def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
     written = [(name, positions[name]) for name in binding.written]
     check_overlap = binding.overlap_check()
     fresh = [(slot, library.allocator(tensor, place)) for slot, tensor in binding.fresh]
-    params, results = binding.params(), binding.results(count)
+    params, results, check_limits = binding.params(), binding.results(count), binding.limit_check()
     address, stream, will_write = library.address, library.stream(place), library.will_write
     made = [tensor.name for _, tensor in binding.fresh]
     if binding.executable.artifact.calls_vendor:
@@ -112,6 +130,8 @@ def direct_call(binding: Binding, library: Library, sample: Values) -> Run:
         arguments = [*map(address, arrays)]
         if gcd(*arguments) % ALIGNMENT and not known:  # one test for every address
             return None
+        if check_limits:
+            check_limits(values)
         if written:
             check_overlap(arguments)
             for name, position in written:

@@ -46,11 +46,13 @@ def staged_call(binding: Binding, count: int) -> Run:
     positions = binding.inspection.positions
     supplied, written, fresh = binding.supplied, binding.written, binding.fresh
     check_overlap = binding.overlap_check()
-    params, results = binding.params(), binding.results(count)
+    params, results, check_limits = binding.params(), binding.results(count), binding.limit_check()
 
     def run(values: Values, known: bool) -> Any:
         if not known:
             return None
+        if check_limits:
+            check_limits(values)
         arrays = {tensor.name: values[positions[tensor.name]] for tensor in supplied}
         check_overlap([NUMPY.address(array) for array in arrays.values()])
         for name in written:

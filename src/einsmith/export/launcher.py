@@ -90,6 +90,9 @@ def _workspace(spelling: Spelling) -> Iterator[str]:
 
 
 def _checks(spelling: Spelling) -> Iterator[str]:
+    for limit in spelling.package.artifact.limits:
+        test, message = spelling.size(limit.condition), string(limit.message)
+        yield f'ES_REQUIRE({test}, ES_ERROR_SHAPE, "%s", {message});'
     for position, tensor in enumerate(spelling.tensors):
         if tensor in spelling.package.fresh:
             yield _layout_check(spelling, position, tensor)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from einsmith.errors import ProgramError, TargetError
 from einsmith.export.package import Package
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from einsmith.ir.expr import Const, Op, Size, Sym, Tensor
+from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor
 from einsmith.targets.names import Names
 
 _RESERVED = """
@@ -35,7 +35,7 @@ _INFIX = {
     "or": "|",
     "xor": "^",
 }
-_CALLED = ("mul", "floordiv", "mod", "min", "max")
+_CALLED = ("mul", "floordiv", "mod", "min", "max", "shl", "shr", "pow")
 _SCALAR_TYPES = {"bool": "bool", "int": "int64_t", "float": "double"}
 
 
@@ -85,6 +85,8 @@ class Spelling:
                 return str(int(value))
             case Sym():
                 return holder + self.symbol(size)
+            case Param(name):
+                return f"arguments->{self.field(name)}"
             case Op(name, args) if not size.dtype.is_float:
                 return _operation(name, [self.size(arg, holder) for arg in args], size.dtype)
         raise TargetError(f"export cannot write the size {size} in C")

@@ -44,6 +44,14 @@ class Statement:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A call is refused unless its scalar arguments and symbols meet `condition`."""
+
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True)
 class Program:
     """Statements in order. No two tensors share a name, and only a scatter writes one again.
 
@@ -59,6 +67,7 @@ class Program:
     """Conditions on symbols. A call that breaks one needs the program typed again."""
     tf32: bool = False
     deterministic: bool = False
+    limits: tuple[Limit, ...] = ()
 
 
 def live(statements: Sequence[Statement], results: Iterable[str]) -> list[Statement]:

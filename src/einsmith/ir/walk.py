@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from einsmith.ir.build import apply, cast, promote
-from einsmith.ir.expr import Axis, Const, Expr, Fold, Op, Read, Size, Sym, as_expr
+from einsmith.ir.expr import Axis, Const, Expr, Fold, Op, Param, Read, Size, Sym, as_expr
 from einsmith.ir.linear import slope
 
 Node = TypeVar("Node", bound=Expr)
@@ -74,7 +74,10 @@ def evaluate_size(size: Size, values: Mapping[str, int] | None = None) -> int:
     """The value of an expression of symbols, at `values` or else at their hints."""
     if isinstance(size, int):
         return size
-    given = {sym: sym.hint if values is None else values[sym.name] for sym in find(Sym, size)}
+    given: dict[Expr, int] = {
+        s: s.hint if values is None else values[s.name] for s in find(Sym, size)
+    }
+    given |= {param: values[param.name] for param in find(Param, size)} if values else {}
     result = substitute(size, given)
     assert isinstance(result, Const), result
     return int(result.value)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from einsmith.errors import ShapeError
-from einsmith.ir.build import TRUE, all_of, apply, const, identity, promote, select
-from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.build import TRUE, all_of, apply, const, identity, select
+from einsmith.ir.dtypes import BOOL, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint, substitute
@@ -19,7 +19,7 @@ from einsmith.language.parse import Parsed
 from einsmith.language.scope import Scope
 from einsmith.language.source import Source, fresh_name
 from einsmith.language.syntax import Choice, Element, Name, Node, Skip, descend
-from einsmith.language.values import Value, category, converted, literal, parameter, sum_type
+from einsmith.language.values import Value, category, converted, literal, parameter
 
 _COMBINES = {
     "+": Combine.SUM,
@@ -70,6 +70,7 @@ def bind(
         assumptions=tuple(context.assumptions.conditions),
         tf32=tf32,
         deterministic=deterministic,
+        limits=tuple(context.integers.limits),
     )
 
 
@@ -138,6 +139,10 @@ class _Binder:
             message = f"`{tensor.name}` holds {dtype}, and cannot take {value.dtype}"
             advice = f"Convert the value with `.cast({tensor.name}.dtype)`."
             raise self.context.source.error(assignment.value.span, message, advice)
+        if not self.context.integers.fits(value, dtype):
+            message = f"`{tensor.name}` holds {dtype}, and this number may not fit in it"
+            advice = f"Use a wider tensor, or wrap the value with `.cast({tensor.name}.dtype)`."
+            raise self.context.source.error(assignment.value.span, message, advice)
         if combine is Combine.SUM and value.wide and not value.weak and dtype.bits >= 32:
             value = Value(value.wide)  # as under `+=!`, a narrow product does not wrap
         narrows = not value.weak and dtype.is_float and value.dtype.bits > dtype.bits
@@ -156,7 +161,7 @@ class _Binder:
         folded = [loop for name, loop in typer.loops.items() if name not in scope.kept]
         axes, member = _left_side(scope, typer.loops)
         guard, right = _guarded(typer, assignment.value)
-        value = _term(assignment.operator, typer.stored(right))
+        value = typer.term(right, assignment.operator)
         dtype = value.dtype
         if combine and combine.gives_index:
             dtype = INT64
@@ -234,17 +239,6 @@ def _left_side(scope: Scope, loops: Mapping[str, Loop]) -> tuple[tuple[Axis, ...
             conditions.append(apply("eq", first, axis))
         axes.append(axis)
     return tuple(axes), all_of(conditions)
-
-
-def _term(assignment: str, value: Value) -> Expr:
-    """`value` in the type that the assignment folds it in."""
-    if assignment == "+=!":
-        return value.widened(sum_type(value.dtype))
-    if assignment in ("&=!", "|=!"):
-        return value.truth
-    if assignment.startswith("arg") and value.dtype is BOOL:
-        return promote(value.expr, INT32)
-    return value.expr
 
 
 def _masked(member: Expr, value: Expr) -> Expr:

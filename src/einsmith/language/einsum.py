@@ -25,6 +25,8 @@ _EXAMPLE = "Subscripts look like `ij,jk->ik` or `...ij,...jk`."
 class _Factor:
     text: str
     labels: Labels
+    after_sum: str = ""
+    """What brings a sum of it alone back to the type of a sum of products."""
 
 
 def einsum_program(
@@ -44,20 +46,20 @@ def einsum_program(
     sizes = _sizes(terms, shapes)
     text = _program(terms, result, shapes, sizes, {})
     has_partial_sums = "\n" in text
-    if has_partial_sums and (casts := _widenings(dtypes)):
-        return _program(terms, result, shapes, sizes, casts)
-    return text
+    return _program(terms, result, shapes, sizes, _casts(dtypes)) if has_partial_sums else text
 
 
-def _widenings(dtypes: Sequence[object]) -> dict[int, str]:
-    """Casts for the operands whose type has none in common with that of its own sums."""
+def _casts(dtypes: Sequence[object]) -> dict[int, tuple[str, str]]:
+    """For each operand, and for a sum of it alone, a cast to a type that partial sums share."""
     names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
-    whole = "uint32" if all(name.startswith("uint") for name in names) else "int32"
-    return {
-        at: f".cast({whole if name.startswith('uint') else 'float32'})"
-        for at, name in enumerate(names)
-        if name.startswith(("uint8", "uint16", "float8"))
+    whole = ".cast(uint32)" if all(name.startswith("uint") for name in names) else ".cast(int32)"
+    casts = {
+        **dict.fromkeys(("uint8", "uint16"), (whole, whole)),
+        **dict.fromkeys(("int8", "int16", "int32"), ("", ".cast(int32)")),
+        "uint32": ("", ".cast(uint32)"),
+        "float8": (".cast(float32)", ""),
     }
+    return {at: casts.get(name.partition("_")[0], ("", "")) for at, name in enumerate(names)}
 
 
 def _program(
@@ -65,13 +67,14 @@ def _program(
     result: list[str],
     shapes: Sequence[Sequence[int]],
     sizes: Mapping[str, int],
-    casts: Mapping[int, str],
+    casts: Mapping[int, tuple[str, str]],
 ) -> str:
     factors = []
     for at, (labels, shape) in enumerate(zip(terms, shapes, strict=True)):
         indices = [each if sizes[each] == n else "0" for each, n in zip(labels, shape, strict=True)]
-        text = f"x{at}[{', '.join(indices)}]{casts.get(at, '')}"
-        factors.append(_Factor(text, frozenset(indices) - {"0"}))
+        before, after = casts.get(at, ("", ""))
+        text = f"x{at}[{', '.join(indices)}]{before}"
+        factors.append(_Factor(text, frozenset(indices) - {"0"}, after))
     order = [*result, *(label for label in sizes if label not in result)]
     lines: list[str] = []
 
@@ -81,7 +84,7 @@ def _program(
         kept = [label for label in order if label in factor.labels & needed]
         name = f"t{len(lines)}[{', '.join(kept)}]"
         lines.append(f"{name} +=! {factor.text}")
-        return _Factor(name, frozenset(kept))
+        return _Factor(name + factor.after_sum, frozenset(kept))
 
     def product(tree: Tree) -> _Factor:
         if isinstance(tree, int):

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from einsmith.errors import ShapeError
-from einsmith.ir.build import FALSE, TRUE, all_of, apply, cast, in_range, select
-from einsmith.ir.dtypes import DTYPES, INT64
-from einsmith.ir.expr import Axis, Expr, Read, Size, Tensor, as_expr
+from einsmith.ir.build import FALSE, TRUE, all_of, apply, cast, in_range, promote, select
+from einsmith.ir.dtypes import BOOL, DTYPES, INT32, INT64, DType
+from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, Tensor, as_expr
 from einsmith.ir.walk import hint
 from einsmith.language.bounds import Inside, Outside, check_index
-from einsmith.language.functions import call, chain, choose, compare, shallow
+from einsmith.language.functions import chain, compare, shallow
 from einsmith.language.grammar import COMPARISONS
+from einsmith.language.integers import Integers, in_64_bits, summed
 from einsmith.language.parse import CONSTANTS
 from einsmith.language.sizes import Assumptions
 from einsmith.language.source import Mistake, Source
@@ -33,6 +35,12 @@ from einsmith.language.syntax import (
 )
 from einsmith.language.values import Value, converted, literal
 
+JUMPS = frozenset(
+    {"isinf", "isfinite", "sign", "floor", "ceil", "trunc", "round", "not"}
+    | {"//", "%", "fmod", "remainder"}
+)
+"""The functions besides comparisons in whose result an operand's last digit can make a jump."""
+
 
 @dataclass
 class Context:
@@ -43,6 +51,13 @@ class Context:
     scalars: Mapping[str, Value]
     assumptions: Assumptions = field(default_factory=Assumptions)
     is_antares: bool = False
+
+    def __post_init__(self) -> None:
+        self.inputs = frozenset(self.tensors)
+
+    @cached_property
+    def integers(self) -> Integers:
+        return Integers(self.assumptions)
 
     def shape(self, tensor: str) -> tuple[Size, ...]:
         """As the program indexes it. Antares has no rank 0, and takes such a tensor for [1]."""
@@ -78,10 +93,12 @@ class Typer:
     conditions: list[Expr] = field(default_factory=list)
     fragile_reads: int = 0
     """How many reads so far are safe only under their conditions."""
+    is_in_index: bool = False
 
     def value(self, node: Node) -> Value:
         try:
-            return shallow(self._value(node))
+            value = shallow(self._value(node))
+            return in_64_bits(value) if self.is_in_index else value
         except Mistake as mistake:
             source = self.context.source
             raise source.error(node.span, mistake.message, mistake.suggestion) from None
@@ -90,8 +107,48 @@ class Typer:
         """The value of a statement's whole right side."""
         return self.value(node)
 
+    def term(self, node: Node, assignment: str) -> Expr:
+        """The right side in the type that `assignment` folds it in."""
+        value = self.stored(node)
+        if assignment in ("&=!", "|=!"):
+            return self.truth(value)
+        if assignment.startswith("arg"):
+            return promote(value.expr, INT32) if value.dtype is BOOL else self.rounded(value).expr
+        return self._accumulated(value, assignment)
+
+    def _accumulated(self, value: Value, assignment: str) -> Expr:
+        if assignment == "+=!":
+            return summed(value)
+        return (in_64_bits(value) if assignment == "*=!" else value).expr
+
+    def rounded(self, value: Value) -> Value:
+        """As it would be stored, which is what a test must see. Fused, a narrow float is wider."""
+        if value.weak or not value.dtype.is_narrow_float or self._is_rounded(value.expr):
+            return value
+        return converted(value, value.dtype)
+
+    def _is_rounded(self, value: Expr) -> bool:
+        match value:
+            case Read(tensor):
+                return tensor.name in self.context.inputs
+            case Op("select", (_, *branches)) | Op("abs" | "neg", [*branches]):
+                return all(map(self._is_rounded, branches))
+            case Const():
+                return cast(value, value.dtype) is value
+        return isinstance(value, Op) and value.name == "cast"
+
+    def truth(self, value: Value) -> Expr:
+        return self.rounded(value).truth
+
+    @contextmanager
+    def indexing(self, is_in_index: bool) -> Iterator[None]:
+        outer, self.is_in_index = self.is_in_index, is_in_index
+        yield
+        self.is_in_index = outer
+
     def integer(self, node: Node, role: str) -> Expr:
-        value = self.value(node)
+        with self.indexing(True):
+            value = self.value(node)
         if not value.dtype.is_integer:
             advice = "Divide with `//`, or convert with `.cast('int64')`."
             message = f"{role} must be an integer, not {value.dtype}"
@@ -156,13 +213,13 @@ class Typer:
             case Element():
                 return self._element(node)
             case Call(_, function, args):
-                return call(function, *[self.value(arg) for arg in args])
+                return self._call(function, *[self.value(arg) for arg in args])
             case Cast(_, operand, Text(_, label)):
-                return converted(self.value(operand), DTYPES[label])
+                return self._converted(self.value(operand), DTYPES[label])
             case Cast(_, operand, TypeOf(_, name)):
-                return converted(self.value(operand), context.tensors[name].dtype)
+                return self._converted(self.value(operand), context.tensors[name].dtype)
             case Choice(_, test, chosen, otherwise):
-                condition = self.value(test).truth
+                condition = self.truth(self.value(test))
                 with self._under(condition):
                     first = self.value(chosen)
                 with self._under(apply("not", condition)):
@@ -170,7 +227,14 @@ class Typer:
         assert isinstance(node, Chain), node
         if node.operators[0] in ("and", "or", *COMPARISONS):
             return self._logic(node)
-        return chain([self.value(operand) for operand in node.operands], node.operators)
+        return chain([self.value(each) for each in node.operands], node.operators, self._call)
+
+    def _call(self, name: str, *args: Value) -> Value:
+        operands = map(self.rounded, args) if name in JUMPS else args
+        return self.context.integers.call(name, *operands)
+
+    def _converted(self, value: Value, dtype: DType) -> Value:
+        return converted(value if dtype.is_float else self.rounded(value), dtype)
 
     def _element(self, node: Element) -> Value:
         tensor, indices = self.context.tensors[node.tensor], self.indices(node)
@@ -183,7 +247,7 @@ class Typer:
             return self._choose(inside, Value(Read(tensor, own)), self.value(node.padding))
 
     def _choose(self, condition: Expr, chosen: Value, otherwise: Value) -> Value:
-        return choose(condition, chosen, otherwise)
+        return self.context.integers.choose(condition, chosen, otherwise)
 
     def _compare(self, symbol: str, left: Value, right: Value) -> Value:
         return compare(symbol, left, right)
@@ -191,14 +255,14 @@ class Typer:
     def _logic(self, node: Chain) -> Value:
         """A chain of `and`, of `or` or of comparisons. Each test guards the reads to its right."""
         is_or, compares = node.operators[0] == "or", node.operators[0] in COMPARISONS
-        previous = self.value(node.operands[0])
+        previous = self.rounded(self.value(node.operands[0]))
         tests, weak = [] if compares else [previous.truth], previous.weak
         outer, test = len(self.conditions), previous.truth
         for symbol, operand in zip(node.operators, node.operands[1:], strict=True):
             if tests:
                 self.conditions.append(apply("not", test) if is_or else test)
             fragile = self.fragile_reads
-            value = self.value(operand)
+            value = self.rounded(self.value(operand))
             test = (self._compare(symbol, previous, value) if compares else value).truth
             if tests and self.fragile_reads > fragile:
                 earlier = _joined(tests, is_or)

@@ -55,7 +55,7 @@ def _abs(x: Expr) -> Expr:
 def _power(base: Expr, exponent: Expr) -> Expr:
     power = exponent.value if isinstance(exponent, Const) else None
     if isinstance(base, Const) and isinstance(power, int) and power >= 0:
-        if base.dtype is INT64 and abs(base.value) > 1 and power * math.log2(abs(base.value)) > 63:
+        if base.dtype is INT64 and abs(base.value) > 1 and power * math.log2(abs(base.value)) >= 63:
             raise Mistake("this power does not fit in 64 bits", "Make its base a float: `10.0`.")
         return const(pow(int(base.value), power, 2**64), base.dtype)
     if power in (0, 1):
@@ -158,13 +158,21 @@ _ASSOCIATIVE = {"-": "+"} | {name: name for name in ("+", "*", "&", "|", "^", "m
 _RELATIONS = {"<": "lt", ">": "lt", "<=": "le", ">=": "le", "==": "eq", "!=": "ne"}
 
 
+def _function(name: str, arity: int) -> Function:
+    return FUNCTIONS.get(name) or (_UNARY if arity == 1 else _BINARY)[name]
+
+
+def domain_of(name: str, arity: int) -> str:
+    return _function(name, arity).domain
+
+
 def call(name: str, *args: Value) -> Value:
     """A function or an operator, by its name or symbol."""
     if name == "not":
         return Value(apply("not", args[0].truth), args[0].weak)
     if len(args) > 2 and not FUNCTIONS[name].arity:
         return chain(args, [name] * (len(args) - 1))
-    function = FUNCTIONS.get(name) or (_UNARY if len(args) == 1 else _BINARY)[name]
+    function = _function(name, len(args))
     dtype = common_type(*args)
     if dtype is BOOL and function.domain in ("number", "integer"):
         advice = "Use `not` or `^` for logic, or convert with `.cast('int32')`."
@@ -246,6 +254,11 @@ def compare(symbol: str, left: Value, right: Value) -> Value:
     if weak:
         return _lifted(partial(apply, name), dtype, (left, right), widens=False)
     loose, firm = (left, right) if left.weak else (right, left)
+    if loose.weak and dtype is DType.UINT64 and (loose.literal is None or loose.literal < 0):
+        # A negative number is below every element, as 0 is below 1.
+        plain = apply(name, left.to(dtype), right.to(dtype))
+        below = apply(name, int(right.weak), int(left.weak))
+        return Value(select(apply("lt", loose.to(INT64), 0), below, plain))
     if loose.weak and dtype.is_integer and dtype is not DType.UINT64:
         # A number outside the tensor's type is compared as it is, not wrapped.
         if (loose.literal or 0) > INT64.limits[1]:  # above every element, as 1 is above 0

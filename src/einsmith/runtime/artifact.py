@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from einsmith.ir.expr import Expr, Param, Sym, Tensor
+from einsmith.ir.program import Limit
 from einsmith.runtime.layout import Sizes, concrete, span, symbols_of, value_of
 from einsmith.targets.driver import Binary
 from einsmith.targets.source import Descriptor, Source
@@ -28,6 +29,7 @@ class Artifact:
     params: tuple[Param, ...]
     assumptions: tuple[Expr, ...]
     kernels: tuple[tuple[Source, Binary], ...]
+    limits: tuple[Limit, ...] = ()
 
     @cached_property
     def arguments(self) -> tuple[Tensor, ...]:

@@ -70,6 +70,7 @@ def build_artifact(
         outputs=program.outputs,
         params=program.params,
         assumptions=program.assumptions,
+        limits=program.limits,
         kernels=tuple(zip(sources, binaries, strict=True)),
     )
 

@@ -12,6 +12,7 @@ from typing import Any
 from einsmith.errors import Error
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor, as_expr
+from einsmith.ir.program import Limit
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.signature import Signature
 from einsmith.targets.driver import Binary
@@ -67,6 +68,8 @@ def dump_size(size: Size) -> Any:
             return {"const": value, "type": dtype.label}
         case Sym(name, hint, multiple):
             return {"symbol": name, "hint": hint, "multiple": multiple}
+        case Param():
+            return _dump_argument(size)
         case Op(name, args, dtype):
             return {"op": name, "args": [dump_size(arg) for arg in args], "type": dtype.label}
     raise TypeError(f"not a size: {size!r}")
@@ -80,6 +83,8 @@ def load_size(data: Any) -> Size:
             return Const(value, DTYPES[label])
         case {"symbol": str(name), "hint": int(hint), "multiple": int(multiple)} if multiple > 0:
             return Sym(name, hint, multiple)
+        case {"param": _}:
+            return _load_param(data)
         case {"op": str(name), "args": list(args), "type": label}:
             return Op(name, tuple(as_expr(load_size(arg)) for arg in args), DTYPES[label])
     raise ValueError(f"not a size: {data!r}")
@@ -188,6 +193,7 @@ def dump_artifact(artifact: Artifact) -> tuple[dict[str, Any], dict[str, bytes]]
         "outputs": [*map(dump_tensor, artifact.outputs)],
         "params": [*map(_dump_argument, artifact.params)],
         "assumptions": [*map(dump_size, artifact.assumptions)],
+        "limits": [[dump_size(each.condition), each.message] for each in artifact.limits],
         "kernels": kernels,
     }
     return manifest, blobs
@@ -222,4 +228,8 @@ def load_artifact(manifest: Any, read: Callable[[str], bytes]) -> Artifact:
             params=tuple(map(_load_param, manifest["params"])),
             assumptions=tuple(as_expr(load_size(data)) for data in manifest["assumptions"]),
             kernels=tuple(map(kernel, manifest["kernels"])),
+            limits=tuple(
+                Limit(as_expr(load_size(condition)), str(message))
+                for condition, message in manifest.get("limits", ())
+            ),
         )

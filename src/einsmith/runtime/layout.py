@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
-from einsmith.ir.expr import Const, Expr, Op, Size, Sym, Tensor
+from einsmith.ir.expr import Const, Expr, Op, Param, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size, find
 from einsmith.targets.sizes import byte_span
 
@@ -26,6 +26,7 @@ _COMMON: dict[str, Callable[..., int]] = {
     "lt": operator.lt,
     "le": operator.le,
     "eq": operator.eq,
+    "and": operator.and_,
 }
 
 
@@ -34,7 +35,7 @@ def value_of(size: Size, sizes: Sizes) -> int:
     match size:
         case int():
             return size
-        case Sym(name):
+        case Sym(name) | Param(name):
             return sizes[name]
         case Const(value):
             return int(value)

@@ -35,9 +35,10 @@ $measure
   return ES_OK;
 }
 
-static es_status es_check(const es_tensor *tensors, const es_sizes *size) {
+static es_status es_check(const ${name}_arguments *arguments, const es_tensor *tensors,
+                          const es_sizes *size) {
   es_span spans[ES_TENSORS];
-  (void)size;
+  (void)arguments, (void)size;
 $check
   return es_check_memory(ES_TENSORS, tensors, spans);
 }
@@ -117,7 +118,7 @@ es_status ${name}_run(${name}_handle *handle, const ${name}_arguments *arguments
              "the workspace must lie at a multiple of %d bytes", ES_ALIGNMENT);
   es_view(arguments, tensors);
   ES_TRY(es_measure(tensors, &size));
-  ES_TRY(es_check(tensors, &size));
+  ES_TRY(es_check(arguments, tensors, &size));
   ES_TRY(es_faults(&handle->device));
   ES_TRY(es_enter(&handle->device));
   ES_TRY(es_leave(&handle->device, es_start(handle, arguments, &size, workspace, stream)));

@@ -12,12 +12,12 @@ from einsmith.ir.build import all_of, apply, cast, conjuncts, const, select
 from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Expr, Op
 from einsmith.ir.linear import bounds
-from einsmith.language.expressions import Typer
+from einsmith.language.expressions import JUMPS, Typer
 from einsmith.language.functions import call, chain, choose, compare
 from einsmith.language.grammar import COMPARISONS
 from einsmith.language.source import Mistake
 from einsmith.language.syntax import Call, Chain, Node, Number
-from einsmith.language.values import Value, category, common_type, converted, literal
+from einsmith.language.values import Value, category, common_type, converted, literal, sum_type
 
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**", "<<", ">>")
 
@@ -42,7 +42,14 @@ class AntaresTyper(Typer):
             return self.value(node.args[-1])
         if node.function == "cast_like":
             return converted(self.value(node.args[0]), self.stored(node.args[1]).dtype)
-        return _function(node.function, [self.value(arg) for arg in node.args])
+        # What `unsigned_cast` gives depends on its operand's own width.
+        with self.indexing(self.is_in_index and node.function != "unsigned_cast"):
+            args = [self.value(arg) for arg in node.args]
+        is_jump = node.function in (*JUMPS, "~", "rfloor", "rceil")
+        return _function(node.function, [*map(self.rounded, args)] if is_jump else args)
+
+    def _accumulated(self, value: Value, assignment: str) -> Expr:
+        return value.widened(sum_type(value.dtype)) if assignment == "+=!" else value.expr
 
     def _as_python(self, node: Node) -> Value:
         """Antares leaves arithmetic between bare literals to Python, so `1 / 2` is a half."""
