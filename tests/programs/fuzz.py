@@ -21,7 +21,8 @@ from importlib import import_module
 from programs import toolchain
 from programs.corners import CornerWriter
 from programs.generator import random_case
-from programs.layers import LayerWriter
+from programs.hard import HardWriter
+from programs.layers import LargeLayerWriter, LayerWriter
 from programs.trial import Trial
 from programs.workers import outcomes
 
@@ -31,6 +32,7 @@ from einsmith.plan.limits import require_types
 from einsmith.targets.registry import device_for
 
 _QUICK_POINTS = 1500
+LARGE_SAMPLES = 48
 
 
 def check(seed, target, writer=None, schedules=1, **options):
@@ -51,6 +53,8 @@ def _parser():
     add("--schedules", type=int, default=2, help="random configs, besides the default")
     add("--layers", type=float, default=0, help="the share of programs for matrix units, 0 to 1")
     add("--corners", type=float, default=0.5, help="the share of the others that use rare forms")
+    add("--hard", type=float, default=0.1, help="the share of the others that take hard data")
+    add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
     add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
     add("--asan", action="store_true", help="build CPU kernels with gcc's AddressSanitizer")
@@ -62,7 +66,8 @@ def _parser():
 def _job(options, target, seed, announce):
     chance = random.Random(f"choices {seed}")
     is_layer, is_corner = chance.random() < options.layers, chance.random() < options.corners
-    writer = LayerWriter if is_layer else CornerWriter if is_corner else None
+    writer = HardWriter if chance.random() < options.hard else CornerWriter if is_corner else None
+    writer = LargeLayerWriter if options.large else LayerWriter if is_layer else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}
@@ -80,6 +85,7 @@ def _job(options, target, seed, announce):
             runs=not options.build_only,
             announce=announce,
             counts=counts,
+            samples=LARGE_SAMPLES * options.large,
             **moves,
         )
         if options.quick:

@@ -18,7 +18,7 @@ class LayerWriter(Writer):
         self.is_long = self.maybe(0.12)
 
     def statements(self):
-        self.pick((self.product,) * 4 + (self.convolution, self.scores) * 3)()
+        self.pick((self.product,) * 4 + (self.convolution, self.scores) * 3 + (self.upsampling,))()
         for _ in range(self.pick((0, 1, 1, 1, 2))):
             self.pick((self.usual_epilogue,) * 4 + (self.any_epilogue,) * 3 + (self.reduction,))()
 
@@ -96,6 +96,22 @@ class LayerWriter(Writer):
         value = f"{image}.pad({self.pick((0,) * 9 + (1,))}) * {self.operand(weights)}"
         self.finish(laid("N", "F", points), "+=!", value, False)
 
+    def upsampling(self):
+        """A transposed convolution. Its phases make tiles that start before the result does."""
+        stride, taps = self.pick(((2, 4), (2, 4), (2, 3), (2, 2), (3, 5)))
+        margin, images = self.pick((0, 1, 1)), self.pick((12, 20) if self.is_long else (1, 2, 3))
+        self.axes = {"N": images, "F": self.size(136), "C": self.size(72)}
+        places, tests = [], []
+        for place, tap in ("PR", "QS"):
+            size = max(self.size(24), 2)
+            reach = (size - 1) * stride + taps - 2 * margin + self.pick((0, 1))
+            self.axes |= {place: reach, tap: taps}
+            places.append((f"({place} + {margin} - {tap}) // {stride}", size))
+            tests.append(f"({place} + {margin} - {tap}) % {stride} == 0")
+        image = self.operand(self.pick((["N", "C", *places], ["N", *places, "C"])))
+        value = f"{image}.pad(0).when([{', '.join(tests)}], 0) * {self.operand('CFRS')}"
+        self.finish(self.pick(("NPQF", "NPQF", "NFPQ")), "+=!", value, False)
+
     def scores(self):
         """A product that feeds folds over its columns: attention, a second layer, or a maximum."""
         depth = self.pick((16, 32, 40, 64, 64, 64, 80, 96, 128, 128))
@@ -145,3 +161,20 @@ class LayerWriter(Writer):
     def any_epilogue(self):
         value = self.term(self.last(), depth=3)
         self.finish(self.shuffled(self.axes), "=", value)
+
+
+class LargeLayerWriter(LayerWriter):
+    """The same at the sizes of real models, often odd. Only a sample of a result is checked."""
+
+    def __post_init__(self):
+        super().__post_init__()
+        self.has_specials, self.is_long = False, self.maybe(0.7)
+
+    def statements(self):
+        self.pick((self.product, self.convolution, self.upsampling, self.scores))()
+        if self.maybe(0.6):
+            self.usual_epilogue()
+
+    def size(self, most):
+        size = super().size(most * 4 if most > 136 or most < 72 else most * 2)
+        return size + self.maybe(0.25) * self.pick((1, -1)) * (size > 1)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 from programs.corners import CornerWriter
-from programs.fuzz import check
+from programs.fuzz import LARGE_SAMPLES, check
 from programs.generator import random_case
-from programs.layers import LayerWriter
+from programs.hard import HardWriter
+from programs.layers import LargeLayerWriter, LayerWriter
 
 from einsmith.language.sampling import expect
 
@@ -30,6 +31,18 @@ def test_more_random_programs_on_a_gpu(target, seed):
 @pytest.mark.parametrize("seed", range(7000, 7032))
 def test_random_layers_on_a_gpu(target, seed):
     on(target, seed, writer=LayerWriter, schedules=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("seed", range(8000, 8008))
+def test_random_layers_of_real_sizes_on_a_gpu(target, seed):
+    on(target, seed, writer=LargeLayerWriter, samples=LARGE_SAMPLES)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_program_is_right_on_hard_data(target, seed):
+    on(target, seed, writer=HardWriter)
 
 
 def test_the_reference_allows_little_on_most_random_programs():

@@ -10,7 +10,7 @@ from programs.case import Case
 from programs.configs import random_config
 
 import einsmith as es
-from einsmith.language.sampling import expect
+from einsmith.language.sampling import expect, sample
 from einsmith.targets.config import Config
 from einsmith.targets.driver import ResourceError
 
@@ -32,6 +32,8 @@ class Trial:
     announce: object = _same
     """Is told each config before it is tried, since a crash leaves no traceback."""
     counts: Counter = field(default_factory=Counter)
+    samples: int = 0
+    """If set, only so many points of each result are compared."""
 
     def __post_init__(self):
         # Were a result freed, the next config could get its memory, with the right answer in it.
@@ -76,7 +78,9 @@ class Trial:
                 raise
             self.counts["configs refused"] += 1  # a tuner drops such a candidate too
             return
-        if self.runs:
+        if self.runs and self.samples:
+            self._compare_samples(op)
+        elif self.runs:
             self._compare(op, self.case)
             if other := self._resized():
                 # Other sizes may need another plan, which a pinned config does not fit.
@@ -106,6 +110,21 @@ class Trial:
         if shapes not in self._expected:
             self._expected[shapes] = expect(case.program(), case.arguments | case.out)
         return self._expected[shapes]
+
+    def _compare_samples(self, op):
+        case, (arguments, out) = self.case, self._placed(self.case)
+        results = op(arguments, out=out)
+        self._results.append(results)
+        for name, result in zip(case.outputs, map(self.get, results), strict=True):
+            if name not in self._expected:
+                points = np.array([self._point(result.shape) for _ in range(self.samples)])
+                self._expected[name] = points, sample(case.program(), case.arguments, name, points)
+            points, wanted = self._expected[name]
+            _assert_accepted(name, result[tuple(points.T)], wanted)
+
+    def _point(self, shape):
+        """Often at an edge, where tiles are cut."""
+        return [self.chance.choice((0, size - 1, self.chance.randrange(size))) for size in shape]
 
     def _compare(self, op, case):
         expected, given = self._expect(case), case.arguments | case.out
