@@ -71,7 +71,7 @@ class Integers:
         if dtype.bits == 64 or any(map(_is_huge, values)):
             advice = "Convert an operand with `.cast`, or write the number as a float."
             raise Mistake(f"a number here does not fit in {dtype}", advice)
-        return [value if value.weak else Value(cast(value.expr, INT64)) for value in values]
+        return [each if each.weak else Value(each.widened(INT64)) for each in values]
 
     def fits(self, value: Value, dtype: DType) -> bool:
         """Whether `dtype` holds a weak integer, which is assumed or required from now on."""
