@@ -16,6 +16,7 @@ import einsmith as es
 from einsmith.api.device_array import upload
 from einsmith.api.library import Place
 from einsmith.targets.registry import device_for, driver_for
+from tests.needs import DRIVERS, require
 
 _EXCUSABLE = re.compile(r"gpu|hardware|cpu lacks|processor|shared", re.IGNORECASE)
 """In CI a test may skip only for absent hardware or an absent ../shared, and must say so."""
@@ -46,6 +47,7 @@ def pytest_generate_tests(metafunc):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
     config.addinivalue_line("markers", "every_target: `target` is also OpenCL, WGSL and CUDA C")
+    config.addinivalue_line("markers", "needs(*names): drivers or programs, as in needs.py")
     folder = tempfile.mkdtemp(prefix="einsmith-tests-")
     os.environ["EINSMITH_CACHE_DIR"] = folder
     # PoCL's optimiser takes most of a kernel's time, and minutes for the longest.
@@ -73,6 +75,8 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU")
+    for mark in item.iter_markers("needs"):
+        require(*mark.args)
 
 
 def _fail_unexcused_skip(report):
@@ -163,11 +167,8 @@ def target(request):
     package = {"cpu": "numpy", "opencl": "pyopencl", "webgpu": "wgpu"}.get(name, "triton")
     if find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
-    if name in ("opencl", "webgpu"):
-        try:
-            device = device_for(name)
-        except es.TargetError:
-            pytest.skip(f"{name} has no driver here")
-        if way == "gpu" and "NVIDIA" not in device.name:
+    if name in DRIVERS:
+        require(name)
+        if way == "gpu" and "NVIDIA" not in device_for(name).name:
             pytest.skip("OpenCL does not reach the GPU")
     return Target(name, way if name == "cuda" and way else None)

@@ -12,13 +12,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
 from einsmith.targets.registry import driver_for
+from tests.needs import needing, require
 
 random = np.random.default_rng(0)
 
 DOUBLE = "y[I] = x[I] * 2"
 
 
-@pytest.fixture(params=["opencl", "webgpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[needing("opencl"), needing("webgpu"), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def name(request):
     return request.param
 
@@ -45,7 +48,7 @@ def test_a_copy_is_taken_of_any_array(name):
         assert_array_equal(es.to_device(source, name).numpy(), source)
     array, before = es.to_device(x, name), x.copy()
     x[:] = 0
-    pytest.importorskip("pyopencl")
+    require("opencl")
     assert_array_equal(es.to_device(array, "opencl").numpy(), before)
 
 
@@ -84,6 +87,7 @@ def test_memory_in_use_is_never_handed_out_again(name):
         assert all(pool.map(work, range(6)))
 
 
+@pytest.mark.needs("webgpu")
 def test_einsum_and_scratch():
     a = normal(20, 20)
     on_device = es.to_device(a, "webgpu")
@@ -100,6 +104,7 @@ def test_a_bad_index_is_raised_once_when_the_result_is_read(name):
     assert_array_equal(gather(table, es.to_device(np.int32([2, 0]), name)), table[::-2])
 
 
+@pytest.mark.needs("opencl", "webgpu")
 def test_mistakes_are_explained():
     x = normal(4)
     array = es.to_device(x, "opencl")

@@ -59,6 +59,7 @@ def test_a_faulty_plug_in_is_named_and_harms_no_other(tmp_path, monkeypatch, pla
     assert registry.target_names().count("cpu") == 1
 
 
+@pytest.mark.needs("webgpu")
 def test_the_kit_finds_wrong_arithmetic(monkeypatch):
     infix = Wgsl.infix
     monkeypatch.setattr(
@@ -68,6 +69,7 @@ def test_the_kit_finds_wrong_arithmetic(monkeypatch):
         check("uint32-math", "webgpu")
 
 
+@pytest.mark.needs("webgpu")
 def test_the_kit_finds_a_write_that_ignores_its_offset(monkeypatch):
     write = WebGpuDriver.write
     monkeypatch.setattr(WebGpuDriver, "write", lambda self, to, _, data: write(self, to, 0, data))

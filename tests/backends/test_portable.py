@@ -15,11 +15,12 @@ from einsmith.ir.expr import Tensor
 from einsmith.targets.opencl.backend import OpenClBackend
 from einsmith.targets.registry import device_for
 from einsmith.targets.webgpu.backend import WebGpuBackend
+from tests.needs import needing
 from tests.simt import test_math
 
 random = np.random.default_rng(0)
 
-both = pytest.mark.parametrize("name", ["opencl", "webgpu"])
+both = pytest.mark.parametrize("name", [needing("opencl"), needing("webgpu")])
 
 
 @both
@@ -29,6 +30,7 @@ def test_the_rules_for_drivers(name, rule):
 
 
 @pytest.mark.parametrize("rule", ["types", "views", "run-time-sizes", "int64-math", "byte-scatter"])
+@pytest.mark.needs("webgpu")
 def test_what_wgsl_emulates(rule):
     assert check(rule, "webgpu") == "passed"
 
@@ -43,6 +45,7 @@ def test_a_missing_type_is_refused_by_name(name):
     assert_allclose(es.op("y[I] = x[I] * s", target=target)(x, 0.1), x * np.float32(0.1))
 
 
+@pytest.mark.needs("opencl")
 def test_a_tensor_may_bear_the_name_of_a_macro_of_opencl():
     x = np.arange(5, dtype=np.float32)
     op = es.op("LLVM_14_0[I] = M_1_PI[I] + M_2_SQRTPI_F[I]", target="opencl")
@@ -55,6 +58,7 @@ def test_pytorchs_library_steps_aside(name):
         es.op("y[I, J] +=! a[I, K] * a[J, K]", target=name, providers="aten")(np.ones((9, 9)))
 
 
+@pytest.mark.needs("webgpu")
 def test_fusion_stops_at_the_buffers_that_a_kernel_may_bind():
     arrays = {f"x{k}": random.standard_normal(9).astype(np.float32) for k in range(17)}
     text = "t0[I] = x0[I]\n" + "\n".join(f"t{k}[I] = t{k - 1}[I] + x{k}[I]" for k in range(1, 17))
@@ -68,6 +72,7 @@ def test_fusion_stops_at_the_buffers_that_a_kernel_may_bind():
         one(arrays)
 
 
+@pytest.mark.needs("webgpu")
 def test_a_tensor_too_large_to_bind_is_refused():
     limit = device_for("webgpu").max_buffer_bytes
     x = np.zeros(limit + 1, np.int8)[::limit]
@@ -75,6 +80,7 @@ def test_a_tensor_too_large_to_bind_is_refused():
         es.op("y[I] = x[I]", target="webgpu")(x)
 
 
+@pytest.mark.needs("webgpu")
 def test_more_blocks_than_one_side_of_the_grid_holds():
     x = random.integers(-9, 9, 70001).astype(np.int32)
     kernel = {"skeleton": "map", "warps": 1, "emitter": "simt"}
@@ -82,6 +88,7 @@ def test_more_blocks_than_one_side_of_the_grid_holds():
     assert_array_equal(es.op("x[I] +=. 1", target="webgpu", config=config)(x.copy()), x + 1)
 
 
+@pytest.mark.needs("webgpu")
 def test_int64_sums_need_no_wide_atomics():
     ids, terms = random.integers(0, 3, 200), random.integers(-(2**50), 2**50, 200)
     wanted = np.zeros(3, np.int64)
@@ -92,10 +99,12 @@ def test_int64_sums_need_no_wide_atomics():
         es.op("y[ids[I]] >=. x[I]", target="webgpu:generic")(wanted, ids, terms)
 
 
+@pytest.mark.needs("webgpu")
 def test_the_wgsl_compiler_does_not_spoil_the_math_helpers():
     test_math.test_functions_are_good_to_a_few_last_places(lambda _: "webgpu", "float32")
 
 
+@pytest.mark.needs("webgpu")
 def test_wgsl_widens_integers_by_their_own_sign():
     a, b = np.int32([-5, 7, -(2**31)]), np.uint32([2**32 - 1, 3, 2**31])
     text = "p[I] = a[I].cast(uint64); q[I] = b[I].cast(int64); r[I] = a[I].cast(int64) < 3"
@@ -104,12 +113,14 @@ def test_wgsl_widens_integers_by_their_own_sign():
         assert_array_equal(*pair, strict=True)
 
 
+@pytest.mark.needs("webgpu")
 def test_wgsl_words_may_name_tensors():
     text = "fn[I] = value[I] + select[I] * es_launch + vec2[I]; offset[I] = fn[I] - u32[I]"
     x = np.int8([1, 2, 3])
     assert_array_equal(es.op(text, target="webgpu")(x, x, 2, x, x), 3 * x)
 
 
+@pytest.mark.needs("webgpu")
 def test_a_loop_that_lavapipe_cuts_short_is_an_error():
     if "llvmpipe" not in device_for("webgpu").name:
         pytest.skip("WebGPU runs on hardware here")
@@ -138,7 +149,9 @@ print(op._variant(x).record.config)
     assert done.stdout.strip() == report.config, done.stderr
 
 
-@pytest.mark.parametrize("backend", [OpenClBackend, WebGpuBackend])
+@pytest.mark.parametrize(
+    "backend", [needing("opencl", OpenClBackend), needing("webgpu", WebGpuBackend)]
+)
 def test_the_environment_chooses_a_device(backend, monkeypatch):
     device, variable = device_for(backend.name), f"EINSMITH_{backend.name.upper()}_DEVICE"
     monkeypatch.setenv(variable, device.name[2:8].upper())
@@ -167,6 +180,7 @@ for name, word in (("opencl", "__kernel"), ("webgpu", "@compute")):
     assert re.findall(r"pip install 'einsmith\[(\w+)", done.stdout) == ["opencl", "webgpu"], done
 
 
+@pytest.mark.needs("webgpu")
 def test_code_for_wider_limits_does_not_run(tmp_path):
     profile = tmp_path / "roomy.toml"
     profile.write_text("version = 1\nlocal_bytes = 10000000\n")

@@ -12,6 +12,7 @@ import einsmith as es
 from einsmith.targets.cpu.detect import host_family
 from tests.export.caller import Bench, OtherSystem, Refused
 from tests.export.samples import SAMPLES, attention_like, narrow_scatter
+from tests.needs import require
 from tests.rocm.mock_gpu import MockHip
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
@@ -22,8 +23,7 @@ random = np.random.default_rng(0)
 def test_an_export_for_arm_is_right_under_qemu(tmp_path, sample):
     if host_family() == "aarch64":
         return sample(Bench("cpu:aarch64", tmp_path))
-    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")):
-        pytest.skip("needs qemu-aarch64 and aarch64-linux-gnu-gcc")
+    require("qemu-aarch64", "aarch64-linux-gnu-gcc")
     emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
     return sample(OtherSystem("cpu:aarch64", tmp_path, emulator=emulator))
 
@@ -63,8 +63,8 @@ def test_an_export_for_rocm_refuses_another_gpu(tmp_path):
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.needs("opencl")
 def test_an_export_for_opencl_is_right(tmp_path, sample):
-    pytest.importorskip("pyopencl")
     sample(Bench("opencl:generic", tmp_path))
 
 
@@ -88,6 +88,7 @@ def test_a_profile_alone_gives_source_and_an_export(tmp_path, target, provider, 
     assert text.read_text().strip() in op.source(a, b)
     assert (tmp_path / "Makefile").exists() == (".inc" in files)
     if target.startswith(("opencl", "webgpu")):
+        require(target.partition(":")[0])
         assert_array_equal(es.load(tmp_path)(a, b), a @ b)
 
 

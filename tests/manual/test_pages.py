@@ -6,10 +6,9 @@ from importlib.util import find_spec
 
 import pytest
 
-import einsmith as es
-from einsmith.targets.registry import device_for
 from tests.manual.pages import PAGES, ROOT, blocks_of, prose_of, read
 from tests.manual.reader import Reader
+from tests.needs import require
 from tests.tune.machines import Machines
 
 LEFT_OUT = {
@@ -31,7 +30,12 @@ LEFT_OUT = {
 }
 """By how a shell command starts, why it is not run."""
 
-DRIVERS = {"backends.md": "opencl", "python.md": "webgpu", "targets.md": "opencl"}
+NEEDS = {
+    "backends.md": "opencl",
+    "python.md": "webgpu",
+    "service.md": "curl",
+    "targets.md": "opencl",
+}
 """What a page needs beyond the development set. CI has them."""
 
 
@@ -58,11 +62,7 @@ def pretend_to_install(project, folder, monkeypatch):
 
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_a_page_runs_as_written(page, new_user, tmp_path, monkeypatch, capfd):
-    if driver := DRIVERS.get(page.name):
-        try:
-            device_for(driver)
-        except es.TargetError:
-            pytest.skip(f"{driver} has no driver here")
+    require(*NEEDS.get(page.name, "").split())
     for project in re.findall(r"^pip install \./(\S+)", read(page), re.MULTILINE):
         pretend_to_install(ROOT / project, tmp_path, monkeypatch)
     with Machines(tmp_path) as machines:

@@ -46,7 +46,7 @@ def test_opcheck(text, shapes, scalars):
     ("backend", "device"),
     [
         ("aot_eager", "cpu"),
-        ("inductor", "cpu"),
+        pytest.param("inductor", "cpu", marks=pytest.mark.needs("g++")),
         pytest.param("aot_eager", "cuda", marks=pytest.mark.gpu),
     ],
 )

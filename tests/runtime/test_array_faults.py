@@ -71,8 +71,6 @@ def test_each_skeleton_reaches_elements_beyond_2_to_the_31(target, roomy, dynami
 
 
 def test_per_thread_cuda_kernels_reach_as_far():
-    if shim.COMPILER is None:
-        pytest.skip("needs clang")
     with shim.shimmed("cuda:sm_90") as name:
         target = SimpleNamespace(op=partial(es.op, target=name))
         test_an_int32_index_whose_product_with_a_stride_overflows(target, ON_THE_HOST, False)

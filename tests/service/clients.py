@@ -5,6 +5,7 @@ import subprocess
 
 import httpx
 
+from tests.needs import require
 from tests.tune.machines import PATIENCE, until
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
@@ -61,6 +62,7 @@ class Service:
 
     def curl(self, compute=None, step=None, credentials=""):
         """`-d -w` sends the stray body. What follows the last header is taken as the answer."""
+        require("curl")
         pairs = (("COMPUTE_V1", compute), ("STEP", step))
         headers = [
             part

@@ -6,8 +6,6 @@ from tests.simt import shim
 @pytest.fixture
 def on_cpu(request):
     """Gives a function that makes a GPU target run on the CPU for the rest of the test."""
-    if shim.COMPILER is None:
-        pytest.skip("needs clang")
 
     def start(target, device=None):
         patched = shim.shimmed(target, device)

@@ -16,14 +16,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 from einsmith.targets.cuda.interpreter.driver import InterpreterDriver, _Linked
 from einsmith.targets.driver import Binary
 from einsmith.targets.registry import backend_named, device_for
 from einsmith.targets.simt.dialects import cuda, hip
 from einsmith.targets.simt.family import simt_family
+from einsmith.targets.tools import zig_program
 
-COMPILER = shutil.which("clang-19") or shutil.which("clang")
 TARGETS = ["cuda:sm_90", "rocm:gfx942"]
 
 _HERE = Path(__file__).parent
@@ -49,11 +50,22 @@ def _emulated(statement):
     return f"r = {meaning};"
 
 
-def _compile(arguments, text=None):
+def clang():
+    """The system's, or else the one in zig, which the development set installs."""
+    if program := shutil.which("clang-19") or shutil.which("clang"):
+        return [program]
+    return [zig_program() or pytest.skip("needs clang or ziglang"), "clang"]
+
+
+def _compile(compiler, arguments, text=None):
+    """`cc` links, since zig's clang finds neither the system's headers nor its libraries."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [COMPILER, "-shared", "-fPIC", "-w", *arguments, "-o", f"{folder}/out.so"]
-        done = subprocess.run(command, input=text, text=True, capture_output=True)
-        assert done.returncode == 0, f"{done.stderr}\n{text}"
+        for command in (
+            [*compiler, "-c", "-fPIC", "-w", *arguments, "-o", "out.o"],
+            ["cc", "-shared", "out.o", "-lm", "-o", "out.so"],
+        ):
+            done = subprocess.run(command, cwd=folder, input=text, text=True, capture_output=True)
+            assert done.returncode == 0, f"{done.stderr}\n{text}"
         return Path(folder, "out.so").read_bytes()
 
 
@@ -66,7 +78,7 @@ def _load(code, mode=ctypes.RTLD_LOCAL):
 
 @cache
 def _runner():
-    run = _load(_compile(["-O1", _HERE / "fibres.c"]), ctypes.RTLD_GLOBAL).shim_run
+    run = _load(_compile(["cc"], ["-O1", _HERE / "fibres.c"]), ctypes.RTLD_GLOBAL).shim_run
     run.restype = ctypes.c_char_p
     return run
 
@@ -81,8 +93,8 @@ class Builder:
         text += f'extern "C" void entry(void** values) {{ shim_call({source.name}, values); }}\n'
         flags = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-exceptions"]
         flags += [f"-fsanitize={_CHECKS}", "-fsanitize-minimal-runtime", f"-DWARP={device.warp}"]
-        flags += ["-fno-sanitize-link-runtime", "-include", _HERE / "shim.h"]
-        return Binary(_compile([*flags, "-x", "c++", "-", "-lm"], text), {})
+        flags += ["-include", _HERE / "shim.h"]
+        return Binary(_compile(clang(), [*flags, "-x", "c++", "-"], text), {})
 
 
 class Kernel:
@@ -111,6 +123,7 @@ class _Driver(InterpreterDriver):
 @contextmanager
 def shimmed(target, device=None):
     """Makes `target` run on the CPU, as `device` if that is given."""
+    clang()
     device = device or device_for(target)
     dialect, driver = {"cuda": cuda, "rocm": hip}[device.target](device), _Driver(device)
     with patch.multiple(
