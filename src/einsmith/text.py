@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import codecs
+from typing import IO
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+import webencodings
+
+from einsmith.errors import Error
+
 _DOS_END_OF_FILE = "\x1a"
 
 
-def decoded(data: bytes) -> str | None:
-    """None where the bytes are not text."""
-    encodings = [encoding for mark, encoding in _MARKS if data.startswith(mark)][:1]
-    if not encodings and data.count(0) > len(data) // 4:
-        encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-    for encoding in encodings or ["utf-8-sig", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
+def read_text(file: IO[bytes], name: object, most_bytes: int, refusal: type[Error] = Error) -> str:
+    """UTF-8, or UTF-16 where its byte-order mark says so. Any other encoding would be a guess."""
+    data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise refusal(f"{name} is too large: it may have at most {most_bytes:,} bytes")
+    try:
+        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        byte, encoding = error.object[error.start], error.encoding.upper()
+        cause = f"line {line} is not valid {encoding}, at the byte 0x{byte:02x}"
+    else:
         if "\0" not in text:
             return text.rstrip(_DOS_END_OF_FILE)
-    return None
+        cause = "it holds zero bytes, as binary files, UTF-32 and unmarked UTF-16 do"
+    raise refusal(
+        f"{name} is not a text file in UTF-8, or in UTF-16 with a byte-order mark: {cause}."
+        " Save it as UTF-8"
+    )

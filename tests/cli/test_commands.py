@@ -90,10 +90,10 @@ def test_explain_and_source_need_no_device(einsmith):
     "data",
     [
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
-        FILE.replace("\n", "\r").encode("cp1252") + b"\x1a",
-        *(FILE.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        FILE.replace("\n", "\r").encode() + b"\x1a",
+        *(f"\ufeff{FILE}".encode(name) for name in ("utf-16-le", "utf-16-be")),
     ],
-    ids=["bom-crlf", "dos", "utf-16", "utf-16-le", "utf-16-be", "utf-32"],
+    ids=["bom-crlf", "dos", "utf-16-le", "utf-16-be"],
 )
 def test_a_program_file_as_people_save_it(einsmith, tmp_path, data):
     (tmp_path / "my [1].es").write_bytes(data)

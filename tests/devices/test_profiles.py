@@ -74,9 +74,9 @@ def test_a_model_of_another_maker_is_refused():
         hardware().replace("\n", "\r"),
         hardware().encode("utf-8-sig"),
         hardware().replace("\n", "\r\n").encode("utf-16"),
-        hardware().encode("utf-16-le"),
+        codecs.BOM_UTF16_LE + hardware().encode("utf-16-le"),
         codecs.BOM_UTF16_BE + hardware().encode("utf-16-be"),
-        ("# G\u00e9rard's card\n\n" + hardware().replace("\n", " \t\n\n")).encode("cp1252"),
+        ("# G\u00e9rard's card\n\n" + hardware().replace("\n", " \t\n\n")).encode(),
         hardware().replace(": ", "\u00a0:\u00a0\u201c").replace("\n", "\u201d\n"),
         hardware().replace(": ", " = ").lower().rstrip() + "\x1a",
         hardware(MaxSharedMemoryPerBlock="16,384  # bytes", MaxGridDimX=2**31 - 1),
@@ -112,9 +112,10 @@ def test_a_hardware_file_names_an_amd_gpu(load, major, minor, warp, arch):
         (hardware() + "WarpSize: 64", "line 11: WarpSize was 32"),
         (hardware(ClokRate=1), "is ClokRate meant as ClockRate"),
         (hardware(WarpSize=64), "describes no GPU that the target cuda serves"),
-        (b"\x7fELF\0\0\0" + bytes(range(1, 200)), "not a small text file"),
+        (b"\x7fELF\0\0\0" + bytes(range(1, 200)), "not a text file"),
+        (f"{hardware()}# G\u00e9rard".encode("cp1252"), "line 11 is not valid UTF-8"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_hardware_file_is_explained(load, text, message):
     with pytest.raises(es.TargetError, match=f"my gpu.cfg.*{message}"):

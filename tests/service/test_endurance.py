@@ -41,6 +41,7 @@ def is_alive(pid):
         return False
 
 
+@pytest.mark.needs("curl")
 def test_a_killed_service_resumes_its_queue_with_nothing_lost(machines):
     first = Service(machines.service())
     done = first.ended(first.submit(product(8, trials=1)))

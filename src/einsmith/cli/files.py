@@ -14,32 +14,25 @@ import numpy as np
 from einsmith.errors import Error, ProgramError
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.source import MAX_CHARACTERS
-from einsmith.text import decoded
+from einsmith.text import read_text
 from einsmith.tune.buffers import Array
 
-_MOST_BYTES = 4 * MAX_CHARACTERS + 8
-"""In UTF-32, a byte-order mark and one character too many, so that the parser refuses it."""
+_MOST_BYTES = 4 * MAX_CHARACTERS + 3
+"""The longest program in its widest characters, after a byte-order mark."""
 
 
 def read_program(argument: str) -> str:
     """The argument itself, or the file that it names; `-` is standard input."""
     if argument == "-":
-        return _decode(sys.stdin.buffer.read(_MOST_BYTES), "standard input")
+        return read_text(sys.stdin.buffer, "standard input", _MOST_BYTES, ProgramError)
     is_text = any(mark in argument for mark in "=[") or not argument.strip()
     if is_text and not os.path.isfile(argument):
         return argument
     try:
         with Path(argument).expanduser().open("rb") as file:
-            return _decode(file.read(_MOST_BYTES), argument)
+            return read_text(file, argument, _MOST_BYTES, ProgramError)
     except OSError as error:
         raise Error(f"cannot read the program {argument}: {error.strerror}") from None
-
-
-def _decode(data: bytes, name: str) -> str:
-    text = decoded(data)
-    if text is None:
-        raise ProgramError(f"{name} is not a text file: save the program as UTF-8")
-    return text
 
 
 def read_array(path: str, name: str, dtype: str | None = None) -> Array:

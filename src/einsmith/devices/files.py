@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.errors import TargetError
-from einsmith.text import decoded
+from einsmith.text import read_text
 
 _MOST_BYTES = 1 << 20
 _PLAIN = str.maketrans(
@@ -24,12 +24,9 @@ def read_plain(path: str | Path) -> str:
     """The file's text, with plain quotes, spaces, digits and line ends."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            text = read_text(file, path, _MOST_BYTES, TargetError)
     except (OSError, ValueError) as error:
         raise TargetError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    text = decoded(data) if len(data) <= _MOST_BYTES else None
-    if text is None:
-        raise TargetError(f"{path} is not a small text file")
     return re.sub(r"\r+\n?", "\n", unicodedata.normalize("NFKC", text).translate(_PLAIN))
 
 

@@ -20,7 +20,7 @@ from einsmith.compat.saved import read_saved, render
 from einsmith.compat.solution import write_solution
 from einsmith.errors import Error
 from einsmith.runtime.store import default_store
-from einsmith.text import decoded
+from einsmith.text import read_text
 
 _MOST_BYTES = 64 << 20
 _EPILOG = "\b\nVariables:\n" + "\n".join(f"  {n:21}{m}" for n, m in variables.MEANINGS.items())
@@ -64,10 +64,10 @@ def _reopened(file: Path) -> Iterator[tuple[Compute, Backend, str | None]]:
     """The kernels are made again from the header: the code in a file never runs."""
     try:
         with file.open("rb") as stream:
-            text = decoded(stream.read(_MOST_BYTES))
+            text = read_text(stream, file, _MOST_BYTES)
     except OSError as error:
         raise Error(f"cannot read {file}: {error.strerror}") from None
-    saved = read_saved(text or "", str(file))
+    saved = read_saved(text, str(file))
     if variables.text("BACKEND") not in ("", saved.backend):
         raise Error(f"{file} is for another back end: set BACKEND={saved.backend}, or unset it")
     compute, backend = read_compute(saved.compute), variables.backend(saved.backend)
