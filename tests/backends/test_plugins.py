@@ -18,6 +18,7 @@ from einsmith.targets.webgpu.driver import WebGpuDriver
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 
 
+@pytest.mark.needs("opencl")
 def test_the_example_is_installed_and_passes_the_kit(tmp_path):
     assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.glob("*.*")) < 150
     project, site = shutil.copytree(EXAMPLE, tmp_path / "project"), tmp_path / "site"
