@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+from einsmith.file_locks import locked
 
 _Value = TypeVar("_Value")
 
@@ -47,22 +47,10 @@ class Lock:
 
 @contextmanager
 def file_lock(path: Path, is_shared: bool = False) -> Iterator[None]:
-    """The system lets go of it however its holder ends. Where it cannot be had, work goes on."""
+    """Where it cannot be had, work goes on."""
     with ExitStack() as stack:
         with suppress(OSError):
-            file = stack.enter_context(path.open("a+b"))
-            if sys.platform == "win32":
-                import msvcrt
-
-                # The first byte's lock, which ends when the file is closed.
-                handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
-                flags, place = 0 if is_shared else 2, (ctypes.c_uint64 * 4)()
-                ctypes.windll.kernel32.LockFileEx(handle, flags, 0, 1, 0, place)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child has it open too
+            stack.enter_context(locked(path, is_shared))
         yield
 
 

@@ -8,16 +8,18 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from einsmith import settings
 from einsmith.errors import TargetError
+from einsmith.temporary import TemporaryFolder
 
 _SHOWN = 2000
 """The characters of a tool's output that an error repeats."""
+_FOLDER_VARIABLES = ("TMPDIR", "TMP", "TEMP", "ZIG_LOCAL_CACHE_DIR")
+"""A killed compiler leaves its temporary files, and zig keeps a copy of every kernel for good."""
 
 
 def find_command(line: str) -> list[str] | None:
@@ -56,12 +58,12 @@ def file_stamp(path: str | Path) -> str:
 def build_folder(files: Mapping[str, str]) -> Iterator[str]:
     """A temporary folder that holds `files`, given as texts by their relative paths."""
     try:
-        with tempfile.TemporaryDirectory(prefix="einsmith-") as folder:
+        with TemporaryFolder() as folder:
             for name, text in files.items():
-                path = Path(folder, name)
+                path = folder / name
                 path.parent.mkdir(exist_ok=True)
                 path.write_text(text, encoding="utf-8")
-            yield folder
+            yield str(folder)
     except OSError as error:
         raise TargetError(
             f"a kernel could not be built in the temporary folder: {error};"
@@ -75,8 +77,7 @@ def run_tool(command: Sequence[str], folder: str, failure: str) -> str:
         done = subprocess.run(
             command,
             cwd=folder,
-            # zig would keep a copy of every kernel for good.
-            env={**settings.child_environment(), "ZIG_LOCAL_CACHE_DIR": folder},
+            env=settings.child_environment() | dict.fromkeys(_FOLDER_VARIABLES, folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

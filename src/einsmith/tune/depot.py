@@ -8,7 +8,6 @@ import pickle
 import shutil
 import signal
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.errors import TargetError
+from einsmith.temporary import TemporaryFolder
 from einsmith.tune.network import is_loopback, scheduler_address
 from einsmith.tune.pool import Station, builder_count, listed
 from einsmith.tune.turns import Turn
@@ -184,11 +184,8 @@ def work(
         say(f"{name} has joined {address} with {listed(stations)}")
         await _attend(worker, depot)
 
-    with (
-        dask.config.set(_QUIET),
-        tempfile.TemporaryDirectory("", "einsmith-", ignore_cleanup_errors=True) as folder,
-    ):
-        asyncio.run(serve(Depot(Path(folder))))
+    with dask.config.set(_QUIET), TemporaryFolder() as folder:
+        asyncio.run(serve(Depot(folder)))
 
 
 async def _attend(worker: Any, depot: Depot) -> None:

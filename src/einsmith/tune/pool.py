@@ -17,6 +17,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.runtime.codec import as_tuples, decoding
 from einsmith.targets.registry import backend_named, device_for, driver_for, split_target
+from einsmith.temporary import TemporaryFolder, sweep
 from einsmith.tune.turns import Turn
 from einsmith.tune.workers import Host, Local, Remote
 
@@ -200,10 +201,11 @@ class LocalPool:
         gpus = len(stations) * self.device.is_gpu
         # Triton compiles in Python, where threads gain nothing.
         self._width = 1 if gpus and in_process else builders or builder_count(gpus)
-        self._folder = tempfile.TemporaryDirectory("", "einsmith-", ignore_cleanup_errors=True)
+        sweep(tempfile.gettempdir())
+        self._folder = TemporaryFolder()
 
     def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Host]:
-        factory, turn = partial(make, Path(self._folder.name)), building_turn(self.device)
+        factory, turn = partial(make, self._folder.path), building_turn(self.device)
         return [self._host(factory, "build", turn) for _ in range(int(min(self._width, most)))]
 
     def measurers(self, make: Callable[[int], Any]) -> Sequence[Host]:
@@ -214,7 +216,7 @@ class LocalPool:
         ]
 
     def close(self) -> None:
-        self._folder.cleanup()
+        self._folder.close()
 
     def _host(self, factory: Callable[[], Any], role: str, turn: Turn | None) -> Host:
         return (Local if self._in_process else Remote)(factory, role, turn)

@@ -8,20 +8,25 @@ import pickle
 import queue
 import signal
 import sys
+import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from typing import IO, Any, TypeAlias
 
 from einsmith.errors import Error
+from einsmith.temporary import sweep
 from einsmith.tune.turns import Turn
 
 IDLE_SECONDS = 120.0
 """A worker that nobody has called for this long gives its memory back by leaving."""
+_ENDING_SECONDS = 0.1
+"""A process that is ending closes its pipes and lets go of its locks in no promised order."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Make:
     """Replaces the hosted object. Without a factory, there is none afterwards."""
 
     factory: Callable[[], Any] | None
+    folder: str | None = None
+    """Where temporary files go from now on."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,8 @@ def serve() -> None:
     if sys.platform == "win32":  # where only Ctrl-Break can be sent to one process
         signal.signal(signal.SIGBREAK, lambda *_: signal.raise_signal(signal.SIGINT))
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(incoming, requests), daemon=True).start()
+    shared = tempfile.gettempdir()
+    threading.Thread(target=_listen, args=(incoming, requests, shared), daemon=True).start()
     subject, turn = None, ExitStack()
     while True:
         try:
@@ -88,8 +96,9 @@ def serve() -> None:
             match pickle.loads(request):
                 case Turn() as wanted:
                     turn.enter_context(wanted.taken())
-                case Make(factory):
+                case Make(factory, folder):
                     subject = None  # the old object's memory goes before the new one asks for any
+                    tempfile.tempdir = folder
                     subject = factory() if factory else None
                 case Run(method, arguments, sends_notes):
                     notes = [partial(_note, replies)] * sends_notes
@@ -112,11 +121,19 @@ def _note(replies: IO[bytes], note: Any) -> None:
         raise KeyboardInterrupt
 
 
-def _listen(incoming: IO[bytes], requests: queue.SimpleQueue[bytes]) -> None:
-    """Ends the process with its parent, even while a kernel hangs."""
+def _listen(incoming: IO[bytes], requests: queue.SimpleQueue[bytes], shared: str) -> None:
+    """Ends the process with its parent, even while a kernel hangs.
+
+    A parent that was killed has left its folders in `shared`, the system's temporary folder.
+    """
     try:
-        while True:
-            requests.put(receive(incoming))
+        with suppress(EOFError, OSError):
+            while True:
+                requests.put(receive(incoming))
+        time.sleep(_ENDING_SECONDS)
+        sweep(shared)
+        if sys.platform != "win32":
+            os.killpg(os.getpid(), signal.SIGKILL)  # with any compiler that we started
     finally:
         os._exit(0)
 

@@ -18,6 +18,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from einsmith import settings
+from einsmith.temporary import TemporaryFolder
 from einsmith.tune.turns import Turn
 from einsmith.tune.worker import IDLE_SECONDS, Answer, Make, Request, Run, receive, send
 
@@ -139,8 +140,10 @@ class Remote:
                 raise Crashed("the tuning is over")
             if self._process is not None:
                 return self._process
+            folder = TemporaryFolder()
             process = self._process = _acquire(self.role)
-        process.request(Make(self._factory))
+            process.folder = folder
+        process.request(Make(self._factory, str(folder.path)))
         return process
 
     def _call(
@@ -172,6 +175,8 @@ class _Process:
         self.environment = environment
         self.unanswered = 0
         self.idle_since = 0.0
+        self.folder: TemporaryFolder | None = None
+        """For the temporary files of what it hosts, which it cannot delete if it is killed."""
         self._is_overdue = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
         self.popen = subprocess.Popen(
@@ -223,10 +228,15 @@ class _Process:
     def end(self) -> None:
         self._kill()
         self.popen.wait()
+        self.delete_folder()
         for stream in (self.popen.stdin, self.popen.stdout, self._log):
             with contextlib.suppress(OSError):
                 assert stream is not None
                 stream.close()
+
+    def delete_folder(self) -> None:
+        if self.folder is not None:
+            self.folder.close()
 
     def _expire(self) -> None:
         self._is_overdue = True
@@ -271,6 +281,7 @@ def _release(role: str, process: _Process) -> None:
     except (Crashed, Hung):
         process.end()
     else:
+        process.delete_folder()
         process.idle_since = time.monotonic()
         _idle[os.getpid(), role].append(process)
 
