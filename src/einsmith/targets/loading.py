@@ -1,4 +1,4 @@
-"""Loading a shared library that is given as bytes."""
+"""Loading a shared library that is given as bytes, and unloading it."""
 
 from __future__ import annotations
 
@@ -7,48 +7,83 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache, partial
 from pathlib import Path
+
+from einsmith.temporary import TemporaryFolder
 
 _LOADING_SECONDS = 60
 """Another process may be about to load a file that is younger than this."""
 
 
-def open_library(code: bytes, name: str) -> ctypes.CDLL:
-    """The loader knows a library by its path, so no path may serve twice."""
+def open_library(code: bytes, name: str) -> tuple[ctypes.CDLL, Callable[[], None]]:
+    """The library, and a function that unloads it.
+
+    The loader knows a library by its path, so no path may serve two that are loaded.
+    """
     if sys.platform == "win32":
         return _open_lasting(code, name)
     try:
-        with tempfile.NamedTemporaryFile(prefix=f"einsmith-{name}-", suffix=".so") as file:
-            file.write(code)
-            file.flush()
-            return ctypes.CDLL(file.name)
+        with TemporaryFolder() as folder:
+            (file := folder / f"einsmith-{name}.so").write_bytes(code)
+            library = ctypes.CDLL(str(file))
+        return library, partial(_close, library)
     except OSError:
         if not hasattr(os, "memfd_create"):
             raise
-    # The temporary folder is read-only or forbids running code. The descriptor stays open.
-    descriptor = os.memfd_create("einsmith")
-    with open(descriptor, "wb", closefd=False) as memory:
-        memory.write(code)
-    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    return _open_in_memory(code)  # the temporary folder is read-only, or forbids running code
 
 
-def _open_lasting(code: bytes, name: str) -> ctypes.CDLL:
-    """Windows loads no file that is open for writing, and deletes none that is loaded."""
-    folder = Path(tempfile.gettempdir(), "einsmith-loaded")
-    folder.mkdir(exist_ok=True)
-    _sweep_once(folder)
-    descriptor, path = tempfile.mkstemp(".dll", name[:16], folder)
-    with open(descriptor, "wb") as file:
-        file.write(code)
-    return ctypes.CDLL(path)
+if sys.platform == "win32":
 
+    def _open_lasting(code: bytes, name: str) -> tuple[ctypes.CDLL, Callable[[], None]]:
+        """Windows loads no file that is open for writing, and deletes none that is loaded."""
+        folder = Path(tempfile.gettempdir(), "einsmith-loaded")
+        folder.mkdir(exist_ok=True)
+        _sweep_once(folder)
+        descriptor, path = tempfile.mkstemp(".dll", name[:16], folder)
+        with open(descriptor, "wb") as file:
+            file.write(code)
+        library = ctypes.CDLL(path)
 
-@cache
-def _sweep_once(folder: Path) -> None:
-    """Deletes the files of processes that have ended."""
-    for stale in folder.iterdir():
-        with suppress(OSError):
-            if time.time() - stale.stat().st_mtime > _LOADING_SECONDS:
-                stale.unlink()
+        def close() -> None:
+            ctypes.windll.kernel32.FreeLibrary(ctypes.c_void_p(library._handle))
+            with suppress(OSError):
+                os.unlink(path)
+
+        return library, close
+
+    @lru_cache(maxsize=8)
+    def _sweep_once(folder: Path) -> None:
+        """Deletes the files of processes that have ended."""
+        for stale in folder.iterdir():
+            with suppress(OSError):
+                if time.time() - stale.stat().st_mtime > _LOADING_SECONDS:
+                    stale.unlink()
+
+else:
+    _dlclose = ctypes.CDLL(None).dlclose
+
+    def _close(library: ctypes.CDLL) -> None:
+        _dlclose(ctypes.c_void_p(library._handle))
+
+    def _open_in_memory(code: bytes) -> tuple[ctypes.CDLL, Callable[[], None]]:
+        descriptor = os.memfd_create("einsmith")
+        try:
+            with open(descriptor, "wb", closefd=False) as memory:
+                memory.write(code)
+            library = ctypes.CDLL(path := f"/proc/self/fd/{descriptor}")
+        except OSError:
+            os.close(descriptor)
+            raise
+
+        def close() -> None:
+            _close(library)
+            try:  # some loaders, such as musl's, keep every library, and so its path
+                _close(ctypes.CDLL(path, os.RTLD_NOLOAD))
+            except OSError:
+                os.close(descriptor)
+
+        return library, close

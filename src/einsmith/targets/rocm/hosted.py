@@ -50,7 +50,7 @@ class HostedCall:
 def _entry(code: bytes) -> Any:
     """Loaded for good, since the library has registered its kernels with HIP."""
     try:
-        function = open_library(code, hashlib.sha256(code).hexdigest()).es_call
+        function = open_library(code, hashlib.sha256(code).hexdigest())[0].es_call
     except OSError as error:
         raise TargetError(f"a built library could not be loaded: {error}") from None
     function.argtypes, function.restype = [c_void_p] * 3, c_char_p
