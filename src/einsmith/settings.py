@@ -19,6 +19,11 @@ def cache_dir() -> Path:
     return Path(os.path.abspath(base or os.path.expanduser("~/.cache"))) / "einsmith"
 
 
+def cache_bytes() -> int:
+    """How much the store may hold of what can be built again."""
+    return (_count("EINSMITH_CACHE_MB") or 2000) * 10**6
+
+
 def usable_cores() -> int:
     """The processors that this process may run on."""
     if hasattr(os, "sched_getaffinity"):

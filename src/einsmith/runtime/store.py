@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sqlite3
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,12 +26,12 @@ from einsmith.runtime.codec import (
     require_version,
 )
 from einsmith.runtime.database import Database, seal, unseal
+from einsmith.runtime.eviction import cached_files, make_room, note_use
 from einsmith.runtime.records import Record, dump_records, load_records
 from einsmith.targets.driver import Binary
 
 _Entry = TypeVar("_Entry")
 _FAILURES = (OSError, sqlite3.Error, FormatError)
-_CACHES = ("artifacts", "builds", "blobs")
 _BUILD_VERSION = 1
 
 
@@ -140,19 +140,19 @@ class Store:
         self._save("artifacts", key, manifest, blobs.items())
 
     def usage(self) -> Usage:
-        files = {kind: list((self.folder / kind).glob("*")) for kind in _CACHES}
-        size = 0
-        for path in [self._database.path, *(path for each in files.values() for path in each)]:
-            with suppress(OSError):
-                size += path.stat().st_size
-        return Usage(len(self.records()), len(files["artifacts"]), len(files["builds"]), size)
+        counts, size = Counter[str](), 0
+        with suppress(OSError):
+            for path, status in cached_files(self.folder):
+                counts[path.parent.name] += 1
+                size += status.st_size
+            size += self._database.path.stat().st_size
+        return Usage(len(self.records()), counts["artifacts"], counts["builds"], size)
 
     def clear(self, records: bool = False) -> None:
         """Deletes what can be built again, and on request the tuning records too."""
         try:
-            for kind in _CACHES:
-                with suppress(FileNotFoundError):
-                    shutil.rmtree(self.folder / kind)
+            for path, _ in list(cached_files(self.folder)):
+                path.unlink(missing_ok=True)
             if records:
                 self._unsaved.clear()
                 self._database.clear()
@@ -168,12 +168,17 @@ class Store:
             raise StoreError(problem) from None
 
     def _blob(self, name: str) -> bytes:
-        return (self.folder / "blobs" / name).read_bytes()
+        return self._read("blobs", name)
+
+    def _read(self, kind: str, name: str) -> bytes:
+        data = (path := self.folder / kind / name).read_bytes()
+        note_use(path)
+        return data
 
     def _load(self, kind: str, key: str, load: Callable[[Any], _Entry]) -> _Entry | None:
         try:
             with decoding("its entry"):
-                entry = unseal((self.folder / kind / key).read_bytes())
+                entry = unseal(self._read(kind, key))
                 if entry.get("key") != key:
                     raise FormatError("its entry was written for another key")
                 return load(entry)
@@ -184,11 +189,13 @@ class Store:
         return None
 
     def _save(self, kind: str, key: str, entry: Any, blobs: Iterable[tuple[str, bytes]]) -> None:
+        files = {self.folder / "blobs" / name: data for name, data in blobs}
+        files[self.folder / kind / key] = seal({**entry, "key": key})
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            for name, data in blobs:
-                write_by_rename(self.folder / "blobs" / name, data)
-            write_by_rename(self.folder / kind / key, seal({**entry, "key": key}))
+            make_room(self.folder, [*map(len, files.values())])
+            for path, data in files.items():
+                write_by_rename(path, data)
         except OSError as error:
             self.warn(
                 f"cannot save kernels in {self.folder}: {_cause(error)}. "
