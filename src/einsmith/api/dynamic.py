@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from einsmith.ir.expr import Expr, Op, Size, Sym, Tensor, as_size
@@ -21,20 +21,46 @@ def dimensions(tensors: Iterable[Tensor]) -> dict[str, Size]:
     }
 
 
-def probe(call: Signature) -> Signature:
-    """With a symbol of its own for each dimension. Binding it shows which the program ties."""
+def magnitudes(call: Signature) -> dict[str, int]:
+    """The same for the scalars that set an extent. They vary as dimensions do, but for a sign."""
+    return {_magnitude(name): abs(value) for name, value in call.scalars if isinstance(value, int)}
+
+
+def _magnitude(scalar: str) -> str:
+    return f"abs({scalar})"
+
+
+def _with_magnitudes(
+    call: Signature, sizes: Mapping[str, Size]
+) -> tuple[tuple[str, str | Size], ...]:
+    def signed(name: str, value: int) -> Size:
+        size = sizes.get(_magnitude(name), abs(value))
+        return size if value >= 0 else -size
+
+    return tuple(
+        (n, signed(n, kind) if isinstance(kind, int) else kind) for n, kind in call.scalars
+    )
+
+
+def probe(call: Signature, moving: Collection[str] = ()) -> Signature:
+    """With a symbol of its own for each dimension, and for the magnitudes among `moving`.
+
+    Binding it shows which of them the program ties.
+    """
 
     def opened(tensor: Tensor) -> Tensor:
         sizes = enumerate(known(tensor.shape))
         shape = tuple(Sym(symbol_name(tensor.name, dim), size) for dim, size in sizes)
         return Tensor.dense(tensor.name, tensor.dtype, shape)
 
-    return Signature(tuple(map(opened, call.inputs)), tuple(map(opened, call.given)), call.scalars)
+    symbols = {n: Sym(n, size) for n, size in magnitudes(call).items() if n in moving}
+    inputs, given = (tuple(map(opened, tensors)) for tensors in (call.inputs, call.given))
+    return Signature(inputs, given, _with_magnitudes(call, symbols))
 
 
 @dataclass(frozen=True)
 class Freedom:
-    """What is to vary at run time. Dimensions and strides go by their symbols' names."""
+    """What is to vary at run time. Each size and stride goes by its symbol's name."""
 
     dims: frozenset[str] = frozenset()
     strided: frozenset[str] = frozenset()
@@ -56,7 +82,7 @@ class Ties:
     def __init__(self, call: Signature, program: Program) -> None:
         self._call = call
         self._program = program
-        self._first = {name: name for name in dimensions(call.tensors)}
+        self._first = {name: name for name in dimensions(call.tensors) | magnitudes(call)}
         self._equations: list[tuple[Expr, Expr]] = []
         for condition in program.assumptions:
             match condition:
@@ -69,7 +95,7 @@ class Ties:
         """The call with symbols. Where `inputs` are decided already, the outputs follow them."""
         call, first = self._call, self._first
         moving = self._followers({first[name] for name in freedom.dims})
-        sizes = dimensions(call.tensors)
+        sizes = dimensions(call.tensors) | magnitudes(call)
         for name in moving:
             members = [each for each in first if first[each] == name]
             hint = next((freedom.hints[m] for m in members if m in freedom.hints), sizes[name])
@@ -87,7 +113,8 @@ class Ties:
             return _laid_out(tensor, shape, freedom)
 
         inputs = tuple(map(opened, call.inputs)) if inputs is None else inputs
-        return Signature(inputs, tuple(map(opened, call.given)), call.scalars)
+        scalars = _with_magnitudes(call, {name: sizes[first[name]] for name in magnitudes(call)})
+        return Signature(inputs, tuple(map(opened, call.given)), scalars)
 
     def _join(self, left: str, right: str) -> None:
         kept, dropped = self._first[left], self._first[right]
@@ -172,11 +199,13 @@ def _stride_multiple(name: str, step: int, tensor: Tensor, freedom: Freedom) -> 
 
 
 class History:
-    """The first layout of each tensor, and what has differed from it since."""
+    """The first layout of each tensor, the first scalars, and what has differed since."""
 
     def __init__(self) -> None:
         self._first: dict[str, Tensor] = {}
+        self._scalars: dict[str, str | Size] = {}
         self._dims: frozenset[str] = frozenset()
+        self._moved: frozenset[str] = frozenset()
         self._strided: frozenset[str] = frozenset()
 
     def changes(self, call: Signature) -> tuple[frozenset[str], frozenset[str]]:
@@ -188,11 +217,23 @@ class History:
         strided = {tensor.name for tensor, first in pairs if tensor.strides != first.strides}
         return (self._dims | dims) & frozenset(now), self._strided | strided
 
+    def moved(self, call: Signature) -> frozenset[str]:
+        """The magnitudes of the scalars that have varied, counting `call` in."""
+        changed = (n for n, value in call.scalars if value != self._scalars.get(n, value))
+        return self._moved.union(map(_magnitude, changed))
+
     def note(self, call: Signature) -> None:
+        self._moved, self._scalars = self.moved(call), self._scalars or dict(call.scalars)
         dims, self._strided = self.changes(call)
         self._dims |= dims
         for tensor in call.tensors:
             self._first.setdefault(tensor.name, tensor)
+
+
+def pinned_symbols(program: Program) -> frozenset[str]:
+    """Those that the program was typed for one value of."""
+    equations = (c for c in program.assumptions if isinstance(c, Op) and c.name == "eq")
+    return frozenset(found[0].name for c in equations if len(found := find(Sym, c)) == 1)
 
 
 def ragged_symbols(signatures: Collection[Signature]) -> frozenset[str]:

@@ -122,7 +122,7 @@ class Exported(Dispatcher):
     def _check_scalars(self, call: Signature) -> None:
         kinds, given = list(SCALAR_KINDS), dict(call.scalars)
         for name, kind in self._package.signature.scalars:
-            if isinstance(kind, int):
+            if not isinstance(kind, str):
                 if given[name] != kind:
                     raise ShapeError(f"{name} sets an extent, and was exported as {kind}")
             elif given[name] not in kinds[: kinds.index(kind) + 1]:

@@ -7,10 +7,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from einsmith.api.dynamic import Freedom, History, Ties, dimensions, probe, ragged_symbols
+from einsmith.api.dynamic import (
+    Freedom,
+    History,
+    Ties,
+    dimensions,
+    magnitudes,
+    pinned_symbols,
+    probe,
+    ragged_symbols,
+)
 from einsmith.api.ledger import Ledger, Samples
 from einsmith.api.variant import Site, Variant, distance
 from einsmith.errors import ProgramError, ShapeError
+from einsmith.ir.program import Program
+from einsmith.ir.walk import hint
 from einsmith.runtime.layout import Sizes, known
 from einsmith.runtime.records import Record
 from einsmith.runtime.signature import Signature, symbol_name
@@ -33,11 +44,19 @@ class Family:
         self._history = History()
         self._variants: list[Variant] = []
 
-    def choose(self, call: Signature, samples: Samples) -> tuple[Variant, Sizes]:
+    def choose(
+        self, call: Signature, samples: Samples, opens_scalars: bool = True
+    ) -> tuple[Variant, Sizes]:
         """Changes nothing that a later choice depends on; `keep` does."""
-        for source in (self._tuned(call, samples), self._existing(call), self._general(call)):
+        opens_scalars = opens_scalars and self.site.options.dynamic != ()
+        general = self._general(call, self._history.moved(call) if opens_scalars else frozenset())
+        for source in (self._tuned(call, samples), self._existing(call), general):
             for variant in source:
-                if (sizes := variant.sizes(call)) is not None:
+                if (sizes := variant.sizes(call)) is None:
+                    continue
+                if not variant.signature.scalar_symbols or (
+                    opens_scalars and self._serves_scalars(variant, call, sizes)
+                ):
                     return variant, sizes
         return self._starting(call, call), {}
 
@@ -87,12 +106,26 @@ class Family:
         """A schedule for a tiny size can be very slow on a large one. Nobody asked to keep it."""
         if self.site.options.dynamic is not None:
             return False
-        now, then = _volume(call), _volume(variant.signature.at_hints())
-        return now >= _LARGE and now > _OUTGROWN * then
+        return _is_outgrown(_volume(call), _volume(variant.signature.at_hints()))
 
-    def _general(self, call: Signature) -> Iterator[Variant]:
-        """New variants with run-time sizes, where the user or the calls so far ask for them."""
-        site, sizes = self.site, dimensions(call.tensors)
+    def _serves_scalars(self, variant: Variant, call: Signature, sizes: Sizes) -> bool:
+        """Whether a variant with run-time scalars does what one for the call's own would.
+
+        Typing the call's own also refuses an index that they put out of bounds, before any launch.
+        """
+        from einsmith.language.likeness import is_alike
+
+        exact, general = self.site.bind(call), variant.program
+        if variant in self._variants and _is_outgrown(_points(exact), _points(general)):
+            return False
+        return is_alike(self.site.parsed, general, exact, sizes)
+
+    def _general(self, call: Signature, scalars: frozenset[str]) -> Iterator[Variant]:
+        """New variants with run-time sizes, where the user or the calls so far ask for them.
+
+        `scalars` names the magnitudes that are to vary too, as far as the program lets them.
+        """
+        site, sizes = self.site, dimensions(call.tensors) | magnitudes(call)
         freedom = Freedom(
             self._declared_dims(call),
             vectors=site.device.is_gpu,
@@ -101,26 +134,31 @@ class Family:
         if site.options.dynamic is None:
             dims, strided = self._history.changes(call)
             freedom = replace(freedom, dims=dims, strided=strided)
+        freedom = replace(freedom, dims=freedom.dims | scalars)
         if not freedom:
             return
-        ties = self._ties(call)
+        ties, pinned = self._ties(call, scalars), frozenset[str]()
         poor = (0,) if site.options.dynamic is True else (0, 1)
         hints = {name: _STAND_IN_HINT for name in freedom.dims if sizes[name] in poor}
         for each in (hints, {}) if hints else ({},):
             variant = self._starting(ties.generalised(replace(freedom, hints=each)), call)
             with suppress(ProgramError, ShapeError):
                 if variant.sizes(call) is not None:
-                    if site.options.config is not None and site.options.dynamic is None:
+                    if scalars and (pinned := scalars & pinned_symbols(variant.program)):
+                        break
+                    if site.options.config is not None and (scalars or not site.options.dynamic):
                         _ = variant.plan  # a pinned config may fit fixed sizes alone
                     yield variant
+        if scalars:
+            yield from self._general(call, scalars - (pinned or scalars))
 
     def _starting(self, signature: Signature, call: Signature) -> Variant:
         record = self.ledger.nearest(call) if self.site.options.config is None else None
         return Variant(self.site, signature, record, borrowed=record is not None)
 
-    def _ties(self, call: Signature) -> Ties:
+    def _ties(self, call: Signature, scalars: frozenset[str] = frozenset()) -> Ties:
         try:
-            return Ties(call, self.site.bind(probe(call)))
+            return Ties(call, self.site.bind(probe(call, scalars)))
         except (ProgramError, ShapeError):
             return Ties(call, self.site.bind(call))  # it raises with the user's sizes, if at all
 
@@ -142,6 +180,16 @@ def _is_tuned_as(variant: Variant, record: Record) -> bool:
     if own is None or variant.borrowed:
         return False
     return (own.signature, own.config) == (record.signature, record.config)
+
+
+def _is_outgrown(now: int, then: int) -> bool:
+    return now >= _LARGE and now > _OUTGROWN * then
+
+
+def _points(program: Program) -> int:
+    """How many the statements visit, at the hints."""
+    domains = ((*each.axes, *each.reduced) for each in program.statements)
+    return sum(math.prod(hint(axis.extent) for axis in axes) for axes in domains)
 
 
 def _volume(signature: Signature) -> int:

@@ -172,7 +172,7 @@ class Op(Dispatcher):
 
         inspection, values = self._inspect("export", args, out, unknown, ("name", "out"))
         with self._lock:
-            variant, _ = self._choose(inspection, values)
+            variant, _ = self._choose(inspection, values, opens_scalars=False)
             if self._options.dynamic is None and variant.signature.symbols:
                 variant = self._family(inspection).fixed(inspection.signature)
         return export(folder, name, variant, self._parameters)
@@ -240,9 +240,13 @@ class Op(Dispatcher):
         with self._lock:
             return self._choose(inspection, values)[0]
 
-    def _choose(self, inspection: Inspection, values: Values) -> tuple[Variant, Sizes]:
+    def _choose(
+        self, inspection: Inspection, values: Values, opens_scalars: bool = True
+    ) -> tuple[Variant, Sizes]:
         family = self._family(inspection)
-        return family.choose(inspection.signature, partial(samples, inspection, values))
+        return family.choose(
+            inspection.signature, partial(samples, inspection, values), opens_scalars
+        )
 
     def _family(self, inspection: Inspection) -> Family:
         place, call = inspection.place, inspection.signature

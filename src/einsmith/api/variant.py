@@ -59,7 +59,7 @@ class Site:
             self.parsed,
             {tensor.name: tensor for tensor in signature.inputs},
             {
-                n: kind if isinstance(kind, int) else SCALAR_KINDS[kind]
+                n: SCALAR_KINDS[kind] if isinstance(kind, str) else kind
                 for n, kind in signature.scalars
             },
             {tensor.name: tensor for tensor in signature.given},

@@ -48,7 +48,8 @@ class Program:
     """Statements in order. No two tensors share a name, and only a scatter writes one again.
 
     An output that is also an input is a scatter's target. Each `Sym` is a whole dimension or
-    stride of an input or of an output that the caller supplies.
+    stride of an input or of an output that the caller supplies, or the magnitude of a scalar
+    argument that sets an extent.
     """
 
     inputs: tuple[Tensor, ...]

@@ -39,7 +39,7 @@ _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
 def bind(
     parsed: Parsed,
     tensors: Mapping[str, Tensor],
-    scalars: Mapping[str, type | int] | None = None,
+    scalars: Mapping[str, type | Size] | None = None,
     given: Mapping[str, Tensor] | None = None,
     *,
     tf32: bool = False,
@@ -48,7 +48,7 @@ def bind(
     """Types `parsed` for its input `tensors` and the outputs `given` as `out=`.
 
     `scalars` holds bool, int or float for each scalar argument, but the value of each of
-    `parsed.sizes`.
+    `parsed.sizes`, which may be symbolic as a dimension may.
     """
     scalars = scalars or {}
     for name in parsed.arguments:
@@ -73,7 +73,9 @@ def bind(
     )
 
 
-def _scalar(parsed: Parsed, name: str, given: type | int) -> Value:
+def _scalar(parsed: Parsed, name: str, given: type | Size) -> Value:
+    if isinstance(given, Expr):
+        return Value(given, weak=True)
     if isinstance(given, type):
         if name in parsed.sizes:
             raise ShapeError(

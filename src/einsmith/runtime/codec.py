@@ -109,7 +109,10 @@ def dump_signature(signature: Signature) -> dict[str, Any]:
     return {
         "inputs": [*map(dump_tensor, signature.inputs)],
         "given": [*map(dump_tensor, signature.given)],
-        "scalars": [*map(list, signature.scalars)],
+        "scalars": [
+            [name, kind if isinstance(kind, str) else dump_size(kind)]
+            for name, kind in signature.scalars
+        ],
     }
 
 

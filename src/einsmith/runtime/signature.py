@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from einsmith.ir.expr import Expr, Size, Sym, Tensor, as_size
-from einsmith.ir.walk import substitute
+from einsmith.ir.walk import find, substitute
 from einsmith.runtime.layout import ALIGNMENT, concrete, is_dense, known, symbols_of, value_of
 
 SCALAR_KINDS: dict[str, type] = {"bool": bool, "int": int, "float": float}
@@ -18,8 +18,9 @@ class Signature:
     inputs: tuple[Tensor, ...]
     given: tuple[Tensor, ...] = ()
     """The outputs that the caller supplies."""
-    scalars: tuple[tuple[str, str | int], ...] = ()
-    """Each scalar argument's kind, or its value where that sets an extent."""
+    scalars: tuple[tuple[str, str | Size], ...] = ()
+    """Each scalar argument's kind, or its value where that sets an extent. A value that is left to
+    run time is a symbol, or minus one; no record or export has such a scalar."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -27,7 +28,11 @@ class Signature:
 
     @cached_property
     def symbols(self) -> list[Sym]:
-        return symbols_of(self.tensors)
+        return [*dict.fromkeys([*symbols_of(self.tensors), *self.scalar_symbols])]
+
+    @cached_property
+    def scalar_symbols(self) -> list[Sym]:
+        return find(Sym, *(kind for _, kind in self.scalars if isinstance(kind, Expr)))
 
     @property
     def hints(self) -> dict[str, int]:
@@ -36,13 +41,24 @@ class Signature:
     def at_hints(self) -> Signature:
         hints = self.hints
         inputs, given = (tuple(concrete(t, hints) for t in p) for p in (self.inputs, self.given))
-        return Signature(inputs, given, self.scalars)
+        scalars = tuple(
+            (name, kind if isinstance(kind, str) else value_of(kind, hints))
+            for name, kind in self.scalars
+        )
+        return Signature(inputs, given, scalars)
 
     def match(self, call: Signature) -> dict[str, int] | None:
         """The symbols' values for a call, or None where it does not fit."""
-        if self.scalars != call.scalars or _kinds(self.tensors) != _kinds(call.tensors):
+        if _kinds(self.tensors) != _kinds(call.tensors) or len(self.scalars) != len(call.scalars):
             return None
-        return match_tensors(zip(self.tensors, call.tensors, strict=True), self.symbols)
+        demands: list[tuple[Size, int]] = []
+        for ours, theirs in zip(self.scalars, call.scalars, strict=True):
+            (name, pattern), (other, value) = ours, theirs
+            if name == other and isinstance(pattern, Expr) and isinstance(value, int):
+                demands.append((pattern, value) if isinstance(pattern, Sym) else (-pattern, -value))
+            elif ours != theirs:
+                return None
+        return match_tensors(zip(self.tensors, call.tensors, strict=True), self.symbols, demands)
 
     def renamed(self, names: Mapping[str, str]) -> Signature:
         """Over other arguments, with each symbol named after the place that it first has."""
@@ -65,7 +81,10 @@ class Signature:
         return Signature(tuple(map(rename, self.inputs)), tuple(map(rename, self.given)), scalars)
 
     def __str__(self) -> str:
-        scalars = (f"{name}={kind}" for name, kind in self.scalars)
+        scalars = (
+            f"{name}={kind if isinstance(kind, str) else _shown(kind, self.hints)}"
+            for name, kind in self.scalars
+        )
         return " ".join([*(_show(tensor, self.hints) for tensor in self.tensors), *scalars])
 
 
@@ -78,10 +97,15 @@ def substituted(size: Size, values: Mapping[Sym, Size]) -> Size:
 
 
 def match_tensors(
-    pairs: Iterable[tuple[Tensor, Tensor]], symbols: Iterable[Sym]
+    pairs: Iterable[tuple[Tensor, Tensor]],
+    symbols: Iterable[Sym],
+    others: Iterable[tuple[Size, int]] = (),
 ) -> dict[str, int] | None:
-    """Fits each concrete tensor to its pattern, and gives the values that `symbols` then have."""
-    demands: list[tuple[Size, int]] = []
+    """Fits each concrete tensor to its pattern, and gives the values that `symbols` then have.
+
+    `others` are more sizes, each with the value that it must have.
+    """
+    demands = list(others)
     for pattern, actual in pairs:
         if actual.alignment < pattern.alignment:
             return None
@@ -103,11 +127,15 @@ def _kinds(tensors: Iterable[Tensor]) -> list[tuple[object, ...]]:
     return [(tensor.name, tensor.dtype, len(tensor.shape)) for tensor in tensors]
 
 
+def _shown(size: Size, hints: Mapping[str, int]) -> str:
+    return "~" * isinstance(size, Expr) + str(value_of(size, hints))
+
+
 def _show(tensor: Tensor, hints: Mapping[str, int]) -> str:
     """As `a=float32[~64,32]`, where a tilde marks a run-time size by its hint."""
 
     def listed(extents: tuple[Size, ...]) -> str:
-        return ",".join("~" * isinstance(e, Expr) + str(value_of(e, hints)) for e in extents)
+        return ",".join(_shown(extent, hints) for extent in extents)
 
     text = f"{tensor.name}={tensor.dtype}[{listed(tensor.shape)}]"
     if not is_dense(replace(concrete(tensor, hints), alignment=ALIGNMENT)):
