@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.errors import Error, ProgramError
-from einsmith.ir.dtypes import DTYPES
+from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.language.source import MAX_CHARACTERS
 from einsmith.text import read_text
 from einsmith.tune.buffers import Array
@@ -50,11 +50,27 @@ def read_array(path: str, name: str, dtype: str | None = None) -> Array:
         if array.itemsize == DTYPES[dtype].itemsize:
             return array.view(DTYPES[dtype].numpy)
     elif dtype is not None and array.dtype.kind in "biuf":
-        return array.astype(DTYPES[dtype].numpy)
+        return _converted(array, DTYPES[dtype], path)
     if array.dtype.kind == "V" and not array.dtype.names:
         guess = "bfloat16" if array.itemsize == 2 else "float8_e4m3fn"
         raise Error(f"{path} does not say its element type: name it, as in {name}={guess}:{path}")
     return array
+
+
+def _converted(array: Array, dtype: DType, path: str) -> Array:
+    """Floats round, and truncate to integers. A value beyond the type's range is refused."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy)
+    lost: Any = []
+    if dtype.is_float:
+        lost = array[np.isfinite(array) & ~np.isfinite(result)]
+    elif dtype.is_integer and array.size:
+        least, most = dtype.limits
+        ends = (array.min().item(), array.max().item())  # Python compares these exactly
+        lost = [end for end in ends if not least - 1 < end < most + 1]
+    if len(lost):
+        raise Error(f"{path} holds {lost[0]}, which does not fit in {dtype}")
+    return result
 
 
 def _member(archive: Any, path: str, name: str) -> Any:
