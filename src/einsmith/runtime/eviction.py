@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,15 +51,17 @@ def note_use(path: Path) -> None:
         os.utime(path)
 
 
-def make_room(folder: Path, sizes: list[int]) -> None:
-    """For files of these sizes, which are about to be written."""
-    limit, needed = settings.cache_bytes() // _BLOCK, sum(map(_blocks, sizes))
+def note_written(folder: Path, sizes: Iterable[int]) -> None:
+    """Counts new files, and evicts when they have used up the slack."""
+    limit, blocks = settings.cache_bytes() // _BLOCK, sum(map(_blocks, sizes))
+    slack = int(limit * _SLACK)
     with suppress(OSError), (folder / _TALLY).open("ab", buffering=0) as tally:
-        written = tally.tell()  # with no tally yet, nothing is known of the store's size
-        if not written or written + needed > limit * _SLACK:
+        earlier = tally.tell()  # with no tally yet, nothing is known of the store's size
+        if not earlier or earlier + blocks > slack:
             tally.truncate(0)
-            _evict(folder, limit - max(needed, int(limit * _SLACK)))
-        tally.write(bytes(needed))
+            _evict(folder, limit - slack)
+            blocks = 1
+        tally.write(bytes(blocks))
 
 
 def _evict(folder: Path, room: int) -> None:

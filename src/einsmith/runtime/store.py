@@ -26,7 +26,7 @@ from einsmith.runtime.codec import (
     require_version,
 )
 from einsmith.runtime.database import Database, seal, unseal
-from einsmith.runtime.eviction import cached_files, make_room, note_use
+from einsmith.runtime.eviction import cached_files, note_use, note_written
 from einsmith.runtime.records import Record, dump_records, load_records
 from einsmith.targets.driver import Binary
 
@@ -193,9 +193,9 @@ class Store:
         files[self.folder / kind / key] = seal({**entry, "key": key})
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            make_room(self.folder, [*map(len, files.values())])
             for path, data in files.items():
                 write_by_rename(path, data)
+            note_written(self.folder, map(len, files.values()))
         except OSError as error:
             self.warn(
                 f"cannot save kernels in {self.folder}: {_cause(error)}. "

@@ -88,7 +88,7 @@ class CpuDriver:
                 raise TargetError(
                     f"the kernel was built for {', '.join(missing)}, which {device.name} lacks"
                 )
-        loaded = tuple((source, load(binary.code)) for source, binary in kernels)
+        loaded = tuple((source, _load(binary.code)) for source, binary in kernels)
         return _Linked(loaded, tuple(tensors), tuple(params), device.units)
 
     def allocate(self, size: int) -> HostMemory:
@@ -127,3 +127,10 @@ class CpuDriver:
 def _kind(param: Param) -> str:
     """How `launch.c` is to read a Python object: as a bool, a float or an integer."""
     return "b" if param.dtype is BOOL else "f" if param.dtype.is_float else "i"
+
+
+def _load(code: bytes) -> Entry:
+    try:
+        return load(code)
+    except OSError as error:
+        raise TargetError(f"a built kernel could not be loaded: {error}") from None

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from einsmith.errors import TargetError
 from einsmith.targets.cpu.build import ENTRY
 from einsmith.targets.driver import Launch
 from einsmith.targets.loading import open_library
@@ -48,10 +47,7 @@ def load(code: bytes) -> Entry:
     digest = hashlib.sha256(code).digest()
     if (known := _entries.get(digest)) is not None:
         return known
-    try:
-        library, close = open_library(code, digest.hex())
-    except OSError as error:
-        raise TargetError(f"a built kernel could not be loaded: {error}") from None
+    library, close = open_library(code, digest.hex())
     entry = np.array(_address(library, ENTRY), np.int64)
     table = (ctypes.c_void_p * len(_PYTHON_API)).in_dll(library, "es_python")
     for place, name in enumerate(_PYTHON_API):
