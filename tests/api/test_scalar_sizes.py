@@ -225,3 +225,29 @@ def test_a_vendors_product_takes_the_scalar():
     op = es.op("y[I, N] +=! a[I + k, J] * b[N, J]", providers="aten")
     for k in range(5):
         assert_array_equal(op(a=M, b=M, k=k), M[k:] @ M.T)
+
+
+@pytest.mark.parametrize(
+    ("text", "peer", "values", "most_builds"),
+    [
+        (SHIFT, lambda x, k: x[k:], [*range(2, 12), 70], 6),
+        ("y[I] = x[I - k] * 2", lambda x, k: x[-k:] * 2, range(-1, -12, -1), 5),
+        ("y[I] = x[I + k] * x[I + 2]", lambda x, k: x[k:][:68] * x[2:][: 70 - k], range(12), 7),
+        (
+            "y[P] +=! x[P + R] / k where R in k",
+            lambda x, k: x.unfold(0, k, 1).mean(1),
+            range(2, 14),
+            6,
+        ),
+        ("y[I] = x[I * k]", lambda x, k: x[::k], range(2, 6), 6),
+    ],
+)
+def test_a_few_backward_kernels_serve_every_value(builds, text, peer, values, most_builds):
+    """Two forward and three backward, since a seed's size turns dynamic a call after the scalar."""
+    torch = pytest.importorskip("torch")
+    op, x = es.op(text), torch.tensor(X, dtype=torch.float64, requires_grad=True)
+    for k in values:
+        ours, theirs = op(x, k), peer(x, k)
+        seed = torch.randn_like(theirs)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, seed) for y in (ours, theirs)))
+    assert len(builds) <= most_builds

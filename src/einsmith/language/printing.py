@@ -65,6 +65,8 @@ class Printer:
     taken: set[str]
     """The names that no axis may have."""
     dimensions: Mapping[Sym, tuple[str, int]]
+    scalars: Mapping[Sym, tuple[str, bool]] = field(default_factory=dict)
+    """The scalar argument that each other symbol is the magnitude of, and if that is negative."""
     mentioned: dict[str, None] = field(default_factory=dict)
     """The tensors and scalar arguments printed so far."""
 
@@ -102,6 +104,10 @@ class Printer:
                 weak_type = FLOAT32 if dtype.is_float else BOOL if dtype is BOOL else INT64
                 text = repr(value)
                 return _Piece(text, _UNARY if text[0] == "-" else _ATOM, weak_type, weak=True)
+            case Sym() if node in self.scalars:
+                name, is_negative = self.scalars[node]
+                self.mentioned[name] = None
+                return _Piece(f"(-{name})" if is_negative else name, _ATOM, INT64, weak=True)
             case Sym():
                 name, dim = self.dimensions[node]
                 self.mentioned[name] = None

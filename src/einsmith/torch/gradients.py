@@ -56,7 +56,12 @@ def backward_of(
         if name not in parsed.scalars
     )
     kinds = tuple(scalar_kinds(parsed, arguments).items())
-    gradient = _derived(parsed, layouts, kinds, tuple(wanted), tuple(seeds))
+    # As in the forward pass, only a scalar's first value gets a kernel of its own.
+    sizes, first = [pair for pair in kinds if pair[0] in parsed.sizes], _first_sizes(parsed.text)
+    varies = op._options.dynamic != () and any(
+        first.setdefault(n, size) != size for n, size in sizes
+    )
+    gradient = _derived(parsed, layouts, kinds, tuple(wanted), tuple(seeds), varies)
     if gradient.parsed is None:
         return None
     names, options = gradient.parsed.arguments, op._options
@@ -74,17 +79,24 @@ def backward_of(
 
 
 @lru_cache(maxsize=1024)
+def _first_sizes(text: str) -> dict[str, type | int]:
+    """Filled in by a program's first backward pass."""
+    return {}
+
+
+@lru_cache(maxsize=1024)
 def _derived(
     parsed: Parsed,
     layouts: _Layouts,
     scalars: tuple[tuple[str, type | int], ...],
     wanted: tuple[str, ...],
     results: tuple[str, ...],
+    names_scalars: bool,
 ) -> Gradient:
     tensors = {
         name: Tensor.dense(name, element_type(dtype, name), shape) for name, dtype, shape in layouts
     }
-    return derive(parsed, tensors, dict(scalars), wanted, results)
+    return derive(parsed, tensors, dict(scalars), wanted, results, names_scalars)
 
 
 @lru_cache(maxsize=1024)
