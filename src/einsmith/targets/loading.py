@@ -11,34 +11,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import TypeAlias
 
 from einsmith.temporary import TemporaryFolder
 
 _LOADING_SECONDS = 60
 """Another process may be about to load a file that is younger than this."""
 
-
-def open_library(code: bytes, name: str) -> tuple[ctypes.CDLL, Callable[[], None]]:
-    """The library, and a function that unloads it.
-
-    The loader knows a library by its path, so no path may serve two that are loaded.
-    """
-    if sys.platform == "win32":
-        return _open_lasting(code, name)
-    try:
-        with TemporaryFolder() as folder:
-            (file := folder / f"einsmith-{name}.so").write_bytes(code)
-            library = ctypes.CDLL(str(file))
-        return library, partial(_close, library)
-    except OSError:
-        if not hasattr(os, "memfd_create"):
-            raise
-    return _open_in_memory(code)  # the temporary folder is read-only, or forbids running code
-
+Opened: TypeAlias = tuple[ctypes.CDLL, Callable[[], None]]
+"""A library, and a function that unloads it."""
 
 if sys.platform == "win32":
 
-    def _open_lasting(code: bytes, name: str) -> tuple[ctypes.CDLL, Callable[[], None]]:
+    def open_library(code: bytes, name: str) -> Opened:
         """Windows loads no file that is open for writing, and deletes none that is loaded."""
         folder = Path(tempfile.gettempdir(), "einsmith-loaded")
         folder.mkdir(exist_ok=True)
@@ -66,10 +51,22 @@ if sys.platform == "win32":
 else:
     _dlclose = ctypes.CDLL(None).dlclose
 
+    def open_library(code: bytes, name: str) -> Opened:
+        """The loader knows a library by its path, so no path may serve two that are loaded."""
+        try:
+            with TemporaryFolder() as folder:
+                (file := folder / f"einsmith-{name}.so").write_bytes(code)
+                library = ctypes.CDLL(str(file))
+            return library, partial(_close, library)
+        except OSError:
+            if not hasattr(os, "memfd_create"):
+                raise
+        return _open_in_memory(code)  # the temporary folder is read-only, or forbids running code
+
     def _close(library: ctypes.CDLL) -> None:
         _dlclose(ctypes.c_void_p(library._handle))
 
-    def _open_in_memory(code: bytes) -> tuple[ctypes.CDLL, Callable[[], None]]:
+    def _open_in_memory(code: bytes) -> Opened:
         descriptor = os.memfd_create("einsmith")
         try:
             with open(descriptor, "wb", closefd=False) as memory:
