@@ -25,7 +25,7 @@ def restart_under_asan():
         return
     found = (
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
-        for name in (_RUNTIME, "libstdc++.so")  # it looks for C++'s `throw` as it starts
+        for name in (_RUNTIME, "libstdc++.so.6")  # it looks for C++'s `throw` as it starts
     )
     settings = {
         "LD_PRELOAD": " ".join(found),
