@@ -18,6 +18,7 @@ from einsmith.targets.webgpu.driver import WebGpuDriver
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 
 
+@pytest.mark.needs("opencl")
 def test_the_example_is_installed_and_passes_the_kit(tmp_path):
     assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.glob("*.*")) < 150
     project, site = shutil.copytree(EXAMPLE, tmp_path / "project"), tmp_path / "site"
@@ -59,6 +60,7 @@ def test_a_faulty_plug_in_is_named_and_harms_no_other(tmp_path, monkeypatch, pla
     assert registry.target_names().count("cpu") == 1
 
 
+@pytest.mark.needs("webgpu")
 def test_the_kit_finds_wrong_arithmetic(monkeypatch):
     infix = Wgsl.infix
     monkeypatch.setattr(
@@ -68,6 +70,7 @@ def test_the_kit_finds_wrong_arithmetic(monkeypatch):
         check("uint32-math", "webgpu")
 
 
+@pytest.mark.needs("webgpu")
 def test_the_kit_finds_a_write_that_ignores_its_offset(monkeypatch):
     write = WebGpuDriver.write
     monkeypatch.setattr(WebGpuDriver, "write", lambda self, to, _, data: write(self, to, 0, data))

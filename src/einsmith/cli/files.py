@@ -12,34 +12,27 @@ from typing import Any
 import numpy as np
 
 from einsmith.errors import Error, ProgramError
-from einsmith.ir.dtypes import DTYPES
+from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.language.source import MAX_CHARACTERS
-from einsmith.text import decoded
+from einsmith.text import read_text
 from einsmith.tune.buffers import Array
 
-_MOST_BYTES = 4 * MAX_CHARACTERS + 8
-"""In UTF-32, a byte-order mark and one character too many, so that the parser refuses it."""
+_MOST_BYTES = 4 * MAX_CHARACTERS + 3
+"""The longest program in its widest characters, after a byte-order mark."""
 
 
 def read_program(argument: str) -> str:
     """The argument itself, or the file that it names; `-` is standard input."""
     if argument == "-":
-        return _decode(sys.stdin.buffer.read(_MOST_BYTES), "standard input")
+        return read_text(sys.stdin.buffer, "standard input", _MOST_BYTES, ProgramError)
     is_text = any(mark in argument for mark in "=[") or not argument.strip()
     if is_text and not os.path.isfile(argument):
         return argument
     try:
         with Path(argument).expanduser().open("rb") as file:
-            return _decode(file.read(_MOST_BYTES), argument)
+            return read_text(file, argument, _MOST_BYTES, ProgramError)
     except OSError as error:
         raise Error(f"cannot read the program {argument}: {error.strerror}") from None
-
-
-def _decode(data: bytes, name: str) -> str:
-    text = decoded(data)
-    if text is None:
-        raise ProgramError(f"{name} is not a text file: save the program as UTF-8")
-    return text
 
 
 def read_array(path: str, name: str, dtype: str | None = None) -> Array:
@@ -57,11 +50,27 @@ def read_array(path: str, name: str, dtype: str | None = None) -> Array:
         if array.itemsize == DTYPES[dtype].itemsize:
             return array.view(DTYPES[dtype].numpy)
     elif dtype is not None and array.dtype.kind in "biuf":
-        return array.astype(DTYPES[dtype].numpy)
+        return _converted(array, DTYPES[dtype], path)
     if array.dtype.kind == "V" and not array.dtype.names:
         guess = "bfloat16" if array.itemsize == 2 else "float8_e4m3fn"
         raise Error(f"{path} does not say its element type: name it, as in {name}={guess}:{path}")
     return array
+
+
+def _converted(array: Array, dtype: DType, path: str) -> Array:
+    """Floats round, and truncate to integers. A value beyond the type's range is refused."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy)
+    lost: Any = []
+    if dtype.is_float:
+        lost = array[np.isfinite(array) & ~np.isfinite(result)]
+    elif dtype.is_integer and array.size:
+        least, most = dtype.limits
+        ends = (array.min().item(), array.max().item())  # Python compares these exactly
+        lost = [end for end in ends if not least - 1 < end < most + 1]
+    if len(lost):
+        raise Error(f"{path} holds {lost[0]}, which does not fit in {dtype}")
+    return result
 
 
 def _member(archive: Any, path: str, name: str) -> Any:
