@@ -46,7 +46,8 @@ def test_a_long_sum_does_not_drift(target, text, shape, axis, dynamic):
 def test_no_schedule_makes_a_sum_drift(target, sizes):
     x = np.full((2, 9001), 0.1, "float32")
     x[1, 5] = np.inf
-    op = target.op("y[R] +=! x[R, I]", config=_config("reduce", depth=[0], **sizes))
+    emitter = {"emitter": "simt"} if target.providers or target.name in ("opencl", "webgpu") else {}
+    op = target.op("y[R] +=! x[R, I]", config=_config("reduce", depth=[0], **sizes, **emitter))
     np.testing.assert_allclose(target.call(op, x), x.sum(1, "float64"), rtol=1e-6)
 
 

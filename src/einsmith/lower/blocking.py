@@ -10,9 +10,9 @@ from einsmith.ir.linear import bounds
 from einsmith.lower.builder import Builder
 from einsmith.lower.tile import Assign, Tile
 
-BLOCK = 32
-"""The terms that one running total takes in a row. A sum of up to twice as many is not blocked."""
-_NARROW_BLOCK = 512
+BLOCK = 64
+"""The terms that one running total takes in a row."""
+_NARROW_BLOCK = 1024
 """The same for a narrow float, whose rounding hides far more drift."""
 
 
@@ -23,7 +23,7 @@ def block_length(fold: Fold) -> int:
 def may_drift(fold: Fold, terms: Size) -> bool:
     """Whether one running total should not take so many of the fold's terms."""
     is_inexact = fold.combine is Combine.SUM and fold.dtype.is_float
-    return is_inexact and bounds(terms)[1] > 2 * block_length(fold)
+    return is_inexact and bounds(terms)[1] > block_length(fold)
 
 
 def compensate(builder: Builder, total: Tile, recent: Tile) -> None:

@@ -13,27 +13,29 @@ from einsmith.targets.cpu.storage import Storage
 
 
 class BlockedLoop:
-    """A loop over `axis` that folds into the vectors `parts`.
+    """A loop over `axis` whose steps fold into vectors, each by its own `Combine`.
 
-    If it is a long sum, the parts start again with each block, and `totals` hold the earlier ones.
+    Those of a long sum are the `parts`. They start again with each block, and `totals` hold the
+    blocks before.
     """
 
     def __init__(
-        self, storage: Storage, combine: Combine, axis: Axis, parts: list[Fetch], slot: Slot
+        self, storage: Storage, axis: Axis, vectors: dict[Fetch, Combine], slot: Slot
     ) -> None:
-        self.axis, self.parts, self.slot = axis, parts, slot
-        self.totals: list[Fetch] = []
-        array = parts[0].array
-        if combine is Combine.SUM and array.dtype.is_float and extent_of(axis) > 2 * BLOCK:
-            totals = storage.local(f"{array.name}_blocks", array.dtype, len(parts) * slot.extent)
-            self.totals = [fetch(totals, part.offset) for part in parts]
+        self.axis, self.slot = axis, slot
+        sums = [v for v, combine in vectors.items() if combine is Combine.SUM and v.dtype.is_float]
+        self.parts = sums if extent_of(axis) > BLOCK else []
+        self.totals = [
+            fetch(storage.local(f"{part.array.name}_blocks", part.dtype, slot.extent), slot)
+            for part in self.parts
+        ]
 
     def of(self, steps: list[Put]) -> tuple[Node, ...]:
         """Does `steps` at each turn, and leaves the whole fold in the parts."""
         if not self.totals:
             return rolled(steps, [self.axis])
         axis, count = self.axis, extent_of(self.axis)
-        most = max(BLOCK, math.isqrt(count))
+        most = max(BLOCK // 2, math.isqrt(count))
         # A length that divides the loop needs no copy of the steps for the last block.
         length = next((n for n in range(most, most // 2, -1) if count % n == 0), most)
         block = Counter(f"{axis.name}_block", count // length, axis)

@@ -17,8 +17,8 @@ from einsmith.targets.cpu import dots
 from einsmith.targets.cpu.library import Library
 from einsmith.targets.cpu.loops import Array, Branch, Counter, For, Node, Put, fetch
 from einsmith.targets.cpu.names import CNames
-from einsmith.targets.cpu.nests import Nests
-from einsmith.targets.cpu.patterns import Contraction, contraction_at, successors
+from einsmith.targets.cpu.nests import Folding, Nests
+from einsmith.targets.cpu.patterns import Contraction, contraction_at, sibling_folds, successors
 from einsmith.targets.cpu.prefetch import ahead_of_gathers
 from einsmith.targets.cpu.storage import LINE, Storage
 
@@ -45,11 +45,25 @@ class Lowering:
     def body(self, body: tuple[tiles.Step, ...], values: _Values, hot: bool) -> tuple[Node, ...]:
         """`values` stand for loop variables. A `hot` body runs many times in each block."""
         found: list[Node] = []
-        for at, step in enumerate(body):
+        at = 0
+        while at < len(body):
+            step = body[at]
             if isinstance(step, tiles.Assign) and not hot and (whole := contraction_at(body[at:])):
                 return (*found, *self._contraction(whole, values))
-            found += self._step(step, values, hot)
+            if siblings := sibling_folds(body[at:]):
+                found += self._reductions(siblings, values)
+            else:
+                found += self._step(step, values, hot)
+            at += len(siblings) or 1
         return tuple(found)
+
+    def _reductions(self, steps: list[tiles.Reduce], values: _Values) -> tuple[Node, ...]:
+        folds = []
+        for step in steps:
+            place = self.storage.tile(step.tile)
+            term = self._flat(step.value, values, place.array.dtype)
+            folds.append(Folding(place, _merging(step.combine, step.tile.dtype), term))
+        return self.nests.reductions(folds, steps[0].lane)
 
     def _flat(self, value: Size, values: _Values, dtype: DType | None = None) -> Expr:
         result = self.storage.flattened(substitute(as_expr(value), values))
@@ -65,10 +79,6 @@ class Lowering:
                 put = Put(place.array, place.offset, self._flat(value, values, place.array.dtype))
                 is_idle = put.value is fetch(place.array, place.offset)
                 return () if is_idle else nests.elementwise(put, tile.lanes, hot)
-            case tiles.Reduce(tile, combine, value, lane):
-                place = storage.tile(tile)
-                term = self._flat(value, values, place.array.dtype)
-                return nests.reduction(place, _merging(combine, tile.dtype), term, lane)
             case tiles.Scan(tile, combine, value):
                 place = storage.tile(tile)
                 term = self._flat(value, values, place.array.dtype)
@@ -83,6 +93,7 @@ class Lowering:
                 test = self._flat(condition, values)
                 inner = () if test is FALSE else self.body(body, values, hot)
                 return inner if test is TRUE or not inner else (Branch(test, inner),)
+        assert isinstance(step, tiles.Loop), step
         return self._loop(step, values)
 
     def _write(self, step: tiles.Store | tiles.Check, values: _Values) -> tuple[Node, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from einsmith.ir.build import all_of, apply, identity, select
 from einsmith.ir.expr import Axis, Combine, Expr, Op, Size, as_expr
@@ -39,6 +39,15 @@ _UNROLL_BUDGET = 400
 _ROW_BUDGET = 24
 """The same for one row of a tile, where the rows stay a loop."""
 _ACCUMULATORS = 4
+
+
+@dataclass(frozen=True)
+class Folding:
+    """`value`, folded by `combine` into the tile at `place`."""
+
+    place: Place
+    combine: Combine
+    value: Expr
 
 
 class Nests:
@@ -76,34 +85,46 @@ class Nests:
             puts, axes = unrolled(puts, [count]), list(outer)
         return rolled(puts, axes)
 
-    def reduction(
-        self, place: Place, combine: Combine, value: Expr, lane: Lane
-    ) -> tuple[Node, ...]:
-        array, neutral = place.array, identity(combine, value.dtype)
-        kept = place.lanes
-        if kept and self.contiguity(value, kept[-1]) >= self.contiguity(value, lane) > -math.inf:
-            return self._down_columns(place, combine, value, lane)
-        if lane.extent == 1:
-            return self.elementwise(Put(array, place.offset, value), [*kept, lane])
-        slot = self._vectors(lane, value)[0]
+    def reductions(self, folds: list[Folding], lane: Lane) -> tuple[Node, ...]:
+        """Independent folds that keep the same lanes. Those along their vectors share a loop."""
+        nodes: list[Node] = []
+        by_width: dict[Slot, list[Folding]] = {}
+        for fold in folds:
+            place, value, kept = fold.place, fold.value, fold.place.lanes
+            along = self.contiguity(value, lane)
+            if kept and self.contiguity(value, kept[-1]) >= along > -math.inf:
+                nodes += self._down_columns(place, fold.combine, value, lane)
+            elif lane.extent == 1:
+                nodes += self.elementwise(Put(place.array, place.offset, value), [*kept, lane])
+            else:
+                by_width.setdefault(self._vectors(lane, value)[0], []).append(fold)
+        for slot, sharing in by_width.items():
+            nodes += self._along_rows(sharing, lane, slot)
+        return tuple(nodes)
+
+    def _along_rows(self, folds: list[Folding], lane: Lane, slot: Slot) -> tuple[Node, ...]:
         width, vectors = slot.extent, -(-lane.extent // slot.extent)
-        ways = _ways(vectors, Put(array, place.offset, value), _ACCUMULATORS)
-        parts = self.storage.local(f"{array.name}_parts", array.dtype, ways * width)
+        most = max(min(_ACCUMULATORS, 2 * _ACCUMULATORS // len(folds)), 1)
+        ways = min(_ways(vectors, Put(f.place.array, f.place.offset, f.value), most) for f in folds)
         turn = Counter(lane.name, vectors // ways, lane)
-        partial = [fetch(parts, slot + way * width) for way in range(ways)]
-        steps = []
-        for way, part in enumerate(partial):
-            position = (turn * ways + way) * width + slot
-            [term] = self._spread(Put(parts, part.offset, value), lane, position, slot)
-            term_value = select(apply("lt", position, lane.extent), term.value, neutral)
-            steps.append(replace(term, value=_merge(combine, part, term_value)))
-        total = combined(combine, partial)
-        body: tuple[Node, ...] = (
-            *(Put(parts, part.offset, neutral, slot) for part in partial),
-            *BlockedLoop(self.storage, combine, turn, partial, slot).of(steps),
-            Put(array, place.offset, Across("fold", combine, total, slot)),
-        )
-        return around(kept, body)
+        partials: dict[Fetch, Combine] = {}
+        starts, steps, ends = [], [], []
+        for fold in folds:
+            array, combine = fold.place.array, fold.combine
+            parts = self.storage.local(f"{array.name}_parts", array.dtype, ways * width)
+            partial = [fetch(parts, slot + way * width) for way in range(ways)]
+            neutral = identity(combine, fold.value.dtype)
+            for way, part in enumerate(partial):
+                position = (turn * ways + way) * width + slot
+                [term] = self._spread(Put(parts, part.offset, fold.value), lane, position, slot)
+                value = select(apply("lt", position, lane.extent), term.value, neutral)
+                starts.append(Put(parts, part.offset, neutral, slot))
+                steps.append(replace(term, value=_accumulate(combine, part, value)))
+            partials |= dict.fromkeys(partial, combine)
+            total = Across("fold", combine, combined(combine, partial), slot)
+            ends.append(Put(array, fold.place.offset, total))
+        loop = BlockedLoop(self.storage, turn, partials, slot).of(steps)
+        return around(folds[0].place.lanes, (*starts, *loop, *ends))
 
     def _down_columns(
         self, place: Place, combine: Combine, value: Expr, lane: Lane
@@ -122,7 +143,7 @@ class Nests:
             starts.append(Put(parts, part.offset, identity(combine, value.dtype), slot))
             steps.append(Put(parts, part.offset, _merge(combine, part, put.value), slot))
             ends.append(replace(put, value=part))
-        loop = BlockedLoop(self.storage, combine, lane, partial, slot).of(steps)
+        loop = BlockedLoop(self.storage, lane, dict.fromkeys(partial, combine), slot).of(steps)
         return around(outer, (For(turn, turn.extent, (*starts, *loop, *ends)),))
 
     def scan(self, place: Place, combine: Combine, value: Expr) -> tuple[Node, ...]:
@@ -135,7 +156,7 @@ class Nests:
         carried = self.storage.local("carry", value.dtype, slot.extent)
         carry, running = fetch(carried, slot), Across("prefix", combine, put.value, slot)
         onward = _merge(combine, carry, Across("last", combine, running, slot))
-        loop = BlockedLoop(self.storage, combine, count, [carry], slot)
+        loop = BlockedLoop(self.storage, count, {carry: combine}, slot)
         result = combined(combine, [running, carry, *loop.totals])
         steps = [replace(put, value=result), Put(carried, slot, onward, slot)]
         start = Put(carried, slot, identity(combine, value.dtype), slot)
@@ -259,3 +280,10 @@ def _ways(vectors: int, put: Put, most: int) -> int:
 
 def _merge(combine: Combine, total: Expr, term: Expr) -> Expr:
     return apply(combine.value, total, term)
+
+
+def _accumulate(combine: Combine, total: Expr, term: Expr) -> Expr:
+    match term:
+        case Op("mul", factors) if combine is Combine.SUM and term.dtype.is_float:
+            return apply("fma", *factors, total)
+    return _merge(combine, total, term)

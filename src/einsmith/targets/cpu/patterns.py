@@ -55,6 +55,20 @@ def contraction_at(body: tuple[Step, ...]) -> Contraction | None:
     return Contraction(dots, loop, epilogue) if is_whole else None
 
 
+def sibling_folds(body: tuple[Step, ...]) -> list[Reduce]:
+    """The folds that `body` starts with, as far as they can share one loop over their lane."""
+    found: list[Reduce] = []
+    for step in body:
+        if not isinstance(step, Reduce):
+            break
+        first, used = (found or [step])[0], find(Tile, step.value)
+        is_alike = (step.lane, step.tile.lanes) == (first.lane, first.tile.lanes)
+        if not is_alike or any(each.tile in used for each in found):
+            break
+        found.append(step)
+    return found
+
+
 def successors(body: tuple[Step, ...], declared: frozenset[Tile] = frozenset()) -> dict[Tile, Tile]:
     """Tiles that may overwrite the one that they are computed from, which keeps them in cache."""
     found: dict[Tile, Tile] = {}
