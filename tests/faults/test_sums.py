@@ -187,6 +187,12 @@ def test_a_flat_image_normalises_to_zero(device, way, norm, dtype, side):
     assert not through(way, _TORCH_NORMS[norm])(x).any()
 
 
+@each_way
+def test_a_constant_row_whose_sum_overflows_normalises_to_zero(device, way):
+    x = torch.full((2, 700), 3.3e36, device=device)
+    assert not through(way, _TORCH_NORMS["layer"])(x).any()
+
+
 @pytest.mark.parametrize(
     "norm",
     [_written_out, lambda x: (x - x.mean(-1, True)) / (x.var(-1, keepdim=True) + 1e-12).sqrt()],

@@ -29,7 +29,8 @@ def may_drift(fold: Fold, terms: Size) -> bool:
 def compensate(builder: Builder, total: Tile, recent: Tile) -> None:
     """Adds `recent` to `total`, and leaves in it what that rounded off (Kahan)."""
     merged = builder.let("merged", apply("add", total, recent), total.lanes)
-    lost = apply("sub", recent, apply("sub", merged, total))
-    is_finite = apply("lt", apply("abs", lost), const(math.inf, lost.dtype))
-    builder.emit(Assign(recent, select(is_finite, lost, const(0, lost.dtype))))
+    is_finite = apply("lt", apply("abs", merged), const(math.inf, total.dtype))
+    # Choosing first keeps a shader compiler, which may reassociate, from cancelling the terms.
+    lost = apply("sub", recent, apply("sub", select(is_finite, merged, recent), total))
+    builder.emit(Assign(recent, select(is_finite, lost, const(0, total.dtype))))
     builder.emit(Assign(total, merged))

@@ -43,6 +43,8 @@ def factor_out(fold: Fold) -> Expr:
 
 def _scaled(fold: Fold, term: Expr, outside: list[Factor]) -> Expr:
     total = multiply([Factor(Fold(Combine.SUM, fold.axes, term)), *outside], fold.dtype)
+    if isinstance(total, Op) and total.name == "mul" and total.dtype.is_float:
+        total = apply("pin", total)  # an FMA in one of its readers would give it two values
     # An empty sum is 0 even where the factor is not finite.
     filled = all_of(apply("lt", 0, axis.extent) for axis in fold.axes)
     return select(filled, total, const(0, fold.dtype))

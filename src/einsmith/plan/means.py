@@ -134,12 +134,14 @@ class _Corrected:
         self.statements: list[Statement] = []
         self.term = term = promote(_unwidened(mean.term), dtype)
         self.count = cast(as_expr(product([axis.extent for axis in total.reduced])), dtype)
-        inside = self._widened(_split(total)[1])
-        summed = self._add("sum", multiply([Factor(term), *inside], dtype), folds=True)
-        rough = multiply([Factor(summed), *self._widened(list(mean.outside))], dtype)
-        self.rough = self._add("rough", rough) if mean.outside else summed
+        scales = self._widened([*_split(total)[1], *mean.outside])
         self.error: Read | None = None
-        if not self._is_exact(mean):
+        if self._is_exact(mean):
+            self.rough = self._add("sum", multiply([Factor(term), *scales], dtype), folds=True)
+        else:
+            # Scaled terms cannot overflow. The reciprocal's rounding is corrected with the rest.
+            scaled = apply("mul", term, multiply(scales, dtype))
+            self.rough = self._add("sum", scaled, folds=True)
             gaps = self._add("gaps", apply("sub", term, self.rough), folds=True)
             error = apply("div", gaps, self.count)
             is_known = apply("and", mean.holds, _is_finite(error))
@@ -155,9 +157,8 @@ class _Corrected:
         stored = _unwidened(mean.term)
         scales = [*_split(mean.total)[1], *mean.outside]
         is_plain = isinstance(stored, Read) and len(scales) == 1 and scales[0].divides
-        is_fixed = isinstance(scales[0].value, Const) or bool(mean.outside)
         needed = digits(exact_type(stored)) + growth(mean.total.reduced)
-        return is_plain and is_fixed and needed <= digits(self.dtype)
+        return is_plain and isinstance(scales[0].value, Const) and needed <= digits(self.dtype)
 
     def _add(self, role: str, value: Expr, folds: bool = False) -> Read:
         total = self.total
