@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import json
 from typing import IO
-
-import webencodings
 
 from einsmith.errors import Error
 
@@ -12,12 +11,12 @@ _DOS_END_OF_FILE = "\x1a"
 
 
 def read_text(file: IO[bytes], name: object, most_bytes: int, refusal: type[Error] = Error) -> str:
-    """UTF-8, or UTF-16 where its byte-order mark says so. Any other encoding would be a guess."""
+    """Unicode, told apart as JSON's readers do it. Any other encoding would be a guess."""
     data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
         raise refusal(f"{name} is too large: it may have at most {most_bytes:,} bytes")
     try:
-        text: str = webencodings.decode(data, "utf-8", errors="strict")[0]
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         byte, encoding = error.object[error.start], error.encoding.upper()
@@ -25,7 +24,7 @@ def read_text(file: IO[bytes], name: object, most_bytes: int, refusal: type[Erro
     else:
         if "\0" not in text:
             return text.rstrip(_DOS_END_OF_FILE)
-        cause = "it holds zero bytes, as binary files, UTF-32 and unmarked UTF-16 do"
+        cause = "it holds zero bytes, as binary files do"
     raise refusal(
         f"{name} is not a text file in UTF-8, or in UTF-16 with a byte-order mark: {cause}."
         " Save it as UTF-8"

@@ -36,7 +36,8 @@ def test_unicode_reads_as_it_was_written(encoding):
 @pytest.mark.parametrize("text", TEXTS)
 def test_another_encoding_is_right_or_refused(text, encoding):
     data = text.encode(encoding, errors="replace")
-    if data.isascii() and b"\0" not in data:
+    starts_in_ascii = text[0].isascii()  # which is how UTF-16 shows without its mark
+    if encoding == "utf-32" or (starts_in_ascii if "utf" in encoding else data.isascii()):
         assert read(data) == data.decode(encoding)
     else:
         with pytest.raises(es.Error, match=r"my\.es is not a text file in UTF-8.*Save it as UTF-8"):
@@ -48,10 +49,10 @@ def test_another_encoding_is_right_or_refused(text, encoding):
     [
         ("a\n\ngröße".encode("cp1252"), "line 3 is not valid UTF-8, at the byte 0xf6"),
         ("a\nb".encode("utf-16")[:-1], "line 2 is not valid UTF-16"),
-        ("ab".encode("utf-16-le"), "zero bytes"),
+        (b"ELF\0\0", "zero bytes"),
         ("é".encode() * 501, "too large: it may have at most 1,000 bytes"),
     ],
-    ids=["cp1252", "cut-short", "unmarked", "large"],
+    ids=["cp1252", "cut-short", "binary", "large"],
 )
 def test_a_refusal_names_the_cause(data, cause):
     with pytest.raises(es.Error, match=cause):
