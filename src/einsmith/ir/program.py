@@ -29,6 +29,8 @@ class Statement:
     """Whether a scatter's indices need a test at run time."""
     guard: Expr = TRUE
     """Over `axes`. Where it is false nothing is read or written: the element keeps its value."""
+    fault: str = ""
+    """A message makes it a check, which nothing reads: the call fails where `value` is true."""
 
     @property
     def is_scatter(self) -> bool:
@@ -62,10 +64,10 @@ class Program:
 
 
 def live(statements: Sequence[Statement], results: Iterable[str]) -> list[Statement]:
-    """The statements that the tensors named in `results` depend on."""
+    """The checks, and the statements that they or the tensors named in `results` depend on."""
     needed, kept = set(results), []
     for statement in reversed(statements):
-        if statement.tensor.name in needed:
+        if statement.tensor.name in needed or statement.fault:
             kept.append(statement)
             needed.update(read.tensor.name for read in statement.reads)
     return kept[::-1]

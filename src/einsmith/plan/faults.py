@@ -21,6 +21,8 @@ def separate_checks(statements: list[Statement]) -> tuple[list[Statement], dict[
     result: list[Statement] = []
     messages: dict[str, str] = {}
     for statement in statements:
+        if statement.fault:
+            messages[statement.tensor.name] = statement.fault
         for tensor, dim, failed in _failures(statement):
             domain = (*statement.axes, *statement.reduced)
             axes = tuple(axis for axis in domain if axis in failed.free)

@@ -1,4 +1,4 @@
-"""Index faults on a device that runs ahead of the host, which are raised at a later time."""
+"""Faults on a device that runs ahead of the host, which are raised at a later time."""
 
 from __future__ import annotations
 
@@ -13,6 +13,15 @@ from einsmith.targets.arguments import FAULT_BYTES
 from einsmith.targets.driver import Driver, Memory
 
 _SLAB_BYTES = 16384
+
+
+def is_bad_index(message: str) -> bool:
+    return "out of range" in message or "out of bounds" in message
+
+
+def error_for(message: str) -> Exception:
+    """`IndexError` for what is out of range. Any other bad value is a `RuntimeError`."""
+    return IndexError(message) if is_bad_index(message) else RuntimeError(message)
 
 
 class Watch:
@@ -78,7 +87,7 @@ def watch(executable: Executable, owner: object) -> Watch:
 
 
 def synchronize() -> None:
-    """Waits for every device that Einsmith has used, and raises `IndexError` for a bad index."""
+    """Waits for every device that Einsmith has used, and raises for a bad index or value."""
     with _lock:
         pools = [(pool.driver, list(pool.watches)) for pool in _pools.values()]
     _settle(pools)
@@ -96,4 +105,4 @@ def _settle(pools: Sequence[tuple[Driver, Sequence[Watch]]]) -> None:
         driver.synchronize()
     messages = [message for _, watches in pools for each in watches if (message := each.take())]
     if messages:
-        raise IndexError("; ".join(dict.fromkeys(messages)))
+        raise error_for("; ".join(dict.fromkeys(messages)))

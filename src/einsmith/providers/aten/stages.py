@@ -70,6 +70,8 @@ def stages(
 
 def _steps(program: Program, device: Device, config: AtenConfig, vet: _Vet) -> list[Step]:
     """From the last statement back, so that what a call makes needless is dropped."""
+    if any(statement.fault for statement in program.statements):
+        raise Unfit("the program checks its values at run time")
     needed = set(program.outputs)
     steps: list[Step] = []
     reasons = []

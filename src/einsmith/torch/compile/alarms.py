@@ -1,4 +1,4 @@
-"""The words in which a graph's kernels report an index that is out of range."""
+"""The words in which a graph's kernels report a bad index or value."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class HostAlarms:
 
     def check(self, words: ctypes.Array[ctypes.c_int32]) -> None:
         if any(words):
-            raise IndexError(fault_message(self._messages, words))
+            raise faults.error_for(fault_message(self._messages, words) or "")
 
 
 class DeviceAlarms:
@@ -48,4 +48,4 @@ class DeviceAlarms:
     def check(self) -> None:
         raised = [watch.take() for watch in self._watches.values() if not watch.is_clear()]
         if message := next(filter(None, raised), None):
-            raise IndexError(message)
+            raise faults.error_for(message)

@@ -65,8 +65,13 @@ class Edition:
     def bind(self, values: Values) -> list[Runner] | None:
         """What `forward` takes first, or None where these sizes need another edition."""
         binder = Binder(values)
-        uses = (use for _, own in self._regions for use in own)
+        uses = [use for _, own in self._regions for use in own]
         if not all(u.kernel.holds_at(binder.symbols(u.placed)) for u in uses):
+            return None
+        try:
+            for use in uses:
+                use.kernel.lowered.require_of(use.placed.passed, values)
+        except Declined:
             return None
         replays = self._options.cuda_graphs
         return [Runner(*region, binder, self._alarms, replays) for region in self._regions]
@@ -80,6 +85,7 @@ class Edition:
                 placed = Placed(piece.operations, piece.outputs, layouts, self._hints)
                 kernel = self._kernels.get(placed.form.key)
                 kernel = kernel or Kernel(placed.form, self._site, bool(piece.products))
+                kernel.lowered.require_of(placed.passed, self._hints)
             except Declined as declined:
                 self._refused.update(dict.fromkeys(nodes, str(declined)))
                 continue

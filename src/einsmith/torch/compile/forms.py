@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import sympy
+import torch
 from torch._ops import OpOverload
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, DType
@@ -28,7 +29,7 @@ from einsmith.torch.compile.sizes import (
 )
 from einsmith.torch.compile.values import Buffer, Operation, View, mapped
 from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.array import Array, Number, Scalar, axes_of, full, require
+from einsmith.torch.symbolic.array import Array, Condition, Number, Scalar, axes_of, full, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, number_type
 
@@ -84,6 +85,13 @@ class Lowered:
     program: Program
     sources: Mapping[str, int | Callable[[], Number]]
     """For each parameter, the position of a passed value, or what to ask at each call."""
+    conditions: Sequence[tuple[int, Condition]]
+    """What the lowerings require of the formulas at these positions."""
+
+    def require_of(self, passed: Sequence[View | Formula], values: Values) -> None:
+        for position, (test, reason) in self.conditions:
+            formula = passed[position]
+            require(isinstance(formula, Formula) and test(formula.at(values)), reason)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +106,8 @@ class Form:
 
     @cached_property
     def key(self) -> str:
-        return key_of(repr(self))
+        """The default type decides what an integer and a float number are compared in."""
+        return key_of(repr(self), str(torch.get_default_dtype()), str(torch.__version__))
 
     @property
     def outline(self) -> str:
@@ -122,7 +131,7 @@ class Form:
         outputs = {(s, r): replace(t, name=builder.name(t.name)) for s, r, t in self.outputs}
         results: dict[tuple[int, int], Array] = {}
         passed: dict[str, int] = {}
-        scalars: list[Scalar] = []
+        scalars: dict[Scalar, int] = {}
 
         def array(operand: Any) -> Any:
             match operand:
@@ -137,8 +146,9 @@ class Form:
                     if dtype is not None:
                         return number.cast(dtype)
                     # Nor does the 1.0 count: a lowering that looks at it is declined below.
-                    scalars.append(Scalar(number.at(()), 1.0))
-                    return scalars[-1]
+                    scalar = Scalar(number.at(()), 1.0)
+                    scalars[scalar] = position
+                    return scalar
             return operand
 
         for at, step in enumerate(self.steps):
@@ -159,7 +169,8 @@ class Form:
                 builder.holds("lt", 0, extent)
         values = {tensor: results[place] for place, tensor in outputs.items()}
         program = builder.finish(values, tf32=tf32, deterministic=deterministic)
-        return Lowered(program, {**builder.suppliers, **passed})
+        conditions = [(at, each) for scalar, at in scalars.items() for each in scalar.conditions]
+        return Lowered(program, {**builder.suppliers, **passed}, conditions)
 
 
 def _fitted(value: object, dtype: DType, shape: tuple[Size, ...]) -> Array:

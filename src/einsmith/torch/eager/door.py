@@ -20,8 +20,9 @@ from torch._ops import OpOverload
 
 from einsmith.torch.eager.sessions import sessions
 from einsmith.torch.lowerings.table import overload, table
-from einsmith.torch.nesting import thread
+from einsmith.torch.nesting import inside, thread
 from einsmith.torch.routines.operators import Call, served
+from einsmith.torch.routines.plan import Fault
 from einsmith.torch.symbolic.array import Declined
 
 _BOOKKEEPING = frozenset(
@@ -132,6 +133,13 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
                 result = ours(args, kwargs)
             except Declined as declined:
                 reason = str(declined)
+            except Fault as fault:
+                if fault.is_late:
+                    raise
+                if op._schema.is_mutable:
+                    _try_on_copies(op, original, args, kwargs)
+                    raise
+                reason = str(fault)
             else:
                 for session in active:
                     session.log._served[name] += 1
@@ -142,6 +150,21 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
         return _pass_on(op, original, *args, **kwargs)
 
     return _untraced(kernel)
+
+
+def _try_on_copies(
+    op: OpOverload, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """Lets ATen raise its own error, without applying an update for the second time."""
+    arguments = op._schema.arguments
+    written = {each.name for each in arguments if each.is_write}
+
+    def spared(name: str, value: Any) -> Any:
+        return value.clone() if name in written and torch.is_tensor(value) else value
+
+    with inside():
+        positional = [spared(each.name, x) for each, x in zip(arguments, args, strict=False)]
+        _pass_on(op, original, *positional, **{name: spared(name, x) for name, x in kwargs.items()})
 
 
 def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,10 +19,12 @@ from einsmith.torch.symbolic.array import (
     where,
 )
 from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.scalars import require_nonzero
 from einsmith.torch.symbolic.types import finfo, fitted, promoted, result_type, rounded_to_common
 
 _CHEAP_POWERS = (0, 1, 2, 3, 0.5, -0.5, -1, -2)
 """Each gets a kernel of its own, with no `pow`. All other exponents share one."""
+_BY_ZERO = "ZeroDivisionError: an integer is divided by zero"
 
 
 def _scaled(x: Array, factor: Operand) -> Array:
@@ -52,11 +54,14 @@ def rsub(b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Array:
     return sub(b, y, x, alpha)
 
 
-def _dividing(x: Operand, y: Operand) -> list[Array]:
-    operands = promoted(x, y)
-    if not operands[0].dtype.is_float and isinstance(y, Array | int) and not is_tensor(y):
-        require(known(y) != 0, "an integer is divided by zero")
-    return operands
+def _dividing(b: Builder, x: Operand, y: Operand) -> list[Array]:
+    """ATen's CUDA kernels take a tensor's zero, so there a model may mask such results."""
+    top, bottom = promoted(x, y)
+    if bottom.dtype.is_integer and not is_tensor(y):
+        require_nonzero(b, y, bottom.dtype, _BY_ZERO)
+    elif bottom.dtype.is_integer and b.device == "cpu" and top.numel != 0:
+        b.check(bottom != 0, _BY_ZERO)
+    return [top, bottom]
 
 
 @lowers("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
@@ -64,7 +69,7 @@ def div(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) ->
     if rounding_mode is None:
         return call("/", *promoted(x, y, to_float=True))
     require(rounding_mode in ("floor", "trunc"), "there is no such rounding mode")
-    x, y = _dividing(x, y)
+    x, y = _dividing(b, x, y)
     if rounding_mode == "floor":
         return x // y
     if x.dtype.is_float:
@@ -84,12 +89,12 @@ def floor_divide(b: Builder, x: Operand, y: Operand) -> Array:
 
 @lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
 def remainder(b: Builder, x: Operand, y: Operand) -> Array:
-    return call("remainder", *map(_rounded, _dividing(x, y)))
+    return call("remainder", *map(_rounded, _dividing(b, x, y)))
 
 
 @lowers("fmod.Tensor", "fmod.Scalar")
 def fmod(b: Builder, x: Operand, y: Operand) -> Array:
-    return call("fmod", *map(_rounded, _dividing(x, y)))
+    return call("fmod", *map(_rounded, _dividing(b, x, y)))
 
 
 @lowers("pow.Tensor_Tensor", "pow.Scalar")

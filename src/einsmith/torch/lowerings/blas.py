@@ -10,6 +10,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.array import Array, Operand, as_array, call, full, require, same, where
 from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.scalars import require_nonzero
 from einsmith.torch.symbolic.types import dtype_of, promoted
 from einsmith.torch.symbolic.views import select, transpose, unsqueeze
 
@@ -40,6 +41,11 @@ def _added(start: Array, product: Array, beta: Operand, alpha: Operand, dtype: D
     return (_scaled(product, alpha) + start).cast(dtype)
 
 
+def _require_product(b: Builder, alpha: Operand, dtype: DType) -> None:
+    if dtype.is_float:
+        require_nonzero(b, alpha, dtype, "alpha is 0, which hides NaN in some of ATen's products")
+
+
 def _wide(x: Array, dtype: torch.dtype | None) -> DType | None:
     wanted = dtype_of(dtype, x.dtype)
     return None if wanted is x.dtype else wanted
@@ -63,6 +69,7 @@ def addmm(
 ) -> Array:
     result = dtype_of(dtype, x.dtype)
     require(start.dtype in (x.dtype, result), "a product takes numbers of one type")
+    _require_product(b, alpha, result)
     return _added(start, matmul(b, x, y, _wide(x, dtype)), beta, alpha, result)
 
 
@@ -81,6 +88,7 @@ def addmm_activation(
 @lowers("addbmm")
 def addbmm(b: Builder, start: Array, x: Array, y: Array, *, beta: Operand, alpha: Operand) -> Array:
     require(start.dtype is x.dtype is y.dtype is not BOOL, "a product takes numbers of one type")
+    _require_product(b, alpha, x.dtype)
     terms = unsqueeze(x, 2) * unsqueeze(transpose(y, 1, 2), 1)
     return _added(start, b.sum(terms, (0, 3)), beta, alpha, x.dtype)
 
@@ -101,6 +109,7 @@ def dot(b: Builder, x: Array, y: Array) -> Array:
 @lowers("addmv")
 def addmv(b: Builder, start: Array, x: Array, y: Array, *, beta: Operand, alpha: Operand) -> Array:
     require(start.dtype is x.dtype, "a product takes numbers of one type")
+    _require_product(b, alpha, x.dtype)
     return _added(start, mv(b, x, y), beta, alpha, x.dtype)
 
 

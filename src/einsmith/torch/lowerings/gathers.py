@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einsmith.ir.dtypes import BOOL, INT32, INT64
+from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
 from einsmith.torch.lowerings.table import lowers
@@ -13,7 +13,6 @@ from einsmith.torch.symbolic.array import (
     Operand,
     broadcast_shape,
     coordinates,
-    full,
     require,
     where,
 )
@@ -34,9 +33,10 @@ def wrapped(index: Array, size: Size) -> Array:
     return where(index < 0, index + size, index)
 
 
-def validated(b: Builder, x: Array, is_valid: Array) -> Array:
-    """`x`. An element that is not valid fails the call at run time, as a bad index does."""
-    return where(b.gather(full([1], True, BOOL), [where(is_valid, 0, 1)]), x, 0).to(x.dtype)
+def _require_visits(shape: Sequence[Size], *indices: Array) -> None:
+    """Indices are checked where they are used. Some of ATen's kernels check them beforehand."""
+    is_unused = 0 in shape and any(each.numel != 0 for each in indices)
+    require(not is_unused, "it has indices, and no elements to check them on")
 
 
 def at_least_1d(x: Array) -> Array:
@@ -53,6 +53,7 @@ def selected(shape: Sequence[Size], selection: Selection) -> list[Array]:
     start = min(given) if max(given) - min(given) < len(given) else 0
     sizes = [shape[dim] for dim in others]
     result = (*sizes[:start], *block, *sizes[start:])
+    _require_visits(result, *given.values())
     at, stop = coordinates(result), start + len(block)
     indices = dict(zip(others, (*at[:start], *at[stop:]), strict=True))
     for dim, index in given.items():
@@ -65,6 +66,7 @@ def along_vector(shape: Sequence[Size], dim: int, index: Array) -> Sequence[Arra
     require(index.ndim <= 1, "its index is not a vector")
     index = as_index(at_least_1d(index))
     at = coordinates(replaced(shape, dim, index.shape[0]))
+    _require_visits(at[0].shape, index)
     return replaced(at, dim, index[at[dim]])
 
 
@@ -89,6 +91,7 @@ def masked_index(b: Builder, x: Array, mask: Array, selection: Selection, fill: 
 @lowers("embedding")
 def embedding(b: Builder, table: Array, ids: Array, *training_options: object) -> Array:
     require(table.ndim == 2, "the table is not a matrix")
+    _require_visits(table.shape[1:], ids)
     *at, feature = coordinates((*ids.shape, table.shape[1]))
     return b.gather(table, (as_index(ids)[at], feature))
 

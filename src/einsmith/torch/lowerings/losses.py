@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from einsmith.ir.dtypes import INT64, DType
 from einsmith.ir.expr import Size
-from einsmith.torch.lowerings.gathers import validated
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.array import Array, call, coordinates, full, require, same, where
 from einsmith.torch.symbolic.builder import Builder
@@ -77,7 +76,8 @@ def binary_cross_entropy(
     b: Builder, x: Array, target: Array, weight: Array | None, reduction: int
 ) -> Array:
     x, target, dtype = _operands(x, reshape(target, x.shape))
-    x = validated(b, x, (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1))
+    is_valid = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    b.check(is_valid, "all elements of input and target should be between 0 and 1")
     hit, miss = (call("max", each, -100) for each in (call("log", x), call("log1p", -x)))
     return _reduced(b, _weighted((target - 1) * miss - target * hit, weight), reduction, dtype)
 

@@ -10,7 +10,6 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine, Size
-from einsmith.torch.lowerings.gathers import validated
 from einsmith.torch.lowerings.sorting import ranked
 from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.routines.routine import Routine
@@ -66,7 +65,8 @@ def normal_around(
     like = full(broadcast_shape(*(each.shape for each in given)), 0, given[0].dtype)
     require(result_type(*given) is like.dtype, "the types differ")
     require(isinstance(std, Array) or std >= 0, "the deviation is negative")
-    std = validated(b, std, std >= 0) if isinstance(std, Array) else std
+    if isinstance(std, Array):
+        b.check(std >= 0, "normal expects all elements of std >= 0.0")
     mean, std = (each if isinstance(each, Array) else b.number(each) for each in (mean, std))
     return (_floats(b, like, generator).normal(like.dtype) * std + mean).to(like.dtype)
 
@@ -99,11 +99,9 @@ def geometric(b: Builder, x: Array, p: float, *, generator: Generator) -> Array:
 
 def _chance(b: Builder, shape: Sequence[Size], p: Array | float, generator: Generator) -> Array:
     require(p.dtype.is_float if isinstance(p, Array) else 0 <= p <= 1, "it is not a probability")
-    p = (
-        validated(b, widened(p), (p >= 0) & (p <= 1))
-        if isinstance(p, Array)
-        else b.number(float(p))
-    )
+    if isinstance(p, Array):
+        b.check((p >= 0) & (p <= 1), "a probability should be between 0 and 1")
+    p = widened(p) if isinstance(p, Array) else b.number(float(p))
     return Draw.of(b, shape, generator).unit(FLOAT64 if p.dtype is FLOAT64 else FLOAT32) < p
 
 

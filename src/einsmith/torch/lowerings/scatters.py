@@ -182,7 +182,9 @@ def masked_scatter(b: Builder, x: Array, mask: Array, source: Array) -> Array:
     shape = broadcast_shape(x.shape, mask.shape)
     flags = reshape(mask.expand(shape), [product(shape)])
     ranks = reshape(b.scan(Combine.SUM, flags.to(INT64), 0) - 1, shape)
-    return where(mask, b.gather(reshape(source, [source.numel]), [ranks]), x)
+    is_supplied = ranks < b.number(source.numel)
+    b.check(is_supplied, "the source has fewer elements than the mask has ones")
+    return where(mask & is_supplied, reshape(source, [source.numel])[[ranks]], x)
 
 
 @lowers("embedding_dense_backward")

@@ -187,10 +187,14 @@ def searchsorted(
     require(not leading or is_matched, "the leading dimensions differ")
     rows = coordinates(values.shape)[: len(leading)]
 
+    last = b.number(sequence.shape[-1] - 1)
+    if sorter is not None:
+        b.check((sorter >= 0) & (sorter <= last), "an index of the sorter is out of range")
+
     def element(place: Array) -> Array:
-        if sorter is None:
-            return sequence[*rows, place]
-        return b.gather(sequence, (*rows, sorter[*rows, place]))
+        return sequence[
+            *rows, place if sorter is None else call("clamp", sorter[*rows, place], 0, last)
+        ]
 
     counts = count_before(b, values, sequence.shape[-1], element, right or side == "right")
     return counts.cast(INT32 if out_int32 else INT64)

@@ -13,10 +13,10 @@ from torch import Tensor
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Size
-from einsmith.torch.lowerings.gathers import as_index, validated
+from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
 from einsmith.torch.routines.routine import Routine
-from einsmith.torch.symbolic.array import Array, coordinates, define, full, require, where
+from einsmith.torch.symbolic.array import Array, call, coordinates, define, full, require, where
 from einsmith.torch.symbolic.attention import Attention, is_near
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.ordering import count_before
@@ -70,7 +70,8 @@ def _attend(
     keys = keys if used is None else as_index(used)
     require(keys.shape == rows.shape, "queries and keys differ in their count of sequences")
     if k_starts is not None or used is not None:
-        keys = b.stored(validated(b, keys, keys <= longest[1]), "lengths")
+        b.check(keys <= longest[1], "a count of keys is out of range: it exceeds their maximum")
+        keys = b.stored(call("min", keys, longest[1]), "lengths")
     queries = _sequences(b, q, rows, longest[0], q_starts, None)
     k, v = (_sequences(b, x, keys, longest[1], k_starts, pages) for x in (k, v))
     n, head, i, j = coordinates((*queries.shape[:3], longest[1]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from einsmith.errors import ProgramError
+from einsmith.errors import ProgramError, ShapeError
 from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
 from einsmith.torch.routines.routine import Routine
@@ -16,11 +16,9 @@ from einsmith.torch.symbolic.views import concatenate, narrow, reshape
 
 Scale = Tensor | float
 
-_FORMATS = {
-    "fp8": torch.float8_e4m3fn,
-    "fp8_e4m3": torch.float8_e4m3fn,
-    "fp8_e5m2": torch.float8_e5m2,
-}
+_E4M3 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+_E5M2 = torch.float8_e5m2, torch.float8_e5m2fnuz
+_FORMATS = {"fp8": _E4M3 + _E5M2, "fp8_e4m3": _E4M3, "fp8_e5m2": _E5M2}
 
 
 def _written(
@@ -66,6 +64,19 @@ def _write_cache(
     _write(typed, slots, factor if scale is None else scale, slot_dim, *parts)
 
 
+def _format(cache: Tensor, label: str) -> torch.dtype:
+    """A float8 cache keeps its own type. A cache of bytes takes the label's first."""
+    if label == "auto":
+        return cache.dtype
+    if label not in _FORMATS:
+        raise ProgramError(f"kv_cache_dtype is one of {['auto', *_FORMATS]}, not {label!r}")
+    if not cache.is_floating_point() or cache.itemsize != 1:
+        return _FORMATS[label][0]
+    if cache.dtype not in _FORMATS[label]:
+        raise ShapeError(f"kv_cache_dtype={label!r} does not describe a cache of {cache.dtype}")
+    return cache.dtype
+
+
 def _store(
     first: Tensor,
     cache: Tensor,
@@ -77,10 +88,8 @@ def _store(
     second: Tensor | None = None,
 ) -> None:
     """`label` is the `kv_cache_dtype`. A schema has no unions, so a scale takes two arguments."""
-    if label != "auto" and label not in _FORMATS:
-        raise ProgramError(f"kv_cache_dtype is one of {['auto', *_FORMATS]}, not {label!r}")
     scales = (scale, 1.0) if isinstance(scale, Tensor) else (None, float(scale))
-    _write_cache(cache, slots, first, second, slot_dim, _FORMATS.get(label, cache.dtype), *scales)
+    _write_cache(cache, slots, first, second, slot_dim, _format(cache, label), *scales)
 
 
 def reshape_and_cache(

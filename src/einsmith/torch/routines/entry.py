@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,10 +12,14 @@ from torch._ops import OpOverload
 
 from einsmith.api.pytorch import torch_type
 from einsmith.language.source import Mistake
-from einsmith.torch.symbolic.array import Declined
+from einsmith.torch.symbolic.array import Array, Declined
 from einsmith.torch.symbolic.builder import Builder
+from einsmith.torch.symbolic.scalars import require_fit
 
 TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+
+_SCALARS = ("number", "Optional[number]")
+_OPERANDS = ("self", "other", "correction")
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,27 @@ class Entry:
         """The functional result. It is for the caller to put it in the `written` arguments."""
         args, kwargs = self.complete(args, kwargs)
         try:
-            return self.function(builder, *args, **kwargs)
+            results = self.function(builder, *args, **kwargs)
         except Mistake as mistake:
             raise Declined(mistake.message) from None
+        if isinstance(results, Array):
+            names = (each.name for each in self.op._schema.arguments)
+            given = dict(zip(names, args, strict=False)) | kwargs
+            for name in self._converted:
+                if given.get(name) is not None:
+                    require_fit(builder, given[name], results.dtype)
+        return results
+
+    @cached_property
+    def _converted(self) -> list[str]:
+        """The scalars that ATen converts to the result's type. An operand wraps instead."""
+        name = self.functional.overloadpacket.__name__
+        return [
+            each.name
+            for each in self.functional._schema.arguments
+            if (str(each.type) in _SCALARS and each.name not in _OPERANDS and name != "arange")
+            or (each.name == "value" and name in ("masked_fill", "index_fill"))
+        ]
 
     def complete(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

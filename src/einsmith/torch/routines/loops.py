@@ -9,7 +9,7 @@ from math import prod
 from einsmith.ir.build import TRUE, in_range
 from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, Tensor
 from einsmith.ir.linear import Linear
-from einsmith.ir.program import Program, Statement
+from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import walk
 from einsmith.runtime.layout import known
 from einsmith.torch.symbolic.builder import FEW_POINTS
@@ -43,7 +43,7 @@ class Access:
 
 class Loops:
     def __init__(self, program: Program) -> None:
-        self.statements = _live(program)
+        self.statements = live(program.statements, (each.name for each in program.outputs))
         self.written = {each.tensor.name: each.tensor for each in self.statements}
         self.visible = {tensor.name for tensor in program.outputs}
         self.points = max(
@@ -154,15 +154,6 @@ class Loops:
 def _extent(axis: Axis) -> int:
     assert isinstance(axis.extent, int)
     return axis.extent
-
-
-def _live(program: Program) -> list[Statement]:
-    needed, kept = {tensor.name for tensor in program.outputs}, []
-    for statement in reversed(program.statements):
-        if statement.tensor.name in needed:
-            kept.append(statement)
-            needed.update(read.tensor.name for read in statement.reads)
-    return kept[::-1]
 
 
 def _is_affine(size: Size) -> bool:

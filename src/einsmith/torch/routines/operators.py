@@ -17,7 +17,7 @@ from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.runtime.layout import known
 from einsmith.torch.nesting import inside
 from einsmith.torch.routines.entry import Entry
-from einsmith.torch.routines.plan import Run, prepare
+from einsmith.torch.routines.plan import Fault, Run, prepare
 from einsmith.torch.routines.routine import Changed, Routine
 from einsmith.torch.routines.tracing import Key, Trace, by_key
 from einsmith.torch.symbolic.array import Array, Declined, require
@@ -47,7 +47,7 @@ def _forgiving(entry: Entry) -> Iterator[None]:
     """A model must keep running where there is no compiler, and past a fault of ours."""
     try:
         yield
-    except (Declined, Changed, torch.OutOfMemoryError):
+    except (Declined, Changed, Fault, torch.OutOfMemoryError):
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, Error) else f"internal error: {error!r}"

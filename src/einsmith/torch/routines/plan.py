@@ -19,6 +19,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Read, Tensor
 from einsmith.ir.program import Program
 from einsmith.runtime.executable import Bound
+from einsmith.runtime.faults import is_bad_index
 from einsmith.runtime.layout import known, span
 from einsmith.torch.routines.kernels import Kernel, kernel_for
 from einsmith.torch.symbolic.array import Declined
@@ -148,7 +149,7 @@ def _harm(ours: Tensor, theirs: Tensor, may_coincide: bool) -> Callable[[int], b
 
 
 def _checked(kernel: Kernel, bound: Bound) -> Callable[..., Any]:
-    """The launch, raising `IndexError` for a bad index: on a GPU, at the kernel's next call."""
+    """The launch, raising for a bad index or value: on a GPU, at the kernel's next call."""
     executable, launch, watch = kernel.executable, bound.launch, kernel.watch
     if not executable.can_fault:
         return launch
@@ -158,16 +159,33 @@ def _checked(kernel: Kernel, bound: Bound) -> Callable[..., Any]:
         words = blank()
         launch(stream, ctypes.addressof(words), *arguments)
         if any(words):
-            raise BadIndex("an index is out of range")
+            raise _fault(executable.fault(words) or "", is_late=False)
 
     def on_device(stream: int, _: int, *arguments: Any) -> None:
         assert watch is not None
-        if not watch.is_clear() and watch.take():
-            raise IndexError("an index was out of range in an earlier call of this operator")
+        if not watch.is_clear() and (message := watch.take()):
+            raise _fault(f"{message} (in an earlier call of this operator)", is_late=True)
         launch(stream, watch.address, *arguments)
 
     return on_device if watch else on_host
 
 
-class BadIndex(Declined, IndexError):
-    """Under `enable()` ATen is then given the call, and raises its own error."""
+class Fault(Exception):
+    """A kernel has met bad data. It has run, so what it writes in place has changed."""
+
+    is_late = False
+    """Whether that was in an earlier call."""
+
+
+class BadIndex(Fault, IndexError):
+    pass
+
+
+class BadValue(Fault, RuntimeError):
+    pass
+
+
+def _fault(message: str, is_late: bool) -> Fault:
+    fault = (BadIndex if is_bad_index(message) else BadValue)(message)
+    fault.is_late = is_late
+    return fault

@@ -10,7 +10,7 @@ import torch
 from einsmith.torch.nesting import inside
 from einsmith.torch.routines.plan import Run, prepare
 from einsmith.torch.routines.tracing import TOO_LARGE, Key, Trace
-from einsmith.torch.symbolic.array import Declined
+from einsmith.torch.symbolic.array import Condition, Declined
 
 _MOST_CALLS = 4096
 _MOST_PINS = 64
@@ -102,6 +102,8 @@ class Routine:
                 run = self._prepared(trace, args, kwargs)
             except Declined as declined:
                 run = _refusal(str(declined))
+        if conditions := trace.conditions:
+            run = _conditional(run, conditions)
         return [(place, repr(numbers[place])) for place in trace.pinned], run
 
     def _prepared(self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
@@ -115,6 +117,16 @@ class Routine:
             return run(tensors, numbers)
 
         return counted if changed else run
+
+
+def _conditional(run: Run, conditions: Sequence[tuple[int, Condition]]) -> Run:
+    def checked(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+        for place, (test, reason) in conditions:
+            if not test(numbers[place]):
+                raise Declined(reason)
+        return run(tensors, numbers)
+
+    return checked
 
 
 def _refusal(reason: str) -> Run:

@@ -17,7 +17,7 @@ from einsmith.ir.expr import Tensor
 from einsmith.language.values import parameter
 from einsmith.runtime.layout import known
 from einsmith.torch.routines.plan import Recipe, reads_in_step
-from einsmith.torch.symbolic.array import Array, Declined, Scalar, require
+from einsmith.torch.symbolic.array import Array, Condition, Declined, Scalar, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, number_type
 
@@ -50,6 +50,11 @@ class Trace:
     def pinned(self) -> list[int]:
         """The scalars whose values the lowering has looked at."""
         return [place for place, scalar in enumerate(self.scalars) if scalar.is_pinned]
+
+    @property
+    def conditions(self) -> list[tuple[int, Condition]]:
+        """What the lowering requires of each scalar."""
+        return [(at, each) for at, scalar in enumerate(self.scalars) for each in scalar.conditions]
 
     def begin(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -24,6 +24,10 @@ Operand: TypeAlias = "Array | Number | Expr"
 """An `Expr` is a size that is known only at run time."""
 
 
+Condition: TypeAlias = tuple[Callable[[Any], object], str]
+"""A test of a number, and the reason to leave a call that fails it to ATen."""
+
+
 class Declined(Exception):
     """Raised by a lowering, with the reason, to leave the call to ATen."""
 
@@ -149,6 +153,8 @@ class Scalar(Array):
         super().__init__((), lambda _: value)
         self.number = number
         self.is_pinned = False
+        self.conditions: list[Condition] = []
+        """What a later call's number must meet too."""
 
 
 def known(value: Operand) -> Any:
@@ -158,6 +164,14 @@ def known(value: Operand) -> Any:
         return value.number
     require(not isinstance(value, Array | Expr), "a number is not known until run time")
     return value
+
+
+def require_of(value: Array | Number, test: Callable[[Any], object], reason: str) -> None:
+    """As `require`, for a scalar argument, whose value the program need not be tied to."""
+    if isinstance(value, Scalar) and test(value.number):
+        value.conditions.append((test, reason))
+    else:
+        require(test(known(value)), reason)
 
 
 def is_tensor(value: object) -> bool:

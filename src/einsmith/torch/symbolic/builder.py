@@ -169,6 +169,12 @@ class Builder:
         )
         return result
 
+    def check(self, is_valid: Array, cause: str) -> None:
+        """An element that is not valid fails the call at run time, as a bad index does."""
+        axes, tensor = axes_of(is_valid.shape), self._tensor("invalid", BOOL, is_valid.shape)
+        failed = apply("not", is_valid.at(axes).expr)
+        self.statements.append(Statement(tensor, axes, failed, fault=cause))
+
     def update(self, x: Array, values: Array) -> None:
         """Gives an input new values once the program has run, as for running statistics."""
         require(x.tensor in self.inputs, "it changes a tensor that is not an input")

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
 
 import torch
 
 from einsmith.api.pytorch import torch_type
-from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
-from einsmith.ir.expr import Expr
+from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT64, DType
 from einsmith.language.values import category, promote_types
-from einsmith.torch.symbolic.array import Array, Operand, as_array, is_tensor, known, require
+from einsmith.torch.symbolic.array import Array, Operand, as_array, is_tensor, require
 
 
 def dtype_of(dtype: torch.dtype | None, default: DType | None = None) -> DType:
@@ -63,19 +61,10 @@ def rounded_to_common(*operands: Operand) -> list[Array]:
 
 
 def fitted(value: Operand, dtype: DType) -> Array:
-    """A `Scalar` argument as an element of `dtype`. ATen refuses one that would overflow."""
+    """A `Scalar` argument as an element of `dtype`."""
     x = as_array(value)
-    if is_tensor(value) or isinstance(value, Expr) or dtype in (BOOL, FLOAT64):
-        return x.cast(dtype)
-    if dtype.is_integer and (x.dtype.is_float or dtype is not INT64):
-        low, high = dtype.limits
-        low = low if low or x.dtype.is_float else -high  # ATen wraps these into an unsigned type
-        require(low <= known(value) <= high, f"a number does not fit in {dtype}")
-    elif dtype is DType.FLOAT16:
-        require(
-            not finfo(dtype).max < abs(known(value)) < math.inf, f"a number does not fit in {dtype}"
-        )
-    return (x.to(FLOAT64) if x.dtype.is_float and dtype.is_integer else x).cast(dtype)
+    is_cut = x.dtype.is_float and dtype.is_integer and not is_tensor(value)
+    return (x.to(FLOAT64) if is_cut else x).cast(dtype)
 
 
 def widened(x: Array) -> Array:
