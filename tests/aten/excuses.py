@@ -33,6 +33,9 @@ FALLBACKS = [
     (".*attention.*", "it has dropout", "ATen's gradient would have to replay our random mask"),
     ("arange", "integers with float limits", "how ATen cuts float limits varies with the type"),
     ("_?upsample_.*", "floats alone", "ATen interpolates uint8 images in its own fixed point"),
+    ("_?upsample_.*", "kernels differ on a factor", "only ATen knows which of them would run"),
+    (".*", "no elements to check them on", "only some of ATen's kernels check such indices"),
+    (".*", "alpha is 0", "ATen's result depends on the library that it calls"),
     (".*", "the type complex", "complex types are not supported"),
 ]
 """An operator, the reason that the log gives for leaving it to ATen, and why that is right."""
@@ -42,11 +45,6 @@ VALUES = []
 
 UNSPECIFIED = {"torch.ops.aten._flash_attention_forward": (2, 3)}
 """Results that ATen leaves unwritten: the random state of an attention without dropout."""
-
-STRIDES = [
-    ("nonzero_static", "its meta kernel, which we follow, and its CPU kernel disagree"),
-]
-"""An OpInfo whose strides are not compared, and why."""
 
 
 def for_fallback(operator, reason, form):
@@ -58,7 +56,3 @@ def for_fallback(operator, reason, form):
 
 def for_values(*case):
     return next((why for *mask, why in VALUES if all(map(re.fullmatch, mask, case))), None)
-
-
-def for_strides(name):
-    return next((why for pattern, why in STRIDES if re.fullmatch(pattern, name)), None)

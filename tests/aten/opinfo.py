@@ -3,9 +3,9 @@
     python tests/aten/opinfo.py [NAME ...] [--device cuda] [--dtype float32] [--jobs 8]
 
 With no name it runs every OpInfo of a served operator, in every type of `DTYPES`. Each sample runs
-as it is, non-contiguous and backward; every third also in place and with `out=`. A sample fails if
-its values, types, shapes or strides differ from ATen's, or if ATen ran any part of it without a
-reason that `excuses.py` lists.
+in each of `LAYOUTS`, and backward; every third also in place and with `out=`. A sample fails if its
+values, types, shapes or strides differ from ATen's, or if ATen ran any part of it without a reason
+that `excuses.py` lists.
 """
 
 import argparse
@@ -37,6 +37,15 @@ from aten import excuses, ties
 DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6}
 """The relative ones of `torch.testing.assert_close`, whose absolute one is 1e-5."""
+
+LAYOUTS = {
+    "as given": lambda sample: sample,
+    "non-contiguous": lambda sample: sample.noncontiguous(),
+    "transposed": lambda sample: _reordered(sample, lambda rank: [*range(rank)][::-1]),
+    "channels-last": lambda sample: _reordered(
+        sample, lambda rank: [0, *range(2, rank), 1] if rank > 2 else [*range(rank)]
+    ),
+}
 
 
 @dataclass
@@ -138,7 +147,7 @@ def _seed(like):
         return torch.tensor(values, dtype=like.dtype, device=like.device).reshape(like.shape)
 
 
-def _compare(ours, theirs, exact, others, values, strides):
+def _compare(ours, theirs, exact, others, values):
     """Floats pass if near ATen's, or as near the float64 result as ATen's are in either layout."""
     if not isinstance(theirs, torch.Tensor):
         assert not values or ours == theirs or ours != ours, f"{ours} is not {theirs}"
@@ -146,7 +155,7 @@ def _compare(ours, theirs, exact, others, values, strides):
     assert isinstance(ours, torch.Tensor), f"{ours} is not a tensor"
     layouts = [(x.dtype, x.device, x.shape) for x in (ours, theirs)]
     assert layouts[0] == layouts[1], f"{layouts[0]} is not {layouts[1]}"
-    if strides and theirs.numel():
+    if theirs.numel():
         steps = [
             [s for s, n in zip(x.stride(), x.shape, strict=True) if n > 1] for x in (ours, theirs)
         ]
@@ -202,7 +211,7 @@ def _has_own_gradient(info):
     return any(stem in name.replace("_", "") for name in table_names() if "backward" in name)
 
 
-def _trials(name, dtype, device, most_samples):
+def _trials(name, dtype, device, most_samples, only):
     info, kind = op_infos()[name], getattr(torch, dtype)
     has_gradients = info.supports_autograd and kind in info.supported_backward_dtypes(device)
     has_gradients = has_gradients and (dtype == "float32" or _has_own_gradient(info))
@@ -212,7 +221,7 @@ def _trials(name, dtype, device, most_samples):
         samples = random.Random(name).sample(samples, most_samples)
     for number, sample in samples:
         twins = {}
-        for layout, each in (("", sample), (", non-contiguous", _spread(sample))):
+        for layout, each in _layouts(sample, only):
             for form, function in _forms(info, each, has_gradients, number % 3 == 0):
                 label = f"sample {number}, {form}{layout}, {each.summary()[11:400]}"
                 arguments = (each.input, *each.args), each.kwargs
@@ -231,24 +240,25 @@ def _judge(name, dtype, trial, results, log, outcome):
     unchecked = excuses.for_values(name, dtype, trial.form)
     if not unchecked and not _random_names().isdisjoint(log.served):
         unchecked = "its values are random, and tested by their distribution"
-    unlaid = excuses.for_strides(name)
-    outcome.excused.update(f"{name}: {excuse}" for excuse in (unchecked, unlaid) if excuse)
-    strides = trial.form != "backward" and not unlaid
+    if unchecked:
+        outcome.excused[f"{name}: {unchecked}"] += 1
     results = ties.settled(name, trial, results)
     assert len(results) == len(trial.expected)
     for at, pair in enumerate(zip(results, trial.expected, strict=True)):
         if at in excuses.UNSPECIFIED.get(name, ()):
             continue
         others = [trial.twin.expected[at]] if trial.twin and trial.twin.expected else []
-        _compare(*pair, lambda at=at: trial.in_float64[at], others, not unchecked, strides)
+        _compare(*pair, lambda at=at: trial.in_float64[at], others, not unchecked)
     outcome.passed += bool(log.served) and not log.fallbacks
 
 
-def run_case(name, dtype, device="cpu", most_samples=None):
+def run_case(name, dtype, device="cpu", most_samples=None, layouts=LAYOUTS):
     outcome, runs = Outcome(), []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trials = [each for each in _trials(name, dtype, device, most_samples) if each.expected]
+        trials = [
+            each for each in _trials(name, dtype, device, most_samples, layouts) if each.expected
+        ]
         calls = [trial.ready() for trial in trials]
         with einsmith.torch.use():  # opening the door is the slow part of `use`
             for call in calls:
@@ -268,11 +278,25 @@ def run_case(name, dtype, device="cpu", most_samples=None):
     return outcome
 
 
-def _spread(sample):
-    try:
-        return sample.noncontiguous()
-    except RuntimeError:  # it holds a sparse tensor
-        return sample
+def _reordered(sample, order):
+    """The same values, with each tensor's dimensions lying in memory in `order(rank)`."""
+
+    def moved(x):
+        if not torch.is_tensor(x) or x.layout is not torch.strided:
+            return x
+        made = torch.empty_permuted(x.shape, order(x.ndim), dtype=x.dtype, device=x.device)
+        return made.copy_(x.detach()).requires_grad_(x.requires_grad)
+
+    tensors = filter(torch.is_tensor, tree_leaves((sample.input, sample.args, sample.kwargs)))
+    is_idle = all(order(x.ndim) == [*range(x.ndim)] for x in tensors)
+    return None if is_idle else sample.transform(moved)
+
+
+def _layouts(sample, names):
+    for name in names:
+        with suppress(RuntimeError):  # it holds a sparse tensor
+            if (moved := LAYOUTS[name](sample)) is not None:
+                yield f", {name}", moved
 
 
 def main():
@@ -280,6 +304,7 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", action="append", choices=(*DTYPES, "float64"))
+    parser.add_argument("--layout", action="append", choices=LAYOUTS)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--shard", type=int, help="run only this job's part")
     parser.add_argument("--samples", type=int, help="at most this many of each case's")
@@ -304,7 +329,7 @@ def main():
         if options.seconds and time.monotonic() - start > options.seconds:
             break
         built, began = kernel_count(), time.process_time()
-        outcome = run_case(name, dtype, options.device, options.samples)
+        outcome = run_case(name, dtype, options.device, options.samples, options.layout or LAYOUTS)
         verdict = f"{len(outcome.failures)} FAILED" if outcome.failures else "ok"
         cost = f"{kernel_count() - built} new kernels, {time.process_time() - began:.1f} s"
         lines = [f"{name} {dtype}: {verdict}, {outcome.passed} served, {cost}"]

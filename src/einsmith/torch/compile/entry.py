@@ -19,13 +19,17 @@ from einsmith.errors import TargetError
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
 from einsmith.targets.registry import driver_for
+from einsmith.torch.compile.aliasing import changed_inputs, guarded, may_overlap
 from einsmith.torch.compile.edition import Edition
+from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.kernels import Site
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.partition import partition
 from einsmith.torch.compile.regions import main_device
+from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import keep_attention_whole, simplify
+from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.lowerings.table import table
 
 _MOST_BINDINGS = 256
@@ -43,17 +47,39 @@ def backend(
     """The back end that `torch.compile(model, backend="einsmith")` finds by its entry point."""
     on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in example_inputs)
     checked = read_options(options, mode, on_gpu)
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            keep_eager_strides(part)
+            keep_interpolation_exact(part)
+            part.recompile()
     keep_attention_whole(module)
+    changed: set[int] = set()
 
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(CompiledGraph(graph, checked).run)
 
+    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        changed.update(changed_inputs(len(example_inputs)))
+        return compile_graph(graph, inputs)
+
     trace = aot_autograd(
-        fw_compiler=compile_graph,
+        fw_compiler=compile_forward,
+        bw_compiler=compile_graph,
         decompositions=decompositions(),
         partition_fn=partition,
     )
-    return trace(module, example_inputs)
+    with torch._functorch.config.patch(_tangent_settings(module)):
+        compiled = trace(module, example_inputs)
+    return guarded(compiled, module, example_inputs, changed) if changed else compiled
+
+
+def _tangent_settings(module: GraphModule) -> dict[str, bool]:
+    """A gradient is copied to its result's strides, which loses terms where elements overlap."""
+    results = [
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    ]
+    is_safe = not any(map(may_overlap, results))
+    return {} if is_safe else {"guess_tangent_strides_as_outputs": False}
 
 
 @cache
@@ -72,6 +98,7 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, options: CompileOptions) -> None:
         simplify(module.graph)
+        mark_tested(module.graph)
         self._module, self._options = module, options
         self._site = _site(main_device(module.graph), options)
         self._inputs = module.graph.find_nodes(op="placeholder")

@@ -74,6 +74,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: dict[int, tuple[DType, tuple[Size, ...]]]
+    rounds: bool = field(repr=False)
 
     @property
     def name(self) -> str:
@@ -106,8 +107,9 @@ class Form:
 
     @cached_property
     def key(self) -> str:
-        """The default type decides what an integer and a float number are compared in."""
-        return key_of(repr(self), str(torch.get_default_dtype()), str(torch.__version__))
+        """With all else that decides its program, though not the schedules that suit it."""
+        roundings = [step.rounds for step in self.steps]
+        return key_of(repr(self), roundings, str(torch.get_default_dtype()), str(torch.__version__))
 
     @property
     def outline(self) -> str:
@@ -157,7 +159,10 @@ class Form:
             require(not any(each.is_pinned for each in scalars), "a number follows from sizes")
             for result, (dtype, shape) in step.results.items():
                 value = made[result] if isinstance(made, tuple | list) else made
-                results[at, result] = builder.stored(_fitted(value, dtype, shape), step.name)
+                value = _fitted(value, dtype, shape)
+                results[at, result] = builder.stored(
+                    value.rounded() if step.rounds else value, step.name
+                )
         if loose := tuple(sym for sym in self.symbols if sym not in symbols_of(self.inputs)):
             # A program's symbols must be sizes of its arguments. Nothing reads this one.
             builder.input(Tensor(_SIZES, BOOL, loose, (0,) * len(loose)))
@@ -226,7 +231,8 @@ class Placed:
             if buffer is not None:
                 self._made[buffer] = at, result
                 results[result] = dtype_of(buffer.dtype), self._sizes(buffer.shape)
-        return Step(operation.op, args, kwargs, results)
+        is_narrow = any(dtype.is_narrow_float for dtype, _ in results.values())
+        return Step(operation.op, args, kwargs, results, operation.rounds and is_narrow)
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Formula):

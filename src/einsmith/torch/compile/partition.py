@@ -7,29 +7,61 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from functorch.compile import min_cut_rematerialization_partition
+from functorch.compile import default_partition, min_cut_rematerialization_partition
+from torch._functorch import config
+from torch._functorch.compile_utils import get_aten_target, rand_ops
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.simplify import is_view
 
 aten = torch.ops.aten
 
 _EQUALITIES = (aten.eq.Tensor, aten.ne.Tensor)
+_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_LEAST_BUDGET = 1e-9
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    """PyTorch's cut, but floats that are tested for equality are saved.
+    """PyTorch's cut, but random numbers are saved, and so are floats that are tested for equality.
 
     The gradient of a maximum goes to the elements that equal it. Computed again, and fused another
     way, none might, and the gradient would be 0 / 0.
     """
-    for node in joint.graph.nodes:
-        if node.target in _EQUALITIES:
-            for operand in node.all_input_nodes:
-                for source in _exact_sources(operand):
-                    source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return min_cut_rematerialization_partition(joint, inputs, **options)
+    mark_tested(joint.graph)  # the backward half may test what the forward one saves
+    tests = (node for node in joint.graph.nodes if node.target in _EQUALITIES)
+    saved = [each for test in tests for x in test.all_input_nodes for each in _exact_sources(x)]
+    draws = _draws(joint)
+    # Under a checkpoint, PyTorch restores the generator before it draws again.
+    saved += [node for node in draws if node.meta.get("recompute") not in _RECOMPUTED]
+    for node in saved:
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    settings: dict[str, object] = {}
+    if saved and config.activation_memory_budget == 0:  # at 0 it heeds no mark
+        settings["activation_memory_budget"] = _LEAST_BUDGET
+    if any(get_aten_target(node) not in rand_ops for node in draws):  # it would merge two of these
+        settings["cse"] = False
+    with config.patch(settings):
+        halves = min_cut_rematerialization_partition(joint, inputs, **options)
+    forward, backward = ({node.name for node in _draws(half)} for half in halves)
+    # A budget that is set on a part of the model cannot be raised.
+    return halves if forward.isdisjoint(backward) else default_partition(joint, inputs, **options)
+
+
+def _draws(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if _is_random(node)]
+
+
+def _is_random(node: Node) -> bool:
+    """Attention is tagged so even where it has no dropout."""
+    op = node.target
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    return "dropout_p" not in names or bool(given.get("dropout_p"))
 
 
 def _exact_sources(node: Node) -> Iterator[Node]:

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from einsmith.runtime.layout import ALIGNMENT
 from einsmith.torch.compile.masks import take_condition
+from einsmith.torch.compile.rounding import is_tested
 from einsmith.torch.compile.simplify import is_pure, is_view, restrides
 from einsmith.torch.compile.sizes import Dim, Formula, Values, dim_of, symbols_in, volume
 from einsmith.torch.compile.traits import Examiner
@@ -144,6 +145,7 @@ class Cut:
         require(is_pure(node), "it changes an argument")
         require(not restrides(node), "it depends on its argument's storage")
         operation = Operation(entry.op, *mapped((node.args, node.kwargs), self._argument))
+        operation.rounds = is_tested(node)
         value: Any = node.meta.get("val")
         is_many = isinstance(value, tuple | list)
         operation.results = [None] * (len(value) if is_many else 1)

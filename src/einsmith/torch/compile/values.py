@@ -145,6 +145,8 @@ class Operation:
     results: list[Buffer | None] = field(default_factory=list)
     """None for one that nothing reads."""
     traits: Traits = Traits()
+    rounds: bool = False
+    """Whether a narrow float that it gives is rounded for the readers that it is fused into."""
 
     @property
     def operands(self) -> list[View]:

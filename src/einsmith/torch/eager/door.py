@@ -120,6 +120,7 @@ def _before_devices(op: OpOverload) -> Callable[..., Any]:
 
 def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any]:
     name, ours = op.overloadpacket.__name__, _served(op)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if thread.is_inside or not (active := sessions.own or sessions.shared):
@@ -128,6 +129,8 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
             reason = "it has no lowering"
         elif name in active[-1].excluded:
             reason = "only= or skip= leaves it out"
+        elif is_random and _may_be_replayed():
+            reason = "a checkpoint may draw these numbers again, when ATen has the call"
         else:
             try:
                 result = ours(args, kwargs)
@@ -150,6 +153,14 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
         return _pass_on(op, original, *args, **kwargs)
 
     return _untraced(kernel)
+
+
+def _may_be_replayed() -> bool:
+    """Checkpoints run under saved-tensor hooks or in a custom function, and again in backward."""
+    if torch._C._current_graph_task_id() != -1:
+        return True
+    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _try_on_copies(

@@ -20,7 +20,7 @@ from einsmith.torch.symbolic.array import (
     where,
 )
 from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.types import fitted, promoted
+from einsmith.torch.symbolic.types import fitted, promoted, widened
 from einsmith.torch.symbolic.views import concatenate, dimension, narrow
 
 _CUBIC = 0.044715
@@ -144,17 +144,17 @@ def hardtanh(b: Builder, x: Array, low: Operand, high: Operand) -> Array:
 
 @_of_floats("hardtanh_backward")
 def hardtanh_backward(grad: Array, x: Array, low: Operand, high: Operand) -> Array:
-    return where((x <= low) | (x >= high), 0, grad)
+    return where((widened(x) <= low) | (widened(x) >= high), 0, grad)
 
 
 @_of_floats("softplus")
 def softplus(x: Array, beta: Operand, limit: Operand) -> Array:
-    return where(x * beta > limit, x, call("log1p", call("exp", x * beta)) / beta)
+    return where(widened(x) * beta > limit, x, call("log1p", call("exp", x * beta)) / beta)
 
 
 @_of_floats("softplus_backward")
 def softplus_backward(grad: Array, x: Array, beta: Operand, limit: Operand) -> Array:
-    return where(x * beta > limit, grad, grad * call("sigmoid", x * beta))
+    return where(widened(x) * beta > limit, grad, grad * call("sigmoid", x * beta))
 
 
 @lowers("threshold")

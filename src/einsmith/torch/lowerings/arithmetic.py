@@ -73,7 +73,7 @@ def div(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) ->
     if rounding_mode == "floor":
         return x // y
     if x.dtype.is_float:
-        return call("trunc", _rounded(x / y))
+        return call("trunc", _rounded(x / y) if y.ndim else x / y)  # as ATen has it for a number
     return (x - call("fmod", x, y)) // y
 
 

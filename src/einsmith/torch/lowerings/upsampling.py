@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from einsmith.ir.dtypes import FLOAT32, INT64, DType
 from einsmith.ir.expr import Size, ceil_div
+from einsmith.ir.walk import hint
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.lowerings.windows import Tap, Taps, Window
 from einsmith.torch.symbolic.array import Array, call, define, require, where
@@ -38,6 +40,16 @@ class _Resize:
 
     def clamped(self, position: Array) -> Array:
         return call("clamp", position, 0, self.length - 1)
+
+
+def is_factor_disputed(length: Any, size: Any, factor: float | None, is_nearest: bool) -> bool:
+    """Whether only some of ATen's kernels heed the factor, by device, layout and size.
+
+    The others copy a side whose size stays, and repeat the nearest element where it doubles.
+    """
+    if not factor or factor <= 0:
+        return False
+    return any(factor != n and size == n * length for n in (1, 2)[: 1 + is_nearest])
 
 
 def _floor(x: Array) -> Array:
@@ -126,7 +138,11 @@ def _taps(
 ) -> Taps:
     """`options` are `align_corners`, but for the nearest modes, and then each scale factor."""
     corners, factors = any(options[: -len(sizes)]), options[-len(sizes) :]
-    resizes = zip(shape[2:], sizes, factors, strict=True)
+    resizes = list(zip(shape[2:], sizes, factors, strict=True))
+    is_nearest = len(options) == len(sizes)
+    for length, size, factor in () if corners else resizes:
+        is_disputed = is_factor_disputed(hint(length), hint(size), factor, is_nearest)
+        require(not is_disputed, "ATen's kernels differ on a factor that rounds to this size")
     return Taps(shape[:2], [mode(_Resize(b, *each, corners, dtype.computed)) for each in resizes])
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import starmap, zip_longest
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from einsmith.torch.nesting import inside
 from einsmith.torch.routines.entry import Entry
 from einsmith.torch.routines.plan import Fault, Run, prepare
 from einsmith.torch.routines.routine import Changed, Routine
+from einsmith.torch.routines.strides import Layout, is_dense, result_layouts
 from einsmith.torch.routines.tracing import Key, Trace, by_key
 from einsmith.torch.symbolic.array import Array, Declined, require
 
@@ -56,7 +58,7 @@ def _forgiving(entry: Entry) -> Iterator[None]:
 
 
 class Operator(Routine):
-    """The operator's meta kernel checks the arguments, and says how eager lays the results out."""
+    """The operator's meta kernel checks the arguments. Results are laid out as ATen's are."""
 
     def __init__(self, entry: Entry) -> None:
         keys, arguments = _keys(entry.op), entry.op._schema.arguments
@@ -93,10 +95,7 @@ class Operator(Routine):
         outs = [(name, kwargs[name]) for name in entry.written if name in kwargs]
         if any(out.shape != known(x.shape) for (_, out), x in zip(outs, listed, strict=False)):
             self._resize_outputs(args, kwargs, listed)
-        strides = [
-            _strides(array, expected[at] if at < len(expected) else None)
-            for at, array in enumerate(listed)
-        ]
+        strides = [] if entry.written else _strides(entry.op, args, kwargs, listed, expected)
         recipe = trace.finish(results, strides)
         return prepare(recipe if entry.op._schema.returns else replace(recipe, result=_nothing))
 
@@ -112,12 +111,13 @@ class Operator(Routine):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Array]
     ) -> None:
         named = {name: value for name, value in kwargs.items() if name not in self._entry.written}
-        expected = expected_results(self._entry.functional, args, named)
-        for at, (name, result) in enumerate(zip(self._entry.written, results, strict=True)):
+        op = self._entry.functional
+        strides = _strides(op, args, named, results, expected_results(op, args, named))
+        for name, result, steps in zip(self._entry.written, results, strides, strict=True):
             out, shape = kwargs[name], known(result.shape)
             if out.shape != shape:
                 require(out.numel() == 0, "an output must be resized, which ATen warns of")
-                _resize(out, shape, _strides(result, expected[at] if expected else None))
+                _resize(out, shape, steps)
         raise Changed
 
 
@@ -146,14 +146,20 @@ def expected_results(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
-def _strides(array: object, meta: Any) -> tuple[int, ...] | None:
-    if not (isinstance(array, Array) and torch.is_tensor(meta)) or meta.shape != known(array.shape):
-        return None
-    return meta.stride() if _is_dense(meta) else None
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+def _strides(
+    op: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    results: Sequence[object],
+    metas: Sequence[Any],
+) -> list[tuple[int, ...] | None]:
+    """For each result, ATen's strides, or else those of its meta kernel."""
+    guesses = [Layout.of(x) if torch.is_tensor(x) and is_dense(x) else None for x in metas]
+    found: list[tuple[int, ...] | None] = []
+    for result, *layouts in zip_longest(results, result_layouts(op, args, kwargs), guesses):
+        shape = known(result.shape) if isinstance(result, Array) else None
+        found.append(next((x.strides for x in layouts if x and x.shape == shape), None))
+    return found[: len(results)]
 
 
 def _resize(out: torch.Tensor, shape: Sequence[int], strides: Sequence[int] | None) -> None:
@@ -177,6 +183,8 @@ def _procedure(entry: Entry) -> Call:
         positional, named = entry.complete(args, kwargs)
         with inside(), _forgiving(entry):
             results = procedure(*positional, **named)
+            if not targets or not all(target.numel() for target in targets):
+                results = _laid_out(results, result_layouts(entry.functional, positional, named))
             if not targets:
                 return results
             pairs = list(zip(targets, results if len(targets) > 1 else [results], strict=True))
@@ -185,12 +193,24 @@ def _procedure(entry: Entry) -> Call:
                 require(fits and target.dtype == result.dtype, "an output does not fit the result")
             for target, result in pairs:
                 if target.shape != result.shape:
-                    _resize(target, result.shape, result.stride() if _is_dense(result) else None)
+                    _resize(target, result.shape, result.stride() if is_dense(result) else None)
                 if target is not result:
                     copy(target, result)
         return tuple(targets) if len(targets) > 1 else targets[0]
 
     return call
+
+
+def _laid_out(results: Any, layouts: Sequence[Layout | None]) -> Any:
+    def moved(x: Any, layout: Layout | None) -> Any:
+        if layout is None or layout.shape != x.shape or layout.strides == x.stride():
+            return x
+        # A tensor with gaps is so on purpose.
+        return copy(x.new_empty_strided(layout.shape, layout.strides), x) if is_dense(x) else x
+
+    if not isinstance(results, tuple):
+        return moved(results, layouts[0] if layouts else None)
+    return tuple(starmap(moved, zip_longest(results, layouts)))
 
 
 copy = Routine(lambda b, target, source: source, written=[0])

@@ -1,0 +1,94 @@
+"""Results that PyTorch's own tracing gets wrong for every back end."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from faults.support import COMPILE, assert_eager, channels_last, randn, through
+
+
+def _double_then_add(x, y):
+    x.mul_(2)
+    return x + y
+
+
+def _apart(z):
+    return z[:4], z[4:].clone()
+
+
+SHARINGS = {
+    "none": _apart,
+    "halves": lambda z: (z[:4], z[4:]),
+    "shifted": lambda z: (z[:4], z[2:6]),
+    "shifted back": lambda z: (z[3:7], z[2:6]),
+    "whole": lambda z: (z[:4], z[:4]),
+}
+
+
+@pytest.mark.parametrize("first", SHARINGS)
+def test_changed_inputs_may_share_memory_in_any_call(device, first):
+    ours = through("compile", _double_then_add)
+    for name in (first, *SHARINGS):
+        z, expected = (torch.arange(8.0, device=device) for _ in range(2))
+        found = ours(*SHARINGS[name](z))
+        assert torch.equal(found, _double_then_add(*SHARINGS[name](expected))), name
+        assert torch.equal(z, expected), name
+
+
+def test_two_storages_may_hold_the_same_memory():
+    memory = torch.ones(4).numpy()
+    found = through("compile", _double_then_add)(*map(torch.from_numpy, (memory, memory)))
+    assert found.tolist() == [4] * 4
+
+
+VIEWS = {
+    "unfold": lambda x: (x * 2).unfold(0, 3, 1),
+    "as_strided": lambda x: x.sin().as_strided((3, 3), (1, 1)),
+    "expand": lambda x: (x * 2).expand(3, 6),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_returned_view_that_overlaps_has_its_gradient(device, name):
+    assert_eager(VIEWS[name], torch.arange(6.0, device=device), ways=COMPILE, grad=True)
+
+
+def test_a_maximum_has_its_gradient_under_a_memory_budget_of_zero(device):
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        x = randn(6, 33, device=device)
+        assert_eager(lambda x: x.softmax(0).amax(1), x, ways=COMPILE, grad=True)
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "factor"),
+    [
+        ("nearest", (9, 9), 1.1),
+        ("nearest", (4, 6), (1.2, 1.5)),
+        ("nearest", (4, 6), (2.2, 1.1)),
+        ("nearest", (9, 130), 1.1),
+        ("nearest", (9,), 1.1),
+        ("nearest-exact", (4, 6), (1.2, 1.5)),
+        ("bilinear", (4, 6), (1.2, 1.5)),
+        ("bicubic", (9, 9), 1.1),
+        ("trilinear", (3, 4, 12), 1.1),
+    ],
+)
+def test_interpolation_by_a_factor_that_rounds_away(device, mode, shape, factor):
+    def function(x):
+        return F.interpolate(x, scale_factor=factor, mode=mode)
+
+    assert_eager(function, randn(1, 2, *shape, device=device), grad=True)
+
+
+def test_interpolation_as_sizes_vary(device):
+    small, large = (channels_last(randn(2, 4, n, n + 1, device=device)) for n in (7, 23))
+
+    def function(x):
+        return F.interpolate(x, scale_factor=1.1)
+
+    assert_eager(function, large, then=[(small,)], ways=COMPILE, dynamic=True)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_interpolation_of_bytes(mode):
+    image = (randn(1, 3, 9, 8) * 60).to(torch.int64).to(torch.uint8)
+    assert_eager(lambda x: F.interpolate(x, (14, 5), mode=mode), image)
