@@ -40,7 +40,14 @@ FALLBACKS = [
 ]
 """An operator, the reason that the log gives for leaving it to ATen, and why that is right."""
 
-VALUES = []
+VALUES = [
+    (
+        "_?native_batch_norm.*",
+        ".*",
+        "out=",
+        "ATen's CPU kernel fills a contiguous `out` in the order of its input's memory",
+    ),
+]
 """An OpInfo, a type and a form whose values are not compared, and why."""
 
 UNSPECIFIED = {"torch.ops.aten._flash_attention_forward": (2, 3)}

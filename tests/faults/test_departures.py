@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from faults.support import BF16, F32, F64, assert_eager, randn, through
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import einsmith as es
@@ -62,3 +63,24 @@ def test_a_float8_cache_of_another_format_is_refused():
     new, cache = torch.ones(1, 8), torch.zeros(1, 2, 16).to(torch.float8_e5m2)
     with pytest.raises(es.ShapeError, match="float8_e5m2"):
         ops.concat_and_cache_mla(new, new, cache, torch.tensor([0]), "fp8_e4m3")
+
+
+def test_a_norm_in_place_has_its_gradients(device):
+    def fused(x, residual, weight):
+        return ops.fused_add_rms_norm(x * 1, residual * 1, 8, weight)
+
+    def plain(x, residual, weight):
+        return torch.rms_norm(x + residual, [8], weight, 1e-5), x + residual
+
+    leaves = [randn(*shape, device=device).requires_grad_() for shape in ((3, 8), (3, 8), (8,))]
+    found, expected = (
+        torch.autograd.grad(sum(y.sin().sum() for y in function(*leaves)), leaves)
+        for function in (fused, plain)
+    )
+    assert_close(found, expected)
+
+
+def test_attention_refuses_a_tangent():
+    q = randn(1, 2, 1, 8)
+    with forward_ad.dual_level(), pytest.raises(es.ProgramError, match="forward-mode"):
+        ops.flash_attention_forward(forward_ad.make_dual(q, q), q, q)

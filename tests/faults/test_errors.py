@@ -154,3 +154,15 @@ def test_a_fault_in_an_operator_of_several_programs_raises_at_its_next_call():
         torch.cuda.synchronize()
         with pytest.raises(IndexError, match="earlier call"):
             x[at]
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "cause"),
+    [
+        (lambda x: F.smooth_l1_loss(x, x, beta=-1.0), [1.0], "negative"),
+        (lambda x: torch.logaddexp(x, x), [1], "not implemented"),
+        (lambda i: F.max_unpool2d(i.float(), i, 2), [[[[-1]]]], "invalid max index"),
+    ],
+)
+def test_checks_that_a_formula_lacks(function, x, cause):
+    assert_refused(function, tensor(x), match=cause)

@@ -3,7 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import COMPILE, assert_eager, channels_last, randn, through
+from faults.support import COMPILE, assert_eager, assert_refused, channels_last, randn, through
+from torch.autograd import forward_ad
+
+from einsmith.torch.compile import Report, backend
 
 
 def _double_then_add(x, y):
@@ -92,3 +95,43 @@ def test_interpolation_as_sizes_vary(device):
 def test_interpolation_of_bytes(mode):
     image = (randn(1, 3, 9, 8) * 60).to(torch.int64).to(torch.uint8)
     assert_eager(lambda x: F.interpolate(x, (14, 5), mode=mode), image)
+
+
+def test_idle_dropout_gives_its_input(device):
+    def function(x):
+        F.dropout(x, 0.5, training=False).add_(1)
+        return F.dropout(x, 0.0)
+
+    assert_eager(function, randn(5, device=device), ways=COMPILE)
+
+
+def test_forward_mode_tangents_are_kept(device):
+    ours, x = through("compile", lambda x: x * x), randn(5, device=device)
+    ours(x)
+    with forward_ad.dual_level():
+        y = ours(forward_ad.make_dual(x, torch.ones_like(x)))
+        assert torch.equal(forward_ad.unpack_dual(y).tangent, 2 * x)
+
+
+def _shift(x):
+    x[1:] = x[:-1]
+
+
+@pytest.mark.parametrize(
+    "function", [_shift, lambda x: x[1:].add_(x[:-1]), lambda x: x[:1].expand(3).add_(1)]
+)
+def test_a_write_over_its_own_operand_raises(device, function):
+    assert_refused(function, randn(5, device=device), match="memory location", ways=COMPILE)
+
+
+def test_a_write_beside_its_operand_is_compiled(device):
+    def function(x):
+        x[:, 0] += x[:, 1]
+        x[0] = x[1]
+        return x * 2
+
+    report = Report()
+    torch.compiler.reset()
+    ours = torch.compile(function, backend=backend, options={"report": report})
+    assert torch.equal(ours(randn(3, 2, device=device)), function(randn(3, 2, device=device)))
+    assert report.served["mul"] == 1

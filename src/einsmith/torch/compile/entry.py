@@ -11,6 +11,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from einsmith.api.library import HOST
@@ -19,7 +20,13 @@ from einsmith.errors import TargetError
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
 from einsmith.targets.registry import driver_for
-from einsmith.torch.compile.aliasing import changed_inputs, guarded, may_overlap
+from einsmith.torch.compile.aliasing import (
+    changed_inputs,
+    drop_idle_dropout,
+    may_overlap,
+    sharing_guard,
+    writes_over_itself,
+)
 from einsmith.torch.compile.edition import Edition
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.kernels import Site
@@ -33,6 +40,8 @@ from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.lowerings.table import table
 
 _MOST_BINDINGS = 256
+_UNCHECKED = {torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default}
+"""Their decompositions wrap the negative indices that ATen refuses."""
 
 _Reader = Callable[[Sequence[Any]], int]
 
@@ -47,8 +56,11 @@ def backend(
     """The back end that `torch.compile(model, backend="einsmith")` finds by its entry point."""
     on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in example_inputs)
     checked = read_options(options, mode, on_gpu)
+    if any(map(writes_over_itself, module.graph.nodes)):
+        return module.forward  # ATen raises its error, where the traced graph would give a result
     for part in module.modules():
         if isinstance(part, GraphModule):
+            drop_idle_dropout(part)
             keep_eager_strides(part)
             keep_interpolation_exact(part)
             part.recompile()
@@ -70,7 +82,14 @@ def backend(
     )
     with torch._functorch.config.patch(_tangent_settings(module)):
         compiled = trace(module, example_inputs)
-    return guarded(compiled, module, example_inputs, changed) if changed else compiled
+    is_foreseen = sharing_guard(example_inputs, changed) if changed else None
+
+    def run(*inputs: Any) -> Any:
+        # Kernels would drop the tangents of forward-mode gradients.
+        is_sound = forward_ad._current_level < 0 and (is_foreseen is None or is_foreseen(inputs))
+        return (compiled if is_sound else module)(*inputs)
+
+    return run
 
 
 def _tangent_settings(module: GraphModule) -> dict[str, bool]:
@@ -86,6 +105,7 @@ def _tangent_settings(module: GraphModule) -> dict[str, bool]:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that the table has no program for."""
     own = {op for op, entry in table().items() if not entry.is_procedure}
+    own |= _UNCHECKED
     return {
         op: function
         for op, function in dict(core_aten_decompositions()).items()

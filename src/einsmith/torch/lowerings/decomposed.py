@@ -20,6 +20,7 @@ _OPERATORS = (
     *("mish", "mish_backward", "softshrink", "hardshrink", "logit_backward", "_prelu_kernel"),
     *("logit", "logaddexp", "xlogy.Tensor", "heaviside", "frac", "isposinf", "isneginf"),
 )
+_FOR_INTEGERS_TOO = ("logit", "xlogy.Tensor", "heaviside", "isposinf", "isneginf")
 
 
 class _Steps(TorchDispatchMode):
@@ -63,6 +64,8 @@ class _Steps(TorchDispatchMode):
 def _decomposed(name: str, b: Builder, *args: Any, **kwargs: Any) -> Array:
     from torch._decomp import decomposition_table
 
+    has_floats = any(x.dtype.is_float for x in args if is_tensor(x))
+    require(has_floats or name in _FOR_INTEGERS_TOO, "it takes floats")
     steps = _Steps(b)
     # The eager door lowers with these keys off, and a mode needs both.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard

@@ -38,6 +38,7 @@ def _of_difference(name: str, value: Callable[..., Array], slope: Callable[..., 
 
     @lowers(name)
     def forward(b: Builder, x: Array, target: Array, reduction: int, *edge: float) -> Array:
+        require(all(each >= 0 for each in edge), "its parameter is negative")
         x, target, dtype = _operands(x, target)
         return _reduced(b, value(x - target, *map(b.number, edge)), reduction, dtype)
 

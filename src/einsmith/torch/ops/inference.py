@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from einsmith.api.pytorch import is_traced, records_gradients
+from einsmith.api.pytorch import is_traced, records_gradients, refuse_tangents
 from einsmith.errors import ShapeError
 from einsmith.torch.symbolic.array import Declined
 
@@ -38,6 +38,8 @@ def inference(
 
         def call(*arguments: Any) -> Any:
             is_watched = torch.compiler.is_compiling() or is_traced(arguments)
+            if not is_watched:
+                refuse_tangents(arguments)
             return (operator if is_watched or records_gradients(arguments) else direct)(*arguments)
 
         return call

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from einsmith.api.op import Op, op
+from einsmith.api.pytorch import records_gradients
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.torch.ops.inference import inference
 from einsmith.torch.routines.routine import Routine
@@ -114,7 +115,13 @@ def fused_add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """In place: `residual += x`, and then `x = rms_norm(residual)`. It returns the two."""
     _normalized_rank(normalized_shape, x, residual, weight)
-    _fused_add_rms_norm(x, residual, weight, float(eps))
+    if records_gradients((x, residual, weight)):  # autograd would not see the kernels' writes
+        total = residual + x
+        residual.copy_(total)
+        wide = total.to(torch.promote_types(total.dtype, torch.float32))
+        x.copy_(torch.rms_norm(wide, weight.shape, eps=eps) * weight)
+    else:
+        _fused_add_rms_norm(x, residual, weight, float(eps))
     return x, residual
 
 

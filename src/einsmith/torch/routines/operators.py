@@ -111,8 +111,8 @@ class Operator(Routine):
         self, args: Sequence[Any], kwargs: Mapping[str, Any], results: Sequence[Array]
     ) -> None:
         named = {name: value for name, value in kwargs.items() if name not in self._entry.written}
-        op = self._entry.functional
-        strides = _strides(op, args, named, results, expected_results(op, args, named))
+        expected = expected_results(self._entry.functional, args, named)
+        strides = _strides(self._entry.op, args, kwargs, results, expected)
         for name, result, steps in zip(self._entry.written, results, strides, strict=True):
             out, shape = kwargs[name], known(result.shape)
             if out.shape != shape:
@@ -184,7 +184,7 @@ def _procedure(entry: Entry) -> Call:
         with inside(), _forgiving(entry):
             results = procedure(*positional, **named)
             if not targets or not all(target.numel() for target in targets):
-                results = _laid_out(results, result_layouts(entry.functional, positional, named))
+                results = _laid_out(results, result_layouts(entry.op, args, kwargs))
             if not targets:
                 return results
             pairs = list(zip(targets, results if len(targets) > 1 else [results], strict=True))

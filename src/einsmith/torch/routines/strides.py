@@ -53,7 +53,9 @@ class Layout:
         """Of valid indices, masks, weights or probabilities."""
         length = 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
         value = int(self.dtype.is_floating_point or self.dtype is torch.bool)
-        memory = torch.full((length,), value, dtype=self.dtype, device=self.device)
+        memory = torch.full(
+            (0 if 0 in self.shape else length,), value, dtype=self.dtype, device=self.device
+        )
         return memory.as_strided(self.shape, self.strides)
 
 
@@ -66,7 +68,9 @@ def observed(
 ) -> Any:
     """The results, with layouts for tensors here and in the arguments. None if it was not run."""
     layouts = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Layout)]
-    if _NOT_RUN.search(name) or any(0 in each.shape for each in layouts):
+    has_indices = any(x.dtype in (torch.int32, torch.int64) and 0 not in x.shape for x in layouts)
+    is_empty = any(isinstance(x, Layout) and 0 in x.shape for x in tree_leaves(args))
+    if _NOT_RUN.search(name) or (has_indices and is_empty):  # then no index is valid
         return None
     with inside(), torch.no_grad():
         try:
