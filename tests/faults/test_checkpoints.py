@@ -59,6 +59,14 @@ def test_a_memory_budget_draws_nothing_again(device, name, budget):
         _assert_same_noise(through("compile", NOISES[name]), device)
 
 
+def test_a_memory_budget_beside_a_checkpoint(device):
+    def function(x):
+        return F.dropout(checkpoint(NOISES["dropout"], x, use_reentrant=False), 0.3)
+
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        _assert_same_noise(through("compile", function), device)
+
+
 def test_two_draws_in_training_are_not_merged(device):
     def function(x):
         return x * (torch.randn_like(x) - torch.randn_like(x))

@@ -51,7 +51,7 @@ WITH_A_NUMBER = {
     "masked_fill": lambda x, n: x.masked_fill(x > 2, n),
     "full_like": lambda x, n: torch.full_like(x, n),
     "pad": lambda x, n: F.pad(x, (1, 1), value=n),
-    "addcmul": lambda x, n: x.addcmul(x, x, value=n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
 }
 
 

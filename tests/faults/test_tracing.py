@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from faults.support import COMPILE, assert_eager, assert_refused, channels_last, randn, through
 from torch.autograd import forward_ad
 
+import einsmith.torch
 from einsmith.torch.compile import Report, backend
 
 
@@ -35,6 +36,14 @@ def test_changed_inputs_may_share_memory_in_any_call(device, first):
         found = ours(*SHARINGS[name](z))
         assert torch.equal(found, _double_then_add(*SHARINGS[name](expected))), name
         assert torch.equal(z, expected), name
+
+
+def test_parts_of_one_pool_that_do_not_overlap_stay_compiled(device):
+    pool, ours = torch.ones(4, 4, device=device), through("compile", _double_then_add)
+    ours(pool[0], pool[1])
+    with einsmith.torch.use() as log:  # it would see the calls of a graph that ran in eager mode
+        assert ours(pool[3], pool[0]).tolist() == [4] * 4
+    assert "add" not in log.served
 
 
 def test_two_storages_may_hold_the_same_memory():
@@ -89,6 +98,11 @@ def test_interpolation_as_sizes_vary(device):
         return F.interpolate(x, scale_factor=1.1)
 
     assert_eager(function, large, then=[(small,)], ways=COMPILE, dynamic=True)
+
+
+def test_nearest_coordinates_of_a_float64_image(device):
+    x = randn(1, 1, 33, device=device, dtype=torch.float64)
+    assert_eager(lambda x: F.interpolate(x, scale_factor=2.3, mode="nearest-exact"), x)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])

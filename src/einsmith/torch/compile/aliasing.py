@@ -1,11 +1,8 @@
-"""Shared memory that AOTAutograd overlooks.
-
-It traces changes to inputs for the way that they share memory in the first call, and no other.
-"""
+"""Tensors that share memory in ways that tracing overlooks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType, NoneType
 from typing import Any, TypeGuard
 
@@ -22,43 +19,58 @@ _IN_PLACE = frozenset(
 )
 
 
-def changed_inputs(count: int) -> Collection[int]:
-    """Of the graph that is being compiled. All, if AOTAutograd has renumbered them."""
+class SharingGuard:
+    """Tells whether a trace holds for the way that a call's changed inputs share memory."""
+
+    def __init__(self, examples: Sequence[Any], changed: Sequence[bool]) -> None:
+        """`changed` is for AOTAutograd's inputs, among which it merges those that overlap."""
+        is_renumbered = len(changed) != len(examples)
+        self._changed = [True] * len(examples) if is_renumbered else changed
+        self._places = [
+            at
+            for at, x in enumerate(examples)
+            if type(x) in _PLAIN and _is_strided(x) and not x.is_meta
+        ]
+        sharing = self._sharing(examples)
+        self._is_merged = is_renumbered and bool(sharing)
+        # Tracing does not see that two storages hold the same memory.
+        is_seen = all(
+            _are_views(examples[group[0]], examples[at]) for group in sharing for at in group
+        )
+        self._foreseen = sharing if is_seen else {}
+
+    def holds(self, inputs: Sequence[Any]) -> bool:
+        sharing = self._sharing(inputs)
+        if sharing == self._foreseen:
+            return True
+        spans = ((*_span(inputs[at]), at) for group in sharing for at in group)
+        return not self._is_merged and not any(self._changed_groups(spans))
+
+    def _sharing(self, inputs: Sequence[Any]) -> dict[tuple[int, ...], list[int]]:
+        """The offsets of each group of inputs whose storages meet."""
+        storages = ((inputs[at].untyped_storage(), at) for at in self._places)
+        groups = self._changed_groups((each.data_ptr(), each.nbytes(), at) for each, at in storages)
+        return {group: [inputs[at].storage_offset() for at in group] for group in groups}
+
+    def _changed_groups(self, spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, ...]]:
+        """Each span is an address, a length and an input's place. Those that meet form a group."""
+        groups: list[list[int]] = []
+        end = 0
+        for start, length, at in sorted(spans):
+            if start >= end:
+                groups.append([])
+            groups[-1].append(at)
+            end = max(end, start + length)
+        for group in groups:
+            if len(group) > 1 and any(self._changed[at] for at in group):
+                yield tuple(sorted(group))
+
+
+def changed_inputs() -> list[bool]:
+    """For each input of the forward graph that is being compiled, whether it is changed."""
     context = torch._guards.TracingContext.try_get()
-    if context is None or (traced := context.fw_metadata) is None:
-        return range(count)
-    changed = {at for at, each in enumerate(traced.input_info) if each.mutates_data}
-    return range(count) if changed and len(traced.input_info) != count else changed
-
-
-def sharing_guard(
-    examples: Sequence[Any], changed: Collection[int]
-) -> Callable[[Sequence[Any]], bool]:
-    """Tells whether the trace holds for the way that a call's changed inputs share memory."""
-    places = [
-        at
-        for at, x in enumerate(examples)
-        if type(x) in _PLAIN and x.layout is torch.strided and not (x.is_nested or x.is_meta)
-    ]
-
-    def sharing(inputs: Sequence[Any]) -> dict[tuple[int, int], tuple[int, int]]:
-        return {
-            (a, b): (inputs[a].storage_offset(), inputs[b].storage_offset())
-            for a, b in _neighbours(inputs, places)
-            if a in changed or b in changed
-        }
-
-    foreseen = sharing(examples)
-    if not all(torch._C._is_alias_of(examples[a], examples[b]) for a, b in foreseen):
-        foreseen = {}  # tracing does not see that two storages hold the same memory
-
-    def holds(inputs: Sequence[Any]) -> bool:
-        found = sharing(inputs)
-        if foreseen:
-            return found == foreseen
-        return not any(_overlap(inputs[a], inputs[b]) for a, b in found)
-
-    return holds
+    traced = context.fw_metadata if context else None
+    return [each.mutates_data for each in traced.input_info] if traced else []
 
 
 def drop_idle_dropout(module: GraphModule) -> None:
@@ -77,14 +89,14 @@ def writes_over_itself(node: Node) -> bool:
         return False
     target, *others = (_example(each) for each in node.args)
     if name == "setitem":
-        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        index: Any = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
         parts = (
             part
             for each in index
             for part in ((each.start, each.stop, each.step) if isinstance(each, slice) else (each,))
         )
         is_view = all(type(part) in (int, NoneType, EllipsisType) for part in parts)
-        target = target[node.args[1]] if is_view and target is not None else None
+        target = target[index] if is_view and target is not None else None
     if target is None:
         return False
     if name != "setitem" and torch._debug_has_internal_overlap(target) == 1:
@@ -98,13 +110,16 @@ def _example(argument: object) -> torch.Tensor | None:
 
 
 def _is_fixed(x: object) -> TypeGuard[torch.Tensor]:
-    is_plain = isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
-    return is_plain and not getattr(x, "_has_symbolic_sizes_strides", False)
+    return isinstance(x, torch.Tensor) and _is_strided(x) and not x._has_symbolic_sizes_strides
+
+
+def _is_strided(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested
 
 
 def _overlap_in_part(x: torch.Tensor, y: torch.Tensor) -> bool:
     """ATen looks only at tensors without gaps."""
-    if not (torch._C._is_alias_of(x, y) and is_dense(x) and is_dense(y) and x.dtype is y.dtype):
+    if not (_are_views(x, y) and is_dense(x) and is_dense(y) and x.dtype is y.dtype):
         return False
     gap = y.storage_offset() - x.storage_offset()
     is_same = gap == 0 and x.numel() == y.numel() and x.stride() == y.stride()
@@ -123,21 +138,10 @@ def may_overlap(x: object) -> bool:
     return False
 
 
-def _neighbours(inputs: Sequence[Any], places: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The pairs whose storages meet."""
-    storages = ((inputs[at].untyped_storage(), at) for at in places)
-    open_ones: list[tuple[int, int]] = []
-    for start, size, at in sorted((each.data_ptr(), each.nbytes(), at) for each, at in storages):
-        open_ones = [each for each in open_ones if each[0] > start]
-        for _, other in open_ones:
-            yield min(at, other), max(at, other)
-        open_ones.append((start + size, at))
+def _are_views(x: torch.Tensor, y: torch.Tensor) -> bool:
+    return x.untyped_storage() is y.untyped_storage()
 
 
-def _overlap(x: torch.Tensor, y: torch.Tensor) -> bool:
-    return x.device == y.device and x.data_ptr() < _end(y) and y.data_ptr() < _end(x)
-
-
-def _end(x: torch.Tensor) -> int:
+def _span(x: torch.Tensor) -> tuple[int, int]:
     reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr() + (reach + 1) * x.itemsize if x.numel() else 0
+    return x.data_ptr(), (reach + 1) * x.itemsize if x.numel() else 0

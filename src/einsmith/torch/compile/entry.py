@@ -21,10 +21,10 @@ from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
 from einsmith.targets.registry import driver_for
 from einsmith.torch.compile.aliasing import (
+    SharingGuard,
     changed_inputs,
     drop_idle_dropout,
     may_overlap,
-    sharing_guard,
     writes_over_itself,
 )
 from einsmith.torch.compile.edition import Edition
@@ -58,20 +58,14 @@ def backend(
     checked = read_options(options, mode, on_gpu)
     if any(map(writes_over_itself, module.graph.nodes)):
         return module.forward  # ATen raises its error, where the traced graph would give a result
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            drop_idle_dropout(part)
-            keep_eager_strides(part)
-            keep_interpolation_exact(part)
-            part.recompile()
-    keep_attention_whole(module)
-    changed: set[int] = set()
+    _prepare(module)
+    changed: list[bool] = []
 
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(CompiledGraph(graph, checked).run)
 
     def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
-        changed.update(changed_inputs(len(example_inputs)))
+        changed[:] = changed_inputs()
         return compile_graph(graph, inputs)
 
     trace = aot_autograd(
@@ -82,14 +76,28 @@ def backend(
     )
     with torch._functorch.config.patch(_tangent_settings(module)):
         compiled = trace(module, example_inputs)
-    is_foreseen = sharing_guard(example_inputs, changed) if changed else None
+    guard = SharingGuard(example_inputs, changed) if any(changed) else None
 
     def run(*inputs: Any) -> Any:
         # Kernels would drop the tangents of forward-mode gradients.
-        is_sound = forward_ad._current_level < 0 and (is_foreseen is None or is_foreseen(inputs))
+        is_sound = forward_ad._current_level < 0 and (guard is None or guard.holds(inputs))
         return (compiled if is_sound else module)(*inputs)
 
     return run
+
+
+def _prepare(module: GraphModule) -> None:
+    """Rewrites the calls in TorchDynamo's graph that tracing would take otherwise than ATen."""
+    for name, part in module.named_modules():
+        if not isinstance(part, GraphModule):
+            continue
+        # Control flow needs bodies that agree in strides and alias nothing. A checkpoint does not.
+        if part is module or name.startswith("wrap_body"):
+            drop_idle_dropout(part)
+            keep_eager_strides(part)
+        keep_interpolation_exact(part)
+        part.recompile()
+    keep_attention_whole(module)
 
 
 def _tangent_settings(module: GraphModule) -> dict[str, bool]:

@@ -45,8 +45,9 @@ def interpolate(
         factors = list(scale_factor) if is_many else [scale_factor] * len(sizes)
     dims = zip(lengths, sizes, factors, strict=False)
     is_disputed = any(is_factor_disputed(*dim, is_nearest) for dim in dims)
-    is_fixed_point = not (is_nearest or input.is_floating_point())
-    if mode not in _OPERATORS or not (is_disputed or is_fixed_point):
+    # ATen finds a float64 image's coordinates in float64, and weighs bytes in fixed point.
+    has_own_rounding = input.dtype is (torch.float64 if is_nearest else torch.uint8)
+    if mode not in _OPERATORS or not (is_disputed or has_own_rounding):
         return traced
     name = _OPERATORS[mode].format(len(sizes))
     corners = None if is_nearest else bool(align_corners)

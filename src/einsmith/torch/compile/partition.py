@@ -45,9 +45,14 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         settings["cse"] = False
     with config.patch(settings):
         halves = min_cut_rematerialization_partition(joint, inputs, **options)
-    forward, backward = ({node.name for node in _draws(half)} for half in halves)
-    # A budget that is set on a part of the model cannot be raised.
-    return halves if forward.isdisjoint(backward) else default_partition(joint, inputs, **options)
+    return halves if _is_sound(*halves) else default_partition(joint, inputs, **options)
+
+
+def _is_sound(forward: GraphModule, backward: GraphModule) -> bool:
+    """Under a memory budget, PyTorch may still draw again, or save a marked operator's tuple."""
+    saved = (node.meta.get("val") for node in backward.graph.find_nodes(op="placeholder"))
+    first, second = ({node.name for node in _draws(half)} for half in (forward, backward))
+    return first.isdisjoint(second) and not any(isinstance(each, tuple | list) for each in saved)
 
 
 def _draws(module: GraphModule) -> list[Node]:

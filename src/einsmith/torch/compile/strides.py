@@ -7,7 +7,6 @@ later `view` fails, or a `reshape` copies and loses what is written to it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,7 +36,7 @@ def keep_eager_strides(module: GraphModule) -> None:
             _Follower(module.graph).correct()
 
 
-def laid_out(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+def laid_out(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """The copy fuses into the operator that makes `x`."""
     moved = x.permute(order)
     if moved.is_contiguous():

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from einsmith.ir.dtypes import FLOAT32, INT64, DType
+import numpy as np
+
+from einsmith.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Size, ceil_div
 from einsmith.ir.walk import hint
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.lowerings.windows import Tap, Taps, Window
 from einsmith.torch.symbolic.array import Array, call, define, require, where
 from einsmith.torch.symbolic.builder import Builder
+
+_DISPUTED = "ATen's kernels differ on a factor such as this"
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,20 @@ def _floor(x: Array) -> Array:
     return call("floor", x).cast(INT64)
 
 
+def _rounds_alike(resize: _Resize, offset: float) -> bool:
+    """For float64 images, some of ATen's CPU kernels work coordinates out in float64."""
+    size = hint(resize.size)
+    step, points = 1 / (resize.factor or size / hint(resize.length)), np.arange(size) + offset
+    narrow, wide = points.astype(np.float32) * np.float32(step), (points * step).astype(np.float32)
+    return np.array_equal(np.floor(narrow), np.floor(wide))
+
+
 def _nearest(resize: _Resize, offset: float = 0) -> Window:
     times = next((n for n in (1, 2, 4, 8) if resize.size == resize.length * n), 0)
     if times and resize.factor in (None, times):  # floats would round nothing
         return Window(resize.size, 1, lambda point, _: Tap(point // times))
+    if resize.dtype is FLOAT64 and resize.b.device == "cpu":
+        require(_rounds_alike(resize, offset), _DISPUTED)
     step = resize.step(FLOAT32)
 
     def tap(point: Array, number: Array) -> Tap:
@@ -142,7 +156,7 @@ def _taps(
     is_nearest = len(options) == len(sizes)
     for length, size, factor in () if corners else resizes:
         is_disputed = is_factor_disputed(hint(length), hint(size), factor, is_nearest)
-        require(not is_disputed, "ATen's kernels differ on a factor that rounds to this size")
+        require(not is_disputed, _DISPUTED)
     return Taps(shape[:2], [mode(_Resize(b, *each, corners, dtype.computed)) for each in resizes])
 
 
