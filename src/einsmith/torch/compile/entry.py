@@ -11,6 +11,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from einsmith.api.library import HOST
@@ -19,16 +20,28 @@ from einsmith.errors import TargetError
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
 from einsmith.targets.registry import driver_for
+from einsmith.torch.compile.aliasing import (
+    SharingGuard,
+    changed_inputs,
+    drop_idle_dropout,
+    may_overlap,
+    writes_over_itself,
+)
 from einsmith.torch.compile.edition import Edition
+from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.kernels import Site
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.partition import partition
 from einsmith.torch.compile.regions import main_device
+from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import keep_attention_whole, simplify
+from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.lowerings.table import table
 
 _MOST_BINDINGS = 256
+_UNCHECKED = {torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default}
+"""Their decompositions wrap the negative indices that ATen refuses."""
 
 _Reader = Callable[[Sequence[Any]], int]
 
@@ -43,23 +56,64 @@ def backend(
     """The back end that `torch.compile(model, backend="einsmith")` finds by its entry point."""
     on_gpu = any(isinstance(each, torch.Tensor) and each.is_cuda for each in example_inputs)
     checked = read_options(options, mode, on_gpu)
-    keep_attention_whole(module)
+    if any(map(writes_over_itself, module.graph.nodes)):
+        return module.forward  # ATen raises its error, where the traced graph would give a result
+    _prepare(module)
+    changed: list[bool] = []
 
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(CompiledGraph(graph, checked).run)
 
+    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+        changed[:] = changed_inputs()
+        return compile_graph(graph, inputs)
+
     trace = aot_autograd(
-        fw_compiler=compile_graph,
+        fw_compiler=compile_forward,
+        bw_compiler=compile_graph,
         decompositions=decompositions(),
         partition_fn=partition,
     )
-    return trace(module, example_inputs)
+    with torch._functorch.config.patch(_tangent_settings(module)):
+        compiled = trace(module, example_inputs)
+    guard = SharingGuard(example_inputs, changed) if any(changed) else None
+
+    def run(*inputs: Any) -> Any:
+        # Kernels would drop the tangents of forward-mode gradients.
+        is_sound = forward_ad._current_level < 0 and (guard is None or guard.holds(inputs))
+        return (compiled if is_sound else module)(*inputs)
+
+    return run
+
+
+def _prepare(module: GraphModule) -> None:
+    """Rewrites the calls in TorchDynamo's graph that tracing would take otherwise than ATen."""
+    for name, part in module.named_modules():
+        if not isinstance(part, GraphModule):
+            continue
+        # Control flow needs bodies that agree in strides and alias nothing. A checkpoint does not.
+        if part is module or name.startswith("wrap_body"):
+            drop_idle_dropout(part)
+            keep_eager_strides(part)
+        keep_interpolation_exact(part)
+        part.recompile()
+    keep_attention_whole(module)
+
+
+def _tangent_settings(module: GraphModule) -> dict[str, bool]:
+    """A gradient is copied to its result's strides, which loses terms where elements overlap."""
+    results = [
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    ]
+    is_safe = not any(map(may_overlap, results))
+    return {} if is_safe else {"guess_tangent_strides_as_outputs": False}
 
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that the table has no program for."""
     own = {op for op, entry in table().items() if not entry.is_procedure}
+    own |= _UNCHECKED
     return {
         op: function
         for op, function in dict(core_aten_decompositions()).items()
@@ -72,6 +126,7 @@ class CompiledGraph:
 
     def __init__(self, module: GraphModule, options: CompileOptions) -> None:
         simplify(module.graph)
+        mark_tested(module.graph)
         self._module, self._options = module, options
         self._site = _site(main_device(module.graph), options)
         self._inputs = module.graph.find_nodes(op="placeholder")

@@ -20,8 +20,9 @@ from torch._ops import OpOverload
 
 from einsmith.torch.eager.sessions import sessions
 from einsmith.torch.lowerings.table import overload, table
-from einsmith.torch.nesting import thread
+from einsmith.torch.nesting import inside, thread
 from einsmith.torch.routines.operators import Call, served
+from einsmith.torch.routines.plan import Fault
 from einsmith.torch.symbolic.array import Declined
 
 _BOOKKEEPING = frozenset(
@@ -119,6 +120,7 @@ def _before_devices(op: OpOverload) -> Callable[..., Any]:
 
 def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any]:
     name, ours = op.overloadpacket.__name__, _served(op)
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if thread.is_inside or not (active := sessions.own or sessions.shared):
@@ -127,11 +129,20 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
             reason = "it has no lowering"
         elif name in active[-1].excluded:
             reason = "only= or skip= leaves it out"
+        elif is_random and _may_be_replayed():
+            reason = "a checkpoint may draw these numbers again, when ATen has the call"
         else:
             try:
                 result = ours(args, kwargs)
             except Declined as declined:
                 reason = str(declined)
+            except Fault as fault:
+                if fault.is_late:
+                    raise
+                if op._schema.is_mutable:
+                    _try_on_copies(op, original, args, kwargs)
+                    raise
+                reason = str(fault)
             else:
                 for session in active:
                     session.log._served[name] += 1
@@ -142,6 +153,29 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
         return _pass_on(op, original, *args, **kwargs)
 
     return _untraced(kernel)
+
+
+def _may_be_replayed() -> bool:
+    """Checkpoints run under saved-tensor hooks or in a custom function, and again in backward."""
+    if torch._C._current_graph_task_id() != -1:
+        return True
+    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def _try_on_copies(
+    op: OpOverload, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    """Lets ATen raise its own error, without applying an update for the second time."""
+    arguments = op._schema.arguments
+    written = {each.name for each in arguments if each.is_write}
+
+    def spared(name: str, value: Any) -> Any:
+        return value.clone() if name in written and torch.is_tensor(value) else value
+
+    with inside():
+        positional = [spared(each.name, x) for each, x in zip(arguments, args, strict=False)]
+        _pass_on(op, original, *positional, **{name: spared(name, x) for name, x in kwargs.items()})
 
 
 def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
