@@ -31,6 +31,8 @@ from einsmith.torch.routines.symbols import KEPT, REDUCED, USUAL_HINT
 from einsmith.tune.forge import Forge, Job
 
 _MANY_POINTS = 2**20
+_MOST_PROGRAMS = 2048
+"""Past this the least recently used is forgotten, so that its library can be unloaded."""
 _FAR = 32
 """A call of many points gets a schedule of its own where an extent is this many times off."""
 
@@ -51,10 +53,19 @@ class _Family:
 
 
 _families: dict[tuple[Program, str, int], _Family] = {}
+_families_lock = Lock()
+
+
+def _family(key: tuple[Program, str, int]) -> _Family:
+    with _families_lock:
+        family = _families[key] = _families.pop(key, None) or _Family()
+        if len(_families) > _MOST_PROGRAMS:
+            del _families[next(iter(_families))]
+        return family
 
 
 def kernel_count() -> int:
-    """How many programs this process has built or loaded."""
+    """How many programs this process holds."""
     return sum(len(family.kernels) for family in list(_families.values()))
 
 
@@ -62,7 +73,7 @@ def kernel_for(program: Program, target: str, index: int) -> tuple[Kernel, Opene
     """A kernel that runs one call's program, and the sizes and views to run it with."""
     device, loops = _device(target, index), Loops(program)
     opened = open_program(program, loops, device.is_gpu, {})
-    family = _families.setdefault((opened.program, target, index), _Family())
+    family = _family((opened.program, target, index))
     hints = {} if loops.is_small else _hints(opened)
     with family.lock:
         nearest = min(family.kernels, key=lambda each: _gap(each.hints, hints), default=None)
