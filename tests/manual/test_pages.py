@@ -27,6 +27,7 @@ LEFT_OUT = {
     "PYTHONPATH=tests python -m hopper.sanitize": "a Hopper GPU",
     "PYTHONPATH=tests python -m language.fuzz ": "tests/language/test_fuzz.py runs a share",
     "PYTHONPATH=tests python -m programs.fuzz ": "tests/programs/test_random.py runs a share",
+    "PYTHONPATH=tests python -m programs.replay ": "tests/programs/test_replay.py runs a share",
 }
 """By how a shell command starts, why it is not run."""
 
