@@ -24,6 +24,12 @@ def cache_bytes() -> int:
     return (_count("EINSMITH_CACHE_MB") or 2000) * 10**6
 
 
+def debug_dir() -> Path | None:
+    """Where the stages of each compilation are to be written, if anywhere."""
+    chosen = os.environ.get("EINSMITH_DEBUG", "").strip()
+    return Path(os.path.abspath(os.path.expanduser(chosen))) if chosen else None
+
+
 def usable_cores() -> int:
     """The processors that this process may run on."""
     if hasattr(os, "sched_getaffinity"):

@@ -9,14 +9,11 @@ from einsmith.ir.build import all_of, apply, cast, const, identity, promote, sel
 from einsmith.ir.dtypes import BOOL, INT32, INT64
 from einsmith.ir.expr import Combine, Expr, Fold, Op, as_expr, ceil_div
 from einsmith.ir.linear import bounds
+from einsmith.ir.printer import fold_name
 from einsmith.lower.blocking import block_length, compensate, may_drift
 from einsmith.lower.builder import Builder
 from einsmith.lower.span import Nest, Place
 from einsmith.lower.tile import Assign, Lane, Reduce, Tile
-
-
-def fold_name(fold: Fold) -> str:
-    return fold.combine.name.lower()
 
 
 def fold_lane(
@@ -28,7 +25,7 @@ def fold_lane(
     if lane is not lanes[-1] and not isinstance(value, Tile):
         value = builder.let("terms", value, lanes)
     rest = tuple(each for each in lanes if each is not lane)
-    tile = builder.tile(combine.name.lower(), rest, value.dtype)
+    tile = builder.tile(fold_name(combine), rest, value.dtype)
     builder.emit(Reduce(tile, combine, value, lane))
     return tile
 
@@ -59,7 +56,7 @@ class Accumulator:
 
     def declare(self, blocked: bool = False) -> None:
         """Makes the state a variable, to carry it round a loop."""
-        self.total = self.builder.let(fold_name(self.fold), self.idle, self.kept)
+        self.total = self.builder.let(fold_name(self.fold.combine), self.idle, self.kept)
         if blocked:
             self.earlier = self.builder.let("earlier", self.idle, self.kept)
         if self.fold.combine.gives_index:
@@ -132,7 +129,7 @@ class Accumulator:
         if is_open:
             total = fold_lane(self.builder, self.combine, total, self.lanes, self.lane)
         elif not isinstance(total, Tile):
-            total = self.builder.let(fold_name(self.fold), total, self.kept)
+            total = self.builder.let(fold_name(self.fold.combine), total, self.kept)
         return promote(total, self.fold.dtype)
 
 

@@ -133,6 +133,8 @@ class Store:
         self._save("builds", key, entry, [(name, binary.code)])
 
     def artifact(self, key: str) -> Artifact | None:
+        if settings.debug_dir():
+            return None  # its stages are wanted, so it is generated again; its builds are reused
         return self._load("artifacts", key, lambda entry: load_artifact(entry, self._blob))
 
     def put_artifact(self, key: str, artifact: Artifact) -> None:

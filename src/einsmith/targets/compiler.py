@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 
+from einsmith import settings
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.ir.program import Program
@@ -19,6 +20,7 @@ from einsmith.plan.group import Group
 from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
 from einsmith.plan.roofline import Roofline, roofline
 from einsmith.targets.config import Config
+from einsmith.targets.dumps import dump_stages
 from einsmith.targets.explain import describe
 from einsmith.targets.family import GENERATED, Family, Spaces, family_named
 from einsmith.targets.registry import backend_named
@@ -71,7 +73,10 @@ class Compiler:
         if self.device.is_gpu:
             kernels = join_independent(kernels, self.device.max_buffers)
         sources = (self.family(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
-        return Blueprint(self.program, tuple(sources))
+        blueprint = Blueprint(self.program, tuple(sources))
+        if settings.debug_dir():
+            dump_stages(blueprint, self.device, self.plan(config.fusion), config, kernels)
+        return blueprint
 
     def family(self, schedule: Schedule) -> Family:
         return family_named(schedule.emitter, self.families)

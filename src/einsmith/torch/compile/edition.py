@@ -9,7 +9,9 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from einsmith import settings
 from einsmith.errors import Error
+from einsmith.targets.dumps import dump
 from einsmith.torch.compile.alarms import DeviceAlarms
 from einsmith.torch.compile.forms import Placed
 from einsmith.torch.compile.kernels import Kernel, Site, build
@@ -41,6 +43,8 @@ class Edition:
         site: Site,
         options: CompileOptions,
     ) -> None:
+        if settings.debug_dir():
+            dump("graph", {"0_graph.py": module.print_readable(False, include_stride=True)})
         self._hints, self._site, self._options = hints, site, options
         self._alarms = DeviceAlarms()
         self._refused: dict[Node, str] = {}

@@ -1,0 +1,29 @@
+"""A plan as text: each fused group with the values that it stores."""
+
+from __future__ import annotations
+
+from einsmith.ir.build import all_of
+from einsmith.ir.printer import Printer, identifier
+from einsmith.plan.planner import Plan
+
+
+def print_plan(plan: Plan) -> str:
+    printer = Printer()
+    for group, members in zip(plan.groups, plan.members, strict=True):
+        parts = [f"for {printer.ranges(group.axes)}"] * bool(group.axes)
+        parts += [f"over {printer.ranges(group.reduced)}"] * bool(group.reduced)
+        fused = ", ".join(map(identifier, members))
+        printer.line(f"{' '.join([group.kind, *parts])}:  # computes {fused}")
+        printer.depth += 1
+        for write in group.writes:
+            if write.fault:
+                printer.check(all_of([write.guard, write.value]), write.fault)
+                continue
+            notes = [str(write.tensor.dtype), *["along the row"] * write.sweeps]
+            notes += ["atomic"] * (write.shared and write.combine is not None)
+            at, value = write.indices, write.value
+            printer.store(write.tensor, at, value, write.guard, write.combine, ", ".join(notes))
+        printer.depth -= 1
+    for name, reason in plan.reasons.items():
+        printer.line(f"# {identifier(name)} is stored: {reason}")
+    return printer.text()
