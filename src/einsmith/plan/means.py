@@ -143,7 +143,7 @@ class _Corrected:
             scaled = apply("mul", term, multiply(scales, dtype))
             self.rough = self._add("sum", scaled, folds=True)
             gaps = self._add("gaps", apply("sub", term, self.rough), folds=True)
-            error = apply("div", gaps, self.count)
+            error = apply("mul", gaps, multiply([Factor(self.count, divides=True)], dtype))
             is_known = apply("and", mean.holds, _is_finite(error))
             self.error = self._add("error", select(is_known, error, const(0, dtype)))
         whole = apply("add", self.rough, self.error) if self.error else self.rough
@@ -176,14 +176,16 @@ class _Corrected:
 
         def squared(gap: Expr) -> Expr:
             gap = substitute(gap, places)
-            return multiply([Factor(apply("mul", gap, gap)), *scales], dtype)
+            return apply("mul", gap, gap)
 
         name, shape = f"{statement.tensor.name} rough", statement.tensor.shape
-        squares = squared(apply("sub", self.term, self.rough))
+        squares = multiply([Factor(squared(apply("sub", self.term, self.rough))), *scales], dtype)
         rough = replace(statement, tensor=Tensor.dense(name, dtype, shape), value=squares)
         value: Expr = Read(rough.tensor, _indices(statement))
         if self.error:
-            excess = apply("mul", squared(self.error), self.count)
+            excess = apply(
+                "mul", squared(self.error), multiply([Factor(self.count), *scales], dtype)
+            )
             is_over = apply("lt", apply("abs", excess), apply("abs", value))
             less = select(is_over, apply("sub", value, excess), const(0, dtype))
             value = select(_is_finite(value), less, value)

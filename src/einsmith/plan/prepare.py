@@ -44,6 +44,8 @@ def prepare(program: Program, device: Device) -> Prepared:
     inputs = {tensor.name for tensor in program.inputs}
     visible = outputs | inputs
     checked, faults = separate_checks(live(program.statements, visible))
+    # The tests that the rewrites below add make no jump, and so do not count.
+    rough_division = not any(_has_steps(statement, inputs) for statement in checked)
     checked = live(correct_means(list(map(_without_trivial_axes, checked))), {*visible, *faults})
     read = {read.tensor.name for statement in checked for read in statement.reads}
     statements: list[Statement] = []
@@ -59,7 +61,6 @@ def prepare(program: Program, device: Device) -> Prepared:
             statements.append(statement)
     statements = _exact_extremes(statements, outputs & read)
     tagged_statements = tuple(_ordered(each, tag) for tag, each in enumerate(statements))
-    rough_division = not any(_has_steps(statement, inputs) for statement in statements)
     scattered = frozenset(statement.tensor.name for statement in statements if statement.is_scatter)
     return Prepared(
         statements=tagged_statements,
@@ -170,4 +171,6 @@ def _has_steps(statement: Statement, inputs: set[str]) -> bool:
         jumps = op.name in _STEPS or (op.name == "cast" and not op.dtype.is_float)
         return jumps and any(map(is_computed, op.args))
 
+    if statement.combine and statement.combine.gives_index and is_computed(statement.value):
+        return True
     return any(map(is_step, find(Op, *statement.expressions)))
