@@ -1,5 +1,7 @@
 """The backward pass sees the random numbers that the forward pass drew."""
 
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -72,3 +74,15 @@ def test_two_draws_in_training_are_not_merged(device):
         return x * (torch.randn_like(x) - torch.randn_like(x))
 
     _assert_same_noise(through("compile", function), device)
+
+
+def test_tracing_outlives_a_block_that_it_began_in():
+    script = """if True:
+        import einsmith.torch, torch
+        from torch._dispatch.python import enable_python_dispatcher
+        with einsmith.torch.use(skip="clone"), enable_python_dispatcher():
+            torch.empty(1).clone()
+        with enable_python_dispatcher():
+            torch.empty(1).clone()
+    """
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

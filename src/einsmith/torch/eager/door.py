@@ -62,6 +62,9 @@ class Door:
         self._retired.append([torch.library.get_kernel(op, key) for op, key in _places()])
         self._library._destroy()
         self._library = None
+        # Tracing remembers which keys have a kernel, and would call one that is gone.
+        for op, _ in _places():
+            op._dispatch_cache.clear()
 
 
 @cache
