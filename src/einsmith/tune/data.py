@@ -79,7 +79,8 @@ def _integer_range(tensor: Tensor, program: Program) -> tuple[int, int] | None:
         is_packed = any(op.name == "shr" for op in operations)
         if is_packed or tensor.dtype is BOOL:
             return max(least, -(2**62)), most + 1
-        return max(least, -8), 64
+        is_checked = any(each.fault for each in program.statements)  # as a divisor is, for 0
+        return 1 if is_checked else max(least, -8), 64
 
     def fits(low: int, high: int) -> bool:
         return all(_stays_within(index, extent, low, high) for index, extent in uses)
