@@ -58,7 +58,7 @@ _families_lock = Lock()
 
 def _family(key: tuple[Program, str, int]) -> _Family:
     with _families_lock:
-        family = _families[key] = _families.pop(key, None) or _Family()
+        family = _families[key] = _families.pop(key, _Family())
         if len(_families) > _MOST_PROGRAMS:
             del _families[next(iter(_families))]
         return family
