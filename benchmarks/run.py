@@ -57,15 +57,19 @@ def run(
             return results
 
 
-def _events(plan: Plan, done: list[str], limit: float) -> Iterator[dict[str, Any]]:
-    request = json.dumps({"plan": asdict(plan), "done": done, "limit": limit})
+def child_environment() -> dict[str, str]:
+    """For a process that measures: it can import this package, and keeps the pages it frees."""
     root = str(Path(__file__).resolve().parent.parent)
     paths = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | _KEEP_FREED_PAGES | {"PYTHONPATH": paths}
+    return os.environ | _KEEP_FREED_PAGES | {"PYTHONPATH": paths}
+
+
+def _events(plan: Plan, done: list[str], limit: float) -> Iterator[dict[str, Any]]:
+    request = json.dumps({"plan": asdict(plan), "done": done, "limit": limit})
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            [*_CHILD, request], stdout=subprocess.PIPE, stderr=log, env=environment
+            [*_CHILD, request], stdout=subprocess.PIPE, stderr=log, env=child_environment()
         ) as child,
     ):
         assert child.stdout is not None

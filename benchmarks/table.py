@@ -14,12 +14,13 @@ def progress_line(row: Row) -> str:
     if "ratio" in row:
         times = row["us"]
         parts += [
-            f"{row['ratio']:5.2f}x {_us(times['ours'])} default {_us(times['default'])}",
-            f"eager {_us(times['eager'])} peer {_us(row['best_peer_us'])}",
+            f"{row['ratio']:5.2f}x {microseconds(times['ours'])}",
+            f"default {microseconds(times['default'])}",
+            f"eager {microseconds(times['eager'])} peer {microseconds(row['best_peer_us'])}",
             f"roof {row['roofline_share']:.0%} k{row['kernels']}",
         ]
         if "with_aten" in times:
-            parts += [f"+aten {_us(times['with_aten'])} ({row['aten']['provider']})"]
+            parts += [f"+aten {microseconds(times['with_aten'])} ({row['aten']['provider']})"]
     if "tuning" in row:
         tally = row["tuning"]["counts"]
         parts += [f"tried {tally['tried']}", *(f"{k} {tally[k]}" for k in _DROPPED if tally[k])]
@@ -50,13 +51,11 @@ def markdown(results: Results) -> str:
     heads += ["candidates", *(["with `aten`", "eager over that"] if has_aten else [])]
     lines = [f"{machine['device']}, {machine['units']} {units}; {versions}. Times are in µs.", ""]
     lines += [f"- {line}" for line in summary(results).splitlines()]
-    lines += ["", _cells(heads), _cells(["---", *["---:"] * (len(heads) - 1)])]
+    lines += ["", cells(heads), cells(["---", *["---:"] * (len(heads) - 1)])]
     for group, rows in _groups(results):
         mean = geometric_mean(rows)
-        lines.append(
-            _cells([f"**{group}**", "" if mean is None else f"**{mean:.2f}**"], len(heads))
-        )
-        lines += [_cells(_columns(row), len(heads)) for row in rows]
+        lines.append(cells([f"**{group}**", "" if mean is None else f"**{mean:.2f}**"], len(heads)))
+        lines += [cells(_columns(row), len(heads)) for row in rows]
     return "\n".join(lines) + "\n"
 
 
@@ -68,15 +67,18 @@ def _columns(row: Row) -> list[str]:
     columns = [
         name,
         f"{row['ratio']:.2f}",
-        *(_us(times[who]) for who in ("ours", "default", "eager")),
+        *(microseconds(times[who]) for who in ("ours", "default", "eager")),
     ]
-    columns += [f"{_us(row['best_peer_us'])} ({row['best_peer']})", f"{row['roofline_share']:.0%}"]
+    columns += [
+        f"{microseconds(row['best_peer_us'])} ({row['best_peer']})",
+        f"{row['roofline_share']:.0%}",
+    ]
     columns += [
         str(row["kernels"]),
         str(row["tuning"]["counts"]["tried"]) if "tuning" in row else "",
     ]
     if "with_aten" in times:
-        columns += [f"{_us(times['with_aten'])} ({row['aten']['provider']})"]
+        columns += [f"{microseconds(times['with_aten'])} ({row['aten']['provider']})"]
         columns += [f"{times['eager'] / times['with_aten']:.2f}"]
     return columns
 
@@ -85,11 +87,11 @@ def _groups(results: Results) -> list[tuple[str, list[Row]]]:
     return [(group, list(rows)) for group, rows in groupby(results.ordered(), lambda r: r["group"])]
 
 
-def _cells(cells: list[str], width: int = 0) -> str:
-    return "| " + " | ".join(cells + [""] * (width - len(cells))) + " |"
+def cells(texts: list[str], width: int = 0) -> str:
+    return "| " + " | ".join(texts + [""] * (width - len(texts))) + " |"
 
 
-def _us(value: float) -> str:
+def microseconds(value: float) -> str:
     return f"{value:.1f}" if value < 1000 else f"{value:.0f}"
 
 

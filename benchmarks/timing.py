@@ -20,6 +20,7 @@ Inputs = Sequence[torch.Tensor]
 _ROTATED_BYTES = 200e6
 _MOST_SETS = 1024
 _GPU_ROUNDS, _GPU_SECONDS, _GPU_PAUSE_SECONDS, _SLOW_REPLAY = 5, 0.006, 0.015, 0.05
+_STREAM_SECONDS, _REPLAY_SECONDS, _MOST_REPLAYS = 0.3, 0.005, 20
 _ROUNDS, _BLOCK_SECONDS, _PAUSE_SECONDS = 3, 0.1, 0.2
 
 
@@ -47,6 +48,30 @@ def gpu_seconds(functions: Mapping[str, Function], sets: Sequence[Inputs]) -> di
             count = 1 if first > _SLOW_REPLAY else min(max(int(_GPU_SECONDS / first), 3), 15)
             rounds[name].append(statistics.median(_replays(graph, count)))
     return {name: statistics.median(times) / len(turns) for name, times in rounds.items()}
+
+
+def stream_seconds(call: Callable[[], object], count: int) -> float:
+    """The median over rounds of `count` calls, with any wait for the host to launch kernels."""
+    rounds: list[float] = []
+    while len(rounds) < _GPU_ROUNDS and sum(rounds) <= _STREAM_SECONDS:
+        events: list[Any] = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+        start, stop = events
+        start.record()
+        for _ in range(count):
+            call()
+        stop.record()
+        torch.cuda.synchronize()
+        rounds.append(start.elapsed_time(stop) / 1000)
+    return statistics.median(rounds) / count
+
+
+def graph_seconds(call: Callable[[], object], estimate: float) -> float:
+    """The same for a CUDA graph of one call, which has run before and took `estimate`."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    graph.replay()
+    return stream_seconds(graph.replay, min(max(int(_REPLAY_SECONDS / estimate), 1), _MOST_REPLAYS))
 
 
 def queue_seconds(

@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol, TypeVar
 
 from benchmarks.suite import fused, library, mapped, memory
 from benchmarks.suite.workload import Scale, Workload
+
+
+class _Grouped(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def group(self) -> str: ...
+
+
+_Row = TypeVar("_Row", bound=_Grouped)
 
 
 def workloads(scale: str, dtype: str | None = None) -> list[Workload]:
@@ -15,7 +27,7 @@ def workloads(scale: str, dtype: str | None = None) -> list[Workload]:
     return [row for group in (library, mapped, fused, memory) for row in group.workloads(sizes)]
 
 
-def select(rows: Sequence[Workload], names: Sequence[str]) -> list[Workload]:
+def select(rows: Sequence[_Row], names: Sequence[str]) -> list[_Row]:
     """The rows with these names or groups, in the order asked for. No names means all."""
     chosen = {} if names else {row.name: row for row in rows}
     for name in names:
