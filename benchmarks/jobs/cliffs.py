@@ -107,6 +107,7 @@ def attention_stored_mask(full: bool) -> Step:
     def forward(qkv: Tensor) -> Tensor:
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         scores = (q @ k.mT / d**0.5).masked_fill(allowed == 0, -torch.inf)
-        return (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+        heads: Tensor = scores.softmax(-1) @ v
+        return heads.transpose(1, 2).flatten(2)
 
     return Step(forward, [randn(full, b, n, 3, h, d)])

@@ -77,7 +77,7 @@ def grad_swiglu(full: bool) -> Step:
 def grad_conv_batch_norm(full: bool) -> Step:
     c, shape = (128, (64, 128, 28, 28)) if full else (8, (2, 8, 9, 9))
     block = nn.Sequential(nn.Conv2d(c, c, 3, padding=1, bias=False), nn.BatchNorm2d(c), nn.ReLU())
-    block.to(float_type(full), memory_format=torch.channels_last)
+    block.to(float_type(full), memory_format=torch.channels_last)  # type: ignore[call-overload]
     x = randn(full, *shape).to(memory_format=torch.channels_last).requires_grad_()
     return Step(block, [x], [x, *block.parameters()])
 
