@@ -46,6 +46,8 @@ class Reader:
             pattern = ".*?".join(map(re.escape, block.text.strip().split("...")))
             assert re.search(pattern, self._printed, re.DOTALL), self._printed
             return
+        if block.language == "dump":  # tests/compiler/test_dumps.py compares these
+            return
         if block.file:
             self._file(block)
         elif block.language == "python":
