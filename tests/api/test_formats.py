@@ -68,6 +68,14 @@ def test_a_newer_database():
         assert default_store().records() == []
 
 
+def test_an_export_is_not_replaced_when_the_records_cannot_be_read(tmp_path):
+    open_database(newer(frozen("records.sql")))
+    (tmp_path / "backup").write_text("earlier")
+    with pytest.raises(es.Error, match=r"cannot read the tuning records.*schema version 2"):
+        default_store().export_records(tmp_path / "backup")
+    assert (tmp_path / "backup").read_text() == "earlier"
+
+
 def test_exported_records(tmp_path):
     store, path = default_store(), tmp_path / "records.json"
     assert store.import_records(FROZEN / "records.json") == 1

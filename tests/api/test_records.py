@@ -8,8 +8,11 @@ from numpy.testing import assert_allclose
 
 import einsmith as es
 from einsmith import settings
+from einsmith.runtime.records import dump_records
 from einsmith.runtime.store import StoreWarning, default_store
-from einsmith.tune import tuner
+from einsmith.targets.driver import ResourceError
+from einsmith.tune import audit
+from einsmith.tune.workshop import Workshop
 
 MM = "c[M, N] +=! a[M, K] * b[K, N]"
 RENAMED = "z[I, J] +=! left[I, L]*right[L, J]  # the same program"
@@ -92,8 +95,8 @@ def test_a_later_process_uses_the_winner_and_compiles_nothing(operands):
 
 
 def test_a_record_of_an_older_compiler_is_checked_once(operands, monkeypatch):
-    config, checked, verify = plant(es.op(MM), *operands, stamp="older"), [], tuner.verify
-    monkeypatch.setattr(tuner, "verify", lambda *args: checked.append(args[1]) or verify(*args))
+    config, checked, verify = plant(es.op(MM), *operands, stamp="older"), [], audit.verify
+    monkeypatch.setattr(audit, "verify", lambda *args: checked.append(args[1]) or verify(*args))
     assert [in_use(es.op(MM), *operands) for _ in range(2)] == [config, config]
     assert checked == [config]
 
@@ -117,6 +120,64 @@ def test_a_record_outlasts_a_machine_that_cannot_build_it(operands, monkeypatch,
         with warning, pytest.raises(es.TargetError, match="TMPDIR"):
             es.op(MM)(a, b)
     assert in_use(es.op(MM), a, b) == config
+
+
+UNFIT = {"stamp": "older", "config": '{"of": "another age"}', "seconds": 1e-12}
+
+
+def test_a_faster_record_that_no_longer_fits_does_not_cost_a_new_tuning(operands):
+    plant(es.op(MM), *operands, **UNFIT)
+    with pytest.warns(StoreWarning, match="gives way to a slower one"):
+        report = tune(es.op(MM), *operands)
+    (record,) = default_store().records()
+    assert (record.config, record.problem, record.reserve) == (report.config, "", None)
+
+
+def test_imported_records_that_prove_wrong_do_not_cost_ours(operands, tmp_path):
+    config, store = plant(es.op(MM), *operands), default_store()
+    (ours,) = store.records()
+    for seconds in (1e-12, 1e-13):
+        theirs = replace(ours, config=f'{{"of": {seconds}}}', seconds=seconds)
+        (tmp_path / "theirs").write_text(dump_records([theirs]))
+        assert store.import_records(tmp_path / "theirs") == 1
+    with pytest.warns(StoreWarning, match="gives way to a slower one"):
+        assert in_use(es.op(MM), *operands) == config
+    assert store.records() == [ours]
+
+
+def test_a_check_does_not_overwrite_what_another_process_has_tuned_since(operands):
+    (a, b), op, store = operands, es.op(MM), default_store()
+    plant(es.op(MM), a, b, stamp="older")
+    op(a[:3], b)
+    newer = replace(store.records()[0], seconds=1e-9, created=2e9)
+    store.put_record(newer)
+    assert_allclose(op(a, b), a @ b, atol=1e-4)
+    assert store.records() == [newer]
+
+
+@pytest.mark.parametrize("error", [ResourceError, MemoryError])
+def test_a_record_outlasts_a_device_with_no_room_to_check_it(operands, monkeypatch, error):
+    def no_room(problem):
+        raise error("out of memory")
+
+    config = plant(es.op(MM), *operands, stamp="older")
+    with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="until it can be"):
+        patch.setattr(audit, "Rig", no_room)
+        es.op(MM)(*operands)
+    assert in_use(es.op(MM), *operands) == config
+
+
+def test_a_faster_record_outlasts_a_search_that_could_not_build_it(operands, monkeypatch):
+    config, real = plant(es.op(MM), *operands, seconds=1e-12), Workshop._generate
+
+    def generate(self, host, candidate, limit):
+        if candidate.to_text() == config:
+            raise OSError("no space left on device")
+        return real(self, host, candidate, limit)
+
+    monkeypatch.setattr(Workshop, "_generate", generate)
+    assert tune(es.op(MM), *operands).counts["unbuilt"] == 1
+    assert in_use(es.op(MM), *operands) == config
 
 
 def test_a_truncated_binary_is_built_again(operands, store_folder, builds):

@@ -1,10 +1,13 @@
 """The service's clients: one for the JSON API, and curl as NNFusion runs it."""
 
 import json
+import os
 import subprocess
+from pathlib import Path
 
 import httpx
 
+from einsmith import settings
 from tests.tune.machines import PATIENCE, until
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
@@ -22,6 +25,34 @@ def product(m=48, **options):
 def endless(rows, **options):
     """Three kernels, with hundreds of configs between them: a test will have cancelled it first."""
     return {"program": CENTRED, "inputs": {"x": tensor(rows, 300)}, "trials": 5000, **options}
+
+
+class Hooks:
+    """Holds a service's jobs before their last check, `audit`, or once a run has had N trials."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        paths = str(Path(__file__).with_name("hooks")), settings.child_environment()["PYTHONPATH"]
+        self.variables = {"TEST_HOOKS": str(folder), "PYTHONPATH": os.pathsep.join(paths)}
+
+    def hold(self, place):
+        (self._folder / f"hold {place}").touch()
+
+    def release(self, place):
+        (self._folder / f"hold {place}").unlink()
+
+    def reached(self, place):
+        mark = self._folder / f"at {place}"
+        mark.unlink(missing_ok=True)
+        until(mark.exists)
+
+    def condemn(self, config):
+        """It will fail its last check."""
+        (self._folder / "wrong").write_text(config)
+
+    @property
+    def audited(self):
+        return (self._folder / "audited").read_text()
 
 
 class Service:

@@ -15,6 +15,7 @@ import pytest
 import einsmith as es
 from einsmith.runtime.locks import file_lock
 from einsmith.runtime.store import StoreError, default_store
+from einsmith.service import dispatcher
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, State
 from tests.service.clients import CENTRED, PRODUCT, Service, endless, product
@@ -137,6 +138,23 @@ def test_a_full_disk_refuses_a_job_and_keeps_the_others(tmp_path):
         with pytest.raises(StoreError, match="disk is full"):
             add(jobs, "large", "x" * 10**5)
         assert jobs.newest() == [kept]
+
+
+def test_a_queue_that_is_held_up_says_why_until_it_moves(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise StoreError("the disk is full")
+
+    monkeypatch.setattr(dispatcher, "_RETRY_SECONDS", 0.05)
+    with (
+        closing(Jobs(tmp_path, Limits())) as jobs,
+        closing(dispatcher.Dispatcher(jobs, Limits(), [], None, 1)) as queue,
+    ):
+        add(jobs, "a")
+        with monkeypatch.context() as patch:
+            patch.setattr(jobs, "update", refuse)
+            queue.start()
+            assert until(lambda: queue.trouble) == "the queue is held up: the disk is full"
+        until(lambda: jobs.job("a").finished and queue.trouble is None)
 
 
 @pytest.mark.parametrize("damage", ["schema version 99", "not a database"])

@@ -138,8 +138,10 @@ def test_a_tuning_finishes_when_a_worker_is_killed_mid_measurement(tmp_path, mon
         np.testing.assert_array_equal(op(X), X * 2)
 
         replace_kernels(monkeypatch, lambda number: fatal("last") if number else RIGHT)
+        default_store().clear(records=True)
         with pytest.raises(es.TargetError, match="lost its last worker"):
             op.tune(X, trials=2, cluster=scheduler.address)
+        assert [record.config for record in default_store().records()] == [report.trials[0].config]
 
 
 @pytest.mark.parametrize(

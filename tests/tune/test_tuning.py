@@ -9,7 +9,7 @@ import pytest
 
 import einsmith as es
 from einsmith.runtime.store import default_store
-from einsmith.tune import contest, preselected, workers
+from einsmith.tune import contest, preselected, referee, workers
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 random = np.random.default_rng(0)
@@ -94,8 +94,38 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
     monkeypatch.setattr(contest.Contest, "_take", take)
     report = es.op(PRODUCT).tune(A, B, seconds=600)
     assert report.interrupted and len(report.trials) == 2
-    assert report.seconds <= 1.005 * min(trial.seconds for trial in report.trials)
+    assert report.seconds == min(trial.seconds for trial in report.trials)
     assert [record.config for record in default_store().records()] == [report.config]
+
+
+def interrupt_last_checks(monkeypatch, count):
+    real, left = referee.Referee.audit, [KeyboardInterrupt] * count
+
+    def audit(*given):
+        if left:
+            raise left.pop()
+        return real(*given)
+
+    monkeypatch.setattr(referee.Referee, "audit", audit)
+
+
+def test_ctrl_c_in_the_last_check_keeps_the_winner(monkeypatch):
+    interrupt_last_checks(monkeypatch, 1)
+    report = es.op(PRODUCT).tune(A, B, trials=3)
+    (record,) = default_store().records()
+    assert report.interrupted and record.config == report.config and record.stamp
+
+
+def test_a_second_ctrl_c_leaves_a_record_that_its_first_use_checks(monkeypatch):
+    interrupt_last_checks(monkeypatch, 2)
+    op = es.op(PRODUCT)
+    op(A, B)
+    with pytest.raises(KeyboardInterrupt):
+        op.tune(A, B, trials=3)
+    (record,) = default_store().records()
+    assert not record.stamp
+    np.testing.assert_allclose(op(A, B), A.astype(float) @ B, atol=1e-4)
+    assert op._variant(A, B).record.config == record.config and default_store().records()[0].stamp
 
 
 def test_workers_stay_warm_and_in_process_starts_none(monkeypatch):

@@ -60,13 +60,13 @@ class Family:
         if self.site.options.config is not None:
             return
         wanted = self._declared_dims(call)
-        for signature, record in self.ledger.fitting(call):
+        for signature, stored in self.ledger.fitting(call):
             fixed = {
                 name for name, size in dimensions(signature.inputs).items() if isinstance(size, int)
             }
             if wanted & fixed or (signature.symbols and not wanted and distance(signature, call)):
                 continue
-            if self.ledger.is_sound(signature, record, samples):
+            if record := self.ledger.sound(signature, stored, samples):
                 yield from (each for each in self._variants if _is_tuned_as(each, record))
                 if signature.symbols and call.given:
                     freedom = Freedom(wanted, vectors=self.site.device.is_gpu)

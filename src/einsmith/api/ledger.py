@@ -78,10 +78,15 @@ class Ledger:
     def add(self, signature: Signature, report: Report, is_checked: bool = True) -> Record:
         """Records a winner, unless its search ended before it met a faster one on record.
 
-        One that another machine checked is checked here too, before its first use.
+        One that has not had its last check on this machine is checked before its first use.
         """
+        record = self.record_of(signature, report, is_checked)
+        self._site.store.offer_record(record, report._measured)
+        return record
+
+    def record_of(self, signature: Signature, report: Report, is_checked: bool) -> Record:
         site = self._site
-        record = Record(
+        return Record(
             outline=self._outline,
             program=site.parsed.text,
             signature=self._outlined(signature),
@@ -94,39 +99,43 @@ class Ledger:
             stamp=site.stamp if is_checked else "",
             providers=dict(report.providers),
         )
-        tried = {trial.config for trial in report.trials}
-        if not any(
-            old.key == record.key and old.config not in tried and old.seconds < record.seconds
-            for old in site.store.records(self.family)
-            if not old.problem
-        ):
-            site.store.put_record(record)
-        return record
 
-    def is_sound(self, signature: Signature, record: Record, samples: Samples) -> bool:
-        """Checks a record against the reference, where another compiler made or checked it."""
+    def sound(self, signature: Signature, record: Record, samples: Samples) -> Record | None:
+        """The record or else its reserve, checked against the reference under this compiler."""
         site = self._site
         if record.stamp != site.stamp:
             try:
                 driver_for(site.target, site.index)
-            except TargetError:
-                return not record.problem  # nothing can run here, so source is all that it gives
-            from einsmith.tune.tuner import Unchecked, verify
+            except TargetError:  # nothing can run here, so source is all that it gives
+                return None if record.problem else record
+            from einsmith.tune.audit import Unchecked, verify
 
             try:
                 program, values = site.bind(signature), samples(signature)
                 problem = verify(program, record.config, site.target, site.index, values)
             except Unchecked as error:
                 site.store.pass_over(str(record.signature), str(error), is_for_good=False)
-                return False
+                return None
             except Error as error:
                 problem = str(error)
-            record = replace(record, stamp=site.stamp, problem=problem or "")
-            site.store.put_record(record)
-            self.refresh()
+            if problem and record.reserve:
+                site.store.warn(
+                    f"the tuning record for {record.signature} gives way to a slower one: {problem}"
+                )
+                return self.sound(signature, self._succeed(record, record.reserve), samples)
+            checked = replace(record, stamp=site.stamp, problem=problem or "", reserve=None)
+            record = self._succeed(record, checked)
         if record.problem:
             site.store.pass_over(str(record.signature), record.problem, is_for_good=True)
-        return not record.problem
+        return None if record.problem else record
+
+    def _succeed(self, old: Record, new: Record) -> Record:
+        """Stores `new`, unless another process has tuned again since `old` was read."""
+        store = self._site.store
+        if store.record_like(old) in (old, None):
+            store.put_record(new)
+        self.refresh()
+        return new
 
     def _outlined(self, signature: Signature) -> Signature:
         """In the outline's order, and without the outputs that are laid out as fresh ones are."""

@@ -135,11 +135,7 @@ class Op(Dispatcher):
         venue = Venue(bool(in_process), builders, devices, cluster, server)
         budget = Budget.start(seconds, trials)
         tuning = self._tuning_for(inspection, values)
-        report, record = tuning.at(venue, budget, preselected, progress)
-        with _ops_lock:
-            everyone = list(_ops)
-        for each in everyone:
-            each._hear_of(record.family)
+        report = tuning.at(venue, budget, preselected, progress)
         if not venue.is_remote:
             with self._lock:
                 variant, _ = self._choose(inspection, values)
@@ -234,7 +230,8 @@ class Op(Dispatcher):
 
         place, drawn = inspection.place, partial(samples, inspection, values)
         target = self._options.target or place.kind
-        return Tuning(self._parsed, self._options, target, place.index, inspection.signature, drawn)
+        call = inspection.signature
+        return Tuning(self._parsed, self._options, target, place.index, call, drawn, _announce)
 
     def _variant_for(self, inspection: Inspection, values: Values) -> Variant:
         with self._lock:
@@ -269,6 +266,13 @@ class Op(Dispatcher):
                 with self._lock:
                     family.ledger.refresh()
                     self._forget_calls()
+
+
+def _announce(family: str) -> None:
+    with _ops_lock:
+        everyone = list(_ops)
+    for each in everyone:
+        each._hear_of(family)
 
 
 def _restore(recipe: str, gives_tuple: bool) -> Op:

@@ -22,7 +22,7 @@ from einsmith.runtime.records import Record
 from einsmith.runtime.signature import Signature
 from einsmith.targets.registry import device_for
 from einsmith.tune.budget import Budget
-from einsmith.tune.contest import Entry
+from einsmith.tune.contest import Hear
 from einsmith.tune.pool import LocalPool, Pool, alike, compiled_for, own_stations
 from einsmith.tune.progress import Show, progress_bar
 from einsmith.tune.report import Report, Trial
@@ -66,19 +66,21 @@ class Tuning:
     index: int
     call: Signature
     samples: Samples
+    announce: Callable[[str], None]
+    """Tells this process's ops of a new record in a family."""
 
     def family(self, device: Device) -> Family:
         return Family(Site(self.parsed, self.options, self.target, self.index, device), self.call)
 
     def at(
         self, venue: Venue, budget: Budget, preselected: bool, progress: Show | bool | None
-    ) -> tuple[Report, Record]:
+    ) -> Report:
         if not venue.is_remote:
             stations = own_stations(self.target, self.index, venue.devices)
             with closing(
                 LocalPool(self.target, stations, venue.in_process, venue.builders)
             ) as pool:
-                return self.run(pool, budget, preselected=preselected, progress=progress)
+                return self.run(pool, budget, preselected=preselected, progress=progress)[0]
         ours = None
         with suppress(TargetError):
             ours = device_for(self.target, self.index)
@@ -99,7 +101,7 @@ class Tuning:
                 f" {ours.name} x{ours.units} will not use it unless config=report.config pins it",
                 stacklevel=3,
             )
-        return report, record
+        return report
 
     def run(
         self,
@@ -110,23 +112,45 @@ class Tuning:
         progress: Show | bool | None = False,
         start: Sequence[str] = (),
         earlier: Sequence[Trial] = (),
-        hear: Callable[[Entry], None] = lambda entry: None,
+        is_stopped: bool = False,
+        hear: Hear = lambda trials, standing: None,
     ) -> tuple[Report, Record]:
+        """However it ends, the best so far is recorded."""
         family = self.family(pool.device)
         signature = family.declared(self.call)
-        report = tune(
-            family.site.bind(signature),
-            pool,
-            budget,
-            values=self.samples(signature),
-            start=[*start, *self._starts(family)],
-            providers=self.options.providers,
-            preselected=preselected,
-            progress=progress,
-            earlier=earlier,
-            hear=hear,
-        )
-        return report, family.ledger.add(signature, report, is_checked=pool.is_local)
+        best: Report | None = None
+
+        def note(trials: Sequence[Trial], standing: Report | None) -> None:
+            nonlocal best
+            best = standing
+            hear(trials, standing)
+
+        try:
+            report = tune(
+                family.site.bind(signature),
+                pool,
+                budget,
+                values=self.samples(signature),
+                start=[*start, *self._starts(family)],
+                providers=self.options.providers,
+                preselected=preselected,
+                progress=progress,
+                earlier=earlier,
+                is_stopped=is_stopped,
+                hear=note,
+            )
+            return report, self._record(family, signature, report, is_checked=pool.is_local)
+        except BaseException:  # such as a second Ctrl-C, or the loss of a cluster
+            if best is not None:
+                self._record(family, signature, best, is_checked=False)
+            raise
+
+    def _record(
+        self, family: Family, signature: Signature, report: Report, is_checked: bool
+    ) -> Record:
+        record = family.ledger.add(signature, report, is_checked)
+        self.announce(record.family)
+        return record
 
     def _starts(self, family: Family) -> list[str]:
         nearest = family.ledger.nearest(self.call)
@@ -155,8 +179,11 @@ class Tuning:
             "trials": None if budget.trials == math.inf else budget.trials,
         }
         with progress_bar(progress) as show:
-            report = server.tune(request, show)
-        return report, family.ledger.add(signature, report, is_checked=False)
+            report, failure = server.tune(request, show)
+        record = self._record(family, signature, report, is_checked=False)
+        if failure is not None:
+            raise failure
+        return report, record
 
     def _request(self, signature: Signature) -> dict[str, Any]:
         options, values = self.options, dict(self.samples(signature))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from einsmith.runtime.codec import (
@@ -41,6 +41,8 @@ class Record:
     """What that check found wrong. Such a record is kept, and not used."""
     providers: Mapping[str, float | str] = field(default_factory=dict)
     """Each provider's best time, or why it has none."""
+    reserve: Record | None = None
+    """The slower record of the same key that takes this one's place if its next check fails."""
 
     @property
     def family(self) -> str:
@@ -51,6 +53,17 @@ class Record:
         names = [*(t.name for t in self.signature.tensors), *dict(self.signature.scalars)]
         nameless = self.signature.renamed({name: str(i) for i, name in enumerate(names)})
         return key_of(self.family, dump_signature(nameless))
+
+
+def with_reserve(kept: Record, other: Record | None) -> Record:
+    """Only one record has a key, and the one that is `kept` may yet prove wrong."""
+    rivals = [
+        replace(each, reserve=None)
+        for each in (other, other and other.reserve, kept.reserve)
+        if each and not each.problem and each.config != kept.config
+    ]
+    reserve = min(rivals, key=lambda each: (not each.stamp, each.seconds), default=None)
+    return replace(kept, reserve=reserve)
 
 
 def family_key(
@@ -64,6 +77,8 @@ def family_key(
 
 def dump_record(record: Record) -> dict[str, Any]:
     data = {each.name: getattr(record, each.name) for each in fields(record)}
+    if reserve := data.pop("reserve"):
+        data["reserve"] = dump_record(reserve)
     return data | {"version": RECORD_VERSION, "signature": dump_signature(record.signature)}
 
 
@@ -84,6 +99,7 @@ def load_record(data: Any) -> Record:
                 name: time if isinstance(time, str) else float(time)
                 for name, time in data["providers"].items()
             },
+            reserve=load_record(data["reserve"]) if "reserve" in data else None,
         )
 
 

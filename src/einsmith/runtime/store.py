@@ -7,7 +7,7 @@ import shutil
 import sqlite3
 import threading
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -26,7 +26,7 @@ from einsmith.runtime.codec import (
     require_version,
 )
 from einsmith.runtime.database import Database, seal, unseal
-from einsmith.runtime.records import Record, dump_records, load_records
+from einsmith.runtime.records import Record, dump_records, load_records, with_reserve
 from einsmith.targets.driver import Binary
 
 _Entry = TypeVar("_Entry")
@@ -91,7 +91,25 @@ class Store:
         else:
             self._unsaved.pop(record.key, None)
 
+    def record_like(self, record: Record) -> Record | None:
+        """The stored one with the same key."""
+        return next((each for each in self.records(record.family) if each.key == record.key), None)
+
+    def offer_record(self, record: Record, measured: Collection[str]) -> None:
+        """Stores a winner, unless a faster one is on record whose config was not `measured`."""
+        old = self.record_like(record)
+        if old and not old.problem and old.seconds < record.seconds and old.config not in measured:
+            if not old.stamp or old.stamp != record.stamp:
+                self.put_record(with_reserve(old, record))
+        else:
+            self.put_record(record if record.stamp else with_reserve(record, old))
+
     def export_records(self, path: Path) -> int:
+        try:  # or an earlier export would be replaced by an empty one
+            self._database.read(None)
+        except _FAILURES as error:
+            problem = f"cannot read the tuning records in {self.folder}: {_cause(error)}"
+            raise StoreError(problem) from None
         records = self.records()
         try:
             Path(path).write_text(dump_records(records), encoding="utf-8")
@@ -108,13 +126,14 @@ class Store:
             arrived = load_records(Path(path).read_bytes(), str(path))
         except OSError as error:
             raise StoreError(f"cannot read {path}: {_cause(error)}") from None
-        ours = {record.key: record.seconds for record in self.records() if not record.problem}
-        taken = [
-            replace(record, stamp="", problem="")
-            for record in arrived
-            if record.key not in ours or record.seconds < ours[record.key]
-        ]
-        self._write_records(taken)
+        ours = {record.key: record for record in self.records() if not record.problem}
+        taken = {}
+        for record in sorted(arrived, key=lambda record: record.seconds):
+            old = ours.get(record.key)
+            if old is None or record.seconds < old.seconds:
+                unchecked = replace(record, stamp="", problem="", reserve=None)
+                ours[record.key] = taken[record.key] = with_reserve(unchecked, old)
+        self._write_records(taken.values())
         return len(taken)
 
     def binary(self, key: str) -> Binary | None:

@@ -2,5 +2,5 @@
 
 A request passes the `gate` to `api` or `antares`, and these call the `office`. Its `desk` has a
 `clerk`, in a child process, read the request as one of the `orders`. That becomes a row in `jobs`,
-which the `dispatcher` gives to another clerk to tune.
+which the `dispatcher` gives to another clerk to tune. The `logbook` saves what that clerk finds.
 """

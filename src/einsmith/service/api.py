@@ -52,8 +52,17 @@ def json_routes(office: Office) -> APIRouter:
         before: Annotated[
             int | None, Query(ge=1, lt=INTEGER_BOUND, description="A job's number.")
         ] = None,
+        search: Annotated[
+            str,
+            Query(
+                max_length=200,
+                description="Words that must all occur in the id, program, arguments, target,"
+                " device or error, in any case. `#7` is the job with that number.",
+            ),
+        ] = "",
     ) -> JobList:
-        return JobList(jobs=jobs.newest(limit, before, state), counts=jobs.counts())
+        found = jobs.newest(limit, before, state, search)
+        return JobList(jobs=found, counts=jobs.counts(), trouble=office.dispatcher.trouble)
 
     @routes.get("/jobs/{id}", tags=["jobs"])
     def watch_job(id: str) -> Job:
@@ -61,7 +70,7 @@ def json_routes(office: Office) -> APIRouter:
 
     @routes.post("/jobs/{id}/cancel", tags=["jobs"])
     def cancel_job(id: str) -> Job:
-        """A running job ends with its best so far, as after Ctrl-C. An ended job is unchanged."""
+        """The job ends with its best so far, as after Ctrl-C. An ended job is unchanged."""
         return office.dispatcher.cancel(id)
 
     @routes.get("/jobs/{id}/trials", tags=["results"])

@@ -5,23 +5,22 @@ So a slow or fatal program never reaches the process that answers requests.
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from einsmith.api.variant import Variant
 from einsmith.compat.compute import read_compute
+from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
-from einsmith.runtime.records import dump_records
+from einsmith.runtime.records import Record
 from einsmith.service.errors import OverLimit
 from einsmith.service.models import JobRequest, Limits, Request
-from einsmith.service.orders import check_size, read_order
+from einsmith.service.orders import Order, check_size, read_order
 from einsmith.targets.registry import device_for
 from einsmith.tune.budget import Budget
 from einsmith.tune.cluster import Cluster, ClusterPool
-from einsmith.tune.contest import Entry
 from einsmith.tune.pool import LocalPool, NoDevice, Pool, Station, alike, compiled_for
 from einsmith.tune.report import Report, Trial
 
@@ -44,22 +43,29 @@ class Assignment:
     cluster: str | None
     earlier: Sequence[Trial]
     elapsed: float
+    model: str
+    """The one that measured `earlier`."""
+    is_cancelled: bool
+    """All that is left is the last check of the best of `earlier`."""
+
+
+@dataclass(frozen=True)
+class Result:
+    report: Report
+    record: Record
+    source: str | None
+    """None where it is the same as in the last step."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """A trial has ended."""
+    """Trials have ended, or have been judged again."""
 
-    trial: Trial
+    trials: Sequence[Trial]
     elapsed: float
-    source: str | None
-    """Given where it is the fastest so far."""
-
-
-@dataclass(frozen=True)
-class Ending:
-    report: Report
-    parts: dict[str, str]
+    model: str
+    draft: Result | None
+    """The job's result if it got no further, without the report's trials. None if none is right."""
 
 
 class Clerk:
@@ -97,57 +103,73 @@ class Clerk:
         source = order.render(device, config.to_text())
         return Reading(order.program, str(signature), tuning.target, device.name, source)
 
-    def tune(self, assignment: Assignment, tell: Callable[[Step], None]) -> Ending:
+    def tune(self, assignment: Assignment, tell: Callable[[Step], None]) -> Result:
         request, limits = assignment.request, self._limits
         order = read_order(request, limits)
-        budget = Budget.start(request.seconds, request.trials)
-        budget = replace(
-            budget,
-            seconds=min(budget.seconds, limits.seconds),
-            trials=min(budget.trials, limits.trials),
-            began=budget.began - assignment.elapsed,
-        )
-        best = min((trial.seconds or math.inf for trial in assignment.earlier), default=math.inf)
-
-        def hear(entry: Entry) -> None:
-            nonlocal best
-            source = order.render(pool.device, entry.trial.config) if entry.seconds < best else None
-            best = min(best, entry.seconds)
-            tell(Step(entry.trial, budget.elapsed, source))
-
         with ExitStack() as stack:
-            pool = stack.enter_context(closing(_pool(assignment, order.tuning.target, stack)))
+            pool, model = _pool(assignment, order.tuning.target, stack)
+            stack.enter_context(closing(pool))
+            if assignment.model not in ("", model):
+                assignment = replace(assignment, earlier=(), elapsed=0.0)
+            budget = Budget.start(request.seconds, request.trials)
+            budget = replace(
+                budget,
+                seconds=min(budget.seconds, limits.seconds),
+                trials=min(budget.trials, limits.trials),
+                began=budget.began - assignment.elapsed,
+            )
+            draft = _Drafter(order, pool.device)
+
+            def hear(trials: Sequence[Trial], standing: Report | None) -> None:
+                tell(Step(trials, budget.elapsed, model, draft.of(standing) if standing else None))
+
             report, record = order.tuning.run(
                 pool,
                 budget,
                 preselected=order.preselected,
                 start=order.start,
                 earlier=assignment.earlier,
+                is_stopped=assignment.is_cancelled,
                 hear=hear,
             )
-        parts = {
-            "source": order.render(pool.device, report.config),
-            "report": json.dumps(report.to_json()),
-            "records": dump_records([record]),
-        }
-        return Ending(report, parts)
+        return Result(report, record, order.render(pool.device, report.config))
 
 
-def _matching(request: Request, target: str, stations: Sequence[Station]) -> list[Station]:
-    if not (isinstance(request, JobRequest) and request.device):
+class _Drafter:
+    def __init__(self, order: Order, device: Device) -> None:
+        family = order.tuning.family(device)
+        self._ledger, self._signature = family.ledger, family.declared(order.tuning.call)
+        self._render = partial(order.render, device)
+        self._rendered: str | None = None
+
+    def of(self, standing: Report) -> Result:
+        source = None if standing.config == self._rendered else self._render(standing.config)
+        self._rendered = standing.config
+        record = self._ledger.record_of(self._signature, standing, is_checked=False)
+        return Result(replace(standing, trials=()), record, source)
+
+
+def _matching(
+    request: Request, target: str, stations: Sequence[Station], model: str = ""
+) -> list[Station]:
+    model = (isinstance(request, JobRequest) and request.device) or model
+    if not model:
         return alike(target, stations, "the service")
-    named = [each for each in stations if each.model == request.device]
+    named = [each for each in stations if each.model == model]
     if not named:
         models = ", ".join(dict.fromkeys(repr(each.model) for each in stations)) or "none"
-        raise NoDevice(
-            f"the service has no device of the model {request.device!r}; it has {models}"
-        )
-    return alike(target, named, f"the service, among its {request.device},")
+        raise NoDevice(f"the service has no device of the model {model!r}; it has {models}")
+    return alike(target, named, f"the service, among its {model},")
 
 
-def _pool(assignment: Assignment, target: str, stack: ExitStack) -> Pool:
-    if assignment.cluster is None:
-        return LocalPool(target, _matching(assignment.request, target, assignment.stations))
-    cluster = stack.enter_context(closing(Cluster(assignment.cluster)))
-    model = _matching(assignment.request, target, cluster.stations())[0].device
-    return ClusterPool(cluster, target, model)
+def _pool(assignment: Assignment, target: str, stack: ExitStack) -> tuple[Pool, str]:
+    """With its model. Times are compared, so a job stays with the model that it began on."""
+    request, model = assignment.request, assignment.model
+    if assignment.cluster is not None:
+        cluster = stack.enter_context(closing(Cluster(assignment.cluster)))
+        first = _matching(request, target, cluster.stations(), model)[0]
+        return ClusterPool(cluster, target, first.device), first.model
+    if not assignment.is_cancelled and all(each.model != model for each in assignment.stations):
+        model = ""  # unlike a cluster's, it will not come back, so the job begins again
+    stations = _matching(request, target, assignment.stations, model)
+    return LocalPool(target, stations), stations[0].model

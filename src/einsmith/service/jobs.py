@@ -46,6 +46,12 @@ PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
 _OPEN = "state IN ('queued', 'running', 'cancelling')"
+_SEARCHED = "casefold(id || {})".format(
+    " || ".join(
+        f"' ' || coalesce(json_extract(body, '$.{name}'), '')"
+        for name in ("program", "arguments", "target", "device", "error")
+    )
+)
 
 
 class Jobs:
@@ -79,6 +85,7 @@ class Jobs:
             )
         link.execute("PRAGMA journal_mode = WAL")
         link.execute("PRAGMA foreign_keys = ON")
+        link.create_function("casefold", 1, str.casefold)  # SQLite's `lower` knows only ASCII
         link.executescript(_CREATE if version == 0 else "BEGIN EXCLUSIVE; COMMIT")
 
     @contextmanager
@@ -108,10 +115,13 @@ class Jobs:
         id: str,
         parts: Mapping[str, str] = {},
         trials: Mapping[int, Trial] = {},
+        begins_again: bool = False,
         **changes: Any,
     ) -> Job:
-        """All or nothing. `trials` are by their steps, from 1."""
+        """All or nothing. `trials` are by their steps, from 1. `begins_again` drops the others."""
         with self._transaction() as link:
+            if begins_again:
+                link.execute("DELETE FROM trials WHERE job = ?", (id,))
             job = self.job(id).model_copy(update=changes)
             _write(link, job, parts, trials)
         return job
@@ -130,18 +140,27 @@ class Jobs:
         return self._jobs("WHERE state = ? ORDER BY number LIMIT ?", state.value, most)
 
     def newest(
-        self, most: int = -1, before: int | None = None, state: State | None = None
+        self,
+        most: int = -1,
+        before: int | None = None,
+        state: State | None = None,
+        search: str = "",
     ) -> list[Job]:
-        """`before` is a job's number."""
-        query = "WHERE number < ? AND state = coalesce(?, state) ORDER BY number DESC LIMIT ?"
-        return self._jobs(query, before or INTEGER_BOUND, state and state.value, most)
+        """`before` is a job's number. Each word of `search` must occur, and `#7` is job 7."""
+        query = "WHERE number < ? AND state = coalesce(?, state)"
+        words = search.casefold().split()
+        for word in words:
+            is_number = word.startswith("#") and word[1:].isdecimal()
+            query += " AND '#' || number = ?" if is_number else f" AND instr({_SEARCHED}, ?)"
+        values = before or INTEGER_BOUND, state and state.value, *words, most
+        return self._jobs(f"{query} ORDER BY number DESC LIMIT ?", *values)
 
     def counts(self) -> dict[State, int]:
         found = dict(self._read("SELECT state, count(*) FROM jobs GROUP BY state"))
         return {state: found.get(state.value, 0) for state in State}
 
     def part(self, id: str, name: str) -> str:
-        """A job's request, source, report or records."""
+        """A job's request, source, draft, report or records."""
         for (body,) in self._read("SELECT body FROM parts WHERE job = ? AND name = ?", id, name):
             return str(body)
         raise NotFound(f"the job {id} has no {name}: it is {self.job(id).state}")

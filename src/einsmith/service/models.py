@@ -40,6 +40,9 @@ class Limits(BaseModel):
     reading_seconds: int = Field(
         default=20, description="To read a program and choose its default."
     )
+    cancel_seconds: int = Field(
+        default=30, description="For each of two attempts to check a cancelled job's best trial."
+    )
 
     @staticmethod
     def changed(entries: Iterable[str]) -> Limits:
@@ -167,6 +170,7 @@ class Job(BaseModel):
     arguments: str
     target: str
     device: str = Field(description="The model that the kernels are made for.")
+    model: str = Field(default="", description="The `model` that measured its trials.")
     trials: int | None = Field(description="The most candidates to try.")
     seconds: float | None = Field(description="The most time to spend.")
     tried: int = 0
@@ -180,9 +184,13 @@ class Job(BaseModel):
         description="The fastest so far. Its whole output is checked before the job is done.",
     )
     has_report: bool = Field(
-        default=False, description="It ended with a winner, perhaps when cancelled."
+        default=False,
+        description="It ended with a right trial, even if it was cancelled or failed.",
     )
-    note: str = Field(default="", description="Why it waits, or that it has been resumed.")
+    note: str = Field(
+        default="",
+        description="Why it waits, that it has been resumed, or why its winner had no last check.",
+    )
     crashes: int = Field(default=0, description="How often the process that ran it has died.")
     error: str | None = None
     error_kind: str | None = None
@@ -193,6 +201,7 @@ class Job(BaseModel):
 class JobList(BaseModel):
     jobs: list[Job] = Field(description="The newest first.")
     counts: dict[State, int] = Field(description="Of all the jobs that are kept.")
+    trouble: str | None = Field(default=None, description="Why no job can run, as on a full disk.")
 
 
 class ServiceInfo(BaseModel):

@@ -8,6 +8,7 @@ import json
 import time
 import urllib.error
 import urllib.request
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -58,37 +59,52 @@ class Server:
         with decoding(f"the answer of {self}"):
             return [Station.from_json(each) for each in self._ask("GET", "/service")["devices"]]
 
-    def tune(self, request: Mapping[str, Any], show: Callable[[float, str], None]) -> Report:
-        """Submits a job and waits for it. Ctrl-C cancels it, and keeps the best so far."""
+    def tune(
+        self, request: Mapping[str, Any], show: Callable[[float, str], None]
+    ) -> tuple[Report, Exception | None]:
+        """Submits a job and waits for it. Ctrl-C cancels it, and keeps the best so far.
+
+        A job that fails after a right trial gives the report of its best with the error.
+        """
         with decoding(f"the answer of {self}"):
             path = f"/jobs/{self._ask('POST', '/jobs', request)['id']}"
             try:
-                job = self._await(path, show)
+                job, report = self._await(path, show)
             except KeyboardInterrupt:
-                self._ask("POST", f"{path}/cancel")
-                if not (job := self._await(path, show))["has_report"]:
+                self._persist("POST", f"{path}/cancel")
+                job, report = self._await(path, show)
+                if report is None:
                     raise
-            if job["has_report"]:
-                return read_report(self._ask("GET", f"{path}/report"))
-            kind, message = job["error_kind"], job["error"] or "the job was cancelled"
-        raise _ERRORS.get(kind, TargetError)(f"{self}: {message}")
+            kind, message, note = job["error_kind"], job["error"], job["note"]
+        error = _ERRORS.get(kind, TargetError)(f"{self}: {message or 'the job was cancelled'}")
+        if report is None:
+            raise error
+        if note:
+            warnings.warn(f"{self}: {note}", stacklevel=5)
+        return report, error if message else None
 
-    def _await(self, path: str, show: Callable[[float, str], None]) -> Any:
-        pause, heard = 0.05, time.monotonic()
-        while True:
-            try:
-                job = self._ask("GET", path)
-            except _Unreachable:
-                if time.monotonic() - heard > _OUTAGE_SECONDS:
-                    raise
-            else:
-                if job["state"] in ENDED:
-                    return job
-                heard, best = time.monotonic(), job["best_seconds"]
-                note = f"{job['tried']} tried, best {duration(best)}" if best else job["state"]
-                show(job["progress"], note)
+    def _await(self, path: str, show: Callable[[float, str], None]) -> tuple[Any, Report | None]:
+        pause = 0.05
+        while (job := self._persist("GET", path))["state"] not in ENDED:
+            best = job["best_seconds"]
+            note = f"{job['tried']} tried, best {duration(best)}" if best else job["state"]
+            show(job["progress"], note)
             time.sleep(pause)
             pause = min(1.5 * pause, _SLOWEST_POLL)
+        if not job["has_report"]:
+            return job, None
+        return job, read_report(self._persist("GET", f"{path}/report"))
+
+    def _persist(self, method: str, path: str) -> Any:
+        """Asks about a job until the service is back."""
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            try:
+                return self._ask(method, path)
+            except _Unreachable as error:
+                if time.monotonic() > deadline:
+                    raise _Unreachable(f"{error}. It keeps the job: ask for {API}{path}") from None
+            time.sleep(_SLOWEST_POLL)
 
     def _ask(self, method: str, path: str, body: object = None) -> Any:
         data = None if body is None else json.dumps(body).encode()

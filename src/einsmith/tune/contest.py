@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from einsmith.errors import Error, TargetError
 from einsmith.providers.ck.calls import CkConfig
@@ -16,17 +17,22 @@ from einsmith.targets.driver import ResourceError
 from einsmith.tune.budget import Budget
 from einsmith.tune.duel import LEAST_GAIN
 from einsmith.tune.referee import Referee
-from einsmith.tune.report import Status, Trial, duration
+from einsmith.tune.report import Report, Status, Trial, duration
 from einsmith.tune.rig import Outcome
 from einsmith.tune.search import Search
-from einsmith.tune.workshop import Build, Workshop
+from einsmith.tune.workshop import BUILD_LIMIT, Build, Workshop
 
-_DEFAULT_BUILD_LIMIT = 900.0
 _FINALISTS, _FINAL_MARGIN = 6, 1.15
 _FINAL_SHARE, _LONGEST_FINAL = 0.06, 1.0
 """The share of the budget that the finalists' race may take, and its most seconds."""
 _BEYOND_DOUBT = 1.5
 """A lead over the default in the race that needs no duel."""
+
+Hear: TypeAlias = Callable[[Sequence[Trial], Report | None], None]
+"""Takes the trials that are new or changed, and the report if the search were stopped now.
+
+That report's winner has yet to pass the last check. There is none while no candidate is right.
+"""
 
 
 class BadIndex(Error, IndexError):
@@ -37,6 +43,8 @@ class BadIndex(Error, IndexError):
 class Entry:
     trial: Trial
     artifact: Artifact | None = None
+    is_earlier: bool = False
+    """It was measured by a search that was stopped, whose binaries are gone."""
 
     @property
     def seconds(self) -> float:
@@ -58,18 +66,24 @@ class Contest:
         suppliers: Suppliers,
         referee: Referee,
         budget: Budget,
+        default: AnyConfig,
+        earlier: Sequence[Trial],
         show: Callable[[float, str], None],
-        hear: Callable[[Entry], None],
+        hear: Hear,
     ) -> None:
+        """`earlier` are a stopped search's trials. Each stands until it is measured again."""
         self.entries: list[Entry] = []
-        self.duplicates = 0
+        """Those of this search."""
+        self._known = {trial.config: Entry(trial, is_earlier=True) for trial in earlier}
+        """The latest entry for each config, of this search or an earlier one."""
+        self._duplicates = 0
         self._suppliers = suppliers
         self._referee = referee
         self._budget = budget
         self._show = show
         self._hear = hear
         self._final_seconds = min(_FINAL_SHARE * budget.seconds, _LONGEST_FINAL)
-        self._default = ""
+        self._default = default.to_text()
         self._finalists: list[Entry] = []
 
     @property
@@ -79,14 +93,23 @@ class Contest:
 
     @property
     def default(self) -> Entry | None:
-        return next((entry for entry in self.entries if entry.trial.config == self._default), None)
+        return self._known.get(self._default)
+
+    @property
+    def leader(self) -> Entry | None:
+        """The entry that wins if it passes the last check."""
+        return next((e for e in self._order(self._known.values()) if e.trial.is_right), None)
+
+    def announce(self, changed: Iterable[Entry] = ()) -> None:
+        leader = self.leader
+        standing = self.report(leader, interrupted=True) if leader else None
+        self._hear([entry.trial for entry in changed], standing)
 
     def search(self, search: Search, workshop: Workshop) -> None:
         """Beside a GPU, builds go on during measurements. On a CPU they would disturb them."""
         overlaps = self._suppliers.compiler.device.is_gpu
-        self._default = search.openers[0].to_text()
         openers = [
-            workshop.submit(config, _DEFAULT_BUILD_LIMIT, keep=True)
+            workshop.submit(config, BUILD_LIMIT, keep=True)
             for place, config in enumerate(search.openers)
             if place < self._budget.trials
         ]
@@ -140,6 +163,7 @@ class Contest:
         self._finalists = finalists
         if not self._suppliers.compiler.device.is_gpu:  # whose times repeat far more closely
             self._defend_default()
+        self.announce(finalists)
 
     def _defend_default(self) -> None:
         """Its provider's other schedules leave the final, unless the leader wins a duel with it."""
@@ -154,25 +178,43 @@ class Contest:
             others = (entry for entry in self._finalists if entry.trial.provider != provider)
             self._finalists = [default, *others]
 
-    def winner(self) -> Entry:
+    def winner(self, last_check: Callable[[Entry, Iterable[Entry]], Outcome | None]) -> Entry:
         """The fastest whose whole output is right."""
-        for entry in self._order(self.entries):
-            if entry.artifact is not None and entry.trial.is_right:
-                failure = self._referee.audit(entry.artifact)
-                if failure is None:
-                    return entry
-                entry.judge(failure)
+        while leader := self.leader:
+            failure = last_check(leader, self._known.values())
+            if failure is None:
+                return leader
+            leader.judge(failure)
+            self.announce([leader])
         raise TargetError(
-            f"none of {len(self.entries)} candidates gave a right result;"
-            f" the first was {(self.default or self.entries[0]).verdict}"
+            f"none of {len(self._known)} candidates gave a right result;"
+            f" the first was {(self.default or next(iter(self._known.values()))).verdict}"
         )
 
-    def standings(self) -> dict[str, float | str]:
+    def report(self, winner: Entry, interrupted: bool) -> Report:
+        default, compiler = self.default, self._suppliers.compiler
+        entries = sorted(self._known.values(), key=lambda entry: entry is not default)
+        return Report(
+            config=winner.trial.config,
+            provider=winner.trial.provider,
+            seconds=winner.seconds,
+            default_seconds=None if default is None else default.trial.seconds,
+            providers=self._standings(),
+            trials=tuple(entry.trial for entry in entries),
+            duplicates=self._duplicates,
+            roofline_seconds=compiler.roofline,
+            elapsed=self._budget.elapsed,
+            interrupted=interrupted,
+            device=compiler.device.name,
+        )
+
+    def _standings(self) -> dict[str, float | str]:
         """Each allowed provider's best time, or why it has none."""
         found: dict[str, float | str] = {}
+        order = self._order(self._known.values())
         for name in self._suppliers.allowed:
             same = name if name in VENDORS else self._suppliers.own
-            own = [entry for entry in self._order(self.entries) if entry.trial.provider == same]
+            own = [entry for entry in order if entry.trial.provider == same]
             if refusal := self._suppliers.refusal(name):
                 found[name] = refusal
             elif not own:
@@ -183,13 +225,14 @@ class Contest:
                 found[name] = own[0].verdict
         return found
 
-    def _order(self, entries: list[Entry]) -> list[Entry]:
+    def _order(self, entries: Iterable[Entry]) -> list[Entry]:
         """Finalists first: their times were taken side by side."""
         default = self.default
 
         def rank(entry: Entry) -> tuple[bool, float]:
             is_finalist = entry.trial.is_right and entry in self._finalists
-            return not is_finalist, entry.seconds / (LEAST_GAIN if entry is default else 1)
+            margin = LEAST_GAIN if is_finalist and entry is default else 1
+            return not is_finalist, entry.seconds / margin
 
         return sorted(entries, key=rank)
 
@@ -208,9 +251,9 @@ class Contest:
 
     def _build_limit(self, config: AnyConfig) -> float:
         if isinstance(config, CkConfig):  # its C++ templates take minutes
-            return _DEFAULT_BUILD_LIMIT
+            return BUILD_LIMIT
         if not self.entries:
-            return _DEFAULT_BUILD_LIMIT / 10
+            return BUILD_LIMIT / 10
         return 5 + 10 * max(entry.trial.build_seconds for entry in self.entries[:3])
 
     def _take(self, builds: Sequence[Build], search: Search) -> None:
@@ -223,11 +266,13 @@ class Contest:
                 raise BadIndex(outcome.detail)
             entry.judge(outcome)
             entry.trial = replace(entry.trial, measured_on=place)
+        self._known.update((entry.trial.config, entry) for entry in entries.values())
         self.entries += entries.values()
         for config, entry in entries.items():
             if entry.trial.is_right:
                 search.record(config, entry.seconds)
-            self._hear(entry)
+        if entries:
+            self.announce(entries.values())
         ranking = self.ranking
         note = f"{len(self.entries)} tried, {len(self.entries) - len(ranking)} dropped"
         note += f", best {duration(ranking[0].seconds)}" if ranking else ""
@@ -236,7 +281,7 @@ class Contest:
     def _entry(self, build: Build) -> Entry | None:
         """A candidate that has yet to be measured, if it was built."""
         if build.error is None and build.artifact is None:
-            self.duplicates += 1
+            self._duplicates += 1
             return None
         config = build.config.to_text()
         if build.does_not_fit and config != self._default:

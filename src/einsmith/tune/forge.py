@@ -18,10 +18,10 @@ from einsmith.runtime.build import build_artifact, build_first
 from einsmith.runtime.store import default_store
 from einsmith.targets.compiler import Compiler
 from einsmith.targets.driver import ResourceError
-from einsmith.tune.tuner import Unchecked, verify
+from einsmith.tune.audit import Unchecked, verify
 from einsmith.tune.workers import Crashed, Host, Local, Remote
+from einsmith.tune.workshop import BUILD_LIMIT
 
-_BUILD_LIMIT = 900.0
 _LEAST_JOBS = 4
 """With fewer, starting a worker would take longer than it saves."""
 
@@ -76,7 +76,7 @@ def build_all(jobs: Sequence[Job]) -> list[Built | Exception]:
         host = free.get()
         try:
             with suppress(Crashed):  # where workers cannot run, this process can still build
-                built: Built = host.ask("build", job, limit=_BUILD_LIMIT)
+                built: Built = host.ask("build", job, limit=BUILD_LIMIT)
                 return built
             return Forge().build(job)
         except Exception as error:

@@ -34,7 +34,7 @@ class Referee:
         self._crew = Crew(partial(pool.measurers, partial(_rig_on, problem)), in_rotation=True)
         self._threads = ThreadPoolExecutor(self._crew.size, "einsmith-measure")
         self._limit = _FIRST_LIMIT
-        self._witness: Artifact | None = None
+        self.witness: Artifact | None = None
         """The first right candidate, whose output the others' are compared with."""
         self._briefed: set[Host] = set()
         """Those whose rig has run the witness."""
@@ -43,7 +43,7 @@ class Referee:
     @property
     def width(self) -> int:
         """How many candidates it takes at once."""
-        return 1 if self._witness is None else self._crew.size
+        return 1 if self.witness is None else self._crew.size
 
     def trials(self, heats: Sequence[tuple[Artifact, float]]) -> list[tuple[Outcome, str]]:
         """For each candidate with the time to beat: its outcome, and the device that gave it."""
@@ -74,9 +74,9 @@ class Referee:
         # A library may search for its own algorithm in its first call.
         limit = _FIRST_LIMIT if artifact.calls_vendor else self._limit
         outcome: Outcome = self._judge(host, "trial", (artifact, best), limit)
-        if outcome.seconds is not None and self._witness is None:
+        if outcome.seconds is not None and self.witness is None:
             self._limit = _LEAST_LIMIT + _PATIENCE * (time.monotonic() - began)
-            self._witness = artifact
+            self.witness = artifact
             self._briefed.add(host)
         return outcome, host.role
 
@@ -87,8 +87,8 @@ class Referee:
     def _brief(self, host: Host) -> None:
         try:
             host.open()
-            if self._witness is not None and host not in self._briefed:
-                host.ask("audit", self._witness, limit=_FIRST_LIMIT)
+            if self.witness is not None and host not in self._briefed:
+                host.ask("audit", self.witness, limit=_FIRST_LIMIT)
                 self._briefed.add(host)
         except (Crashed, Hung, MemoryError) as error:
             raise TargetError(

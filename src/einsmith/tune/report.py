@@ -77,6 +77,12 @@ class Report:
         counts = {status.value: ended[status] for status in Status}
         return {"tried": len(self.trials), **counts, "duplicate": self.duplicates}
 
+    @property
+    def _measured(self) -> set[str]:
+        """The configs that were judged. A want of time, disk or memory may have kept others out."""
+        unjudged = (Status.UNBUILT, Status.OVER_LIMIT)
+        return {trial.config for trial in self.trials if trial.status not in unjudged}
+
     def to_json(self) -> dict[str, Any]:
         trials = [{**vars(trial), "status": trial.status.value} for trial in self.trials]
         return {**vars(self), "counts": self.counts, "trials": trials}

@@ -241,6 +241,8 @@ class _Process:
     def _last_words(self) -> str:
         code = self.popen.wait()
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        if code < 0 and -code == signal.SIGKILL:
+            cause = "Killed (SIGKILL), as by the system when memory runs out, or by a user"
         try:
             self._log.seek(max(self._log.seek(0, os.SEEK_END) - 1500, 0))
             return f"{cause}\n{self._log.read().decode(errors='replace')}".strip()

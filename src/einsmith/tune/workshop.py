@@ -24,6 +24,9 @@ from einsmith.tune.crew import Crew
 from einsmith.tune.pool import Pool
 from einsmith.tune.workers import Host, Lost
 
+BUILD_LIMIT = 900.0
+"""The seconds for a build that is needed, however slow it is."""
+
 
 @dataclass(frozen=True)
 class Build:
