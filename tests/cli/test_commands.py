@@ -56,6 +56,20 @@ def test_tuning_records_can_be_listed_moved_and_cleared(einsmith):
     assert "tuned" in einsmith("explain", PRODUCT, *SIZES)
 
 
+def test_a_record_of_another_thread_count_is_said_to_be_unused(einsmith, monkeypatch):
+    monkeypatch.setenv("EINSMITH_NUM_THREADS", "3")
+    einsmith("run", PRODUCT, *SIZES, "--trials", "1")
+    einsmith("cache", "export", "records.json")
+    for threads, is_used in [("3", True), ("1", False)]:
+        monkeypatch.setenv("EINSMITH_NUM_THREADS", threads)
+        einsmith("cache", "clear", "--records")
+        imported, listed = einsmith("cache", "import", "records.json"), einsmith("cache", "list")
+        assert "with 3 threads" in listed
+        for out in (imported, listed):
+            assert ("not used here" not in out) == ("EINSMITH_NUM_THREADS=3" not in out) == is_used
+        assert ("tuned" in einsmith("explain", PRODUCT, *SIZES)) == is_used
+
+
 def test_several_results_scatters_and_narrow_types(einsmith):
     x = np.arange(6).astype(ml_dtypes.bfloat16)
     np.save("x.npy", x)
