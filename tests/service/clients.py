@@ -42,9 +42,10 @@ class Hooks:
         (self._folder / f"hold {place}").unlink()
 
     def reached(self, place):
+        """The id of the process that is held there."""
         mark = self._folder / f"at {place}"
         mark.unlink(missing_ok=True)
-        until(mark.exists)
+        return int(until(lambda: mark.exists() and mark.read_text()))
 
     def condemn(self, config):
         """It will fail its last check."""

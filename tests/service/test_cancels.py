@@ -14,7 +14,7 @@ import einsmith as es
 from einsmith.runtime.store import Store, default_store
 from einsmith.tune import client
 from tests.service.clients import CENTRED, Hooks, Service, endless, product
-from tests.service.test_endurance import children, descendants, is_alive
+from tests.service.test_endurance import descendants, is_alive
 from tests.service.test_stored_jobs import restore
 from tests.tune.machines import Machines, until
 
@@ -55,9 +55,8 @@ class Site:
         self.hooks.reached(place)
         return self.service.get(f"/jobs/{id}/trials")
 
-    def kill_the_job(self):
-        (runner,) = (pid for pid in children(self.service.process.pid) if children(pid))
-        os.kill(runner, signal.SIGKILL)
+    def kill_the_job(self, place):
+        os.kill(self.hooks.reached(place), signal.SIGKILL)
 
     def assert_best_is_kept(self, id, trials, state="cancelled", is_audited=True):
         service = self.service
@@ -157,7 +156,7 @@ def test_a_cancel_before_a_kill(site, victim):
         site.kill()
         site.start()
     else:
-        site.kill_the_job()
+        site.kill_the_job("audit")
     site.hooks.release("audit")
     site.assert_best_is_kept(id, trials)
 
@@ -216,11 +215,9 @@ def test_a_job_that_is_killed_three_times_says_so_and_keeps_its_best(site):
         id = until(lambda: service.get("/jobs")["jobs"])[0]["id"]
         trials = site.held(id, "trial 5")
         site.hooks.hold("trial 0")
-        for deaths in (1, 2):
-            site.kill_the_job()
+        for deaths in (1, 2, 3):
+            site.kill_the_job("trial 0")
             service.job_when(id, lambda job, deaths=deaths: job["crashes"] == deaths)
-            site.hooks.reached("trial 0")
-        site.kill_the_job()
         with pytest.raises(es.TargetError, match=r"died 3 times.*SIGKILL.*memory runs out"):
             waiting.result()
     assert [each.config for each in default_store().records()] == [fastest(trials)["config"]]

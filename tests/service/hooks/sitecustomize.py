@@ -14,7 +14,7 @@ real_trials, real_audit = Referee.trials, Referee.audit
 
 def wait_at(place):
     while (FOLDER / f"hold {place}").exists():
-        (FOLDER / f"at {place}").touch()
+        (FOLDER / f"at {place}").write_text(str(os.getpid()))
         time.sleep(0.02)
 
 
