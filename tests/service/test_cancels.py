@@ -210,13 +210,15 @@ def test_a_cancel_while_the_cluster_has_no_worker(machines):
 def test_a_job_that_is_killed_three_times_says_so_and_keeps_its_best(site):
     site.hooks.hold("trial 5")
     service = site.start()
-    with ThreadPoolExecutor(1) as threads, pytest.warns(UserWarning, match="no last check"):
+    threads = ThreadPoolExecutor(1)
+    with pytest.warns(UserWarning, match="no last check"):
         waiting = threads.submit(es.op(CENTRED).tune, X, trials=5000, server=service.url)
+        threads.shutdown(wait=False)
         id = until(lambda: service.get("/jobs")["jobs"])[0]["id"]
         trials = site.held(id, "trial 5")
         site.hooks.hold("trial 0")
-        for deaths in (1, 2, 3):
-            site.kill_the_job("trial 0")
+        for deaths, place in enumerate(["trial 5", "trial 0", "trial 0"], 1):
+            site.kill_the_job(place)
             service.job_when(id, lambda job, deaths=deaths: job["crashes"] == deaths)
         with pytest.raises(es.TargetError, match=r"died 3 times.*SIGKILL.*memory runs out"):
             waiting.result()

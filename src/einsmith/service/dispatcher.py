@@ -196,7 +196,9 @@ class Dispatcher:
         if is_cancelled:
             logbook.abandon(State.CANCELLED, str(error))
         else:
-            logbook.abandon(State.FAILED, "it failed", error=str(error), error_kind=kind_of(error))
+            logbook.abandon(
+                State.FAILED, "the job failed", error=str(error), error_kind=kind_of(error)
+            )
 
 
 def _explained(job: Job, error: Exception) -> Exception:
