@@ -44,11 +44,20 @@ class Statement:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A call is refused unless its scalar arguments and symbols meet `condition`."""
+
+    condition: Expr
+    message: str
+
+
+@dataclass(frozen=True)
 class Program:
     """Statements in order. No two tensors share a name, and only a scatter writes one again.
 
     An output that is also an input is a scatter's target. Each `Sym` is a whole dimension or
-    stride of an input or of an output that the caller supplies.
+    stride of an input or of an output that the caller supplies, or the magnitude of a scalar
+    argument that sets an extent.
     """
 
     inputs: tuple[Tensor, ...]
@@ -59,6 +68,7 @@ class Program:
     """Conditions on symbols. A call that breaks one needs the program typed again."""
     tf32: bool = False
     deterministic: bool = False
+    limits: tuple[Limit, ...] = ()
 
 
 def live(statements: Sequence[Statement], results: Iterable[str]) -> list[Statement]:

@@ -1,0 +1,36 @@
+"""Keeping a long sum accurate: its terms are added in short blocks, and those with compensation."""
+
+from __future__ import annotations
+
+import math
+
+from einsmith.ir.build import apply, const, select
+from einsmith.ir.expr import Combine, Fold, Size
+from einsmith.ir.linear import bounds
+from einsmith.lower.builder import Builder
+from einsmith.lower.tile import Assign, Tile
+
+BLOCK = 64
+"""The terms that one running total takes in a row."""
+_NARROW_BLOCK = 1024
+"""The same for a narrow float, whose rounding hides far more drift."""
+
+
+def block_length(fold: Fold) -> int:
+    return _NARROW_BLOCK if fold.dtype.is_narrow_float else BLOCK
+
+
+def may_drift(fold: Fold, terms: Size) -> bool:
+    """Whether one running total should not take so many of the fold's terms."""
+    is_inexact = fold.combine is Combine.SUM and fold.dtype.is_float
+    return is_inexact and bounds(terms)[1] > block_length(fold)
+
+
+def compensate(builder: Builder, total: Tile, recent: Tile) -> None:
+    """Adds `recent` to `total`, and leaves in it what that rounded off (Kahan)."""
+    merged = builder.let("merged", apply("add", total, recent), total.lanes)
+    is_finite = apply("lt", apply("abs", merged), const(math.inf, total.dtype))
+    # Choosing first keeps a shader compiler, which may reassociate, from cancelling the terms.
+    lost = apply("sub", recent, apply("sub", select(is_finite, merged, recent), total))
+    builder.emit(Assign(recent, select(is_finite, lost, const(0, total.dtype))))
+    builder.emit(Assign(total, merged))
