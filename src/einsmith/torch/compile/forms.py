@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import sympy
+import torch
 from torch._ops import OpOverload
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, DType
@@ -28,7 +29,7 @@ from einsmith.torch.compile.sizes import (
 )
 from einsmith.torch.compile.values import Buffer, Operation, View, mapped
 from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.array import Array, Number, Scalar, axes_of, full, require
+from einsmith.torch.symbolic.array import Array, Condition, Number, Scalar, axes_of, full, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, number_type
 
@@ -73,6 +74,7 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: dict[int, tuple[DType, tuple[Size, ...]]]
+    rounds: bool = field(repr=False)
 
     @property
     def name(self) -> str:
@@ -84,6 +86,13 @@ class Lowered:
     program: Program
     sources: Mapping[str, int | Callable[[], Number]]
     """For each parameter, the position of a passed value, or what to ask at each call."""
+    conditions: Sequence[tuple[int, Condition]]
+    """What the lowerings require of the formulas at these positions."""
+
+    def require_of(self, passed: Sequence[View | Formula], values: Values) -> None:
+        for position, (test, reason) in self.conditions:
+            formula = passed[position]
+            require(isinstance(formula, Formula) and test(formula.at(values)), reason)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +107,9 @@ class Form:
 
     @cached_property
     def key(self) -> str:
-        return key_of(repr(self))
+        """With all else that decides its program, though not the schedules that suit it."""
+        roundings = [step.rounds for step in self.steps]
+        return key_of(repr(self), roundings, str(torch.get_default_dtype()), str(torch.__version__))
 
     @property
     def outline(self) -> str:
@@ -122,7 +133,7 @@ class Form:
         outputs = {(s, r): replace(t, name=builder.name(t.name)) for s, r, t in self.outputs}
         results: dict[tuple[int, int], Array] = {}
         passed: dict[str, int] = {}
-        scalars: list[Scalar] = []
+        scalars: dict[Scalar, int] = {}
 
         def array(operand: Any) -> Any:
             match operand:
@@ -137,8 +148,9 @@ class Form:
                     if dtype is not None:
                         return number.cast(dtype)
                     # Nor does the 1.0 count: a lowering that looks at it is declined below.
-                    scalars.append(Scalar(number.at(()), 1.0))
-                    return scalars[-1]
+                    scalar = Scalar(number.at(()), 1.0)
+                    scalars[scalar] = position
+                    return scalar
             return operand
 
         for at, step in enumerate(self.steps):
@@ -147,7 +159,10 @@ class Form:
             require(not any(each.is_pinned for each in scalars), "a number follows from sizes")
             for result, (dtype, shape) in step.results.items():
                 value = made[result] if isinstance(made, tuple | list) else made
-                results[at, result] = builder.stored(_fitted(value, dtype, shape), step.name)
+                value = _fitted(value, dtype, shape)
+                results[at, result] = builder.stored(
+                    value.rounded() if step.rounds else value, step.name
+                )
         if loose := tuple(sym for sym in self.symbols if sym not in symbols_of(self.inputs)):
             # A program's symbols must be sizes of its arguments. Nothing reads this one.
             builder.input(Tensor(_SIZES, BOOL, loose, (0,) * len(loose)))
@@ -159,7 +174,8 @@ class Form:
                 builder.holds("lt", 0, extent)
         values = {tensor: results[place] for place, tensor in outputs.items()}
         program = builder.finish(values, tf32=tf32, deterministic=deterministic)
-        return Lowered(program, {**builder.suppliers, **passed})
+        conditions = [(at, each) for scalar, at in scalars.items() for each in scalar.conditions]
+        return Lowered(program, {**builder.suppliers, **passed}, conditions)
 
 
 def _fitted(value: object, dtype: DType, shape: tuple[Size, ...]) -> Array:
@@ -215,7 +231,8 @@ class Placed:
             if buffer is not None:
                 self._made[buffer] = at, result
                 results[result] = dtype_of(buffer.dtype), self._sizes(buffer.shape)
-        return Step(operation.op, args, kwargs, results)
+        is_narrow = any(dtype.is_narrow_float for dtype, _ in results.values())
+        return Step(operation.op, args, kwargs, results, operation.rounds and is_narrow)
 
     def _operand(self, value: Any) -> Any:
         if isinstance(value, Formula):
