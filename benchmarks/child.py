@@ -24,8 +24,8 @@ from benchmarks.row import make_op, measure
 from benchmarks.suite import further, select, workloads
 from benchmarks.suite.workload import Scale, Workload
 from einsmith import settings
-from einsmith.runtime.store import default_store
-from einsmith.targets.registry import device_for
+from einsmith.backends.registry import device_for
+from einsmith.store.store import default_store
 from einsmith.tune.workers import Remote
 
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.fit MODULE[,MODULE...] RESULTS.json...
 
-The constants are a module's own public floats, as in einsmith.targets.triton.product_cost.
+The constants are a module's own public floats, as in einsmith.codegen.triton.product_cost.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from benchmarks.figures import Results
 from benchmarks.row import make_op
 from benchmarks.suite import further, workloads
 from benchmarks.suite.workload import Scale
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
+from einsmith.compiler.config import Config
+from einsmith.compiler.pipeline import Compiler
 
 _CONSTANT = re.compile(r"^([A-Z][A-Z_]*) = (\d+\.\d+)$", re.MULTILINE)
 _PULL = 0.12

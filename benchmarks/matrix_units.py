@@ -14,7 +14,7 @@ import torch
 
 import einsmith as es
 from benchmarks.timing import cpu_seconds
-from einsmith.targets.cpu.detect import host_device
+from einsmith.backends.cpu.detect import host_device
 
 _INT8 = "c[M, N] +=! a[M, K].cast(`int32`) * b[K, N].cast(`int32`)"
 _FLOAT = "c[M, N] +=! a[M, K] * b[K, N]"

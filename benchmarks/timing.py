@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from benchmarks.suite.workload import Workload
-from einsmith.targets.registry import driver_for
+from einsmith.backends.registry import driver_for
 
 Function = Callable[..., Any]
 Inputs = Sequence[torch.Tensor]

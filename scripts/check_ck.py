@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import einsmith as es
+from einsmith.backends.cuda.library import CUlaunchConfig
 from einsmith.providers.ck.calls import CkConfig
-from einsmith.targets.cuda.library import CUlaunchConfig
 from tests.rocm.mock_gpu import MockHip
 
 _PRODUCT = "c[M, N] +=! a[M, K] * b[N, K]"

@@ -15,7 +15,7 @@ import pytest
 import einsmith as es
 from einsmith.api.device_array import upload
 from einsmith.api.library import Place
-from einsmith.targets.registry import device_for, driver_for
+from einsmith.backends.registry import device_for, driver_for
 from tests.needs import DRIVERS, require
 
 _EXCUSABLE = re.compile(r"gpu|hardware|cpu lacks|processor|shared", re.IGNORECASE)

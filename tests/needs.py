@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import einsmith as es
-from einsmith.targets.registry import device_for
+from einsmith.backends.registry import device_for
 
 DRIVERS = ("opencl", "webgpu")
 

@@ -9,9 +9,9 @@ from einsmith.api.einsum import einsum
 from einsmith.api.exported import load
 from einsmith.api.op import Op, op
 from einsmith.api.spec import Spec
+from einsmith.backends.cpu.fork import guard_forks as _guard_forks
 from einsmith.errors import Error, ProgramError, ShapeError, StoreWarning, TargetError
 from einsmith.runtime.faults import synchronize
-from einsmith.targets.cpu.fork import guard_forks as _guard_forks
 from einsmith.version import VERSION as _VERSION
 
 __version__ = _VERSION

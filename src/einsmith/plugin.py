@@ -1,17 +1,18 @@
 """What a back end outside the package builds on. `docs/backends.md` says how."""
 
+from einsmith.backends.backend import Backend
+from einsmith.backends.buffers import BufferDriver, Dispatch, Window
+from einsmith.backends.driver import Binary, Builder, Driver
+from einsmith.backends.opencl.detect import handle_at as opencl_device
+from einsmith.backends.opencl.driver import OpenClDriver
+from einsmith.codegen.family import Family
+from einsmith.codegen.resources import ResourceError
+from einsmith.codegen.simt.dialect import Dialect
+from einsmith.codegen.simt.dialects import cuda as cuda_dialect
+from einsmith.codegen.simt.dialects import opencl as opencl_dialect
+from einsmith.codegen.simt.family import simt_family
+from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
-from einsmith.targets.backend import Backend
-from einsmith.targets.buffers import BufferDriver, Dispatch, Window
-from einsmith.targets.driver import Binary, Builder, Driver, ResourceError
-from einsmith.targets.family import Family
-from einsmith.targets.opencl.detect import handle_at as opencl_device
-from einsmith.targets.opencl.driver import OpenClDriver
-from einsmith.targets.simt.dialect import Dialect
-from einsmith.targets.simt.dialects import cuda as cuda_dialect
-from einsmith.targets.simt.dialects import opencl as opencl_dialect
-from einsmith.targets.simt.family import simt_family
-from einsmith.targets.source import Source
 
 __all__ = [
     "Backend",

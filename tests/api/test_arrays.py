@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import einsmith as es
 from einsmith.api import variant
-from einsmith.targets.cpu.driver import CpuDriver
+from einsmith.backends.cpu.driver import CpuDriver
 
 DOUBLE = "y[I, J] = x[I, J] * 2"
 SHIFT = "y[I] = x[I + 1].pad(0) + x[I - 1].pad(0) where I in x.shape[0]"

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
 from einsmith.api import library, variant
-from einsmith.targets import registry
+from einsmith.backends import registry
 
 pytest.importorskip("triton")
 

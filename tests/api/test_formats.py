@@ -15,14 +15,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
+from einsmith.backends.driver import Binary
+from einsmith.backends.registry import device_for
 from einsmith.compat import autort
 from einsmith.devices.instructions import instructions_for
 from einsmith.providers.suppliers import read_config
 from einsmith.runtime.codec import digest
-from einsmith.runtime.database import seal, unseal
-from einsmith.runtime.store import default_store
-from einsmith.targets.driver import Binary
-from einsmith.targets.registry import device_for
+from einsmith.store.database import seal, unseal
+from einsmith.store.store import default_store
 
 FROZEN = Path(__file__).with_name("version_1")
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"

@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 
 import einsmith as es
 from einsmith import settings
-from einsmith.runtime.records import dump_records
-from einsmith.runtime.store import StoreWarning, default_store
-from einsmith.targets.driver import ResourceError
+from einsmith.codegen.resources import ResourceError
+from einsmith.store.records import dump_records
+from einsmith.store.store import StoreWarning, default_store
 from einsmith.tune import audit
 from einsmith.tune.workshop import Workshop
 
@@ -87,7 +87,7 @@ def test_a_later_process_uses_the_winner_and_compiles_nothing(operands):
     code = (
         "import sys, numpy as np, einsmith as es\n"
         "op, a, b = es.op(sys.argv[1]), np.ones((24, 40), 'f'), np.ones((40, 32), 'f')\n"
-        "assert (op(a, b) == 40).all() and 'einsmith.targets.compiler' not in sys.modules\n"
+        "assert (op(a, b) == 40).all() and 'einsmith.compiler.pipeline' not in sys.modules\n"
         "print(op._variant(a, b).artifact.config)"
     )
     command, environment = [sys.executable, "-c", code, MM], settings.child_environment()

@@ -10,9 +10,9 @@ sys.modules["torch"] = sys.modules["triton"] = None
 import numpy as np
 
 import einsmith as es
-from einsmith.targets.cuda.driver import CudaDriver
-from einsmith.targets.cuda.library import Library
-from einsmith.targets.registry import backend_named, device_for
+from einsmith.backends.cuda.driver import CudaDriver
+from einsmith.backends.cuda.library import Library
+from einsmith.backends.registry import backend_named, device_for
 from tests.cuda.mock_gpu import ON_LAUNCH, ON_LOAD
 from tests.simt import shim
 

@@ -11,7 +11,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
-from einsmith.targets.registry import driver_for
+from einsmith.backends.registry import driver_for
 from tests.needs import needing, require
 
 random = np.random.default_rng(0)

@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[2]
 
 FAULTY = '''
 import numpy as np
-from einsmith.targets.opencl.compile import context_of
-from einsmith.targets.opencl.detect import handle_at, opencl
+from einsmith.backends.opencl.compile import context_of
+from einsmith.backends.opencl.detect import handle_at, opencl
 
 cl, context = opencl(), context_of(handle_at(0))
 text = """__kernel void faulty(__global int* y) {

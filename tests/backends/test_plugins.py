@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import einsmith as es
+from einsmith.backends import registry
+from einsmith.backends.webgpu.driver import WebGpuDriver
+from einsmith.codegen.simt.wgsl import Wgsl
 from einsmith.conformance import CHECKS, Failure, check
-from einsmith.targets import registry
-from einsmith.targets.simt.wgsl import Wgsl
-from einsmith.targets.webgpu.driver import WebGpuDriver
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 
@@ -43,7 +43,7 @@ def test_the_example_is_installed_and_passes_the_kit(tmp_path):
     [
         ("no_such_module:Backend", "failed to load: ModuleNotFoundError"),
         ("builtins:dict", "must be a Backend class"),
-        ("einsmith.targets.cpu.backend:CpuBackend", "whose name is 'faulty'"),
+        ("einsmith.backends.cpu.backend:CpuBackend", "whose name is 'faulty'"),
     ],
 )
 def test_a_faulty_plug_in_is_named_and_harms_no_other(tmp_path, monkeypatch, place, message):

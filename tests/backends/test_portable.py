@@ -10,11 +10,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
+from einsmith.backends.opencl.backend import OpenClBackend
+from einsmith.backends.registry import device_for
+from einsmith.backends.webgpu.backend import WebGpuBackend
 from einsmith.conformance import check
 from einsmith.ir.expr import Tensor
-from einsmith.targets.opencl.backend import OpenClBackend
-from einsmith.targets.registry import device_for
-from einsmith.targets.webgpu.backend import WebGpuBackend
 from tests.needs import needing
 from tests.simt import test_math
 

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 
 import einsmith as es
+from einsmith.backends.registry import builder_for
 from einsmith.cli.antares.main import main
 from einsmith.cli.antares.variables import MEANINGS
 from einsmith.cli.main import main as einsmith
 from einsmith.compat.backends import backend_for
 from einsmith.compat.compute import read_compute
 from einsmith.compat.saved import render
-from einsmith.targets.registry import builder_for
 
 PRODUCT = (
     '- S = 48; einstein_v2(input_dict={"input0": {"dtype": "float32", "shape": [S, S]}, "input1":'

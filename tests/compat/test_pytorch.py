@@ -11,7 +11,7 @@ import einsmith as es
 from einsmith.cli.autort import main
 from einsmith.compat import autort
 from einsmith.compat.antares import CustomOp
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 
 LAYER = """
   p[N, M] += data[N, K] * weight[K, M];

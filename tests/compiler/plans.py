@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from einsmith.backends.registry import device_for
+from einsmith.compiler.pipeline import Compiler
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Tensor
 from einsmith.language.bind import bind
 from einsmith.language.parse import parse
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.registry import device_for
 
 
 def compiler_for(text, target="cuda:sm_90", dtype="float32", outputs=None, tf32=False, **shapes):

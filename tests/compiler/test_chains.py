@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from compiler.plans import compiler_for, kinds, launches, normal, run, softmax
 
+from einsmith.compiler.pipeline import Compiler
 from einsmith.ir.build import apply
 from einsmith.ir.expr import Sym
-from einsmith.targets.compiler import Compiler
 
 SCORES = "d[H, I, J] +=! q[H, I, D] * k[H, J, D]; s[H, I, J] = {score}; top[H, I] >=! s[H, I, J];"
 WEIGHTS = "e[H, I, J] = exp(s[H, I, J] - top[H, I]); z[H, I] +=! e[H, I, J];"

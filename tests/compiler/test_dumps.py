@@ -11,11 +11,11 @@ from programs.corners import CornerWriter
 from programs.generator import random_case
 
 import einsmith as es
+from einsmith.backends.registry import device_for
+from einsmith.compiler.pipeline import Compiler
 from einsmith.ir.printer import print_program
 from einsmith.lower.printer import print_kernel
 from einsmith.plan.printer import print_plan
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.registry import device_for
 
 PAGE = next(Path(__file__).parents[2].glob("docs/**/architecture.md"))
 

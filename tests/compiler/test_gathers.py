@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from compiler.plans import compiler_for, launches, normal
 
-from einsmith.targets.gpu.vector_layout import layout_of
+from einsmith.codegen.gpu.vector_layout import layout_of
 
 CENTRED = """
     e[B, S, D] = words[ids[B, S], D] + kinds[kind[at[S]], D] + places[at[S], D]

@@ -9,6 +9,11 @@ import torch.nn.functional as F
 from compiler.plans import compiler_for, launches, normal
 
 import einsmith as es
+from einsmith.backends.cuda.build import TritonBuilder
+from einsmith.backends.registry import builder_for
+from einsmith.codegen.access import positions
+from einsmith.compiler.config import Config
+from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.instructions import instructions_for
 from einsmith.devices.profiles import load_profile
 from einsmith.ir.expr import Read
@@ -16,11 +21,6 @@ from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import contraction
 from einsmith.plan.mapping import mappings
-from einsmith.targets.access import positions
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
-from einsmith.targets.cuda.build import TritonBuilder
-from einsmith.targets.registry import builder_for
 
 CONVOLUTIONS = {
     1: "y[N, K, P] +=! x[N, C, P + R] * w[K, C, R]",

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from einsmith.backends.cpu.build import CBuilder, compiler_command, compiler_flags
+from einsmith.backends.cpu.detect import host_device, host_family
+from einsmith.backends.cpu.driver import CpuDriver
+from einsmith.codegen.cpu.emit import emit
 from einsmith.devices.profiles import load_profile
 from einsmith.ir.build import TRUE, const
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Axis, Param, Tensor, as_expr
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel, Load
-from einsmith.targets.cpu.build import CBuilder, compiler_command, compiler_flags
-from einsmith.targets.cpu.detect import host_device, host_family
-from einsmith.targets.cpu.driver import CpuDriver
-from einsmith.targets.cpu.emit import emit
 
 HOST = host_device()
 

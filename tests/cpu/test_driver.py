@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import einsmith as es
+from einsmith.backends.cpu.build import CBuilder
+from einsmith.backends.cpu.detect import host_device
+from einsmith.backends.cpu.driver import CpuDriver
+from einsmith.codegen.cpu.emit import emit
 from einsmith.errors import TargetError
-from einsmith.targets.cpu.build import CBuilder
-from einsmith.targets.cpu.detect import host_device
-from einsmith.targets.cpu.driver import CpuDriver
-from einsmith.targets.cpu.emit import emit
 from tests.cpu.harness import HOST, link
 from tests.cpu.test_statements import product_kernel
 

@@ -9,9 +9,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from einsmith.backends.cpu.build import CBuilder
+from einsmith.codegen.cpu.emit import emit
 from einsmith.devices.profiles import load_profile
-from einsmith.targets.cpu.build import CBuilder
-from einsmith.targets.cpu.emit import emit
 from tests.cpu.harness import HOST, fenced, link, needs, run
 from tests.cpu.test_statements import product_kernel
 

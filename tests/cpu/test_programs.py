@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.targets.config import Config
+from einsmith.compiler.config import Config
 from tests.cpu.harness import HOST, fenced
 
 RNG = np.random.default_rng(4)

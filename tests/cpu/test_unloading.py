@@ -132,7 +132,7 @@ def test_a_tuning_in_this_process_keeps_no_loser():
 
 def test_libraries_in_memory_give_their_descriptors_back():
     without_a_folder = """
-    from einsmith.targets import loading
+    from einsmith.backends import loading
 
     def refuse():
         raise PermissionError

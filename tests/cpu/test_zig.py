@@ -10,9 +10,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
-from einsmith.targets.cpu.build import compiler_command, glue_text
-from einsmith.targets.cpu.detect import _numpy_flags, host_device, host_family
-from einsmith.targets.tools import find_command, tool_output
+from einsmith.backends.cpu.build import compiler_command, glue_text
+from einsmith.backends.cpu.detect import _numpy_flags, host_device, host_family
+from einsmith.backends.tools import find_command, tool_output
 
 pytest.importorskip("ziglang")
 random = np.random.default_rng(0)

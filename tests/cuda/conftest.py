@@ -1,8 +1,8 @@
 import pytest
 
-from einsmith.targets.cuda.driver import CudaDriver
-from einsmith.targets.cuda.library import Library
-from einsmith.targets.registry import driver_for
+from einsmith.backends.cuda.driver import CudaDriver
+from einsmith.backends.cuda.library import Library
+from einsmith.backends.registry import driver_for
 from tests.cuda.mock_gpu import MockGpu
 from tests.cuda.rig import Rig
 

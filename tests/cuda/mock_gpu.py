@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from einsmith.targets.cuda.build import IrBuilder
-from einsmith.targets.cuda.interpreter.function import Kernel
-from einsmith.targets.cuda.interpreter.memory import Machine, Region, TensorMap
-from einsmith.targets.cuda.interpreter.syntax import parse
-from einsmith.targets.cuda.library import CUlaunchConfig
-from einsmith.targets.registry import device_for
+from einsmith.backends.cuda.build import IrBuilder
+from einsmith.backends.cuda.interpreter.function import Kernel
+from einsmith.backends.cuda.interpreter.memory import Machine, Region, TensorMap
+from einsmith.backends.cuda.interpreter.syntax import parse
+from einsmith.backends.cuda.library import CUlaunchConfig
+from einsmith.backends.registry import device_for
 
 ON_LOAD = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
 ON_LAUNCH = ctypes.CFUNCTYPE(

@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from einsmith.backends.registry import builder_for
+from einsmith.codegen.source import Descriptor, FaultWord, Source
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Param, Sym, Tensor, ceil_div
-from einsmith.targets.registry import builder_for
-from einsmith.targets.source import Descriptor, FaultWord, Source
 
 HEAD = """\
 import triton

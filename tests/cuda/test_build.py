@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from einsmith.backends.cuda import nvrtc
+from einsmith.backends.cuda.build import TritonBuilder
+from einsmith.backends.registry import device_for, driver_for
+from einsmith.codegen.resources import ResourceError
 from einsmith.devices.profiles import architectures
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Sym, Tensor
-from einsmith.targets.cuda import nvrtc
-from einsmith.targets.cuda.build import TritonBuilder
-from einsmith.targets.driver import ResourceError
-from einsmith.targets.registry import device_for, driver_for
 from tests.cuda.rig import SCALE, built, kernel, product
 
 pytest.importorskip("triton")
@@ -90,7 +90,7 @@ def test_too_large_a_kernel_is_a_resource_error(monkeypatch):
         built(product(k=128, stages=5), HOPPER)
     with pytest.raises(TargetError, match="descriptors, which sm_80 lacks"):
         built(product(), device_for("cuda:sm_80"))
-    monkeypatch.setattr("einsmith.targets.cuda.resources.SPILL_LIMIT", 16)
+    monkeypatch.setattr("einsmith.backends.cuda.resources.SPILL_LIMIT", 16)
     body = """
     i = tl.arange(0, 65536)
     a = tl.load(x + i)

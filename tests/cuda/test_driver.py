@@ -10,12 +10,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from einsmith.backends.cuda import library
+from einsmith.backends.cuda.driver import CudaDriver
+from einsmith.backends.cuda.library import Constant, Library
+from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DType
-from einsmith.targets.cuda import library
-from einsmith.targets.cuda.driver import CudaDriver
-from einsmith.targets.cuda.library import Constant, Library
-from einsmith.targets.driver import ResourceError
 from tests.cuda.mock_gpu import compile_c
 from tests.cuda.rig import ALPHA, SCALE, Rig, on, product
 
@@ -177,8 +177,8 @@ def test_running_a_stored_binary_imports_neither_triton_nor_pytorch():
     pytest.importorskip("triton")
     script = """
 import sys
-import einsmith.targets.cuda.driver
-from einsmith.targets.registry import builder_for, device_for
+import einsmith.backends.cuda.driver
+from einsmith.backends.registry import builder_for, device_for
 device = device_for("cuda:sm_90")
 assert "triton 3." in builder_for("triton", device).toolchain(device)
 assert not {"triton", "torch"} & set(sys.modules)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.targets.cuda.build import TritonBuilder
+from einsmith.backends.cuda.build import TritonBuilder
 
 STEM = (
     "y[N, F, P, Q] +=! x[N, C, P * 2 + R - 3, Q * 2 + S - 3].pad(0) * w[F, C, R, S]"

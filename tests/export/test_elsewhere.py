@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import einsmith as es
-from einsmith.targets.cpu.detect import host_family
+from einsmith.backends.cpu.detect import host_family
 from tests.export.caller import Bench, OtherSystem, Refused
 from tests.export.samples import SAMPLES, attention_like, narrow_scatter
 from tests.needs import require

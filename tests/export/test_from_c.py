@@ -11,13 +11,13 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
+from einsmith.backends.registry import device_for
 from einsmith.export.folder import write_package
 from einsmith.export.package import Package, read_package
 from einsmith.export.templates import shared_text
 from einsmith.ir.dtypes import DType
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.signature import Signature
-from einsmith.targets.registry import device_for
 from tests.cuda.mock_gpu import compile_c
 from tests.cuda.rig import built, product
 from tests.export.caller import Refused, run, without_python

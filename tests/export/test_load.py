@@ -11,11 +11,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import einsmith as es
+from einsmith.backends.registry import builder_for, device_for
 from einsmith.cli.main import main
+from einsmith.codegen.source import FaultWord, Source
 from einsmith.ir.dtypes import FLOAT32, INT64
 from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.targets.registry import builder_for, device_for
-from einsmith.targets.source import FaultWord, Source
 
 TEXT = "p[M, N] +=! a[M, K] * b[K, N]; c[M, N] = p[M, N] * alpha"
 random = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import einsmith as es
-from einsmith.targets.config import Config
+from einsmith.compiler.config import Config
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 

@@ -9,8 +9,8 @@ import torch
 from hopper.cases import CASES
 
 import einsmith as es
-from einsmith.targets.cuda.nvrtc import NvrtcBuilder
-from einsmith.targets.registry import device_for
+from einsmith.backends.cuda.nvrtc import NvrtcBuilder
+from einsmith.backends.registry import device_for
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 SQUARE = es.Spec("bfloat16", (2048, 2048))

@@ -18,12 +18,12 @@ import numpy as np
 from language.typed import describe, result
 
 import einsmith as es
+from einsmith.autodiff.derive import symbolic
 from einsmith.compat.compute import read_compute
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.canonical import outline
 from einsmith.language.einsum import einsum_program
-from einsmith.language.gradient.derive import symbolic
 from einsmith.language.parse import parse
 from einsmith.language.reference import evaluate
 from einsmith.lower.schedule import Schedule

@@ -6,8 +6,8 @@ import torch
 from language.typed import describe, typed
 from programs.generator import random_case
 
+from einsmith.autodiff.derive import derive
 from einsmith.language.functions import FUNCTIONS
-from einsmith.language.gradient.derive import derive
 from einsmith.language.parse import parse
 from einsmith.language.reference import evaluate
 

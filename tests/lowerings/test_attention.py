@@ -10,11 +10,11 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import einsmith.torch
+from einsmith.backends.registry import device_for
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.language.reference import evaluate
 from einsmith.plan.planner import FUSION_LEVELS, plan
-from einsmith.targets.registry import device_for
 from einsmith.torch.lowerings.table import table
 from einsmith.torch.symbolic.array import Array
 from einsmith.torch.symbolic.builder import Builder

@@ -14,7 +14,7 @@ from torch import nn
 
 import einsmith as es
 from einsmith.errors import StoreWarning
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 from einsmith.torch.bench.subjects import named_model
 from einsmith.torch.compile import FallbackWarning, backend, kernels
 from einsmith.torch.compile.tuning import divide

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 import einsmith as es
+from einsmith.compiler.pipeline import Move
 from einsmith.plan.planner import FUSION_LEVELS
-from einsmith.targets.compiler import Move
 
 _ATTEMPTS = 4
 

@@ -28,8 +28,8 @@ from programs.workers import outcomes
 
 import einsmith as es
 from einsmith import settings
+from einsmith.backends.registry import device_for
 from einsmith.plan.limits import require_types
-from einsmith.targets.registry import device_for
 
 _QUICK_POINTS = 1500
 LARGE_SAMPLES = 48
@@ -105,9 +105,9 @@ def _job(options, target, seed, announce):
 
 def _import_ahead(target):
     """What every worker would import. Nothing here may open a device, which a fork cannot share."""
-    names = ["targets.cpu.emit", "targets.cpu.space", "providers.suppliers"]
+    names = ["codegen.cpu.emit", "codegen.cpu.space", "providers.suppliers"]
     if target.startswith("cuda"):
-        names += ["targets.hopper.family", "targets.triton.family", "targets.cuda.build"]
+        names += ["codegen.hopper.family", "codegen.triton.family", "backends.cuda.build"]
         names += ["api.pytorch"] * (target == "cuda")
         with suppress(ImportError):
             import_module("triton.compiler")

@@ -16,7 +16,7 @@ from programs.trial import Trial
 from programs.workers import outcomes
 
 import einsmith as es
-from einsmith.targets.cpu.build import CBuilder
+from einsmith.backends.cpu.build import CBuilder
 
 OVERRUN = """
 import numpy as np

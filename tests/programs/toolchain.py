@@ -7,9 +7,9 @@ import sys
 from dataclasses import replace
 from unittest.mock import patch
 
+from einsmith.backends.cpu import build
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import span
-from einsmith.targets.cpu import build
 
 _RUNTIME = "libasan.so"
 

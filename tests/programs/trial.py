@@ -10,9 +10,9 @@ from programs.case import Case
 from programs.configs import random_config
 
 import einsmith as es
+from einsmith.codegen.resources import ResourceError
+from einsmith.compiler.config import Config
 from einsmith.language.sampling import expect, sample
-from einsmith.targets.config import Config
-from einsmith.targets.driver import ResourceError
 
 
 def _same(value):

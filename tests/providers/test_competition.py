@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import einsmith as es
 from benchmarks.accuracy import accuracy
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 from einsmith.tune.report import describe_providers
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+from einsmith.backends.registry import backend_named, device_for
+from einsmith.backends.rocm.driver import RocmDriver
+from einsmith.backends.rocm.library import HipLibrary
+from einsmith.codegen.arguments import scalar_type
 from einsmith.ir.expr import Param, Sym
-from einsmith.targets.arguments import scalar_type
-from einsmith.targets.registry import backend_named, device_for
-from einsmith.targets.rocm.driver import RocmDriver
-from einsmith.targets.rocm.library import HipLibrary
 from tests.cuda.mock_gpu import MockGpu, cuda_header
 from tests.simt import shim
 

@@ -7,10 +7,10 @@ import pytest
 
 import einsmith as es
 from benchmarks.suite import select, workloads
-from einsmith.targets.driver import ResourceError
-from einsmith.targets.registry import device_for
-from einsmith.targets.rocm.build import HipBuilder
-from einsmith.targets.source import Source
+from einsmith.backends.registry import device_for
+from einsmith.backends.rocm.build import HipBuilder
+from einsmith.codegen.resources import ResourceError
+from einsmith.codegen.source import Source
 from scripts.check_rocm import code_objects
 
 ROWS = workloads("small", "float16")

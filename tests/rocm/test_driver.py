@@ -13,12 +13,12 @@ from numpy.testing import assert_array_equal
 import einsmith as es
 from einsmith.api.library import Place
 from einsmith.api.pytorch import device_at, place_of
+from einsmith.backends.cuda.library import SIGNATURES
+from einsmith.backends.registry import device_for, driver_for
+from einsmith.backends.rocm import places
+from einsmith.backends.rocm.library import NAMES, HipConstant, HipLibrary
+from einsmith.codegen.resources import ResourceError
 from einsmith.export.templates import shared_text
-from einsmith.targets.cuda.library import SIGNATURES
-from einsmith.targets.driver import ResourceError
-from einsmith.targets.registry import device_for, driver_for
-from einsmith.targets.rocm import places
-from einsmith.targets.rocm.library import NAMES, HipConstant, HipLibrary
 from tests.cuda.mock_gpu import compile_c
 from tests.cuda.rig import ALPHA, SCALE, built
 from tests.rocm.mock_gpu import MockHip, hip_headers

@@ -4,6 +4,8 @@ from itertools import pairwise
 
 import pytest
 
+from einsmith.backends.driver import Binary
+from einsmith.codegen.source import Descriptor, FaultWord, Source
 from einsmith.ir.build import apply
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Param, Sym, Tensor, ceil_div
@@ -11,8 +13,6 @@ from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import FormatError, dump_artifact, load_artifact
 from einsmith.runtime.layout import normalised, span
 from einsmith.runtime.signature import Signature
-from einsmith.targets.driver import Binary
-from einsmith.targets.source import Descriptor, FaultWord, Source
 
 N = Sym("n", 1000, 4)
 ALPHA = Param("alpha", FLOAT32)

@@ -11,10 +11,10 @@ from numpy.testing import assert_array_equal
 
 import einsmith as es
 from einsmith import settings
+from einsmith.backends.driver import Binary
 from einsmith.runtime.codec import key_of
-from einsmith.runtime.eviction import CACHES
-from einsmith.runtime.store import Store, default_store
-from einsmith.targets.driver import Binary
+from einsmith.store.eviction import CACHES
+from einsmith.store.store import Store, default_store
 from tests.runtime.test_store import record
 
 LIMIT = 10**6
@@ -22,8 +22,8 @@ LIMIT = 10**6
 CHURN = """
 import random, sys
 from einsmith.runtime.codec import key_of
-from einsmith.runtime.store import default_store
-from einsmith.targets.driver import Binary
+from einsmith.store.store import default_store
+from einsmith.backends.driver import Binary
 
 store, chance = default_store(), random.Random(sys.argv[1])
 for _ in range(400):

@@ -13,13 +13,13 @@ from pathlib import Path
 import pytest
 
 from einsmith import settings
+from einsmith.backends.driver import Binary
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.codec import FormatError
-from einsmith.runtime.records import Record
 from einsmith.runtime.signature import Signature
-from einsmith.runtime.store import Store, StoreError, StoreWarning
-from einsmith.targets.driver import Binary
+from einsmith.store.records import Record
+from einsmith.store.store import Store, StoreError, StoreWarning
 
 BINARY = Binary(bytes(range(256)) * 40, {"shared": 7})
 

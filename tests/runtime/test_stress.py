@@ -18,10 +18,10 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.runtime.database import seal
-from einsmith.runtime.records import dump_record
-from einsmith.runtime.store import Store, StoreWarning, default_store
-from einsmith.targets.cpu import detect, driver
+from einsmith.backends.cpu import detect, driver
+from einsmith.store.database import seal
+from einsmith.store.records import dump_record
+from einsmith.store.store import Store, StoreWarning, default_store
 from tests.runtime.test_store import record, sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

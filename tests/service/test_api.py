@@ -8,7 +8,7 @@ import pytest
 
 import einsmith as es
 from einsmith.cli.main import main
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 from einsmith.tune import client
 from tests.service.clients import CENTRED, PRODUCT, endless, product, tensor
 

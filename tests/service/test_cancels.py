@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.runtime.store import Store, default_store
+from einsmith.store.store import Store, default_store
 from einsmith.tune import client
 from tests.service.clients import CENTRED, Hooks, Service, endless, product
 from tests.service.test_endurance import descendants, is_alive

@@ -14,10 +14,10 @@ import pytest
 
 import einsmith as es
 from einsmith.runtime.locks import file_lock
-from einsmith.runtime.store import StoreError, default_store
 from einsmith.service import dispatcher
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, State
+from einsmith.store.store import StoreError, default_store
 from tests.service.clients import CENTRED, PRODUCT, Service, endless, product
 from tests.service.test_antares import QUEUED, RELU
 from tests.tune.machines import until

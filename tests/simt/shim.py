@@ -18,12 +18,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from einsmith.targets.cuda.interpreter.driver import InterpreterDriver, _Linked
-from einsmith.targets.driver import Binary
-from einsmith.targets.registry import backend_named, device_for
-from einsmith.targets.simt.dialects import cuda, hip
-from einsmith.targets.simt.family import simt_family
-from einsmith.targets.tools import zig_program
+from einsmith.backends.cuda.interpreter.driver import InterpreterDriver, _Linked
+from einsmith.backends.driver import Binary
+from einsmith.backends.registry import backend_named, device_for
+from einsmith.backends.tools import zig_program
+from einsmith.codegen.simt.dialects import cuda, hip
+from einsmith.codegen.simt.family import simt_family
 
 TARGETS = ["cuda:sm_90", "rocm:gfx942"]
 

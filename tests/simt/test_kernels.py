@@ -13,7 +13,7 @@ import einsmith as es
 from benchmarks.accuracy import accuracy, exact_result
 from benchmarks.row import make_op
 from benchmarks.suite import select, workloads
-from einsmith.targets.registry import device_for
+from einsmith.backends.registry import device_for
 from tests.simt import shim
 
 random = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import einsmith as es
+from einsmith.codegen.formats import FORMATS
 from einsmith.ir.operations import BINARY_MATH, UNARY_MATH
-from einsmith.targets.formats import FORMATS
 
 random = np.random.default_rng(0)
 

@@ -14,7 +14,7 @@ import pytest
 
 import einsmith as es
 from einsmith.cli.main import main
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 from einsmith.tune import cluster, rig
 from einsmith.tune.cluster import Cluster
 from einsmith.tune.depot import Depot, Opening, Unknown

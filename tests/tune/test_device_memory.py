@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import einsmith as es
-from einsmith.targets.cuda.driver import CudaDriver
-from einsmith.targets.cuda.library import Library
+from einsmith.backends.cuda.driver import CudaDriver
+from einsmith.backends.cuda.library import Library
 from einsmith.tune import checks, rig, stand
 from tests.cuda.mock_gpu import MockGpu
 
@@ -18,8 +18,8 @@ def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
     monkeypatch.setattr(stand, "_MOST_COPIES", 3)
     monkeypatch.setattr(checks, "_WHOLE_BYTES", 2**12)
     monkeypatch.setattr(checks, "_WINDOW_BYTES", 2**6)
-    monkeypatch.setattr("einsmith.targets.cuda.clock._MOST_CALLS", 3)
-    monkeypatch.setattr("einsmith.targets.cuda.clock._MOST_SAMPLES", 3)
+    monkeypatch.setattr("einsmith.backends.cuda.clock._MOST_CALLS", 3)
+    monkeypatch.setattr("einsmith.backends.cuda.clock._MOST_SAMPLES", 3)
     op = es.op("y[I, J] = t[ids[I], J] * alpha", target="cuda:sm_90")
     variant = op._variant(es.Spec("float16", (9, 64)), es.Spec("int32", (100,)), 2.0)
     ((source, binary),) = variant.artifact.kernels

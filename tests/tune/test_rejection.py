@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.runtime.build import build_artifact
-from einsmith.runtime.store import default_store
-from einsmith.targets.driver import ResourceError
+from einsmith.codegen.resources import ResourceError
+from einsmith.compiler.build import build_artifact
+from einsmith.store.store import default_store
 from einsmith.tune import checks, referee, search
 from einsmith.tune.oracle import choose_points
 from einsmith.tune.rig import Problem, Rig

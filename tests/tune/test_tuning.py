@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 from einsmith.tune import contest, preselected, referee, workers
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"

@@ -101,7 +101,7 @@ class DeviceArray:
 def to_device(array: Any, target: str, index: int = 0) -> DeviceArray:
     """Copies an array to device `index` of `target`. Ops then run there, and their results stay."""
     from einsmith.api.inspection import library_of, regular_array
-    from einsmith.targets.registry import driver_for, split_target
+    from einsmith.backends.registry import driver_for, split_target
 
     array = regular_array("the array", array)
     library = library_of(array)
@@ -131,7 +131,7 @@ def upload(array: Array, place: Place) -> DeviceArray:
 
 @cache
 def _pool(place: Place) -> Pool:
-    from einsmith.targets.registry import driver_for
+    from einsmith.backends.registry import driver_for
 
     return Pool(driver_for(place.kind, place.index))
 

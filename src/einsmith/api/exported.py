@@ -11,12 +11,12 @@ from einsmith.api.dispatch import Dispatcher
 from einsmith.api.inspection import Inspection
 from einsmith.api.library import HOST, Place
 from einsmith.api.parameters import Parameters, Values
+from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
 from einsmith.export.package import Package, read_package
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import Sizes
 from einsmith.runtime.signature import SCALAR_KINDS, Signature, match_tensors
-from einsmith.targets.source import HOSTED_LANGUAGE
 
 if TYPE_CHECKING:
     from einsmith.api.variant import Variant
@@ -157,7 +157,7 @@ class Exported(Dispatcher):
         )
 
     def _executable(self, place: Place) -> Executable:
-        from einsmith.targets.registry import backend_named, driver_for
+        from einsmith.backends.registry import backend_named, driver_for
 
         kind, _, arch = self.target.partition(":")
         if place != HOST and place.kind != kind:

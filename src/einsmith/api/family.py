@@ -23,8 +23,8 @@ from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint
 from einsmith.runtime.layout import Sizes, known
-from einsmith.runtime.records import Record
 from einsmith.runtime.signature import Signature, symbol_name
+from einsmith.store.records import Record
 
 _MOST_VARIANTS = 128
 _STAND_IN_HINT = 16

@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from einsmith.api.variant import Site, distance
+from einsmith.backends.registry import driver_for
 from einsmith.errors import Error, TargetError
 from einsmith.language.canonical import outline
 from einsmith.runtime.layout import is_dense, known
-from einsmith.runtime.records import Record, family_key
 from einsmith.runtime.signature import Signature
-from einsmith.targets.registry import driver_for
+from einsmith.store.records import Record, family_key
 
 if TYPE_CHECKING:
     from einsmith.tune.report import Report

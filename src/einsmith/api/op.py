@@ -255,7 +255,7 @@ class Op(Dispatcher):
         if key not in self._families:
             from einsmith.api.family import Family
             from einsmith.api.variant import Site
-            from einsmith.targets.registry import device_for
+            from einsmith.backends.registry import device_for
 
             target = self._options.target or place.kind
             index = self._options.index if place == HOST else place.index

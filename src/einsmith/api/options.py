@@ -51,7 +51,7 @@ def check_options(
 ) -> Options:
     """`tensors` are the names of the program's inputs."""
     if target is not None:
-        from einsmith.targets.registry import split_target
+        from einsmith.backends.registry import split_target
 
         split_target(target)
     tf32 = allows_tf32(precision)

@@ -10,9 +10,9 @@ import numpy as np
 from einsmith.api.call import Binding, Run
 from einsmith.api.library import NUMPY, Array
 from einsmith.api.parameters import Values
+from einsmith.backends.driver import Driver
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.layout import known, span
-from einsmith.targets.driver import Driver
 
 _KEPT_ALIGNMENT = 256
 

@@ -14,13 +14,13 @@ from einsmith.api.family import Family
 from einsmith.api.ledger import Samples
 from einsmith.api.options import Options
 from einsmith.api.variant import Site
+from einsmith.backends.registry import device_for
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.ir.expr import Tensor
 from einsmith.language.parse import Parsed
-from einsmith.runtime.records import Record
 from einsmith.runtime.signature import Signature
-from einsmith.targets.registry import device_for
+from einsmith.store.records import Record
 from einsmith.tune.budget import Budget
 from einsmith.tune.contest import Hear
 from einsmith.tune.pool import LocalPool, Pool, alike, compiled_for, own_stations

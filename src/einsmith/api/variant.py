@@ -10,25 +10,25 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from einsmith.api.options import Options
+from einsmith.backends.registry import driver_for
+from einsmith.codegen.source import Blueprint
+from einsmith.compiler.build import build_first, compiler_stamp
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.language.parse import Parsed
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import build_first, compiler_stamp
 from einsmith.runtime.codec import dump_signature, key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
 from einsmith.runtime.locks import slow_property
-from einsmith.runtime.records import Record
 from einsmith.runtime.signature import SCALAR_KINDS, Signature
-from einsmith.runtime.store import Store, default_store
-from einsmith.targets.registry import driver_for
-from einsmith.targets.source import Blueprint
+from einsmith.store.records import Record
+from einsmith.store.store import Store, default_store
 
 if TYPE_CHECKING:
+    from einsmith.compiler.pipeline import Compiler
     from einsmith.providers.suppliers import AnyConfig, Suppliers
-    from einsmith.targets.compiler import Compiler
 
 _BORROWED_MARGIN = 1.3
 """How much slower than the default the cost model may think another shape's winner."""
@@ -93,7 +93,7 @@ class Variant:
 
     @cached_property
     def compiler(self) -> Compiler:
-        from einsmith.targets.compiler import Compiler
+        from einsmith.compiler.pipeline import Compiler
 
         return Compiler(self.program, self.site.device, self.site.options.providers)
 
@@ -160,7 +160,7 @@ class Variant:
         yield from suppliers.defaults()
 
     def _is_promising(self, config: AnyConfig) -> bool:
-        from einsmith.targets.config import Config
+        from einsmith.compiler.config import Config
 
         if not isinstance(config, Config):
             return True  # the library chooses its own kernels for each size

@@ -13,8 +13,8 @@ import typer
 
 from einsmith.cli.options import AsJson
 from einsmith.devices.device import Device
-from einsmith.runtime.records import Record, dump_record
-from einsmith.runtime.store import default_store
+from einsmith.store.records import Record, dump_record
+from einsmith.store.store import default_store
 from einsmith.tune.report import duration
 
 app = typer.Typer(rich_markup_mode=None)

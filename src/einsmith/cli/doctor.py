@@ -12,12 +12,12 @@ from typing import Annotated, Any
 import typer
 
 import einsmith as es
+from einsmith.backends.registry import device_for, target_names
 from einsmith.cli.cache import describe_store
 from einsmith.cli.job import make_job
 from einsmith.cli.options import AsJson, JobOptions
 from einsmith.cli.speed import Speed, speed_of
 from einsmith.cli.wsl import wsl_routes
-from einsmith.targets.registry import device_for, target_names
 
 _PACKAGES = {
     "numpy": "",
@@ -74,8 +74,8 @@ def _version(package: str) -> str | None:
 
 
 def _compilers() -> dict[str, str]:
-    from einsmith.targets.cpu.build import compiler_command
-    from einsmith.targets.rocm.build import hip_compiler
+    from einsmith.backends.cpu.build import compiler_command
+    from einsmith.backends.rocm.build import hip_compiler
 
     def found(find: Callable[[], str]) -> str:
         try:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from einsmith.backends.registry import device_for, driver_for
+from einsmith.codegen.standalone import STANDALONE
 from einsmith.errors import TargetError
 from einsmith.language.source import nearest
-from einsmith.targets.registry import device_for, driver_for
-from einsmith.targets.standalone import STANDALONE
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Mapping
 from textwrap import indent
 
+from einsmith.codegen.source import Blueprint, FaultWord, Source
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
 from einsmith.language.source import fresh_name
-from einsmith.targets.source import Blueprint, FaultWord, Source
 
 _INDENT = "  "
 _SHARED = {"cuda": "__shared__", "hip": "__attribute__((shared))"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from einsmith import settings
-from einsmith.runtime.store import StoreError, write_by_rename
+from einsmith.store.store import StoreError, write_by_rename
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import argparse
 import sys
 import traceback
 
+from einsmith.backends.registry import driver_for
 from einsmith.conformance import CHECKS, Failure, check
 from einsmith.errors import Error
-from einsmith.targets.registry import driver_for
 
 
 def main() -> int:

@@ -10,15 +10,15 @@ import numpy as np
 from einsmith.api.device_array import to_device
 from einsmith.api.library import Array
 from einsmith.api.op import op
+from einsmith.backends.registry import backend_named, device_for, driver_for, split_target
+from einsmith.codegen.resources import ResourceError
+from einsmith.compiler.config import Config
 from einsmith.conformance.programs import PRODUCT, PROGRAMS, SCHEDULED
 from einsmith.conformance.trial import Case, Failure, hold, require
 from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.faults import synchronize
-from einsmith.targets.config import Config
-from einsmith.targets.driver import ResourceError
-from einsmith.targets.registry import backend_named, device_for, driver_for, split_target
 
 _PASSED = "passed"
 

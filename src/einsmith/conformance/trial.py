@@ -12,10 +12,10 @@ import numpy as np
 
 from einsmith.api.library import Array
 from einsmith.api.op import Op, op
+from einsmith.backends.registry import device_for
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.sampling import expect
-from einsmith.targets.registry import device_for
 
 _DECLARATION = re.compile(r"(\w+)=(\w+)\[([\d,]*)\](?:<(\d+))?")
 

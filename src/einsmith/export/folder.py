@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from einsmith.backends.cpu.build import LIBRARY_SUFFIX, glue_text
 from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
 from einsmith.export.example import example
@@ -16,8 +17,7 @@ from einsmith.export.package import MANIFEST, Package, dump_manifest, read_manif
 from einsmith.export.spelling import Spelling
 from einsmith.export.templates import shared_text
 from einsmith.runtime.codec import FormatError, digest
-from einsmith.runtime.store import write_by_rename
-from einsmith.targets.cpu.build import LIBRARY_SUFFIX, glue_text
+from einsmith.store.store import write_by_rename
 
 _SOURCES = {"c": "c", "triton": "py", "cuda": "cu", "hip": "hip", "opencl": "cl", "wgsl": "wgsl"}
 _BINARIES = {"cpu": LIBRARY_SUFFIX, "cuda": "cubin", "rocm": "hsaco"}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from einsmith.backends.cuda.signature import SCRATCH_POINTERS
+from einsmith.codegen.arguments import scalar_type
+from einsmith.codegen.source import Argument, Descriptor
 from einsmith.export.spelling import Spelling, comment, element_type, string
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.targets.arguments import scalar_type
-from einsmith.targets.cuda.signature import SCRATCH_POINTERS
-from einsmith.targets.source import Argument, Descriptor
 
 
 class Launches:

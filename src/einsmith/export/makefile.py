@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from einsmith.backends.cpu.build import compiler_flags, family_of, suits_own_threads
 from einsmith.devices.device import Device
 from einsmith.export.spelling import Spelling
-from einsmith.targets.cpu.build import compiler_flags, family_of, suits_own_threads
 
 _THREADS = """\
 # Set OPENMP to nothing for one thread. gcc uses its OpenMP runtime, and clang runtime/threads.c.

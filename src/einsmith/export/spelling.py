@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from einsmith.codegen.names import Names
 from einsmith.errors import ProgramError, TargetError
 from einsmith.export.package import Package
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor
-from einsmith.targets.names import Names
 
 _RESERVED = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await

@@ -11,6 +11,9 @@ from itertools import islice
 from textwrap import indent
 from typing import TypeAlias
 
+from einsmith.codegen.source import Blueprint, Source
+from einsmith.compiler.config import Config
+from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.ir.expr import Tensor
@@ -20,9 +23,6 @@ from einsmith.providers.aten.stages import AtenConfig, stages
 from einsmith.providers.aten.terms import Unfit
 from einsmith.providers.ck.calls import CkCall, CkConfig, CkProvider
 from einsmith.runtime.vendor import VendorCall
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
-from einsmith.targets.source import Blueprint, Source
 
 AnyConfig: TypeAlias = Config | AtenConfig | CkConfig
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import cache
 
-from einsmith.targets.host_memory import HostMemory
+from einsmith.backends.host_memory import HostMemory
 
 HUGE_BYTES = 4 << 20
 """From this size on, a buffer is sure to hold a whole huge page."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from einsmith.backends.driver import Binary
+from einsmith.codegen.source import Descriptor, Source
 from einsmith.ir.expr import Expr, Param, Sym, Tensor
 from einsmith.ir.program import Limit
 from einsmith.runtime.layout import Sizes, concrete, span, symbols_of, value_of
-from einsmith.targets.driver import Binary
-from einsmith.targets.source import Descriptor, Source
 
 SCRATCH_ALIGNMENT = 256
 VENDOR_LANGUAGE = "aten"

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
 
+from einsmith.backends.driver import Binary
+from einsmith.codegen.source import Argument, Descriptor, FaultWord, Source
 from einsmith.errors import Error
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Limit
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.signature import Signature
-from einsmith.targets.driver import Binary
-from einsmith.targets.source import Argument, Descriptor, FaultWord, Source
 
 ARTIFACT_VERSION = 1
 

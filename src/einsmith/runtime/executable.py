@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from einsmith.backends.driver import Driver, Launch
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.artifact import Artifact, scratch_size
 from einsmith.runtime.layout import Sizes, concrete
-from einsmith.targets.driver import Driver, Launch
 
 
 @dataclass(frozen=True)

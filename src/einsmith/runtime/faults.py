@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from einsmith.backends.driver import Driver, Memory
+from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.runtime.executable import Executable, fault_message
 from einsmith.runtime.locks import Lock
-from einsmith.targets.arguments import FAULT_BYTES
-from einsmith.targets.driver import Driver, Memory
 
 _SLAB_BYTES = 16384
 

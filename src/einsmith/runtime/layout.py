@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+from einsmith.codegen.sizes import byte_span
 from einsmith.ir.expr import Const, Expr, Op, Param, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size, find
-from einsmith.targets.sizes import byte_span
 
 Sizes: TypeAlias = Mapping[str, int]
 """The value of each symbol, by name."""

@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
+from einsmith.backends.driver import Binary, Driver, Launch, Linked
+from einsmith.codegen.arguments import FAULT_BYTES
+from einsmith.codegen.source import Source
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.aten import OPERATORS
 from einsmith.runtime.layout import ALIGNMENT, Sizes, concrete, is_dense, known, value_of, values_of
 from einsmith.runtime.vendor import VendorCall, View
-from einsmith.targets.arguments import FAULT_BYTES
-from einsmith.targets.driver import Binary, Driver, Launch, Linked
-from einsmith.targets.source import Source
 
 _KEPT_VIEWS = 256
 

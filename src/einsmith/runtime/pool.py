@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from einsmith.backends.driver import Driver, Memory
 from einsmith.errors import TargetError
-from einsmith.targets.driver import Driver, Memory
 
 _KEPT_BYTES, _KEPT_BLOCKS = 512 << 20, 64
 

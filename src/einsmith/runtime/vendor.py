@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from einsmith.codegen.source import Argument, Source
 from einsmith.ir.expr import Param, Size, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.codec import dump_size, load_size, require_version
-from einsmith.targets.source import Argument, Source
 
 _VERSION = 1
 

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from einsmith.api.variant import Variant
+from einsmith.backends.registry import device_for
 from einsmith.compat.compute import read_compute
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
-from einsmith.runtime.records import Record
 from einsmith.service.errors import OverLimit
 from einsmith.service.models import JobRequest, Limits, Request
 from einsmith.service.orders import Order, check_size, read_order
-from einsmith.targets.registry import device_for
+from einsmith.store.records import Record
 from einsmith.tune.budget import Budget
 from einsmith.tune.cluster import Cluster, ClusterPool
 from einsmith.tune.pool import LocalPool, NoDevice, Pool, Station, alike, compiled_for

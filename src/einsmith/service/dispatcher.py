@@ -9,13 +9,13 @@ from contextlib import closing
 from functools import partial
 
 from einsmith.errors import Error
-from einsmith.runtime.store import StoreError
 from einsmith.service.clerk import Assignment, Clerk, Result
 from einsmith.service.desk import fault, log
 from einsmith.service.errors import Fault, kind_of
 from einsmith.service.jobs import Jobs
 from einsmith.service.logbook import Logbook, end, resumed
 from einsmith.service.models import Job, Limits, State
+from einsmith.store.store import StoreError
 from einsmith.tune.pool import NoDevice, Station
 from einsmith.tune.workers import Crashed, Hung, Remote
 

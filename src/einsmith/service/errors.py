@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from einsmith.errors import Error, ProgramError
-from einsmith.runtime.store import StoreError
+from einsmith.store.store import StoreError
 from einsmith.tune.pool import NoDevice
 
 

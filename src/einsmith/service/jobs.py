@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.runtime.codec import decoding
-from einsmith.runtime.store import StoreError
 from einsmith.service.errors import Busy, NotFound
 from einsmith.service.models import (
     INTEGER_BOUND,
@@ -22,6 +21,7 @@ from einsmith.service.models import (
     Request,
     State,
 )
+from einsmith.store.store import StoreError
 from einsmith.tune.report import Trial
 
 SCHEMA_VERSION = 1

@@ -10,12 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from einsmith.runtime.codec import decoding
-from einsmith.runtime.records import dump_record, dump_records, load_record
-from einsmith.runtime.store import default_store
 from einsmith.service.clerk import Result, Step
 from einsmith.service.errors import NotFound
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, State
+from einsmith.store.records import dump_record, dump_records, load_record
+from einsmith.store.store import default_store
 from einsmith.tune.report import Trial, read_report
 
 _NO_BEST = {"best_seconds": None, "best_step": 0, "config": None}

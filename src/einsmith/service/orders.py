@@ -17,6 +17,7 @@ from einsmith.api.options import suggestion
 from einsmith.api.spec import Spec
 from einsmith.api.tuning import Tuning
 from einsmith.api.variant import Variant
+from einsmith.backends.registry import device_for
 from einsmith.compat import saved
 from einsmith.compat.backends import backend_for
 from einsmith.compat.compute import read_compute
@@ -27,7 +28,6 @@ from einsmith.runtime.layout import concrete, known, span
 from einsmith.runtime.signature import Signature
 from einsmith.service.errors import OverLimit
 from einsmith.service.models import AntaresRequest, JobRequest, Limits, Request, TensorSpec
-from einsmith.targets.registry import device_for
 
 
 @dataclass(frozen=True)

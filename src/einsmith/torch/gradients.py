@@ -12,9 +12,9 @@ import torch
 from einsmith.api.op import Op
 from einsmith.api.options import Options
 from einsmith.api.spec import element_type
+from einsmith.autodiff.derive import Gradient, derive
 from einsmith.errors import ShapeError
 from einsmith.ir.expr import Tensor
-from einsmith.language.gradient.derive import Gradient, derive
 from einsmith.language.parse import Parsed, parse
 from einsmith.torch.shapes import empty_results, scalar_kinds
 

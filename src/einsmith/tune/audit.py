@@ -6,14 +6,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
+from einsmith.backends.driver import CompilerCrash
+from einsmith.backends.registry import device_for
+from einsmith.codegen.resources import ResourceError
+from einsmith.compiler.build import build_artifact
+from einsmith.compiler.pipeline import Compiler
 from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import VENDORS, Suppliers, read_config
-from einsmith.runtime.build import build_artifact
-from einsmith.runtime.store import default_store
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.driver import CompilerCrash, ResourceError
-from einsmith.targets.registry import device_for
+from einsmith.store.store import default_store
 from einsmith.tune.contest import Entry
 from einsmith.tune.pool import Pool
 from einsmith.tune.referee import Referee

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from einsmith.backends.driver import Driver
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
 from einsmith.runtime.layout import ALIGNMENT
-from einsmith.targets.driver import Driver
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 

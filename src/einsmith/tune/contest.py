@@ -9,11 +9,11 @@ from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, wait
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from einsmith.codegen.resources import ResourceError
 from einsmith.errors import Error, TargetError
 from einsmith.providers.ck.calls import CkConfig
 from einsmith.providers.suppliers import VENDORS, AnyConfig, Suppliers
 from einsmith.runtime.artifact import Artifact
-from einsmith.targets.driver import ResourceError
 from einsmith.tune.budget import Budget
 from einsmith.tune.duel import LEAST_GAIN
 from einsmith.tune.referee import Referee

@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from einsmith import settings
+from einsmith.codegen.resources import ResourceError
+from einsmith.compiler.build import build_artifact, build_first
+from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import Suppliers, read_config
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import build_artifact, build_first
-from einsmith.runtime.store import default_store
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.driver import ResourceError
+from einsmith.store.store import default_store
 from einsmith.tune.audit import Unchecked, verify
 from einsmith.tune.workers import Crashed, Host, Local, Remote
 from einsmith.tune.workshop import BUILD_LIMIT

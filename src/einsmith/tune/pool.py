@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from einsmith import settings
+from einsmith.backends.registry import backend_named, device_for, driver_for, split_target
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.runtime.codec import as_tuples, decoding
-from einsmith.targets.registry import backend_named, device_for, driver_for, split_target
 from einsmith.temporary import TemporaryFolder, sweep
 from einsmith.tune.turns import Turn
 from einsmith.tune.workers import Host, Local, Remote

@@ -10,13 +10,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from einsmith.compiler.config import Config, schedule_from
+from einsmith.compiler.pipeline import Compiler, Move
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.walk import hint
 from einsmith.lower.validate import validate
-from einsmith.targets.compiler import Compiler, Move
-from einsmith.targets.config import Config, schedule_from
 
 VERSION = 1
 LENGTH = 8

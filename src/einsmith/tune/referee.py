@@ -9,9 +9,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
 from einsmith.runtime.artifact import Artifact
-from einsmith.targets.driver import ResourceError
 from einsmith.tune.crew import Crew
 from einsmith.tune.pool import Pool
 from einsmith.tune.report import Status

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from einsmith.backends.registry import driver_for
 from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
-from einsmith.targets.registry import driver_for
 from einsmith.tune.checks import Checker
 from einsmith.tune.data import DRAWS
 from einsmith.tune.duel import MOST_PAIRS, rival_wins

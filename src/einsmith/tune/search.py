@@ -6,9 +6,9 @@ import math
 from collections import deque
 from collections.abc import Iterable
 
+from einsmith.compiler.config import Config
+from einsmith.compiler.pipeline import Move
 from einsmith.providers.suppliers import AnyConfig, Suppliers
-from einsmith.targets.compiler import Move
-from einsmith.targets.config import Config
 from einsmith.tune.preselected import LENGTH, shipped
 
 _EXPLORING = 0.4

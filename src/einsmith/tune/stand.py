@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.backends.driver import Driver
+from einsmith.codegen.arguments import FAULT_BYTES
+from einsmith.codegen.resources import ResourceError
 from einsmith.ir.build import TRUE
 from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import known, span
-from einsmith.targets.arguments import FAULT_BYTES
-from einsmith.targets.driver import Driver, ResourceError
 from einsmith.tune.buffers import Array, Buffer, Layout
 from einsmith.tune.data import Draw, scalars_for, store_for
 

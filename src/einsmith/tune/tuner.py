@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from einsmith.compiler.build import keep_binaries
+from einsmith.compiler.pipeline import Compiler
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import AnyConfig, Suppliers, read_config
-from einsmith.runtime.build import keep_binaries
-from einsmith.runtime.store import default_store
-from einsmith.targets.compiler import Compiler
+from einsmith.store.store import default_store
 from einsmith.tune.audit import last_check
 from einsmith.tune.budget import Budget
 from einsmith.tune.contest import Contest, Hear

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from einsmith.codegen.source import Blueprint, Source
+from einsmith.compiler.build import build_artifact
+from einsmith.compiler.config import Config
+from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.providers.suppliers import AnyConfig, Suppliers
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import build_artifact
-from einsmith.runtime.store import Store, default_store
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
-from einsmith.targets.source import Blueprint, Source
+from einsmith.store.store import Store, default_store
 from einsmith.tune.crew import Crew
 from einsmith.tune.pool import Pool
 from einsmith.tune.workers import Host, Lost

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from pathlib import Path
 
+from einsmith.backends.registry import device_for
 from einsmith.cli.antares import variables
 from einsmith.cli.antares.evaluation import evaluate, inputs_for
 from einsmith.cli.files import write_text
@@ -14,7 +15,6 @@ from einsmith.compat.saved import RULE, read_saved, render, trailer
 from einsmith.compat.shelves import Shelf
 from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.runtime.codec import key_of
-from einsmith.targets.registry import device_for
 from einsmith.tune.buffers import Array
 
 COMMITTED = Shelf("antares")

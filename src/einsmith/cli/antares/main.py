@@ -19,7 +19,7 @@ from einsmith.compat.compute import Compute, read_compute
 from einsmith.compat.saved import read_saved, render
 from einsmith.compat.solution import write_solution
 from einsmith.errors import Error
-from einsmith.runtime.store import default_store
+from einsmith.store.store import default_store
 from einsmith.text import read_text
 
 _MOST_BYTES = 64 << 20

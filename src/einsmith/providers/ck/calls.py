@@ -10,6 +10,8 @@ from string import Template
 from typing import ClassVar
 
 from einsmith import settings
+from einsmith.backends.registry import builder_for
+from einsmith.codegen.source import HOSTED_LANGUAGE, Source
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
@@ -18,8 +20,6 @@ from einsmith.providers.aten.terms import Unfit
 from einsmith.providers.ck.instances import Instance, fitting, shortlist
 from einsmith.providers.ck.problems import Problem, problem_of
 from einsmith.runtime.vendor import VendorCall
-from einsmith.targets.registry import builder_for
-from einsmith.targets.source import HOSTED_LANGUAGE, Source
 
 _PLAIN_CALLS = AtenConfig(attention=False, endings=False)
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from einsmith.codegen.source import Descriptor
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Size, Tensor, product
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import hint
 from einsmith.providers.aten.terms import Unfit
 from einsmith.runtime.vendor import VendorCall, View
-from einsmith.targets.source import Descriptor
 
 _TYPES = {
     DType.FLOAT16: "F16",

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from einsmith.backends.registry import device_for
 from einsmith.errors import TargetError
-from einsmith.targets.registry import device_for
 from einsmith.torch.bench.layers import distinct_layers
 from einsmith.torch.bench.subjects import Subject, tensors_in
 from einsmith.torch.compile import Report, backend

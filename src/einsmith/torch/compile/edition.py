@@ -10,8 +10,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from einsmith import settings
+from einsmith.compiler.dumps import dump
 from einsmith.errors import Error
-from einsmith.targets.dumps import dump
 from einsmith.torch.compile.alarms import DeviceAlarms
 from einsmith.torch.compile.forms import Placed
 from einsmith.torch.compile.kernels import Kernel, Site, build

@@ -16,10 +16,10 @@ from torch.fx import GraphModule
 
 from einsmith.api.library import HOST
 from einsmith.api.pytorch import place_of
+from einsmith.backends.registry import driver_for
 from einsmith.errors import TargetError
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
-from einsmith.targets.registry import driver_for
 from einsmith.torch.compile.aliasing import (
     SharingGuard,
     changed_inputs,

@@ -12,19 +12,19 @@ from pathlib import Path
 
 from einsmith.api.options import Options
 from einsmith.api.variant import distance
+from einsmith.backends.registry import device_for, driver_for
+from einsmith.codegen.source import HOSTED_LANGUAGE
+from einsmith.compiler.build import compiler_stamp
+from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.providers.suppliers import ATEN, Suppliers
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import compiler_stamp
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import Sizes, value_of
-from einsmith.runtime.records import Record, family_key
 from einsmith.runtime.signature import Signature
-from einsmith.runtime.store import default_store
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.registry import device_for, driver_for
-from einsmith.targets.source import HOSTED_LANGUAGE
+from einsmith.store.records import Record, family_key
+from einsmith.store.store import default_store
 from einsmith.torch.compile.forms import Form
 from einsmith.torch.compile.report import KernelSummary
 from einsmith.tune.forge import Built, Job, build_all

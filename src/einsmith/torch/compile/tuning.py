@@ -10,9 +10,9 @@ from contextlib import closing
 from functools import partial
 
 from einsmith import settings
+from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.errors import Error
 from einsmith.runtime.layout import span
-from einsmith.targets.arguments import FAULT_BYTES
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget

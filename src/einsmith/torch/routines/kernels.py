@@ -8,6 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 
+from einsmith.backends.registry import device_for, driver_for
+from einsmith.codegen.family import GENERATED
+from einsmith.compiler.build import build_artifact, compiler_stamp
+from einsmith.compiler.config import Config
+from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Expr
@@ -16,15 +21,10 @@ from einsmith.lower.schedule import Schedule
 from einsmith.plan.planner import FUSION_LEVELS
 from einsmith.runtime import faults
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.build import build_artifact, compiler_stamp
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.locks import Lock
-from einsmith.runtime.store import Store, default_store
-from einsmith.targets.compiler import Compiler
-from einsmith.targets.config import Config
-from einsmith.targets.family import GENERATED
-from einsmith.targets.registry import device_for, driver_for
+from einsmith.store.store import Store, default_store
 from einsmith.torch.routines.loops import Loops
 from einsmith.torch.routines.opening import Opened, open_program
 from einsmith.torch.routines.symbols import KEPT, REDUCED, USUAL_HINT

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from einsmith.api.op import op
 from einsmith.api.spec import Spec
+from einsmith.backends.registry import device_for
 from einsmith.compat.autort.operators import default_target
-from einsmith.targets.registry import device_for
 
 __all__ = ["fp32test", "memtest", "mmtest"]
 

@@ -1,0 +1,283 @@
+"""Reverse-mode differentiation, from statements to statements."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from einsmith.autodiff.forward import hoisted
+from einsmith.autodiff.rules import (
+    Path,
+    formula,
+    is_tame,
+    read_gradients,
+    total,
+    varying,
+    widened,
+)
+from einsmith.autodiff.shifts import cancels
+from einsmith.autodiff.transpose import Gather, as_gather
+from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range, select
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
+from einsmith.ir.program import Statement, axes_over
+from einsmith.ir.walk import hint
+from einsmith.language.factors import is_product
+from einsmith.language.source import fresh_name
+
+
+@dataclass(frozen=True)
+class _Share:
+    """What each point of `axes` adds to the gradient of the element that `read` takes."""
+
+    read: Read
+    axes: tuple[Axis, ...]
+    path: Path
+    term: Expr
+
+
+def differentiate(
+    forward: Sequence[Statement],
+    seeds: Mapping[Tensor, Tensor],
+    wanted: Collection[Tensor],
+    names: set[str],
+) -> tuple[list[Statement], dict[str, Tensor]]:
+    """Forward and backward statements, and the gradient of each `wanted` tensor that has one.
+
+    `seeds` gives results their gradients. `forward` is as `forward.versioned` leaves it.
+    """
+    active, results = {tensor.name for tensor in wanted}, [tensor.name for tensor in seeds]
+    statements: list[Statement] = []
+    for at, whole in enumerate(forward):
+        is_extreme = whole.combine in (Combine.MAX, Combine.MIN) and not whole.is_scatter
+        if is_extreme and cancels(forward, at, results):
+            statements.append(whole)
+            continue
+        for statement in hoisted(whole, active, names):
+            statements.append(statement)
+            if statement.tensor.dtype.is_float and statement.value in varying(
+                statement.value, active
+            ):
+                active.add(statement.tensor.name)
+    backward = _Backward(names, active, _fragile(statements, active))
+    for tensor, seed in seeds.items():
+        axes = axes_over(tensor)
+        backward.add(_Share(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
+    defined = {each.tensor.name: each.value for each in statements if not each.is_scatter}
+    for statement in reversed(statements):
+        if statement.tensor.name in active:
+            backward.through(statement, defined[statement.tensor.name])
+    gradients = {
+        tensor.name: gradient
+        for tensor in wanted
+        if (gradient := backward.collect(tensor, _named_axes(tensor, forward), is_result=True))
+    }
+    return statements + backward.statements, gradients
+
+
+def _fragile(statements: Sequence[Statement], active: Collection[str]) -> set[str]:
+    """The tensors through which a gradient of zero could become NaN, as it does in `0 / 0`.
+
+    A matrix product is left out, since a guard round its terms would cost it the matrix unit.
+    """
+    found: set[str] = set()
+    for each in statements:
+        inherits = any(read.tensor.name in found for read in each.reads)
+        is_wild = each.combine is Combine.PRODUCT or not is_tame(each.value, active)
+        if (inherits or is_wild) and not is_product(each):
+            found.add(each.tensor.name)
+    return found
+
+
+def _named_axes(tensor: Tensor, statements: Sequence[Statement]) -> tuple[Axis, ...]:
+    """Axes over a tensor, under the names that the program first reads it by."""
+    reads = (read for each in statements for read in each.reads if read.tensor == tensor)
+    first, names = next(reads, None), set[str]()
+    indices = first.indices if first else axes_over(tensor)
+    return tuple(
+        Axis(fresh_name(index.name if isinstance(index, Axis) else plain.name, names), plain.extent)
+        for index, plain in zip(indices, axes_over(tensor), strict=True)
+    )
+
+
+@dataclass
+class _Backward:
+    names: set[str]
+    active: Collection[str]
+    fragile: Collection[str]
+    statements: list[Statement] = field(default_factory=list)
+    shares: dict[str, list[_Share]] = field(default_factory=dict)
+
+    def add(self, share: _Share) -> None:
+        sizes = (*share.read.tensor.shape, *(axis.extent for axis in share.axes))
+        shares = self.shares.setdefault(share.read.tensor.name, [])
+        if all(map(hint, sizes)) and FALSE not in share.path:
+            shares.append(share)
+
+    def define(
+        self,
+        name: str,
+        axes: tuple[Axis, ...],
+        value: Expr,
+        reduced: tuple[Axis, ...] = (),
+        combine: Combine = Combine.SUM,
+    ) -> Read:
+        shape = tuple(axis.extent for axis in axes)
+        tensor = Tensor.dense(fresh_name(name, self.names), value.dtype, shape)
+        statement = Statement(tensor, axes, value, combine if reduced else None, reduced)
+        self.statements.append(statement)
+        return Read(tensor, axes)
+
+    def through(self, statement: Statement, old: Expr) -> None:
+        """Passes the gradient of a statement's tensor on to what it reads.
+
+        `old` is the value that the tensor was defined with, which a scatter then updates.
+        """
+        tensor = statement.tensor
+        places = axes_over(tensor) if statement.is_scatter else statement.axes
+        used = self._used(tensor, places) if tensor.name in self.fragile else None
+        gradient = self.collect(tensor, places)
+        if gradient is None:
+            return
+        if statement.is_scatter:
+            path, term = self._into_scatter(statement, old, gradient)
+        else:
+            path, term = self._into_fold(statement, Read(gradient, places))
+        if used:
+            path = (Read(used, places if statement.indices is None else statement.indices), *path)
+        axes = (*statement.axes, *statement.reduced)
+        for read, under, share in read_gradients(statement.value, term, path, self.active):
+            self.add(_Share(read, axes, under, share))
+
+    def _used(self, tensor: Tensor, places: tuple[Axis, ...]) -> Tensor | None:
+        """Which elements are read under conditions that hold. None if all of them are."""
+        flags = [replace(share, term=TRUE) for share in self.shares.get(tensor.name, ())]
+        gathers, scatters = _gathered(flags, places)
+        tests = [_under(gather.path, gather.term) for gather in gathers]
+        if not flags or TRUE in tests:
+            return None
+        name = f"{tensor.name}_used"
+        anywhere: Expr = FALSE
+        for gather, test in zip(gathers, tests, strict=True):
+            if reduced := tuple(axis for axis in gather.reduced if axis in test.free):
+                kept = tuple(axis for axis in places if axis in test.free)
+                test = self.define(name, kept, test, reduced, Combine.MAX)
+            anywhere = apply("or", anywhere, test)
+        updates = [self._update(name, share, Combine.MAX) for share in scatters]
+        used = self.define(name, places, anywhere).tensor
+        self.statements += [replace(update, tensor=used) for update in updates]
+        return used
+
+    def _into_fold(self, statement: Statement, gradient: Expr) -> tuple[Path, Expr]:
+        """The gradient of one term of a reduction."""
+        combine, axes, reduced = statement.combine, statement.axes, statement.reduced
+        name, value = statement.tensor.name, statement.value
+        if combine in (None, Combine.SUM):
+            return (), gradient
+        value = cast(value, value.dtype.computed)
+        if combine is Combine.PRODUCT:
+            factor = formula("1 if x == 0 else x", x=value)
+            rest = self.define(f"{name}_nonzero", axes, factor, reduced, combine)
+            zeros = self.define(f"{name}_zeros", axes, formula("(x == 0) * 1", x=value), reduced)
+            path = (formula("zeros == (x == 0)", zeros=zeros, x=value),)
+            return path, formula("g * (rest / x)", g=gradient, rest=rest, x=factor)
+        # Ties share the gradient evenly.
+        assert combine is not None
+        best = self.define(f"{name}_best", axes, value, reduced, combine)
+        is_best = formula("not x < y" if combine is Combine.MAX else "not x > y", x=value, y=best)
+        ties = self.define(f"{name}_ties", axes, cast(is_best, value.dtype), reduced)
+        return (is_best,), self.define(f"d_{name}_each", axes, formula("g / n", g=gradient, n=ties))
+
+    def _into_scatter(self, statement: Statement, old: Expr, gradient: Tensor) -> tuple[Path, Expr]:
+        """The gradient of one update. That of the `old` values goes to the copy before it."""
+        tensor, indices, combine = statement.tensor, statement.indices or (), statement.combine
+        places = axes_over(tensor)
+        whole, after = Read(gradient, places), Read(tensor, places)
+        path: Path = ()
+        kept: Expr = whole
+        if combine is None:
+            kept = survivors = self.define(f"d_{tensor.name}_kept", places, whole)
+            zero = const(0, whole.dtype)
+            self.statements.append(replace(statement, tensor=survivors.tensor, value=zero))
+        elif combine is not Combine.SUM:
+            dtype = tensor.dtype
+            stays = formula("a == b", a=cast(old, dtype), b=cast(after, dtype))
+            update, result = cast(statement.value, dtype), cast(Read(tensor, indices), dtype)
+            path = (formula("a == b", a=update, b=result),)
+            ties = self.define(f"{tensor.name}_ties", places, cast(stays, dtype.computed))
+            count = cast(path[0], dtype.computed)
+            counting = replace(statement, tensor=ties.tensor, value=count, combine=Combine.SUM)
+            self.statements.append(counting)
+            each = self.define(f"d_{tensor.name}_each", places, formula("g / n", g=whole, n=ties))
+            gradient, kept = each.tensor, _under((stays,), each)
+        self.add(_Share(after, places, (), kept))
+        return path, Read(gradient, indices)
+
+    def collect(
+        self, tensor: Tensor, places: tuple[Axis, ...], is_result: bool = False
+    ) -> Tensor | None:
+        """Sums the shares of a tensor's gradient: as gathers where it can, else as scatters."""
+        shares = self.shares.pop(tensor.name, None)
+        if shares is None:
+            return None
+        name = f"d_{tensor.name}"
+        dtype = tensor.dtype if is_result else widened(Read(tensor, places)).dtype
+        gathers, scatters = _gathered(shares, places)
+        values = [_under(gather.path, gather.term) for gather in gathers]
+        if len(gathers) == 1 and not scatters and values[0].dtype is dtype:
+            match values[0], gathers[0].reduced:
+                case Read(same, indices), () if indices == places and not is_result:
+                    return same
+                case value, reduced:
+                    return self.define(name, places, value, reduced).tensor
+        terms = [
+            self.define(f"{name}_sum", places, value, gather.reduced) if gather.reduced else value
+            for gather, value in zip(gathers, values, strict=True)
+        ]
+        value = total(terms) if terms else const(0, dtype)
+        if not scatters:
+            return self.define(name, places, _as(value, dtype)).tensor
+        updates = [self._update(name, share) for share in scatters]
+        summed = self.define(name, places, _as(value, dtype.computed))
+        for update in updates:
+            value = _as(update.value, summed.dtype)
+            self.statements.append(replace(update, tensor=summed.tensor, value=value))
+        if summed.dtype is dtype:
+            return summed.tensor
+        return self.define(name, places, cast(summed, dtype)).tensor
+
+    def _update(self, name: str, share: _Share, combine: Combine = Combine.SUM) -> Statement:
+        """A scatter that adds a share, first summed over the axes that its indices lack."""
+        read = share.read
+        # Where the path does not hold, zero is added to an element that surely exists.
+        indices = tuple(
+            index if in_range(index, size) is TRUE and index.is_index else _under(share.path, index)
+            for index, size in zip(read.indices, read.tensor.shape, strict=True)
+        )
+        used = frozenset().union(*(index.free for index in indices))
+        axes = tuple(axis for axis in share.axes if axis in used)
+        reduced = tuple(axis for axis in share.axes if axis not in used)
+        value = _under(share.path, share.term)
+        if reduced:
+            value = self.define(f"{name}_rows", axes, value, reduced, combine)
+        return Statement(read.tensor, axes, value, combine, indices=indices)
+
+
+def _gathered(
+    shares: Sequence[_Share], places: tuple[Axis, ...]
+) -> tuple[list[Gather], list[_Share]]:
+    """The shares that can be gathers, as such, and the others."""
+    found = [as_gather(each.read, each.axes, each.path, each.term, places) for each in shares]
+    rest = [share for share, gather in zip(shares, found, strict=True) if gather is None]
+    return [*filter(None, found)], rest
+
+
+def _as(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype is dtype else cast(value, dtype)
+
+
+def _under(path: Path, value: Expr) -> Expr:
+    """`value` where the conditions hold, and 0 elsewhere."""
+    for condition in reversed(path):
+        value = condition if value is TRUE else select(condition, value, const(0, value.dtype))
+    return value

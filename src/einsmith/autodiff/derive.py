@@ -1,0 +1,119 @@
+"""The text of the program that gives a program's gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from einsmith.autodiff.adjoint import differentiate
+from einsmith.autodiff.forward import versioned
+from einsmith.errors import ProgramError, ShapeError
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Size, Sym, Tensor
+from einsmith.ir.program import Program, live
+from einsmith.ir.walk import hint
+from einsmith.language.bind import bind
+from einsmith.language.likeness import is_alike
+from einsmith.language.parse import Parsed, parse
+from einsmith.language.printing import Printer
+from einsmith.language.source import fresh_name
+
+
+@dataclass(frozen=True)
+class Gradient:
+    parsed: Parsed | None
+    """None where no result depends on a wanted input. It takes some of the forward arguments and
+    some of the seeds, and recomputes the intermediates that it needs."""
+    seeds: Mapping[str, str]
+    """For each result, the name of the argument that takes its gradient."""
+    outputs: Mapping[str, str]
+    """For each wanted input that has a gradient, the name of that output."""
+
+
+def symbolic(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[Sym, tuple[str, int]]]:
+    """The tensors with a symbol for each size, and the tensor and dimension of each symbol."""
+    opened = {}
+    dimensions: dict[Sym, tuple[str, int]] = {}
+    for name, tensor in tensors.items():
+        shape = tuple(Sym(f"{name}.{dim}", hint(size)) for dim, size in enumerate(tensor.shape))
+        opened[name] = Tensor.dense(name, tensor.dtype, shape)
+        dimensions |= {sym: (name, dim) for dim, sym in enumerate(shape)}
+    return opened, dimensions
+
+
+def derive(
+    parsed: Parsed,
+    tensors: Mapping[str, Tensor],
+    scalars: Mapping[str, type | int],
+    wanted: Collection[str],
+    results: Collection[str],
+    names_scalars: bool = False,
+) -> Gradient:
+    """The gradients of the `wanted` inputs, from those of `results`: outputs or updated inputs.
+
+    It holds for these sizes. Its text names sizes by `.shape`, so most others give the same text.
+    With `names_scalars` it names the scalars that set an extent too, where that costs no scatter.
+    """
+    opened, dimensions = symbolic(tensors)
+    literal = _derive(parsed, bind(parsed, opened, scalars), wanted, results, dimensions, {})
+    if not names_scalars:
+        return literal
+    general: dict[str, type | Size] = dict(scalars)
+    symbols: dict[Sym, tuple[str, bool]] = {}
+    for name, value in scalars.items():
+        if isinstance(value, int):
+            symbols[symbol := Sym(f"abs({name})", abs(value))] = name, value < 0
+            general[name] = -symbol if value < 0 else symbol
+    sizes = {symbol.name: symbol.hint for symbol in (*dimensions, *symbols)}
+    with suppress(ProgramError, ShapeError):
+        program = bind(parsed, opened, general)
+        if is_alike(parsed, program, bind(parsed, tensors, scalars), sizes):
+            named = _derive(parsed, program, wanted, results, dimensions, symbols)
+            if _scatters(named) <= _scatters(literal):
+                return named
+    return literal
+
+
+def _scatters(gradient: Gradient) -> int:
+    scopes = gradient.parsed.statements if gradient.parsed else ()
+    return sum(scope.assignment.is_scatter for scope in scopes)
+
+
+def _derive(
+    parsed: Parsed,
+    program: Program,
+    wanted: Collection[str],
+    results: Collection[str],
+    dimensions: Mapping[Sym, tuple[str, int]],
+    scalars: Mapping[Sym, tuple[str, bool]],
+) -> Gradient:
+    opened = {tensor.name: tensor for tensor in program.inputs}
+    if any(statement.guard is not TRUE for statement in program.statements):
+        raise ProgramError("a scatter that skips stores has no gradient: detach its arguments")
+    names = {*parsed.arguments, *(statement.tensor.name for statement in program.statements)}
+    forward, latest = versioned(program, names)
+    seeds = {
+        name: replace(latest[name], name=fresh_name(f"d_{name}", names))
+        for name in results
+        if latest[name].dtype.is_float
+    }
+    try:
+        statements, gradients = differentiate(
+            forward,
+            {latest[name]: seed for name, seed in seeds.items()},
+            [opened[name] for name in wanted],
+            names,
+        )
+        outputs = {name: gradient.name for name, gradient in gradients.items()}
+        printer = Printer(names, dimensions, scalars)
+        text = "\n".join(map(printer.statement, live(statements, outputs.values())))
+        arguments = (*parsed.arguments, *(seed.name for seed in seeds.values()))
+        inputs = [name for name in arguments if name in printer.mentioned]
+        backward = parse(text, inputs, list(outputs.values())) if outputs else None
+    except ProgramError as error:
+        raise ProgramError(
+            "the gradient of this program exceeds the language's limits. "
+            "Split its largest expressions into several statements."
+        ) from error
+    return Gradient(backward, {name: seed.name for name, seed in seeds.items()}, outputs)

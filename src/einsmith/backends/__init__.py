@@ -1,0 +1,1 @@
+"""Building, loading and launching kernels on each kind of device."""

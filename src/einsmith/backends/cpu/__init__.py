@@ -1,0 +1,1 @@
+"""The CPU back end: builds C into shared libraries, and calls them."""

@@ -1,0 +1,43 @@
+"""The `cpu` back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from einsmith.backends.backend import Backend, cannot_run
+from einsmith.backends.driver import Builder, Driver
+from einsmith.devices.device import Device
+
+if TYPE_CHECKING:
+    from einsmith.codegen.family import Family
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def detect(self, index: int) -> Device:
+        from einsmith.backends.cpu.detect import host_device
+
+        return host_device()
+
+    def families(self, device: Device) -> Sequence[Family]:
+        from einsmith.codegen.cpu.emit import emit
+        from einsmith.codegen.cpu.space import space_for
+        from einsmith.codegen.family import GENERATED, Family
+
+        return [Family("", GENERATED, "c", space_for, emit)]
+
+    def builders(self, device: Device) -> Mapping[str, Builder]:
+        from einsmith.backends.cpu.build import CBuilder
+
+        return {"c": CBuilder()}
+
+    def open(self, index: int) -> Driver:
+        from einsmith.backends.cpu.driver import CpuDriver
+
+        return CpuDriver()
+
+    def require_runnable(self, made_for: Device, present: Device) -> None:
+        if missing := [name for name in made_for.features if name not in present.features]:
+            raise cannot_run(made_for, present, f"lacks {', '.join(missing)}")

@@ -1,0 +1,107 @@
+"""CUDA C to a binary, through NVIDIA's run-time compiler. No GPU or C compiler is needed."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from glob import escape, glob
+from typing import Any
+
+from einsmith.backends.cuda.resources import (
+    capability,
+    launch_facts,
+    machine_name,
+    refusal,
+    used_registers,
+)
+from einsmith.backends.driver import Binary
+from einsmith.backends.rtc import compile_text
+from einsmith.codegen.resources import require, threads_of
+from einsmith.codegen.source import Descriptor, Source
+from einsmith.devices.device import Device
+from einsmith.errors import TargetError
+
+_OPTIONS = (
+    "--std=c++17",
+    "--fmad=false",  # lowering has placed every FMA that is allowed
+    "--device-as-default-execution-space",
+    "--ptxas-options=-v",
+    "--diag-suppress=177",  # unused variables
+)
+_FOLDERS = ("nvidia/cu1[2-9]/lib", "nvidia/cu1[2-9]/bin/*", "nvidia/cuda_nvrtc/[lb]i[bn]")
+_USUAL = ("/usr/local/cuda/lib64", "/usr/lib/*-linux-gnu")
+_PATTERN = "nvrtc64_*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+"""The driver's numbers for a swizzle by a box row's bytes, and for unsigned types by size."""
+
+
+class NvrtcBuilder:
+    """Its facts are those of Triton's builder."""
+
+    def toolchain(self, device: Device) -> str:
+        path = _library_path()
+        settings = json.dumps([_OPTIONS, device.local_bytes, device.max_threads])
+        return f"{os.path.basename(path)} {os.path.getsize(path)} {device.arch} {settings}"
+
+    def build(self, source: Source, device: Device) -> Binary:
+        threads = threads_of(source, device)
+        require(source, device, "bytes of shared memory", source.shared, device.local_bytes)
+        code, log = self.compile(source, device)
+        maps = [_map_facts(each) for each in source.arguments if isinstance(each, Descriptor)]
+        launch = launch_facts(
+            source, device, entry=source.name, threads=threads, shared=source.shared, maps=maps
+        )
+        return Binary(code, launch | used_registers(log, source, device))
+
+    def assembly(self, source: Source, device: Device) -> str:
+        """The kernel as PTX."""
+        return self.compile(source, device, "PTX")[0].rstrip(b"\0").decode()
+
+    def compile(self, source: Source, device: Device, product: str = "CUBIN") -> tuple[bytes, str]:
+        """The product, and the compiler's log."""
+        options = [*_OPTIONS, f"-arch={machine_name(device)}"]
+        made, log = compile_text(_library(), "nvrtc", source.text, options, product)
+        if made is None:
+            if "--gpu-architecture" in log and capability(device) < 75:
+                log += "; use NVRTC 12 (nvidia-cuda-nvrtc-cu12) in place of a later one"
+            raise refusal(f"NVRTC could not build {source.name} for {device.arch}", log)
+        return made, log
+
+
+def _map_facts(descriptor: Descriptor) -> dict[str, Any]:
+    itemsize = descriptor.tensor.dtype.itemsize
+    return {
+        "element_type": _ELEMENT_TYPES[itemsize],
+        "swizzle": _SWIZZLES.get(descriptor.block[-1] * itemsize, 0),
+        "box": list(descriptor.block),
+    }
+
+
+@cache
+def _library_path() -> str:
+    """Found without loading it, which a stored binary does not need."""
+    packaged = (os.path.join(escape(root), folder) for root in sys.path for folder in _FOLDERS)
+    for folder in (*packaged, *_USUAL, os.path.join(escape(sys.prefix), "lib")):
+        paths = glob(os.path.join(folder, _PATTERN))
+        if found := [path for path in paths if ".alt" not in os.path.basename(path)]:
+            return max(found)
+    raise TargetError(
+        "CUDA C is built by NVRTC, which is missing; install it with: pip install nvidia-cuda-nvrtc"
+    )
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    path = _library_path()
+    for builtins in glob(os.path.join(escape(os.path.dirname(path)), "*nvrtc-builtins[.6]*")):
+        with suppress(OSError):  # NVRTC looks for it by name, on a path that lacks this folder
+            ctypes.CDLL(builtins)
+    try:
+        return ctypes.CDLL(path)
+    except OSError as error:
+        raise TargetError(f"NVRTC could not be loaded from {path}: {error}") from None

@@ -1,0 +1,33 @@
+"""The `webgpu` back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from einsmith.backends.driver import Builder, Driver
+from einsmith.backends.portable import PortableBackend
+from einsmith.backends.webgpu.compile import WgslBuilder
+from einsmith.backends.webgpu.detect import adapter_at, profile_of
+from einsmith.backends.webgpu.driver import WebGpuDriver
+from einsmith.devices.device import Device
+
+if TYPE_CHECKING:
+    from einsmith.codegen.family import Family
+
+
+class WebGpuBackend(PortableBackend):
+    name = "webgpu"
+
+    def families(self, device: Device) -> Sequence[Family]:
+        from einsmith.codegen.simt.family import simt_family
+        from einsmith.codegen.simt.wgsl import wgsl
+
+        return [simt_family(wgsl(device))]
+
+    def builders(self, device: Device) -> Mapping[str, Builder]:
+        return {"wgsl": WgslBuilder()}
+
+    def open(self, index: int) -> Driver:
+        adapter = adapter_at(index)
+        return WebGpuDriver(adapter, profile_of(adapter))

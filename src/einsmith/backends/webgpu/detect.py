@@ -1,0 +1,97 @@
+"""The adapters that wgpu finds, and the profile of each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from einsmith import settings
+from einsmith.backends.portable import DETECTED, choose
+from einsmith.backends.webgpu.lavapipe import cuts_loops
+from einsmith.devices.device import Device
+from einsmith.devices.profiles import load_profile
+from einsmith.errors import TargetError
+
+BINDING_ALIGNMENT = 256
+"""Every device lets a binding start at a multiple of this."""
+
+_INTEGERS, _DOUBLES, _ATOMICS = "shader-int64", "shader-f64", "shader-int64-atomic-all-ops"
+_KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+_SOFTWARE_FLOPS = 2e10
+"""Of one core, when a Vulkan driver runs shaders on the CPU."""
+_MOST_BUFFERS = 256
+_MOST_INDEX = 2**31 - 1
+
+
+def wgpu() -> Any:
+    try:
+        import wgpu
+    except (ImportError, OSError) as error:
+        raise TargetError(
+            f"webgpu needs wgpu ({error}); install it with: pip install 'einsmith[webgpu]'"
+        ) from None
+    return wgpu
+
+
+@cache
+def adapters() -> list[Any]:
+    """The strongest first. OpenGL is left out, since it lacks atomics that kernels use."""
+    try:
+        found = wgpu().gpu.enumerate_adapters_sync()
+    except (RuntimeError, OSError) as error:
+        raise TargetError(f"wgpu could not start: {error}") from None
+    found = [each for each in found if not each.info["backend_type"].startswith("OpenGL")]
+    if not found:
+        raise TargetError(
+            "wgpu found no Vulkan, DirectX 12 or Metal device; install your GPU's driver, or for"
+            " the CPU lavapipe (apt install mesa-vulkan-drivers)"
+        )
+    rank = {kind: place for place, kind in enumerate(_KINDS)}
+    return sorted(found, key=lambda each: rank.get(each.info["adapter_type"], rank["Unknown"]))
+
+
+def adapter_at(index: int) -> Any:
+    return choose(adapters(), name_of, settings.device_filter("webgpu"), index, "WebGPU")
+
+
+def name_of(adapter: Any) -> str:
+    return f"{adapter.info['device']} on {adapter.info['backend_type']}"
+
+
+@cache
+def opened(adapter: Any) -> Any:
+    """The adapter's one logical device, with its widest limits."""
+    features = [name for name in (_INTEGERS, _DOUBLES, _ATOMICS) if name in adapter.features]
+    try:
+        return adapter.request_device_sync(required_features=features)
+    except (RuntimeError, wgpu().GPUError) as error:
+        raise TargetError(f"wgpu could not open {name_of(adapter)}: {error}") from None
+
+
+def profile_of(adapter: Any) -> Device:
+    """WebGPU tells a device's limits, but not its size or speed: those stay the generic ones."""
+    generic, limits = load_profile("webgpu", "generic"), adapter.limits
+    refused = [] if _INTEGERS in adapter.features else ["int64", "uint64"]
+    if not {_INTEGERS, _DOUBLES} <= adapter.features:  # float64's functions work on its bits
+        refused.append("float64")
+    threads = ("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x")
+    largest = min(limits["max-storage-buffer-binding-size"], _MOST_INDEX)
+    bindings = min(limits["max-storage-buffers-per-shader-stage"], _MOST_BUFFERS)
+    device = replace(
+        generic,
+        arch=DETECTED,
+        name=name_of(adapter),
+        features=("int64_atomics",) if _ATOMICS in adapter.features else (),
+        types=tuple(label for label in (*generic.types, "float64") if label not in refused),
+        refused=tuple(refused),
+        local_bytes=limits["max-compute-workgroup-storage-size"],
+        max_threads=min(limits[name] for name in threads),
+        max_buffers=bindings - 1 - cuts_loops(adapter),  # less the fault word, and the loops' flag
+        max_buffer_bytes=largest - BINDING_ALIGNMENT,
+    )
+    if adapter.info["adapter_type"] != "CPU":
+        return device
+    cores = settings.usable_cores()
+    rate = cores * _SOFTWARE_FLOPS
+    return replace(device, units=cores, bandwidth=rate / 4, flops=(("float32", rate),))

@@ -1,0 +1,1 @@
+"""Emitters with their schedule spaces: from a kernel in the tile IR to source."""

@@ -1,0 +1,1 @@
+"""The CPU emitter: C with vector types and OpenMP."""

@@ -1,0 +1,279 @@
+"""Products of tiles: operands are found or packed, then a micro-kernel runs on register tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.codegen.cpu import amx, words
+from einsmith.codegen.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
+from einsmith.codegen.cpu.micro import Micro, asked_tile, product_function
+from einsmith.codegen.cpu.nests import Nests
+from einsmith.codegen.cpu.proofs import is_implied
+from einsmith.codegen.cpu.storage import LINE, Place, vector_width
+from einsmith.codegen.sizes import round_up
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction, instructions_for
+from einsmith.errors import TargetError
+from einsmith.ir.build import all_of, apply, cast, minimum
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Expr, Op, Size, as_expr, ceil_div
+from einsmith.ir.linear import Linear, slope
+from einsmith.ir.walk import substitute
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.tile import Dot, Lane, Tile
+
+_BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The left operand: its element is `array[row + along]`."""
+
+    array: Array
+    row: Expr
+    along: Expr
+
+
+@dataclass(frozen=True)
+class _Panels:
+    """The right operand: strips as wide as the register tile, `apart` from each other."""
+
+    array: Array
+    pitch: int
+    apart: int
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Cache lines of a tensor: `offset` is in bytes, for each `line`."""
+
+    array: Array
+    line: Lane
+    offset: Expr
+
+    @property
+    def count(self) -> int:
+        return self.line.extent
+
+
+def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, int, int]:
+    """The micro-kernel's rows, its vectors in each, and their lanes."""
+    m, n = dot.tile.lanes
+    if dot.instruction in amx.OPCODES:
+        return 2 * amx.SIDE, 2, amx.SIDE
+    extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
+    if added := _added(dot.instruction, device):
+        extent = added.shape[1]
+    width = vector_width(device, extent, dot.tile.dtype.itemsize)
+    rows, vectors = asked_tile(schedule) or (6, device.registers // 8)
+    return min(rows, m.extent, 32), min(vectors, -(-n.extent // width), 8), width
+
+
+def room(dot: Dot, schedule: Schedule, device: Device) -> dict[Tile, tuple[int, ...]]:
+    """The extents that let the micro-kernel run past the ends of its tiles."""
+    m, n = dot.tile.lanes
+    rows, vectors, width = register_tile(dot, schedule, device)
+    columns = round_up(n.extent, vectors * width)
+    found: dict[Tile, tuple[int, ...]] = {dot.tile: (round_up(m.extent, rows), columns)}
+    if isinstance(dot.b, Tile) and dot.b.lanes == (dot.k, n):
+        found[dot.b] = dot.k.extent, columns
+    return found
+
+
+class Product:
+    """One `Dot`, whose operands over arrays are `a` and `b`.
+
+    `prepared` packs the right operand. `multiply` then does some of the rows, or all of them.
+    """
+
+    def __init__(self, dot: Dot, a: Expr, b: Expr, schedule: Schedule, nests: Nests) -> None:
+        self.dot, self.nests, self.storage = dot, nests, nests.storage
+        self.m, self.n = dot.tile.lanes
+        self.cols = minimum(dot.cols, self.n.extent)
+        self.height, self.vectors, self.width = register_tile(dot, schedule, nests.device)
+        self.panels = -(-self.n.extent // (self.vectors * self.width))
+        added = _added(dot.instruction, nests.device)
+        self.builtin = added.builtin if added else ""
+        self.prepared: list[Node] = []
+        self.k, self.depth = dot.k, minimum(dot.depth, dot.k.extent)
+        self.terms: Lane | None = None
+        """Where `k` counts words, the lane over the terms that they hold."""
+        if dot.instruction == "fma" or a.dtype.itemsize >= 4:
+            self.a = cast(a, dot.tile.dtype)
+            self.right = self._right_in_place() or self._packed(cast(b, dot.tile.dtype))
+        else:
+            self.a, b = self._into_words(a, b)
+            self.right = self._packed(b)
+        self.left = self._left_in_place()
+
+    def _left_in_place(self) -> _Rows | None:
+        """A plain load whose mask holds wherever it counts needs no copy."""
+        ends = {self.m: self.dot.rows, self.k: self.dot.depth}
+        if self.terms is None and isinstance(self.a, Fetch) and is_implied(self.a.mask, ends):
+            return _split(self.a, self.m, self.k)
+        return None
+
+    def _right_in_place(self) -> _Panels | None:
+        b, dtype = self.dot.b, self.dot.tile.dtype
+        if isinstance(b, Tile) and b.lanes == (self.k, self.n) and b.dtype is dtype:
+            place = self.storage.tile(b)
+            return _Panels(place.array, place.strides[0], self.vectors * self.width)
+        return None
+
+    def _packed(self, b: Expr) -> _Panels:
+        k, n, panel = self.k, self.n, self.vectors * self.width
+        apart = k.extent * panel + LINE // b.dtype.itemsize
+        array = self.storage.local("panels", b.dtype, self.panels * apart)
+        offset = as_expr(n // panel * apart + k * panel + n % panel)
+        used = all_of([apply("lt", k, self.depth), apply("lt", n, self.cols)])
+        self.prepared += self.nests.elementwise(
+            Put(array, offset, b, mask=used), (k, n), spill=True
+        )
+        return _Panels(array, panel, apart)
+
+    def _into_words(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+        """Makes `k` and `depth` count 32-bit words, and gives `a` as terms and `b` as words."""
+        dot, nests, n = self.dot, self.nests, self.n
+        each, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
+        self.k = word = Lane("word", round_up(-(-dot.k.extent // each), step))
+        self.terms = terms = Lane("term", word.extent * each)
+        self.depth = ceil_div(self.depth, each * step) * step
+        a, b = words.lengthened(a, dot.k, terms), words.lengthened(b, dot.k, terms)
+        if dot.instruction == "vnni" and not self.builtin:
+            a = words.offset_by_128(a)
+        if nests.contiguity(b, terms) <= nests.contiguity(b, n):
+            return a, words.interleaved(b, terms, word)
+        copy, b = words.as_words(b, n, terms, word, (self.cols, self.depth), n.extent, nests)
+        self.prepared += copy
+        return a, b
+
+    def multiply(
+        self, c: Place, start: Size, top: Size, is_first: Expr, result: Lines | None = None
+    ) -> tuple[Node, ...]:
+        """The rows from `top`, as many as the first lane of `c`, which begin at its `start`.
+
+        The lines of `result` are prefetched meanwhile.
+        """
+        m, k, storage, library = c.lanes[0], self.k, self.storage, self.nests.library
+        remaining = minimum(self.dot.rows, self.m.extent) - top
+        rows = minimum(remaining, m.extent)
+        register_tiles = self.panels * -(-m.extent // self.height)
+        result = None if self.dot.instruction in amx.OPCODES else result
+        body, left = self._left(m, top, rows)
+        step = slope(left.along, k)
+        micro = Micro(
+            instruction=self.dot.instruction,
+            builtin=self.builtin,
+            dtype=c.array.dtype,
+            operand=left.array.dtype,
+            heights=_heights(self.height, rows),
+            vectors=self.vectors,
+            width=self.width,
+            panels=self.panels,
+            looks_ahead=self._is_streamed(),
+            warms=-(-result.count // register_tiles) if result else 0,
+            c_pitch=c.strides[0],
+            a_step="table" if step is None else step if isinstance(step, int) else "argument",
+            a_aligned=left.array.alignment >= left.array.dtype.itemsize,
+            b_pitch=self.right.pitch,
+            panel_pitch=self.right.apart,
+        )
+        stem = storage.names.fresh(f"{self.dot.tile.name}_dot")
+        arrays = [left.array, self.right.array]
+        scalars = [rows, self.cols, self.depth, is_first]
+        if self.dot.instruction in amx.OPCODES:
+            pitch = Linear.of(left.row).terms.get(m, k.extent)
+            function = amx.product_function(library, stem, micro, pitch)
+        else:
+            function = product_function(library, stem, micro)
+            # Rows past the last one repeat it, so that the micro-kernel needs no masks.
+            row = Lane("row", round_up(m.extent, self.height) + self.height * micro.looks_ahead)
+            arrays.append(storage.local("starts", INT64, row.extent))
+            last = (remaining if micro.looks_ahead else rows) - 1
+            first = substitute(left.row, {m: minimum(row, last)})
+            body += (For(row, row.extent, (Put(arrays[-1], row, first),)),)
+        if step is None:
+            arrays.append(storage.local("steps", INT64, k.extent))
+            self.prepared.append(For(k, self.depth, (Put(arrays[-1], k, left.along),)))
+        elif not isinstance(step, int):
+            scalars.append(step)
+        if result:
+            line = Lane("line", micro.warms * register_tiles)
+            arrays += [result.array, storage.local("lines", INT64, line.extent)]
+            offset = substitute(result.offset, {result.line: minimum(line, result.count - 1)})
+            body += (For(line, line.extent, (Put(arrays[-1], line, offset),)),)
+        addresses = ((c.array, start), *((array, 0) for array in arrays))
+        return (*body, Call(function, addresses, tuple(scalars)))
+
+    def _is_streamed(self) -> bool:
+        """Whether each row of `a` is a new run of a tensor, which no prefetcher can foresee."""
+        if self.left is None or self.left.array.size or slope(self.left.along, self.k) != 1:
+            return False
+        return 64 <= self.k.extent <= 768  # a long run needs no help
+
+    def _left(self, m: Lane, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
+        """The rows from `top`, and before them the statements that copy them, if any."""
+        k, nests, moved = self.k, self.nests, {self.m: top + m}
+        if self.left is not None:
+            return (), _Rows(self.left.array, substitute(self.left.row, moved), self.left.along)
+        a = substitute(self.a, moved)
+        if self.terms is not None:
+            height = round_up(m.extent, self.height)
+            body, copy = words.as_words(a, m, self.terms, k, (rows, self.depth), height, nests)
+        else:
+            lanes = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
+            place = self.storage.padded("left", a.dtype, lanes)
+            used = all_of([apply("lt", m, rows), apply("lt", k, self.depth)])
+            body = nests.elementwise(
+                Put(place.array, place.offset, a, mask=used), lanes, spill=True
+            )
+            copy = fetch(place.array, place.offset)
+        found = _split(copy, m, k)
+        assert found is not None
+        return body, found
+
+
+def _added(name: str, device: Device) -> Instruction | None:
+    """The instruction, if it is one that the user added."""
+    found = next((each for each in instructions_for(device) if each.name == name), None)
+    if found and found.builtin:
+        return found
+    if name not in _BUILT_IN:
+        raise TargetError(f"the instruction {name!r} needs a `builtin` to run on a CPU")
+    return None
+
+
+def _heights(height: int, rows: Size) -> tuple[int, ...]:
+    """The register tiles to generate, tallest first: short ones serve the last rows."""
+    if isinstance(rows, int):
+        whole = (height,) if rows >= height else ()
+        return (*whole, rows % height) if rows % height else (height,)
+    return tuple(sorted({height, -(-height * 2 // 3), -(-height // 3)}, reverse=True))
+
+
+def _expanded(index: Expr) -> Linear:
+    """`index` with each run-time stride multiplied into the terms of its sum."""
+    form = Linear.of(index)
+    total = Linear({}, form.constant)
+    for term, factor in form.terms.items():
+        parts = Linear({term: 1})
+        match term:
+            case Op("mul", (left, right)) if bool(left.free) != bool(right.free):
+                moving, stride = (left, right) if left.free else (right, left)
+                inner = _expanded(moving)
+                parts = Linear.of(stride) * inner.constant
+                for part, own in inner.terms.items():
+                    parts += Linear.of(part * stride) * own
+        total += parts * factor
+    return total
+
+
+def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:
+    """`a`'s offset as a part for the row and a part for the term, unless they are entangled."""
+    form = _expanded(a.offset)
+    along = Linear({term: factor for term, factor in form.terms.items() if k in term.free}).expr()
+    if m in along.free:
+        return None
+    if (step := slope(along, k)) is not None:
+        return _Rows(a.array, substitute(a.offset, {k: 0}), as_expr(k * step))
+    return _Rows(a.array, (form - Linear.of(along)).expr(), along)

@@ -1,0 +1,215 @@
+"""From the tile IR to the loop IR."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from einsmith.codegen.cpu import dots
+from einsmith.codegen.cpu.library import Library
+from einsmith.codegen.cpu.loops import Array, Branch, Counter, For, Node, Put, fetch
+from einsmith.codegen.cpu.names import CNames
+from einsmith.codegen.cpu.nests import Folding, Nests
+from einsmith.codegen.cpu.patterns import Contraction, contraction_at, sibling_folds, successors
+from einsmith.codegen.cpu.prefetch import ahead_of_gathers
+from einsmith.codegen.cpu.storage import LINE, Storage
+from einsmith.devices.device import Device
+from einsmith.ir.build import FALSE, TRUE, apply, cast, const, minimum
+from einsmith.ir.dtypes import BOOL, INT32, DType
+from einsmith.ir.expr import Axis, Combine, Const, Expr, Size, as_expr, as_size, ceil_div
+from einsmith.ir.linear import bounds
+from einsmith.ir.walk import substitute
+from einsmith.lower import tile as tiles
+from einsmith.plan.cost import size_in_bytes
+
+FAULT = Array("fault", INT32)
+_OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
+_Values = dict[Expr, Size]
+
+
+class Lowering:
+    def __init__(self, kernel: tiles.Kernel, device: Device, names: CNames) -> None:
+        shared = successors(kernel.body)
+        room: dict[tiles.Tile, tuple[int, ...]] = {}
+        for step in tiles.steps(kernel.body):
+            if isinstance(step, tiles.Dot):
+                for tile, extents in dots.room(step, kernel.schedule, device).items():
+                    owner = shared.get(tile, tile)
+                    room[owner] = tuple(map(max, extents, room.get(owner, extents)))
+        self.schedule = kernel.schedule
+        self.grid = [step.axis for step in kernel.body if isinstance(step, tiles.Bind)]
+        self.library = Library(device)
+        self.storage = Storage(device, names, room, shared)
+        self.nests = Nests(self.storage, self.library)
+
+    def body(self, body: tuple[tiles.Step, ...], values: _Values, hot: bool) -> tuple[Node, ...]:
+        """`values` stand for loop variables. A `hot` body runs many times in each block."""
+        found: list[Node] = []
+        at = 0
+        while at < len(body):
+            step = body[at]
+            if isinstance(step, tiles.Assign) and not hot and (whole := contraction_at(body[at:])):
+                return (*found, *self._contraction(whole, values))
+            if siblings := sibling_folds(body[at:]):
+                found += self._reductions(siblings, values)
+            else:
+                found += self._step(step, values, hot)
+            at += len(siblings) or 1
+        return tuple(found)
+
+    def _reductions(self, steps: list[tiles.Reduce], values: _Values) -> tuple[Node, ...]:
+        folds = []
+        for step in steps:
+            place = self.storage.tile(step.tile)
+            term = self._flat(step.value, values, place.array.dtype)
+            folds.append(Folding(place, _merging(step.combine, step.tile.dtype), term))
+        return self.nests.reductions(folds, steps[0].lane)
+
+    def _flat(self, value: Size, values: _Values, dtype: DType | None = None) -> Expr:
+        result = self.storage.flattened(substitute(as_expr(value), values))
+        return result if dtype in (None, result.dtype) else cast(result, dtype)
+
+    def _step(self, step: tiles.Step, values: _Values, hot: bool) -> tuple[Node, ...]:
+        storage, nests = self.storage, self.nests
+        match step:
+            case tiles.Bind(axis, value):
+                return (tiles.Bind(axis, self._flat(value, values)),)
+            case tiles.Assign(tile, value):
+                place = storage.tile(tile)
+                put = Put(place.array, place.offset, self._flat(value, values, place.array.dtype))
+                is_idle = put.value is fetch(place.array, place.offset)
+                return () if is_idle else nests.elementwise(put, tile.lanes, hot)
+            case tiles.Scan(tile, combine, value):
+                place = storage.tile(tile)
+                term = self._flat(value, values, place.array.dtype)
+                return nests.scan(place, _merging(combine, tile.dtype), term)
+            case tiles.Dot(tile=tile, fresh=fresh):
+                product = self._product(step, values)
+                work = product.multiply(storage.tile(tile), 0, 0, const(fresh, BOOL))
+                return (*product.prepared, *work)
+            case tiles.Store() | tiles.Check():
+                return self._write(step, values)
+            case tiles.If(condition, body):
+                test = self._flat(condition, values)
+                inner = () if test is FALSE else self.body(body, values, hot)
+                return inner if test is TRUE or not inner else (Branch(test, inner),)
+        assert isinstance(step, tiles.Loop), step
+        return self._loop(step, values)
+
+    def _write(self, step: tiles.Store | tiles.Check, values: _Values) -> tuple[Node, ...]:
+        if isinstance(step, tiles.Check):
+            failed = self._flat(step.failed, values)
+            put = Put(FAULT, as_expr(0), Const(step.code, INT32), mask=failed, shared=True)
+            return self.nests.elementwise(put, [lane for lane in step.lanes if lane in failed.free])
+        array, dtype = self.storage.tensor(step.tensor), step.tensor.dtype
+        put = Put(
+            array,
+            self._flat(step.offset, values),
+            self._flat(step.value, values, array.dtype if dtype is BOOL else None),
+            mask=self._flat(step.mask, values),
+            combine=step.combine and _merging(step.combine, dtype),
+            shared=step.shared,
+        )
+        return self.nests.elementwise(put, step.lanes)
+
+    def _product(self, dot: tiles.Dot, values: _Values) -> dots.Product:
+        rows, cols, depth, a, b = (
+            self._flat(each, values) for each in (dot.rows, dot.cols, dot.depth, dot.a, dot.b)
+        )
+        dot = replace(dot, rows=as_size(rows), cols=as_size(cols), depth=as_size(depth))
+        return dots.Product(dot, a, b, self.schedule, self.nests)
+
+    def _contraction(self, whole: Contraction, values: _Values) -> tuple[Node, ...]:
+        """Finishes a few rows at a time, so that their sums are stored while still in cache."""
+        loop, (m, n) = whole.loop, whole.dots[0].tile.lanes
+        start, stop = self._ends(loop, values) if loop else (0, 1)
+        turn: Size = loop.axis if loop else 0
+        products = [self._product(dot, values) for dot in whole.dots]
+        is_turned = any(step.lanes[-1] is m for step in whole.epilogue)
+        row = tiles.Lane(m.name, _strip_height(m.extent, products[0], is_turned))
+        strip = Counter(f"{m.name}_strip", m.extent // row.extent, m)
+        top = strip * row.extent
+        finished: _Values = {**values, m: top + row}
+        work: list[Node] = []
+        lines = self._result_lines(whole, finished, row)
+        for dot, product in zip(whole.dots, products, strict=True):
+            tall, wide = dots.room(dot, self.schedule, self.storage.device)[dot.tile]
+            room = (tall if loop or row.extent == m.extent else row.extent, wide)
+            place = self.storage.padded(dot.tile.name, dot.tile.dtype, (row, n), room)
+            first = top * place.strides[0] if loop else 0
+            work += product.multiply(place, first, top, apply("le", turn, start), lines)
+            lines = None
+            finished[dot.tile] = fetch(place.array, place.offset + first)
+        stores: list[Node] = []
+        for step in whole.epilogue:
+            lanes = tuple(row if lane is m else lane for lane in step.lanes)
+            stores += self._write(replace(step, lanes=lanes), finished)
+        work += [Branch(apply("le", stop - 1, turn), tuple(stores))] if loop else stores
+        strips = minimum(ceil_div(products[0].dot.rows, row.extent), strip.extent)
+        body = (
+            *(node for each in products for node in each.prepared),
+            For(strip, strips, tuple(work)),
+        )
+        if loop is None:
+            return body
+        some, nodes = apply("lt", start, stop), (For(loop.axis, stop, body, start),)
+        if some is TRUE:
+            return nodes
+        zeros: _Values = {**values, **{dot.tile: const(0, dot.tile.dtype) for dot in whole.dots}}
+        return (Branch(some, nodes, self.body(whole.epilogue, zeros, hot=False)),)
+
+    def _result_lines(
+        self, whole: Contraction, values: _Values, row: tiles.Lane
+    ) -> dots.Lines | None:
+        """Where a strip goes, if that is too large for the cache and the sums are short."""
+        store, m = whole.epilogue[-1], whole.dots[0].tile.lanes[0]
+        if whole.loop or not isinstance(store, tiles.Store) or not store.offset.is_index:
+            return None
+        if size_in_bytes(store.tensor) < 2 * self.storage.device.cache_bytes:
+            return None
+        outer, inner = (row if lane is m else lane for lane in store.lanes)
+        itemsize = store.tensor.dtype.itemsize
+        each = -(-inner.extent * itemsize // LINE)
+        line = tiles.Lane("line", outer.extent * each)
+        places = {outer: line // each, inner: line % each * (LINE // itemsize)}
+        offset = substitute(self._flat(store.offset, values), places) * itemsize
+        return dots.Lines(self.storage.tensor(store.tensor), line, as_expr(offset))
+
+    def _ends(self, loop: tiles.Loop, values: _Values) -> tuple[Size, Size]:
+        return as_size(self._flat(loop.start, values)), as_size(self._flat(loop.stop, values))
+
+    def _loop(self, loop: tiles.Loop, values: _Values) -> tuple[Node, ...]:
+        axis: Axis = loop.axis
+        (start, stop), step, hot = self._ends(loop, values), loop.step, not loop.persistent
+        binds = any(isinstance(each, tiles.Bind) for each in loop.body)
+        if isinstance(start, int) and isinstance(stop, int) and not binds:
+            turns = range(start, stop, step)
+            if len(turns) <= loop.unroll:
+                copies = (self.body(loop.body, {**values, axis: turn}, hot) for turn in turns)
+                return tuple(node for copy in copies for node in copy)
+        most = minimum(axis.extent, bounds(stop)[1])
+        if step == 1 or not isinstance(start, int):
+            if isinstance(most, int) and most != axis.extent:
+                axis = Counter(axis.name, most, axis)
+                values = {**values, loop.axis: axis}
+            plain = For(axis, stop, self.body(loop.body, values, hot), start, step, loop.unroll)
+            if self.schedule.stages == 1 or not all(isinstance(s, tiles.Assign) for s in loop.body):
+                return (plain,)
+            used = [self._flat(value, values) for value in tiles.expressions(loop.body)]
+            return ahead_of_gathers(plain, used, self.schedule.stages, self.grid)
+        # Counting turns shows the simplifier that the variable is a multiple of the step.
+        turn = Counter(axis.name, ceil_div(most - start, step), axis)
+        body = self.body(loop.body, {**values, axis: turn * step + start}, hot)
+        return (For(turn, ceil_div(stop - start, step), body, unroll=loop.unroll),)
+
+
+def _strip_height(rows: int, product: dots.Product, is_turned: bool) -> int:
+    """A divisor of `rows`. Where the stores run along them, it must make long runs."""
+    unit = math.lcm(product.height, product.width) if is_turned else product.height
+    wanted = max(96 if is_turned else 24, unit)
+    return next((h for h in range(wanted // unit * unit, 0, -unit) if rows % h == 0), rows)
+
+
+def _merging(combine: Combine, dtype: DType) -> Combine:
+    """Bools are held as the integers 0 and 1."""
+    return _OVER_BOOL.get(combine, combine) if dtype is BOOL else combine

@@ -1,0 +1,161 @@
+"""The micro-kernel of a product: a tile of accumulators that stays in registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.codegen.cpu.library import Library
+from einsmith.codegen.cpu.operations import wrapping
+from einsmith.errors import ProgramError
+from einsmith.ir.dtypes import DType
+from einsmith.lower.schedule import Schedule
+
+_TURN = 8
+"""The terms between prefetches: half a cache line of float32."""
+
+
+@dataclass(frozen=True)
+class Micro:
+    """Pitches and steps count elements."""
+
+    instruction: str
+    builtin: str
+    dtype: DType
+    operand: DType
+    """The accumulator's type, or int32 for words of several terms."""
+    heights: tuple[int, ...]
+    vectors: int
+    width: int
+    panels: int
+    c_pitch: int
+    a_step: int | str
+    """From one term of a row to the next: a constant, an "argument", or a "table" of offsets."""
+    a_aligned: bool
+    b_pitch: int
+    panel_pitch: int
+    looks_ahead: bool = False
+    """Whether to prefetch the next rows of `a`, for which `starts` has entries too."""
+    warms: int = 0
+    """The lines of the result's tensor to prefetch with each register tile."""
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether `a` was raised by 128. See `_corrections`."""
+        return self.instruction == "vnni" and not self.builtin
+
+
+def asked_tile(schedule: Schedule) -> tuple[int, int] | None:
+    """The register tile's rows and its vectors in each, where the schedule gives them."""
+    match schedule.micro:
+        case ():
+            return None
+        case (rows, vectors):
+            return rows, vectors
+    raise ProgramError(
+        f"the config's 'micro' must be a count of rows and one of vectors, not {[*schedule.micro]}"
+    )
+
+
+def product_function(library: Library, stem: str, micro: Micro) -> str:
+    """Defines a function that sweeps `c` a few rows at a time, which keeps them of `a` in L1."""
+    name, right = f"es_{stem}", library.type(micro.operand)
+    left = right if micro.a_aligned else library.unaligned(micro.operand)
+    parameters = [f"{library.type(micro.dtype)} *c", f"const {left} *a", f"const {right} *b"]
+    parameters += ["const int64_t *starts", *["const int64_t *steps"] * (micro.a_step == "table")]
+    parameters += ["const void *result", "const int64_t *lines"] * bool(micro.warms)
+    parameters += ["int64_t rows", "int64_t cols", "int64_t depth", "int fresh"]
+    parameters += ["int64_t step"] * (micro.a_step == "argument")
+    tallest = micro.heights[0]
+    advance = f"rows -= {tallest}, starts += {tallest}, c += {tallest * micro.c_pitch}"
+    lines = _corrections(library, micro) if micro.is_offset else []
+    lines.append(f"for (; rows > 0; {advance}) {{")
+    for place, height in enumerate(micro.heights):
+        shorter = micro.heights[place + 1 :]
+        test = f"if (rows > {shorter[0]}) " if shorter else ""
+        lines.append(f"  {'} else ' * bool(place)}{test}{{")
+        lines += [f"    {line}" for line in _strip(library, micro, left, height)]
+    body = "".join(f"  {line}\n" for line in [*lines, "  }", "}"])
+    heading = f"static __attribute__((noinline)) void {name}(\n    {', '.join(parameters)})"
+    return library.define(name, f"{heading} {{\n{body}}}")
+
+
+def _corrections(library: Library, micro: Micro) -> list[str]:
+    """VNNI takes `a` unsigned, so it was raised by 128. This is what that adds to each column."""
+    dtype, width, vectors = micro.dtype, micro.width, micro.vectors
+    panel = f"b + j / {vectors} * {micro.panel_pitch} + j % {vectors} * {width}"
+    terms = library.call("load", dtype, width, f"{panel} + k * {micro.b_pitch}")
+    raised = library.call("splat", dtype, width, "(int32_t)0x80808080")
+    vector = library.type(dtype, width)
+    return [
+        f"{vector} excess[{micro.panels * vectors}] = {{0}};",
+        f"for (int64_t j = 0; j * {width} < cols; j++)",
+        "  for (int64_t k = 0; k < depth; k++)",
+        f"    excess[j] = {library.call('vnni', dtype, width, 'excess[j]', raised, terms)};",
+    ]
+
+
+def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
+    """`height` rows against each panel in turn. `left` is the C type of `a`'s elements."""
+    dtype, width = micro.dtype, micro.width
+    vector, panel = library.type(dtype, width), micro.vectors * width
+    rows, columns = range(height), range(micro.vectors)
+
+    def call(stem: str, *arguments: str) -> str:
+        return library.call(stem, dtype, width, *arguments)
+
+    def operand(name: str, stem: str, source: str) -> str:
+        value = library.call(stem, micro.operand, width, source)
+        return f"    {library.type(micro.operand, width)} {name} = {value};"
+
+    def first(j: int) -> str:
+        return f"-excess[j * {micro.vectors} + {j}]" if micro.is_offset else "{0}"
+
+    def add(a: str, b: str) -> str:
+        return f"{a} + {b}" if dtype.is_float else wrapping(library, "+", a, b, dtype, width)
+
+    def multiply_add(a: str, b: str, c: str) -> str:
+        if micro.builtin:
+            return f"({vector}){micro.builtin}({c}, {a}, {b})"
+        if micro.instruction != "fma":
+            return call(micro.instruction, c, a, b)
+        if dtype.is_float:
+            return call("fma", a, b, c)
+        return add(wrapping(library, "*", a, b, dtype, width), c)
+
+    spellings = {"table": "steps[k]", "argument": "k * step", 1: "k"}
+    at = spellings.get(micro.a_step, f"k * {micro.a_step}")
+    lines = [f"const {left} {', '.join(f'*a{i} = a + starts[{i}]' for i in rows)};"]
+    lines.append(f"for (int64_t j = 0; j * {panel} < cols; j++) {{")
+    lines.append(f"  const {library.type(micro.operand)} *panel = b + j * {micro.panel_pitch};")
+    lines.append(f"  {library.type(dtype)} *out = c + j * {panel};")
+    for i in rows:
+        lines.append(f"  {vector} {', '.join(f'c{i}_{j} = {first(j)}' for j in columns)};")
+        lines.append(f"  __builtin_prefetch(out + {i * micro.c_pitch}, 1);")
+    if micro.warms:
+        lines.append(f"  for (int line = 0; line < {micro.warms}; line++)")
+        lines.append("    __builtin_prefetch((const char *)result + *lines++, 1);")
+    term = [operand(f"b{j}", "load", f"panel + {j * width}") for j in columns]
+    for i in rows:
+        term.append(operand(f"x{i}", "splat", f"a{i}[{at}]"))
+        term += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
+    advance = f"k++, panel += {micro.b_pitch}"
+    lines.append("  int64_t k = 0;")
+    if micro.looks_ahead and height == micro.heights[0]:
+        ahead = range(-(-height // micro.panels))
+        for i in ahead:
+            row = f"{height} + (j * {len(ahead)} + {i}) % {height}"
+            lines.append(f"  const {left} *next{i} = a + starts[{row}];")
+        lines.append(f"  while (k + {_TURN} <= depth) {{")
+        lines += [f"    __builtin_prefetch(&next{i}[{at}], 0, 2);" for i in ahead]
+        lines.append(f"    #pragma GCC unroll {_TURN}")
+        lines.append(f"    for (int turn = 0; turn < {_TURN}; turn++, {advance}) {{")
+        lines += [*(f"  {line}" for line in term), "    }", "  }"]
+    else:
+        lines.append("  #pragma GCC unroll 4")
+    lines += [f"  for (; k < depth; {advance}) {{", *term, "  }"]
+    places = {f"c{i}_{j}": f"out + {i * micro.c_pitch + j * width}" for i in rows for j in columns}
+    lines.append("  if (!fresh) {")
+    lines += [f"    {total} = {add(call('load', out), total)};" for total, out in places.items()]
+    lines.append("  }")
+    lines += [f"  {call('store', out, total)};" for total, out in places.items()]
+    return [*lines, "}"]

@@ -1,0 +1,18 @@
+"""The schedules of a group on a CPU, and what each is expected to cost."""
+
+from __future__ import annotations
+
+from einsmith.codegen.cpu.space.chain import ChainSpace
+from einsmith.codegen.cpu.space.product import ProductSpace, is_product
+from einsmith.codegen.cpu.space.sweep import ScanSpace, SweepSpace
+from einsmith.codegen.space import Space
+from einsmith.devices.device import Device
+from einsmith.plan.group import Group
+
+
+def space_for(group: Group, device: Device) -> Space:
+    if group.kind == "chain":
+        return ChainSpace(group, device)
+    if group.kind == "scan":
+        return ScanSpace(group, device)
+    return (ProductSpace if is_product(group, device) else SweepSpace)(group, device)

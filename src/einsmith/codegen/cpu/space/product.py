@@ -1,0 +1,278 @@
+"""Contractions on the micro-kernel."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from einsmith.codegen.access import accesses, main_read, run, weight
+from einsmith.codegen.cpu.micro import asked_tile
+from einsmith.codegen.cpu.space.model import (
+    Axes,
+    Model,
+    count,
+    in_memory_order,
+    is_fixed,
+    is_padded,
+    resized,
+    size,
+    tile_for,
+    walk_of,
+)
+from einsmith.codegen.cpu.space.sweep import SweepSpace, outer_reads
+from einsmith.codegen.sizes import round_up
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Expr, Read
+from einsmith.ir.walk import find
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands, plain_read
+from einsmith.plan.contraction import Contraction, contraction, oriented
+from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.group import Group, elements
+from einsmith.plan.mapping import usable
+from einsmith.plan.roofline import rate
+
+_KEPT = 4
+"""The tilings of each mapping that become candidates."""
+
+
+class _UnitCosts(NamedTuple):
+    """Cycles for each element of the two operands and of the result; and to start a row."""
+
+    left: float
+    right: float
+    result: float
+    restart: float
+
+
+def is_product(group: Group, device: Device) -> bool:
+    found = contraction(group)
+    return found is not None and all(usable(p, device, False) for p in found.products)
+
+
+def register_tiles(device: Device) -> list[tuple[int, int]]:
+    """The rows and vectors of accumulators that fill the registers, the usual shape first."""
+    if device.registers >= 32:
+        return [(6, 4), (8, 3), (12, 2), (12, 1)]
+    return [(6, 2), (4, 3), (10, 1)] if "fma" in device.features else [(4, 2), (8, 1)]
+
+
+def tile_of(schedule: Schedule, device: Device) -> tuple[int, int]:
+    return asked_tile(schedule) or register_tiles(device)[0]
+
+
+def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -> float:
+    """For one term of a tile of `rows` by `cols`."""
+    vectors = min(micro[1], count(int(cols), width))
+    whole, rest = divmod(int(rows), micro[0])
+
+    def strip(height: int) -> float:
+        return max(height * vectors / 2, (height + vectors) / 1.7, 4) if height else 0
+
+    return count(int(cols), vectors * width) * (whole * strip(micro[0]) + strip(rest))
+
+
+def fitted(n: int, lane: Axes, micro: tuple[int, ...], width: int) -> int:
+    """A tile of `n` along the vectors. A panel is computed whole, so a short lane gets its own."""
+    breadth = size(lane)
+    if not is_fixed(lane) or breadth >= micro[1] * width:
+        return n
+    return round_up(breadth, width) if breadth > width // 2 else max(breadth, 2)
+
+
+def _speed(instruction: Instruction, dtype: DType, device: Device) -> float:
+    """Its terms a cycle, over those of float32 FMAs."""
+    if instruction.name.startswith("amx"):
+        return rate(instruction, dtype, device) / device.peak("float32")
+    if instruction.name == "avx512_bf16":  # measured at 0.6 on the processors that have AMX
+        return 0.6 if "amx-tile" in device.features else 1.5
+    _, lanes, terms = instruction.shape
+    return terms * min(4 * lanes / device.vector_bytes, 1) if instruction.builtin else terms
+
+
+def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
+    """A tall tile is finished in strips, which must divide it."""
+    return micro[0] if min(m, rows) <= 48 else math.lcm(micro[0], 24 if m < 200 else 48)
+
+
+class ProductSpace(Model):
+    def __init__(self, group: Group, device: Device) -> None:
+        super().__init__(group, device)
+        found = contraction(group)
+        assert found is not None
+        self._found = found
+        self._plain = SweepSpace(group, device)
+        self._choices = {
+            instruction.name: _speed(instruction, dtype, device)
+            for instruction, dtype in usable(found.products[0], device, False)
+        }
+        self._unit_costs: dict[object, _UnitCosts] = {}
+
+    def candidates(self) -> list[Schedule]:
+        found: list[Schedule] = []
+        for sides in (self._found, self._found.swapped()):
+            for base in dict.fromkeys(self._mappings(sides)):
+                found += sorted(dict.fromkeys(self._tilings(base)), key=self.estimate)[:_KEPT]
+        is_thin = min(size(self._found.rows), size(self._found.cols)) < 8
+        is_shallow = size(self.group.reduced) < 8
+        plain = self._plain.candidates() if is_thin or is_shallow else []
+        return self.with_threads(found) + plain
+
+    def _mappings(self, sides: Contraction) -> Iterator[Schedule]:
+        result, reduced = accesses(self.group)[0], self.group.reduced
+        a, b = (main_read(side) or result for side in (sides.products[0].a, sides.products[0].b))
+        rows = in_memory_order(result, sides.rows)
+        orders = [in_memory_order(each, sides.cols) for each in (result, b)]
+        depths = [in_memory_order(each, reduced) for each in (b, a)]
+        staged = operands(self.group)
+
+        def modes(own: Read) -> tuple[str, ...]:
+            return ("", "pad") if is_padded(own) and own in staged else ("",)
+
+        for cols, depth in itertools.product([*orders, run(b, sides.cols) or orders[0]], depths):
+            is_awkward = self.access_cycles(b, cols, depth) > 6 and b in staged
+            is_scattered = walk_of(a, depth)[1] < 16 and len(depth) > 1 and a in staged
+            is_reread = size(a.free) > 2 * elements(a.tensor)
+            left = (*modes(a), *["depth"] * (is_scattered and is_reread))
+            right = (*modes(b), *["lane"] * is_awkward)
+            for left_mode, right_mode in itertools.product(left, right):
+                chosen = {a: left_mode, b: right_mode}
+                staging = tuple(chosen.get(e, "") if isinstance(e, Read) else "" for e in staged)
+                base = self.placed("contract", rows, cols, depth)
+                for name in self._choices:
+                    yield replace(base, staged=staging if any(staging) else (), instruction=name)
+
+    def _tilings(self, base: Schedule) -> Iterator[Schedule]:
+        rows, cols, depth = self.axes(base)
+        others = size(self.group.axes) // size(rows) // size(cols)
+        is_amx = base.instruction.startswith("amx")
+        height, breadth = size(rows), size(cols)
+
+        def cost(micro: tuple[int, int]) -> int:
+            """Rounded, so that the usual shape keeps a near tie."""
+            cycles = micro_cycles(height, breadth, micro, self.width)
+            return round(8 * self.width * cycles / height / breadth)
+
+        micro = (32, 2) if is_amx else min(register_tiles(self.device), key=cost)
+        panel, units = micro[1] * self.width, self.device.units
+        heights = {1920, 1056, 576, 384, 192, 96, min(max(count(height, units), micro[0]), 1920)}
+        widths = {64, 96, 128, 256, 512, min(max(count(breadth, units), panel), 512)}
+        deep = 64 if is_amx else self.width
+        for m, n, k in itertools.product(
+            {tile_for(rows, m, _row_unit(m, height, micro)) for m in heights},
+            {fitted(tile_for(cols, n, panel), cols, micro, self.width) for n in widths},
+            {tile_for(depth, k, deep if size(depth) > k else 1) for k in (256, 576, 1280, 4096)},
+        ):
+            tile = replace(base, m=max(m, 2), n=max(n, 2), k=max(k, 2), micro=micro)
+            blocks = others * count(size(rows), m) * count(size(cols), n)
+            for parts in self.splits(blocks * 2, size(depth) // 16):
+                yield replace(tile, split=min(parts, count(size(depth), k)))
+
+    def _costs(self, group: Group, schedule: Schedule) -> _UnitCosts:
+        key = group, schedule.rows, schedule.cols, schedule.depth
+        if key not in self._unit_costs:
+            rows, cols, depth = self.axes(schedule)
+            sides = oriented(group, rows)
+            assert sides is not None
+            a, b = sides.products[0].a, sides.products[0].b
+            largest = max((size_in_bytes(read.tensor) for read in find(Read, a)), default=0)
+            self._unit_costs[key] = _UnitCosts(
+                left=self._left(a, rows, depth),
+                right=self._copy(b, cols, depth),
+                result=self._result(group, rows, cols),
+                restart=8.0 + 40 * (largest > 2 * self.device.cache_bytes),
+            )
+        return self._unit_costs[key]
+
+    def _left(self, a: Expr, rows: Axes, depth: Axes) -> float:
+        """The micro-kernel reads a plain operand where it lies, and any other from a copy."""
+        read = plain_read(a)
+        is_plain = read is not None and read is a and not is_padded(read)
+        if read is None or not is_plain or read.dtype is not read.dtype.computed:
+            return min(self._copy(a, depth, rows), self._copy(a, rows, depth))
+        (step, length), across = walk_of(read, depth), walk_of(read, rows)[0]
+        reading = 0.1 if step == 1 else 0.25 * max(across, 1) if across <= 2 else 2
+        return reading + 2 / min(length, 64)
+
+    def _result(self, group: Group, rows: Axes, cols: Axes) -> float:
+        values, result = [write.value for write in group.writes], accesses(group)[0]
+        lanes = (cols, rows)
+        if 0 < walk_of(result, rows)[0] < walk_of(result, cols)[0]:
+            lanes = (rows, cols)
+        out = self.access_cycles(result, lanes[0], store=True)
+        if lanes[0] is rows:
+            is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 2048 == 0
+            out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
+        out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
+        out += operations(*values) / 2 + 1
+        return out / self.width
+
+    def _copy(self, side: Expr, lane: Axes, across: Axes) -> float:
+        """For each element of an operand that is packed in vectors along `lane`."""
+        reads = find(Read, side)
+        masking = 1 if len(lane) == 1 and size(lane) >= 8 * self.width else 11
+        loads = sum(self.access_cycles(r, lane, across) + masking * is_padded(r) for r in reads)
+        far = 2 * any(weight(read) > self.device.cache_bytes for read in reads)
+        # Each run along the lane starts with divisions, if the other lane is flattened.
+        loads += 2 * any(walk_of(read, across)[1] < size(across) for read in reads)
+        return (loads + far + 3.5 + (operations(side) - len(reads)) / 2) / self.width
+
+    def estimate(self, schedule: Schedule) -> float:
+        is_ours = schedule.skeleton == "contract"
+        return super().estimate(schedule) if is_ours else self._plain.estimate(schedule)
+
+    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+        rows, cols, depth = map(size, self.axes(schedule))
+        m, n, k = min(schedule.m, rows), min(schedule.n, cols), min(schedule.k, depth)
+        left, right, out, restart = self._costs(group, schedule)
+        micro = tile_of(schedule, self.device)
+        speed = self._choices.get(schedule.instruction, max(self._choices.values()))
+        if speed > 1:
+            left, right = max(left, 1.5 / self.width), right + 1 / self.width
+        terms, steps = size(group.reduced), size(group.reduced) // depth * count(depth, k)
+        cache, item = self.device.cache_bytes, self.itemsize / min(speed, 4)
+        filled = k * n * item * len(self._found.products) / cache
+        slow = 1 + 0.12 * max(filled - 0.25, 0) + 0.2 * min(max(filled - 0.6, 0), 1)
+        if m < 32:  # packing overlaps so little arithmetic only in short bursts
+            right *= 1 + min(k * n * item / self.device.local_bytes, 1)
+        spilled = (m * n * self.itemsize + k * n * item) / cache > 1
+        revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
+        panel = min(micro[1], count(n, self.width)) * self.width  # an edge costs a whole one
+        total = 0.0  # over the whole tiles, and those at the ragged edges
+        for height, down in ((m, rows // m), (rows % m, 1)):
+            for breadth, along in ((n, cols // n), (cols % n, 1)):
+                if height and breadth:
+                    block = micro_cycles(height, round_up(breadth, panel), micro, self.width)
+                    block = (block * slow / speed + height * left + breadth * right) * terms
+                    block += (height * (breadth * revisit + restart) + 100) * steps
+                    storing = height * (breadth * out + 20)
+                    total += down * along * (block * len(self._found.products) + storing)
+        others = size(group.axes) / rows / cols
+        blocks = others * rows / m * cols / n * schedule.split
+        whole = others * count(rows, m) * count(cols, n) * schedule.split
+        return total * others, whole if blocks > 0.9 * whole else blocks
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        if schedule.skeleton != "contract":
+            return self._plain.neighbours(schedule)
+        rows, cols, depth = map(size, self.axes(schedule))
+        lane, micro = self.axes(schedule)[1], tile_of(schedule, self.device)
+        found = list(self.common_neighbours(schedule))
+        found += [
+            replace(schedule, m=m)
+            for m in resized(schedule.m, _row_unit(schedule.m, rows, micro), rows)
+        ]
+        widths = resized(schedule.n, micro[1] * self.width, cols)
+        found += [replace(schedule, n=fitted(n, lane, micro, self.width)) for n in widths]
+        found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, depth)]
+        is_narrow = cols < micro[1] * self.width  # which leaves registers for more rows
+        for other in register_tiles(self.device)[: None if is_narrow else 2]:
+            m = round_up(schedule.m, _row_unit(schedule.m, rows, other))
+            n = fitted(round_up(schedule.n, other[1] * self.width), lane, other, self.width)
+            found += [replace(schedule, m=m, n=n, micro=other)] * (other != micro)
+        return [each for each in found if each != schedule]

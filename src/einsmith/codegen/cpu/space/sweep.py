@@ -1,0 +1,262 @@
+"""Maps, reductions on the vector unit, and scans."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.codegen.access import accesses, nearest, run, stride, weight
+from einsmith.codegen.cpu.space.model import (
+    Axes,
+    Model,
+    count,
+    in_memory_order,
+    is_fixed,
+    is_padded,
+    resized,
+    size,
+    spans,
+    tile_for,
+    walk_of,
+)
+from einsmith.ir.expr import Expr, Fold, Read
+from einsmith.ir.walk import find, walk
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands
+from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.group import Group, elements
+from einsmith.plan.scan import running_fold
+
+_BLOCK = 8192
+"""Elements in a block of a map."""
+_SCANNED = 128
+"""Elements in a tile of a scan. In a longer one, reading and writing no longer overlap."""
+_LONGEST_KEPT_ROW = 1 << 15
+_LATENCY = 4
+"""The cycles from one addition to the next that needs its result."""
+_REFETCH = 0.2
+"""The cycles for an element that another block has read, and that has left the cache since."""
+_GATHERS_AHEAD = 32
+"""How many turns early a row that data picks is prefetched."""
+
+
+class SweepSpace(Model):
+    def candidates(self) -> list[Schedule]:
+        if self.group.kind != "reduce":
+            return self.with_threads(self._maps())
+        return self.with_threads([*self._along_terms(), *self._along_results()])
+
+    def _lanes(self, axes: Axes) -> list[Axes]:
+        """The runs of `axes` that are worth a vector."""
+        every = accesses(self.group)
+        found = []
+        for access in sorted(every, key=weight, reverse=True)[:3] + every[:1]:
+            found += [run(access, axes, every), run(access, axes), run(access, axes)[-1:]]
+        return [lane for lane in dict.fromkeys(found) if lane] or [axes[-1:]]
+
+    def _rows(self, cols: Axes) -> list[Axes]:
+        rest = tuple(axis for axis in self.group.axes if axis not in cols)
+        every = sorted(accesses(self.group), key=weight, reverse=True)[:3]
+        found = [(axis,) for access in every if (axis := nearest(access, rest))]
+        turned = [a for a in every if cols and stride(a, cols[-1]) > 4]
+        return list(dict.fromkeys([*(run(a, rest) for a in turned), *found, rest[-1:]]))
+
+    def _maps(self) -> Iterator[Schedule]:
+        for cols in self._lanes(self.group.axes):
+            for rows in self._rows(cols):
+                base = self.placed("map", rows, cols, ())
+                is_turned = any(cols and stride(each, cols[-1]) > 1 for each in self.group.reads)
+                for most in (_BLOCK // 2, 128, 32) if is_turned else (_BLOCK // 2,):
+                    n = self._tile(cols, most)
+                    m = tile_for(rows, max(_BLOCK // n, 1), self.width if n <= 128 else 1)
+                    yield replace(base, m=min(m, size(rows)) if is_fixed(rows) else m, n=n)
+
+    def _tile(self, lane: Axes, most: int) -> int:
+        tile = tile_for(lane, most, self.width)
+        return min(tile, size(lane)) if is_fixed(lane) else tile
+
+    def _along_terms(self) -> Iterator[Schedule]:
+        """Reductions whose vectors hold terms of one total."""
+        group, width, terms = self.group, self.width, size(self.group.reduced)
+        for depth in self._lanes(group.reduced):
+            for rows in self._rows(())[:2]:
+                base = self.placed("reduce", rows, (), depth)
+                for m, vectors in ((1, 4), (1, 8), (4, 2), (4, 1), (8, 1)):
+                    tile = replace(base, m=tile_for(rows, m), k=self._tile(depth, vectors * width))
+                    yield from self._split(tile, count(size(group.axes), tile.m))
+            whole = self._tile(group.reduced, _LONGEST_KEPT_ROW)
+            is_whole = len(depth) == len(group.reduced) and is_fixed(depth) and whole >= terms
+            if is_whole and not group.is_single_pass:
+                yield replace(self.placed("reduce", (), (), depth), k=whole)
+
+    def _along_results(self) -> Iterator[Schedule]:
+        """Reductions whose vectors hold a term each of several totals."""
+        group, width = self.group, self.width
+        if not group.axes:
+            return
+        terms, held = size(group.reduced), self.device.registers * 3 // 4
+        fixed = [axis.extent for axis in reversed(group.reduced) if isinstance(axis.extent, int)]
+        unroll = terms if terms <= 9 else fixed[0] if fixed and 1 < fixed[0] <= 9 else 1
+        ahead = _GATHERS_AHEAD if self._looks_up() else 1
+        unroll = 2 if ahead > 1 and unroll == 1 else unroll
+        # Tiles of totals that fill the registers, and then rows that are kept in cache.
+        tiles = [(1, held * width), (held // 4, 4 * width), (held // 2, 2 * width)]
+        tiles += [(held // 3, 2 * width), (held * 2 // 3, width), (1, 8 * width)]
+        tiles += [(1, 512), (1, 4096)]
+        for cols in self._lanes(group.axes):
+            for rows in self._rows(cols)[:3]:
+                base = replace(self.placed("reduce", rows, cols, ()), unroll=unroll, stages=ahead)
+                for m, n in tiles:
+                    tile = replace(base, m=tile_for(rows, m), n=self._tile(cols, n))
+                    for staged in self._stagings(cols):
+                        blocks = count(size(group.axes), tile.m * tile.n)
+                        yield from self._split(replace(tile, staged=staged), blocks)
+
+    def _looks_up(self) -> bool:
+        """Whether data picks rows of a tensor that is too large for the cache."""
+        picked = (r for r in self.group.reads if not all(index.is_index for index in r.indices))
+        return any(size_in_bytes(read.tensor) > self.device.cache_bytes for read in picked)
+
+    def _split(self, schedule: Schedule, blocks: int) -> Iterator[Schedule]:
+        parts = self.splits(blocks, size(self.group.reduced) // schedule.k)
+        return (replace(schedule, split=each) for each in parts)
+
+    def _stagings(self, cols: Axes) -> list[tuple[str, ...]]:
+        """A copy pays only where each element is then read several times."""
+        visits = size(self.group.axes) * size(self.group.reduced)
+
+        def mode(operand: object) -> str:
+            if not isinstance(operand, Read) or not all(i.is_index for i in operand.indices):
+                return ""
+            if visits < 4 * _elements_read(operand):
+                return ""
+            return "lane" if stride(operand, cols[-1]) > 1 else "pad" * is_padded(operand)
+
+        modes = tuple(map(mode, operands(self.group)))
+        return [(), modes] if any(modes) else [()]
+
+    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+        rows, cols, depth = self.axes(schedule)
+        m, n, k, width = schedule.m, schedule.n, schedule.k, self.width
+        lane, length = (cols, n) if n > 1 else (depth, k) if k > 1 else (rows, m)
+        across, height = (rows, m) if n > 1 or k > 1 else ((), 1)
+        vectors = count(length, width)
+        tiles = count(size(rows), m) * count(size(cols), n)
+        blocks = size(group.axes) / size(rows) / size(cols) * tiles
+        steps = size(group.reduced) / size(depth) * count(size(depth), k)
+        held = height * vectors * len(group.folds) if group.is_single_pass else height * vectors
+        in_registers = held + min(height, vectors) * (height > 1) + 2 <= self.device.registers
+
+        def readers(access: Read) -> float:
+            """How many blocks read each of its elements."""
+            absent = size(axis for axis in group.axes if axis not in access.free)
+            shared = 1 if spans(access, rows) else min(m, size(rows))
+            return max(absent / shared / (1 if spans(access, cols) else min(n, size(cols))), 1)
+
+        def touch(access: Read, shared: bool, store: bool = False) -> float:
+            copies = 1 if shared and not spans(access, across) else height
+            if not spans(access, lane):
+                return copies * 0.5
+            each = self.access_cycles(access, lane, across, store)
+            if is_padded(access):  # masks are constants where one tile spans the lane
+                each += 0.1 if len(lane) == 1 and length >= size(lane) and is_fixed(lane) else 1.5
+            # The prefetchers need long runs, and a short one wastes part of a cache line.
+            step, restart = walk_of(access, lane)[0], 0.0
+            if weight(access) > self.device.cache_bytes:
+                each += _REFETCH * width * (1 - 1 / readers(access))
+                if step > 4 and across and walk_of(access, across)[0] == 1:
+                    restart = 40 * length / height**2
+                elif step <= 4 and length < size(lane) and lane is not depth:
+                    restart = 40 * (steps > 1 or height > 4)
+            return copies * (vectors * each + restart)
+
+        def work(roots: list[Expr], reads: list[Read], shared: bool) -> float:
+            arithmetic = height * vectors * max(operations(*roots) - len(reads), 1) / 2
+            memory = sum(touch(read, shared) for read in reads)
+            return max(arithmetic, memory) + 0.3 * min(arithmetic, memory) + 1
+
+        total = 0.0
+        for fold in group.folds:
+            reads = find(Read, fold.body) if group.is_single_pass else outer_reads(fold.body)
+            step = work([fold.body], reads, in_registers) + height * vectors * 0.25
+            spill = 0 if in_registers or steps == 1 else height * vectors / schedule.unroll
+            total += steps * max(step + spill, _LATENCY) + height * 12 * (lane is depth)
+        values = [write.value for write in group.writes]
+        stores = sum(touch(place, False, True) for place in accesses(group)[: len(group.writes)])
+        finish = work(values, outer_reads(*values), False) + stores
+        if group.sweeps and steps == 1:
+            finish *= 0.7  # what is costly was kept
+        if not group.is_single_pass and lane is depth:
+            is_reread = m * size(depth) * self.itemsize > self.device.local_bytes / 2
+            total *= 1.5 if is_reread and m > 1 else 1
+        total += finish * (steps if group.sweeps or group.kind == "map" else 1)
+        ragged = size(lane) % length != 0 or length % width != 0
+        masking = 0.15 + (0.5 if group.folds else 2) / vectors
+        total *= 1 + masking * ragged / count(size(lane), length)
+        return total * blocks, blocks * schedule.split
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        rows, cols, depth = self.axes(schedule)
+        found = list(self.common_neighbours(schedule))
+        found += [replace(schedule, m=m) for m in resized(schedule.m, 1, size(rows))]
+        if cols:
+            found += [replace(schedule, n=n) for n in resized(schedule.n, self.width, size(cols))]
+        if depth:
+            found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, size(depth))]
+        if cols and self._looks_up():
+            found += [replace(schedule, stages=each) for each in (1, 8, 16, 64)]
+        if self.group.folds:
+            inner = [size(self.group.reduced[at:]) for at in range(len(self.group.reduced))]
+            unrolls = {1, 2, 4, *(terms for terms in inner if terms <= 64)}
+            found += [replace(schedule, unroll=each) for each in sorted(unrolls)]
+            if cols:
+                found += [replace(schedule, staged=each) for each in self._stagings(cols)]
+        if rows and any(read.indices[0].free for read in self.group.reads if read.indices):
+            found += [replace(schedule, m=1, repeat=r) for r in (2, 4) if r <= size(rows)]
+        return found
+
+
+class ScanSpace(Model):
+    def candidates(self) -> list[Schedule]:
+        found = running_fold(self.group.folds[0])
+        assert found is not None
+        along, result = (found.axis,), accesses(self.group)[0]
+        batch = tuple(axis for axis in self.group.axes if axis is not found.axis)
+        k = tile_for(along, _SCANNED, self.width)
+        parts = self.splits(size(batch), size(along) // k) if size(along) > 1 << 16 else [1]
+        options = [Schedule("scan", k=k, split=each) for each in parts]
+        if cols := in_memory_order(result, batch)[-1:]:
+            placed = self.placed("scan", (), cols, ())
+            options += [replace(placed, n=tile_for(cols, n, self.width)) for n in (64, 512)]
+        return self.with_threads(options)
+
+    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+        found = running_fold(group.folds[0])
+        assert found is not None
+        cols = self.axes(schedule)[1]
+        lane, length = (cols, schedule.n) if cols else ((found.axis,), schedule.k)
+        each = 2 * self.access_cycles(accesses(group)[0], lane, store=True) + (3 if cols else 7)
+        each += operations(found.term) / 2 + 30 / count(length, self.width)
+        tiles = size(group.axes) / size(lane) * count(size(lane), length)
+        vectors = tiles * count(length, self.width)
+        blocks = math.ceil(size(group.axes) / size([found.axis]) / schedule.n) * schedule.split
+        return vectors * each * (1.5 if schedule.split > 1 else 1), blocks
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        cols, longest = self.axes(schedule)[1], max(size([axis]) for axis in self.group.axes)
+        if cols:
+            found = [replace(schedule, n=n) for n in resized(schedule.n, self.width, size(cols))]
+        else:
+            found = [replace(schedule, k=k) for k in resized(schedule.k, self.width, longest)]
+        return [*found, *self.common_neighbours(schedule)]
+
+
+def _elements_read(read: Read) -> int:
+    return min(size(read.free), elements(read.tensor))
+
+
+def outer_reads(*roots: Expr) -> list[Read]:
+    """Those that are not inside a fold."""
+    visited = walk(*roots, stop=lambda node: isinstance(node, Fold))
+    return [node for node in visited if isinstance(node, Read)]

@@ -1,0 +1,59 @@
+"""Operands for instructions that take several small terms in each 32-bit word."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from einsmith.codegen.cpu.library import scalar_type, unsigned
+from einsmith.codegen.cpu.loops import Fetch, Node, Put, fetch
+from einsmith.codegen.cpu.nests import Nests
+from einsmith.ir.build import all_of, apply, cast, const, select
+from einsmith.ir.dtypes import INT32, DType
+from einsmith.ir.expr import Expr, Op, Size
+from einsmith.ir.walk import rewrite, substitute
+from einsmith.lower.tile import Lane
+
+
+def lengthened(value: Expr, k: Lane, longer: Lane) -> Expr:
+    """`value` over `longer`, and zero past the end of `k`."""
+    if longer.extent == k.extent:
+        return substitute(value, {k: longer})
+    inside = apply("lt", longer, k.extent)
+
+    def guarded(node: Expr) -> Expr | None:
+        if isinstance(node, Fetch) and k in node.free:
+            return node.rebuilt((node.offset, all_of([node.mask, inside])))
+        return None
+
+    return select(inside, substitute(rewrite(value, guarded), {k: longer}), const(0, value.dtype))
+
+
+def as_words(
+    value: Expr, other: Lane, k: Lane, word: Lane, ends: tuple[Size, Size], rows: int, nests: Nests
+) -> tuple[tuple[Node, ...], Fetch]:
+    """Copies `value` with `k` contiguous, and gives the copy as words over `other` and `word`."""
+    dtype, terms = value.dtype, k.extent // word.extent
+    place = nests.storage.padded("words", INT32, (other, word), (rows, word.extent))
+    view = replace(place.array, name=f"(({scalar_type(dtype)} *){place.array.name})", dtype=dtype)
+    mask = all_of([apply("lt", other, ends[0]), apply("lt", k, ends[1] * terms)])
+    offset = other * (place.strides[0] * terms) + k
+    assert isinstance(offset, Expr)
+    copy = nests.elementwise(Put(view, offset, value, mask=mask), (other, k), spill=True)
+    return copy, fetch(place.array, place.offset)
+
+
+def interleaved(value: Expr, k: Lane, word: Lane) -> Expr:
+    """Each word from its terms, for an operand that is contiguous along another lane."""
+    terms, bits = k.extent // word.extent, unsigned(value.dtype)
+    total: Expr | None = None
+    for term in range(terms):
+        part = Op("bitcast", (substitute(value, {k: word * terms + term}),), bits)
+        moved = apply("shl", cast(part, INT32), const(term * bits.bits, INT32))
+        total = apply("or", total, moved) if total else cast(part, INT32)
+    assert total is not None
+    return total
+
+
+def offset_by_128(value: Expr) -> Expr:
+    """A signed byte as an unsigned one that is greater by 128."""
+    return apply("xor", Op("bitcast", (value,), DType.UINT8), const(128, DType.UINT8))

@@ -1,0 +1,156 @@
+"""Families of emitters, and the schedules of all that may serve a device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from einsmith.codegen.source import Source
+from einsmith.codegen.space import Space
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.tile import Kernel
+from einsmith.lower.validate import misfit, validate
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import contraction
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+
+GENERATED = "generated"
+"""The provider that stands for every family."""
+
+
+@dataclass(frozen=True)
+class Family:
+    """A schedule space, and the emitter that prints its kernels."""
+
+    name: str
+    """What `Schedule.emitter` holds for its kernels."""
+    provider: str
+    language: str
+    space_for: Callable[[Group, Device], Space | None]
+    emit: Callable[[Kernel, Device], Source]
+    accepts: Callable[[Group, Schedule, Device], bool] | None = None
+    """A specialist's last word on a schedule. It may have no space or candidates for a group."""
+    is_pipeline: bool = False
+    """Whether it shapes its own GPU blocks, with tiles of any size, clusters and stream-K."""
+    is_rival: bool = False
+    """Whether its products compete with the leader's by estimate, where no matrix unit serves."""
+
+    def validate(self, group: Group, s: Schedule, device: Device) -> None:
+        """Raises unless the schedule fits the group, and asks nothing that this emitter lacks."""
+        validate(group, s, device)
+        if self.is_pipeline:
+            return
+        if device.is_gpu and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
+            raise misfit(device, "a GPU's tile sizes and warps must be powers of two")
+        if s.stream or s.cluster > 1:
+            raise misfit(device, "only Hopper's pipeline has clusters and stream-K")
+
+    @property
+    def is_general(self) -> bool:
+        return self.accepts is None
+
+    def answers_to(self, provider: str) -> bool:
+        return provider in (GENERATED, self.provider, self.name)
+
+
+class Spaces:
+    """One group's schedules in several families. The first general one leads."""
+
+    def __init__(self, group: Group, device: Device, families: Sequence[Family]) -> None:
+        self._group, self._device = group, device
+        self._families = {family.name: family for family in families}
+        self._spaces: dict[str, Space | None] = {}
+        self._leader, *self._others = (family for family in families if family.is_general)
+
+    def _find(self, name: str) -> Space | None:
+        if name not in self._spaces:
+            self._spaces[name] = family_named(name, self._families).space_for(
+                self._group, self._device
+            )
+        return self._spaces[name]
+
+    def _of(self, name: str) -> Space:
+        if (space := self._find(name)) is None:
+            raise ProgramError(f"the config needs the {name} emitter, which cannot run this kernel")
+        return space
+
+    def accepts(self, schedule: Schedule) -> bool:
+        test = family_named(schedule.emitter, self._families).accepts
+        return test is None or test(self._group, schedule, self._device)
+
+    def _ranking(self, family: Family) -> list[Schedule]:
+        space = self._find(family.name)
+        offered = dict.fromkeys(space.candidates() if space else ())
+        return sorted((replace(s, emitter=family.name) for s in offered), key=self.estimate)
+
+    @cached_property
+    def general(self) -> list[Schedule]:
+        """The leading family's candidates, the best estimate first."""
+        return self._ranking(self._leader)
+
+    @cached_property
+    def ranking(self) -> list[Schedule]:
+        """Those with the specialists' and the rivals'. The first is the untuned default."""
+        specialists = (family for family in self._families.values() if not family.is_general)
+        special = [schedule for family in specialists for schedule in self._ranking(family)]
+        ranking = sorted(self.general + special + self._rival_products(), key=self.estimate)
+        while not self.accepts(first := ranking[0]):
+            ranking = [each for each in ranking if _pattern(each) != _pattern(first)]
+        return ranking
+
+    def _rival_products(self) -> list[Schedule]:
+        rivals = [family for family in self._others if family.is_rival]
+        if not rivals or not _has_only_vector_products(self._group, self._device):
+            return []
+        offered = (schedule for family in rivals for schedule in self._ranking(family))
+        return [each for each in offered if each.skeleton in ("contract", "chain")]
+
+    def outsiders(self) -> list[Schedule]:
+        """The best of each other general family, which only a measurement can prefer."""
+        return [self._ranking(family)[0] for family in self._others]
+
+    def lone_outsider(self) -> Schedule | None:
+        """The best of theirs that needs no helper, since the leader would print that."""
+        offered = (schedule for family in self._others for schedule in self._ranking(family))
+        return next((each for each in offered if each.is_one_kernel), None)
+
+    def estimate(self, schedule: Schedule) -> float:
+        return self._of(schedule.emitter).estimate(schedule)
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        near = self._of(schedule.emitter).neighbours(schedule)
+        return [replace(each, emitter=schedule.emitter) for each in near]
+
+
+def _has_only_vector_products(group: Group, device: Device) -> bool:
+    found = chain(group) if group.kind == "chain" else contraction(group)
+    choices = (usable(product, device, group.tf32) for product in found.products) if found else ()
+    return bool(found) and not any(own and own[0][0].is_matrix_unit for own in choices)
+
+
+def _pattern(s: Schedule) -> object:
+    """What a specialist's refusal mostly turns on: the schedule, but for its sizes."""
+    return (
+        s.emitter,
+        s.rows,
+        s.cols,
+        s.depth,
+        s.staged,
+        s.cluster,
+        s.split > 1,
+        bool(s.row_box),
+        bool(s.col_box),
+    )
+
+
+def family_named(name: str, families: dict[str, Family]) -> Family:
+    if name not in families:
+        raise ProgramError(
+            f"the config needs the {name or 'default'} emitter,"
+            " which this target, its installed toolchains or `providers` rule out"
+        )
+    return families[name]

@@ -1,0 +1,135 @@
+"""Finding the loads and stores that the copy engine (TMA) can do as one box."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.codegen.source import Descriptor
+from einsmith.ir.build import TRUE, conjuncts, in_range
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Const, Expr, Op, Size, Tensor, as_expr
+from einsmith.ir.linear import Linear, bounds, known_factor
+from einsmith.ir.walk import hint
+from einsmith.lower.tile import Lane, Store, lanes_of
+
+_MOST_DIMENSIONS = 5
+_LONGEST_SIDE = 256
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Box:
+    descriptor: Descriptor
+    corner: tuple[Expr, ...]
+    lanes: tuple[Lane, ...]
+    """The box, flattened, is a tile over these."""
+
+
+@dataclass(frozen=True)
+class _Digit:
+    """`lane // weight % size`."""
+
+    lane: Lane
+    weight: int
+    size: int
+
+
+@dataclass(frozen=True)
+class _Dimension:
+    index: Size
+    size: Size
+    stride: Size
+
+    @property
+    def inside(self) -> Expr:
+        return in_range(self.index, self.size)
+
+    def parts(self) -> tuple[Expr, _Digit | None] | None:
+        """The index as a scalar corner plus at most one digit of a lane."""
+        form = Linear.of(self.index)
+        moving = {t: f for t, f in form.terms.items() if lanes_of(t)}
+        digit = _digit(next(iter(moving))) if list(moving.values()) == [1] else None
+        if moving and digit is None:
+            return None
+        return (form - Linear(moving)).expr(), digit
+
+
+def _digit(term: Expr) -> _Digit | None:
+    match term:
+        case Lane():
+            return _Digit(term, 1, term.extent)
+        case Op("floordiv", (Lane() as lane, Const(int(step)))) if lane.extent % step == 0:
+            return _Digit(lane, step, lane.extent // step)
+        case Op("mod", (value, Const(int(size)))):
+            whole = _digit(value)
+            return (
+                _Digit(whole.lane, whole.weight, size) if whole and whole.size % size == 0 else None
+            )
+    return None
+
+
+def box_for(tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]) -> Box | None:
+    """The box whose own bounds do the work of `mask`, if layout and alignment allow one."""
+    if tensor.dtype is BOOL or tensor.alignment < _ALIGNMENT or len(lanes) != 2:
+        return None
+    own = list(map(_Dimension, indices, tensor.shape, tensor.strides))
+    live = [each for each in own if each.size != 1 or each.inside is not TRUE]
+    dimensions = _merged(sorted(live, key=lambda each: -hint(each.stride)))
+    covered = {part for each in (*own, *dimensions) for part in conjuncts(each.inside)}
+    parts = [found for each in dimensions if (found := each.parts())]
+    if (
+        not set(conjuncts(mask)) <= covered
+        or not 2 <= len(parts) == len(dimensions) <= _MOST_DIMENSIONS
+    ):
+        return None
+    corner = tuple(start for start, _ in parts)
+    block = tuple(1 if digit is None else digit.size for _, digit in parts)
+    order = _lane_order([digit for _, digit in parts if digit])
+    aligned = (corner[-1], block[-1], *(each.stride for each in dimensions[:-1]))
+    if (
+        set(order) != lanes
+        or dimensions[-1].stride != 1
+        or max(block) > _LONGEST_SIDE
+        or any(known_factor(size) * tensor.dtype.itemsize % _ALIGNMENT for size in aligned)
+        or any(hint(each.stride) <= 0 or bounds(each.size)[1] >= 2**31 for each in dimensions)
+        or not all(start.is_index and max(map(abs, bounds(start))) < 2**31 for start in corner)
+    ):
+        return None
+    shape, strides = zip(*((each.size, each.stride) for each in dimensions), strict=True)
+    return Box(Descriptor(tensor, shape, strides, block), corner, order)
+
+
+def store_box(store: Store) -> Box | None:
+    """A load may start before its tensor, but a store that does is an illegal instruction."""
+    box = box_for(store.tensor, store.indices, store.mask, set(store.lanes))
+    return box if box and all(bounds(start)[0] >= 0 for start in box.corner) else None
+
+
+def _merged(dimensions: list[_Dimension]) -> list[_Dimension]:
+    """Joins dense neighbours, so that a lane over several of them is one dimension again."""
+    found: list[_Dimension] = []
+    for outer in reversed(dimensions):
+        inner = found[-1] if found else None
+        if inner and outer.stride == inner.stride * inner.size and inner.inside is TRUE:
+            index = as_expr(outer.index * inner.size + inner.index)
+            joined = _Dimension(index, outer.size * inner.size, inner.stride)
+            is_small = bounds(joined.size)[1] < 2**31
+            if is_small and (inner.parts() is None or joined.parts() is not None):
+                found[-1] = joined
+                continue
+        found.append(outer)
+    return found[::-1]
+
+
+def _lane_order(digits: list[_Digit]) -> tuple[Lane, ...]:
+    """The lanes that the digits spell out, each whole and in order; else none."""
+    order: list[Lane] = []
+    left = 1
+    for digit in digits:
+        if left == 1 and digit.lane not in order:
+            order.append(digit.lane)
+            left = digit.lane.extent
+        if digit.lane is not order[-1] or digit.weight * digit.size != left:
+            return ()
+        left = digit.weight
+    return tuple(order) if left == 1 else ()

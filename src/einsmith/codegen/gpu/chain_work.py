@@ -1,0 +1,63 @@
+"""How much work a chain is, for any family's schedules."""
+
+from __future__ import annotations
+
+from einsmith.codegen.access import positions
+from einsmith.codegen.gpu.machine import tiles
+from einsmith.devices.device import Device
+from einsmith.lower.chain import score_depth
+from einsmith.lower.masks import edges
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.chain import Chain
+from einsmith.plan.cost import operations, traffic
+from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import usable
+from einsmith.plan.rescale import in_passes
+from einsmith.plan.roofline import rate
+
+
+class ChainWork:
+    def __init__(self, group: Group, device: Device, found: Chain) -> None:
+        self.group, self.device, self.found = group, device, found
+        self.depth = sum(points(fold.axes) for fold in found.scores)
+        self.passes = in_passes([*found.narrow, *found.wide])
+        self.work = operations(*(fold.body for fold in self.passes[0])) / 2 + 2
+        self.bytes = traffic(group)
+        is_single = len(group.reduced) == 1
+        self.edges = len(edges(self.passes[0], group.reduced[0])) if is_single else 0
+
+    def structures(self) -> list[Schedule]:
+        """Schedules without sizes: the innermost row axis on the lane, and all of them."""
+        group, rows = self.group, self.found.rows
+        return [
+            Schedule(
+                "chain",
+                positions(own, group.axes),
+                positions(group.wide, group.axes),
+                positions(group.reduced, group.reduced),
+            )
+            for own in dict.fromkeys([rows[-1:], rows])
+        ]
+
+    def blocks(self, s: Schedule) -> int:
+        group = self.group
+        rows, wide = points(group.axes[at] for at in s.rows), points(group.wide)
+        return points(group.axes) // (rows * wide) * tiles(rows, s.m) * tiles(wide, s.n)
+
+    def steps(self, s: Schedule) -> float:
+        """The tiles of scores that a block makes, on average, once masks have skipped theirs."""
+        steps = tiles(points(self.group.reduced), s.k) * len(self.passes)
+        return steps / (1 << self.edges) + (0.5 + s.m / s.k / 2) * self.edges
+
+
+class MatrixChainWork(ChainWork):
+    """With its products on the best instructions that the device has for them."""
+
+    def __init__(self, group: Group, device: Device, found: Chain) -> None:
+        super().__init__(group, device, found)
+        choices = [own[0] for each in found.products if (own := usable(each, device, group.tf32))]
+        self.rate = min((rate(*each, device) for each in choices), default=device.peak("float32"))
+        self.is_fast = bool(choices) and all(each.is_matrix_unit for each, _ in choices)
+        self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
+        self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
+        """The depth of the rows' operands, which stay in shared memory."""

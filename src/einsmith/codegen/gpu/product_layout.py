@@ -1,0 +1,174 @@
+"""What a mapping means for memory: how each operand is fed, and how the result is stored."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cache
+
+from einsmith.codegen.access import FAR, accesses, is_aligned, main_read, stride, tail
+from einsmith.codegen.gpu.machine import tiles
+from einsmith.codegen.gpu.vector_layout import Axes
+from einsmith.ir.expr import Axis, Expr, Read, product
+from einsmith.ir.linear import known_factor
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands, plain_read
+from einsmith.plan.contraction import oriented
+from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import exact_type
+
+SHORT_RUNS = (2, 4, 8)
+"""The lengths of a result's innermost axis that a store can weave into the next one."""
+_ONE_TILE = 64
+
+
+@dataclass(frozen=True)
+class Feed:
+    is_row: bool
+    itemsize: float
+    is_async: bool = True
+    """Copied in wide, pipelined pieces; else gathered element by element through registers."""
+    is_boxed: bool = True
+    """The copy engine can take it."""
+    copied: int = 0
+    """Bytes that a pre-pass writes."""
+    spacing: int = 1
+    """Elements between the nearest two that a gather takes."""
+    divides: bool = False
+    """Its depth is several tiles of several axes, so every step divides for each address."""
+    is_masked: bool = False
+    work: int = 0
+    """Operations that make each element."""
+    is_across: bool = False
+    """It is contiguous along its rows or columns, and not its depth."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: tuple[int, ...]
+    cols: tuple[int, ...]
+    depth: int
+    batch: int
+    serial: int
+    """The points of the reduced axes that are not mapped."""
+    feeds: tuple[Feed, ...]
+    store_lane: int | None
+    """0 or 1, where the result runs along the rows or the columns."""
+    is_store_aligned: bool
+
+    def grid(self, s: Schedule) -> tuple[int, int]:
+        rows, cols = (
+            math.prod(map(tiles, extents, box)) if box else tiles(math.prod(extents), size)
+            for extents, box, size in ((self.rows, s.row_box, s.m), (self.cols, s.col_box, s.n))
+        )
+        return rows, cols
+
+    def blocks(self, s: Schedule) -> int:
+        return self.batch * math.prod(self.grid(s)) * s.split
+
+    def steps(self, s: Schedule) -> int:
+        return tiles(self.serial * tiles(self.depth, s.k), s.split)
+
+
+@cache
+def box_sides(extents: tuple[int, ...], size: int, least: int) -> tuple[int, ...]:
+    """Powers of two that multiply to `size` with little padding, the last `least` or more."""
+    shifts = range(size.bit_length())
+    choices = (s for s in itertools.product(shifts, repeat=len(extents) - 1) if sum(s) in shifts)
+    boxes = [(*(1 << shift for shift in outer), size >> sum(outer)) for outer in choices]
+
+    def cost(box: tuple[int, ...]) -> tuple[float, list[int]]:
+        count = math.prod(map(tiles, extents, box))
+        return count * (1 if box[-1] >= min(least, extents[-1]) else 1.35), [-s for s in box[::-1]]
+
+    return min(boxes, key=cost)
+
+
+def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Layout:
+    rows, cols = (tuple(group.axes[at] for at in own) for own in (s.rows, s.cols))
+    depth = tuple(group.reduced[at] for at in s.depth)
+    found = oriented(group, rows)
+    assert found is not None
+    row_sides = {plain_read(each.a) or each.a for each in found.products}
+    feeds = []
+    for operand, mode in zip(
+        operands(group), itertools.chain(s.staged, itertools.repeat("")), strict=False
+    ):
+        is_row = operand in row_sides
+        side = _Side(
+            rows if is_row else cols, depth, is_row, bool(s.row_box if is_row else s.col_box)
+        )
+        feeds.append(_feed(operand, side, mode, itemsize, has_boxes, s.unroll))
+    return Layout(
+        tuple(points([axis]) for axis in rows),
+        tuple(points([axis]) for axis in cols),
+        points(depth),
+        points(axis for axis in group.axes if axis not in rows + cols),
+        points(axis for axis in group.reduced if axis not in depth),
+        tuple(feeds),
+        *_store(accesses(group)[0], rows, cols),
+    )
+
+
+def shifted_axes(read: Read) -> set[Axis]:
+    """The axes that share an index with another, as a window's do. No alignment survives that."""
+    return {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
+
+
+def _store(output: Read, *lanes: Axes) -> tuple[int | None, bool]:
+    steps = [stride(output, lane[-1]) for lane in lanes]
+    if 1 not in steps:
+        return None, False
+    along = steps.index(1)
+    length = points(tail(output, lanes[along]))
+    if length in SHORT_RUNS and steps[1 - along] == length:
+        along = 1 - along
+        length *= points(tail(output, lanes[along]))
+    return along, length * output.dtype.itemsize % 16 == 0
+
+
+@dataclass(frozen=True)
+class _Side:
+    lane: Axes
+    depth: Axes
+    is_row: bool
+    is_boxed: bool
+
+
+def _feed(
+    operand: Expr, side: _Side, mode: str, itemsize: int, has_boxes: bool, unroll: int
+) -> Feed:
+    read, lane, depth = main_read(operand), side.lane, side.depth
+    if mode and not isinstance(operand, Read):
+        return Feed(side.is_row, itemsize, copied=points(operand.free) * itemsize)
+    if read is None:
+        return Feed(side.is_row, 0, False, False, work=operations(operand))
+    shifted = shifted_axes(read)
+    is_flat = mode == "lane" or tail(read, lane) == lane
+    is_even_lane = side.is_boxed or (is_flat and shifted.isdisjoint(lane[1:]))
+    is_even_depth = shifted.isdisjoint(depth) and (mode == "depth" or tail(read, depth) == depth)
+    is_box = has_boxes and is_even_lane and is_even_depth
+    if mode in ("depth", "lane"):
+        along = depth if mode == "depth" else lane
+        walk = along if shifted.isdisjoint(along) else along[-1:]
+    else:
+        along = next((own for own in (depth, lane) if stride(read, own[-1]) == 1), ())
+        walk = tail(read, along)
+    length = known_factor(product([axis.extent for axis in walk])) * read.dtype.itemsize
+    is_wide = bool(walk) and walk[-1] not in shifted and (bool(mode) or is_aligned(read.tensor))
+    is_wide = is_wide and (is_box or length % 16 == 0)
+    is_plain = operand is read and exact_type(read).itemsize == itemsize
+    return Feed(
+        side.is_row,
+        read.dtype.itemsize / (1 if operand is read else unroll),
+        is_wide,
+        is_box and is_wide,
+        copied=size_in_bytes(read.tensor) if mode else 0,
+        spacing=1 if walk else min(stride(read, own[-1]) or FAR for own in (depth, lane)),
+        divides=len(depth) > 1 and points(depth) > _ONE_TILE and not is_even_depth,
+        is_masked=not mode and not shifted.isdisjoint(depth),
+        work=0 if is_plain else operations(operand) + 2,
+        is_across=along is lane,
+    )

@@ -1,0 +1,159 @@
+"""Schedules for a contraction: mappings, pre-passes and tiles together."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.codegen.access import positions
+from einsmith.codegen.gpu.machine import scaled, tiles
+from einsmith.codegen.gpu.product_layout import Layout, layout_of, shifted_axes
+from einsmith.codegen.gpu.vector_layout import Axes
+from einsmith.codegen.gpu.vector_space import VectorSpace
+from einsmith.devices.instructions import Instruction
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Read, ceil_pow2
+from einsmith.ir.walk import find
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands
+from einsmith.plan.contraction import Contraction
+from einsmith.plan.group import points
+from einsmith.plan.mapping import Mapping, mappings
+
+_STRUCTURES = 10
+_TILES_EACH = 12
+
+
+class ProductSpace(ABC):
+    """A structure is a schedule without sizes. The best few are each given many tiles."""
+
+    has_boxes = False
+    """Whether operands can come through a copy engine."""
+
+    def __init__(
+        self, found: Contraction, vector: VectorSpace, instruction: Instruction, dtype: DType
+    ) -> None:
+        self.group, self.device = vector.group, vector.device
+        self.found, self.vector = found, vector
+        self.instruction, self.dtype = instruction, dtype
+        self._layouts: dict[object, Layout] = {}
+
+    @abstractmethod
+    def _seconds(self, s: Schedule, layout: Layout) -> float: ...
+
+    @abstractmethod
+    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
+        """The structure with the family's own options."""
+
+    @abstractmethod
+    def _probes(self, structure: Schedule) -> Iterator[Schedule]:
+        """A few tiles, by which to judge the structure."""
+
+    @abstractmethod
+    def _sized(self, structure: Schedule) -> Iterator[Schedule]: ...
+
+    @abstractmethod
+    def _near(self, s: Schedule) -> list[Schedule]: ...
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        if s.skeleton != "contract":
+            return self.vector.neighbours(s)
+        return [each for each in self._near(s) if self.estimate(each) < 3.5 * self.estimate(s)]
+
+    def _layout(self, s: Schedule) -> Layout:
+        key = s.rows, s.cols, s.depth, s.staged, bool(s.row_box), bool(s.col_box), s.unroll
+        if key not in self._layouts:
+            self._layouts[key] = layout_of(self.group, s, self.dtype.itemsize, self.has_boxes)
+        return self._layouts[key]
+
+    def estimate(self, s: Schedule) -> float:
+        if s.skeleton != "contract":
+            return self.vector.estimate(s)
+        return self._seconds(s, self._layout(s))
+
+    def candidates(self) -> list[Schedule]:
+        narrowest = min(map(points, (self.found.rows, self.found.cols, self.group.reduced)))
+        has_rival = narrowest <= 16 or not self.instruction.is_matrix_unit
+        return self._tiled() + (self.vector.candidates() if has_rival else [])
+
+    def _tiled(self) -> list[Schedule]:
+        structures = dict.fromkeys(self._structures())
+        ranked = sorted(structures, key=lambda s: min(map(self.estimate, self._probes(s))))
+        # The model errs most about pre-passes, so each choice of them is tried at least once.
+        kinds = {tuple(map(bool, s.staged)): s for s in reversed(ranked)}
+        found = []
+        for place, structure in enumerate(dict.fromkeys([*ranked[:_STRUCTURES], *kinds.values()])):
+            best = sorted(self._sized(structure), key=self.estimate)
+            found += best[: _TILES_EACH * (3 if place == 0 else 1)]
+            found += [s for s in best if s.split == 1][:1]
+        return found
+
+    def _structures(self) -> Iterator[Schedule]:
+        group = self.group
+        for mapping in self._promising(mappings(self.found)):
+            for rows, cols in ((mapping.rows, mapping.cols), (mapping.cols, mapping.rows)):
+                base = Schedule(
+                    "contract",
+                    positions(rows, group.axes),
+                    positions(cols, group.axes),
+                    positions(mapping.depth, group.reduced),
+                    unroll=self._shared_terms(mapping),
+                )
+                for staged in self._stagings(base):
+                    yield from self._variants(replace(base, staged=staged if any(staged) else ()))
+
+    def _stagings(self, base: Schedule) -> Iterator[tuple[str, ...]]:
+        modes = []
+        for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
+            is_turned = feed.is_across and self.instruction.needs_contiguous_depth
+            is_fine = feed.is_async and not (feed.work or feed.divides or is_turned)
+            copies = ["depth"]
+            if isinstance(operand, Read):
+                is_window = self.group.reduced[base.depth[-1]] in shifted_axes(operand)
+                copies = ["lane" if is_window else "depth", "pad"]
+            modes.append(("",) if is_fine else ("", *copies))
+        return itertools.islice(itertools.product(*modes), 27)
+
+    def _promising(self, every: list[Mapping]) -> list[Mapping]:
+        """Lanes that end on the innermost loop, and the depths that waste least."""
+        least = self.instruction.shape[2]
+        shifted = {axis for read in find(Read, *self.group.folds) for axis in shifted_axes(read)}
+
+        def lanes(axes: Axes) -> set[Axes]:
+            suffixes = [axes[at:] for at in range(len(axes))]
+            even = [own for own in suffixes if points(own) % 128 == 0]
+            steady = tuple(axis for axis in axes if axis not in shifted)
+            return {axes, steady, *even[-1:], *suffixes[1:2]}
+
+        def waste(depth: Axes) -> tuple[float, int]:
+            return tiles(points(depth), least) * least / points(depth), len(depth)
+
+        rows, cols = lanes(self.found.rows), lanes(self.found.cols)
+        kept = [each for each in every if each.rows in rows and each.cols in cols]
+        depths = [
+            *sorted(dict.fromkeys(each.depth for each in kept), key=waste)[:4],
+            self.group.reduced,
+        ]
+        return [each for each in kept if each.depth in depths] or every[:1]
+
+    def _shared_terms(self, mapping: Mapping) -> int:
+        """The unmapped terms that share one load, as the fields of a packed word do; or 1."""
+        outside = set(self.group.reduced) - set(mapping.depth)
+        reads = find(Read, *self.group.folds)
+        is_shared = any(r.free & set(mapping.depth) and not r.free & outside for r in reads)
+        return points(outside) if is_shared and points(outside) <= 8 else 1
+
+    def _tile_sizes_near(self, s: Schedule) -> list[tuple[int, int, int]]:
+        layout = self._layout(s)
+        sizes = [(each.m, each.n, each.k) for each in scaled(s, "m", "n", "k")]
+        sizes += [(s.m * 2, s.n // 2, s.k), (s.m // 2, s.n * 2, s.k)]
+        extents = math.prod(layout.rows), math.prod(layout.cols), max(layout.depth, 32)
+        most = [ceil_pow2(max(size, 16)) for size in extents]
+        return [
+            own
+            for own in sizes
+            if all(16 <= side <= top for side, top in zip(own, most, strict=True))
+        ]

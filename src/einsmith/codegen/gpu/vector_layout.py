@@ -1,0 +1,127 @@
+"""What a choice of lanes means for each access of a kernel on the vector unit."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from einsmith.codegen.access import FAR, accesses, is_aligned, main_read, stride, tail, weight
+from einsmith.codegen.gpu.machine import tiles
+from einsmith.ir.expr import Axis, Read
+from einsmith.ir.linear import Linear
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands
+from einsmith.plan.cost import traffic
+from einsmith.plan.group import Group, points
+
+Axes = tuple[Axis, ...]
+ROWS, COLS, DEPTH = range(3)
+
+
+@dataclass(frozen=True)
+class Stream:
+    size: int
+    itemsize: int
+    moves: tuple[bool, ...]
+    """Whether it moves along the rows, the columns and the depth."""
+    lane: int
+    """The lane along which it moves least, by `step` elements, for `length` points."""
+    step: int
+    length: int
+    continues: bool
+    """Whether another lane carries on where that run ends."""
+    is_aligned: bool
+    is_inside: bool
+    """Whether it happens at each step of the reduction."""
+    slides: int
+    """The extent of the window that it moves along the rows."""
+    is_flat: bool
+    """Whether its address needs no division."""
+    sweeps: int
+    """How often the grid goes through all of it: for each point of the outer axes that it lacks."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The points on each lane, in the rest of the grid, and in the rest of the reduction."""
+
+    rows: int
+    cols: int
+    depth: int
+    others: int
+    serial: int
+    streams: tuple[Stream, ...]
+    copied: int
+    """Bytes that pre-passes write."""
+
+    def blocks(self, s: Schedule) -> int:
+        return self.others * tiles(self.rows, s.m * s.repeat) * tiles(self.cols, s.n) * s.split
+
+    def steps(self, s: Schedule) -> int:
+        return tiles(self.serial * tiles(self.depth, s.k), s.split)
+
+
+def without(axes: Axes, taken: Axes) -> Axes:
+    return tuple(axis for axis in axes if axis not in taken)
+
+
+def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> Layout:
+    rows, cols = (tuple(group.axes[at] for at in own) for own in (s.rows, s.cols))
+    depth = tuple(group.reduced[at] for at in s.depth)
+    pairs = zip(operands(group), s.staged, strict=False)
+    copies = {read: mode for each, mode in pairs if mode and (read := main_read(each))}
+    others = tuple(axis for axis in without(group.axes, rows + cols) if axis is not scanned)
+    streams, most = [], traffic(group)
+    for access in accesses(group):
+        along = (scanned,) if depth and scanned in access.free and scanned else depth
+        mode = copies.get(access, "")
+        streams.append(_stream(group, access, (rows, cols, along), others + rows, mode, most))
+    return Layout(
+        points(rows),
+        points(cols),
+        points(depth),
+        points(others),
+        points(without(group.reduced, depth)),
+        tuple(streams),
+        sum(map(weight, copies)),
+    )
+
+
+def _stream(
+    group: Group, access: Read, lanes: tuple[Axes, ...], grid: Axes, mode: str, most: int
+) -> Stream:
+    """`grid` is the axes that blocks walk before the columns, outermost first."""
+    moves = tuple(not access.free.isdisjoint(lane) for lane in lanes)
+    walks = [tail(access, lane) for lane in lanes]
+    steps = [stride(access, walk[-1]) or FAR if walk else FAR for walk in walks]
+    closest = steps.index(min(steps))
+    step, length = steps[closest], points(walks[closest])
+    if mode in ("depth", "lane"):
+        closest = DEPTH if mode == "depth" else COLS if moves[COLS] else ROWS
+        step, length = 1, points(lanes[closest])
+    # An index that only gathers picks whole rows, however many axes choose them.
+    walked = (i.free for i in access.indices if any(stride(access, a) < FAR for a in i.free))
+    windows = [free for free in walked if len(free) > 1]
+    sliding = [free for free in windows if not free.isdisjoint(lanes[ROWS][-1:])]
+    # A stencil reads one tensor at several offsets, which between them make a window.
+    twins = [r for r in group.reads if r.tensor == access.tensor and r.free == access.free]
+    slides = points(sliding[0] & set(group.reduced)) if sliding else math.isqrt(len(twins))
+    is_shifted = any(Linear.of(r.indices[-1]).constant % 8 for r in twins if r.indices)
+    is_whole = is_aligned(access.tensor) and not windows and not is_shifted
+    ends = (lane[-1] for at, lane in enumerate(lanes) if lane and at != closest)
+    outer = tuple(itertools.takewhile(lambda axis: axis not in access.free, grid))
+    return Stream(
+        size=min(weight(access), most) // max(len(twins), 1),
+        itemsize=access.dtype.itemsize,
+        moves=moves,
+        lane=closest,
+        step=step,
+        length=length,
+        continues=any(stride(access, axis) == step * length for axis in ends),
+        is_aligned=step == 1 and (bool(mode) or is_whole),
+        is_inside=group.kind == "scan" or not access.free.isdisjoint(group.reduced),
+        slides=max(slides, 1) if moves[ROWS] else 1,
+        is_flat=all(w == lane or not on for w, lane, on in zip(walks, lanes, moves, strict=True)),
+        sweeps=points(outer) if outer != grid else 1,
+    )

@@ -1,0 +1,93 @@
+"""Hopper's schedules for a chain, and what each is expected to cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from einsmith.codegen.gpu.chain_work import MatrixChainWork
+from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, tiles
+from einsmith.codegen.hopper.budget import (
+    GROUP_WARPS,
+    OTHER_REGISTERS,
+    REGISTERS,
+    SLAB,
+    ring_room,
+    slowest,
+    widest_product,
+)
+from einsmith.ir.expr import ceil_pow2
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.group import points
+
+_CREWS = ((1, 1), (2, 1), (3, 1), (2, 2))
+"""Warp groups, and the slabs of rows in each."""
+_DEPTHS = (32, 64, 96, 128, 160, 192, 256)
+
+# Fitted to an H100. Ratios: to the matrix unit's peak time, and the share of the shorter of that
+# and the vector work that is not hidden.
+MULTIPLYING = 0.973
+NARROW_DEPTH = 9.23
+VECTOR = 1.12
+EXPOSED = 0.424
+EXPOSED_IF_DELAYED = 0.083
+# A multiprocessor's cycles for a step, and a tile's ending in loads' latencies.
+STEP_CYCLES = 61.4
+ENDING = 0.248
+
+
+class HopperChains(MatrixChainWork):
+    def candidates(self) -> list[Schedule]:
+        group, found = self.group, []
+        n = min(max(ceil_pow2(points(group.wide)), 16), 256) if group.wide else 1
+        for structure, (groups, slabs), k in itertools.product(self.structures(), _CREWS, _DEPTHS):
+            if k < 2 * max(points(group.reduced), 32):
+                s = replace(
+                    structure,
+                    m=SLAB * groups * slabs,
+                    n=n,
+                    k=k,
+                    warps=GROUP_WARPS * groups,
+                    peel=True,
+                    tma="all",
+                    overlap=True,
+                    alternate=groups > 1,
+                )
+                for delay, stages in itertools.product({False, bool(group.wide)}, (2, 4)):
+                    found.append(replace(s, delay=delay, stages=stages))
+        return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:40]
+
+    def estimate(self, s: Schedule) -> float:
+        device, groups = self.device, s.warps // GROUP_WARPS
+        wide, scores = s.n * len(self.found.wide), len(self.found.scores)
+        registers = s.m * (wide + s.k * (scores + 0.5 * s.delay)) / (32 * s.warps) + OTHER_REGISTERS
+        shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
+        fits = groups in REGISTERS and registers <= REGISTERS[groups][1]
+        if not fits or shared > ring_room(device, groups) or s.k > widest_product(groups):
+            return math.inf
+        multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
+        multiplying *= MULTIPLYING * (1 + NARROW_DEPTH / s.k)
+        vector = VECTOR * s.m * (s.k * self.work + wide + 100) / 128 / clock(device)
+        is_delayed = s.delay or not wide
+        exposed = min((EXPOSED_IF_DELAYED if is_delayed else EXPOSED) + 0.6 * (groups == 1), 1)
+        step = max(multiplying, vector) + exposed * min(multiplying, vector)
+        step += STEP_CYCLES / clock(device) * (1 + 0.1 / s.stages)
+        # A mask's edge cuts more tiles where they do not line up with the rows'.
+        steps = self.steps(s) + 0.5 * self.edges * bool(s.m % s.k)
+        busy = tiles(self.blocks(s), device.units) * (steps * step + ENDING * LATENCY)
+        return slowest(busy, self.bytes / device.bandwidth) + LAUNCH + LATENCY
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        near = [replace(s, alternate=not s.alternate), replace(s, cluster=3 - s.cluster)]
+        near += [replace(s, peel=not s.peel), replace(s, overlap=not s.overlap)]
+        near += [replace(s, delay=not s.delay)] * bool(self.group.wide)
+        near += [replace(s, stages=stages) for stages in (s.stages - 1, s.stages + 1) if stages > 1]
+        near += [
+            replace(s, k=k) for k in (s.k - 32, s.k - 16, s.k + 16, s.k + 32) if 32 <= k <= 256
+        ]
+        near += [
+            replace(s, m=SLAB * groups * slabs, warps=GROUP_WARPS * groups)
+            for groups, slabs in _CREWS
+        ]
+        return [each for each in near if self.estimate(each) < 2 * self.estimate(s)]

@@ -1,0 +1,182 @@
+"""What the warp groups that multiply do with one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import groupby, takewhile
+
+from einsmith.codegen.hopper.budget import OTHER_REGISTERS, TAP_REGISTERS
+from einsmith.codegen.hopper.fragments import Fragments
+from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, Repeat, Ring
+from einsmith.codegen.hopper.products import Products, columns_at_once, is_float8
+from einsmith.codegen.hopper.stores import store
+from einsmith.codegen.hopper.turns import join_shares
+from einsmith.codegen.hopper.writer import Writer
+from einsmith.codegen.simt.scalars import held_type
+from einsmith.ir.expr import Expr, as_expr
+from einsmith.ir.linear import bounds
+from einsmith.ir.walk import find
+from einsmith.lower import tile
+from einsmith.lower.tile import Assign, Bind, Load, Reduce, Store, Tile
+
+_EPILOGUE_REGISTERS = 16
+
+
+class Consumer:
+    def __init__(self, pipeline: Pipeline, out: Writer) -> None:
+        self.pipeline, self.out = pipeline, out
+        self.tiles = Fragments(out, pipeline.rows, pipeline.slabs, pipeline.groups)
+        self.products = Products(pipeline, self.tiles)
+
+    def tile(self) -> None:
+        pipeline, body = self.pipeline, self.pipeline.body
+        working = [at for at, part in enumerate(body) if isinstance(part, Multiply | Repeat)]
+        opening, end = len(list(takewhile(lambda p: isinstance(p, Bind), body))), working[-1] + 1
+        self._parts(body[:opening])
+        self._fetch_early(body[end:])
+        self._parts(body[opening:end])
+        if pipeline.schedule.stream:
+            totals = dict.fromkeys(self.tiles.name(dot.tile) for dot in pipeline.dots)
+            join_shares(pipeline, self.out, [*totals])
+        for fetch in pipeline.held.values():
+            self.products.release(fetch.ring)
+        self._parts(body[end:])
+
+    def _fetch_early(self, epilogue: tuple[Part, ...]) -> None:
+        """The epilogue's small loads wait in spare registers while the products run."""
+        pipeline = self.pipeline
+        if pipeline.is_chain:
+            return
+        dots = {dot.tile: dot for dot in pipeline.dots}.values()
+        spare = pipeline.registers[1] - OTHER_REGISTERS - _EPILOGUE_REGISTERS
+        sums = sum(dot.tile.lanes[1].extent // 2 for dot in dots)
+        spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
+        spare -= max(columns_at_once(dot) // 2 * is_float8(dot) for dot in dots)
+        values = [part.value for part in epilogue if isinstance(part, Store)]
+        for load in sorted(find(Load, *values), key=self.tiles.registers):
+            spare -= self.tiles.registers(load)
+            if spare >= 0 and load.tensor not in pipeline.kernel.written:
+                self.tiles.fetch([load])
+
+    def _parts(self, parts: tuple[Part, ...]) -> None:
+        for delays, run in groupby(parts, key=self._delayed_ring):
+            if delays:
+                self._delayed([part for part in run if isinstance(part, Repeat)])
+            else:
+                for part in run:
+                    self._part(part)
+
+    def _part(self, part: Part) -> None:
+        match part:
+            case Bind():
+                self.out.bind(part)
+            case Assign():
+                self.tiles.assign(part)
+            case Reduce():
+                self.tiles.reduce(part)
+            case Store():
+                store(part, self.pipeline, self.tiles)
+            case Hold(fetch=fetch):
+                self.products.take(fetch.ring)
+            case Multiply():
+                self.products.declare_operands(part)
+                self.products.pack_operands(part)
+                with self._turn():
+                    self.products.start(part)
+                self.products.finish(part)
+            case Repeat(body=(Multiply(computed=()) as only,)):
+                self._products_alone(part, only)
+            case Repeat(loop, body):
+                with self.out.counting(loop.axis, loop.start, loop.stop), self.tiles.scope():
+                    self._parts(body)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Holds the matrix unit, so that the others' vector work runs under these products."""
+        pipeline = self.pipeline
+        if pipeline.takes_turns:
+            self.out.line("es_await_turn(warp / 4);")
+        yield
+        if pipeline.takes_turns:
+            self.out.line(f"es_give_turn((warp / 4 + 1) % {pipeline.consumers});")
+
+    def _products_alone(self, part: Repeat, step: Multiply) -> None:
+        """A loop in which a step starts before the last one's slot is given back, where it can."""
+        out, products, ring = self.out, self.products, step.fetch.ring
+        # Groups that empty the same slots must not keep each other from the matrix unit.
+        turn = nullcontext() if self.pipeline.is_chain else self._turn()
+        steps = out.counting(part.loop.axis, *self.pipeline.ends(part.loop))
+        if step.window or any(map(is_float8, step.dots)):
+            with turn, steps:
+                products.start(step)
+                products.finish(step)
+            return
+        release, name = f"if (in_use) {ring.releaser}(in_use);", ring.spelled(out)
+        with out.block():
+            out.line("unsigned in_use = 0;")
+            with turn, steps:
+                products.start(step)
+                out.line("es_await_products<1>();", release)
+                out.line(f"in_use = {name}.empty();", f"{name}.advance();")
+            out.line("es_await_products<0>();", release)
+            products.pin(step)
+
+    def _delayed_ring(self, part: Part) -> Ring | None:
+        """For a loop from scores through vector work to a second product, that product's ring."""
+        match part:
+            case Repeat(body=(Multiply(computed=()) as first, *middle, Multiply() as second)) if (
+                self.pipeline.schedule.delay
+                and all(isinstance(each, Assign | Reduce) for each in middle)
+                and all(dot.fresh and not is_float8(dot) for dot in first.dots)
+                and second.computed == second.dots
+            ):
+                return second.fetch.ring
+        return None
+
+    def _delayed(self, loops: list[Repeat]) -> None:
+        """Runs each second product a step late, under the next step's vector work."""
+        out, last = self.out, loops[0].body[-1]
+        assert isinstance(last, Multiply)
+        with out.block():
+            self.products.declare_operands(last)
+            out.line("bool is_owed = false;")
+            may_be_first = True
+            for part in loops:
+                loop, dtype = part.loop, held_type(part.loop.axis)
+                start, stop = (out.value(as_expr(end), dtype) for end in (loop.start, loop.stop))
+                if may_be_first:
+                    start = out.variable("next", dtype, start, mutable=True)
+                    with out.block(f"if (!is_owed && {start} < {stop})"):
+                        with out.spelling({loop.axis: start}):
+                            self._delayed_step(part, is_owed=False)
+                        out.line(f"{start}++;", "is_owed = true;")
+                with out.counting(loop.axis, start, loop.stop):
+                    self._delayed_step(part, is_owed=True)
+                may_be_first &= bounds(loop.stop - loop.start)[0] < 1
+            with out.block("if (is_owed)"):
+                self.products.start(last)
+                self.products.finish(last)
+
+    def _delayed_step(self, part: Repeat, is_owed: bool) -> None:
+        products, (first, *middle, second) = self.products, part.body
+        assert isinstance(first, Multiply) and isinstance(second, Multiply)
+        totals = {dot.tile for dot in second.dots}
+        early = len(list(takewhile(lambda each: totals.isdisjoint(_tiles_of(each)), middle)))
+        with self.tiles.scope():
+            with self._turn():
+                products.start(first)
+                if is_owed:
+                    products.start(second)
+            products.finish(first, running=int(is_owed))
+            self._parts(tuple(middle[:early]))
+            if is_owed:
+                self.out.line(f"{second.fetch.ring.spelled(self.out)}.keep_order();")
+                products.finish(second)
+            self._parts(tuple(middle[early:]))
+            products.pack_operands(second)
+
+
+def _tiles_of(part: Part) -> list[Expr]:
+    assert isinstance(part, Assign | Reduce)
+    return [part.tile, *find(Tile, *tile.operands(part))]

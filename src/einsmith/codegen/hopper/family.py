@@ -1,0 +1,72 @@
+"""Hopper's specialists: the pipeline, fed by boxes or by a window's patch; and skinny products."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from einsmith.codegen.family import Family
+from einsmith.codegen.hopper.chain_space import HopperChains
+from einsmith.codegen.hopper.emit import emit
+from einsmith.codegen.hopper.pipeline import WINDOW, Pipeline
+from einsmith.codegen.hopper.product_space import HopperProducts
+from einsmith.codegen.hopper.skinny import emit as skinny
+from einsmith.codegen.hopper.skinny.space import SkinnySpace
+from einsmith.codegen.hopper.window_space import WindowSpace
+from einsmith.codegen.space import Space
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError
+from einsmith.lower.kernels import main_kernel
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.tile import Kernel
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import Contraction, contraction
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+
+
+def _pipeline_space(group: Group, device: Device) -> Space | None:
+    links = chain(group) if group.kind == "chain" else None
+    found = links or contraction(group)
+    choices = [usable(product, device, group.tf32) for product in found.products] if found else []
+    if not choices or not all(own and own[0][0].name.startswith("wgmma") for own in choices):
+        return None
+    if links:
+        return HopperChains(group, device, links)
+    return HopperProducts(group, device, found) if isinstance(found, Contraction) else None
+
+
+def _half_space(
+    make: Callable[[Group, Device, Contraction], Space], group: Group, device: Device
+) -> Space | None:
+    """For a contraction of 16-bit operands."""
+    found = contraction(group) if group.kind != "chain" else None
+    choices = [usable(product, device, group.tf32) for product in found.products] if found else []
+    is_half = all(own and own[0][1].bits == 16 for own in choices)
+    return make(group, device, found) if found and is_half else None
+
+
+def _accepts(
+    shared_bytes: Callable[[Kernel, Device], int], group: Group, schedule: Schedule, device: Device
+) -> bool:
+    try:
+        return shared_bytes(main_kernel(group, schedule, device), device) <= device.local_bytes
+    except ProgramError:
+        return False
+
+
+_fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
+_fits_skinny = partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes)
+
+_PIPELINE = Family(
+    "hopper", "native", "cuda", _pipeline_space, emit, _fits_pipeline, is_pipeline=True
+)
+
+SPECIALISTS = (
+    _PIPELINE,
+    replace(_PIPELINE, name=WINDOW, space_for=partial(_half_space, WindowSpace)),
+    Family(
+        "skinny", "native", "cuda", partial(_half_space, SkinnySpace), skinny.emit, _fits_skinny
+    ),
+)

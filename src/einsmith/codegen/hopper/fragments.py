@@ -1,0 +1,219 @@
+"""Tiles in the matrix unit's register layout, and the pointwise work and folds on them.
+
+Of each 64 rows a thread has two, 8 apart, and of each 8 columns a pair. Its own are `[r][c]`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from einsmith.codegen.hopper.budget import SLAB
+from einsmith.codegen.hopper.writer import Writer
+from einsmith.codegen.names import bare
+from einsmith.codegen.simt.dialect import register_type
+from einsmith.ir.build import TRUE, apply
+from einsmith.ir.dtypes import FLOAT32
+from einsmith.ir.expr import Axis, Expr, Op, Tensor
+from einsmith.ir.linear import known_factor
+from einsmith.ir.walk import find, substitute
+from einsmith.lower.tile import Assign, Lane, Load, Reduce, Tile, lanes_of
+
+Slice: TypeAlias = Mapping[str, tuple[str, int]]
+"""Where `r` or `c` starts, and how many it counts, if not all."""
+
+_WHOLE: Slice = {}
+_CHAINS = 4
+"""Independent partial folds, which hide the latency of each operation."""
+
+
+def is_run(tensor: Tensor, offset: Expr, mask: Expr, lane: Lane, length: int) -> bool:
+    """Whether each `length` neighbours along `lane` are one aligned access."""
+    if not offset.is_index or not mask.is_index or lane.extent % length:
+        return False
+    places = [{lane: Axis("run", lane.extent // length) * length + at} for at in range(length)]
+    first = substitute(offset, places[0])
+    return (
+        known_factor(first) % length == 0
+        and tensor.alignment % (length * tensor.dtype.itemsize) == 0
+        and all(substitute(offset, place) - first == at for at, place in enumerate(places))
+        and len({substitute(mask, place) for place in places}) == 1
+    )
+
+
+class Fragments:
+    def __init__(self, out: Writer, rows: Lane, slabs: int, groups: int) -> None:
+        self.out, self.rows, self.slabs = out, rows, slabs
+        self._row = "(row + r / 2 * 64 + r % 2 * 8)"
+        if rows.extent < SLAB * slabs * groups:  # spare rows repeat the last
+            self._row = f"min({self._row[1:-1]}, {rows.extent - 1})"
+        self._fetched: dict[Load, str] = {}
+        self._declared: set[Tile] = set()
+
+    def columns(self, lanes: set[Lane]) -> Lane | None:
+        return next((lane for lane in lanes if lane is not self.rows), None)
+
+    def _counts(self, lanes: set[Lane]) -> dict[str, int]:
+        columns = self.columns(lanes)
+        counts = {"r": 2 * self.slabs} if self.rows in lanes else {}
+        return counts | ({"c": columns.extent // 4} if columns else {})
+
+    def name(self, tile: Tile) -> str:
+        return self.out.names.of(tile, tile.name)
+
+    def declare(self, tile: Tile) -> None:
+        if tile not in self._declared:
+            self._declared.add(tile)
+            shape = "".join(f"[{count}]" for count in self._counts(set(tile.lanes)).values())
+            kind = self.out.cuda.type_name(register_type(tile.dtype))
+            self.out.line(f"{kind} {self.name(tile)}{shape};")
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is declared inside is gone afterwards."""
+        declared, fetched = set(self._declared), dict(self._fetched)
+        yield
+        self._declared, self._fetched = declared, fetched
+
+    def _element(self, lanes: set[Lane], column: str = "c") -> str:
+        return "[r]" * (self.rows in lanes) + (f"[{column}]" if self.columns(lanes) else "")
+
+    @contextmanager
+    def at_element(self, *values: Expr) -> Iterator[None]:
+        """Spells the tiles and lanes of `values` as their element `[r][c]`."""
+        texts: dict[Expr, str] = dict(self._fetched.items())
+        for tile in find(Tile, *values):
+            texts[tile] = self.name(tile) + self._element(set(tile.lanes))
+        for lane in (lane for value in values for lane in lanes_of(value)):
+            texts[lane] = self._row if lane is self.rows else "(column + c / 2 * 8 + c % 2)"
+        with self.out.spelling(texts):
+            yield
+
+    @contextmanager
+    def each(self, lanes: set[Lane], *values: Expr, part: Slice = _WHOLE) -> Iterator[None]:
+        ranges = {name: part.get(name, count) for name, count in self._counts(lanes).items()}
+        with self.out.unrolled(**ranges), self.at_element(*values):
+            yield
+
+    @contextmanager
+    def each_pair(self, lanes: set[Lane], part: Slice = _WHOLE) -> Iterator[None]:
+        """Over `r`, and over the thread's pairs of columns as `pair`."""
+        ranges = {name: part.get(name, count) for name, count in self._counts(lanes).items()}
+        columns = ranges.pop("c")
+        pairs = (
+            (f"{columns[0]} / 2", columns[1] // 2) if isinstance(columns, tuple) else columns // 2
+        )
+        with self.out.unrolled(**ranges, pair=pairs):
+            yield
+
+    def is_paired(self, tensor: Tensor, offset: Expr, mask: Expr) -> bool:
+        """Whether a thread's two neighbouring columns are one aligned access."""
+        columns = self.columns(lanes_of(offset))
+        return (
+            columns is not None
+            and tensor.dtype.itemsize in (2, 4)
+            and is_run(tensor, offset, mask, columns, 2)
+        )
+
+    def registers(self, load: Load) -> int:
+        """How many a fetched load takes."""
+        elements = math.prod(self._counts(lanes_of(load)).values())
+        if self._is_paired(load) and load.dtype.bits == 16:
+            return elements // 2
+        return elements * max(load.dtype.bits // 32, 1)
+
+    def _is_paired(self, load: Load) -> bool:
+        is_plain = load.other.value == 0 and (load.dtype.is_float or load.dtype.bits == 32)
+        return is_plain and self.is_paired(load.tensor, load.offset, load.mask)
+
+    def fetch(self, loads: list[Load], part: Slice = _WHOLE) -> None:
+        """Reads into registers ahead of their use, so that all are in flight together."""
+        out = self.out
+        for load in loads:
+            lanes = lanes_of(load)
+            if load in self._fetched or not lanes or find(Tile, load):
+                continue
+            if not self._is_paired(load):
+                values = Tile(out.names.fresh(f"{load.tensor.name}_tile"), tuple(lanes), load.dtype)
+                self.declare(values)
+                text = self.name(values) + self._element(lanes)
+                with self.each(lanes, load, part=part):
+                    out.assign(text, out.value(load))
+                self._fetched[load] = text
+                continue
+            name, counts = out.names.fresh(f"{load.tensor.name}_pairs"), self._counts(lanes)
+            kind = "unsigned" if load.dtype.bits == 16 else f"{out.cuda.vectors[load.dtype]}2"
+            shape = "".join(f"[{n // 2 if key == 'c' else n}]" for key, n in counts.items())
+            out.line(f"{kind} {name}{shape};")
+            with self.each_pair(lanes, part), self.at_element(load):
+                out.line("const int c = 2 * pair;")
+                text = (
+                    f"*(const {kind}*)({out.buffer(load.tensor).name} + {out.index(load.offset)})"
+                )
+                if load.mask is not TRUE:
+                    text = f"{out.value(load.mask)} ? {text} : {kind}()"
+                out.line(f"{name}{self._element(lanes, 'pair')} = {text};")
+            pair = name + self._element(lanes, "c / 2")
+            self._fetched[load] = (
+                f"(c % 2 ? {pair} >> 16 : {pair} & 0xffff)"
+                if load.dtype.bits == 16
+                else f"(c % 2 ? {pair}.y : {pair}.x)"
+            )
+
+    def assign(self, step: Assign) -> None:
+        tile, lanes = step.tile, set(step.tile.lanes)
+        self.declare(tile)
+        self.fetch(find(Load, step.value))
+        with self.each(lanes, step.value):
+            value = self.out.value(step.value, tile.dtype)
+            self.out.assign(self.name(tile) + self._element(lanes), value)
+
+    def reduce(self, step: Reduce) -> None:
+        out, tile, dtype = self.out, step.tile, step.tile.dtype
+        left, right = Tile("left", (), dtype), Tile("right", (), dtype)
+
+        def merged(first: str, second: str) -> str:
+            with out.spelling({left: first, right: second}):
+                return out.value(apply(step.combine.value, left, right), dtype)
+
+        self.declare(tile)
+        self.fetch(find(Load, step.value))
+        total = self.name(tile) + self._element(set(tile.lanes))
+        with self.each(set(tile.lanes)), out.block():
+            out.line(out.cuda.array("parts", register_type(dtype), _CHAINS))
+            with self.each({step.lane}, step.value):
+                term = out.variable("term", register_type(dtype), out.value(step.value, dtype))
+                part = f"parts[c % {_CHAINS}]"
+                out.assign(part, f"c < {_CHAINS} ? {term} : {merged(part, term)}")
+            halves = [merged(f"parts[{at}]", f"parts[{at + 1}]") for at in (0, 2)]
+            out.assign(total, merged(*halves))
+            for distance in (1, 2):
+                shuffled = f"__shfl_xor_sync(~0u, {total}, {distance})"
+                out.assign(
+                    total, merged(total, out.variable("other", register_type(dtype), shuffled))
+                )
+
+    def pair(self, value: Expr) -> list[str]:
+        """The bits of `value` at `[r][2 * pair]` and the next column: one word, or two."""
+        out, dtype = self.out, value.dtype
+        is_rounded = isinstance(value, Op) and value.name == "cast" and dtype.is_narrow_float
+        is_rounded = is_rounded and value.children[0].dtype is FLOAT32
+        source = value.children[0] if is_rounded else value
+        out.line(out.cuda.array("both", register_type(source.dtype), 2))
+        with out.unrolled(c=("2 * pair", 2)), self.at_element(value):
+            out.assign("both[c % 2]", out.value(source))
+        if is_rounded:
+            return [f"es_pack_{dtype}(both[0], both[1])"]
+        if dtype.bits == 16:
+            return ["(both[0] & 0xffff) | (unsigned)both[1] << 16"]
+        return [
+            f"__float_as_uint(both[{at}])" if dtype.is_float else f"both[{at}]" for at in (0, 1)
+        ]
+
+    def pack(self, value: Expr, name: str) -> None:
+        """Fills `name[r][pair]` with a 16-bit tile, as the matrix unit takes its left operand."""
+        self.fetch(find(Load, value))
+        with self.each_pair(lanes_of(value)):
+            self.out.line(f"{name}[r][pair] = {bare(self.pair(value)[0])};")

@@ -1,0 +1,179 @@
+"""A window's operand: every tap reads one patch of its tensor, gathered once into shared memory.
+
+The patch lies as planes of eight terms, `[depth / 8][point][8]`, whatever the tensor's layout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from einsmith.codegen.hopper.panels import unfit
+from einsmith.ir.build import all_of, conjuncts
+from einsmith.ir.expr import Axis, Expr, Size, as_expr
+from einsmith.ir.linear import Linear, known_factor, slope
+from einsmith.ir.walk import hint, slope_hint, substitute
+from einsmith.lower.scalars import within
+from einsmith.lower.span import digits
+from einsmith.lower.tile import Lane, Load
+
+POINT_BYTES = 16
+_WIDTHS = (4, 2)
+"""Neighbouring points that one read may take."""
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A side of the patch: one digit of the rows' box, stretched by a stride and by the taps."""
+
+    size: int
+    digit: Axis | None
+    stride: int
+    dimension: int | None
+    """The tensor's dimension, where taps move along it."""
+    origin: Size = 0
+    shifts: tuple[int, ...] = ()
+    """Where each tap starts along it."""
+
+
+class Patch:
+    def __init__(self, taps: Sequence[Expr], rows: Lane, box: Sequence[int], depth: Lane) -> None:
+        self.depth, self._box = depth, box
+        self._digits = [Axis(f"digit {at}", side) for at, side in enumerate(box)]
+        row: Size = 0
+        for digit, side in zip(self._digits, box, strict=True):
+            row = row * side + (digit if side > 1 else 0)
+        loads = [load for tap in taps if isinstance(load := substitute(tap, {rows: row}), Load)]
+        if len(loads) < len(taps) or any(
+            load.other.value != 0 or load.dtype.bits != 16 for load in loads
+        ):
+            raise unfit("a window is a plain 16-bit read, padded with zeros")
+        self._first = loads[0]
+        if len({load.tensor for load in loads}) > 1 or not self._first.offset.is_index:
+            raise unfit("a window's taps read one tensor, at indices that no data decides")
+        dimensions = range(len(self._first.indices))
+        sides = [found for at in dimensions if (found := self._tapped(loads, at))]
+        tapped = {side.digit for side in sides}
+        self._guard = self._common_guard(loads, tapped)
+        sides += (
+            _Side(side, d, 1, None)
+            for d, side in zip(self._digits, box, strict=True)
+            if d not in tapped and side > 1
+        )
+        self._sides = sorted(sides, key=self._step, reverse=True)
+        self.width = self._widen()
+        self.points = math.prod(side.size for side in self._sides)
+        self.shifts = dict(zip(taps, map(self._shift, range(len(taps))), strict=True))
+        """The points from the patch's start to each tap's."""
+
+    def _tapped(self, loads: list[Load], dimension: int) -> _Side | None:
+        index = self._first.indices[dimension]
+        shifts = [
+            shift for load in loads if isinstance(shift := load.indices[dimension] - index, int)
+        ]
+        if len(shifts) < len(loads):
+            raise unfit("a window's taps lie at fixed distances")
+        if not any(shifts):
+            return None
+        moving = [digit for digit in self._digits if digit in index.free]
+        stride = slope(index, moving[0]) if moving else 1
+        others = (each for at, each in enumerate(self._first.indices) if at != dimension)
+        is_alone = all(each.free.isdisjoint(moving) for each in others)
+        if (
+            len(moving) > 1
+            or self.depth in index.free
+            or not is_alone
+            or not isinstance(stride, int)
+            or stride < 1
+        ):
+            raise unfit("a window slides forwards along one axis in each dimension")
+        low, reach = min(shifts), stride * (hint(moving[0].extent) - 1) if moving else 0
+        origin = substitute(index, dict.fromkeys(moving, 0)) + low
+        size, digit = reach + max(shifts) - low + 1, next(iter(moving), None)
+        return _Side(size, digit, stride, dimension, origin, tuple(shift - low for shift in shifts))
+
+    def _common_guard(self, loads: list[Load], tapped: set[Axis | None]) -> Expr:
+        """What the masks ask beyond the tensor's bounds. It must not tell taps or points apart."""
+        guards = {
+            all_of(
+                part
+                for part in conjuncts(load.mask)
+                if part not in conjuncts(within(load.tensor, load.indices))
+            )
+            for load in loads
+        }
+        if len(guards) > 1 or not tapped.isdisjoint((guard := guards.pop()).free):
+            raise unfit("a window has a guard of its own for each tap")
+        return guard
+
+    def _step(self, side: _Side) -> int:
+        """The elements in memory between the side's points."""
+        if side.dimension is not None:
+            return abs(hint(self._first.tensor.strides[side.dimension]))
+        assert side.digit is not None
+        return abs(slope_hint(self._first.offset, side.digit) or 2**62)
+
+    def _widen(self) -> int:
+        """Rounds the last side out to aligned runs, where it is the one contiguous in memory."""
+        side, tensor = self._sides[-1], self._first.tensor
+        for width in _WIDTHS if self._step(side) == 1 else ():
+            strides = [stride for stride in tensor.strides if stride != 1]
+            if any(known_factor(each) % width for each in strides) or tensor.alignment % (
+                2 * width
+            ):
+                continue
+            before = Linear.of(side.origin).constant % width
+            if side.dimension is not None and known_factor(side.origin - before) % width == 0:
+                shifts = tuple(shift + before for shift in side.shifts)
+                size = -(-(side.size + before) // width) * width
+                self._sides[-1] = replace(
+                    side, size=size, origin=side.origin - before, shifts=shifts
+                )
+                return width
+            if side.dimension is None and side.size % width == 0:
+                return width
+        return 1
+
+    def _flat(self, places: Sequence[Size]) -> Size:
+        point: Size = 0
+        for side, place in zip(self._sides, places, strict=True):
+            point = point * side.size + place
+        return point
+
+    def _shift(self, tap: int) -> int:
+        return hint(self._flat([side.shifts[tap] if side.shifts else 0 for side in self._sides]))
+
+    @property
+    def plane_bytes(self) -> int:
+        """One point more than a multiple of eight, so that planes start in different banks."""
+        return ((self.points + 7) // 8 * 8 + 1) * POINT_BYTES
+
+    @property
+    def bytes(self) -> int:
+        return self.plane_bytes * self.depth.extent // 8
+
+    @property
+    def has_even_depth(self) -> bool:
+        """Whether terms lie a fixed distance apart, so that no address needs a division."""
+        return slope(self._first.offset, self.depth) is not None
+
+    def point_of(self, row: Size) -> Size:
+        """Where a row of the tile starts in the patch."""
+        places = dict(zip(self._digits, digits(row, [*self._box]), strict=True))
+        return self._flat([places[s.digit] * s.stride if s.digit else 0 for s in self._sides])
+
+    def load(self, point: Size, term: Size) -> Expr:
+        values: dict[Expr, Size] = {self.depth: term}
+        indices: list[Size] = [*self._first.indices]
+        for side, place in zip(
+            self._sides, digits(point, [s.size for s in self._sides]), strict=True
+        ):
+            if side.dimension is None:
+                assert side.digit is not None
+                values[side.digit] = place
+            else:
+                indices[side.dimension] = side.origin + place
+        tensor, placed = self._first.tensor, tuple(substitute(as_expr(i), values) for i in indices)
+        mask = all_of([within(tensor, placed), substitute(self._guard, values)])
+        return Load(tensor, placed, mask, self._first.other)

@@ -1,0 +1,319 @@
+"""A kernel as a pipeline: which loads pass through which rings, and who does what."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import TypeAlias
+
+from einsmith.codegen.hopper.budget import (
+    BARRIER_BYTES,
+    GATHER_WARPS,
+    GROUP_WARPS,
+    REGISTERS,
+    SLAB,
+    ring_room,
+    staging_bytes,
+    widest_product,
+    window_registers,
+)
+from einsmith.codegen.hopper.panels import Operand, unfit
+from einsmith.codegen.hopper.patch import Patch
+from einsmith.codegen.hopper.writer import Writer
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Axis, Expr, Size, as_expr
+from einsmith.ir.linear import bounds, known_factor
+from einsmith.ir.walk import find, substitute
+from einsmith.lower import tile
+from einsmith.lower.tile import (
+    Assign,
+    Bind,
+    Dot,
+    Kernel,
+    Lane,
+    Load,
+    Loop,
+    Reduce,
+    Store,
+    Tile,
+    lanes_of,
+)
+
+WINDOW = "window"
+"""The emitter whose left operand is a patch."""
+_ALIGNMENT = 1024
+_STAGES = range(2, 17)
+_MOST_STAGINGS = 8
+
+
+@dataclass(eq=False)
+class Ring:
+    """Slots that the producer fills in turn."""
+
+    name: str
+    slots: int
+    bytes: int
+    is_gathered: bool = False
+    """Whether threads write and read it, and not the copy engine and the matrix unit. Each of
+    them then arrives at its barriers, which orders that thread's own accesses."""
+    is_shared: bool = False
+    """Whether the cluster's other block fills part of each slot."""
+
+    def spelled(self, out: Writer) -> str:
+        return out.names.of(self, f"{self.name}_ring")
+
+    @property
+    def releaser(self) -> str:
+        if self.is_gathered:
+            return "es_arrive"
+        return "es_release_both" if self.is_shared else "es_release"
+
+    def arrivals(self, warps: int) -> tuple[int, int]:
+        """How many complete a slot's full barrier, and its empty one, when `warps` read it."""
+        if self.is_gathered:
+            return 32 * GATHER_WARPS, 32 * warps
+        return 1, warps * (1 + self.is_shared)
+
+
+@dataclass(frozen=True)
+class Window:
+    patch: Patch
+    ring: Ring
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """The loads that fill one slot."""
+
+    ring: Ring
+    operands: dict[Expr, Operand]
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Loads a tile that many products read."""
+
+    tile: Tile
+    fetch: Fetch
+
+
+@dataclass(frozen=True)
+class Multiply:
+    dots: tuple[Dot, ...]
+    fetch: Fetch
+    computed: tuple[Dot, ...]
+    """Those whose left operand is made in registers."""
+    window: Window | None
+
+
+@dataclass(frozen=True)
+class Repeat:
+    loop: Loop
+    body: tuple[Part, ...]
+
+
+Part: TypeAlias = Bind | Assign | Reduce | Store | Hold | Multiply | Repeat
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+class Pipeline:
+    """A team of warp groups shares a tile by rows. Two teams take alternate tiles."""
+
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.kernel, self.device, self.schedule = kernel, device, kernel.schedule
+        s, self.dots = kernel.schedule, [d for d in tile.steps(kernel.body) if isinstance(d, Dot)]
+        self.is_chain = s.skeleton == "chain"
+        self.teams = 2 if s.alternate and not self.is_chain else 1
+        self.groups = s.warps // GROUP_WARPS
+        self._require_crew()
+        self.rows: Lane = self.dots[0].tile.lanes[0]
+        self.slabs = -(-s.m // (SLAB * self.groups))
+        self.takes_turns = s.alternate and self.consumers > 1
+        self.window: Window | None = None
+        self.rings: dict[object, Ring] = {}
+        self.held: dict[Expr, Fetch] = {}
+        self._bound: dict[Expr, Expr] = {}
+        self.is_uneven = False
+        """Whether tiles differ in how many steps they take."""
+        self.body = self._parts(kernel.body)
+        if s.cluster > 1 and not any(ring.is_shared for ring in self.rings.values()):
+            raise unfit("neighbouring tiles share no operand")
+        if self.is_uneven and self.teams > 1:
+            raise unfit("two teams need tiles of equal depth")
+        if s.stream and not self._can_stream():
+            raise unfit("stream-K takes one team, and a loop of products that is not split")
+        self.registers = self._share_registers()
+        self.stagings = self._fit()
+        self.grid = device.units // s.cluster * s.cluster
+
+    def _require_crew(self) -> None:
+        s = self.schedule
+        if not self.dots or s.flip or s.resident or s.cluster > 2 or s.stages not in _STAGES:
+            raise unfit("it takes products, with 2 to 16 stages and clusters of 1 or 2")
+        if s.emitter == WINDOW:
+            if s.warps % GROUP_WARPS or self.consumers != 2 or self.is_chain:
+                raise unfit("a window's product has two warp groups")
+        elif s.warps % GROUP_WARPS or self.consumers not in REGISTERS or s.m % (16 * s.warps):
+            raise unfit("it has at most three warp groups, each with a multiple of 64 rows")
+
+    def _share_registers(self) -> tuple[int, int]:
+        """A producer's and a consumer's."""
+        widths = [total.lanes[1].extent for total in {dot.tile for dot in self.dots}]
+        found = (
+            window_registers(self.slabs, sum(widths)) if self.window else REGISTERS[self.consumers]
+        )
+        if found is None or max(widths) > widest_product(self.consumers + bool(self.window)):
+            raise unfit("its sums do not fit in registers")
+        return found
+
+    def _can_stream(self) -> bool:
+        loops = [part.loop for part in self.body if isinstance(part, Repeat)]
+        if self.is_chain or self.teams > 1 or self.schedule.split > 1 or not loops:
+            return False
+        tiles, steps = (bounds(size)[1] for size in (self.kernel.block.extent, loops[0].stop))
+        return max(tiles, 2 * self.device.units * steps) < 2**31
+
+    def ends(self, loop: Loop) -> tuple[Size | str, Size | str]:
+        """The steps of a loop that this block takes."""
+        return ("share.start", "share.stop") if self.schedule.stream else (loop.start, loop.stop)
+
+    @property
+    def consumers(self) -> int:
+        return self.teams * self.groups
+
+    @property
+    def ring_bytes(self) -> int:
+        return sum(ring.slots * ring.bytes for ring in self.rings.values())
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.ring_bytes + staging_bytes(self.consumers) * self.stagings + BARRIER_BYTES
+
+    def _fit(self) -> int:
+        """Spare memory goes to the next tile's held operands, then to more pieces of results."""
+        room = ring_room(self.device, self.consumers)
+        for fetch in self.held.values():
+            fetch.ring.slots += self.ring_bytes + fetch.ring.bytes <= room
+        more = max(room - self.ring_bytes, 0) // staging_bytes(self.consumers)
+        return min(1 + more, _MOST_STAGINGS) if self.schedule.stores_boxes else 0
+
+    def _parts(self, steps: tuple[tile.Step, ...]) -> tuple[Part, ...]:
+        parts: list[Part] = []
+        # Products that read no tile of registers start together, and so do those that do.
+        for kind, run in groupby(
+            steps, key=lambda s: isinstance(s, Dot) and 1 + self._is_computed(s)
+        ):
+            if kind:
+                parts.append(self._multiply(tuple(s for s in run if isinstance(s, Dot))))
+            else:
+                parts += map(self._part, run)
+        return tuple(parts)
+
+    def _is_computed(self, dot: Dot) -> bool:
+        held = {
+            s.tile
+            for s in tile.steps(self.kernel.body)
+            if isinstance(s, Assign) and isinstance(s.value, Load)
+        }
+        return dot.a not in held and bool(find(Tile, dot.a))
+
+    def _part(self, step: tile.Step) -> Part:
+        match step:
+            case Bind(axis, value):
+                self._bound[axis] = substitute(value, self._bound)
+                return step
+            case Loop(start=start, stop=stop, body=body, step=1):
+                ends = [substitute(as_expr(end), self._bound) for end in (start, stop)]
+                self.is_uneven |= any(self.kernel.block in end.free for end in ends)
+                if self.schedule.cluster > 1 and not self._is_common(*ends):
+                    raise unfit("neighbouring tiles take different steps")
+                return Repeat(step, self._parts(body))
+            case Assign(held, value) if any(held is dot.a for dot in self.dots) and not find(
+                Tile, value
+            ):
+                self.held[held] = self._fetch([value], held)
+                return Hold(held, self.held[held])
+            case Assign(variable) | Reduce(variable):
+                self._require_fragments(variable.lanes)
+                if isinstance(step, Reduce) and (step.lane is self.rows or step.lane.extent % 16):
+                    raise unfit("it folds only along a row")
+                return step
+            case Store(lanes=lanes, combine=None, shared=False):
+                self._require_fragments(
+                    tuple(sorted(lanes, key=lambda lane: lane is not self.rows))
+                )
+                return step
+        raise unfit("it has no scatters, index checks or branches")
+
+    def _require_fragments(self, lanes: tuple[Lane, ...]) -> None:
+        if len(lanes) > 2 or (len(lanes) == 2 and lanes[0] is not self.rows):
+            raise unfit("a tile spans more than the matrix unit's rows and columns")
+
+    def _multiply(self, dots: tuple[Dot, ...]) -> Multiply:
+        computed = tuple(filter(self._is_computed, dots))
+        lefts = [dot.a for dot in dots if dot.a not in self.held and dot not in computed]
+        if self.schedule.emitter == WINDOW:
+            self.window, lefts = self._window([*dict.fromkeys(lefts)], dots[0].k), []
+        fetch = self._fetch([*dict.fromkeys([*lefts, *(dot.b for dot in dots)])])
+        for dot in dots:
+            self._require_fragments(dot.tile.lanes)
+            columns, itemsize = dot.tile.lanes[-1], dot.a.dtype.itemsize
+            a, b = self.operand(dot.a, fetch), fetch.operands[dot.b]
+            if not dot.instruction.startswith("wgmma") or dot.a.dtype is not dot.b.dtype:
+                raise unfit(f"it has no instruction for {dot.a.dtype} by {dot.b.dtype}")
+            if columns.extent % 16 or columns.extent > 256 or dot.k.extent * itemsize % 32:
+                raise unfit("a tile has up to 256 columns in sixteens, and a depth in 32 bytes")
+            if set(b.box.lanes) != {dot.k, columns} or lanes_of(dot.a) != {self.rows, dot.k}:
+                raise unfit("an operand does not span its tile")
+            if itemsize != 2 and (a is None or a.is_turned(dot.k) or b.is_turned(dot.k)):
+                raise unfit(f"{dot.a.dtype} operands must be contiguous along their depth")
+        return Multiply(dots, fetch, computed, self.window)
+
+    def _window(self, taps: list[Expr], depth: Lane) -> Window:
+        s = self.schedule
+        patch = Patch(taps, self.rows, s.row_box or (s.m,), depth)
+        name = find(Load, taps[0])[0].tensor.name
+        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), is_gathered=True)
+        return Window(patch, self.rings[WINDOW])
+
+    def operand(self, side: Expr, fetch: Fetch) -> Operand | None:
+        """Where a product's left side lies. With none, it is computed in registers."""
+        if side in self.held:
+            return next(iter(self.held[side].operands.values()))
+        return fetch.operands.get(side)
+
+    def _fetch(self, loads: list[Expr], held: Tile | None = None) -> Fetch:
+        operands: dict[Expr, Operand] = {}
+        size = 0
+        for load in loads:
+            if not isinstance(load, Load):
+                raise unfit("an operand is computed, and not just read")
+            operand = Operand.of(load, size)
+            if self.schedule.cluster > 1 and self._is_common(*operand.box.corner):
+                halved = replace(operand, sharers=self.schedule.cluster)
+                operand = halved if halved.descriptor else operand
+            if operand.descriptor is None:
+                raise unfit(f"the copy engine cannot load {load.tensor.name} as panels")
+            operands[load] = operand
+            size += _aligned(operand.bytes)
+        # The loops that a mask cuts apart share their rings.
+        key = held, tuple((o.box.descriptor.tensor, o.box.lanes) for o in operands.values())
+        name = "_".join(dict.fromkeys(o.box.descriptor.tensor.name for o in operands.values()))
+        ring = self.rings.setdefault(key, Ring(name, 1 if held else self.schedule.stages, size))
+        ring.is_shared |= any(operand.sharers > 1 for operand in operands.values())
+        return Fetch(ring, operands)
+
+    def _is_common(self, *values: Expr) -> bool:
+        """Whether the two blocks of a cluster agree on these."""
+        block = self.kernel.block
+        if known_factor(block.extent) % 2:
+            return False
+        pair = Axis("pair", block.extent // 2)
+
+        def at(value: Expr, rank: Size) -> Expr:
+            return substitute(substitute(value, self._bound), {block: pair * 2 + rank})
+
+        return all(at(value, 0) is at(value, 1) for value in values)

@@ -1,0 +1,87 @@
+"""What fills the rings for one tile: a thread that starts box copies, and warps that gather."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from einsmith.codegen.hopper.budget import GATHER_WARPS, OTHER_REGISTERS
+from einsmith.codegen.hopper.instructions import Copy
+from einsmith.codegen.hopper.panels import corner
+from einsmith.codegen.hopper.patch import POINT_BYTES
+from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, Repeat
+from einsmith.codegen.hopper.runs import Run
+from einsmith.codegen.hopper.writer import Writer
+from einsmith.ir.expr import Axis
+from einsmith.lower.tile import Bind
+
+
+def produce(
+    pipeline: Pipeline,
+    out: Writer,
+    parts: tuple[Part, ...],
+    fill: Callable[[Hold | Multiply], None],
+) -> None:
+    """Goes through the consumers' loops, and fills a slot wherever they take one."""
+    for part in parts:
+        match part:
+            case Bind():
+                out.bind(part)
+            case Hold() | Multiply():
+                fill(part)
+            case Repeat(loop, body):
+                with out.counting(loop.axis, *pipeline.ends(loop)):
+                    produce(pipeline, out, body, fill)
+
+
+def copy_boxes(out: Writer, part: Hold | Multiply) -> None:
+    fetch, rank = part.fetch, Axis("rank", 2)
+    ring = fetch.ring.spelled(out)
+    out.spellings[rank] = "((int)blockIdx.x % 2)"
+    out.line(f"{ring}.reserve({sum(each.bytes for each in fetch.operands.values())});")
+    for operand in fetch.operands.values():
+        descriptor, is_shared = operand.descriptor, operand.sharers > 1
+        assert descriptor is not None
+        copy = out.instruction(Copy(len(descriptor.block), "multicast" if is_shared else "load"))
+        row = rank * (operand.rows // 2) if is_shared else 0
+        for panel in range(operand.panels):
+            offset = out.index(operand.offset + (panel * operand.rows + row) * operand.width)
+            at = out.narrow_indices(corner(operand.box, row, panel * operand.columns))
+            place = f"{ring}.address() + {offset}, {ring}.full()"
+            out.line(f"{copy}({out.map(descriptor)}, {place}, {at});")
+    out.line(f"{ring}.advance();")
+
+
+def gather_patch(out: Writer, registers: int, part: Hold | Multiply) -> None:
+    """An item is a few neighbouring points of one plane, turned in registers where it must be."""
+    assert isinstance(part, Multiply) and part.window
+    patch, ring = part.window.patch, part.window.ring.spelled(out)
+    planes = 1 if patch.has_even_depth else patch.depth.extent // 8
+    groups, runs = patch.depth.extent // (8 * planes), patch.points // patch.width
+    item, threads = Axis("item", groups * runs), 32 * GATHER_WARPS
+    first_point, first_plane = item // groups * patch.width, item % groups * planes
+    places = [(point, plane) for point in range(patch.width) for plane in range(planes)]
+    terms = [
+        patch.load(first_point + point, (first_plane + plane) * 8 + term)
+        for point, plane in places
+        for term in range(8)
+    ]
+    turns = -(-groups * runs // threads)
+    most = max((registers - OTHER_REGISTERS) // Run.registers(terms), 1)
+    batch = -(-turns // -(-turns // most))
+    wanted = f"first + r * {threads} < {groups * runs}"
+    out.line(f"es_wait({ring}.empty(), {ring}.phase ^ 1);", "#pragma unroll 1")
+    heading = (
+        f"for (int first = threadIdx.x - 32; first < {groups * runs}; first += {batch * threads})"
+    )
+    with out.block(heading), out.spelling({item: f"(first + r * {threads})"}):
+        run = Run(out, terms, batch, is_streamed=False)
+        with out.unrolled(r=batch):
+            run.read("r", wanted)
+        with out.unrolled(r=batch), out.block(f"if ({wanted})"):
+            out.line(f"unsigned words[{len(terms) // 2}];")
+            run.pack("r", "words")
+            for at, (point, plane) in enumerate(places):
+                offset = (first_plane + plane) * patch.plane_bytes
+                offset += (first_point + point) * POINT_BYTES
+                out.line(f"es_put({ring}.address() + {out.index(offset)}, words + {4 * at});")
+    out.line(f"es_arrive({ring}.full());", f"{ring}.advance();")

@@ -1,0 +1,165 @@
+"""Starting a step's products on the matrix unit, and waiting for them."""
+
+from __future__ import annotations
+
+from itertools import product
+
+from einsmith.codegen.hopper.budget import SLAB, float8_piece
+from einsmith.codegen.hopper.fragments import Fragments
+from einsmith.codegen.hopper.instructions import DEPTH_BYTES, Wgmma
+from einsmith.codegen.hopper.patch import POINT_BYTES
+from einsmith.codegen.hopper.pipeline import Multiply, Pipeline, Ring, Window
+from einsmith.ir.expr import Axis
+from einsmith.lower.tile import FLOAT8_RUN, Dot
+
+
+def is_float8(dot: Dot) -> bool:
+    return dot.a.dtype.is_float and dot.a.dtype.bits == 8
+
+
+def columns_at_once(dot: Dot) -> int:
+    columns = dot.tile.lanes[1].extent
+    return float8_piece(columns) if is_float8(dot) else columns
+
+
+class Products:
+    def __init__(self, pipeline: Pipeline, tiles: Fragments) -> None:
+        self.pipeline, self.tiles, self.out = pipeline, tiles, tiles.out
+        self._addresses: dict[Ring, str] = {}
+
+    def take(self, ring: Ring) -> None:
+        name = self._addresses[ring] = self.out.names.fresh(f"{ring.name}_at")
+        self.out.line(f"const unsigned {name} = {ring.spelled(self.out)}.take();")
+
+    def release(self, ring: Ring) -> None:
+        name = ring.spelled(self.out)
+        self.out.line(f"{ring.releaser}({name}.empty());", f"{name}.advance();")
+
+    def pin(self, step: Multiply) -> None:
+        for total in dict.fromkeys(dot.tile for dot in step.dots):
+            self.out.line(f"es_pin({self.tiles.name(total)});")
+
+    def _packed(self, dot: Dot) -> str:
+        return self.out.names.of(("packed", dot.tile), f"{dot.tile.name}_operand")
+
+    def declare_operands(self, step: Multiply) -> None:
+        for dot in step.computed:
+            shape = f"[{2 * self.pipeline.slabs}][{dot.k.extent // 8}]"
+            self.out.line(f"unsigned {self._packed(dot)}{shape};")
+
+    def pack_operands(self, step: Multiply) -> None:
+        for dot in step.computed:
+            self.tiles.pack(dot.a, self._packed(dot))
+
+    def start(self, step: Multiply) -> None:
+        """Starts the products. All but the last group of them may have finished already."""
+        out = self.out
+        for dot in step.dots:
+            self.tiles.declare(dot.tile)
+        self.take(step.fetch.ring)
+        if step.window:
+            self._slide(step, step.window)
+        elif any(map(is_float8, step.dots)):
+            for dot in step.dots:
+                with out.block():
+                    self._promote(step, dot)
+        else:
+            out.line(
+                *(f"es_pin({self.tiles.name(dot.tile)});" for dot in step.dots if not dot.fresh)
+            )
+            out.line("es_begin_products();")
+            for dot in step.dots:
+                for along, slab in product(_depths(dot), range(self.pipeline.slabs)):
+                    start = "fresh" if dot.fresh and not along else "add"
+                    left = self._left(step, dot, slab, along)
+                    self._wgmma(step, dot, self._rows(dot, slab), left, 0, along, start)
+            out.line("es_commit_products();")
+
+    def finish(self, step: Multiply, running: int = 0) -> None:
+        self.out.line(f"es_await_products<{running}>();")
+        self.pin(step)
+        self.out.line(*(f"es_pin({self._packed(dot)});" for dot in step.computed))
+        self.release(step.fetch.ring)
+
+    def _rows(self, dot: Dot, slab: int) -> str:
+        return ", ".join(f"{self.tiles.name(dot.tile)}[{2 * slab + at}]" for at in (0, 1))
+
+    def _left(self, step: Multiply, dot: Dot, slab: int, along: int) -> str:
+        """The left operand's address, or its four registers."""
+        pipeline = self.pipeline
+        a = pipeline.operand(dot.a, step.fetch)
+        if a is None:
+            words = ((2 * slab + r, along // 8 + pair) for pair in (0, 1) for r in (0, 1))
+            return ", ".join(f"{self._packed(dot)}[{r}][{pair}]" for r, pair in words)
+        ring = pipeline.held.get(dot.a, step.fetch).ring
+        text = f"{self._addresses[ring]} + {a.place(dot.k, along, slab * SLAB) >> 4}"
+        apart = a.place(dot.k, 0, pipeline.slabs * SLAB) - a.offset
+        return text + f" + group * {apart >> 4}" * (pipeline.groups > 1)
+
+    def _wgmma(
+        self, step: Multiply, dot: Dot, sums: str, left: str, first: int, along: int, start: str
+    ) -> None:
+        a, b = self.pipeline.operand(dot.a, step.fetch), step.fetch.operands[dot.b]
+        instruction = Wgmma(
+            dot.a.dtype,
+            columns_at_once(dot),
+            None if a is None else a.matrix_bits(dot.k),
+            b.matrix_bits(dot.k),
+            (a is not None and a.is_turned(dot.k), b.is_turned(dot.k)),
+            start,
+        )
+        right = f"{self._addresses[step.fetch.ring]} + {b.place(dot.k, along, first) >> 4}"
+        self.out.line(f"{self.out.instruction(instruction)}({sums}, {left}, {right});")
+
+    def _promote(self, step: Multiply, dot: Dot) -> None:
+        """Short sums on the matrix unit, each added to its total in float32."""
+        out, total = self.out, self.tiles.name(dot.tile)
+        piece, depth, start = columns_at_once(dot), dot.k.extent, "fresh"
+        out.line(f"float parts[2][{piece // 4}];")
+        for slab, first, run in product(
+            range(self.pipeline.slabs),
+            range(0, dot.tile.lanes[1].extent, piece),
+            range(0, depth, FLOAT8_RUN),
+        ):
+            out.line("es_begin_products();")
+            for along in range(run, min(run + FLOAT8_RUN, depth), DEPTH_BYTES):
+                left = self._left(step, dot, slab, along)
+                self._wgmma(step, dot, "parts[0], parts[1]", left, first, along, start)
+                start = "add"
+            out.line("es_commit_products();", "es_await_products<0>();", "es_pin(parts);")
+            with out.unrolled(r=2, c=piece // 4):
+                sign = "=" if dot.fresh and not run else "+="
+                out.line(f"{total}[{2 * slab} + r][{first // 4} + c] {sign} parts[r][c];")
+            out.line(f"es_pin({total});")
+            start = "reuse"
+
+    def locate_rows(self, window: Window) -> None:
+        """Each thread names one row of a warp's 16, and one half of its depth, to `es_take`."""
+        out, patch, row = self.out, window.patch, Axis("row", self.tiles.rows.extent)
+        out.line(f"unsigned points[{self.pipeline.slabs}];")
+        place = f"min(row - lane / 4 + lane % 16 + slab * {SLAB}, {self.tiles.rows.extent - 1})"
+        with out.unrolled(slab=self.pipeline.slabs), out.spelling({row: place}):
+            point = out.index(patch.point_of(row) * POINT_BYTES)
+            out.line(f"points[slab] = {point} + lane / 16 * {patch.plane_bytes};")
+
+    def _slide(self, step: Multiply, window: Window) -> None:
+        """Reads each tap's operand from the patch while the one before is being multiplied."""
+        out, patch, slabs = self.out, window.patch, self.pipeline.slabs
+        ring = window.ring.spelled(out)
+        out.line(f"{ring}.take();", f"unsigned taps[2][{slabs}][4];")
+        self.pin(step)
+        for turn, (dot, along) in enumerate(product(step.dots, _depths(step.dots[0]))):
+            taps = f"taps[{turn % 2}]"
+            offset = patch.shifts[dot.a] * POINT_BYTES + along // 8 * patch.plane_bytes
+            out.line(
+                f"es_take({taps}, points, {ring}.address() + {offset});", "es_begin_products();"
+            )
+            for slab in range(slabs):
+                left = ", ".join(f"{taps}[{slab}][{word}]" for word in range(4))
+                self._wgmma(step, dot, self._rows(dot, slab), left, 0, along, "add")
+            out.line("es_commit_products();", "es_await_products<1>();")
+        self.release(window.ring)
+
+
+def _depths(dot: Dot) -> range:
+    return range(0, dot.k.extent, DEPTH_BYTES // dot.a.dtype.itemsize)

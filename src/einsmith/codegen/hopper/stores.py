@@ -1,0 +1,176 @@
+"""Results on their way out. Each warp stages its own rows, so no warp waits for another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from einsmith.codegen.gpu.boxes import store_box
+from einsmith.codegen.hopper.budget import SLAB, STAGING
+from einsmith.codegen.hopper.fragments import Fragments, is_run
+from einsmith.codegen.hopper.instructions import Copy
+from einsmith.codegen.hopper.panels import WIDTHS, corner, piece
+from einsmith.codegen.hopper.pipeline import Pipeline
+from einsmith.codegen.names import bare
+from einsmith.ir.build import TRUE, all_of, apply
+from einsmith.ir.expr import Axis, Expr, Size, as_expr
+from einsmith.ir.walk import find, substitute
+from einsmith.lower.tile import Lane, Load, Store, Tile
+
+_WARP_ROWS = 16
+_WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+
+
+def store(step: Store, pipeline: Pipeline, tiles: Fragments) -> None:
+    """As boxes if it can; else in runs, which still fill whole sectors; else from registers."""
+    itemsize, lanes = step.tensor.dtype.itemsize, step.lanes
+    sizes = (2, 4) if lanes[:1] == (tiles.rows,) else (2,)
+    if (
+        not pipeline.stagings
+        or len(lanes) != 2
+        or itemsize not in sizes
+        or find(Tile, step.offset, step.mask)
+    ):
+        _directly(step, tiles)
+        return
+    (across,) = set(lanes) - {tiles.rows}
+    widths = [width // itemsize for width in WIDTHS if across.extent * itemsize % width == 0]
+    ways = [_Pieces(step, pipeline, tiles, across, columns) for columns in widths]
+    if not any(way.copy_boxes() for way in ways):
+        ways[0].write_runs()
+
+
+class _Pieces:
+    """A warp's rows in pieces of some columns, each staged in the order that memory has it."""
+
+    def __init__(
+        self, step: Store, pipeline: Pipeline, tiles: Fragments, across: Lane, columns: int
+    ) -> None:
+        self.step, self.pipeline, self.tiles, self.out = step, pipeline, tiles, tiles.out
+        self.across, self.columns, self.itemsize = across, columns, step.tensor.dtype.itemsize
+        self.lines, self.length = (columns if lane is across else _WARP_ROWS for lane in step.lanes)
+
+    def copy_boxes(self) -> bool:
+        """Whether the copy engine could take the pieces."""
+        out, step, rows = self.out, self.step, self.tiles.rows
+        box = store_box(step)
+        if box is None or box.lanes != step.lanes or rows.extent % _WARP_ROWS:
+            return False
+        descriptor = piece(box, self.lines, self.length)
+        width = descriptor.block[-1] * self.itemsize if descriptor else 0
+        if descriptor is None or width not in (*WIDTHS, 16):
+            return False
+        with self._staged(width) as start:
+            out.line("es_publish_stage();")
+            with out.block("if (es_elect())"):
+                at = out.narrow_indices(corner(box, *start.values()))
+                copy = out.instruction(Copy(len(descriptor.block), "store"))
+                self._guarded(
+                    self._is_inside(start), f"{copy}({out.map(descriptor)}, staged, {at});"
+                )
+                out.line("es_commit_stores();")
+            out.line(f"staging = (staging + 1) % {self.pipeline.stagings};")
+        return True
+
+    def write_runs(self) -> None:
+        """Neighbouring threads write neighbouring runs, as long as alignment allows."""
+        out, step = self.out, self.step
+        lengths = (size // self.itemsize for size in (16, 8, 4))
+        each = next(
+            (n for n in lengths if is_run(step.tensor, step.offset, step.mask, step.lanes[1], n)), 1
+        )
+        kind, width = _WORDS[each * self.itemsize], self.length * self.itemsize
+        turn, lane = Axis("r", self.lines * self.length // (32 * each)), Axis("lane", 32)
+        element = (turn * 32 + lane) * each
+        with self._staged(width) as start:
+            inside = zip(
+                start.items(), (element // self.length, element % self.length), strict=True
+            )
+            places = {axis: first + more for (axis, first), more in inside}
+            offset, mask = (substitute(value, places) for value in (step.offset, step.mask))
+            out.line("__syncwarp();")
+            with (
+                out.unrolled(r=self.lines * self.length // (32 * each)),
+                out.spelling({turn: "r", lane: "lane"}),
+            ):
+                at = f"staged - base + es_swizzled<{width}>({out.index(element * self.itemsize)})"
+                target = f"*({kind}*)({out.buffer(step.tensor).name} + {out.index(offset)})"
+                self._guarded(
+                    all_of([self._is_inside(places), mask]),
+                    f"{target} = *({kind}*)(memory + ({at}));",
+                )
+
+    def _is_inside(self, places: dict[Lane, Size]) -> Expr:
+        rows = self.tiles.rows
+        return apply("lt", as_expr(places[rows]), as_expr(rows.extent))
+
+    def _guarded(self, condition: Expr, statement: str) -> None:
+        self.out.line(
+            statement
+            if condition is TRUE
+            else f"if ({bare(self.out.value(condition))}) {statement}"
+        )
+
+    @contextmanager
+    def _staged(self, swizzle: int) -> Iterator[dict[Lane, Size]]:
+        """Puts each piece at `staged` in turn, and gives its place in the tile."""
+        out, tiles, step, columns = self.out, self.tiles, self.step, self.columns
+        strips, pairs = self.across.extent // columns, columns // 8
+        slab, strip = Axis("slab", tiles.slabs), Axis("strip", strips)
+        group, warp = Axis("group", self.pipeline.groups), Axis("warp", SLAB // _WARP_ROWS)
+        part = {"r": ("2 * slab", 2), "c": (f"strip * {columns // 4}", columns // 4)}
+        with out.unrolled(slab=tiles.slabs, strip=strips), tiles.scope():
+            tiles.fetch(find(Load, step.value), part)
+            out.line(f"unsigned words[2][{pairs}][{self.itemsize // 2}];")
+            with tiles.each_pair(set(step.lanes), part):
+                for at, word in enumerate(tiles.pair(step.value)):
+                    out.line(f"words[r % 2][pair % {pairs}][{at}] = {word};")
+            out.line(f"es_await_stores<{self.pipeline.stagings - 1}>();")
+            out.line(f"const unsigned staged = stagings + staging * {STAGING};")
+            self._stage(f"staged + es_swizzled<{swizzle}>")
+            row = (group * tiles.slabs + slab) * SLAB + warp * _WARP_ROWS
+            with out.spelling({slab: "slab", strip: "strip", group: "group", warp: "(warp % 4)"}):
+                yield {lane: row if lane is tiles.rows else strip * columns for lane in step.lanes}
+
+    def _stage(self, swizzled: str) -> None:
+        out, pairs, width = self.out, self.columns // 8, self.length * self.itemsize
+        if self.itemsize == 4:
+            with out.unrolled(r=2, pair=pairs):
+                offset = f"(r * 8 + lane / 4) * {width} + column * 4 + pair * 32"
+                out.line(f"es_stage({swizzled}({offset}), words[r][pair][0], words[r][pair][1]);")
+            return
+        function, offset = "es_stage", f"lane % 16 * {width} + lane / 16 * 16 + pair * 32"
+        if self.step.lanes[0] is self.across:
+            function, offset = (
+                "es_stage_turned",
+                "(pair * 16 + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16",
+            )
+        with out.unrolled(pair=pairs // 2):
+            words = (f"words[{r}][2 * pair + {at}][0]" for at in (0, 1) for r in (0, 1))
+            out.line(f"{function}({swizzled}({offset}), {', '.join(words)});")
+
+
+def _directly(step: Store, tiles: Fragments) -> None:
+    out, lanes = tiles.out, set(step.lanes)
+    buffer, parts = out.buffer(step.tensor), (step.offset, step.mask)
+    # Threads that hold the same element leave it to the first of them.
+    guards = ["row < 1"] * (tiles.rows not in lanes) + ["column == 0"] * (not tiles.columns(lanes))
+
+    def guarded(statement: str) -> None:
+        conditions = guards + ([] if step.mask is TRUE else [out.value(step.mask)])
+        out.line(f"if ({bare(' && '.join(conditions))}) {statement}" if conditions else statement)
+
+    with tiles.scope():
+        tiles.fetch([load for load in find(Load, step.value) if tiles.registers(load) <= 32])
+        if tiles.is_paired(step.tensor, *parts):
+            with tiles.each_pair(lanes):
+                words = tiles.pair(step.value)
+                kind = "unsigned" if len(words) == 1 else "uint2"
+                out.line(f"const {kind} bits = {{{', '.join(words)}}};")
+                with out.block(), tiles.at_element(*parts):
+                    out.line("const int c = 2 * pair;")
+                    guarded(f"*({kind}*)({buffer.name} + {out.index(step.offset)}) = bits;")
+        else:
+            with tiles.each(lanes, step.value, *parts):
+                value = out.value(step.value, step.tensor.dtype)
+                guarded(*out.cuda.store(buffer, out.index(step.offset), value))

@@ -1,0 +1,163 @@
+"""Reductions and scans along a lane: in registers, then by shuffles, then through shared memory.
+
+Every thread of a lane ends with the total, and the order of the terms is fixed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.codegen.simt.dialect import UINT32, UINT64, unsigned
+from einsmith.codegen.simt.layout import Layout, Spread
+from einsmith.codegen.simt.memory import fetch
+from einsmith.codegen.simt.threads import Cell, Registers, Threads
+from einsmith.ir.build import apply, cast, const, identity, select
+from einsmith.ir.dtypes import BOOL, INT32, DType
+from einsmith.ir.expr import Combine, Expr, Op, Size, as_expr
+from einsmith.lower.tile import Reduce, Scan
+
+_RADIX = 16
+"""The most parts that one round through shared memory merges."""
+_USUAL_BYTES = 8192
+"""An exchange that would take more shared memory goes in batches."""
+
+
+def least_bytes(threads: int) -> int:
+    """The shared memory that is enough for any reduction or scan."""
+    return 8 * threads
+
+
+def _words(value: Expr) -> list[Expr]:
+    """A value as the uint32s that threads pass to each other. `_joined` undoes it."""
+    dtype = value.dtype
+    bits = Op("bitcast", (value,), unsigned(dtype)) if dtype.is_float else value
+    if dtype.bits < 64:
+        return [cast(bits, UINT32)]
+    bits = cast(bits, UINT64)
+    return [cast(bits, UINT32), cast(apply("shr", bits, const(32, UINT64)), UINT32)]
+
+
+def _joined(words: list[Expr], dtype: DType) -> Expr:
+    bits = words[0]
+    if dtype.bits == 64:
+        low, high = (cast(word, UINT64) for word in words)
+        bits = apply("or", low, apply("shl", high, const(32, UINT64)))
+    return Op("bitcast", (bits,), dtype) if dtype.is_float else cast(bits, dtype)
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """Merges each of `totals` among a lane's threads. `before` gathers the earlier threads'."""
+
+    out: Threads
+    combine: Combine
+    totals: Registers
+    before: Registers | None
+    spare: int
+    """Bytes of shared memory that it may take."""
+
+    def run(self, spread: Spread) -> None:
+        out, low, high = self.out, spread.stride, spread.stride * spread.threads
+        step = max(min(high, out.device.warp), low) if out.dialect.shuffle else low
+        if step > low:
+            with out.counting((step // low).bit_length() - 1) as level:
+                self._shuffle(apply("shl", const(low, INT32), cast(level, INT32)))
+        while step < high:
+            parts = min(high // step, _RADIX)
+            self._round(low, step, parts)
+            step *= parts
+
+    def _merged(self, left: Expr, right: Expr) -> Expr:
+        return apply(self.combine.value, left, right)
+
+    def _word(self, text: str) -> Expr:
+        return Cell(self.out.variable("word", UINT32, text), UINT32)
+
+    def _shuffle(self, flip: Expr) -> None:
+        out, dialect = self.out, self.out.dialect
+        with out.counting(self.totals.size) as at:
+            total, by = self.totals.flat(at), out.text(flip)
+            words = [self._word(dialect.shuffle.format(out.text(w), by)) for w in _words(total)]
+            other = _joined(words, total.dtype)
+            is_later, merged = cast(out.masked(flip), BOOL), self._merged(total, other)
+            if self.before:
+                before = self.before.flat(at)
+                out.set(before, select(is_later, self._merged(other, before), before))
+            if total.dtype.is_float and self.combine in (Combine.MAX, Combine.MIN):
+                # Both threads must take the same one of two zeros.
+                merged = select(is_later, self._merged(other, total), merged)
+            out.set(total, merged)
+
+    def _round(self, low: int, step: int, parts: int) -> None:
+        """Threads from `low` to `step` apart already agree; after this, those up to `parts` times
+        as far apart do."""
+        out, dialect, thread, dtype = self.out, self.out.dialect, self.out.thread, self.totals.dtype
+        slots, words = out.count * low // step, 2 if dtype.bits == 64 else 1
+        batch = self.totals.size
+        while batch > 1 and 4 * words * slots * batch > min(self.spare, _USUAL_BYTES):
+            batch //= 2
+        buffer = out.scratch("exchange", UINT32, words * slots * batch)
+        idle, own = identity(self.combine, dtype), thread // step % parts
+
+        def place(register: Size, word: int, part: Size) -> str:
+            slot = (thread // (step * parts) * parts + part) * low + thread % low
+            return out.text((register * words + word) * slots + slot)
+
+        with out.counting(self.totals.size // batch) as turn:
+            with out.when(out.first_of(step - low)), out.counting(batch) as at:
+                for word, value in enumerate(_words(self.totals.flat(turn * batch + at))):
+                    out.line(*dialect.store(buffer, place(at, word, own), out.text(value)))
+            out.line(dialect.barrier)
+            with out.counting(batch) as at:
+                total = self.totals.flat(turn * batch + at)
+                out.set(total, idle)
+                with out.counting(parts) as part:
+                    if self.before:
+                        before = self.before.flat(turn * batch + at)
+                        is_own = apply("eq", part, own)
+                        out.set(before, select(is_own, self._merged(total, before), before))
+                    loads = [dialect.load(buffer, place(at, word, part)) for word in range(words)]
+                    out.set(total, self._merged(total, _joined([*map(self._word, loads)], dtype)))
+            out.line(dialect.barrier)
+
+
+def reduce(out: Threads, step: Reduce, layout: Layout, spare: int) -> None:
+    fetch(out, layout, step.value)
+    totals = out.variable_for(step.tile, layout)
+    with out.over(step.tile.lanes, layout) as at:
+        out.set(totals[at], identity(step.combine, step.tile.dtype))
+        with out.over([step.lane], layout) as along:
+            term = out.local(step.value, layout, at | along)
+            out.set(totals[at], apply(step.combine.value, totals[at], term))
+    _Exchange(out, step.combine, totals, None, spare).run(layout[step.lane])
+
+
+def scan(out: Threads, step: Scan, layout: Layout, spare: int) -> Registers:
+    """Gives the lane's whole fold too."""
+    fetch(out, layout, step.value)
+    lane, dtype, name = step.lane, step.tile.dtype, step.combine.value
+    spread, idle = layout[lane], as_expr(identity(step.combine, dtype))
+    outer = [each for each in step.tile.lanes if each is not lane]
+    turns = spread.count // spread.run
+    counts = {each: layout[each].count for each in outer} | {lane: turns}
+    running = out.variable_for(step.tile, layout)
+    totals, before = (out.allocate(hint, dtype, counts) for hint in ("run_total", "before"))
+    with out.over(outer, layout) as at, out.counting(turns) as turn:
+        total = totals[at | {lane: turn}]
+        out.set(before[at | {lane: turn}], idle)
+        out.set(total, idle)
+        with out.counting(spread.run) as within:
+            here = at | {lane: turn * spread.run + within}
+            out.set(total, apply(name, total, out.local(step.value, layout, here)))
+            out.set(running[here], total)
+    _Exchange(out, step.combine, totals, before, spare).run(spread)
+    whole = out.spanning("whole", dtype, outer, layout)
+    with out.over(outer, layout) as at:
+        out.set(whole[at], idle)
+        with out.counting(turns) as turn:
+            start = apply(name, whole[at], before[at | {lane: turn}])
+            with out.counting(spread.run) as within:
+                cell = running[at | {lane: turn * spread.run + within}]
+                out.set(cell, apply(name, start, cell))
+            out.set(whole[at], apply(name, whole[at], totals[at | {lane: turn}]))
+    return whole

@@ -1,0 +1,236 @@
+"""How a language spells per-thread code. The methods give C's syntax; a dialect fills the tables.
+
+A value is held in a register type: bool, or 32 or 64 bits. A smaller integer is held widened, and a
+narrow float as its code in a uint32. Only buffers have other types. Every text that a method takes
+or gives as an expression is a name, a call, or in brackets.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from einsmith.codegen.names import bare
+from einsmith.codegen.source import Argument
+from einsmith.errors import TargetError
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from einsmith.ir.expr import Combine
+
+UINT32, UINT64 = DType.UINT32, DType.UINT64
+BITCASTS = {FLOAT32: UINT32, UINT32: FLOAT32, FLOAT64: UINT64, UINT64: FLOAT64}
+"""What a dialect's `bitcast` of each type gives."""
+INDENT = "  "
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "shl": "<<", "shr": ">>"}
+_INFIX |= {"and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_LOGIC = {"and": "&&", "or": "||", "xor": "!="}
+_LOOSER = dict.fromkeys(("add", "sub"), ("+-*", "*")) | dict.fromkeys(("lt", "le"), ("+-*", "+-*"))
+"""The operators that need no brackets on the left and on the right of an operation."""
+
+
+def register_type(dtype: DType) -> DType:
+    if dtype is BOOL or dtype.bits >= 32:
+        return dtype
+    return UINT32 if dtype.is_float else INT32
+
+
+def unsigned(dtype: DType) -> DType:
+    return UINT64 if dtype.bits == 64 else UINT32
+
+
+def _unbracketed(text: str, operators: str) -> str:
+    """`text` without its brackets, if all that stands at their level is among `operators`."""
+    outermost, count = bare(text), 1
+    while count:
+        outermost, count = re.subn(r"\([^()]*\)|\[[^\[\]]*\]", "_", outermost)
+    return bare(text) if set(outermost.split()[1::2]) <= set(operators) else text
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Elements in memory. The fault word is a buffer of one int32."""
+
+    name: str
+    dtype: DType
+    space: str = "global"
+    """global, or shared by a block's threads. A shared buffer has a register type, never bool."""
+    written: bool = False
+    atomic: bool = False
+    """Whether some access to it goes through `Dialect.atomic`."""
+    size: int = 0
+    """The elements of a shared buffer."""
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An argument passed by value, in the type of `arguments.scalar_type`."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Function:
+    """A helper. Its lines are indented, and end in a `return`."""
+
+    name: str
+    parameters: tuple[Scalar, ...]
+    result: DType
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Module:
+    """All that a kernel's text is made of."""
+
+    name: str
+    parameters: Mapping[Argument, Buffer | Scalar]
+    """In the order of `Source.arguments`."""
+    shared: tuple[Buffer, ...]
+    threads: int
+    lines: tuple[str, ...]
+    helpers: tuple[Function, ...]
+    """Each after those that it calls."""
+    residents: int = 1
+    """How many blocks a multiprocessor should have registers for."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    language: str
+    types: Mapping[DType, str]
+    """The register types that the device has. A program that needs another is refused."""
+    functions: Mapping[tuple[str, DType], str]
+    """Templates over `{0}`, `{1}` ..., by operation and the operands' register type.
+
+    The floats need abs, floor, ceil, trunc, round, sqrt and fma. Any other operation that is absent
+    gets a portable helper, as do `encode_TYPE` (of float32) and `decode_TYPE` (of uint32) for the
+    narrow floats. `bitcast` keeps the width, and goes between a float and its unsigned integer.
+    """
+    keywords: frozenset[str]
+    thread: str
+    """The thread's place in its block, as a uint32."""
+    block: str
+    """The block's place in the grid, as a uint32 or a uint64."""
+    barrier: str
+    """The statement that makes a block's threads, and their shared memory, meet."""
+    shuffle: str = ""
+    """The uint32 `{0}` of the thread whose place in the warp is this one's xor the int32 `{1}`."""
+    unroll: str = "#pragma unroll"
+    """The line before a loop that is to be written out, if there is one."""
+    run_bytes: int = 0
+    """The widest access of `load_run` and `store_run`. With 0 they are never called."""
+    suffixes: Mapping[DType, str] = field(default_factory=dict)
+    """What ends a literal of each type."""
+
+    # Names and expressions
+
+    def is_reserved(self, name: str) -> bool:
+        """Whether a variable may not have this name. Helpers' names start with `es_`."""
+        return name in self._words or name.startswith("es_")
+
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        texts = [*self.types.values(), *self.functions.values(), self.thread, self.block]
+        return self.keywords | set(
+            re.findall(r"(?<![\w.])[A-Za-z_]\w*", " ".join([*texts, self.barrier]))
+        )
+
+    def type_name(self, dtype: DType) -> str:
+        if dtype not in self.types:
+            raise TargetError(f"this {self.language} device has no {dtype}, which the kernel needs")
+        return self.types[dtype]
+
+    def literal(self, value: bool | int | float, dtype: DType) -> str:
+        self.type_name(dtype)
+        if dtype is BOOL:
+            return "true" if value else "false"
+        if dtype.is_float and not math.isfinite(value):
+            bits = int(np.array(value, dtype.numpy).view(unsigned(dtype).numpy))
+            return self.bitcast(self.literal(bits, unsigned(dtype)), unsigned(dtype), dtype)
+        if dtype in (INT32, INT64) and value == dtype.limits[0]:
+            return f"({self.literal(value + 1, dtype)} - 1)"
+        if dtype.is_float:
+            text = str(np.float32(value)) if dtype is FLOAT32 else repr(float(value))
+        else:
+            text = hex(int(value)) if dtype.kind == "uint" and value > 2**16 else str(value)
+        text += self.suffixes.get(dtype, "")
+        return f"({text})" if text.startswith("-") else text
+
+    def convert(self, text: str, source: DType, dtype: DType) -> str:
+        """The same number; integers wrap, and floats truncate. Never to bool."""
+        return f"(({self.type_name(dtype)}){text})"
+
+    def bitcast(self, text: str, source: DType, dtype: DType) -> str:
+        if not (source.is_float or dtype.is_float):
+            return self.convert(text, source, dtype)
+        self.type_name(dtype if dtype.is_float else source)
+        bits = unsigned(dtype)
+        if source.is_float:
+            text = self.functions["bitcast", source].format(bare(text))
+            return text if dtype is bits else self.convert(text, bits, dtype)
+        text = text if source is bits else self.convert(text, source, bits)
+        return self.functions["bitcast", bits].format(bare(text))
+
+    def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
+        """Integer `div` and `rem` truncate. Nothing given to this traps or shifts too far."""
+        if name in _LOOSER:
+            left, right = map(_unbracketed, (left, right), _LOOSER[name])
+        return f"({left} {(_LOGIC if dtype is BOOL else {}).get(name) or _INFIX[name]} {right})"
+
+    def wrapping(self, name: str, left: str, right: str, dtype: DType) -> str:
+        """An `add`, `sub`, `mul` or `shl` of signed integers that may overflow."""
+        bits = unsigned(dtype)
+        left, right = (self.convert(text, dtype, bits) for text in (left, right))
+        return self.convert(self.infix(name, left, right, bits), bits, dtype)
+
+    def select(self, condition: str, chosen: str, otherwise: str) -> str:
+        """`chosen` may be a load that is out of bounds where it is not chosen."""
+        return f"({condition} ? {chosen} : {otherwise})"
+
+    # Statements. The printer adds the braces of a block, and `if`, `while`, `=` and `return`.
+
+    def declare(self, name: str, dtype: DType, value: str, mutable: bool = False) -> str:
+        return f"{'' if mutable else 'const '}{self.type_name(dtype)} {name} = {bare(value)};"
+
+    def array(self, name: str, dtype: DType, size: int) -> str:
+        """A thread's own array, to be indexed by an int32."""
+        return f"{self.type_name(dtype)} {name}[{size}];"
+
+    def loop(self, name: str, dtype: DType, start: str, stop: str, step: int) -> str:
+        first = self.declare(name, dtype, start, mutable=True)
+        return f"for ({first} {name} < {stop}; {name}{'++' if step == 1 else f' += {step}'})"
+
+    # Memory. An offset counts elements, and is an int32 or an int64.
+
+    def load(self, buffer: Buffer, offset: str) -> str:
+        """One element, in its register type."""
+        raise NotImplementedError
+
+    def store(self, buffer: Buffer, offset: str, value: str) -> list[str]:
+        """Other threads may be writing the neighbouring elements."""
+        raise NotImplementedError
+
+    def atomic(self, buffer: Buffer, offset: str, value: str, combine: Combine | None) -> list[str]:
+        """A store where threads may meet: a sum, or a max or min that passes NaN on, of 32 or 64
+        bits; or with no `combine` an overwrite, of any type. The lines get a block of their own."""
+        raise NotImplementedError
+
+    def load_run(
+        self, buffer: Buffer, offset: str, count: int, name: str, mask: str
+    ) -> tuple[list[str], list[str]]:
+        """Lines that load `count` elements, aligned to their whole size, into a new variable
+        `name`; and the expression for each. Given a `mask` that is false, they are zero."""
+        raise NotImplementedError
+
+    def store_run(self, buffer: Buffer, offset: str, values: Sequence[str]) -> list[str]:
+        raise NotImplementedError
+
+    def module(self, module: Module) -> str:
+        """The whole source text."""
+        raise NotImplementedError

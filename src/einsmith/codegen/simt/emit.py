@@ -1,0 +1,141 @@
+"""Printing a kernel of the tile IR as the code of one thread."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from einsmith.codegen.resources import require, threads_of
+from einsmith.codegen.simt import collective, products
+from einsmith.codegen.simt.dialect import UINT32, Buffer, Dialect, Module
+from einsmith.codegen.simt.layout import home, sorted_lanes
+from einsmith.codegen.simt.limits import residents, shared_limit
+from einsmith.codegen.simt.memory import fetch, store
+from einsmith.codegen.simt.scalars import held_type
+from einsmith.codegen.simt.threads import Registers, Threads
+from einsmith.codegen.source import FaultWord, Source
+from einsmith.devices.device import Device
+from einsmith.ir.build import apply
+from einsmith.ir.dtypes import BOOL, INT32
+from einsmith.ir.expr import Combine, Expr
+from einsmith.lower import tile
+from einsmith.lower.tile import Kernel, Step
+
+
+def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
+    out = Threads(kernel, device, dialect)
+    name = out.names.fresh(f"{kernel.name}_kernel")
+    for axis, text in ((out.thread, dialect.thread), (kernel.block, dialect.block)):
+        value = dialect.convert(text, UINT32, held_type(axis))
+        out.line(dialect.declare(out.text(axis), held_type(axis), value))
+    _print_parts(out, kernel.body)
+    shared = tuple(out.shared.values())
+    taken = sum(buffer.size * buffer.dtype.itemsize for buffer in shared)
+    # Buffers come before scalars.
+    arguments = sorted(out.parameters, key=lambda argument: isinstance(argument, Expr))
+    module = Module(
+        name=name,
+        parameters={argument: out.parameters[argument] for argument in arguments},
+        shared=shared,
+        threads=out.count,
+        lines=tuple(out.lines),
+        helpers=tuple(out.helpers.values()),
+        residents=residents(kernel, device),
+    )
+    source = Source(
+        name=name,
+        language=dialect.language,
+        text=dialect.module(module),
+        arguments=tuple(arguments),
+        written=tuple(kernel.written),
+        blocks=kernel.block.extent,
+        faults=kernel.faults,
+        warps=kernel.schedule.warps,
+        static_shared=taken,
+    )
+    threads_of(source, device)
+    require(source, device, "bytes of shared memory", taken, shared_limit(device))
+    return source
+
+
+def _print_parts(out: Threads, body: tuple[Step, ...]) -> None:
+    """Kernels that were joined into one launch each get a layout of their own."""
+    if not all(isinstance(step, tile.If | tile.Bind) for step in body):
+        part = _Part(out, body)
+        part.body(part.steps)
+        return
+    for step in body:
+        fetch(out, {}, *tile.operands(step))
+        if isinstance(step, tile.Bind):
+            out.bind(step.axis, step.value)
+        elif isinstance(step, tile.If):
+            with out.when(out.local(step.condition, {}, {}), always=True):
+                _print_parts(out, step.body)
+
+
+class _Part:
+    """Steps that share one layout."""
+
+    def __init__(self, out: Threads, body: tuple[Step, ...]) -> None:
+        self.out = out
+        limit = shared_limit(out.device)
+        folds = any(isinstance(step, tile.Reduce | tile.Scan) for step in tile.steps(body))
+        self.room = products.room_for(body, limit - folds * collective.least_bytes(out.count))
+        self.steps = products.in_slices(body, self.room)
+        self.spare = limit - products.bytes_taken(self.steps, self.room)
+        self.layout = home(self.steps, out.count, out.dialect.run_bytes)
+        self._scanned: dict[tuple[object, ...], Registers] = {}
+        """The total that the last scan found on its way, for a reduction of the same tile."""
+
+    def body(self, steps: tuple[Step, ...]) -> None:
+        for are_stores, run in groupby(steps, key=lambda step: isinstance(step, tile.Store)):
+            own = tuple(run)
+            if are_stores:  # no compiler moves a load up past a store
+                fetch(self.out, self.layout, *tile.expressions(own))
+            for step in own:
+                self._step(step)
+
+    def _step(self, step: Step) -> None:
+        out, layout = self.out, self.layout
+        if not isinstance(step, tile.Dot):
+            fetch(out, layout, *tile.operands(step))
+        match step:
+            case tile.Bind(axis, value):
+                out.bind(axis, value)
+            case tile.Assign(variable, value):
+                self._scanned = {k: own for k, own in self._scanned.items() if k[0] is not variable}
+                out.assign_tile(variable, value, layout)
+            case tile.Reduce(variable, combine, value, lane):
+                if whole := self._scanned.pop((value, combine, lane), None):
+                    out.hold(variable, layout, whole)
+                else:
+                    collective.reduce(out, step, layout, self.spare)
+            case tile.Scan(_, combine, value, lane):
+                whole = collective.scan(out, step, layout, self.spare)
+                is_variable = isinstance(value, tile.Tile)
+                self._scanned = {(value, combine, lane): whole} if is_variable else {}
+            case tile.Dot():
+                products.Products(out, [step], layout).once()
+            case tile.Store():
+                store(out, step, layout)
+            case tile.Check():
+                self._check(step)
+            case tile.Loop() if dots := products.pipelined(step, self.room):
+                products.Products(out, dots, layout, copies=2).looped(step)
+            case tile.Loop():
+                with out.looping(step.axis, step.start, step.stop, step.step, step.unroll):
+                    self.body(step.body)
+            case tile.If(condition, steps):
+                with out.when(out.local(condition, layout, {}), always=True):
+                    self.body(steps)
+
+    def _check(self, check: tile.Check) -> None:
+        """The greatest code wins, so that every run reports the same fault."""
+        out, dialect = self.out, self.out.dialect
+        word = Buffer(out.names.of(FaultWord(), "faults"), INT32, written=True, atomic=True)
+        out.parameters[FaultWord()] = word
+        failed = out.allocate("failed", BOOL, {}).flat(0)
+        with out.over(sorted_lanes(check.failed), self.layout) as at:
+            out.set(failed, apply("or", failed, out.local(check.failed, self.layout, at)))
+        with out.when(failed):
+            place, code = (dialect.literal(each, INT32) for each in (0, check.code))
+            out.line(*dialect.atomic(word, place, code, Combine.MAX))

@@ -1,0 +1,20 @@
+"""The SIMT family in one dialect, as a back end offers it."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from einsmith.codegen.family import Family
+from einsmith.codegen.simt.dialect import Dialect
+from einsmith.codegen.simt.emit import emit
+from einsmith.codegen.simt.space import space_for
+
+
+def simt_family(dialect: Dialect) -> Family:
+    return Family(
+        "simt",
+        "native",
+        dialect.language,
+        partial(space_for, dialect=dialect),
+        partial(emit, dialect=dialect),
+    )

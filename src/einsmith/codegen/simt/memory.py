@@ -1,0 +1,150 @@
+"""Moving tiles between registers and memory, in the widest vectors that are safe."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einsmith.codegen.simt.dialect import Buffer, register_type
+from einsmith.codegen.simt.layout import Layout, sorted_lanes
+from einsmith.codegen.simt.runs import Access, Run, run_along
+from einsmith.codegen.simt.threads import At, Cell, Registers, Threads
+from einsmith.ir.build import TRUE, all_of, apply, cast
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Const, Expr, Size
+from einsmith.ir.walk import find
+from einsmith.lower.tile import Lane, Load, Store
+
+_ZEROS = ("0", "0.0", "False")
+"""Compared as text, since -0.0 equals them and has other bits."""
+
+
+@dataclass(frozen=True)
+class _Vectors:
+    """An access as vectors along one lane."""
+
+    lane: Lane
+    run: Run
+
+    def moved(self, at: At, step: Size) -> At:
+        return {**at, self.lane: at[self.lane] + step}
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A tile's place in a buffer. The loads in its offset and mask must have been fetched."""
+
+    out: Threads
+    buffer: Buffer
+    access: Access
+    layout: Layout
+
+    def _vectors(self, lanes: Sequence[Lane]) -> _Vectors | None:
+        most = self.out.dialect.run_bytes
+        found = [_Vectors(e, run_along(self.access, e, self.layout[e].run, most)) for e in lanes]
+        best = max(found, key=lambda each: each.run.width, default=None)
+        return best if best and best.run.width > 1 else None
+
+    def offset(self, at: At) -> str:
+        return self.out.text(self.out.local(self.access.offset, self.layout, at))
+
+    def mask(self, at: At) -> Expr:
+        return self.out.local(self.access.mask, self.layout, at)
+
+    def _whole(self, vectors: _Vectors, at: At) -> Expr:
+        """Whether the mask holds throughout the vector that starts at `at`."""
+        ends = (0, vectors.run.width - 1) if vectors.run.is_ragged else (0,)
+        return all_of(self.mask(vectors.moved(at, end)) for end in ends)
+
+    def read(self, hint: str, other: Const) -> Registers:
+        out, layout = self.out, self.layout
+        lanes = sorted_lanes(self.access.offset, self.access.mask)
+        into = out.spanning(hint, self.buffer.dtype, lanes, layout)
+        vectors = self._vectors(lanes)
+        if vectors is None:
+            with out.over(lanes, layout) as at:
+                self._read_one(into, other, at)
+            return into
+        width, is_ragged = vectors.run.width, vectors.run.is_ragged
+        with out.over(lanes, layout, {vectors.lane: width}) as at:
+            whole = self._whole(vectors, at)
+            mask = "" if whole is TRUE else out.variable("ok", BOOL, out.text(whole))
+            offset, name = self.offset(at), out.names.fresh("run")
+            lines, texts = out.dialect.load_run(self.buffer, offset, width, name, mask)
+            out.line(*lines)
+            for step, text in enumerate(texts):
+                if mask and not is_ragged and repr(other.value) not in _ZEROS:
+                    text = out.dialect.select(mask, text, out.value(other))
+                out.assign(out.text(into[vectors.moved(at, step)]), text)
+        if is_ragged and mask:
+            # Apart from the vectors, so that no branch stands between those.
+            with (
+                out.over(lanes, layout, {vectors.lane: width}) as at,
+                out.when(apply("not", self._whole(vectors, at))),
+                out.counting(width) as place,
+            ):
+                self._read_one(into, other, vectors.moved(at, place))
+        return into
+
+    def _read_one(self, into: Registers, other: Const, at: At) -> None:
+        out, mask = self.out, self.mask(at)
+        text = out.dialect.load(self.buffer, self.offset(at))
+        if mask is not TRUE:
+            text = out.dialect.select(out.text(mask), text, out.value(other))
+        out.assign(out.text(into[at]), text)
+
+    def write(self, value: Expr, lanes: Sequence[Lane]) -> None:
+        """Stores a fetched tile whose points all go to different places."""
+        out, layout, vectors = self.out, self.layout, self._vectors(lanes)
+        strides = {vectors.lane: vectors.run.width} if vectors else {}
+        with out.when(out.owner(lanes, layout)), out.over(lanes, layout, strides) as at:
+            if vectors is None:
+                self._write_one(out.local(value, layout, at), at)
+                return
+            width, whole = vectors.run.width, self._whole(vectors, at)
+            parts = out.allocate(f"{self.buffer.name}_out", value.dtype, {vectors.lane: width})
+            with out.counting(width) as step:
+                out.set(parts.flat(step), out.local(value, layout, vectors.moved(at, step)))
+            with out.when(whole):
+                texts = out.texts(*map(parts.flat, range(width)))
+                out.line(*out.dialect.store_run(self.buffer, self.offset(at), texts))
+            if vectors.run.is_ragged and whole is not TRUE:
+                with out.when(apply("not", whole)), out.counting(width) as step:
+                    self._write_one(parts.flat(step), vectors.moved(at, step))
+
+    def _write_one(self, value: Expr, at: At) -> None:
+        out = self.out
+        text = out.value(value)
+        with out.when(self.mask(at)):
+            out.line(*out.dialect.store(self.buffer, self.offset(at), text))
+
+
+def fetch(out: Threads, layout: Layout, *roots: Expr) -> None:
+    """Starts every load in `roots`, so that they are all in flight before any is needed."""
+    for load in find(Load, *roots):
+        if out.held(load, layout) is None:
+            buffer = out.buffer(load.tensor)
+            transfer = Transfer(out, buffer, Access.of(load), layout)
+            out.hold(load, layout, transfer.read(f"{buffer.name}_in", load.other))
+
+
+def store(out: Threads, step: Store, layout: Layout) -> None:
+    buffer, dialect, dtype = out.buffer(step.tensor), out.dialect, step.tensor.dtype
+    transfer = Transfer(out, buffer, Access.of(step), layout)
+    fetch(out, layout, step.offset, step.mask, step.value)
+    if step.combine is None and not step.shared:
+        transfer.write(step.value, step.lanes)
+        return
+    with (
+        out.when(out.owner(step.lanes, layout)),
+        out.over(step.lanes, layout) as at,
+        out.when(transfer.mask(at), always=True),
+    ):
+        offset, value = transfer.offset(at), out.local(step.value, layout, at)
+        if step.shared or step.combine is None:
+            out.line(*dialect.atomic(buffer, offset, out.value(value), step.combine))
+            return
+        # Whoever meets this element again is this thread, since its lanes are whole indices.
+        old = Cell(out.variable("old", register_type(dtype), dialect.load(buffer, offset)), dtype)
+        merged = apply(step.combine.value, cast(old, dtype.computed), cast(value, dtype.computed))
+        out.line(*dialect.store(buffer, offset, out.value(cast(merged, dtype))))

@@ -1,0 +1,126 @@
+"""Expressions under Python's operators, for writing helpers once for every dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from einsmith.codegen.simt.dialect import unsigned
+from einsmith.ir.build import apply, cast, const
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Expr, Op
+
+Operand: TypeAlias = "Term | float"
+T = TypeVar("T")
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Term, Operand], Term]:
+    def method(left: Term, right: Operand) -> Term:
+        return call(name, right, left) if swapped else call(name, left, right)
+
+    return method
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A plain number beside a term takes its type."""
+
+    expr: Expr
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+    __lt__, __gt__ = _binary("lt"), _binary("lt", True)
+    __le__, __ge__ = _binary("le"), _binary("le", True)
+    equals, differs = _binary("eq"), _binary("ne")
+
+    def __neg__(self) -> Term:
+        return call("neg", self)
+
+    def __invert__(self) -> Term:
+        return call("not", self)
+
+    def __abs__(self) -> Term:
+        return call("abs", self)
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    @property
+    def is_nan(self) -> Term:
+        return self.differs(self)
+
+    @property
+    def bits(self) -> Term:
+        return self.viewed(unsigned(self.dtype))
+
+    @property
+    def digits(self) -> int:
+        """The bits that a float stores of its mantissa."""
+        return self.per_type(23, 52)
+
+    @property
+    def bias(self) -> int:
+        return self.per_type(127, 1023)
+
+    def per_type(self, single: T, double: T) -> T:
+        return double if self.dtype.bits == 64 else single
+
+    def viewed(self, dtype: DType) -> Term:
+        return Term(Op("bitcast", (self.expr,), dtype))
+
+    def to(self, dtype: DType) -> Term:
+        return Term(cast(self.expr, dtype))
+
+    def like(self, value: Operand) -> Term:
+        return value if isinstance(value, Term) else Term(const(value, self.dtype))
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A helper that sets its arguments to `values` for as long as `condition` holds, and then
+    gives the first."""
+
+    condition: Term
+    values: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Rarely:
+    """A helper that gives `usual`, and works out `rare` only where `condition` holds."""
+
+    condition: Term
+    rare: Term
+    usual: Term
+
+
+Recipe: TypeAlias = Callable[..., Term | Repeat | Rarely]
+
+
+def _expressions(operands: Iterable[Operand]) -> list[Expr]:
+    given = list(operands)
+    typed = next(operand for operand in given if isinstance(operand, Term))
+    return [typed.like(operand).expr for operand in given]
+
+
+def call(name: str, *operands: Operand) -> Term:
+    """An operation of the IR, or another helper, whose result has the operands' type."""
+    return Term(apply(name, *_expressions(operands)))
+
+
+def horner(x: Term, coefficients: Iterable[float]) -> Term:
+    """A polynomial, given from its constant term up."""
+    *lower, highest = coefficients
+    total = x.like(highest)
+    for coefficient in reversed(lower):
+        total = call("fma", total, x, coefficient)
+    return total
+
+
+def where(condition: Term, chosen: Operand, otherwise: Operand) -> Term:
+    return Term(apply("select", condition.expr, *_expressions((chosen, otherwise))))

@@ -1,0 +1,263 @@
+"""One thread's view of tiles: arrays of registers, and loops over them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from einsmith.codegen.arguments import scalar_type
+from einsmith.codegen.names import bare
+from einsmith.codegen.resources import ResourceError
+from einsmith.codegen.simt.dialect import Buffer, Dialect, Scalar, register_type
+from einsmith.codegen.simt.layout import Layout, Spread, sorted_lanes
+from einsmith.codegen.simt.scalars import Printer, held_type
+from einsmith.codegen.source import Argument
+from einsmith.devices.device import Device
+from einsmith.ir.build import TRUE, apply, cast, const
+from einsmith.ir.dtypes import BOOL, INT32, DType
+from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
+from einsmith.ir.walk import find, substitute, walk
+from einsmith.lower.tile import Kernel, Lane, Load, Store, Tile, steps
+
+At: TypeAlias = Mapping[Lane, Size]
+"""One of a thread's points, as its place among the thread's own on each lane."""
+
+_MOST_VALUES = 1024
+"""Far beyond any thread's registers, and still few enough for a compiler to finish."""
+
+
+@dataclass(frozen=True, eq=False)
+class Counter(Axis):
+    """An axis of the emitter's own, which can be none of the kernel's."""
+
+    extent: int
+
+
+@dataclass(frozen=True, eq=False)
+class Cell(Expr):
+    """A variable, or with an index an element of a thread's array."""
+
+    name: str
+    dtype: DType
+    index: tuple[Expr, ...] = ()
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.index
+
+    def rebuilt(self, children: tuple[Expr, ...]) -> Expr:
+        return Cell(self.name, self.dtype, children)
+
+
+@dataclass(frozen=True)
+class Registers:
+    """A thread's share of a tile."""
+
+    name: str
+    dtype: DType
+    counts: tuple[tuple[Lane, int], ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(count for _, count in self.counts)
+
+    def flat(self, index: Size) -> Cell:
+        return Cell(self.name, self.dtype, (as_expr(index),) * (self.size > 1))
+
+    def __getitem__(self, at: At) -> Cell:
+        index: Size = 0
+        for lane, count in self.counts:
+            index = index * count + at[lane]
+        return self.flat(index)
+
+
+class Threads(Printer):
+    """Prints what one of `count` threads does."""
+
+    def __init__(self, kernel: Kernel, device: Device, dialect: Dialect) -> None:
+        super().__init__(dialect, self._leaf)
+        self.kernel, self.device = kernel, device
+        self.count = kernel.schedule.warps * device.warp
+        self.thread = Counter("thread", self.count)
+        self.parameters: dict[Argument, Buffer | Scalar] = {}
+        self.shared: dict[tuple[str, DType], Buffer] = {}
+        self._held: list[dict[tuple[Expr, tuple[Spread, ...]], Registers]] = [{}]
+        """For each open block, where its variables and fetched loads lie."""
+        self._depth = 0
+        written = kernel.written
+        racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
+        for tensor in kernel.tensors:
+            name = self.names.fresh(tensor.name)
+            self.parameters[tensor] = Buffer(
+                name, tensor.dtype, written=tensor in written, atomic=tensor in racing
+            )
+
+    def buffer(self, tensor: Tensor) -> Buffer:
+        found = self.parameters[tensor]
+        assert isinstance(found, Buffer)
+        return found
+
+    def scratch(self, title: str, dtype: DType, size: int) -> Buffer:
+        """Shared memory, which every use of this title and type takes in turn."""
+        known = self.shared.get((title, dtype))
+        name = known.name if known else self.names.fresh(title)
+        size = max(size, known.size if known else 0)
+        self.shared[title, dtype] = Buffer(name, dtype, "shared", written=True, size=size)
+        return self.shared[title, dtype]
+
+    def _leaf(self, node: Expr) -> str:
+        match node:
+            case Cell(name, _, (index,)):
+                return f"{name}[{bare(self.value(index, INT32))}]"
+            case Cell(name):
+                return name
+            case Sym() | Param():
+                name = self.names.of(node, node.name)
+                self.parameters[node] = Scalar(name, scalar_type(node))
+                return self.cast(name, INT32, BOOL) if node.dtype is BOOL else name
+        assert isinstance(node, Axis) and not isinstance(node, Lane), node
+        return self.names.of((node.name,) if isinstance(node, Counter) else node, node.name)
+
+    def text(self, expr: Size) -> str:
+        return self.texts(as_expr(expr))[0]
+
+    # Control
+
+    @contextmanager
+    def scope(self, heading: str = "") -> Iterator[None]:
+        self._held.append({})
+        with self.block(heading):
+            yield
+        self._held.pop()
+
+    @contextmanager
+    def when(self, condition: Expr, always: bool = False) -> Iterator[None]:
+        """`always` asks for a block even where the condition is known to hold."""
+        with ExitStack() as stack:
+            if condition is not TRUE:
+                stack.enter_context(self.scope(f"if ({bare(self.text(condition))})"))
+            elif always:
+                stack.enter_context(self.scope())
+            yield
+
+    def index(self, value: Size, axis: Axis) -> str:
+        """A scalar whose loads have been fetched, in the type of `axis`."""
+        return self.value(self.local(as_expr(value), {}, {}), held_type(axis))
+
+    def bind(self, axis: Axis, value: Size) -> Axis:
+        self.line(self.dialect.declare(self.text(axis), held_type(axis), self.index(value, axis)))
+        return axis
+
+    @contextmanager
+    def looping(
+        self, axis: Axis, start: Size, stop: Size, step: int = 1, unroll: int = 1
+    ) -> Iterator[None]:
+        ends = self.index(start, axis), self.index(stop, axis)
+        self._drop_indirect()
+        if self.dialect.unroll:
+            self.line(f"{self.dialect.unroll} {unroll}")
+        with self.scope(self.dialect.loop(self.text(axis), held_type(axis), *ends, step)):
+            yield
+
+    @contextmanager
+    def counting(self, count: int) -> Iterator[Size]:
+        """A loop for the compiler to write out, so that what it indexes stays in registers."""
+        if count == 1:
+            yield 0
+            return
+        counter = Counter("ijklmn"[self._depth], count)
+        if self.dialect.unroll:
+            self.line(self.dialect.unroll)
+        start, stop = (self.dialect.literal(end, INT32) for end in (0, count))
+        self._depth += 1
+        with self.scope(self.dialect.loop(self._leaf(counter), INT32, start, stop, 1)):
+            yield counter
+        self._depth -= 1
+
+    @contextmanager
+    def over(
+        self, lanes: Sequence[Lane], layout: Layout, strides: Mapping[Lane, int] | None = None
+    ) -> Iterator[dict[Lane, Size]]:
+        """Loops over the thread's points, or along some lanes over every few of them."""
+        with ExitStack() as stack:
+            at = {}
+            for lane in lanes:
+                step = (strides or {}).get(lane, 1)
+                at[lane] = stack.enter_context(self.counting(layout[lane].count // step)) * step
+            yield at
+
+    def first_of(self, bits: int) -> Expr:
+        """Holds in one of each set of threads whose numbers differ only in `bits`."""
+        return apply("eq", self.masked(const(bits, INT32)), const(0, INT32)) if bits else TRUE
+
+    def masked(self, bits: Expr) -> Expr:
+        return apply("and", cast(self.thread, INT32), bits)
+
+    def owner(self, lanes: Sequence[Lane], layout: Layout) -> Expr:
+        """Holds in one of the threads that have copies of a tile's point."""
+        return self.first_of(self.count - 1 - sum(layout[lane].bits for lane in lanes))
+
+    # Registers
+
+    def allocate(self, hint: str, dtype: DType, counts: Mapping[Lane, int]) -> Registers:
+        made = Registers(self.names.fresh(hint), dtype, tuple(counts.items()))
+        held = register_type(dtype)
+        if made.size > _MOST_VALUES:
+            raise ResourceError(
+                f"a thread of {self.kernel.name} would hold {made.size} values of one tile;"
+                " make the tile smaller or use more warps"
+            )
+        if made.size > 1:
+            self.line(self.dialect.array(made.name, held, made.size))
+        else:
+            zero = self.dialect.literal(const(0, held).value, held)
+            self.line(self.dialect.declare(made.name, held, zero, mutable=True))
+        return made
+
+    def spanning(self, hint: str, dtype: DType, lanes: Sequence[Lane], layout: Layout) -> Registers:
+        return self.allocate(hint, dtype, {lane: layout[lane].count for lane in lanes})
+
+    def set(self, cell: Cell, value: Expr) -> None:
+        text = self.value(value)
+        self.assign(self._leaf(cell), text)
+
+    def held(self, node: Expr, layout: Layout) -> Registers | None:
+        key = node, tuple(layout[lane] for lane in sorted_lanes(node))
+        return next((scope[key] for scope in self._held if key in scope), None)
+
+    def hold(self, node: Expr, layout: Layout, registers: Registers) -> Registers:
+        self._held[-1][node, tuple(layout[lane] for lane in sorted_lanes(node))] = registers
+        return registers
+
+    def variable_for(self, tile: Tile, layout: Layout) -> Registers:
+        """The variable's registers, which are declared here if it is new."""
+        return self.held(tile, layout) or self.hold(
+            tile, layout, self.spanning(tile.name, tile.dtype, tile.lanes, layout)
+        )
+
+    def local(self, expr: Expr, layout: Layout, at: At) -> Expr:
+        """The value of a fetched tile at one of this thread's points."""
+        values: dict[Expr, Size] = {}
+        for node in walk(expr, stop=lambda node: isinstance(node, Load)):
+            if isinstance(node, Lane):
+                values[node] = layout[node].point(self.thread, at[node])
+            elif isinstance(node, Load | Tile):
+                registers = self.held(node, layout)
+                assert registers is not None, node
+                values[node] = registers[at]
+        return substitute(expr, values)
+
+    def assign_tile(self, tile: Tile, value: Expr, layout: Layout) -> None:
+        registers = self.variable_for(tile, layout)
+        with self.over(tile.lanes, layout) as at:
+            self.set(registers[at], self.local(value, layout, at))
+        self._drop_indirect()
+
+    def _drop_indirect(self) -> None:
+        """Forgets what was loaded through a variable, since that may change."""
+        for scope in self._held:
+            for key in [k for k in scope if isinstance(k[0], Load) and find(Tile, k[0])]:
+                del scope[key]

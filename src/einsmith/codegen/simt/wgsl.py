@@ -1,0 +1,208 @@
+"""WGSL, as wgpu takes it: with 64-bit types where the device has them.
+
+Binding 0 holds the grid's size, a zero, and then one field for each argument: a scalar's value, or
+the element of its binding at which a tensor starts. `webgpu/driver.py` fills it.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from einsmith.codegen.names import bare
+from einsmith.codegen.simt.dialect import (
+    BITCASTS,
+    INDENT,
+    UINT32,
+    UINT64,
+    Buffer,
+    Dialect,
+    Function,
+    Module,
+    Scalar,
+)
+from einsmith.codegen.simt.wgsl_memory import ACCESSES, TYPES, Storage, accessor, is_nan, is_plain
+from einsmith.devices.device import Device
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from einsmith.ir.expr import Combine
+
+_KEYWORDS = """alias break case const const_assert continue continuing default diagnostic discard
+else enable false fn for if let loop override requires return struct switch true var while NULL Self
+abstract active alignas alignof as asm asm_fragment async attribute auto await become binding_array
+cast catch class co_await co_return co_yield coherent column_major common compile compile_fragment
+concept const_cast consteval constexpr constinit crate debugger decltype delete demote
+demote_to_helper do dynamic_cast enum explicit export extends extern external fallthrough filter
+final finally friend from fxgroup get goto groupshared highp impl implements import inline
+instanceof interface layout lowp macro macro_rules match mediump meta mod module move mut mutable
+namespace new nil noexcept noinline nointerpolation non_coherent noncoherent noperspective null
+nullptr of operator package packoffset partition pass patch pixelfragment precise precision premerge
+priv protected pub public readonly ref regardless register reinterpret_cast require resource
+restrict self set shared sizeof smooth snorm static static_assert static_cast std subroutine super
+target template this thread_local throw trait try type typedef typeid typename typeof union unless
+unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
+array atomic ptr sampler sampler_comparison f16 i16 u16 bitcast select extractBits function private
+storage uniform workgroup read write read_write offset value seen swap low carry shift mask bits"""
+"""With the names that accessors use, since a tensor's name is in their scope."""
+_TAKEN = re.compile(r"(vec\d|mat\dx\d)[fhiu]?|(texture|atomic|ray|acceleration)\w+", re.IGNORECASE)
+
+_SUFFIXES = {INT32: "i", UINT32: "u", INT64: "li", UINT64: "lu", FLOAT32: "f", FLOAT64: "lf"}
+_EXACT = ("abs", "floor", "ceil", "trunc", "round", "sqrt")
+_DEFINITIONS = {
+    "es_as_f32": "(bits: u32) -> f32 { return bitcast<f32>(bits); }",
+    "es_as_f64": "(bits: u64) -> f64 { return bitcast<f64>(bits); }",
+    **{
+        f"es_apart_{real}": f"(a: {real}, b: {real}, c: {real}) -> {real} {{\n"
+        f"  return bitcast<{real}>(bitcast<{bits}>(fma(a, b, c)) | {bits}(es_launch.es_zero));\n}}"
+        for real, bits in (("f32", "u32"), ("f64", "u64"))
+    },
+    # lavapipe 22 can miscompile the plain forms of these: two masks, and i64(a) < constant.
+    **{
+        f"es_signed_{real}": f"(a: {real}, b: {real}) -> {real} {{\n"
+        f"  return select(abs(a), -abs(a), bitcast<{whole}>(b) < 0);\n}}"
+        for real, whole in (("f32", "i32"), ("f64", "i64"))
+    },
+    "es_widened": "(a: i32) -> i64 { return i64(u64(u32(a) ^ 0x80000000u)) - 0x80000000li; }",
+}
+_ENTRY = """@compute @workgroup_size({threads})
+fn {name}(
+  @builtin(local_invocation_index) es_thread: u32,
+  @builtin(workgroup_id) es_place: vec3<u32>,
+  @builtin(num_workgroups) es_grid: vec3<u32>,
+) {{
+  let es_block = es_place.y * es_grid.x + es_place.x;
+  if es_block >= es_launch.es_blocks {{ return; }}"""
+
+
+@dataclass(frozen=True)
+class Wgsl(Dialect):
+    has_wide_atomics: bool = False
+
+    def is_reserved(self, name: str) -> bool:
+        return super().is_reserved(name) or _TAKEN.fullmatch(name) is not None
+
+    def literal(self, value: bool | int | float, dtype: DType) -> str:
+        text = super().literal(value, dtype)
+        if not dtype.is_float or math.isfinite(value):
+            return text
+        # A constant expression may not be infinite or NaN, and a function's result is none.
+        return re.sub(r"^bitcast<(\w+)>", r"es_as_\1", text)
+
+    def convert(self, text: str, source: DType, dtype: DType) -> str:
+        name = self.type_name(dtype)
+        if source in (INT32, UINT32) and dtype in (INT64, UINT64):
+            # In one step wgpu would extend by the new type's sign, and not by the old one's.
+            text = f"{'es_widened' if source is INT32 else 'u64'}({bare(text)})"
+            if source.kind == dtype.kind:
+                return text
+        return f"{name}({bare(text)})"
+
+    def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
+        if dtype is BOOL and name in ("and", "or"):  # without the branches of && and ||
+            return super().infix(name, left, right, UINT32)
+        if dtype.is_float and name == "ne":  # its own != is false for NaN
+            return is_nan(bare(left), dtype) if left == right else f"(!({left} == {right}))"
+        if name in ("shl", "shr") and dtype is not UINT32:
+            count = re.fullmatch(r"(\d+)l?[iu]", right)
+            right = f"{count[1]}u" if count else self.convert(right, dtype, UINT32)
+        return super().infix(name, left, right, dtype)
+
+    def wrapping(self, name: str, left: str, right: str, dtype: DType) -> str:
+        return self.infix(name, left, right, dtype)
+
+    def select(self, condition: str, chosen: str, otherwise: str) -> str:
+        """Both sides are evaluated, and WGSL makes a load harmless where it is out of bounds."""
+        return f"select({otherwise}, {chosen}, {bare(condition)})"
+
+    def declare(self, name: str, dtype: DType, value: str, mutable: bool = False) -> str:
+        return f"{'var' if mutable else 'let'} {name}: {self.type_name(dtype)} = {bare(value)};"
+
+    def array(self, name: str, dtype: DType, size: int) -> str:
+        return f"var {name}: array<{self.type_name(dtype)}, {size}>;"
+
+    def load(self, buffer: Buffer, offset: str) -> str:
+        if is_plain(buffer):
+            return _element(buffer, offset)
+        return f"{accessor('load', buffer)}({_narrowed(offset)})"
+
+    def store(self, buffer: Buffer, offset: str, value: str) -> list[str]:
+        if is_plain(buffer):
+            return [f"{_element(buffer, offset)} = {bare(value)};"]
+        return [f"{accessor('store', buffer)}({_narrowed(offset)}, {bare(value)});"]
+
+    def atomic(self, buffer: Buffer, offset: str, value: str, combine: Combine | None) -> list[str]:
+        access = "write" if combine is None else combine.value
+        return [f"{accessor(access, buffer)}({_narrowed(offset)}, {bare(value)});"]
+
+    def module(self, module: Module) -> str:
+        parameters = module.parameters.values()
+        scalars = [each for each in parameters if isinstance(each, Scalar)]
+        body = [INDENT + f"let {each.name} = es_launch.{each.name};" for each in scalars]
+        entry = _ENTRY.format(threads=module.threads, name=module.name)
+        kernel = "\n".join([entry, *body, *module.lines, "}\n"])
+        functions = [kernel, *map(self._function, module.helpers)]
+        called = set(re.findall(r"\bes_\w+", "".join(functions)))
+        variables = ["@group(0) @binding(0) var<uniform> es_launch: es_Launch;"]
+        buffers = [each for each in parameters if isinstance(each, Buffer)]
+        for place, buffer in enumerate(buffers, 1):
+            self.type_name(buffer.dtype if buffer.dtype.bits == 64 else INT32)
+            accesses = [access for access in ACCESSES if accessor(access, buffer) in called]
+            storage = Storage(buffer, accesses, self.has_wide_atomics)
+            variables.append(
+                f"@group(0) @binding({place}) var<storage, read_write>"
+                f" {buffer.name}: array<{storage.element}>;"
+            )
+            functions += storage.functions()
+        for buffer in module.shared:
+            kind = f"array<{self.type_name(buffer.dtype)}, {buffer.size}>"
+            variables.append(f"var<workgroup> {buffer.name}: {kind};")
+        functions += (f"fn {name}{text}\n" for name, text in _DEFINITIONS.items() if name in called)
+        return "\n".join([self._launch(module), *variables, "", *functions])
+
+    def _launch(self, module: Module) -> str:
+        lines = ["struct es_Launch {", "es_blocks: u32,", "es_zero: u32,"]
+        for each in module.parameters.values():
+            dtype = each.dtype if isinstance(each, Scalar) else INT32
+            lines.append(f"{each.name}: {self.type_name(dtype)},")
+        return f"\n{INDENT}".join(lines) + "\n}\n"
+
+    def _function(self, function: Function) -> str:
+        parameters = ", ".join(f"{p.name}: {self.type_name(p.dtype)}" for p in function.parameters)
+        heading = f"fn {function.name}({parameters}) -> {self.type_name(function.result)} {{"
+        body = "\n".join([heading, *function.lines, "}\n"])
+        # A compiler would merge x - n * high - n * low into one product, and lose the low part.
+        return re.sub(r"\bfma\(", f"es_apart_{TYPES[function.result]}(", body)
+
+
+def _element(buffer: Buffer, offset: str) -> str:
+    if buffer.space == "shared":
+        return f"{buffer.name}[{bare(offset)}]"
+    return f"{buffer.name}[es_launch.{buffer.name} + {_narrowed(offset)}]"
+
+
+def _narrowed(offset: str) -> str:
+    """No binding is too large for 32 bits."""
+    return f"i32({bare(offset)})"
+
+
+def wgsl(device: Device) -> Wgsl:
+    """WGSL promises too little of its own exp, log and sin, so those are portable helpers."""
+    types = {dtype: name for dtype, name in TYPES.items() if dtype.label not in device.refused}
+    reals, integers = (FLOAT32, FLOAT64), (INT32, UINT32, INT64, UINT64)
+    return Wgsl(
+        language="wgsl",
+        types=types,
+        functions={(name, dtype): f"{name}({{0}})" for name in _EXACT for dtype in reals}
+        | {("fma", dtype): "fma({0}, {1}, {2})" for dtype in reals}
+        | {(name, dtype): f"{name}({{0}}, {{1}})" for name in ("max", "min") for dtype in integers}
+        | {("copysign", dtype): f"es_signed_{TYPES[dtype]}({{0}}, {{1}})" for dtype in reals}
+        | {(f"rough_{name}", FLOAT32): f"{name}({{0}})" for name in ("exp", "exp2")}
+        | {("bitcast", old): f"bitcast<{TYPES[new]}>({{0}})" for old, new in BITCASTS.items()},
+        keywords=frozenset([*_KEYWORDS.split(), *TYPES.values()]),
+        thread="es_thread",
+        block="es_block",
+        barrier="workgroupBarrier();",
+        unroll="",
+        suffixes=_SUFFIXES,
+        has_wide_atomics="int64_atomics" in device.features,
+    )

@@ -1,0 +1,134 @@
+"""Tensors in WGSL, which has no type under 32 bits, and atomics only on arrays declared for them.
+
+A tensor that cannot be a plain array is reached through small functions, written here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from einsmith.codegen.simt.dialect import UINT32, UINT64, Buffer, register_type, unsigned
+from einsmith.errors import TargetError
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+
+TYPES = {BOOL: "bool", INT32: "i32", UINT32: "u32", INT64: "i64", UINT64: "u64"}
+TYPES |= {FLOAT32: "f32", FLOAT64: "f64"}
+
+ACCESSES = ("load", "store", "write", "add", "max", "min")
+"""`write` is a store where threads may meet."""
+
+_SWAP = """var seen = atomicLoad(&{word});
+loop {{
+  let swap = atomicCompareExchangeWeak(&{word}, seen, {merged});
+  if swap.exchanged {{ break; }}
+  seen = swap.old_value;
+}}"""
+_ADD_IN_HALVES = """let low = u32(value);
+let carry = u32(atomicAdd(&{name}[2 * es_at], low) > ~low);
+atomicAdd(&{name}[2 * es_at + 1], u32(value >> 32u) + carry);"""
+
+
+def is_plain(buffer: Buffer) -> bool:
+    return buffer.dtype.bits >= 32 and not buffer.atomic
+
+
+def accessor(access: str, buffer: Buffer) -> str:
+    return f"es_{access}_in_{buffer.name}"
+
+
+@dataclass(frozen=True)
+class Storage:
+    """One tensor, and all the ways in which a kernel reaches it."""
+
+    buffer: Buffer
+    accesses: Collection[str]
+    has_wide_atomics: bool
+
+    @property
+    def element(self) -> str:
+        """The type of the array's elements."""
+        dtype = self.buffer.dtype
+        if self._is_packed or self._is_halved:
+            return "atomic<u32>" if self.buffer.written else "u32"
+        if self._is_atomic:
+            return f"atomic<{TYPES[unsigned(dtype) if dtype.is_float else dtype]}>"
+        return TYPES[dtype]
+
+    def functions(self) -> list[str]:
+        held, texts = TYPES[register_type(self.buffer.dtype)], []
+        for access in self.accesses:
+            body = self._packed(access) if self._is_packed else self._whole(access)
+            lines = [f"let es_at = es_launch.{self.buffer.name} + offset;", *body.splitlines()]
+            ending = f") -> {held}" if access == "load" else f", value: {held})"
+            heading = f"fn {accessor(access, self.buffer)}(offset: i32{ending} {{"
+            texts.append("\n  ".join([heading, *lines]) + "\n}\n")
+        return texts
+
+    @property
+    def _is_packed(self) -> bool:
+        return self.buffer.dtype.bits < 32
+
+    @property
+    def _is_atomic(self) -> bool:
+        return self.buffer.atomic and (self.buffer.dtype.bits == 32 or self.has_wide_atomics)
+
+    @property
+    def _is_halved(self) -> bool:
+        """Whether 64-bit integers are summed as two words, for want of a wider atomic."""
+        is_summed = self.buffer.dtype.is_integer and "add" in self.accesses
+        return is_summed and not self._is_atomic and set(self.accesses) <= {"add", "load"}
+
+    def _packed(self, access: str) -> str:
+        dtype = self.buffer.dtype
+        word = f"{self.buffer.name}[u32(es_at) / {32 // dtype.bits}u]"
+        shift = f"let shift = u32(es_at) % {32 // dtype.bits}u * {dtype.bits}u;\n"
+        if access == "load":
+            word = f"atomicLoad(&{word})" if self.buffer.written else word
+            return f"{shift}return {_unpacked(word, dtype)};"
+        masks = f"let mask = {2**dtype.bits - 1:#x}u << shift;\n"
+        masks += "let bits = (u32(value) << shift) & mask;\n"
+        if access == "store":
+            return f"{shift}{masks}atomicAnd(&{word}, ~mask | bits);\natomicOr(&{word}, bits);"
+        return shift + masks + _SWAP.format(word=word, merged="(seen & ~mask) | bits")
+
+    def _whole(self, access: str) -> str:
+        dtype, name = self.buffer.dtype, self.buffer.name
+        held, word = TYPES[dtype], f"{name}[es_at]"
+        if self._is_halved:
+            if access == "add":
+                return _ADD_IN_HALVES.format(name=name)
+            low, high = (f"u64(atomicLoad(&{name}[2 * es_at{step}]))" for step in ("", " + 1"))
+            return f"return {held}({low} | ({high} << 32u));"
+        if not self._is_atomic:
+            if access in ("add", "max", "min"):
+                raise TargetError(f"a scatter into {dtype} needs atomics that this device lacks")
+            return f"return {word};" if access == "load" else f"{word} = value;"
+        into, back = ("", "")
+        if dtype.is_float:
+            into, back = f"bitcast<{TYPES[unsigned(dtype)]}>", f"bitcast<{held}>"
+        if access == "load":
+            return f"return {back}(atomicLoad(&{word}));"
+        if access in ("store", "write"):
+            return f"atomicStore(&{word}, {into}(value));"
+        if not dtype.is_float:
+            return f"atomic{access.title()}(&{word}, value);"
+        old = f"{back}(seen)"
+        if access == "add":
+            return _SWAP.format(word=word, merged=f"{into}({old} + value)")
+        keeps = f"({old} {'>' if access == 'max' else '<'} value) | {is_nan(old, dtype)}"
+        return _SWAP.format(word=word, merged=f"select({into}(value), seen, {keeps})")
+
+
+def is_nan(text: str, dtype: DType) -> str:
+    """By its bits, since a WGSL compiler may take it that no float is NaN."""
+    if dtype is FLOAT32:
+        return f"((bitcast<u32>({text}) << 1u) > 0xff000000u)"
+    return f"((bitcast<u64>({text}) << 1u) > 0xffe0000000000000lu)"
+
+
+def _unpacked(word: str, dtype: DType) -> str:
+    if dtype.kind == "int":
+        return f"extractBits(i32({word}), shift, {dtype.bits}u)"
+    bits = f"extractBits({word}, shift, {dtype.bits}u)"
+    return bits if dtype.is_float else f"{TYPES[register_type(dtype)]}({bits})"

@@ -1,0 +1,50 @@
+"""The SIMT emitter with one kernel for each group, for callers that launch its source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from einsmith.codegen.family import Family
+from einsmith.codegen.space import Space
+from einsmith.devices.device import Device
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.group import Group
+
+STANDALONE = "standalone"
+
+
+def narrowed(families: Sequence[Family], providers: Sequence[str]) -> list[Family]:
+    """`families`, where the SIMT one is held to that if no other provider allows it."""
+
+    def narrow(family: Family) -> Family:
+        def space_for(group: Group, device: Device) -> Space | None:
+            space = family.space_for(group, device)
+            return space and _OneKernel(space)
+
+        return replace(family, provider=STANDALONE, space_for=space_for)
+
+    return [
+        narrow(family)
+        if STANDALONE in providers
+        and family.name == "simt"
+        and not any(map(family.answers_to, providers))
+        else family
+        for family in families
+    ]
+
+
+@dataclass(frozen=True)
+class _OneKernel:
+    """Without the schedules that add a pre-pass, or a kernel that merges parts."""
+
+    space: Space
+
+    def candidates(self) -> list[Schedule]:
+        return [each for each in self.space.candidates() if each.is_one_kernel]
+
+    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        return [each for each in self.space.neighbours(schedule) if each.is_one_kernel]
+
+    def estimate(self, schedule: Schedule) -> float:
+        return self.space.estimate(schedule)

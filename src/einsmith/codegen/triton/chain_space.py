@@ -1,0 +1,104 @@
+"""Schedules for a chain on a GPU."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from einsmith.codegen.gpu.chain_work import MatrixChainWork
+from einsmith.codegen.gpu.machine import (
+    LATENCY,
+    LAUNCH,
+    MOST_REGISTERS,
+    clock,
+    powers,
+    resident_blocks,
+    scaled,
+    tiles,
+)
+from einsmith.devices.device import Device
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.chain import Chain
+from einsmith.plan.group import Group, points
+
+
+class TritonChains(MatrixChainWork):
+    def __init__(self, group: Group, device: Device, found: Chain) -> None:
+        super().__init__(group, device, found)
+        # Triton's pass for AMD fails to pipeline a chain's loads unless a matrix unit takes them.
+        has_unit = self.is_fast or "mfma" in device.features
+        self.most_stages = 5 if device.target != "rocm" or has_unit else 1
+
+    def candidates(self) -> list[Schedule]:
+        group, features = self.group, self.device.features
+        widths = (
+            powers(16, 256, points(group.wide))[-3 if self.found.scores else 0 :]
+            if group.wide
+            else [1]
+        )
+        found = []
+        for structure in self.structures():
+            rows = points(group.axes[at] for at in structure.rows)
+            base = replace(
+                structure,
+                peel=self.edges < 2,
+                tma="all" * ("tma" in features and self.is_fast),
+                overlap="pdl" in features,
+            )
+            sizes = powers(16, 256, rows), widths, powers(32, 256, points(group.reduced))
+            for m, n, k, stages in itertools.product(*sizes, (1, 2, 3, 4)[: self.most_stages]):
+                for warps in {4, min(max(m // 16, 4), 16), 4 if self.is_fast else 8}:
+                    found.append(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
+        return sorted(found, key=self.estimate)[:60]
+
+    def estimate(self, s: Schedule) -> float:
+        device, threads = self.device, s.warps * self.device.warp
+        wide = s.n * len(self.found.wide)
+        held = s.m * (wide + s.k * (len(self.found.scores) + 0.25)) / threads
+        registers = 36 + held * (1 if self.is_fast else 3)
+        shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
+        resident = resident_blocks(device, s.warps, registers, shared)
+        if not resident:
+            return 1 + shared * 1e-9  # nothing fits, as far as the model knows: the smallest first
+        turns = tiles(self.blocks(s), device.units)
+        together = min(resident, turns)
+        multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
+        multiplying *= (1 + 12 / s.k) * (1 if s.m >= 64 and self.is_fast else 2)
+        vector = (s.m * (s.k * self.work + wide + 100) / 128 + 60) / clock(device)
+        fetching = (
+            self.itemsize * s.k * (self.depth + wide) * device.units / (3.2 * device.bandwidth)
+        )
+        # Warps of one block move in step, so only another block hides a softmax behind a product.
+        overlap = 0.25 if together > 1 else 0.75 if s.warps > 4 else 1
+        waiting = LATENCY / together / max(s.stages - 1, 0.5) * (0.2 if s.stages > 1 else 0.5)
+        step = (
+            max(max(multiplying, vector) + overlap * min(multiplying, vector), fetching) + waiting
+        )
+        busy = turns * (self.steps(s) * step + 3 * LATENCY / together)
+        # Short of registers, the assembler runs the products one at a time.
+        spills = max((registers + 30 * bool(self.edges)) / MOST_REGISTERS * 1.08, 1) ** 4
+        return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        near = [
+            *scaled(s, "m", "k", "warps"),
+            replace(s, peel=not s.peel),
+            replace(s, overlap=not s.overlap),
+        ]
+        near += [
+            replace(s, m=s.m * 2, warps=s.warps * 2),
+            replace(s, m=s.m // 2, warps=max(s.warps // 2, 4)),
+        ]
+        near += [
+            replace(s, stages=stages)
+            for stages in (s.stages - 1, s.stages + 1)
+            if 1 <= stages <= self.most_stages
+        ]
+        near += [
+            replace(s, tma=each) for each in ("", "loads", "all") if "tma" in self.device.features
+        ]
+        near += [replace(s, resident=each) for each in (0, 1, 2, 4)]
+        return [
+            each for each in near if each.m >= 16 and self.estimate(each) < 3 * self.estimate(s)
+        ]

@@ -1,0 +1,246 @@
+"""Printing a kernel of the tile IR as Triton."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import groupby
+
+from einsmith.codegen.gpu.boxes import Box, store_box
+from einsmith.codegen.names import bare
+from einsmith.codegen.source import FaultWord, Source
+from einsmith.codegen.triton import operations
+from einsmith.codegen.triton.helpers import definitions
+from einsmith.codegen.triton.values import (
+    Order,
+    Values,
+    arranged,
+    gather_order,
+    shape_of,
+)
+from einsmith.codegen.triton.weave import Weave, weave
+from einsmith.codegen.widths import printed_type
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import instruction_named
+from einsmith.ir.build import TRUE, apply, cast, const
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
+from einsmith.ir.expr import Combine, Expr, as_expr
+from einsmith.ir.linear import slope
+from einsmith.ir.walk import find, substitute, walk
+from einsmith.lower import tile
+from einsmith.lower.tile import FLOAT8_RUN, Kernel, Lane, Step, Store, Tile, lanes_of
+
+_HEADER = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+)
+
+
+def emit(kernel: Kernel, device: Device) -> Source:
+    printer = _Printer(kernel, device)
+    name = printer.names.fresh(f"{kernel.name}_kernel")
+    overlaps = kernel.schedule.overlap and "pdl" in device.features
+    printer.prologue(overlaps)
+    printer.body(kernel.body)
+    arguments = sorted(printer.arguments, key=lambda argument: isinstance(argument, Expr))
+    parameters = ", ".join(printer.arguments[argument] for argument in arguments)
+    function = "\n".join([f"@triton.jit\ndef {name}({parameters}):", *printer.lines, ""])
+    return Source(
+        name,
+        "triton",
+        "\n\n".join([_HEADER, *definitions(function), function]),
+        tuple(arguments),
+        tuple(kernel.written),
+        kernel.block.extent,
+        kernel.faults,
+        kernel.schedule.warps,
+        kernel.schedule.stages,
+        overlaps,
+    )
+
+
+class _Printer(Values):
+    def prologue(self, overlaps: bool) -> None:
+        block = self.kernel.block
+        first = operations.converted("tl.program_id(0)", INT32, printed_type(block), self.device)
+        self.line(f"{self.names.of(block, 'block')} = {first}")
+        for lane in find(Lane, *tile.expressions(self.kernel.body)):
+            self.line(f"{self.names.of(lane, lane.name)} = tl.arange(0, {lane.extent})")
+        if overlaps:
+            self.line("tl.extra.cuda.gdc_wait()")
+            self.line("tl.extra.cuda.gdc_launch_dependents()")
+
+    def body(self, steps: tuple[Step, ...]) -> None:
+        for are_stores, run in groupby(steps, key=lambda step: isinstance(step, Store)):
+            own = list(run)
+            # No compiler moves a load up past a store, so neighbouring stores load first.
+            for step in own if are_stores and len(own) > 1 else ():
+                if isinstance(step, Store):
+                    for load in find(tile.Load, step.value):
+                        self.text(load, self._store_order(step))
+            for step in own:
+                self._step(step)
+
+    def _block(self, heading: str, steps: tuple[Step, ...]) -> None:
+        self.line(heading)
+        self.enter()
+        self.body(steps)
+        if not steps:
+            self.line("pass")
+        self.leave()
+
+    def _set(self, variable: Tile, text: str) -> None:
+        self.line(f"{self.names.of(variable, variable.name)} = {bare(text)}")
+        self.forget()
+
+    def _step(self, step: Step) -> None:
+        match step:
+            case tile.Bind(axis, value):
+                text = bare(self.typed(value, (), printed_type(axis)))
+                self.line(f"{self.names.of(axis, axis.name)} = {text}")
+            case tile.Assign(variable, value):
+                self._set(variable, self.whole(value, variable.lanes))
+            case tile.Reduce() | tile.Scan():
+                self._fold(step)
+            case tile.Dot():
+                self._dot(step)
+            case tile.Store():
+                self._store(step)
+            case tile.Check(failed, lanes, code):
+                word = self.argument(FaultWord(), "faults")
+                word += f" + tl.zeros({shape_of(lanes)}, tl.int32)" * bool(lanes)
+                self.line(f"tl.store({word}, {code}, mask={bare(self.whole(failed, lanes))})")
+            case tile.Loop():
+                self._loop(step)
+            case tile.If(condition, steps):
+                self._block(f"if {bare(self.typed(condition, ()))}:", steps)
+
+    def _loop(self, loop: tile.Loop) -> None:
+        dtype, stages = printed_type(loop.axis), self.kernel.schedule.stages
+        parts = [bare(self.loose(as_expr(end), (), dtype)) for end in (loop.start, loop.stop)]
+        inner = list(tile.steps(loop.body))
+        parts += [str(loop.step)] * (loop.step != 1)
+        parts += [f"loop_unroll_factor={loop.unroll}"] * (loop.unroll > 1)
+        if not any(isinstance(step, tile.Dot) for step in inner):
+            parts += [f"num_stages={stages}"] * (stages > 1)
+        elif loop.persistent and self.kernel.schedule.skeleton == "contract":
+            parts += ["flatten=True"] * self._is_worth_flattening(inner)
+        name = self.names.of(loop.axis, loop.axis.name)
+        self._block(f"for {name} in tl.range({', '.join(parts)}):", loop.body)
+
+    def _is_worth_flattening(self, inner: list[Step]) -> bool:
+        """One flat loop prefetches across tiles, but works out gathered addresses at every step."""
+        operands = (e for step in inner if isinstance(step, tile.Dot) for e in (step.a, step.b))
+        are_cheap = all(
+            self.box(load.tensor, load.indices, load.mask, lanes_of(load))
+            or all(slope(load.offset, lane) is not None for lane in lanes_of(load))
+            for load in find(tile.Load, *operands)
+        )
+        return are_cheap and any(isinstance(step, tile.Loop) for step in inner)
+
+    def _fold(self, step: tile.Reduce | tile.Scan) -> None:
+        is_scan = isinstance(step, tile.Scan)
+        order = _order_in(step.value, step.tile.lanes + (step.lane,) * (not is_scan))
+        text, is_bool = self.whole(step.value, order), step.tile.dtype is BOOL
+        function = "tl.associative_scan" if is_scan else "tl.reduce"
+        source = f"{text}.to(tl.int32)" if is_bool else bare(text)
+        if self.kernel.schedule.skeleton == "scan" and not is_scan and step.tile.dtype.is_float:
+            # Triton crashes on a loop that carries a bare load's fold, and drops it at the end.
+            one, zero = (self.typed(const(value, step.tile.dtype), ()) for value in (1.0, -0.0))
+            source = f"tl.fma({source}, {one}, {zero})"
+        text = f"{function}({source}, {order.index(step.lane)}, _{step.combine.value})"
+        own = tuple(lane for lane in order if lane in step.tile.lanes)
+        self._set(step.tile, arranged(f"({text} != 0)" if is_bool else text, own, step.tile.lanes))
+
+    def _dot(self, dot: tile.Dot) -> None:
+        rows, cols = dot.tile.lanes
+        parts = [self.whole(dot.a, (rows, dot.k)), self.whole(dot.b, (dot.k, cols))]
+        if dot.a.dtype is FLOAT64 and "mma" in self.device.features and self._has_narrow_tensor():
+            # Triton lays an operand out for its narrowest load, which float64's unit cannot take.
+            parts = [f"_opaque({bare(part)})" for part in parts]
+        parts += [self.names.of(dot.tile, dot.tile.name)] * (not dot.fresh)
+        if dot.a.dtype is FLOAT32:
+            is_tf32 = instruction_named(dot.instruction, self.device).is_tf32
+            parts.append(f'input_precision="{"tf32" if is_tf32 else "ieee"}"')
+        if dot.a.dtype.is_float and dot.a.dtype.bits == 8:
+            parts.append(f"max_num_imprecise_acc={min(dot.k.extent, FLOAT8_RUN)}")
+        if dot.tile.dtype is not FLOAT32:
+            parts.append(f"out_dtype={operations.type_name(dot.tile.dtype, self.device)}")
+        self._set(dot.tile, f"tl.dot({', '.join(map(bare, parts))})")
+
+    def _has_narrow_tensor(self) -> bool:
+        return any(tensor.dtype.itemsize < 4 for tensor in self.kernel.tensors)
+
+    def _store_order(self, store: Store) -> Order:
+        return gather_order(store.lanes, store.offset) or _order_in(store.value, store.lanes)
+
+    def _store(self, store: Store) -> None:
+        order, dtype = self._store_order(store), store.tensor.dtype
+        is_plain = store.combine is None and not store.shared and self.kernel.schedule.stores_boxes
+        if is_plain and "tma" in self.device.features and (box := store_box(store)):
+            order = _order_in(store.value, order)
+            text = arranged(self.whole(store.value, order), order, box.lanes)
+            for part, own in self._halves(text, box):
+                part += f".reshape({list(own.descriptor.block)})" * (len(own.corner) > 2)
+                self.line("{}.store({}, {})".format(*self.through(own), bare(part)))
+        else:
+            if store.combine is None and (woven := weave(store)):
+                store = self._rewoven(store, woven)
+                order = self._store_order(store)
+            address = self.address(store.tensor, store.offset, order, set(order))
+            mask = "" if store.mask is TRUE else f", mask={bare(self.typed(store.mask, order))}"
+            if store.combine is None:
+                value = self.typed(store.value, order, DType.INT8 if dtype is BOOL else dtype)
+                self.line(f"tl.store({address}, {bare(value)}{mask})")
+            else:
+                self._merge(store, store.combine, self.variable(address, "address"), mask, order)
+
+    def _halves(self, text: str, box: Box) -> list[tuple[str, Box]]:
+        """A tile that leaves in two halves needs half the shared memory on its way."""
+        (rows, cols), (*outer, side) = box.lanes, box.descriptor.block
+        is_wide = side == cols.extent and side * box.descriptor.tensor.dtype.itemsize >= 128
+        if self.kernel.schedule.tma != "halves" or not is_wide:
+            return [(text, box)]
+        names = self.names.fresh("left"), self.names.fresh("right")
+        pairs = f"tl.trans({text}.reshape({rows.extent}, 2, {side // 2}), 0, 2, 1)"
+        self.line(f"{', '.join(names)} = tl.split({pairs})")
+        half = replace(box, descriptor=replace(box.descriptor, block=(*outer, side // 2)))
+        beyond = (*box.corner[:-1], as_expr(box.corner[-1] + side // 2))
+        return [(names[0], half), (names[1], replace(half, corner=beyond))]
+
+    def _rewoven(self, store: Store, woven: Weave) -> Store:
+        """The same store, from a tile rearranged so that its last lane runs through memory."""
+        (other, lane), (high, run) = woven.old, woven.new
+        sides = other.extent, high.extent, lane.extent // high.extent
+        text = f"{self.whole(store.value, woven.old)}.reshape{sides}"
+        value = Tile("woven", woven.new, store.value.dtype)
+        self._set(value, f"tl.trans({text}, 1, 0, 2).reshape({high.extent}, {run.extent})")
+        for each in woven.new:
+            self.line(f"{self.names.of(each, each.name)} = tl.arange(0, {each.extent})")
+        *indices, mask = (substitute(expr, woven.places) for expr in (*store.indices, store.mask))
+        return replace(store, indices=tuple(indices), value=value, lanes=woven.new, mask=mask)
+
+    def _merge(self, store: Store, combine: Combine, address: str, mask: str, order: Order) -> None:
+        dtype, value = store.tensor.dtype, bare(self.whole(store.value, order))
+        if store.shared and dtype.is_float and combine is not Combine.SUM:
+            kinds = f"tl.int{dtype.bits}, tl.uint{dtype.bits}, {combine is Combine.MAX}"
+            self.line(
+                f"_atomic_extreme({address}, {value}, {self.whole(store.mask, order)}, {kinds})"
+            )
+        elif store.shared:
+            self.line(f'tl.atomic_{combine.value}({address}, {value}{mask}, sem="relaxed")')
+        else:
+            old, new = (Tile(name, order, dtype) for name in ("old", "new"))
+            loaded = f"tl.load({address}{mask})"
+            self._set(old, f"({loaded} != 0)" if dtype is BOOL else loaded)
+            self._set(new, value)
+            merged = apply(combine.value, cast(old, dtype.computed), cast(new, dtype.computed))
+            merged = cast(merged, dtype)
+            self.changing.update(walk(merged))
+            text = self.typed(merged, order, DType.INT8 if dtype is BOOL else dtype)
+            self.line(f"tl.store({address}, {bare(text)}{mask})")
+            self.line("tl.debug_barrier()  # another thread may read this element next")
+
+
+def _order_in(value: Expr, lanes: Order) -> Order:
+    """`lanes`, in the order of a tile in `value` that has them all, so that none is transposed."""
+    tiles = (each.lanes for each in find(Tile, value) if set(each.lanes) == set(lanes))
+    return next(tiles, lanes)

@@ -1,0 +1,22 @@
+"""Which of Triton's schedule spaces a group gets."""
+
+from __future__ import annotations
+
+from einsmith.codegen.space import Space
+from einsmith.codegen.triton.chain_space import TritonChains
+from einsmith.codegen.triton.product_space import TritonProducts
+from einsmith.codegen.triton.vector_space import TritonVectors
+from einsmith.devices.device import Device
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import contraction
+from einsmith.plan.group import Group
+from einsmith.plan.mapping import usable
+
+
+def space_for(group: Group, device: Device) -> Space:
+    if group.kind == "chain" and (links := chain(group)):
+        return TritonChains(group, device, links)
+    found = contraction(group)
+    if found and all(usable(product, device, group.tf32) for product in found.products):
+        return TritonProducts(group, device, found)
+    return TritonVectors(group, device)

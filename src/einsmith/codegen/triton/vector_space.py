@@ -1,0 +1,31 @@
+"""Triton's schedules for the vector unit: the shared ones, with its own options."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.codegen.gpu.vector_cost import VectorCost
+from einsmith.codegen.gpu.vector_space import VectorSpace
+from einsmith.devices.device import Device
+from einsmith.lower.schedule import Schedule
+from einsmith.plan.group import Group
+
+_FOLDED_COPIES = 1.15
+"""Copies of a tile that fold along a lane share no loads, and take their turns one by one."""
+
+
+class TritonVectors(VectorSpace):
+    def __init__(self, group: Group, device: Device) -> None:
+        super().__init__(group, device, VectorCost(group, device))
+
+    def estimate(self, s: Schedule) -> float:
+        return super().estimate(s) * (_FOLDED_COPIES if s.repeat > 1 and s.depth else 1)
+
+    def _choices(self) -> Iterator[Schedule]:
+        return (replace(s, overlap="pdl" in self.device.features) for s in super()._choices())
+
+    def _options(self, s: Schedule) -> list[Schedule]:
+        near = [replace(s, overlap=not s.overlap)]
+        near += [replace(s, tma="" if s.tma else "all")] * bool(s.rows and s.cols)
+        return near + [replace(s, stages=1 if s.stages > 1 else 3)] * self._is_looped(s)

@@ -1,0 +1,1 @@
+"""The order of the stages from a typed program to an artifact, and their dumps."""

@@ -1,0 +1,155 @@
+"""What the compiler decided, and why, in words."""
+
+from __future__ import annotations
+
+from einsmith.codegen.access import main_read
+from einsmith.compiler.config import Config, schedule_fields
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction, instruction_named
+from einsmith.ir.expr import Axis
+from einsmith.ir.walk import hint
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.staging import operands
+from einsmith.lower.tile import Dot, Kernel, steps
+from einsmith.plan.chain import chain
+from einsmith.plan.contraction import oriented
+from einsmith.plan.group import Group, label
+from einsmith.plan.mapping import Mapping, mappings
+from einsmith.plan.planner import Plan
+from einsmith.plan.rescale import in_passes, weight_of
+from einsmith.plan.roofline import Roofline
+
+_SHOWN_MAPPINGS = 8
+_LAYOUTS = {
+    "pad": "padded and aligned",
+    "depth": "with its depth innermost",
+    "lane": "with the tile's lane innermost",
+}
+_SPELLED_OUT = {
+    "skeleton",
+    "rows",
+    "cols",
+    "depth",
+    "m",
+    "n",
+    "k",
+    "staged",
+    "split",
+    "instruction",
+}
+
+
+def describe(
+    device: Device,
+    plan: Plan,
+    config: Config,
+    kernels: list[list[Kernel]],
+    estimates: list[float],
+    roofline: Roofline,
+) -> str:
+    count = sum(map(len, kernels))
+    lines = [f"{device.target}:{device.arch} ({device.name}): {count} kernel{'s' * (count != 1)}"]
+    parts = zip(plan.groups, plan.members, config.schedules, kernels, estimates, strict=True)
+    for group, members, schedule, own, estimate in parts:
+        written = ", ".join("an index check" if w.fault else w.tensor.name for w in group.writes)
+        lines += ["", f"{schedule.skeleton} -> {written}, estimated at {_time(estimate)}"]
+        details = [f"fused: {', '.join(members)}"] if len(members) > 1 else []
+        details += [*_tiles(group, schedule, own), *_algebra(group), *_helpers(group, schedule)]
+        details += _instructions(group, schedule, own, device)
+        lines += [f"  {line}" for line in details]
+    if plan.reasons:
+        lines += [
+            "",
+            "not fused:",
+            *(f"  {name} is stored: {why}" for name, why in plan.reasons.items()),
+        ]
+    share = min(roofline.seconds / sum(estimates), 1) if estimates else 1
+    work = f"{roofline.operations:,} operations, {roofline.bytes:,} bytes"
+    lines += [
+        "",
+        f"roofline: {_time(roofline.seconds)} ({work}); the estimate reaches {share:.0%} of it",
+    ]
+    return "\n".join(lines)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
+def _chosen(group: Group, schedule: Schedule) -> Mapping:
+    def pick(positions: tuple[int, ...], axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        return tuple(axes[at] for at in positions)
+
+    depth = pick(schedule.depth, group.reduced)
+    return Mapping(pick(schedule.rows, group.axes), pick(schedule.cols, group.axes), depth)
+
+
+def _tiles(group: Group, schedule: Schedule, kernels: list[Kernel]) -> list[str]:
+    chosen = _chosen(group, schedule)
+    lanes = zip(
+        (schedule.m, schedule.n, schedule.k), (chosen.rows, chosen.cols, chosen.depth), strict=True
+    )
+    sides = [f"{size} of ({', '.join(map(label, axes))})" for size, axes in lanes if axes]
+    blocks = max((hint(kernel.block.extent) for kernel in kernels), default=0)
+    lines = [f"tiles: {' x '.join(sides) or 'one element'}; {blocks} block{'s' * (blocks != 1)}"]
+    rest = [f"{k}={v}" for k, v in schedule_fields(schedule).items() if k not in _SPELLED_OUT]
+    return lines + ([f"options: {', '.join(rest)}"] if rest else [])
+
+
+def _algebra(group: Group) -> list[str]:
+    links = chain(group) if group.kind == "chain" else None
+    if links is None:
+        return []
+    folds = [*links.narrow, *links.wide]
+    count = len(in_passes(folds))
+    rescaled = "; sums are rescaled as the maximum grows" * any(map(weight_of, folds))
+    return [
+        f"{count} pass{'es' * (count > 1)} over ({', '.join(map(label, group.reduced))}){rescaled}"
+    ]
+
+
+def _helpers(group: Group, schedule: Schedule) -> list[str]:
+    lines = []
+    for operand, mode in zip(operands(group), schedule.staged, strict=False):
+        if mode:
+            read = main_read(operand)
+            name = "an operand" if read is None else read.tensor.name
+            name = name if read is operand else f"the operand made from {name}"
+            lines.append(f"pre-pass: copies {name}, {_LAYOUTS[mode]}")
+    if schedule.split > 1:
+        lines.append(f"split: {schedule.split} parts, merged in a fixed order")
+    return lines
+
+
+def _instructions(
+    group: Group, schedule: Schedule, kernels: list[Kernel], device: Device
+) -> list[str]:
+    dots = [step for kernel in kernels for step in steps(kernel.body) if isinstance(step, Dot)]
+    used = {instruction_named(dot.instruction, device): dot.a.dtype for dot in dots}
+    lines = [
+        f"instruction: {each.name} {'x'.join(map(str, each.shape))} on {dtype}"
+        for each, dtype in used.items()
+    ]
+    if schedule.skeleton == "contract" and used:
+        return lines + _mappings(group, schedule, next(iter(used)))
+    return lines or ["instruction: the vector unit"] * bool(group.folds)
+
+
+def _mappings(group: Group, schedule: Schedule, instruction: Instruction) -> list[str]:
+    chosen = _chosen(group, schedule)
+    found = oriented(group, chosen.rows)
+    assert found is not None
+
+    def is_chosen(mapping: Mapping) -> bool:
+        pairs = zip(vars(mapping).values(), vars(chosen).values(), strict=True)
+        return all(set(own) == set(other) for own, other in pairs)
+
+    every = sorted(
+        mappings(found), key=lambda each: (not is_chosen(each), each.waste(instruction.shape))
+    )
+    lines = [f"mappings: {len(every)} candidate{'s' * (len(every) > 1)}, and the padding of each"]
+    for each in every[:_SHOWN_MAPPINGS]:
+        lines.append(
+            f"  {each}  {each.waste(instruction.shape):.0%}{'  <- chosen' * is_chosen(each)}"
+        )
+    return lines + [f"  and {len(every) - _SHOWN_MAPPINGS} more"] * (len(every) > _SHOWN_MAPPINGS)

@@ -1,0 +1,223 @@
+"""The way from a typed program to source, and the choices along it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+
+from einsmith import settings
+from einsmith.backends.registry import backend_named
+from einsmith.codegen.family import GENERATED, Family, Spaces, family_named
+from einsmith.codegen.source import Blueprint
+from einsmith.codegen.standalone import narrowed
+from einsmith.compiler.config import Config
+from einsmith.compiler.dumps import dump_stages
+from einsmith.compiler.explain import describe
+from einsmith.devices.device import Device
+from einsmith.errors import ProgramError, TargetError
+from einsmith.ir.program import Program
+from einsmith.lower.join import join_independent
+from einsmith.lower.kernels import lower
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.tile import Kernel
+from einsmith.plan.group import Group
+from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
+from einsmith.plan.roofline import Roofline, roofline
+
+_HOPELESS = 3.0
+"""A fusion level estimated this many times slower than the default is not worth a build."""
+_FUSIONS_AFTER, _OUTSIDERS_AFTER = 4, 6
+"""How many of the model's rivals are tried before other fusion levels, and other families."""
+
+
+@dataclass(frozen=True)
+class Move:
+    """A new schedule for one group; or, without one, the default of another fusion level."""
+
+    fusion: str
+    group: int = 0
+    schedule: Schedule | None = None
+
+
+def _families(device: Device, providers: Sequence[str]) -> list[Family]:
+    """Those that are allowed and can be built. With none, a build says what to install."""
+    backend = backend_named(device.target)
+    known, builders = narrowed(backend.families(device), providers), backend.builders(device)
+
+    def is_built(family: Family) -> bool:
+        with suppress(TargetError):
+            return bool(builders[family.language].toolchain(device))
+        return False
+
+    allowed = [family for family in known if any(map(family.answers_to, providers))] or [*known]
+    built = list(filter(is_built, allowed)) if len(allowed) > 1 else allowed
+    return built if any(family.is_general for family in built) else allowed
+
+
+class Compiler:
+    def __init__(
+        self, program: Program, device: Device, providers: Sequence[str] = (GENERATED,)
+    ) -> None:
+        self.program, self.device = program, device
+        self.families = {family.name: family for family in _families(device, providers)}
+        self._plans: dict[str, Plan] = {}
+        self._spaces: dict[Group, Spaces] = {}
+        self._kernels: dict[tuple[str, Group, Schedule], list[Kernel]] = {}
+
+    def generate(self, config: Config) -> Blueprint:
+        """The order of stages: plan, lower, join, emit."""
+        kernels = [kernel for own in self.kernels(config) for kernel in own]
+        if self.device.is_gpu:
+            kernels = join_independent(kernels, self.device.max_buffers)
+        sources = (self.family(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
+        blueprint = Blueprint(self.program, tuple(sources))
+        if settings.debug_dir():
+            dump_stages(blueprint, self.device, self.plan(config.fusion), config, kernels)
+        return blueprint
+
+    def family(self, schedule: Schedule) -> Family:
+        return family_named(schedule.emitter, self.families)
+
+    def plan(self, fusion: str) -> Plan:
+        if fusion not in self._plans:
+            self._plans[fusion] = plan(self.program, self.device, fusion)
+        return self._plans[fusion]
+
+    def kernels(self, config: Config) -> list[list[Kernel]]:
+        """The kernels of each group."""
+        found, names = [], set[str]()
+        for group, schedule in self._pairs(config):
+            name = group.writes[-1].tensor.name
+            name = f"{name} {len(names)}" if name in names else name
+            names.add(name)
+            key = name, group, schedule
+            if key not in self._kernels:
+                self.family(schedule).validate(group, schedule, self.device)
+                self._kernels[key] = lower(*key, self.device, self._plain)
+            found.append(self._kernels[key])
+        return found
+
+    def _pairs(self, config: Config) -> list[tuple[Group, Schedule]]:
+        groups = self.plan(config.fusion).groups
+        if len(groups) != len(config.schedules):
+            raise ProgramError(
+                f"the config does not fit this program: it schedules {len(config.schedules)} "
+                f"kernels, and the program has {len(groups)}"
+            )
+        return list(zip(groups, config.schedules, strict=True))
+
+    def space(self, group: Group) -> Spaces:
+        if group not in self._spaces:
+            self._spaces[group] = Spaces(group, self.device, [*self.families.values()])
+        return self._spaces[group]
+
+    def ranking(self, group: Group) -> list[Schedule]:
+        return self.space(group).ranking
+
+    def _plain(self, group: Group) -> Schedule:
+        return next(s for s in self.space(group).general if s.is_one_kernel)
+
+    def default(self, fusion: str = FUSION_LEVELS[0]) -> Config:
+        return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
+
+    def last_resort(self) -> Config | None:
+        """A config without the leading family, where the device has another general one."""
+        fusion = FUSION_LEVELS[0]
+        others = [self.space(group).lone_outsider() for group in self.plan(fusion).groups]
+        return Config(fusion, tuple(filter(None, others))) if all(others) else None
+
+    def estimate(self, config: Config) -> float:
+        return sum(self.space(group).estimate(schedule) for group, schedule in self._pairs(config))
+
+    def ranked(self, config: Config) -> list[Move]:
+        """The model's rivals, taking the groups in turn, with other fusion levels early."""
+        moves = self._in_turn(config, lambda group, _: _varied(self.ranking(group)))
+        outsiders = self._in_turn(config, lambda group, _: self.space(group).outsiders())
+        moves[_OUTSIDERS_AFTER:_OUTSIDERS_AFTER] = outsiders
+        limit, seen = _HOPELESS * self.estimate(config), [self.plan(config.fusion).groups]
+        for fusion in FUSION_LEVELS:
+            if self.plan(fusion).groups not in seen and self.estimate(self.default(fusion)) < limit:
+                seen.append(self.plan(fusion).groups)
+                moves.insert(_FUSIONS_AFTER, Move(fusion))
+        return moves
+
+    def neighbours(self, config: Config) -> list[Move]:
+        def around(group: Group, schedule: Schedule) -> list[Schedule]:
+            space = self.space(group)
+            near = [
+                each
+                for each in dict.fromkeys(space.neighbours(schedule))
+                if self._fits(group, each)
+            ]
+            return sorted(near, key=space.estimate)
+
+        return self._in_turn(config, around)
+
+    def _fits(self, group: Group, schedule: Schedule) -> bool:
+        try:
+            self.family(schedule).validate(group, schedule, self.device)
+        except ProgramError:
+            return False
+        return True
+
+    def _in_turn(
+        self, config: Config, offers: Callable[[Group, Schedule], list[Schedule]]
+    ) -> list[Move]:
+        pairs = self._pairs(config)
+        dearest = sorted(
+            range(len(pairs)), key=lambda at: -self.space(pairs[at][0]).estimate(pairs[at][1])
+        )
+        queues = [
+            [Move(config.fusion, at, s) for s in offers(*pairs[at]) if s != pairs[at][1]]
+            for at in dearest
+        ]
+        return [move for turn in zip_longest(*queues) for move in turn if move is not None]
+
+    def apply(self, config: Config, move: Move) -> Config | None:
+        if move.schedule is None:
+            return None if move.fusion == config.fusion else self.default(move.fusion)
+        if move.fusion != config.fusion:
+            return None
+        schedules = list(config.schedules)
+        schedules[move.group] = move.schedule
+        return Config(config.fusion, tuple(schedules))
+
+    @cached_property
+    def _roofline(self) -> Roofline:
+        return roofline(self.program, self.plan(FUSION_LEVELS[0]), self.device)
+
+    @property
+    def work(self) -> tuple[int, int]:
+        """The operations that the program needs, and the bytes that it must move."""
+        return self._roofline.operations, self._roofline.bytes
+
+    @property
+    def roofline(self) -> float:
+        return self._roofline.seconds
+
+    def explain(self, config: Config) -> str:
+        pairs = self._pairs(config)
+        return describe(
+            self.device,
+            self.plan(config.fusion),
+            config,
+            self.kernels(config),
+            [self.space(group).estimate(schedule) for group, schedule in pairs],
+            self._roofline,
+        )
+
+
+def _varied(ranking: list[Schedule]) -> list[Schedule]:
+    """The ranking, with the best of each structure moved up: the model knows tiles better."""
+    seen: dict[object, int] = {}
+    scored = []
+    for place, s in enumerate(ranking):
+        mapping = s.skeleton, s.rows, s.cols, s.depth, s.instruction
+        structure = mapping, s.staged, s.split > 1, s.tma, s.emitter
+        nth = seen[structure] = seen.get(structure, -1) + 1
+        turn = len(seen) if nth == 0 else min(place, len(seen) + 3 * nth)
+        scored.append((turn, place, s))
+    return [s for *_, s in sorted(scored, key=lambda entry: entry[:2])]

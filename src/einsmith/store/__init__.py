@@ -1,0 +1,1 @@
+"""Tuning records and built kernels on disk."""

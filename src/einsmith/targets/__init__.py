@@ -1,1 +1,0 @@
-"""Schedule spaces, source, builds and launches for each kind of device."""

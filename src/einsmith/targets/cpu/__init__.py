@@ -1,1 +1,0 @@
-"""The CPU back end: C with vector types and OpenMP."""
