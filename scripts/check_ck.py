@@ -58,9 +58,9 @@ def check(case: Case, mock: Any) -> str:
     dtype = "bfloat16" if case.template == "batched" else "float16"
     options: dict[str, Any] = {"target": "rocm:gfx942", "providers": "ck", "dynamic": {"a": [0]}}
     specs = es.Spec(dtype, case.first), es.Spec(dtype, case.second)
-    suppliers = es.op(case.text, **options)._variant(*specs).suppliers
-    suppliers.require_one()
-    configs = (each for each in suppliers.vendor_configs[0] if isinstance(each, CkConfig))
+    provider_set = es.op(case.text, **options)._variant(*specs).provider_set
+    provider_set.require_one()
+    configs = (each for each in provider_set.vendor_configs[0] if isinstance(each, CkConfig))
     config = next(each for each in configs if each.instances[0].startswith(case.template))
     op = es.op(case.text, config=config.to_text(), **options)
     artifact = op._variant(*specs).artifact

@@ -19,7 +19,7 @@ from einsmith.backends.driver import Binary
 from einsmith.backends.registry import device_for
 from einsmith.compat import autort
 from einsmith.devices.instructions import instructions_for
-from einsmith.providers.suppliers import read_config
+from einsmith.providers.selection import read_config
 from einsmith.runtime.codec import digest
 from einsmith.store.database import seal, unseal
 from einsmith.store.store import default_store

@@ -12,7 +12,7 @@ from einsmith.codegen.resources import ResourceError
 from einsmith.store.records import dump_records
 from einsmith.store.store import StoreWarning, default_store
 from einsmith.tune import audit
-from einsmith.tune.workshop import Workshop
+from einsmith.tune.build_pool import BuildPool
 
 MM = "c[M, N] +=! a[M, K] * b[K, N]"
 RENAMED = "z[I, J] +=! left[I, L]*right[L, J]  # the same program"
@@ -162,20 +162,20 @@ def test_a_record_outlasts_a_device_with_no_room_to_check_it(operands, monkeypat
 
     config = plant(es.op(MM), *operands, stamp="older")
     with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="until it can be"):
-        patch.setattr(audit, "Rig", no_room)
+        patch.setattr(audit, "MeasureWorker", no_room)
         es.op(MM)(*operands)
     assert in_use(es.op(MM), *operands) == config
 
 
 def test_a_faster_record_outlasts_a_search_that_could_not_build_it(operands, monkeypatch):
-    config, real = plant(es.op(MM), *operands, seconds=1e-12), Workshop._generate
+    config, real = plant(es.op(MM), *operands, seconds=1e-12), BuildPool._generate
 
     def generate(self, host, candidate, limit):
         if candidate.to_text() == config:
             raise OSError("no space left on device")
         return real(self, host, candidate, limit)
 
-    monkeypatch.setattr(Workshop, "_generate", generate)
+    monkeypatch.setattr(BuildPool, "_generate", generate)
     assert tune(es.op(MM), *operands).counts["unbuilt"] == 1
     assert in_use(es.op(MM), *operands) == config
 

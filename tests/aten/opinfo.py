@@ -25,9 +25,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import einsmith.torch
 from einsmith.torch.eager.names import THROUGH, table_names
+from einsmith.torch.eager_ops.kernels import kernel_count
 from einsmith.torch.lowerings.table import table
 from einsmith.torch.nesting import inside
-from einsmith.torch.routines.kernels import kernel_count
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])

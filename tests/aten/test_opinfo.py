@@ -16,18 +16,20 @@ def test_samples_match_aten(device, draw):
 
 
 def test_a_wrong_kernel_or_a_silent_fallback_would_fail(monkeypatch):
-    from einsmith.torch.eager import door
+    from einsmith.torch.eager import dispatch
     from einsmith.torch.symbolic.array import Declined
 
     def declining(args, kwargs):
         raise Declined("on purpose")
 
-    served = door._served
+    served = dispatch._served
     for stand_in, complaint in (
         (lambda args, kwargs: args[0].detach(), "not close"),
         (declining, "ATen ran cos"),
     ):
         monkeypatch.setattr(
-            door, "_served", lambda op, f=stand_in: f if op.name() == "aten::cos" else served(op)
+            dispatch,
+            "_served",
+            lambda op, f=stand_in: f if op.name() == "aten::cos" else served(op),
         )
         assert complaint in opinfo.run_case("cos", "float16").failures[0]

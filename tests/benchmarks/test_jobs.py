@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.jobs import JOBS
 from einsmith.torch.compile import Report, backend
-from einsmith.tune import forge
+from einsmith.tune import batch_build
 
 pytestmark = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
 
@@ -34,7 +34,7 @@ def shared_store(tmp_path_factory):
 def cheap_builds(store_folder, shared_store, monkeypatch):
     """Unoptimised, and so in this process. Jobs share the kernels that they have in common."""
     monkeypatch.setenv("EINSMITH_CACHE_DIR", str(shared_store))
-    monkeypatch.setattr(forge, "_LEAST_JOBS", float("inf"))
+    monkeypatch.setattr(batch_build, "_LEAST_JOBS", float("inf"))
     torch.compiler.reset()
     with with_flags("-O0"):
         yield

@@ -112,9 +112,9 @@ def test_threads_load_run_and_unload_side_by_side_and_outlast_the_interpreter():
 
 def test_an_op_keeps_a_bounded_number_of_libraries():
     run("""
-    from einsmith.api import dispatch, family
+    from einsmith.api import dispatch, variant_cache
 
-    dispatch._MOST_CALLS = family._MOST_VARIANTS = 2
+    dispatch._MOST_CALLS = variant_cache._MOST_VARIANTS = 2
     op = es.op("y[I] = x[I] * 2", dynamic=False)
     for size in range(1, 9):
         assert (op(x[:size]) == x[:size] * 2).all()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from einsmith.backends.registry import builder_for
-from einsmith.codegen.source import Descriptor, FaultWord, Source
+from einsmith.codegen.source import Descriptor, ErrorFlag, Source
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Param, Sym, Tensor, ceil_div
 
@@ -65,7 +65,7 @@ SCALE = kernel(
     x=X,
     n=N,
     alpha=ALPHA,
-    fault=FaultWord(),
+    fault=ErrorFlag(),
     y=Y,
 )
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import einsmith as es
 from einsmith.backends.registry import builder_for, device_for
 from einsmith.cli.main import main
-from einsmith.codegen.source import FaultWord, Source
+from einsmith.codegen.source import ErrorFlag, Source
 from einsmith.ir.dtypes import FLOAT32, INT64
 from einsmith.ir.expr import Param, Sym, Tensor
 
@@ -184,7 +184,7 @@ def test_a_manifest_of_version_1_still_loads(tmp_path):
     frozen = Path(__file__).with_name("version_1")
     text, device = (frozen / "gather.c").read_text(), device_for("cpu")
     tensors = [Tensor.dense("", dtype, ()) for dtype in (FLOAT32, INT64, FLOAT32)]
-    arguments = (*tensors, Sym("n", 1), Param("alpha", FLOAT32), FaultWord())
+    arguments = (*tensors, Sym("n", 1), Param("alpha", FLOAT32), ErrorFlag())
     code = (
         builder_for("c", device).build(Source("gather", "c", text, arguments, (), 1), device).code
     )

@@ -27,7 +27,7 @@ from einsmith.language.einsum import einsum_program
 from einsmith.language.parse import parse
 from einsmith.language.reference import evaluate
 from einsmith.lower.schedule import Schedule
-from einsmith.providers.suppliers import read_config
+from einsmith.providers.selection import read_config
 
 PROGRAMS = {
     "einsmith": [
@@ -181,17 +181,17 @@ def compute_case(chance):
 
 
 @cache
-def suppliers(program, place):
+def provider_set(program, place):
     (text, shapes), (target, providers) = CONFIGURED[program], PLACES[place]
     dtype = "float16" if target == "cuda:sm_90" else "float32"
     op = es.op(text, target=target, providers=providers)
-    found = op._variant(*(es.Spec(dtype, shape) for shape in shapes)).suppliers
+    found = op._variant(*(es.Spec(dtype, shape) for shape in shapes)).provider_set
     return found, found.default().to_text()
 
 
 def config_case(chance):
     program, place = chance.randrange(len(CONFIGURED)), chance.randrange(len(PLACES))
-    supplier, text = suppliers(program, place)
+    supplier, text = provider_set(program, place)
     config = json.loads(text)
     kernel, names = config["kernels"][0], [field.name for field in fields(Schedule)]
     for _ in range(chance.choice((1, 1, 2))):

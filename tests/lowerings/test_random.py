@@ -5,7 +5,7 @@ import torch
 from scipy import stats
 
 import einsmith.torch
-from einsmith.torch.routines.routine import Routine
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.symbolic.philox import philox, signed
 
 COUNT = 200_000
@@ -18,7 +18,7 @@ def test_philox_gives_the_answers_that_its_authors_publish(device):
     blocks = [0, 2**64 - 1, 0x85A308D3_243F6A88]
     streams = [0, 2**64 - 1, 0x03707344_13198A2E]
     inputs = (torch.tensor([*map(signed, x)], device=device) for x in (seeds, blocks, streams))
-    words = Routine(lambda b, *arrays: philox(*arrays))(*inputs)
+    words = EagerOp(lambda b, *arrays: philox(*arrays))(*inputs)
     assert [*zip(*(word.tolist() for word in words), strict=True)] == [
         (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8),
         (0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD),

@@ -12,7 +12,7 @@ from einsmith.ir.walk import rewrite
 from einsmith.language.reference import evaluate
 from einsmith.runtime.layout import concrete, span
 from einsmith.torch.bench.subjects import tensors_in
-from einsmith.torch.compile import Report, backend, edition
+from einsmith.torch.compile import Report, backend, specialization
 
 strict = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -40,7 +40,7 @@ def titles(report):
 
 
 def interpret(monkeypatch):
-    """Runs each piece in the reference evaluator, on the run's own memory, and builds nothing."""
+    """Runs each partition in the reference evaluator, on the run's own memory, with no build."""
 
     def build(kernels):
         for kernel in kernels:
@@ -48,7 +48,7 @@ def interpret(monkeypatch):
             kernel.artifact = kernel.executable.artifact
         return {}
 
-    monkeypatch.setattr(edition, "build", build)
+    monkeypatch.setattr(specialization, "build", build)
 
 
 class _Interpreted:

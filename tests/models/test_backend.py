@@ -18,7 +18,7 @@ from einsmith.store.store import default_store
 from einsmith.torch.bench.subjects import named_model
 from einsmith.torch.compile import FallbackWarning, backend, kernels
 from einsmith.torch.compile.tuning import divide
-from einsmith.tune.forge import Forge
+from einsmith.tune.batch_build import ProgramBuilder
 
 _BY_NAME = """
 import sys, torch
@@ -155,7 +155,7 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
     shown = capfd.readouterr().err
     assert all(word in shown for word in ("mm, relu", "status", "progress", "best time", "tuned"))
     torch.compiler.reset()
-    monkeypatch.setattr(Forge, "build", None)
+    monkeypatch.setattr(ProgramBuilder, "build", None)
     function, second = compiled(model)
     assert_same(function(x, w), model(x, w))
     assert second.kernels == first.kernels

@@ -1,4 +1,4 @@
-"""Cutting, layouts and memory, with each piece run by the reference evaluator."""
+"""Cutting, layouts and memory, with each partition run by the reference evaluator."""
 
 import copy
 

@@ -105,7 +105,7 @@ def _job(options, target, seed, announce):
 
 def _import_ahead(target):
     """What every worker would import. Nothing here may open a device, which a fork cannot share."""
-    names = ["codegen.cpu.emit", "codegen.cpu.space", "providers.suppliers"]
+    names = ["codegen.cpu.emit", "codegen.cpu.space", "providers.selection"]
     if target.startswith("cuda"):
         names += ["codegen.hopper.family", "codegen.triton.family", "backends.cuda.build"]
         names += ["api.pytorch"] * (target == "cuda")

@@ -89,7 +89,7 @@ def variant(text, *shapes, dtype="float16", **options):
 
 
 def offered(*arguments, **options):
-    (configs,) = variant(*arguments, **options).suppliers.vendor_configs
+    (configs,) = variant(*arguments, **options).provider_set.vendor_configs
     return [config.instances[0].rpartition("_v")[0] for config in configs]
 
 
@@ -115,10 +115,10 @@ def test_a_tuning_is_offered_the_preselected_first_and_no_more_than_the_cap(monk
     shapes = (640, 512), (640, 512)
     names = offered(PRODUCT, *shapes)
     assert names[0] == "gemm_224x256x32" and [name[:4] for name in names[1:]] == ["gemm", "tile"]
-    suppliers = variant(PRODUCT, *shapes, providers=["native", "ck"]).suppliers
-    search = Search(suppliers, [], is_short=False)
+    provider_set = variant(PRODUCT, *shapes, providers=["native", "ck"]).provider_set
+    search = Search(provider_set, [], is_short=False)
     tried = [*search.openers, *(search.propose(0) for _ in range(5))]
-    assert [suppliers.provider_of(config) for config in tried[:5]] == [
+    assert [provider_set.provider_of(config) for config in tried[:5]] == [
         "native",
         *["ck"] * 3,
         "native",

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from einsmith.backends.driver import Binary
-from einsmith.codegen.source import Descriptor, FaultWord, Source
+from einsmith.codegen.source import Descriptor, ErrorFlag, Source
 from einsmith.ir.build import apply
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Param, Sym, Tensor, ceil_div
@@ -24,7 +24,7 @@ def chain(length):
     kernels = []
     for i, (read, written) in enumerate(pairwise(tensors)):
         view = Descriptor(read, (N * 3,), (1,), (64,))
-        arguments = (view, written, N, ALPHA, FaultWord())
+        arguments = (view, written, N, ALPHA, ErrorFlag())
         source = Source(f"k{i}", "c", f"text {i}", arguments, (written,), ceil_div(N, 64), ("bad",))
         kernels.append((source, Binary(bytes([i]) * 9, {"shared": i})))
     conditions = (apply("lt", 8, N),)

@@ -15,11 +15,11 @@ import pytest
 import einsmith as es
 from einsmith.cli.main import main
 from einsmith.store.store import default_store
-from einsmith.tune import cluster, rig
+from einsmith.tune import cluster, measure_worker
+from einsmith.tune.build_pool import BuildPool
 from einsmith.tune.cluster import Cluster
-from einsmith.tune.depot import Depot, Opening, Unknown
+from einsmith.tune.dask_worker import Opening, Unknown, WorkerExtension
 from einsmith.tune.turns import Turn
-from einsmith.tune.workshop import Workshop
 from tests.tune.machines import Machines
 from tests.tune.test_rejection import DOUBLE, RIGHT, SIZE, with_body
 
@@ -42,15 +42,15 @@ def shared(tmp_path_factory):
 
 def replace_kernels(monkeypatch, body_of):
     """The nth candidate becomes hand-written C, each with a source of its own."""
-    real, numbers = Workshop._generate, {}
+    real, numbers = BuildPool._generate, {}
     counter = count()
 
     def generate(self, host, config, limit):
-        blueprint, estimate = real(self, host, config, limit)
+        source_module, estimate = real(self, host, config, limit)
         number = numbers.setdefault((self, config), next(counter))
-        return with_body(blueprint, f"/* {number} */ {SYSTEM} {body_of(number)}"), estimate
+        return with_body(source_module, f"/* {number} */ {SYSTEM} {body_of(number)}"), estimate
 
-    monkeypatch.setattr(Workshop, "_generate", generate)
+    monkeypatch.setattr(BuildPool, "_generate", generate)
 
 
 def places(report):
@@ -157,27 +157,31 @@ def test_a_tuning_finishes_when_a_worker_is_killed_mid_measurement(tmp_path, mon
     ],
 )
 def test_a_worker_refuses_bad_options_before_it_connects(arguments, message, capsys, monkeypatch):
-    monkeypatch.setattr("einsmith.tune.depot.work", lambda *_, **__: pytest.fail("it went on"))
+    monkeypatch.setattr(
+        "einsmith.tune.dask_worker.work", lambda *_, **__: pytest.fail("it went on")
+    )
     with pytest.raises(SystemExit) as ending:
         main(["worker", *arguments])
     assert ending.value.code == 2 and message in capsys.readouterr().err
 
 
 def test_a_session_whose_client_has_gone_is_ended(tmp_path):
-    depot, folder = Depot(tmp_path), tmp_path / "tuning"
+    extension, folder = WorkerExtension(tmp_path), tmp_path / "tuning"
     folder.mkdir()
-    assert depot.call("tuning-0", Opening(list, "build", None), ("__len__", (), 60)) == 0
-    depot.end_idle(3600)
-    assert depot.call("tuning-0", None, ("__len__", (), 60)) == 0
-    depot.end_idle(0)
+    assert extension.call("tuning-0", Opening(list, "build", None), ("__len__", (), 60)) == 0
+    extension.end_idle(3600)
+    assert extension.call("tuning-0", None, ("__len__", (), 60)) == 0
+    extension.end_idle(0)
     with pytest.raises(Unknown):
-        depot.call("tuning-0", None, ("__len__", (), 60))
+        extension.call("tuning-0", None, ("__len__", (), 60))
     assert not folder.exists()
 
 
 def test_only_the_local_devices_that_are_named_measure(monkeypatch):
-    opened, real = [], rig.driver_for
-    monkeypatch.setattr(rig, "driver_for", lambda *given: opened.append(given[1]) or real(*given))
+    opened, real = [], measure_worker.driver_for
+    monkeypatch.setattr(
+        measure_worker, "driver_for", lambda *given: opened.append(given[1]) or real(*given)
+    )
     op = es.op(DOUBLE, target="cuda:interpreter")
     report = op.tune(X[:999], trials=2, devices=[1, "cuda:3"], in_process=True)
     assert sorted(opened) == [1, 3] and places(report) == {"cuda:1", "cuda:3"}

@@ -1,4 +1,4 @@
-"""The rig on the real CUDA driver, over a mock library: copies, fault words and graph timing."""
+"""Measuring on the real CUDA driver over a mock library: copies, error flags and graph timing."""
 
 from dataclasses import replace
 
@@ -7,15 +7,15 @@ import pytest
 import einsmith as es
 from einsmith.backends.cuda.driver import CudaDriver
 from einsmith.backends.cuda.library import Library
-from einsmith.tune import checks, rig, stand
+from einsmith.tune import benchmark_inputs, checks, measure_worker
 from tests.cuda.mock_gpu import MockGpu
 
 
 def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     mock = MockGpu(tmp_path)
-    monkeypatch.setattr(rig, "driver_for", lambda *_: CudaDriver(0, Library(mock.path)))
-    monkeypatch.setattr(stand, "_MOST_COPIES", 3)
+    monkeypatch.setattr(measure_worker, "driver_for", lambda *_: CudaDriver(0, Library(mock.path)))
+    monkeypatch.setattr(benchmark_inputs, "_MOST_COPIES", 3)
     monkeypatch.setattr(checks, "_WHOLE_BYTES", 2**12)
     monkeypatch.setattr(checks, "_WINDOW_BYTES", 2**6)
     monkeypatch.setattr("einsmith.backends.cuda.clock._MOST_CALLS", 3)
@@ -28,7 +28,9 @@ def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
         variant.artifact, kernels=((replace(source, blocks=source.blocks // 2), binary),)
     )
 
-    on_device = rig.Rig(rig.Problem(variant.program, "cuda", 0, {"alpha": 2.0}))
+    on_device = measure_worker.MeasureWorker(
+        measure_worker.Problem(variant.program, "cuda", 0, {"alpha": 2.0})
+    )
     outcome = on_device.trial(variant.artifact, float("inf"))
     assert outcome.status == "timed" and outcome.seconds > 0
     assert on_device.trial(halved, outcome.seconds).status == "wrong"

@@ -9,10 +9,10 @@ import einsmith as es
 from einsmith.codegen.resources import ResourceError
 from einsmith.compiler.build import build_artifact
 from einsmith.store.store import default_store
-from einsmith.tune import checks, referee, search
+from einsmith.tune import checks, measurer, search
+from einsmith.tune.build_pool import BuildPool
+from einsmith.tune.measure_worker import MeasureWorker, Problem
 from einsmith.tune.oracle import choose_points
-from einsmith.tune.rig import Problem, Rig
-from einsmith.tune.workshop import Workshop
 
 SIZE = 100_003
 DOUBLE = "y[I] = x[I] * 2"
@@ -21,62 +21,62 @@ HALF = f"for (int i = 0; i < {SIZE // 2}; i++) y[i] = x[i] * 2;"
 UNSAMPLED = 77_777
 
 
-def with_body(blueprint, body, ctype="float", arguments=None):
-    """The blueprint with one kernel of hand-written C in place of its own."""
-    source = blueprint.launches[-1]
-    program = blueprint.program
+def with_body(source_module, body, ctype="float", arguments=None):
+    """The source module with one kernel of hand-written C in place of its own."""
+    source = source_module.launches[-1]
+    program = source_module.program
     source = replace(source, arguments=arguments or (*program.inputs, *program.outputs), blocks=1)
     tensors = ", ".join(f"{ctype} *{tensor.name}" for tensor in source.arguments)
     head = f"#include <stdint.h>\nint {source.name}({tensors}, int threads)"
     text = f"{head} {{ {body} return 0; }}\n"
-    return replace(blueprint, launches=(replace(source, text=text),))
+    return replace(source_module, launches=(replace(source, text=text),))
 
 
 def sabotage(monkeypatch, op, spec, changes):
     """Applies each change to one of the first candidates after the default."""
-    default, real = op._variant(spec).compiler.default(), Workshop._generate
+    default, real = op._variant(spec).compiler.default(), BuildPool._generate
 
     def generate(self, host, config, limit):
-        blueprint, estimate = real(self, host, config, limit)
+        source_module, estimate = real(self, host, config, limit)
         try:
             change = (lambda same: same) if config == default else changes.pop(0)
         except IndexError:
-            return blueprint, estimate
-        return change(blueprint), estimate
+            return source_module, estimate
+        return change(source_module), estimate
 
-    monkeypatch.setattr(Workshop, "_generate", generate)
+    monkeypatch.setattr(BuildPool, "_generate", generate)
 
 
-def rig_for(text, dtype="float32", values=None):
+def measure_worker_for(text, dtype="float32", values=None):
     scalars = list((values or {}).values())
     variant = es.op(text)._variant(es.Spec(dtype, (SIZE,)), *scalars)
-    _, blueprint = variant.plan
+    _, source_module = variant.plan
     ctype = {"float32": "float", "int8": "signed char"}[dtype]
 
     def build(body):
         return build_artifact(
-            with_body(blueprint, body, ctype), variant.site.device, default_store()
+            with_body(source_module, body, ctype), variant.site.device, default_store()
         )
 
-    return Rig(Problem(variant.program, "cpu", 0, values or {})), build
+    return MeasureWorker(Problem(variant.program, "cpu", 0, values or {})), build
 
 
 def test_every_kind_of_failure_is_dropped_and_counted(monkeypatch):
-    def too_large(blueprint):
+    def too_large(source_module):
         raise ResourceError("too many registers")
 
     def respelt(config, swizzle):
         return replace(config, schedules=(replace(config.schedules[0], swizzle=swizzle),))
 
     bodies = [HALF, "__builtin_trap();", "for (volatile int i = 0; !i;) {}", "not C;", RIGHT, RIGHT]
-    changes = [lambda blueprint, body=body: with_body(blueprint, body) for body in bodies]
+    changes = [lambda source_module, body=body: with_body(source_module, body) for body in bodies]
     op = es.op(DOUBLE)
     x = np.random.default_rng(0).standard_normal(SIZE, np.float32)
     sabotage(monkeypatch, op, x, [too_large, *changes])
     monkeypatch.setattr(
         search, "shipped", lambda _, default: [respelt(default, n) for n in range(2, 9)]
     )
-    monkeypatch.setattr(referee, "_PATIENCE", 2)
+    monkeypatch.setattr(measurer, "_PATIENCE", 2)
     report = op.tune(x, trials=8)
     failures = {"wrong": 1, "crashed": 1, "hung": 1, "over_limit": 1, "unbuilt": 1}
     assert {name: report.counts[name] for name in failures} == failures
@@ -86,11 +86,11 @@ def test_every_kind_of_failure_is_dropped_and_counted(monkeypatch):
 
 
 def test_a_candidate_that_writes_half_its_output_is_rejected(target, monkeypatch):
-    def halved(blueprint):
+    def halved(source_module):
         if target.name == "cpu":
-            return with_body(blueprint, HALF)
-        (source,) = blueprint.launches
-        return replace(blueprint, launches=(replace(source, blocks=source.blocks // 2),))
+            return with_body(source_module, HALF)
+        (source,) = source_module.launches
+        return replace(source_module, launches=(replace(source, blocks=source.blocks // 2),))
 
     op, zeros = target.op(DOUBLE), target.put(np.zeros(SIZE, np.float32))
     sabotage(monkeypatch, op, zeros, [halved])
@@ -100,8 +100,10 @@ def test_a_candidate_that_writes_half_its_output_is_rejected(target, monkeypatch
 
 
 def test_the_error_says_why_when_every_candidate_fails(monkeypatch):
-    real = Workshop._generate
-    monkeypatch.setattr(Workshop, "_generate", lambda *given: (with_body(real(*given)[0], HALF), 1))
+    real = BuildPool._generate
+    monkeypatch.setattr(
+        BuildPool, "_generate", lambda *given: (with_body(real(*given)[0], HALF), 1)
+    )
     with pytest.raises(es.TargetError, match=r"dropped as wrong: y\[\d+\] is nan"):
         es.op(DOUBLE).tune(es.Spec("float32", (SIZE,)), trials=2, in_process=True)
     assert not default_store().records()
@@ -119,46 +121,50 @@ def test_the_error_says_why_when_every_candidate_fails(monkeypatch):
 )
 def test_one_bad_element_is_found(body, complaint):
     assert UNSAMPLED not in choose_points((SIZE,), 128)
-    rig, build = rig_for(DOUBLE)
-    assert rig.trial(build(RIGHT), np.inf).status == "timed"
-    assert complaint in rig.trial(build(body), np.inf).detail
-    assert rig.audit(build(RIGHT)) is None
+    measure_worker, build = measure_worker_for(DOUBLE)
+    assert measure_worker.trial(build(RIGHT), np.inf).status == "timed"
+    assert complaint in measure_worker.trial(build(body), np.inf).detail
+    assert measure_worker.audit(build(RIGHT)) is None
 
 
 def test_poison_is_told_from_a_result_that_looks_like_it():
-    rig, build = rig_for("y[I] = x[I] - 1", "int8")
+    measure_worker, build = measure_worker_for("y[I] = x[I] - 1", "int8")
     body = f"for (int i = 0; i < {SIZE}; i++) if (i != SKIPPED) y[i] = x[i] - 1;"
-    gap = rig.audit(build(body.replace("SKIPPED", str(UNSAMPLED))))
+    gap = measure_worker.audit(build(body.replace("SKIPPED", str(UNSAMPLED))))
     assert gap.detail == f"it leaves y[{UNSAMPLED}] unwritten"
-    assert rig.audit(build(body.replace("SKIPPED", "-1"))) is None
+    assert measure_worker.audit(build(body.replace("SKIPPED", "-1"))) is None
 
 
 def test_a_wrong_first_candidate_is_unseated_by_a_right_one():
-    rig, build = rig_for(DOUBLE)
+    measure_worker, build = measure_worker_for(DOUBLE)
     subtle = build(f"{RIGHT} y[{UNSAMPLED}] += 1;")
-    assert rig.audit(subtle) is None
-    assert rig.audit(build(RIGHT)) is None
-    assert f"y[{UNSAMPLED}] is" in rig.audit(subtle).detail
+    assert measure_worker.audit(subtle) is None
+    assert measure_worker.audit(build(RIGHT)) is None
+    assert f"y[{UNSAMPLED}] is" in measure_worker.audit(subtle).detail
 
 
 def test_a_large_output_is_scanned_whole_before_it_wins(monkeypatch):
     monkeypatch.setattr(checks, "_WHOLE_BYTES", 2**12)
     monkeypatch.setattr(checks, "_WINDOW_BYTES", 2**6)
-    rig, build = rig_for(DOUBLE)
+    measure_worker, build = measure_worker_for(DOUBLE)
     subtle = build(f"{RIGHT} y[{UNSAMPLED}] += 1;")
-    assert rig.trial(build(RIGHT), np.inf).status == rig.trial(subtle, np.inf).status == "timed"
-    assert f"y[{UNSAMPLED}] is" in rig.audit(subtle).detail
+    assert (
+        measure_worker.trial(build(RIGHT), np.inf).status
+        == measure_worker.trial(subtle, np.inf).status
+        == "timed"
+    )
+    assert f"y[{UNSAMPLED}] is" in measure_worker.audit(subtle).detail
 
 
 def test_a_fault_that_shows_only_now_and_then_does_not_win():
-    rig, build = rig_for(DOUBLE)
+    measure_worker, build = measure_worker_for(DOUBLE)
     flaky = build(f"static int runs; {RIGHT} if (++runs == 3) y[5] = 0;")
-    assert "from one run to the next" in rig.audit(flaky).detail
+    assert "from one run to the next" in measure_worker.audit(flaky).detail
 
 
 def test_data_that_gives_only_nan_is_replaced():
-    rig, build = rig_for("y[] +=! sqrt(x[I])")
-    assert rig.audit(build('y[0] = __builtin_nanf("");')).status == "wrong"
+    measure_worker, build = measure_worker_for("y[] +=! sqrt(x[I])")
+    assert measure_worker.audit(build('y[0] = __builtin_nanf("");')).status == "wrong"
 
 
 def test_a_costly_program_is_checked_kernel_by_kernel(monkeypatch):
@@ -169,20 +175,20 @@ def test_a_costly_program_is_checked_kernel_by_kernel(monkeypatch):
     monkeypatch.setattr(
         checks, "affordable_count", lambda *given: real(*given) if given[3:] else None
     )
-    blueprint = variant.compiler.generate(variant.compiler.default("none"))
-    first, *rest = blueprint.launches
+    source_module = variant.compiler.generate(variant.compiler.default("none"))
+    first, *rest = source_module.launches
     (broken,) = with_body(
-        replace(blueprint, launches=(first,)), "p[0] = 1;", arguments=first.arguments
+        replace(source_module, launches=(first,)), "p[0] = 1;", arguments=first.arguments
     ).launches
     good, bad = (
         build_artifact(
-            replace(blueprint, launches=(each, *rest)), variant.site.device, default_store()
+            replace(source_module, launches=(each, *rest)), variant.site.device, default_store()
         )
         for each in (first, broken)
     )
-    rig = Rig(Problem(variant.program, "cpu", 0, {}))
-    assert rig.audit(good) is None
-    assert rig.audit(bad).detail.startswith("p[0, 0] is 1.0")
+    measure_worker = MeasureWorker(Problem(variant.program, "cpu", 0, {}))
+    assert measure_worker.audit(good) is None
+    assert measure_worker.audit(bad).detail.startswith("p[0, 0] is 1.0")
 
 
 def test_sampled_points_hold_the_corners_and_tile_edges():

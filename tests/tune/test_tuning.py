@@ -9,7 +9,7 @@ import pytest
 
 import einsmith as es
 from einsmith.store.store import default_store
-from einsmith.tune import contest, preselected, referee, workers
+from einsmith.tune import measurer, preselected, session, workers
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 random = np.random.default_rng(0)
@@ -84,14 +84,14 @@ def test_the_default_is_measured_however_short_the_time():
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
-    real = contest.Contest._take
+    real = session.TuningSession._take
 
     def take(self, *arguments):
         if len(self.entries) == 2:
             raise KeyboardInterrupt
         real(self, *arguments)
 
-    monkeypatch.setattr(contest.Contest, "_take", take)
+    monkeypatch.setattr(session.TuningSession, "_take", take)
     report = es.op(PRODUCT).tune(A, B, seconds=600)
     assert report.interrupted and len(report.trials) == 2
     assert report.seconds == min(trial.seconds for trial in report.trials)
@@ -99,14 +99,14 @@ def test_ctrl_c_keeps_the_best_so_far(monkeypatch):
 
 
 def interrupt_last_checks(monkeypatch, count):
-    real, left = referee.Referee.audit, [KeyboardInterrupt] * count
+    real, left = measurer.Measurer.audit, [KeyboardInterrupt] * count
 
     def audit(*given):
         if left:
             raise left.pop()
         return real(*given)
 
-    monkeypatch.setattr(referee.Referee, "audit", audit)
+    monkeypatch.setattr(measurer.Measurer, "audit", audit)
 
 
 def test_ctrl_c_in_the_last_check_keeps_the_winner(monkeypatch):

@@ -1,4 +1,4 @@
-"""The way of a call to its kernels, from the cheapest look-up to the dearest.
+"""The way of a call to its kernels, from the cheapest look-up to the costliest.
 
 It tries the prepared call that ran last, then the last with these shapes, then any with this
 fingerprint, and only then prepares one.

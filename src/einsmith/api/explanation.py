@@ -20,7 +20,10 @@ def explain(variant: Variant) -> str:
             for symbol in signature.symbols
         )
         lines.append(f"dynamic: {', '.join(symbols)}")
-    lines += [f"schedule: {_origin(variant, config.to_text())}", variant.suppliers.explain(config)]
+    lines += [
+        f"schedule: {_origin(variant, config.to_text())}",
+        variant.provider_set.explain(config),
+    ]
     return "\n".join(lines)
 
 

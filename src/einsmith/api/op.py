@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from os import PathLike
     from pathlib import Path
 
-    from einsmith.api.family import Family
     from einsmith.api.tuning import Tuning
     from einsmith.api.variant import Variant
+    from einsmith.api.variant_cache import VariantCache
     from einsmith.runtime.executable import Executable
     from einsmith.runtime.layout import Sizes
     from einsmith.tune.progress import Show
@@ -90,7 +90,7 @@ class Op(Dispatcher):
         self._parsed = parsed
         self._options = options
         self._recipe = Recipe(parsed.text, parsed.listed, parsed.outputs, options).to_text()
-        self._families: dict[Hashable, Family] = {}
+        self._families: dict[Hashable, VariantCache] = {}
         with _ops_lock:
             _ops.add(self)
 
@@ -151,8 +151,8 @@ class Op(Dispatcher):
 
     def source(self, /, *args: Any, out: Any = None, **unknown: Any) -> str:
         """The generated source of every kernel that a call would run."""
-        _, blueprint = self._variant_for(*self._inspect("source", args, out, unknown)).plan
-        return "\n\n".join(launch.text for launch in blueprint.launches)
+        _, source_module = self._variant_for(*self._inspect("source", args, out, unknown)).plan
+        return "\n\n".join(launch.text for launch in source_module.launches)
 
     def export(
         self,
@@ -245,7 +245,7 @@ class Op(Dispatcher):
             inspection.signature, partial(samples, inspection, values), opens_scalars
         )
 
-    def _family(self, inspection: Inspection) -> Family:
+    def _family(self, inspection: Inspection) -> VariantCache:
         place, call = inspection.place, inspection.signature
         key = (
             place,
@@ -253,22 +253,22 @@ class Op(Dispatcher):
             *("int" if isinstance(kind, int) else kind for _, kind in call.scalars),
         )
         if key not in self._families:
-            from einsmith.api.family import Family
             from einsmith.api.variant import Site
+            from einsmith.api.variant_cache import VariantCache
             from einsmith.backends.registry import device_for
 
             target = self._options.target or place.kind
             index = self._options.index if place == HOST else place.index
             site = Site(self._parsed, self._options, target, index, device_for(target, index))
-            self._families[key] = Family(site, call)
+            self._families[key] = VariantCache(site, call)
         return self._families[key]
 
     def _hear_of(self, tuned: str) -> None:
         """Takes note of a new record in the family that `tuned` names."""
         for family in list(self._families.values()):
-            if family.ledger.family == tuned:
+            if family.tuning_records.family == tuned:
                 with self._lock:
-                    family.ledger.refresh()
+                    family.tuning_records.refresh()
                     self._forget_calls()
 
 

@@ -60,7 +60,7 @@ def check_options(
     if config is not None and not isinstance(config, str):
         raise ProgramError(f"config must be text, as in report.config, not {type(config).__name__}")
     if config is not None:
-        from einsmith.providers.suppliers import read_config
+        from einsmith.providers.selection import read_config
 
         read_config(config)
     return Options(

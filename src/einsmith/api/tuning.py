@@ -10,10 +10,10 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from einsmith.api.family import Family
-from einsmith.api.ledger import Samples
 from einsmith.api.options import Options
+from einsmith.api.tuning_records import Samples
 from einsmith.api.variant import Site
+from einsmith.api.variant_cache import VariantCache
 from einsmith.backends.registry import device_for
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
@@ -22,10 +22,10 @@ from einsmith.language.parse import Parsed
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record
 from einsmith.tune.budget import Budget
-from einsmith.tune.contest import Hear
 from einsmith.tune.pool import LocalPool, Pool, alike, compiled_for, own_stations
 from einsmith.tune.progress import Show, progress_bar
 from einsmith.tune.report import Report, Trial
+from einsmith.tune.session import Hear
 from einsmith.tune.tuner import tune
 
 _MOST_SENT_BYTES = 2**22
@@ -69,8 +69,10 @@ class Tuning:
     announce: Callable[[str], None]
     """Tells this process's ops of a new record in a family."""
 
-    def family(self, device: Device) -> Family:
-        return Family(Site(self.parsed, self.options, self.target, self.index, device), self.call)
+    def family(self, device: Device) -> VariantCache:
+        return VariantCache(
+            Site(self.parsed, self.options, self.target, self.index, device), self.call
+        )
 
     def at(
         self, venue: Venue, budget: Budget, preselected: bool, progress: Show | bool | None
@@ -146,14 +148,14 @@ class Tuning:
             raise
 
     def _record(
-        self, family: Family, signature: Signature, report: Report, is_checked: bool
+        self, family: VariantCache, signature: Signature, report: Report, is_checked: bool
     ) -> Record:
-        record = family.ledger.add(signature, report, is_checked)
+        record = family.tuning_records.add(signature, report, is_checked)
         self.announce(record.family)
         return record
 
-    def _starts(self, family: Family) -> list[str]:
-        nearest = family.ledger.nearest(self.call)
+    def _starts(self, family: VariantCache) -> list[str]:
+        nearest = family.tuning_records.nearest(self.call)
         return [config for config in (self.options.config, nearest and nearest.config) if config]
 
     def _send(

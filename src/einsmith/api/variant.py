@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from einsmith.api.options import Options
 from einsmith.backends.registry import driver_for
-from einsmith.codegen.source import Blueprint
+from einsmith.codegen.source import SourceModule
 from einsmith.compiler.build import build_first, compiler_stamp
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
@@ -28,7 +28,7 @@ from einsmith.store.store import Store, default_store
 
 if TYPE_CHECKING:
     from einsmith.compiler.pipeline import Compiler
-    from einsmith.providers.suppliers import AnyConfig, Suppliers
+    from einsmith.providers.selection import AnyConfig, Providers
 
 _BORROWED_MARGIN = 1.3
 """How much slower than the default the cost model may think another shape's winner."""
@@ -98,26 +98,26 @@ class Variant:
         return Compiler(self.program, self.site.device, self.site.options.providers)
 
     @cached_property
-    def suppliers(self) -> Suppliers:
-        from einsmith.providers.suppliers import Suppliers
+    def provider_set(self) -> Providers:
+        from einsmith.providers.selection import Providers
 
-        return Suppliers(self.compiler, self.site.options.providers)
+        return Providers(self.compiler, self.site.options.providers)
 
     @property
-    def plan(self) -> tuple[AnyConfig, Blueprint]:
+    def plan(self) -> tuple[AnyConfig, SourceModule]:
         """The configuration in use, and its kernels."""
-        from einsmith.providers.suppliers import read_config
+        from einsmith.providers.selection import read_config
 
         if artifact := vars(self).get("artifact", self._stored):
             launches = tuple(source for source, _ in artifact.kernels)
-            return read_config(artifact.config), Blueprint(self.program, launches)
+            return read_config(artifact.config), SourceModule(self.program, launches)
         return next(self._plans())
 
     @slow_property
     def artifact(self) -> Artifact:
         if self._stored:
             return self._stored
-        plans = ((config.to_text(), blueprint) for config, blueprint in self._plans())
+        plans = ((config.to_text(), source_module) for config, source_module in self._plans())
         artifact = build_first(plans, self.site.device, self.site.store)
         self.site.store.put_artifact(self._key, artifact)
         return artifact
@@ -142,22 +142,22 @@ class Variant:
     def _stored(self) -> Artifact | None:
         return self.site.store.artifact(self._key)
 
-    def _plans(self) -> Iterator[tuple[AnyConfig, Blueprint]]:
+    def _plans(self) -> Iterator[tuple[AnyConfig, SourceModule]]:
         """The best configuration first; then others, in case a build exceeds the device."""
-        from einsmith.providers.suppliers import read_config
+        from einsmith.providers.selection import read_config
 
-        suppliers, pinned = self.suppliers, self.site.options.config
+        provider_set, pinned = self.provider_set, self.site.options.config
         if pinned is not None:
             config = read_config(pinned)
-            yield config, suppliers.generate(config)
+            yield config, provider_set.generate(config)
             return
         if self.record:
             with suppress(ProgramError):
                 config = read_config(self.record.config)
-                blueprint = suppliers.generate(config)
+                source_module = provider_set.generate(config)
                 if not self.borrowed or self._is_promising(config):
-                    yield config, blueprint
-        yield from suppliers.defaults()
+                    yield config, source_module
+        yield from provider_set.defaults()
 
     def _is_promising(self, config: AnyConfig) -> bool:
         from einsmith.compiler.config import Config

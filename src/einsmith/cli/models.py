@@ -33,7 +33,7 @@ Dtype = Annotated[
 Small = Annotated[bool, typer.Option("--small", help="The architecture's small form.")]
 Layers = Annotated[
     int | None,
-    typer.Option(min=0, help="How many of the dearest layers to time too; 4 by default."),
+    typer.Option(min=0, help="How many of the slowest layers to time too; 4 by default."),
 ]
 Chart = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw the times: PNG, SVG or PDF.")

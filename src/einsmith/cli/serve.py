@@ -54,7 +54,7 @@ def serve(
         raise es.Error("the service needs FastAPI: pip install 'einsmith[serve]'")
     from einsmith.service import app
     from einsmith.service.models import Limits
-    from einsmith.service.office import Office
+    from einsmith.service.service import Service
     from einsmith.tune.pool import listed
 
     if cluster and devices:
@@ -70,13 +70,13 @@ def serve(
         own = listed(stations) if stations else "no device"
         where = f"the cluster at {cluster}" if cluster else own
         folder = state or settings.cache_dir() / "service" / (backend or "")
-        with closing(Office(folder, backend, limits, stations, cluster, parallel)) as office:
+        with closing(Service(folder, backend, limits, stations, cluster, parallel)) as service:
             app.run(
-                app.make_app(office, token),
+                app.make_app(service, token),
                 listener,
                 None if tls_cert is None else (tls_cert, tls_key),
                 lambda url: print(
-                    f"serving {office.backend.name} at {url} on {where}; jobs are in {folder}",
+                    f"serving {service.backend.name} at {url} on {where}; jobs are in {folder}",
                     flush=True,
                 ),
             )

@@ -32,7 +32,7 @@ def worker(
     wait: Annotated[float, typer.Option(min=1, help="Seconds to wait for the scheduler.")] = 60,
 ) -> None:
     """Lend this machine's devices to a Dask cluster, for tuning."""
-    from einsmith.tune.depot import work
+    from einsmith.tune.dask_worker import work
     from einsmith.tune.network import is_loopback, scheduler_address
     from einsmith.tune.pool import named_stations
 

@@ -24,11 +24,11 @@ class Descriptor:
 
 
 @dataclass(frozen=True)
-class FaultWord:
+class ErrorFlag:
     """The address of an int32, zero until the kernel writes a fault's code to it."""
 
 
-Argument: TypeAlias = Tensor | Descriptor | Sym | Param | FaultWord
+Argument: TypeAlias = Tensor | Descriptor | Sym | Param | ErrorFlag
 """A tensor is passed as the address of its first element. In C a symbol is an int64; in Triton it
 is an int32 where its limit allows, and a bool parameter is an int32."""
 
@@ -58,7 +58,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class SourceModule:
     """A program as kernels, to be launched in order.
 
     A tensor that is no input or output is scratch: the runtime provides it, uninitialised and

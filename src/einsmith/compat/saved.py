@@ -28,9 +28,9 @@ class Saved:
 def render(compute: Compute, backend: Backend, config: str | None = None) -> str:
     """The source that a call would run, or that `config` gives. Nothing is built."""
     variant = compute.op(backend.or_stand_in(), config)._variant(compute.inputs)
-    chosen, blueprint = variant.plan
+    chosen, source_module = variant.plan
     is_default = config is None and variant.record is None
-    labels = labels_of(blueprint)
+    labels = labels_of(source_module)
     inputs, outputs = (described(t, labels) for t in (compute.sources, compute.program.outputs))
     header = (
         f"// GLOBALS: {inputs} -> {outputs}\n"
@@ -39,7 +39,7 @@ def render(compute: Compute, backend: Backend, config: str | None = None) -> str
         f"// COMPUTE_V1: {compute.text}\n"
     )
     # A kernel that only checks indices has nobody to tell here. Every access is masked anyway.
-    kernels = [source for source in blueprint.launches if source.written]
+    kernels = [source for source in source_module.launches if source.written]
     device = variant.site.device
     sections = (section(source, number, device, labels) for number, source in enumerate(kernels))
     return header + "".join(f"\n{RULE}\n{text}" for text in sections)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from textwrap import indent
 
-from einsmith.codegen.source import Blueprint, FaultWord, Source
+from einsmith.codegen.source import ErrorFlag, Source, SourceModule
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
@@ -18,13 +18,13 @@ _PROTOTYPE = re.compile(r"^\S.*\bes_\w+\(.*\);\n", re.MULTILINE)
 _HELPER = re.compile(r"^(\S[^\n]*?\b(es_\w+)\([^\n]*\) \{\n.*?^\}\n)", re.MULTILINE | re.DOTALL)
 
 
-def labels_of(blueprint: Blueprint) -> dict[str, str]:
+def labels_of(source_module: SourceModule) -> dict[str, str]:
     """Each tensor's name in the file. NNFusion takes any with `input` or `output` for its own."""
-    program = blueprint.program
+    program = source_module.program
     labels = {tensor.name: tensor.name for tensor in (*program.inputs, *program.outputs)}
     made = {statement.tensor.name for statement in program.statements}
     taken = made | set(labels)
-    for name in (t.name for source in blueprint.launches for t in source.written):
+    for name in (t.name for source in source_module.launches for t in source.written):
         if name not in labels:
             is_kept = name in made and "put" not in name
             labels[name] = name if is_kept else fresh_name("mediate", taken)
@@ -71,7 +71,7 @@ def _standing_alone(text: str, name: str, source: Source, extents: list[str]) ->
     parameters, opening = [], [*extents]
     for argument in dict.fromkeys([*inputs, *outputs, *source.arguments]):
         kind, identifier = declared[argument].replace(" __restrict__", "").rsplit(" ", 1)
-        if isinstance(argument, FaultWord):
+        if isinstance(argument, ErrorFlag):
             opening.append(f"{_SHARED[source.language]} int {identifier}[1];  // nothing reads it")
             continue
         parameters.append(declared[argument])

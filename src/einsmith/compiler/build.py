@@ -1,4 +1,4 @@
-"""From a blueprint to an artifact, through the store's cache of binaries."""
+"""From a source module to an artifact, through the store's cache of binaries."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from einsmith import settings
 from einsmith.backends.driver import Binary, CompilerCrash
 from einsmith.backends.registry import backend_named, builder_for
 from einsmith.codegen.resources import ResourceError
-from einsmith.codegen.source import Blueprint, Descriptor, Source
+from einsmith.codegen.source import Descriptor, Source, SourceModule
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Sym, Tensor
@@ -60,9 +60,9 @@ def _binary_key(source: Source, device: Device) -> str:
 
 
 def build_artifact(
-    blueprint: Blueprint, device: Device, store: Store, config: str = ""
+    source_module: SourceModule, device: Device, store: Store, config: str = ""
 ) -> Artifact:
-    sources = blueprint.launches
+    sources = source_module.launches
     workers = min(len(sources), settings.usable_cores())
     if workers > 1:
         from concurrent.futures import ThreadPoolExecutor
@@ -74,7 +74,7 @@ def build_artifact(
             pool.shutdown(cancel_futures=True)
     else:
         binaries = [build_kernel(source, device, store) for source in sources]
-    program = blueprint.program
+    program = source_module.program
     return Artifact(
         target=f"{device.target}:{device.arch}",
         config=config,
@@ -87,12 +87,14 @@ def build_artifact(
     )
 
 
-def build_first(plans: Iterable[tuple[str, Blueprint]], device: Device, store: Store) -> Artifact:
+def build_first(
+    plans: Iterable[tuple[str, SourceModule]], device: Device, store: Store
+) -> Artifact:
     """Of configs with their kernels, the first that builds and does not exceed the device."""
     refusals: list[TargetError] = []
-    for config, blueprint in plans:
+    for config, source_module in plans:
         try:
-            artifact = build_artifact(blueprint, device, store, config)
+            artifact = build_artifact(source_module, device, store, config)
         except (ResourceError, CompilerCrash) as error:
             refusals.append(error)
             continue

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from einsmith import settings
 from einsmith.codegen.names import Names
-from einsmith.codegen.source import Blueprint
+from einsmith.codegen.source import SourceModule
 from einsmith.compiler.config import Config
 from einsmith.devices.device import Device
 from einsmith.ir.printer import print_program
@@ -22,16 +22,20 @@ _SUFFIXES = {"triton": "py", "cuda": "cu", "opencl": "cl"}
 
 
 def dump_stages(
-    blueprint: Blueprint, device: Device, plan: Plan, config: Config, kernels: Sequence[Kernel]
+    source_module: SourceModule,
+    device: Device,
+    plan: Plan,
+    config: Config,
+    kernels: Sequence[Kernel],
 ) -> None:
-    program = blueprint.program
+    program = source_module.program
     files = {
         "1_program.txt": print_program(program),
         "2_plan.txt": print_plan(plan),
         "3_config.json": config.to_text() + "\n",
         "4_tiles.txt": "\n".join(map(print_kernel, kernels)),
     }
-    for at, source in enumerate(blueprint.launches):
+    for at, source in enumerate(source_module.launches):
         files[f"5_source_{at}.{_SUFFIXES.get(source.language, source.language)}"] = source.text
     name = "_".join(tensor.name for tensor in program.outputs)
     dump(f"{device.target}_{device.arch}_{name}", files)

@@ -11,7 +11,7 @@ from itertools import zip_longest
 from einsmith import settings
 from einsmith.backends.registry import backend_named
 from einsmith.codegen.family import GENERATED, Family, Spaces, family_named
-from einsmith.codegen.source import Blueprint
+from einsmith.codegen.source import SourceModule
 from einsmith.codegen.standalone import narrowed
 from einsmith.compiler.config import Config
 from einsmith.compiler.dumps import dump_stages
@@ -67,16 +67,16 @@ class Compiler:
         self._spaces: dict[Group, Spaces] = {}
         self._kernels: dict[tuple[str, Group, Schedule], list[Kernel]] = {}
 
-    def generate(self, config: Config) -> Blueprint:
+    def generate(self, config: Config) -> SourceModule:
         """The order of stages: plan, lower, join, emit."""
         kernels = [kernel for own in self.kernels(config) for kernel in own]
         if self.device.is_gpu:
             kernels = join_independent(kernels, self.device.max_buffers)
         sources = (self.family(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
-        blueprint = Blueprint(self.program, tuple(sources))
+        source_module = SourceModule(self.program, tuple(sources))
         if settings.debug_dir():
-            dump_stages(blueprint, self.device, self.plan(config.fusion), config, kernels)
-        return blueprint
+            dump_stages(source_module, self.device, self.plan(config.fusion), config, kernels)
+        return source_module
 
     def family(self, schedule: Schedule) -> Family:
         return family_named(schedule.emitter, self.families)
@@ -167,12 +167,12 @@ class Compiler:
         self, config: Config, offers: Callable[[Group, Schedule], list[Schedule]]
     ) -> list[Move]:
         pairs = self._pairs(config)
-        dearest = sorted(
+        slowest = sorted(
             range(len(pairs)), key=lambda at: -self.space(pairs[at][0]).estimate(pairs[at][1])
         )
         queues = [
             [Move(config.fusion, at, s) for s in offers(*pairs[at]) if s != pairs[at][1]]
-            for at in dearest
+            for at in slowest
         ]
         return [move for turn in zip_longest(*queues) for move in turn if move is not None]
 

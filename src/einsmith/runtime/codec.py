@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from einsmith.backends.driver import Binary
-from einsmith.codegen.source import Argument, Descriptor, FaultWord, Source
+from einsmith.codegen.source import Argument, Descriptor, ErrorFlag, Source
 from einsmith.errors import Error
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor, as_expr
@@ -137,7 +137,7 @@ def _dump_argument(argument: Argument) -> Any:
             return {"descriptor": dump_tensor(tensor), "block": [*block], **_dump_layout(argument)}
         case Param(name, dtype):
             return {"param": name, "type": dtype.label}
-        case FaultWord():
+        case ErrorFlag():
             return {"fault_word": True}
     return dump_size(argument)
 
@@ -155,7 +155,7 @@ def _load_argument(data: Any) -> Argument:
         case {"param": _}:
             return _load_param(data)
         case {"fault_word": _}:
-            return FaultWord()
+            return ErrorFlag()
     symbol = load_size(data)
     if not isinstance(symbol, Sym):
         raise ValueError(f"not an argument: {data!r}")

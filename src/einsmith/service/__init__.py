@@ -1,6 +1,7 @@
 """The tuning service: a JSON API, Antares's REST protocol and a web page, over one queue of jobs.
 
-A request passes the `gate` to `api` or `antares`, and these call the `office`. Its `desk` has a
-`clerk`, in a child process, read the request as one of the `orders`. That becomes a row in `jobs`,
-which the `dispatcher` gives to another clerk to tune. The `logbook` saves what that clerk finds.
+A request passes the `gate` to `api` or `antares`, and these call the `service`. Its
+`request_validator` has a `job_worker`, in a child process, read the request as one of the `orders`.
+That becomes a row in `jobs`, which the `dispatcher` gives to another job worker to tune. The
+`logbook` saves what the tuning finds.
 """

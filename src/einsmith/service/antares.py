@@ -12,9 +12,9 @@ from fastapi.responses import Response, StreamingResponse
 from einsmith.compat.saved import trailer
 from einsmith.errors import Error, ProgramError
 from einsmith.runtime.codec import key_of
-from einsmith.service.clerk import Reading
+from einsmith.service.job_worker import Reading
 from einsmith.service.models import AntaresRequest, Job, State
-from einsmith.service.office import Office
+from einsmith.service.service import Service
 
 ERROR = "[ERROR] "
 _QUEUED = "[Async Task Has Been Put in Background ..]"
@@ -25,8 +25,8 @@ def speaks_antares(headers: Mapping[str, str]) -> bool:
 
 
 class AntaresProtocol:
-    def __init__(self, office: Office) -> None:
-        self._office = office
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._submitting = threading.Lock()
 
     async def respond(self, headers: Mapping[str, str]) -> Response:
@@ -43,7 +43,7 @@ class AntaresProtocol:
         return StreamingResponse(chunks(), media_type="text/plain")
 
     async def _answer(self, compute: str, step: str | None) -> str:
-        office, step = self._office, (step or "0").strip()
+        service, step = self._service, (step or "0").strip()
         if step == "@":
             return await asyncio.to_thread(self._listing)
         if not (step.isascii() and step.isdecimal() and len(step) < 19):
@@ -51,26 +51,30 @@ class AntaresProtocol:
         if not compute.strip():
             raise ProgramError("the header COMPUTE_V1 is missing or empty")
         steps = int(step)
-        request = AntaresRequest(program=compute, backend=office.backend.name, trials=steps or None)
-        key = key_of(office.backend.name, await office.desk.identify(compute))
+        request = AntaresRequest(
+            program=compute, backend=service.backend.name, trials=steps or None
+        )
+        key = key_of(service.backend.name, await service.validator.identify(compute))
         if not steps:
             saved = await asyncio.to_thread(self._saved, key)
-            return saved or (await office.desk.read(request)).source
+            return saved or (await service.validator.read(request)).source
         if not await asyncio.to_thread(self._is_planned, key, steps):
-            await asyncio.to_thread(self._enqueue, request, await office.desk.read(request), key)
+            await asyncio.to_thread(
+                self._enqueue, request, await service.validator.read(request), key
+            )
         return _QUEUED
 
     def _listing(self) -> str:
-        jobs = [job for job in reversed(self._office.jobs.newest()) if job.protocol == "antares"]
+        jobs = [job for job in reversed(self._service.jobs.newest()) if job.protocol == "antares"]
         return "".join(f"Steps: {job.trials}; Exprs: {job.program}\n" for job in jobs)
 
     def _current(self, key: str) -> Job | None:
         """The job that a poll is about. Cancelling one lets it be submitted again."""
-        jobs = self._office.jobs.with_key(key)
+        jobs = self._service.jobs.with_key(key)
         return next((job for job in reversed(jobs) if job.state is not State.CANCELLED), None)
 
     def _saved(self, key: str) -> str | None:
-        jobs = self._office.jobs
+        jobs = self._service.jobs
         with jobs.held():
             if (job := self._current(key)) is None:
                 return None
@@ -88,7 +92,7 @@ class AntaresProtocol:
     def _enqueue(self, request: AntaresRequest, reading: Reading, key: str) -> None:
         with self._submitting:
             if not self._is_planned(key, request.trials or 0):
-                self._office.enqueue(request, reading, key)
+                self._service.enqueue(request, reading, key)
 
 
 def _decoded(header: str) -> str:

@@ -16,7 +16,7 @@ from einsmith.service.models import (
     ServiceInfo,
     State,
 )
-from einsmith.service.office import Office
+from einsmith.service.service import Service
 from einsmith.tune.client import API
 from einsmith.tune.report import Trial
 from einsmith.version import VERSION
@@ -28,22 +28,22 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def json_routes(office: Office) -> APIRouter:
+def json_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix=API, responses=_PROBLEMS)
-    jobs = office.jobs
+    jobs = service.jobs
 
     @routes.get("/service", tags=["service"])
     def describe_service() -> ServiceInfo:
         """The devices that jobs can be measured on now, and the limits."""
-        devices = [station.to_json() for station in office.stations()]
+        devices = [station.to_json() for station in service.stations()]
         return ServiceInfo(
-            version=VERSION, backend=office.backend.name, devices=devices, limits=office.limits
+            version=VERSION, backend=service.backend.name, devices=devices, limits=service.limits
         )
 
     @routes.post("/jobs", status_code=201, tags=["jobs"])
     async def submit_job(request: JobRequest) -> Job:
         """The program is checked, and the job is on disk, before this answers."""
-        return await office.submit(request)
+        return await service.submit(request)
 
     @routes.get("/jobs", tags=["jobs"])
     def list_jobs(
@@ -62,7 +62,7 @@ def json_routes(office: Office) -> APIRouter:
         ] = "",
     ) -> JobList:
         found = jobs.newest(limit, before, state, search)
-        return JobList(jobs=found, counts=jobs.counts(), trouble=office.dispatcher.trouble)
+        return JobList(jobs=found, counts=jobs.counts(), trouble=service.dispatcher.trouble)
 
     @routes.get("/jobs/{id}", tags=["jobs"])
     def watch_job(id: str) -> Job:
@@ -71,7 +71,7 @@ def json_routes(office: Office) -> APIRouter:
     @routes.post("/jobs/{id}/cancel", tags=["jobs"])
     def cancel_job(id: str) -> Job:
         """The job ends with its best so far, as after Ctrl-C. An ended job is unchanged."""
-        return office.dispatcher.cancel(id)
+        return service.dispatcher.cancel(id)
 
     @routes.get("/jobs/{id}/trials", tags=["results"])
     def list_trials(

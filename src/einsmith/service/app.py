@@ -23,7 +23,7 @@ from einsmith.service.antares import AntaresProtocol, speaks_antares
 from einsmith.service.api import json_routes
 from einsmith.service.errors import kind_of, status_of
 from einsmith.service.gate import Gate
-from einsmith.service.office import Office
+from einsmith.service.service import Service
 from einsmith.tune.network import is_loopback
 from einsmith.version import VERSION
 
@@ -37,14 +37,14 @@ _BACKLOG = 2048
 _MISTAKES_SHOWN = 5
 
 
-def make_app(office: Office, token: str | None) -> FastAPI:
-    """The application closes `office` as it ends."""
+def make_app(service: Service, token: str | None) -> FastAPI:
+    """The application closes `service` as it ends."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        office.dispatcher.start()
+        service.dispatcher.start()
         yield
-        office.close()  # uvicorn goes on to end the process with the signal that it caught
+        service.close()  # uvicorn goes on to end the process with the signal that it caught
 
     app = FastAPIOffline(
         title="Einsmith tuning service",
@@ -54,14 +54,14 @@ def make_app(office: Office, token: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},  # it would send our address to a website
         lifespan=lifespan,
     )
-    app.add_middleware(Gate, token=token, most_bytes=office.limits.body_bytes)
+    app.add_middleware(Gate, token=token, most_bytes=service.limits.body_bytes)
     # The gate checks the token. This only tells the OpenAPI page that there is one.
     declared = [] if token is None else [Security(HTTPBearer(auto_error=False))]
-    app.include_router(json_routes(office), dependencies=declared)
+    app.include_router(json_routes(service), dependencies=declared)
     app.mount("/page", StaticFiles(directory=_PAGE))
     for kind in (Error, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)
-    antares = AntaresProtocol(office)
+    antares = AntaresProtocol(service)
 
     @app.get("/", include_in_schema=False)
     async def root(request: Request) -> Response:

@@ -9,12 +9,12 @@ from contextlib import closing
 from functools import partial
 
 from einsmith.errors import Error
-from einsmith.service.clerk import Assignment, Clerk, Result
-from einsmith.service.desk import fault, log
 from einsmith.service.errors import Fault, kind_of
+from einsmith.service.job_worker import Assignment, JobWorker, Result
 from einsmith.service.jobs import Jobs
 from einsmith.service.logbook import Logbook, end, resumed
 from einsmith.service.models import Job, Limits, State
+from einsmith.service.request_validator import fault, log
 from einsmith.store.store import StoreError
 from einsmith.tune.pool import NoDevice, Station
 from einsmith.tune.workers import Crashed, Hung, Remote
@@ -69,16 +69,16 @@ class Dispatcher:
             job = self._jobs.job(id)
             if job.state.has_ended or job.state is State.CANCELLING:
                 return job
-            host = self._running.get(id)
-            if host is None and job.config is None:
+            worker = self._running.get(id)
+            if worker is None and job.config is None:
                 return end(self._jobs, id, State.CANCELLED)
             job = self._jobs.update(id, state=State.CANCELLING, note="")
-            if host is None:
+            if worker is None:
                 self._resting.pop(id, None)
                 self._changed.notify_all()
                 return job
-        host.interrupt()
-        deadline = threading.Timer(self._limits.cancel_seconds, host.close)
+        worker.interrupt()
+        deadline = threading.Timer(self._limits.cancel_seconds, worker.close)
         deadline.daemon = True
         deadline.start()
         return job
@@ -88,9 +88,9 @@ class Dispatcher:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
-            hosts = list(self._running.values())
-        for host in hosts:
-            host.close()
+            workers = list(self._running.values())
+        for worker in workers:
+            worker.close()
         for thread in self._threads:
             if thread.is_alive():
                 thread.join()
@@ -119,9 +119,9 @@ class Dispatcher:
                 if job.id not in taken:
                     if state is State.QUEUED:
                         job = self._jobs.update(job.id, state=State.RUNNING)
-                    host = self._running[job.id] = Remote(partial(Clerk, self._limits), "job")
+                    worker = self._running[job.id] = Remote(partial(JobWorker, self._limits), "job")
                     self.trouble = None
-                    return job, host
+                    return job, worker
             if state is State.QUEUED:
                 self.trouble = None
             self._changed.wait(_RETRY_SECONDS if self._resting else None)
@@ -137,19 +137,19 @@ class Dispatcher:
             if job.id not in self._running and job.config is None:
                 end(self._jobs, job.id, State.CANCELLED)
 
-    def _attend(self, job: Job, host: Remote) -> None:
+    def _attend(self, job: Job, worker: Remote) -> None:
         outcome: Result | Exception
         try:
-            outcome = self._tune(job, host)
+            outcome = self._tune(job, worker)
         except Exception as error:
             outcome = error
-        with closing(host), self._changed:
+        with closing(worker), self._changed:
             del self._running[job.id]
             self._changed.notify_all()
             now = self._jobs.job(job.id)
             was_interrupted = now.state is not job.state
             if was_interrupted and not (isinstance(outcome, Result) and outcome.report.interrupted):
-                host.discard()  # the interrupt may be yet to land
+                worker.discard()  # the interrupt may be yet to land
             if isinstance(outcome, Result):
                 is_cancelled = now.state is State.CANCELLING and outcome.report.interrupted
                 state = State.CANCELLED if is_cancelled else State.DONE
@@ -157,7 +157,7 @@ class Dispatcher:
             elif not (was_interrupted or self._is_closed):
                 self._fail(now, outcome)
 
-    def _tune(self, job: Job, host: Remote) -> Result:
+    def _tune(self, job: Job, worker: Remote) -> Result:
         logbook, is_cancelled = Logbook(self._jobs, job), job.state is State.CANCELLING
         assignment = Assignment(
             self._jobs.request(job),
@@ -168,12 +168,12 @@ class Dispatcher:
             job.model,
             is_cancelled,
         )
-        host.open()
+        worker.open()
         if self._jobs.job(job.id).state is not job.state:
             raise Crashed("it was cancelled before it began")
         limits = self._limits
         limit = limits.cancel_seconds if is_cancelled else limits.seconds + _OVERTIME_SECONDS
-        result: Result = host.ask("tune", assignment, limit=limit, hear=logbook.note)
+        result: Result = worker.ask("tune", assignment, limit=limit, hear=logbook.note)
         return result
 
     def _fail(self, job: Job, error: Exception) -> None:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from einsmith.runtime.codec import decoding
-from einsmith.service.clerk import Result, Step
 from einsmith.service.errors import NotFound
+from einsmith.service.job_worker import Result, Step
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, State
 from einsmith.store.records import dump_record, dump_records, load_record

@@ -13,14 +13,14 @@ from einsmith.compiler.build import build_artifact
 from einsmith.compiler.pipeline import Compiler
 from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.ir.program import Program
-from einsmith.providers.suppliers import VENDORS, Suppliers, read_config
+from einsmith.providers.selection import VENDORS, Providers, read_config
 from einsmith.store.store import default_store
-from einsmith.tune.contest import Entry
+from einsmith.tune.build_pool import BUILD_LIMIT, BuildPool
+from einsmith.tune.measure_worker import MeasureWorker, Outcome, Problem
+from einsmith.tune.measurer import Measurer
 from einsmith.tune.pool import Pool
-from einsmith.tune.referee import Referee
 from einsmith.tune.report import Status
-from einsmith.tune.rig import Outcome, Problem, Rig
-from einsmith.tune.workshop import BUILD_LIMIT, Workshop
+from einsmith.tune.session import Entry
 
 
 class Unchecked(TargetError):
@@ -28,23 +28,23 @@ class Unchecked(TargetError):
 
 
 def last_check(
-    suppliers: Suppliers, pool: Pool, referee: Referee, leader: Entry, entries: Iterable[Entry]
+    provider_set: Providers, pool: Pool, measurer: Measurer, leader: Entry, entries: Iterable[Entry]
 ) -> Outcome | None:
     """What is wrong with a search's leader, if anything. `entries` are in the order of trial."""
-    if failure := _rebuild(suppliers, pool, leader):
+    if failure := _rebuild(provider_set, pool, leader):
         return failure
     assert leader.artifact is not None
-    if referee.witness is None:  # nothing has been measured since the search was stopped
+    if measurer.witness is None:  # nothing has been measured since the search was stopped
         right = (entry for entry in entries if entry.trial.is_right)
-        referee.witness = next(e.artifact for e in right if not _rebuild(suppliers, pool, e))
-    failure = referee.audit(leader.artifact)
+        measurer.witness = next(e.artifact for e in right if not _rebuild(provider_set, pool, e))
+    failure = measurer.audit(leader.artifact)
     if leader.is_earlier and failure and failure.status is Status.OVER_LIMIT:
         # It has run before, so another job holds the memory now.
         raise Unchecked(f"the best candidate could not be run again: {failure.detail}")
     return failure
 
 
-def _rebuild(suppliers: Suppliers, pool: Pool, entry: Entry) -> Outcome | None:
+def _rebuild(provider_set: Providers, pool: Pool, entry: Entry) -> Outcome | None:
     """Gives an earlier search's entry its binaries, or says why not, as after an upgrade."""
     if entry.artifact is not None:
         return None
@@ -52,8 +52,8 @@ def _rebuild(suppliers: Suppliers, pool: Pool, entry: Entry) -> Outcome | None:
         config = read_config(entry.trial.config)
     except ProgramError as error:
         return Outcome(Status.UNBUILT, None, str(error))
-    with closing(Workshop(suppliers, pool, 1)) as workshop:
-        build = workshop.submit(config, BUILD_LIMIT, keep=True).result()
+    with closing(BuildPool(provider_set, pool, 1)) as build_pool:
+        build = build_pool.submit(config, BUILD_LIMIT, keep=True).result()
     if isinstance(build.error, ProgramError | ResourceError | CompilerCrash):
         return Outcome(Status.UNBUILT, None, str(build.error))
     if build.artifact is None:
@@ -68,23 +68,23 @@ def verify(
     """What is wrong with a configuration that another compiler or machine chose, if anything."""
     device = device_for(target, index)
     try:
-        blueprint = Suppliers(Compiler(program, device), ("generated", *VENDORS)).generate(
+        source_module = Providers(Compiler(program, device), ("generated", *VENDORS)).generate(
             read_config(config)
         )
     except Error as error:
         return str(error)
     try:
-        artifact = build_artifact(blueprint, device, default_store(), config)
+        artifact = build_artifact(source_module, device, default_store(), config)
     except (ResourceError, CompilerCrash) as error:
         return str(error)
     except TargetError as error:
         raise Unchecked(str(error)) from None
     try:
-        rig = Rig(Problem(program, target, index, values, is_timed=False))
+        measure_worker = MeasureWorker(Problem(program, target, index, values, is_timed=False))
     except (Error, MemoryError) as error:
         raise Unchecked(f"its copies of the arguments could not be set up: {error}") from None
     try:
-        failure = rig.audit(artifact)
+        failure = measure_worker.audit(artifact)
     except Error as error:
         return str(error)
     # An index out of bounds is the data's fault, and the call will report it.

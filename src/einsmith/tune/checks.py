@@ -9,9 +9,9 @@ import numpy as np
 
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
+from einsmith.tune.benchmark_inputs import POISON, BenchmarkInputs, Loaded
 from einsmith.tune.buffers import GUARD_BYTES, Array, Buffer
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
-from einsmith.tune.stand import POISON, Loaded, Stand
 
 _OTHER_POISON = 0x5A
 _WHOLE_BYTES = 2**22
@@ -59,15 +59,16 @@ class Checker:
     Where they differ by more than is usual, the reference decides which of the two is wrong.
     """
 
-    def __init__(self, stand: Stand) -> None:
-        self._stand = stand
+    def __init__(self, bench_inputs: BenchmarkInputs) -> None:
+        self._bench_inputs = bench_inputs
         self._witness: dict[str, Array] = {}
         self._points: dict[str, Array] = {}
         self._samples: dict[tuple[str, frozenset[str]], Sample] = {}
         self._passed: set[object] = set()
-        share = _REFERENCE_SECONDS / max(len(stand.results), 1)
+        share = _REFERENCE_SECONDS / max(len(bench_inputs.results), 1)
         self._counts = {
-            t.name: affordable_count(stand.program, t.name, share) for t in stand.results
+            t.name: affordable_count(bench_inputs.program, t.name, share)
+            for t in bench_inputs.results
         }
         self.is_staged = None in self._counts.values()
         """An output depends on too much, so each kernel is checked against its own inputs."""
@@ -80,17 +81,19 @@ class Checker:
         """Works out the expected values for the data that is on the stand."""
         self._samples.clear()
         for name, count in () if self.is_staged else self._counts.items():
-            self._points[name] = choose_points(self._stand.buffers[name].layout.shape, count or 0)
+            self._points[name] = choose_points(
+                self._bench_inputs.buffers[name].layout.shape, count or 0
+            )
             self._sample(name, frozenset())
 
     def check(self, loaded: Loaded, whole: bool) -> str | None:
         """What is wrong with the run that `loaded` has just made, if anything."""
-        outputs = self._stand.results
+        outputs = self._bench_inputs.results
         rounded = loaded.rounded
         if problem := self._staged(loaded) if self.is_staged else self._sampled(rounded):
             return problem
         whole = whole or not self._witness
-        scans = {tensor: Scan(self._stand.buffers[tensor.name], whole) for tensor in outputs}
+        scans = {tensor: Scan(self._bench_inputs.buffers[tensor.name], whole) for tensor in outputs}
         for tensor, scan in scans.items():
             problem = self._stray_write(tensor, scan) or self._disputed(tensor, scan, rounded)
             if problem := problem or self._unwritten(tensor, scan, loaded, whole):
@@ -101,18 +104,18 @@ class Checker:
 
     def unsteady(self, loaded: Loaded) -> str | None:
         """A race may show in one run of many, so the last run's bits must come again and again."""
-        stand = self._stand
+        bench_inputs = self._bench_inputs
         if not self._is_repeatable or loaded.artifact.calls_vendor:
             return None
 
         def scan(tensor: Tensor) -> Scan:
-            buffer = stand.buffers[tensor.name]
+            buffer = bench_inputs.buffers[tensor.name]
             return Scan(buffer, whole=buffer.layout.bytes <= _REPEATED_BYTES)
 
-        firsts = {tensor: scan(tensor) for tensor in stand.results}
+        firsts = {tensor: scan(tensor) for tensor in bench_inputs.results}
         deadline = time.monotonic() + _REPEAT_SECONDS
         for _ in range(_REPEATS):
-            loaded.call(stand.copies - 1)(0)  # back to back, as in use
+            loaded.call(bench_inputs.copies - 1)(0)  # back to back, as in use
             loaded.run()
             for tensor, first in firsts.items():
                 if not np.array_equal(scan(tensor).bits, first.bits):
@@ -125,8 +128,8 @@ class Checker:
         """How much the data shows: the share of results that are finite, in the worst output, and
         half that if they are all equal. Without expected values it goes by the last run's."""
         shares = [1.0]
-        for tensor in self._stand.results:
-            layout = self._stand.buffers[tensor.name].layout
+        for tensor in self._bench_inputs.results:
+            layout = self._bench_inputs.buffers[tensor.name].layout
             if self.is_staged:
                 values = self._read(tensor, choose_points(layout.shape, 64)).astype(np.float64)
                 finite = values[np.isfinite(values)]
@@ -142,7 +145,7 @@ class Checker:
         return min(shares)
 
     def _read(self, tensor: Tensor, points: Array) -> Array:
-        buffer = self._stand.buffers[tensor.name]
+        buffer = self._bench_inputs.buffers[tensor.name]
         layout = buffer.layout
         positions = layout.positions(points)
         if layout.bytes <= _WHOLE_BYTES // 4 or not len(points):
@@ -157,10 +160,12 @@ class Checker:
         return self._samples[name, rounded]
 
     def _expect(self, name: str, points: Array, rounded: frozenset[str]) -> Sample:
-        return Sample.of(self._stand.program, self._stand.values, name, points, rounded)
+        return Sample.of(
+            self._bench_inputs.program, self._bench_inputs.values, name, points, rounded
+        )
 
     def _sampled(self, rounded: frozenset[str]) -> str | None:
-        for tensor in self._stand.results:
+        for tensor in self._bench_inputs.results:
             found = self._read(tensor, self._points[tensor.name])
             if self._sample(tensor.name, frozenset()).mismatch(found) and (
                 problem := self._sample(tensor.name, rounded).mismatch(found)
@@ -170,7 +175,7 @@ class Checker:
 
     def _stray_write(self, tensor: Tensor, scan: Scan) -> str | None:
         """In the guard bands, or between the elements of a strided output."""
-        layout, before = scan.layout, self._stand.stores.get(tensor.name)
+        layout, before = scan.layout, self._bench_inputs.stores.get(tensor.name)
         length = len(scan.bits)
         band = min(length, 2 * GUARD_BYTES // scan.bits.itemsize)
         has_gaps = layout.length - layout.count > 2 * band
@@ -186,7 +191,7 @@ class Checker:
 
     def _disputed(self, tensor: Tensor, scan: Scan, rounded: frozenset[str]) -> str | None:
         """Without a witness, a scatter is compared with its target, to find where it landed."""
-        other = self._witness.get(tensor.name, self._stand.stores.get(tensor.name))
+        other = self._witness.get(tensor.name, self._bench_inputs.stores.get(tensor.name))
         if other is None or self.is_staged:
             return None
         sample, theirs = self._sample(tensor.name, frozenset()), scan.of(other)
@@ -208,7 +213,7 @@ class Checker:
 
     def _unwritten(self, tensor: Tensor, scan: Scan, loaded: Loaded, whole: bool) -> str | None:
         """A right result may look like poison, but not like two different poisons."""
-        if tensor.name in self._stand.stores:
+        if tensor.name in self._bench_inputs.stores:
             return None
         suspect = scan.holding(POISON)
         if tensor.name in self._witness:
@@ -230,13 +235,13 @@ class Checker:
     @property
     def _is_repeatable(self) -> bool:
         """Then a result that changes with the poison was made from uninitialised scratch."""
-        return not any(statement.is_scatter for statement in self._stand.program.statements)
+        return not any(statement.is_scatter for statement in self._bench_inputs.program.statements)
 
     def _staged(self, loaded: Loaded) -> str | None:
         """Checks each stored tensor whose kernels are new, given the stored tensors before it."""
-        stand, artifact = self._stand, loaded.artifact
-        statements = stand.program.statements
-        results = {tensor.name for tensor in stand.results}
+        bench_inputs, artifact = self._bench_inputs, loaded.artifact
+        statements = bench_inputs.program.statements
+        results = {tensor.name for tensor in bench_inputs.results}
         scattered = {statement.tensor.name for statement in statements if statement.is_scatter}
         named = {statement.tensor.name: statement.tensor for statement in statements}
         scratch = {t.name for t in artifact.scratch if t.name in named and t.name not in scattered}
@@ -247,7 +252,7 @@ class Checker:
         def contents(name: str) -> Array:
             if name in scratch:
                 return loaded.scratch(name)
-            buffer = stand.buffers[name]
+            buffer = bench_inputs.buffers[name]
             return buffer.layout.view(buffer.read(0, buffer.layout.length))
 
         earlier: list[str] = []
@@ -259,10 +264,12 @@ class Checker:
             key = name, tuple(sources[first : last[name] + 1])
             if key in self._passed:
                 continue
-            count = affordable_count(stand.program, name, _REFERENCE_SECONDS / 4, known) or 4
+            count = affordable_count(bench_inputs.program, name, _REFERENCE_SECONDS / 4, known) or 4
             points = choose_points(tuple(map(hint, named[name].shape)), count)
             cuts = {other: contents(other) for other in known}
-            sample = Sample.of(stand.program, stand.values, name, points, loaded.rounded, cuts)
+            sample = Sample.of(
+                bench_inputs.program, bench_inputs.values, name, points, loaded.rounded, cuts
+            )
             found = np.broadcast_to(contents(name)[tuple(points.T)], len(points))
             if problem := sample.mismatch(found):
                 return problem

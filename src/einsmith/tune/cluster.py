@@ -1,4 +1,4 @@
-"""A pool on the workers of a Dask cluster. `depot.py` is their end of it."""
+"""A pool on the workers of a Dask cluster. `dask_worker.py` is their end of it."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from typing import Any
 
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
-from einsmith.tune import depot
-from einsmith.tune.depot import BUILD, OFFER, Opening, Unknown
+from einsmith.tune import dask_worker
+from einsmith.tune.dask_worker import BUILD, OFFER, Opening, Unknown
 from einsmith.tune.network import scheduler_address
 from einsmith.tune.pool import NoDevice, Station, alike, building_turn, compiled_for
-from einsmith.tune.workers import Crashed, Host, Lost
+from einsmith.tune.workers import Crashed, Lost, Worker
 from einsmith.version import VERSION
 
 _MOST_BUILDERS = 128
@@ -41,7 +41,7 @@ class Cluster:
     """A connection to a scheduler, given its address or a `distributed.Client` to borrow."""
 
     def __init__(self, scheduler: Any) -> None:
-        depot.require_dask()
+        dask_worker.require_dask()
         from distributed import Client
 
         self._is_borrowed = isinstance(scheduler, Client)
@@ -143,7 +143,7 @@ class ClusterPool:
         self._tuning = uuid.uuid4().hex
         self._numbers = count()
 
-    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Host]:
+    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Worker]:
         offers, turn = list(self._matching()), building_turn(self.device)
         in_turn = [
             offer
@@ -156,7 +156,7 @@ class ClusterPool:
             for each in in_turn[: int(min(most, _MOST_BUILDERS))]
         ]
 
-    def measurers(self, make: Callable[[int], Any]) -> Sequence[Host]:
+    def measurers(self, make: Callable[[int], Any]) -> Sequence[Worker]:
         return [
             self._host(
                 offer,
@@ -185,13 +185,13 @@ class ClusterPool:
             raise NoDevice(f"{self.cluster} has lost its last worker with {self._model.name}")
         return {offer: stations for offer, stations in found.items() if stations}
 
-    def _host(self, offer: _Offer, opening: Opening, resource: str) -> Host:
+    def _host(self, offer: _Offer, opening: Opening, resource: str) -> Worker:
         key = f"{self._tuning}-{next(self._numbers)}"
         return _Session(self, offer.address, key, opening, resource)
 
 
 class _Session:
-    """A host on one worker. Each call is a task that holds `resource` there while it runs."""
+    """A `Worker` on one Dask worker. Each call is a task that holds `resource` while it runs."""
 
     def __init__(
         self, pool: ClusterPool, address: str, key: str, opening: Opening, resource: str
@@ -228,19 +228,19 @@ class _Session:
     def discard(self) -> None:
         self._is_open = False
         with suppress(Lost):
-            self._wait(self._submit(depot.end, True))
+            self._wait(self._submit(dask_worker.end, True))
 
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
             with suppress(Lost):
-                self._pool.farewells.append((self._address, self._submit(depot.end, False)))
+                self._pool.farewells.append((self._address, self._submit(dask_worker.end, False)))
 
     def _call(self, opening: Opening | None, request: tuple[Any, ...] | None) -> Any:
         if self._is_closed:
             raise Crashed("the tuning is over")
         payload = pickle.dumps((opening, request))
-        return self._submit(depot.call, payload, resources={self._resource: 1})
+        return self._submit(dask_worker.call, payload, resources={self._resource: 1})
 
     def _submit(self, task: Callable[[str, Any], Any], argument: Any, **options: Any) -> Any:
         client = self._pool.cluster.client

@@ -11,9 +11,9 @@ from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
 from einsmith.tune.buffers import Array, Layout
 from einsmith.tune.data import DRAWS, store_for
+from einsmith.tune.measure_worker import MeasureWorker, Problem
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
 from einsmith.tune.pool import Station
-from einsmith.tune.rig import Problem, Rig
 
 _TIMING_SECONDS = 0.5
 _REFERENCE_SECONDS = 5.0
@@ -25,11 +25,11 @@ class WrongResult(Exception):
 
 def measure(program: Program, artifact: Artifact, target: str, values: Mapping[str, Any]) -> float:
     """The seconds of one call, on random data for which the result is right."""
-    rig = Rig(Problem(program, target, 0, values))
-    if failure := rig.audit(artifact):
+    measure_worker = MeasureWorker(Problem(program, target, 0, values))
+    if failure := measure_worker.audit(artifact):
         raise (IndexError if failure.is_fault else WrongResult)(failure.detail)
     with Station.open(target, 0).turn.taken():
-        return rig.race([artifact], _TIMING_SECONDS)[0]
+        return measure_worker.race([artifact], _TIMING_SECONDS)[0]
 
 
 def random_inputs(program: Program, names: Collection[str]) -> dict[str, Array]:

@@ -19,7 +19,7 @@ from einsmith.errors import ProgramError, TargetError
 from einsmith.runtime.codec import as_tuples, decoding
 from einsmith.temporary import TemporaryFolder, sweep
 from einsmith.tune.turns import Turn
-from einsmith.tune.workers import Host, Local, Remote
+from einsmith.tune.workers import Local, Remote, Worker
 
 _MOST_BUILDERS = 32
 _MOST_DEVICES = 64
@@ -166,17 +166,17 @@ def building_turn(device: Device) -> Turn | None:
 
 
 class Pool(Protocol):
-    """Each call makes new hosts, on the machines that are there at the time."""
+    """Each call makes new workers, on the machines that are there at the time."""
 
     target: str
     device: Device
     """What the candidates are made for."""
     is_local: bool
 
-    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Host]:
+    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Worker]:
         """`make` is given a folder for candidates' binaries, which is deleted afterwards."""
 
-    def measurers(self, make: Callable[[int], Any]) -> Sequence[Host]:
+    def measurers(self, make: Callable[[int], Any]) -> Sequence[Worker]:
         """One for each device. `make` is given the device's index on its machine."""
 
     def close(self) -> None: ...
@@ -204,19 +204,19 @@ class LocalPool:
         sweep(tempfile.gettempdir())
         self._folder = TemporaryFolder()
 
-    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Host]:
+    def builders(self, make: Callable[[Path], Any], most: float) -> Sequence[Worker]:
         factory, turn = partial(make, self._folder.path), building_turn(self.device)
-        return [self._host(factory, "build", turn) for _ in range(int(min(self._width, most)))]
+        return [self._worker(factory, "build", turn) for _ in range(int(min(self._width, most)))]
 
-    def measurers(self, make: Callable[[int], Any]) -> Sequence[Host]:
+    def measurers(self, make: Callable[[int], Any]) -> Sequence[Worker]:
         # A process keeps a context on each GPU that it has used, so it stays with one.
         return [
-            self._host(partial(make, station.index), station.name, station.turn)
+            self._worker(partial(make, station.index), station.name, station.turn)
             for station in self._stations
         ]
 
     def close(self) -> None:
         self._folder.close()
 
-    def _host(self, factory: Callable[[], Any], role: str, turn: Turn | None) -> Host:
+    def _worker(self, factory: Callable[[], Any], role: str, turn: Turn | None) -> Worker:
         return (Local if self._in_process else Remote)(factory, role, turn)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Move
-from einsmith.providers.suppliers import AnyConfig, Suppliers
+from einsmith.providers.selection import AnyConfig, Providers
 from einsmith.tune.preselected import LENGTH, shipped
 
 _EXPLORING = 0.4
@@ -21,11 +21,11 @@ _CLOSE = 1.5
 class Search:
     """The shipped short lists, then the cost model's rivals, then the fastest's neighbours."""
 
-    def __init__(self, suppliers: Suppliers, start: Iterable[AnyConfig], is_short: bool) -> None:
+    def __init__(self, provider_set: Providers, start: Iterable[AnyConfig], is_short: bool) -> None:
         """A short search ends after the lists, filled up with the cost model's first choices."""
-        self._compiler = compiler = suppliers.compiler
-        self._default = default = suppliers.default()
-        vendors = suppliers.vendor_configs
+        self._compiler = compiler = provider_set.compiler
+        self._default = default = provider_set.default()
+        vendors = provider_set.vendor_configs
         self.openers = list(dict.fromkeys([default, *(each[0] for each in vendors), *start]))
         """To be measured first, however little time there is: each provider's default, and more."""
         self._listed: deque[AnyConfig] = deque(config for each in vendors for config in each[1:])

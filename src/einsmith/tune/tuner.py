@@ -12,18 +12,18 @@ from einsmith.compiler.build import keep_binaries
 from einsmith.compiler.pipeline import Compiler
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.suppliers import AnyConfig, Suppliers, read_config
+from einsmith.providers.selection import AnyConfig, Providers, read_config
 from einsmith.store.store import default_store
 from einsmith.tune.audit import last_check
 from einsmith.tune.budget import Budget
-from einsmith.tune.contest import Contest, Hear
+from einsmith.tune.build_pool import BuildPool
+from einsmith.tune.measure_worker import Problem
+from einsmith.tune.measurer import Measurer
 from einsmith.tune.pool import Pool
 from einsmith.tune.progress import Show, progress_bar
-from einsmith.tune.referee import Referee
 from einsmith.tune.report import Report, Trial
-from einsmith.tune.rig import Problem
 from einsmith.tune.search import Search
-from einsmith.tune.workshop import Workshop
+from einsmith.tune.session import Hear, TuningSession
 
 _REVIVED = 3
 """How many of a stopped search's fastest are measured again, so that they can reach the final."""
@@ -49,43 +49,45 @@ def tune(
     search that was stopped, which count towards the budget and can win. With `is_stopped` no more
     are tried, and the best of them gets the last check.
     """
-    suppliers = Suppliers(Compiler(program, pool.device, providers), providers)
-    suppliers.require_one()
-    search, settled = _resumed(suppliers, start, preselected, earlier)
+    provider_set = Providers(Compiler(program, pool.device, providers), providers)
+    provider_set.require_one()
+    search, settled = _resumed(provider_set, start, preselected, earlier)
     budget = replace(budget, trials=max(budget.trials - settled, 1))
     with (
-        closing(Referee(Problem(program, pool.target, 0, dict(values)), pool)) as referee,
+        closing(Measurer(Problem(program, pool.target, 0, dict(values)), pool)) as measurer,
         # Closed last, so that the builds under way can finish and their workers stay warm.
-        closing(Workshop(suppliers, pool, budget.trials)) as workshop,
+        closing(BuildPool(provider_set, pool, budget.trials)) as build_pool,
         progress_bar(progress) as show,
     ):
-        contest = Contest(suppliers, referee, budget, search.openers[0], earlier, show, hear)
-        check = partial(last_check, suppliers, pool, referee)
+        session = TuningSession(
+            provider_set, measurer, budget, search.openers[0], earlier, show, hear
+        )
+        check = partial(last_check, provider_set, pool, measurer)
         try:
             if earlier:
-                contest.announce()
+                session.announce()
             if not is_stopped:
-                contest.search(search, workshop)
-                contest.retime()
-            winner = contest.winner(check)
+                session.search(search, build_pool)
+                session.retime()
+            winner = session.winner(check)
         except KeyboardInterrupt:
-            workshop.close()
-            if contest.leader is None:
+            build_pool.close()
+            if session.leader is None:
                 raise
-            is_stopped, winner = True, contest.winner(check)
+            is_stopped, winner = True, session.winner(check)
     assert winner.artifact is not None
     if pool.is_local:  # another machine's binaries are never run here
         keep_binaries(winner.artifact, pool.device, default_store())
-    return contest.report(winner, is_stopped)
+    return session.report(winner, is_stopped)
 
 
 def _resumed(
-    suppliers: Suppliers, start: Sequence[str], is_short: bool, earlier: Sequence[Trial]
+    provider_set: Providers, start: Sequence[str], is_short: bool, earlier: Sequence[Trial]
 ) -> tuple[Search, int]:
     """The search, and how many of the earlier trials it will not repeat."""
     right = sorted((each for each in earlier if each.is_right), key=lambda each: each.seconds or 0)
     revived = [trial.config for trial in right[:_REVIVED]]
-    search = Search(suppliers, _readable([*revived, *start]), is_short)
+    search = Search(provider_set, _readable([*revived, *start]), is_short)
     tried = _readable([trial.config for trial in earlier])
     for config in tried:
         search.exclude(config)

@@ -37,7 +37,7 @@ class Lost(Exception):
     """The machine went away during a call, through no fault of what it was asked."""
 
 
-class Host(Protocol):
+class Worker(Protocol):
     """Where the object that `factory` makes lives. One thread calls it at a time."""
 
     @property

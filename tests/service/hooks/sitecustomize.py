@@ -4,12 +4,12 @@ import os
 import time
 from pathlib import Path
 
-from einsmith.tune.referee import Referee
+from einsmith.tune.measure_worker import Outcome
+from einsmith.tune.measurer import Measurer
 from einsmith.tune.report import Status
-from einsmith.tune.rig import Outcome
 
 FOLDER = Path(os.environ["TEST_HOOKS"])
-real_trials, real_audit = Referee.trials, Referee.audit
+real_trials, real_audit = Measurer.trials, Measurer.audit
 
 
 def wait_at(place):
@@ -35,4 +35,4 @@ def audit(self, artifact):
     return failure
 
 
-Referee.trials, Referee.audit = trials, audit
+Measurer.trials, Measurer.audit = trials, audit

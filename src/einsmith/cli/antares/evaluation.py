@@ -17,7 +17,7 @@ from einsmith.compat.digests import digest, fixed_inputs
 from einsmith.errors import Error
 from einsmith.tune.buffers import Array
 from einsmith.tune.measure import check_results
-from einsmith.tune.rig import Problem, Rig
+from einsmith.tune.measure_worker import MeasureWorker, Problem
 
 _TIMING_SECONDS = 0.5
 
@@ -58,8 +58,10 @@ def evaluate(compute: Compute, op: Op, arrays: dict[str, Array]) -> float:
         if is_checked:
             check_results(variant.program, arrays, results)
     indices = {name: array for name, array in arrays.items() if array.dtype.kind in "biu"}
-    rig = Rig(Problem(variant.program, variant.site.target, variant.site.index, indices))
-    seconds = rig.race([variant.artifact], _TIMING_SECONDS)[0]
+    measure_worker = MeasureWorker(
+        Problem(variant.program, variant.site.target, variant.site.index, indices)
+    )
+    seconds = measure_worker.race([variant.artifact], _TIMING_SECONDS)[0]
     digests = {f"K/{at}": digest(result) for at, result in enumerate(results.values())}
     print(f"\n[EvalAgent] Results = {json.dumps(digests | {'TPR': seconds})}")
     rate = variant.compiler.work[0] / seconds / 1e9

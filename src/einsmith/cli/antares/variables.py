@@ -11,7 +11,7 @@ from dataclasses import replace
 from einsmith import settings
 from einsmith.compat.backends import Backend, backend_for
 from einsmith.errors import Error
-from einsmith.providers.suppliers import read_config
+from einsmith.providers.selection import read_config
 
 MEANINGS = {
     "COMPUTE_V1": "The program: - einstein_v2(exprss, input_dict). Without it, a ReLU",

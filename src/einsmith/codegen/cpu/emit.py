@@ -16,7 +16,7 @@ from einsmith.codegen.cpu.operations import grouped
 from einsmith.codegen.cpu.printer import Printer
 from einsmith.codegen.names import Names
 from einsmith.codegen.sizes import round_up
-from einsmith.codegen.source import Argument, FaultWord, Source
+from einsmith.codegen.source import Argument, ErrorFlag, Source
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Param, Size, Sym, Tensor, as_expr
 from einsmith.lower.tile import Check, Dot, If, Kernel, Loop, Step, Store, lanes_of, operands, steps
@@ -34,7 +34,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
     library, storage = lowering.library, lowering.storage
     arguments: list[Argument] = [*kernel.tensors, *kernel.scalars]
     if kernel.faults or any(isinstance(step, Check) for step in steps(kernel.body)):
-        arguments.append(FaultWord())
+        arguments.append(ErrorFlag())
     parameters: dict[str, str] = {}
     for argument in arguments:
         if isinstance(argument, Sym | Param):

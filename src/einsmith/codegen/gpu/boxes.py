@@ -18,7 +18,7 @@ _ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Box:
+class TmaTile:
     descriptor: Descriptor
     corner: tuple[Expr, ...]
     lanes: tuple[Lane, ...]
@@ -68,7 +68,9 @@ def _digit(term: Expr) -> _Digit | None:
     return None
 
 
-def box_for(tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]) -> Box | None:
+def box_for(
+    tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]
+) -> TmaTile | None:
     """The box whose own bounds do the work of `mask`, if layout and alignment allow one."""
     if tensor.dtype is BOOL or tensor.alignment < _ALIGNMENT or len(lanes) != 2:
         return None
@@ -96,10 +98,10 @@ def box_for(tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[La
     ):
         return None
     shape, strides = zip(*((each.size, each.stride) for each in dimensions), strict=True)
-    return Box(Descriptor(tensor, shape, strides, block), corner, order)
+    return TmaTile(Descriptor(tensor, shape, strides, block), corner, order)
 
 
-def store_box(store: Store) -> Box | None:
+def store_box(store: Store) -> TmaTile | None:
     """A load may start before its tensor, but a store that does is an illegal instruction."""
     box = box_for(store.tensor, store.indices, store.mask, set(store.lanes))
     return box if box and all(bounds(start)[0] >= 0 for start in box.corner) else None

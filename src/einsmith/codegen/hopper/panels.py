@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from einsmith.codegen.gpu.boxes import Box, box_for
+from einsmith.codegen.gpu.boxes import TmaTile, box_for
 from einsmith.codegen.source import Descriptor
 from einsmith.errors import ProgramError
 from einsmith.ir.expr import Expr, Size, as_expr
@@ -21,14 +21,14 @@ def unfit(reason: str) -> ProgramError:
     return ProgramError(f"the config does not fit Hopper's pipeline: {reason}")
 
 
-def _sides(box: Box) -> tuple[list[int], list[int]]:
+def _sides(box: TmaTile) -> tuple[list[int], list[int]]:
     """The box's sides under its outer lane, and under its inner one."""
     block = list(box.descriptor.block)
     cut = max(at for at in range(len(block)) if math.prod(block[at:]) == box.lanes[1].extent)
     return block[:cut], block[cut:]
 
 
-def piece(box: Box, rows: int, columns: int) -> Descriptor | None:
+def piece(box: TmaTile, rows: int, columns: int) -> Descriptor | None:
     """The descriptor for a part of the box, where such parts tile it."""
     block: list[int] = []
     for sides, left in zip(_sides(box), (rows, columns), strict=True):
@@ -42,7 +42,7 @@ def piece(box: Box, rows: int, columns: int) -> Descriptor | None:
     return replace(box.descriptor, block=tuple(block))
 
 
-def corner(box: Box, row: Size, column: Size) -> list[Expr]:
+def corner(box: TmaTile, row: Size, column: Size) -> list[Expr]:
     """Where the part at a place in the tile starts in the tensor, innermost dimension first."""
     outer, inner = _sides(box)
     steps = [*digits(row, [*outer]), *digits(column, [*inner])]
@@ -53,7 +53,7 @@ def corner(box: Box, row: Size, column: Size) -> list[Expr]:
 class Operand:
     """A loaded tile. Its contiguous lane is cut into panels, which lie one after another."""
 
-    box: Box
+    box: TmaTile
     width: int
     """Bytes in a panel's row."""
     offset: int

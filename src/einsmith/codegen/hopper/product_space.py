@@ -88,7 +88,7 @@ class HopperProducts(BoxedProducts):
         return powers(32 // itemsize, 256 // itemsize, self._layout(s).depth)[-3:]
 
     def _shapes(self, s: Schedule) -> Iterator[Schedule]:
-        """Every crew, with each tile that its registers hold."""
+        """Every arrangement of warp groups, with each tile that its registers hold."""
         layout = self._layout(s)
         rows, cols = math.prod(layout.rows), math.prod(layout.cols)
         widest = next((n for n in _COLUMNS if n >= cols), _COLUMNS[-1])

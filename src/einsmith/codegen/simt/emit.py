@@ -12,7 +12,7 @@ from einsmith.codegen.simt.limits import residents, shared_limit
 from einsmith.codegen.simt.memory import fetch, store
 from einsmith.codegen.simt.scalars import held_type
 from einsmith.codegen.simt.threads import Registers, Threads
-from einsmith.codegen.source import FaultWord, Source
+from einsmith.codegen.source import ErrorFlag, Source
 from einsmith.devices.device import Device
 from einsmith.ir.build import apply
 from einsmith.ir.dtypes import BOOL, INT32
@@ -131,8 +131,8 @@ class _Part:
     def _check(self, check: tile.Check) -> None:
         """The greatest code wins, so that every run reports the same fault."""
         out, dialect = self.out, self.out.dialect
-        word = Buffer(out.names.of(FaultWord(), "faults"), INT32, written=True, atomic=True)
-        out.parameters[FaultWord()] = word
+        word = Buffer(out.names.of(ErrorFlag(), "faults"), INT32, written=True, atomic=True)
+        out.parameters[ErrorFlag()] = word
         failed = out.allocate("failed", BOOL, {}).flat(0)
         with out.over(sorted_lanes(check.failed), self.layout) as at:
             out.set(failed, apply("or", failed, out.local(check.failed, self.layout, at)))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import groupby
 
-from einsmith.codegen.gpu.boxes import Box, store_box
+from einsmith.codegen.gpu.boxes import TmaTile, store_box
 from einsmith.codegen.names import bare
-from einsmith.codegen.source import FaultWord, Source
+from einsmith.codegen.source import ErrorFlag, Source
 from einsmith.codegen.triton import operations
 from einsmith.codegen.triton.helpers import definitions
 from einsmith.codegen.triton.values import (
@@ -105,7 +105,7 @@ class _Printer(Values):
             case tile.Store():
                 self._store(step)
             case tile.Check(failed, lanes, code):
-                word = self.argument(FaultWord(), "faults")
+                word = self.argument(ErrorFlag(), "faults")
                 word += f" + tl.zeros({shape_of(lanes)}, tl.int32)" * bool(lanes)
                 self.line(f"tl.store({word}, {code}, mask={bare(self.whole(failed, lanes))})")
             case tile.Loop():
@@ -193,7 +193,7 @@ class _Printer(Values):
             else:
                 self._merge(store, store.combine, self.variable(address, "address"), mask, order)
 
-    def _halves(self, text: str, box: Box) -> list[tuple[str, Box]]:
+    def _halves(self, text: str, box: TmaTile) -> list[tuple[str, TmaTile]]:
         """A tile that leaves in two halves needs half the shared memory on its way."""
         (rows, cols), (*outer, side) = box.lanes, box.descriptor.block
         is_wide = side == cols.extent and side * box.descriptor.tensor.dtype.itemsize >= 128

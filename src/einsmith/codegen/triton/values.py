@@ -6,7 +6,7 @@ import builtins
 import keyword
 from collections import Counter
 
-from einsmith.codegen.gpu.boxes import Box, box_for
+from einsmith.codegen.gpu.boxes import TmaTile, box_for
 from einsmith.codegen.names import Names, bare
 from einsmith.codegen.source import Argument
 from einsmith.codegen.triton import operations
@@ -202,11 +202,11 @@ class Values:
 
     def box(
         self, tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]
-    ) -> Box | None:
+    ) -> TmaTile | None:
         is_wanted = self.kernel.schedule.tma and "tma" in self.device.features
         return box_for(tensor, indices, mask, lanes) if is_wanted else None
 
-    def through(self, box: Box) -> tuple[str, str]:
+    def through(self, box: TmaTile) -> tuple[str, str]:
         """The descriptor's name, and the box's corner."""
         name = self.argument(box.descriptor, f"{box.descriptor.tensor.name}_boxes")
         return name, f"[{', '.join(bare(self.loose(start, (), INT32)) for start in box.corner)}]"

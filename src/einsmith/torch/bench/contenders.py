@@ -142,8 +142,8 @@ def with_layers(model: Subject, count: int) -> list[Subject]:
     """The model, and the layers that take most of its time in eager mode."""
     layers = distinct_layers(model) if count else []
     if len(layers) > count:
-        dearest = sorted(layers, key=lambda each: -each.count * Contender(each).seconds())[:count]
-        layers = [layer for layer in layers if any(layer is each for each in dearest)]
+        slowest = sorted(layers, key=lambda each: -each.count * Contender(each).seconds())[:count]
+        layers = [layer for layer in layers if any(layer is each for each in slowest)]
     return [model, *layers]
 
 

@@ -1,7 +1,7 @@
-"""The `torch.compile` back end. `edition.py` shows the order of its stages."""
+"""The `torch.compile` back end. `specialization.py` shows the order of its stages."""
 
-from einsmith.torch.compile.edition import FallbackWarning
 from einsmith.torch.compile.entry import backend
 from einsmith.torch.compile.report import Report
+from einsmith.torch.compile.specialization import FallbackWarning
 
 __all__ = ["FallbackWarning", "Report", "backend"]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
-from einsmith.torch.routines.strides import is_dense
+from einsmith.torch.eager_ops.strides import is_dense
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _IN_PLACE = frozenset(

@@ -27,16 +27,16 @@ from einsmith.torch.compile.aliasing import (
     may_overlap,
     writes_over_itself,
 )
-from einsmith.torch.compile.edition import Edition
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.kernels import Site
 from einsmith.torch.compile.options import CompileOptions, read_options
-from einsmith.torch.compile.partition import partition
 from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import keep_attention_whole, simplify
+from einsmith.torch.compile.specialization import GraphSpecialization
 from einsmith.torch.compile.strides import keep_eager_strides
+from einsmith.torch.compile.training import partition
 from einsmith.torch.lowerings.table import table
 
 _MOST_BINDINGS = 256
@@ -131,20 +131,22 @@ class CompiledGraph:
         self._site = _site(main_device(module.graph), options)
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._readers = _size_readers([node.meta.get("val") for node in self._inputs])
-        self._editions: list[Edition] = []
-        self._bindings: dict[tuple[int, ...], tuple[Edition, list[Runner]]] = {}
+        self._specializations: list[GraphSpecialization] = []
+        self._bindings: dict[tuple[int, ...], tuple[GraphSpecialization, list[Runner]]] = {}
         self._lock = Lock()
 
     def run(self, *inputs: Any) -> Any:
         sizes = tuple([read(inputs) for read in self._readers.values()])
-        edition, runners = self._bindings.get(sizes) or self._bind(sizes, inputs)
-        return edition.forward(runners, *inputs)
+        specialization, runners = self._bindings.get(sizes) or self._bind(sizes, inputs)
+        return specialization.forward(runners, *inputs)
 
-    def _bind(self, sizes: tuple[int, ...], inputs: Sequence[Any]) -> tuple[Edition, list[Runner]]:
+    def _bind(
+        self, sizes: tuple[int, ...], inputs: Sequence[Any]
+    ) -> tuple[GraphSpecialization, list[Runner]]:
         values = dict(zip(self._readers, sizes, strict=True))
         with self._lock:
-            for edition in reversed(self._editions):
-                if (runners := edition.bind(values)) is not None:
+            for specialization in reversed(self._specializations):
+                if (runners := specialization.bind(values)) is not None:
                     break
             else:
                 alignments = {
@@ -152,14 +154,16 @@ class CompiledGraph:
                     for node, value in zip(self._inputs, inputs, strict=True)
                     if isinstance(value, torch.Tensor) and value.layout is torch.strided
                 }
-                edition = Edition(self._module, values, alignments, self._site, self._options)
-                self._editions.append(edition)
-                runners = edition.bind(values)
+                specialization = GraphSpecialization(
+                    self._module, values, alignments, self._site, self._options
+                )
+                self._specializations.append(specialization)
+                runners = specialization.bind(values)
                 assert runners is not None
             if len(self._bindings) >= _MOST_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
-            self._bindings[sizes] = edition, runners
-        return edition, runners
+            self._bindings[sizes] = specialization, runners
+        return specialization, runners
 
 
 def _site(device: torch.device, options: CompileOptions) -> Site:

@@ -17,7 +17,7 @@ from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.compiler.build import compiler_stamp
 from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
-from einsmith.providers.suppliers import ATEN, Suppliers
+from einsmith.providers.selection import ATEN, Providers
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.executable import Executable
@@ -25,9 +25,9 @@ from einsmith.runtime.layout import Sizes, value_of
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record, family_key
 from einsmith.store.store import default_store
-from einsmith.torch.compile.forms import Form
 from einsmith.torch.compile.report import KernelSummary
-from einsmith.tune.forge import Built, Job, build_all
+from einsmith.torch.compile.subgraphs import CanonicalSubgraph
+from einsmith.tune.batch_build import Built, Job, build_all
 from einsmith.tune.report import Report
 
 _OUTGROWN = 32
@@ -54,14 +54,14 @@ class Site:
 
 
 class Kernel:
-    """All the pieces of one form."""
+    """All the partitions of one form."""
 
-    def __init__(self, form: Form, site: Site, has_product: bool) -> None:
-        self.form, self.site = form, site
+    def __init__(self, subgraph: CanonicalSubgraph, site: Site, has_product: bool) -> None:
+        self.subgraph, self.site = subgraph, site
         self.uses = 0
         self.artifact: Artifact | None = None
         given = site.options
-        self.lowered = form.lower(tf32=given.tf32, deterministic=given.deterministic)
+        self.lowered = subgraph.lower(tf32=given.tf32, deterministic=given.deterministic)
         ours = tuple(name for name in given.providers if name != ATEN)
         alone = replace(given, providers=ours or Options.providers)
         self.options = given if has_product and (ours or self._suits_vendor()) else alone
@@ -71,7 +71,7 @@ class Kernel:
             self.record = self._find_record(alone)  # until the vendor library has had its turn
 
     def _suits_vendor(self) -> bool:
-        return not Suppliers(Compiler(self.lowered.program, self.site.device), [ATEN]).refusal(ATEN)
+        return not Providers(Compiler(self.lowered.program, self.site.device), [ATEN]).refusal(ATEN)
 
     @cached_property
     def executable(self) -> Executable:
@@ -79,7 +79,7 @@ class Kernel:
         return Executable(self.artifact, driver_for(self.site.target, self.site.index))
 
     def holds_at(self, sizes: Sizes) -> bool:
-        symbols = self.form.symbols
+        symbols = self.subgraph.symbols
         growth = math.prod((sizes[symbol.name] + 1) / (symbol.hint + 1) for symbol in symbols)
         fits = growth <= _OUTGROWN and all(0 <= sizes[s.name] <= s.limit for s in symbols)
         return fits and all(value_of(each, sizes) for each in self.lowered.program.assumptions)
@@ -87,7 +87,7 @@ class Kernel:
     def _find_record(self, options: Options) -> Record | None:
         device, signature = self.site.device, self._signature
         family = family_key(
-            self.form.outline, signature, options.recorded, device.name, device.units
+            self.subgraph.outline, signature, options.recorded, device.name, device.units
         )
         call = signature.at_hints()
         records = [each for each in default_store().records(family) if not each.problem]
@@ -101,8 +101,8 @@ class Kernel:
         self.artifact, self.is_tuned = None, True
         vars(self).pop("executable", None)
         self.record = Record(
-            outline=self.form.outline,
-            program=f"# torch.compile: {self.form.title}",
+            outline=self.subgraph.outline,
+            program=f"# torch.compile: {self.subgraph.title}",
             signature=self._signature,
             options=self.options.recorded,
             device=site.device.name,
@@ -123,7 +123,7 @@ class Kernel:
         seconds = self.record.seconds if self.record else None
         launches = len(artifact.kernels)
         return KernelSummary(
-            self.form.title, self.uses, launches, provider, artifact.config, seconds
+            self.subgraph.title, self.uses, launches, provider, artifact.config, seconds
         )
 
     def job(self) -> Job:
@@ -140,14 +140,16 @@ class Kernel:
             store.put_record(replace(record, stamp=self.site.stamp, problem=built.problem))
         if built.problem:
             self.record, self.is_tuned = None, False
-            store.pass_over(self.form.title, built.problem, built.is_verdict)
+            store.pass_over(self.subgraph.title, built.problem, built.is_verdict)
         self.artifact = built.artifact
         store.put_artifact(self.key, built.artifact)
 
     @property
     def key(self) -> str:
         site, config = self.site, self.record and self.record.config
-        return key_of(self.form.key, self.options.recorded, config, repr(site.device), site.stamp)
+        return key_of(
+            self.subgraph.key, self.options.recorded, config, repr(site.device), site.stamp
+        )
 
     @property
     def _signature(self) -> Signature:
@@ -171,7 +173,7 @@ def build(kernels: Sequence[Kernel]) -> dict[Kernel, Exception]:
 
 @cache
 def _table_source() -> str:
-    """A form names operators, so what it is built to depends on their lowerings too."""
+    """A subgraph names operators, so what it is built to depends on their lowerings too."""
     total = hashlib.sha256()
     for folder in ("lowerings", "symbolic", "compile"):
         for path in sorted((Path(__file__).parent.parent / folder).rglob("*.py")):

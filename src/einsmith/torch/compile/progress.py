@@ -47,11 +47,11 @@ class Board:
         best = duration(report.seconds)
         if report.default_seconds:
             best += f", {report.default_seconds / report.seconds:.2f}x the default"
-        _log.info("%s: %s, of %d tried", kernel.form.title, best, len(report.trials))
+        _log.info("%s: %s, of %d tried", kernel.subgraph.title, best, len(report.trials))
         self._set(kernel, _Row("tuned", 1.0, best))
 
     def fail(self, kernel: Kernel, reason: str) -> None:
-        _log.warning("%s keeps its default: %s", kernel.form.title, reason)
+        _log.warning("%s keeps its default: %s", kernel.subgraph.title, reason)
         self._set(kernel, _Row("failed", 0.0, reason.partition("\n")[0]))
 
     def close(self) -> None:
@@ -65,7 +65,9 @@ class Board:
         table = Table(kernel, uses, "status", "progress", best, box=None, expand=True)
         for each, row in self._rows.items():
             bar = ProgressBar(1.0, row.share, width=10)
-            table.add_row(Text(each.form.title), str(each.uses), row.status, bar, Text(row.best))
+            table.add_row(
+                Text(each.subgraph.title), str(each.uses), row.status, bar, Text(row.best)
+            )
         return table
 
     def _set(self, kernel: Kernel, row: _Row) -> None:

@@ -18,13 +18,13 @@ from einsmith.ir.expr import Tensor
 from einsmith.runtime import arenas
 from einsmith.runtime.executable import Bound
 from einsmith.runtime.layout import known, span
-from einsmith.torch.compile.alarms import DeviceAlarms, HostAlarms
-from einsmith.torch.compile.forms import Placed
+from einsmith.torch.compile.error_flags import DeviceErrorFlags, HostErrorFlags
 from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.memory import Lease, arrange
 from einsmith.torch.compile.regions import Region
 from einsmith.torch.compile.replay import Replayer
 from einsmith.torch.compile.sizes import Dim, Formula, Values, value_at
+from einsmith.torch.compile.subgraphs import Placed
 from einsmith.torch.compile.values import Buffer, View
 from einsmith.torch.symbolic.types import dtype_of
 
@@ -40,7 +40,7 @@ class Use:
 
 
 class Binder:
-    """One set of sizes. Equal pieces share their prepared launches."""
+    """One set of sizes. Equal partitions share their prepared launches."""
 
     def __init__(self, values: Values) -> None:
         self.values = values
@@ -82,13 +82,13 @@ class Runner:
         region: Region,
         uses: Sequence[Use],
         binder: Binder,
-        alarms: DeviceAlarms,
+        error_flags: DeviceErrorFlags,
         replays: bool,
     ) -> None:
         device = next(iter(region.outputs)).device
         place = place_of(device)
-        self._device_alarms, self._host_alarms = alarms, HostAlarms()
-        self._place_alarm = self._host_alarms.place if place == HOST else alarms.place
+        self._device_error_flags, self._host_error_flags = error_flags, HostErrorFlags()
+        self._place_alarm = self._host_error_flags.place if place == HOST else error_flags.place
         self._stream = PYTORCH.stream(place)
         self._expected = [(binder.tensor(seen), b.alignment) for b, seen in region.inputs.items()]
         self._strides = [tensor.strides for tensor, _ in self._expected]
@@ -110,7 +110,7 @@ class Runner:
         self._replayer = Replayer(device) if replays and is_steady and place != HOST else None
 
     def __call__(self, given: Tensors) -> list[torch.Tensor]:
-        self._device_alarms.check()
+        self._device_error_flags.check()
         addresses = [tensor.data_ptr() for tensor in given]
         is_aligned = not any(map(int.__and__, addresses, self._masks))
         if not is_aligned or [tensor.stride() for tensor in given] != self._strides:
@@ -122,10 +122,10 @@ class Runner:
         addresses += [tensor.data_ptr() for tensor in outputs]
         params = [[ask(given) for ask in s.params] for s in self._steps] if self._has_params else []
         if self._device_arena is None:
-            host, words = arenas.borrow(self._bytes), self._host_alarms.blank()
+            host, words = arenas.borrow(self._bytes), self._host_error_flags.blank()
             self._run(addresses, host.address, params, ctypes.addressof(words))
             arenas.give_back(host)
-            self._host_alarms.check(words)
+            self._host_error_flags.check(words)
             return outputs
         arena = self._device_arena()  # the allocator hands it out again only in this stream's order
         start = arena.data_ptr()

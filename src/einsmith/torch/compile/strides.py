@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from einsmith.torch.routines.strides import Layout, observed
+from einsmith.torch.eager_ops.strides import Layout, observed
 
 _HARMLESS_MODULES = frozenset(
     {"_operator", "torch", "torch.functional", "torch.nn.functional"}

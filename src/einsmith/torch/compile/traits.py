@@ -5,8 +5,8 @@ from __future__ import annotations
 from einsmith.ir.expr import Combine, Read
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find
-from einsmith.torch.compile.forms import Placed, unbroadcast
 from einsmith.torch.compile.sizes import Values
+from einsmith.torch.compile.subgraphs import Placed, unbroadcast
 from einsmith.torch.compile.values import Operation, Traits
 from einsmith.torch.symbolic.array import Declined
 
@@ -21,10 +21,10 @@ class Examiner:
     def traits(self, operation: Operation) -> Traits:
         """Raises `Declined` where the table does."""
         placed = Placed([operation], operation.buffers, {}, self._hints)
-        key = placed.form.key
+        key = placed.subgraph.key
         if key not in self._known:
             try:
-                lowered = placed.form.lower()
+                lowered = placed.subgraph.lower()
             except Declined as declined:
                 self._known[key] = declined
             except Exception as error:  # as when it needs a number for a size that varies

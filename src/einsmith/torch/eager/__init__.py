@@ -1,1 +1,1 @@
-"""The eager door: routing ATen's operators to the table, one call at a time."""
+"""Eager dispatch: routing ATen's operators to the table, one call at a time."""

@@ -12,33 +12,33 @@ from einsmith.torch.eager.names import excluded
 from einsmith.torch.eager.sessions import Log, Session, sessions
 
 if TYPE_CHECKING:
-    from einsmith.torch.eager.door import Door
+    from einsmith.torch.eager.dispatch import Dispatcher
 
 Names = Iterable[Any] | str | None
 
 
 class _Switch:
-    """The door is open for as long as any session is."""
+    """Operators are routed for as long as any session is open."""
 
     def __init__(self) -> None:
         self.lock = Lock()
         self.enabled: Session | None = None
 
     @cached_property
-    def _door(self) -> Door:
-        from einsmith.torch.eager.door import Door  # it brings the whole compiler
+    def _dispatcher(self) -> Dispatcher:
+        from einsmith.torch.eager.dispatch import Dispatcher  # it brings the whole compiler
 
-        return Door()
+        return Dispatcher()
 
     def replace(self, old: Session | None, new: Session | None) -> None:
         with self.lock:
             before = sessions.shared
             after = tuple(each for each in (*before, new) if each and each is not old)
             if after and not before:
-                self._door.open()
+                self._dispatcher.open()
             type(sessions).shared = after
             if before and not after:
-                self._door.close()
+                self._dispatcher.close()
 
     def set_enabled(self, new: Session | None) -> None:
         with self.lock:

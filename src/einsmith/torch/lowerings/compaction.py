@@ -9,9 +9,9 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from einsmith.ir.expr import Combine, Size, product
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings import gathers, scatters
 from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import (
     Array,
     Operand,
@@ -58,8 +58,8 @@ def last(running: Tensor) -> int:
     return int(running[-1]) if running.numel() else 0
 
 
-_count = Routine(running_count)
-_nonzero = Routine(lambda b, running, count, x: _unravelled(places(b, running, count), x.shape))
+_count = EagerOp(running_count)
+_nonzero = EagerOp(lambda b, running, count, x: _unravelled(places(b, running, count), x.shape))
 
 
 @performs("nonzero")
@@ -75,12 +75,12 @@ def nonzero_static(b: Builder, x: Array, *, size: Size, fill_value: int) -> Arra
     return transpose(where(place < 0, fill_value, _unravelled(place, x.shape)), 0, 1)
 
 
-_count_broadcast = Routine(
+_count_broadcast = EagerOp(
     lambda b, x, mask: running_count(b, mask.expand(broadcast_shape(x.shape, mask.shape)))
 )
 
 
-@Routine
+@EagerOp
 def _select(b: Builder, x: Array, mask: Array, running: Array, count: int) -> Array:
     flat = reshape(x.expand(broadcast_shape(x.shape, mask.shape)), running.shape)
     return flat[[places(b, running, count)]]
@@ -107,8 +107,8 @@ def _without_masks(x: Tensor, selection: Selection) -> list[Tensor | None]:
     return indices
 
 
-_index = Routine(gathers.index)
-_put, _put_in_place = Routine(scatters.index_put), Routine(scatters.index_put, written=[0])
+_index = EagerOp(gathers.index)
+_put, _put_in_place = EagerOp(scatters.index_put), EagerOp(scatters.index_put, written=[0])
 
 
 @performs("index.Tensor")
@@ -133,14 +133,14 @@ def index_put_in_place(*arguments: Any) -> Any:
     return _put_in_place(*_put_arguments(*arguments[:4]))
 
 
-@Routine
+@EagerOp
 def _ends(b: Builder, repeats: Array) -> Array:
     """The running total; or -1 throughout, if a count is negative."""
     ends = b.scan(Combine.SUM, gathers.as_index(repeats), 0)
     return where(b.reduce(Combine.MAX, repeats < 0), -1, ends)
 
 
-@Routine
+@EagerOp
 def _repeated(b: Builder, repeats: Array, ends: Array, count: int) -> Array:
     (place,) = coordinates([count])
     return count_before(b, place.to(INT64), ends.numel, ends.__getitem__, True).cast(repeats.dtype)
@@ -155,13 +155,13 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None) -> Any:
     return _repeated(repeats, ends, count)
 
 
-@Routine
+@EagerOp
 def _bin_count(b: Builder, x: Array) -> Array:
     """-1 if an element is negative."""
     return where(b.reduce(Combine.MAX, x < 0), -1, b.max(x.to(INT64)) + 1)
 
 
-@Routine
+@EagerOp
 def _binned(b: Builder, x: Array, weights: Array | None, bins: int) -> Array:
     if weights is None:
         return b.scatter(full([bins], 0, INT64), [x], 1, Combine.SUM, checked=False)

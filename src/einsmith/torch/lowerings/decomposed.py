@@ -67,7 +67,7 @@ def _decomposed(name: str, b: Builder, *args: Any, **kwargs: Any) -> Array:
     has_floats = any(x.dtype.is_float for x in args if is_tensor(x))
     require(has_floats or name in _FOR_INTEGERS_TOO, "it takes floats")
     steps = _Steps(b)
-    # The eager door lowers with these keys off, and a mode needs both.
+    # Eager dispatch lowers with these keys off, and a mode needs both.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with guard(keys.Python, False), guard(keys.PythonTLSSnapshot, False), _disable_current_modes():
         tensors, named = tree_map(steps.tensor, (args, kwargs))

@@ -10,8 +10,8 @@ import torch
 
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.operations import UNARY_MATH
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, call, require, where
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import floating
@@ -61,7 +61,7 @@ def round_to(b: Builder, x: Array, decimals: int) -> Array:
     return call("round", x * scale) / scale if decimals >= 0 else call("round", x / scale) * scale
 
 
-@Routine
+@EagerOp
 def _parts(b: Builder, radius: Array, angle: Array) -> Array:
     parts = [unsqueeze(radius * call(name, angle), -1) for name in ("cos", "sin")]
     return concatenate(parts, parts[0].ndim - 1)

@@ -1,4 +1,4 @@
-"""Joins and embeddings of views in the eager door, where a copy for each part serves any list."""
+"""Joins and embeddings of views in eager dispatch, where a copy for each part serves any list."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from einsmith.torch.eager_ops.operators import Operator, copy, expected_results
 from einsmith.torch.lowerings.table import overload, performs, table
-from einsmith.torch.routines.operators import Operator, copy, expected_results
 from einsmith.torch.symbolic.array import Declined, require
 
 _MOST_CHOSEN = 3

@@ -10,9 +10,9 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine, Size
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.sorting import ranked
 from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import (
     Array,
     as_array,
@@ -175,12 +175,12 @@ def new_normal(b: Builder, mean: float, std: float, shape: Sequence[Size], **opt
     return normal(b, x, mean, std, generator=options["generator"])
 
 
-@Routine
+@EagerOp
 def _keys(b: Builder, count: int, generator: Generator, *, device: object) -> Array:
     return Draw.of(b, [count], generator).integer(as_array(0), None)
 
 
-_converted = Routine(lambda b, x, dtype: x.cast(dtype))
+_converted = EagerOp(lambda b, x, dtype: x.cast(dtype))
 
 
 @performs("randperm", "randperm.generator")
@@ -196,7 +196,7 @@ def randperm(count: int, **options: Any) -> Any:
     return order if dtype is INT64 else _converted(order, dtype)
 
 
-@Routine
+@EagerOp
 def _are_weights(b: Builder, x: Array) -> Array:
     require(x.dtype in DIGITS, "the weights are not floats")
     is_sound = b.reduce(Combine.MIN, (x >= 0) & (x < math.inf), -1) & (b.max(x, -1) > 0)
@@ -208,13 +208,13 @@ def _races(b: Builder, x: Array, generator: Generator) -> Array:
     return widened(x) / Draw.of(b, x.shape, generator).exponential(x.dtype)
 
 
-_race = Routine(_races)
-_winner = Routine(
+_race = EagerOp(_races)
+_winner = EagerOp(
     lambda b, x, generator: b.reduce(Combine.ARGMAX, _races(b, x, generator), -1, keepdim=True)
 )
 
 
-@Routine
+@EagerOp
 def _with_replacement(b: Builder, x: Array, count: int, generator: Generator) -> Array:
     """Totals are whole numbers: rounding in a parallel scan could give a weight of 0 a share."""
     length = x.shape[-1]

@@ -9,8 +9,8 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic import views
 from einsmith.torch.symbolic.array import (
     Array,
@@ -189,7 +189,7 @@ lowers("cummax")(partial(_running_extreme, Combine.MAX))
 lowers("cummin")(partial(_running_extreme, Combine.MIN))
 
 
-@Routine
+@EagerOp
 def _all_equal(b: Builder, x: Array, y: Array) -> Array:
     return b.reduce(Combine.MIN, x == y)
 

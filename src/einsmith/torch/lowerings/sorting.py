@@ -8,10 +8,10 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Combine, Size, product
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.gathers import at_least_1d
 from einsmith.torch.lowerings.merging import merge_sort
 from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import (
     Array,
     Operand,
@@ -61,16 +61,16 @@ def top_of_short_rows(
     return _short(b, x, dimension(dim, x.ndim), 0, k, largest)
 
 
-_counted = Routine(_short)
+_counted = EagerOp(_short)
 
 
-@Routine
+@EagerOp
 def as_rows(b: Builder, x: Array, dim: int) -> Array:
     moved = permute(x, [*range(dim), *range(dim + 1, x.ndim), dim])
     return reshape(moved, [product(moved.shape[:-1]), x.shape[dim]])
 
 
-@Routine
+@EagerOp
 def _from_rows(b: Builder, dim: int, shape: Sequence[int], *rows: Array) -> list[Array]:
     back = [*range(dim), len(shape) - 1, *range(dim, len(shape) - 1)]
     return [permute(reshape(each, [*replaced(shape, dim), shape[dim]]), back) for each in rows]
@@ -135,7 +135,7 @@ def _middle(
     return found if keepdim else (select(found[0], dim, 0), select(found[1], dim, 0))
 
 
-_median = Routine(_middle)
+_median = EagerOp(_middle)
 
 
 @performs("median.dim")
@@ -161,7 +161,7 @@ def nanmedian_of_all(x: torch.Tensor) -> torch.Tensor:
     return nanmedian(flattened(x), 0, False)[0]
 
 
-_flat = Routine(lambda b, x: reshape(x, [x.numel]))
+_flat = EagerOp(lambda b, x: reshape(x, [x.numel]))
 
 
 def flattened(x: torch.Tensor) -> torch.Tensor:
@@ -220,7 +220,7 @@ def _among(b: Builder, x: Operand, tests: Operand, invert: bool, is_sorted: bool
     return ~found if invert else found
 
 
-_isin = Routine(_among, symbolic=(0, 1))
+_isin = EagerOp(_among, symbolic=(0, 1))
 
 
 @performs("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor")

@@ -1,4 +1,4 @@
-"""The one table of lowerings, which the eager door and the `torch.compile` back end share.
+"""The one table of lowerings, which eager dispatch and the `torch.compile` back end share.
 
 A lowering takes a builder and then an operator's arguments, as its schema orders them and with its
 defaults filled in. Tensors arrive as arrays, and a `Scalar` as a number or a symbolic scalar. It
@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
-from einsmith.torch.routines.entry import TENSOR_OPTIONS, Entry, is_constructor
+from einsmith.torch.eager_ops.entry import TENSOR_OPTIONS, Entry, is_constructor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,8 +33,8 @@ def lowers(*names: str) -> Callable[[Function], Function]:
 def performs(*names: str) -> Callable[[Function], Function]:
     """Registers a function of real tensors, for an operator that is more than one program.
 
-    It takes no builder, runs its steps as `Routine`s, and may raise `Declined`.
-    Where the operator has a lowering too, only the eager door uses this.
+    It takes no builder, runs its steps as `EagerOp`s, and may raise `Declined`.
+    Where the operator has a lowering too, only eager dispatch uses this.
     """
     return _registrar(names, _procedures)
 

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Combine, ceil_div, product
+from einsmith.torch.eager_ops.eager_op import EagerOp
+from einsmith.torch.eager_ops.operators import copy
 from einsmith.torch.lowerings.compaction import last, places, running_count
 from einsmith.torch.lowerings.sorting import as_rows, flattened, sort
 from einsmith.torch.lowerings.table import performs
-from einsmith.torch.routines.operators import copy
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, coordinates, define, full, require, where
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.views import dimension, replaced
@@ -23,7 +23,7 @@ def _slices(x: Array, index: Array) -> Array:
     return x[index[first], *rest]
 
 
-@Routine
+@EagerOp
 def _count_groups(b: Builder, x: Array, order: Array | None) -> Array:
     x = x if order is None else _slices(x, order)
     first, *rest = coordinates(x.shape)
@@ -31,7 +31,7 @@ def _count_groups(b: Builder, x: Array, order: Array | None) -> Array:
     return running_count(b, b.reduce(Combine.MAX, differs, range(1, x.ndim)) if rest else differs)
 
 
-@Routine
+@EagerOp
 def _groups(
     b: Builder, x: Array, order: Array | None, running: Array, count: int, *wanted: bool
 ) -> tuple[Array, Array, Array]:
@@ -50,7 +50,7 @@ def _unsorted(b: Builder, numbers: Array, order: Array) -> Array:
     return b.scatter(full(order.shape, 0, INT64), at, numbers, Combine.MAX, checked=False)
 
 
-@Routine
+@EagerOp
 def _paired_ranks(b: Builder, keys: Array, order: Array) -> Array:
     """For each two rows of sorted keys, one whose numbers order the columns as both rows did."""
     rows, length = keys.shape

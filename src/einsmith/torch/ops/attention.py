@@ -13,9 +13,9 @@ from torch import Tensor
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Size
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, call, coordinates, define, full, require, where
 from einsmith.torch.symbolic.attention import Attention, is_near
 from einsmith.torch.symbolic.builder import Builder
@@ -47,7 +47,7 @@ def _sequences(
     return where(at < lengths[n], b.gather(x, (*place, head, feature)), 0)
 
 
-@Routine
+@EagerOp
 def _attend(
     b: Builder,
     operands: Sequence[Array],

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from einsmith.errors import ProgramError, ShapeError
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, Operand, call, coordinates, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import finfo, widened
@@ -42,7 +42,7 @@ def _written(
     return b.scatter(cache, (slot // size, *at), rows, only=slot >= 0)
 
 
-_write = Routine(_written, written=[0])
+_write = EagerOp(_written, written=[0])
 
 
 @inference(writes=("cache",))

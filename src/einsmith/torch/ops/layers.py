@@ -11,8 +11,8 @@ from torch import Tensor
 from einsmith.api.op import Op, op
 from einsmith.api.pytorch import records_gradients
 from einsmith.errors import ProgramError, ShapeError
+from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.routines.routine import Routine
 from einsmith.torch.symbolic.array import Array, call, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import widened
@@ -94,8 +94,8 @@ def _rms_norm(b: Builder, out: Array, x: Array, weight: Array, eps: Array) -> Ar
     return x * call("rsqrt", square + eps) * weight
 
 
-_accumulate = Routine(lambda b, total, x: total + x, written=[0])
-_normalize = Routine(_rms_norm, symbolic=[3], written=[0])
+_accumulate = EagerOp(lambda b, total, x: total + x, written=[0])
+_normalize = EagerOp(_rms_norm, symbolic=[3], written=[0])
 
 
 @inference(writes=("x", "residual"))

@@ -1,4 +1,4 @@
-"""The built kernels of the eager door, shared by every call whose opened program is the same."""
+"""The built kernels of eager dispatch, shared by every call whose opened program is the same."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ from einsmith.runtime.codec import key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.locks import Lock
 from einsmith.store.store import Store, default_store
-from einsmith.torch.routines.loops import Loops
-from einsmith.torch.routines.opening import Opened, open_program
-from einsmith.torch.routines.symbols import KEPT, REDUCED, USUAL_HINT
-from einsmith.tune.forge import Forge, Job
+from einsmith.torch.eager_ops.generalize_shapes import Opened, open_program
+from einsmith.torch.eager_ops.loops import Loops
+from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, USUAL_HINT
+from einsmith.tune.batch_build import Job, ProgramBuilder
 
 _MANY_POINTS = 2**20
 _MOST_PROGRAMS = 2048
@@ -45,20 +45,20 @@ class Kernel:
 
 
 @dataclass
-class _Family:
+class _Variants:
     """The kernels of one opened program, whose schedules are for different sizes."""
 
     kernels: list[Kernel] = field(default_factory=list)
     lock: Lock = field(default_factory=Lock)
 
 
-_families: dict[tuple[Program, str, int], _Family] = {}
+_families: dict[tuple[Program, str, int], _Variants] = {}
 _families_lock = Lock()
 
 
-def _family(key: tuple[Program, str, int]) -> _Family:
+def _family(key: tuple[Program, str, int]) -> _Variants:
     with _families_lock:
-        family = _families[key] = _families.pop(key, _Family())
+        family = _families[key] = _families.pop(key, _Variants())
         if len(_families) > _MOST_PROGRAMS:
             del _families[next(iter(_families))]
         return family
@@ -128,8 +128,8 @@ def _by_default(program: Program, device: Device, is_small: bool) -> Artifact:
     """A small call's time is its launch, so it tries the emitter that builds quickest."""
     if is_small:
         with suppress(TargetError):
-            return Forge().build(Job(program, device, ("simt",))).artifact
-    return Forge().build(Job(program, device, (GENERATED,))).artifact
+            return ProgramBuilder().build(Job(program, device, ("simt",))).artifact
+    return ProgramBuilder().build(Job(program, device, (GENERATED,))).artifact
 
 
 def _in_scalar_loops(compiler: Compiler, store: Store) -> Artifact:

@@ -1,4 +1,4 @@
-"""One tuning: candidates go from the search through the workshop to the referee."""
+"""One tuning: candidates go from the search through the build pool to the measurer."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from typing import TypeAlias
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import Error, TargetError
 from einsmith.providers.ck.calls import CkConfig
-from einsmith.providers.suppliers import VENDORS, AnyConfig, Suppliers
+from einsmith.providers.selection import VENDORS, AnyConfig, Providers
 from einsmith.runtime.artifact import Artifact
 from einsmith.tune.budget import Budget
-from einsmith.tune.duel import LEAST_GAIN
-from einsmith.tune.referee import Referee
+from einsmith.tune.build_pool import BUILD_LIMIT, Build, BuildPool
+from einsmith.tune.measure_worker import Outcome
+from einsmith.tune.measurer import Measurer
 from einsmith.tune.report import Report, Status, Trial, duration
-from einsmith.tune.rig import Outcome
 from einsmith.tune.search import Search
-from einsmith.tune.workshop import BUILD_LIMIT, Build, Workshop
+from einsmith.tune.sign_test import LEAST_GAIN
 
 _FINALISTS, _FINAL_MARGIN = 6, 1.15
 _FINAL_SHARE, _LONGEST_FINAL = 0.06, 1.0
 """The share of the budget that the finalists' race may take, and its most seconds."""
 _BEYOND_DOUBT = 1.5
-"""A lead over the default in the race that needs no duel."""
+"""A lead over the default in the race that needs no sign test."""
 
 Hear: TypeAlias = Callable[[Sequence[Trial], Report | None], None]
 """Takes the trials that are new or changed, and the report if the search were stopped now.
@@ -60,11 +60,11 @@ class Entry:
         )
 
 
-class Contest:
+class TuningSession:
     def __init__(
         self,
-        suppliers: Suppliers,
-        referee: Referee,
+        provider_set: Providers,
+        measurer: Measurer,
         budget: Budget,
         default: AnyConfig,
         earlier: Sequence[Trial],
@@ -77,8 +77,8 @@ class Contest:
         self._known = {trial.config: Entry(trial, is_earlier=True) for trial in earlier}
         """The latest entry for each config, of this search or an earlier one."""
         self._duplicates = 0
-        self._suppliers = suppliers
-        self._referee = referee
+        self._provider_set = provider_set
+        self._measurer = measurer
         self._budget = budget
         self._show = show
         self._hear = hear
@@ -105,22 +105,22 @@ class Contest:
         standing = self.report(leader, interrupted=True) if leader else None
         self._hear([entry.trial for entry in changed], standing)
 
-    def search(self, search: Search, workshop: Workshop) -> None:
+    def search(self, search: Search, build_pool: BuildPool) -> None:
         """Beside a GPU, builds go on during measurements. On a CPU they would disturb them."""
-        overlaps = self._suppliers.compiler.device.is_gpu
+        overlaps = self._provider_set.compiler.device.is_gpu
         openers = [
-            workshop.submit(config, BUILD_LIMIT, keep=True)
+            build_pool.submit(config, BUILD_LIMIT, keep=True)
             for place, config in enumerate(search.openers)
             if place < self._budget.trials
         ]
         pending = list(openers)
-        depth = workshop.width * 3 // 2 if overlaps else workshop.width * 2
+        depth = build_pool.width * 3 // 2 if overlaps else build_pool.width * 2
         while True:
             while len(pending) < depth and self._has_room(len(pending)):
                 config = search.propose(self._budget.spent(len(self.entries) + len(pending)))
                 if config is None:
                     break
-                pending.append(workshop.submit(config, self._build_limit(config)))
+                pending.append(build_pool.submit(config, self._build_limit(config)))
             if not self._can_build():
                 pending = [each for each in pending if each in openers or not each.cancel()]
             if not overlaps:
@@ -130,10 +130,10 @@ class Contest:
                 pending, timeout = [each for each in pending if each in openers], None
             done, busy = wait(pending, timeout, FIRST_COMPLETED if overlaps else ALL_COMPLETED)
             if busy and not overlaps:
-                workshop.close()
+                build_pool.close()
             ready = [future for future in pending if future in done]
             while ready:
-                batch = ready[: self._referee.width]
+                batch = ready[: self._measurer.width]
                 ready = [] if overlaps else ready[len(batch) :]
                 pending = [each for each in pending if each not in batch]
                 wanted = [each for each in batch if each in openers or self._left > 0]
@@ -157,16 +157,16 @@ class Contest:
         ]
         self._show(1.0, f"timing {len(finalists)} finalists again")
         artifacts = [entry.artifact for entry in finalists if entry.artifact]
-        times = self._referee.race(artifacts, self._final_seconds)
+        times = self._measurer.race(artifacts, self._final_seconds)
         for entry, seconds in zip(finalists, times or (), strict=False):
             entry.trial = replace(entry.trial, seconds=seconds)
         self._finalists = finalists
-        if not self._suppliers.compiler.device.is_gpu:  # whose times repeat far more closely
+        if not self._provider_set.compiler.device.is_gpu:  # whose times repeat far more closely
             self._defend_default()
         self.announce(finalists)
 
     def _defend_default(self) -> None:
-        """Its provider's other schedules leave the final, unless the leader wins a duel with it."""
+        """Its provider's other schedules leave the final, unless the leader beats it."""
         default, leader = self.default, self._order(self._finalists)[0]
         if default is None or default is leader or default not in self._finalists:
             return
@@ -174,7 +174,7 @@ class Contest:
         if leader.trial.provider != provider or default.seconds > _BEYOND_DOUBT * leader.seconds:
             return
         assert default.artifact and leader.artifact
-        if not self._referee.duel(default.artifact, leader.artifact, self._final_seconds / 3):
+        if not self._measurer.sign_test(default.artifact, leader.artifact, self._final_seconds / 3):
             others = (entry for entry in self._finalists if entry.trial.provider != provider)
             self._finalists = [default, *others]
 
@@ -192,7 +192,7 @@ class Contest:
         )
 
     def report(self, winner: Entry, interrupted: bool) -> Report:
-        default, compiler = self.default, self._suppliers.compiler
+        default, compiler = self.default, self._provider_set.compiler
         entries = sorted(self._known.values(), key=lambda entry: entry is not default)
         return Report(
             config=winner.trial.config,
@@ -212,10 +212,10 @@ class Contest:
         """Each allowed provider's best time, or why it has none."""
         found: dict[str, float | str] = {}
         order = self._order(self._known.values())
-        for name in self._suppliers.allowed:
-            same = name if name in VENDORS else self._suppliers.own
+        for name in self._provider_set.allowed:
+            same = name if name in VENDORS else self._provider_set.own
             own = [entry for entry in order if entry.trial.provider == same]
-            if refusal := self._suppliers.refusal(name):
+            if refusal := self._provider_set.refusal(name):
                 found[name] = refusal
             elif not own:
                 found[name] = "the trials ran out before its turn"
@@ -261,7 +261,7 @@ class Contest:
         entries = {build.config: entry for build in builds if (entry := self._entry(build))}
         built = [entry for entry in entries.values() if entry.artifact]
         heats = [(entry.artifact, self._to_beat(entry)) for entry in built if entry.artifact]
-        for entry, (outcome, place) in zip(built, self._referee.trials(heats), strict=True):
+        for entry, (outcome, place) in zip(built, self._measurer.trials(heats), strict=True):
             if outcome.is_fault and not self.entries:
                 raise BadIndex(outcome.detail)
             entry.judge(outcome)
@@ -286,7 +286,7 @@ class Contest:
         config = build.config.to_text()
         if build.does_not_fit and config != self._default:
             return None
-        provider = self._suppliers.provider_of(build.config)
+        provider = self._provider_set.provider_of(build.config)
         status = Status.OVER_LIMIT if isinstance(build.error, ResourceError) else Status.UNBUILT
         trial = Trial(
             config, provider, status, None, str(build.error), build.estimate, build.seconds

@@ -17,7 +17,7 @@ from einsmith.api.dynamic import (
     probe,
     ragged_symbols,
 )
-from einsmith.api.ledger import Ledger, Samples
+from einsmith.api.tuning_records import Samples, TuningRecords
 from einsmith.api.variant import Site, Variant, distance
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.program import Program
@@ -35,12 +35,12 @@ _OUTGROWN = 32
 """A call of `_LARGE` elements, and this many times a kernel's hints, gets a kernel of its own."""
 
 
-class Family:
+class VariantCache:
     """In order of preference: a tuned kernel, one that is built already, and a new one."""
 
     def __init__(self, site: Site, call: Signature) -> None:
         self.site = site
-        self.ledger = Ledger(site, call)
+        self.tuning_records = TuningRecords(site, call)
         self._history = History()
         self._variants: list[Variant] = []
 
@@ -79,13 +79,13 @@ class Family:
         if self.site.options.config is not None:
             return
         wanted = self._declared_dims(call)
-        for signature, stored in self.ledger.fitting(call):
+        for signature, stored in self.tuning_records.fitting(call):
             fixed = {
                 name for name, size in dimensions(signature.inputs).items() if isinstance(size, int)
             }
             if wanted & fixed or (signature.symbols and not wanted and distance(signature, call)):
                 continue
-            if record := self.ledger.sound(signature, stored, samples):
+            if record := self.tuning_records.sound(signature, stored, samples):
                 yield from (each for each in self._variants if _is_tuned_as(each, record))
                 if signature.symbols and call.given:
                     freedom = Freedom(wanted, vectors=self.site.device.is_gpu)
@@ -153,7 +153,7 @@ class Family:
             yield from self._general(call, scalars - (pinned or scalars))
 
     def _starting(self, signature: Signature, call: Signature) -> Variant:
-        record = self.ledger.nearest(call) if self.site.options.config is None else None
+        record = self.tuning_records.nearest(call) if self.site.options.config is None else None
         return Variant(self.site, signature, record, borrowed=record is not None)
 
     def _ties(self, call: Signature, scalars: frozenset[str] = frozenset()) -> Ties:

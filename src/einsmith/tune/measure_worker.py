@@ -14,11 +14,11 @@ from typing import Any
 from einsmith.backends.registry import driver_for
 from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
+from einsmith.tune.benchmark_inputs import BenchmarkInputs, Loaded
 from einsmith.tune.checks import Checker
 from einsmith.tune.data import DRAWS
-from einsmith.tune.duel import MOST_PAIRS, rival_wins
 from einsmith.tune.report import Status
-from einsmith.tune.stand import Loaded, Stand
+from einsmith.tune.sign_test import MOST_PAIRS, rival_wins
 
 _SPARE_SCRATCH = 2**31
 _HOPELESS, _SLOW = 4.0, 1.5
@@ -49,13 +49,15 @@ class Outcome:
     """An index from the data was out of bounds."""
 
 
-class Rig:
+class MeasureWorker:
     def __init__(self, problem: Problem) -> None:
         self._driver = driver_for(problem.target, problem.index)
-        self._stand = Stand(problem.program, self._driver, problem.values, problem.is_timed)
-        self._checker = Checker(self._stand)
+        self._bench_inputs = BenchmarkInputs(
+            problem.program, self._driver, problem.values, problem.is_timed
+        )
+        self._checker = Checker(self._bench_inputs)
         self._scratch_limit = math.inf
-        self._stand.fill(DRAWS[0])
+        self._bench_inputs.fill(DRAWS[0])
         self._draw = 0
         self._is_prepared = False
         with contextlib.suppress(IndexError):  # `_settle` looks for data that is valid
@@ -79,11 +81,11 @@ class Rig:
         if once > _HOPELESS * best + _COLD_SECONDS:
             return Outcome(Status.SLOW, once)
         budget = _GPU_TIMING_SECONDS if self._driver.device.is_gpu else _CPU_TIMING_SECONDS
-        if once * self._stand.copies > 2 * budget and best < math.inf:
+        if once * self._bench_inputs.copies > 2 * budget and best < math.inf:
             rough = self._time(loaded, 0.0, copies=1)
             if rough > _SLOW * best:
                 return Outcome(Status.SLOW, rough)
-        return Outcome(Status.TIMED, self._time(loaded, budget, self._stand.copies))
+        return Outcome(Status.TIMED, self._time(loaded, budget, self._bench_inputs.copies))
 
     def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float]:
         """Median times from alternating rounds, so that a passing disturbance decides nothing."""
@@ -93,20 +95,24 @@ class Rig:
         share = min(seconds / (2 * _ROUNDS * len(runners)), longest)
         laps: list[list[float]] = []
         while len(laps) < _ROUNDS and (not laps or time.monotonic() < deadline):
-            laps.append([self._time(runner, share, self._stand.copies) for runner in runners])
+            laps.append(
+                [self._time(runner, share, self._bench_inputs.copies) for runner in runners]
+            )
         return [statistics.median(times) for times in zip(*laps, strict=True)]
 
-    def duel(self, default: Artifact, rival: Artifact, seconds: float) -> bool:
+    def sign_test(self, default: Artifact, rival: Artifact, seconds: float) -> bool:
         """Whether `rival` is the faster beyond doubt."""
         deadline, share = time.monotonic() + seconds, seconds / (2 * MOST_PAIRS)
         time_default, time_rival = (
-            partial(self._time, self._load(artifact), share, self._stand.copies)
+            partial(self._time, self._load(artifact), share, self._bench_inputs.copies)
             for artifact in (default, rival)
         )
         return rival_wins(time_default, time_rival, lambda: time.monotonic() > deadline)
 
     def _load(self, artifact: Artifact) -> Loaded:
-        return Loaded(artifact, self._stand, self._scratch_limit, not self._checker.is_staged)
+        return Loaded(
+            artifact, self._bench_inputs, self._scratch_limit, not self._checker.is_staged
+        )
 
     def _time(self, loaded: Loaded, budget: float, copies: int) -> float:
         calls = [loaded.call(copy) for copy in range(copies)]
@@ -122,10 +128,12 @@ class Rig:
         except IndexError as error:
             return Outcome(Status.WRONG, None, str(error), is_fault=True), once
         if problem is not None:
-            self._stand.restore()  # it may have written over an input, too
+            self._bench_inputs.restore()  # it may have written over an input, too
             return Outcome(Status.WRONG, None, problem), once
         if self._scratch_limit == math.inf:
-            self._scratch_limit = 2 * loaded.scratch_bytes + 4 * self._stand.bytes + _SPARE_SCRATCH
+            self._scratch_limit = (
+                2 * loaded.scratch_bytes + 4 * self._bench_inputs.bytes + _SPARE_SCRATCH
+            )
         return None, once
 
     def _run(self, loaded: Loaded) -> float:
@@ -141,7 +149,7 @@ class Rig:
 
     def _settle(self, loaded: Loaded) -> float:
         """Runs on the data that shows most: a result that is all NaN, or all zero, hides faults."""
-        has_floats = any(tensor.dtype.is_float for tensor in self._stand.program.inputs)
+        has_floats = any(tensor.dtype.is_float for tensor in self._bench_inputs.program.inputs)
         scores: list[float] = []
         for draw in range(len(DRAWS) if has_floats else 1):
             self._use(draw)
@@ -158,5 +166,5 @@ class Rig:
 
     def _use(self, draw: int) -> None:
         if draw != self._draw:
-            self._stand.fill(DRAWS[draw])
+            self._bench_inputs.fill(DRAWS[draw])
             self._draw, self._is_prepared = draw, False

@@ -12,16 +12,16 @@ from torch.fx import GraphModule, Node
 from einsmith import settings
 from einsmith.compiler.dumps import dump
 from einsmith.errors import Error
-from einsmith.torch.compile.alarms import DeviceAlarms
-from einsmith.torch.compile.forms import Placed
+from einsmith.torch.compile.error_flags import DeviceErrorFlags
 from einsmith.torch.compile.kernels import Kernel, Site, build
 from einsmith.torch.compile.layouts import choose_layouts
 from einsmith.torch.compile.options import CompileOptions
-from einsmith.torch.compile.pieces import cut_pieces
+from einsmith.torch.compile.partitions import cut_partitions
 from einsmith.torch.compile.regions import Cut, Region
 from einsmith.torch.compile.report import Report
 from einsmith.torch.compile.runner import Binder, Runner, Use
 from einsmith.torch.compile.sizes import Values
+from einsmith.torch.compile.subgraphs import Placed
 from einsmith.torch.compile.tuning import tune_all
 from einsmith.torch.symbolic.array import Declined
 
@@ -32,8 +32,8 @@ class FallbackWarning(UserWarning):
     """A part of a graph could not be built, and runs in ATen."""
 
 
-class Edition:
-    """The order of stages: regions, pieces, layouts, forms, builds, tuning."""
+class GraphSpecialization:
+    """The order of stages: regions, partitions, layouts, subgraphs, builds, tuning."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Edition:
         if settings.debug_dir():
             dump("graph", {"0_graph.py": module.print_readable(False, include_stride=True)})
         self._hints, self._site, self._options = hints, site, options
-        self._alarms = DeviceAlarms()
+        self._error_flags = DeviceErrorFlags()
         self._refused: dict[Node, str] = {}
         while True:  # whatever is refused changes the regions, so the graph is cut again
             count = len(self._refused)
@@ -67,7 +67,7 @@ class Edition:
             _log.info("%s", self._describe(cut, Report()))
 
     def bind(self, values: Values) -> list[Runner] | None:
-        """What `forward` takes first, or None where these sizes need another edition."""
+        """What `forward` takes first, or None where these sizes need another specialization."""
         binder = Binder(values)
         uses = [use for _, own in self._regions for use in own]
         if not all(u.kernel.holds_at(binder.symbols(u.placed)) for u in uses):
@@ -78,22 +78,22 @@ class Edition:
         except Declined:
             return None
         replays = self._options.cuda_graphs
-        return [Runner(*region, binder, self._alarms, replays) for region in self._regions]
+        return [Runner(*region, binder, self._error_flags, replays) for region in self._regions]
 
     def _uses(self, region: Region) -> list[Use]:
-        pieces = cut_pieces(region, self._hints)
-        layouts, uses = choose_layouts(region, pieces), []
-        for piece in pieces:
-            nodes = [region.operations[operation] for operation in piece.operations]
+        partitions = cut_partitions(region, self._hints)
+        layouts, uses = choose_layouts(region, partitions), []
+        for partition in partitions:
+            nodes = [region.operations[operation] for operation in partition.operations]
             try:
-                placed = Placed(piece.operations, piece.outputs, layouts, self._hints)
-                kernel = self._kernels.get(placed.form.key)
-                kernel = kernel or Kernel(placed.form, self._site, bool(piece.products))
+                placed = Placed(partition.operations, partition.outputs, layouts, self._hints)
+                kernel = self._kernels.get(placed.subgraph.key)
+                kernel = kernel or Kernel(placed.subgraph, self._site, bool(partition.products))
                 kernel.lowered.require_of(placed.passed, self._hints)
             except Declined as declined:
                 self._refused.update(dict.fromkeys(nodes, str(declined)))
                 continue
-            self._kernels[placed.form.key] = kernel
+            self._kernels[placed.subgraph.key] = kernel
             self._nodes.setdefault(kernel, []).extend(nodes)
             kernel.uses += 1
             uses.append(Use(placed, kernel))
@@ -105,7 +105,7 @@ class Edition:
             if isinstance(error, Error) and len(failures) == len(self._kernels):
                 raise error
             cause = f"{type(error).__name__}: {error}"
-            message = f"{kernel.form.title} could not be built, and runs in ATen. {cause}"
+            message = f"{kernel.subgraph.title} could not be built, and runs in ATen. {cause}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
             self._refused.update(dict.fromkeys(self._nodes[kernel], "its kernel failed to build"))
 

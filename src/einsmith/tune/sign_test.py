@@ -14,7 +14,7 @@ _DECISIVE_LEAD = 5
 """A rival that takes a pair with a chance of p < 1/2 gets so far ahead with one of at most
 (p / (1 - p)) ** 5, whatever the noise's distribution."""
 _CLEAR_GAIN = 1.1
-"""What the median pair must show, where the duel ends before either side is that far ahead."""
+"""What the median pair must show, where the sign test ends before either side is that far ahead."""
 
 
 def rival_wins(

@@ -1,7 +1,7 @@
-"""Groups a region's operations into pieces, each of which becomes one program.
+"""Groups a region's operations into partitions, each of which becomes one program.
 
-A piece is a product with its siblings and epilogue, or the work between products. Cuts depend only
-on nearby operations, so equal layers give equal pieces. Within a piece, the planner decides.
+A partition is a product with its siblings and epilogue, or the work between products. Cuts depend
+only on nearby operations, so equal layers give equal partitions. Within one, the planner decides.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _MOST_SIBLINGS = 3
 
 
 @dataclass(eq=False)
-class Piece:
+class Partition:
     operations: list[Operation] = field(default_factory=list)
     outputs: list[Buffer] = field(default_factory=list)
 
@@ -36,22 +36,22 @@ class Piece:
         return [each for each in self.operations if each.traits.is_product]
 
 
-def cut_pieces(region: Region, hints: Values) -> list[Piece]:
+def cut_partitions(region: Region, hints: Values) -> list[Partition]:
     """In the order in which they run. A first cut shows which epilogues reach too far."""
     draft = _Cutter(region, hints, barred=set())
-    barred = {each for piece in draft.pieces for each in draft.overreach(piece)}
-    return (_Cutter(region, hints, barred) if barred else draft).pieces
+    barred = {each for partition in draft.partitions for each in draft.overreach(partition)}
+    return (_Cutter(region, hints, barred) if barred else draft).partitions
 
 
 class _Cutter:
     """Light work that depends on the region's inputs alone floats, until something reads it."""
 
     def __init__(self, region: Region, hints: Values, barred: Collection[Operation]) -> None:
-        self.pieces: list[Piece] = []
+        self.partitions: list[Partition] = []
         self._region, self._hints, self._barred = region, hints, barred
         self._order = {operation: at for at, operation in enumerate(region.operations)}
-        self._home: dict[Operation, Piece] = {}
-        """The piece that may store an operation's results. Others may hold copies of it."""
+        self._home: dict[Operation, Partition] = {}
+        """The partition that may store an operation's results. Others may hold copies of it."""
         self._readers: dict[Buffer, list[Operation]] = {}
         for operation in region.operations:
             for view in operation.operands:
@@ -63,7 +63,7 @@ class _Cutter:
         self._finish()
 
     def _place(self, operation: Operation) -> None:
-        """Leaves it floating, or puts it in a piece with the floating work that it needs."""
+        """Leaves it floating, or puts it in a partition with the floating work that it needs."""
         traits, size = operation.traits, self._size(operation)
         if logic := mask_operations(operation, self._order):
             self._place_with(operation, logic)
@@ -83,32 +83,34 @@ class _Cutter:
                 if not self._is_slight(view.buffer.producer, size):
                     self._settle(view.buffer.producer)  # it would burden the product
             cone = self._cone(operation)
-        piece = self._sibling(operation) if traits.is_product else self._host(operation, cone)
-        if piece is None:
-            piece = self._chain(operation) if traits.is_product else Piece()
-            self.pieces.append(piece)
-        self._extend(piece, [*cone, operation])
-        self._house(piece, operation, cone)
-        for other in () if piece.products else self._sources([*cone, operation]):
-            is_small = len(other.operations) + len(piece.operations) <= _MOST_OPERATIONS
-            if other is not piece and not other.products and is_small:
-                self._absorb(piece, [other])
+        partition = self._sibling(operation) if traits.is_product else self._host(operation, cone)
+        if partition is None:
+            partition = self._chain(operation) if traits.is_product else Partition()
+            self.partitions.append(partition)
+        self._extend(partition, [*cone, operation])
+        self._house(partition, operation, cone)
+        for other in () if partition.products else self._sources([*cone, operation]):
+            is_small = len(other.operations) + len(partition.operations) <= _MOST_OPERATIONS
+            if other is not partition and not other.products and is_small:
+                self._absorb(partition, [other])
 
     def _place_with(self, attention: Operation, logic: set[Operation]) -> None:
         """Attention takes a copy of its mask's logic, whoever else computes that."""
         for view in (view for each in (attention, *logic) for view in each.operands):
             if view.buffer.producer not in logic:
                 self._settle(view.buffer.producer)
-        self.pieces.append(piece := Piece([attention]))
-        self._extend(piece, logic)
-        self._home[attention] = piece
+        self.partitions.append(partition := Partition([attention]))
+        self._extend(partition, logic)
+        self._home[attention] = partition
 
-    def _extend(self, piece: Piece, operations: Iterable[Operation]) -> None:
-        piece.operations = sorted({*piece.operations, *operations}, key=self._order.__getitem__)
+    def _extend(self, partition: Partition, operations: Iterable[Operation]) -> None:
+        partition.operations = sorted(
+            {*partition.operations, *operations}, key=self._order.__getitem__
+        )
 
-    def _absorb(self, piece: Piece, others: Collection[Piece]) -> bool:
-        """Moves earlier pieces into a later one, if nothing else reads them."""
-        whole = Piece(piece.operations)
+    def _absorb(self, partition: Partition, others: Collection[Partition]) -> bool:
+        """Moves earlier partitions into a later one, if nothing else reads them."""
+        whole = Partition(partition.operations)
         self._extend(whole, (each for other in others for each in other.operations))
         moved = [each for each in whole.operations if self._home.get(each) in others]
         buffers = (buffer for each in moved for buffer in each.buffers)
@@ -116,9 +118,9 @@ class _Cutter:
             return False
         if not all(view.is_indexable for view in self._reads(whole.operations, whole)):
             return False
-        piece.operations = whole.operations
-        self.pieces = [each for each in self.pieces if each not in others]
-        self._home.update(dict.fromkeys(moved, piece))
+        partition.operations = whole.operations
+        self.partitions = [each for each in self.partitions if each not in others]
+        self._home.update(dict.fromkeys(moved, partition))
         return True
 
     def _is_padding(self, operation: Operation | None) -> bool:
@@ -160,53 +162,57 @@ class _Cutter:
         is_small = all(not each.operands or self._size(each) < size for each in cone)
         return is_small and len(cone) <= _MOST_COPIED
 
-    def _sources(self, operations: Iterable[Operation]) -> list[Piece]:
-        """The pieces that they read, in order."""
+    def _sources(self, operations: Iterable[Operation]) -> list[Partition]:
+        """The partitions that they read, in order."""
         producers = (view.buffer.producer for each in operations for view in each.operands)
         found = {self._home[each] for each in producers if each and each in self._home}
-        return sorted(found, key=self.pieces.index)
+        return sorted(found, key=self.partitions.index)
 
     def _settle(self, operation: Operation | None) -> None:
-        """Gives a floating operation a piece, placed so that the last one stays open."""
+        """Gives a floating operation a partition, placed so that the last one stays open."""
         if operation and self._floats(operation):
-            piece = Piece([*self._cone(operation), operation])
-            after = [self.pieces.index(each) + 1 for each in self._sources(piece.operations)]
-            self.pieces.insert(max([len(self.pieces) - 1, *after]), piece)
-            self._house(piece, operation, piece.operations[:-1])
+            partition = Partition([*self._cone(operation), operation])
+            after = [
+                self.partitions.index(each) + 1 for each in self._sources(partition.operations)
+            ]
+            self.partitions.insert(max([len(self.partitions) - 1, *after]), partition)
+            self._house(partition, operation, partition.operations[:-1])
 
-    def _house(self, piece: Piece, operation: Operation, cone: list[Operation]) -> None:
+    def _house(self, partition: Partition, operation: Operation, cone: list[Operation]) -> None:
         """Slight work in the cone goes on floating, for its other readers to copy."""
         size = self._size(operation)
         moved = [each for each in cone if not self._is_slight(each, size)]
-        self._home.update(dict.fromkeys([*moved, operation], piece))
+        self._home.update(dict.fromkeys([*moved, operation], partition))
 
-    def _host(self, operation: Operation, cone: list[Operation]) -> Piece | None:
-        """The last piece that it reads, if it may join that one."""
+    def _host(self, operation: Operation, cone: list[Operation]) -> Partition | None:
+        """The last partition that it reads, if it may join that one."""
         sources = self._sources([*cone, operation])
         if not sources or operation.traits.is_product:
             return None
-        piece = sources[-1]
-        read = self._reads([*cone, operation], piece)
-        if len(piece.operations) + len(cone) >= _MOST_OPERATIONS:
+        partition = sources[-1]
+        read = self._reads([*cone, operation], partition)
+        if len(partition.operations) + len(cone) >= _MOST_OPERATIONS:
             return None
-        if not piece.products:
-            return piece if all(view.is_indexable for view in read) else None
+        if not partition.products:
+            return partition if all(view.is_indexable for view in read) else None
         is_epilogue = operation.traits.is_light and operation not in self._barred
         is_aligned = all(
             view in operation.traits.aligned and view.dimensions is not None for view in read
         )
-        return piece if is_epilogue and is_aligned else None
+        return partition if is_epilogue and is_aligned else None
 
-    def _reads(self, operations: Iterable[Operation], piece: Piece) -> list[View]:
+    def _reads(self, operations: Iterable[Operation], partition: Partition) -> list[View]:
         views = (view for each in operations for view in each.operands)
-        return [view for view in views if view.buffer.producer in piece.operations]
+        return [view for view in views if view.buffer.producer in partition.operations]
 
-    def _sibling(self, product: Operation) -> Piece | None:
-        """The last piece, if it holds equal products of the same matrix, as K's follows Q's."""
-        products = self.pieces[-1].products if self.pieces else []
-        if not 0 < len(products) < _MOST_SIBLINGS or self.pieces[-1] in self._sources([product]):
+    def _sibling(self, product: Operation) -> Partition | None:
+        """The last partition, if it holds equal products of the same matrix, as K's follows Q's."""
+        products = self.partitions[-1].products if self.partitions else []
+        if not 0 < len(products) < _MOST_SIBLINGS or self.partitions[-1] in self._sources(
+            [product]
+        ):
             return None
-        if self._reads([product], self.pieces[-1]):
+        if self._reads([product], self.partitions[-1]):
             return None
         matrices = {view for view in product.operands if len(view.shape) == 2}
         shapes = [view.shape for view in product.operands]
@@ -214,30 +220,30 @@ class _Cutter:
             matrices &= set(other.operands)
             if other.op is not product.op or [view.shape for view in other.operands] != shapes:
                 return None
-        return self.pieces[-1] if matrices and product.op in _MATRIX_PRODUCTS else None
+        return self.partitions[-1] if matrices and product.op in _MATRIX_PRODUCTS else None
 
-    def _chain(self, product: Operation) -> Piece:
-        """A new piece, which takes over the scores and softmax of attention that is spelt out."""
-        piece, weights = Piece([product]), product.operands[0]
+    def _chain(self, product: Operation) -> Partition:
+        """A new partition, which takes over the scores and softmax of written-out attention."""
+        partition, weights = Partition([product]), product.operands[0]
         middle = self._home.get(weights.buffer.producer) if weights.buffer.producer else None
         if product.op is not aten.bmm.default or middle is None or middle.products:
-            return piece
+            return partition
         if not all(each.traits.is_light for each in middle.operations):
             for first in self._sources(middle.operations):
                 is_scores = [each.op for each in first.products] == [product.op]
-                if is_scores and self._absorb(piece, [first, middle]):
+                if is_scores and self._absorb(partition, [first, middle]):
                     break
-        return piece
+        return partition
 
     def _is_stored(self, buffer: Buffer, operations: Collection[Operation]) -> bool:
         readers = self._readers.get(buffer, ())
         return buffer in self._region.outputs or any(each not in operations for each in readers)
 
-    def overreach(self, piece: Piece) -> list[Operation]:
+    def overreach(self, partition: Partition) -> list[Operation]:
         """The end of an epilogue that would store more bytes, and is better left to its readers."""
-        if not piece.products:
+        if not partition.products:
             return []
-        own = [each for each in piece.operations if self._home.get(each) is piece]
+        own = [each for each in partition.operations if self._home.get(each) is partition]
 
         def is_needed(operation: Operation) -> bool:
             readers = (r for buffer in operation.buffers for r in self._readers.get(buffer, ()))
@@ -254,19 +260,21 @@ class _Cutter:
         return own[min(range(len(own), least - 1, -1), key=stored) :]
 
     def _finish(self) -> None:
-        """Gives each piece the outputs that are read later, and drops what feeds none of them."""
+        """Gives each partition the outputs that are read later, and drops what feeds none."""
         needed = set(self._region.outputs)
-        for piece in reversed(self.pieces):
-            own = (each for each in piece.operations if self._home.get(each) is piece)
-            piece.outputs = [buffer for each in own for buffer in each.buffers if buffer in needed]
-            live, kept = set(piece.outputs), []
-            for operation in reversed(piece.operations):
+        for partition in reversed(self.partitions):
+            own = (each for each in partition.operations if self._home.get(each) is partition)
+            partition.outputs = [
+                buffer for each in own for buffer in each.buffers if buffer in needed
+            ]
+            live, kept = set(partition.outputs), []
+            for operation in reversed(partition.operations):
                 if not live.isdisjoint(operation.buffers):
                     kept.append(operation)
                     live.update(view.buffer for view in operation.operands)
-            piece.operations = kept[::-1]
+            partition.operations = kept[::-1]
             needed |= {buffer for buffer in live if buffer.producer not in kept}
-        self.pieces = [piece for piece in self.pieces if piece.outputs]
+        self.partitions = [partition for partition in self.partitions if partition.outputs]
 
     def _size(self, operation: Operation) -> int:
         return max(map(self._elements, operation.buffers))

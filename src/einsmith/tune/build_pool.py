@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from einsmith.codegen.source import Blueprint, Source
+from einsmith.codegen.source import Source, SourceModule
 from einsmith.compiler.build import build_artifact
 from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.suppliers import AnyConfig, Suppliers
+from einsmith.providers.selection import AnyConfig, Providers
 from einsmith.runtime.artifact import Artifact
 from einsmith.store.store import Store, default_store
-from einsmith.tune.crew import Crew
 from einsmith.tune.pool import Pool
-from einsmith.tune.workers import Host, Lost
+from einsmith.tune.worker_group import WorkerGroup
+from einsmith.tune.workers import Lost, Worker
 
 BUILD_LIMIT = 900.0
 """The seconds for a build that is needed, however slow it is."""
@@ -44,7 +44,7 @@ class Build:
         return isinstance(self.error, ProgramError)
 
 
-class Smith:
+class BuildWorker:
     """What a building process hosts."""
 
     def __init__(
@@ -52,23 +52,25 @@ class Smith:
     ) -> None:
         self._device = device
         self._passing = Store(folder)
-        self._suppliers = Suppliers(Compiler(program, device, providers), providers)
+        self._provider_set = Providers(Compiler(program, device, providers), providers)
 
-    def generate(self, config: AnyConfig) -> tuple[Blueprint, float | None]:
-        blueprint, compiler = self._suppliers.generate(config), self._suppliers.compiler
-        return blueprint, compiler.estimate(config) if isinstance(config, Config) else None
+    def generate(self, config: AnyConfig) -> tuple[SourceModule, float | None]:
+        source_module, compiler = self._provider_set.generate(config), self._provider_set.compiler
+        return source_module, compiler.estimate(config) if isinstance(config, Config) else None
 
-    def build(self, blueprint: Blueprint, config: str, keep: bool) -> Artifact:
+    def build(self, source_module: SourceModule, config: str, keep: bool) -> Artifact:
         store = default_store() if keep else self._passing
-        return build_artifact(blueprint, self._device, store, config)
+        return build_artifact(source_module, self._device, store, config)
 
 
-class Workshop:
+class BuildPool:
     """Candidates' binaries go to a folder that is deleted afterwards, since most of them lose."""
 
-    def __init__(self, suppliers: Suppliers, pool: Pool, most: float) -> None:
-        make = partial(Smith, suppliers.compiler.program, pool.device, suppliers.allowed)
-        self._crew = Crew(partial(pool.builders, make, most))
+    def __init__(self, provider_set: Providers, pool: Pool, most: float) -> None:
+        make = partial(
+            BuildWorker, provider_set.compiler.program, pool.device, provider_set.allowed
+        )
+        self._worker_group = WorkerGroup(partial(pool.builders, make, most))
         self._threads = ThreadPoolExecutor(self.width, "einsmith-build")
         self._makers: dict[tuple[Source, ...], AnyConfig] = {}
         """The first config to give each source."""
@@ -76,27 +78,29 @@ class Workshop:
 
     @property
     def width(self) -> int:
-        return self._crew.size
+        return self._worker_group.size
 
     def submit(self, config: AnyConfig, limit: float, keep: bool = False) -> Future[Build]:
         """With `keep` it uses the store, and is built even if its source has been seen."""
-        return self._threads.submit(self._crew.assign, partial(self._build, config, limit, keep))
+        return self._threads.submit(
+            self._worker_group.assign, partial(self._build, config, limit, keep)
+        )
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._crew.close()
+        self._worker_group.close()
         self._threads.shutdown()
 
-    def _build(self, config: AnyConfig, limit: float, keep: bool, host: Host) -> Build:
+    def _build(self, config: AnyConfig, limit: float, keep: bool, worker: Worker) -> Build:
         began, estimate = time.monotonic(), None
         try:
-            host.open()
+            worker.open()
             began = time.monotonic()
-            blueprint, estimate = self._generate(host, config, limit)
+            source_module, estimate = self._generate(worker, config, limit)
             with self._lock:
-                if self._makers.setdefault(blueprint.launches, config) != config and not keep:
+                if self._makers.setdefault(source_module.launches, config) != config and not keep:
                     return Build(config)
-            artifact = host.ask("build", blueprint, config.to_text(), keep, limit=limit)
+            artifact = worker.ask("build", source_module, config.to_text(), keep, limit=limit)
             return Build(config, artifact, None, estimate, time.monotonic() - began)
         except Lost:
             raise
@@ -104,7 +108,7 @@ class Workshop:
             return Build(config, None, error, estimate, time.monotonic() - began)
 
     def _generate(
-        self, host: Host, config: AnyConfig, limit: float
-    ) -> tuple[Blueprint, float | None]:
-        generated: tuple[Blueprint, float | None] = host.ask("generate", config, limit=limit)
+        self, worker: Worker, config: AnyConfig, limit: float
+    ) -> tuple[SourceModule, float | None]:
+        generated: tuple[SourceModule, float | None] = worker.ask("generate", config, limit=limit)
         return generated

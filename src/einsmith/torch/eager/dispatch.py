@@ -19,10 +19,10 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from einsmith.torch.eager.sessions import sessions
+from einsmith.torch.eager_ops.operators import Call, served
+from einsmith.torch.eager_ops.plan import Fault
 from einsmith.torch.lowerings.table import overload, table
 from einsmith.torch.nesting import inside, thread
-from einsmith.torch.routines.operators import Call, served
-from einsmith.torch.routines.plan import Fault
 from einsmith.torch.symbolic.array import Declined
 
 _BOOKKEEPING = frozenset(
@@ -39,7 +39,7 @@ _LAST_KEY = "BackendSelect"
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
-class Door:
+class Dispatcher:
     """Closed, it leaves no trace in the dispatcher."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from einsmith.errors import Error, ShapeError
 from einsmith.ir.expr import Tensor
 from einsmith.language.values import parameter
 from einsmith.runtime.layout import known
-from einsmith.torch.routines.plan import Recipe, reads_in_step
+from einsmith.torch.eager_ops.plan import Recipe, reads_in_step
 from einsmith.torch.symbolic.array import Array, Condition, Declined, Scalar, require
 from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, number_type

@@ -12,98 +12,109 @@ from typing import Any
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
 from einsmith.runtime.artifact import Artifact
-from einsmith.tune.crew import Crew
+from einsmith.tune.measure_worker import MeasureWorker, Outcome, Problem
 from einsmith.tune.pool import Pool
 from einsmith.tune.report import Status
-from einsmith.tune.rig import Outcome, Problem, Rig
-from einsmith.tune.workers import Crashed, Host, Hung, Lost
+from einsmith.tune.worker_group import WorkerGroup
+from einsmith.tune.workers import Crashed, Hung, Lost, Worker
 
 _FIRST_LIMIT = 600.0
 _LEAST_LIMIT, _PATIENCE = 2.0, 10.0
 """A later candidate may take this many seconds, and this many times what the first one took."""
 
 
-def _rig_on(problem: Problem, index: int) -> Rig:
-    return Rig(replace(problem, index=index))
+def _measure_worker_on(problem: Problem, index: int) -> MeasureWorker:
+    return MeasureWorker(replace(problem, index=index))
 
 
-class Referee:
+class Measurer:
     """It has a measuring process for each of the pool's devices."""
 
     def __init__(self, problem: Problem, pool: Pool) -> None:
-        self._crew = Crew(partial(pool.measurers, partial(_rig_on, problem)), in_rotation=True)
-        self._threads = ThreadPoolExecutor(self._crew.size, "einsmith-measure")
+        self._worker_group = WorkerGroup(
+            partial(pool.measurers, partial(_measure_worker_on, problem)), in_rotation=True
+        )
+        self._threads = ThreadPoolExecutor(self._worker_group.size, "einsmith-measure")
         self._limit = _FIRST_LIMIT
         self.witness: Artifact | None = None
         """The first right candidate, whose output the others' are compared with."""
-        self._briefed: set[Host] = set()
-        """Those whose rig has run the witness."""
-        self._crew.start()
+        self._briefed: set[Worker] = set()
+        """Those whose measuring worker has run the witness."""
+        self._worker_group.start()
 
     @property
     def width(self) -> int:
         """How many candidates it takes at once."""
-        return 1 if self.witness is None else self._crew.size
+        return 1 if self.witness is None else self._worker_group.size
 
     def trials(self, heats: Sequence[tuple[Artifact, float]]) -> list[tuple[Outcome, str]]:
         """For each candidate with the time to beat: its outcome, and the device that gave it."""
         works = [partial(self._trial, *heat) for heat in heats]
-        return list((self._threads.map if len(works) > 1 else map)(self._crew.assign, works))
+        return list(
+            (self._threads.map if len(works) > 1 else map)(self._worker_group.assign, works)
+        )
 
     def audit(self, artifact: Artifact) -> Outcome | None:
-        failure: Outcome | None = self._crew.assign(partial(self._in_full, "audit", (artifact,)))
+        failure: Outcome | None = self._worker_group.assign(
+            partial(self._in_full, "audit", (artifact,))
+        )
         return failure
 
     def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float] | None:
         """All on one device. None if one of them failed, which leaves their earlier times."""
-        times = self._crew.assign(partial(self._in_full, "race", (artifacts, seconds)))
+        times = self._worker_group.assign(partial(self._in_full, "race", (artifacts, seconds)))
         return None if isinstance(times, Outcome) else list(times)
 
-    def duel(self, default: Artifact, rival: Artifact, seconds: float) -> bool:
+    def sign_test(self, default: Artifact, rival: Artifact, seconds: float) -> bool:
         """Whether `rival` is the faster beyond doubt. It is not, if either of them failed."""
-        return self._crew.assign(partial(self._in_full, "duel", (default, rival, seconds))) is True
+        return (
+            self._worker_group.assign(
+                partial(self._in_full, "sign_test", (default, rival, seconds))
+            )
+            is True
+        )
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._crew.close()
+        self._worker_group.close()
         self._threads.shutdown()
 
-    def _trial(self, artifact: Artifact, best: float, host: Host) -> tuple[Outcome, str]:
-        self._brief(host)
+    def _trial(self, artifact: Artifact, best: float, worker: Worker) -> tuple[Outcome, str]:
+        self._brief(worker)
         began = time.monotonic()
         # A library may search for its own algorithm in its first call.
         limit = _FIRST_LIMIT if artifact.calls_vendor else self._limit
-        outcome: Outcome = self._judge(host, "trial", (artifact, best), limit)
+        outcome: Outcome = self._judge(worker, "trial", (artifact, best), limit)
         if outcome.seconds is not None and self.witness is None:
             self._limit = _LEAST_LIMIT + _PATIENCE * (time.monotonic() - began)
             self.witness = artifact
-            self._briefed.add(host)
-        return outcome, host.role
+            self._briefed.add(worker)
+        return outcome, worker.role
 
-    def _in_full(self, method: str, arguments: tuple[Any, ...], host: Host) -> Any:
-        self._brief(host)
-        return self._judge(host, method, arguments, _FIRST_LIMIT)
+    def _in_full(self, method: str, arguments: tuple[Any, ...], worker: Worker) -> Any:
+        self._brief(worker)
+        return self._judge(worker, method, arguments, _FIRST_LIMIT)
 
-    def _brief(self, host: Host) -> None:
+    def _brief(self, worker: Worker) -> None:
         try:
-            host.open()
-            if self.witness is not None and host not in self._briefed:
-                host.ask("audit", self.witness, limit=_FIRST_LIMIT)
-                self._briefed.add(host)
+            worker.open()
+            if self.witness is not None and worker not in self._briefed:
+                worker.ask("audit", self.witness, limit=_FIRST_LIMIT)
+                self._briefed.add(worker)
         except (Crashed, Hung, MemoryError) as error:
             raise TargetError(
-                f"the tuner could not set up its copies of the arguments on {host.role}: {error}"
+                f"the tuner could not set up its copies of the arguments on {worker.role}: {error}"
             ) from None
 
-    def _judge(self, host: Host, method: str, arguments: tuple[Any, ...], limit: float) -> Any:
+    def _judge(self, worker: Worker, method: str, arguments: tuple[Any, ...], limit: float) -> Any:
         try:
-            return host.ask(method, *arguments, limit=limit)
+            return worker.ask(method, *arguments, limit=limit)
         except (ResourceError, MemoryError) as error:
             return Outcome(Status.OVER_LIMIT, None, str(error))
         except BaseException as error:
-            self._briefed.discard(host)
+            self._briefed.discard(worker)
             if isinstance(error, Lost) or not isinstance(error, Exception):
                 raise
-            host.discard()  # after a fault, a GPU context fails every later call
+            worker.discard()  # after a fault, a GPU context fails every later call
             status = Status.HUNG if isinstance(error, Hung) else Status.CRASHED
             return Outcome(status, None, str(error))

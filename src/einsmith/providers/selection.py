@@ -11,7 +11,7 @@ from itertools import islice
 from textwrap import indent
 from typing import TypeAlias
 
-from einsmith.codegen.source import Blueprint, Source
+from einsmith.codegen.source import Source, SourceModule
 from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
@@ -49,7 +49,7 @@ def _vendor(config: AtenConfig | CkConfig) -> str:
     return ATEN if isinstance(config, AtenConfig) else CK
 
 
-class Suppliers:
+class Providers:
     def __init__(self, compiler: Compiler, allowed: Sequence[str]) -> None:
         self.compiler = compiler
         self.allowed = tuple(allowed)
@@ -97,7 +97,7 @@ class Suppliers:
         self.require_one()
         return self.compiler.default() if self.own else self.vendor_configs[0][0]
 
-    def defaults(self) -> Iterator[tuple[AnyConfig, Blueprint]]:
+    def defaults(self) -> Iterator[tuple[AnyConfig, SourceModule]]:
         """The default; then, in case a build fails, its nearest rivals and another emitter's."""
         default, compiler = self.default(), self.compiler
         yield default, self.generate(default)
@@ -124,7 +124,7 @@ class Suppliers:
         covering = (name for name in self.allowed if all(f.answers_to(name) for f in families))
         return self.own and next((name for name in covering if not self.refusal(name)), self.own)
 
-    def generate(self, config: AnyConfig) -> Blueprint:
+    def generate(self, config: AnyConfig) -> SourceModule:
         self.provider_of(config)
         if isinstance(config, Config):
             return self.compiler.generate(config)
@@ -141,7 +141,7 @@ class Suppliers:
         distinct = {(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors}
         if len({tensor.name for tensor in tensors}) < len(distinct):
             raise ProgramError("two stages around the library's calls name their scratch alike")
-        return Blueprint(self._program, tuple(launches))
+        return SourceModule(self._program, tuple(launches))
 
     def explain(self, config: AnyConfig) -> str:
         lines = [f"provider: {self.provider_of(config)}"]

@@ -15,12 +15,12 @@ from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.suppliers import Suppliers, read_config
+from einsmith.providers.selection import Providers, read_config
 from einsmith.runtime.artifact import Artifact
 from einsmith.store.store import default_store
 from einsmith.tune.audit import Unchecked, verify
-from einsmith.tune.workers import Crashed, Host, Local, Remote
-from einsmith.tune.workshop import BUILD_LIMIT
+from einsmith.tune.build_pool import BUILD_LIMIT
+from einsmith.tune.workers import Crashed, Local, Remote, Worker
 
 _LEAST_JOBS = 4
 """With fewer, starting a worker would take longer than it saves."""
@@ -46,9 +46,9 @@ class Built:
     """Whether the problem is the config's own, and not the machine's."""
 
 
-class Forge:
+class ProgramBuilder:
     def build(self, job: Job) -> Built:
-        suppliers = Suppliers(Compiler(job.program, job.device, job.providers), job.providers)
+        provider_set = Providers(Compiler(job.program, job.device, job.providers), job.providers)
         problem, is_verdict = "", True
         if job.config is not None and job.check_on is not None:
             try:
@@ -57,37 +57,41 @@ class Forge:
                 problem, is_verdict = str(error), False
         if job.config is not None and not problem:
             try:
-                blueprint = suppliers.generate(read_config(job.config))
-                return Built(build_artifact(blueprint, job.device, default_store(), job.config))
+                source_module = provider_set.generate(read_config(job.config))
+                return Built(build_artifact(source_module, job.device, default_store(), job.config))
             except (ProgramError, ResourceError) as error:
                 problem = str(error)
-        plans = ((config.to_text(), blueprint) for config, blueprint in suppliers.defaults())
+        plans = (
+            (config.to_text(), source_module) for config, source_module in provider_set.defaults()
+        )
         return Built(build_first(plans, job.device, default_store()), problem, is_verdict)
 
 
 def build_all(jobs: Sequence[Job]) -> list[Built | Exception]:
     width = min(settings.usable_cores(), len(jobs)) if len(jobs) >= _LEAST_JOBS else 1
-    hosts: list[Host] = [(Remote if width > 1 else Local)(Forge, "build") for _ in range(width)]
-    free: queue.SimpleQueue[Host] = queue.SimpleQueue()
-    for host in hosts:
-        free.put(host)
+    workers: list[Worker] = [
+        (Remote if width > 1 else Local)(ProgramBuilder, "build") for _ in range(width)
+    ]
+    free: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        free.put(worker)
 
     def build(job: Job) -> Built | Exception:
-        host = free.get()
+        worker = free.get()
         try:
             with suppress(Crashed):  # where workers cannot run, this process can still build
-                built: Built = host.ask("build", job, limit=BUILD_LIMIT)
+                built: Built = worker.ask("build", job, limit=BUILD_LIMIT)
                 return built
-            return Forge().build(job)
+            return ProgramBuilder().build(job)
         except Exception as error:
             return error
         finally:
-            free.put(host)
+            free.put(worker)
 
     threads = ThreadPoolExecutor(width, "einsmith-build")
     try:
         return list(threads.map(build, jobs))
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        for host in hosts:
-            host.close()
+        for worker in workers:
+            worker.close()

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import einsmith as es
 from einsmith.torch import disable, enable, use
-from einsmith.torch.routines.kernels import kernel_count
+from einsmith.torch.eager_ops.kernels import kernel_count
 
 
 @pytest.fixture(autouse=True)
@@ -194,7 +194,7 @@ def test_threads_share_enable_and_keep_their_own_use(device):
     assert (shared.served, shared.fallbacks) == ({"mul": 200, "neg": 1}, {"mul": 200})
 
 
-def test_the_door_may_close_under_a_running_thread():
+def test_the_dispatcher_may_close_under_a_running_thread():
     x, stop = torch.randn(64), threading.Event()
     expected = (x * x).tolist()
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.tune import rig
-from einsmith.tune.duel import rival_wins
+from einsmith.tune import measure_worker
+from einsmith.tune.sign_test import rival_wins
 
 random = np.random.default_rng(0)
 
@@ -48,10 +48,14 @@ def test_a_drifting_clock_makes_no_winner(drift):
 
 
 @pytest.mark.parametrize("is_confirmed", [False, True])
-def test_the_leader_of_the_race_must_win_the_duel_too(is_confirmed, monkeypatch):
-    monkeypatch.setattr(rig.Rig, "trial", lambda *_: rig.Outcome(rig.Status.TIMED, 1.0))
-    monkeypatch.setattr(rig.Rig, "race", lambda *_: [1.0, 0.9])
-    monkeypatch.setattr(rig, "rival_wins", lambda *_: is_confirmed)
+def test_the_leader_of_the_race_must_win_the_sign_test_too(is_confirmed, monkeypatch):
+    monkeypatch.setattr(
+        measure_worker.MeasureWorker,
+        "trial",
+        lambda *_: measure_worker.Outcome(measure_worker.Status.TIMED, 1.0),
+    )
+    monkeypatch.setattr(measure_worker.MeasureWorker, "race", lambda *_: [1.0, 0.9])
+    monkeypatch.setattr(measure_worker, "rival_wins", lambda *_: is_confirmed)
     square = es.Spec("float32", (40, 40))
     op = es.op("c[M, N] +=! a[M, K] * b[K, N]")
     report = op.tune(square, square, trials=2, in_process=True)

@@ -1,4 +1,4 @@
-"""The service behind its protocols: the devices, the desk, the jobs and their dispatcher."""
+"""The service behind its protocols: the devices, the validator, the jobs and their dispatcher."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from einsmith.compat.backends import backend_for
-from einsmith.service.clerk import Reading
-from einsmith.service.desk import Desk, new_job
 from einsmith.service.dispatcher import Dispatcher
+from einsmith.service.job_worker import Reading
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, Request
+from einsmith.service.request_validator import RequestValidator, new_job
 from einsmith.tune.cluster import Cluster
 from einsmith.tune.network import scheduler_address
 from einsmith.tune.pool import NoDevice, Station
 
 
-class Office:
+class Service:
     def __init__(
         self,
         folder: Path,
@@ -39,7 +39,7 @@ class Office:
         self._connecting = threading.Lock()
         self.backend = backend_for(backend or _backend_of(self.stations()))
         self.jobs = Jobs(folder, limits)
-        self.desk = Desk(limits, self.stations)
+        self.validator = RequestValidator(limits, self.stations)
         self.dispatcher = Dispatcher(self.jobs, limits, stations, cluster, lanes)
 
     def stations(self) -> Sequence[Station]:
@@ -57,7 +57,7 @@ class Office:
     async def submit(self, request: JobRequest) -> Job:
         if request.target is None:
             request = request.model_copy(update={"target": self.backend.target})
-        return await asyncio.to_thread(self.enqueue, request, await self.desk.read(request))
+        return await asyncio.to_thread(self.enqueue, request, await self.validator.read(request))
 
     def enqueue(self, request: Request, reading: Reading, key: str = "") -> Job:
         job = self.jobs.add(new_job(request, reading), key, request, reading.source)
@@ -65,7 +65,7 @@ class Office:
         return job
 
     def close(self) -> None:
-        self.desk.close()
+        self.validator.close()
         self.dispatcher.close()
         self.jobs.close()
         if self._cluster is not None:

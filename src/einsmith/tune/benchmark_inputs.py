@@ -1,4 +1,4 @@
-"""The test stand: a program's tensors on a device, and candidates loaded to run on them."""
+"""A program's tensors on a device, and candidates loaded to run on them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _CACHE_MULTIPLE = 4
 _HUGE_BYTES = 2**29
 
 
-class Stand:
+class BenchmarkInputs:
     """On a GPU it holds enough copies that calls in turn find nothing in the cache."""
 
     def __init__(
@@ -72,10 +72,12 @@ class Stand:
 class Loaded:
     """A candidate on the stand, with scratch of its own."""
 
-    def __init__(self, artifact: Artifact, stand: Stand, scratch_limit: float, reuse: bool) -> None:
+    def __init__(
+        self, artifact: Artifact, bench_inputs: BenchmarkInputs, scratch_limit: float, reuse: bool
+    ) -> None:
         self.artifact = artifact
-        self._stand = stand
-        self._executable = Executable(artifact, stand.driver)
+        self._bench_inputs = bench_inputs
+        self._executable = Executable(artifact, bench_inputs.driver)
         self._bound = self._timed = self._executable.bind(reuse=reuse)
         if artifact.calls_vendor:  # a call would not copy the library's result, so no timing does
             self._timed = self._executable.bind(
@@ -84,43 +86,47 @@ class Loaded:
         self.scratch_bytes = self._bound.scratch_bytes
         if self.scratch_bytes > scratch_limit:
             raise ResourceError(f"it needs {self.scratch_bytes} bytes of scratch")
-        self._scratch = stand.driver.allocate(max(self.scratch_bytes, 1))
+        self._scratch = bench_inputs.driver.allocate(max(self.scratch_bytes, 1))
         self._words = FAULT_BYTES * len(artifact.kernels) * self._executable.can_fault
-        self._faults = stand.driver.allocate_shared(self._words) if self._words else None
+        self._faults = bench_inputs.driver.allocate_shared(self._words) if self._words else None
 
     @property
     def rounded(self) -> frozenset[str]:
         """The scratch, and the outputs that are read again, that hold values in a narrow type."""
-        read = {read.tensor for each in self._stand.program.statements for read in each.reads}
-        stored = (*self.artifact.scratch, *read.intersection(self._stand.program.outputs))
+        read = {
+            read.tensor for each in self._bench_inputs.program.statements for read in each.reads
+        }
+        stored = (*self.artifact.scratch, *read.intersection(self._bench_inputs.program.outputs))
         return frozenset(t.name for t in stored if t.dtype.is_narrow_float)
 
     def call(self, copy: int, is_timed: bool = True) -> Callable[[int], None]:
         """A run on one copy of the tensors, given a stream."""
-        stand, artifact = self._stand, self.artifact
-        addresses = [stand.buffers[tensor.name].address(copy) for tensor in artifact.arguments]
+        bench_inputs, artifact = self._bench_inputs, self.artifact
+        addresses = [
+            bench_inputs.buffers[tensor.name].address(copy) for tensor in artifact.arguments
+        ]
         scratch = [self._scratch.address + offset for offset in self._bound.offsets.values()]
-        params = [stand.scalars[param.name] for param in artifact.params]
+        params = [bench_inputs.scalars[param.name] for param in artifact.params]
         faults = 0 if self._faults is None else self._faults.address
         launch = (self._timed if is_timed else self._bound).launch
         return _Call(launch, (faults, *addresses, *scratch, *params)).run
 
     def prepare(self, poison: int = POISON) -> None:
         """Makes sure that nothing right is left from an earlier run."""
-        stand = self._stand
+        bench_inputs = self._bench_inputs
         self._scratch.fill(poison)
         if self._faults is not None:
             self._faults.fill(0)
-        for tensor in stand.results:
-            if tensor.name in stand.stores:
-                stand.buffers[tensor.name].write(stand.stores[tensor.name])
+        for tensor in bench_inputs.results:
+            if tensor.name in bench_inputs.stores:
+                bench_inputs.buffers[tensor.name].write(bench_inputs.stores[tensor.name])
             else:
-                stand.buffers[tensor.name].memory.fill(poison)
-        stand.driver.synchronize()
+                bench_inputs.buffers[tensor.name].memory.fill(poison)
+        bench_inputs.driver.synchronize()
 
     def run(self) -> None:
         self.call(0, is_timed=False)(0)
-        self._stand.driver.synchronize()
+        self._bench_inputs.driver.synchronize()
 
     def fault(self) -> str | None:
         if self._faults is None:

@@ -68,7 +68,7 @@ class Step:
     """The job's result if it got no further, without the report's trials. None if none is right."""
 
 
-class Clerk:
+class JobWorker:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
 
@@ -87,7 +87,9 @@ class Clerk:
             device = device_for(order.stand_in)
         family = tuning.family(device)
         signature = family.declared(tuning.call)
-        records = (record for _, record in family.ledger.fitting(tuning.call) if not record.problem)
+        records = (
+            record for _, record in family.tuning_records.fitting(tuning.call) if not record.problem
+        )
         variant = Variant(family.site, signature, next(records, None))
         tensors = [*variant.program.inputs, *variant.program.outputs]
         check_size(tensors, signature.hints, limits)
@@ -97,8 +99,8 @@ class Clerk:
                 f"one call takes {operations:,} operations,"
                 f" and this service's limit is {limits.operations:,}"
             )
-        config, blueprint = variant.plan
-        used = (each for source in blueprint.launches for each in source.arguments)
+        config, source_module = variant.plan
+        used = (each for source in source_module.launches for each in source.arguments)
         check_size([*tensors, *(t for t in used if isinstance(t, Tensor))], signature.hints, limits)
         source = order.render(device, config.to_text())
         return Reading(order.program, str(signature), tuning.target, device.name, source)
@@ -138,14 +140,17 @@ class Clerk:
 class _Drafter:
     def __init__(self, order: Order, device: Device) -> None:
         family = order.tuning.family(device)
-        self._ledger, self._signature = family.ledger, family.declared(order.tuning.call)
+        self._tuning_records, self._signature = (
+            family.tuning_records,
+            family.declared(order.tuning.call),
+        )
         self._render = partial(order.render, device)
         self._rendered: str | None = None
 
     def of(self, standing: Report) -> Result:
         source = None if standing.config == self._rendered else self._render(standing.config)
         self._rendered = standing.config
-        record = self._ledger.record_of(self._signature, standing, is_checked=False)
+        record = self._tuning_records.record_of(self._signature, standing, is_checked=False)
         return Result(replace(standing, trials=()), record, source)
 
 

@@ -58,7 +58,7 @@ class _Session:
     is_busy: bool = False
 
 
-class Depot:
+class WorkerExtension:
     """The worker's extension. Candidates run in its children, so none can take the worker down."""
 
     def __init__(self, folder: Path) -> None:
@@ -110,20 +110,20 @@ class Depot:
 def call(key: str, payload: bytes) -> bytes:
     """The task. It takes and gives bytes, so that the scheduler has nothing to decode."""
     try:
-        return pickle.dumps((True, _depot().call(key, *pickle.loads(payload))))
+        return pickle.dumps((True, _extension().call(key, *pickle.loads(payload))))
     except Exception as error:
         return pickle.dumps((False, error))
 
 
 def end(key: str, is_damaged: bool) -> None:
-    _depot().end(key, is_damaged)
+    _extension().end(key, is_damaged)
 
 
-def _depot() -> Depot:
+def _extension() -> WorkerExtension:
     from distributed import get_worker
 
-    depot: Depot = get_worker().extensions[OFFER]
-    return depot
+    extension: WorkerExtension = get_worker().extensions[OFFER]
+    return extension
 
 
 def require_dask() -> None:
@@ -154,12 +154,12 @@ def work(
     builders = builders or builder_count(sum(each.device.is_gpu for each in stations))
     host = host or (scheduler.hostname if is_loopback(scheduler.hostname) else None)
 
-    async def serve(depot: Depot) -> None:
+    async def serve(extension: WorkerExtension) -> None:
         offer = {
             "version": VERSION,
             "stations": [replace(station, worker=name).to_json() for station in stations],
             "builders": builders,
-            "folder": str(depot.folder),
+            "folder": str(extension.folder),
         }
         worker = Worker(
             address,
@@ -170,34 +170,34 @@ def work(
             nthreads=builders + len(stations) + _SPARE_THREADS,
             resources={BUILD: builders} | {station.local_name: 1 for station in stations},
             startup_information={OFFER: lambda _: offer},
-            local_directory=str(depot.folder),
+            local_directory=str(extension.folder),
             death_timeout=patience,
             dashboard_address="127.0.0.1:0",  # it has no password, and nothing that we need
             memory_limit=0,
         )
-        worker.extensions[OFFER] = depot
+        worker.extensions[OFFER] = extension
         try:
             await worker
         except (OSError, RuntimeError, TimeoutError, ValueError) as error:
             cause = error.__cause__ or error
             raise TargetError(f"cannot join the scheduler at {address}: {cause}") from None
         say(f"{name} has joined {address} with {listed(stations)}")
-        await _attend(worker, depot)
+        await _attend(worker, extension)
 
     with dask.config.set(_QUIET), TemporaryFolder() as folder:
-        asyncio.run(serve(Depot(folder)))
+        asyncio.run(serve(WorkerExtension(folder)))
 
 
-async def _attend(worker: Any, depot: Depot) -> None:
+async def _attend(worker: Any, extension: WorkerExtension) -> None:
     stopped = asyncio.Event()
     loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):  # the loop's own handlers are not for Windows
         signal.signal(number, lambda *_: loop.call_soon_threadsafe(stopped.set))
     ends = [asyncio.ensure_future(stopped.wait()), asyncio.ensure_future(worker.finished())]
     while not (await asyncio.wait(ends, timeout=10, return_when=asyncio.FIRST_COMPLETED))[0]:
-        await asyncio.to_thread(depot.end_idle, IDLE_SECONDS)
+        await asyncio.to_thread(extension.end_idle, IDLE_SECONDS)
     # The scheduler hears first, or the calls that end here would count as crashed candidates.
     await worker.close(executor_wait=False, reason="it was asked to stop")
-    depot.close()
+    extension.close()
     if not stopped.is_set():
         raise TargetError("the scheduler has closed, or has dropped this worker")

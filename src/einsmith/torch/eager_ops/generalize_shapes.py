@@ -18,8 +18,8 @@ from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import with_children
 from einsmith.runtime.layout import ALIGNMENT, known
-from einsmith.torch.routines.loops import Loop, Loops
-from einsmith.torch.routines.symbols import KEPT, REDUCED, STRUCTURAL, Dimension, Symbols
+from einsmith.torch.eager_ops.loops import Loop, Loops
+from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, STRUCTURAL, Dimension, Symbols
 
 _Roles = tuple[str, ...]
 _OWN = as_expr(-1)

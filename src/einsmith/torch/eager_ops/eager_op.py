@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from einsmith.torch.eager_ops.plan import Run, prepare
+from einsmith.torch.eager_ops.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.nesting import inside
-from einsmith.torch.routines.plan import Run, prepare
-from einsmith.torch.routines.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.symbolic.array import Condition, Declined
 
 _MOST_CALLS = 4096
 _MOST_PINS = 64
-"""A routine keeps plans for so many layouts, and in each for so many pinned numbers."""
+"""An eager op keeps plans for so many layouts, and in each for so many pinned numbers."""
 _NUMBERS = (int, float, bool)
 _Tensor = torch.Tensor
 _default_dtype, _is_deterministic = torch.get_default_dtype, torch._C._get_deterministic_algorithms
@@ -27,7 +27,7 @@ class Changed(Exception):
     """Planning has resized an argument, so the call starts again."""
 
 
-class Routine:
+class EagerOp:
     """`lowering` takes a builder and then the call's arguments, with arrays for its tensors.
 
     The numbers at the `symbolic` positions or keywords may change with no new kernel. The results

@@ -14,39 +14,41 @@ from functools import partial
 from typing import Any
 
 from einsmith.errors import Error
-from einsmith.service.clerk import Clerk, Reading
 from einsmith.service.errors import Busy, Fault, OverLimit
+from einsmith.service.job_worker import JobWorker, Reading
 from einsmith.service.models import AntaresRequest, Job, Limits, Request
 from einsmith.tune.budget import DEFAULT_SECONDS
-from einsmith.tune.crew import Crew
 from einsmith.tune.pool import Station
-from einsmith.tune.workers import Host, Hung, Remote
+from einsmith.tune.worker_group import WorkerGroup
+from einsmith.tune.workers import Hung, Remote, Worker
 
-_CLERKS = 2
+_WORKERS = 2
 _MOST_WAITING = 512
 _REMEMBERED = 256
 
 log = logging.getLogger("einsmith.service")
 
 
-class Desk:
+class RequestValidator:
     """Its threads are its own, so that a rush of programs delays nobody who only polls."""
 
     def __init__(self, limits: Limits, stations: Callable[[], Sequence[Station]]) -> None:
         self._limits = limits
         self._stations = stations
-        self._crew = Crew(lambda: [Remote(partial(Clerk, limits), "clerk") for _ in range(_CLERKS)])
-        self._threads = ThreadPoolExecutor(_CLERKS, "einsmith-desk")
+        self._worker_group = WorkerGroup(
+            lambda: [Remote(partial(JobWorker, limits), "job") for _ in range(_WORKERS)]
+        )
+        self._threads = ThreadPoolExecutor(_WORKERS, "einsmith-validator")
         self._room = threading.BoundedSemaphore(_MOST_WAITING)
         self._keys: OrderedDict[str, Future[Any]] = OrderedDict()
-        self._threads.submit(self._crew.assign, lambda host: host.open())
+        self._threads.submit(self._worker_group.assign, lambda worker: worker.open())
 
     async def identify(self, compute: str) -> str:
         """Antares's clients send the whole program with every poll, so answers are remembered."""
         self._check(compute)
         future = self._keys.pop(compute, None)
         if future is None or (future.done() and future.exception()):
-            future = self._submit(lambda host: self._ask(host, "identify", compute))
+            future = self._submit(lambda worker: self._ask(worker, "identify", compute))
         self._keys[compute] = future
         if len(self._keys) > _REMEMBERED:
             self._keys.popitem(last=False)
@@ -58,13 +60,13 @@ class Desk:
             asked, most = getattr(request, name) or 0, getattr(self._limits, name)
             if asked > most:
                 raise OverLimit(f"this service's limit is {most:,} {name} for one job")
-        future = self._submit(lambda host: self._ask(host, "read", request, self._stations()))
+        future = self._submit(lambda worker: self._ask(worker, "read", request, self._stations()))
         reading: Reading = await asyncio.wrap_future(future)
         return reading
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self._crew.close()
+        self._worker_group.close()
 
     def _check(self, program: str) -> None:
         if len(program) > self._limits.program_characters:
@@ -73,16 +75,16 @@ class Desk:
                 f" and this service's limit is {self._limits.program_characters:,}"
             )
 
-    def _submit(self, work: Callable[[Host], Any]) -> Future[Any]:
+    def _submit(self, work: Callable[[Worker], Any]) -> Future[Any]:
         if not self._room.acquire(blocking=False):
             raise Busy(f"{_MOST_WAITING} programs are waiting to be read: try again shortly")
-        future = self._threads.submit(self._crew.assign, work)
+        future = self._threads.submit(self._worker_group.assign, work)
         future.add_done_callback(lambda _: self._room.release())
         return future
 
-    def _ask(self, host: Host, method: str, *arguments: Any) -> Any:
+    def _ask(self, worker: Worker, method: str, *arguments: Any) -> Any:
         try:
-            return host.ask(method, *arguments, limit=self._limits.reading_seconds)
+            return worker.ask(method, *arguments, limit=self._limits.reading_seconds)
         except Hung:
             raise OverLimit(
                 f"the program took over {self._limits.reading_seconds} s to read and plan,"

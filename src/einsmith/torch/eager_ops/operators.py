@@ -16,12 +16,12 @@ from einsmith.api.pytorch import torch_type
 from einsmith.errors import Error
 from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.runtime.layout import known
+from einsmith.torch.eager_ops.eager_op import Changed, EagerOp
+from einsmith.torch.eager_ops.entry import Entry
+from einsmith.torch.eager_ops.plan import Fault, Run, prepare
+from einsmith.torch.eager_ops.strides import Layout, is_dense, result_layouts
+from einsmith.torch.eager_ops.tracing import Key, Trace, by_key
 from einsmith.torch.nesting import inside
-from einsmith.torch.routines.entry import Entry
-from einsmith.torch.routines.plan import Fault, Run, prepare
-from einsmith.torch.routines.routine import Changed, Routine
-from einsmith.torch.routines.strides import Layout, is_dense, result_layouts
-from einsmith.torch.routines.tracing import Key, Trace, by_key
 from einsmith.torch.symbolic.array import Array, Declined, require
 
 Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]
@@ -57,7 +57,7 @@ def _forgiving(entry: Entry) -> Iterator[None]:
         raise Declined(reason) from error
 
 
-class Operator(Routine):
+class Operator(EagerOp):
     """The operator's meta kernel checks the arguments. Results are laid out as ATen's are."""
 
     def __init__(self, entry: Entry) -> None:
@@ -213,4 +213,4 @@ def _laid_out(results: Any, layouts: Sequence[Layout | None]) -> Any:
     return tuple(starmap(moved, zip_longest(results, layouts)))
 
 
-copy = Routine(lambda b, target, source: source, written=[0])
+copy = EagerOp(lambda b, target, source: source, written=[0])

@@ -21,7 +21,7 @@ from einsmith.ir.program import Program
 from einsmith.runtime.executable import Bound
 from einsmith.runtime.faults import is_bad_index
 from einsmith.runtime.layout import known, span
-from einsmith.torch.routines.kernels import Kernel, kernel_for
+from einsmith.torch.eager_ops.kernels import Kernel, kernel_for
 from einsmith.torch.symbolic.array import Declined
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]

@@ -23,7 +23,7 @@ Samples: TypeAlias = Callable[[Signature], Mapping[str, Any]]
 """Gives the tuner what it needs of a call's own values, to run a signature at its hints."""
 
 
-class Ledger:
+class TuningRecords:
     """Records are shared by programs that differ in their names; here they are in ours."""
 
     def __init__(self, site: Site, call: Signature) -> None:

@@ -96,7 +96,7 @@ class Lowered:
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
+class CanonicalSubgraph:
     device: str
     index: int = field(repr=False)
     inputs: tuple[Tensor, ...]
@@ -222,7 +222,9 @@ class Placed:
         written = tuple((*self._made[each], self._tensor(name, each.whole)) for each in outputs)
         inputs, symbols = tuple(self.inputs.values()), tuple(self.symbols.values())
         device = self._device
-        self.form = Form(device.type, device.index or 0, inputs, steps, written, symbols)
+        self.subgraph = CanonicalSubgraph(
+            device.type, device.index or 0, inputs, steps, written, symbols
+        )
 
     def _step(self, at: int, operation: Operation) -> Step:
         args, kwargs = mapped((operation.args, operation.kwargs), self._operand)

@@ -9,7 +9,7 @@ from einsmith.runtime import faults
 from einsmith.runtime.executable import Executable, fault_message
 
 
-class HostAlarms:
+class HostErrorFlags:
     """Each call has words of its own, so that no thread takes another's fault."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class HostAlarms:
             raise faults.error_for(fault_message(self._messages, words) or "")
 
 
-class DeviceAlarms:
+class DeviceErrorFlags:
     """A GPU runs ahead of the host, so its words stay in one place and are seen at a later call."""
 
     def __init__(self) -> None:
