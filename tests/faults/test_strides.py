@@ -12,7 +12,10 @@ CALLS = {
     "sorts": lambda x: (*x.sort(1), *x.topk(2, 2), *x.max(1, keepdim=True)),
     "index": lambda x: x[:, torch.arange(3, device=x.device)],
     "masked": lambda x: (x.masked_fill(x > 0, 1), x.tril(), x.cumsum(2)),
-    "shuffles": lambda x: (F.pixel_shuffle(x, 2), F.channel_shuffle(x, 2)),
+    "shuffles": lambda x: (
+        F.pixel_shuffle(x, 2),
+        F.channel_shuffle(channels_last(x) if x.is_cuda else x, 2),  # CUDA's takes no transpose
+    ),
 }
 
 

@@ -85,7 +85,7 @@ def test_reductions(target):
     x = random.integers(-2, 3, (5, 37)).astype(np.int32)
     x[0], x[1] = 1, 0
     operators = ["+=!", "+=", "*=!", ">=!", "<=!", "&=!", "|=!", "argmax=!", "argmin=!"]
-    wanted = [x.sum(1, np.int32)] * 2 + [x.prod(1, np.int32), x.max(1), x.min(1), x.all(1)]
+    wanted = [x.sum(1, np.int64)] * 2 + [x.prod(1, np.int64), x.max(1), x.min(1), x.all(1)]
     wanted += [x.any(1), x.argmax(1), x.argmin(1)]
     for pair in zip(each_of(target, ["x[I, K]"] * 9, x, operator=operators), wanted, strict=True):
         same(*pair)
