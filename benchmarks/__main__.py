@@ -1,4 +1,4 @@
-"""Tunes, checks and times the suite beside its peers. See docs/benchmarks.md."""
+"""Tunes, checks and times the suite beside its peers. See docs/reference/benchmarks.md."""
 
 from __future__ import annotations
 

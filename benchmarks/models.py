@@ -1,4 +1,4 @@
-"""Times whole models beside eager PyTorch and Inductor, and rewrites docs/compile.md's tables."""
+"""Times whole models beside eager PyTorch and Inductor, and rewrites docs/guides/compile.md's tables."""
 
 from __future__ import annotations
 
@@ -29,7 +29,9 @@ from einsmith.torch.bench.subjects import named_model
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results" / "models"
-PAGE = ROOT / "docs" / "compile.md"
+_OUTLIER = 20
+"""A win by this much shows a fault in the peer, and would decide a mean alone."""
+PAGE = ROOT / "docs" / "guides" / "compile.md"
 
 _VERSION = 1
 _MARK = "<!-- models -->\n"
@@ -78,12 +80,12 @@ def section(path: Path) -> str:
             layer.name = f"`{layer.name}`"
     heading, *body = figures.cells([row for rows in models.values() for row in rows])
     table = [heading, ["---", *["---:"] * (len(heading) - 1)], *body]
-    chart = f"![Times on {results['device']}](../benchmarks/results/models/{path.stem}.png)"
+    chart = f"![Times on {results['device']}](../../benchmarks/results/models/{path.stem}.png)"
     return "\n".join([*lines, "", *(f"| {' | '.join(line)} |" for line in table), "", chart, ""])
 
 
 def _mean(rows: list[Row], label: str, peer: str) -> str:
-    ratios = [ratio for row in rows if (ratio := row.ratio(label, peer))]
+    ratios = [ratio for row in rows if (ratio := row.ratio(label, peer)) and ratio < _OUTLIER]
     mean = f"{statistics.geometric_mean(ratios):.2f}" if ratios else "none"
     return mean if len(ratios) == len(rows) else f"{mean} ({len(ratios)} of {len(rows)} models)"
 

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/benchmarks.md from the results in benchmarks/results."""
+"""Rewrites the tables of docs/reference/benchmarks.md from the results in benchmarks/results."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from benchmarks.figures import Results
 from benchmarks.table import markdown
 
 ROOT = Path(__file__).parent.parent
-PAGE = ROOT / "docs" / "benchmarks.md"
+PAGE = ROOT / "docs" / "reference" / "benchmarks.md"
 _START, _END = "<!-- results -->\n", "<!-- /results -->"
 
 
@@ -16,7 +16,7 @@ def page() -> str:
     sections = []
     for path in sorted((ROOT / "benchmarks" / "results").glob("*.json"), reverse=True):
         results = Results.load(path)
-        device, chart = results.machine["device"], f"../benchmarks/results/{path.stem}.png"
+        device, chart = results.machine["device"], f"../../benchmarks/results/{path.stem}.png"
         sections.append(
             f"\n### {device}\n\n![Ratios on {device}]({chart})\n\n{markdown(results)}\n"
         )

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the table of lowerings: `python -m scripts.operator_page`."""
+"""Writes docs/reference/operators.md from the table of lowerings: `python -m scripts.operator_page`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from einsmith.torch import ops
 from einsmith.torch.eager.names import THROUGH
 from einsmith.torch.lowerings.table import table
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 
 NOT_SERVED = {
     "diagonal": "A view: it runs no kernel",
@@ -22,7 +22,7 @@ _INTRODUCTION = """\
 # PyTorch operators
 
 The ATen operators that `einsmith.torch.enable()` and `torch.compile(backend="einsmith")` run as
-generated kernels. See [`enable()`](eager.md) and [`torch.compile`](compile.md) for how to use them.
+generated kernels. See [`enable()`](../guides/eager.md) and [`torch.compile`](../guides/compile.md) for how to use them.
 This page is made from the code by `python -m scripts.operator_page`.
 
 ## Lowered operators

@@ -1,4 +1,4 @@
-"""Whole jobs as PyTorch users write them, for `torch.compile`. See docs/benchmarks.md."""
+"""Whole jobs as PyTorch users write them, for `torch.compile`. See docs/reference/benchmarks.md."""
 
 from benchmarks.jobs import blocks, cliffs, decode, gradients, models, train
 from benchmarks.jobs.job import Job, Step

@@ -1,4 +1,4 @@
-"""What a back end outside the package builds on. `docs/backends.md` says how."""
+"""What a back end outside the package builds on. `docs/internals/backends.md` says how."""
 
 from einsmith.backends.backend import Backend
 from einsmith.backends.buffers import BufferDriver, Dispatch, Window

@@ -17,7 +17,7 @@ from einsmith.ir.printer import print_program
 from einsmith.lower.printer import print_kernel
 from einsmith.plan.printer import print_plan
 
-PAGE = next(Path(__file__).parents[2].glob("docs/**/architecture.md"))
+PAGE = Path(__file__).parents[2] / "docs" / "internals" / "architecture.md"
 
 
 @pytest.fixture

@@ -300,7 +300,7 @@ def test_the_launcher_declares_the_driver_as_its_header_does(tmp_path):
 
 @only("cpu")
 def test_the_manual_runs_as_written(bench, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "export.md").read_text()
     monkeypatch.chdir(bench.folder)
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.S)), names)

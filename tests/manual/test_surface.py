@@ -21,7 +21,11 @@ COMMANDS = typer.main.get_command(einsmith.app).commands
 
 def rows(page, heading):
     """The cells of the table whose first column has this heading."""
-    table = prose_of(ROOT / "docs" / page).partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    table = (
+        prose_of(next(ROOT.glob(f"docs/*/{page}")))
+        .partition(f"\n| {heading} |")[2]
+        .partition("\n\n")[0]
+    )
     assert table, f"{page} has no table of {heading}"
     return [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
 

@@ -25,5 +25,5 @@ def test_a_package_offers_just_what_the_docs_name(package):
     module, names = importlib.import_module(package), set(PUBLIC[package].split())
     own = (name for name, value in vars(module).items() if not isinstance(value, ModuleType))
     assert {name for name in own if not name.startswith("_")} == set(module.__all__) == names
-    text = "".join((DOCS / page).read_text(encoding="utf-8") for page in PAGES)
+    text = "".join(next(DOCS.glob(f"*/{page}")).read_text(encoding="utf-8") for page in PAGES)
     assert names <= set(re.findall(r"[`. ](\w+)[`(=]", text))

@@ -7,7 +7,7 @@ from examples.train_classifier import eager_loss, einsmith_loss, train
 
 
 def test_the_manuals_examples_run():
-    manual = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "pytorch.md").read_text()
     names = {}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
     assert names["backward"].inputs == ("w", "b") and names["w"].grad.shape == (16, 64)

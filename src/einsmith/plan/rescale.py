@@ -1,4 +1,6 @@
-"""The rescaling rule: a sum of `exp(s - top) * f` can run while the maximum `top` still grows.
+"""Online softmax, as in FlashAttention.
+
+A sum of `exp(s - top) * f` can run while the maximum `top` still grows, if it is rescaled.
 
 A matched exponential becomes `weight(s, top, c)`, which is `exp(c * (s - top))`, except that it is
 0 wherever `s` is minus infinity.
