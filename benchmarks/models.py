@@ -1,4 +1,4 @@
-"""Times whole models beside eager PyTorch and Inductor, and rewrites docs/guides/compile.md's tables."""
+"""Times whole models beside eager PyTorch and Inductor, and rewrites the manual's tables."""
 
 from __future__ import annotations
 

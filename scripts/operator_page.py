@@ -1,4 +1,4 @@
-"""Writes docs/reference/operators.md from the table of lowerings: `python -m scripts.operator_page`."""
+"""Writes the manual's operator page from the lowerings: `python -m scripts.operator_page`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ _INTRODUCTION = """\
 # PyTorch operators
 
 The ATen operators that `einsmith.torch.enable()` and `torch.compile(backend="einsmith")` run as
-generated kernels. See [`enable()`](../guides/eager.md) and [`torch.compile`](../guides/compile.md) for how to use them.
+generated kernels. See [`enable()`](../guides/eager.md) and
+[`torch.compile`](../guides/compile.md) for how to use them.
 This page is made from the code by `python -m scripts.operator_page`.
 
 ## Lowered operators

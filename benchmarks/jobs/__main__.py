@@ -1,4 +1,4 @@
-"""Times whole jobs under eager, default Inductor and untuned Einsmith. See docs/reference/benchmarks.md."""
+"""Times whole jobs under eager, Inductor and untuned Einsmith. See docs/reference/benchmarks.md."""
 
 from __future__ import annotations
 

@@ -88,3 +88,9 @@ def test_every_stage_of_a_random_program_names_its_results(seed):
         for text in (print_program(program), print_plan(compiler.plan("full"))):
             assert f"  {tensor.name}[" in text
     assert all(text.startswith("kernel ") for text in tiles)
+
+
+def test_explain_gives_the_size_of_a_stored_tensor():
+    op = es.op("p[M, N] +=! a[M, K] * a[K, N]; y[M, N] +=! p[M, K] * p[K, N]")
+    said = op.explain(es.Spec("float32", (512, 512)))
+    assert re.search(r"p is stored: .* \(float32\[512, 512\], 1,048,576 bytes\)", said)

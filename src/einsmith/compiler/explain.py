@@ -6,13 +6,14 @@ from einsmith.codegen.access import main_read
 from einsmith.compiler.config import Config, schedule_fields
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instruction_named
-from einsmith.ir.expr import Axis
+from einsmith.ir.expr import Axis, Tensor
 from einsmith.ir.walk import hint
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.lower.tile import Dot, Kernel, steps
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
+from einsmith.plan.cost import size_in_bytes
 from einsmith.plan.group import Group, label
 from einsmith.plan.mapping import Mapping, mappings
 from einsmith.plan.planner import Plan
@@ -58,11 +59,7 @@ def describe(
         details += _instructions(group, schedule, own, device)
         lines += [f"  {line}" for line in details]
     if plan.reasons:
-        lines += [
-            "",
-            "not fused:",
-            *(f"  {name} is stored: {why}" for name, why in plan.reasons.items()),
-        ]
+        lines += ["", "not fused:", *_stored(plan)]
     share = min(roofline.seconds / sum(estimates), 1) if estimates else 1
     work = f"{roofline.operations:,} operations, {roofline.bytes:,} bytes"
     lines += [
@@ -70,6 +67,17 @@ def describe(
         f"roofline: {_time(roofline.seconds)} ({work}); the estimate reaches {share:.0%} of it",
     ]
     return "\n".join(lines)
+
+
+def _stored(plan: Plan) -> list[str]:
+    tensors = {write.tensor.name: write.tensor for group in plan.groups for write in group.writes}
+
+    def size(tensor: Tensor) -> str:
+        shape = ", ".join(str(hint(extent)) for extent in tensor.shape)
+        return f"{tensor.dtype}[{shape}], {size_in_bytes(tensor):,} bytes"
+
+    reasons = plan.reasons.items()
+    return [f"  {name} is stored: {why} ({size(tensors[name])})" for name, why in reasons]
 
 
 def _time(seconds: float) -> str:
