@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench dev
+.PHONY: demo test test-slow lint bench dev
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(TESTS)
+
+test-slow: dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow $(TESTS)
 
 lint: dev
 	$(BIN)/ruff check .

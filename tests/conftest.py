@@ -46,7 +46,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
-    config.addinivalue_line("markers", "slow: takes several seconds, as a whole model does")
+    config.addinivalue_line("markers", "slow: for `make test-slow`: whole models and clusters")
     config.addinivalue_line("markers", "every_target: `target` is also OpenCL, WGSL and CUDA C")
     config.addinivalue_line("markers", "needs(*names): drivers or programs, as in needs.py")
     folder = tempfile.mkdtemp(prefix="einsmith-tests-")

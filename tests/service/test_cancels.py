@@ -18,6 +18,8 @@ from tests.service.test_endurance import descendants, is_alive
 from tests.service.test_stored_jobs import restore
 from tests.tune.machines import Machines, until
 
+pytestmark = pytest.mark.slow
+
 ROWS = 60
 X = np.random.default_rng(0).standard_normal((ROWS, 300), np.float32)
 anywhere = pytest.mark.parametrize("site", ["local", "cluster"], indirect=True)

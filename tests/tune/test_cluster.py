@@ -23,6 +23,8 @@ from einsmith.tune.turns import Turn
 from tests.tune.machines import Machines
 from tests.tune.test_rejection import DOUBLE, RIGHT, SIZE, with_body
 
+pytestmark = pytest.mark.slow
+
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 random = np.random.default_rng(0)
 A, B = random.standard_normal((70, 50), np.float32), random.standard_normal((50, 90), np.float32)
