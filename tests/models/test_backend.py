@@ -191,7 +191,7 @@ def test_a_record_that_could_not_be_checked_is_used_the_next_time(monkeypatch):
     store.clear()
     torch.compiler.reset()
     with monkeypatch.context() as patch, pytest.warns(StoreWarning, match="checked: no space"):
-        patch.setattr("einsmith.tune.tuner.build_artifact", fail)
+        patch.setattr("einsmith.tune.audit.build_artifact", fail)
         function, report = compiled(_layer)
         assert_same(function(x, w), _layer(x, w))
     assert report.kernels[0].seconds is None

@@ -45,7 +45,7 @@ def test_threads_meet_a_cold_op_while_it_is_tuned_and_each_gets_its_own_result()
                 with pytest.raises(IndexError):
                     op(x, ids, seed)
             else:
-                out = np.empty(rows, kind) if seed % 4 == 3 else None
+                out = np.empty(rows, np.int64) if seed % 4 == 3 else None
                 assert_array_equal(op(x, ids, seed, out=out), expected(x, ids, seed))
 
     with ThreadPoolExecutor(count) as threads:

@@ -67,7 +67,7 @@ def test_with_no_token_other_sites_pages_are_kept_out(service):
         return service.http.request(method, path, headers=headers).status_code
 
     hosts = ["localhost:1", "[::1]:1", "rebound.invalid", "127.0.0.1.invalid", "["]
-    assert [status("GET", Worker=host) for host in hosts] == [200, 200, 403, 403, 403]
+    assert [status("GET", Host=host) for host in hosts] == [200, 200, 403, 403, 403]
     assert status("POST", Origin="http://other.invalid") == 403
     assert status("POST", Sec_Fetch_Site="cross-site") == 403
     assert status("POST", Origin=service.url) == status("POST", Sec_Fetch_Site="same-origin") == 404

@@ -70,11 +70,11 @@ class Binding:
     def limit_check(self) -> Callable[[Values], None] | None:
         """What refuses the scalar arguments that the program's types cannot hold, if any may be."""
         limits, sizes = self.executable.artifact.limits, self.bound.sizes
-        names = (param.name for limit in limits for param in find(Param, limit.condition))
-        positions = {name: self.inspection.positions[name] for name in names}
+        params = find(Param, *(limit.condition for limit in limits))
+        sources = [(p.name, self.inspection.positions[p.name], _conversion(p)) for p in params]
 
         def check(values: Values) -> None:
-            given = {name: int(values[position]) for name, position in positions.items()}
+            given = {name: convert(values[position]) for name, position, convert in sources}
             for limit in limits:
                 if not value_of(limit.condition, {**sizes, **given}):
                     shown = ", ".join(f"{name} = {value}" for name, value in given.items())

@@ -196,9 +196,10 @@ def dump_artifact(artifact: Artifact) -> tuple[dict[str, Any], dict[str, bytes]]
         "outputs": [*map(dump_tensor, artifact.outputs)],
         "params": [*map(_dump_argument, artifact.params)],
         "assumptions": [*map(dump_size, artifact.assumptions)],
-        "limits": [[dump_size(each.condition), each.message] for each in artifact.limits],
         "kernels": kernels,
     }
+    if artifact.limits:
+        manifest["limits"] = [[dump_size(each.condition), each.message] for each in artifact.limits]
     return manifest, blobs
 
 
