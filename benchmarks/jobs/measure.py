@@ -23,7 +23,7 @@ from einsmith.torch.compile import Report, backend
 
 _SAMPLES = 100_003
 _LONGEST_GRAPH_SECONDS = 0.03
-"""A longer step is not held up by its launches."""
+"""A step whose kernels take longer is not held up by its launches."""
 _LISTED_KERNELS = 10
 
 
@@ -34,6 +34,7 @@ class Contenders:
         self._job, self._on_gpu = JOBS[name], full
         self._calls: dict[str, Callable[[], list[Tensor]]] = {}
         self._seconds: dict[str, float] = {}
+        self._busy_seconds: dict[str, float] = {}
 
     def compile(self) -> Row:
         """Inductor's failure leaves eager as the peer; ours fails the job."""
@@ -85,13 +86,15 @@ class Contenders:
             self._seconds[who] = stream_seconds(call, count=2)
         times = _microseconds(self._seconds)
         kernels = {who: _profile(call) for who, call in self._calls.items()}
+        self._busy_seconds = {who: own["us"] / 1e6 for who, own in kernels.items()}
         return {"us": times, "us_without_graph": times, "peak_mb": peaks, "kernels": kernels}
 
     def time_graphs(self) -> Row:
         """It comes last, since a capture that fails can spoil the random generator."""
         best, failures = dict(self._seconds), {}
         for who, seconds in self._seconds.items():
-            if seconds < _LONGEST_GRAPH_SECONDS:
+            # Not by the step's own time: a busy host would then cost a peer its graph.
+            if self._busy_seconds[who] < _LONGEST_GRAPH_SECONDS:
                 try:
                     best[who] = min(seconds, graph_seconds(self._calls[who], seconds))
                 except Exception as error:
@@ -129,6 +132,7 @@ def _profile(call: Callable[[], object]) -> dict[str, Any]:
     kernels.sort(key=lambda each: -each.device_time_total)
     return {
         "launches": sum(each.count for each in kernels),
+        "us": sum(each.device_time_total for each in kernels),
         "slowest": [
             {"name": each.key[:70], "launches": each.count, "us": each.device_time_total}
             for each in kernels[:_LISTED_KERNELS]
