@@ -53,6 +53,13 @@ def test_a_quotient_by_a_number_is_cut_unrounded(dtype):
     assert_eager(lambda x: x.div(0.7, rounding_mode="trunc"), x, tolerance=0)
 
 
+@each_type
+@pytest.mark.parametrize("threshold", [1, 20])
+def test_the_threshold_of_softplus(device, dtype, threshold):
+    x = every_finite(dtype, device).clamp(-99, 99)
+    assert_eager(lambda x: F.softplus(x * 0.7, threshold=threshold), x, ways=COMPILE)
+
+
 def test_a_third_reaches_a_third(device):
     assert_eager(lambda x: x / 3 >= 1 / 3, torch.ones(9, dtype=BF16, device=device))
 

@@ -19,10 +19,12 @@ _MARK = "einsmith_is_tested"
 _PRODUCT = re.compile(r"mm$|mv$|dot$|convolution|attention")
 _JUMPS = frozenset(
     {"sign", "sgn", "angle", "floor", "ceil", "trunc", "round", "frac", "nan_to_num", "heaviside"}
-    | {"fmod", "remainder", "floor_divide", "threshold", "hardshrink", "softplus", "xlogy"}
+    | {"fmod", "remainder", "floor_divide", "threshold", "hardshrink", "xlogy"}
     | {"atan2", "logit", "bernoulli", "binary_cross_entropy"}
 )
 """The operators from floats to floats that test their operands."""
+_SEAMLESS = 10
+"""From this threshold on, softplus's two branches meet within a 16-bit float's rounding."""
 _MASKED_GRADIENTS = frozenset(
     f"{name}_backward"
     for name in ("threshold", "hardtanh", "leaky_relu", "elu", "hardsigmoid", "hardswish", "logit")
@@ -60,6 +62,8 @@ def _tested_operands(node: Node) -> list[Node]:
 def _is_test(node: Node, name: str) -> bool:
     if name in _JUMPS or node.kwargs.get("rounding_mode"):
         return True
+    if name == "softplus":
+        return any(not isinstance(t, int | float) or t < _SEAMLESS for t in node.args[2:])
     if name == "linalg_vector_norm":
         return node.args[1:2] == (0,)
     results = node.users if isinstance(node.meta.get("val"), tuple | list) else [node]
