@@ -24,6 +24,7 @@ def op_source(request):
 
 def job_source(request):
     import torch
+
     from benchmarks.jobs import JOBS
 
     torch.manual_seed(0)

@@ -149,7 +149,7 @@ def test_a_hung_service_does_not_look_live(machines, page):
     service = Service(machines.service())
     service.submit(endless(59))
     page.goto(service.url)
-    expect(page.locator("#cancel")).to_be_enabled()
+    expect(page.locator("#cancel")).to_be_visible()  # so the page has had its first answer
     service.process.send_signal(signal.SIGSTOP)
     try:
         expect(page.locator("#trouble")).to_contain_text("does not answer. This page is as of")
