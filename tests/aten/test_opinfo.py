@@ -16,8 +16,8 @@ def test_samples_match_aten(device, draw):
 
 
 def test_a_wrong_kernel_or_a_silent_fallback_would_fail(monkeypatch):
+    from einsmith.ops.array import Declined
     from einsmith.torch.eager import dispatch
-    from einsmith.torch.symbolic.array import Declined
 
     def declining(args, kwargs):
         raise Declined("on purpose")

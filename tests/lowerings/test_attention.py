@@ -14,10 +14,10 @@ from einsmith.backends.registry import device_for
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
 from einsmith.language.reference import evaluate
+from einsmith.ops.array import Array
+from einsmith.ops.builder import Builder
 from einsmith.plan.planner import FUSION_LEVELS, plan
 from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.array import Array
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of
 
 aten = torch.ops.aten

@@ -13,6 +13,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
 
+from einsmith.ops.array import Declined, require
 from einsmith.runtime.layout import ALIGNMENT
 from einsmith.torch.compile.masks import take_condition
 from einsmith.torch.compile.rounding import is_tested
@@ -29,7 +30,6 @@ from einsmith.torch.compile.values import (
     view_of,
 )
 from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.array import Declined, require
 
 aten = torch.ops.aten
 

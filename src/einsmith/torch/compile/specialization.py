@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from einsmith import settings
 from einsmith.compiler.dumps import dump
 from einsmith.errors import Error
+from einsmith.ops.array import Declined
 from einsmith.torch.compile.error_flags import DeviceErrorFlags
 from einsmith.torch.compile.kernels import Kernel, Site, build
 from einsmith.torch.compile.layouts import choose_layouts
@@ -23,7 +24,6 @@ from einsmith.torch.compile.runner import Binder, Runner, Use
 from einsmith.torch.compile.sizes import Values
 from einsmith.torch.compile.subgraphs import Placed
 from einsmith.torch.compile.tuning import tune_all
-from einsmith.torch.symbolic.array import Declined
 
 _log = logging.getLogger("einsmith.compile")
 

@@ -17,6 +17,8 @@ from einsmith.ir.dtypes import BOOL, FLOAT64, DType
 from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint, substitute
+from einsmith.ops.array import Array, Condition, Number, Scalar, axes_of, full, require
+from einsmith.ops.builder import Builder
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.layout import symbols_of
 from einsmith.torch.compile.sizes import (
@@ -29,8 +31,6 @@ from einsmith.torch.compile.sizes import (
 )
 from einsmith.torch.compile.values import Buffer, Operation, View, mapped
 from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.array import Array, Condition, Number, Scalar, axes_of, full, require
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, number_type
 
 Layouts = Mapping[Buffer, tuple[Dim, ...]]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from einsmith.ir.expr import Combine, Read
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find
+from einsmith.ops.array import Declined
 from einsmith.torch.compile.sizes import Values
 from einsmith.torch.compile.subgraphs import Placed, unbroadcast
 from einsmith.torch.compile.values import Operation, Traits
-from einsmith.torch.symbolic.array import Declined
 
 
 class Examiner:

@@ -18,12 +18,12 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
+from einsmith.ops.array import Declined
 from einsmith.torch.eager.sessions import sessions
 from einsmith.torch.eager_ops.operators import Call, served
 from einsmith.torch.eager_ops.plan import Fault
 from einsmith.torch.lowerings.table import overload, table
 from einsmith.torch.nesting import inside, thread
-from einsmith.torch.symbolic.array import Declined
 
 _BOOKKEEPING = frozenset(
     {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided", "resize_", "set_"}

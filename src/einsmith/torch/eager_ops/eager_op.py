@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from einsmith.ops.array import Condition, Declined
 from einsmith.torch.eager_ops.plan import Run, prepare
 from einsmith.torch.eager_ops.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.nesting import inside
-from einsmith.torch.symbolic.array import Condition, Declined
 
 _MOST_CALLS = 4096
 _MOST_PINS = 64

@@ -12,8 +12,8 @@ from torch._ops import OpOverload
 
 from einsmith.api.pytorch import torch_type
 from einsmith.language.source import Mistake
-from einsmith.torch.symbolic.array import Array, Declined
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.array import Array, Declined
+from einsmith.ops.builder import Builder
 from einsmith.torch.symbolic.scalars import require_fit
 
 TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")

@@ -11,8 +11,8 @@ from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import walk
+from einsmith.ops.builder import FEW_POINTS
 from einsmith.runtime.layout import known
-from einsmith.torch.symbolic.builder import FEW_POINTS
 
 _FEW_ELEMENTS = 512
 """As `FEW_POINTS`, for a lone map, which ATen runs quickly."""

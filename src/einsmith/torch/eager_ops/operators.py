@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from einsmith.api.pytorch import torch_type
 from einsmith.errors import Error
 from einsmith.ir.dtypes import BOOL, INT64
+from einsmith.ops.array import Array, Declined, require
 from einsmith.runtime.layout import known
 from einsmith.torch.eager_ops.eager_op import Changed, EagerOp
 from einsmith.torch.eager_ops.entry import Entry
@@ -22,7 +23,6 @@ from einsmith.torch.eager_ops.plan import Fault, Run, prepare
 from einsmith.torch.eager_ops.strides import Layout, is_dense, result_layouts
 from einsmith.torch.eager_ops.tracing import Key, Trace, by_key
 from einsmith.torch.nesting import inside
-from einsmith.torch.symbolic.array import Array, Declined, require
 
 Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 

@@ -18,11 +18,11 @@ from einsmith.api.pytorch import PYTORCH
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Read, Tensor
 from einsmith.ir.program import Program
+from einsmith.ops.array import Declined
 from einsmith.runtime.executable import Bound
 from einsmith.runtime.faults import is_bad_index
 from einsmith.runtime.layout import known, span
 from einsmith.torch.eager_ops.kernels import Kernel, kernel_for
-from einsmith.torch.symbolic.array import Declined
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
 """Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""

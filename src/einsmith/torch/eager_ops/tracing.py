@@ -15,10 +15,10 @@ from einsmith.api.pytorch import PYTORCH, place_of
 from einsmith.errors import Error, ShapeError
 from einsmith.ir.expr import Tensor
 from einsmith.language.values import parameter
+from einsmith.ops.array import Array, Condition, Declined, Scalar, require
+from einsmith.ops.builder import Builder
 from einsmith.runtime.layout import known
 from einsmith.torch.eager_ops.plan import Recipe, reads_in_step
-from einsmith.torch.symbolic.array import Array, Condition, Declined, Scalar, require
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, number_type
 
 Key = int | str

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from einsmith.ir.dtypes import BOOL
-from einsmith.torch.lowerings.arithmetic import clamp
-from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     call,
@@ -19,9 +17,11 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import concatenate, dimension, narrow
+from einsmith.torch.lowerings.arithmetic import clamp
+from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.types import fitted, promoted, widened
-from einsmith.torch.symbolic.views import concatenate, dimension, narrow
 
 _CUBIC = 0.044715
 _SLOPE = math.sqrt(2 / math.pi)

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from einsmith.ir.dtypes import BOOL
-from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -18,7 +17,8 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.builder import Builder
+from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.scalars import require_nonzero
 from einsmith.torch.symbolic.types import finfo, fitted, promoted, result_type, rounded_to_common
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from einsmith.ir.expr import Expr, Size, ceil_div
+from einsmith.ops.array import Array, full, require, same
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import narrow, pad, reshape, transpose, unsqueeze
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, full, require, same
 from einsmith.torch.symbolic.attention import Attention, band
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.views import narrow, pad, reshape, transpose, unsqueeze
 
 Results = tuple[Array | int | Expr | None, ...]
 Operands = tuple[Array, Array, Array]

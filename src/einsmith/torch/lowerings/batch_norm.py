@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from einsmith.ir.dtypes import DType
+from einsmith.ops.array import Array, call, full, require, same
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import along, reshape
 from einsmith.torch.lowerings.norms import (
     Gradients,
     MaybeArray,
@@ -16,10 +19,7 @@ from einsmith.torch.lowerings.norms import (
 )
 from einsmith.torch.lowerings.reductions import moments
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, call, full, require, same
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import widened
-from einsmith.torch.symbolic.views import along, reshape
 
 
 def _per_channel(x: Array, *vectors: MaybeArray) -> list[Any]:

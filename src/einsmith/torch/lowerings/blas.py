@@ -7,12 +7,12 @@ import math
 import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from einsmith.ops.array import Array, Operand, as_array, call, full, require, same, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import select, transpose, unsqueeze
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, Operand, as_array, call, full, require, same, where
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.scalars import require_nonzero
 from einsmith.torch.symbolic.types import dtype_of, promoted
-from einsmith.torch.symbolic.views import select, transpose, unsqueeze
 
 
 def matmul(b: Builder, x: Array, y: Array, wide: DType | None = None) -> Array:

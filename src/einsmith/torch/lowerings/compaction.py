@@ -9,10 +9,7 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64
 from einsmith.ir.expr import Combine, Size, product
-from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.lowerings import gathers, scatters
-from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     Shape,
@@ -23,9 +20,12 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.ordering import count_before
-from einsmith.torch.symbolic.views import concatenate, reshape, transpose, unsqueeze
+from einsmith.ops.builder import Builder
+from einsmith.ops.ordering import count_before
+from einsmith.ops.views import concatenate, reshape, transpose, unsqueeze
+from einsmith.torch.eager_ops.eager_op import EagerOp
+from einsmith.torch.lowerings import gathers, scatters
+from einsmith.torch.lowerings.table import lowers, performs
 
 Tensor = torch.Tensor
 Selection = Sequence[Tensor | None]

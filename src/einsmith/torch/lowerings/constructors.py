@@ -12,9 +12,9 @@ import torch
 from einsmith.ir.build import maximum
 from einsmith.ir.dtypes import BOOL, FLOAT64, INT64
 from einsmith.ir.expr import Expr, Size
+from einsmith.ops.array import Array, Operand, as_array, define, known, require, where
+from einsmith.ops.builder import Builder
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, Operand, as_array, define, known, require, where
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, fitted, result_type
 
 _Type = torch.dtype | None

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from einsmith.ir.expr import Size
+from einsmith.ops.array import Array, Operand, require, same
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import along
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.lowerings.windows import each_dimension, padded, summed
-from einsmith.torch.symbolic.array import Array, Operand, require, same
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.views import along
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ import torch
 from einsmith.ir.build import maximum, minimum
 from einsmith.ir.expr import Combine, Size
 from einsmith.language.values import promote_types
-from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic import views
-from einsmith.torch.symbolic.array import (
+from einsmith.ops import views
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -23,9 +22,10 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import dimension, replaced
+from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.types import dtype_of, fitted
-from einsmith.torch.symbolic.views import dimension, replaced
 
 
 @lowers("clone")

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map
 
 from einsmith.api.pytorch import torch_type
+from einsmith.ops.array import Array, broadcast_shape, is_tensor, known, require
+from einsmith.ops.builder import Builder
 from einsmith.torch.lowerings.table import lowers, overload, table
-from einsmith.torch.symbolic.array import Array, broadcast_shape, is_tensor, known, require
-from einsmith.torch.symbolic.builder import Builder
 
 _OPERATORS = (
     *("mish", "mish_backward", "softshrink", "hardshrink", "logit_backward", "_prelu_kernel"),

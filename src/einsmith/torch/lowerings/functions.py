@@ -10,12 +10,12 @@ import torch
 
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.operations import UNARY_MATH
+from einsmith.ops.array import Array, call, require, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import concatenate, unsqueeze
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.symbolic.array import Array, call, require, where
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import floating
-from einsmith.torch.symbolic.views import concatenate, unsqueeze
 
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
-from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     broadcast_shape,
@@ -16,8 +15,9 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.views import dimension, replaced, reshape, unsqueeze
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import dimension, replaced, reshape, unsqueeze
+from einsmith.torch.lowerings.table import lowers
 
 Selection = Sequence[Array | None]
 

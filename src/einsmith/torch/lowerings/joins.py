@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from einsmith.ops.array import Declined, require
 from einsmith.torch.eager_ops.operators import Operator, copy, expected_results
 from einsmith.torch.lowerings.table import overload, performs, table
-from einsmith.torch.symbolic.array import Declined, require
 
 _MOST_CHOSEN = 3
 """Up to this many parts may be one kernel that chooses among them. More are copied one by one."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from einsmith.ir.dtypes import INT64, DType
 from einsmith.ir.expr import Size
+from einsmith.ops.array import Array, call, coordinates, full, require, same, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import reshape, unsqueeze
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, call, coordinates, full, require, same, where
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import promoted, widened
-from einsmith.torch.symbolic.views import reshape, unsqueeze
 
 _NONE, _MEAN = 0, 1
 """ATen's codes for `reduction`. Any other is the sum."""

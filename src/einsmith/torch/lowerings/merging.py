@@ -12,7 +12,7 @@ from functools import cache, partial
 import torch
 
 from einsmith.api.op import Op, op
-from einsmith.torch.symbolic.ordering import search_steps
+from einsmith.ops.ordering import search_steps
 
 _RUN = 64
 _NEAR_STEPS = 4

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Size
+from einsmith.ops.array import Array, call, full, require, same
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import along, dimension, reshape
 from einsmith.torch.lowerings.reductions import moments
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, call, full, require, same
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import finfo, widened
-from einsmith.torch.symbolic.views import along, dimension, reshape
 
 MaybeArray = Array | None
 Gradients = tuple[MaybeArray, ...]

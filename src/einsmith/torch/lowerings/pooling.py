@@ -12,9 +12,7 @@ from einsmith.ir.build import identity, minimum
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Combine, Size, ceil_div, product
 from einsmith.ir.walk import hint
-from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.lowerings.windows import Tap, Taps, Window, each_dimension, inside
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     call,
@@ -24,9 +22,11 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import reshape
+from einsmith.torch.lowerings.table import lowers
+from einsmith.torch.lowerings.windows import Tap, Taps, Window, each_dimension, inside
 from einsmith.torch.symbolic.types import widened
-from einsmith.torch.symbolic.views import reshape
 
 Steps = Sequence[int]
 

@@ -10,10 +10,7 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine, Size
-from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.lowerings.sorting import ranked
-from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     as_array,
     broadcast_shape,
@@ -23,8 +20,11 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.ordering import count_before
+from einsmith.ops.builder import Builder
+from einsmith.ops.ordering import count_before
+from einsmith.torch.eager_ops.eager_op import EagerOp
+from einsmith.torch.lowerings.sorting import ranked
+from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.symbolic.philox import DIGITS, Draw, signed
 from einsmith.torch.symbolic.types import dtype_of, finfo, floating, result_type, widened
 

@@ -9,10 +9,8 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Combine
-from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.symbolic import views
-from einsmith.torch.symbolic.array import (
+from einsmith.ops import views
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -22,7 +20,9 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder, Dims
+from einsmith.ops.builder import Builder, Dims
+from einsmith.torch.eager_ops.eager_op import EagerOp
+from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.symbolic.types import dtype_of, floating, widened
 
 _Type = torch.dtype | None

@@ -8,17 +8,7 @@ from einsmith.ir.build import identity
 from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.ir.expr import Combine, Size, product
 from einsmith.ir.walk import hint
-from einsmith.torch.lowerings.gathers import (
-    Selection,
-    along_array,
-    along_vector,
-    as_index,
-    at_least_1d,
-    selected,
-    wrapped,
-)
-from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -31,9 +21,19 @@ from einsmith.torch.symbolic.array import (
     same,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import dimension, reshape, select, unsqueeze
+from einsmith.torch.lowerings.gathers import (
+    Selection,
+    along_array,
+    along_vector,
+    as_index,
+    at_least_1d,
+    selected,
+    wrapped,
+)
+from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.symbolic.types import fitted, widened
-from einsmith.torch.symbolic.views import dimension, reshape, select, unsqueeze
 
 _COMBINES = {
     **dict.fromkeys(("add", "sum", "mean"), Combine.SUM),

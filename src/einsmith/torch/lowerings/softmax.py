@@ -7,9 +7,9 @@ import math
 import torch
 
 from einsmith.ir.dtypes import FLOAT32
+from einsmith.ops.array import Array, call, require, where
+from einsmith.ops.builder import Builder
 from einsmith.torch.lowerings.table import lowers
-from einsmith.torch.symbolic.array import Array, call, require, where
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import dtype_of, widened
 
 

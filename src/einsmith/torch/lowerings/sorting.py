@@ -8,11 +8,7 @@ import torch
 
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
 from einsmith.ir.expr import Combine, Size, product
-from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.lowerings.gathers import at_least_1d
-from einsmith.torch.lowerings.merging import merge_sort
-from einsmith.torch.lowerings.table import lowers, performs
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -23,10 +19,14 @@ from einsmith.torch.symbolic.array import (
     same,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.ordering import by_counting, count_before
+from einsmith.ops.builder import Builder
+from einsmith.ops.ordering import by_counting, count_before
+from einsmith.ops.views import dimension, permute, replaced, reshape, select
+from einsmith.torch.eager_ops.eager_op import EagerOp
+from einsmith.torch.lowerings.gathers import at_least_1d
+from einsmith.torch.lowerings.merging import merge_sort
+from einsmith.torch.lowerings.table import lowers, performs
 from einsmith.torch.symbolic.types import rounded_to_common
-from einsmith.torch.symbolic.views import dimension, permute, replaced, reshape, select
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

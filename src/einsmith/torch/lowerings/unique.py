@@ -6,14 +6,14 @@ from torch import Tensor
 
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Combine, ceil_div, product
+from einsmith.ops.array import Array, coordinates, define, full, require, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import dimension, replaced
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.eager_ops.operators import copy
 from einsmith.torch.lowerings.compaction import last, places, running_count
 from einsmith.torch.lowerings.sorting import as_rows, flattened, sort
 from einsmith.torch.lowerings.table import performs
-from einsmith.torch.symbolic.array import Array, coordinates, define, full, require, where
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.views import dimension, replaced
 
 Groups = tuple[Tensor, Tensor, Tensor]
 

@@ -12,10 +12,10 @@ import numpy as np
 from einsmith.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Size, ceil_div
 from einsmith.ir.walk import hint
+from einsmith.ops.array import Array, call, define, require, where
+from einsmith.ops.builder import Builder
 from einsmith.torch.lowerings.table import lowers
 from einsmith.torch.lowerings.windows import Tap, Taps, Window
-from einsmith.torch.symbolic.array import Array, call, define, require, where
-from einsmith.torch.symbolic.builder import Builder
 
 _DISPUTED = "ATen's kernels differ on a factor such as this"
 

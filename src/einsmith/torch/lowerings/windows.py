@@ -8,7 +8,7 @@ from functools import reduce
 from operator import and_, mul
 
 from einsmith.ir.expr import Combine, Size
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -18,7 +18,7 @@ from einsmith.torch.symbolic.array import (
     require,
     where,
 )
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.builder import Builder
 from einsmith.torch.symbolic.types import widened
 
 

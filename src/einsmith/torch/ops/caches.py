@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from einsmith.errors import ProgramError, ShapeError
+from einsmith.ops.array import Array, Operand, call, coordinates, require
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import concatenate, narrow, reshape
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.symbolic.array import Array, Operand, call, coordinates, require
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import finfo, widened
-from einsmith.torch.symbolic.views import concatenate, narrow, reshape
 
 Scale = Tensor | float
 

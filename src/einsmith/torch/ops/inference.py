@@ -9,7 +9,7 @@ import torch
 
 from einsmith.api.pytorch import is_traced, records_gradients, refuse_tangents
 from einsmith.errors import ShapeError
-from einsmith.torch.symbolic.array import Declined
+from einsmith.ops.array import Declined
 
 Function = Callable[..., Any]
 

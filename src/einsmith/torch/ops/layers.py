@@ -11,10 +11,10 @@ from torch import Tensor
 from einsmith.api.op import Op, op
 from einsmith.api.pytorch import records_gradients
 from einsmith.errors import ProgramError, ShapeError
+from einsmith.ops.array import Array, call, require
+from einsmith.ops.builder import Builder
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.symbolic.array import Array, call, require
-from einsmith.torch.symbolic.builder import Builder
 from einsmith.torch.symbolic.types import widened
 
 _SILU = op("z[R, C] = x[R, C] * sigmoid(x[R, C]) * y[R, C]")

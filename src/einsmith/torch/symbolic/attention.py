@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
@@ -19,9 +19,9 @@ from einsmith.torch.symbolic.array import (
     same,
     where,
 )
-from einsmith.torch.symbolic.builder import FEW_POINTS, Builder
+from einsmith.ops.builder import FEW_POINTS, Builder
+from einsmith.ops.views import reshape, transpose, unsqueeze
 from einsmith.torch.symbolic.types import widened
-from einsmith.torch.symbolic.views import reshape, transpose, unsqueeze
 
 
 def is_near(query: Array, key: Array, left: int, right: int) -> Array:

@@ -15,10 +15,10 @@ import torch
 
 from einsmith.ir.dtypes import FLOAT64, INT64, DType
 from einsmith.ir.expr import Size, product
+from einsmith.ops.array import Array, call, define, require
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import reshape
 from einsmith.torch.nesting import inside
-from einsmith.torch.symbolic.array import Array, call, define, require
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.views import reshape
 
 _WORD, _PAIR = DType.UINT32, DType.UINT64
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

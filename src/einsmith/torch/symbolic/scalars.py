@@ -6,8 +6,8 @@ import math
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from einsmith.ir.expr import Expr
-from einsmith.torch.symbolic.array import Operand, as_array, is_tensor, require, require_of
-from einsmith.torch.symbolic.builder import Builder
+from einsmith.ops.array import Operand, as_array, is_tensor, require, require_of
+from einsmith.ops.builder import Builder
 from einsmith.torch.symbolic.types import finfo
 
 

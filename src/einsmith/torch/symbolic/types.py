@@ -9,7 +9,7 @@ import torch
 from einsmith.api.pytorch import torch_type
 from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT64, DType
 from einsmith.language.values import category, promote_types
-from einsmith.torch.symbolic.array import Array, Operand, as_array, is_tensor, require
+from einsmith.ops.array import Array, Operand, as_array, is_tensor, require
 
 
 def dtype_of(dtype: torch.dtype | None, default: DType | None = None) -> DType:

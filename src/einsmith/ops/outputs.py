@@ -8,7 +8,7 @@ from dataclasses import replace
 from einsmith.ir.expr import Expr, Read, Tensor
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite
-from einsmith.torch.symbolic.array import Array, axes_of
+from einsmith.ops.array import Array, axes_of
 
 
 def _rewritten(statement: Statement, rule: Callable[[Expr], Expr | None]) -> Statement:

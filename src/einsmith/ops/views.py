@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from einsmith.ir.expr import Size, product
 from einsmith.ir.walk import hint
-from einsmith.torch.symbolic.array import Array, Operand, define, require, same, where
+from einsmith.ops.array import Array, Operand, define, require, same, where
 
 _Item = TypeVar("_Item")
 

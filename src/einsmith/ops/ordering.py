@@ -7,9 +7,9 @@ from collections.abc import Callable
 from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
-from einsmith.torch.symbolic.array import Array, call, coordinates, full, where
-from einsmith.torch.symbolic.builder import Builder
-from einsmith.torch.symbolic.views import replaced
+from einsmith.ops.array import Array, call, coordinates, full, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.views import replaced
 
 
 def precedes(x: Array, y: Array, descending: bool = False) -> Array:

@@ -12,7 +12,7 @@ from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint
 from einsmith.language.source import fresh_name
 from einsmith.language.values import Value, parameter, sum_type
-from einsmith.torch.symbolic.array import (
+from einsmith.ops.array import (
     Array,
     Number,
     Operand,
@@ -23,8 +23,8 @@ from einsmith.torch.symbolic.array import (
     elementwise,
     require,
 )
-from einsmith.torch.symbolic.outputs import with_outputs
-from einsmith.torch.symbolic.views import dimensions, replaced, unsqueeze
+from einsmith.ops.outputs import with_outputs
+from einsmith.ops.views import dimensions, replaced, unsqueeze
 
 Dims = int | Iterable[int] | None
 

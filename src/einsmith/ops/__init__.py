@@ -1,0 +1,1 @@
+"""The operator library on symbolic arrays. No framework is imported here."""
