@@ -19,7 +19,7 @@ import numpy as np
 import einsmith as es
 from einsmith.backends.cuda.library import CUlaunchConfig
 from einsmith.providers.ck.calls import CkConfig
-from tests.rocm.mock_gpu import MockHip
+from tests.backends.rocm.mock_gpu import MockHip
 
 _PRODUCT = "c[M, N] +=! a[M, K] * b[N, K]"
 _WINDOWS = "where H in 16, W in 16"

@@ -15,8 +15,8 @@ from einsmith.backends.registry import device_for
 from einsmith.backends.webgpu.backend import WebGpuBackend
 from einsmith.conformance import check
 from einsmith.ir.expr import Tensor
+from tests.codegen.simt import test_math
 from tests.needs import needing
-from tests.simt import test_math
 
 random = np.random.default_rng(0)
 

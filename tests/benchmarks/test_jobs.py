@@ -6,13 +6,13 @@ from types import FunctionType, ModuleType
 
 import pytest
 import torch
-from programs.toolchain import with_flags
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.jobs import JOBS
 from einsmith.torch.compile import Report, backend
 from einsmith.tune import batch_build
+from tests.programs.toolchain import with_flags
 
 pytestmark = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
 

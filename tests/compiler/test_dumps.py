@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from programs.corners import CornerWriter
-from programs.generator import random_case
 
 import einsmith as es
 from einsmith.backends.registry import device_for
@@ -16,6 +14,8 @@ from einsmith.compiler.pipeline import Compiler
 from einsmith.ir.printer import print_program
 from einsmith.lower.printer import print_kernel
 from einsmith.plan.printer import print_plan
+from tests.programs.corners import CornerWriter
+from tests.programs.generator import random_case
 
 PAGE = Path(__file__).parents[2] / "docs" / "internals" / "architecture.md"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cuda.mock_gpu import MockGpu
+from tests.backends.cuda.mock_gpu import MockGpu
 from tests.export.caller import Bench
 
 

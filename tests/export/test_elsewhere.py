@@ -10,10 +10,10 @@ from numpy.testing import assert_array_equal
 
 import einsmith as es
 from einsmith.backends.cpu.detect import host_family
+from tests.backends.rocm.mock_gpu import MockHip
 from tests.export.caller import Bench, OtherSystem, Refused
 from tests.export.samples import SAMPLES, attention_like, narrow_scatter
 from tests.needs import require
-from tests.rocm.mock_gpu import MockHip
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 random = np.random.default_rng(0)

@@ -18,8 +18,8 @@ from einsmith.export.templates import shared_text
 from einsmith.ir.dtypes import DType
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.signature import Signature
-from tests.cuda.mock_gpu import compile_c
-from tests.cuda.rig import built, product
+from tests.backends.cuda.mock_gpu import compile_c
+from tests.backends.cuda.rig import built, product
 from tests.export.caller import Refused, run, without_python
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"

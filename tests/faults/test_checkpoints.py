@@ -7,10 +7,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import through
 from torch.utils.checkpoint import checkpoint
 
 import einsmith.torch
+from tests.faults.support import through
 
 NOISES = {
     "dropout": lambda x: F.dropout(x, 0.5),

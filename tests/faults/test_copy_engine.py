@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from faults.support import BF16, through
 from torch import nn
 
 import einsmith as es
+from tests.faults.support import BF16, through
 
 UPSAMPLING = """
     y[N, P, Q, F] +=! x[N, C, (P + 1 - R) // 2, (Q + 1 - S) // 2].pad(0)

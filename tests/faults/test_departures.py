@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from faults.support import BF16, F32, F64, assert_eager, randn, through
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import einsmith as es
 from einsmith.torch import ops
+from tests.faults.support import BF16, F32, F64, assert_eager, randn, through
 
 PRODUCTS = {
     "addmm": lambda c, a, alpha: torch.addmm(c, a, c, alpha=alpha),

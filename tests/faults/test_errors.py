@@ -5,11 +5,20 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import BF16, COMPILE, F16, F32, assert_eager, assert_refused, randn, through
 from torch import tensor
 
 import einsmith as es
 import einsmith.torch
+from tests.faults.support import (
+    BF16,
+    COMPILE,
+    F16,
+    F32,
+    assert_eager,
+    assert_refused,
+    randn,
+    through,
+)
 
 DIVISIONS = {
     "floor": lambda a, b: a // b,

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from faults.support import assert_accurate, randn
 
 import einsmith as es
 from einsmith.plan.algebra import factors
+from tests.faults.support import assert_accurate, randn
 
 random = np.random.default_rng(0)
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import BF16, COMPILE, F16, assert_eager
 
 from einsmith.torch.compile import Report, backend
+from tests.faults.support import BF16, COMPILE, F16, assert_eager
 
 each_type = pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import COMPILE, ENABLE, assert_eager, channels_last, randn, through
+
+from tests.faults.support import COMPILE, ENABLE, assert_eager, channels_last, randn, through
 
 CALLS = {
     "roll": lambda x: x.roll(1, 2),

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import BF16, F16, F32, assert_accurate, each_way, randn, through
-from programs.case import Case
 
 import einsmith as es
 from einsmith.language.sampling import expect
+from tests.faults.support import BF16, F16, F32, assert_accurate, each_way, randn, through
+from tests.programs.case import Case
 
 random = np.random.default_rng(0)
 

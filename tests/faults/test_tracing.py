@@ -3,11 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from faults.support import COMPILE, assert_eager, assert_refused, channels_last, randn, through
 from torch.autograd import forward_ad
 
 import einsmith.torch
 from einsmith.torch.compile import Report, backend
+from tests.faults.support import (
+    COMPILE,
+    assert_eager,
+    assert_refused,
+    channels_last,
+    randn,
+    through,
+)
 
 
 def _double_then_add(x, y):

@@ -1,6 +1,6 @@
 """Feeds every parser damaged text. Each must give a result or an `es.Error`, and nothing else.
 
-PYTHONPATH=tests python -m language.fuzz 0 20000 [einsmith antares autort einsum compute config]
+python -m tests.language.fuzz 0 20000 [einsmith antares autort einsum compute config]
 """
 
 import json
@@ -15,7 +15,6 @@ from dataclasses import fields
 from functools import cache, partial
 
 import numpy as np
-from language.typed import describe, result
 
 import einsmith as es
 from einsmith.autodiff.derive import symbolic
@@ -28,6 +27,7 @@ from einsmith.language.parse import parse
 from einsmith.language.reference import evaluate
 from einsmith.lower.schedule import Schedule
 from einsmith.providers.selection import read_config
+from tests.language.typed import describe, result
 
 PROGRAMS = {
     "einsmith": [

@@ -3,10 +3,10 @@ import random
 
 import numpy as np
 import pytest
-from language.typed import result, typed
 
 import einsmith as es
 from einsmith.language.einsum import einsum_program
+from tests.language.typed import result, typed
 
 
 def agrees_with_numpy(spec, shapes):

@@ -3,11 +3,11 @@ import random
 
 import numpy as np
 import pytest
-from language.typed import result, typed
 
 import einsmith as es
 from einsmith.ir.expr import Sym
 from einsmith.ir.walk import evaluate_size
+from tests.language.typed import result, typed
 
 
 def is_checked(program):

@@ -1,5 +1,6 @@
 import pytest
-from language.fuzz import KINDS, is_accepted
+
+from tests.language.fuzz import KINDS, is_accepted
 
 
 @pytest.mark.parametrize("kind", KINDS)

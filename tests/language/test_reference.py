@@ -4,14 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from language.typed import result, typed
-from programs.generator import random_case
 
 from benchmarks.suite import workloads
 from einsmith.api.pytorch import PYTORCH
 from einsmith.language import frames
 from einsmith.language.reference import evaluate
 from einsmith.language.sampling import expect, sample, sample_cost
+from tests.language.typed import result, typed
+from tests.programs.generator import random_case
 
 MATMUL = "c[M, N] +=! a[M, K] * b[K, N]"
 ATTENTION = """

@@ -3,10 +3,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from language.typed import result, typed
 
 import einsmith as es
 from einsmith.ir.dtypes import DTYPES
+from tests.language.typed import result, typed
 
 
 def type_of(statement, **dtypes):

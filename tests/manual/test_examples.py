@@ -15,9 +15,9 @@ SHOWN = {
     "sliding_attention": "1 pass over (J)",
 }
 RUN_ELSEWHERE = {
-    "compile_model": "models/test_bench.py",
+    "compile_model": "torch/bench/test_bench.py",
     "plugin": "backends/test_plugins.py",
-    "train_classifier": "pytorch/test_training.py",
+    "train_classifier": "torch/test_training.py",
 }
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*"))
 

@@ -15,7 +15,7 @@ LEFT_OUT = {
     "pip install ": "an install; .ci/installs and tests/backends/test_plugins.py make some",
     "make demo": "an install; test_examples.py runs its script",
     "make test": "an install, and these tests",
-    "einsmith bench --model ": "minutes of Inductor, a GPU or a download; see tests/models",
+    "einsmith bench --model ": "minutes of Inductor, a GPU or a download; see tests/torch/bench",
     "python -m einsmith.conformance wide": "tests/backends/test_plugins.py runs it",
     "export EINSMITH_TOKEN=": "for the next command",
     "einsmith serve --host 0.0.0.0 ": "other machines could reach it",
@@ -23,11 +23,11 @@ LEFT_OUT = {
     "einsmith worker tls://": "the same cluster",
     "export DASK_DISTRIBUTED__COMM__TLS__": "for that cluster's clients",
     "python -m benchmarks": "minutes of timing, often on a GPU, and it rewrites published results",
-    "python tests/aten/opinfo.py ": "an hour; tests/aten/test_opinfo.py runs a share",
-    "PYTHONPATH=tests python -m hopper.sanitize": "a Hopper GPU",
-    "PYTHONPATH=tests python -m language.fuzz ": "tests/language/test_fuzz.py runs a share",
-    "PYTHONPATH=tests python -m programs.fuzz ": "tests/programs/test_random.py runs a share",
-    "PYTHONPATH=tests python -m programs.replay ": "tests/programs/test_replay.py runs a share",
+    "python -m tests.torch.eager.opinfo ": "an hour; tests/torch/eager/test_opinfo.py runs a share",
+    "python -m tests.codegen.hopper.sanitize": "a Hopper GPU",
+    "python -m tests.language.fuzz ": "tests/language/test_fuzz.py runs a share",
+    "python -m tests.programs.fuzz ": "tests/programs/test_random.py runs a share",
+    "python -m tests.programs.replay ": "tests/programs/test_replay.py runs a share",
 }
 """By how a shell command starts, why it is not run."""
 

@@ -1,9 +1,9 @@
 """Random programs that favour the corners of the language: rare types, forms and indices."""
 
 import numpy as np
-from programs.generator import FLOATS, INTEGERS, RARE, Writer
 
 from einsmith.ir.dtypes import DTYPES
+from tests.programs.generator import FLOATS, INTEGERS, RARE, Writer
 
 _TYPES = (*FLOATS[4:], *INTEGERS, *RARE, "float8_e4m3fnuz", "float8_e5m2fnuz")
 _FLOAT_FORMS = (

@@ -1,6 +1,6 @@
 """Runs random programs under random plans and schedules, and compares them with the reference.
 
-PYTHONPATH=tests python -m programs.fuzz cpu 0 1000 --jobs 4
+python -m tests.programs.fuzz cpu 0 1000 --jobs 4
 """
 
 import argparse
@@ -18,18 +18,17 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import import_module
 
-from programs import toolchain
-from programs.corners import CornerWriter
-from programs.generator import random_case
-from programs.hard import HardWriter
-from programs.layers import LargeLayerWriter, LayerWriter
-from programs.trial import Trial
-from programs.workers import outcomes
-
 import einsmith as es
 from einsmith import settings
 from einsmith.backends.registry import device_for
 from einsmith.plan.limits import require_types
+from tests.programs import toolchain
+from tests.programs.corners import CornerWriter
+from tests.programs.generator import random_case
+from tests.programs.hard import HardWriter
+from tests.programs.layers import LargeLayerWriter, LayerWriter
+from tests.programs.trial import Trial
+from tests.programs.workers import outcomes
 
 _QUICK_POINTS = 1500
 LARGE_SAMPLES = 48

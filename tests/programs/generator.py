@@ -5,11 +5,11 @@ import random
 from dataclasses import dataclass, field
 
 import numpy as np
-from programs.case import Case
 
 import einsmith as es
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.parse import parse
+from tests.programs.case import Case
 
 SIZES = (1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 32, 33, 48, 64, 70, 96, 130, 257, 1030, 4500)
 ALIGNED = (3, 16, 24, 32, 48, 64, 64, 70, 80, 128, 136, 144, 200, 272, 528, 2064)

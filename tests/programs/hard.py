@@ -1,7 +1,8 @@
 """Random programs on hard data: long, offset, constant or huge, and integers near their limits."""
 
 import numpy as np
-from programs.generator import Writer
+
+from tests.programs.generator import Writer
 
 _LENGTHS = (65, 777, 2049, 20_011, 131_073)
 

@@ -1,6 +1,6 @@
 """Random products, convolutions and attention, in the types and sizes that matrix units take."""
 
-from programs.generator import Writer
+from tests.programs.generator import Writer
 
 _TYPES = ("bfloat16", "float16") * 8 + ("float32", "int8", "float8_e4m3fn")
 _MASKS = (

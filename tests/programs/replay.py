@@ -1,6 +1,6 @@
 """Compares the source that two versions generate for the suite, random programs and the jobs.
 
-PYTHONPATH=tests python -m programs.replay HEAD      # against the working tree
+python -m tests.programs.replay HEAD      # against the working tree
 """
 
 import argparse
@@ -13,11 +13,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from programs.corners import CornerWriter
-from programs.generator import random_case
-from programs.layers import LayerWriter
 
 from benchmarks.suite import workloads
+from tests.programs.corners import CornerWriter
+from tests.programs.generator import random_case
+from tests.programs.layers import LayerWriter
 
 ROOT = Path(__file__).resolve().parents[2]
 _TARGETS = ("cpu", "cuda:sm_90", "cuda:sm_80", "webgpu:generic")

@@ -11,17 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from programs.case import Case
-from programs.trial import Trial
-from programs.workers import outcomes
 
 import einsmith as es
 from einsmith.backends.cpu.build import CBuilder
+from tests.programs.case import Case
+from tests.programs.trial import Trial
+from tests.programs.workers import outcomes
 
 OVERRUN = """
 import numpy as np
 import einsmith as es
-from programs import toolchain
+from tests.programs import toolchain
 
 toolchain.restart_under_asan()
 beyond = np.lib.stride_tricks.as_strided(np.ones(500, np.float32), (501,), (4,))
@@ -70,7 +70,7 @@ def test_it_sees_a_write_beside_an_output(monkeypatch):
 
 
 def test_the_sanitizer_sees_a_read_past_an_array():
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run(
         [sys.executable, "-c", OVERRUN], env=environment, capture_output=True, text=True
     )

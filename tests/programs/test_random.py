@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from programs.corners import CornerWriter
-from programs.fuzz import LARGE_SAMPLES, check
-from programs.generator import random_case
-from programs.hard import HardWriter
-from programs.layers import LargeLayerWriter, LayerWriter
 
 from einsmith.language.sampling import expect
+from tests.programs.corners import CornerWriter
+from tests.programs.fuzz import LARGE_SAMPLES, check
+from tests.programs.generator import random_case
+from tests.programs.hard import HardWriter
+from tests.programs.layers import LargeLayerWriter, LayerWriter
 
 
 def on(target, seed, **options):

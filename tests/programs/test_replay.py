@@ -1,8 +1,9 @@
 import shutil
 
 import pytest
-from needs import require
-from programs import replay
+
+from tests.needs import require
+from tests.programs import replay
 
 FEW = ("--no-suite", "--seeds", "3", "--targets", "cpu", "cuda:sm_80")
 

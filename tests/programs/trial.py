@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
-from programs.case import Case
-from programs.configs import random_config
 
 import einsmith as es
 from einsmith.codegen.resources import ResourceError
 from einsmith.compiler.config import Config
 from einsmith.language.sampling import expect, sample
+from tests.programs.case import Case
+from tests.programs.configs import random_config
 
 
 def _same(value):

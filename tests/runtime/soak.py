@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from tests.runtime.test_stress import Child, is_right, tune, tuned_rows
 from tests.runtime.test_threads import GATHERED
+from tests.store.test_stress import Child, is_right, tune, tuned_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import einsmith as es
 from tests.api.test_arrays import READABLE, WRITABLE
-from tests.simt import shim
+from tests.codegen.simt import shim
 
 random = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import einsmith as es
 from einsmith.backends.cuda.driver import CudaDriver
 from einsmith.backends.cuda.library import Library
 from einsmith.tune import benchmark_inputs, checks, measure_worker
-from tests.cuda.mock_gpu import MockGpu
+from tests.backends.cuda.mock_gpu import MockGpu
 
 
 def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):

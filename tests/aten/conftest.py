@@ -1,9 +1,0 @@
-import pytest
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    import torch
-
-    torch.manual_seed(0)
-    return request.param
