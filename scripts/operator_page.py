@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from einsmith.torch import ops
+from einsmith.torch.aten.table import table
 from einsmith.torch.eager.names import THROUGH
-from einsmith.torch.lowerings.table import table
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 

@@ -25,11 +25,11 @@ Operand: TypeAlias = "Array | Number | Expr"
 
 
 Condition: TypeAlias = tuple[Callable[[Any], object], str]
-"""A test of a number, and the reason to leave a call that fails it to ATen."""
+"""A test of a number, and the reason to decline a call that fails it."""
 
 
 class Declined(Exception):
-    """Raised by a lowering, with the reason, to leave the call to ATen."""
+    """Raised by a lowering, with the reason, for a call that it does not serve."""
 
 
 def require(condition: object, reason: str) -> None:

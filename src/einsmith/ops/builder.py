@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from einsmith.ir.build import apply, cast, identity, promote, select
-from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint
@@ -23,6 +23,7 @@ from einsmith.ops.array import (
     elementwise,
     require,
 )
+from einsmith.ops.generators import Generator, SeededGenerator
 from einsmith.ops.outputs import with_outputs
 from einsmith.ops.views import dimensions, replaced, unsqueeze
 
@@ -40,6 +41,10 @@ class Builder:
         """`cpu` or `cuda`, for the few operators whose results differ between them."""
         self.index = 0
         """Which device of that kind, for the operators that use its random generator."""
+        self.default_float = FLOAT32
+        """The type of a float result that no tensor gives a type, as of `1 / int_tensor`."""
+        self.generator: Generator = SeededGenerator()
+        """For the random operators that are not passed one."""
         self.size_dynamic = size_dynamic
         """Whether the program's sizes will be opened afterwards, so that it serves other shapes."""
         self.inputs: list[Tensor] = []

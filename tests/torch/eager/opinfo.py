@@ -24,9 +24,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import einsmith.torch
+from einsmith.torch.aten.table import table
 from einsmith.torch.eager.names import THROUGH, table_names
 from einsmith.torch.eager_ops.kernels import kernel_count
-from einsmith.torch.lowerings.table import table
 from einsmith.torch.nesting import inside
 from tests.torch.eager import excuses, ties
 

@@ -17,8 +17,8 @@ from einsmith.language.reference import evaluate
 from einsmith.ops.array import Array
 from einsmith.ops.builder import Builder
 from einsmith.plan.planner import FUSION_LEVELS, plan
-from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.types import dtype_of
+from einsmith.torch.aten.table import table
+from einsmith.torch.dtypes import dtype_of
 
 aten = torch.ops.aten
 FLASH, EFFICIENT, CUDNN = (

@@ -5,8 +5,8 @@ import torch
 from scipy import stats
 
 import einsmith.torch
+from einsmith.ops.philox import philox, signed
 from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.symbolic.philox import philox, signed
 
 COUNT = 200_000
 UNLIKELY = 1e-4

@@ -20,6 +20,7 @@ from einsmith.backends.registry import driver_for
 from einsmith.errors import TargetError
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
+from einsmith.torch.aten.table import table
 from einsmith.torch.compile.aliasing import (
     SharingGuard,
     changed_inputs,
@@ -37,7 +38,6 @@ from einsmith.torch.compile.simplify import keep_attention_whole, simplify
 from einsmith.torch.compile.specialization import GraphSpecialization
 from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.compile.training import partition
-from einsmith.torch.lowerings.table import table
 
 _MOST_BINDINGS = 256
 _UNCHECKED = {torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default}

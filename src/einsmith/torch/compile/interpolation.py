@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
 
-from einsmith.torch.lowerings.upsampling import is_factor_disputed
+from einsmith.ops.lowerings.upsampling import is_factor_disputed
 
 _FUNCTIONS = (F.interpolate, F.upsample, F.upsample_nearest)
 _OPERATORS = {

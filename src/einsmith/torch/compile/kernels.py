@@ -175,7 +175,7 @@ def build(kernels: Sequence[Kernel]) -> dict[Kernel, Exception]:
 def _table_source() -> str:
     """A subgraph names operators, so what it is built to depends on their lowerings too."""
     total = hashlib.sha256()
-    for folder in ("ops", "torch/lowerings", "torch/symbolic", "torch/compile"):
+    for folder in ("ops", "torch/aten", "torch/compile"):
         for path in sorted((Path(__file__).parents[2] / folder).rglob("*.py")):
             total.update(path.read_bytes())
     return total.hexdigest()

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from einsmith.ops.array import Declined, require
 from einsmith.runtime.layout import ALIGNMENT
+from einsmith.torch.aten.table import table
 from einsmith.torch.compile.masks import take_condition
 from einsmith.torch.compile.rounding import is_tested
 from einsmith.torch.compile.simplify import is_pure, is_view, restrides
@@ -29,7 +30,6 @@ from einsmith.torch.compile.values import (
     mapped,
     view_of,
 )
-from einsmith.torch.lowerings.table import table
 
 aten = torch.ops.aten
 

@@ -26,7 +26,7 @@ from einsmith.torch.compile.replay import Replayer
 from einsmith.torch.compile.sizes import Dim, Formula, Values, value_at
 from einsmith.torch.compile.subgraphs import Placed
 from einsmith.torch.compile.values import Buffer, View
-from einsmith.torch.symbolic.types import dtype_of
+from einsmith.torch.dtypes import dtype_of
 
 Tensors = Sequence[torch.Tensor]
 

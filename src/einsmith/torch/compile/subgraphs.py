@@ -19,8 +19,10 @@ from einsmith.ir.program import Program
 from einsmith.ir.walk import hint, substitute
 from einsmith.ops.array import Array, Condition, Number, Scalar, axes_of, full, require
 from einsmith.ops.builder import Builder
+from einsmith.ops.types import number_type
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.layout import symbols_of
+from einsmith.torch.aten.table import table
 from einsmith.torch.compile.sizes import (
     Dim,
     Formula,
@@ -30,8 +32,7 @@ from einsmith.torch.compile.sizes import (
     value_at,
 )
 from einsmith.torch.compile.values import Buffer, Operation, View, mapped
-from einsmith.torch.lowerings.table import table
-from einsmith.torch.symbolic.types import dtype_of, number_type
+from einsmith.torch.dtypes import dtype_of
 
 Layouts = Mapping[Buffer, tuple[Dim, ...]]
 """The strides of the buffers that are not laid out as in eager mode."""

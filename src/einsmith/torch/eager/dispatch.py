@@ -19,10 +19,10 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
 from einsmith.ops.array import Declined
+from einsmith.torch.aten.table import overload, table
 from einsmith.torch.eager.sessions import sessions
 from einsmith.torch.eager_ops.operators import Call, served
 from einsmith.torch.eager_ops.plan import Fault
-from einsmith.torch.lowerings.table import overload, table
 from einsmith.torch.nesting import inside, thread
 
 _BOOKKEEPING = frozenset(

@@ -12,7 +12,7 @@ import torch
 
 from einsmith.api.options import suggestion
 from einsmith.errors import ProgramError
-from einsmith.torch.lowerings.table import table
+from einsmith.torch.aten.table import table
 
 _COMPOSITE = "CompositeImplicitAutograd"
 _CONVOLUTION = ("convolution",)

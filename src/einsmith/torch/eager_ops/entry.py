@@ -11,10 +11,13 @@ import torch
 from torch._ops import OpOverload
 
 from einsmith.api.pytorch import torch_type
-from einsmith.language.source import Mistake
-from einsmith.ops.array import Array, Declined
+from einsmith.ir.dtypes import DType
+from einsmith.ops.array import Array
 from einsmith.ops.builder import Builder
-from einsmith.torch.symbolic.scalars import require_fit
+from einsmith.ops.registry import run_lowering
+from einsmith.ops.scalars import require_fit
+from einsmith.torch.dtypes import dtype_of
+from einsmith.torch.generators import TorchGenerator
 
 TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
@@ -22,14 +25,30 @@ _SCALARS = ("number", "Optional[number]")
 _OPERANDS = ("self", "other", "correction")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Entry:
+    """An `Operator` that takes its arguments as its schema does."""
+
     op: OpOverload
     functional: OpOverload
     function: Callable[..., Any]
     procedure: Callable[..., Any] | None
     written: tuple[str, ...] = ()
     """The arguments that receive the results: the first one in place, or those after `out=`."""
+
+    def __repr__(self) -> str:
+        """Stored tuning records are keyed by this text."""
+        return repr(self.op)
+
+    @property
+    def name(self) -> str:
+        return self.op.overloadpacket.__name__
+
+    @property
+    def is_elementwise(self) -> bool:
+        copies = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
+        is_random = torch.Tag.nondeterministic_seeded in self.op.tags
+        return self.op in copies or (torch.Tag.pointwise in self.op.tags and not is_random)
 
     @property
     def is_procedure(self) -> bool:
@@ -39,20 +58,30 @@ class Entry:
     def lower(self, builder: Builder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """The functional result. It is for the caller to put it in the `written` arguments."""
         args, kwargs = self.complete(args, kwargs)
-        try:
-            results = self.function(builder, *args, **kwargs)
-        except Mistake as mistake:
-            raise Declined(mistake.message) from None
+        follow_pytorch(builder)
+        kinds = self._kinds
+        args = [_converted(kind, x) for kind, x in zip(kinds.values(), args, strict=False)]
+        kwargs = {name: _converted(kinds[name], value) for name, value in kwargs.items()}
+        results = run_lowering(self.function, builder, args, kwargs)
         if isinstance(results, Array):
             names = (each.name for each in self.op._schema.arguments)
             given = dict(zip(names, args, strict=False)) | kwargs
-            for name in self._converted:
+            for name in self._narrowed:
                 if given.get(name) is not None:
                     require_fit(builder, given[name], results.dtype)
         return results
 
     @cached_property
-    def _converted(self) -> list[str]:
+    def _kinds(self) -> dict[str, str]:
+        """Each argument's type in the schema, whether optional or not."""
+        arguments = *self.op._schema.arguments, *self.functional._schema.arguments
+        kinds: dict[str, str] = {}
+        for each in arguments:
+            kinds.setdefault(each.name, str(each.real_type).removeprefix("Optional[").rstrip("]"))
+        return kinds
+
+    @cached_property
+    def _narrowed(self) -> list[str]:
         """The scalars that ATen converts to the result's type. An operand wraps instead."""
         name = self.functional.overloadpacket.__name__
         return [
@@ -81,6 +110,23 @@ class Entry:
                 "device": getattr(out, "device", None),
             }
         return positional, named
+
+
+def follow_pytorch(builder: Builder) -> None:
+    """Gives a builder PyTorch's default float type and generators."""
+    builder.default_float = dtype_of(torch.get_default_dtype())
+    builder.generator = TorchGenerator()
+
+
+def _converted(kind: str, value: Any) -> Any:
+    """An argument as `einsmith.ops` takes it."""
+    if value is None or isinstance(value, DType):
+        return value
+    if kind == "ScalarType":  # a number is the schema's default, which the lowering knows
+        return dtype_of(value) if isinstance(value, torch.dtype) else None
+    if kind == "Device":
+        return torch.device(value).type
+    return TorchGenerator(value) if kind == "Generator" else value
 
 
 def is_constructor(op: OpOverload) -> bool:

@@ -36,7 +36,7 @@ _UNUSUAL = (
 
 def served(entry: Entry) -> Call:
     """It raises `Declined` for the calls that are ATen's."""
-    return _procedure(entry) if entry.procedure else Operator(entry).call
+    return _procedure(entry) if entry.procedure else EagerOverload(entry).call
 
 
 def _keys(op: OpOverload) -> dict[str, Key]:
@@ -57,7 +57,7 @@ def _forgiving(entry: Entry) -> Iterator[None]:
         raise Declined(reason) from error
 
 
-class Operator(EagerOp):
+class EagerOverload(EagerOp):
     """The operator's meta kernel checks the arguments. Results are laid out as ATen's are."""
 
     def __init__(self, entry: Entry) -> None:

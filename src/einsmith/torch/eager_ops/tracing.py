@@ -17,9 +17,11 @@ from einsmith.ir.expr import Tensor
 from einsmith.language.values import parameter
 from einsmith.ops.array import Array, Condition, Declined, Scalar, require
 from einsmith.ops.builder import Builder
+from einsmith.ops.types import number_type
 from einsmith.runtime.layout import known
+from einsmith.torch.dtypes import dtype_of
+from einsmith.torch.eager_ops.entry import follow_pytorch
 from einsmith.torch.eager_ops.plan import Recipe, reads_in_step
-from einsmith.torch.symbolic.types import dtype_of, number_type
 
 Key = int | str
 """An argument's position or keyword."""
@@ -36,6 +38,7 @@ class Trace:
     def __init__(self, symbolic: Collection[Key], written: Sequence[Key]) -> None:
         self._symbolic, self._written = symbolic, written
         self.builder = Builder("cpu", size_dynamic=True)
+        follow_pytorch(self.builder)
         self.place = HOST
         self.targets: list[Array] = []
         """The written arguments."""

@@ -14,13 +14,13 @@ from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Size
 from einsmith.ops.array import Array, call, coordinates, define, full, require, where
+from einsmith.ops.attention import Attention, is_near
 from einsmith.ops.builder import Builder
+from einsmith.ops.lowerings.gathers import as_index
 from einsmith.ops.ordering import count_before
 from einsmith.ops.views import narrow, transpose
 from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.symbolic.attention import Attention, is_near
 
 
 def _lengths(starts: Array) -> Array:

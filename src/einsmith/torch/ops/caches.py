@@ -8,11 +8,11 @@ from torch import Tensor
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ops.array import Array, Operand, call, coordinates, require
 from einsmith.ops.builder import Builder
+from einsmith.ops.lowerings.gathers import as_index
+from einsmith.ops.types import largest, widened
 from einsmith.ops.views import concatenate, narrow, reshape
 from einsmith.torch.eager_ops.eager_op import EagerOp
-from einsmith.torch.lowerings.gathers import as_index
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.symbolic.types import finfo, widened
 
 Scale = Tensor | float
 
@@ -31,7 +31,7 @@ def _written(
     features = (*cache.shape[1:slot_dim], *cache.shape[slot_dim + 1 :])
     rows = reshape(rows, (slots.numel, *features))
     if cache.dtype.is_float and cache.dtype.bits == 8:
-        most = finfo(cache.dtype).max
+        most = largest(cache.dtype)
         scale = reshape(scale, ()) if isinstance(scale, Array) else scale
         rows = call("clamp", widened(rows) / scale, -most, most)
     else:

@@ -13,9 +13,9 @@ from einsmith.api.pytorch import records_gradients
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ops.array import Array, call, require
 from einsmith.ops.builder import Builder
+from einsmith.ops.types import widened
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.ops.inference import inference
-from einsmith.torch.symbolic.types import widened
 
 _SILU = op("z[R, C] = x[R, C] * sigmoid(x[R, C]) * y[R, C]")
 _GELUS = {

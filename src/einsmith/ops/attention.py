@@ -1,0 +1,153 @@
+"""Attention and its gradients, spelt so that the planner makes chains and stores no scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Size
+from einsmith.ir.walk import hint
+from einsmith.ops.array import (
+    Array,
+    Operand,
+    as_array,
+    call,
+    define,
+    require,
+    same,
+    where,
+)
+from einsmith.ops.builder import FEW_POINTS, Builder
+from einsmith.ops.types import widened
+from einsmith.ops.views import reshape, transpose, unsqueeze
+
+
+def is_near(query: Array, key: Array, left: int, right: int) -> Array:
+    """Whether a key's position is in a query's window. -1 leaves a side open."""
+    return (left < 0 or key >= query - left) & as_array(right < 0 or key <= query + right)
+
+
+def band(rows: Size, keys: Size, shift: Operand, left: int = -1, right: int = 0) -> Array | None:
+    """The mask of windows, for queries that stand `shift` further on than their numbers."""
+    if left < 0 and right < 0:
+        return None
+    return define((rows, keys), lambda i, j: is_near(i + shift, j, left, right))
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The arrays are (batch, head, position, feature). Groups of queries may share a head."""
+
+    b: Builder
+    q: Array
+    k: Array
+    v: Array
+    scale: float | None = None
+    visible: Array | None = None
+    """A mask that follows from positions, and so lets whole tiles be skipped."""
+    bias: Array | None = None
+    """Added to the scores; or, if bool, whether each counts."""
+    cap: float = 0
+    has_empty_rows: bool = False
+    """Whether `visible` may hide every key from some query."""
+
+    def __post_init__(self) -> None:
+        q, k, v = self.q, self.k, self.v
+        require(q.ndim == k.ndim == v.ndim == 4, "attention takes four dimensions")
+        require(q.dtype is k.dtype is v.dtype, "queries, keys and values differ in type")
+        require(q.dtype.is_float and q.dtype.bits > 8, "attention takes floats")
+        sizes = [(q.shape[0], k.shape[0]), (q.shape[3], k.shape[3])]
+        sizes += zip(k.shape[:3], v.shape[:3], strict=True)
+        require(all(same(*pair) for pair in sizes), "queries, keys and values differ in shape")
+        heads = hint(k.shape[1])
+        require(heads and hint(q.shape[1]) % heads == 0, "the heads do not form groups")
+
+    def forward(self) -> tuple[Array, Array]:
+        """The result, and each row's logsumexp. Both are 0 where a row sees no key."""
+        b = self.b
+        q, k = self.q, self._shared(self.k)
+        # A small call stores its weights too, and has no matrix unit to round them for.
+        is_small = b.size_dynamic and hint(q.numel * k.shape[2]) <= FEW_POINTS
+        dtype = q.dtype.computed if is_small else q.dtype
+        # The scores are no statement. Where no chain forms, the planner therefore stores the wide
+        # products: a score rounded to 16 bits would change its weight by a large factor.
+        scores = self._scores(self._wide_product(q, k).to(dtype))
+        if self.visible is not None:
+            scores = where(self.visible, scores, -math.inf)
+        top = b.max(scores, -1, keepdim=True)
+        weights = b.stored(call("exp", scores - top), "weights")
+        total = b.sum(weights, -1, keepdim=True)
+        result = self._product(weights, transpose(self._shared(self.v), 2, 3)) / total
+        logsumexp = widened(top) + call("log", widened(total))
+        if self.bias is not None or self.has_empty_rows or self.k.shape[2] == 0:
+            result, logsumexp = (where(top == -math.inf, 0, x) for x in (result, logsumexp))
+        return result.to(self.q.dtype), reshape(logsumexp, self.q.shape[:3])
+
+    def backward(
+        self, grad: Array, result: Array, logsumexp: Array
+    ) -> tuple[Array, Array, Array, Callable[[], Array]]:
+        """The gradients of queries, keys and values, and a maker of the scores'.
+
+        Each works out the scores afresh: shared ones would be stored.
+        """
+        q, k, v = self.q, self._shared(self.k), self._shared(self.v)
+        drift = self.b.sum(widened(grad) * widened(result), -1, keepdim=True)
+
+        def weights() -> Array:
+            return call("exp", self._scores(self._wide_product(q, k)) - unsqueeze(logsumexp, -1))
+
+        def of_scores() -> Array:
+            return self._masked(weights() * (self._wide_product(grad, v) - drift))
+
+        return (
+            self._product(of_scores(), transpose(k, 2, 3)) * self._factor,
+            self._over_queries(of_scores(), q) * self._factor,
+            self._over_queries(self._masked(weights()), grad),
+            of_scores,
+        )
+
+    @property
+    def _factor(self) -> Array:
+        width = self.q.shape[3]
+        if self.scale is None and not isinstance(width, int):
+            return call("rsqrt", width)
+        return self.b.number(max(hint(width), 1) ** -0.5 if self.scale is None else self.scale)
+
+    @property
+    def _group(self) -> Size:
+        heads, shared = self.q.shape[1], self.k.shape[1]
+        return 1 if same(heads, shared) else heads // shared
+
+    def _shared(self, x: Array) -> Array:
+        shape = (*self.q.shape[:2], *x.shape[2:])
+        return x.view(shape, lambda n, head, *at: (n, head // self._group, *at))
+
+    def _product(self, x: Array, y: Array) -> Array:
+        return self.b.sum(unsqueeze(x, 3) * unsqueeze(y, 2), -1)
+
+    def _wide_product(self, x: Array, y: Array) -> Array:
+        return self._product(widened(x), widened(y))
+
+    def _scores(self, products: Array) -> Array:
+        scores = products * self._factor
+        if self.cap:
+            scores = call("tanh", scores * (1 / self.cap)) * self.cap
+        if self.bias is None:
+            return scores
+        if self.bias.dtype is BOOL:
+            return where(self.bias, scores, -math.inf)
+        return scores + self.bias.to(scores.dtype)
+
+    def _masked(self, x: Array) -> Array:
+        """In the operands' own type, so that the product that follows keeps the matrix unit."""
+        return (x if self.visible is None else where(self.visible, x, 0)).to(self.q.dtype)
+
+    def _over_queries(self, scores: Array, x: Array) -> Array:
+        def term(n: Array, head: Array, j: Array, d: Array, member: Array, i: Array) -> Array:
+            own = head * self._group + member
+            return scores[n, own, i, j] * x[n, own, i, d]
+
+        shape = (*self.k.shape[:3], x.shape[3], self._group, x.shape[2])
+        return self.b.sum(define(shape, term), (4, 5))

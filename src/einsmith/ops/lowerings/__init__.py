@@ -1,0 +1,1 @@
+"""The operators, by family. `registry` imports every module here."""

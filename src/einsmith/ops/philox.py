@@ -1,0 +1,92 @@
+"""Random bits as integer arithmetic: Philox 4x32-10 (Salmon et al., SC 2011).
+
+Element `n` of a call takes the block whose counter is the call's offset and `n`, as thread `n` does
+in ATen's CUDA kernels. The two therefore share a generator without ever sharing a block.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from einsmith.ir.dtypes import FLOAT64, INT64, DType
+from einsmith.ir.expr import Size, product
+from einsmith.ops.array import Array, call, define
+from einsmith.ops.builder import Builder
+from einsmith.ops.generators import Generator
+from einsmith.ops.views import reshape
+
+_WORD, _PAIR = DType.UINT32, DType.UINT64
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_ROUNDS = 10
+DIGITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, FLOAT64: 53}
+
+
+def _halves(x: Array) -> tuple[Array, Array]:
+    return x.cast(_WORD), (x.cast(_PAIR) >> 32).cast(_WORD)
+
+
+def philox(seed: Array, block: Array, stream: Array) -> list[Array]:
+    """Four words. The arguments are of 64 bits; the last two are the counter's halves."""
+    keys, words = _halves(seed), [*_halves(block), *_halves(stream)]
+    for turn in range(_ROUNDS):
+        first, second = (
+            key + step * turn % 2**32 for key, step in zip(keys, _KEY_STEPS, strict=True)
+        )
+        low0, high0 = _halves(words[0].cast(_PAIR) * _MULTIPLIERS[0])
+        low2, high2 = _halves(words[2].cast(_PAIR) * _MULTIPLIERS[1])
+        words = [high2 ^ words[1] ^ first, low2, high0 ^ words[3] ^ second, low0]
+    return words
+
+
+def signed(bits: int) -> int:
+    return (bits + 2**63) % 2**64 - 2**63
+
+
+@dataclass(frozen=True)
+class Draw:
+    """128 random bits for each element. Use a draw for one distribution only."""
+
+    words: Sequence[Array]
+
+    @staticmethod
+    def of(b: Builder, shape: Sequence[Size], generator: Generator | None) -> Draw:
+        """Each call of the program advances the generator, or else the builder's."""
+        stream = (generator or b.generator).stream(b.device, b.index)
+        block = None if stream.block is None else b.supplied(stream.block, int, "block")
+        seed = b.supplied(stream.seed, int, "seed")
+        block = b.number(0) if block is None else block
+        return Draw(
+            philox(seed, block, reshape(define([product(tuple(shape))], lambda n: n), shape))
+        )
+
+    def _pair(self, first: int = 0) -> Array:
+        return self.words[first].cast(_PAIR) << 32 | self.words[first + 1].cast(_PAIR)
+
+    def _fraction(self, digits: int, dtype: DType, first: int) -> Array:
+        bits, width = (self._pair(first), 64) if digits > 32 else (self.words[first], 32)
+        return (bits >> (width - digits)).cast(dtype.computed) * 2.0**-digits
+
+    def unit(self, dtype: DType, first: int = 0) -> Array:
+        """From 0, and under 1 even when rounded to `dtype`."""
+        return self._fraction(DIGITS[dtype], dtype, first)
+
+    def open_unit(self, dtype: DType) -> Array:
+        """Strictly between 0 and 1. It is finer near 0, where a logarithm makes the tail."""
+        width = 64 if dtype is FLOAT64 else 32
+        fraction = self._fraction(width, dtype, 0) + 2.0 ** -(width + 1)
+        return call("min", fraction, 1 - 2.0 ** -DIGITS[dtype.computed])
+
+    def exponential(self, dtype: DType) -> Array:
+        return -call("log", self.open_unit(dtype))
+
+    def normal(self, dtype: DType) -> Array:
+        angle = self.unit(dtype.computed, 2) * (2 * math.pi)
+        return call("sqrt", self.exponential(dtype) * 2) * call("cos", angle)
+
+    def integer(self, low: Array, count: Array | None) -> Array:
+        """`count` is taken as unsigned. None stands for 2**64."""
+        offset = self._pair() if count is None else self._pair() % count.cast(_PAIR)
+        return offset.cast(INT64) + low

@@ -1,1 +1,0 @@
-"""ATen's operators as index programs. Each module here adds its own to the table."""
