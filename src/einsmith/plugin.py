@@ -5,12 +5,12 @@ from einsmith.backends.buffers import BufferDriver, Dispatch, Window
 from einsmith.backends.driver import Binary, Builder, Driver
 from einsmith.backends.opencl.detect import handle_at as opencl_device
 from einsmith.backends.opencl.driver import OpenClDriver
-from einsmith.codegen.family import Family
+from einsmith.codegen.emitter import Emitter as Family
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.simt.dialect import Dialect
 from einsmith.codegen.simt.dialects import cuda as cuda_dialect
 from einsmith.codegen.simt.dialects import opencl as opencl_dialect
-from einsmith.codegen.simt.family import simt_family
+from einsmith.codegen.simt.emitter import simt_emitter as simt_family
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
 

@@ -13,7 +13,7 @@ from einsmith.api.exported import Exported
 from einsmith.api.options import PROVIDERS
 from einsmith.torch.eager.sessions import Log
 from einsmith.torch.gradients import Backward
-from einsmith.tune.report import Report, Status, Trial
+from einsmith.tune.report import Status, Trial, TuningReport
 
 MODULES = (
     "einsmith",
@@ -28,15 +28,24 @@ MODULES = (
 )
 RETURNED = {
     "es.load()": Exported,
-    "op.tune()": Report,
+    "op.tune()": TuningReport,
     "trial": Trial,
     "trial.status": Status,
     "backward()": Backward,
     "use()": Log,
 }
 """Classes that users meet only as results."""
-NEVER_CONSTRUCTED = {"Op", "DeviceArray", "Exported", "Report", "Trial", "Backward", "Log"}
-OPAQUE = {"Family"}
+NEVER_CONSTRUCTED = {
+    "Op",
+    "DeviceArray",
+    "Exported",
+    "Report",
+    "TuningReport",
+    "Trial",
+    "Backward",
+    "Log",
+}
+OPAQUE = {"Emitter"}
 """A back end gets one from a function, and only hands it on."""
 
 

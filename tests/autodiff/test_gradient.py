@@ -7,7 +7,7 @@ import torch
 from einsmith.autodiff.derive import derive
 from einsmith.language.functions import FUNCTIONS
 from einsmith.language.parse import parse
-from einsmith.language.reference import evaluate
+from einsmith.reference.evaluator import evaluate
 from tests.language.typed import describe, typed
 from tests.programs.generator import random_case
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.language.reference import evaluate
+from einsmith.reference.evaluator import evaluate
 
 FILE = Path(__file__).parents[3] / "shared" / "cases" / "antares_programs.jsonl"
 CASES = [json.loads(line) for line in FILE.read_text().splitlines()] if FILE.exists() else []

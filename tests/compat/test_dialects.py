@@ -8,7 +8,7 @@ import pytest
 import einsmith as es
 from einsmith.language.canonical import outline
 from einsmith.language.parse import parse
-from einsmith.language.reference import evaluate
+from einsmith.reference.evaluator import evaluate
 
 random = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import einsmith as es
-from einsmith.language.sampling import expect
+from einsmith.reference.sampling import expect
 from tests.faults.support import BF16, F16, F32, assert_accurate, each_way, randn, through
 from tests.programs.case import Case
 

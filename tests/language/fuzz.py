@@ -24,9 +24,9 @@ from einsmith.language.bind import bind
 from einsmith.language.canonical import outline
 from einsmith.language.einsum import einsum_program
 from einsmith.language.parse import parse
-from einsmith.language.reference import evaluate
 from einsmith.lower.schedule import Schedule
 from einsmith.providers.selection import read_config
+from einsmith.reference.evaluator import evaluate
 from tests.language.typed import describe, result
 
 PROGRAMS = {

@@ -6,7 +6,7 @@ import pytest
 import einsmith as es
 from einsmith.language.canonical import outline
 from einsmith.language.parse import parse
-from einsmith.language.reference import evaluate
+from einsmith.reference.evaluator import evaluate
 from tests.language.typed import result, typed
 
 PLAIN = "p[M,N] +=! x[M,K] * w[N,K]; y[M,N] = max(p[M,N] + b[N], 0) * alpha where N in 4"

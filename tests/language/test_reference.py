@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.suite import workloads
 from einsmith.api.pytorch import PYTORCH
-from einsmith.language import frames
-from einsmith.language.reference import evaluate
-from einsmith.language.sampling import expect, sample, sample_cost
+from einsmith.reference import frames
+from einsmith.reference.evaluator import evaluate
+from einsmith.reference.sampling import expect, sample, sample_cost
 from tests.language.typed import result, typed
 from tests.programs.generator import random_case
 

@@ -6,7 +6,7 @@ from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Tensor
 from einsmith.language.bind import bind
 from einsmith.language.parse import parse
-from einsmith.language.reference import evaluate
+from einsmith.reference.evaluator import evaluate
 
 
 def describe(name, value):

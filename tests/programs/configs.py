@@ -10,9 +10,9 @@ _ATTEMPTS = 4
 
 
 def random_config(compiler, chance, specialists=False):
-    """A random plan, with kernels from a random family's ranking, and then their neighbours.
+    """A random plan, with kernels from a random emitter's ranking, and then their neighbours.
 
-    With `specialists`, only such families are drawn, and the result is None if none can serve.
+    With `specialists`, only such emitters are drawn, and the result is None if none can serve.
     """
     levels = FUSION_LEVELS[:1] * 3 + FUSION_LEVELS
     config = compiler.default(levels[0] if specialists else chance.choice(levels))
@@ -20,7 +20,7 @@ def random_config(compiler, chance, specialists=False):
     for at, group in enumerate(compiler.plan(config.fusion).groups):
         rankings = {}
         for schedule in compiler.ranking(group) + compiler.space(group).outsiders():
-            if not (specialists and compiler.family(schedule).is_general):
+            if not (specialists and compiler.emitter(schedule).is_general):
                 rankings.setdefault(schedule.emitter, []).append(schedule)
         for _ in range(_ATTEMPTS if rankings else 0):
             schedule = chance.choice(chance.choice([*rankings.values()]))

@@ -106,7 +106,7 @@ def _import_ahead(target):
     """What every worker would import. Nothing here may open a device, which a fork cannot share."""
     names = ["codegen.cpu.emit", "codegen.cpu.space", "providers.selection"]
     if target.startswith("cuda"):
-        names += ["codegen.hopper.family", "codegen.triton.family", "backends.cuda.build"]
+        names += ["codegen.hopper.emitter", "codegen.triton.emitter", "backends.cuda.build"]
         names += ["api.pytorch"] * (target == "cuda")
         with suppress(ImportError):
             import_module("triton.compiler")

@@ -9,7 +9,7 @@ import pytest
 import einsmith as es
 from einsmith.backends.cuda.build import TritonBuilder
 from einsmith.backends.driver import CompilerCrash
-from einsmith.language.sampling import expect
+from einsmith.reference.sampling import expect
 
 
 def test_a_staged_copy_keeps_the_padding_of_an_index_from_data(target):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from einsmith.language.sampling import expect
+from einsmith.reference.sampling import expect
 from tests.programs.corners import CornerWriter
 from tests.programs.fuzz import LARGE_SAMPLES, check
 from tests.programs.generator import random_case

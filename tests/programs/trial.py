@@ -10,7 +10,7 @@ import numpy as np
 import einsmith as es
 from einsmith.codegen.resources import ResourceError
 from einsmith.compiler.config import Config
-from einsmith.language.sampling import expect, sample
+from einsmith.reference.sampling import expect, sample
 from tests.programs.case import Case
 from tests.programs.configs import random_config
 

@@ -12,7 +12,7 @@ import einsmith as es
 from benchmarks.accuracy import accuracy, exact_result
 from benchmarks.row import make_op
 from benchmarks.suite import select, workloads
-from einsmith.language.sampling import expect
+from einsmith.reference.sampling import expect
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
 SDPA = "scaled_dot_product_attention"

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
-from einsmith.store.store import Store, default_store
+from einsmith.store.store import DiskStore, default_store
 from einsmith.tune import client
 from tests.service.clients import CENTRED, Hooks, Service, endless, product
 from tests.service.test_endurance import descendants, is_alive
@@ -80,7 +80,9 @@ class Site:
 
     def assert_record_serves(self, id, config):
         http, path = self.service.http, self.machines.folder / "records.json"
-        assert config in [each.config for each in Store(self.machines.folder / "store").records()]
+        assert config in [
+            each.config for each in DiskStore(self.machines.folder / "store").records()
+        ]
         assert http.get(f"/jobs/{id}/source").text == es.op(CENTRED, config=config).source(X)
         path.write_bytes(http.get(f"/jobs/{id}/records").content)
         assert default_store().import_records(path) == 1

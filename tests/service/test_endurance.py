@@ -148,7 +148,7 @@ def test_a_queue_that_is_held_up_says_why_until_it_moves(tmp_path, monkeypatch):
     monkeypatch.setattr(dispatcher, "_RETRY_SECONDS", 0.05)
     with (
         closing(Jobs(tmp_path, Limits())) as jobs,
-        closing(dispatcher.Dispatcher(jobs, Limits(), [], None, 1)) as queue,
+        closing(dispatcher.JobDispatcher(jobs, Limits(), [], None, 1)) as queue,
     ):
         add(jobs, "a")
         with monkeypatch.context() as patch:

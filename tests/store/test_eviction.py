@@ -14,7 +14,7 @@ from einsmith import settings
 from einsmith.backends.driver import Binary
 from einsmith.runtime.codec import key_of
 from einsmith.store.eviction import CACHES
-from einsmith.store.store import Store, default_store
+from einsmith.store.store import DiskStore, default_store
 from tests.store.test_store import record
 
 LIMIT = 10**6
@@ -62,7 +62,7 @@ def age(store, seconds):
 
 def test_the_limit_holds_after_each_write_of_short_lived_processes(store):
     for number in range(200):
-        fill(Store(store.folder), [number])
+        fill(DiskStore(store.folder), [number])
         assert held(store) <= LIMIT and store.binary(key_of(number)) == binary(number)
     assert held(store) > LIMIT / 2
 
@@ -86,7 +86,7 @@ def test_a_store_that_never_had_a_limit_shrinks_at_its_first_write(store, monkey
     assert held(store) <= LIMIT
 
 
-@pytest.mark.parametrize("empty", [lambda store: fill(store, range(100)), Store.clear])
+@pytest.mark.parametrize("empty", [lambda store: fill(store, range(100)), DiskStore.clear])
 def test_records_and_the_files_of_others_stay(store, empty):
     store.put_record(record())
     like_ours = key_of(0)
@@ -98,7 +98,7 @@ def test_records_and_the_files_of_others_stay(store, empty):
     age(store, 10**6)
     empty(store)
     assert {path.read_text() for path in paths} == {"mine"}
-    assert Store(store.folder).records() == [record()]
+    assert DiskStore(store.folder).records() == [record()]
 
 
 def test_a_partial_file_goes_only_once_its_writer_must_be_dead(store):

@@ -19,7 +19,7 @@ from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.codec import FormatError
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record
-from einsmith.store.store import Store, StoreError, StoreWarning
+from einsmith.store.store import DiskStore, StoreError, StoreWarning
 
 BINARY = Binary(bytes(range(256)) * 40, {"shared": 7})
 
@@ -57,7 +57,7 @@ def writer(folder, first, count):
 
 @pytest.fixture
 def store(store_folder):
-    return Store(store_folder / "new")
+    return DiskStore(store_folder / "new")
 
 
 def test_reading_creates_nothing(store):
@@ -68,7 +68,7 @@ def test_reading_creates_nothing(store):
 def test_a_record_returns_as_it_was_put(store):
     dynamic = record(Sym("x.shape[0]", 64, 4), providers={"generated": 1.0, "aten": "no layout"})
     store.put_record(dynamic)
-    assert Store(store.folder).records(dynamic.family) == [dynamic]
+    assert DiskStore(store.folder).records(dynamic.family) == [dynamic]
     assert store.records("another family") == []
 
 
@@ -105,7 +105,7 @@ def test_records_are_recovered_from_a_corrupt_database(store):
     path.write_bytes(b"\xff" * 200 + path.read_bytes()[200:])
     with pytest.warns(StoreWarning, match="corrupt.*5 tuning record"):
         assert sizes(store) == [1, 2, 3, 4, 5]
-    assert {each.config for each in Store(store.folder).records()} == {"{}", "newer"}
+    assert {each.config for each in DiskStore(store.folder).records()} == {"{}", "newer"}
     assert len(list(store.folder.glob("records.sqlite.corrupt-*"))) == 1
 
 
@@ -132,7 +132,7 @@ def test_a_newer_schema_is_left_alone(store):
 
 def test_a_folder_that_cannot_be_made_costs_only_persistence(tmp_path):
     (tmp_path / "file").touch()
-    store = Store(tmp_path / "file" / "store")
+    store = DiskStore(tmp_path / "file" / "store")
     with pytest.warns(StoreWarning, match="Not a directory"):
         store.put_record(record())
         store.put_binary("key", BINARY)
@@ -200,7 +200,7 @@ def test_imported_records_await_a_check_and_never_replace_faster_ones(store, tmp
     for each in (record(1, stamp="theirs"), record(2, seconds=3.0), record(3, seconds=0.5)):
         store.put_record(each)
     assert store.export_records(tmp_path / "records.json") == 3
-    other = Store(tmp_path / "other")
+    other = DiskStore(tmp_path / "other")
     other.put_record(record(2))
     other.put_record(record(3))
     assert other.import_records(tmp_path / "records.json") == 2
@@ -219,7 +219,7 @@ def test_imported_records_await_a_check_and_never_replace_faster_ones(store, tmp
 )
 def test_a_bad_file_imports_nothing(store, tmp_path, change, message):
     store.put_record(record())
-    path, other = tmp_path / "records.json", Store(tmp_path / "other")
+    path, other = tmp_path / "records.json", DiskStore(tmp_path / "other")
     store.export_records(path)
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
     with pytest.raises(FormatError, match=message):

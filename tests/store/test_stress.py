@@ -21,7 +21,7 @@ import einsmith as es
 from einsmith.backends.cpu import detect, driver
 from einsmith.store.database import seal
 from einsmith.store.records import dump_record
-from einsmith.store.store import Store, StoreWarning, default_store
+from einsmith.store.store import DiskStore, StoreWarning, default_store
 from tests.store.test_store import record, sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -79,9 +79,9 @@ def test_eight_processes_meet_a_corrupt_database_and_lose_nothing(store_folder):
     def work(first):
         os.read(gate, 1)
         for size in range(first, first + 5):
-            Store(store_folder).put_record(record(size))
+            DiskStore(store_folder).put_record(record(size))
 
-    store = Store(store_folder)
+    store = DiskStore(store_folder)
     for size in range(1, 61):
         store.put_record(record(size))
     corrupt(store_folder / "records.sqlite")
@@ -152,7 +152,7 @@ def test_an_entry_under_another_key_is_never_served(store_folder):
 
 def test_random_damage_to_the_database_loses_no_record_whose_bytes_are_whole(tmp_path):
     records = [record(size, outline=str(size % 3)) for size in range(1, 80)]
-    Store(tmp_path / "whole")._write_records(records)
+    DiskStore(tmp_path / "whole")._write_records(records)
     whole = (tmp_path / "whole" / "records.sqlite").read_bytes()
     random = np.random.default_rng(0)
     for round_ in range(40):
@@ -161,7 +161,7 @@ def test_random_damage_to_the_database_loses_no_record_whose_bytes_are_whole(tmp
         length = int(random.choice([1, 8, 512, 4096]))
         patch = [bytes(length), random.bytes(length), None][round_ % 3]
         data = whole[:start] if patch is None else whole[:start] + patch + whole[start + length :]
-        store = Store(tmp_path / str(round_))
+        store = DiskStore(tmp_path / str(round_))
         store.folder.mkdir()
         (store.folder / "records.sqlite").write_bytes(data)
         with warnings.catch_warnings(record=True) as caught:
@@ -199,7 +199,7 @@ def lose_the_right_to_write(folder):
 @pytest.mark.parametrize(("fault", "cause"), [("full", "too large"), ("read-only", "denied")])
 def test_a_store_that_cannot_be_written_still_serves(folder, fault, cause, is_corrupt):
     def work():
-        store = Store(folder)
+        store = DiskStore(folder)
         fill_the_disk() if fault == "full" else lose_the_right_to_write(folder)
         assert store.records() == [kept] and store.artifact(variant._key) == variant.artifact
         store.put_artifact("new", variant.artifact)

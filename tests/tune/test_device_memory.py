@@ -6,7 +6,7 @@ import pytest
 
 import einsmith as es
 from einsmith.backends.cuda.driver import CudaDriver
-from einsmith.backends.cuda.library import Library
+from einsmith.backends.cuda.library import SharedLibrary
 from einsmith.tune import benchmark_inputs, checks, measure_worker
 from tests.backends.cuda.mock_gpu import MockGpu
 
@@ -14,7 +14,9 @@ from tests.backends.cuda.mock_gpu import MockGpu
 def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     mock = MockGpu(tmp_path)
-    monkeypatch.setattr(measure_worker, "driver_for", lambda *_: CudaDriver(0, Library(mock.path)))
+    monkeypatch.setattr(
+        measure_worker, "driver_for", lambda *_: CudaDriver(0, SharedLibrary(mock.path))
+    )
     monkeypatch.setattr(benchmark_inputs, "_MOST_COPIES", 3)
     monkeypatch.setattr(checks, "_WHOLE_BYTES", 2**12)
     monkeypatch.setattr(checks, "_WINDOW_BYTES", 2**6)
@@ -29,7 +31,7 @@ def test_candidates_are_checked_and_timed_on_a_device(tmp_path, monkeypatch):
     )
 
     on_device = measure_worker.MeasureWorker(
-        measure_worker.Problem(variant.program, "cuda", 0, {"alpha": 2.0})
+        measure_worker.MeasureSetup(variant.program, "cuda", 0, {"alpha": 2.0})
     )
     outcome = on_device.trial(variant.artifact, float("inf"))
     assert outcome.status == "timed" and outcome.seconds > 0

@@ -11,7 +11,7 @@ from einsmith.compiler.build import build_artifact
 from einsmith.store.store import default_store
 from einsmith.tune import checks, measurer, search
 from einsmith.tune.build_pool import BuildPool
-from einsmith.tune.measure_worker import MeasureWorker, Problem
+from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker
 from einsmith.tune.oracle import choose_points
 
 SIZE = 100_003
@@ -58,7 +58,7 @@ def measure_worker_for(text, dtype="float32", values=None):
             with_body(source_module, body, ctype), variant.site.device, default_store()
         )
 
-    return MeasureWorker(Problem(variant.program, "cpu", 0, values or {})), build
+    return MeasureWorker(MeasureSetup(variant.program, "cpu", 0, values or {})), build
 
 
 def test_every_kind_of_failure_is_dropped_and_counted(monkeypatch):
@@ -186,7 +186,7 @@ def test_a_costly_program_is_checked_kernel_by_kernel(monkeypatch):
         )
         for each in (first, broken)
     )
-    measure_worker = MeasureWorker(Problem(variant.program, "cpu", 0, {}))
+    measure_worker = MeasureWorker(MeasureSetup(variant.program, "cpu", 0, {}))
     assert measure_worker.audit(good) is None
     assert measure_worker.audit(bad).detail.startswith("p[0, 0] is 1.0")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from einsmith.ir.expr import Expr, Op, Size, Sym, Tensor, as_size
+from einsmith.ir.expr import Apply, Expr, Size, Sym, Tensor, as_size
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
 from einsmith.runtime.layout import ALIGNMENT, is_dense, known
@@ -86,9 +86,9 @@ class Ties:
         self._equations: list[tuple[Expr, Expr]] = []
         for condition in program.assumptions:
             match condition:
-                case Op("eq", (Sym(left), Sym(right))):
+                case Apply("eq", (Sym(left), Sym(right))):
                     self._join(left, right)
-                case Op("eq", (left_side, right_side)):
+                case Apply("eq", (left_side, right_side)):
                     self._equations += [(left_side, right_side), (right_side, left_side)]
 
     def generalised(self, freedom: Freedom, inputs: tuple[Tensor, ...] | None = None) -> Signature:
@@ -232,7 +232,7 @@ class History:
 
 def pinned_symbols(program: Program) -> frozenset[str]:
     """Those that the program was typed for one value of."""
-    equations = (c for c in program.assumptions if isinstance(c, Op) and c.name == "eq")
+    equations = (c for c in program.assumptions if isinstance(c, Apply) and c.name == "eq")
     return frozenset(found[0].name for c in equations if len(found := find(Sym, c)) == 1)
 
 

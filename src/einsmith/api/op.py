@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from einsmith.runtime.executable import Executable
     from einsmith.runtime.layout import Sizes
     from einsmith.tune.progress import Show
-    from einsmith.tune.report import Report
+    from einsmith.tune.report import TuningReport
 
 _TUNING_OPTIONS = (
     *("seconds", "trials", "preselected", "progress", "out"),
@@ -122,7 +122,7 @@ class Op(Dispatcher):
         server: str | None = None,
         out: Any = None,
         **unknown: Any,
-    ) -> Report:
+    ) -> TuningReport:
         """Searches for a faster kernel, which later calls and later processes then use.
 
         It measures on the arguments' device, on this machine's `devices`, on the workers of a Dask

@@ -22,9 +22,9 @@ from einsmith.language.parse import Parsed
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record
 from einsmith.tune.budget import Budget
-from einsmith.tune.pool import LocalPool, Pool, alike, compiled_for, own_stations
+from einsmith.tune.pool import LocalPool, WorkerPool, alike, compiled_for, own_stations
 from einsmith.tune.progress import Show, progress_bar
-from einsmith.tune.report import Report, Trial
+from einsmith.tune.report import Trial, TuningReport
 from einsmith.tune.session import Hear
 from einsmith.tune.tuner import tune
 
@@ -76,7 +76,7 @@ class Tuning:
 
     def at(
         self, venue: Venue, budget: Budget, preselected: bool, progress: Show | bool | None
-    ) -> Report:
+    ) -> TuningReport:
         if not venue.is_remote:
             stations = own_stations(self.target, self.index, venue.devices)
             with closing(
@@ -107,7 +107,7 @@ class Tuning:
 
     def run(
         self,
-        pool: Pool,
+        pool: WorkerPool,
         budget: Budget,
         *,
         preselected: bool = False,
@@ -116,13 +116,13 @@ class Tuning:
         earlier: Sequence[Trial] = (),
         is_stopped: bool = False,
         hear: Hear = lambda trials, standing: None,
-    ) -> tuple[Report, Record]:
+    ) -> tuple[TuningReport, Record]:
         """However it ends, the best so far is recorded."""
         family = self.family(pool.device)
         signature = family.declared(self.call)
-        best: Report | None = None
+        best: TuningReport | None = None
 
-        def note(trials: Sequence[Trial], standing: Report | None) -> None:
+        def note(trials: Sequence[Trial], standing: TuningReport | None) -> None:
             nonlocal best
             best = standing
             hear(trials, standing)
@@ -148,7 +148,7 @@ class Tuning:
             raise
 
     def _record(
-        self, family: VariantCache, signature: Signature, report: Report, is_checked: bool
+        self, family: VariantCache, signature: Signature, report: TuningReport, is_checked: bool
     ) -> Record:
         record = family.tuning_records.add(signature, report, is_checked)
         self.announce(record.family)
@@ -165,7 +165,7 @@ class Tuning:
         budget: Budget,
         preselected: bool,
         progress: Show | bool | None,
-    ) -> tuple[Report, Record]:
+    ) -> tuple[TuningReport, Record]:
         from einsmith.tune.client import Server
 
         server = Server(url)

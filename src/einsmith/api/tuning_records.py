@@ -17,7 +17,7 @@ from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record, family_key
 
 if TYPE_CHECKING:
-    from einsmith.tune.report import Report
+    from einsmith.tune.report import TuningReport
 
 Samples: TypeAlias = Callable[[Signature], Mapping[str, Any]]
 """Gives the tuner what it needs of a call's own values, to run a signature at its hints."""
@@ -75,7 +75,7 @@ class TuningRecords:
         ]
         return self.entries[min(alike)[2]][1] if alike else None
 
-    def add(self, signature: Signature, report: Report, is_checked: bool = True) -> Record:
+    def add(self, signature: Signature, report: TuningReport, is_checked: bool = True) -> Record:
         """Records a winner, unless its search ended before it met a faster one on record.
 
         One that has not had its last check on this machine is checked before its first use.
@@ -84,7 +84,7 @@ class TuningRecords:
         self._site.store.offer_record(record, report._measured)
         return record
 
-    def record_of(self, signature: Signature, report: Report, is_checked: bool) -> Record:
+    def record_of(self, signature: Signature, report: TuningReport, is_checked: bool) -> Record:
         site = self._site
         return Record(
             outline=self._outline,

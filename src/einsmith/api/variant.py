@@ -24,7 +24,7 @@ from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
 from einsmith.runtime.locks import slow_property
 from einsmith.runtime.signature import SCALAR_KINDS, Signature
 from einsmith.store.records import Record
-from einsmith.store.store import Store, default_store
+from einsmith.store.store import DiskStore, default_store
 
 if TYPE_CHECKING:
     from einsmith.compiler.pipeline import Compiler
@@ -45,7 +45,7 @@ class Site:
     device: Device
 
     @property
-    def store(self) -> Store:
+    def store(self) -> DiskStore:
         return default_store()
 
     @cached_property

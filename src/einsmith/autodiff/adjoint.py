@@ -20,9 +20,9 @@ from einsmith.autodiff.transpose import Gather, as_gather
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
+from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement, axes_over
 from einsmith.ir.walk import hint
-from einsmith.language.factors import is_product
 from einsmith.language.source import fresh_name
 
 

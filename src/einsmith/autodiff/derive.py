@@ -16,7 +16,7 @@ from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.likeness import is_alike
 from einsmith.language.parse import Parsed, parse
-from einsmith.language.printing import Printer
+from einsmith.language.printing import TextPrinter
 from einsmith.language.source import fresh_name
 
 
@@ -106,7 +106,7 @@ def _derive(
             names,
         )
         outputs = {name: gradient.name for name, gradient in gradients.items()}
-        printer = Printer(names, dimensions, scalars)
+        printer = TextPrinter(names, dimensions, scalars)
         text = "\n".join(map(printer.statement, live(statements, outputs.values())))
         arguments = (*parsed.arguments, *(seed.name for seed in seeds.values()))
         inputs = [name for name in arguments if name in printer.mentioned]

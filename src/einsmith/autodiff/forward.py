@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from einsmith.autodiff.rules import varying
-from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Tensor
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Tensor
 from einsmith.ir.program import Program, Statement, axes_over
 from einsmith.ir.walk import find, rewrite, substitute, walk
 from einsmith.language.source import fresh_name
@@ -44,7 +44,7 @@ def hoisted(statement: Statement, active: Collection[str], names: set[str]) -> I
     moving, parts = varying(statement.value, active), {}
 
     def is_boundary(node: Expr) -> bool:
-        return len(node.free) < len(axes) or (isinstance(node, Op) and node.name == "select")
+        return len(node.free) < len(axes) or (isinstance(node, Apply) and node.name == "select")
 
     for node in walk(statement.value, stop=is_boundary):
         if len(node.free) < len(axes) and node in moving and _is_worth_hoisting(node):
@@ -60,6 +60,7 @@ def _is_worth_hoisting(node: Expr) -> bool:
     """A window that slides over a tensor is larger than the tensor, and stays where it is."""
     indices = (index for read in find(Read, node) for index in read.indices)
     computes = any(
-        op.dtype.is_float and op.name not in ("cast", "promote", "select") for op in find(Op, node)
+        op.dtype.is_float and op.name not in ("cast", "promote", "select")
+        for op in find(Apply, node)
     )
     return computes and all(isinstance(index, Axis | Const) for index in indices)

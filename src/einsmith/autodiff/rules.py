@@ -8,11 +8,11 @@ from functools import cache
 
 from einsmith.ir.build import apply, cast
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Const, Expr, Op, Read
+from einsmith.ir.expr import Apply, Const, Expr, Read
 from einsmith.ir.walk import walk
-from einsmith.language.expressions import Context, Typer
+from einsmith.language.expressions import Typer, TypingContext
 from einsmith.language.grammar import read_statements
-from einsmith.language.source import Source
+from einsmith.language.source import ProgramText
 from einsmith.language.syntax import Node
 from einsmith.language.values import Value
 
@@ -72,8 +72,8 @@ _TAME = frozenset({"add", "sub", "neg", "abs", "cast", "promote", "select", "max
 
 
 @cache
-def _parsed(text: str) -> tuple[Source, Node]:
-    source = Source(f"_[] = {text}")
+def _parsed(text: str) -> tuple[ProgramText, Node]:
+    source = ProgramText(f"_[] = {text}")
     return source, read_statements(source)[0].value
 
 
@@ -81,7 +81,7 @@ def formula(text: str, **operands: Expr) -> Expr:
     """An expression of the language over `operands`, with float8 ones widened."""
     source, node = _parsed(text)
     values = {name: Value(widened(operand)) for name, operand in operands.items()}
-    return Typer(Context(source, {}, values), {}).value(node).expr
+    return Typer(TypingContext(source, {}, values), {}).value(node).expr
 
 
 def widened(value: Expr) -> Expr:
@@ -97,7 +97,7 @@ def total(terms: list[Expr]) -> Expr:
 
 def _operands(node: Expr) -> tuple[Expr, ...]:
     """Those that a gradient can flow to."""
-    if not isinstance(node, Op) or not node.dtype.is_float:
+    if not isinstance(node, Apply) or not node.dtype.is_float:
         return ()
     return node.args[1:] if node.name == "select" else node.args[: len(_DERIVATIVES[node.name])]
 
@@ -117,11 +117,11 @@ def is_tame(root: Expr, tensors: Collection[str]) -> bool:
     return all(
         node.name in _TAME or (node.name in ("mul", "div") and _is_scaled(node))
         for node in varying(root, tensors)
-        if isinstance(node, Op)
+        if isinstance(node, Apply)
     )
 
 
-def _is_scaled(node: Op) -> bool:
+def _is_scaled(node: Apply) -> bool:
     scales = node.args if node.name == "mul" else node.args[1:]
     return any(isinstance(scale, Const) and 0 < abs(scale.value) < math.inf for scale in scales)
 
@@ -137,7 +137,7 @@ def read_gradients(
             if isinstance(node, Read):
                 yield node, conditions, total(terms)
                 continue
-            assert isinstance(node, Op)
+            assert isinstance(node, Apply)
             for at, operand in enumerate(_operands(node)):
                 if operand not in nodes:
                     continue
@@ -150,6 +150,6 @@ def read_gradients(
                 pending.setdefault(operand, {}).setdefault(under, []).append(term)
 
 
-def _rules(node: Op) -> tuple[str, ...]:
+def _rules(node: Apply) -> tuple[str, ...]:
     has_constant = any(isinstance(arg, Const) for arg in node.args)
     return (has_constant and _AGAINST_A_CONSTANT.get(node.name)) or _DERIVATIVES[node.name]

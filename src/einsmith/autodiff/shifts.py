@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.ir.expr import Combine, Const, Expr, Op, Read
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Read
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import substitute, walk
 
@@ -63,7 +63,7 @@ def _response(
         return None
     some = moved[0]
     alike = all((each.row, each.scales) == (some.row, some.scales) for each in moved)
-    if not (isinstance(node, Op) and node.dtype.is_float and alike):
+    if not (isinstance(node, Apply) and node.dtype.is_float and alike):
         raise _Intricate
     rates = [response.rate if (response := responses[arg]) else 0.0 for arg in node.args]
     scales = some.scales

@@ -9,11 +9,11 @@ from functools import partial, reduce
 from einsmith.autodiff.rules import Path
 from einsmith.ir.build import all_of, apply, conjuncts, const, in_range, select
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, as_expr
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, as_expr
+from einsmith.ir.factors import factors_of
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.bounds import Inside, check_index
-from einsmith.language.factors import factors_of
 from einsmith.language.prover import Claim, refute
 from einsmith.language.sizes import extremes
 from einsmith.language.source import fresh_name
@@ -39,7 +39,7 @@ def as_gather(
     names = {place.name for place in places}
     own = {axis: Axis(fresh_name(axis.name, names), axis.extent) for axis in axes}
     pairs = list(zip(read.indices, places, strict=True))
-    known: dict[Expr, Size] = {index: place for index, place in pairs if isinstance(index, Op)}
+    known: dict[Expr, Size] = {index: place for index, place in pairs if isinstance(index, Apply)}
     known |= own.items()
     gaps = [as_expr(substitute(index, own) - place) for index, place in pairs]
     solver = _Solver(
@@ -164,7 +164,9 @@ class _Solver:
     def _split(self, term: Expr) -> bool:
         """Trades an axis under `//` or `%` for the quotient and the remainder."""
         match term:
-            case Op("floordiv" | "mod", (inner, Const(int(base)))) if base > 1 and inner.is_index:
+            case Apply("floordiv" | "mod", (inner, Const(int(base)))) if (
+                base > 1 and inner.is_index
+            ):
                 form = Linear.of(inner)
                 for axis in self._linear_axes(form):
                     if abs(step := form.terms[axis]) == 1:
@@ -181,7 +183,7 @@ class _Solver:
         """A condition such as `R == 0` leaves one term of a sum."""
         for part in (part for condition in self.path for part in conjuncts(condition)):
             match part:
-                case Op("eq", (left, right)) if part.is_index and left.dtype is INT64:
+                case Apply("eq", (left, right)) if part.is_index and left.dtype is INT64:
                     if self._solve_any(Linear.of(left - right)):
                         return True
         return False

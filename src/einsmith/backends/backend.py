@@ -11,7 +11,7 @@ from einsmith.devices.profiles import load_profile
 from einsmith.errors import TargetError
 
 if TYPE_CHECKING:
-    from einsmith.codegen.family import Family
+    from einsmith.codegen.emitter import Emitter
 
 
 class Backend:
@@ -28,9 +28,9 @@ class Backend:
         """The device that `name` alone stands for."""
         return self.driver("", index).device
 
-    def families(self, device: Device) -> Sequence[Family]:
+    def families(self, device: Device) -> Sequence[Emitter]:
         """The emitters that serve the device. The first that can be built gives the defaults."""
-        from einsmith.codegen.triton.family import TRITON
+        from einsmith.codegen.triton.emitter import TRITON
 
         return [TRITON]
 

@@ -91,7 +91,7 @@ class BufferDriver(ABC):
     ) -> Linked:
         with self.lock:
             loaded = [(source, self.load(source, binary)) for source, binary in kernels]
-        return _Linked(self, loaded, tensors, params)
+        return _LinkedBuffers(self, loaded, tensors, params)
 
     def allocate(self, size: int) -> Memory:
         with self.lock:
@@ -139,7 +139,7 @@ class _Memory:
 _Getter: TypeAlias = Callable[[Sequence[Any]], Window | np.generic]
 
 
-class _Linked:
+class _LinkedBuffers:
     def __init__(
         self,
         driver: BufferDriver,

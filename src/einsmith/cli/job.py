@@ -18,7 +18,7 @@ _SPEC = re.compile(r"(\w+)\s*\[([^\]]*)\]")
 
 
 @dataclass(frozen=True)
-class Job:
+class CommandJob:
     op: es.Op
     parsed: Parsed
     arguments: dict[str, Any]
@@ -30,7 +30,7 @@ class Job:
         return {name: v for name, v in self.arguments.items() if not isinstance(v, es.Spec)}
 
 
-def make_job(options: JobOptions) -> Job:
+def make_job(options: JobOptions) -> CommandJob:
     text = read_program(options.program)
     outputs = names_in(options.outputs)
     parsed = parse(text, outputs=outputs, dialect=options.dialect)
@@ -45,7 +45,7 @@ def make_job(options: JobOptions) -> Job:
         config=options.config,
         dialect=options.dialect,
     )
-    return Job(op, parsed, _arguments(parsed, options.inputs or []))
+    return CommandJob(op, parsed, _arguments(parsed, options.inputs or []))
 
 
 def _arguments(parsed: Parsed, entries: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import typer
 import einsmith as es
 from einsmith.api.options import suggestion
 from einsmith.cli.files import check_writable, write_arrays
-from einsmith.cli.job import Job, make_job
+from einsmith.cli.job import CommandJob, make_job
 from einsmith.cli.options import AsJson, JobOptions, TuningOptions, with_groups
 from einsmith.cli.reporting import bad_index_as_mistake
 from einsmith.cli.speed import Speed, speed_of
@@ -68,7 +68,7 @@ def _files(destinations: list[str], outputs: tuple[str, ...]) -> dict[Path, list
     return files
 
 
-def _checked_results(job: Job) -> dict[str, Array]:
+def _checked_results(job: CommandJob) -> dict[str, Array]:
     program = job.op._variant(job.arguments).program
     values: dict[str, Any] = random_inputs(program, job.arguments.keys() - job.values) | job.values
     copies = {name: np.array(values[name]) for name in job.parsed.updated}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from einsmith.cli.job import Job
+from einsmith.cli.job import CommandJob
 from einsmith.cli.reporting import bad_index_as_mistake
 from einsmith.tune.measure import measure
 from einsmith.tune.report import duration
@@ -29,7 +29,7 @@ class Speed:
         return dict(vars(self))
 
 
-def speed_of(job: Job) -> Speed:
+def speed_of(job: CommandJob) -> Speed:
     variant = job.op._variant(job.arguments)
     artifact, compiler, site = variant.artifact, variant.compiler, variant.site
     with bad_index_as_mistake():

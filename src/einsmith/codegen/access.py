@@ -51,14 +51,14 @@ def run(access: Read, axes: tuple[Axis, ...], others: list[Read] | None = None) 
     return tuple(found)
 
 
-def tail(access: Read, lane: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """The innermost axes of a lane, as far out as they make one even walk of `access`."""
-    count = min(len(lane), 1)
-    while count < len(lane) and isinstance(size := lane[-count].extent, int):
-        if stride(access, lane[-count - 1]) != stride(access, lane[-count]) * size:
+def tail(access: Read, dim: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """The innermost axes of a dim, as far out as they make one even walk of `access`."""
+    count = min(len(dim), 1)
+    while count < len(dim) and isinstance(size := dim[-count].extent, int):
+        if stride(access, dim[-count - 1]) != stride(access, dim[-count]) * size:
             break
         count += 1
-    return lane[len(lane) - count :]
+    return dim[len(dim) - count :]
 
 
 def positions(axes: tuple[Axis, ...], among: tuple[Axis, ...]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.codegen.family import Family
+from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule
@@ -14,23 +14,23 @@ from einsmith.plan.group import Group
 STANDALONE = "standalone"
 
 
-def narrowed(families: Sequence[Family], providers: Sequence[str]) -> list[Family]:
-    """`families`, where the SIMT one is held to that if no other provider allows it."""
+def narrowed(emitters: Sequence[Emitter], providers: Sequence[str]) -> list[Emitter]:
+    """`emitters`, where the SIMT one is held to that if no other provider allows it."""
 
-    def narrow(family: Family) -> Family:
+    def narrow(emitter: Emitter) -> Emitter:
         def space_for(group: Group, device: Device) -> Space | None:
-            space = family.space_for(group, device)
+            space = emitter.space_for(group, device)
             return space and _OneKernel(space)
 
-        return replace(family, provider=STANDALONE, space_for=space_for)
+        return replace(emitter, provider=STANDALONE, space_for=space_for)
 
     return [
-        narrow(family)
+        narrow(emitter)
         if STANDALONE in providers
-        and family.name == "simt"
-        and not any(map(family.answers_to, providers))
-        else family
-        for family in families
+        and emitter.name == "simt"
+        and not any(map(emitter.answers_to, providers))
+        else emitter
+        for emitter in emitters
     ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from einsmith.ir.dtypes import INT32, INT64, DType
-from einsmith.ir.expr import Axis, Const, Expr, Op, Sym
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Sym
 from einsmith.ir.linear import bounds
 
 _NARROWABLE = frozenset({"add", "sub", "mul", "floordiv", "mod", "max", "min", "select"})
@@ -20,9 +20,9 @@ def printed_type(expr: Expr) -> DType:
         match expr:
             case Const() | Axis() | Sym():
                 can_narrow = True
-            case Op("cast", (value,)):
+            case Apply("cast", (value,)):
                 can_narrow = not value.dtype.is_float
-            case Op(name, args) if name in _NARROWABLE:
+            case Apply(name, args) if name in _NARROWABLE:
                 can_narrow = all(printed_type(arg) is not INT64 for arg in args)
             case _:
                 can_narrow = False
@@ -31,7 +31,7 @@ def printed_type(expr: Expr) -> DType:
     return known
 
 
-def operand_type(op: Op) -> DType:
+def operand_type(op: Apply) -> DType:
     """The type that the operands of `op` are printed in, but for a `select`'s condition."""
     values = op.args[1:] if op.name == "select" else op.args
     dtype = values[0].dtype

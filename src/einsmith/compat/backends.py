@@ -12,7 +12,7 @@ from einsmith.language.source import nearest
 
 
 @dataclass(frozen=True)
-class Backend:
+class AntaresBackend:
     name: str
     target: str
     providers: tuple[str, ...] = ("generated",)
@@ -25,32 +25,32 @@ class Backend:
     def kind(self) -> str:
         return self.target.partition(":")[0]
 
-    def on(self, architecture: str) -> Backend:
+    def on(self, architecture: str) -> AntaresBackend:
         """For a profile: an architecture, a model or a file."""
         return replace(self, target=f"{self.kind}:{architecture}")
 
-    def or_stand_in(self) -> Backend:
+    def or_stand_in(self) -> AntaresBackend:
         """One for which source can be made here."""
         is_vague = self.target == self.kind
         return self.on(self.stand_in) if is_vague and self.stand_in and absence(self) else self
 
 
 # Saved source takes plain pointers, and NNFusion expects one kernel of a statement.
-_CUDA = Backend("c-cuda", "cuda", (STANDALONE,), stand_in="sm_80")
-_ROCM = Backend("c-rocm", "rocm", (STANDALONE,), stand_in="gfx90a")
-_OPENCL = Backend("c-ocl", "opencl", stand_in="generic")
+_CUDA = AntaresBackend("c-cuda", "cuda", (STANDALONE,), stand_in="sm_80")
+_ROCM = AntaresBackend("c-rocm", "rocm", (STANDALONE,), stand_in="gfx90a")
+_OPENCL = AntaresBackend("c-ocl", "opencl", stand_in="generic")
 
-BACKENDS: Mapping[str, Backend] = {
+BACKENDS: Mapping[str, AntaresBackend] = {
     backend.name: backend
     for backend in (
-        Backend("c-scpu", "cpu", threads=1),
-        Backend("c-mcpu", "cpu"),
-        Backend("c-mcpu_avx512", "cpu:avx512"),
-        Backend("c-mcpu_android", "cpu:aarch64"),
+        AntaresBackend("c-scpu", "cpu", threads=1),
+        AntaresBackend("c-mcpu", "cpu"),
+        AntaresBackend("c-mcpu_avx512", "cpu:avx512"),
+        AntaresBackend("c-mcpu_android", "cpu:aarch64"),
         _CUDA,
         _ROCM,
         *(replace(_OPENCL, name=f"c-ocl_{v}") for v in ("amdgpu", "android", "intel", "nvidia")),
-        Backend("c-vulkan", "webgpu", stand_in="generic"),
+        AntaresBackend("c-vulkan", "webgpu", stand_in="generic"),
     )
 }
 _INSTEAD = {
@@ -61,7 +61,7 @@ _INSTEAD = {
 }
 
 
-def backend_for(name: str | None) -> Backend:
+def backend_for(name: str | None) -> AntaresBackend:
     """Without a name: the GPU that is present, or else the CPU."""
     if not name:
         present = (backend for backend in (_CUDA, _ROCM) if absence(backend) is None)
@@ -77,7 +77,7 @@ def backend_for(name: str | None) -> Backend:
     return replace(backend, name=name)
 
 
-def absence(backend: Backend) -> str | None:
+def absence(backend: AntaresBackend) -> str | None:
     """Why the back end's kernels cannot run here."""
     try:
         driver_for(backend.target, backend.index)

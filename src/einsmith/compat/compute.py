@@ -11,7 +11,7 @@ from typing import Any
 from einsmith.api.op import Op
 from einsmith.api.options import check_options
 from einsmith.api.spec import Spec
-from einsmith.compat.backends import Backend
+from einsmith.compat.backends import AntaresBackend
 from einsmith.compat.declarations import (
     MAX_ELEMENTS,
     Declaration,
@@ -87,7 +87,7 @@ class Compute:
     def argument_bytes(self) -> int:
         return byte_count(*{*self.program.inputs, *self.program.outputs})
 
-    def op(self, backend: Backend | None = None, config: str | None = None) -> Op:
+    def op(self, backend: AntaresBackend | None = None, config: str | None = None) -> Op:
         """Without a back end it runs where its arguments live."""
         options = check_options(
             self.inputs,

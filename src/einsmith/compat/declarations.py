@@ -14,7 +14,7 @@ from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.dialects.grammar import TYPE_ALIASES
 from einsmith.language.lexer import tokenize
-from einsmith.language.source import MAX_AXES, Source, nearest
+from einsmith.language.source import MAX_AXES, ProgramText, nearest
 
 MAX_ELEMENTS = 2**40
 
@@ -111,7 +111,7 @@ def with_sizes_bound(ir: str, declarations: Mapping[str, Declaration]) -> str:
     bound: dict[str | None, str] = {}
     for name, dim, size in named_sizes(declarations):
         bound.setdefault(size.name, f"{name}.val({dim})")
-    tokens = tokenize(Source(ir), lines_end=False) if bound else []
+    tokens = tokenize(ProgramText(ir), lines_end=False) if bound else []
     changes = []
     for at, (before, token) in enumerate(pairwise(tokens)):
         match before.text, [each.kind for each in tokens[at + 1 : at + 4]]:

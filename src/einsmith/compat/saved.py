@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from einsmith.compat.backends import Backend
+from einsmith.compat.backends import AntaresBackend
 from einsmith.compat.compute import Compute
 from einsmith.compat.sections import described, labels_of, section
 from einsmith.errors import Error
@@ -25,7 +25,7 @@ class Saved:
     trailer: str
 
 
-def render(compute: Compute, backend: Backend, config: str | None = None) -> str:
+def render(compute: Compute, backend: AntaresBackend, config: str | None = None) -> str:
     """The source that a call would run, or that `config` gives. Nothing is built."""
     variant = compute.op(backend.or_stand_in(), config)._variant(compute.inputs)
     chosen, source_module = variant.plan

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from string import Template
 
-from einsmith.compat.backends import Backend, absence
+from einsmith.compat.backends import AntaresBackend, absence
 from einsmith.compat.compute import Compute, byte_count
 from einsmith.compat.digests import period_of, reading_of
 from einsmith.errors import Error, TargetError
@@ -34,7 +34,9 @@ main: main.c op.h libop.a
 """
 
 
-def write_solution(folder: Path, compute: Compute, backend: Backend, config: str | None) -> None:
+def write_solution(
+    folder: Path, compute: Compute, backend: AntaresBackend, config: str | None
+) -> None:
     if backend.kind == "webgpu":
         raise TargetError("WebGPU kernels have no launcher in C: `antares save` gives their WGSL")
     is_foreign = backend.kind == "cpu" and absence(backend) is not None

@@ -20,10 +20,11 @@ from einsmith.errors import TargetError
 from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.artifact import VENDOR_LANGUAGE, Artifact
 from einsmith.runtime.codec import key_of
-from einsmith.store.store import Store
+from einsmith.store.store import DiskStore
 
 _COMPILER_STAGES = (
     "ir",
+    "reference",
     "language",
     "autodiff",
     "devices",
@@ -36,7 +37,7 @@ _COMPILER_STAGES = (
 )
 
 
-def build_kernel(source: Source, device: Device, store: Store) -> Binary:
+def build_kernel(source: Source, device: Device, store: DiskStore) -> Binary:
     if source.language == VENDOR_LANGUAGE:
         return Binary(source.text.encode(), {})
     key = _binary_key(source, device)
@@ -47,7 +48,7 @@ def build_kernel(source: Source, device: Device, store: Store) -> Binary:
     return binary
 
 
-def keep_binaries(artifact: Artifact, device: Device, store: Store) -> None:
+def keep_binaries(artifact: Artifact, device: Device, store: DiskStore) -> None:
     """Caches kernels that were built elsewhere."""
     for source, binary in artifact.kernels:
         if source.language != VENDOR_LANGUAGE:
@@ -60,7 +61,7 @@ def _binary_key(source: Source, device: Device) -> str:
 
 
 def build_artifact(
-    source_module: SourceModule, device: Device, store: Store, config: str = ""
+    source_module: SourceModule, device: Device, store: DiskStore, config: str = ""
 ) -> Artifact:
     sources = source_module.launches
     workers = min(len(sources), settings.usable_cores())
@@ -88,7 +89,7 @@ def build_artifact(
 
 
 def build_first(
-    plans: Iterable[tuple[str, SourceModule]], device: Device, store: Store
+    plans: Iterable[tuple[str, SourceModule]], device: Device, store: DiskStore
 ) -> Artifact:
     """Of configs with their kernels, the first that builds and does not exceed the device."""
     refusals: list[TargetError] = []

@@ -24,7 +24,7 @@ _SHOWN_MAPPINGS = 8
 _LAYOUTS = {
     "pad": "padded and aligned",
     "depth": "with its depth innermost",
-    "lane": "with the tile's lane innermost",
+    "lane": "with the tile's dimension innermost",
 }
 _SPELLED_OUT = {
     "skeleton",
@@ -94,10 +94,10 @@ def _chosen(group: Group, schedule: Schedule) -> Mapping:
 
 def _tiles(group: Group, schedule: Schedule, kernels: list[Kernel]) -> list[str]:
     chosen = _chosen(group, schedule)
-    lanes = zip(
+    dims = zip(
         (schedule.m, schedule.n, schedule.k), (chosen.rows, chosen.cols, chosen.depth), strict=True
     )
-    sides = [f"{size} of ({', '.join(map(label, axes))})" for size, axes in lanes if axes]
+    sides = [f"{size} of ({', '.join(map(label, axes))})" for size, axes in dims if axes]
     blocks = max((hint(kernel.block.extent) for kernel in kernels), default=0)
     lines = [f"tiles: {' x '.join(sides) or 'one element'}; {blocks} block{'s' * (blocks != 1)}"]
     rest = [f"{k}={v}" for k, v in schedule_fields(schedule).items() if k not in _SPELLED_OUT]

@@ -10,7 +10,7 @@ from itertools import zip_longest
 
 from einsmith import settings
 from einsmith.backends.registry import backend_named
-from einsmith.codegen.family import GENERATED, Family, Spaces, family_named
+from einsmith.codegen.emitter import GENERATED, Emitter, Spaces, emitter_named
 from einsmith.codegen.source import SourceModule
 from einsmith.codegen.standalone import narrowed
 from einsmith.compiler.config import Config
@@ -30,7 +30,7 @@ from einsmith.plan.roofline import Roofline, roofline
 _HOPELESS = 3.0
 """A fusion level estimated this many times slower than the default is not worth a build."""
 _FUSIONS_AFTER, _OUTSIDERS_AFTER = 4, 6
-"""How many of the model's rivals are tried before other fusion levels, and other families."""
+"""How many of the model's rivals are tried before other fusion levels, and other emitters."""
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,19 @@ class Move:
     schedule: Schedule | None = None
 
 
-def _families(device: Device, providers: Sequence[str]) -> list[Family]:
+def _emitters(device: Device, providers: Sequence[str]) -> list[Emitter]:
     """Those that are allowed and can be built. With none, a build says what to install."""
     backend = backend_named(device.target)
     known, builders = narrowed(backend.families(device), providers), backend.builders(device)
 
-    def is_built(family: Family) -> bool:
+    def is_built(emitter: Emitter) -> bool:
         with suppress(TargetError):
-            return bool(builders[family.language].toolchain(device))
+            return bool(builders[emitter.language].toolchain(device))
         return False
 
-    allowed = [family for family in known if any(map(family.answers_to, providers))] or [*known]
+    allowed = [emitter for emitter in known if any(map(emitter.answers_to, providers))] or [*known]
     built = list(filter(is_built, allowed)) if len(allowed) > 1 else allowed
-    return built if any(family.is_general for family in built) else allowed
+    return built if any(emitter.is_general for emitter in built) else allowed
 
 
 class Compiler:
@@ -62,7 +62,7 @@ class Compiler:
         self, program: Program, device: Device, providers: Sequence[str] = (GENERATED,)
     ) -> None:
         self.program, self.device = program, device
-        self.families = {family.name: family for family in _families(device, providers)}
+        self.emitters = {emitter.name: emitter for emitter in _emitters(device, providers)}
         self._plans: dict[str, Plan] = {}
         self._spaces: dict[Group, Spaces] = {}
         self._kernels: dict[tuple[str, Group, Schedule], list[Kernel]] = {}
@@ -72,14 +72,14 @@ class Compiler:
         kernels = [kernel for own in self.kernels(config) for kernel in own]
         if self.device.is_gpu:
             kernels = join_independent(kernels, self.device.max_buffers)
-        sources = (self.family(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
+        sources = (self.emitter(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
         source_module = SourceModule(self.program, tuple(sources))
         if settings.debug_dir():
             dump_stages(source_module, self.device, self.plan(config.fusion), config, kernels)
         return source_module
 
-    def family(self, schedule: Schedule) -> Family:
-        return family_named(schedule.emitter, self.families)
+    def emitter(self, schedule: Schedule) -> Emitter:
+        return emitter_named(schedule.emitter, self.emitters)
 
     def plan(self, fusion: str) -> Plan:
         if fusion not in self._plans:
@@ -95,7 +95,7 @@ class Compiler:
             names.add(name)
             key = name, group, schedule
             if key not in self._kernels:
-                self.family(schedule).validate(group, schedule, self.device)
+                self.emitter(schedule).validate(group, schedule, self.device)
                 self._kernels[key] = lower(*key, self.device, self._plain)
             found.append(self._kernels[key])
         return found
@@ -111,7 +111,7 @@ class Compiler:
 
     def space(self, group: Group) -> Spaces:
         if group not in self._spaces:
-            self._spaces[group] = Spaces(group, self.device, [*self.families.values()])
+            self._spaces[group] = Spaces(group, self.device, [*self.emitters.values()])
         return self._spaces[group]
 
     def ranking(self, group: Group) -> list[Schedule]:
@@ -124,7 +124,7 @@ class Compiler:
         return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
 
     def last_resort(self) -> Config | None:
-        """A config without the leading family, where the device has another general one."""
+        """A config without the leading emitter, where the device has another general one."""
         fusion = FUSION_LEVELS[0]
         others = [self.space(group).lone_outsider() for group in self.plan(fusion).groups]
         return Config(fusion, tuple(filter(None, others))) if all(others) else None
@@ -158,7 +158,7 @@ class Compiler:
 
     def _fits(self, group: Group, schedule: Schedule) -> bool:
         try:
-            self.family(schedule).validate(group, schedule, self.device)
+            self.emitter(schedule).validate(group, schedule, self.device)
         except ProgramError:
             return False
         return True

@@ -33,8 +33,8 @@ def _profile(target: str) -> str:
     require(1 <= device.warp <= device.max_threads, "a block holds at least one warp")
     rates = device.units, device.bandwidth, dict(device.flops).get("float32", 0)
     require(min(rates) > 0, "units, bandwidth and the float32 rate are positive")
-    for family in backend.families(device):
-        require(family.language in backend.builders(device), f"{family.language} has a builder")
+    for emitter in backend.families(device):
+        require(emitter.language in backend.builders(device), f"{emitter.language} has a builder")
     return _PASSED
 
 

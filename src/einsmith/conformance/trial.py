@@ -15,7 +15,7 @@ from einsmith.api.op import Op, op
 from einsmith.backends.registry import device_for
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DTYPES
-from einsmith.language.sampling import expect
+from einsmith.reference.sampling import expect
 
 _DECLARATION = re.compile(r"(\w+)=(\w+)\[([\d,]*)\](?:<(\d+))?")
 

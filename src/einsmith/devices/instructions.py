@@ -13,7 +13,7 @@ from einsmith.devices.device import Device
 from einsmith.devices.files import read_table
 from einsmith.errors import Error, TargetError
 from einsmith.ir.dtypes import DTYPES, FLOAT32, DType
-from einsmith.ir.expr import Combine, Op, Read, Tensor
+from einsmith.ir.expr import Apply, Combine, Read, Tensor
 from einsmith.language.bind import bind
 from einsmith.language.parse import parse
 
@@ -136,7 +136,7 @@ def _reads(meaning: str) -> tuple[Read, Read]:
     match bind(parsed, operands, {}, {}).statements:
         case (statement,) if statement.combine is Combine.SUM and len(statement.reduced) == 1:
             match statement.value, statement.axes:
-                case Op("mul", (Read() as a, Read() as b)), (m, n):
+                case Apply("mul", (Read() as a, Read() as b)), (m, n):
                     (k,) = statement.reduced
                     if set(a.indices) == {m, k} and set(b.indices) == {k, n}:
                         return a, b

@@ -9,7 +9,7 @@ from einsmith.codegen.names import Names
 from einsmith.errors import ProgramError, TargetError
 from einsmith.export.package import Package
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor
+from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor
 
 _RESERVED = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await
@@ -87,7 +87,7 @@ class Spelling:
                 return holder + self.symbol(size)
             case Param(name):
                 return f"arguments->{self.field(name)}"
-            case Op(name, args) if not size.dtype.is_float:
+            case Apply(name, args) if not size.dtype.is_float:
                 return _operation(name, [self.size(arg, holder) for arg in args], size.dtype)
         raise TargetError(f"export cannot write the size {size} in C")
 
@@ -115,11 +115,11 @@ def readable(size: Size) -> str:
     match size:
         case Sym(name):
             return name
-        case Op(name, args):
+        case Apply(name, args):
             parts = [readable(arg) for arg in args]
             if sign := {**_INFIX, "mul": "*", "floordiv": "//", "mod": "%"}.get(name):
-                nested = [isinstance(arg, Op) and arg.name not in (name, "mul") for arg in args]
-                nested[-1] |= isinstance(args[-1], Op) and name in ("sub", "floordiv", "mod")
+                nested = [isinstance(arg, Apply) and arg.name not in (name, "mul") for arg in args]
+                nested[-1] |= isinstance(args[-1], Apply) and name in ("sub", "floordiv", "mod")
                 wrapped = (f"({p})" if n else p for p, n in zip(parts, nested, strict=True))
                 return f" {sign} ".join(wrapped)
             return f"{name}({', '.join(parts)})"

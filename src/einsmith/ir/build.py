@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
-from einsmith.ir.expr import Combine, Const, Expr, Op, Size, as_expr, as_size, joined
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Size, as_expr, as_size, joined
 from einsmith.ir.linear import Linear, bounds, is_nonnegative, quotient, remainder
 from einsmith.ir.operations import COMPARISONS
 
@@ -86,14 +86,14 @@ def apply(name: str, *operands: Size) -> Expr:
     if dtype.is_float:
         if name == "neg" and isinstance(args[0], Const):
             return const(-args[0].value, dtype)
-        return Op(name, args, result)
+        return Apply(name, args, result)
     values = [arg.value for arg in args if isinstance(arg, Const)]
     if name in _EXACT and len(values) == len(args):
         return const(_EXACT[name](*values), result)
     simpler = _logic(name, args) if dtype is BOOL else None
     if dtype is INT64:
         simpler = _compare(name, *args) if name in COMPARISONS else _index(name, args)
-    return simpler or Op(name, args, result)
+    return simpler or Apply(name, args, result)
 
 
 def _index(name: str, args: tuple[Expr, ...]) -> Expr | None:
@@ -120,7 +120,7 @@ def _index(name: str, args: tuple[Expr, ...]) -> Expr | None:
             order = apply("le", *args)
             if order is TRUE or apply("le", args[1], args[0]) is TRUE:
                 return args[(order is TRUE) == (name == "max")]
-            return Op(name, args[::-1] if isinstance(args[0], Const) else args, INT64)
+            return Apply(name, args[::-1] if isinstance(args[0], Const) else args, INT64)
     return None
 
 
@@ -150,12 +150,12 @@ def _nonnegative(form: Linear) -> Expr:
     rising = varying.ordered()[0][1] > 0
     value, edge = (varying.expr(), -constant) if rising else ((varying * -1).expr(), constant + 1)
     match value:
-        case Op("floordiv", (inner, Const(int(step)))) if step > 0 and abs(edge * step) < 2**62:
+        case Apply("floordiv", (inner, Const(int(step)))) if step > 0 and abs(edge * step) < 2**62:
             value, edge = inner, edge * step
             return apply("le", edge, value) if rising else apply("lt", value, edge)
     if rising:
-        return Op("le", (as_expr(edge), value), BOOL)
-    return Op("lt", (value, as_expr(edge)), BOOL)
+        return Apply("le", (as_expr(edge), value), BOOL)
+    return Apply("lt", (value, as_expr(edge)), BOOL)
 
 
 def _logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
@@ -165,9 +165,9 @@ def _logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
         case "or", (left, right):
             if TRUE in args or FALSE in args or left is right:
                 return TRUE if TRUE in args else right if left is FALSE else left
-        case "not", (Op("not", (inner,)),):
+        case "not", (Apply("not", (inner,)),):
             return inner
-        case "not", (Op(("lt" | "le") as order, (left, right)),) if not left.dtype.is_float:
+        case "not", (Apply(("lt" | "le") as order, (left, right)),) if not left.dtype.is_float:
             return apply("le" if order == "lt" else "lt", right, left)
     return None
 
@@ -175,7 +175,7 @@ def _logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
 def conjuncts(condition: Expr) -> list[Expr]:
     """The conditions that `condition` is the conjunction of; none for TRUE."""
     match condition:
-        case Op("and", (left, right)):
+        case Apply("and", (left, right)):
             return conjuncts(left) + conjuncts(right)
     return [] if condition is TRUE else [condition]
 
@@ -198,9 +198,9 @@ def select(condition: Expr, chosen: Size, otherwise: Size) -> Expr:
         return left if condition.value else right
     match left:
         # A condition that reads a tensor stays under the one that guards the read.
-        case Op("select", (inner, value, fallback)) if fallback is right and inner.is_index:
+        case Apply("select", (inner, value, fallback)) if fallback is right and inner.is_index:
             return select(all_of([condition, inner]), value, right)
-    return Op("select", (condition, left, right), left.dtype)
+    return Apply("select", (condition, left, right), left.dtype)
 
 
 def cast(value: Size, dtype: DType) -> Expr:
@@ -214,11 +214,11 @@ def cast(value: Size, dtype: DType) -> Expr:
     if isinstance(value, Const) and (dtype.is_float or not value.dtype.is_float):
         return const(value.value, dtype)
     match value:
-        case Op("cast", (inner,)) if inner.dtype is dtype and dtype.is_integer:
+        case Apply("cast", (inner,)) if inner.dtype is dtype and dtype.is_integer:
             low, high = bounds(inner)
             if value.dtype.is_integer and bounds(value) == (low, high):
                 return inner
-    return Op("cast", (value,), dtype)
+    return Apply("cast", (value,), dtype)
 
 
 def promote(value: Size, dtype: DType) -> Expr:
@@ -226,7 +226,9 @@ def promote(value: Size, dtype: DType) -> Expr:
     value = as_expr(value)
     if value.dtype is dtype or not dtype.is_narrow_float:
         return value if value.dtype is dtype else cast(value, dtype)
-    return const(value.value, dtype) if isinstance(value, Const) else Op("promote", (value,), dtype)
+    return (
+        const(value.value, dtype) if isinstance(value, Const) else Apply("promote", (value,), dtype)
+    )
 
 
 def maximum(left: Size, right: Size) -> Size:

@@ -217,7 +217,7 @@ class Read(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Op(Expr):
+class Apply(Expr):
     """A pointwise operation, one of those in `ir.operations`."""
 
     name: str
@@ -270,10 +270,10 @@ def joined(name: str, parts: list[Expr]) -> Expr:
     dtype = parts[0].dtype
     while len(parts) > _LONGEST_RUN:
         pairs = (tuple(parts[at : at + 2]) for at in range(0, len(parts), 2))
-        parts = [Op(name, pair, dtype) if pair[1:] else pair[0] for pair in pairs]
+        parts = [Apply(name, pair, dtype) if pair[1:] else pair[0] for pair in pairs]
     total = parts[0]
     for part in parts[1:]:
-        total = Op(name, (total, part), dtype)
+        total = Apply(name, (total, part), dtype)
     return total
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr, joined
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Size, Sym, as_expr, joined
 
 Range = tuple[int, int]
 
@@ -28,9 +28,9 @@ class Linear:
         match size:
             case Const(value):
                 return Linear({}, int(value))
-            case Op("add", (left, right)) if size.dtype is INT64:
+            case Apply("add", (left, right)) if size.dtype is INT64:
                 known = Linear.of(left) + Linear.of(right)
-            case Op("mul", (term, Const(factor))) if size.dtype is INT64:
+            case Apply("mul", (term, Const(factor))) if size.dtype is INT64:
                 known = Linear.of(term) * int(factor)
             case _:
                 return Linear({size: 1})
@@ -78,7 +78,7 @@ class Linear:
     def expr(self) -> Expr:
         whole = _rejoin_digits(self)
         parts = [
-            term if factor == 1 else Op("mul", (term, _wrapped(factor)), INT64)
+            term if factor == 1 else Apply("mul", (term, _wrapped(factor)), INT64)
             for term, factor in whole.ordered()
         ]
         if whole.constant or not parts:
@@ -108,7 +108,7 @@ def _rejoin_digits(form: Linear) -> Linear:
 
 def _as_remainder(term: Expr) -> tuple[Linear, int] | None:
     match term:
-        case Op("mod", (value, Const(int(base)))) if base > 0:
+        case Apply("mod", (value, Const(int(base)))) if base > 0:
             return Linear.of(value), base
     return None
 
@@ -128,24 +128,24 @@ def quotient(form: Linear, divisor: int) -> Linear:
     """`form // divisor`, for a positive divisor."""
     whole, rest = form.divide(divisor)
     if not (form.never_wraps() and rest.never_wraps()):
-        return Linear({Op("floordiv", (form.expr(), as_expr(divisor)), INT64): 1})
+        return Linear({Apply("floordiv", (form.expr(), as_expr(divisor)), INT64): 1})
     low, high = rest.range()
     if low // divisor == high // divisor:
         return whole + low // divisor
     if coarser := _coarser(rest, divisor):
         return whole + quotient(coarser[1], divisor // coarser[0])
     match rest.expr():
-        case Op("floordiv", (value, Const(int(inner)))) if 0 < inner * divisor < 2**62:
+        case Apply("floordiv", (value, Const(int(inner)))) if 0 < inner * divisor < 2**62:
             return whole + quotient(Linear.of(value), inner * divisor)
         case value:
-            return whole + Linear({Op("floordiv", (value, as_expr(divisor)), INT64): 1})
+            return whole + Linear({Apply("floordiv", (value, as_expr(divisor)), INT64): 1})
 
 
 def remainder(form: Linear, divisor: int) -> Linear:
     """`form % divisor`, for a positive divisor."""
     rest = form.divide(divisor)[1]
     if not (form.never_wraps() and rest.never_wraps()):
-        return Linear({Op("mod", (form.expr(), as_expr(divisor)), INT64): 1})
+        return Linear({Apply("mod", (form.expr(), as_expr(divisor)), INT64): 1})
     rest = Linear(
         {t: f for t, f in rest.terms.items() if known_factor(t) * f % divisor}, rest.constant
     )
@@ -156,10 +156,10 @@ def remainder(form: Linear, divisor: int) -> Linear:
         factor, upper, lower = coarser
         return remainder(upper, divisor // factor) * factor + lower
     match rest.expr():
-        case Op("mod", (value, Const(int(outer)))) if outer > 0 and outer % divisor == 0:
+        case Apply("mod", (value, Const(int(outer)))) if outer > 0 and outer % divisor == 0:
             return remainder(Linear.of(value), divisor)
         case value:
-            return Linear({Op("mod", (value, as_expr(divisor)), INT64): 1})
+            return Linear({Apply("mod", (value, as_expr(divisor)), INT64): 1})
 
 
 def known_factor(size: Size) -> int:
@@ -169,9 +169,9 @@ def known_factor(size: Size) -> int:
             return abs(value)
         case Sym(multiple=multiple):
             return multiple
-        case Op("add", (left, right)) if size.is_index:
+        case Apply("add", (left, right)) if size.is_index:
             return math.gcd(known_factor(left), known_factor(right))
-        case Op("mul", (left, right)) if size.is_index:
+        case Apply("mul", (left, right)) if size.is_index:
             return known_factor(left) * known_factor(right)
     return 1
 
@@ -198,12 +198,12 @@ def _unwrapped_bounds(expr: Expr) -> Range | None:
             return 0, max(bounds(extent)[1] - 1, 0)
         case Sym():
             return 0, expr.limit
-        case Op("select", (_, left, right)):
+        case Apply("select", (_, left, right)):
             (a, b), (c, d) = bounds(left), bounds(right)
             return min(a, c), max(b, d)
-        case Op("cast" | "promote", (value,)) if not value.dtype.is_float:
+        case Apply("cast" | "promote", (value,)) if not value.dtype.is_float:
             return bounds(value) if expr.dtype.is_integer else None
-        case Op(name, (left, right)) if expr.dtype.is_integer:
+        case Apply(name, (left, right)) if expr.dtype.is_integer:
             return _binary_bounds(name, bounds(left), bounds(right))
     return None
 
@@ -249,7 +249,7 @@ def is_nonnegative(form: Linear) -> bool:
 def _exclusive_ceiling(term: Expr) -> Expr | None:
     match term:
         # An axis has a value only where its extent is positive, so a clamp at 0 is idle.
-        case Axis(extent=Op("max", (extent, Const(0)))):
+        case Axis(extent=Apply("max", (extent, Const(0)))):
             return extent
         case Axis(extent=Expr() as whole):
             return whole
@@ -263,10 +263,10 @@ def slope(size: Size, axis: Axis) -> Size | None:
     match size:
         case Axis():
             return 1
-        case Op("add", (left, right)) if size.dtype is INT64:
+        case Apply("add", (left, right)) if size.dtype is INT64:
             first, second = slope(left, axis), slope(right, axis)
             return None if first is None or second is None else first + second
-        case Op("mul", (left, right)) if size.dtype is INT64:
+        case Apply("mul", (left, right)) if size.dtype is INT64:
             moving, fixed = (left, right) if axis in left.free else (right, left)
             step = None if axis in fixed.free else slope(moving, axis)
             return None if step is None else step * fixed

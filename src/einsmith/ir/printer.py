@@ -12,7 +12,7 @@ import numpy as np
 
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Axis, Combine, Const, Expr, Fold, Op, Param, Read, Size, Sym, Tensor
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Fold, Param, Read, Size, Sym, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, walk
 
@@ -75,13 +75,13 @@ class Printer:
         return [done[root][0] if isinstance(root, Expr) else str(root) for root in roots]
 
     def _node(self, node: Expr, children: list[tuple[str, int]]) -> tuple[str, int]:
-        if isinstance(node, Op):
+        if isinstance(node, Apply):
             infix = (_INFIX | _LOGIC if node.dtype is BOOL else _INFIX).get(node.name)
             if infix:
                 symbol, level = infix
                 (left, first), (right, second) = children
                 match node:
-                    case Op("add", (_, Const(int(value)))) if value < 0:
+                    case Apply("add", (_, Const(int(value)))) if value < 0:
                         symbol, right = "-", str(-value)
                 is_chained = first == level == _INFIX["lt"][1]
                 left = f"({left})" if first < level or is_chained else left
@@ -100,9 +100,9 @@ class Printer:
                 return f"{'checked ' * checked}{identifier(tensor.name)}[{listed}]"
             case Fold(combine, axes):
                 return f"{fold_name(combine)}({listed} for {self.ranges(axes)})"
-            case Op("cast" | "promote" | "bitcast" as name):
+            case Apply("cast" | "promote" | "bitcast" as name):
                 return f"{name}<{node.dtype}>({listed})"
-        assert isinstance(node, Op), node
+        assert isinstance(node, Apply), node
         return f"{node.name}({listed})"
 
     def ranges(self, axes: Sequence[Axis]) -> str:

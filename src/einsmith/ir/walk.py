@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from einsmith.ir.build import apply, cast, promote
-from einsmith.ir.expr import Axis, Const, Expr, Fold, Op, Param, Read, Size, Sym, as_expr
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Param, Read, Size, Sym, as_expr
 from einsmith.ir.linear import slope
 
 Node = TypeVar("Node", bound=Expr)
@@ -37,13 +37,13 @@ def with_children(node: Expr, children: Iterable[Expr]) -> Expr:
     if new == node.children:
         return node
     match node:
-        case Op("cast"):
+        case Apply("cast"):
             return cast(new[0], node.dtype)
-        case Op("promote"):
+        case Apply("promote"):
             return promote(new[0], node.dtype)
-        case Op("bitcast"):
-            return Op("bitcast", new, node.dtype)
-        case Op(name):
+        case Apply("bitcast"):
+            return Apply("bitcast", new, node.dtype)
+        case Apply(name):
             return apply(name, *new)
         case Read(tensor, _, checked):
             return Read(tensor, new, checked)

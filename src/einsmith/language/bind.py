@@ -13,11 +13,11 @@ from einsmith.ir.dtypes import BOOL, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Tensor
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find, hint, substitute
-from einsmith.language.expressions import Context, Loop, Typer
+from einsmith.language.expressions import NamedAxis, Typer, TypingContext
 from einsmith.language.extents import infer_loops
 from einsmith.language.parse import Parsed
 from einsmith.language.scope import Scope
-from einsmith.language.source import Source, fresh_name
+from einsmith.language.source import ProgramText, fresh_name
 from einsmith.language.syntax import Choice, Element, Name, Node, Skip, descend
 from einsmith.language.values import Value, category, converted, literal, parameter
 
@@ -57,7 +57,9 @@ def bind(
             raise ShapeError(f"the argument `{name}`, {kind}, is missing")
     inputs = {name: tensors[name] for name in parsed.arguments if name not in parsed.scalars}
     values = {name: _scalar(parsed, name, scalars[name]) for name in parsed.scalars}
-    context = Context(Source(parsed.text), dict(inputs), values, is_antares=parsed.is_antares)
+    context = TypingContext(
+        ProgramText(parsed.text), dict(inputs), values, is_antares=parsed.is_antares
+    )
     binder = _Binder(context, given or {}, {*parsed.ranks, *parsed.scalars})
     _check_ranks(parsed, context)
     statements = tuple(each for scope in parsed.statements for each in binder.statements(scope))
@@ -90,7 +92,7 @@ def _scalar(parsed: Parsed, name: str, given: type | Size) -> Value:
     return literal(operator.index(given))
 
 
-def _check_ranks(parsed: Parsed, context: Context) -> None:
+def _check_ranks(parsed: Parsed, context: TypingContext) -> None:
     for name, tensor in context.tensors.items():
         rank = parsed.ranks[name]
         if rank not in (None, len(context.shape(name))):
@@ -111,7 +113,7 @@ def _shown(shape: tuple[Size, ...]) -> tuple[int, ...]:
 
 @dataclass
 class _Binder:
-    context: Context
+    context: TypingContext
     given: Mapping[str, Tensor]
     names: set[str]
     """Those that a new tensor may not have."""
@@ -194,7 +196,7 @@ class _Binder:
         else:
             yield replace(statement, value=_masked(member, value))
 
-    def _require_members(self, scope: Scope, loop: Loop) -> None:
+    def _require_members(self, scope: Scope, loop: NamedAxis) -> None:
         axis, assignment = loop.axis, scope.assignment
         if hint(axis.extent) == 0:
             message = f"`{assignment.operator}` has no result, as the axis `{axis.name}` is empty"
@@ -228,7 +230,7 @@ def _guarded(typer: Typer, right: Node) -> tuple[Expr, Node]:
     return typer.conditions[-1], right.chosen
 
 
-def _left_side(scope: Scope, loops: Mapping[str, Loop]) -> tuple[tuple[Axis, ...], Expr]:
+def _left_side(scope: Scope, loops: Mapping[str, NamedAxis]) -> tuple[tuple[Axis, ...], Expr]:
     """An axis for each dimension of the result, and the condition that an element is written."""
     axes: list[Axis] = []
     conditions, names = [loop.member for loop in loops.values()], set(loops)

@@ -13,8 +13,8 @@ from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Axis, Const, Expr, Read, Size, Sym, as_expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find, hint
-from einsmith.language.pointwise import Array, evaluate_pure
 from einsmith.language.prover import Claim, form_of, refute
+from einsmith.reference.pointwise import Array, evaluate_pure
 
 _MAX_POINTS = 2**18
 

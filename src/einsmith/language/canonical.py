@@ -9,16 +9,16 @@ from einsmith.language.scope import Scope
 from einsmith.language.syntax import (
     Call,
     Cast,
-    Chain,
     Choice,
-    Dimension,
     Element,
     Extent,
     Name,
     Node,
     Number,
+    OperatorChain,
+    ShapeOf,
     Skip,
-    Text,
+    StringLiteral,
     TypeOf,
     descend,
 )
@@ -39,7 +39,7 @@ def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
                     axes.setdefault(name, f"I{len(axes)}")
                 case Name(_, name) if name in parsed.scalars:
                     bare[name] = names.setdefault(name, f"t{len(names)}")
-                case Element(_, name) | Dimension(_, name) | TypeOf(_, name):
+                case Element(_, name) | ShapeOf(_, name) | TypeOf(_, name):
                     names.setdefault(name, f"t{len(names)}")
         for name in scope.axes:
             axes.setdefault(name, f"I{len(axes)}")
@@ -73,13 +73,13 @@ def _text(node: Node, names: Mapping[str, str], bare: Mapping[str, str]) -> str:
             return repr(value).replace("inf", "1e999")
         case Skip():
             return "None"
-        case Text(_, text):
+        case StringLiteral(_, text):
             return f"'{text}'"
         case Name(_, name):
             return bare.get(name, name)
         case Extent(_, axis):
             return f"{bare[axis]}.val()"
-        case Dimension(_, tensor, dim):
+        case ShapeOf(_, tensor, dim):
             return f"{names[tensor]}.shape[{dim}]"
         case TypeOf(_, tensor):
             return f"{names[tensor]}.dtype"
@@ -96,6 +96,6 @@ def _text(node: Node, names: Mapping[str, str], bare: Mapping[str, str]) -> str:
             return f"({symbol} {parts[0]})"
         case Call(_, function):
             return f"{function}({', '.join(parts)})"
-    assert isinstance(node, Chain), node
+    assert isinstance(node, OperatorChain), node
     rest = (f" {symbol} {part}" for symbol, part in zip(node.operators, parts[1:], strict=True))
     return f"({parts[0]}{''.join(rest)})"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from einsmith.errors import ProgramError, ShapeError
-from einsmith.language.source import MAX_AXES, Source
+from einsmith.language.source import MAX_AXES, ProgramText
 
 Labels = frozenset[str]
 Tree = int | tuple["Tree", "Tree"]
@@ -42,7 +42,7 @@ def einsum_program(
         raise ProgramError(
             f"einsum takes at most {MAX_OPERANDS} operands, of at most {MAX_AXES} dimensions"
         )
-    terms, result = _subscripts(Source(spec), [len(shape) for shape in shapes])
+    terms, result = _subscripts(ProgramText(spec), [len(shape) for shape in shapes])
     sizes = _sizes(terms, shapes)
     text = _program(terms, result, shapes, sizes, {})
     has_partial_sums = "\n" in text
@@ -100,7 +100,7 @@ def _program(
     return "\n".join([*lines, f"y[{', '.join(result)}] {operator} {whole.text}"])
 
 
-def _subscripts(source: Source, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
+def _subscripts(source: ProgramText, ranks: list[int]) -> tuple[list[list[str]], list[str]]:
     """The labels of each operand, and of the result. Those under `...` are e0, e1 and so on."""
     groups: list[list[str]] = [[]]
     arrow = False

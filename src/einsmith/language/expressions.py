@@ -10,7 +10,7 @@ from functools import cached_property
 from einsmith.errors import ShapeError
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, cast, in_range, promote, select
 from einsmith.ir.dtypes import BOOL, DTYPES, INT32, INT64, DType
-from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, Tensor, as_expr
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, Tensor, as_expr
 from einsmith.ir.walk import hint
 from einsmith.language.bounds import Inside, Outside, check_index
 from einsmith.language.functions import chain, compare, shallow
@@ -18,19 +18,19 @@ from einsmith.language.grammar import COMPARISONS
 from einsmith.language.integers import Integers, in_64_bits, summed
 from einsmith.language.parse import CONSTANTS
 from einsmith.language.sizes import Assumptions
-from einsmith.language.source import Mistake, Source
+from einsmith.language.source import Mistake, ProgramText
 from einsmith.language.syntax import (
     Call,
     Cast,
-    Chain,
     Choice,
-    Dimension,
     Element,
     Extent,
     Name,
     Node,
     Number,
-    Text,
+    OperatorChain,
+    ShapeOf,
+    StringLiteral,
     TypeOf,
 )
 from einsmith.language.values import Value, converted, literal
@@ -43,10 +43,10 @@ JUMPS = frozenset(
 
 
 @dataclass
-class Context:
+class TypingContext:
     """What the statements of a program share while it is typed."""
 
-    source: Source
+    source: ProgramText
     tensors: dict[str, Tensor]
     scalars: Mapping[str, Value]
     assumptions: Assumptions = field(default_factory=Assumptions)
@@ -67,7 +67,7 @@ class Context:
     def size(self, tensor: str, dim: int) -> Size:
         return self.assumptions.resolve(self.shape(tensor)[dim])
 
-    def typer(self, loops: Mapping[str, Loop]) -> Typer:
+    def typer(self, loops: Mapping[str, NamedAxis]) -> Typer:
         if not self.is_antares:
             return Typer(self, loops)
         from einsmith.language.dialects.typer import AntaresTyper
@@ -76,7 +76,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Loop:
+class NamedAxis:
     """An axis as the program names it."""
 
     axis: Axis
@@ -88,8 +88,8 @@ class Loop:
 
 @dataclass
 class Typer:
-    context: Context
-    loops: Mapping[str, Loop]
+    context: TypingContext
+    loops: Mapping[str, NamedAxis]
     conditions: list[Expr] = field(default_factory=list)
     fragile_reads: int = 0
     """How many reads so far are safe only under their conditions."""
@@ -131,11 +131,11 @@ class Typer:
         match value:
             case Read(tensor):
                 return tensor.name in self.context.inputs
-            case Op("select", (_, *branches)) | Op("abs" | "neg", [*branches]):
+            case Apply("select", (_, *branches)) | Apply("abs" | "neg", [*branches]):
                 return all(map(self._is_rounded, branches))
             case Const():
                 return cast(value, value.dtype) is value
-        return isinstance(value, Op) and value.name == "cast"
+        return isinstance(value, Apply) and value.name == "cast"
 
     def truth(self, value: Value) -> Expr:
         return self.rounded(value).truth
@@ -204,7 +204,7 @@ class Typer:
             case Extent(_, name):
                 extent = context.assumptions.resolve(self.loops[name].axis.extent)
                 return Value(as_expr(extent), weak=True)
-            case Dimension(span, name, dim):
+            case ShapeOf(span, name, dim):
                 rank = len(context.shape(name))
                 if not -rank <= dim < rank:
                     message = f"`{name}` has rank {rank}, and so no dimension {dim}"
@@ -214,7 +214,7 @@ class Typer:
                 return self._element(node)
             case Call(_, function, args):
                 return self._call(function, *[self.value(arg) for arg in args])
-            case Cast(_, operand, Text(_, label)):
+            case Cast(_, operand, StringLiteral(_, label)):
                 return self._converted(self.value(operand), DTYPES[label])
             case Cast(_, operand, TypeOf(_, name)):
                 return self._converted(self.value(operand), context.tensors[name].dtype)
@@ -224,7 +224,7 @@ class Typer:
                     first = self.value(chosen)
                 with self._under(apply("not", condition)):
                     return self._choose(condition, first, self.value(otherwise))
-        assert isinstance(node, Chain), node
+        assert isinstance(node, OperatorChain), node
         if node.operators[0] in ("and", "or", *COMPARISONS):
             return self._logic(node)
         return chain([self.value(each) for each in node.operands], node.operators, self._call)
@@ -252,7 +252,7 @@ class Typer:
     def _compare(self, symbol: str, left: Value, right: Value) -> Value:
         return compare(symbol, left, right)
 
-    def _logic(self, node: Chain) -> Value:
+    def _logic(self, node: OperatorChain) -> Value:
         """A chain of `and`, of `or` or of comparisons. Each test guards the reads to its right."""
         is_or, compares = node.operators[0] == "or", node.operators[0] in COMPARISONS
         previous = self.rounded(self.value(node.operands[0]))

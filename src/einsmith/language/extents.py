@@ -6,12 +6,12 @@ from functools import reduce
 
 from einsmith.errors import Error, ShapeError
 from einsmith.ir.build import all_of, apply, maximum, minimum
-from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr, as_size
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Size, Sym, as_expr, as_size
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.bounds import Inside, Outside, check_index
-from einsmith.language.expressions import Context, Loop, Typer
-from einsmith.language.scope import Scope, Use, names_in
+from einsmith.language.expressions import NamedAxis, Typer, TypingContext
+from einsmith.language.scope import IndexUse, Scope, names_in
 from einsmith.language.sizes import Assumptions, extremes
 from einsmith.language.syntax import Call, Clause, Extent, Node, Number, descend
 
@@ -19,7 +19,7 @@ _FAR = 2**40
 """An extent that stands for no limit."""
 
 
-def infer_loops(context: Context, scope: Scope) -> dict[str, Loop]:
+def infer_loops(context: TypingContext, scope: Scope) -> dict[str, NamedAxis]:
     lone = [name for name in scope.lone if name not in scope.clauses]
     agreed = {name: _agreed(context, name, scope.lone[name]) for name in lone}
     loops = {name: _plain(name, context.assumptions.resolve(agreed[name])) for name in lone}
@@ -39,9 +39,9 @@ def infer_loops(context: Context, scope: Scope) -> dict[str, Loop]:
     return {name: loops[name] for name in scope.axes}
 
 
-def _plain(name: str, extent: Size) -> Loop:
+def _plain(name: str, extent: Size) -> NamedAxis:
     axis = Axis(name, extent)
-    return Loop(axis, axis)
+    return NamedAxis(axis, axis)
 
 
 def _measured(*roots: Node) -> set[str]:
@@ -49,7 +49,7 @@ def _measured(*roots: Node) -> set[str]:
     return {node.axis for node in descend(*roots) if isinstance(node, Extent)}
 
 
-def _agreed(context: Context, name: str, uses: list[Use]) -> Size:
+def _agreed(context: TypingContext, name: str, uses: list[IndexUse]) -> Size:
     """The size of the dimensions that an axis indexes alone."""
     first = uses[0]
     extent = context.size(first.element.tensor, first.dim)
@@ -71,7 +71,7 @@ def _agreed(context: Context, name: str, uses: list[Use]) -> Size:
     return extent
 
 
-def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> Loop:
+def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> NamedAxis:
     source, name = typer.context.source, clause.axis.name
     match clause.limits:
         case (Call(span, "-", (Number(_, size),)),) if size:
@@ -88,7 +88,7 @@ def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> Loop:
     if not is_kept:
         length = stop - start if step > 0 else start - stop
         axis = Axis(name, maximum((length + abs(step) - 1) // abs(step), 0))
-        return Loop(axis, as_expr(start + axis * step))
+        return NamedAxis(axis, as_expr(start + axis * step))
     if hint(start) < 0:
         message = f"the output axis `{name}` cannot start at {hint(start)}"
         advice = "Start it at 0 or more, and move the offset into the reads."
@@ -96,7 +96,7 @@ def _from_clause(typer: Typer, clause: Clause, is_kept: bool) -> Loop:
     typer.context.assumptions.assume(apply("le", 0, start))
     axis = Axis(name, maximum(stop, 0))
     on_step = apply("eq", (axis - start) % step, 0)
-    return Loop(axis, axis, all_of([apply("le", start, axis), on_step]))
+    return NamedAxis(axis, axis, all_of([apply("le", start, axis), on_step]))
 
 
 def _limit(typer: Typer, node: Node) -> Size:
@@ -112,7 +112,9 @@ def _limit(typer: Typer, node: Node) -> Size:
     return as_size(limit)
 
 
-def _largest(context: Context, scope: Scope, loops: dict[str, Loop], name: str) -> Size | None:
+def _largest(
+    context: TypingContext, scope: Scope, loops: dict[str, NamedAxis], name: str
+) -> Size | None:
     """The extent that the indices allow in which `name` is the only axis not yet known."""
     unknown = set(scope.axes) - set(loops)
     trial = _plain(name, _FAR)
@@ -157,7 +159,7 @@ def _count_up_to(assumptions: Assumptions, index: Size, limit: Size, axis: Axis)
     form = Linear.of(index)
     moving = [(term, factor) for term, factor in form.terms.items() if axis in term.free]
     match moving:
-        case [(Op("floordiv", (inner, Const(int(divisor)))) as term, factor)] if divisor > 0:
+        case [(Apply("floordiv", (inner, Const(int(divisor)))) as term, factor)] if divisor > 0:
             rest = (form - Linear({term: factor})).expr()
             if rest.free & inner.free or not _is_exact(rest):
                 return None
@@ -175,7 +177,7 @@ def _is_exact(index: Expr) -> bool:
         return False
     return all(
         isinstance(term, Axis)
-        or (isinstance(term, Op) and term.name == "floordiv" and _is_exact(term.args[0]))
+        or (isinstance(term, Apply) and term.name == "floordiv" and _is_exact(term.args[0]))
         for term in terms
     )
 
@@ -211,7 +213,7 @@ def _search(
     return low or min(size, 1)
 
 
-def _unbounded(context: Context, scope: Scope, unknown: list[str]) -> Error:
+def _unbounded(context: TypingContext, scope: Scope, unknown: list[str]) -> Error:
     source = context.source
     for name in unknown:
         for use in scope.limiting.get(name, ()):

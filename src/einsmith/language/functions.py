@@ -14,9 +14,9 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Const, Expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.operations import UNARY_MATH
-from einsmith.language.pointwise import evaluate_pure
 from einsmith.language.source import Mistake
 from einsmith.language.values import Value, common_type, literal, sum_type
+from einsmith.reference.pointwise import evaluate_pure
 
 _RUN = 48
 """How many operands of a chain are merged strictly from left to right."""

@@ -5,20 +5,20 @@ from __future__ import annotations
 from einsmith.errors import Error
 from einsmith.language.lexer import KEYWORDS, Token, tokenize
 from einsmith.language.methods import function_call, method_call
-from einsmith.language.source import MAX_NESTING, TOO_DEEP, Source, Span
+from einsmith.language.source import MAX_NESTING, TOO_DEEP, ProgramText, Span
 from einsmith.language.syntax import (
     Assignment,
     Call,
-    Chain,
     Choice,
     Clause,
-    Dimension,
     Element,
     Items,
     Name,
     Node,
     Number,
-    Text,
+    OperatorChain,
+    ShapeOf,
+    StringLiteral,
 )
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
@@ -45,14 +45,14 @@ _ADVICE = {
 }
 
 
-def read_statements(source: Source) -> list[Assignment]:
+def read_statements(source: ProgramText) -> list[Assignment]:
     return Parser(source, tokenize(source)).statements()
 
 
 class Parser:
     """A dialect overrides the steps in which it differs."""
 
-    def __init__(self, source: Source, tokens: list[Token]) -> None:
+    def __init__(self, source: ProgramText, tokens: list[Token]) -> None:
         self.source = source
         self.tokens = tokens
         self.position = 0
@@ -192,7 +192,7 @@ class Parser:
         return node
 
     def chain(self, span: Span, operands: tuple[Node, ...], operators: tuple[str, ...]) -> Node:
-        return Chain(span, operands, operators)
+        return OperatorChain(span, operands, operators)
 
     def operand(self, least: int) -> Node:
         token, start = self.next, self.next.span[0]
@@ -225,7 +225,7 @@ class Parser:
         if self.accept("number"):
             return Number(token.span, self.number(token))
         if self.accept("string"):
-            return Text(token.span, token.text[1:-1])
+            return StringLiteral(token.span, token.text[1:-1])
         if self.accept("("):
             node = self.expression()
             self.expect(")", "`)`", "Put an operator between values. A list takes `[` and `]`.")
@@ -243,7 +243,7 @@ class Parser:
             return Element(self.since(start), token.text, indices)
         return self.function(token) if self.accept("(") else Name(token.span, token.text)
 
-    def dimension(self, tensor: Node, start: int) -> Dimension:
+    def dimension(self, tensor: Node, start: int) -> ShapeOf:
         advice = "Write `x.shape[0]`: a tensor's name, then a dimension's number."
         if not isinstance(tensor, Name):
             raise self.source.error(tensor.span, "only a tensor has a `.shape`", advice)
@@ -254,7 +254,7 @@ class Parser:
         if not isinstance(dim, int):
             raise self.source.error(token.span, "a dimension's number must be an integer", advice)
         self.expect("]", "`]`", advice)
-        return Dimension(self.since(start), tensor.name, sign * dim)
+        return ShapeOf(self.since(start), tensor.name, sign * dim)
 
     def number(self, token: Token) -> int | float:
         text = token.text.lower()

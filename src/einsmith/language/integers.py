@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from einsmith.ir.build import all_of, apply, cast, const, select
 from einsmith.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
-from einsmith.ir.expr import Const, Expr, Op, Param, Read, Size, Sym, as_expr
+from einsmith.ir.expr import Apply, Const, Expr, Param, Read, Size, Sym, as_expr
 from einsmith.ir.program import Limit
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.functions import call, choose, domain_of
@@ -104,7 +104,7 @@ class Integers:
     def _is_fraction(self, base: Value, exponent: Value) -> bool:
         """Whether an integer's power is meant as a float, as `2 ** -k` is."""
         if not exponent.weak:
-            return isinstance(exponent.expr, Op) and exponent.expr.name == "neg"
+            return isinstance(exponent.expr, Apply) and exponent.expr.name == "neg"
         if base.literal is not None and exponent.literal is not None:
             return False  # worked out at once, as in Python
         ends = _ends(exponent.expr)
@@ -128,7 +128,7 @@ def _ends(value: Expr) -> tuple[Size, Size] | None:
     if not value.free:
         return value, value
     match value:
-        case Op("shl", (Const(int(base)), count)) if base > 0 and (ends := _ends(count)):
+        case Apply("shl", (Const(int(base)), count)) if base > 0 and (ends := _ends(count)):
             return 0, apply("shl", base, apply("min", ends[1], 63 - base.bit_length()))
     low, high = extremes(index)
     if (low, high) == INT64.limits:
@@ -159,7 +159,7 @@ def _between_literals(name: str, args: Sequence[Value]) -> Value | None:
 def _as_float(value: Value, dtype: DType) -> Value:
     """Beside a float, an integer's power is neither truncated to 0 nor wrapped."""
     match value.expr:
-        case Op("pow", (base, exponent)) if value.dtype.is_integer:
+        case Apply("pow", (base, exponent)) if value.dtype.is_integer:
             narrow, wide = (_true_power(base, exponent, each) for each in (FLOAT32, FLOAT64))
             if value.weak:
                 return Value(narrow, True, wide)
@@ -192,10 +192,10 @@ def summed(value: Value) -> Expr:
 
 def _tensor_factors(term: Expr) -> int:
     match term:
-        case Op("mul", factors):
+        case Apply("mul", factors):
             return sum(map(_tensor_factors, factors))
-        case Op("select", (_, *branches)):
+        case Apply("select", (_, *branches)):
             return max(map(_tensor_factors, branches))
-        case Op("cast", (inner,)) if inner.dtype.is_integer:
+        case Apply("cast", (inner,)) if inner.dtype.is_integer:
             return _tensor_factors(inner)
     return int(bool(find(Read, term)))

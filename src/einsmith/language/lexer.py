@@ -6,7 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from einsmith.language.source import MAX_NESTING, MAX_STATEMENTS, MAX_TOKENS, TOO_DEEP, Source, Span
+from einsmith.language.source import (
+    MAX_NESTING,
+    MAX_STATEMENTS,
+    MAX_TOKENS,
+    TOO_DEEP,
+    ProgramText,
+    Span,
+)
 
 KEYWORDS = frozenset({"where", "in", "and", "or", "not", "if", "else"})
 
@@ -46,7 +53,7 @@ class Token:
     span: Span
 
 
-def tokenize(source: Source, lines_end: bool = True) -> list[Token]:
+def tokenize(source: ProgramText, lines_end: bool = True) -> list[Token]:
     """The tokens, with one `end` after each statement: at `;`, and perhaps at a line end."""
     tokens: list[Token] = []
     opened: list[Token] = []
@@ -76,7 +83,7 @@ def tokenize(source: Source, lines_end: bool = True) -> list[Token]:
     return tokens
 
 
-def _scan(source: Source) -> Iterator[Token]:
+def _scan(source: ProgramText) -> Iterator[Token]:
     position = 0
     while position < len(source.text):
         match = _TOKEN.match(source.text, position)
@@ -98,7 +105,7 @@ def _continues_a_name(letter: str) -> bool:
     return letter not in ("", "\u00b7") and f"a{letter}".isidentifier()
 
 
-def _match_brackets(source: Source, token: Token, opened: list[Token]) -> None:
+def _match_brackets(source: ProgramText, token: Token, opened: list[Token]) -> None:
     if token.kind in _CLOSER:
         opened.append(token)
         if len(opened) > MAX_NESTING:
@@ -112,7 +119,7 @@ def _match_brackets(source: Source, token: Token, opened: list[Token]) -> None:
             raise source.error(token.span, message, f"Close that with `{_CLOSER[opener]}` first.")
 
 
-def _require_closed(source: Source, opened: list[Token]) -> None:
+def _require_closed(source: ProgramText, opened: list[Token]) -> None:
     if opened:
         token = opened[-1]
         message = f"this `{token.text}` is never closed"

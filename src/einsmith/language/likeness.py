@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache
 
-from einsmith.ir.expr import Expr, Op, Read, Sym
+from einsmith.ir.expr import Apply, Expr, Read, Sym
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import evaluate_size, find, substitute
 from einsmith.language.parse import Parsed
-from einsmith.language.syntax import Dimension, Element, Extent, Name, Node
+from einsmith.language.syntax import Element, Extent, Name, Node, ShapeOf
 
 
 def is_alike(parsed: Parsed, general: Program, exact: Program, sizes: Mapping[str, int]) -> bool:
@@ -44,7 +44,7 @@ def _uses_a_size(parsed: Parsed, node: Node) -> bool:
             return padding is not None and _uses_a_size(parsed, padding)
         case Name(_, name):
             return name in parsed.sizes
-        case Extent() | Dimension():
+        case Extent() | ShapeOf():
             return True
     return any(_uses_a_size(parsed, child) for child in node.children)
 
@@ -61,11 +61,14 @@ def _is_same(general: Expr, exact: Expr) -> bool:
         match ours, theirs:
             case Read(), Read():
                 return ours.tensor.name == theirs.tensor.name
-            case Op(name, args), Op(other, others) if (name, len(args)) == (other, len(others)):
+            case Apply(name, args), Apply(other, others) if (name, len(args)) == (
+                other,
+                len(others),
+            ):
                 if all(map(is_same, args, others)):
                     return True
         match ours:
-            case Op("select", (test, chosen, otherwise)) if test.is_index:
+            case Apply("select", (test, chosen, otherwise)) if test.is_index:
                 return is_same(chosen, theirs) or is_same(otherwise, theirs)
         return False
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 from einsmith.ir.dtypes import DTYPES
 from einsmith.language.functions import FUNCTIONS
 from einsmith.language.lexer import Token
-from einsmith.language.source import Source, Span, nearest
+from einsmith.language.source import ProgramText, Span, nearest
 from einsmith.language.syntax import (
     Call,
     Cast,
-    Chain,
     Choice,
     Element,
     Extent,
@@ -17,7 +16,8 @@ from einsmith.language.syntax import (
     Name,
     Node,
     Number,
-    Text,
+    OperatorChain,
+    StringLiteral,
     TypeOf,
 )
 
@@ -45,7 +45,7 @@ _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "in
 
 
 def method_call(
-    source: Source, span: Span, value: Node, name: Token, args: tuple[Node, ...] | None
+    source: ProgramText, span: Span, value: Node, name: Token, args: tuple[Node, ...] | None
 ) -> Node:
     """`value.name(args)`, or `value.name` where `args` is None."""
     match name.text, value, args:
@@ -55,7 +55,7 @@ def method_call(
             return Element(span, tensor, indices, padding)
         case "cast", _, (dtype,):
             return Cast(span, value, named_type(source, dtype))
-        case "call", _, (Text(place, function), *rest):
+        case "call", _, (StringLiteral(place, function), *rest):
             if len(rest) == 1 and isinstance(rest[0], Items):
                 rest = list(rest[0].items)
             return function_call(source, span, function, place, (value, *rest))
@@ -75,7 +75,7 @@ def method_call(
 
 
 def function_call(
-    source: Source, span: Span, name: str, name_span: Span, args: tuple[Node, ...]
+    source: ProgramText, span: Span, name: str, name_span: Span, args: tuple[Node, ...]
 ) -> Node:
     if name == "const":
         if len(args) != 2:
@@ -109,16 +109,16 @@ def junction(condition: Node, operator: str) -> Node:
             if condition.items
             else Number(condition.span, int(operator == "and"))
         )
-    return Chain(condition.span, condition.items, (operator,) * (len(condition.items) - 1))
+    return OperatorChain(condition.span, condition.items, (operator,) * (len(condition.items) - 1))
 
 
-def named_type(source: Source, node: Node) -> Text | TypeOf:
+def named_type(source: ProgramText, node: Node) -> StringLiteral | TypeOf:
     match node:
         case TypeOf():
             return node
-        case Text(span, label) | Name(span, label):
+        case StringLiteral(span, label) | Name(span, label):
             if label in DTYPES:
-                return Text(span, label)
+                return StringLiteral(span, label)
             if label.startswith(("complex", "cfloat", "cdouble", "chalf")):
                 advice = "Keep the real and imaginary parts in tensors of a float type."
                 raise source.error(span, f"complex types such as `{label}` are refused", advice)

@@ -14,19 +14,19 @@ from einsmith.language.source import (
     MAX_CHARACTERS,
     MAX_NESTING,
     TOO_DEEP,
-    Source,
+    ProgramText,
     nearest,
 )
 from einsmith.language.syntax import (
     Assignment,
     Cast,
-    Dimension,
     Element,
     Extent,
     Items,
     Name,
     Node,
-    Text,
+    ShapeOf,
+    StringLiteral,
     TypeOf,
     descend,
 )
@@ -79,7 +79,7 @@ def parse(
         raise ProgramError(f"a program is text, not {type(text).__name__}")
     if len(text) > MAX_CHARACTERS:
         raise ProgramError(f"a program may have at most {MAX_CHARACTERS:,} characters")
-    source = Source(text)
+    source = ProgramText(text)
     listed, wanted = _names("inputs", inputs), _names("outputs", outputs)
     is_antares = dialect != _OWN_DIALECT
     if is_antares:
@@ -158,14 +158,14 @@ def _nodes(assignment: Assignment) -> Iterator[Node]:
     return descend(assignment.target, assignment.value, *assignment.limits)
 
 
-def _check_form(source: Source, assignment: Assignment) -> None:
+def _check_form(source: ProgramText, assignment: Assignment) -> None:
     """Refuses deep trees, and strings, lists and types where a value belongs."""
     stack = [(node, 1) for node in (assignment.target, assignment.value, *assignment.limits)]
     while stack:
         node, depth = stack.pop()
         if depth > MAX_NESTING:
             raise source.error(node.span, *TOO_DEEP)
-        if isinstance(node, Text | TypeOf):
+        if isinstance(node, StringLiteral | TypeOf):
             advice = "It belongs in `.cast(...)`, `const(...)` or `.call(...)`."
             raise source.error(node.span, "a string or a type is not a value", advice)
         if isinstance(node, Items):
@@ -175,10 +175,10 @@ def _check_form(source: Source, assignment: Assignment) -> None:
         stack.extend((child, depth + 1) for child in children)
 
 
-def _ranks(source: Source, assignments: list[Assignment]) -> dict[str, int | None]:
+def _ranks(source: ProgramText, assignments: list[Assignment]) -> dict[str, int | None]:
     ranks: dict[str, int | None] = {}
     for node in (node for assignment in assignments for node in _nodes(assignment)):
-        if isinstance(node, Dimension | TypeOf):
+        if isinstance(node, ShapeOf | TypeOf):
             ranks.setdefault(node.tensor, None)
         elif isinstance(node, Element):
             rank, earlier = len(node.indices), ranks.get(node.tensor)
@@ -192,14 +192,14 @@ def _ranks(source: Source, assignments: list[Assignment]) -> dict[str, int | Non
     return ranks
 
 
-def _definitions(source: Source, assignments: list[Assignment]) -> set[str]:
+def _definitions(source: ProgramText, assignments: list[Assignment]) -> set[str]:
     """The tensors that statements make. Each is made once, before any use."""
     made = {each.target.tensor for each in assignments if not each.is_scatter}
     ready: set[str] = set()
     for assignment in assignments:
         target = assignment.target
         for node in _nodes(assignment):
-            if not isinstance(node, Element | Dimension | TypeOf):
+            if not isinstance(node, Element | ShapeOf | TypeOf):
                 continue
             name = node.tensor
             if node is target and not assignment.is_scatter:
@@ -216,12 +216,12 @@ def _definitions(source: Source, assignments: list[Assignment]) -> set[str]:
 
 
 def _mentions(
-    source: Source, scope: Scope, tensors: Mapping[str, object], listed: tuple[str, ...]
+    source: ProgramText, scope: Scope, tensors: Mapping[str, object], listed: tuple[str, ...]
 ) -> Iterator[str]:
     """The tensors and scalar arguments of a statement, in the order of the text."""
     for node in sorted(_nodes(scope.assignment), key=lambda node: node.span[0]):
         match node:
-            case Element(_, name) | Dimension(_, name) | TypeOf(_, name):
+            case Element(_, name) | ShapeOf(_, name) | TypeOf(_, name):
                 yield name
             case Extent(span, name) if name not in scope.axes:
                 advice = f"Axes are local to a statement. Write `x.shape[0]`, not `{name}.val()`."

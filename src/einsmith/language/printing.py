@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from einsmith.errors import ProgramError
 from einsmith.ir.build import conjuncts
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT64, DType
-from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Param, Read, Sym, as_expr
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Param, Read, Sym, as_expr
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import hint, walk
 from einsmith.language.source import MAX_CHARACTERS, fresh_name
@@ -59,7 +59,7 @@ class _Piece:
 
 
 @dataclass
-class Printer:
+class TextPrinter:
     """The text is right for the sizes that the symbols hint at."""
 
     taken: set[str]
@@ -119,11 +119,11 @@ class Printer:
                 self.mentioned[tensor.name] = None
                 inside = ", ".join(pieces[index].text for index in indices)
                 return _Piece(f"{tensor.name}[{inside}]", _ATOM, tensor.dtype)
-        assert isinstance(node, Op), node
+        assert isinstance(node, Apply), node
         return _operation(node, pieces)
 
 
-def _operation(node: Op, pieces: Mapping[Expr, _Piece]) -> _Piece:
+def _operation(node: Apply, pieces: Mapping[Expr, _Piece]) -> _Piece:
     name, args = node.name, [pieces[arg] for arg in node.args]
     if name == "promote":
         return args[0]
@@ -145,13 +145,13 @@ def _operation(node: Op, pieces: Mapping[Expr, _Piece]) -> _Piece:
     symbol, level = _INFIX[name]
     last = node.args[1]
     match name, node.args:
-        case "add", (Op("mul", (_, Const(int(factor)))), _) if factor < 0 and node.is_index:
+        case "add", (Apply("mul", (_, Const(int(factor)))), _) if factor < 0 and node.is_index:
             args, last = args[::-1], node.args[0]
     left, right = args[0].at(max(level, _SUM)), args[1].at(level + 1)
     match name, last:
         case "add", Const(int(value)) if value < 0 and node.dtype is INT64:
             symbol, right = "-", str(-value)
-        case "add", Op("mul", (term, Const(int(factor)))) if factor < 0 and node.is_index:
+        case "add", Apply("mul", (term, Const(int(factor)))) if factor < 0 and node.is_index:
             symbol, right = "-", pieces[term].at(_PRODUCT) + f" * {-factor}" * (factor != -1)
     return _Piece(f"{left} {symbol} {right}", level, node.dtype, weak)
 

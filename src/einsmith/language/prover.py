@@ -11,7 +11,7 @@ from itertools import islice
 
 from einsmith.ir.build import FALSE, TRUE, apply
 from einsmith.ir.dtypes import BOOL, INT64
-from einsmith.ir.expr import Axis, Const, Expr, Op, as_expr
+from einsmith.ir.expr import Apply, Axis, Const, Expr, as_expr
 from einsmith.ir.linear import Linear, bounds
 from einsmith.ir.walk import hint
 from einsmith.language.sizes import extremes, unclamped
@@ -91,16 +91,16 @@ def _expand(condition: Expr, holds: bool) -> Cases:
     match condition:
         case Const(value):
             return [[]] if value == holds else []
-        case Op("not", (inner,)):
+        case Apply("not", (inner,)):
             return [[(inner, not holds)]]
-        case Op("and" | "or" as name, (left, right)):
+        case Apply("and" | "or" as name, (left, right)):
             both: list[Claim] = [(left, holds), (right, holds)]
             return [both] if (name == "and") == holds else [[each] for each in both]
-        case Op("select", (test, left, right)):
+        case Apply("select", (test, left, right)):
             cases = ((True, left), (False, right))
             never = FALSE if holds else TRUE
             return [[(test, side), (part, holds)] for side, part in cases if part is not never]
-        case Op("lt" | "le" | "eq" | "ne" as name, (left, right)) if left.dtype.is_integer:
+        case Apply("lt" | "le" | "eq" | "ne" as name, (left, right)) if left.dtype.is_integer:
             first, second = form_of(left), form_of(right)
             if name in ("lt", "le"):
                 gap = second - first + -(name == "lt")
@@ -119,23 +119,23 @@ def _define(term: Expr) -> Iterator[Cases]:
     match term:
         case Axis(extent=extent):
             yield [[form_of(as_expr(unclamped(extent))) - own + -1]]
-        case Op("floordiv", (value, Const(int(step)))) if step > 0:
+        case Apply("floordiv", (value, Const(int(step)))) if step > 0:
             rest = form_of(value) - own * step
             yield [[rest, rest * -1 + (step - 1)]]
-        case Op("mod", (value, Const(int(step)) as divisor)) if step > 0:
+        case Apply("mod", (value, Const(int(step)) as divisor)) if step > 0:
             yield [_equal(form_of(value), form_of(apply("floordiv", value, divisor)) * step + own)]
-        case Op("max" | "min" as name, args):
+        case Apply("max" | "min" as name, args):
             gaps = [(own - form_of(arg)) * (1 if name == "max" else -1) for arg in args]
             yield [list(gaps)]
             yield [[gap * -1] for gap in gaps]
-        case Op("select", (test, left, right)):
+        case Apply("select", (test, left, right)):
             cases = ((True, left), (False, right))
             yield [[(test, side), *_equal(own, form_of(part))] for side, part in cases]
-        case Op("cast", (value,)) if value.dtype is BOOL:
+        case Apply("cast", (value,)) if value.dtype is BOOL:
             yield [[(value, True), own + -1], [(value, False), own * -1]]
-        case Op("cast", (value,)) if value.dtype.is_integer and bounds(value) == (low, high):
+        case Apply("cast", (value,)) if value.dtype.is_integer and bounds(value) == (low, high):
             yield [_equal(own, form_of(value))]
-        case Op("mul" | "floordiv" | "mod") if term.free and term.is_index:
+        case Apply("mul" | "floordiv" | "mod") if term.free and term.is_index:
             least, most = (form_of(as_expr(end)) for end in extremes(term))
             yield [[own - least, most - own]]
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from einsmith.language.source import MAX_AXES, Source
+from einsmith.language.source import MAX_AXES, ProgramText
 from einsmith.language.syntax import (
     Assignment,
-    Chain,
     Choice,
     Clause,
     Element,
     Name,
     Node,
     Number,
+    OperatorChain,
     descend,
 )
 
@@ -22,7 +22,7 @@ _TRUTHS = {"True", "False"}
 
 
 @dataclass(frozen=True)
-class Use:
+class IndexUse:
     """One index of a read, or of a scatter's left side."""
 
     element: Element
@@ -42,9 +42,9 @@ class Scope:
     kept: tuple[str, ...]
     """The axes on the left of a statement that is not a scatter."""
     clauses: Mapping[str, Clause]
-    lone: Mapping[str, list[Use]]
+    lone: Mapping[str, list[IndexUse]]
     """For each axis, the indices that are that axis alone."""
-    limiting: Mapping[str, list[Use]]
+    limiting: Mapping[str, list[IndexUse]]
     """For each axis with no clause and no lone use, the unguarded indices that could bound it."""
 
     def deciding_names(self) -> set[str]:
@@ -58,7 +58,7 @@ def names_in(*roots: Node) -> set[str]:
 
 
 def scope_of(
-    source: Source, assignment: Assignment, listed: tuple[str, ...], is_antares: bool = False
+    source: ProgramText, assignment: Assignment, listed: tuple[str, ...], is_antares: bool = False
 ) -> Scope:
     """`listed` holds the names that are never axes."""
     target = assignment.target
@@ -81,11 +81,11 @@ def scope_of(
     if len(axes) > MAX_AXES:
         message = f"a statement may have at most {MAX_AXES} axes"
         raise source.error(target.span, message, "Split it into several statements.")
-    lone: dict[str, list[Use]] = {}
+    lone: dict[str, list[IndexUse]] = {}
     for use in uses:
         if isinstance(use.index, Name) and use.index.name in axes:
             lone.setdefault(use.index.name, []).append(use)
-    limiting: dict[str, list[Use]] = {
+    limiting: dict[str, list[IndexUse]] = {
         name: [] for name in axes if name not in lone and name not in clauses
     }
     for use in uses if limiting else ():
@@ -102,11 +102,11 @@ def _reads_data(node: Node) -> bool:
     return any(isinstance(part, Element) for part in descend(node))
 
 
-def _uses(node: Node, guarded: bool) -> Iterator[Use]:
+def _uses(node: Node, guarded: bool) -> Iterator[IndexUse]:
     match node:
         case Element(_, _, indices, padding):
             for dim, index in enumerate(indices):
-                yield Use(node, dim, guarded or padding is not None)
+                yield IndexUse(node, dim, guarded or padding is not None)
                 yield from _uses(index, guarded)
             if padding:
                 yield from _uses(padding, guarded=True)
@@ -114,7 +114,7 @@ def _uses(node: Node, guarded: bool) -> Iterator[Use]:
             yield from _uses(chosen, guarded=True)
             yield from _uses(condition, guarded)
             yield from _uses(otherwise, guarded=True)
-        case Chain(_, operands, ("and" | "or", *_)):
+        case OperatorChain(_, operands, ("and" | "or", *_)):
             # A test of data cannot keep a later index in bounds, so that index still limits.
             for operand in operands:
                 yield from _uses(operand, guarded)
@@ -124,13 +124,13 @@ def _uses(node: Node, guarded: bool) -> Iterator[Use]:
                 yield from _uses(child, guarded)
 
 
-def _require_unlisted(source: Source, axis: Name, listed: tuple[str, ...]) -> None:
+def _require_unlisted(source: ProgramText, axis: Name, listed: tuple[str, ...]) -> None:
     if axis.name in listed:
         message = f"`{axis.name}` is listed in `inputs`, so it is not an axis"
         raise source.error(axis.span, message, "Give the axis another name.")
 
 
-def _check_left(source: Source, target: Element, listed: tuple[str, ...]) -> None:
+def _check_left(source: ProgramText, target: Element, listed: tuple[str, ...]) -> None:
     for index in target.indices:
         match index:
             case Name():
@@ -143,7 +143,9 @@ def _check_left(source: Source, target: Element, listed: tuple[str, ...]) -> Non
                 raise source.error(index.span, message, advice)
 
 
-def _clauses(source: Source, assignment: Assignment, listed: tuple[str, ...]) -> dict[str, Clause]:
+def _clauses(
+    source: ProgramText, assignment: Assignment, listed: tuple[str, ...]
+) -> dict[str, Clause]:
     clauses: dict[str, Clause] = {}
     for clause in assignment.clauses:
         name, span = clause.axis.name, clause.axis.span
@@ -158,7 +160,7 @@ def _clauses(source: Source, assignment: Assignment, listed: tuple[str, ...]) ->
     return clauses
 
 
-def _check_folded(source: Source, scope: Scope) -> None:
+def _check_folded(source: ProgramText, scope: Scope) -> None:
     assignment = scope.assignment
     for node in descend(*assignment.limits):
         if isinstance(node, Name) and node.name in scope.axes:

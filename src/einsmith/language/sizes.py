@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from einsmith.ir.build import TRUE, apply, maximum, minimum
-from einsmith.ir.expr import Axis, Const, Expr, Op, Size, Sym, as_expr, as_size
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Size, Sym, as_expr, as_size
 from einsmith.ir.linear import Linear, bounds
 from einsmith.ir.walk import find, hint, substitute
 
@@ -50,7 +50,7 @@ class Assumptions:
 def unclamped(extent: Size) -> Size:
     """An extent as it stands wherever its axis has a value, so that a clamp at 0 is idle."""
     match extent:
-        case Op("max", (inner, Const(0))):
+        case Apply("max", (inner, Const(0))):
             return inner
     return extent
 
@@ -76,16 +76,18 @@ def _term_extremes(term: Expr) -> tuple[Size, Size]:
     match term:
         case Axis(extent=extent):
             return 0, unclamped(extent) - 1
-        case Op("max" | "min" as name, (left, right)):
+        case Apply("max" | "min" as name, (left, right)):
             pick = maximum if name == "max" else minimum
             (a, b), (c, d) = extremes(left), extremes(right)
             return pick(a, c), pick(b, d)
-        case Op("floordiv", (value, divisor)) if not divisor.free and bounds(divisor)[0] >= 0:
+        case Apply("floordiv", (value, divisor)) if not divisor.free and bounds(divisor)[0] >= 0:
             low, high = extremes(value)
             return low // as_size(divisor), high // as_size(divisor)
-        case Op("mod", (_, divisor)) if not isinstance(divisor, Const) and bounds(divisor)[0] >= 0:
+        case Apply("mod", (_, divisor)) if (
+            not isinstance(divisor, Const) and bounds(divisor)[0] >= 0
+        ):
             return 0, maximum(extremes(divisor)[1] - 1, 0)
-        case Op("mul", (left, right)) if min(bounds(left)[0], bounds(right)[0]) >= 0:
+        case Apply("mul", (left, right)) if min(bounds(left)[0], bounds(right)[0]) >= 0:
             (a, b), (c, d) = extremes(left), extremes(right)
             if bounds(left)[1] * bounds(right)[1] < 2**63:
                 return maximum(a, 0) * maximum(c, 0), b * d

@@ -28,7 +28,7 @@ _SHOWN = 60
 
 
 @dataclass(frozen=True)
-class Source:
+class ProgramText:
     text: str
 
     def quote(self, span: Span) -> str:

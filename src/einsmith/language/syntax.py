@@ -42,7 +42,7 @@ class Element(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Dimension(Node):
+class ShapeOf(Node):
     """`tensor.shape[dim]`."""
 
     tensor: str
@@ -69,7 +69,7 @@ class Call(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Chain(Node):
+class OperatorChain(Node):
     """Operands with operators of one precedence between them. Being flat, it may be long."""
 
     operands: tuple[Node, ...]
@@ -99,7 +99,7 @@ class Skip(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Text(Node):
+class StringLiteral(Node):
     """A string."""
 
     text: str
@@ -115,7 +115,7 @@ class TypeOf(Node):
 @dataclass(frozen=True, eq=False)
 class Cast(Node):
     value: Node
-    dtype: Text | TypeOf
+    dtype: StringLiteral | TypeOf
 
     @property
     def children(self) -> tuple[Node, ...]:

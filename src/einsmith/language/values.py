@@ -8,7 +8,7 @@ from functools import reduce
 
 from einsmith.ir.build import apply, cast, const, promote
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from einsmith.ir.expr import Const, Expr, Op, Param
+from einsmith.ir.expr import Apply, Const, Expr, Param
 from einsmith.language.source import Mistake
 
 
@@ -50,7 +50,7 @@ class Value:
         if self.literal is not None:
             return const(self.literal != 0, BOOL)
         match self.expr:
-            case Op("cast", (test,)) if test.dtype is BOOL:
+            case Apply("cast", (test,)) if test.dtype is BOOL:
                 return test
         return apply("ne", self.expr, const(0, self.dtype))
 

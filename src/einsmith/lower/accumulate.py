@@ -7,42 +7,51 @@ from contextlib import contextmanager
 
 from einsmith.ir.build import all_of, apply, cast, const, identity, promote, select
 from einsmith.ir.dtypes import BOOL, INT32, INT64
-from einsmith.ir.expr import Combine, Expr, Fold, Op, as_expr, ceil_div
+from einsmith.ir.expr import Apply, Combine, Expr, Fold, as_expr, ceil_div
 from einsmith.ir.linear import bounds
 from einsmith.ir.printer import fold_name
 from einsmith.lower.blocking import block_length, compensate, may_drift
-from einsmith.lower.builder import Builder
-from einsmith.lower.span import Nest, Place
-from einsmith.lower.tile import Assign, Lane, Reduce, Tile
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.span import IndexEnv, ReductionNest
+from einsmith.lower.tile import Assign, Reduce, Tile, TileDim
 
 
-def fold_lane(
-    builder: Builder, combine: Combine, value: Expr, lanes: tuple[Lane, ...], lane: Lane | None
+def fold_dim(
+    builder: KernelBuilder,
+    combine: Combine,
+    value: Expr,
+    dims: tuple[TileDim, ...],
+    dim: TileDim | None,
 ) -> Expr:
-    """`value`, which spans `lanes`, folded over `lane`."""
-    if lane is None:
+    """`value`, which spans `dims`, folded over `dim`."""
+    if dim is None:
         return value
-    if lane is not lanes[-1] and not isinstance(value, Tile):
-        value = builder.let("terms", value, lanes)
-    rest = tuple(each for each in lanes if each is not lane)
+    if dim is not dims[-1] and not isinstance(value, Tile):
+        value = builder.let("terms", value, dims)
+    rest = tuple(each for each in dims if each is not dim)
     tile = builder.tile(fold_name(combine), rest, value.dtype)
-    builder.emit(Reduce(tile, combine, value, lane))
+    builder.emit(Reduce(tile, combine, value, dim))
     return tile
 
 
 class Accumulator:
-    """Takes terms that span `lanes`, and folds them over the steps of a loop and over `lane`.
+    """Takes terms that span `dims`, and folds them over the steps of a loop and over `dim`.
 
-    If `early`, each step is folded over `lane` at once, and the state is small; else the state
-    spans the lane too, and is folded once at the end.
+    If `early`, each step is folded over `dim` at once, and the state is small; else the state
+    spans the dim too, and is folded once at the end.
     """
 
     def __init__(
-        self, builder: Builder, fold: Fold, lanes: tuple[Lane, ...], lane: Lane | None, early: bool
+        self,
+        builder: KernelBuilder,
+        fold: Fold,
+        dims: tuple[TileDim, ...],
+        dim: TileDim | None,
+        early: bool,
     ) -> None:
-        self.builder, self.fold, self.lanes, self.lane = builder, fold, lanes, lane
-        self.early = early and lane is not None
-        self.kept = tuple(each for each in lanes if not (self.early and each is lane))
+        self.builder, self.fold, self.dims, self.dim = builder, fold, dims, dim
+        self.early = early and dim is not None
+        self.kept = tuple(each for each in dims if not (self.early and each is dim))
         extreme = {Combine.ARGMAX: Combine.MAX, Combine.ARGMIN: Combine.MIN}
         self.combine = extreme.get(fold.combine, fold.combine)
         is_flag = fold.body.dtype is BOOL and fold.combine.gives_index
@@ -62,13 +71,13 @@ class Accumulator:
         if self.fold.combine.gives_index:
             self.index = self.builder.let("where", self.index, self.kept)
 
-    def add(self, places: list[Place]) -> None:
+    def add(self, envs: list[IndexEnv]) -> None:
         total, index = self.total, self.index
-        for place in places:
+        for env in envs:
             if self.fold.combine.gives_index:
-                total, index = self._choose(total or self.idle, index, place)
+                total, index = self._choose(total or self.idle, index, env)
             else:
-                total = self._merge(total, place)
+                total = self._merge(total, env)
         assert total is not None
         if not isinstance(self.total, Tile):
             self.total, self.index = total, index
@@ -87,24 +96,22 @@ class Accumulator:
             if isinstance(part, Tile):
                 self.builder.emit(Assign(part, apply("mul", part, factor)))
 
-    def _merge(self, total: Expr | None, place: Place) -> Expr:
+    def _merge(self, total: Expr | None, env: IndexEnv) -> Expr:
         builder, body = self.builder, self.fold.body
-        is_product = isinstance(body, Op) and body.name == "mul" and body.dtype.is_float
+        is_product = isinstance(body, Apply) and body.name == "mul" and body.dtype.is_float
         if total is not None and is_product and self.combine is Combine.SUM and not self.early:
-            left, right = (builder.value(factor, place) for factor in body.children)
-            return select(place.valid, apply("fma", left, right, total), total)
-        term = select(place.valid, builder.value(body, place), self.idle)
+            left, right = (builder.value(factor, env) for factor in body.children)
+            return select(env.valid, apply("fma", left, right, total), total)
+        term = select(env.valid, builder.value(body, env), self.idle)
         if self.early:
-            term = fold_lane(builder, self.combine, term, self.lanes, self.lane)
+            term = fold_dim(builder, self.combine, term, self.dims, self.dim)
         return term if total is None else apply(self.combine.value, total, term)
 
-    def _choose(self, best: Expr, index: Expr, place: Place) -> tuple[Expr, Expr]:
+    def _choose(self, best: Expr, index: Expr, env: IndexEnv) -> tuple[Expr, Expr]:
         builder = self.builder
-        term = select(
-            place.valid, cast(builder.value(self.fold.body, place), self.dtype), self.idle
-        )
-        term = builder.let("term", term, self.lanes)
-        at = cast(as_expr(place.values[self.fold.axes[0]]), self.index_type)
+        term = select(env.valid, cast(builder.value(self.fold.body, env), self.dtype), self.idle)
+        term = builder.let("term", term, self.dims)
+        at = cast(as_expr(env.values[self.fold.axes[0]]), self.index_type)
         if self.early:
             term, at = self._first_best(term, at)
         ahead = apply("lt", *((best, term) if self.combine is Combine.MAX else (term, best)))
@@ -112,22 +119,22 @@ class Accumulator:
         better = builder.let("better", apply("or", ahead, first_nan), self.kept)
         return select(better, term, best), select(better, at, index)
 
-    def _first_best(self, values: Expr, places: Expr) -> tuple[Expr, Expr]:
-        best = fold_lane(self.builder, self.combine, values, self.lanes, self.lane)
+    def _first_best(self, values: Expr, positions: Expr) -> tuple[Expr, Expr]:
+        best = fold_dim(self.builder, self.combine, values, self.dims, self.dim)
         wins = apply("or", apply("eq", values, best), apply("ne", values, values))
-        candidates = select(wins, places, identity(Combine.MIN, self.index_type))
-        return best, fold_lane(self.builder, Combine.MIN, candidates, self.lanes, self.lane)
+        candidates = select(wins, positions, identity(Combine.MIN, self.index_type))
+        return best, fold_dim(self.builder, Combine.MIN, candidates, self.dims, self.dim)
 
     def result(self) -> Expr:
         """The fold's value, in the fold's own type."""
-        total, is_open = self.total or self.idle, self.lane is not None and not self.early
+        total, is_open = self.total or self.idle, self.dim is not None and not self.early
         if self.fold.combine.gives_index:
             index = self._first_best(total, self.index)[1] if is_open else self.index
             return cast(index, INT64)
         if self.earlier is not None:
             total = apply("add", self.earlier, total)
         if is_open:
-            total = fold_lane(self.builder, self.combine, total, self.lanes, self.lane)
+            total = fold_dim(self.builder, self.combine, total, self.dims, self.dim)
         elif not isinstance(total, Tile):
             total = self.builder.let(fold_name(self.fold.combine), total, self.kept)
         return promote(total, self.fold.dtype)
@@ -135,8 +142,8 @@ class Accumulator:
 
 @contextmanager
 def accumulating(
-    builder: Builder, states: list[Accumulator], nest: Nest, outer: Place
-) -> Iterator[list[Place]]:
+    builder: KernelBuilder, states: list[Accumulator], nest: ReductionNest, outer: IndexEnv
+) -> Iterator[list[IndexEnv]]:
     """Declares the states, and loops over the terms that they are to add, in blocks if need be."""
     steps = builder.most_steps(nest.steps)
     blocked = [state for state in states if may_drift(state.fold, steps * nest.terms)]

@@ -7,7 +7,7 @@ import math
 from einsmith.ir.build import apply, const, select
 from einsmith.ir.expr import Combine, Fold, Size
 from einsmith.ir.linear import bounds
-from einsmith.lower.builder import Builder
+from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.tile import Assign, Tile
 
 BLOCK = 64
@@ -26,9 +26,9 @@ def may_drift(fold: Fold, terms: Size) -> bool:
     return is_inexact and bounds(terms)[1] > block_length(fold)
 
 
-def compensate(builder: Builder, total: Tile, recent: Tile) -> None:
+def compensate(builder: KernelBuilder, total: Tile, recent: Tile) -> None:
     """Adds `recent` to `total`, and leaves in it what that rounded off (Kahan)."""
-    merged = builder.let("merged", apply("add", total, recent), total.lanes)
+    merged = builder.let("merged", apply("add", total, recent), total.dims)
     is_finite = apply("lt", apply("abs", merged), const(math.inf, total.dtype))
     # Choosing first keeps a shader compiler, which may reassociate, from cancelling the terms.
     lost = apply("sub", recent, apply("sub", select(is_finite, merged, recent), total))

@@ -12,12 +12,12 @@ from einsmith.ir.expr import Axis, Expr, Size, as_expr, as_size, ceil_div, produ
 from einsmith.ir.walk import substitute
 from einsmith.lower.scalars import machine, narrowed, within
 from einsmith.lower.schedule import Schedule
-from einsmith.lower.span import Nest, Place, Span, by_contiguity, digits
-from einsmith.lower.tile import Assign, Bind, Check, If, Kernel, Lane, Loop, Step, Store, Tile
+from einsmith.lower.span import IndexEnv, ReductionNest, Span, by_contiguity, digits
+from einsmith.lower.tile import Assign, Bind, Check, If, Kernel, Loop, Step, Store, Tile, TileDim
 from einsmith.plan.group import Group, Write, label
 
 
-class Builder:
+class KernelBuilder:
     """`part` is the axis over the blocks that share a split reduction."""
 
     def __init__(
@@ -45,11 +45,11 @@ class Builder:
         self._names.add(name)
         return name
 
-    def tile(self, name: str, lanes: tuple[Lane, ...], dtype: DType) -> Tile:
-        return Tile(self._fresh(name), lanes, dtype)
+    def tile(self, name: str, dims: tuple[TileDim, ...], dtype: DType) -> Tile:
+        return Tile(self._fresh(name), dims, dtype)
 
-    def let(self, name: str, value: Expr, lanes: tuple[Lane, ...]) -> Tile:
-        tile = self.tile(name, lanes, value.dtype)
+    def let(self, name: str, value: Expr, dims: tuple[TileDim, ...]) -> Tile:
+        tile = self.tile(name, dims, value.dtype)
         self.emit(Assign(tile, value))
         return tile
 
@@ -65,8 +65,8 @@ class Builder:
     def span(
         self, axes: tuple[Axis, ...], size: int, box: tuple[int, ...] = (), copies: int = 1
     ) -> Span:
-        lane = Lane(self._fresh(f"{_labels(axes)}_lane"), size) if size > 1 else None
-        return Span(axes, lane, box, copies)
+        dim = TileDim(self._fresh(f"{_labels(axes)}_lane"), size) if size > 1 else None
+        return Span(axes, dim, box, copies)
 
     def spans(self) -> tuple[Span, Span]:
         """The schedule's rows and columns."""
@@ -77,13 +77,13 @@ class Builder:
             self.span(cols, schedule.n, schedule.col_box),
         )
 
-    def nest(self) -> Nest:
+    def nest(self) -> ReductionNest:
         reduced, schedule = self.group.reduced, self.schedule
         depth = self.span(tuple(reduced[at] for at in schedule.depth), schedule.k)
-        return Nest.of(reduced, depth, schedule.unroll)
+        return ReductionNest.of(reduced, depth, schedule.unroll)
 
-    def value(self, expr: Expr, place: Place) -> Expr:
-        return machine(substitute(expr, place.values), self.group.rough_division)
+    def value(self, expr: Expr, env: IndexEnv) -> Expr:
+        return machine(substitute(expr, env.values), self.group.rough_division)
 
     @contextmanager
     def loop(
@@ -115,7 +115,7 @@ class Builder:
         body = tuple(self._bodies.pop())
         self.emit(If(condition, body))
 
-    def share(self, steps: Size, outer: Place) -> tuple[Size, Size]:
+    def share(self, steps: Size, outer: IndexEnv) -> tuple[Size, Size]:
         """The steps of a reduction that this block takes."""
         if self.part is None:
             return 0, steps
@@ -129,28 +129,28 @@ class Builder:
 
     @contextmanager
     def steps(
-        self, nest: Nest, outer: Place, within: tuple[Size, int] | None = None
-    ) -> Iterator[list[Place]]:
+        self, nest: ReductionNest, outer: IndexEnv, within: tuple[Size, int] | None = None
+    ) -> Iterator[list[IndexEnv]]:
         """This block's steps, or only those `within` an offset and a count."""
         name = f"{_labels((*nest.looped, *nest.span.axes))}_step"
         start, stop = self.share(nest.steps, outer)
         if within is None:
             with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
-                yield nest.places(step)
+                yield nest.envs(step)
             return
         start, count = start + within[0], within[1]
         if self.part is None and isinstance(stop, int) and stop % count == 0:
             with self.loop(name, count, unroll=nest.unroll) as step:
-                yield nest.places(start + step)
+                yield nest.envs(start + step)
             return
         stop = minimum(start + count, stop)
         with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
-            yield nest.places(step)
+            yield nest.envs(step)
 
     @contextmanager
     def grid(
         self, rows: Span, cols: Span, skip: Iterable[Axis] = ()
-    ) -> Iterator[tuple[Place, Size, Size]]:
+    ) -> Iterator[tuple[IndexEnv, Size, Size]]:
         """Spreads tiles over blocks. Gives the other axes' values, and the row and column tile."""
         taken = {*rows.axes, *cols.axes, *skip}
         others = [a for a in (self.part, *self.group.axes) if a is not None and a not in taken]
@@ -168,7 +168,7 @@ class Builder:
             }
             row, col = _swizzled(plane, rows.count, cols.count, self.schedule.swizzle)
             yield (
-                Place(values),
+                IndexEnv(values),
                 self.bind(f"{_labels(rows.axes)}_tile", row, rows.count),
                 self.bind(f"{_labels(cols.axes)}_tile", col, cols.count),
             )
@@ -181,21 +181,21 @@ class Builder:
         with self.loop("turn", total, self._block, step=resident, persistent=True) as turn:
             yield turn
 
-    def write(self, write: Write, place: Place, lanes: tuple[Lane, ...]) -> None:
-        value, mask = self.value(write.value, place), self.value(write.guard, place)
+    def write(self, write: Write, env: IndexEnv, dims: tuple[TileDim, ...]) -> None:
+        value, mask = self.value(write.value, env), self.value(write.guard, env)
         if write.fault:
             if write.fault not in self._faults:
                 self._faults.append(write.fault)
-            failed = all_of([place.valid, mask, value])
-            self.emit(Check(failed, lanes, self._faults.index(write.fault) + 1))
+            failed = all_of([env.valid, mask, value])
+            self.emit(Check(failed, dims, self._faults.index(write.fault) + 1))
             return
         tensor = write.tensor
-        indices = tuple(self.value(index, place) for index in write.indices)
-        # An axis is in range wherever the place is valid; any other index has to be tested.
-        inside = within(tensor, indices) if any(map(_may_stray, write.indices)) else place.valid
-        mask = all_of([place.valid, mask, inside])
+        indices = tuple(self.value(index, env) for index in write.indices)
+        # An axis is in range wherever `env` is valid; any other index has to be tested.
+        inside = within(tensor, indices) if any(map(_may_stray, write.indices)) else env.valid
+        mask = all_of([env.valid, mask, inside])
         if mask is not FALSE:
-            order = by_contiguity(lanes, as_expr(tensor.offset(indices)))
+            order = by_contiguity(dims, as_expr(tensor.offset(indices)))
             value = narrowed(value, tensor.dtype)
             self.emit(Store(tensor, indices, value, order, mask, write.combine, write.shared))
 

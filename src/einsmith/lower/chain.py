@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, const, promote, select
-from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Size, ceil_pow2
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold, Size, ceil_pow2
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.accumulate import Accumulator, accumulating, fold_lane
+from einsmith.lower.accumulate import Accumulator, accumulating, fold_dim
 from einsmith.lower.blocking import may_drift
-from einsmith.lower.builder import Builder
+from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.contract import choose_instruction, operand
 from einsmith.lower.masks import Segment, edges, segments
-from einsmith.lower.span import Nest, Place, Span
-from einsmith.lower.tile import Assign, Dot, Lane, Tile
+from einsmith.lower.span import IndexEnv, ReductionNest, Span
+from einsmith.lower.tile import Assign, Dot, Tile, TileDim
 from einsmith.plan.algebra import guarded, scaled
 from einsmith.plan.chain import Chain, chain
 from einsmith.plan.contraction import Product
@@ -30,14 +30,14 @@ _PLAIN_STEPS = 4
 
 
 def score_depth(fold: Fold, least: int, gpu: bool) -> int:
-    """The lane for a score's own reduction: all of it where that is short."""
+    """The dim for a score's own reduction: all of it where that is short."""
     depth = max(points(fold.axes), 2)
     if not gpu:
         return min(depth, _DEEPEST_TILE)
     return max(least, ceil_pow2(depth) if depth <= _DEEPEST_TILE else _DEEP_STEP)
 
 
-def lower_chain(builder: Builder) -> None:
+def lower_chain(builder: KernelBuilder) -> None:
     found = chain(builder.group)
     assert found is not None
     (rows, cols), middle = builder.spans(), builder.nest().span
@@ -46,40 +46,40 @@ def lower_chain(builder: Builder) -> None:
         if len(middle.axes) == 1 and edges(passes[0], middle.axes[0]):
             # Under a causal mask the last rows take longest, so they should start first.
             row = builder.bind("rows", rows.count - 1 - row, rows.count)
-        block = _Block(builder, found, rows, middle, cols, others, row, col)
+        block = _ChainBlock(builder, found, rows, middle, cols, others, row, col)
         for folds in passes:
             block.sweep(folds)
         for write in builder.group.writes:
-            builder.write(write, block.place, block.wide_lanes)
+            builder.write(write, block.env, block.wide_dims)
 
 
-class _Block:
+class _ChainBlock:
     """The work of one block: `i` runs over rows, `j` the middle axes and `e` the wide ones."""
 
     def __init__(
         self,
-        builder: Builder,
+        builder: KernelBuilder,
         found: Chain,
         rows: Span,
         middle: Span,
         cols: Span,
-        others: Place,
+        others: IndexEnv,
         row: Size,
         col: Size,
     ) -> None:
-        assert rows.lane is not None and middle.lane is not None
+        assert rows.dim is not None and middle.dim is not None
         self.builder, self.found, self.middle = builder, found, middle
-        self.i, self.j = rows.lane, middle.lane
-        self.down, self.across = rows.place(row), cols.place(col)
-        self.place = others & self.down & self.across
-        self.score_lanes = self._ordered(self.j)
-        self.wide_lanes = self._ordered(*cols.lanes)
-        self.nests: dict[Fold, Nest] = {}
+        self.i, self.j = rows.dim, middle.dim
+        self.down, self.across = rows.env(row), cols.env(col)
+        self.env = others & self.down & self.across
+        self.score_dims = self._ordered(self.j)
+        self.wide_dims = self._ordered(*cols.dims)
+        self.nests: dict[Fold, ReductionNest] = {}
         self.held: dict[Fold, Tile] = {}
         for fold in found.scores:
             self._prepare_score(fold)
 
-    def _ordered(self, *others: Lane) -> tuple[Lane, ...]:
+    def _ordered(self, *others: TileDim) -> tuple[TileDim, ...]:
         return (*others, self.i) if self.builder.schedule.flip else (self.i, *others)
 
     def _dot(
@@ -88,7 +88,7 @@ class _Block:
         product: Product,
         a: Expr,
         b: Expr,
-        k: Lane,
+        k: TileDim,
         cols: Size,
         depth: Size,
         fresh: bool = False,
@@ -106,35 +106,35 @@ class _Block:
         """Loads the rows' side of a score once, where one tile holds it."""
         builder, product = self.builder, self._product(fold)
         if product is None:
-            self.nests[fold] = Nest.of(fold.axes, builder.span((), 1), 1)
+            self.nests[fold] = ReductionNest.of(fold.axes, builder.span((), 1), 1)
             return
         instruction, dtype = choose_instruction(builder, product)
         size = score_depth(fold, max(instruction.shape[2], _LEAST_DEPTH), builder.device.is_gpu)
-        nest = self.nests[fold] = Nest.of(fold.axes, builder.span(fold.axes, size), 1)
+        nest = self.nests[fold] = ReductionNest.of(fold.axes, builder.span(fold.axes, size), 1)
         if nest.steps == 1:
-            (term,) = nest.places(0)
+            (term,) = nest.envs(0)
             a = operand(
-                builder, product.a, Place(self.place.values | term.values, term.valid), dtype
+                builder, product.a, IndexEnv(self.env.values | term.values, term.valid), dtype
             )
-            self.held[fold] = builder.let("held", a, self._ordered(*nest.span.lanes))
+            self.held[fold] = builder.let("held", a, self._ordered(*nest.span.dims))
 
     def _score(self, fold: Fold, values: dict[Expr, Size], cols: Size) -> Expr:
         builder, product, nest = self.builder, self._product(fold), self.nests[fold]
         if product is None:
-            state = Accumulator(builder, fold, self.score_lanes, None, early=False)
-            with accumulating(builder, [state], nest, self.place) as terms:
-                state.add([Place(values | term.values, term.valid) for term in terms])
+            state = Accumulator(builder, fold, self.score_dims, None, early=False)
+            with accumulating(builder, [state], nest, self.env) as terms:
+                state.add([IndexEnv(values | term.values, term.valid) for term in terms])
             return state.result()
         dtype, zero = choose_instruction(builder, product)[1], const(0, fold.dtype.computed)
         held = self.held.get(fold)
-        tile = builder.tile("score", self.score_lanes, zero.dtype)
+        tile = builder.tile("score", self.score_dims, zero.dtype)
         if held is None:
             builder.emit(Assign(tile, zero))
-        with builder.steps(nest, self.place) as (term,):
-            at = Place(values | term.values, term.valid)
+        with builder.steps(nest, self.env) as (term,):
+            at = IndexEnv(values | term.values, term.valid)
             a = held or operand(builder, product.a, at, dtype)
             b = operand(builder, product.b, at, dtype)
-            self._dot(tile, product, a, b, nest.span.lanes[0], cols, term.filled, held is not None)
+            self._dot(tile, product, a, b, nest.span.dims[0], cols, term.filled, held is not None)
         return promote(tile, fold.dtype)
 
     def sweep(self, folds: list[Fold]) -> None:
@@ -144,46 +144,46 @@ class _Block:
         totals: dict[Fold, Tile] = {}
         for fold in folds:
             if fold in self.found.wide:
-                totals[fold] = builder.let("total", const(0, fold.dtype.computed), self.wide_lanes)
+                totals[fold] = builder.let("total", const(0, fold.dtype.computed), self.wide_dims)
             elif any(weight.args[1] is fold for weight in weights):
                 totals[fold] = builder.let("top", const(-math.inf, fold.dtype.computed), (self.i,))
             else:
-                states[fold] = Accumulator(builder, fold, self.score_lanes, self.j, early=True)
+                states[fold] = Accumulator(builder, fold, self.score_dims, self.j, early=True)
                 states[fold].declare(may_drift(fold, self.middle.count // _PLAIN_STEPS))
         name = "".join(map(label, self.middle.axes)) + "_step"
-        for segment in segments(builder, folds, self.middle, self.place):
+        for segment in segments(builder, folds, self.middle, self.env):
             with builder.loop(name, self.middle.count, segment.start, segment.stop) as step:
                 self._step(folds, weights, states, totals, self._enter(segment, step))
         for fold, state in states.items():
-            self.place.values[fold] = state.result()
+            self.env.values[fold] = state.result()
         for fold, total in totals.items():
             value = promote(total, fold.dtype)
             if fold not in self.found.wide:
                 _, scaling, _, bare = _bare_score(fold)
                 value = substitute(scaling, {bare: value})
-            self.place.values[fold] = value
+            self.env.values[fold] = value
 
-    def _enter(self, segment: Segment, step: Size) -> Place:
-        inner = self.middle.place(step)
-        values = self.place.values | inner.values
+    def _enter(self, segment: Segment, step: Size) -> IndexEnv:
+        inner = self.middle.env(step)
+        values = self.env.values | inner.values
         if segment.holding is None:
-            return Place(values, inner.valid, inner.filled)
+            return IndexEnv(values, inner.valid, inner.filled)
         for condition in segment.holding:
             values |= {condition: TRUE, apply("not", condition): FALSE}
-        return Place(values, TRUE, self.middle.size)
+        return IndexEnv(values, TRUE, self.middle.size)
 
     def _step(
         self,
         folds: list[Fold],
-        weights: list[Op],
+        weights: list[Apply],
         states: dict[Fold, Accumulator],
         totals: dict[Fold, Tile],
-        at: Place,
+        at: IndexEnv,
     ) -> None:
         builder = self.builder
         for score in (f for f in find(Fold, *folds) if f in self.found.scores):
             at.values[score] = self._score(score, at.values, at.filled)
-        decays: dict[Op, Expr] = {}
+        decays: dict[Apply, Expr] = {}
         for top in (fold for fold in totals if fold not in self.found.wide):
             decays |= self._raise_top(
                 top, totals[top], [w for w in weights if w.args[1] is top], at
@@ -195,32 +195,34 @@ class _Block:
             elif weight is not None:
                 builder.emit(Assign(totals[fold], apply("mul", totals[fold], decays[weight])))
             if fold in states:
-                states[fold].add([Place(at.values, TRUE if fold.body is weight else at.valid)])
+                states[fold].add([IndexEnv(at.values, TRUE if fold.body is weight else at.valid)])
                 states[fold].end_block()
             elif fold in self.found.wide:
                 product = self.found.wide[fold]
                 dtype = choose_instruction(builder, product)[1]
-                # A weight is zero already wherever the place is not valid.
-                left = Place(at.values, TRUE if product.a is weight else at.valid)
+                # A weight is zero already wherever `env` is not valid.
+                left = IndexEnv(at.values, TRUE if product.a is weight else at.valid)
                 a = operand(builder, product.a, left, dtype)
                 b = operand(builder, product.b, at, dtype)
                 self._dot(totals[fold], product, a, b, self.j, self.across.filled, at.filled)
 
-    def _raise_top(self, top: Fold, running: Tile, weights: list[Op], at: Place) -> dict[Op, Expr]:
+    def _raise_top(
+        self, top: Fold, running: Tile, weights: list[Apply], at: IndexEnv
+    ) -> dict[Apply, Expr]:
         """Moves a running maximum on, and gives each weight's tile and what its sums shrink by."""
         builder, dtype = self.builder, running.dtype
         conditions, _, scale, bare = _bare_score(top)
         floor = const(-math.inf, dtype)
         counted = all_of([at.valid, builder.value(all_of(conditions), at)])
         scores = builder.let(
-            "scores", select(counted, builder.value(bare, at), floor), self.score_lanes
+            "scores", select(counted, builder.value(bare, at), floor), self.score_dims
         )
-        highest = fold_lane(builder, Combine.MAX, scores, self.score_lanes, self.j)
+        highest = fold_dim(builder, Combine.MAX, scores, self.score_dims, self.j)
         raised = builder.let("raised", apply("max", running, highest), (self.i,))
         base = builder.let(
             "base", select(apply("eq", raised, floor), const(0, dtype), raised), (self.i,)
         )
-        decays: dict[Op, Expr] = {}
+        decays: dict[Apply, Expr] = {}
         for weight in weights:
             gain = weight.args[2]
             assert isinstance(gain, Const)
@@ -234,7 +236,7 @@ class _Block:
                     for each in (running, scores)
                 )
             decays[weight] = builder.let("decay", decay, (self.i,))
-            at.values[weight] = promote(builder.let("weight", tile, self.score_lanes), weight.dtype)
+            at.values[weight] = promote(builder.let("weight", tile, self.score_dims), weight.dtype)
         builder.emit(Assign(running, raised))
         return decays
 

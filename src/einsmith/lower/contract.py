@@ -7,45 +7,45 @@ from einsmith.ir.build import const, promote, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Expr
 from einsmith.ir.walk import substitute
-from einsmith.lower.builder import Builder
+from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.scalars import machine, narrowed
-from einsmith.lower.span import Place
+from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Dot
 from einsmith.plan.contraction import Product, oriented
 from einsmith.plan.mapping import usable
 
 
-def lower_contract(builder: Builder) -> None:
+def lower_contract(builder: KernelBuilder) -> None:
     (rows, cols), nest = builder.spans(), builder.nest()
     found = oriented(builder.group, rows.axes)
-    lanes, k = rows.lanes + cols.lanes, nest.span.lane
+    dims, k = rows.dims + cols.dims, nest.span.dim
     assert found is not None and k is not None
     with builder.grid(rows, cols) as (others, row, col):
-        down, across = rows.place(row), cols.place(col)
-        place = others & down & across
+        down, across = rows.env(row), cols.env(col)
+        env = others & down & across
         zeros = (const(0, product.fold.dtype.computed) for product in found.products)
-        totals = [builder.let("sum", zero, lanes) for zero in zeros]
+        totals = [builder.let("sum", zero, dims) for zero in zeros]
         with builder.steps(nest, others) as terms:
             for term in terms:
-                at = Place(place.values | term.values, term.valid)
+                at = IndexEnv(env.values | term.values, term.valid)
                 for product, total in zip(found.products, totals, strict=True):
                     instruction, dtype = choose_instruction(builder, product)
                     a, b = (operand(builder, side, at, dtype) for side in (product.a, product.b))
                     sizes = down.filled, across.filled, term.filled
                     builder.emit(Dot(total, a, b, k, instruction.name, *sizes))
         for product, total in zip(found.products, totals, strict=True):
-            place.values[product.fold] = promote(total, product.fold.dtype)
+            env.values[product.fold] = promote(total, product.fold.dtype)
         for write in builder.group.writes:
-            builder.write(write, place, lanes)
+            builder.write(write, env, dims)
 
 
-def choose_instruction(builder: Builder, product: Product) -> tuple[Instruction, DType]:
+def choose_instruction(builder: KernelBuilder, product: Product) -> tuple[Instruction, DType]:
     """The schedule's instruction where it can take the product, else the best that can."""
     choices = usable(product, builder.device, builder.group.tf32)
     return min(choices, key=lambda choice: choice[0].name != builder.schedule.instruction)
 
 
-def operand(builder: Builder, side: Expr, place: Place, dtype: DType) -> Expr:
-    """One side of a product, zero where `place` is not valid."""
-    value = select(place.valid, substitute(side, place.values), const(0, side.dtype))
+def operand(builder: KernelBuilder, side: Expr, env: IndexEnv, dtype: DType) -> Expr:
+    """One side of a product, zero where `env` is not valid."""
+    value = select(env.valid, substitute(side, env.values), const(0, side.dtype))
     return narrowed(machine(value, builder.group.rough_division), dtype)

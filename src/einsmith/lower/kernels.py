@@ -10,7 +10,7 @@ from einsmith.ir.build import const, promote
 from einsmith.ir.dtypes import INT32
 from einsmith.ir.expr import Axis, Fold, Read, Tensor
 from einsmith.ir.walk import substitute
-from einsmith.lower.builder import Builder
+from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chain import lower_chain
 from einsmith.lower.contract import lower_contract
 from einsmith.lower.reduce import lower_reduce
@@ -23,7 +23,7 @@ from einsmith.plan.group import Group, Write
 from einsmith.plan.scan import running_fold
 
 _PART = "part of the reduction"
-_SKELETONS: dict[str, Callable[[Builder], None]] = {
+_SKELETONS: dict[str, Callable[[KernelBuilder], None]] = {
     "map": lower_reduce,
     "reduce": lower_reduce,
     "contract": lower_contract,
@@ -73,13 +73,13 @@ def _main(
 ) -> tuple[Kernel, Group | None]:
     """The skeleton's kernel, and if it is split the group that merges its parts."""
     if schedule.split == 1:
-        return _kernel(Builder(name, group, schedule, device)), None
+        return _kernel(KernelBuilder(name, group, schedule, device)), None
     part = Axis(_PART, schedule.split)
     partial, merging = _halves(name, group, schedule, part)
-    return _kernel(Builder(f"{name} parts", partial, schedule, device, part)), merging
+    return _kernel(KernelBuilder(f"{name} parts", partial, schedule, device, part)), merging
 
 
-def _kernel(builder: Builder) -> Kernel:
+def _kernel(builder: KernelBuilder) -> Kernel:
     _SKELETONS[builder.schedule.skeleton](builder)
     return builder.kernel()
 
@@ -107,7 +107,7 @@ def _split_scan(name: str, group: Group, schedule: Schedule, device: Device) -> 
     batch = (axis for axis in group.axes if axis is not found.axis)
     totals, kernels = _parts(f"{name} totals", found.fold, (part, *batch)), []
     for title, only_totals in ((totals.name, True), (name, False)):
-        builder = Builder(title, group, schedule, device, part)
+        builder = KernelBuilder(title, group, schedule, device, part)
         lower_scan(builder, totals, only_totals)
         kernels.append(builder.kernel())
     return kernels

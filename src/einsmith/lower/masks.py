@@ -7,12 +7,12 @@ from functools import reduce
 
 from einsmith.ir.build import maximum, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Expr, Fold, Op, Size, as_size, ceil_div
+from einsmith.ir.expr import Apply, Axis, Expr, Fold, Size, as_size, ceil_div
 from einsmith.ir.linear import Linear, bounds
 from einsmith.ir.walk import find
-from einsmith.lower.builder import Builder
-from einsmith.lower.span import Place, Span
-from einsmith.lower.tile import lanes_of
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.span import IndexEnv, Span
+from einsmith.lower.tile import dims_of
 from einsmith.plan.algebra import support
 
 _FAR = 1 << 40
@@ -33,7 +33,7 @@ def edges(folds: list[Fold], axis: Axis) -> dict[Expr, Linear]:
     found: dict[Expr, Linear] = {}
     for condition in (each for each in first if all(each in other for other in rest)):
         match condition:
-            case Op(("lt" | "le") as order, (left, right)) if left.dtype is INT64:
+            case Apply(("lt" | "le") as order, (left, right)) if left.dtype is INT64:
                 slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
                 is_affine = all(term is axis or axis not in term.free for term in slack.terms)
                 if axis in slack.terms and is_affine and not find(Fold, condition):
@@ -41,7 +41,7 @@ def edges(folds: list[Fold], axis: Axis) -> dict[Expr, Linear]:
     return found
 
 
-def segments(builder: Builder, folds: list[Fold], span: Span, place: Place) -> list[Segment]:
+def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEnv) -> list[Segment]:
     """The runs of `span`'s tiles that the block's rows need, in order."""
     conditions = edges(folds, span.axes[0]) if len(span.axes) == 1 else {}
     size, count = span.size, span.count
@@ -51,7 +51,7 @@ def segments(builder: Builder, folds: list[Fold], span: Span, place: Place) -> l
     whole_stops: list[Size] = [span.total // size]
     for slack in conditions.values():
         step = slack.terms[span.axes[0]]
-        least, most = _over_lanes(builder, slack - Linear({span.axes[0]: step}), place)
+        least, most = _over_dims(builder, slack - Linear({span.axes[0]: step}), env)
         if step > 0:
             starts.append(ceil_div(-most, step) // size)
             whole_starts.append(ceil_div(-least, step * size))
@@ -78,17 +78,17 @@ def segments(builder: Builder, folds: list[Fold], span: Span, place: Place) -> l
     return [run for run in runs if run.start != run.stop]
 
 
-def _over_lanes(builder: Builder, form: Linear, place: Place) -> tuple[Size, Size]:
+def _over_dims(builder: KernelBuilder, form: Linear, env: IndexEnv) -> tuple[Size, Size]:
     """The least and greatest value of `form` among the tile's rows."""
     least: Size = form.constant
     most: Size = form.constant
     for term, factor in form.terms.items():
-        placed = Linear.of(builder.value(term, place)) * factor
+        placed = Linear.of(builder.value(term, env)) * factor
         least, most = least + placed.constant, most + placed.constant
         for part, own in placed.terms.items():
             low: Size
             high: Size
-            if lanes_of(part):
+            if dims_of(part):
                 low, high = (max(-_FAR, min(end, _FAR)) for end in bounds(part))
             else:
                 low = high = as_size(minimum(maximum(part, -_FAR), _FAR))

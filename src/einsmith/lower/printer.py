@@ -13,7 +13,7 @@ def print_kernel(kernel: tile.Kernel) -> str:
     printer = _TilePrinter(kernel.faults)
     arguments = ", ".join(map(printer.declaration, kernel.tensors))
     printer.line(f"kernel {identifier(kernel.name)}({arguments})")
-    if dimensions := find(tile.Lane, *tile.expressions(kernel.body)):
+    if dimensions := find(tile.TileDim, *tile.expressions(kernel.body)):
         printer.line(f"tile {printer.ranges(dimensions)}")
     printer.block(f"parallel for {printer.ranges([kernel.block])}", kernel.body)
     return printer.text()
@@ -49,7 +49,7 @@ class _TilePrinter(Printer):
     def _assign(self, variable: tile.Tile, value: str, operator: str = "=") -> None:
         target = identifier(variable.name)
         if variable not in self._declared:
-            shape = ", ".join(identifier(each.name) for each in variable.lanes)
+            shape = ", ".join(identifier(each.name) for each in variable.dims)
             target += f": {variable.dtype}[{shape}]"
         self._declared.add(variable)
         self.line(f"{target} {operator} {value}")
@@ -62,7 +62,7 @@ class _TilePrinter(Printer):
                 self._assign(variable, self.values(value)[0])
             case tile.Reduce() | tile.Scan():
                 name = "running_" * isinstance(step, tile.Scan) + fold_name(step.combine)
-                term, along = self.values(step.value, step.lane)
+                term, along = self.values(step.value, step.dim)
                 self._assign(step.tile, f"{name}({term} along {along})")
             case tile.Dot():
                 left, right, along = self.values(step.a, step.b, step.k)

@@ -7,24 +7,24 @@ from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 
 from einsmith.ir.build import apply, promote
-from einsmith.ir.expr import Expr, Fold, Op
+from einsmith.ir.expr import Apply, Expr, Fold
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import hint, walk
 from einsmith.lower.accumulate import Accumulator, accumulating
-from einsmith.lower.builder import Builder
-from einsmith.lower.span import Nest, Place, Span
-from einsmith.lower.tile import Lane
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.span import IndexEnv, ReductionNest, Span
+from einsmith.lower.tile import TileDim
 from einsmith.plan.group import Group
 from einsmith.plan.rescale import in_passes
 
 
-def lower_reduce(builder: Builder) -> None:
+def lower_reduce(builder: KernelBuilder) -> None:
     (rows, cols), nest = builder.spans(), builder.nest()
     with builder.grid(rows, cols) as (others, row, col):
 
         def block(is_looped: bool) -> None:
-            across = others & cols.place(col)
-            copies = [across & rows.place(row, copy) for copy in range(rows.copies)]
+            across = others & cols.env(col)
+            copies = [across & rows.env(row, copy) for copy in range(rows.copies)]
             _lower_block(builder, copies, (rows, cols), nest, is_looped)
 
         may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
@@ -39,54 +39,62 @@ def lower_reduce(builder: Builder) -> None:
 
 
 def _lower_block(
-    builder: Builder, copies: list[Place], spans: tuple[Span, Span], nest: Nest, is_looped: bool
+    builder: KernelBuilder,
+    copies: list[IndexEnv],
+    spans: tuple[Span, Span],
+    nest: ReductionNest,
+    is_looped: bool,
 ) -> None:
     group, (rows, cols) = builder.group, spans
-    lanes = rows.lanes + nest.span.lanes + cols.lanes
+    dims = rows.dims + nest.span.dims + cols.dims
 
-    def steps(states: list[Accumulator]) -> AbstractContextManager[list[Place]]:
+    def steps(states: list[Accumulator]) -> AbstractContextManager[list[IndexEnv]]:
         if is_looped:
             return accumulating(builder, states, nest, copies[0])
-        return nullcontext(nest.places(0))
+        return nullcontext(nest.envs(0))
 
     for folds in in_passes(group.folds):
         states = [
-            (place, Accumulator(builder, fold, lanes, nest.span.lane, early=False))
-            for place in copies
+            (env, Accumulator(builder, fold, dims, nest.span.dim, early=False))
+            for env in copies
             for fold in folds
         ]
         with steps([state for _, state in states]) as terms:
             if not is_looped and len(terms) == len(copies) == 1:
-                _keep_costly(builder, folds, copies[0], terms[0], lanes)
-            for place, state in states:
-                state.add([Place(place.values | term.values, term.valid) for term in terms])
-        for place, state in states:
-            place.values[state.fold] = state.result()
+                _keep_costly(builder, folds, copies[0], terms[0], dims)
+            for env, state in states:
+                state.add([IndexEnv(env.values | term.values, term.valid) for term in terms])
+        for env, state in states:
+            env.values[state.fold] = state.result()
     # A map's only loop is a scatter's, over the axes that it must take in order.
     stepping = [write for write in group.writes if write.sweeps or group.kind == "map"]
-    for place, write in itertools.product(copies, group.writes):
+    for env, write in itertools.product(copies, group.writes):
         if write not in stepping:
-            builder.write(write, place, rows.lanes + cols.lanes)
+            builder.write(write, env, rows.dims + cols.dims)
     if stepping:
         with steps([]) as terms:
-            for term, place, write in itertools.product(terms, copies, stepping):
-                builder.write(write, place & term, lanes)
+            for term, env, write in itertools.product(terms, copies, stepping):
+                builder.write(write, env & term, dims)
 
 
 def _keep_costly(
-    builder: Builder, folds: list[Fold], place: Place, term: Place, lanes: tuple[Lane, ...]
+    builder: KernelBuilder,
+    folds: list[Fold],
+    env: IndexEnv,
+    term: IndexEnv,
+    dims: tuple[TileDim, ...],
 ) -> None:
     """With the whole row in one tile, keeps what a later pass would compute again."""
     wanted = set(_costly(*(fold.body for fold in folds)))
     for node in _shared(builder.group):
-        if node in wanted and node not in place.values:
-            kept = builder.let("kept", builder.value(node, place & term), lanes)
-            place.values[node] = promote(kept, node.dtype)
+        if node in wanted and node not in env.values:
+            kept = builder.let("kept", builder.value(node, env & term), dims)
+            env.values[node] = promote(kept, node.dtype)
 
 
 def _costly(*roots: Expr) -> list[Expr]:
     own = walk(*roots, stop=lambda node: isinstance(node, Fold))
-    return [node for node in own if isinstance(node, Op) and node.name in COSTLY]
+    return [node for node in own if isinstance(node, Apply) and node.name in COSTLY]
 
 
 def _shared(group: Group) -> list[Expr]:

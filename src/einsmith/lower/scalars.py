@@ -6,7 +6,7 @@ import math
 
 from einsmith.ir.build import FALSE, all_of, apply, cast, const, in_range, select
 from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Const, Expr, Op, Read, Tensor
+from einsmith.ir.expr import Apply, Const, Expr, Read, Tensor
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import walk, with_children
 from einsmith.lower.tile import ROUGH, Load
@@ -30,25 +30,25 @@ def _lowered(node: Expr, done: dict[Expr, Expr], rough: frozenset[str]) -> Expr:
             return Const(value, computed)
         case Read(tensor):
             return _load(tensor, tuple(args))
-        case Op("pin"):
+        case Apply("pin"):
             return args[0]
-        case Op("promote"):
+        case Apply("promote"):
             return cast(args[0], computed)
-        case Op("cast") if node.dtype.is_narrow_float and not _is_small(args[0], node.dtype):
+        case Apply("cast") if node.dtype.is_narrow_float and not _is_small(args[0], node.dtype):
             return cast(narrowed(args[0], node.dtype), computed)
-        case Op("cast"):
+        case Apply("cast"):
             return cast(args[0], computed)
-        case Op("bitcast", (value,)):
-            return cast(Op("bitcast", (narrowed(args[0], value.dtype),), node.dtype), computed)
-        case Op("select", (_, chosen, Const())):
+        case Apply("bitcast", (value,)):
+            return cast(Apply("bitcast", (narrowed(args[0], value.dtype),), node.dtype), computed)
+        case Apply("select", (_, chosen, Const())):
             return _masked(args[0], args[1], args[2], _is_bare(chosen)) or select(*args)
-        case Op("add", (left, right)) if node.dtype.is_float:
+        case Apply("add", (left, right)) if node.dtype.is_float:
             for term, other in ((right, left), (left, right)):
-                if isinstance(term, Op) and term.name == "mul":
+                if isinstance(term, Apply) and term.name == "mul":
                     return apply("fma", *(done[arg] for arg in term.args), done[other])
-        case Op(name) if name in rough and node.dtype.is_narrow_float:
+        case Apply(name) if name in rough and node.dtype.is_narrow_float:
             return apply(f"rough_{name}", *args)
-    return apply(node.name, *args) if isinstance(node, Op) else with_children(node, args)
+    return apply(node.name, *args) if isinstance(node, Apply) else with_children(node, args)
 
 
 def within(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
@@ -65,7 +65,7 @@ def _load(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
 
 def _is_bare(value: Expr) -> bool:
     """Whether it is a read with no padding of its own, so that its load's fill never counts."""
-    while isinstance(value, Op) and len(value.args) == 1:
+    while isinstance(value, Apply) and len(value.args) == 1:
         value = value.args[0]
     return isinstance(value, Read)
 
@@ -73,7 +73,7 @@ def _is_bare(value: Expr) -> bool:
 def _masked(condition: Expr, value: Expr, other: Expr, is_bare: bool) -> Expr | None:
     """`select(condition, value, other)` as one load, which a target can pipeline."""
     match value, other:
-        case Op("cast", (inner,)), Const(fill) if holds(value.dtype, inner.dtype):
+        case Apply("cast", (inner,)), Const(fill) if holds(value.dtype, inner.dtype):
             is_whole = inner.dtype.is_float or (math.isfinite(fill) and fill == int(fill))
             narrow = cast(const(fill, inner.dtype), inner.dtype) if is_whole else None
             is_exact = narrow is not None and cast(narrow, value.dtype) is other
@@ -95,7 +95,7 @@ def narrowed(value: Expr, dtype: DType) -> Expr:
     inner = value
     while inner.dtype is not dtype:
         match inner:
-            case Op("cast", (source,)) if holds(inner.dtype, source.dtype):
+            case Apply("cast", (source,)) if holds(inner.dtype, source.dtype):
                 inner = source
             case _:
                 is_direct = not dtype.is_narrow_float or value.dtype.is_float

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from einsmith.ir.build import all_of, identity, in_range, maximum, promote, select
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor
-from einsmith.lower.accumulate import fold_lane
+from einsmith.lower.accumulate import fold_dim
 from einsmith.lower.blocking import compensate, may_drift
-from einsmith.lower.builder import Builder
-from einsmith.lower.span import Nest, Place
-from einsmith.lower.tile import Assign, Lane, Scan
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.span import IndexEnv, ReductionNest
+from einsmith.lower.tile import Assign, Scan, TileDim
 from einsmith.plan.algebra import combined
 from einsmith.plan.group import Write, label
 from einsmith.plan.scan import running_fold
@@ -19,15 +19,15 @@ class _Carry:
 
     def __init__(
         self,
-        builder: Builder,
+        builder: KernelBuilder,
         combine: Combine,
         idle: Expr,
-        lanes: tuple[Lane, ...],
+        dims: tuple[TileDim, ...],
         compensated: bool,
     ) -> None:
         self.builder, self.combine = builder, combine
         names = ("lost", "carry") if compensated else ("carry",)
-        self.parts = [builder.let(name, idle, lanes) for name in names]
+        self.parts = [builder.let(name, idle, dims) for name in names]
 
     def add(self, value: Expr) -> None:
         recent, *totals = self.parts
@@ -39,7 +39,9 @@ class _Carry:
         return combined(self.combine, [*values, *self.parts])
 
 
-def lower_scan(builder: Builder, totals: Tensor | None = None, only_totals: bool = False) -> None:
+def lower_scan(
+    builder: KernelBuilder, totals: Tensor | None = None, only_totals: bool = False
+) -> None:
     """A split scan is two kernels: one stores each part's total, the next starts from those."""
     group, part = builder.group, builder.part
     found = running_fold(group.folds[0])
@@ -51,35 +53,37 @@ def lower_scan(builder: Builder, totals: Tensor | None = None, only_totals: bool
     length = maximum(axis.extent, source.extent - shift) if found.reverse else axis.extent + lead
     turn = Axis(label(axis), length)
     (rows, cols), along = builder.spans(), builder.span((turn,), builder.schedule.k)
-    outer = rows.lanes + cols.lanes
-    lanes, idle = outer + along.lanes, identity(combine, fold.dtype.computed)
+    outer = rows.dims + cols.dims
+    dims, idle = outer + along.dims, identity(combine, fold.dtype.computed)
     batch = tuple(each for each in group.axes if each is not axis)
     with builder.grid(rows, cols, skip=[axis]) as (others, row, col):
-        place = others & rows.place(row) & cols.place(col)
+        env = others & rows.env(row) & cols.env(col)
         carry = _Carry(builder, combine, idle, outer, may_drift(fold, along.count))
         if totals is not None and part is not None and not only_totals:
             with builder.loop("earlier", part.extent, 0, others.values[part]) as earlier:
-                total = builder.value(Read(totals, (part, *batch)), place & Place({part: earlier}))
+                total = builder.value(Read(totals, (part, *batch)), env & IndexEnv({part: earlier}))
                 carry.add(total)
-        with builder.steps(Nest.of((turn,), along, builder.schedule.unroll), others) as (step,):
+        with builder.steps(ReductionNest.of((turn,), along, builder.schedule.unroll), others) as (
+            step,
+        ):
             at = length - 1 - step.values[turn] if found.reverse else step.values[turn] - lead
-            values: dict[Expr, Size] = place.values | {axis: at, source: at + shift}
-            term = builder.value(found.term, Place(values))
+            values: dict[Expr, Size] = env.values | {axis: at, source: at + shift}
+            term = builder.value(found.term, IndexEnv(values))
             terms = builder.let(
-                "terms", select(in_range(at + shift, source.extent), term, idle), lanes
+                "terms", select(in_range(at + shift, source.extent), term, idle), dims
             )
             if not only_totals:
                 running = terms
-                if along.lane is not None:
-                    running = builder.tile("running", lanes, idle.dtype)
-                    builder.emit(Scan(running, combine, terms, along.lane))
+                if along.dim is not None:
+                    running = builder.tile("running", dims, idle.dtype)
+                    builder.emit(Scan(running, combine, terms, along.dim))
                 values[fold] = promote(carry.including(running), fold.dtype)
                 for write in group.writes:
                     builder.write(
                         write,
-                        Place(values, all_of([place.valid, in_range(at, axis.extent)])),
-                        lanes,
+                        IndexEnv(values, all_of([env.valid, in_range(at, axis.extent)])),
+                        dims,
                     )
-            carry.add(fold_lane(builder, combine, terms, lanes, along.lane))
+            carry.add(fold_dim(builder, combine, terms, dims, along.dim))
         if totals is not None and part is not None and only_totals:
-            builder.write(Write(totals, (part, *batch), carry.including()), place, outer)
+            builder.write(Write(totals, (part, *batch), carry.including()), env, outer)

@@ -15,18 +15,18 @@ class Schedule:
     skeleton: str
     """map, reduce, contract, chain or scan."""
     rows: tuple[int, ...] = ()
-    """The axes that share a tile's first lane, outermost first. Other axes go to the grid."""
+    """The axes that share a tile's first dim, outermost first. Other axes go to the grid."""
     cols: tuple[int, ...] = ()
-    """The axes that share its last lane, the one that a CPU keeps in vectors."""
+    """The axes that share its last dim, the one that a CPU keeps in vectors."""
     depth: tuple[int, ...] = ()
-    """The reduced axes that share a lane. The others become loops."""
+    """The reduced axes that share a dim. The others become loops."""
     m: int = 1
     n: int = 1
     k: int = 1
-    """The sizes of the lanes for `rows`, `cols` and `depth`."""
+    """The sizes of the dims for `rows`, `cols` and `depth`."""
     row_box: tuple[int, ...] = ()
     col_box: tuple[int, ...] = ()
-    """The tile's size along each axis of a lane. Without it the axes are flattened."""
+    """The tile's size along each axis of a dim. Without it the axes are flattened."""
     repeat: int = 1
     """Copies of a map's or a reduction's tile, on neighbouring rows, which share their loads."""
     split: int = 1
@@ -37,7 +37,7 @@ class Schedule:
     unroll: int = 1
     """Terms of a reduction in each turn of its loop. Whole inner axes are written out first."""
     flip: bool = False
-    """Whether a chain keeps its rows on the last lane."""
+    """Whether a chain keeps its rows on the last dim."""
     peel: bool = False
     """Whether a chain has a loop of its own for the tiles that no mask cuts."""
     swizzle: int = 1
@@ -56,7 +56,7 @@ class Schedule:
     threaded: bool = True
     """Whether a CPU shares the blocks among its threads."""
     emitter: str = ""
-    """The name of the family that prints it. With none, Triton does on a GPU and C on a CPU."""
+    """The name of the emitter that prints it. With none, Triton does on a GPU and C on a CPU."""
     cluster: int = 1
     """Neighbouring blocks that share one copy of an operand."""
     alternate: bool = False

@@ -9,12 +9,12 @@ from functools import cache, lru_cache
 from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, const, maximum, promote, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import (
+    Apply,
     Axis,
     Combine,
     Const,
     Expr,
     Fold,
-    Op,
     Read,
     Size,
     Tensor,
@@ -59,7 +59,7 @@ def plain_read(side: Expr) -> Read | None:
     """The read that an operand is, but for guards and widening."""
     value = guarded(side, 0)[1]
     match value:
-        case Op("cast" | "promote", (inner,)) if holds(value.dtype, inner.dtype):
+        case Apply("cast" | "promote", (inner,)) if holds(value.dtype, inner.dtype):
             return plain_read(inner)
     return value if isinstance(value, Read) else None
 
@@ -92,7 +92,7 @@ def _stage_read(
         own, sources[dim] = _coordinates(read, dim, split_phases=bool(inner))
         coordinates += own
     guards = _guards(group, read)
-    pads = [op for op in find(Op, *group.expressions) if _padding(op, read, guards) is not None]
+    pads = [op for op in find(Apply, *group.expressions) if _padding(op, read, guards) is not None]
     fill = (pads and _padding(pads[0], read, guards)) or const(0, tensor.dtype)
     indices = tuple(map(as_expr, sources))
     value = select(within(tensor, indices), Read(tensor, indices), fill)
@@ -113,7 +113,7 @@ def _guards(group: Group, read: Read) -> set[Expr]:
     """
     covered = (i if _has_margins(read, dim) else as_expr(0) for dim, i in enumerate(read.indices))
     inside = within(read.tensor, tuple(covered))
-    divided = (op for op in find(Op, *read.indices) if op.name in ("floordiv", "mod"))
+    divided = (op for op in find(Apply, *read.indices) if op.name in ("floordiv", "mod"))
     axes = {axis for op in divided for axis in op.free}
     phased = {a for a in axes if isinstance(a.extent, int) and a.extent <= _MOST_PHASES}
 
@@ -125,7 +125,7 @@ def _guards(group: Group, read: Read) -> set[Expr]:
         places = (dict(zip(own, phase, strict=True)) for phase in phases)
         return [(place, {TRUE, *conjuncts(substitute(inside, place))}) for place in places]
 
-    selects = (op for op in find(Op, *group.expressions) if op.name == "select")
+    selects = (op for op in find(Apply, *group.expressions) if op.name == "select")
     parts = {part for op in (selects if phased else ()) for part in conjuncts(op.args[0])}
     return set(conjuncts(inside)) | {
         part
@@ -134,10 +134,10 @@ def _guards(group: Group, read: Read) -> set[Expr]:
     }
 
 
-def _padding(node: Op, read: Read, guards: set[Expr]) -> Expr | None:
+def _padding(node: Apply, read: Read, guards: set[Expr]) -> Expr | None:
     """The element that `node` pads `read` with, where it does so."""
     match node:
-        case Op("select", (condition, value, Const(fill))) if guards & set(conjuncts(condition)):
+        case Apply("select", (condition, value, Const(fill))) if guards & set(conjuncts(condition)):
             is_read = value is read or (
                 fill == 0 and value.children == (read,) and plain_read(value)
             )

@@ -1,7 +1,7 @@
 """The tile IR: what every skeleton lowers to and every emitter prints.
 
 A kernel runs its body once for each value of `block`, in any order or in parallel. An expression
-that mentions lanes is a tile, with one value for each combination of them; lanes broadcast by
+that mentions dims is a tile, with one value for each combination of them; dims broadcast by
 name. All of an expression is evaluated, both sides of a `select` too: each `Load` carries the mask
 that makes it safe, and nothing traps.
 
@@ -30,7 +30,7 @@ FLOAT8_RUN = 128
 
 
 @dataclass(frozen=True, eq=False)
-class Lane(Axis):
+class TileDim(Axis):
     """A dimension of a tile. On a GPU its extent is a power of two, but in Hopper's pipeline."""
 
     extent: int
@@ -38,14 +38,14 @@ class Lane(Axis):
 
 @dataclass(frozen=True, eq=False)
 class Tile(Expr):
-    """A variable. Its last lane is the one to keep contiguous; with none it is a scalar."""
+    """A variable. Its last dim is the one to keep contiguous; with none it is a scalar."""
 
     name: str
-    lanes: tuple[Lane, ...]
+    dims: tuple[TileDim, ...]
     dtype: DType
 
     def summary(self) -> dict[str, Any]:
-        return {"free": frozenset(self.lanes), "depth": 1, "is_index": False}
+        return {"free": frozenset(self.dims), "depth": 1, "is_index": False}
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,22 +90,22 @@ class Assign:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Declares `tile` as `value` folded over `lane`. Never an argmax or argmin."""
+    """Declares `tile` as `value` folded over `dim`. Never an argmax or argmin."""
 
     tile: Tile
     combine: Combine
     value: Expr
-    lane: Lane
+    dim: TileDim
 
 
 @dataclass(frozen=True)
 class Scan:
-    """Declares `tile` as the inclusive running fold of `value` along `lane`, its last."""
+    """Declares `tile` as the inclusive running fold of `value` along `dim`, its last."""
 
     tile: Tile
     combine: Combine
     value: Expr
-    lane: Lane
+    dim: TileDim
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Dot:
     tile: Tile
     a: Expr
     b: Expr
-    k: Lane
+    k: TileDim
     instruction: str
     rows: Size
     cols: Size
@@ -131,14 +131,14 @@ class Dot:
 class Store:
     """Writes `value`, or merges it through `combine`, where `mask` holds.
 
-    `lanes` holds every lane in use, the most contiguous in memory last. Two lanes or blocks meet
+    `dims` holds every dim in use, the most contiguous in memory last. Two dims or blocks meet
     at one element only where `shared`: a merge is then atomic, and a plain write keeps any one.
     """
 
     tensor: Tensor
     indices: tuple[Expr, ...]
     value: Expr
-    lanes: tuple[Lane, ...]
+    dims: tuple[TileDim, ...]
     mask: Expr = TRUE
     combine: Combine | None = None
     shared: bool = False
@@ -150,10 +150,10 @@ class Store:
 
 @dataclass(frozen=True)
 class Check:
-    """Where `failed` holds in any lane, sets the kernel's fault word to `code`, and goes on."""
+    """Where `failed` holds in any dim, sets the kernel's fault word to `code`, and goes on."""
 
     failed: Expr
-    lanes: tuple[Lane, ...]
+    dims: tuple[TileDim, ...]
     code: int
 
 
@@ -207,8 +207,8 @@ class Kernel:
         return [*find(Sym, *roots), *find(Param, *roots)]
 
 
-def lanes_of(*roots: Expr) -> set[Lane]:
-    return {axis for root in roots for axis in root.free if isinstance(axis, Lane)}
+def dims_of(*roots: Expr) -> set[TileDim]:
+    return {axis for root in roots for axis in root.free if isinstance(axis, TileDim)}
 
 
 def steps(body: tuple[Step, ...]) -> Iterator[Step]:

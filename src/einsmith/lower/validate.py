@@ -42,7 +42,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         return "its tile is too large"
     for box, axes_on, size in ((s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n)):
         if box and (len(box) != len(axes_on) or math.prod(box) != size or s.repeat > 1):
-            return "a box must have a side for each axis, and fill its lane"
+            return "a box must have a side for each axis, and fill its tile dimension"
     if not set(s.staged) <= set(MODES) or len(s.staged) > len(operands(group)):
         return "it stages operands that the kernel does not have"
     if s.split > 1 and not group.is_splittable:

@@ -9,7 +9,7 @@ from functools import reduce
 
 from einsmith.ir.build import FALSE, TRUE, apply, conjuncts, const, identity
 from einsmith.ir.dtypes import BOOL, DType
-from einsmith.ir.expr import Combine, Const, Expr, Fold, Op
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold
 from einsmith.ir.walk import substitute
 
 _MOST_FACTORS = 12
@@ -22,7 +22,7 @@ class Factor:
 
 
 def unpinned(expr: Expr) -> Expr:
-    while isinstance(expr, Op) and expr.name == "pin":
+    while isinstance(expr, Apply) and expr.name == "pin":
         expr = expr.args[0]
     return expr
 
@@ -37,7 +37,7 @@ def factors(expr: Expr, opens: Callable[[Expr], bool] = lambda _: True) -> list[
         room = len(found) + len(pending) < _MOST_FACTORS
         room = room and (factor.value is expr or opens(node))
         # A divisor stays whole: its own factors might overflow where it does not.
-        if isinstance(node, Op) and node.name in ("mul", "div") and room and not factor.divides:
+        if isinstance(node, Apply) and node.name in ("mul", "div") and room and not factor.divides:
             pending += [Factor(node.args[1], node.name == "div"), Factor(node.args[0])]
         else:
             found.append(factor)
@@ -62,7 +62,7 @@ def without(product: Expr, dropped: Collection[int]) -> Expr:
         if pending[-1][1].value is node:
             return None if pending.pop()[0] in dropped else node
         op = unpinned(node)
-        assert isinstance(op, Op)
+        assert isinstance(op, Apply)
         left, right = map(kept, op.args)
         if (left, right) == op.args:
             return node
@@ -76,10 +76,10 @@ def without(product: Expr, dropped: Collection[int]) -> Expr:
 def guarded(expr: Expr, idle: float) -> tuple[list[Expr], Expr]:
     """Conditions and a value, such that `expr` is that value where all hold, and else `idle`."""
     match unpinned(expr):
-        case Op("select", (condition, value, Const(other))) if other == idle:
+        case Apply("select", (condition, value, Const(other))) if other == idle:
             conditions, inner = guarded(value, idle)
             return conjuncts(condition) + conditions, inner
-        case Op("select", (condition, Const(other), value)) if other == idle:
+        case Apply("select", (condition, Const(other), value)) if other == idle:
             conditions, inner = guarded(value, idle)
             return _negated(condition) + conditions, inner
     return [], expr
@@ -87,7 +87,7 @@ def guarded(expr: Expr, idle: float) -> tuple[list[Expr], Expr]:
 
 def _negated(condition: Expr) -> list[Expr]:
     match condition:
-        case Op("or", (left, right)):
+        case Apply("or", (left, right)):
             return _negated(left) + _negated(right)
     return conjuncts(apply("not", condition))
 
@@ -112,13 +112,13 @@ def _nonzero(expr: Expr) -> list[Expr]:
         match factor.value:
             case _ if factor.divides:
                 pass
-            case Op("cast" | "promote", (flag,)) if flag.dtype is BOOL:
+            case Apply("cast" | "promote", (flag,)) if flag.dtype is BOOL:
                 conditions += conjuncts(flag)
-            case Op("cast" | "promote", (inner,)):
+            case Apply("cast" | "promote", (inner,)):
                 conditions += _nonzero(inner)
-            case Op("weight", (score, _, _)):
+            case Apply("weight", (score, _, _)):
                 conditions += above_minus_infinity(score)
-            case Op("select"):
+            case Apply("select"):
                 conditions += guarded(factor.value, 0)[0]
     return conditions
 
@@ -127,9 +127,9 @@ def above_minus_infinity(expr: Expr) -> list[Expr]:
     """Conditions without which a mask makes `expr` minus infinity."""
     conditions, value = guarded(expr, -math.inf)
     match unpinned(value):
-        case Op("add", (left, right)):
+        case Apply("add", (left, right)):
             return conditions + above_minus_infinity(left) + above_minus_infinity(right)
-        case Op("promote", (inner,)) if inner.dtype.is_float:
+        case Apply("promote", (inner,)) if inner.dtype.is_float:
             return conditions + above_minus_infinity(inner)
     inner = scaled(value)[1]
     return conditions + (above_minus_infinity(inner) if inner is not value else [])
@@ -138,11 +138,11 @@ def above_minus_infinity(expr: Expr) -> list[Expr]:
 def scaled(expr: Expr) -> tuple[float, Expr]:
     """A finite positive constant and a value whose product is `expr`; 1 where there is none."""
     match unpinned(expr):
-        case Op("mul", (value, Const(scale))) if 0 < scale < math.inf:
+        case Apply("mul", (value, Const(scale))) if 0 < scale < math.inf:
             return scale, value
-        case Op("mul", (Const(scale), value)) if 0 < scale < math.inf:
+        case Apply("mul", (Const(scale), value)) if 0 < scale < math.inf:
             return scale, value
-        case Op("div", (value, Const(scale))) if 0 < scale < math.inf:
+        case Apply("div", (value, Const(scale))) if 0 < scale < math.inf:
             return 1 / scale, value
     return 1.0, expr
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Expr, Fold, Op, Read, Tensor
+from einsmith.ir.expr import Apply, Expr, Fold, Read, Tensor
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import hint, walk
 from einsmith.plan.group import Group, points
@@ -24,9 +24,9 @@ def scalar_rate(device: Device) -> float:
 
 
 def node_cost(node: Expr) -> int:
-    if node.is_index or not isinstance(node, Op | Read | Fold):
+    if node.is_index or not isinstance(node, Apply | Read | Fold):
         return 0
-    if isinstance(node, Op):
+    if isinstance(node, Apply):
         return _COSTLY_OPERATIONS if node.name in _COSTLY else int(node.name != "pin")
     return 1
 

@@ -6,7 +6,7 @@ import math
 
 from einsmith.ir.build import all_of, apply, const, select
 from einsmith.ir.dtypes import BOOL, DType
-from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Param, Read
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold, Param, Read
 from einsmith.ir.walk import find, walk
 from einsmith.plan.algebra import Factor, factors, multiply, unpinned, without
 from einsmith.plan.mapping import exact_type
@@ -43,7 +43,7 @@ def factor_out(fold: Fold) -> Expr:
 
 def _scaled(fold: Fold, term: Expr, outside: list[Factor]) -> Expr:
     total = multiply([Factor(Fold(Combine.SUM, fold.axes, term)), *outside], fold.dtype)
-    if isinstance(total, Op) and total.name == "mul" and total.dtype.is_float:
+    if isinstance(total, Apply) and total.name == "mul" and total.dtype.is_float:
         total = apply("pin", total)  # an FMA in one of its readers would give it two values
     # An empty sum is 0 even where the factor is not finite.
     filled = all_of(apply("lt", 0, axis.extent) for axis in fold.axes)
@@ -70,7 +70,7 @@ def _becomes_scan(fold: Fold, fixed: list[int], data: list[Factor]) -> bool:
 def _outermost(fold: Fold, fixed: list[int]) -> list[int]:
     """The fixed factors that are applied last, to the finished term."""
     term = unpinned(fold.body)
-    while isinstance(term, Op) and term.name in ("mul", "div"):
+    while isinstance(term, Apply) and term.name in ("mul", "div"):
         left, right = term.args
         if right.free.isdisjoint(fold.axes):
             term = unpinned(left)

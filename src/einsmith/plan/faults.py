@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, in_range
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Expr, Op, Read, Tensor
+from einsmith.ir.expr import Apply, Expr, Read, Tensor
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite, walk
 
@@ -68,7 +68,7 @@ def _checked_reads(statement: Statement) -> dict[Read, Expr]:
     counts = dict.fromkeys(statement.expressions, statement.guard) | {statement.guard: TRUE}
     for node in (node for node in reversed(order) if node in holders):
         branches: list[Expr] = [TRUE] * len(node.children)
-        if isinstance(node, Op) and node.name == "select":
+        if isinstance(node, Apply) and node.name == "select":
             branches[1:] = node.args[0], apply("not", node.args[0])
         for child, branch in zip(node.children, branches, strict=True):
             counts[child] = apply("or", counts.get(child, FALSE), all_of([counts[node], branch]))

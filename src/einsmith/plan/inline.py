@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from einsmith.ir.build import apply, promote
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Axis, Expr, Fold, Op, Read, Tensor, as_expr
+from einsmith.ir.expr import Apply, Axis, Expr, Fold, Read, Tensor, as_expr
+from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite, substitute, walk
-from einsmith.language.factors import has_reuse
 from einsmith.plan.group import Write
 from einsmith.plan.prepare import Prepared, picks_an_operand
 
@@ -129,7 +129,7 @@ class Expansion:
     def _inlined(self, statement: Statement, indices: tuple[Expr, ...]) -> Expr:
         placed = dict(zip(statement.axes, indices, strict=True))
         value = self.expand(substitute(whole_value(statement), placed))
-        is_product = isinstance(value, Op) and value.name == "mul" and value.dtype.is_float
+        is_product = isinstance(value, Apply) and value.name == "mul" and value.dtype.is_float
         is_shared = self.graph.read_counts[statement.tensor.name] > 1
         # An FMA in one reader and none in another would give one element two values.
         return apply("pin", value) if is_product and is_shared else value

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instructions_for
 from einsmith.ir.dtypes import BOOL, DType
-from einsmith.ir.expr import Axis, Const, Expr, Op
+from einsmith.ir.expr import Apply, Axis, Const, Expr
 from einsmith.ir.linear import bounds
 from einsmith.plan.contraction import Contraction, Product
 from einsmith.plan.group import label, points
@@ -88,9 +88,9 @@ def _bounds_fit(limits: tuple[int, int], dtype: DType) -> bool:
 def exact_type(operand: Expr) -> DType:
     """The narrowest type that the operand may be held in."""
     match operand:
-        case Op("pin", (value,)) | Op("select", (_, value, Const(0))):
+        case Apply("pin", (value,)) | Apply("select", (_, value, Const(0))):
             return exact_type(value)
-        case Op("cast" | "promote", (value,)) if holds(operand.dtype, exact_type(value)):
+        case Apply("cast" | "promote", (value,)) if holds(operand.dtype, exact_type(value)):
             return exact_type(value)
     if operand.dtype.is_integer and _bounds_fit(bounds(operand), DType.INT8):
         return DType.INT8

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from einsmith.ir.build import TRUE, apply, cast, const, promote, select
-from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Read, Tensor, as_expr, product
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read, Tensor, as_expr, product
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, rewrite, substitute
 from einsmith.plan.algebra import Factor, factors, multiply
@@ -113,7 +113,7 @@ class _Program:
         if len(parts) != 2 or parts[0] != parts[1]:
             return None
         match [*self.followed(parts[0].value)][-1]:
-            case Op("sub", (value, centre)) if mean := self.mean(centre):
+            case Apply("sub", (value, centre)) if mean := self.mean(centre):
                 own, forms = mean.total.reduced, set(self.followed(value))
                 if [axis.extent for axis in own] != [axis.extent for axis in statement.reduced]:
                     return None
@@ -203,9 +203,9 @@ def _is_finite(value: Expr) -> Expr:
 
 def _unwidened(value: Expr) -> Expr:
     match value:
-        case Op("promote", (inner,)) if inner.dtype.is_float:
+        case Apply("promote", (inner,)) if inner.dtype.is_float:
             return _unwidened(inner)
-        case Op("cast", (inner,)) if inner.dtype.is_float and inner.dtype is not value.dtype:
+        case Apply("cast", (inner,)) if inner.dtype.is_float and inner.dtype is not value.dtype:
             return _unwidened(inner) if holds(value.dtype, inner.dtype) else value
     return value
 
@@ -224,7 +224,7 @@ def _apart(value: Expr) -> tuple[list[Factor], list[Factor]]:
 def _split(statement: Statement) -> tuple[Expr, list[Factor]]:
     """A sum's term, and the numbers that it is then scaled by."""
     term, scales = statement.value, list[Factor]()
-    while isinstance(term, Op) and term.name in ("mul", "div") and term.dtype.is_float:
+    while isinstance(term, Apply) and term.name in ("mul", "div") and term.dtype.is_float:
         (left, right), divides = term.args, term.name == "div"
         if _is_number(right):
             term, scales = left, [Factor(right, divides), *scales]

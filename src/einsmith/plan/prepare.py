@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, const, identity, select
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Combine, Expr, Op, Read, Tensor
+from einsmith.ir.expr import Apply, Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import find, slope_hint, substitute
@@ -122,7 +122,7 @@ def _splittable_argmax(statement: Statement, device: Device) -> list[Statement]:
 
 def picks_an_operand(statement: Statement) -> bool:
     value = statement.value
-    is_pointwise_pick = isinstance(value, Op) and value.name in ("max", "min")
+    is_pointwise_pick = isinstance(value, Apply) and value.name in ("max", "min")
     return statement.combine in (Combine.MAX, Combine.MIN) or is_pointwise_pick
 
 
@@ -162,15 +162,15 @@ def _has_steps(statement: Statement, inputs: set[str]) -> bool:
     """Whether a computed float meets an operation that turns an error of one unit into a jump."""
 
     def is_computed(value: Expr) -> bool:
-        is_made = isinstance(value, Op) or (
+        is_made = isinstance(value, Apply) or (
             isinstance(value, Read) and value.tensor.name not in inputs
         )
         return is_made and value.dtype.is_float
 
-    def is_step(op: Op) -> bool:
+    def is_step(op: Apply) -> bool:
         jumps = op.name in _STEPS or (op.name == "cast" and not op.dtype.is_float)
         return jumps and any(map(is_computed, op.args))
 
     if statement.combine and statement.combine.gives_index and is_computed(statement.value):
         return True
-    return any(map(is_step, find(Op, *statement.expressions)))
+    return any(map(is_step, find(Apply, *statement.expressions)))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis
 from einsmith.ir.linear import bounds
-from einsmith.language.accuracy import precision
+from einsmith.reference.accuracy import precision
 
 
 def exponents(dtype: DType) -> tuple[float, float]:

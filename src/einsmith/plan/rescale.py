@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 
 from einsmith.ir.build import TRUE, all_of, apply, const, select
-from einsmith.ir.expr import Combine, Const, Expr, Fold, Op
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold
 from einsmith.ir.walk import find, walk
 from einsmith.plan.algebra import (
     Factor,
@@ -27,10 +27,10 @@ from einsmith.plan.factoring import factor_out
 _BASES = {"exp": 1.0, "exp2": math.log(2)}
 
 
-def weight_of(fold: Fold) -> Op | None:
+def weight_of(fold: Fold) -> Apply | None:
     """The weight that a sum is linear in."""
     own = walk(fold.body, stop=lambda node: isinstance(node, Fold))
-    return next((node for node in own if isinstance(node, Op) and node.name == "weight"), None)
+    return next((node for node in own if isinstance(node, Apply) and node.name == "weight"), None)
 
 
 def passes(fold: Fold) -> int:
@@ -80,10 +80,10 @@ def _with_empty_rows(total: Expr, top: Fold, counted: Expr) -> Expr:
     return select(is_empty, const(math.nan, total.dtype), total)
 
 
-def _exponential(expr: Expr, fold: Fold) -> tuple[Op, list[Factor]] | None:
+def _exponential(expr: Expr, fold: Fold) -> tuple[Apply, list[Factor]] | None:
     """A weight, and factors free of the fold's axes, whose product is `expr`."""
     node = unpinned(expr)
-    if not isinstance(node, Op) or node.name not in _BASES:
+    if not isinstance(node, Apply) or node.name not in _BASES:
         return None
     for top in find(Fold, node):
         if top.combine is not Combine.MAX or top.axes != fold.axes or top.dtype is not node.dtype:
@@ -94,7 +94,7 @@ def _exponential(expr: Expr, fold: Fold) -> tuple[Op, list[Factor]] | None:
         loss = sum(factor for term, factor in terms if term is top)
         rest = [(term, factor) for term, factor in terms if term not in (score, top)]
         if gain > 0 and gain == -loss and all(t.free.isdisjoint(fold.axes) for t, _ in rest):
-            weight = Op(
+            weight = Apply(
                 "weight", (top.body, top, Const(gain * _BASES[node.name], node.dtype)), node.dtype
             )
             if not rest:
@@ -110,10 +110,10 @@ def _terms(expr: Expr, factor: float, wanted: set[Expr]) -> list[tuple[Expr, flo
     if node in wanted or wanted.isdisjoint(walk(node)):
         return [(node, factor)]
     match node:
-        case Op(("add" | "sub") as name, (left, right)):
+        case Apply(("add" | "sub") as name, (left, right)):
             sign = 1 if name == "add" else -1
             return _terms(left, factor, wanted) + _terms(right, factor * sign, wanted)
-        case Op("neg", (value,)):
+        case Apply("neg", (value,)):
             return _terms(value, -factor, wanted)
     scale, value = scaled(node)
     return [(node, factor)] if value is node else _terms(value, factor * scale, wanted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from einsmith.ir.expr import Axis, Expr, Fold, Op
+from einsmith.ir.expr import Apply, Axis, Expr, Fold
 from einsmith.ir.linear import Linear
 from einsmith.plan.algebra import assume, support
 
@@ -23,7 +23,7 @@ class RunningFold:
 def running_fold(fold: Fold) -> RunningFold | None:
     for condition in support(fold) if len(fold.axes) == 1 else ():
         match condition:
-            case Op(("lt" | "le") as order, (left, right)) if condition.is_index:
+            case Apply(("lt" | "le") as order, (left, right)) if condition.is_index:
                 slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
             case _:
                 continue

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from einsmith.ir.build import all_of, apply, identity, in_range, select
 from einsmith.ir.expr import (
+    Apply,
     Axis,
     Combine,
     Const,
     Expr,
     Fold,
-    Op,
     Read,
     Size,
     as_expr,
@@ -72,9 +72,9 @@ def _replaced(write: Write, axis: Axis, whole: Size, inside: Expr) -> Write:
 def _divided(axes: tuple[Axis, ...], roots: list[Expr]) -> tuple[Axis, int] | None:
     """An axis, and the smallest period with which it steps through a quotient."""
     found = []
-    for op in find(Op, *roots):
+    for op in find(Apply, *roots):
         match op:
-            case Op("floordiv" | "mod", (value, Const(int(divisor)))) if (
+            case Apply("floordiv" | "mod", (value, Const(int(divisor)))) if (
                 op.is_index and divisor > 1
             ):
                 for axis in axes:
@@ -117,7 +117,7 @@ def _solve_phase(fold: Fold, axis: Axis) -> Fold:
     """Drops an axis of which a guard `(axis + rest) % extent == c` lets only one value through."""
     for condition in support(fold) if fold.combine is Combine.SUM and len(fold.axes) > 1 else ():
         match condition:
-            case Op("eq", (Op("mod", (value, Const(base))), Const(int(wanted)))):
+            case Apply("eq", (Apply("mod", (value, Const(base))), Const(int(wanted)))):
                 sign = Linear.of(value).terms.get(axis, 0)
                 rest = apply("sub", value, axis * sign)
                 is_solvable = abs(sign) == 1 and value.is_index and axis not in rest.free
@@ -131,7 +131,7 @@ def _solve_phase(fold: Fold, axis: Axis) -> Fold:
 
 def _tabulated(node: Expr) -> Expr | None:
     """A quotient or remainder of one short axis, where its few values lie on a line."""
-    if not (isinstance(node, Op) and node.name in ("floordiv", "mod") and node.is_index):
+    if not (isinstance(node, Apply) and node.name in ("floordiv", "mod") and node.is_index):
         return None
     for axis in node.free if len(node.free) == 1 else ():
         if isinstance(axis.extent, int) and 1 < axis.extent <= _MOST_PHASES:

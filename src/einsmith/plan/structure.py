@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Expr, Fold, Read
+from einsmith.ir.factors import has_reuse
 from einsmith.ir.walk import find, rewrite, substitute
-from einsmith.language.factors import has_reuse
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import contraction
 from einsmith.plan.factoring import factor_out

@@ -67,7 +67,7 @@ class Providers:
             return self._aten if isinstance(self._aten, str) else None
         if name == CK:
             return self._ck if isinstance(self._ck, str) else None
-        if not any(family.answers_to(name) for family in self.compiler.families.values()):
+        if not any(emitter.answers_to(name) for emitter in self.compiler.emitters.values()):
             return f"it makes no kernels for the target {self._device.target}"
         return None
 
@@ -120,8 +120,8 @@ class Providers:
 
     def _own_provider(self, config: Config) -> str | None:
         """The first allowed name that covers all of the config's kernels."""
-        families = [self.compiler.family(schedule) for schedule in config.schedules]
-        covering = (name for name in self.allowed if all(f.answers_to(name) for f in families))
+        emitters = [self.compiler.emitter(schedule) for schedule in config.schedules]
+        covering = (name for name in self.allowed if all(f.answers_to(name) for f in emitters))
         return self.own and next((name for name in covering if not self.refusal(name)), self.own)
 
     def generate(self, config: AnyConfig) -> SourceModule:

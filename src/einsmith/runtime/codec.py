@@ -13,7 +13,7 @@ from einsmith.backends.driver import Binary
 from einsmith.codegen.source import Argument, Descriptor, ErrorFlag, Source
 from einsmith.errors import Error
 from einsmith.ir.dtypes import DTYPES
-from einsmith.ir.expr import Const, Op, Param, Size, Sym, Tensor, as_expr
+from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Limit
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.signature import Signature
@@ -70,7 +70,7 @@ def dump_size(size: Size) -> Any:
             return {"symbol": name, "hint": hint, "multiple": multiple}
         case Param():
             return _dump_argument(size)
-        case Op(name, args, dtype):
+        case Apply(name, args, dtype):
             return {"op": name, "args": [dump_size(arg) for arg in args], "type": dtype.label}
     raise TypeError(f"not a size: {size!r}")
 
@@ -86,7 +86,7 @@ def load_size(data: Any) -> Size:
         case {"param": _}:
             return _load_param(data)
         case {"op": str(name), "args": list(args), "type": label}:
-            return Op(name, tuple(as_expr(load_size(arg)) for arg in args), DTYPES[label])
+            return Apply(name, tuple(as_expr(load_size(arg)) for arg in args), DTYPES[label])
     raise ValueError(f"not a size: {data!r}")
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from einsmith.codegen.sizes import byte_span
-from einsmith.ir.expr import Const, Expr, Op, Param, Size, Sym, Tensor
+from einsmith.ir.expr import Apply, Const, Expr, Param, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size, find
 
 Sizes: TypeAlias = Mapping[str, int]
@@ -39,7 +39,7 @@ def value_of(size: Size, sizes: Sizes) -> int:
             return sizes[name]
         case Const(value):
             return int(value)
-        case Op(name, (left, right)) if name in _COMMON:
+        case Apply(name, (left, right)) if name in _COMMON:
             return _COMMON[name](value_of(left, sizes), value_of(right, sizes))
     return evaluate_size(size, sizes)
 

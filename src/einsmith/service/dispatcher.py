@@ -10,7 +10,7 @@ from functools import partial
 
 from einsmith.errors import Error
 from einsmith.service.errors import Fault, kind_of
-from einsmith.service.job_worker import Assignment, JobWorker, Result
+from einsmith.service.job_worker import JobAssignment, JobWorker, Result
 from einsmith.service.jobs import Jobs
 from einsmith.service.logbook import Logbook, end, resumed
 from einsmith.service.models import Job, Limits, State
@@ -25,7 +25,7 @@ _OVERTIME_SECONDS = 3600.0
 """Beyond its budget: the default is built and measured however long that takes."""
 
 
-class Dispatcher:
+class JobDispatcher:
     """A cancel interrupts the job's process, which checks the best trial and ends.
 
     Where there is no such process or it fails, a new one makes that check, in a lane that waits for
@@ -159,7 +159,7 @@ class Dispatcher:
 
     def _tune(self, job: Job, worker: Remote) -> Result:
         logbook, is_cancelled = Logbook(self._jobs, job), job.state is State.CANCELLING
-        assignment = Assignment(
+        assignment = JobAssignment(
             self._jobs.request(job),
             self._stations,
             self._cluster,

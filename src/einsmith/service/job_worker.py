@@ -21,8 +21,8 @@ from einsmith.service.orders import Order, check_size, read_order
 from einsmith.store.records import Record
 from einsmith.tune.budget import Budget
 from einsmith.tune.cluster import Cluster, ClusterPool
-from einsmith.tune.pool import LocalPool, NoDevice, Pool, Station, alike, compiled_for
-from einsmith.tune.report import Report, Trial
+from einsmith.tune.pool import LocalPool, NoDevice, Station, WorkerPool, alike, compiled_for
+from einsmith.tune.report import Trial, TuningReport
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class JobAssignment:
     request: Request
     stations: Sequence[Station]
     cluster: str | None
@@ -51,14 +51,14 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Result:
-    report: Report
+    report: TuningReport
     record: Record
     source: str | None
     """None where it is the same as in the last step."""
 
 
 @dataclass(frozen=True)
-class Step:
+class TrialUpdate:
     """Trials have ended, or have been judged again."""
 
     trials: Sequence[Trial]
@@ -105,7 +105,7 @@ class JobWorker:
         source = order.render(device, config.to_text())
         return Reading(order.program, str(signature), tuning.target, device.name, source)
 
-    def tune(self, assignment: Assignment, tell: Callable[[Step], None]) -> Result:
+    def tune(self, assignment: JobAssignment, tell: Callable[[TrialUpdate], None]) -> Result:
         request, limits = assignment.request, self._limits
         order = read_order(request, limits)
         with ExitStack() as stack:
@@ -122,8 +122,12 @@ class JobWorker:
             )
             draft = _Drafter(order, pool.device)
 
-            def hear(trials: Sequence[Trial], standing: Report | None) -> None:
-                tell(Step(trials, budget.elapsed, model, draft.of(standing) if standing else None))
+            def hear(trials: Sequence[Trial], standing: TuningReport | None) -> None:
+                tell(
+                    TrialUpdate(
+                        trials, budget.elapsed, model, draft.of(standing) if standing else None
+                    )
+                )
 
             report, record = order.tuning.run(
                 pool,
@@ -147,7 +151,7 @@ class _Drafter:
         self._render = partial(order.render, device)
         self._rendered: str | None = None
 
-    def of(self, standing: Report) -> Result:
+    def of(self, standing: TuningReport) -> Result:
         source = None if standing.config == self._rendered else self._render(standing.config)
         self._rendered = standing.config
         record = self._tuning_records.record_of(self._signature, standing, is_checked=False)
@@ -167,7 +171,7 @@ def _matching(
     return alike(target, named, f"the service, among its {model},")
 
 
-def _pool(assignment: Assignment, target: str, stack: ExitStack) -> tuple[Pool, str]:
+def _pool(assignment: JobAssignment, target: str, stack: ExitStack) -> tuple[WorkerPool, str]:
     """With its model. Times are compared, so a job stays with the model that it began on."""
     request, model = assignment.request, assignment.model
     if assignment.cluster is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from einsmith.runtime.codec import decoding
 from einsmith.service.errors import NotFound
-from einsmith.service.job_worker import Result, Step
+from einsmith.service.job_worker import Result, TrialUpdate
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, State
 from einsmith.store.records import dump_record, dump_records, load_record
@@ -33,7 +33,7 @@ class Logbook:
         self._steps = {trial.config: step for step, trial in enumerate(self.earlier, 1)}
         """A config that is measured again keeps its place."""
 
-    def note(self, news: Step) -> None:
+    def note(self, news: TrialUpdate) -> None:
         """Saves trials and the draft that follows from them, both or neither."""
         job, begins_again = self._job, self._model not in ("", news.model)
         if begins_again:

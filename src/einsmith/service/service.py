@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from einsmith.compat.backends import backend_for
-from einsmith.service.dispatcher import Dispatcher
+from einsmith.service.dispatcher import JobDispatcher
 from einsmith.service.job_worker import Reading
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, Request
@@ -40,7 +40,7 @@ class Service:
         self.backend = backend_for(backend or _backend_of(self.stations()))
         self.jobs = Jobs(folder, limits)
         self.validator = RequestValidator(limits, self.stations)
-        self.dispatcher = Dispatcher(self.jobs, limits, stations, cluster, lanes)
+        self.dispatcher = JobDispatcher(self.jobs, limits, stations, cluster, lanes)
 
     def stations(self) -> Sequence[Station]:
         if self._address is None:

@@ -47,7 +47,7 @@ class Usage:
     bytes: int
 
 
-class Store:
+class DiskStore:
     """Safe to share among threads and processes."""
 
     def __init__(self, folder: Path) -> None:
@@ -239,10 +239,10 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def default_store() -> Store:
+def default_store() -> DiskStore:
     return _store_at(settings.cache_dir())
 
 
 @lru_cache(maxsize=8)
-def _store_at(folder: Path) -> Store:
-    return Store(folder)
+def _store_at(folder: Path) -> DiskStore:
+    return DiskStore(folder)

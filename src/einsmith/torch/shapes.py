@@ -11,7 +11,7 @@ import torch
 from einsmith.api.pytorch import torch_type
 from einsmith.api.spec import element_type
 from einsmith.errors import ShapeError
-from einsmith.ir.expr import Const, Expr, Op, Size, Sym, Tensor
+from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size, find, walk
 from einsmith.language.bind import bind
 from einsmith.language.parse import Parsed
@@ -91,7 +91,7 @@ def common_device(arrays: Mapping[str, torch.Tensor]) -> torch.device:
 def _value(size: Size, actual: Mapping[Expr, Any]) -> Any:
     if isinstance(size, int):
         return size
-    if any(op.name not in _SYMBOLIC for op in find(Op, size)):
+    if any(op.name not in _SYMBOLIC for op in find(Apply, size)):
         # Taking a symbolic size as an int makes PyTorch specialise on it.
         result = evaluate_size(size, {sym.name: int(actual[sym]) for sym in find(Sym, size)})
         return result if size.dtype.is_integer else bool(result)
@@ -99,6 +99,6 @@ def _value(size: Size, actual: Mapping[Expr, Any]) -> Any:
     for node in walk(size):
         if isinstance(node, Const):
             values[node] = node.value
-        elif isinstance(node, Op):
+        elif isinstance(node, Apply):
             values[node] = _SYMBOLIC[node.name](*(values[arg] for arg in node.args))
     return values[size]

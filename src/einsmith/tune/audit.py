@@ -16,11 +16,11 @@ from einsmith.ir.program import Program
 from einsmith.providers.selection import VENDORS, Providers, read_config
 from einsmith.store.store import default_store
 from einsmith.tune.build_pool import BUILD_LIMIT, BuildPool
-from einsmith.tune.measure_worker import MeasureWorker, Outcome, Problem
+from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker, Outcome
 from einsmith.tune.measurer import Measurer
-from einsmith.tune.pool import Pool
+from einsmith.tune.pool import WorkerPool
 from einsmith.tune.report import Status
-from einsmith.tune.session import Entry
+from einsmith.tune.session import TrialEntry
 
 
 class Unchecked(TargetError):
@@ -28,7 +28,11 @@ class Unchecked(TargetError):
 
 
 def last_check(
-    provider_set: Providers, pool: Pool, measurer: Measurer, leader: Entry, entries: Iterable[Entry]
+    provider_set: Providers,
+    pool: WorkerPool,
+    measurer: Measurer,
+    leader: TrialEntry,
+    entries: Iterable[TrialEntry],
 ) -> Outcome | None:
     """What is wrong with a search's leader, if anything. `entries` are in the order of trial."""
     if failure := _rebuild(provider_set, pool, leader):
@@ -44,7 +48,7 @@ def last_check(
     return failure
 
 
-def _rebuild(provider_set: Providers, pool: Pool, entry: Entry) -> Outcome | None:
+def _rebuild(provider_set: Providers, pool: WorkerPool, entry: TrialEntry) -> Outcome | None:
     """Gives an earlier search's entry its binaries, or says why not, as after an upgrade."""
     if entry.artifact is not None:
         return None
@@ -80,7 +84,7 @@ def verify(
     except TargetError as error:
         raise Unchecked(str(error)) from None
     try:
-        measure_worker = MeasureWorker(Problem(program, target, index, values, is_timed=False))
+        measure_worker = MeasureWorker(MeasureSetup(program, target, index, values, is_timed=False))
     except (Error, MemoryError) as error:
         raise Unchecked(f"its copies of the arguments could not be set up: {error}") from None
     try:

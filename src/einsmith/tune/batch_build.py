@@ -27,7 +27,7 @@ _LEAST_JOBS = 4
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildJob:
     program: Program
     device: Device
     providers: tuple[str, ...]
@@ -47,7 +47,7 @@ class Built:
 
 
 class ProgramBuilder:
-    def build(self, job: Job) -> Built:
+    def build(self, job: BuildJob) -> Built:
         provider_set = Providers(Compiler(job.program, job.device, job.providers), job.providers)
         problem, is_verdict = "", True
         if job.config is not None and job.check_on is not None:
@@ -67,7 +67,7 @@ class ProgramBuilder:
         return Built(build_first(plans, job.device, default_store()), problem, is_verdict)
 
 
-def build_all(jobs: Sequence[Job]) -> list[Built | Exception]:
+def build_all(jobs: Sequence[BuildJob]) -> list[Built | Exception]:
     width = min(settings.usable_cores(), len(jobs)) if len(jobs) >= _LEAST_JOBS else 1
     workers: list[Worker] = [
         (Remote if width > 1 else Local)(ProgramBuilder, "build") for _ in range(width)
@@ -76,7 +76,7 @@ def build_all(jobs: Sequence[Job]) -> list[Built | Exception]:
     for worker in workers:
         free.put(worker)
 
-    def build(job: Job) -> Built | Exception:
+    def build(job: BuildJob) -> Built | Exception:
         worker = free.get()
         try:
             with suppress(Crashed):  # where workers cannot run, this process can still build

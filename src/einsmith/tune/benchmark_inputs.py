@@ -16,7 +16,7 @@ from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.layout import known, span
-from einsmith.tune.buffers import Array, Buffer, Layout
+from einsmith.tune.buffers import Array, BufferLayout, RotatingBuffer
 from einsmith.tune.data import Draw, scalars_for, store_for
 
 POISON = 0xFF
@@ -38,14 +38,16 @@ class BenchmarkInputs:
         self.scalars = scalars_for(program, given)
         self._given = given
         self._tensors = {tensor.name: tensor for tensor in (*program.inputs, *program.outputs)}
-        layouts = {name: Layout.of(tensor) for name, tensor in self._tensors.items()}
+        layouts = {name: BufferLayout.of(tensor) for name, tensor in self._tensors.items()}
         self.bytes = sum(layout.bytes for layout in layouts.values())
         self.copies = 1
         if driver.device.is_gpu and is_timed:
             wanted = -(-_CACHE_MULTIPLE * driver.device.cache_bytes // self.bytes)
             wanted = max(wanted, 2 if self.bytes < _HUGE_BYTES else 1)
             self.copies = min(wanted, 2 if driver.uses_host_memory else _MOST_COPIES)
-        self.buffers = {name: Buffer(each, driver, self.copies) for name, each in layouts.items()}
+        self.buffers = {
+            name: RotatingBuffer(each, driver, self.copies) for name, each in layouts.items()
+        }
         written = {statement.tensor.name for statement in program.statements}
         self.results = [tensor for name, tensor in self._tensors.items() if name in written]
         """The outputs, and the inputs that scatters update."""
@@ -69,7 +71,7 @@ class BenchmarkInputs:
             self.buffers[name].write(store, self.copies)
 
 
-class Loaded:
+class LoadedCandidate:
     """A candidate on the stand, with scratch of its own."""
 
     def __init__(
@@ -109,7 +111,7 @@ class Loaded:
         params = [bench_inputs.scalars[param.name] for param in artifact.params]
         faults = 0 if self._faults is None else self._faults.address
         launch = (self._timed if is_timed else self._bound).launch
-        return _Call(launch, (faults, *addresses, *scratch, *params)).run
+        return _CandidateCall(launch, (faults, *addresses, *scratch, *params)).run
 
     def prepare(self, poison: int = POISON) -> None:
         """Makes sure that nothing right is left from an earlier run."""
@@ -137,11 +139,13 @@ class Loaded:
         tensor = self._bound.tensors[name]
         raw = self._scratch.read(self._bound.offsets[name], span(tensor)[1])
         shape, strides = known(tensor.shape), known(tensor.strides)
-        return Layout(tensor.dtype, shape, strides, 0, len(raw) // tensor.dtype.itemsize).view(raw)
+        return BufferLayout(
+            tensor.dtype, shape, strides, 0, len(raw) // tensor.dtype.itemsize
+        ).view(raw)
 
 
 @dataclass
-class _Call:
+class _CandidateCall:
     launch: Callable[..., Any]
     arguments: tuple[Any, ...]
     results: Any = None

@@ -21,7 +21,7 @@ GUARD_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Layout:
+class BufferLayout:
     """Where a tensor's elements lie in a flat store. Positions and lengths count elements."""
 
     dtype: DType
@@ -31,7 +31,7 @@ class Layout:
     length: int
 
     @staticmethod
-    def of(tensor: Tensor) -> Layout:
+    def of(tensor: Tensor) -> BufferLayout:
         """With symbols at their hints, and no better aligned than the tensor promises."""
         shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.strides))
         reaches = [(n - 1) * step for n, step in zip(shape, strides, strict=True) if all(shape)]
@@ -40,7 +40,7 @@ class Layout:
         origin = guard + _round_up(-sum(min(reach, 0) for reach in reaches), guard)
         origin += max(tensor.alignment // size, 1) if tensor.alignment < ALIGNMENT else 0
         length = _round_up(origin + sum(max(reach, 0) for reach in reaches) + 1, guard) + guard
-        return Layout(tensor.dtype, shape, strides, origin, length)
+        return BufferLayout(tensor.dtype, shape, strides, origin, length)
 
     @property
     def count(self) -> int:
@@ -83,10 +83,10 @@ def _round_up(value: int, step: int) -> int:
     return -(-value // step) * step
 
 
-class Buffer:
+class RotatingBuffer:
     """Several stores of one layout on a device. Checks use the first; timings take them in turn."""
 
-    def __init__(self, layout: Layout, driver: Driver, copies: int) -> None:
+    def __init__(self, layout: BufferLayout, driver: Driver, copies: int) -> None:
         self.layout = layout
         self.copies = copies
         self.memory = driver.allocate(layout.bytes * copies)

@@ -19,8 +19,8 @@ from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.providers.selection import AnyConfig, Providers
 from einsmith.runtime.artifact import Artifact
-from einsmith.store.store import Store, default_store
-from einsmith.tune.pool import Pool
+from einsmith.store.store import DiskStore, default_store
+from einsmith.tune.pool import WorkerPool
 from einsmith.tune.worker_group import WorkerGroup
 from einsmith.tune.workers import Lost, Worker
 
@@ -51,7 +51,7 @@ class BuildWorker:
         self, program: Program, device: Device, providers: Sequence[str], folder: Path
     ) -> None:
         self._device = device
-        self._passing = Store(folder)
+        self._passing = DiskStore(folder)
         self._provider_set = Providers(Compiler(program, device, providers), providers)
 
     def generate(self, config: AnyConfig) -> tuple[SourceModule, float | None]:
@@ -66,7 +66,7 @@ class BuildWorker:
 class BuildPool:
     """Candidates' binaries go to a folder that is deleted afterwards, since most of them lose."""
 
-    def __init__(self, provider_set: Providers, pool: Pool, most: float) -> None:
+    def __init__(self, provider_set: Providers, pool: WorkerPool, most: float) -> None:
         make = partial(
             BuildWorker, provider_set.compiler.program, pool.device, provider_set.allowed
         )

@@ -9,8 +9,8 @@ import numpy as np
 
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
-from einsmith.tune.benchmark_inputs import POISON, BenchmarkInputs, Loaded
-from einsmith.tune.buffers import GUARD_BYTES, Array, Buffer
+from einsmith.tune.benchmark_inputs import POISON, BenchmarkInputs, LoadedCandidate
+from einsmith.tune.buffers import GUARD_BYTES, Array, RotatingBuffer
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
 
 _OTHER_POISON = 0x5A
@@ -23,10 +23,10 @@ _REFERENCE_SECONDS = 0.3
 _REPEATED_BYTES, _REPEATS, _REPEAT_SECONDS = 2**25, 24, 0.1
 
 
-class Scan:
+class OutputBits:
     """Part or all of an output's store after a run, as bits."""
 
-    def __init__(self, buffer: Buffer, whole: bool) -> None:
+    def __init__(self, buffer: RotatingBuffer, whole: bool) -> None:
         self.buffer = buffer
         self.layout = layout = buffer.layout
         self._positions: Array | None = None
@@ -86,14 +86,16 @@ class Checker:
             )
             self._sample(name, frozenset())
 
-    def check(self, loaded: Loaded, whole: bool) -> str | None:
+    def check(self, loaded: LoadedCandidate, whole: bool) -> str | None:
         """What is wrong with the run that `loaded` has just made, if anything."""
         outputs = self._bench_inputs.results
         rounded = loaded.rounded
         if problem := self._staged(loaded) if self.is_staged else self._sampled(rounded):
             return problem
         whole = whole or not self._witness
-        scans = {tensor: Scan(self._bench_inputs.buffers[tensor.name], whole) for tensor in outputs}
+        scans = {
+            tensor: OutputBits(self._bench_inputs.buffers[tensor.name], whole) for tensor in outputs
+        }
         for tensor, scan in scans.items():
             problem = self._stray_write(tensor, scan) or self._disputed(tensor, scan, rounded)
             if problem := problem or self._unwritten(tensor, scan, loaded, whole):
@@ -102,15 +104,15 @@ class Checker:
             self._witness = {tensor.name: scan.bits for tensor, scan in scans.items()}
         return None
 
-    def unsteady(self, loaded: Loaded) -> str | None:
+    def unsteady(self, loaded: LoadedCandidate) -> str | None:
         """A race may show in one run of many, so the last run's bits must come again and again."""
         bench_inputs = self._bench_inputs
         if not self._is_repeatable or loaded.artifact.calls_vendor:
             return None
 
-        def scan(tensor: Tensor) -> Scan:
+        def scan(tensor: Tensor) -> OutputBits:
             buffer = bench_inputs.buffers[tensor.name]
-            return Scan(buffer, whole=buffer.layout.bytes <= _REPEATED_BYTES)
+            return OutputBits(buffer, whole=buffer.layout.bytes <= _REPEATED_BYTES)
 
         firsts = {tensor: scan(tensor) for tensor in bench_inputs.results}
         deadline = time.monotonic() + _REPEAT_SECONDS
@@ -173,7 +175,7 @@ class Checker:
                 return problem
         return None
 
-    def _stray_write(self, tensor: Tensor, scan: Scan) -> str | None:
+    def _stray_write(self, tensor: Tensor, scan: OutputBits) -> str | None:
         """In the guard bands, or between the elements of a strided output."""
         layout, before = scan.layout, self._bench_inputs.stores.get(tensor.name)
         length = len(scan.bits)
@@ -189,7 +191,7 @@ class Checker:
             is_intact = (scan.bits[places] == scan.of(before)[places]).all()
         return None if is_intact else f"it writes outside {tensor.name}"
 
-    def _disputed(self, tensor: Tensor, scan: Scan, rounded: frozenset[str]) -> str | None:
+    def _disputed(self, tensor: Tensor, scan: OutputBits, rounded: frozenset[str]) -> str | None:
         """Without a witness, a scatter is compared with its target, to find where it landed."""
         other = self._witness.get(tensor.name, self._bench_inputs.stores.get(tensor.name))
         if other is None or self.is_staged:
@@ -211,7 +213,9 @@ class Checker:
             self._samples.clear()
         return problem
 
-    def _unwritten(self, tensor: Tensor, scan: Scan, loaded: Loaded, whole: bool) -> str | None:
+    def _unwritten(
+        self, tensor: Tensor, scan: OutputBits, loaded: LoadedCandidate, whole: bool
+    ) -> str | None:
         """A right result may look like poison, but not like two different poisons."""
         if tensor.name in self._bench_inputs.stores:
             return None
@@ -225,7 +229,7 @@ class Checker:
             return None
         loaded.prepare(_OTHER_POISON)
         loaded.run()
-        again = Scan(scan.buffer, whole)
+        again = OutputBits(scan.buffer, whole)
         missed = is_element & (again.bits[places] != scan.bits[places])
         missed &= again.holding(_OTHER_POISON)[places] | self._is_repeatable
         if not missed.any():
@@ -237,7 +241,7 @@ class Checker:
         """Then a result that changes with the poison was made from uninitialised scratch."""
         return not any(statement.is_scatter for statement in self._bench_inputs.program.statements)
 
-    def _staged(self, loaded: Loaded) -> str | None:
+    def _staged(self, loaded: LoadedCandidate) -> str | None:
         """Checks each stored tensor whose kernels are new, given the stored tensors before it."""
         bench_inputs, artifact = self._bench_inputs, loaded.artifact
         statements = bench_inputs.program.statements

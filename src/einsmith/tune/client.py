@@ -18,7 +18,7 @@ from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.runtime.codec import decoding
 from einsmith.tune.network import is_loopback, split_address
 from einsmith.tune.pool import Station
-from einsmith.tune.report import Report, duration, read_report
+from einsmith.tune.report import TuningReport, duration, read_report
 
 API = "/api/v1"
 ENDED = ("done", "cancelled", "failed")
@@ -61,7 +61,7 @@ class Server:
 
     def tune(
         self, request: Mapping[str, Any], show: Callable[[float, str], None]
-    ) -> tuple[Report, Exception | None]:
+    ) -> tuple[TuningReport, Exception | None]:
         """Submits a job and waits for it. Ctrl-C cancels it, and keeps the best so far.
 
         A job that fails after a right trial gives the report of its best with the error.
@@ -83,7 +83,9 @@ class Server:
             warnings.warn(f"{self}: {note}", stacklevel=5)
         return report, error if message else None
 
-    def _await(self, path: str, show: Callable[[float, str], None]) -> tuple[Any, Report | None]:
+    def _await(
+        self, path: str, show: Callable[[float, str], None]
+    ) -> tuple[Any, TuningReport | None]:
         pause = 0.05
         while (job := self._persist("GET", path))["state"] not in ENDED:
             best = job["best_seconds"]

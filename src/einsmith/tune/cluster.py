@@ -187,10 +187,10 @@ class ClusterPool:
 
     def _host(self, offer: _Offer, opening: Opening, resource: str) -> Worker:
         key = f"{self._tuning}-{next(self._numbers)}"
-        return _Session(self, offer.address, key, opening, resource)
+        return _ClusterWorker(self, offer.address, key, opening, resource)
 
 
-class _Session:
+class _ClusterWorker:
     """A `Worker` on one Dask worker. Each call is a task that holds `resource` while it runs."""
 
     def __init__(

@@ -52,7 +52,7 @@ class Opening:
 
 
 @dataclass
-class _Session:
+class _WorkerState:
     host: Remote
     heard: float = field(default_factory=time.monotonic)
     is_busy: bool = False
@@ -63,7 +63,7 @@ class WorkerExtension:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._sessions: dict[str, _Session] = {}
+        self._sessions: dict[str, _WorkerState] = {}
         """By `TUNING-NUMBER`."""
         self._lock = threading.Lock()
 
@@ -71,7 +71,9 @@ class WorkerExtension:
         if opening is not None:
             self.end(key)
             with self._lock:
-                self._sessions[key] = _Session(Remote(opening.factory, opening.role, opening.turn))
+                self._sessions[key] = _WorkerState(
+                    Remote(opening.factory, opening.role, opening.turn)
+                )
         with self._lock:
             if (session := self._sessions.get(key)) is None:
                 raise Unknown

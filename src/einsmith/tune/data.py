@@ -10,11 +10,11 @@ import numpy as np
 
 from einsmith.ir.build import cast
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Axis, Expr, Op, Read, Sym, Tensor
+from einsmith.ir.expr import Apply, Axis, Expr, Read, Sym, Tensor
 from einsmith.ir.linear import bounds
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find, hint, rewrite, substitute
-from einsmith.tune.buffers import Array, Layout
+from einsmith.tune.buffers import Array, BufferLayout
 
 Draw = Callable[[np.random.Generator, int], Array]
 
@@ -44,7 +44,7 @@ def scalars_for(program: Program, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def store_for(tensor: Tensor, program: Program, given: Array | None, draw: Draw) -> Array:
     """A flat store for `tensor`. The user's integers are kept: they may be indices or lengths."""
-    layout = Layout.of(tensor)
+    layout = BufferLayout.of(tensor)
     random = np.random.default_rng(zlib.crc32(tensor.name.encode()))
     count = min(layout.length, _PERIOD)
     if tensor.dtype.is_float:
@@ -75,7 +75,9 @@ def _integer_range(tensor: Tensor, program: Program) -> tuple[int, int] | None:
         if any(read.tensor.name == tensor.name for read in find(Read, index))
     ]
     if not uses:
-        operations = find(Op, *(part for each in program.statements for part in each.expressions))
+        operations = find(
+            Apply, *(part for each in program.statements for part in each.expressions)
+        )
         is_packed = any(op.name == "shr" for op in operations)
         if is_packed or tensor.dtype is BOOL:
             return max(least, -(2**62)), most + 1

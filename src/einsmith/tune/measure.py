@@ -9,9 +9,9 @@ import numpy as np
 
 from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
-from einsmith.tune.buffers import Array, Layout
+from einsmith.tune.buffers import Array, BufferLayout
 from einsmith.tune.data import DRAWS, store_for
-from einsmith.tune.measure_worker import MeasureWorker, Problem
+from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
 from einsmith.tune.pool import Station
 
@@ -25,7 +25,7 @@ class WrongResult(Exception):
 
 def measure(program: Program, artifact: Artifact, target: str, values: Mapping[str, Any]) -> float:
     """The seconds of one call, on random data for which the result is right."""
-    measure_worker = MeasureWorker(Problem(program, target, 0, values))
+    measure_worker = MeasureWorker(MeasureSetup(program, target, 0, values))
     if failure := measure_worker.audit(artifact):
         raise (IndexError if failure.is_fault else WrongResult)(failure.detail)
     with Station.open(target, 0).turn.taken():
@@ -34,7 +34,7 @@ def measure(program: Program, artifact: Artifact, target: str, values: Mapping[s
 
 def random_inputs(program: Program, names: Collection[str]) -> dict[str, Array]:
     return {
-        tensor.name: Layout.of(tensor).view(store_for(tensor, program, None, DRAWS[0]))
+        tensor.name: BufferLayout.of(tensor).view(store_for(tensor, program, None, DRAWS[0]))
         for tensor in program.inputs
         if tensor.name in names
     }

@@ -14,7 +14,7 @@ from typing import Any
 from einsmith.backends.registry import driver_for
 from einsmith.ir.program import Program
 from einsmith.runtime.artifact import Artifact
-from einsmith.tune.benchmark_inputs import BenchmarkInputs, Loaded
+from einsmith.tune.benchmark_inputs import BenchmarkInputs, LoadedCandidate
 from einsmith.tune.checks import Checker
 from einsmith.tune.data import DRAWS
 from einsmith.tune.report import Status
@@ -31,7 +31,7 @@ _ENOUGH_VISIBILITY = 0.9
 
 
 @dataclass(frozen=True)
-class Problem:
+class MeasureSetup:
     program: Program
     target: str
     index: int
@@ -50,7 +50,7 @@ class Outcome:
 
 
 class MeasureWorker:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: MeasureSetup) -> None:
         self._driver = driver_for(problem.target, problem.index)
         self._bench_inputs = BenchmarkInputs(
             problem.program, self._driver, problem.values, problem.is_timed
@@ -109,16 +109,16 @@ class MeasureWorker:
         )
         return rival_wins(time_default, time_rival, lambda: time.monotonic() > deadline)
 
-    def _load(self, artifact: Artifact) -> Loaded:
-        return Loaded(
+    def _load(self, artifact: Artifact) -> LoadedCandidate:
+        return LoadedCandidate(
             artifact, self._bench_inputs, self._scratch_limit, not self._checker.is_staged
         )
 
-    def _time(self, loaded: Loaded, budget: float, copies: int) -> float:
+    def _time(self, loaded: LoadedCandidate, budget: float, copies: int) -> float:
         calls = [loaded.call(copy) for copy in range(copies)]
         return max(self._driver.time(calls, budget), 1e-9)
 
-    def _check(self, loaded: Loaded, whole: bool) -> tuple[Outcome | None, float]:
+    def _check(self, loaded: LoadedCandidate, whole: bool) -> tuple[Outcome | None, float]:
         once = self._run(loaded) if self._checker.has_witness else self._settle(loaded)
         if fault := loaded.fault():
             return Outcome(Status.WRONG, None, fault, is_fault=True), once
@@ -136,7 +136,7 @@ class MeasureWorker:
             )
         return None, once
 
-    def _run(self, loaded: Loaded) -> float:
+    def _run(self, loaded: LoadedCandidate) -> float:
         loaded.prepare()
         began = time.perf_counter()
         loaded.run()
@@ -147,7 +147,7 @@ class MeasureWorker:
             self._checker.prepare()
             self._is_prepared = True
 
-    def _settle(self, loaded: Loaded) -> float:
+    def _settle(self, loaded: LoadedCandidate) -> float:
         """Runs on the data that shows most: a result that is all NaN, or all zero, hides faults."""
         has_floats = any(tensor.dtype.is_float for tensor in self._bench_inputs.program.inputs)
         scores: list[float] = []

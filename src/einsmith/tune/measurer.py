@@ -12,8 +12,8 @@ from typing import Any
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
 from einsmith.runtime.artifact import Artifact
-from einsmith.tune.measure_worker import MeasureWorker, Outcome, Problem
-from einsmith.tune.pool import Pool
+from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker, Outcome
+from einsmith.tune.pool import WorkerPool
 from einsmith.tune.report import Status
 from einsmith.tune.worker_group import WorkerGroup
 from einsmith.tune.workers import Crashed, Hung, Lost, Worker
@@ -23,14 +23,14 @@ _LEAST_LIMIT, _PATIENCE = 2.0, 10.0
 """A later candidate may take this many seconds, and this many times what the first one took."""
 
 
-def _measure_worker_on(problem: Problem, index: int) -> MeasureWorker:
+def _measure_worker_on(problem: MeasureSetup, index: int) -> MeasureWorker:
     return MeasureWorker(replace(problem, index=index))
 
 
 class Measurer:
     """It has a measuring process for each of the pool's devices."""
 
-    def __init__(self, problem: Problem, pool: Pool) -> None:
+    def __init__(self, problem: MeasureSetup, pool: WorkerPool) -> None:
         self._worker_group = WorkerGroup(
             partial(pool.measurers, partial(_measure_worker_on, problem)), in_rotation=True
         )

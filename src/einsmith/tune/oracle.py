@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.program import Program
-from einsmith.language.sampling import Expected, sample, sample_cost
+from einsmith.reference.sampling import Expected, sample, sample_cost
 from einsmith.tune.buffers import Array
 
 _TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)

@@ -165,7 +165,7 @@ def building_turn(device: Device) -> Turn | None:
     return None if device.is_gpu else Turn("cpu", is_shared=True)
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     """Each call makes new workers, on the machines that are there at the time."""
 
     target: str

@@ -50,7 +50,7 @@ class Trial:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class TuningReport:
     """Times are those of one call's kernels, in seconds."""
 
     config: str
@@ -107,10 +107,10 @@ class Report:
         return "\n".join(f"{label:10}{text}" for label, text in [*rows, ("config", self.config)])
 
 
-def read_report(data: Mapping[str, Any]) -> Report:
-    """From what `Report.to_json` gave."""
-    known = {field.name: data[field.name] for field in fields(Report)}
-    return replace(Report(**known), trials=tuple(map(Trial._from_json, data["trials"])))
+def read_report(data: Mapping[str, Any]) -> TuningReport:
+    """From what `TuningReport.to_json` gave."""
+    known = {field.name: data[field.name] for field in fields(TuningReport)}
+    return replace(TuningReport(**known), trials=tuple(map(Trial._from_json, data["trials"])))
 
 
 def describe_providers(providers: Mapping[str, float | str]) -> str:

@@ -18,7 +18,7 @@ from einsmith.tune.budget import Budget
 from einsmith.tune.build_pool import BUILD_LIMIT, Build, BuildPool
 from einsmith.tune.measure_worker import Outcome
 from einsmith.tune.measurer import Measurer
-from einsmith.tune.report import Report, Status, Trial, duration
+from einsmith.tune.report import Status, Trial, TuningReport, duration
 from einsmith.tune.search import Search
 from einsmith.tune.sign_test import LEAST_GAIN
 
@@ -28,19 +28,19 @@ _FINAL_SHARE, _LONGEST_FINAL = 0.06, 1.0
 _BEYOND_DOUBT = 1.5
 """A lead over the default in the race that needs no sign test."""
 
-Hear: TypeAlias = Callable[[Sequence[Trial], Report | None], None]
+Hear: TypeAlias = Callable[[Sequence[Trial], TuningReport | None], None]
 """Takes the trials that are new or changed, and the report if the search were stopped now.
 
 That report's winner has yet to pass the last check. There is none while no candidate is right.
 """
 
 
-class BadIndex(Error, IndexError):
+class InputIndexError(Error, IndexError):
     """An index in the caller's own data is out of bounds, as a call would report."""
 
 
 @dataclass(eq=False)
-class Entry:
+class TrialEntry:
     trial: Trial
     artifact: Artifact | None = None
     is_earlier: bool = False
@@ -72,9 +72,9 @@ class TuningSession:
         hear: Hear,
     ) -> None:
         """`earlier` are a stopped search's trials. Each stands until it is measured again."""
-        self.entries: list[Entry] = []
+        self.entries: list[TrialEntry] = []
         """Those of this search."""
-        self._known = {trial.config: Entry(trial, is_earlier=True) for trial in earlier}
+        self._known = {trial.config: TrialEntry(trial, is_earlier=True) for trial in earlier}
         """The latest entry for each config, of this search or an earlier one."""
         self._duplicates = 0
         self._provider_set = provider_set
@@ -84,23 +84,23 @@ class TuningSession:
         self._hear = hear
         self._final_seconds = min(_FINAL_SHARE * budget.seconds, _LONGEST_FINAL)
         self._default = default.to_text()
-        self._finalists: list[Entry] = []
+        self._finalists: list[TrialEntry] = []
 
     @property
-    def ranking(self) -> list[Entry]:
+    def ranking(self) -> list[TrialEntry]:
         right = [entry for entry in self.entries if entry.trial.is_right]
         return sorted(right, key=lambda entry: entry.seconds)
 
     @property
-    def default(self) -> Entry | None:
+    def default(self) -> TrialEntry | None:
         return self._known.get(self._default)
 
     @property
-    def leader(self) -> Entry | None:
+    def leader(self) -> TrialEntry | None:
         """The entry that wins if it passes the last check."""
         return next((e for e in self._order(self._known.values()) if e.trial.is_right), None)
 
-    def announce(self, changed: Iterable[Entry] = ()) -> None:
+    def announce(self, changed: Iterable[TrialEntry] = ()) -> None:
         leader = self.leader
         standing = self.report(leader, interrupted=True) if leader else None
         self._hear([entry.trial for entry in changed], standing)
@@ -178,7 +178,9 @@ class TuningSession:
             others = (entry for entry in self._finalists if entry.trial.provider != provider)
             self._finalists = [default, *others]
 
-    def winner(self, last_check: Callable[[Entry, Iterable[Entry]], Outcome | None]) -> Entry:
+    def winner(
+        self, last_check: Callable[[TrialEntry, Iterable[TrialEntry]], Outcome | None]
+    ) -> TrialEntry:
         """The fastest whose whole output is right."""
         while leader := self.leader:
             failure = last_check(leader, self._known.values())
@@ -191,10 +193,10 @@ class TuningSession:
             f" the first was {(self.default or next(iter(self._known.values()))).verdict}"
         )
 
-    def report(self, winner: Entry, interrupted: bool) -> Report:
+    def report(self, winner: TrialEntry, interrupted: bool) -> TuningReport:
         default, compiler = self.default, self._provider_set.compiler
         entries = sorted(self._known.values(), key=lambda entry: entry is not default)
-        return Report(
+        return TuningReport(
             config=winner.trial.config,
             provider=winner.trial.provider,
             seconds=winner.seconds,
@@ -225,11 +227,11 @@ class TuningSession:
                 found[name] = own[0].verdict
         return found
 
-    def _order(self, entries: Iterable[Entry]) -> list[Entry]:
+    def _order(self, entries: Iterable[TrialEntry]) -> list[TrialEntry]:
         """Finalists first: their times were taken side by side."""
         default = self.default
 
-        def rank(entry: Entry) -> tuple[bool, float]:
+        def rank(entry: TrialEntry) -> tuple[bool, float]:
             is_finalist = entry.trial.is_right and entry in self._finalists
             margin = LEAST_GAIN if is_finalist and entry is default else 1
             return not is_finalist, entry.seconds / margin
@@ -263,7 +265,7 @@ class TuningSession:
         heats = [(entry.artifact, self._to_beat(entry)) for entry in built if entry.artifact]
         for entry, (outcome, place) in zip(built, self._measurer.trials(heats), strict=True):
             if outcome.is_fault and not self.entries:
-                raise BadIndex(outcome.detail)
+                raise InputIndexError(outcome.detail)
             entry.judge(outcome)
             entry.trial = replace(entry.trial, measured_on=place)
         self._known.update((entry.trial.config, entry) for entry in entries.values())
@@ -278,7 +280,7 @@ class TuningSession:
         note += f", best {duration(ranking[0].seconds)}" if ranking else ""
         self._show(self._budget.spent(len(self.entries)), note)
 
-    def _entry(self, build: Build) -> Entry | None:
+    def _entry(self, build: Build) -> TrialEntry | None:
         """A candidate that has yet to be measured, if it was built."""
         if build.error is None and build.artifact is None:
             self._duplicates += 1
@@ -291,9 +293,9 @@ class TuningSession:
         trial = Trial(
             config, provider, status, None, str(build.error), build.estimate, build.seconds
         )
-        return Entry(trial, build.artifact)
+        return TrialEntry(trial, build.artifact)
 
-    def _to_beat(self, entry: Entry) -> float:
+    def _to_beat(self, entry: TrialEntry) -> float:
         """Each provider's first candidate is timed in full, however slow."""
         ranking = self.ranking
         is_known = any(other.trial.provider == entry.trial.provider for other in ranking)

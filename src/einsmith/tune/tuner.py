@@ -17,11 +17,11 @@ from einsmith.store.store import default_store
 from einsmith.tune.audit import last_check
 from einsmith.tune.budget import Budget
 from einsmith.tune.build_pool import BuildPool
-from einsmith.tune.measure_worker import Problem
+from einsmith.tune.measure_worker import MeasureSetup
 from einsmith.tune.measurer import Measurer
-from einsmith.tune.pool import Pool
+from einsmith.tune.pool import WorkerPool
 from einsmith.tune.progress import Show, progress_bar
-from einsmith.tune.report import Report, Trial
+from einsmith.tune.report import Trial, TuningReport
 from einsmith.tune.search import Search
 from einsmith.tune.session import Hear, TuningSession
 
@@ -31,7 +31,7 @@ _REVIVED = 3
 
 def tune(
     program: Program,
-    pool: Pool,
+    pool: WorkerPool,
     budget: Budget,
     *,
     values: Mapping[str, Any],
@@ -42,7 +42,7 @@ def tune(
     earlier: Sequence[Trial] = (),
     is_stopped: bool = False,
     hear: Hear = lambda trials, standing: None,
-) -> Report:
+) -> TuningReport:
     """`values` holds the scalar arguments and the user's integer tensors, where there are any.
 
     The configurations in `start` are tried right after the default. `earlier` are the trials of a
@@ -54,7 +54,7 @@ def tune(
     search, settled = _resumed(provider_set, start, preselected, earlier)
     budget = replace(budget, trials=max(budget.trials - settled, 1))
     with (
-        closing(Measurer(Problem(program, pool.target, 0, dict(values)), pool)) as measurer,
+        closing(Measurer(MeasureSetup(program, pool.target, 0, dict(values)), pool)) as measurer,
         # Closed last, so that the builds under way can finish and their workers stay warm.
         closing(BuildPool(provider_set, pool, budget.trials)) as build_pool,
         progress_bar(progress) as show,

@@ -39,13 +39,13 @@ class Make:
 
 
 @dataclass(frozen=True)
-class Run:
+class MethodCall:
     method: str
     arguments: tuple[Any, ...]
     sends_notes: bool = False
 
 
-Request: TypeAlias = Make | Run | Turn
+Request: TypeAlias = Make | MethodCall | Turn
 """A turn is answered once it has come, and lasts until the next request is answered."""
 
 
@@ -100,7 +100,7 @@ def serve() -> None:
                     subject = None  # the old object's memory goes before the new one asks for any
                     tempfile.tempdir = folder
                     subject = factory() if factory else None
-                case Run(method, arguments, sends_notes):
+                case MethodCall(method, arguments, sends_notes):
                     notes = [partial(_note, replies)] * sends_notes
                     with turn:
                         result = getattr(subject, method)(*arguments, *notes)

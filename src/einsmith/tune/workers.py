@@ -20,7 +20,7 @@ from typing import Any, Protocol
 from einsmith import settings
 from einsmith.temporary import TemporaryFolder
 from einsmith.tune.turns import Turn
-from einsmith.tune.worker import IDLE_SECONDS, Answer, Make, Request, Run, receive, send
+from einsmith.tune.worker import IDLE_SECONDS, Answer, Make, MethodCall, Request, receive, send
 
 _OPEN_SECONDS = 600.0
 
@@ -110,7 +110,7 @@ class Remote:
     ) -> Any:
         """With `hear`, the method gets one more argument: a function that sends it a note."""
         self.open()
-        return self._call(Run(method, arguments, hear is not None), limit, hear)
+        return self._call(MethodCall(method, arguments, hear is not None), limit, hear)
 
     def interrupt(self) -> None:
         """Ctrl-C for the call that another thread is in."""
@@ -147,7 +147,7 @@ class Remote:
         return process
 
     def _call(
-        self, request: Run | None, limit: float, hear: Callable[[Any], None] | None = None
+        self, request: MethodCall | None, limit: float, hear: Callable[[Any], None] | None = None
     ) -> Any:
         with self._calling:
             process = self._started()

@@ -11,7 +11,7 @@ import numpy as np
 
 import einsmith as es
 from einsmith.backends.cuda.driver import CudaDriver
-from einsmith.backends.cuda.library import Library
+from einsmith.backends.cuda.library import SharedLibrary
 from einsmith.backends.registry import backend_named, device_for
 from tests.backends.cuda.mock_gpu import ON_LAUNCH, ON_LOAD
 from tests.codegen.simt import shim
@@ -40,7 +40,7 @@ def call(op, *arrays):
 
 
 run, mock = shim._runner(), ctypes.CDLL(sys.argv[1])
-backend_named("cuda").open = lambda index: CudaDriver(index, Library(sys.argv[1]))
+backend_named("cuda").open = lambda index: CudaDriver(index, SharedLibrary(sys.argv[1]))
 for hook, function in (("mock_on_load", on_load), ("mock_on_launch", on_launch)):
     ctypes.c_void_p.in_dll(mock, hook).value = ctypes.cast(function, ctypes.c_void_p).value
 

@@ -1,7 +1,7 @@
 import pytest
 
 from einsmith.backends.cuda.driver import CudaDriver
-from einsmith.backends.cuda.library import Library
+from einsmith.backends.cuda.library import SharedLibrary
 from einsmith.backends.registry import driver_for
 from tests.backends.cuda.mock_gpu import MockGpu
 from tests.backends.cuda.rig import Rig
@@ -16,7 +16,7 @@ def rig(request, tmp_path):
         yield Rig(driver_for("cuda:interpreter"))
     elif kind == "mock":
         mock = MockGpu(tmp_path)
-        yield Rig(CudaDriver(0, Library(mock.path)), mock)
+        yield Rig(CudaDriver(0, SharedLibrary(mock.path)), mock)
         assert not mock.errors
     else:
         yield Rig(driver_for("cuda"))

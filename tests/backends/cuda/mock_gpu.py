@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from einsmith.backends.cuda.build import IrBuilder
-from einsmith.backends.cuda.interpreter.function import Kernel
-from einsmith.backends.cuda.interpreter.memory import Machine, Region, TensorMap
+from einsmith.backends.cuda.interpreter.function import InterpretedKernel
+from einsmith.backends.cuda.interpreter.memory import AddressRange, Machine, TensorMap
 from einsmith.backends.cuda.interpreter.syntax import parse
 from einsmith.backends.cuda.library import CUlaunchConfig
 from einsmith.backends.registry import device_for
@@ -79,7 +79,7 @@ class MockGpu:
         """Lets the mock run `binary`, by interpreting the source that it was built from."""
         text = IrBuilder().build(source, device_for("cuda:interpreter")).code.decode()
         kinds = re.findall(r"%\w+: ([^ ,)]+)", parse(text).text)
-        self.kernels.append((binary, Kernel(text), kinds))
+        self.kernels.append((binary, InterpretedKernel(text), kinds))
 
     def _load(self, image, name):
         for position, (binary, _, _) in enumerate(self.kernels):
@@ -98,10 +98,10 @@ class MockGpu:
             self.launches.append(config)
             assert config.blockDimX == binary.facts["threads"]
             assert config.sharedMemBytes == binary.facts["shared"]
-            if isinstance(kernel, Kernel):  # Triton's have two more parameters
+            if isinstance(kernel, InterpretedKernel):  # Triton's have two more parameters
                 assert [read(parameters[len(kinds) + n], "u8") for n in range(2)] == [0, 0]
             values = [self._value(parameters[n], kind) for n, kind in enumerate(kinds)]
-            regions = [Region("memory", 256, 2**48, True)]
+            regions = [AddressRange("memory", 256, 2**48, True)]
             kernel.run(Machine(regions, config.gridDimX), values)
         except BaseException as error:
             self.errors.append(error)

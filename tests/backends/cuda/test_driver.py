@@ -12,7 +12,7 @@ import pytest
 
 from einsmith.backends.cuda import library
 from einsmith.backends.cuda.driver import CudaDriver
-from einsmith.backends.cuda.library import Constant, Library
+from einsmith.backends.cuda.library import Constant, SharedLibrary
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import DType
@@ -23,7 +23,7 @@ mocked = on("mock")
 
 
 def current_context(rig):
-    return Library(rig.mock.path).handle("cuCtxGetCurrent")
+    return SharedLibrary(rig.mock.path).handle("cuCtxGetCurrent")
 
 
 def test_constants_and_structures_match_the_header(tmp_path):
@@ -63,14 +63,14 @@ def test_detection_corrects_the_nearest_profile(rig):
     assert device.bandwidth == pytest.approx(0.9e12)
     assert device.cache_bytes == 1 << 20
     rig.mock.variable("major").value, rig.mock.variable("minor").value = 12, 1
-    newer = CudaDriver(1, Library(rig.mock.path)).device
+    newer = CudaDriver(1, SharedLibrary(rig.mock.path)).device
     assert (newer.name, newer.arch) == ("Mock B", "sm_121")
     assert "wgmma" not in newer.features
 
 
 @mocked
 def test_an_unusable_gpu_is_explained(rig):
-    cuda = Library(rig.mock.path)
+    cuda = SharedLibrary(rig.mock.path)
     with pytest.raises(TargetError, match="no GPU 2: NVIDIA's driver sees 2"):
         CudaDriver(2, cuda)
     rig.mock.variable("major").value = 3
@@ -80,12 +80,12 @@ def test_an_unusable_gpu_is_explained(rig):
     with pytest.raises(TargetError, match=r"CUDA_ERROR_NO_DEVICE.*CUDA_VISIBLE_DEVICES"):
         CudaDriver(0, cuda)
     with pytest.raises(TargetError, match="install the driver"):
-        Library(rig.mock.path + ".absent")
+        SharedLibrary(rig.mock.path + ".absent")
 
 
 @mocked
 def test_a_launch_on_another_gpu_leaves_the_thread_as_it_was(rig):
-    cuda = Library(rig.mock.path)
+    cuda = SharedLibrary(rig.mock.path)
     first = cuda.handle("cuDevicePrimaryCtxRetain", 0)
     cuda.call("cuCtxPushCurrent_v2", first)
     x = np.ones(5, np.float32)
@@ -97,7 +97,7 @@ def test_a_launch_on_another_gpu_leaves_the_thread_as_it_was(rig):
 
 @mocked
 def test_loading_and_allocating_work_inside_a_capture(rig):
-    cuda = Library(rig.mock.path)
+    cuda = SharedLibrary(rig.mock.path)
     cuda.call("cuCtxPushCurrent_v2", cuda.handle("cuDevicePrimaryCtxRetain", 0))
     stream = cuda.handle("cuStreamCreate", 0)
     cuda.call("cuStreamBeginCapture_v2", stream, 0)

@@ -7,9 +7,9 @@ import pytest
 
 from einsmith.ir.build import apply, cast
 from einsmith.ir.dtypes import BOOL, FLOAT32, DType
-from einsmith.ir.expr import Axis, Op
+from einsmith.ir.expr import Apply, Axis
 from einsmith.ir.operations import BINARY_MATH, UNARY_MATH
-from einsmith.lower.tile import Lane, Loop, Store
+from einsmith.lower.tile import Loop, Store, TileDim
 from tests.codegen.cpu.harness import HOST, each_device, kernel, load, run, tensor
 
 NARROW = [dtype for dtype in DType if dtype.is_narrow_float]
@@ -22,15 +22,15 @@ def evaluate(build, inputs, device=HOST):
     size = len(inputs[0])
     arrays = {f"in{place}": array for place, array in enumerate(inputs)}
     sources = [tensor(name, array) for name, array in arrays.items()]
-    lane, index = Lane("i", size), Axis("i", size)
-    stores = {lane: [], index: []}
+    dim, index = TileDim("i", size), Axis("i", size)
+    stores = {dim: [], index: []}
     for at, made in stores.items():
         values = build(*(load(source, at) for source in sources))
         for name, value in values.items():
-            key = f"{name} {at is lane}"
+            key = f"{name} {at is dim}"
             arrays[key] = np.zeros(size, value.dtype.numpy)
-            made.append(Store(tensor(key, arrays[key]), (at,), value, (lane,) * (at is lane)))
-    run(kernel(*stores[lane], Loop(index, 0, size, tuple(stores[index]))), arrays, device)
+            made.append(Store(tensor(key, arrays[key]), (at,), value, (dim,) * (at is dim)))
+    run(kernel(*stores[dim], Loop(index, 0, size, tuple(stores[index]))), arrays, device)
     for name in values:
         assert_same(arrays[f"{name} True"], arrays[f"{name} False"], name)
     return {name: arrays[f"{name} True"] for name in values}
@@ -224,5 +224,5 @@ def test_casts(source):
 
 def test_bitcast():
     x = floats(np.float32, 40)
-    result = evaluate(lambda a: {"y": Op("bitcast", (a,), DType.INT32)}, [x])["y"]
+    result = evaluate(lambda a: {"y": Apply("bitcast", (a,), DType.INT32)}, [x])["y"]
     assert (result == x.view(np.int32)).all()

@@ -8,7 +8,7 @@ import pytest
 from einsmith.ir.build import all_of, apply, cast, const, in_range, minimum, select
 from einsmith.ir.dtypes import DTYPES, FLOAT32, INT64
 from einsmith.ir.expr import Axis, Combine, Param, Sym, Tensor, ceil_div
-from einsmith.lower.tile import Assign, Bind, Check, Dot, Lane, Loop, Reduce, Scan, Store, Tile
+from einsmith.lower.tile import Assign, Bind, Check, Dot, Loop, Reduce, Scan, Store, Tile, TileDim
 from tests.codegen.cpu.harness import each_device, fenced, kernel, load, run, tensor
 
 RNG = np.random.default_rng(1)
@@ -24,13 +24,13 @@ def sample(shape, dtype="float32", at_end=True):
 def test_padded_loads_of_every_step(dtype, at_end, device):
     x, steps = sample(101, dtype, at_end), (1, 2, 3, 4, 5, -1, -2)
     y = fenced(np.zeros((len(steps), 121), dtype))
-    block, lane = Axis("block", 6), Lane("j", 21)
-    j, stores = block * 21 + lane, []
+    block, dim = Axis("block", 6), TileDim("j", 21)
+    j, stores = block * 21 + dim, []
     for row, step in enumerate(steps):
         at = j * step + (-3 if step > 0 else 104)
         value = load(tensor("x", x), at, mask=in_range(at, 101), other=row)
         stores.append(
-            Store(tensor("y", y), (const(row, INT64), j), value, (lane,), in_range(j, 121))
+            Store(tensor("y", y), (const(row, INT64), j), value, (dim,), in_range(j, 121))
         )
     run(kernel(*stores, block=block), {"x": x, "y": y}, device)
     for row, step in enumerate(steps):
@@ -42,7 +42,7 @@ def test_padded_loads_of_every_step(dtype, at_end, device):
 @pytest.mark.parametrize("dtype", ["float32", "int16", "uint8", "float64"])
 def test_transposes(dtype, device):
     x, y = sample((45, 70), dtype), fenced(np.zeros((70, 45), dtype))
-    block, m, n = Axis("block", 6), Lane("m", 27), Lane("n", 32)
+    block, m, n = Axis("block", 6), TileDim("m", 27), TileDim("n", 32)
     i, j = block // 2 * 27 + m, block % 2 * 32 + n
     mask = all_of([in_range(i, 70), in_range(j, 45)])
     store = Store(tensor("y", y), (i, j), load(tensor("x", x), j, i, mask=mask), (m, n), mask)
@@ -50,7 +50,7 @@ def test_transposes(dtype, device):
     assert (y == x.T).all()
 
 
-def test_flattened_lanes_with_symbolic_sizes_and_unaligned_data():
+def test_flattened_dims_with_symbolic_sizes_and_unaligned_data():
     rows, cols, pitch = Sym("rows", 9), Sym("cols", 13), Sym("pitch", 20)
     x = np.frombuffer(bytearray(9 * 20 * 4 + 1), np.float32, offset=1).reshape(9, 20)
     x[...] = RNG.standard_normal(x.shape)
@@ -59,11 +59,11 @@ def test_flattened_lanes_with_symbolic_sizes_and_unaligned_data():
         Tensor("x", FLOAT32, (rows, cols), (pitch, 1), 1),
         Tensor.dense("y", FLOAT32, (rows, cols)),
     )
-    block, lane = Axis("block", ceil_div(rows * cols, 32)), Lane("at", 32)
-    at = block * 32 + lane
+    block, dim = Axis("block", ceil_div(rows * cols, 32)), TileDim("at", 32)
+    at = block * 32 + dim
     where, mask = (at // cols, at % cols), apply("lt", at, rows * cols)
     value = apply("mul", load(source, *where, mask=mask), Param("scale", FLOAT32))
-    made = kernel(Store(result, where, value, (lane,), mask), block=block)
+    made = kernel(Store(result, where, value, (dim,), mask), block=block)
     run(made, {"x": x, "y": y}, sizes={"rows": 9, "cols": 13, "pitch": 20}, scalars=[2])
     assert (y == 2 * x[:, :13]).all()
 
@@ -76,22 +76,22 @@ def test_reductions_and_scans(dtype, device):
             dtype
         )
     )
-    m, n, kind = Lane("m", 5), Lane("n", 43), DTYPES[dtype]
+    m, n, kind = TileDim("m", 5), TileDim("n", 43), DTYPES[dtype]
     value, arrays, body = load(tensor("x", x), m, n), {"x": x}, []
     peers = {Combine.SUM: np.add, Combine.MAX: np.maximum, Combine.MIN: np.minimum}
     expected = {}
     for combine, peer in peers.items():
-        for lanes, result in [
+        for dims, result in [
             ((m,), peer.reduce(x, 1, dtype)),
             ((n,), peer.reduce(x, 0, dtype)),
             ((m, n), peer.accumulate(x, 1, dtype)),
         ]:
             name = f"{combine.value}{len(arrays)}"
-            tile, expected[name] = Tile(name, lanes, kind), result
+            tile, expected[name] = Tile(name, dims, kind), result
             arrays[name] = fenced(np.zeros_like(result))
-            folded = m if lanes == (n,) else n
-            body.append((Scan if len(lanes) == 2 else Reduce)(tile, combine, value, folded))
-            body.append(Store(tensor(name, arrays[name]), lanes, tile, lanes))
+            folded = m if dims == (n,) else n
+            body.append((Scan if len(dims) == 2 else Reduce)(tile, combine, value, folded))
+            body.append(Store(tensor(name, arrays[name]), dims, tile, dims))
     run(kernel(*body), arrays, device)
     for name, result in expected.items():
         assert (arrays[name] == result).all(), name
@@ -102,13 +102,11 @@ def test_shared_stores_merge_and_bad_indices_fault(dtype):
     ids = RNG.integers(0, 7, 2000)
     ids[1234] = 2**40
     y = fenced(np.zeros(7, dtype))
-    block, lane = Axis("block", 125), Lane("i", 16)
-    at = load(tensor("ids", ids), block * 16 + lane)
+    block, dim = Axis("block", 125), TileDim("i", 16)
+    at = load(tensor("ids", ids), block * 16 + dim)
     inside = in_range(at, 7)
-    store = Store(
-        tensor("y", y), (at,), const(1, DTYPES[dtype]), (lane,), inside, Combine.SUM, True
-    )
-    made = kernel(Check(apply("not", inside), (lane,), 2), store, block=block, faults=("a", "b"))
+    store = Store(tensor("y", y), (at,), const(1, DTYPES[dtype]), (dim,), inside, Combine.SUM, True)
+    made = kernel(Check(apply("not", inside), (dim,), 2), store, block=block, faults=("a", "b"))
     assert run(made, {"ids": ids, "y": y}) == 2
     assert y.tolist() == np.bincount(ids[ids < 7]).tolist()
 
@@ -116,7 +114,7 @@ def test_shared_stores_merge_and_bad_indices_fault(dtype):
 def test_a_register_tile_in_a_loop():
     a, b, y = sample((11, 20)), sample((20, 37)), fenced(np.zeros((11, 37), np.float32))
     block, row, k = Axis("block", 9), Axis("row", 3), Axis("k", 20)
-    m, n = Lane("m", 4), Lane("n", 16)
+    m, n = TileDim("m", 4), TileDim("n", 16)
     i, j = row * 4 + m, block % 3 * 16 + n
     best = Tile("best", (m, n), FLOAT32)
     left = load(tensor("a", a), i, k, mask=in_range(i, 11))
@@ -134,7 +132,7 @@ def test_a_register_tile_in_a_loop():
 
 def product_kernel(a, b, y, instruction="fma", tile=(20, 40, 24), relu=False, **schedule):
     (rows, depth), cols, dtype = a.shape, b.shape[1], DTYPES[y.dtype.name]
-    m, n, k = (Lane(name, size) for name, size in zip("mnk", tile, strict=True))
+    m, n, k = (TileDim(name, size) for name, size in zip("mnk", tile, strict=True))
     across = ceil_div(cols, n.extent)
     block, start = Axis("block", ceil_div(rows, m.extent) * across), Axis("start", depth)
     top, side = block // across * m.extent, block % across * n.extent
@@ -183,7 +181,7 @@ def test_products(dtype, result, flip_a, flip_b, relu, device):
 
 def test_a_padded_window_shorter_than_a_vector():
     x, y = sample(11), fenced(np.zeros((11, 3), np.float32))
-    p, r = Lane("p", 11), Lane("r", 3)
+    p, r = TileDim("p", 11), TileDim("r", 3)
     value = load(tensor("x", x), p + r - 1, mask=in_range(p + r - 1, 11), other=1)
     run(kernel(Store(tensor("y", y), (p, r), value, (p, r))), {"x": x, "y": y})
     padded = np.pad(x, 1, constant_values=1)
@@ -193,15 +191,15 @@ def test_a_padded_window_shorter_than_a_vector():
 def test_names_cannot_break_the_source():
     names = ["int", "exp", "INT8_MAX", "f32x8", "es_block", "ü*/", "threads", "int64_t", "free"]
     arrays = {name: np.full(9, place, np.float32) for place, name in enumerate(names)}
-    lane, first = Lane("for", 9), tensor("int", arrays["int"])
-    value = apply("exp", load(first, lane))
-    run(kernel(*(Store(tensor(n, arrays[n]), (lane,), value, (lane,)) for n in names[1:])), arrays)
+    dim, first = TileDim("for", 9), tensor("int", arrays["int"])
+    value = apply("exp", load(first, dim))
+    run(kernel(*(Store(tensor(n, arrays[n]), (dim,), value, (dim,)) for n in names[1:])), arrays)
     assert all((arrays[name] == 1).all() for name in names[1:])
 
 
 def test_a_long_name_is_not_broken_across_lines():
-    name, x, lane = "y" * 60, sample(9), Lane("i", 9)
+    name, x, dim = "y" * 60, sample(9), TileDim("i", 9)
     y = np.zeros_like(x)
-    store = Store(tensor(name, y), (lane,), load(tensor("x", x), lane), (lane,))
+    store = Store(tensor(name, y), (dim,), load(tensor("x", x), dim), (dim,))
     run(replace(kernel(store), name=name), {name: y, "x": x})
     assert (y == x).all()

@@ -18,12 +18,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from einsmith.backends.cuda.interpreter.driver import InterpreterDriver, _Linked
+from einsmith.backends.cuda.interpreter.driver import InterpreterDriver, _LinkedInterpreter
 from einsmith.backends.driver import Binary
 from einsmith.backends.registry import backend_named, device_for
 from einsmith.backends.tools import zig_program
 from einsmith.codegen.simt.dialects import cuda, hip
-from einsmith.codegen.simt.family import simt_family
+from einsmith.codegen.simt.emitter import simt_emitter
 
 TARGETS = ["cuda:sm_90", "rocm:gfx942"]
 
@@ -117,7 +117,7 @@ class _Driver(InterpreterDriver):
     def link(self, kernels, tensors, params):
         warp = self.device.warp
         loaded = tuple((source, Kernel(binary, source.warps * warp)) for source, binary in kernels)
-        return _Linked(loaded, tuple(tensors), tuple(params))
+        return _LinkedInterpreter(loaded, tuple(tensors), tuple(params))
 
 
 @contextmanager
@@ -129,7 +129,7 @@ def shimmed(target, device=None):
     with patch.multiple(
         backend_named(device.target),
         profile=lambda arch: device,
-        families=lambda device: [simt_family(dialect)],
+        families=lambda device: [simt_emitter(dialect)],
         builders=lambda device: {dialect.language: Builder()},
         driver=lambda arch, index: driver,
     ):

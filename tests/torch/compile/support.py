@@ -9,7 +9,7 @@ import torch
 
 from einsmith.ir.expr import Axis, Expr, Read, Sym, as_expr, as_size
 from einsmith.ir.walk import rewrite
-from einsmith.language.reference import evaluate
+from einsmith.reference.evaluator import evaluate
 from einsmith.runtime.layout import concrete, span
 from einsmith.torch.bench.subjects import tensors_in
 from einsmith.torch.compile import Report, backend, specialization

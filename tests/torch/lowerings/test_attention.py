@@ -13,10 +13,10 @@ import einsmith.torch
 from einsmith.backends.registry import device_for
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Tensor
-from einsmith.language.reference import evaluate
 from einsmith.ops.array import Array
 from einsmith.ops.builder import Builder
 from einsmith.plan.planner import FUSION_LEVELS, plan
+from einsmith.reference.evaluator import evaluate
 from einsmith.torch.aten.table import table
 from einsmith.torch.dtypes import dtype_of
 

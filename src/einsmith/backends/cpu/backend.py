@@ -10,7 +10,7 @@ from einsmith.backends.driver import Builder, Driver
 from einsmith.devices.device import Device
 
 if TYPE_CHECKING:
-    from einsmith.codegen.family import Family
+    from einsmith.codegen.emitter import Emitter
 
 
 class CpuBackend(Backend):
@@ -21,12 +21,12 @@ class CpuBackend(Backend):
 
         return host_device()
 
-    def families(self, device: Device) -> Sequence[Family]:
+    def families(self, device: Device) -> Sequence[Emitter]:
         from einsmith.codegen.cpu.emit import emit
         from einsmith.codegen.cpu.space import space_for
-        from einsmith.codegen.family import GENERATED, Family
+        from einsmith.codegen.emitter import GENERATED, Emitter
 
-        return [Family("", GENERATED, "c", space_for, emit)]
+        return [Emitter("", GENERATED, "c", space_for, emit)]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.backends.cpu.build import CBuilder

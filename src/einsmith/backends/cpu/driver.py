@@ -28,7 +28,7 @@ _CONSTANT = -1
 
 
 @dataclass(frozen=True)
-class _Linked:
+class _LinkedCpu:
     kernels: tuple[tuple[Source, Entry], ...]
     tensors: tuple[str, ...]
     params: tuple[Param, ...]
@@ -79,7 +79,7 @@ class CpuDriver:
         kernels: Sequence[tuple[Source, Binary]],
         tensors: Sequence[str],
         params: Sequence[Param],
-    ) -> _Linked:
+    ) -> _LinkedCpu:
         device = self.device
         for _, binary in kernels:
             if (system := binary.facts.get("system", "linux")) != sys.platform:
@@ -89,7 +89,7 @@ class CpuDriver:
                     f"the kernel was built for {', '.join(missing)}, which {device.name} lacks"
                 )
         loaded = tuple((source, _load(binary.code)) for source, binary in kernels)
-        return _Linked(loaded, tuple(tensors), tuple(params), device.units)
+        return _LinkedCpu(loaded, tuple(tensors), tuple(params), device.units)
 
     def allocate(self, size: int) -> HostMemory:
         return HostMemory(size)

@@ -13,7 +13,7 @@ from einsmith.backends.driver import Builder, Driver
 from einsmith.devices.device import Device
 
 if TYPE_CHECKING:
-    from einsmith.codegen.family import Family
+    from einsmith.codegen.emitter import Emitter
 
 _INTERPRETER = "interpreter"
 _TRITON_FROM = 80
@@ -28,19 +28,19 @@ class CudaBackend(Backend):
             return replace(super().profile("sm_90"), name=_INTERPRETER)
         return super().profile(arch)
 
-    def families(self, device: Device) -> Sequence[Family]:
+    def families(self, device: Device) -> Sequence[Emitter]:
         from einsmith.codegen.simt.dialects import cuda
-        from einsmith.codegen.simt.family import simt_family
-        from einsmith.codegen.triton.family import TRITON
+        from einsmith.codegen.simt.emitter import simt_emitter
+        from einsmith.codegen.triton.emitter import TRITON
 
         if capability(device) < _TRITON_FROM:
-            return [simt_family(cuda(device))]
+            return [simt_emitter(cuda(device))]
         if device.name == _INTERPRETER:
             return [TRITON]
-        general = [TRITON, replace(simt_family(cuda(device)), is_rival=True)]
+        general = [TRITON, replace(simt_emitter(cuda(device)), is_rival=True)]
         if "wgmma" not in device.features:
             return general
-        from einsmith.codegen.hopper.family import SPECIALISTS
+        from einsmith.codegen.hopper.emitter import SPECIALISTS
 
         return [*general, *SPECIALISTS]
 

@@ -30,7 +30,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
 
 if TYPE_CHECKING:
-    from einsmith.backends.cuda.stages import Pipeline
+    from einsmith.backends.cuda.stages import TritonCompilation
 
 _SERIES = "3.6"
 _INSTALL = f"install it with: pip install 'triton=={_SERIES}.*'"
@@ -111,15 +111,15 @@ def _toolchain(device: Device, product: str) -> str:
 
 
 @contextmanager
-def _compiling(source: Source, device: Device) -> Iterator[Pipeline]:
+def _compiling(source: Source, device: Device) -> Iterator[TritonCompilation]:
     triton_version()
     threads_of(source, device)
     if "tma" not in device.features and any(isinstance(a, Descriptor) for a in source.arguments):
         raise TargetError(f"{source.name} uses tensor descriptors, which {device.arch} lacks")
     try:
-        from einsmith.backends.cuda.stages import Pipeline
+        from einsmith.backends.cuda.stages import TritonCompilation
 
-        yield Pipeline(source, device, _OPTIONS)
+        yield TritonCompilation(source, device, _OPTIONS)
     except Error:
         raise
     except Exception as error:

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import cycle, islice, pairwise
 from typing import TypeAlias
 
-from einsmith.backends.cuda.library import Constant, Library
+from einsmith.backends.cuda.library import Constant, SharedLibrary
 
 Call: TypeAlias = Callable[[int], None]
 
@@ -21,7 +21,7 @@ _MOST_CALLS = 256
 _FEWEST_REPLAYS, _MOST_SAMPLES = 3, 200
 
 
-def median_seconds(cuda: Library, stream: int, calls: Sequence[Call], budget: float) -> float:
+def median_seconds(cuda: SharedLibrary, stream: int, calls: Sequence[Call], budget: float) -> float:
     """The time of one call. The stream's context must be current."""
     cuda.call("cuCtxSynchronize")
     calls[0](stream)
@@ -40,7 +40,7 @@ def median_seconds(cuda: Library, stream: int, calls: Sequence[Call], budget: fl
         return statistics.median(_intervals(cuda, stream, [replay] * count)) / len(turns)
 
 
-def _intervals(cuda: Library, stream: int, calls: Sequence[Call]) -> list[float]:
+def _intervals(cuda: SharedLibrary, stream: int, calls: Sequence[Call]) -> list[float]:
     """The seconds that each call takes, with all of them queued back to back."""
     with ExitStack() as stack:
         events = []
@@ -60,7 +60,7 @@ def _intervals(cuda: Library, stream: int, calls: Sequence[Call]) -> list[float]
 
 
 @contextmanager
-def _graph(cuda: Library, stream: int, calls: Sequence[Call]) -> Iterator[Call]:
+def _graph(cuda: SharedLibrary, stream: int, calls: Sequence[Call]) -> Iterator[Call]:
     graph = ctypes.c_void_p()
     with ExitStack() as stack:
         stack.callback(cuda.attempt, "cuGraphDestroy", graph)  # refused while it is null

@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from einsmith.backends.cuda.library import OFFLINE, Constant, Library
+from einsmith.backends.cuda.library import OFFLINE, Constant, SharedLibrary
 from einsmith.devices.device import Device
 from einsmith.devices.profiles import load_profile
 from einsmith.devices.rates import sustained_bandwidth, with_units
 from einsmith.errors import TargetError
 
 
-class Context:
+class CudaContext:
     maker = "NVIDIA"
     advice = (
         "check nvidia-smi and CUDA_VISIBLE_DEVICES, and start workers by spawning, not forking;"
         f" {OFFLINE}"
     )
 
-    def __init__(self, library: Library, index: int) -> None:
+    def __init__(self, library: SharedLibrary, index: int) -> None:
         self.library = library
         try:
             library.call("cuInit", 0)
@@ -42,7 +42,7 @@ class Context:
         return self.library.handle("cuDevicePrimaryCtxRetain", self._ordinal)
 
     @contextmanager
-    def current(self) -> Iterator[Library]:
+    def current(self) -> Iterator[SharedLibrary]:
         """Makes this the thread's context, and afterwards leaves the thread as it was.
 
         Meanwhile the thread may load and allocate even though some stream is being captured.

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable, Sequence
 
 from einsmith.backends.cuda.clock import median_seconds
-from einsmith.backends.cuda.context import Context
+from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.cuda.launch import LinkedKernels, LoadedKernel
-from einsmith.backends.cuda.library import Constant, Library
+from einsmith.backends.cuda.library import Constant, SharedLibrary
 from einsmith.backends.cuda.memory import DeviceMemory, SharedPool
 from einsmith.backends.driver import Binary, Linked, Memory
 from einsmith.codegen.resources import ResourceError
@@ -24,10 +24,10 @@ _DEFAULT_SHARED = 48 * 1024
 class CudaDriver:
     uses_host_memory = False
 
-    def __init__(self, index: int = 0, library: Library | None = None) -> None:
-        self._open(index, Context(library or Library(), index))
+    def __init__(self, index: int = 0, library: SharedLibrary | None = None) -> None:
+        self._open(index, CudaContext(library or SharedLibrary(), index))
 
-    def _open(self, index: int, context: Context) -> None:
+    def _open(self, index: int, context: CudaContext) -> None:
         self.index = index
         self._context = context
         self._shared = SharedPool(self._context)

@@ -10,7 +10,7 @@ from ctypes import addressof, c_int32, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
-from einsmith.backends.cuda.context import Context
+from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.cuda.library import Constant, CUlaunchAttribute, CUlaunchConfig
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.backends.cuda.tensor_maps import TensorMaps
@@ -40,7 +40,7 @@ class LoadedKernel:
 class LinkedKernels:
     def __init__(
         self,
-        context: Context,
+        context: CudaContext,
         kernels: Sequence[LoadedKernel],
         tensors: Sequence[str],
         params: Sequence[Param],

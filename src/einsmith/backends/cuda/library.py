@@ -99,7 +99,7 @@ OFFLINE = (
 _FILE = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
-class Library:
+class SharedLibrary:
     def __init__(self, path: str = _FILE) -> None:
         try:
             self._library = ctypes.CDLL(path)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from einsmith.backends.cuda.context import Context
+from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.cuda.library import Constant
 from einsmith.backends.driver import ALIGNMENT, Bytes
 from einsmith.backends.host_memory import HostMemory
@@ -24,7 +24,7 @@ _SLAB = 1 << 16
 class DeviceMemory:
     """Each transfer waits for all earlier work on the GPU, and is complete when it returns."""
 
-    def __init__(self, context: Context, size: int) -> None:
+    def __init__(self, context: CudaContext, size: int) -> None:
         self._context, self._size = context, size
         with context.current() as cuda:
             self.address = cuda.handle("cuMemAlloc_v2", max(size, 1))
@@ -55,7 +55,7 @@ class DeviceMemory:
                 cuda.call("cuCtxSynchronize")
 
 
-def _free(context: Context, address: int, owner: int) -> None:
+def _free(context: CudaContext, address: int, owner: int) -> None:
     if os.getpid() == owner:  # a forked child cannot use its parent's context
         with suppress(TargetError), context.current() as cuda:
             cuda.call("cuMemFree_v2", address)
@@ -67,7 +67,7 @@ class SharedPool:
     No piece is freed or used again, since a captured graph may write to it after its op is gone.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: CudaContext) -> None:
         self._context = context
         self._next = self._stop = 0
         self._lock = threading.Lock()

@@ -26,7 +26,7 @@ _parsing = threading.Lock()
 """Guards `linecache`, and `ast.parse`, which Python 3.11 cannot run in two threads at once."""
 
 
-class Pipeline:
+class TritonCompilation:
     """One kernel on its way from source to machine code."""
 
     def __init__(self, source: Source, device: Device, options: dict[str, Any]) -> None:

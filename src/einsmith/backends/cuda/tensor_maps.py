@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Mapping
 from typing import Any
 
-from einsmith.backends.cuda.context import Context
+from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.cuda.library import Constant
 from einsmith.backends.cuda.signature import MAP_BYTES
 from einsmith.codegen.sizes import round_up
@@ -23,7 +23,7 @@ class TensorMaps:
 
     def __init__(
         self,
-        context: Context,
+        context: CudaContext,
         descriptor: Descriptor,
         facts: Mapping[str, Any],
         sizes: Mapping[str, int],

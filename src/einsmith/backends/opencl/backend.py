@@ -13,17 +13,17 @@ from einsmith.backends.portable import PortableBackend
 from einsmith.devices.device import Device
 
 if TYPE_CHECKING:
-    from einsmith.codegen.family import Family
+    from einsmith.codegen.emitter import Emitter
 
 
 class OpenClBackend(PortableBackend):
     name = "opencl"
 
-    def families(self, device: Device) -> Sequence[Family]:
+    def families(self, device: Device) -> Sequence[Emitter]:
         from einsmith.codegen.simt.dialects import opencl
-        from einsmith.codegen.simt.family import simt_family
+        from einsmith.codegen.simt.emitter import simt_emitter
 
-        return [simt_family(opencl(device))]
+        return [simt_emitter(opencl(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         return {"opencl": OpenClBuilder()}

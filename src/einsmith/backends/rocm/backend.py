@@ -12,7 +12,7 @@ from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.devices.device import Device
 
 if TYPE_CHECKING:
-    from einsmith.codegen.family import Family
+    from einsmith.codegen.emitter import Emitter
 
 _BEFORE_TRITON = re.compile(r"gfx90[0-79c]")
 
@@ -20,12 +20,12 @@ _BEFORE_TRITON = re.compile(r"gfx90[0-79c]")
 class RocmBackend(Backend):
     name = "rocm"
 
-    def families(self, device: Device) -> Sequence[Family]:
+    def families(self, device: Device) -> Sequence[Emitter]:
         from einsmith.codegen.simt.dialects import hip
-        from einsmith.codegen.simt.family import simt_family
+        from einsmith.codegen.simt.emitter import simt_emitter
 
         triton = () if _BEFORE_TRITON.fullmatch(device.arch) else super().families(device)
-        return [*triton, simt_family(hip(device))]
+        return [*triton, simt_emitter(hip(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.backends.cuda.build import TritonBuilder

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from einsmith.backends.cuda.context import Context
+from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.cuda.driver import CudaDriver
 from einsmith.backends.driver import Binary, Launch, Linked
 from einsmith.backends.rocm.hosted import HostedCall
@@ -22,7 +22,7 @@ from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
 
 
-class HipContext(Context):
+class HipContext(CudaContext):
     library: HipLibrary
     maker = "AMD"
     advice = f"check rocminfo, HIP_VISIBLE_DEVICES, and that you may open /dev/kfd; {OFFLINE}"

@@ -13,7 +13,7 @@ from ctypes import c_char_p, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
-from einsmith.backends.cuda.context import Context
+from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.driver import Binary, Launch
 from einsmith.backends.loading import open_library
 from einsmith.codegen.source import Descriptor, Source
@@ -23,7 +23,7 @@ from einsmith.ir.walk import evaluate_size
 
 class HostedCall:
     def __init__(
-        self, context: Context, source: Source, binary: Binary, tensors: Sequence[str]
+        self, context: CudaContext, source: Source, binary: Binary, tensors: Sequence[str]
     ) -> None:
         self._context, self._source = context, source
         self._views = [each for each in source.arguments if isinstance(each, Descriptor)]

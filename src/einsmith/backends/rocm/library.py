@@ -13,7 +13,7 @@ from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from enum import IntEnum
 from typing import Any
 
-from einsmith.backends.cuda.library import SIGNATURES, Library
+from einsmith.backends.cuda.library import SIGNATURES, SharedLibrary
 from einsmith.backends.rocm.places import runtime_names
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
@@ -51,7 +51,7 @@ class HipConstant(IntEnum):
     hipDeviceAttributeMultiprocessorCount = 63
 
 
-class HipLibrary(Library):
+class HipLibrary(SharedLibrary):
     """A device's context is its index plus one, since HIP keeps only a current device."""
 
     def __init__(self, names: Sequence[str] = ()) -> None:

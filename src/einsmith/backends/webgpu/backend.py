@@ -13,17 +13,17 @@ from einsmith.backends.webgpu.driver import WebGpuDriver
 from einsmith.devices.device import Device
 
 if TYPE_CHECKING:
-    from einsmith.codegen.family import Family
+    from einsmith.codegen.emitter import Emitter
 
 
 class WebGpuBackend(PortableBackend):
     name = "webgpu"
 
-    def families(self, device: Device) -> Sequence[Family]:
-        from einsmith.codegen.simt.family import simt_family
+    def families(self, device: Device) -> Sequence[Emitter]:
+        from einsmith.codegen.simt.emitter import simt_emitter
         from einsmith.codegen.simt.wgsl import wgsl
 
-        return [simt_family(wgsl(device))]
+        return [simt_emitter(wgsl(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         return {"wgsl": WgslBuilder()}

@@ -17,7 +17,7 @@ from einsmith.compat.digests import digest, fixed_inputs
 from einsmith.errors import Error
 from einsmith.tune.buffers import Array
 from einsmith.tune.measure import check_results
-from einsmith.tune.measure_worker import MeasureWorker, Problem
+from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker
 
 _TIMING_SECONDS = 0.5
 
@@ -59,7 +59,7 @@ def evaluate(compute: Compute, op: Op, arrays: dict[str, Array]) -> float:
             check_results(variant.program, arrays, results)
     indices = {name: array for name, array in arrays.items() if array.dtype.kind in "biu"}
     measure_worker = MeasureWorker(
-        Problem(variant.program, variant.site.target, variant.site.index, indices)
+        MeasureSetup(variant.program, variant.site.target, variant.site.index, indices)
     )
     seconds = measure_worker.race([variant.artifact], _TIMING_SECONDS)[0]
     digests = {f"K/{at}": digest(result) for at, result in enumerate(results.values())}

@@ -9,7 +9,7 @@ from einsmith.backends.registry import device_for
 from einsmith.cli.antares import variables
 from einsmith.cli.antares.evaluation import evaluate, inputs_for
 from einsmith.cli.files import write_text
-from einsmith.compat.backends import Backend, absence
+from einsmith.compat.backends import AntaresBackend, absence
 from einsmith.compat.compute import DEFAULT, Compute, read_compute
 from einsmith.compat.saved import RULE, read_saved, render, trailer
 from einsmith.compat.shelves import Shelf
@@ -26,7 +26,7 @@ def generate(file: Path | None) -> None:
         _generate(read_compute(variables.text("COMPUTE_V1") or DEFAULT), backend, file)
 
 
-def _generate(compute: Compute, backend: Backend, file: Path | None) -> None:
+def _generate(compute: Compute, backend: AntaresBackend, file: Path | None) -> None:
     config = variables.our_config(variables.text("CONFIG"), "CONFIG")
     steps = variables.number("STEP", 0) if config is None else 0
     is_forced = variables.text("COMMIT") == "force"
@@ -60,14 +60,14 @@ def _generate(compute: Compute, backend: Backend, file: Path | None) -> None:
         print(f"  >> Update current code to codehub: {COMMITTED.write(entry, source + ending)}")
 
 
-def _entry(compute: Compute, backend: Backend) -> str:
+def _entry(compute: Compute, backend: AntaresBackend) -> str:
     """The name under which COMMIT keeps this program's source for this device."""
     device = device_for(backend.or_stand_in().target, backend.index)
     return f"{key_of(compute.key, device.name, device.units)}.{backend.name}"
 
 
 def _tune(
-    compute: Compute, backend: Backend, arrays: dict[str, Array], steps: int
+    compute: Compute, backend: AntaresBackend, arrays: dict[str, Array], steps: int
 ) -> tuple[str, str]:
     """Gives the winner's config, and the trailer of its source."""
     op = compute.op(backend)
@@ -83,7 +83,7 @@ def _tune(
     return report.config, trailer(report.seconds, step, steps, completed)
 
 
-def _committed(compute: Compute, backend: Backend, text: str) -> tuple[str | None, str]:
+def _committed(compute: Compute, backend: AntaresBackend, text: str) -> tuple[str | None, str]:
     """The config and the trailer of a committed source, where they can still be used."""
     try:
         saved = read_saved(text, "the committed source")
@@ -94,7 +94,9 @@ def _committed(compute: Compute, backend: Backend, text: str) -> tuple[str | Non
     return config, saved.trailer if config == saved.config else ""
 
 
-def fitting(compute: Compute, backend: Backend, config: str | None, origin: str) -> str | None:
+def fitting(
+    compute: Compute, backend: AntaresBackend, config: str | None, origin: str
+) -> str | None:
     """A config from another machine or version, where it can still be used."""
     try:
         config = variables.our_config(config, origin)

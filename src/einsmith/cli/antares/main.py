@@ -14,7 +14,7 @@ from einsmith.cli.antares.evaluation import evaluate, inputs_for
 from einsmith.cli.antares.generation import COMMITTED, fitting, generate, show
 from einsmith.cli.files import check_writable
 from einsmith.cli.reporting import new_app, run_app
-from einsmith.compat.backends import BACKENDS, Backend, absence
+from einsmith.compat.backends import BACKENDS, AntaresBackend, absence
 from einsmith.compat.compute import Compute, read_compute
 from einsmith.compat.saved import read_saved, render
 from einsmith.compat.solution import write_solution
@@ -60,7 +60,7 @@ def compile_saved(file: Path, folder: Path) -> None:
 
 
 @contextmanager
-def _reopened(file: Path) -> Iterator[tuple[Compute, Backend, str | None]]:
+def _reopened(file: Path) -> Iterator[tuple[Compute, AntaresBackend, str | None]]:
     """The kernels are made again from the header: the code in a file never runs."""
     try:
         with file.open("rb") as stream:

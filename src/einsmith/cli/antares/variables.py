@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from einsmith import settings
-from einsmith.compat.backends import Backend, backend_for
+from einsmith.compat.backends import AntaresBackend, backend_for
 from einsmith.errors import Error
 from einsmith.providers.selection import read_config
 
@@ -54,7 +54,7 @@ def flag(name: str, default: bool = False) -> bool:
     return given not in _NO if given else default
 
 
-def backend(name: str = "") -> Backend:
+def backend(name: str = "") -> AntaresBackend:
     chosen = backend_for(name or text("BACKEND"))
     chosen = replace(chosen, index=max(number("DEVICE_ID", 0, least=-1), 0))
     if chosen.kind == "cpu":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from einsmith.codegen.cpu.library import Library
+from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.micro import Micro
 
 OPCODES = {"amx_int8": "tdpbssd", "amx_bf16": "tdpbf16ps"}
@@ -18,7 +18,7 @@ static const struct {
   1, 0, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};"""
 
 
-def product_function(library: Library, stem: str, micro: Micro, a_pitch: int) -> str:
+def product_function(library: HelperLibrary, stem: str, micro: Micro, a_pitch: int) -> str:
     """`a` and `b` hold words of several terms each, and `depth` counts words."""
     library.define("es_tiles", _SHAPES)
     name, element = f"es_{stem}", library.type(micro.dtype)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from einsmith.codegen.cpu.loops import Counter, Fetch, For, Node, Put, Slot, fetch, transform
+from einsmith.codegen.cpu.loops import Fetch, For, LoopCounter, Node, Put, Slot, fetch, transform
 from einsmith.codegen.cpu.rolling import extent_of, rolled
-from einsmith.codegen.cpu.storage import Storage
+from einsmith.codegen.cpu.storage import ArrayStorage
 from einsmith.ir.build import apply, const
 from einsmith.ir.expr import Axis, Combine, as_expr
 from einsmith.lower.blocking import BLOCK
@@ -20,7 +20,7 @@ class BlockedLoop:
     """
 
     def __init__(
-        self, storage: Storage, axis: Axis, vectors: dict[Fetch, Combine], slot: Slot
+        self, storage: ArrayStorage, axis: Axis, vectors: dict[Fetch, Combine], slot: Slot
     ) -> None:
         self.axis, self.slot = axis, slot
         sums = [v for v, combine in vectors.items() if combine is Combine.SUM and v.dtype.is_float]
@@ -38,8 +38,8 @@ class BlockedLoop:
         most = max(BLOCK // 2, math.isqrt(count))
         # A length that divides the loop needs no copy of the steps for the last block.
         length = next((n for n in range(most, most // 2, -1) if count % n == 0), most)
-        block = Counter(f"{axis.name}_block", count // length, axis)
-        turn, last = (Counter(axis.name, extent, axis) for extent in (length, count % length))
+        block = LoopCounter(f"{axis.name}_block", count // length, axis)
+        turn, last = (LoopCounter(axis.name, extent, axis) for extent in (length, count % length))
         body = (
             *rolled(transform(steps, {axis: as_expr(block * length + turn)}), [turn]),
             *self._added(self.totals, self.parts),

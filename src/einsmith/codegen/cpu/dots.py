@@ -5,22 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.codegen.cpu import amx, words
-from einsmith.codegen.cpu.loops import Array, Call, Fetch, For, Node, Put, fetch
+from einsmith.codegen.cpu.loops import CArray, Fetch, For, HelperCall, Node, Put, fetch
 from einsmith.codegen.cpu.micro import Micro, asked_tile, product_function
 from einsmith.codegen.cpu.nests import Nests
 from einsmith.codegen.cpu.proofs import is_implied
-from einsmith.codegen.cpu.storage import LINE, Place, vector_width
+from einsmith.codegen.cpu.storage import LINE, TileArray, vector_width
 from einsmith.codegen.sizes import round_up
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instructions_for
 from einsmith.errors import TargetError
 from einsmith.ir.build import all_of, apply, cast, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Expr, Op, Size, as_expr, ceil_div
+from einsmith.ir.expr import Apply, Expr, Size, as_expr, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute
 from einsmith.lower.schedule import Schedule
-from einsmith.lower.tile import Dot, Lane, Tile
+from einsmith.lower.tile import Dot, Tile, TileDim
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
 
@@ -29,7 +29,7 @@ _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
 class _Rows:
     """The left operand: its element is `array[row + along]`."""
 
-    array: Array
+    array: CArray
     row: Expr
     along: Expr
 
@@ -38,7 +38,7 @@ class _Rows:
 class _Panels:
     """The right operand: strips as wide as the register tile, `apart` from each other."""
 
-    array: Array
+    array: CArray
     pitch: int
     apart: int
 
@@ -47,8 +47,8 @@ class _Panels:
 class Lines:
     """Cache lines of a tensor: `offset` is in bytes, for each `line`."""
 
-    array: Array
-    line: Lane
+    array: CArray
+    line: TileDim
     offset: Expr
 
     @property
@@ -58,7 +58,7 @@ class Lines:
 
 def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, int, int]:
     """The micro-kernel's rows, its vectors in each, and their lanes."""
-    m, n = dot.tile.lanes
+    m, n = dot.tile.dims
     if dot.instruction in amx.OPCODES:
         return 2 * amx.SIDE, 2, amx.SIDE
     extent = max(n.extent, 2) if dot.instruction == "fma" else device.vector_bytes
@@ -71,16 +71,16 @@ def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, in
 
 def room(dot: Dot, schedule: Schedule, device: Device) -> dict[Tile, tuple[int, ...]]:
     """The extents that let the micro-kernel run past the ends of its tiles."""
-    m, n = dot.tile.lanes
+    m, n = dot.tile.dims
     rows, vectors, width = register_tile(dot, schedule, device)
     columns = round_up(n.extent, vectors * width)
     found: dict[Tile, tuple[int, ...]] = {dot.tile: (round_up(m.extent, rows), columns)}
-    if isinstance(dot.b, Tile) and dot.b.lanes == (dot.k, n):
+    if isinstance(dot.b, Tile) and dot.b.dims == (dot.k, n):
         found[dot.b] = dot.k.extent, columns
     return found
 
 
-class Product:
+class DotLowering:
     """One `Dot`, whose operands over arrays are `a` and `b`.
 
     `prepared` packs the right operand. `multiply` then does some of the rows, or all of them.
@@ -88,7 +88,7 @@ class Product:
 
     def __init__(self, dot: Dot, a: Expr, b: Expr, schedule: Schedule, nests: Nests) -> None:
         self.dot, self.nests, self.storage = dot, nests, nests.storage
-        self.m, self.n = dot.tile.lanes
+        self.m, self.n = dot.tile.dims
         self.cols = minimum(dot.cols, self.n.extent)
         self.height, self.vectors, self.width = register_tile(dot, schedule, nests.device)
         self.panels = -(-self.n.extent // (self.vectors * self.width))
@@ -96,8 +96,8 @@ class Product:
         self.builtin = added.builtin if added else ""
         self.prepared: list[Node] = []
         self.k, self.depth = dot.k, minimum(dot.depth, dot.k.extent)
-        self.terms: Lane | None = None
-        """Where `k` counts words, the lane over the terms that they hold."""
+        self.terms: TileDim | None = None
+        """Where `k` counts words, the dim over the terms that they hold."""
         if dot.instruction == "fma" or a.dtype.itemsize >= 4:
             self.a = cast(a, dot.tile.dtype)
             self.right = self._right_in_place() or self._packed(cast(b, dot.tile.dtype))
@@ -115,7 +115,7 @@ class Product:
 
     def _right_in_place(self) -> _Panels | None:
         b, dtype = self.dot.b, self.dot.tile.dtype
-        if isinstance(b, Tile) and b.lanes == (self.k, self.n) and b.dtype is dtype:
+        if isinstance(b, Tile) and b.dims == (self.k, self.n) and b.dtype is dtype:
             place = self.storage.tile(b)
             return _Panels(place.array, place.strides[0], self.vectors * self.width)
         return None
@@ -135,8 +135,8 @@ class Product:
         """Makes `k` and `depth` count 32-bit words, and gives `a` as terms and `b` as words."""
         dot, nests, n = self.dot, self.nests, self.n
         each, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
-        self.k = word = Lane("word", round_up(-(-dot.k.extent // each), step))
-        self.terms = terms = Lane("term", word.extent * each)
+        self.k = word = TileDim("word", round_up(-(-dot.k.extent // each), step))
+        self.terms = terms = TileDim("term", word.extent * each)
         self.depth = ceil_div(self.depth, each * step) * step
         a, b = words.lengthened(a, dot.k, terms), words.lengthened(b, dot.k, terms)
         if dot.instruction == "vnni" and not self.builtin:
@@ -148,13 +148,13 @@ class Product:
         return a, b
 
     def multiply(
-        self, c: Place, start: Size, top: Size, is_first: Expr, result: Lines | None = None
+        self, c: TileArray, start: Size, top: Size, is_first: Expr, result: Lines | None = None
     ) -> tuple[Node, ...]:
-        """The rows from `top`, as many as the first lane of `c`, which begin at its `start`.
+        """The rows from `top`, as many as the first dim of `c`, which begin at its `start`.
 
         The lines of `result` are prefetched meanwhile.
         """
-        m, k, storage, library = c.lanes[0], self.k, self.storage, self.nests.library
+        m, k, storage, library = c.dims[0], self.k, self.storage, self.nests.library
         remaining = minimum(self.dot.rows, self.m.extent) - top
         rows = minimum(remaining, m.extent)
         register_tiles = self.panels * -(-m.extent // self.height)
@@ -187,7 +187,7 @@ class Product:
         else:
             function = product_function(library, stem, micro)
             # Rows past the last one repeat it, so that the micro-kernel needs no masks.
-            row = Lane("row", round_up(m.extent, self.height) + self.height * micro.looks_ahead)
+            row = TileDim("row", round_up(m.extent, self.height) + self.height * micro.looks_ahead)
             arrays.append(storage.local("starts", INT64, row.extent))
             last = (remaining if micro.looks_ahead else rows) - 1
             first = substitute(left.row, {m: minimum(row, last)})
@@ -198,12 +198,12 @@ class Product:
         elif not isinstance(step, int):
             scalars.append(step)
         if result:
-            line = Lane("line", micro.warms * register_tiles)
+            line = TileDim("line", micro.warms * register_tiles)
             arrays += [result.array, storage.local("lines", INT64, line.extent)]
             offset = substitute(result.offset, {result.line: minimum(line, result.count - 1)})
             body += (For(line, line.extent, (Put(arrays[-1], line, offset),)),)
         addresses = ((c.array, start), *((array, 0) for array in arrays))
-        return (*body, Call(function, addresses, tuple(scalars)))
+        return (*body, HelperCall(function, addresses, tuple(scalars)))
 
     def _is_streamed(self) -> bool:
         """Whether each row of `a` is a new run of a tensor, which no prefetcher can foresee."""
@@ -211,7 +211,7 @@ class Product:
             return False
         return 64 <= self.k.extent <= 768  # a long run needs no help
 
-    def _left(self, m: Lane, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
+    def _left(self, m: TileDim, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
         """The rows from `top`, and before them the statements that copy them, if any."""
         k, nests, moved = self.k, self.nests, {self.m: top + m}
         if self.left is not None:
@@ -221,12 +221,10 @@ class Product:
             height = round_up(m.extent, self.height)
             body, copy = words.as_words(a, m, self.terms, k, (rows, self.depth), height, nests)
         else:
-            lanes = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
-            place = self.storage.padded("left", a.dtype, lanes)
+            dims = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)
+            place = self.storage.padded("left", a.dtype, dims)
             used = all_of([apply("lt", m, rows), apply("lt", k, self.depth)])
-            body = nests.elementwise(
-                Put(place.array, place.offset, a, mask=used), lanes, spill=True
-            )
+            body = nests.elementwise(Put(place.array, place.offset, a, mask=used), dims, spill=True)
             copy = fetch(place.array, place.offset)
         found = _split(copy, m, k)
         assert found is not None
@@ -258,7 +256,7 @@ def _expanded(index: Expr) -> Linear:
     for term, factor in form.terms.items():
         parts = Linear({term: 1})
         match term:
-            case Op("mul", (left, right)) if bool(left.free) != bool(right.free):
+            case Apply("mul", (left, right)) if bool(left.free) != bool(right.free):
                 moving, stride = (left, right) if left.free else (right, left)
                 inner = _expanded(moving)
                 parts = Linear.of(stride) * inner.constant
@@ -268,7 +266,7 @@ def _expanded(index: Expr) -> Linear:
     return total
 
 
-def _split(a: Fetch, m: Lane, k: Lane) -> _Rows | None:
+def _split(a: Fetch, m: TileDim, k: TileDim) -> _Rows | None:
     """`a`'s offset as a part for the row and a part for the term, unless they are entangled."""
     form = _expanded(a.offset)
     along = Linear({term: factor for term, factor in form.terms.items() if k in term.free}).expr()

@@ -8,18 +8,18 @@ from __future__ import annotations
 import math
 import textwrap
 
-from einsmith.codegen.cpu.library import Library, scalar_type
-from einsmith.codegen.cpu.loops import Array
+from einsmith.codegen.cpu.library import HelperLibrary, scalar_type
+from einsmith.codegen.cpu.loops import CArray
 from einsmith.codegen.cpu.lowering import FAULT, Lowering
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.operations import grouped
-from einsmith.codegen.cpu.printer import Printer
+from einsmith.codegen.cpu.printer import CPrinter
 from einsmith.codegen.names import Names
 from einsmith.codegen.sizes import round_up
 from einsmith.codegen.source import Argument, ErrorFlag, Source
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Param, Size, Sym, Tensor, as_expr
-from einsmith.lower.tile import Check, Dot, If, Kernel, Loop, Step, Store, lanes_of, operands, steps
+from einsmith.lower.tile import Check, Dot, If, Kernel, Loop, Step, Store, dims_of, operands, steps
 from einsmith.plan.cost import operations
 
 _STACK_BYTES = 12 * 1024
@@ -45,11 +45,11 @@ def emit(kernel: Kernel, device: Device) -> Source:
             parameters[array.name] = f"{'const ' * constant}{_element(library, array)} *"
 
     threaded = _is_threaded(kernel)
-    printer = Printer(library, names, atomic=threaded)
+    printer = CPrinter(library, names, atomic=threaded)
     block = names.of(kernel.block, kernel.block.name)
     printer.body(lowering.body(kernel.body, {}, hot=False))
     declarations, heap = _declarations(storage.arrays)
-    outer = Printer(library, names, atomic=False)
+    outer = CPrinter(library, names, atomic=False)
     blocks, work = outer.text(kernel.block.extent), _work(kernel.body)
     sharing, worthwhile = _sharing(kernel) if threaded else "", ""
     if not isinstance(kernel.block.extent * work, int):
@@ -101,14 +101,14 @@ def _work(body: tuple[Step, ...]) -> Size:
             turns = step.axis.extent if isinstance(step, Loop) else 1
             total = total + _work(step.body) * (1 if as_expr(turns).free else turns)
         elif isinstance(step, Dot):
-            total = total + math.prod(lane.extent for lane in (*step.tile.lanes, step.k)) // 4
+            total = total + math.prod(dim.extent for dim in (*step.tile.dims, step.k)) // 4
         else:
-            points = math.prod(lane.extent for lane in lanes_of(*operands(step)))
+            points = math.prod(dim.extent for dim in dims_of(*operands(step)))
             total = total + points * (1 + operations(*operands(step)))
     return total
 
 
-def _element(library: Library, array: Array) -> str:
+def _element(library: HelperLibrary, array: CArray) -> str:
     aligned = array.alignment >= array.dtype.itemsize
     return scalar_type(array.dtype) if aligned else library.unaligned(array.dtype)
 
@@ -122,7 +122,7 @@ def _heading(start: str, parameters: list[str]) -> str:
     return filled.replace("\0", " ")
 
 
-def _declarations(arrays: list[Array]) -> tuple[list[str], int]:
+def _declarations(arrays: list[CArray]) -> tuple[list[str], int]:
     """The smallest arrays go on the stack. Also gives the bytes of workspace for the rest."""
     lines, stack, heap = [], 0, 0
     for array in sorted(arrays, key=lambda each: each.size * each.dtype.itemsize):

@@ -17,7 +17,7 @@ from einsmith.codegen.cpu.loops import (
 )
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, conjuncts
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Expr, Op, Size, as_expr
+from einsmith.ir.expr import Apply, Expr, Size, as_expr
 from einsmith.ir.linear import Linear, bounds, slope
 from einsmith.ir.walk import rewrite, substitute, walk
 
@@ -47,7 +47,7 @@ def versioned(puts: list[Put], kept: Collection[Expr] = ()) -> tuple[Node, ...]:
 def unwrapped(node: Expr, tests: list[Expr]) -> Expr:
     """`x // c` or `x % c` for a vector whose lanes share one quotient, which joins `tests`."""
     match node:
-        case Op("floordiv" | "mod", (value, divisor)) if node.is_index and node.dtype is INT64:
+        case Apply("floordiv" | "mod", (value, divisor)) if node.is_index and node.dtype is INT64:
             slot = slot_of(value)
             step = slope(value, slot) if slot and slot not in divisor.free else None
             if slot is None or not isinstance(step, int) or step < 1:
@@ -75,7 +75,7 @@ def _everywhere(condition: Expr) -> Expr:
     if slot is None:
         return condition
     match condition:
-        case Op("lt" | "le", (left, right)) if left.dtype is INT64:
+        case Apply("lt" | "le", (left, right)) if left.dtype is INT64:
             if not (Linear.of(left).never_wraps() and Linear.of(right).never_wraps()):
                 return FALSE
             step = slope(right - left, slot)
@@ -91,7 +91,7 @@ def _tightest(tests: list[Expr]) -> Expr:
         key: object = test
         slack = 0
         match test:
-            case Op("lt" | "le", (left, right)) if test.is_index and left.dtype is INT64:
+            case Apply("lt" | "le", (left, right)) if test.is_index and left.dtype is INT64:
                 gap = Linear.of(right) - Linear.of(left)
                 if gap.never_wraps():
                     key, slack = frozenset(gap.terms.items()), gap.constant - (test.name == "lt")

@@ -2,8 +2,8 @@
 
 The helpers are templates in `helpers/`. A line `//: NAME TAG ...` starts one, and the first whose
 tags all hold is taken (`a|b` is either). One is for vectors, unless tagged `scalar` or `either`.
-In its text `$X` is filled in by `Library._field`, `@f` or `@f:i32` is another helper of the same
-width, `[[e]]` lists `e` for each lane `#`, and `HORNER(x, c...)` ends a declaration.
+In its text `$X` is filled in by `HelperLibrary._field`, `@f` or `@f:i32` is another helper of the
+same width, `[[e]]` lists `e` for each lane `#`, and `HORNER(x, c...)` ends a declaration.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def _templates() -> dict[str, list[tuple[list[set[str]], str]]]:
     return found
 
 
-class Library:
+class HelperLibrary:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._types: dict[str, str] = {}

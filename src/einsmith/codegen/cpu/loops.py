@@ -21,14 +21,14 @@ class Slot(Axis):
 
 
 @dataclass(frozen=True, eq=False)
-class Counter(Axis):
-    """Counts the vectors of a lane, or the turns of a loop."""
+class LoopCounter(Axis):
+    """Counts the vectors of a dim, or the turns of a loop."""
 
     origin: Axis
 
 
 @dataclass(frozen=True)
-class Array:
+class CArray:
     """Flat memory under its name in C. Bools are held as integers."""
 
     name: str
@@ -42,7 +42,7 @@ class Array:
 class Fetch(Expr):
     """`array[offset]` where `mask` holds, and elsewhere `other`."""
 
-    array: Array
+    array: CArray
     offset: Expr
     mask: Expr
     other: Const
@@ -80,7 +80,7 @@ class Across(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Text(Expr):
+class CText(Expr):
     """A scalar that is already C."""
 
     name: str
@@ -91,7 +91,7 @@ class Text(Expr):
 class Put:
     """A store of one element, or with a `slot` of one vector."""
 
-    array: Array
+    array: CArray
     offset: Expr
     value: Expr
     slot: Slot | None = None
@@ -125,19 +125,19 @@ class Keep:
 
 
 @dataclass(frozen=True)
-class Call:
+class HelperCall:
     """Calls a helper with the address of an element of each array, then with `scalars`."""
 
     function: str
-    arrays: tuple[tuple[Array, Size], ...]
+    arrays: tuple[tuple[CArray, Size], ...]
     scalars: tuple[Size, ...] = ()
     """Only the first array may be written."""
 
 
-Node: TypeAlias = Put | For | Branch | Keep | Call | Bind
+Node: TypeAlias = Put | For | Branch | Keep | HelperCall | Bind
 
 
-def fetch(array: Array, offset: Size) -> Fetch:
+def fetch(array: CArray, offset: Size) -> Fetch:
     return Fetch(array, as_expr(offset), TRUE, Const(0, array.dtype))
 
 
@@ -154,18 +154,18 @@ def nodes(body: tuple[Node, ...]) -> Iterator[Node]:
             yield from nodes(node.otherwise)
 
 
-def written(body: tuple[Node, ...]) -> set[Array]:
+def written(body: tuple[Node, ...]) -> set[CArray]:
     stored = {node.array for node in nodes(body) if isinstance(node, Put)}
-    return stored | {n.arrays[0][0] for n in nodes(body) if isinstance(n, Call) and n.arrays}
+    return stored | {n.arrays[0][0] for n in nodes(body) if isinstance(n, HelperCall) and n.arrays}
 
 
-def arrays_read(value: Expr) -> frozenset[Array]:
+def arrays_read(value: Expr) -> frozenset[CArray]:
     """Kept on each node, since the printer asks again after every store."""
     for node in walk(value, stop=lambda each: "_arrays" in vars(each)):
         if "_arrays" not in vars(node):
             own = frozenset([node.array] if isinstance(node, Fetch) else [])
             vars(node)["_arrays"] = own.union(*(vars(c)["_arrays"] for c in node.children))
-    found: frozenset[Array] = vars(value)["_arrays"]
+    found: frozenset[CArray] = vars(value)["_arrays"]
     return found
 
 

@@ -6,13 +6,13 @@ import math
 from dataclasses import replace
 
 from einsmith.codegen.cpu import dots
-from einsmith.codegen.cpu.library import Library
-from einsmith.codegen.cpu.loops import Array, Branch, Counter, For, Node, Put, fetch
+from einsmith.codegen.cpu.library import HelperLibrary
+from einsmith.codegen.cpu.loops import Branch, CArray, For, LoopCounter, Node, Put, fetch
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.nests import Folding, Nests
-from einsmith.codegen.cpu.patterns import Contraction, contraction_at, sibling_folds, successors
+from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
 from einsmith.codegen.cpu.prefetch import ahead_of_gathers
-from einsmith.codegen.cpu.storage import LINE, Storage
+from einsmith.codegen.cpu.storage import LINE, ArrayStorage
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, minimum
 from einsmith.ir.dtypes import BOOL, INT32, DType
@@ -22,7 +22,7 @@ from einsmith.ir.walk import substitute
 from einsmith.lower import tile as tiles
 from einsmith.plan.cost import size_in_bytes
 
-FAULT = Array("fault", INT32)
+FAULT = CArray("fault", INT32)
 _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
 _Values = dict[Expr, Size]
 
@@ -38,8 +38,8 @@ class Lowering:
                     room[owner] = tuple(map(max, extents, room.get(owner, extents)))
         self.schedule = kernel.schedule
         self.grid = [step.axis for step in kernel.body if isinstance(step, tiles.Bind)]
-        self.library = Library(device)
-        self.storage = Storage(device, names, room, shared)
+        self.library = HelperLibrary(device)
+        self.storage = ArrayStorage(device, names, room, shared)
         self.nests = Nests(self.storage, self.library)
 
     def body(self, body: tuple[tiles.Step, ...], values: _Values, hot: bool) -> tuple[Node, ...]:
@@ -63,7 +63,7 @@ class Lowering:
             place = self.storage.tile(step.tile)
             term = self._flat(step.value, values, place.array.dtype)
             folds.append(Folding(place, _merging(step.combine, step.tile.dtype), term))
-        return self.nests.reductions(folds, steps[0].lane)
+        return self.nests.reductions(folds, steps[0].dim)
 
     def _flat(self, value: Size, values: _Values, dtype: DType | None = None) -> Expr:
         result = self.storage.flattened(substitute(as_expr(value), values))
@@ -78,7 +78,7 @@ class Lowering:
                 place = storage.tile(tile)
                 put = Put(place.array, place.offset, self._flat(value, values, place.array.dtype))
                 is_idle = put.value is fetch(place.array, place.offset)
-                return () if is_idle else nests.elementwise(put, tile.lanes, hot)
+                return () if is_idle else nests.elementwise(put, tile.dims, hot)
             case tiles.Scan(tile, combine, value):
                 place = storage.tile(tile)
                 term = self._flat(value, values, place.array.dtype)
@@ -100,7 +100,7 @@ class Lowering:
         if isinstance(step, tiles.Check):
             failed = self._flat(step.failed, values)
             put = Put(FAULT, as_expr(0), Const(step.code, INT32), mask=failed, shared=True)
-            return self.nests.elementwise(put, [lane for lane in step.lanes if lane in failed.free])
+            return self.nests.elementwise(put, [dim for dim in step.dims if dim in failed.free])
         array, dtype = self.storage.tensor(step.tensor), step.tensor.dtype
         put = Put(
             array,
@@ -110,24 +110,24 @@ class Lowering:
             combine=step.combine and _merging(step.combine, dtype),
             shared=step.shared,
         )
-        return self.nests.elementwise(put, step.lanes)
+        return self.nests.elementwise(put, step.dims)
 
-    def _product(self, dot: tiles.Dot, values: _Values) -> dots.Product:
+    def _product(self, dot: tiles.Dot, values: _Values) -> dots.DotLowering:
         rows, cols, depth, a, b = (
             self._flat(each, values) for each in (dot.rows, dot.cols, dot.depth, dot.a, dot.b)
         )
         dot = replace(dot, rows=as_size(rows), cols=as_size(cols), depth=as_size(depth))
-        return dots.Product(dot, a, b, self.schedule, self.nests)
+        return dots.DotLowering(dot, a, b, self.schedule, self.nests)
 
-    def _contraction(self, whole: Contraction, values: _Values) -> tuple[Node, ...]:
+    def _contraction(self, whole: DotLoop, values: _Values) -> tuple[Node, ...]:
         """Finishes a few rows at a time, so that their sums are stored while still in cache."""
-        loop, (m, n) = whole.loop, whole.dots[0].tile.lanes
+        loop, (m, n) = whole.loop, whole.dots[0].tile.dims
         start, stop = self._ends(loop, values) if loop else (0, 1)
         turn: Size = loop.axis if loop else 0
         products = [self._product(dot, values) for dot in whole.dots]
-        is_turned = any(step.lanes[-1] is m for step in whole.epilogue)
-        row = tiles.Lane(m.name, _strip_height(m.extent, products[0], is_turned))
-        strip = Counter(f"{m.name}_strip", m.extent // row.extent, m)
+        is_turned = any(step.dims[-1] is m for step in whole.epilogue)
+        row = tiles.TileDim(m.name, _strip_height(m.extent, products[0], is_turned))
+        strip = LoopCounter(f"{m.name}_strip", m.extent // row.extent, m)
         top = strip * row.extent
         finished: _Values = {**values, m: top + row}
         work: list[Node] = []
@@ -142,8 +142,8 @@ class Lowering:
             finished[dot.tile] = fetch(place.array, place.offset + first)
         stores: list[Node] = []
         for step in whole.epilogue:
-            lanes = tuple(row if lane is m else lane for lane in step.lanes)
-            stores += self._write(replace(step, lanes=lanes), finished)
+            dims = tuple(row if dim is m else dim for dim in step.dims)
+            stores += self._write(replace(step, dims=dims), finished)
         work += [Branch(apply("le", stop - 1, turn), tuple(stores))] if loop else stores
         strips = minimum(ceil_div(products[0].dot.rows, row.extent), strip.extent)
         body = (
@@ -159,18 +159,18 @@ class Lowering:
         return (Branch(some, nodes, self.body(whole.epilogue, zeros, hot=False)),)
 
     def _result_lines(
-        self, whole: Contraction, values: _Values, row: tiles.Lane
+        self, whole: DotLoop, values: _Values, row: tiles.TileDim
     ) -> dots.Lines | None:
         """Where a strip goes, if that is too large for the cache and the sums are short."""
-        store, m = whole.epilogue[-1], whole.dots[0].tile.lanes[0]
+        store, m = whole.epilogue[-1], whole.dots[0].tile.dims[0]
         if whole.loop or not isinstance(store, tiles.Store) or not store.offset.is_index:
             return None
         if size_in_bytes(store.tensor) < 2 * self.storage.device.cache_bytes:
             return None
-        outer, inner = (row if lane is m else lane for lane in store.lanes)
+        outer, inner = (row if dim is m else dim for dim in store.dims)
         itemsize = store.tensor.dtype.itemsize
         each = -(-inner.extent * itemsize // LINE)
-        line = tiles.Lane("line", outer.extent * each)
+        line = tiles.TileDim("line", outer.extent * each)
         places = {outer: line // each, inner: line % each * (LINE // itemsize)}
         offset = substitute(self._flat(store.offset, values), places) * itemsize
         return dots.Lines(self.storage.tensor(store.tensor), line, as_expr(offset))
@@ -190,7 +190,7 @@ class Lowering:
         most = minimum(axis.extent, bounds(stop)[1])
         if step == 1 or not isinstance(start, int):
             if isinstance(most, int) and most != axis.extent:
-                axis = Counter(axis.name, most, axis)
+                axis = LoopCounter(axis.name, most, axis)
                 values = {**values, loop.axis: axis}
             plain = For(axis, stop, self.body(loop.body, values, hot), start, step, loop.unroll)
             if self.schedule.stages == 1 or not all(isinstance(s, tiles.Assign) for s in loop.body):
@@ -198,12 +198,12 @@ class Lowering:
             used = [self._flat(value, values) for value in tiles.expressions(loop.body)]
             return ahead_of_gathers(plain, used, self.schedule.stages, self.grid)
         # Counting turns shows the simplifier that the variable is a multiple of the step.
-        turn = Counter(axis.name, ceil_div(most - start, step), axis)
+        turn = LoopCounter(axis.name, ceil_div(most - start, step), axis)
         body = self.body(loop.body, {**values, axis: turn * step + start}, hot)
         return (For(turn, ceil_div(stop - start, step), body, unroll=loop.unroll),)
 
 
-def _strip_height(rows: int, product: dots.Product, is_turned: bool) -> int:
+def _strip_height(rows: int, product: dots.DotLowering, is_turned: bool) -> int:
     """A divisor of `rows`. Where the stores run along them, it must make long runs."""
     unit = math.lcm(product.height, product.width) if is_turned else product.height
     wanted = max(96 if is_turned else 24, unit)

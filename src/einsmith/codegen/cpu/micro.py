@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from einsmith.codegen.cpu.library import Library
+from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.operations import wrapping
 from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DType
@@ -56,7 +56,7 @@ def asked_tile(schedule: Schedule) -> tuple[int, int] | None:
     )
 
 
-def product_function(library: Library, stem: str, micro: Micro) -> str:
+def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     """Defines a function that sweeps `c` a few rows at a time, which keeps them of `a` in L1."""
     name, right = f"es_{stem}", library.type(micro.operand)
     left = right if micro.a_aligned else library.unaligned(micro.operand)
@@ -79,7 +79,7 @@ def product_function(library: Library, stem: str, micro: Micro) -> str:
     return library.define(name, f"{heading} {{\n{body}}}")
 
 
-def _corrections(library: Library, micro: Micro) -> list[str]:
+def _corrections(library: HelperLibrary, micro: Micro) -> list[str]:
     """VNNI takes `a` unsigned, so it was raised by 128. This is what that adds to each column."""
     dtype, width, vectors = micro.dtype, micro.width, micro.vectors
     panel = f"b + j / {vectors} * {micro.panel_pitch} + j % {vectors} * {width}"
@@ -94,7 +94,7 @@ def _corrections(library: Library, micro: Micro) -> list[str]:
     ]
 
 
-def _strip(library: Library, micro: Micro, left: str, height: int) -> list[str]:
+def _strip(library: HelperLibrary, micro: Micro, left: str, height: int) -> list[str]:
     """`height` rows against each panel in turn. `left` is the C type of `a`'s elements."""
     dtype, width = micro.dtype, micro.width
     vector, panel = library.type(dtype, width), micro.vectors * width

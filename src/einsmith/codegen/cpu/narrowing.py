@@ -5,7 +5,7 @@ from __future__ import annotations
 from einsmith.codegen.cpu.loops import slot_of
 from einsmith.ir.build import cast, maximum, minimum
 from einsmith.ir.dtypes import BOOL, INT32, INT64
-from einsmith.ir.expr import Const, Expr, Op, as_expr
+from einsmith.ir.expr import Apply, Const, Expr, as_expr
 from einsmith.ir.linear import Linear, bounds, slope
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.walk import substitute, walk
@@ -17,22 +17,22 @@ def narrowed(root: Expr, done: dict[Expr, Expr]) -> Expr:
     """`root` with its vectors of indices in 32 bits, wherever their ranges allow."""
 
     def opaque(node: Expr) -> bool:
-        return node in done or not isinstance(node, Op) or slot_of(node) is None
+        return node in done or not isinstance(node, Apply) or slot_of(node) is None
 
     for node in walk(root, stop=opaque):
-        if opaque(node) or not isinstance(node, Op):
+        if opaque(node) or not isinstance(node, Apply):
             done.setdefault(node, node)
             continue
         args = tuple(done[arg] for arg in node.args)
-        result: Expr = Op(node.name, args, node.dtype)
+        result: Expr = Apply(node.name, args, node.dtype)
         numbers = [arg for arg in (*node.args, node) if arg.dtype is not BOOL]
         indices = node.args[-1].dtype is INT64
         if indices and node.name == "cast" and fits_int32(node.args[0]):
-            result = Op("cast", (low_half(args[0]),), node.dtype)
+            result = Apply("cast", (low_half(args[0]),), node.dtype)
         elif indices and node.name in _NARROWED and all(map(fits_int32, numbers)):
             halves = tuple(arg if arg.dtype is BOOL else low_half(arg) for arg in args)
-            result = Op(node.name, halves, BOOL if node.dtype is BOOL else INT32)
-            result = result if node.dtype is BOOL else Op("cast", (result,), INT64)
+            result = Apply(node.name, halves, BOOL if node.dtype is BOOL else INT32)
+            result = result if node.dtype is BOOL else Apply("cast", (result,), INT64)
         elif indices and node.name in ("lt", "le"):
             result = _clamped(node) or result
         done[node] = done[result] = result
@@ -49,12 +49,12 @@ def low_half(value: Expr) -> Expr:
     match value:
         case Const():
             return cast(value, INT32)
-        case Op("cast", (inner,)) if inner.dtype.is_integer and inner.dtype.bits <= 32:
-            return inner if inner.dtype is INT32 else Op("cast", (inner,), INT32)
-    return Op("cast", (value,), INT32)
+        case Apply("cast", (inner,)) if inner.dtype.is_integer and inner.dtype.bits <= 32:
+            return inner if inner.dtype is INT32 else Apply("cast", (inner,), INT32)
+    return Apply("cast", (value,), INT32)
 
 
-def _clamped(test: Op) -> Expr | None:
+def _clamped(test: Apply) -> Expr | None:
     """A comparison of large indices in 32 bits: only the gap between its sides matters."""
     slot = slot_of(test)
     left, right = (Linear.of(arg) for arg in test.args)
@@ -65,5 +65,5 @@ def _clamped(test: Op) -> Expr | None:
     if not isinstance(step, int) or abs(step) > 2**20 or not (right - left).never_wraps():
         return None
     room = as_expr(maximum(minimum(substitute(gap, {slot: 0}), 2**30), -(2**30)))
-    moved = Op("mul", (low_half(slot), Const(-step, INT32)), INT32)
-    return Op(test.name, (moved, Op("cast", (room,), INT32)), BOOL)
+    moved = Apply("mul", (low_half(slot), Const(-step, INT32)), INT32)
+    return Apply(test.name, (moved, Apply("cast", (room,), INT32)), BOOL)

@@ -1,4 +1,4 @@
-"""Turns work on whole tiles into loops over their lanes, the last lane in vectors."""
+"""Turns work on whole tiles into loops over their dims, the last dim in vectors."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from einsmith.codegen.cpu import shuffles
 from einsmith.codegen.cpu.blocking import BlockedLoop
 from einsmith.codegen.cpu.interior import pace, versioned
-from einsmith.codegen.cpu.library import Library
+from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.loops import (
     Across,
-    Array,
-    Call,
-    Counter,
+    CArray,
     Fetch,
     For,
+    HelperCall,
+    LoopCounter,
     Node,
     Put,
     Slot,
@@ -25,13 +25,13 @@ from einsmith.codegen.cpu.loops import (
     transform,
 )
 from einsmith.codegen.cpu.rolling import around, extent_of, rolled, stop_of, unrolled, without
-from einsmith.codegen.cpu.storage import Place, Storage, vector_width
+from einsmith.codegen.cpu.storage import ArrayStorage, TileArray, vector_width
 from einsmith.ir.build import all_of, apply, identity, select
-from einsmith.ir.expr import Axis, Combine, Expr, Op, Size, as_expr
+from einsmith.ir.expr import Apply, Axis, Combine, Expr, Size, as_expr
 from einsmith.ir.linear import slope
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import find, substitute, walk
-from einsmith.lower.tile import Lane
+from einsmith.lower.tile import TileDim
 from einsmith.plan.algebra import combined
 
 _UNROLL_BUDGET = 400
@@ -45,32 +45,32 @@ _ACCUMULATORS = 4
 class Folding:
     """`value`, folded by `combine` into the tile at `place`."""
 
-    place: Place
+    place: TileArray
     combine: Combine
     value: Expr
 
 
 class Nests:
-    def __init__(self, storage: Storage, library: Library) -> None:
+    def __init__(self, storage: ArrayStorage, library: HelperLibrary) -> None:
         self.storage = storage
         self.library = library
         self.device = storage.device
 
     def elementwise(
-        self, put: Put, lanes: Sequence[Lane], hot: bool = False, spill: bool = False
+        self, put: Put, dims: Sequence[TileDim], hot: bool = False, spill: bool = False
     ) -> tuple[Node, ...]:
-        """Does `put` at every point of `lanes`. A small `hot` tile is unrolled, into registers.
+        """Does `put` at every point of `dims`. A small `hot` tile is unrolled, into registers.
 
         With `spill`, a vector that the mask lets in at its first lane is stored whole.
         """
-        [put] = transform([put], {lane: as_expr(0) for lane in lanes if lane.extent == 1})
-        lanes = [lane for lane in lanes if lane.extent > 1]
-        if not lanes:
+        [put] = transform([put], {dim: as_expr(0) for dim in dims if dim.extent == 1})
+        dims = [dim for dim in dims if dim.extent > 1]
+        if not dims:
             return (put,)
-        *outer, last = lanes
+        *outer, last = dims
         target = fetch(put.array, put.offset)
         slot, count, position = self._vectors(last, put.value, put.mask, target)
-        across = self._transposed_lane(put, outer, last, slot) if slot.extent >= 4 else None
+        across = self._transposed_dim(put, outer, last, slot) if slot.extent >= 4 else None
         if spill:
             put = replace(put, mask=substitute(put.mask, {last: last // slot.extent * slot.extent}))
         if across:
@@ -85,28 +85,28 @@ class Nests:
             puts, axes = unrolled(puts, [count]), list(outer)
         return rolled(puts, axes)
 
-    def reductions(self, folds: list[Folding], lane: Lane) -> tuple[Node, ...]:
-        """Independent folds that keep the same lanes. Those along their vectors share a loop."""
+    def reductions(self, folds: list[Folding], dim: TileDim) -> tuple[Node, ...]:
+        """Independent folds that keep the same dims. Those along their vectors share a loop."""
         nodes: list[Node] = []
         by_width: dict[Slot, list[Folding]] = {}
         for fold in folds:
-            place, value, kept = fold.place, fold.value, fold.place.lanes
-            along = self.contiguity(value, lane)
+            place, value, kept = fold.place, fold.value, fold.place.dims
+            along = self.contiguity(value, dim)
             if kept and self.contiguity(value, kept[-1]) >= along > -math.inf:
-                nodes += self._down_columns(place, fold.combine, value, lane)
-            elif lane.extent == 1:
-                nodes += self.elementwise(Put(place.array, place.offset, value), [*kept, lane])
+                nodes += self._down_columns(place, fold.combine, value, dim)
+            elif dim.extent == 1:
+                nodes += self.elementwise(Put(place.array, place.offset, value), [*kept, dim])
             else:
-                by_width.setdefault(self._vectors(lane, value)[0], []).append(fold)
+                by_width.setdefault(self._vectors(dim, value)[0], []).append(fold)
         for slot, sharing in by_width.items():
-            nodes += self._along_rows(sharing, lane, slot)
+            nodes += self._along_rows(sharing, dim, slot)
         return tuple(nodes)
 
-    def _along_rows(self, folds: list[Folding], lane: Lane, slot: Slot) -> tuple[Node, ...]:
-        width, vectors = slot.extent, -(-lane.extent // slot.extent)
+    def _along_rows(self, folds: list[Folding], dim: TileDim, slot: Slot) -> tuple[Node, ...]:
+        width, vectors = slot.extent, -(-dim.extent // slot.extent)
         most = max(min(_ACCUMULATORS, 2 * _ACCUMULATORS // len(folds)), 1)
         ways = min(_ways(vectors, Put(f.place.array, f.place.offset, f.value), most) for f in folds)
-        turn = Counter(lane.name, vectors // ways, lane)
+        turn = LoopCounter(dim.name, vectors // ways, dim)
         partials: dict[Fetch, Combine] = {}
         starts, steps, ends = [], [], []
         for fold in folds:
@@ -116,26 +116,26 @@ class Nests:
             neutral = identity(combine, fold.value.dtype)
             for way, part in enumerate(partial):
                 position = (turn * ways + way) * width + slot
-                [term] = self._spread(Put(parts, part.offset, fold.value), lane, position, slot)
-                value = select(apply("lt", position, lane.extent), term.value, neutral)
+                [term] = self._spread(Put(parts, part.offset, fold.value), dim, position, slot)
+                value = select(apply("lt", position, dim.extent), term.value, neutral)
                 starts.append(Put(parts, part.offset, neutral, slot))
                 steps.append(replace(term, value=_accumulate(combine, part, value)))
             partials |= dict.fromkeys(partial, combine)
             total = Across("fold", combine, combined(combine, partial), slot)
             ends.append(Put(array, fold.place.offset, total))
         loop = BlockedLoop(self.storage, turn, partials, slot).of(steps)
-        return around(folds[0].place.lanes, (*starts, *loop, *ends))
+        return around(folds[0].place.dims, (*starts, *loop, *ends))
 
     def _down_columns(
-        self, place: Place, combine: Combine, value: Expr, lane: Lane
+        self, place: TileArray, combine: Combine, value: Expr, dim: TileDim
     ) -> tuple[Node, ...]:
-        """Folds over a lane that is not the vectors', a few vectors at a time in registers."""
-        *outer, last = place.lanes
+        """Folds over a dim that is not the vectors', a few vectors at a time in registers."""
+        *outer, last = place.dims
         slot, count, _ = self._vectors(last, value)
         whole = Put(place.array, place.offset, value)
         ways = _ways(extent_of(count), whole, 2 * _ACCUMULATORS)
         parts = self.storage.local(f"{place.array.name}_parts", value.dtype, ways * slot.extent)
-        turn = Counter(last.name, extent_of(count) // ways, last)
+        turn = LoopCounter(last.name, extent_of(count) // ways, last)
         partial = [fetch(parts, slot + way * slot.extent) for way in range(ways)]
         starts, steps, ends = [], [], []
         for way, part in enumerate(partial):
@@ -143,16 +143,16 @@ class Nests:
             starts.append(Put(parts, part.offset, identity(combine, value.dtype), slot))
             steps.append(Put(parts, part.offset, _merge(combine, part, put.value), slot))
             ends.append(replace(put, value=part))
-        loop = BlockedLoop(self.storage, lane, dict.fromkeys(partial, combine), slot).of(steps)
+        loop = BlockedLoop(self.storage, dim, dict.fromkeys(partial, combine), slot).of(steps)
         return around(outer, (For(turn, turn.extent, (*starts, *loop, *ends)),))
 
-    def scan(self, place: Place, combine: Combine, value: Expr) -> tuple[Node, ...]:
-        *outer, lane = place.lanes
+    def scan(self, place: TileArray, combine: Combine, value: Expr) -> tuple[Node, ...]:
+        *outer, dim = place.dims
         put = Put(place.array, place.offset, value)
-        if lane.extent == 1:
-            return self.elementwise(put, place.lanes)
-        slot, count, position = self._vectors(lane, value)
-        [put] = self._spread(put, lane, position, slot)
+        if dim.extent == 1:
+            return self.elementwise(put, place.dims)
+        slot, count, position = self._vectors(dim, value)
+        [put] = self._spread(put, dim, position, slot)
         carried = self.storage.local("carry", value.dtype, slot.extent)
         carry, running = fetch(carried, slot), Across("prefix", combine, put.value, slot)
         onward = _merge(combine, carry, Across("last", combine, running, slot))
@@ -162,77 +162,83 @@ class Nests:
         start = Put(carried, slot, identity(combine, value.dtype), slot)
         return around(outer, (start, *loop.of(steps)))
 
-    def _vectors(self, lane: Lane, *values: Expr) -> tuple[Slot, Counter, Size]:
-        """A vector's slot, the count of vectors along `lane`, and the place that both give."""
+    def _vectors(self, dim: TileDim, *values: Expr) -> tuple[Slot, LoopCounter, Size]:
+        """A vector's slot, the count of vectors along `dim`, and the place that both give."""
         outside = walk(*values, stop=lambda node: node.is_index or isinstance(node, Fetch))
-        data = [n for n in (*outside, *find(Fetch, *values)) if lane in n.free and not n.is_index]
+        data = [n for n in (*outside, *find(Fetch, *values)) if dim in n.free and not n.is_index]
         sizes = [node.dtype.itemsize for node in (*data, *values)]
-        slot = Slot("lane", vector_width(self.device, lane.extent, max(sizes)))
-        count = Counter(lane.name, -(-lane.extent // slot.extent), lane)
+        slot = Slot("lane", vector_width(self.device, dim.extent, max(sizes)))
+        count = LoopCounter(dim.name, -(-dim.extent // slot.extent), dim)
         return slot, count, count * slot.extent + slot
 
-    def _spread(self, put: Put, lane: Lane, position: Size, slot: Slot) -> list[Put]:
-        """`put` over vectors, which must not reach memory past the end of `lane`."""
-        if lane.extent % slot.extent:
-            inside = apply("lt", position, lane.extent)
-            marker = Lane("inside", 2)  # stands for `inside`, which `lane` alone would make true
+    def _spread(self, put: Put, dim: TileDim, position: Size, slot: Slot) -> list[Put]:
+        """`put` over vectors, which must not reach memory past the end of `dim`."""
+        if dim.extent % slot.extent:
+            inside = apply("lt", position, dim.extent)
+            marker = TileDim("inside", 2)  # stands for `inside`, which `dim` alone would make true
             test = apply("lt", marker, 1)
 
-            def guard(array: Array, offset: Expr, mask: Expr) -> Expr:
-                padded = array.size and self._pace(offset, lane) in (0, 1)
+            def guard(array: CArray, offset: Expr, mask: Expr) -> Expr:
+                padded = array.size and self._pace(offset, dim) in (0, 1)
                 return mask if padded else all_of([mask, test])
 
             def rule(node: Expr) -> Expr:
-                if isinstance(node, Fetch) and lane in node.free:
+                if isinstance(node, Fetch) and dim in node.free:
                     mask = guard(node.array, node.offset, node.mask)
                     return Fetch(node.array, node.offset, mask, node.other)
                 return node
 
             [put] = transform([put], {}, rule)
-            folding = put.array.size and lane not in put.offset.free
+            folding = put.array.size and dim not in put.offset.free
             put = replace(put, mask=put.mask if folding else guard(put.array, put.offset, put.mask))
-            return transform([replace(put, slot=slot)], {lane: as_expr(position), test: inside})
-        return transform([replace(put, slot=slot)], {lane: as_expr(position)})
+            return transform([replace(put, slot=slot)], {dim: as_expr(position), test: inside})
+        return transform([replace(put, slot=slot)], {dim: as_expr(position)})
 
-    def _pace(self, offset: Expr, lane: Lane) -> Size | None:
-        """The elements from one point of `lane` to the next, in most vectors."""
-        step = slope(offset, lane)
-        if step is None and lane.extent > 1:
-            slot, _, position = self._vectors(lane, apply("lt", lane, 1))
-            return pace(substitute(offset, {lane: position}), slot)
+    def _pace(self, offset: Expr, dim: TileDim) -> Size | None:
+        """The elements from one point of `dim` to the next, in most vectors."""
+        step = slope(offset, dim)
+        if step is None and dim.extent > 1:
+            slot, _, position = self._vectors(dim, apply("lt", dim, 1))
+            return pace(substitute(offset, {dim: position}), slot)
         return step
 
-    def contiguity(self, value: Expr, lane: Lane) -> float:
-        """How well vectors along `lane` suit the fetches in `value`."""
-        steps = [self._pace(node.offset, lane) for node in find(Fetch, value)]
+    def contiguity(self, value: Expr, dim: TileDim) -> float:
+        """How well vectors along `dim` suit the fetches in `value`."""
+        steps = [self._pace(node.offset, dim) for node in find(Fetch, value)]
         score = sum(1 if step == 1 else 0 if step == 0 else -4 for step in steps)
-        return score if lane.extent > 1 else -math.inf
+        return score if dim.extent > 1 else -math.inf
 
-    def _transposed_lane(
-        self, put: Put, outer: list[Lane], last: Lane, slot: Slot
-    ) -> tuple[Lane, list[Fetch]] | None:
-        """A lane along which some fetches are contiguous, though `last` would gather them."""
+    def _transposed_dim(
+        self, put: Put, outer: list[TileDim], last: TileDim, slot: Slot
+    ) -> tuple[TileDim, list[Fetch]] | None:
+        """A dim along which some fetches are contiguous, though `last` would gather them."""
         cheap = (0, 1, *shuffles.SHUFFLED_STEPS)
         gathered = [f for f in find(Fetch, put.value) if self._pace(f.offset, last) not in cheap]
-        for lane in reversed(outer):
+        for dim in reversed(outer):
             found = [
                 node
                 for node in gathered
-                if self._pace(node.offset, lane) == 1 and not find(Fetch, *node.children)
+                if self._pace(node.offset, dim) == 1 and not find(Fetch, *node.children)
             ]
-            in_place = put.array in arrays_read(put.value) and lane not in put.offset.free
-            if found and lane.extent * 2 >= slot.extent and not in_place:
-                return lane, found
+            in_place = put.array in arrays_read(put.value) and dim not in put.offset.free
+            if found and dim.extent * 2 >= slot.extent and not in_place:
+                return dim, found
         return None
 
     def _transposing(
-        self, put: Put, outer: list[Lane], last: Lane, row: Lane, found: list[Fetch], slot: Slot
+        self,
+        put: Put,
+        outer: list[TileDim],
+        last: TileDim,
+        row: TileDim,
+        found: list[Fetch],
+        slot: Slot,
     ) -> tuple[Node, ...]:
         """Works square by square, turning each of `found` round in registers."""
         width = slot.extent
-        down = Counter(row.name, -(-row.extent // width), row)
-        along = Counter(last.name, -(-last.extent // width), last)
-        line = Counter("line", width, slot)
+        down = LoopCounter(row.name, -(-row.extent // width), row)
+        along = LoopCounter(last.name, -(-last.extent // width), last)
+        line = LoopCounter("line", width, slot)
         body: list[Node] = []
         squares: dict[Expr, Expr] = {}
         for node in found:
@@ -245,7 +251,9 @@ class Nests:
             fill = replace(fill, value=fill.value.rebuilt((fill.value.offset, mask)))
             fills = transform([fill], {last: as_expr(along * width + line)})
             body += versioned(unrolled(fills, [line]))
-            body.append(Call(shuffles.transpose(self.library, node.dtype, width), ((square, 0),)))
+            body.append(
+                HelperCall(shuffles.transpose(self.library, node.dtype, width), ((square, 0),))
+            )
         [put] = self._spread(transform([put], squares)[0], last, along * width + slot, slot)
         limits = {
             down: stop_of(down, substitute(without(put.mask, along), {row: down * width}), slot),
@@ -258,14 +266,16 @@ class Nests:
         else:
             body += rolled(puts, [line])
         inner = For(down, limits[down], (For(along, limits[along], tuple(body)),))
-        return around([lane for lane in outer if lane is not row], (inner,))
+        return around([dim for dim in outer if dim is not row], (inner,))
 
 
 def weight(put: Put) -> int:
     """Roughly the instructions that one vector of `put` takes."""
     visited = walk(put.value, stop=lambda node: node.is_index)
     costs = (
-        16 if isinstance(node, Op) and node.name.removeprefix("rough_") in COSTLY - {"div"} else 1
+        16
+        if isinstance(node, Apply) and node.name.removeprefix("rough_") in COSTLY - {"div"}
+        else 1
         for node in visited
         if node.children and not node.is_index
     )
@@ -284,6 +294,6 @@ def _merge(combine: Combine, total: Expr, term: Expr) -> Expr:
 
 def _accumulate(combine: Combine, total: Expr, term: Expr) -> Expr:
     match term:
-        case Op("mul", factors) if combine is Combine.SUM and term.dtype.is_float:
+        case Apply("mul", factors) if combine is Combine.SUM and term.dtype.is_float:
             return apply("fma", *factors, total)
     return _merge(combine, total, term)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from einsmith.codegen.cpu.library import Library, signed, unsigned
+from einsmith.codegen.cpu.library import HelperLibrary, signed, unsigned
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from einsmith.ir.expr import Const, Op, Sym
+from einsmith.ir.expr import Apply, Const, Sym
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find
 
@@ -56,12 +56,12 @@ def infix(symbol: str, left: str, right: str) -> str:
     return f"{grouped(left, tighter + same)} {symbol} {grouped(right, tighter)}"
 
 
-def takes_scalars(node: Op) -> bool:
+def takes_scalars(node: Apply) -> bool:
     """Whether C broadcasts an operand of this operation by itself."""
     return node.name in ("add", "sub", "mul", "div") and node.dtype.is_float
 
 
-def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
+def operation(library: HelperLibrary, node: Apply, width: int, args: list[str]) -> str:
     name, dtype = node.name.removeprefix("rough_"), node.args[-1].dtype
     match name:
         case "select" if width == 1:
@@ -109,32 +109,37 @@ def operation(library: Library, node: Op, width: int, args: list[str]) -> str:
     return library.call(name, dtype, width, *args)
 
 
-def _is_size(node: Op) -> bool:
+def _is_size(node: Apply) -> bool:
     """Arithmetic on run-time sizes reads better plain. Should it overflow, -fwrapv defines it."""
     return node.is_index and bool(find(Sym, node))
 
 
-def wrapping(library: Library, symbol: str, a: str, b: str, dtype: DType, width: int) -> str:
+def wrapping(library: HelperLibrary, symbol: str, a: str, b: str, dtype: DType, width: int) -> str:
     """Signed overflow is undefined in C, and small scalars would be promoted to a signed type."""
     modular = library.type(unsigned(dtype) if width > 1 or dtype.bits > 32 else DType.UINT32, width)
     result = f"({modular}){grouped(a)} {symbol} ({modular}){grouped(b)}"
     return f"({library.type(dtype, width)})({result})"
 
 
-def _full(node: Op, left: str, width: int) -> str:
+def _full(node: Apply, left: str, width: int) -> str:
     """The left operand in its whole type: C makes a literal, or a choice between two, an int."""
     operand = node.args[0]
     if width > 1 or node.dtype.bits < 64 or max(map(abs, bounds(node))) < 2**31:
         return left
-    small = isinstance(operand, Const | Op) and max(map(abs, bounds(operand))) < 2**32
+    small = isinstance(operand, Const | Apply) and max(map(abs, bounds(operand))) < 2**32
     return f"({node.dtype.label}_t){grouped(left)}" if small else left
 
 
-def _plain(library: Library, node: Op, width: int, args: list[str]) -> str | None:
+def _plain(library: HelperLibrary, node: Apply, width: int, args: list[str]) -> str | None:
     """C's own operator, where the operands' ranges make it right."""
     (least, _), (low, high) = bounds(node.args[0]), bounds(node.args[1])
     name, dtype, left = node.name, node.dtype, args[0]
-    if width == 1 and dtype.bits == 64 and name != "mod" and isinstance(node.args[0], Const | Op):
+    if (
+        width == 1
+        and dtype.bits == 64
+        and name != "mod"
+        and isinstance(node.args[0], Const | Apply)
+    ):
         left = f"({dtype.label}_t){grouped(left)}" if name in ("shl", "shr") else left
     if name in ("shl", "shr"):
         if low < 0 or high >= dtype.bits:
@@ -151,7 +156,7 @@ def _plain(library: Library, node: Op, width: int, args: list[str]) -> str | Non
     return infix(_INFIX[name], left, args[1]) if least >= 0 else None
 
 
-def convert(library: Library, text: str, source: DType, target: DType, width: int) -> str:
+def convert(library: HelperLibrary, text: str, source: DType, target: DType, width: int) -> str:
     def through(*steps: DType) -> str:
         result, current = text, source
         for step in steps:

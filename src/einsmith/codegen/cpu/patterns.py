@@ -23,7 +23,7 @@ from einsmith.lower.tile import (
 
 
 @dataclass(frozen=True)
-class Contraction:
+class DotLoop:
     """Sums that start at zero, take products in `loop` or just once, and are then only stored."""
 
     dots: tuple[Dot, ...]
@@ -31,7 +31,7 @@ class Contraction:
     epilogue: tuple[Store | Check, ...]
 
 
-def contraction_at(body: tuple[Step, ...]) -> Contraction | None:
+def contraction_at(body: tuple[Step, ...]) -> DotLoop | None:
     """The contraction that all of `body` is."""
     zeroed = []
     for step in body:
@@ -48,21 +48,21 @@ def contraction_at(body: tuple[Step, ...]) -> Contraction | None:
     dots = tuple(step for step in inner if isinstance(step, Dot))
     if not dots or dots != inner or [dot.tile for dot in dots] != zeroed:
         return None
-    is_alike = all((d.tile.lanes, d.rows) == (dots[0].tile.lanes, dots[0].rows) for d in dots)
-    is_tiled = all(set(step.lanes) == set(dots[0].tile.lanes) for step in epilogue)
+    is_alike = all((d.tile.dims, d.rows) == (dots[0].tile.dims, dots[0].rows) for d in dots)
+    is_tiled = all(set(step.dims) == set(dots[0].tile.dims) for step in epilogue)
     is_plain = not find(Tile, *expressions(dots)) and (loop is None or loop.step == 1)
     is_whole = bool(epilogue) and is_alike and is_tiled and is_plain
-    return Contraction(dots, loop, epilogue) if is_whole else None
+    return DotLoop(dots, loop, epilogue) if is_whole else None
 
 
 def sibling_folds(body: tuple[Step, ...]) -> list[Reduce]:
-    """The folds that `body` starts with, as far as they can share one loop over their lane."""
+    """The folds that `body` starts with, as far as they can share one loop over their dim."""
     found: list[Reduce] = []
     for step in body:
         if not isinstance(step, Reduce):
             break
         first, used = (found or [step])[0], find(Tile, step.value)
-        is_alike = (step.lane, step.tile.lanes) == (first.lane, first.tile.lanes)
+        is_alike = (step.dim, step.tile.dims) == (first.dim, first.tile.dims)
         if not is_alike or any(each.tile in used for each in found):
             break
         found.append(step)
@@ -80,7 +80,7 @@ def successors(body: tuple[Step, ...], declared: frozenset[Tile] = frozenset()) 
         elif isinstance(step, Assign | Reduce | Scan | Dot) and step.tile not in {*declared, *own}:
             own.append(step.tile)
             for source in find(Tile, step.value) if isinstance(step, Assign) else ():
-                is_alike = (source.lanes, source.dtype) == (step.tile.lanes, step.tile.dtype)
+                is_alike = (source.dims, source.dtype) == (step.tile.dims, step.tile.dtype)
                 if is_alike and source in own and last[source] == at:
                     found[step.tile] = found.get(source, source)
     return found

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from einsmith.codegen.cpu.loops import Branch, Call, Counter, Fetch, For, Node, arrays_read
+from einsmith.codegen.cpu.loops import (
+    Branch,
+    Fetch,
+    For,
+    HelperCall,
+    LoopCounter,
+    Node,
+    arrays_read,
+)
 from einsmith.codegen.cpu.rolling import around
 from einsmith.codegen.cpu.storage import LINE
 from einsmith.ir.build import apply, minimum
 from einsmith.ir.expr import Axis, Expr
 from einsmith.ir.linear import slope
 from einsmith.ir.walk import find, hint, substitute
-from einsmith.lower.tile import lanes_of
+from einsmith.lower.tile import dims_of
 
 _MOST_LINES = 16
 """After these, the processor follows a row by itself."""
@@ -33,7 +41,7 @@ def ahead_of_gathers(
         following = {fastest: minimum(fastest + 1, fastest.extent - 1)}
         asks = (n for row in rows for n in _prefetch(row, substitute(row.offset, following)))
         return (replace(loop, body=(*asks, *loop.body)),)
-    turn = Counter("ahead", axis.extent, axis)
+    turn = LoopCounter("ahead", axis.extent, axis)
     body = tuple(n for row in rows for n in _prefetch(row, substitute(row.offset, {axis: turn})))
     first = For(turn, minimum(loop.start + distance, loop.stop), body, loop.start)
     later = For(turn, axis + distance + 1, body, axis + distance)
@@ -44,17 +52,17 @@ def ahead_of_gathers(
 def _is_looked_up(row: Fetch, axis: Axis) -> bool:
     offset = row.offset
     is_from_tensors = not any(array.size for array in arrays_read(offset))
-    is_row = any(slope(offset, lane) == 1 for lane in lanes_of(offset))
+    is_row = any(slope(offset, dim) == 1 for dim in dims_of(offset))
     return not offset.is_index and axis in offset.free and is_from_tensors and is_row
 
 
 def _prefetch(row: Fetch, offset: Expr) -> tuple[Node, ...]:
-    lanes = sorted(lanes_of(offset), key=lambda lane: lane.name)
-    along = next(lane for lane in lanes if slope(offset, lane) == 1)
+    dims = sorted(dims_of(offset), key=lambda dim: dim.name)
+    along = next(dim for dim in dims if slope(offset, dim) == 1)
     each = LINE // row.dtype.itemsize
     # A row may start anywhere in a line, which matters to a short one.
     reach = along.extent + each * (along.extent < 4 * each)
     places = [min(at, along.extent - 1) for at in range(0, reach, each)]
     addresses = (substitute(offset, {along: at}) for at in places[:_MOST_LINES])
-    asks = tuple(Call("__builtin_prefetch", ((row.array, address),)) for address in addresses)
-    return around([lane for lane in reversed(lanes) if lane is not along], asks)
+    asks = tuple(HelperCall("__builtin_prefetch", ((row.array, address),)) for address in addresses)
+    return around([dim for dim in reversed(dims) if dim is not along], asks)

@@ -8,19 +8,19 @@ from contextlib import contextmanager
 import numpy as np
 
 from einsmith.codegen.cpu import shuffles
-from einsmith.codegen.cpu.library import Library, literal, unsigned
+from einsmith.codegen.cpu.library import HelperLibrary, literal, unsigned
 from einsmith.codegen.cpu.loops import (
     Across,
-    Array,
     Branch,
-    Call,
+    CArray,
+    CText,
     Fetch,
     For,
+    HelperCall,
     Keep,
     Node,
     Put,
     Slot,
-    Text,
     arrays_read,
     slot_of,
     written,
@@ -30,7 +30,7 @@ from einsmith.codegen.cpu.narrowing import fits_int32, low_half, narrowed
 from einsmith.codegen.cpu.operations import grouped, infix, operation, takes_scalars
 from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, identity
 from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
-from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Param, Size, Sym, as_expr
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Param, Size, Sym, as_expr
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute, walk
 from einsmith.lower.tile import Bind
@@ -38,8 +38,8 @@ from einsmith.lower.tile import Bind
 _LONGEST_INLINE = 56
 
 
-class Printer:
-    def __init__(self, library: Library, names: CNames, atomic: bool) -> None:
+class CPrinter:
+    def __init__(self, library: HelperLibrary, names: CNames, atomic: bool) -> None:
         self.library = library
         self.names = names
         self.atomic = atomic
@@ -71,7 +71,7 @@ class Printer:
         self._known = outer
         self._line("}")
 
-    def _forget(self, arrays: set[Array]) -> None:
+    def _forget(self, arrays: set[CArray]) -> None:
         if arrays:
             self._known = {k: v for k, v in self._known.items() if not arrays & arrays_read(k)}
 
@@ -108,7 +108,7 @@ class Printer:
                 if otherwise:
                     with self._block("else"):
                         self.body(otherwise)
-            case Call(function, arrays, scalars):
+            case HelperCall(function, arrays, scalars):
                 addresses = [self._address(array, offset) for array, offset in arrays]
                 self._line(f"{function}({', '.join([*addresses, *map(self.text, scalars)])});")
 
@@ -159,9 +159,9 @@ class Printer:
                 return literal(value, dtype)
             case Slot():
                 return self._iota(node, INT64)
-            case Op("cast", (Slot() as slot,), DType.INT32):
+            case Apply("cast", (Slot() as slot,), DType.INT32):
                 return self._iota(slot, INT32)
-            case Text(name):
+            case CText(name):
                 return name
             case Axis(name) | Sym(name) | Param(name):
                 return self.names.of(node, name)
@@ -169,7 +169,7 @@ class Printer:
                 return self._fetch(node)
             case Across():
                 return self._across(node)
-        assert isinstance(node, Op), node
+        assert isinstance(node, Apply), node
         lanes = slot_of(node)
         width = lanes.extent if lanes else 1
         args = [self._known[arg] for arg in node.args]
@@ -190,7 +190,7 @@ class Printer:
         width, dtype, stem = node.slot.extent, node.dtype, node.combine.value
 
         def merge(a: str, b: str) -> str:
-            step = Op(stem, (Text("a", dtype), Text("b", dtype)), dtype)
+            step = Apply(stem, (CText("a", dtype), CText("b", dtype)), dtype)
             return operation(self.library, step, width, [a, b])
 
         value = self.vector(node.value, width)
@@ -202,7 +202,7 @@ class Printer:
         function = shuffles.prefix(self.library, stem, dtype, width, merge, neutral)
         return self._variable(node, f"{function}({value})")
 
-    def _address(self, array: Array, offset: Size) -> str:
+    def _address(self, array: CArray, offset: Size) -> str:
         constant = Linear.of(offset).constant
         if constant and not as_expr(offset).is_index:  # so that neighbouring vectors share a base
             return infix("+", self._address(array, offset - constant), str(constant))
@@ -270,7 +270,9 @@ class Printer:
             value = self.vector(merged(put.combine, old, put.value), width)
             address = self._address(array, substitute(put.offset, {slot: 0}))
             match mask:
-                case Op("lt", (Slot(), Const(count))):  # a masked store is slow on some processors
+                case Apply(
+                    "lt", (Slot(), Const(count))
+                ):  # a masked store is slow on some processors
                     stem, operands = "store_first", [value, str(int(count) * dtype.itemsize)]
                 case _ if mask is TRUE:
                     stem, operands = "store", [value]
@@ -297,7 +299,7 @@ class Printer:
             base = substitute(put.offset, {slot: 0})  # with a symbolic step, `places` has a start
             place = infix("*", "lane", self.text(step))
         offset = infix("+", self._named(base), place)
-        value, test = Text(each(put.value), put.value.dtype), each(mask)
+        value, test = CText(each(put.value), put.value.dtype), each(mask)
         heading = f"for (int64_t lane = 0; lane < {slot.extent}; lane++)"
         if mask is TRUE and not put.shared:
             self._line(f"#pragma GCC unroll {slot.extent}")
@@ -307,7 +309,7 @@ class Printer:
     def _store_element(self, put: Put, offset: str, value: Expr) -> None:
         element, dtype = f"{put.array.name}[{offset}]", put.array.dtype
         if not self._is_atomic(put):
-            new = self.text(merged(put.combine, Text(element, dtype), value))
+            new = self.text(merged(put.combine, CText(element, dtype), value))
             self._line(f"{element} = {new};")
             self._known = {k: v for k, v in self._known.items() if element not in v}
             return
@@ -316,7 +318,7 @@ class Printer:
         self._line(f"{self.library.type(dtype)} {old}, {new};")
         self._line(f"__atomic_load(&{element}, &{old}, __ATOMIC_RELAXED);")
         with self._block("do"):
-            self._line(f"{new} = {self.text(merged(put.combine, Text(old, dtype), value))};")
+            self._line(f"{new} = {self.text(merged(put.combine, CText(old, dtype), value))};")
         swap = f"__atomic_compare_exchange(&{element}, &{old}, &{new}, 1, 0, 0)"
         self.lines[-1] += f" while (!{swap});"
 

@@ -20,10 +20,10 @@ from einsmith.codegen.cpu.loops import (
 )
 from einsmith.ir.build import TRUE, all_of, conjuncts, maximum, minimum, select
 from einsmith.ir.dtypes import BOOL, INT64
-from einsmith.ir.expr import Axis, Const, Expr, Op, Size, as_expr, as_size, ceil_div
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Size, as_expr, as_size, ceil_div
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import walk
-from einsmith.lower.tile import Lane
+from einsmith.lower.tile import TileDim
 
 
 def without(mask: Expr, axis: Axis) -> Expr:
@@ -35,9 +35,9 @@ def extent_of(axis: Axis) -> int:
     return axis.extent
 
 
-def around(lanes: Sequence[Lane], body: tuple[Node, ...]) -> tuple[Node, ...]:
-    for lane in reversed(lanes):
-        body = (For(lane, lane.extent, body),)
+def around(dims: Sequence[TileDim], body: tuple[Node, ...]) -> tuple[Node, ...]:
+    for dim in reversed(dims):
+        body = (For(dim, dim.extent, body),)
     return body
 
 
@@ -94,7 +94,7 @@ def _split(loop: For) -> tuple[Node, ...]:
 def _is_dear(node: Expr) -> bool:
     """Whether the C compiler would not hoist it: it reads memory, or is a true division."""
     match node:
-        case Op("floordiv" | "mod", (_, divisor)) if not isinstance(divisor, Const):
+        case Apply("floordiv" | "mod", (_, divisor)) if not isinstance(divisor, Const):
             return True
     return not node.is_index and bool(node.children)
 
@@ -104,7 +104,7 @@ def stop_of(axis: Axis, mask: Expr, slot: Slot | None) -> Size:
     stop = axis.extent
     for condition in conjuncts(mask):
         match condition:
-            case Op("lt" | "le", (left, right)) if condition.is_index and left.dtype is INT64:
+            case Apply("lt" | "le", (left, right)) if condition.is_index and left.dtype is INT64:
                 gap = Linear.of(right) - Linear.of(left) + int(condition.name == "le")
                 step = gap.terms.get(axis, 0)
                 if step >= 0 or not gap.never_wraps() or (slot and gap.terms.get(slot, 0) > 0):

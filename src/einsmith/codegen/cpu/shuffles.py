@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from einsmith.codegen.cpu.library import Library, scalar_type
+from einsmith.codegen.cpu.library import HelperLibrary, scalar_type
 from einsmith.ir.dtypes import INT32, DType
 
 SHUFFLED_STEPS = (-1, 2, 3, 4)
@@ -15,12 +15,14 @@ def _shuffle(a: str, b: str, picks: Iterable[int]) -> str:
     return f"__builtin_shufflevector({a}, {b}, {', '.join(map(str, picks))})"
 
 
-def _function(library: Library, name: str, result: str, parameters: str, lines: list[str]) -> str:
+def _function(
+    library: HelperLibrary, name: str, result: str, parameters: str, lines: list[str]
+) -> str:
     body = "".join(f"  {line}\n" for line in lines)
     return library.define(name, f"static inline {result} {name}({parameters}) {{\n{body}}}")
 
 
-def strided_load(library: Library, dtype: DType, width: int, step: int, masked: bool) -> str:
+def strided_load(library: HelperLibrary, dtype: DType, width: int, step: int, masked: bool) -> str:
     """Loads every `step`th element, touching nothing before the first or after the last."""
     vector, mask = library.type(dtype, width), library.type(INT32, width)
     wanted = [lane * step for lane in range(width)]
@@ -49,7 +51,7 @@ def strided_load(library: Library, dtype: DType, width: int, step: int, masked: 
     return _function(library, name, vector, parameters, [*lines, f"return {result};"])
 
 
-def transpose(library: Library, dtype: DType, width: int) -> str:
+def transpose(library: HelperLibrary, dtype: DType, width: int) -> str:
     """Transposes a square in place: by interleaving within 16 bytes, then by swapping blocks."""
     vector = library.type(dtype, width)
     group = min(width, 16 // dtype.itemsize)
@@ -89,7 +91,7 @@ def transpose(library: Library, dtype: DType, width: int) -> str:
 
 
 def fold(
-    library: Library, stem: str, dtype: DType, width: int, merge: Callable[[str, str], str]
+    library: HelperLibrary, stem: str, dtype: DType, width: int, merge: Callable[[str, str], str]
 ) -> str:
     lines = []
     for level in reversed(range(width.bit_length() - 1)):
@@ -101,7 +103,7 @@ def fold(
 
 
 def prefix(
-    library: Library,
+    library: HelperLibrary,
     stem: str,
     dtype: DType,
     width: int,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from einsmith.codegen.cpu.loops import Array, Fetch
+from einsmith.codegen.cpu.loops import CArray, Fetch
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.sizes import round_up
 from einsmith.devices.device import Device
@@ -13,7 +13,7 @@ from einsmith.ir.build import TRUE, apply, cast
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Const, Expr, Size, Tensor, as_expr, ceil_pow2
 from einsmith.ir.walk import rewrite
-from einsmith.lower.tile import Lane, Load, Tile
+from einsmith.lower.tile import Load, Tile, TileDim
 
 LINE = 64
 """The bytes of a cache line."""
@@ -26,22 +26,22 @@ def vector_width(device: Device, extent: int, itemsize: int = 4) -> int:
 
 
 @dataclass(frozen=True)
-class Place:
+class TileArray:
     """A tile in an array, padded so that whole vectors can be read and written."""
 
-    array: Array
-    lanes: tuple[Lane, ...]
+    array: CArray
+    dims: tuple[TileDim, ...]
     strides: tuple[int, ...]
 
     @property
     def offset(self) -> Expr:
         total: Size = 0
-        for lane, stride in zip(self.lanes, self.strides, strict=True):
-            total = total + lane * stride
+        for dim, stride in zip(self.dims, self.strides, strict=True):
+            total = total + dim * stride
         return as_expr(total)
 
 
-class Storage:
+class ArrayStorage:
     def __init__(
         self,
         device: Device,
@@ -52,22 +52,22 @@ class Storage:
         """`room` gives the extents of tiles that need more, and `shared` whose array one takes."""
         self.device = device
         self.names = names
-        self.arrays: list[Array] = []
+        self.arrays: list[CArray] = []
         self._room, self._shared = room, shared
-        self._places: dict[Tile, Place] = {}
+        self._places: dict[Tile, TileArray] = {}
 
-    def tensor(self, tensor: Tensor) -> Array:
+    def tensor(self, tensor: Tensor) -> CArray:
         dtype = DType.UINT8 if tensor.dtype is BOOL else tensor.dtype
-        return Array(self.names.of(tensor.name, tensor.name), dtype, 0, tensor.alignment)
+        return CArray(self.names.of(tensor.name, tensor.name), dtype, 0, tensor.alignment)
 
-    def local(self, hint: str, dtype: DType, size: int) -> Array:
-        self.arrays.append(Array(self.names.fresh(hint), dtype, max(size, 1)))
+    def local(self, hint: str, dtype: DType, size: int) -> CArray:
+        self.arrays.append(CArray(self.names.fresh(hint), dtype, max(size, 1)))
         return self.arrays[-1]
 
     def padded(
-        self, hint: str, dtype: DType, lanes: tuple[Lane, ...], room: tuple[int, ...] = ()
-    ) -> Place:
-        extents = list(room or (lane.extent for lane in lanes))
+        self, hint: str, dtype: DType, dims: tuple[TileDim, ...], room: tuple[int, ...] = ()
+    ) -> TileArray:
+        extents = list(room or (dim.extent for dim in dims))
         if extents:
             extents[-1] = round_up(extents[-1], vector_width(self.device, extents[-1]))
         if len(extents) > 1 and extents[-1] * dtype.itemsize % (8 * LINE) == 0:
@@ -76,13 +76,13 @@ class Storage:
         for extent in reversed(extents):
             strides.append(size)
             size *= extent
-        return Place(self.local(hint, dtype, size), lanes, tuple(reversed(strides)))
+        return TileArray(self.local(hint, dtype, size), dims, tuple(reversed(strides)))
 
-    def tile(self, tile: Tile) -> Place:
+    def tile(self, tile: Tile) -> TileArray:
         tile = self._shared.get(tile, tile)
         if tile not in self._places:
             dtype = INT32 if tile.dtype is BOOL else tile.dtype
-            self._places[tile] = self.padded(tile.name, dtype, tile.lanes, self._room.get(tile, ()))
+            self._places[tile] = self.padded(tile.name, dtype, tile.dims, self._room.get(tile, ()))
         return self._places[tile]
 
     def flattened(self, value: Size) -> Expr:

@@ -9,12 +9,12 @@ from einsmith.codegen.cpu.loops import Fetch, Node, Put, fetch
 from einsmith.codegen.cpu.nests import Nests
 from einsmith.ir.build import all_of, apply, cast, const, select
 from einsmith.ir.dtypes import INT32, DType
-from einsmith.ir.expr import Expr, Op, Size
+from einsmith.ir.expr import Apply, Expr, Size
 from einsmith.ir.walk import rewrite, substitute
-from einsmith.lower.tile import Lane
+from einsmith.lower.tile import TileDim
 
 
-def lengthened(value: Expr, k: Lane, longer: Lane) -> Expr:
+def lengthened(value: Expr, k: TileDim, longer: TileDim) -> Expr:
     """`value` over `longer`, and zero past the end of `k`."""
     if longer.extent == k.extent:
         return substitute(value, {k: longer})
@@ -29,7 +29,13 @@ def lengthened(value: Expr, k: Lane, longer: Lane) -> Expr:
 
 
 def as_words(
-    value: Expr, other: Lane, k: Lane, word: Lane, ends: tuple[Size, Size], rows: int, nests: Nests
+    value: Expr,
+    other: TileDim,
+    k: TileDim,
+    word: TileDim,
+    ends: tuple[Size, Size],
+    rows: int,
+    nests: Nests,
 ) -> tuple[tuple[Node, ...], Fetch]:
     """Copies `value` with `k` contiguous, and gives the copy as words over `other` and `word`."""
     dtype, terms = value.dtype, k.extent // word.extent
@@ -42,12 +48,12 @@ def as_words(
     return copy, fetch(place.array, place.offset)
 
 
-def interleaved(value: Expr, k: Lane, word: Lane) -> Expr:
-    """Each word from its terms, for an operand that is contiguous along another lane."""
+def interleaved(value: Expr, k: TileDim, word: TileDim) -> Expr:
+    """Each word from its terms, for an operand that is contiguous along another dim."""
     terms, bits = k.extent // word.extent, unsigned(value.dtype)
     total: Expr | None = None
     for term in range(terms):
-        part = Op("bitcast", (substitute(value, {k: word * terms + term}),), bits)
+        part = Apply("bitcast", (substitute(value, {k: word * terms + term}),), bits)
         moved = apply("shl", cast(part, INT32), const(term * bits.bits, INT32))
         total = apply("or", total, moved) if total else cast(part, INT32)
     assert total is not None
@@ -56,4 +62,4 @@ def interleaved(value: Expr, k: Lane, word: Lane) -> Expr:
 
 def offset_by_128(value: Expr) -> Expr:
     """A signed byte as an unsigned one that is greater by 128."""
-    return apply("xor", Op("bitcast", (value,), DType.UINT8), const(128, DType.UINT8))
+    return apply("xor", Apply("bitcast", (value,), DType.UINT8), const(128, DType.UINT8))

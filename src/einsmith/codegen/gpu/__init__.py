@@ -1,1 +1,1 @@
-"""What the GPU families share: the choices of lanes and mappings, and what those cost."""
+"""What the GPU emitters share: the choices of dims and mappings, and what those cost."""

@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.codegen.gpu.product_layout import box_sides
-from einsmith.codegen.gpu.product_space import ProductSpace
+from einsmith.codegen.gpu.product_space import GpuProductSpace
 from einsmith.codegen.gpu.product_work import ProductWork
 from einsmith.codegen.gpu.vector_space import VectorSpace
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import Contraction
 
 
-class BoxedProducts(ProductSpace):
+class BoxedProducts(GpuProductSpace):
     def __init__(self, found: Contraction, vector: VectorSpace, work: ProductWork) -> None:
         super().__init__(found, vector, work.instruction, work.dtype)
         self.has_boxes = "tma" in self.device.features
 
     def _variants(self, structure: Schedule) -> Iterator[Schedule]:
-        """Flat lanes, and boxes for each lane that then reaches the copy engine."""
+        """Flat dims, and boxes for each dim that then reaches the copy engine."""
         s = replace(structure, tma="all" * self.has_boxes, overlap="pdl" in self.device.features)
         yield s
         if self.has_boxes and max(len(s.rows), len(s.cols)) <= 4:
@@ -31,7 +31,7 @@ class BoxedProducts(ProductSpace):
 
     def _resized(self, s: Schedule, m: int, n: int, k: int) -> Schedule:
         layout = self._layout(s)
-        least = [16 if layout.store_lane == lane else 1 for lane in (0, 1)]
+        least = [16 if layout.store_dim == dim else 1 for dim in (0, 1)]
         row_box = box_sides(layout.rows, m, least[0]) if s.row_box else ()
         col_box = box_sides(layout.cols, n, least[1]) if s.col_box else ()
         return replace(s, m=m, n=n, k=k, row_box=row_box, col_box=col_box)

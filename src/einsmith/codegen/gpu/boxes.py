@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from einsmith.codegen.source import Descriptor
 from einsmith.ir.build import TRUE, conjuncts, in_range
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Const, Expr, Op, Size, Tensor, as_expr
+from einsmith.ir.expr import Apply, Const, Expr, Size, Tensor, as_expr
 from einsmith.ir.linear import Linear, bounds, known_factor
 from einsmith.ir.walk import hint
-from einsmith.lower.tile import Lane, Store, lanes_of
+from einsmith.lower.tile import Store, TileDim, dims_of
 
 _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256
@@ -21,15 +21,15 @@ _ALIGNMENT = 16
 class TmaTile:
     descriptor: Descriptor
     corner: tuple[Expr, ...]
-    lanes: tuple[Lane, ...]
+    dims: tuple[TileDim, ...]
     """The box, flattened, is a tile over these."""
 
 
 @dataclass(frozen=True)
 class _Digit:
-    """`lane // weight % size`."""
+    """`dim // weight % size`."""
 
-    lane: Lane
+    dim: TileDim
     weight: int
     size: int
 
@@ -45,9 +45,9 @@ class _Dimension:
         return in_range(self.index, self.size)
 
     def parts(self) -> tuple[Expr, _Digit | None] | None:
-        """The index as a scalar corner plus at most one digit of a lane."""
+        """The index as a scalar corner plus at most one digit of a dim."""
         form = Linear.of(self.index)
-        moving = {t: f for t, f in form.terms.items() if lanes_of(t)}
+        moving = {t: f for t, f in form.terms.items() if dims_of(t)}
         digit = _digit(next(iter(moving))) if list(moving.values()) == [1] else None
         if moving and digit is None:
             return None
@@ -56,23 +56,23 @@ class _Dimension:
 
 def _digit(term: Expr) -> _Digit | None:
     match term:
-        case Lane():
+        case TileDim():
             return _Digit(term, 1, term.extent)
-        case Op("floordiv", (Lane() as lane, Const(int(step)))) if lane.extent % step == 0:
-            return _Digit(lane, step, lane.extent // step)
-        case Op("mod", (value, Const(int(size)))):
+        case Apply("floordiv", (TileDim() as dim, Const(int(step)))) if dim.extent % step == 0:
+            return _Digit(dim, step, dim.extent // step)
+        case Apply("mod", (value, Const(int(size)))):
             whole = _digit(value)
             return (
-                _Digit(whole.lane, whole.weight, size) if whole and whole.size % size == 0 else None
+                _Digit(whole.dim, whole.weight, size) if whole and whole.size % size == 0 else None
             )
     return None
 
 
 def box_for(
-    tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]
+    tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, dims: set[TileDim]
 ) -> TmaTile | None:
     """The box whose own bounds do the work of `mask`, if layout and alignment allow one."""
-    if tensor.dtype is BOOL or tensor.alignment < _ALIGNMENT or len(lanes) != 2:
+    if tensor.dtype is BOOL or tensor.alignment < _ALIGNMENT or len(dims) != 2:
         return None
     own = list(map(_Dimension, indices, tensor.shape, tensor.strides))
     live = [each for each in own if each.size != 1 or each.inside is not TRUE]
@@ -86,10 +86,10 @@ def box_for(
         return None
     corner = tuple(start for start, _ in parts)
     block = tuple(1 if digit is None else digit.size for _, digit in parts)
-    order = _lane_order([digit for _, digit in parts if digit])
+    order = _dim_order([digit for _, digit in parts if digit])
     aligned = (corner[-1], block[-1], *(each.stride for each in dimensions[:-1]))
     if (
-        set(order) != lanes
+        set(order) != dims
         or dimensions[-1].stride != 1
         or max(block) > _LONGEST_SIDE
         or any(known_factor(size) * tensor.dtype.itemsize % _ALIGNMENT for size in aligned)
@@ -103,12 +103,12 @@ def box_for(
 
 def store_box(store: Store) -> TmaTile | None:
     """A load may start before its tensor, but a store that does is an illegal instruction."""
-    box = box_for(store.tensor, store.indices, store.mask, set(store.lanes))
+    box = box_for(store.tensor, store.indices, store.mask, set(store.dims))
     return box if box and all(bounds(start)[0] >= 0 for start in box.corner) else None
 
 
 def _merged(dimensions: list[_Dimension]) -> list[_Dimension]:
-    """Joins dense neighbours, so that a lane over several of them is one dimension again."""
+    """Joins dense neighbours, so that a dim over several of them is one dimension again."""
     found: list[_Dimension] = []
     for outer in reversed(dimensions):
         inner = found[-1] if found else None
@@ -123,15 +123,15 @@ def _merged(dimensions: list[_Dimension]) -> list[_Dimension]:
     return found[::-1]
 
 
-def _lane_order(digits: list[_Digit]) -> tuple[Lane, ...]:
-    """The lanes that the digits spell out, each whole and in order; else none."""
-    order: list[Lane] = []
+def _dim_order(digits: list[_Digit]) -> tuple[TileDim, ...]:
+    """The dims that the digits spell out, each whole and in order; else none."""
+    order: list[TileDim] = []
     left = 1
     for digit in digits:
-        if left == 1 and digit.lane not in order:
-            order.append(digit.lane)
-            left = digit.lane.extent
-        if digit.lane is not order[-1] or digit.weight * digit.size != left:
+        if left == 1 and digit.dim not in order:
+            order.append(digit.dim)
+            left = digit.dim.extent
+        if digit.dim is not order[-1] or digit.weight * digit.size != left:
             return ()
         left = digit.weight
     return tuple(order) if left == 1 else ()

@@ -27,7 +27,7 @@ class ChainWork:
         self.edges = len(edges(self.passes[0], group.reduced[0])) if is_single else 0
 
     def structures(self) -> list[Schedule]:
-        """Schedules without sizes: the innermost row axis on the lane, and all of them."""
+        """Schedules without sizes: the innermost row axis on the dim, and all of them."""
         group, rows = self.group, self.found.rows
         return [
             Schedule(

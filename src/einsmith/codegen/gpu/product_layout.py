@@ -46,7 +46,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ProductLayout:
     rows: tuple[int, ...]
     cols: tuple[int, ...]
     depth: int
@@ -54,7 +54,7 @@ class Layout:
     serial: int
     """The points of the reduced axes that are not mapped."""
     feeds: tuple[Feed, ...]
-    store_lane: int | None
+    store_dim: int | None
     """0 or 1, where the result runs along the rows or the columns."""
     is_store_aligned: bool
 
@@ -86,7 +86,7 @@ def box_sides(extents: tuple[int, ...], size: int, least: int) -> tuple[int, ...
     return min(boxes, key=cost)
 
 
-def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Layout:
+def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> ProductLayout:
     rows, cols = (tuple(group.axes[at] for at in own) for own in (s.rows, s.cols))
     depth = tuple(group.reduced[at] for at in s.depth)
     found = oriented(group, rows)
@@ -97,11 +97,11 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Layo
         operands(group), itertools.chain(s.staged, itertools.repeat("")), strict=False
     ):
         is_row = operand in row_sides
-        side = _Side(
+        side = _OperandSide(
             rows if is_row else cols, depth, is_row, bool(s.row_box if is_row else s.col_box)
         )
         feeds.append(_feed(operand, side, mode, itemsize, has_boxes, s.unroll))
-    return Layout(
+    return ProductLayout(
         tuple(points([axis]) for axis in rows),
         tuple(points([axis]) for axis in cols),
         points(depth),
@@ -117,44 +117,44 @@ def shifted_axes(read: Read) -> set[Axis]:
     return {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
 
 
-def _store(output: Read, *lanes: Axes) -> tuple[int | None, bool]:
-    steps = [stride(output, lane[-1]) for lane in lanes]
+def _store(output: Read, *dims: Axes) -> tuple[int | None, bool]:
+    steps = [stride(output, dim[-1]) for dim in dims]
     if 1 not in steps:
         return None, False
     along = steps.index(1)
-    length = points(tail(output, lanes[along]))
+    length = points(tail(output, dims[along]))
     if length in SHORT_RUNS and steps[1 - along] == length:
         along = 1 - along
-        length *= points(tail(output, lanes[along]))
+        length *= points(tail(output, dims[along]))
     return along, length * output.dtype.itemsize % 16 == 0
 
 
 @dataclass(frozen=True)
-class _Side:
-    lane: Axes
+class _OperandSide:
+    dim: Axes
     depth: Axes
     is_row: bool
     is_boxed: bool
 
 
 def _feed(
-    operand: Expr, side: _Side, mode: str, itemsize: int, has_boxes: bool, unroll: int
+    operand: Expr, side: _OperandSide, mode: str, itemsize: int, has_boxes: bool, unroll: int
 ) -> Feed:
-    read, lane, depth = main_read(operand), side.lane, side.depth
+    read, dim, depth = main_read(operand), side.dim, side.depth
     if mode and not isinstance(operand, Read):
         return Feed(side.is_row, itemsize, copied=points(operand.free) * itemsize)
     if read is None:
         return Feed(side.is_row, 0, False, False, work=operations(operand))
     shifted = shifted_axes(read)
-    is_flat = mode == "lane" or tail(read, lane) == lane
-    is_even_lane = side.is_boxed or (is_flat and shifted.isdisjoint(lane[1:]))
+    is_flat = mode == "lane" or tail(read, dim) == dim
+    is_even_dim = side.is_boxed or (is_flat and shifted.isdisjoint(dim[1:]))
     is_even_depth = shifted.isdisjoint(depth) and (mode == "depth" or tail(read, depth) == depth)
-    is_box = has_boxes and is_even_lane and is_even_depth
+    is_box = has_boxes and is_even_dim and is_even_depth
     if mode in ("depth", "lane"):
-        along = depth if mode == "depth" else lane
+        along = depth if mode == "depth" else dim
         walk = along if shifted.isdisjoint(along) else along[-1:]
     else:
-        along = next((own for own in (depth, lane) if stride(read, own[-1]) == 1), ())
+        along = next((own for own in (depth, dim) if stride(read, own[-1]) == 1), ())
         walk = tail(read, along)
     length = known_factor(product([axis.extent for axis in walk])) * read.dtype.itemsize
     is_wide = bool(walk) and walk[-1] not in shifted and (bool(mode) or is_aligned(read.tensor))
@@ -166,9 +166,9 @@ def _feed(
         is_wide,
         is_box and is_wide,
         copied=size_in_bytes(read.tensor) if mode else 0,
-        spacing=1 if walk else min(stride(read, own[-1]) or FAR for own in (depth, lane)),
+        spacing=1 if walk else min(stride(read, own[-1]) or FAR for own in (depth, dim)),
         divides=len(depth) > 1 and points(depth) > _ONE_TILE and not is_even_depth,
         is_masked=not mode and not shifted.isdisjoint(depth),
         work=0 if is_plain else operations(operand) + 2,
-        is_across=along is lane,
+        is_across=along is dim,
     )

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from einsmith.codegen.access import positions
 from einsmith.codegen.gpu.machine import scaled, tiles
-from einsmith.codegen.gpu.product_layout import Layout, layout_of, shifted_axes
+from einsmith.codegen.gpu.product_layout import ProductLayout, layout_of, shifted_axes
 from einsmith.codegen.gpu.vector_layout import Axes
 from einsmith.codegen.gpu.vector_space import VectorSpace
 from einsmith.devices.instructions import Instruction
@@ -27,7 +27,7 @@ _STRUCTURES = 10
 _TILES_EACH = 12
 
 
-class ProductSpace(ABC):
+class GpuProductSpace(ABC):
     """A structure is a schedule without sizes. The best few are each given many tiles."""
 
     has_boxes = False
@@ -39,10 +39,10 @@ class ProductSpace(ABC):
         self.group, self.device = vector.group, vector.device
         self.found, self.vector = found, vector
         self.instruction, self.dtype = instruction, dtype
-        self._layouts: dict[object, Layout] = {}
+        self._layouts: dict[object, ProductLayout] = {}
 
     @abstractmethod
-    def _seconds(self, s: Schedule, layout: Layout) -> float: ...
+    def _seconds(self, s: Schedule, layout: ProductLayout) -> float: ...
 
     @abstractmethod
     def _variants(self, structure: Schedule) -> Iterator[Schedule]:
@@ -63,7 +63,7 @@ class ProductSpace(ABC):
             return self.vector.neighbours(s)
         return [each for each in self._near(s) if self.estimate(each) < 3.5 * self.estimate(s)]
 
-    def _layout(self, s: Schedule) -> Layout:
+    def _layout(self, s: Schedule) -> ProductLayout:
         key = s.rows, s.cols, s.depth, s.staged, bool(s.row_box), bool(s.col_box), s.unroll
         if key not in self._layouts:
             self._layouts[key] = layout_of(self.group, s, self.dtype.itemsize, self.has_boxes)
@@ -122,7 +122,7 @@ class ProductSpace(ABC):
         least = self.instruction.shape[2]
         shifted = {axis for read in find(Read, *self.group.folds) for axis in shifted_axes(read)}
 
-        def lanes(axes: Axes) -> set[Axes]:
+        def dims(axes: Axes) -> set[Axes]:
             suffixes = [axes[at:] for at in range(len(axes))]
             even = [own for own in suffixes if points(own) % 128 == 0]
             steady = tuple(axis for axis in axes if axis not in shifted)
@@ -131,7 +131,7 @@ class ProductSpace(ABC):
         def waste(depth: Axes) -> tuple[float, int]:
             return tiles(points(depth), least) * least / points(depth), len(depth)
 
-        rows, cols = lanes(self.found.rows), lanes(self.found.cols)
+        rows, cols = dims(self.found.rows), dims(self.found.cols)
         kept = [each for each in every if each.rows in rows and each.cols in cols]
         depths = [
             *sorted(dict.fromkeys(each.depth for each in kept), key=waste)[:4],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from einsmith.codegen.access import accesses
 from einsmith.codegen.gpu.machine import LATENCY
-from einsmith.codegen.gpu.product_layout import Layout
+from einsmith.codegen.gpu.product_layout import ProductLayout
 from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import Contraction
@@ -31,7 +31,7 @@ class ProductWork:
         """Whether short sums are added to the total on the vector unit, as float8's are."""
         return self.dtype.is_float and self.dtype.bits == 8
 
-    def passes(self, s: Schedule, layout: Layout) -> float:
+    def passes(self, s: Schedule, layout: ProductLayout) -> float:
         """The time of the pre-passes, and of the merge of a split."""
         copies = [
             sum(feed.copied for feed in layout.feeds),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import compress
 
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
-from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
+from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Stream, VectorLayout
 from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.cost import operations, traffic
@@ -49,12 +49,12 @@ class Walk:
 
 
 def run_length(stream: Stream, s: Schedule) -> int:
-    side = (s.m * s.repeat, s.n, s.k)[stream.lane]
+    side = (s.m * s.repeat, s.n, s.k)[stream.dim]
     return min(side, stream.length)
 
 
 class VectorCost:
-    """As it stands it supposes Triton's layouts, whose threads go along a tile's last lane."""
+    """As it stands it supposes Triton's layouts, whose threads go along a tile's last dim."""
 
     def __init__(self, group: Group, device: Device) -> None:
         self.group, self.device = group, device
@@ -64,7 +64,7 @@ class VectorCost:
         self.outer_work = operations(*group.expressions) + 2
         self.passes = max(len(in_passes(group.folds)) + group.sweeps, 1)
 
-    def seconds(self, s: Schedule, layout: Layout) -> float:
+    def seconds(self, s: Schedule, layout: VectorLayout) -> float:
         device, folds = self.device, len(self.group.folds)
         blocks, steps = layout.blocks(s), layout.steps(s)
         rounds = 1 if steps == 1 else self.passes
@@ -99,15 +99,15 @@ class VectorCost:
         return LAUNCH + _COPY_PASSES * size / self.device.bandwidth
 
     def _demand(
-        self, s: Schedule, layout: Layout, steps: int, rounds: int
+        self, s: Schedule, layout: VectorLayout, steps: int, rounds: int
     ) -> tuple[list[float], Demand]:
-        """A thread's elements along each lane, and what the block's accesses ask for."""
+        """A thread's elements along each dim, and what the block's accesses ask for."""
         (shape, neighbours), demand = self._thread_shape(s, layout), Demand()
         for stream in layout.streams:
             sides, moves = (s.m, s.n, s.k), stream.moves
             own, count = (math.prod(compress(each, moves)) for each in (shape, sides))
             fastest = COLS if s.n > 1 else DEPTH if s.k > 1 else ROWS
-            is_wide = stream.is_aligned and (stream.lane == fastest or count == math.prod(sides))
+            is_wide = stream.is_aligned and (stream.dim == fastest or count == math.prod(sides))
             length = run_length(stream, s)
             width = min(_VECTOR // stream.itemsize, length, own) if is_wide else 1
             reach = min(count, self.device.warp * max(neighbours, width))
@@ -115,16 +115,16 @@ class VectorCost:
             self._add(demand, stream, s, walk, steps, rounds)
         return shape, demand
 
-    def _thread_shape(self, s: Schedule, layout: Layout) -> tuple[list[float], int]:
-        """A thread's elements along each lane, and how many of them are neighbours in memory."""
+    def _thread_shape(self, s: Schedule, layout: VectorLayout) -> tuple[list[float], int]:
+        """A thread's elements along each dim, and how many of them are neighbours in memory."""
         threads, sides = s.warps * self.device.warp, (s.m, s.n, s.k)
         itemsize = layout.streams[0].itemsize if layout.streams else 4
         width = max(min(_VECTOR // itemsize, s.m * s.n * s.k // threads), 1)
         shape, step = [1.0] * 3, width
-        for lane in (COLS, DEPTH, ROWS):
-            spread = min(threads, max(sides[lane] // step, 1))
-            shape[lane], threads = sides[lane] / spread, threads // spread
-            step = 1 if sides[lane] > 1 else step
+        for dim in (COLS, DEPTH, ROWS):
+            spread = min(threads, max(sides[dim] // step, 1))
+            shape[dim], threads = sides[dim] / spread, threads // spread
+            step = 1 if sides[dim] > 1 else step
         return shape, width
 
     def _arithmetic(self, s: Schedule, shape: list[float], steps: int, rounds: int) -> float:

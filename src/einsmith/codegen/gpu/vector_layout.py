@@ -1,4 +1,4 @@
-"""What a choice of lanes means for each access of a kernel on the vector unit."""
+"""What a choice of dims means for each access of a kernel on the vector unit."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class Stream:
     itemsize: int
     moves: tuple[bool, ...]
     """Whether it moves along the rows, the columns and the depth."""
-    lane: int
-    """The lane along which it moves least, by `step` elements, for `length` points."""
+    dim: int
+    """The dim along which it moves least, by `step` elements, for `length` points."""
     step: int
     length: int
     continues: bool
-    """Whether another lane carries on where that run ends."""
+    """Whether another dim carries on where that run ends."""
     is_aligned: bool
     is_inside: bool
     """Whether it happens at each step of the reduction."""
@@ -43,8 +43,8 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The points on each lane, in the rest of the grid, and in the rest of the reduction."""
+class VectorLayout:
+    """The points on each dim, in the rest of the grid, and in the rest of the reduction."""
 
     rows: int
     cols: int
@@ -66,7 +66,7 @@ def without(axes: Axes, taken: Axes) -> Axes:
     return tuple(axis for axis in axes if axis not in taken)
 
 
-def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> Layout:
+def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> VectorLayout:
     rows, cols = (tuple(group.axes[at] for at in own) for own in (s.rows, s.cols))
     depth = tuple(group.reduced[at] for at in s.depth)
     pairs = zip(operands(group), s.staged, strict=False)
@@ -77,7 +77,7 @@ def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> Layout:
         along = (scanned,) if depth and scanned in access.free and scanned else depth
         mode = copies.get(access, "")
         streams.append(_stream(group, access, (rows, cols, along), others + rows, mode, most))
-    return Layout(
+    return VectorLayout(
         points(rows),
         points(cols),
         points(depth),
@@ -89,39 +89,39 @@ def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> Layout:
 
 
 def _stream(
-    group: Group, access: Read, lanes: tuple[Axes, ...], grid: Axes, mode: str, most: int
+    group: Group, access: Read, dims: tuple[Axes, ...], grid: Axes, mode: str, most: int
 ) -> Stream:
     """`grid` is the axes that blocks walk before the columns, outermost first."""
-    moves = tuple(not access.free.isdisjoint(lane) for lane in lanes)
-    walks = [tail(access, lane) for lane in lanes]
+    moves = tuple(not access.free.isdisjoint(dim) for dim in dims)
+    walks = [tail(access, dim) for dim in dims]
     steps = [stride(access, walk[-1]) or FAR if walk else FAR for walk in walks]
     closest = steps.index(min(steps))
     step, length = steps[closest], points(walks[closest])
     if mode in ("depth", "lane"):
         closest = DEPTH if mode == "depth" else COLS if moves[COLS] else ROWS
-        step, length = 1, points(lanes[closest])
+        step, length = 1, points(dims[closest])
     # An index that only gathers picks whole rows, however many axes choose them.
     walked = (i.free for i in access.indices if any(stride(access, a) < FAR for a in i.free))
     windows = [free for free in walked if len(free) > 1]
-    sliding = [free for free in windows if not free.isdisjoint(lanes[ROWS][-1:])]
+    sliding = [free for free in windows if not free.isdisjoint(dims[ROWS][-1:])]
     # A stencil reads one tensor at several offsets, which between them make a window.
     twins = [r for r in group.reads if r.tensor == access.tensor and r.free == access.free]
     slides = points(sliding[0] & set(group.reduced)) if sliding else math.isqrt(len(twins))
     is_shifted = any(Linear.of(r.indices[-1]).constant % 8 for r in twins if r.indices)
     is_whole = is_aligned(access.tensor) and not windows and not is_shifted
-    ends = (lane[-1] for at, lane in enumerate(lanes) if lane and at != closest)
+    ends = (dim[-1] for at, dim in enumerate(dims) if dim and at != closest)
     outer = tuple(itertools.takewhile(lambda axis: axis not in access.free, grid))
     return Stream(
         size=min(weight(access), most) // max(len(twins), 1),
         itemsize=access.dtype.itemsize,
         moves=moves,
-        lane=closest,
+        dim=closest,
         step=step,
         length=length,
         continues=any(stride(access, axis) == step * length for axis in ends),
         is_aligned=step == 1 and (bool(mode) or is_whole),
         is_inside=group.kind == "scan" or not access.free.isdisjoint(group.reduced),
         slides=max(slides, 1) if moves[ROWS] else 1,
-        is_flat=all(w == lane or not on for w, lane, on in zip(walks, lanes, moves, strict=True)),
+        is_flat=all(w == dim or not on for w, dim, on in zip(walks, dims, moves, strict=True)),
         sweeps=points(outer) if outer != grid else 1,
     )

@@ -20,10 +20,10 @@ from einsmith.codegen.gpu.machine import (
     scaled,
 )
 from einsmith.codegen.gpu.vector_cost import VectorCost
-from einsmith.codegen.gpu.vector_layout import ROWS, Axes, Layout, layout_of, without
+from einsmith.codegen.gpu.vector_layout import ROWS, Axes, VectorLayout, layout_of, without
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
-from einsmith.language.factors import has_reuse
+from einsmith.ir.factors import has_reuse
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.group import Group, points
@@ -38,16 +38,16 @@ _FEW_SHARERS = 16
 
 
 class VectorSpace:
-    """A choice of lanes is a schedule without sizes; each is given its best few tiles."""
+    """A choice of dims is a schedule without sizes; each is given its best few tiles."""
 
     def __init__(self, group: Group, device: Device, cost: VectorCost) -> None:
         self.group, self.device, self.cost = group, device, cost
         self.accesses = accesses(group)
         self.scan = running_fold(group.folds[0]) if group.kind == "scan" else None
         self.axes = without(group.axes, (self.scan.axis,) if self.scan else ())
-        self._layouts: dict[object, Layout] = {}
+        self._layouts: dict[object, VectorLayout] = {}
 
-    def _layout(self, s: Schedule) -> Layout:
+    def _layout(self, s: Schedule) -> VectorLayout:
         key = s.rows, s.cols, s.depth, s.staged
         if key not in self._layouts:
             self._layouts[key] = layout_of(self.group, s, self.scan.axis if self.scan else None)
@@ -58,12 +58,12 @@ class VectorSpace:
 
     def candidates(self) -> list[Schedule]:
         found = []
-        for lanes in dict.fromkeys(self._choices()):
-            best = sorted(self._sized(lanes), key=self.estimate)
+        for mapping in dict.fromkeys(self._choices()):
+            best = sorted(self._sized(mapping), key=self.estimate)
             found += best[:12] + [s for s in best if s.split == 1][:1]
         return found
 
-    def _lanes(self, rows: Axes, cols: Axes, depth: Axes = (), unroll: int = 1) -> Schedule:
+    def _mapping(self, rows: Axes, cols: Axes, depth: Axes = (), unroll: int = 1) -> Schedule:
         group = self.group
         return Schedule(
             group.kind,
@@ -76,7 +76,7 @@ class VectorSpace:
     def _choices(self) -> Iterator[Schedule]:
         group, axes = self.group, self.axes
         if not self.accesses:
-            yield self._lanes((), axes[-1:], group.reduced if group.folds else ())
+            yield self._mapping((), axes[-1:], group.reduced if group.folds else ())
             return
         lead = self.accesses[0]
         moving = [read for read in group.reads if not read.free.isdisjoint(group.reduced)]
@@ -90,48 +90,48 @@ class VectorSpace:
         rest = tuple(axis for axis in group.reduced if axis not in depth)
         if closest in group.reduced or not axes or group.sweeps:
             flat = axes if all(isinstance(axis.extent, int) for axis in axes) else axes[-1:]
-            yield self._lanes(flat, (), group.reduced)
+            yield self._mapping(flat, (), group.reduced)
             sharing = tuple(axis for axis in flat if axis not in heavy.free)
             if 1 < points(sharing) <= _FEW_SHARERS:  # as neighbours, they read it from memory once
-                yield self._lanes(without(flat, sharing) + sharing, (), group.reduced)
+                yield self._mapping(without(flat, sharing) + sharing, (), group.reduced)
             if rest and points(rest) <= 16:
-                lanes = self._lanes(flat, (), depth, points(rest))
-                yield from (lanes, self._staged(lanes, "depth", depth))
+                mapping = self._mapping(flat, (), depth, points(rest))
+                yield from (mapping, self._staged(mapping, "depth", depth))
             elif rest:
-                yield self._lanes(flat, (), depth)
+                yield self._mapping(flat, (), depth)
         if closest not in group.reduced and axes:
-            yield self._lanes((), cols, group.reduced)
-            yield self._lanes(without(axes, cols)[-1:], cols, group.reduced)
+            yield self._mapping((), cols, group.reduced)
+            yield self._mapping(without(axes, cols)[-1:], cols, group.reduced)
         is_window = points(group.reduced) <= _WINDOW
         if axes and not self.scan and (is_window or any(map(has_reuse, group.folds))):
             is_short = points(group.reduced) * self.cost.inner_work <= _WINDOW_OPERATIONS
             unroll = points(group.reduced) if is_window and is_short else 4
-            for lanes in self._map_choices(lead, heavy):
-                lanes = replace(lanes, unroll=unroll)
-                tiled = tuple(group.axes[at] for at in lanes.rows + lanes.cols)
-                yield from (lanes, self._staged(lanes, "lane", tiled))
+            for mapping in self._map_choices(lead, heavy):
+                mapping = replace(mapping, unroll=unroll)
+                tiled = tuple(group.axes[at] for at in mapping.rows + mapping.cols)
+                yield from (mapping, self._staged(mapping, "lane", tiled))
         if self.scan and axes:
-            yield self._lanes((), cols, unroll=8)
+            yield self._mapping((), cols, unroll=8)
 
     def _map_choices(self, lead: Read, heavy: Read) -> Iterator[Schedule]:
         axes = self.axes
         even = run(lead, axes, self.accesses) or axes[-1:]
         for cols in (even, run(lead, axes) or even):
             rest = without(axes, cols)
-            yield self._lanes(run(lead, rest, self.accesses) or rest[-1:], cols)
-            yield self._lanes(run(heavy, rest) or rest[-1:], cols)
+            yield self._mapping(run(lead, rest, self.accesses) or rest[-1:], cols)
+            yield self._mapping(run(heavy, rest) or rest[-1:], cols)
         if self.group.folds:
             inner = nearest(lead, axes) or axes[-1]
             rest = without(axes, (inner,))
-            yield self._lanes(rest[-1:], (inner,))
+            yield self._mapping(rest[-1:], (inner,))
         across = run(heavy, without(axes, even[-1:]))
         if across and nearest(heavy, axes) is not even[-1]:
-            yield self._lanes(across, run(lead, without(axes, across)) or even[-1:])
+            yield self._mapping(across, run(lead, without(axes, across)) or even[-1:])
         sideways = [axis for axis in without(axes, even) if not stride(heavy, axis)]
         if sideways and self.group.folds:
-            yield self._lanes((sideways[-1],), even)
+            yield self._mapping((sideways[-1],), even)
 
-    def _staged(self, lanes: Schedule, mode: str, inner: Axes) -> Schedule:
+    def _staged(self, mapping: Schedule, mode: str, inner: Axes) -> Schedule:
         """The same, with a copy of each reused operand that does not run along `inner`."""
         visits = points(self.group.axes) * points(self.group.reduced)
 
@@ -141,23 +141,23 @@ class VectorSpace:
             return nearest(read, (*self.group.axes, *self.group.reduced)) not in inner
 
         modes = tuple(mode * needs_copy(main_read(each)) for each in operands(self.group))
-        return replace(lanes, staged=modes) if any(modes) else lanes
+        return replace(mapping, staged=modes) if any(modes) else mapping
 
-    def _sized(self, lanes: Schedule) -> Iterator[Schedule]:
-        layout = self._layout(lanes)
+    def _sized(self, mapping: Schedule) -> Iterator[Schedule]:
+        layout = self._layout(mapping)
         rows, cols, depth = layout.rows, layout.cols, layout.depth
-        repeats = self._repeats(lanes)
+        repeats = self._repeats(mapping)
         least = min(self.device.warp, rows * cols * depth // 2)
         for m, n, k in itertools.product(
             powers(1, 256 if cols * depth > 1 else 1024, rows),
             powers(4 if cols > 4 else 1, 4096, cols),
-            powers(1 if lanes.cols else min(ceil_pow2(depth), 32), _LONGEST_ROW, depth),
+            powers(1 if mapping.cols else min(ceil_pow2(depth), 32), _LONGEST_ROW, depth),
         ):
             size = m * n * k
             if least <= size <= (_LONGEST_ROW if m == n == 1 else 8192):
                 for warps, repeat in itertools.product(self._warps(size, repeats), repeats):
                     if repeat == 1 or (size <= 1024 and m * repeat < 2 * rows):
-                        sized = replace(lanes, m=m, n=n, k=k, warps=warps, repeat=repeat)
+                        sized = replace(mapping, m=m, n=n, k=k, warps=warps, repeat=repeat)
                         yield from self._splits(sized)
 
     def _warps(self, size: int, repeats: list[int]) -> list[int]:
@@ -165,17 +165,17 @@ class VectorSpace:
         shares = (1, 4, 8) if len(repeats) > 1 else (4, 16, 32)
         return sorted({min(max(size // (self.device.warp * each), 1), 16) for each in shares})
 
-    def _repeats(self, lanes: Schedule) -> list[int]:
-        """Copies pay where neighbouring rows share loads, or the rows are too few for a lane."""
-        if not lanes.rows or self.scan:
+    def _repeats(self, mapping: Schedule) -> list[int]:
+        """Copies pay where neighbouring rows share loads, or the rows are too few for a dim."""
+        if not mapping.rows or self.scan:
             return [1]
-        last = points([self.group.axes[lanes.rows[-1]]])
-        if 1 < last < 8 and len(lanes.rows) == 1:
+        last = points([self.group.axes[mapping.rows[-1]]])
+        if 1 < last < 8 and len(mapping.rows) == 1:
             return [1, last]
-        streams = self._layout(lanes).streams
+        streams = self._layout(mapping).streams
         if any(each.slides > 1 or (each.is_inside and not each.moves[ROWS]) for each in streams):
-            even = (each for each in (4, 8, 16) if last % each == 0 or len(lanes.rows) == 1)
-            return [1, *(each for each in even if each * lanes.unroll <= 512)]
+            even = (each for each in (4, 8, 16) if last % each == 0 or len(mapping.rows) == 1)
+            return [1, *(each for each in even if each * mapping.unroll <= 512)]
         return [1]
 
     def _splits(self, schedule: Schedule) -> Iterator[Schedule]:

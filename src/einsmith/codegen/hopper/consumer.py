@@ -8,8 +8,8 @@ from itertools import groupby, takewhile
 
 from einsmith.codegen.hopper.budget import OTHER_REGISTERS, TAP_REGISTERS
 from einsmith.codegen.hopper.fragments import Fragments
-from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, Repeat, Ring
-from einsmith.codegen.hopper.products import Products, columns_at_once, is_float8
+from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, PipelineLoop, Ring
+from einsmith.codegen.hopper.products import WgmmaProducts, columns_at_once, is_float8
 from einsmith.codegen.hopper.stores import store
 from einsmith.codegen.hopper.turns import join_shares
 from einsmith.codegen.hopper.writer import Writer
@@ -27,11 +27,11 @@ class Consumer:
     def __init__(self, pipeline: Pipeline, out: Writer) -> None:
         self.pipeline, self.out = pipeline, out
         self.tiles = Fragments(out, pipeline.rows, pipeline.slabs, pipeline.groups)
-        self.products = Products(pipeline, self.tiles)
+        self.products = WgmmaProducts(pipeline, self.tiles)
 
     def tile(self) -> None:
         pipeline, body = self.pipeline, self.pipeline.body
-        working = [at for at, part in enumerate(body) if isinstance(part, Multiply | Repeat)]
+        working = [at for at, part in enumerate(body) if isinstance(part, Multiply | PipelineLoop)]
         opening, end = len(list(takewhile(lambda p: isinstance(p, Bind), body))), working[-1] + 1
         self._parts(body[:opening])
         self._fetch_early(body[end:])
@@ -50,7 +50,7 @@ class Consumer:
             return
         dots = {dot.tile: dot for dot in pipeline.dots}.values()
         spare = pipeline.registers[1] - OTHER_REGISTERS - _EPILOGUE_REGISTERS
-        sums = sum(dot.tile.lanes[1].extent // 2 for dot in dots)
+        sums = sum(dot.tile.dims[1].extent // 2 for dot in dots)
         spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
         spare -= max(columns_at_once(dot) // 2 * is_float8(dot) for dot in dots)
         values = [part.value for part in epilogue if isinstance(part, Store)]
@@ -62,7 +62,7 @@ class Consumer:
     def _parts(self, parts: tuple[Part, ...]) -> None:
         for delays, run in groupby(parts, key=self._delayed_ring):
             if delays:
-                self._delayed([part for part in run if isinstance(part, Repeat)])
+                self._delayed([part for part in run if isinstance(part, PipelineLoop)])
             else:
                 for part in run:
                     self._part(part)
@@ -85,9 +85,9 @@ class Consumer:
                 with self._turn():
                     self.products.start(part)
                 self.products.finish(part)
-            case Repeat(body=(Multiply(computed=()) as only,)):
+            case PipelineLoop(body=(Multiply(computed=()) as only,)):
                 self._products_alone(part, only)
-            case Repeat(loop, body):
+            case PipelineLoop(loop, body):
                 with self.out.counting(loop.axis, loop.start, loop.stop), self.tiles.scope():
                     self._parts(body)
 
@@ -101,7 +101,7 @@ class Consumer:
         if pipeline.takes_turns:
             self.out.line(f"es_give_turn((warp / 4 + 1) % {pipeline.consumers});")
 
-    def _products_alone(self, part: Repeat, step: Multiply) -> None:
+    def _products_alone(self, part: PipelineLoop, step: Multiply) -> None:
         """A loop in which a step starts before the last one's slot is given back, where it can."""
         out, products, ring = self.out, self.products, step.fetch.ring
         # Groups that empty the same slots must not keep each other from the matrix unit.
@@ -125,7 +125,9 @@ class Consumer:
     def _delayed_ring(self, part: Part) -> Ring | None:
         """For a loop from scores through vector work to a second product, that product's ring."""
         match part:
-            case Repeat(body=(Multiply(computed=()) as first, *middle, Multiply() as second)) if (
+            case PipelineLoop(
+                body=(Multiply(computed=()) as first, *middle, Multiply() as second)
+            ) if (
                 self.pipeline.schedule.delay
                 and all(isinstance(each, Assign | Reduce) for each in middle)
                 and all(dot.fresh and not is_float8(dot) for dot in first.dots)
@@ -134,7 +136,7 @@ class Consumer:
                 return second.fetch.ring
         return None
 
-    def _delayed(self, loops: list[Repeat]) -> None:
+    def _delayed(self, loops: list[PipelineLoop]) -> None:
         """Runs each second product a step late, under the next step's vector work."""
         out, last = self.out, loops[0].body[-1]
         assert isinstance(last, Multiply)
@@ -158,7 +160,7 @@ class Consumer:
                 self.products.start(last)
                 self.products.finish(last)
 
-    def _delayed_step(self, part: Repeat, is_owed: bool) -> None:
+    def _delayed_step(self, part: PipelineLoop, is_owed: bool) -> None:
         products, (first, *middle, second) = self.products, part.body
         assert isinstance(first, Multiply) and isinstance(second, Multiply)
         totals = {dot.tile for dot in second.dots}

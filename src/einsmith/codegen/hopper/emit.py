@@ -8,7 +8,7 @@ from functools import partial
 
 from einsmith.codegen.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WARPS, SLAB, STAGING
 from einsmith.codegen.hopper.consumer import Consumer
-from einsmith.codegen.hopper.pipeline import Pipeline, Repeat
+from einsmith.codegen.hopper.pipeline import Pipeline, PipelineLoop
 from einsmith.codegen.hopper.producer import copy_boxes, gather_patch, produce
 from einsmith.codegen.hopper.turns import each_tile
 from einsmith.codegen.hopper.writer import Writer, header
@@ -122,6 +122,6 @@ def _consume(pipeline: Pipeline, out: Writer) -> None:
 
 def _skip_tile(pipeline: Pipeline, out: Writer) -> None:
     """Passes over the slots that the other team empties."""
-    loops = [part.loop for part in pipeline.body if isinstance(part, Repeat)]
+    loops = [part.loop for part in pipeline.body if isinstance(part, PipelineLoop)]
     steps = out.index(loops[0].stop - loops[0].start if loops else 1)
     out.line(*(f"{ring.spelled(out)}.skip({steps});" for ring in pipeline.rings.values()))

@@ -16,10 +16,10 @@ from einsmith.codegen.names import bare
 from einsmith.codegen.simt.dialect import register_type
 from einsmith.ir.build import TRUE, apply
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Axis, Expr, Op, Tensor
+from einsmith.ir.expr import Apply, Axis, Expr, Tensor
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Assign, Lane, Load, Reduce, Tile, lanes_of
+from einsmith.lower.tile import Assign, Load, Reduce, Tile, TileDim, dims_of
 
 Slice: TypeAlias = Mapping[str, tuple[str, int]]
 """Where `r` or `c` starts, and how many it counts, if not all."""
@@ -29,11 +29,11 @@ _CHAINS = 4
 """Independent partial folds, which hide the latency of each operation."""
 
 
-def is_run(tensor: Tensor, offset: Expr, mask: Expr, lane: Lane, length: int) -> bool:
-    """Whether each `length` neighbours along `lane` are one aligned access."""
-    if not offset.is_index or not mask.is_index or lane.extent % length:
+def is_run(tensor: Tensor, offset: Expr, mask: Expr, dim: TileDim, length: int) -> bool:
+    """Whether each `length` neighbours along `dim` are one aligned access."""
+    if not offset.is_index or not mask.is_index or dim.extent % length:
         return False
-    places = [{lane: Axis("run", lane.extent // length) * length + at} for at in range(length)]
+    places = [{dim: Axis("run", dim.extent // length) * length + at} for at in range(length)]
     first = substitute(offset, places[0])
     return (
         known_factor(first) % length == 0
@@ -44,7 +44,7 @@ def is_run(tensor: Tensor, offset: Expr, mask: Expr, lane: Lane, length: int) ->
 
 
 class Fragments:
-    def __init__(self, out: Writer, rows: Lane, slabs: int, groups: int) -> None:
+    def __init__(self, out: Writer, rows: TileDim, slabs: int, groups: int) -> None:
         self.out, self.rows, self.slabs = out, rows, slabs
         self._row = "(row + r / 2 * 64 + r % 2 * 8)"
         if rows.extent < SLAB * slabs * groups:  # spare rows repeat the last
@@ -52,12 +52,12 @@ class Fragments:
         self._fetched: dict[Load, str] = {}
         self._declared: set[Tile] = set()
 
-    def columns(self, lanes: set[Lane]) -> Lane | None:
-        return next((lane for lane in lanes if lane is not self.rows), None)
+    def columns(self, dims: set[TileDim]) -> TileDim | None:
+        return next((dim for dim in dims if dim is not self.rows), None)
 
-    def _counts(self, lanes: set[Lane]) -> dict[str, int]:
-        columns = self.columns(lanes)
-        counts = {"r": 2 * self.slabs} if self.rows in lanes else {}
+    def _counts(self, dims: set[TileDim]) -> dict[str, int]:
+        columns = self.columns(dims)
+        counts = {"r": 2 * self.slabs} if self.rows in dims else {}
         return counts | ({"c": columns.extent // 4} if columns else {})
 
     def name(self, tile: Tile) -> str:
@@ -66,7 +66,7 @@ class Fragments:
     def declare(self, tile: Tile) -> None:
         if tile not in self._declared:
             self._declared.add(tile)
-            shape = "".join(f"[{count}]" for count in self._counts(set(tile.lanes)).values())
+            shape = "".join(f"[{count}]" for count in self._counts(set(tile.dims)).values())
             kind = self.out.cuda.type_name(register_type(tile.dtype))
             self.out.line(f"{kind} {self.name(tile)}{shape};")
 
@@ -77,30 +77,30 @@ class Fragments:
         yield
         self._declared, self._fetched = declared, fetched
 
-    def _element(self, lanes: set[Lane], column: str = "c") -> str:
-        return "[r]" * (self.rows in lanes) + (f"[{column}]" if self.columns(lanes) else "")
+    def _element(self, dims: set[TileDim], column: str = "c") -> str:
+        return "[r]" * (self.rows in dims) + (f"[{column}]" if self.columns(dims) else "")
 
     @contextmanager
     def at_element(self, *values: Expr) -> Iterator[None]:
-        """Spells the tiles and lanes of `values` as their element `[r][c]`."""
+        """Spells the tiles and dims of `values` as their element `[r][c]`."""
         texts: dict[Expr, str] = dict(self._fetched.items())
         for tile in find(Tile, *values):
-            texts[tile] = self.name(tile) + self._element(set(tile.lanes))
-        for lane in (lane for value in values for lane in lanes_of(value)):
-            texts[lane] = self._row if lane is self.rows else "(column + c / 2 * 8 + c % 2)"
+            texts[tile] = self.name(tile) + self._element(set(tile.dims))
+        for dim in (dim for value in values for dim in dims_of(value)):
+            texts[dim] = self._row if dim is self.rows else "(column + c / 2 * 8 + c % 2)"
         with self.out.spelling(texts):
             yield
 
     @contextmanager
-    def each(self, lanes: set[Lane], *values: Expr, part: Slice = _WHOLE) -> Iterator[None]:
-        ranges = {name: part.get(name, count) for name, count in self._counts(lanes).items()}
+    def each(self, dims: set[TileDim], *values: Expr, part: Slice = _WHOLE) -> Iterator[None]:
+        ranges = {name: part.get(name, count) for name, count in self._counts(dims).items()}
         with self.out.unrolled(**ranges), self.at_element(*values):
             yield
 
     @contextmanager
-    def each_pair(self, lanes: set[Lane], part: Slice = _WHOLE) -> Iterator[None]:
+    def each_pair(self, dims: set[TileDim], part: Slice = _WHOLE) -> Iterator[None]:
         """Over `r`, and over the thread's pairs of columns as `pair`."""
-        ranges = {name: part.get(name, count) for name, count in self._counts(lanes).items()}
+        ranges = {name: part.get(name, count) for name, count in self._counts(dims).items()}
         columns = ranges.pop("c")
         pairs = (
             (f"{columns[0]} / 2", columns[1] // 2) if isinstance(columns, tuple) else columns // 2
@@ -110,7 +110,7 @@ class Fragments:
 
     def is_paired(self, tensor: Tensor, offset: Expr, mask: Expr) -> bool:
         """Whether a thread's two neighbouring columns are one aligned access."""
-        columns = self.columns(lanes_of(offset))
+        columns = self.columns(dims_of(offset))
         return (
             columns is not None
             and tensor.dtype.itemsize in (2, 4)
@@ -119,7 +119,7 @@ class Fragments:
 
     def registers(self, load: Load) -> int:
         """How many a fetched load takes."""
-        elements = math.prod(self._counts(lanes_of(load)).values())
+        elements = math.prod(self._counts(dims_of(load)).values())
         if self._is_paired(load) and load.dtype.bits == 16:
             return elements // 2
         return elements * max(load.dtype.bits // 32, 1)
@@ -132,30 +132,30 @@ class Fragments:
         """Reads into registers ahead of their use, so that all are in flight together."""
         out = self.out
         for load in loads:
-            lanes = lanes_of(load)
-            if load in self._fetched or not lanes or find(Tile, load):
+            dims = dims_of(load)
+            if load in self._fetched or not dims or find(Tile, load):
                 continue
             if not self._is_paired(load):
-                values = Tile(out.names.fresh(f"{load.tensor.name}_tile"), tuple(lanes), load.dtype)
+                values = Tile(out.names.fresh(f"{load.tensor.name}_tile"), tuple(dims), load.dtype)
                 self.declare(values)
-                text = self.name(values) + self._element(lanes)
-                with self.each(lanes, load, part=part):
+                text = self.name(values) + self._element(dims)
+                with self.each(dims, load, part=part):
                     out.assign(text, out.value(load))
                 self._fetched[load] = text
                 continue
-            name, counts = out.names.fresh(f"{load.tensor.name}_pairs"), self._counts(lanes)
+            name, counts = out.names.fresh(f"{load.tensor.name}_pairs"), self._counts(dims)
             kind = "unsigned" if load.dtype.bits == 16 else f"{out.cuda.vectors[load.dtype]}2"
             shape = "".join(f"[{n // 2 if key == 'c' else n}]" for key, n in counts.items())
             out.line(f"{kind} {name}{shape};")
-            with self.each_pair(lanes, part), self.at_element(load):
+            with self.each_pair(dims, part), self.at_element(load):
                 out.line("const int c = 2 * pair;")
                 text = (
                     f"*(const {kind}*)({out.buffer(load.tensor).name} + {out.index(load.offset)})"
                 )
                 if load.mask is not TRUE:
                     text = f"{out.value(load.mask)} ? {text} : {kind}()"
-                out.line(f"{name}{self._element(lanes, 'pair')} = {text};")
-            pair = name + self._element(lanes, "c / 2")
+                out.line(f"{name}{self._element(dims, 'pair')} = {text};")
+            pair = name + self._element(dims, "c / 2")
             self._fetched[load] = (
                 f"(c % 2 ? {pair} >> 16 : {pair} & 0xffff)"
                 if load.dtype.bits == 16
@@ -163,12 +163,12 @@ class Fragments:
             )
 
     def assign(self, step: Assign) -> None:
-        tile, lanes = step.tile, set(step.tile.lanes)
+        tile, dims = step.tile, set(step.tile.dims)
         self.declare(tile)
         self.fetch(find(Load, step.value))
-        with self.each(lanes, step.value):
+        with self.each(dims, step.value):
             value = self.out.value(step.value, tile.dtype)
-            self.out.assign(self.name(tile) + self._element(lanes), value)
+            self.out.assign(self.name(tile) + self._element(dims), value)
 
     def reduce(self, step: Reduce) -> None:
         out, tile, dtype = self.out, step.tile, step.tile.dtype
@@ -180,10 +180,10 @@ class Fragments:
 
         self.declare(tile)
         self.fetch(find(Load, step.value))
-        total = self.name(tile) + self._element(set(tile.lanes))
-        with self.each(set(tile.lanes)), out.block():
+        total = self.name(tile) + self._element(set(tile.dims))
+        with self.each(set(tile.dims)), out.block():
             out.line(out.cuda.array("parts", register_type(dtype), _CHAINS))
-            with self.each({step.lane}, step.value):
+            with self.each({step.dim}, step.value):
                 term = out.variable("term", register_type(dtype), out.value(step.value, dtype))
                 part = f"parts[c % {_CHAINS}]"
                 out.assign(part, f"c < {_CHAINS} ? {term} : {merged(part, term)}")
@@ -198,7 +198,7 @@ class Fragments:
     def pair(self, value: Expr) -> list[str]:
         """The bits of `value` at `[r][2 * pair]` and the next column: one word, or two."""
         out, dtype = self.out, value.dtype
-        is_rounded = isinstance(value, Op) and value.name == "cast" and dtype.is_narrow_float
+        is_rounded = isinstance(value, Apply) and value.name == "cast" and dtype.is_narrow_float
         is_rounded = is_rounded and value.children[0].dtype is FLOAT32
         source = value.children[0] if is_rounded else value
         out.line(out.cuda.array("both", register_type(source.dtype), 2))
@@ -215,5 +215,5 @@ class Fragments:
     def pack(self, value: Expr, name: str) -> None:
         """Fills `name[r][pair]` with a 16-bit tile, as the matrix unit takes its left operand."""
         self.fetch(find(Load, value))
-        with self.each_pair(lanes_of(value)):
+        with self.each_pair(dims_of(value)):
             self.out.line(f"{name}[r][pair] = {bare(self.pair(value)[0])};")

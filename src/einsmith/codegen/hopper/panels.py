@@ -10,7 +10,7 @@ from einsmith.codegen.source import Descriptor
 from einsmith.errors import ProgramError
 from einsmith.ir.expr import Expr, Size, as_expr
 from einsmith.lower.span import digits
-from einsmith.lower.tile import Lane, Load, lanes_of
+from einsmith.lower.tile import Load, TileDim, dims_of
 
 WIDTHS = (128, 64, 32)
 """The bytes in a panel's row that the matrix unit can read."""
@@ -22,9 +22,9 @@ def unfit(reason: str) -> ProgramError:
 
 
 def _sides(box: TmaTile) -> tuple[list[int], list[int]]:
-    """The box's sides under its outer lane, and under its inner one."""
+    """The box's sides under its outer dim, and under its inner one."""
     block = list(box.descriptor.block)
-    cut = max(at for at in range(len(block)) if math.prod(block[at:]) == box.lanes[1].extent)
+    cut = max(at for at in range(len(block)) if math.prod(block[at:]) == box.dims[1].extent)
     return block[:cut], block[cut:]
 
 
@@ -51,7 +51,7 @@ def corner(box: TmaTile, row: Size, column: Size) -> list[Expr]:
 
 @dataclass(frozen=True)
 class Operand:
-    """A loaded tile. Its contiguous lane is cut into panels, which lie one after another."""
+    """A loaded tile. Its contiguous dim is cut into panels, which lie one after another."""
 
     box: TmaTile
     width: int
@@ -64,7 +64,7 @@ class Operand:
     @staticmethod
     def of(load: Load, offset: int) -> Operand:
         is_zero_outside = load.other.value == 0
-        box = box_for(load.tensor, load.indices, load.mask, lanes_of(load))
+        box = box_for(load.tensor, load.indices, load.mask, dims_of(load))
         run = box.descriptor.block[-1] * load.dtype.itemsize if box and is_zero_outside else 1
         width = next((width for width in WIDTHS if run % width == 0), None)
         if box is None or width is None:
@@ -77,7 +77,7 @@ class Operand:
 
     @property
     def rows(self) -> int:
-        return self.box.lanes[0].extent
+        return self.box.dims[0].extent
 
     @property
     def columns(self) -> int:
@@ -86,7 +86,7 @@ class Operand:
 
     @property
     def panels(self) -> int:
-        return self.box.lanes[1].extent // self.columns
+        return self.box.dims[1].extent // self.columns
 
     @property
     def bytes(self) -> int:
@@ -97,17 +97,17 @@ class Operand:
         share = self.rows // self.sharers
         return None if share % 8 else piece(self.box, share, self.columns)
 
-    def is_turned(self, depth: Lane) -> bool:
+    def is_turned(self, depth: TileDim) -> bool:
         """Whether it is contiguous along a product's rows or columns, and not its depth."""
-        return self.box.lanes[0] is depth
+        return self.box.dims[0] is depth
 
-    def place(self, depth: Lane, along: int, across: int) -> int:
+    def place(self, depth: TileDim, along: int, across: int) -> int:
         """The bytes from the slot's start to a term `along` the depth, of line `across`."""
         row, column = (along, across) if self.is_turned(depth) else (across, along)
         panel, inside = divmod(column, self.columns)
         return self.offset + (panel * self.rows + row) * self.width + inside * self.itemsize
 
-    def matrix_bits(self, depth: Lane) -> int:
+    def matrix_bits(self, depth: TileDim) -> int:
         """All of wgmma's matrix descriptor but the address."""
         to_next_panel = self.rows * self.width if self.is_turned(depth) else 16
         return _MODES[self.width] << 62 | (8 * self.width >> 4) << 32 | (to_next_panel >> 4) << 16

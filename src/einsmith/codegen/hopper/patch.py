@@ -16,7 +16,7 @@ from einsmith.ir.linear import Linear, known_factor, slope
 from einsmith.ir.walk import hint, slope_hint, substitute
 from einsmith.lower.scalars import within
 from einsmith.lower.span import digits
-from einsmith.lower.tile import Lane, Load
+from einsmith.lower.tile import Load, TileDim
 
 POINT_BYTES = 16
 _WIDTHS = (4, 2)
@@ -24,7 +24,7 @@ _WIDTHS = (4, 2)
 
 
 @dataclass(frozen=True)
-class _Side:
+class _PatchSide:
     """A side of the patch: one digit of the rows' box, stretched by a stride and by the taps."""
 
     size: int
@@ -38,7 +38,9 @@ class _Side:
 
 
 class Patch:
-    def __init__(self, taps: Sequence[Expr], rows: Lane, box: Sequence[int], depth: Lane) -> None:
+    def __init__(
+        self, taps: Sequence[Expr], rows: TileDim, box: Sequence[int], depth: TileDim
+    ) -> None:
         self.depth, self._box = depth, box
         self._digits = [Axis(f"digit {at}", side) for at, side in enumerate(box)]
         row: Size = 0
@@ -57,7 +59,7 @@ class Patch:
         tapped = {side.digit for side in sides}
         self._guard = self._common_guard(loads, tapped)
         sides += (
-            _Side(side, d, 1, None)
+            _PatchSide(side, d, 1, None)
             for d, side in zip(self._digits, box, strict=True)
             if d not in tapped and side > 1
         )
@@ -67,7 +69,7 @@ class Patch:
         self.shifts = dict(zip(taps, map(self._shift, range(len(taps))), strict=True))
         """The points from the patch's start to each tap's."""
 
-    def _tapped(self, loads: list[Load], dimension: int) -> _Side | None:
+    def _tapped(self, loads: list[Load], dimension: int) -> _PatchSide | None:
         index = self._first.indices[dimension]
         shifts = [
             shift for load in loads if isinstance(shift := load.indices[dimension] - index, int)
@@ -91,7 +93,9 @@ class Patch:
         low, reach = min(shifts), stride * (hint(moving[0].extent) - 1) if moving else 0
         origin = substitute(index, dict.fromkeys(moving, 0)) + low
         size, digit = reach + max(shifts) - low + 1, next(iter(moving), None)
-        return _Side(size, digit, stride, dimension, origin, tuple(shift - low for shift in shifts))
+        return _PatchSide(
+            size, digit, stride, dimension, origin, tuple(shift - low for shift in shifts)
+        )
 
     def _common_guard(self, loads: list[Load], tapped: set[Axis | None]) -> Expr:
         """What the masks ask beyond the tensor's bounds. It must not tell taps or points apart."""
@@ -107,7 +111,7 @@ class Patch:
             raise unfit("a window has a guard of its own for each tap")
         return guard
 
-    def _step(self, side: _Side) -> int:
+    def _step(self, side: _PatchSide) -> int:
         """The elements in memory between the side's points."""
         if side.dimension is not None:
             return abs(hint(self._first.tensor.strides[side.dimension]))

@@ -30,13 +30,13 @@ from einsmith.lower.tile import (
     Bind,
     Dot,
     Kernel,
-    Lane,
     Load,
     Loop,
     Reduce,
     Store,
     Tile,
-    lanes_of,
+    TileDim,
+    dims_of,
 )
 
 WINDOW = "window"
@@ -76,13 +76,13 @@ class Ring:
 
 
 @dataclass(frozen=True)
-class Window:
+class PatchWindow:
     patch: Patch
     ring: Ring
 
 
 @dataclass(frozen=True)
-class Fetch:
+class SlotLoads:
     """The loads that fill one slot."""
 
     ring: Ring
@@ -94,25 +94,25 @@ class Hold:
     """Loads a tile that many products read."""
 
     tile: Tile
-    fetch: Fetch
+    fetch: SlotLoads
 
 
 @dataclass(frozen=True)
 class Multiply:
     dots: tuple[Dot, ...]
-    fetch: Fetch
+    fetch: SlotLoads
     computed: tuple[Dot, ...]
     """Those whose left operand is made in registers."""
-    window: Window | None
+    window: PatchWindow | None
 
 
 @dataclass(frozen=True)
-class Repeat:
+class PipelineLoop:
     loop: Loop
     body: tuple[Part, ...]
 
 
-Part: TypeAlias = Bind | Assign | Reduce | Store | Hold | Multiply | Repeat
+Part: TypeAlias = Bind | Assign | Reduce | Store | Hold | Multiply | PipelineLoop
 
 
 def _aligned(size: int) -> int:
@@ -129,12 +129,12 @@ class Pipeline:
         self.teams = 2 if s.alternate and not self.is_chain else 1
         self.groups = s.warps // GROUP_WARPS
         self._require_crew()
-        self.rows: Lane = self.dots[0].tile.lanes[0]
+        self.rows: TileDim = self.dots[0].tile.dims[0]
         self.slabs = -(-s.m // (SLAB * self.groups))
         self.takes_turns = s.alternate and self.consumers > 1
-        self.window: Window | None = None
+        self.window: PatchWindow | None = None
         self.rings: dict[object, Ring] = {}
-        self.held: dict[Expr, Fetch] = {}
+        self.held: dict[Expr, SlotLoads] = {}
         self._bound: dict[Expr, Expr] = {}
         self.is_uneven = False
         """Whether tiles differ in how many steps they take."""
@@ -161,7 +161,7 @@ class Pipeline:
 
     def _share_registers(self) -> tuple[int, int]:
         """A producer's and a consumer's."""
-        widths = [total.lanes[1].extent for total in {dot.tile for dot in self.dots}]
+        widths = [total.dims[1].extent for total in {dot.tile for dot in self.dots}]
         found = (
             window_registers(self.slabs, sum(widths)) if self.window else REGISTERS[self.consumers]
         )
@@ -170,7 +170,7 @@ class Pipeline:
         return found
 
     def _can_stream(self) -> bool:
-        loops = [part.loop for part in self.body if isinstance(part, Repeat)]
+        loops = [part.loop for part in self.body if isinstance(part, PipelineLoop)]
         if self.is_chain or self.teams > 1 or self.schedule.split > 1 or not loops:
             return False
         tiles, steps = (bounds(size)[1] for size in (self.kernel.block.extent, loops[0].stop))
@@ -230,26 +230,24 @@ class Pipeline:
                 self.is_uneven |= any(self.kernel.block in end.free for end in ends)
                 if self.schedule.cluster > 1 and not self._is_common(*ends):
                     raise unfit("neighbouring tiles take different steps")
-                return Repeat(step, self._parts(body))
+                return PipelineLoop(step, self._parts(body))
             case Assign(held, value) if any(held is dot.a for dot in self.dots) and not find(
                 Tile, value
             ):
                 self.held[held] = self._fetch([value], held)
                 return Hold(held, self.held[held])
             case Assign(variable) | Reduce(variable):
-                self._require_fragments(variable.lanes)
-                if isinstance(step, Reduce) and (step.lane is self.rows or step.lane.extent % 16):
+                self._require_fragments(variable.dims)
+                if isinstance(step, Reduce) and (step.dim is self.rows or step.dim.extent % 16):
                     raise unfit("it folds only along a row")
                 return step
-            case Store(lanes=lanes, combine=None, shared=False):
-                self._require_fragments(
-                    tuple(sorted(lanes, key=lambda lane: lane is not self.rows))
-                )
+            case Store(dims=dims, combine=None, shared=False):
+                self._require_fragments(tuple(sorted(dims, key=lambda dim: dim is not self.rows)))
                 return step
         raise unfit("it has no scatters, index checks or branches")
 
-    def _require_fragments(self, lanes: tuple[Lane, ...]) -> None:
-        if len(lanes) > 2 or (len(lanes) == 2 and lanes[0] is not self.rows):
+    def _require_fragments(self, dims: tuple[TileDim, ...]) -> None:
+        if len(dims) > 2 or (len(dims) == 2 and dims[0] is not self.rows):
             raise unfit("a tile spans more than the matrix unit's rows and columns")
 
     def _multiply(self, dots: tuple[Dot, ...]) -> Multiply:
@@ -259,33 +257,33 @@ class Pipeline:
             self.window, lefts = self._window([*dict.fromkeys(lefts)], dots[0].k), []
         fetch = self._fetch([*dict.fromkeys([*lefts, *(dot.b for dot in dots)])])
         for dot in dots:
-            self._require_fragments(dot.tile.lanes)
-            columns, itemsize = dot.tile.lanes[-1], dot.a.dtype.itemsize
+            self._require_fragments(dot.tile.dims)
+            columns, itemsize = dot.tile.dims[-1], dot.a.dtype.itemsize
             a, b = self.operand(dot.a, fetch), fetch.operands[dot.b]
             if not dot.instruction.startswith("wgmma") or dot.a.dtype is not dot.b.dtype:
                 raise unfit(f"it has no instruction for {dot.a.dtype} by {dot.b.dtype}")
             if columns.extent % 16 or columns.extent > 256 or dot.k.extent * itemsize % 32:
                 raise unfit("a tile has up to 256 columns in sixteens, and a depth in 32 bytes")
-            if set(b.box.lanes) != {dot.k, columns} or lanes_of(dot.a) != {self.rows, dot.k}:
+            if set(b.box.dims) != {dot.k, columns} or dims_of(dot.a) != {self.rows, dot.k}:
                 raise unfit("an operand does not span its tile")
             if itemsize != 2 and (a is None or a.is_turned(dot.k) or b.is_turned(dot.k)):
                 raise unfit(f"{dot.a.dtype} operands must be contiguous along their depth")
         return Multiply(dots, fetch, computed, self.window)
 
-    def _window(self, taps: list[Expr], depth: Lane) -> Window:
+    def _window(self, taps: list[Expr], depth: TileDim) -> PatchWindow:
         s = self.schedule
         patch = Patch(taps, self.rows, s.row_box or (s.m,), depth)
         name = find(Load, taps[0])[0].tensor.name
         self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), is_gathered=True)
-        return Window(patch, self.rings[WINDOW])
+        return PatchWindow(patch, self.rings[WINDOW])
 
-    def operand(self, side: Expr, fetch: Fetch) -> Operand | None:
+    def operand(self, side: Expr, fetch: SlotLoads) -> Operand | None:
         """Where a product's left side lies. With none, it is computed in registers."""
         if side in self.held:
             return next(iter(self.held[side].operands.values()))
         return fetch.operands.get(side)
 
-    def _fetch(self, loads: list[Expr], held: Tile | None = None) -> Fetch:
+    def _fetch(self, loads: list[Expr], held: Tile | None = None) -> SlotLoads:
         operands: dict[Expr, Operand] = {}
         size = 0
         for load in loads:
@@ -300,11 +298,11 @@ class Pipeline:
             operands[load] = operand
             size += _aligned(operand.bytes)
         # The loops that a mask cuts apart share their rings.
-        key = held, tuple((o.box.descriptor.tensor, o.box.lanes) for o in operands.values())
+        key = held, tuple((o.box.descriptor.tensor, o.box.dims) for o in operands.values())
         name = "_".join(dict.fromkeys(o.box.descriptor.tensor.name for o in operands.values()))
         ring = self.rings.setdefault(key, Ring(name, 1 if held else self.schedule.stages, size))
         ring.is_shared |= any(operand.sharers > 1 for operand in operands.values())
-        return Fetch(ring, operands)
+        return SlotLoads(ring, operands)
 
     def _is_common(self, *values: Expr) -> bool:
         """Whether the two blocks of a cluster agree on these."""

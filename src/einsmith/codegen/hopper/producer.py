@@ -8,8 +8,8 @@ from einsmith.codegen.hopper.budget import GATHER_WARPS, OTHER_REGISTERS
 from einsmith.codegen.hopper.instructions import Copy
 from einsmith.codegen.hopper.panels import corner
 from einsmith.codegen.hopper.patch import POINT_BYTES
-from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, Repeat
-from einsmith.codegen.hopper.runs import Run
+from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, PipelineLoop
+from einsmith.codegen.hopper.runs import TermRun
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.ir.expr import Axis
 from einsmith.lower.tile import Bind
@@ -28,7 +28,7 @@ def produce(
                 out.bind(part)
             case Hold() | Multiply():
                 fill(part)
-            case Repeat(loop, body):
+            case PipelineLoop(loop, body):
                 with out.counting(loop.axis, *pipeline.ends(loop)):
                     produce(pipeline, out, body, fill)
 
@@ -66,7 +66,7 @@ def gather_patch(out: Writer, registers: int, part: Hold | Multiply) -> None:
         for term in range(8)
     ]
     turns = -(-groups * runs // threads)
-    most = max((registers - OTHER_REGISTERS) // Run.registers(terms), 1)
+    most = max((registers - OTHER_REGISTERS) // TermRun.registers(terms), 1)
     batch = -(-turns // -(-turns // most))
     wanted = f"first + r * {threads} < {groups * runs}"
     out.line(f"es_wait({ring}.empty(), {ring}.phase ^ 1);", "#pragma unroll 1")
@@ -74,7 +74,7 @@ def gather_patch(out: Writer, registers: int, part: Hold | Multiply) -> None:
         f"for (int first = threadIdx.x - 32; first < {groups * runs}; first += {batch * threads})"
     )
     with out.block(heading), out.spelling({item: f"(first + r * {threads})"}):
-        run = Run(out, terms, batch, is_streamed=False)
+        run = TermRun(out, terms, batch, is_streamed=False)
         with out.unrolled(r=batch):
             run.read("r", wanted)
         with out.unrolled(r=batch), out.block(f"if ({wanted})"):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from einsmith.codegen.gpu.boxed_products import BoxedProducts
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, powers, scaled, tiles
-from einsmith.codegen.gpu.product_layout import Layout
+from einsmith.codegen.gpu.product_layout import ProductLayout
 from einsmith.codegen.gpu.product_work import ProductWork
 from einsmith.codegen.gpu.vector_cost import VectorCost
 from einsmith.codegen.gpu.vector_space import VectorSpace
@@ -150,14 +150,14 @@ class HopperProducts(BoxedProducts):
         row, col = (sum(f.itemsize for f in feeds if f.is_row is side) for side in (True, False))
         return row * s.m * s.k, col * s.n * s.k
 
-    def _seconds(self, s: Schedule, layout: Layout) -> float:
+    def _seconds(self, s: Schedule, layout: ProductLayout) -> float:
         device, work = self.device, self.work
         if _consumers(s) not in REGISTERS or not self._has_registers(s) or s.stages > self._room(s):
             return math.inf
         turns = tiles(layout.blocks(s), device.units)
         main = layout.steps(s) * self._step(s, layout)
         store = BOXED_STORE if layout.is_store_aligned or s.split > 1 else RAGGED_STORE
-        store = SCATTERED_STORE if layout.store_lane is None else store
+        store = SCATTERED_STORE if layout.store_dim is None else store
         cycles = s.m * s.n * (work.epilogue * OPERATION + store)
         ending = cycles / clock(device) + ENDING * LATENCY
         if s.alternate:
@@ -170,7 +170,7 @@ class HopperProducts(BoxedProducts):
         moving = MOVING * work.bytes / device.bandwidth
         return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * work.passes(s, layout)
 
-    def _step(self, s: Schedule, layout: Layout) -> float:
+    def _step(self, s: Schedule, layout: ProductLayout) -> float:
         device, work = self.device, self.work
         operations = 2 * s.m * s.n * s.k * work.products * device.units
         multiplying = MULTIPLYING * operations / rate(self.instruction, self.dtype, device)

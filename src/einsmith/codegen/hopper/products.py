@@ -8,7 +8,7 @@ from einsmith.codegen.hopper.budget import SLAB, float8_piece
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.instructions import DEPTH_BYTES, Wgmma
 from einsmith.codegen.hopper.patch import POINT_BYTES
-from einsmith.codegen.hopper.pipeline import Multiply, Pipeline, Ring, Window
+from einsmith.codegen.hopper.pipeline import Multiply, PatchWindow, Pipeline, Ring
 from einsmith.ir.expr import Axis
 from einsmith.lower.tile import FLOAT8_RUN, Dot
 
@@ -18,11 +18,11 @@ def is_float8(dot: Dot) -> bool:
 
 
 def columns_at_once(dot: Dot) -> int:
-    columns = dot.tile.lanes[1].extent
+    columns = dot.tile.dims[1].extent
     return float8_piece(columns) if is_float8(dot) else columns
 
 
-class Products:
+class WgmmaProducts:
     def __init__(self, pipeline: Pipeline, tiles: Fragments) -> None:
         self.pipeline, self.tiles, self.out = pipeline, tiles, tiles.out
         self._addresses: dict[Ring, str] = {}
@@ -118,7 +118,7 @@ class Products:
         out.line(f"float parts[2][{piece // 4}];")
         for slab, first, run in product(
             range(self.pipeline.slabs),
-            range(0, dot.tile.lanes[1].extent, piece),
+            range(0, dot.tile.dims[1].extent, piece),
             range(0, depth, FLOAT8_RUN),
         ):
             out.line("es_begin_products();")
@@ -133,7 +133,7 @@ class Products:
             out.line(f"es_pin({total});")
             start = "reuse"
 
-    def locate_rows(self, window: Window) -> None:
+    def locate_rows(self, window: PatchWindow) -> None:
         """Each thread names one row of a warp's 16, and one half of its depth, to `es_take`."""
         out, patch, row = self.out, window.patch, Axis("row", self.tiles.rows.extent)
         out.line(f"unsigned points[{self.pipeline.slabs}];")
@@ -142,7 +142,7 @@ class Products:
             point = out.index(patch.point_of(row) * POINT_BYTES)
             out.line(f"points[slab] = {point} + lane / 16 * {patch.plane_bytes};")
 
-    def _slide(self, step: Multiply, window: Window) -> None:
+    def _slide(self, step: Multiply, window: PatchWindow) -> None:
         """Reads each tap's operand from the patch while the one before is being multiplied."""
         out, patch, slabs = self.out, window.patch, self.pipeline.slabs
         ring = window.ring.spelled(out)

@@ -9,7 +9,7 @@ from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.simt.dialect import register_type
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Const, Expr, Op
+from einsmith.ir.expr import Apply, Const, Expr
 from einsmith.ir.linear import Linear, known_factor
 from einsmith.ir.walk import find, rewrite, substitute
 from einsmith.lower.tile import Load, Tile
@@ -17,7 +17,7 @@ from einsmith.lower.tile import Load, Tile
 _MANTISSA = 23
 
 
-class Run:
+class TermRun:
     """The terms of each of a thread's `lines`, and the registers that their reads fill."""
 
     def __init__(self, out: Writer, terms: Sequence[Expr], lines: int, is_streamed: bool) -> None:
@@ -88,7 +88,7 @@ class Run:
 
 
 def _is_rounding(term: Expr) -> bool:
-    return isinstance(term, Op) and term.name == "cast" and term.args[0].dtype is FLOAT32
+    return isinstance(term, Apply) and term.name == "cast" and term.args[0].dtype is FLOAT32
 
 
 def _pieces(terms: Sequence[Expr]) -> list[list[Load]]:
@@ -121,16 +121,16 @@ def _field(node: Expr, texts: dict[Expr, str]) -> str | None:
 
     The field is left where it lies in a mantissa, under the exponent that makes its last bit 1.
     """
-    if not (isinstance(node, Op) and node.name == "cast" and node.dtype is FLOAT32):
+    if not (isinstance(node, Apply) and node.name == "cast" and node.dtype is FLOAT32):
         return None
     value, bias, shift = node.args[0], 0, 0
     match value:
-        case Op("add" | "sub" as name, (inner, Const(int(number)))) if value.dtype.kind == "int":
+        case Apply("add" | "sub" as name, (inner, Const(int(number)))) if value.dtype.kind == "int":
             value, bias = inner, number if name == "add" else -number
     match value:
-        case Op("and", (word, Const(int(mask)))) if 0 < mask < 256 and abs(bias) < 64:
+        case Apply("and", (word, Const(int(mask)))) if 0 < mask < 256 and abs(bias) < 64:
             match word:
-                case Op("shr", (whole, Const(int(distance)))):
+                case Apply("shr", (whole, Const(int(distance)))):
                     word, shift = whole, distance
             is_inside = shift >= 0 and shift + mask.bit_length() <= min(word.dtype.bits, 32)
             if word in texts and is_inside and mask + bias <= value.dtype.limits[1]:

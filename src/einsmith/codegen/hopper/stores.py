@@ -15,7 +15,7 @@ from einsmith.codegen.names import bare
 from einsmith.ir.build import TRUE, all_of, apply
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Lane, Load, Store, Tile
+from einsmith.lower.tile import Load, Store, Tile, TileDim
 
 _WARP_ROWS = 16
 _WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -23,17 +23,17 @@ _WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 def store(step: Store, pipeline: Pipeline, tiles: Fragments) -> None:
     """As boxes if it can; else in runs, which still fill whole sectors; else from registers."""
-    itemsize, lanes = step.tensor.dtype.itemsize, step.lanes
-    sizes = (2, 4) if lanes[:1] == (tiles.rows,) else (2,)
+    itemsize, dims = step.tensor.dtype.itemsize, step.dims
+    sizes = (2, 4) if dims[:1] == (tiles.rows,) else (2,)
     if (
         not pipeline.stagings
-        or len(lanes) != 2
+        or len(dims) != 2
         or itemsize not in sizes
         or find(Tile, step.offset, step.mask)
     ):
         _directly(step, tiles)
         return
-    (across,) = set(lanes) - {tiles.rows}
+    (across,) = set(dims) - {tiles.rows}
     widths = [width // itemsize for width in WIDTHS if across.extent * itemsize % width == 0]
     ways = [_Pieces(step, pipeline, tiles, across, columns) for columns in widths]
     if not any(way.copy_boxes() for way in ways):
@@ -44,17 +44,17 @@ class _Pieces:
     """A warp's rows in pieces of some columns, each staged in the order that memory has it."""
 
     def __init__(
-        self, step: Store, pipeline: Pipeline, tiles: Fragments, across: Lane, columns: int
+        self, step: Store, pipeline: Pipeline, tiles: Fragments, across: TileDim, columns: int
     ) -> None:
         self.step, self.pipeline, self.tiles, self.out = step, pipeline, tiles, tiles.out
         self.across, self.columns, self.itemsize = across, columns, step.tensor.dtype.itemsize
-        self.lines, self.length = (columns if lane is across else _WARP_ROWS for lane in step.lanes)
+        self.lines, self.length = (columns if dim is across else _WARP_ROWS for dim in step.dims)
 
     def copy_boxes(self) -> bool:
         """Whether the copy engine could take the pieces."""
         out, step, rows = self.out, self.step, self.tiles.rows
         box = store_box(step)
-        if box is None or box.lanes != step.lanes or rows.extent % _WARP_ROWS:
+        if box is None or box.dims != step.dims or rows.extent % _WARP_ROWS:
             return False
         descriptor = piece(box, self.lines, self.length)
         width = descriptor.block[-1] * self.itemsize if descriptor else 0
@@ -77,7 +77,7 @@ class _Pieces:
         out, step = self.out, self.step
         lengths = (size // self.itemsize for size in (16, 8, 4))
         each = next(
-            (n for n in lengths if is_run(step.tensor, step.offset, step.mask, step.lanes[1], n)), 1
+            (n for n in lengths if is_run(step.tensor, step.offset, step.mask, step.dims[1], n)), 1
         )
         kind, width = _WORDS[each * self.itemsize], self.length * self.itemsize
         turn, lane = Axis("r", self.lines * self.length // (32 * each)), Axis("lane", 32)
@@ -100,7 +100,7 @@ class _Pieces:
                     f"{target} = *({kind}*)(memory + ({at}));",
                 )
 
-    def _is_inside(self, places: dict[Lane, Size]) -> Expr:
+    def _is_inside(self, places: dict[TileDim, Size]) -> Expr:
         rows = self.tiles.rows
         return apply("lt", as_expr(places[rows]), as_expr(rows.extent))
 
@@ -112,7 +112,7 @@ class _Pieces:
         )
 
     @contextmanager
-    def _staged(self, swizzle: int) -> Iterator[dict[Lane, Size]]:
+    def _staged(self, swizzle: int) -> Iterator[dict[TileDim, Size]]:
         """Puts each piece at `staged` in turn, and gives its place in the tile."""
         out, tiles, step, columns = self.out, self.tiles, self.step, self.columns
         strips, pairs = self.across.extent // columns, columns // 8
@@ -122,7 +122,7 @@ class _Pieces:
         with out.unrolled(slab=tiles.slabs, strip=strips), tiles.scope():
             tiles.fetch(find(Load, step.value), part)
             out.line(f"unsigned words[2][{pairs}][{self.itemsize // 2}];")
-            with tiles.each_pair(set(step.lanes), part):
+            with tiles.each_pair(set(step.dims), part):
                 for at, word in enumerate(tiles.pair(step.value)):
                     out.line(f"words[r % 2][pair % {pairs}][{at}] = {word};")
             out.line(f"es_await_stores<{self.pipeline.stagings - 1}>();")
@@ -130,7 +130,7 @@ class _Pieces:
             self._stage(f"staged + es_swizzled<{swizzle}>")
             row = (group * tiles.slabs + slab) * SLAB + warp * _WARP_ROWS
             with out.spelling({slab: "slab", strip: "strip", group: "group", warp: "(warp % 4)"}):
-                yield {lane: row if lane is tiles.rows else strip * columns for lane in step.lanes}
+                yield {dim: row if dim is tiles.rows else strip * columns for dim in step.dims}
 
     def _stage(self, swizzled: str) -> None:
         out, pairs, width = self.out, self.columns // 8, self.length * self.itemsize
@@ -140,7 +140,7 @@ class _Pieces:
                 out.line(f"es_stage({swizzled}({offset}), words[r][pair][0], words[r][pair][1]);")
             return
         function, offset = "es_stage", f"lane % 16 * {width} + lane / 16 * 16 + pair * 32"
-        if self.step.lanes[0] is self.across:
+        if self.step.dims[0] is self.across:
             function, offset = (
                 "es_stage_turned",
                 "(pair * 16 + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16",
@@ -151,10 +151,10 @@ class _Pieces:
 
 
 def _directly(step: Store, tiles: Fragments) -> None:
-    out, lanes = tiles.out, set(step.lanes)
+    out, dims = tiles.out, set(step.dims)
     buffer, parts = out.buffer(step.tensor), (step.offset, step.mask)
     # Threads that hold the same element leave it to the first of them.
-    guards = ["row < 1"] * (tiles.rows not in lanes) + ["column == 0"] * (not tiles.columns(lanes))
+    guards = ["row < 1"] * (tiles.rows not in dims) + ["column == 0"] * (not tiles.columns(dims))
 
     def guarded(statement: str) -> None:
         conditions = guards + ([] if step.mask is TRUE else [out.value(step.mask)])
@@ -163,7 +163,7 @@ def _directly(step: Store, tiles: Fragments) -> None:
     with tiles.scope():
         tiles.fetch([load for load in find(Load, step.value) if tiles.registers(load) <= 32])
         if tiles.is_paired(step.tensor, *parts):
-            with tiles.each_pair(lanes):
+            with tiles.each_pair(dims):
                 words = tiles.pair(step.value)
                 kind = "unsigned" if len(words) == 1 else "uint2"
                 out.line(f"const {kind} bits = {{{', '.join(words)}}};")
@@ -171,6 +171,6 @@ def _directly(step: Store, tiles: Fragments) -> None:
                     out.line("const int c = 2 * pair;")
                     guarded(f"*({kind}*)({buffer.name} + {out.index(step.offset)}) = bits;")
         else:
-            with tiles.each(lanes, step.value, *parts):
+            with tiles.each(dims, step.value, *parts):
                 value = out.value(step.value, step.tensor.dtype)
                 guarded(*out.cuda.store(buffer, out.index(step.offset), value))

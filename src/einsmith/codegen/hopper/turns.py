@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from einsmith.codegen.hopper.pipeline import Pipeline, Repeat
+from einsmith.codegen.hopper.pipeline import Pipeline, PipelineLoop
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.ir.dtypes import FLOAT32, INT32, INT64
 from einsmith.ir.expr import Tensor, as_expr
@@ -23,7 +23,7 @@ def each_tile(pipeline: Pipeline, out: Writer, teams: int) -> Iterator[None]:
     # Mirrored turns could leave one block of a cluster with a tile more than the other.
     is_mirrored = pipeline.is_chain and pipeline.is_uneven and pipeline.schedule.cluster == 1
     if pipeline.schedule.stream:
-        (loop,) = (part.loop for part in pipeline.body if isinstance(part, Repeat))
+        (loop,) = (part.loop for part in pipeline.body if isinstance(part, PipelineLoop))
         shares = f"es_shares<{grid}, {pipeline.schedule.cluster}>"
         heading = f"for ({shares} share({total}, {out.index(loop.stop)}); share.next();)"
         place = "share.tile"

@@ -194,8 +194,8 @@ class WindowSpace:
         gathering = rounds * ROUND * LATENCY + terms / width * each / clock(device)
         main = steps * slowest(cycles / clock(device), gathering)
         is_dense = any(
-            stride(self._output, lane[-1]) == 1 and points(lane[-1:]) >= 8
-            for lane in (self.rows, self.cols)
+            stride(self._output, dim[-1]) == 1 and points(dim[-1:]) >= 8
+            for dim in (self.rows, self.cols)
         )
         store = STORE_CYCLES if is_dense else SCATTERED_STORE
         ending = s.m * s.n * (store + self.epilogue * OPERATION) / clock(device)

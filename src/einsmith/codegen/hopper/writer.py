@@ -10,9 +10,9 @@ from pathlib import Path
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.hopper.instructions import Copy, Wgmma
 from einsmith.codegen.names import bare
-from einsmith.codegen.simt.dialect import Buffer
+from einsmith.codegen.simt.dialect import BufferParameter
 from einsmith.codegen.simt.dialects import cuda
-from einsmith.codegen.simt.scalars import Printer, held_type
+from einsmith.codegen.simt.scalars import ScalarPrinter, held_type
 from einsmith.codegen.source import Argument, Descriptor, Source
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
@@ -26,7 +26,7 @@ def header(name: str) -> str:
     return Path(__file__).with_name(f"{name}.h").read_text(encoding="utf-8").rstrip()
 
 
-class Writer(Printer):
+class Writer(ScalarPrinter):
     """A printer that gathers the kernel's parameters as it meets them."""
 
     def __init__(self, kernel: Kernel, device: Device, own_names: Sequence[str]) -> None:
@@ -55,11 +55,11 @@ class Writer(Printer):
             return f"({name} != 0)"
         return name if dtype is held_type(node) else self.cuda.convert(name, dtype, held_type(node))
 
-    def buffer(self, tensor: Tensor) -> Buffer:
+    def buffer(self, tensor: Tensor) -> BufferParameter:
         name, is_written = self.names.of(tensor, tensor.name), tensor in self._written
         kind = "const " * (not is_written) + self.cuda.element(tensor.dtype)
         self.parameters[tensor] = f"{kind}* __restrict__ {name}"
-        return Buffer(name, tensor.dtype, written=is_written)
+        return BufferParameter(name, tensor.dtype, written=is_written)
 
     def scratch(self, tensor: Tensor) -> str:
         """Memory through which blocks talk, so that no access to it may be cached or moved."""

@@ -7,7 +7,7 @@ from functools import partial
 
 from einsmith.codegen.formats import FORMATS
 from einsmith.codegen.simt.dialect import UINT32
-from einsmith.codegen.simt.terms import Recipe, Repeat, Term, call, where
+from einsmith.codegen.simt.terms import LoopHelper, Recipe, Term, call, where
 from einsmith.ir.dtypes import FLOAT32, FLOAT64, INT32, DType
 
 
@@ -56,13 +56,13 @@ def _fmod(a: Term, b: Term) -> Term:
     return call("copysign", rest, a)
 
 
-def _leftover(rest: Term, b: Term) -> Repeat:
+def _leftover(rest: Term, b: Term) -> LoopHelper:
     """Each turn takes away the greatest `b * 2^n` that fits, which rounds nothing."""
     part, top = b, 9 if b.dtype is FLOAT64 else 6
     for power in (top, top, top, *range(top, -1, -1)):
         larger = part * 2.0**2**power
         part = where(larger <= rest, larger, part)
-    return Repeat(rest >= b, (rest - part, b))
+    return LoopHelper(rest >= b, (rest - part, b))
 
 
 def _integer_power(a: Term, b: Term) -> Term:
@@ -72,8 +72,8 @@ def _integer_power(a: Term, b: Term) -> Term:
     return call("times_power", where((b < 0) & ~is_unit, a.like(0), 1), a, where(b < 0, b & 1, b))
 
 
-def _times_power(total: Term, base: Term, power: Term) -> Repeat:
-    return Repeat(
+def _times_power(total: Term, base: Term, power: Term) -> LoopHelper:
+    return LoopHelper(
         power > 0, (where((power & 1).equals(0), total, total * base), base * base, power >> 1)
     )
 

@@ -10,11 +10,11 @@ from einsmith.codegen.names import bare
 from einsmith.codegen.simt.dialect import (
     INDENT,
     UINT32,
-    Buffer,
+    BufferParameter,
     Dialect,
-    Function,
+    HelperFunction,
     Module,
-    Scalar,
+    ScalarParameter,
     register_type,
     unsigned,
 )
@@ -96,16 +96,16 @@ class CDialect(Dialect):
         sign = "signed" if dtype.kind == "int" else "unsigned"
         return f"{sign} {'short' if dtype.bits == 16 else 'char'}"
 
-    def _pointer(self, buffer: Buffer, offset: str, to: str, qualifier: str = "") -> str:
+    def _pointer(self, buffer: BufferParameter, offset: str, to: str, qualifier: str = "") -> str:
         return f"({self.spaces.get(buffer.space, '')}{qualifier}{to}*)({buffer.name} + {offset})"
 
-    def load(self, buffer: Buffer, offset: str) -> str:
+    def load(self, buffer: BufferParameter, offset: str) -> str:
         text, dtype = f"{buffer.name}[{bare(offset)}]", buffer.dtype
         if dtype is BOOL:
             return f"({text} != 0)"
         return text if dtype.bits >= 32 else self.convert(text, dtype, register_type(dtype))
 
-    def store(self, buffer: Buffer, offset: str, value: str) -> list[str]:
+    def store(self, buffer: BufferParameter, offset: str, value: str) -> list[str]:
         return [f"{buffer.name}[{bare(offset)}] = {bare(value)};"]
 
     def _run_type(self, dtype: DType, count: int) -> tuple[str, list[str]]:
@@ -118,7 +118,7 @@ class CDialect(Dialect):
         return self.element(UINT32 if words else DType.UINT16), [""]
 
     def load_run(
-        self, buffer: Buffer, offset: str, count: int, name: str, mask: str
+        self, buffer: BufferParameter, offset: str, count: int, name: str, mask: str
     ) -> tuple[list[str], list[str]]:
         dtype = buffer.dtype
         kind, fields = self._run_type(dtype, count)
@@ -138,7 +138,7 @@ class CDialect(Dialect):
             texts.append(f"({text} != 0)" if dtype is BOOL else text)
         return [line], texts
 
-    def store_run(self, buffer: Buffer, offset: str, values: Sequence[str]) -> list[str]:
+    def store_run(self, buffer: BufferParameter, offset: str, values: Sequence[str]) -> list[str]:
         dtype = buffer.dtype
         kind, fields = self._run_type(dtype, len(values))
         if dtype.bits < 32:
@@ -158,7 +158,9 @@ class CDialect(Dialect):
             parts.append(f"{text} << {at * dtype.bits}" if at else text)
         return " | ".join(parts)
 
-    def atomic(self, buffer: Buffer, offset: str, value: str, combine: Combine | None) -> list[str]:
+    def atomic(
+        self, buffer: BufferParameter, offset: str, value: str, combine: Combine | None
+    ) -> list[str]:
         dtype, name = buffer.dtype, "write" if combine is None else combine.value
         if template := self.atomics.get((name, dtype)):
             return [template.format(f"{buffer.name} + {offset}", bare(value)) + ";"]
@@ -186,16 +188,16 @@ class CDialect(Dialect):
             "} while (es_seen != es_guess);",
         ]
 
-    def _parameter(self, parameter: Buffer | Scalar) -> str:
-        if isinstance(parameter, Scalar):
+    def _parameter(self, parameter: BufferParameter | ScalarParameter) -> str:
+        if isinstance(parameter, ScalarParameter):
             return f"{self.type_name(parameter.dtype)} {parameter.name}"
         return self._about(parameter, self.pointer)
 
-    def _about(self, buffer: Buffer, template: str) -> str:
+    def _about(self, buffer: BufferParameter, template: str) -> str:
         kind = ("" if buffer.written else "const ") + self.element(buffer.dtype)
         return template.format(type=kind, name=buffer.name)
 
-    def helper_texts(self, helpers: Iterable[Function], user: str) -> tuple[str, str]:
+    def helper_texts(self, helpers: Iterable[HelperFunction], user: str) -> tuple[str, str]:
         """The declarations and the definitions of `helpers`, and of the dialect's own functions
         that they or the text `user` call."""
         bodies = {}
@@ -221,7 +223,7 @@ class CDialect(Dialect):
             INDENT + self.shared.format(type=self.type_name(b.dtype), name=b.name, size=b.size)
             for b in module.shared
         ]
-        buffers = (each for each in module.parameters.values() if isinstance(each, Buffer))
+        buffers = (each for each in module.parameters.values() if isinstance(each, BufferParameter))
         shared += (INDENT + self._about(each, self.opening) for each in buffers if self.opening)
         bounds = f"{module.threads}, {module.residents}".removesuffix(", 1")
         heading = self.heading.format(threads=module.threads, bounds=bounds)

@@ -1,6 +1,6 @@
-"""Reductions and scans along a lane: in registers, then by shuffles, then through shared memory.
+"""Reductions and scans along a dim: in registers, then by shuffles, then through shared memory.
 
-Every thread of a lane ends with the total, and the order of the terms is fixed.
+Every thread of a dim ends with the total, and the order of the terms is fixed.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from einsmith.codegen.simt.memory import fetch
 from einsmith.codegen.simt.threads import Cell, Registers, Threads
 from einsmith.ir.build import apply, cast, const, identity, select
 from einsmith.ir.dtypes import BOOL, INT32, DType
-from einsmith.ir.expr import Combine, Expr, Op, Size, as_expr
+from einsmith.ir.expr import Apply, Combine, Expr, Size, as_expr
 from einsmith.lower.tile import Reduce, Scan
 
 _RADIX = 16
@@ -30,7 +30,7 @@ def least_bytes(threads: int) -> int:
 def _words(value: Expr) -> list[Expr]:
     """A value as the uint32s that threads pass to each other. `_joined` undoes it."""
     dtype = value.dtype
-    bits = Op("bitcast", (value,), unsigned(dtype)) if dtype.is_float else value
+    bits = Apply("bitcast", (value,), unsigned(dtype)) if dtype.is_float else value
     if dtype.bits < 64:
         return [cast(bits, UINT32)]
     bits = cast(bits, UINT64)
@@ -42,12 +42,12 @@ def _joined(words: list[Expr], dtype: DType) -> Expr:
     if dtype.bits == 64:
         low, high = (cast(word, UINT64) for word in words)
         bits = apply("or", low, apply("shl", high, const(32, UINT64)))
-    return Op("bitcast", (bits,), dtype) if dtype.is_float else cast(bits, dtype)
+    return Apply("bitcast", (bits,), dtype) if dtype.is_float else cast(bits, dtype)
 
 
 @dataclass(frozen=True)
 class _Exchange:
-    """Merges each of `totals` among a lane's threads. `before` gathers the earlier threads'."""
+    """Merges each of `totals` among a dim's threads. `before` gathers the earlier threads'."""
 
     out: Threads
     combine: Combine
@@ -124,30 +124,30 @@ class _Exchange:
 def reduce(out: Threads, step: Reduce, layout: Layout, spare: int) -> None:
     fetch(out, layout, step.value)
     totals = out.variable_for(step.tile, layout)
-    with out.over(step.tile.lanes, layout) as at:
+    with out.over(step.tile.dims, layout) as at:
         out.set(totals[at], identity(step.combine, step.tile.dtype))
-        with out.over([step.lane], layout) as along:
+        with out.over([step.dim], layout) as along:
             term = out.local(step.value, layout, at | along)
             out.set(totals[at], apply(step.combine.value, totals[at], term))
-    _Exchange(out, step.combine, totals, None, spare).run(layout[step.lane])
+    _Exchange(out, step.combine, totals, None, spare).run(layout[step.dim])
 
 
 def scan(out: Threads, step: Scan, layout: Layout, spare: int) -> Registers:
-    """Gives the lane's whole fold too."""
+    """Gives the dim's whole fold too."""
     fetch(out, layout, step.value)
-    lane, dtype, name = step.lane, step.tile.dtype, step.combine.value
-    spread, idle = layout[lane], as_expr(identity(step.combine, dtype))
-    outer = [each for each in step.tile.lanes if each is not lane]
+    dim, dtype, name = step.dim, step.tile.dtype, step.combine.value
+    spread, idle = layout[dim], as_expr(identity(step.combine, dtype))
+    outer = [each for each in step.tile.dims if each is not dim]
     turns = spread.count // spread.run
-    counts = {each: layout[each].count for each in outer} | {lane: turns}
+    counts = {each: layout[each].count for each in outer} | {dim: turns}
     running = out.variable_for(step.tile, layout)
     totals, before = (out.allocate(hint, dtype, counts) for hint in ("run_total", "before"))
     with out.over(outer, layout) as at, out.counting(turns) as turn:
-        total = totals[at | {lane: turn}]
-        out.set(before[at | {lane: turn}], idle)
+        total = totals[at | {dim: turn}]
+        out.set(before[at | {dim: turn}], idle)
         out.set(total, idle)
         with out.counting(spread.run) as within:
-            here = at | {lane: turn * spread.run + within}
+            here = at | {dim: turn * spread.run + within}
             out.set(total, apply(name, total, out.local(step.value, layout, here)))
             out.set(running[here], total)
     _Exchange(out, step.combine, totals, before, spare).run(spread)
@@ -155,9 +155,9 @@ def scan(out: Threads, step: Scan, layout: Layout, spare: int) -> Registers:
     with out.over(outer, layout) as at:
         out.set(whole[at], idle)
         with out.counting(turns) as turn:
-            start = apply(name, whole[at], before[at | {lane: turn}])
+            start = apply(name, whole[at], before[at | {dim: turn}])
             with out.counting(spread.run) as within:
-                cell = running[at | {lane: turn * spread.run + within}]
+                cell = running[at | {dim: turn * spread.run + within}]
                 out.set(cell, apply(name, start, cell))
-            out.set(whole[at], apply(name, whole[at], totals[at | {lane: turn}]))
+            out.set(whole[at], apply(name, whole[at], totals[at | {dim: turn}]))
     return whole

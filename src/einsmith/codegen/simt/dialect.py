@@ -52,7 +52,7 @@ def _unbracketed(text: str, operators: str) -> str:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferParameter:
     """Elements in memory. The fault word is a buffer of one int32."""
 
     name: str
@@ -67,7 +67,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class ScalarParameter:
     """An argument passed by value, in the type of `arguments.scalar_type`."""
 
     name: str
@@ -75,11 +75,11 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Function:
+class HelperFunction:
     """A helper. Its lines are indented, and end in a `return`."""
 
     name: str
-    parameters: tuple[Scalar, ...]
+    parameters: tuple[ScalarParameter, ...]
     result: DType
     lines: tuple[str, ...]
 
@@ -89,12 +89,12 @@ class Module:
     """All that a kernel's text is made of."""
 
     name: str
-    parameters: Mapping[Argument, Buffer | Scalar]
+    parameters: Mapping[Argument, BufferParameter | ScalarParameter]
     """In the order of `Source.arguments`."""
-    shared: tuple[Buffer, ...]
+    shared: tuple[BufferParameter, ...]
     threads: int
     lines: tuple[str, ...]
-    helpers: tuple[Function, ...]
+    helpers: tuple[HelperFunction, ...]
     """Each after those that it calls."""
     residents: int = 1
     """How many blocks a multiprocessor should have registers for."""
@@ -208,27 +208,29 @@ class Dialect:
 
     # Memory. An offset counts elements, and is an int32 or an int64.
 
-    def load(self, buffer: Buffer, offset: str) -> str:
+    def load(self, buffer: BufferParameter, offset: str) -> str:
         """One element, in its register type."""
         raise NotImplementedError
 
-    def store(self, buffer: Buffer, offset: str, value: str) -> list[str]:
+    def store(self, buffer: BufferParameter, offset: str, value: str) -> list[str]:
         """Other threads may be writing the neighbouring elements."""
         raise NotImplementedError
 
-    def atomic(self, buffer: Buffer, offset: str, value: str, combine: Combine | None) -> list[str]:
+    def atomic(
+        self, buffer: BufferParameter, offset: str, value: str, combine: Combine | None
+    ) -> list[str]:
         """A store where threads may meet: a sum, or a max or min that passes NaN on, of 32 or 64
         bits; or with no `combine` an overwrite, of any type. The lines get a block of their own."""
         raise NotImplementedError
 
     def load_run(
-        self, buffer: Buffer, offset: str, count: int, name: str, mask: str
+        self, buffer: BufferParameter, offset: str, count: int, name: str, mask: str
     ) -> tuple[list[str], list[str]]:
         """Lines that load `count` elements, aligned to their whole size, into a new variable
         `name`; and the expression for each. Given a `mask` that is false, they are zero."""
         raise NotImplementedError
 
-    def store_run(self, buffer: Buffer, offset: str, values: Sequence[str]) -> list[str]:
+    def store_run(self, buffer: BufferParameter, offset: str, values: Sequence[str]) -> list[str]:
         raise NotImplementedError
 
     def module(self, module: Module) -> str:

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from einsmith.codegen.resources import require, threads_of
 from einsmith.codegen.simt import collective, products
-from einsmith.codegen.simt.dialect import UINT32, Buffer, Dialect, Module
-from einsmith.codegen.simt.layout import home, sorted_lanes
+from einsmith.codegen.simt.dialect import UINT32, BufferParameter, Dialect, Module
+from einsmith.codegen.simt.layout import home, sorted_dims
 from einsmith.codegen.simt.limits import residents, shared_limit
 from einsmith.codegen.simt.memory import fetch, store
 from einsmith.codegen.simt.scalars import held_type
@@ -104,23 +104,23 @@ class _Part:
             case tile.Assign(variable, value):
                 self._scanned = {k: own for k, own in self._scanned.items() if k[0] is not variable}
                 out.assign_tile(variable, value, layout)
-            case tile.Reduce(variable, combine, value, lane):
-                if whole := self._scanned.pop((value, combine, lane), None):
+            case tile.Reduce(variable, combine, value, dim):
+                if whole := self._scanned.pop((value, combine, dim), None):
                     out.hold(variable, layout, whole)
                 else:
                     collective.reduce(out, step, layout, self.spare)
-            case tile.Scan(_, combine, value, lane):
+            case tile.Scan(_, combine, value, dim):
                 whole = collective.scan(out, step, layout, self.spare)
                 is_variable = isinstance(value, tile.Tile)
-                self._scanned = {(value, combine, lane): whole} if is_variable else {}
+                self._scanned = {(value, combine, dim): whole} if is_variable else {}
             case tile.Dot():
-                products.Products(out, [step], layout).once()
+                products.FmaProducts(out, [step], layout).once()
             case tile.Store():
                 store(out, step, layout)
             case tile.Check():
                 self._check(step)
             case tile.Loop() if dots := products.pipelined(step, self.room):
-                products.Products(out, dots, layout, copies=2).looped(step)
+                products.FmaProducts(out, dots, layout, copies=2).looped(step)
             case tile.Loop():
                 with out.looping(step.axis, step.start, step.stop, step.step, step.unroll):
                     self.body(step.body)
@@ -131,10 +131,12 @@ class _Part:
     def _check(self, check: tile.Check) -> None:
         """The greatest code wins, so that every run reports the same fault."""
         out, dialect = self.out, self.out.dialect
-        word = Buffer(out.names.of(ErrorFlag(), "faults"), INT32, written=True, atomic=True)
+        word = BufferParameter(
+            out.names.of(ErrorFlag(), "faults"), INT32, written=True, atomic=True
+        )
         out.parameters[ErrorFlag()] = word
         failed = out.allocate("failed", BOOL, {}).flat(0)
-        with out.over(sorted_lanes(check.failed), self.layout) as at:
+        with out.over(sorted_dims(check.failed), self.layout) as at:
             out.set(failed, apply("or", failed, out.local(check.failed, self.layout, at)))
         with out.when(failed):
             place, code = (dialect.literal(each, INT32) for each in (0, check.code))

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from einsmith.codegen.simt.dialect import Buffer, register_type
-from einsmith.codegen.simt.layout import Layout, sorted_lanes
-from einsmith.codegen.simt.runs import Access, Run, run_along
+from einsmith.codegen.simt.dialect import BufferParameter, register_type
+from einsmith.codegen.simt.layout import Layout, sorted_dims
+from einsmith.codegen.simt.runs import MemoryAccess, VectorRun, run_along
 from einsmith.codegen.simt.threads import At, Cell, Registers, Threads
 from einsmith.ir.build import TRUE, all_of, apply, cast
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Const, Expr, Size
 from einsmith.ir.walk import find
-from einsmith.lower.tile import Lane, Load, Store
+from einsmith.lower.tile import Load, Store, TileDim
 
 _ZEROS = ("0", "0.0", "False")
 """Compared as text, since -0.0 equals them and has other bits."""
@@ -21,13 +21,13 @@ _ZEROS = ("0", "0.0", "False")
 
 @dataclass(frozen=True)
 class _Vectors:
-    """An access as vectors along one lane."""
+    """An access as vectors along one dim."""
 
-    lane: Lane
-    run: Run
+    dim: TileDim
+    run: VectorRun
 
     def moved(self, at: At, step: Size) -> At:
-        return {**at, self.lane: at[self.lane] + step}
+        return {**at, self.dim: at[self.dim] + step}
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Transfer:
     """A tile's place in a buffer. The loads in its offset and mask must have been fetched."""
 
     out: Threads
-    buffer: Buffer
-    access: Access
+    buffer: BufferParameter
+    access: MemoryAccess
     layout: Layout
 
-    def _vectors(self, lanes: Sequence[Lane]) -> _Vectors | None:
+    def _vectors(self, dims: Sequence[TileDim]) -> _Vectors | None:
         most = self.out.dialect.run_bytes
-        found = [_Vectors(e, run_along(self.access, e, self.layout[e].run, most)) for e in lanes]
+        found = [_Vectors(e, run_along(self.access, e, self.layout[e].run, most)) for e in dims]
         best = max(found, key=lambda each: each.run.width, default=None)
         return best if best and best.run.width > 1 else None
 
@@ -58,15 +58,15 @@ class Transfer:
 
     def read(self, hint: str, other: Const) -> Registers:
         out, layout = self.out, self.layout
-        lanes = sorted_lanes(self.access.offset, self.access.mask)
-        into = out.spanning(hint, self.buffer.dtype, lanes, layout)
-        vectors = self._vectors(lanes)
+        dims = sorted_dims(self.access.offset, self.access.mask)
+        into = out.spanning(hint, self.buffer.dtype, dims, layout)
+        vectors = self._vectors(dims)
         if vectors is None:
-            with out.over(lanes, layout) as at:
+            with out.over(dims, layout) as at:
                 self._read_one(into, other, at)
             return into
         width, is_ragged = vectors.run.width, vectors.run.is_ragged
-        with out.over(lanes, layout, {vectors.lane: width}) as at:
+        with out.over(dims, layout, {vectors.dim: width}) as at:
             whole = self._whole(vectors, at)
             mask = "" if whole is TRUE else out.variable("ok", BOOL, out.text(whole))
             offset, name = self.offset(at), out.names.fresh("run")
@@ -79,7 +79,7 @@ class Transfer:
         if is_ragged and mask:
             # Apart from the vectors, so that no branch stands between those.
             with (
-                out.over(lanes, layout, {vectors.lane: width}) as at,
+                out.over(dims, layout, {vectors.dim: width}) as at,
                 out.when(apply("not", self._whole(vectors, at))),
                 out.counting(width) as place,
             ):
@@ -93,16 +93,16 @@ class Transfer:
             text = out.dialect.select(out.text(mask), text, out.value(other))
         out.assign(out.text(into[at]), text)
 
-    def write(self, value: Expr, lanes: Sequence[Lane]) -> None:
+    def write(self, value: Expr, dims: Sequence[TileDim]) -> None:
         """Stores a fetched tile whose points all go to different places."""
-        out, layout, vectors = self.out, self.layout, self._vectors(lanes)
-        strides = {vectors.lane: vectors.run.width} if vectors else {}
-        with out.when(out.owner(lanes, layout)), out.over(lanes, layout, strides) as at:
+        out, layout, vectors = self.out, self.layout, self._vectors(dims)
+        strides = {vectors.dim: vectors.run.width} if vectors else {}
+        with out.when(out.owner(dims, layout)), out.over(dims, layout, strides) as at:
             if vectors is None:
                 self._write_one(out.local(value, layout, at), at)
                 return
             width, whole = vectors.run.width, self._whole(vectors, at)
-            parts = out.allocate(f"{self.buffer.name}_out", value.dtype, {vectors.lane: width})
+            parts = out.allocate(f"{self.buffer.name}_out", value.dtype, {vectors.dim: width})
             with out.counting(width) as step:
                 out.set(parts.flat(step), out.local(value, layout, vectors.moved(at, step)))
             with out.when(whole):
@@ -124,27 +124,27 @@ def fetch(out: Threads, layout: Layout, *roots: Expr) -> None:
     for load in find(Load, *roots):
         if out.held(load, layout) is None:
             buffer = out.buffer(load.tensor)
-            transfer = Transfer(out, buffer, Access.of(load), layout)
+            transfer = Transfer(out, buffer, MemoryAccess.of(load), layout)
             out.hold(load, layout, transfer.read(f"{buffer.name}_in", load.other))
 
 
 def store(out: Threads, step: Store, layout: Layout) -> None:
     buffer, dialect, dtype = out.buffer(step.tensor), out.dialect, step.tensor.dtype
-    transfer = Transfer(out, buffer, Access.of(step), layout)
+    transfer = Transfer(out, buffer, MemoryAccess.of(step), layout)
     fetch(out, layout, step.offset, step.mask, step.value)
     if step.combine is None and not step.shared:
-        transfer.write(step.value, step.lanes)
+        transfer.write(step.value, step.dims)
         return
     with (
-        out.when(out.owner(step.lanes, layout)),
-        out.over(step.lanes, layout) as at,
+        out.when(out.owner(step.dims, layout)),
+        out.over(step.dims, layout) as at,
         out.when(transfer.mask(at), always=True),
     ):
         offset, value = transfer.offset(at), out.local(step.value, layout, at)
         if step.shared or step.combine is None:
             out.line(*dialect.atomic(buffer, offset, out.value(value), step.combine))
             return
-        # Whoever meets this element again is this thread, since its lanes are whole indices.
+        # Whoever meets this element again is this thread, since its dims are whole indices.
         old = Cell(out.variable("old", register_type(dtype), dialect.load(buffer, offset)), dtype)
         merged = apply(step.combine.value, cast(old, dtype.computed), cast(value, dtype.computed))
         out.line(*dialect.store(buffer, offset, out.value(cast(merged, dtype))))

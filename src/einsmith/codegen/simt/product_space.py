@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, powers, scaled
-from einsmith.codegen.gpu.product_layout import Feed, Layout
-from einsmith.codegen.gpu.product_space import ProductSpace
+from einsmith.codegen.gpu.product_layout import Feed, ProductLayout
+from einsmith.codegen.gpu.product_space import GpuProductSpace
 from einsmith.codegen.simt.limits import product_registers, shared_limit
 from einsmith.codegen.simt.product_cost import Tiling, warp_counts
 from einsmith.codegen.simt.products import panel_bytes
@@ -31,7 +31,7 @@ def _handling(feed: Feed) -> float:
     return loading + dividing + (0.5 if feed.is_across else 1.5) + feed.work
 
 
-class ThreadProducts(ProductSpace):
+class ThreadProducts(GpuProductSpace):
     @cached_property
     def _epilogue(self) -> int:
         return operations(*self.group.expressions) + 2
@@ -46,7 +46,7 @@ class ThreadProducts(ProductSpace):
         choices = (usable(each, self.device, self.group.tf32) for each in self.found.products)
         return max(16, *(own[0][0].shape[2] for own in choices))
 
-    def _seconds(self, s: Schedule, layout: Layout) -> float:
+    def _seconds(self, s: Schedule, layout: ProductLayout) -> float:
         device, itemsize, products = self.device, self.dtype.itemsize, len(self.found.products)
         tiling, steps = Tiling(device, self.dtype, s.warps), layout.steps(s)
         sides = [s.m if feed.is_row else s.n for feed in layout.feeds]
@@ -54,7 +54,7 @@ class ThreadProducts(ProductSpace):
         step = tiling.multiplying(s.m, s.n, s.k, products)
         step += sum(own * _handling(feed) for own, feed in zip(loaded, layout.feeds, strict=True))
         is_wide = layout.is_store_aligned or s.split > 1
-        storing = 1 if is_wide else 16 if layout.store_lane is None else 6
+        storing = 1 if is_wide else 16 if layout.store_dim is None else 6
         work = steps * step + 100 + s.m * s.n / tiling.threads * (self._epilogue + storing)
         registers = product_registers(s, products * itemsize // 4, tiling.threads)
         registers += int(max(sum(loaded) - 16, 0))

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from einsmith.codegen.simt.layout import Layout, arrange, sorted_lanes
+from einsmith.codegen.simt.layout import Layout, arrange, sorted_dims
 from einsmith.codegen.simt.memory import Transfer, fetch
-from einsmith.codegen.simt.runs import Access
+from einsmith.codegen.simt.runs import MemoryAccess
 from einsmith.codegen.simt.threads import Threads
 from einsmith.ir.build import apply, cast, const, minimum
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Assign, Dot, If, Lane, Load, Loop, Step, Tile, operands, steps
+from einsmith.lower.tile import Assign, Dot, If, Load, Loop, Step, Tile, TileDim, operands, steps
 
 _PADDING = 16
 """Bytes after each row in shared memory, so that a column is spread over the banks."""
@@ -30,8 +30,8 @@ class _Panel:
     """An operand, in the type that it is multiplied in. Shared memory holds it depth first."""
 
     value: Expr
-    side: Lane
-    k: Lane
+    side: TileDim
+    k: TileDim
 
     @property
     def size(self) -> int:
@@ -41,11 +41,11 @@ class _Panel:
     @property
     def is_loaded(self) -> bool:
         """Whether any thread can make any of its points."""
-        return not sorted_lanes(*find(Tile, self.value))
+        return not sorted_dims(*find(Tile, self.value))
 
 
 def _pair(dot: Dot) -> tuple[_Panel, _Panel]:
-    (rows, cols), dtype = dot.tile.lanes, dot.tile.dtype
+    (rows, cols), dtype = dot.tile.dims, dot.tile.dtype
     return _Panel(cast(dot.a, dtype), rows, dot.k), _Panel(cast(dot.b, dtype), cols, dot.k)
 
 
@@ -125,12 +125,12 @@ def _slices(dot: Dot, room: int) -> Iterator[Step]:
         return
     while depth > 2 and 2 * _bytes([dot]) * depth // whole > room:
         depth //= 2
-    lane, turn = Lane(f"{dot.k.name} slice", depth), Axis(f"{dot.k.name} turn", whole // depth)
-    a, b = (substitute(side, {dot.k: turn * depth + lane}) for side in (dot.a, dot.b))
-    yield Loop(turn, 0, turn.extent, (replace(dot, a=a, b=b, k=lane),))
+    dim, turn = TileDim(f"{dot.k.name} slice", depth), Axis(f"{dot.k.name} turn", whole // depth)
+    a, b = (substitute(side, {dot.k: turn * depth + dim}) for side in (dot.a, dot.b))
+    yield Loop(turn, 0, turn.extent, (replace(dot, a=a, b=b, k=dim),))
 
 
-class Products:
+class FmaProducts:
     """Prints `dots`, whose operands have `copies` places in shared memory to take in turn."""
 
     def __init__(self, out: Threads, dots: Sequence[Dot], home: Layout, copies: int = 1) -> None:
@@ -149,13 +149,13 @@ class Products:
     def _layout(self, panel: _Panel) -> Layout:
         if not panel.is_loaded:
             return self.home
-        accesses = [Access.of(load) for load in find(Load, panel.value)]
+        accesses = [MemoryAccess.of(load) for load in find(Load, panel.value)]
         return arrange((panel.k, panel.side), accesses, self.out.count, self.out.dialect.run_bytes)
 
     def _place(self, panel: _Panel, copy: Size, k: Size, layout: Layout) -> Transfer:
         dtype = panel.value.dtype
         row = copy * self._sizes[dtype] + self._starts[panel] + k * (panel.size // panel.k.extent)
-        access = Access(as_expr(row + panel.side), dtype.itemsize, _PADDING)
+        access = MemoryAccess(as_expr(row + panel.side), dtype.itemsize, _PADDING)
         return Transfer(self.out, self._buffers[dtype], access, layout)
 
     def _fetch(self, values: dict[Axis, Size]) -> dict[_Panel, Expr]:
@@ -183,7 +183,7 @@ class Products:
                     for panel in _panels(dots)
                 }
                 for dot, total in zip(dots, totals, strict=True):
-                    with out.over(dot.tile.lanes, home) as at:
+                    with out.over(dot.tile.dims, home) as at:
                         a, b = (parts[panel][at] for panel in _pair(dot))
                         out.set(total[at], _plus_product(total[at], a, b))
 

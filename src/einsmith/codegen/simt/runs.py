@@ -1,4 +1,4 @@
-"""When neighbouring points of a lane can be loaded or stored as one vector."""
+"""When neighbouring points of a dim can be loaded or stored as one vector."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from functools import lru_cache
 
 from einsmith.ir.build import TRUE, conjuncts
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Expr, Op
+from einsmith.ir.expr import Apply, Axis, Expr
 from einsmith.ir.linear import Linear, known_factor, slope
 from einsmith.ir.walk import substitute
-from einsmith.lower.tile import Lane, Load, Store
+from einsmith.lower.tile import Load, Store, TileDim
 
 
 @dataclass(frozen=True)
-class Access:
+class MemoryAccess:
     """Elements at `offset` from an address that is a multiple of `alignment` bytes."""
 
     offset: Expr
@@ -23,35 +23,37 @@ class Access:
     mask: Expr = TRUE
 
     @staticmethod
-    def of(step: Load | Store) -> Access:
-        return Access(step.offset, step.tensor.dtype.itemsize, step.tensor.alignment, step.mask)
+    def of(step: Load | Store) -> MemoryAccess:
+        return MemoryAccess(
+            step.offset, step.tensor.dtype.itemsize, step.tensor.alignment, step.mask
+        )
 
 
 @dataclass(frozen=True)
-class Run:
+class VectorRun:
     width: int = 1
     is_ragged: bool = False
     """Whether the mask may cut a vector. It then holds throughout where it holds at both ends."""
 
 
 @lru_cache(maxsize=4096)
-def run_along(access: Access, lane: Lane, most: int, most_bytes: int) -> Run:
+def run_along(access: MemoryAccess, dim: TileDim, most: int, most_bytes: int) -> VectorRun:
     """The widest vector, of up to `most` elements."""
-    width = min(most, lane.extent, min(most_bytes, access.alignment) // access.itemsize)
-    while width > 1 and lane in access.offset.free:
+    width = min(most, dim.extent, min(most_bytes, access.alignment) // access.itemsize)
+    while width > 1 and dim in access.offset.free:
         within = Axis("place in a vector", width)
-        split = {lane: Axis("vector of a lane", lane.extent // width) * width + within}
+        split = {dim: Axis("vector of a lane", dim.extent // width) * width + within}
         offset = substitute(access.offset, split)
         if slope(offset, within) != 1:
-            if slope(access.offset, lane) is not None:
+            if slope(access.offset, dim) is not None:
                 break
         elif _remainder(Linear.of(offset), within, width) == 0:
             moving = [c for c in conjuncts(substitute(access.mask, split)) if within in c.free]
             cuts = [_cuts(condition, within, width) for condition in moving]
             if None not in cuts:
-                return Run(width, any(cuts))
+                return VectorRun(width, any(cuts))
         width //= 2
-    return Run()
+    return VectorRun()
 
 
 def _remainder(form: Linear, within: Axis, width: int) -> int | None:
@@ -63,7 +65,7 @@ def _remainder(form: Linear, within: Axis, width: int) -> int | None:
 def _cuts(condition: Expr, within: Axis, width: int) -> bool | None:
     """Whether the condition may change inside a vector; None where it may do so twice."""
     match condition:
-        case Op(("lt" | "le") as order, (left, right)) if condition.is_index:
+        case Apply(("lt" | "le") as order, (left, right)) if condition.is_index:
             slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
             is_affine = all(term is within or within not in term.free for term in slack.terms)
             if left.dtype is INT64 and is_affine and slack.never_wraps():

@@ -14,18 +14,18 @@ from einsmith.codegen.simt.dialect import (
     INDENT,
     UINT32,
     Dialect,
-    Function,
-    Scalar,
+    HelperFunction,
+    ScalarParameter,
     register_type,
     unsigned,
 )
 from einsmith.codegen.simt.elementary import ELEMENTARY
-from einsmith.codegen.simt.terms import Rarely, Repeat, Term
+from einsmith.codegen.simt.terms import LoopHelper, Rarely, Term
 from einsmith.codegen.simt.trigonometry import TRIGONOMETRY
 from einsmith.codegen.widths import operand_type, printed_type
 from einsmith.ir.build import const
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Sym
 from einsmith.ir.linear import bounds
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.walk import walk
@@ -40,8 +40,8 @@ def held_type(expr: Expr) -> DType:
     return register_type(printed_type(expr))
 
 
-class Printer:
-    """`leaf` spells any node but a `Const` or an `Op`, as a value of its `held_type`.
+class ScalarPrinter:
+    """`leaf` spells any node but a `Const` or an `Apply`, as a value of its `held_type`.
 
     A shared or long subexpression gets a temporary, which is written to `lines` and used again for
     the rest of its block. Call `forget` when a leaf other than an axis or an argument changes.
@@ -51,7 +51,7 @@ class Printer:
         self.dialect, self.leaf = dialect, leaf
         self.names = Names((), dialect.is_reserved)
         self.lines: list[str] = []
-        self.helpers: dict[str, Function] = {}
+        self.helpers: dict[str, HelperFunction] = {}
         """Those called so far, each after those that it calls."""
         self._scopes: list[dict[Expr, str]] = [{}]
         self._changing: set[Expr] = set()
@@ -90,13 +90,13 @@ class Printer:
     def texts(self, *roots: Expr) -> list[str]:
         """Each root in its `held_type`. They share their temporaries."""
         known = {node: text for scope in self._scopes for node, text in scope.items()}
-        nodes = list(walk(*roots, stop=lambda node: node in known or not isinstance(node, Op)))
+        nodes = list(walk(*roots, stop=lambda node: node in known or not isinstance(node, Apply)))
         fresh = [node for node in nodes if node not in known]
-        uses = Counter([*roots, *(a for op in fresh if isinstance(op, Op) for a in op.args)])
+        uses = Counter([*roots, *(a for op in fresh if isinstance(op, Apply) for a in op.args)])
         for node in fresh:
             if isinstance(node, Const):
                 known[node] = self._constant(node, printed_type(node))
-            elif not isinstance(node, Op):
+            elif not isinstance(node, Apply):
                 known[node] = self.leaf(node)
                 if not isinstance(node, Axis | Sym | Param):
                     self._changing.add(node)
@@ -126,7 +126,7 @@ class Printer:
             return self._constant(const(expr.value, dtype), dtype)
         return self.dialect.convert(text, held_type(expr), dtype)
 
-    def _operation(self, op: Op, texts: list[str]) -> str:
+    def _operation(self, op: Apply, texts: list[str]) -> str:
         dialect, name = self.dialect, op.name
         if name == "cast":
             return self.cast(texts[0], printed_type(op.args[0]), printed_type(op))
@@ -161,7 +161,7 @@ class Printer:
             return f"(-{values[0]})"
         return self.dialect.infix(name, values[0], values[1], dtype)
 
-    def _whole(self, op: Op, dtype: DType, values: list[str]) -> str:
+    def _whole(self, op: Apply, dtype: DType, values: list[str]) -> str:
         """An operation on integers: the language's own where bounds allow, and else a helper."""
         dialect, name = self.dialect, op.name
         if name == "abs" and op.dtype.kind == "uint":
@@ -248,10 +248,10 @@ class Printer:
     def _define(self, title: str, name: str, params: list[Param]) -> None:
         """Prints the recipe `name` as the helper `title`."""
         variables: dict[Expr, str] = {param: param.name for param in params}
-        inner = Printer(self.dialect, variables.__getitem__)
+        inner = ScalarPrinter(self.dialect, variables.__getitem__)
         inner.helpers = self.helpers
         result = _RECIPES[name](*map(Term, params))
-        if isinstance(result, Repeat):
+        if isinstance(result, LoopHelper):
             for param in params:
                 hint = f"{param.name}_now"
                 variables[param] = inner.variable(hint, param.dtype, param.name, mutable=True)
@@ -266,5 +266,5 @@ class Printer:
                 inner.line(f"return {bare(inner.value(result.rare.expr))};")
             result = result.usual
         inner.line(f"return {bare(inner.value(result.expr))};")
-        parameters = tuple(Scalar(param.name, param.dtype) for param in params)
-        self.helpers[title] = Function(title, parameters, result.dtype, tuple(inner.lines))
+        parameters = tuple(ScalarParameter(param.name, param.dtype) for param in params)
+        self.helpers[title] = HelperFunction(title, parameters, result.dtype, tuple(inner.lines))

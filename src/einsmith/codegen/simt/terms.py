@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 from einsmith.codegen.simt.dialect import unsigned
 from einsmith.ir.build import apply, cast, const
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Expr, Op
+from einsmith.ir.expr import Apply, Expr
 
 Operand: TypeAlias = "Term | float"
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Term:
         return double if self.dtype.bits == 64 else single
 
     def viewed(self, dtype: DType) -> Term:
-        return Term(Op("bitcast", (self.expr,), dtype))
+        return Term(Apply("bitcast", (self.expr,), dtype))
 
     def to(self, dtype: DType) -> Term:
         return Term(cast(self.expr, dtype))
@@ -82,7 +82,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Repeat:
+class LoopHelper:
     """A helper that sets its arguments to `values` for as long as `condition` holds, and then
     gives the first."""
 
@@ -99,7 +99,7 @@ class Rarely:
     usual: Term
 
 
-Recipe: TypeAlias = Callable[..., Term | Repeat | Rarely]
+Recipe: TypeAlias = Callable[..., Term | LoopHelper | Rarely]
 
 
 def _expressions(operands: Iterable[Operand]) -> list[Expr]:

@@ -11,26 +11,26 @@ from typing import TypeAlias
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.names import bare
 from einsmith.codegen.resources import ResourceError
-from einsmith.codegen.simt.dialect import Buffer, Dialect, Scalar, register_type
-from einsmith.codegen.simt.layout import Layout, Spread, sorted_lanes
-from einsmith.codegen.simt.scalars import Printer, held_type
+from einsmith.codegen.simt.dialect import BufferParameter, Dialect, ScalarParameter, register_type
+from einsmith.codegen.simt.layout import Layout, Spread, sorted_dims
+from einsmith.codegen.simt.scalars import ScalarPrinter, held_type
 from einsmith.codegen.source import Argument
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, cast, const
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.walk import find, substitute, walk
-from einsmith.lower.tile import Kernel, Lane, Load, Store, Tile, steps
+from einsmith.lower.tile import Kernel, Load, Store, Tile, TileDim, steps
 
-At: TypeAlias = Mapping[Lane, Size]
-"""One of a thread's points, as its place among the thread's own on each lane."""
+At: TypeAlias = Mapping[TileDim, Size]
+"""One of a thread's points, as its place among the thread's own on each dim."""
 
 _MOST_VALUES = 1024
 """Far beyond any thread's registers, and still few enough for a compiler to finish."""
 
 
 @dataclass(frozen=True, eq=False)
-class Counter(Axis):
+class LocalAxis(Axis):
     """An axis of the emitter's own, which can be none of the kernel's."""
 
     extent: int
@@ -58,7 +58,7 @@ class Registers:
 
     name: str
     dtype: DType
-    counts: tuple[tuple[Lane, int], ...]
+    counts: tuple[tuple[TileDim, int], ...]
 
     @property
     def size(self) -> int:
@@ -69,21 +69,21 @@ class Registers:
 
     def __getitem__(self, at: At) -> Cell:
         index: Size = 0
-        for lane, count in self.counts:
-            index = index * count + at[lane]
+        for dim, count in self.counts:
+            index = index * count + at[dim]
         return self.flat(index)
 
 
-class Threads(Printer):
+class Threads(ScalarPrinter):
     """Prints what one of `count` threads does."""
 
     def __init__(self, kernel: Kernel, device: Device, dialect: Dialect) -> None:
         super().__init__(dialect, self._leaf)
         self.kernel, self.device = kernel, device
         self.count = kernel.schedule.warps * device.warp
-        self.thread = Counter("thread", self.count)
-        self.parameters: dict[Argument, Buffer | Scalar] = {}
-        self.shared: dict[tuple[str, DType], Buffer] = {}
+        self.thread = LocalAxis("thread", self.count)
+        self.parameters: dict[Argument, BufferParameter | ScalarParameter] = {}
+        self.shared: dict[tuple[str, DType], BufferParameter] = {}
         self._held: list[dict[tuple[Expr, tuple[Spread, ...]], Registers]] = [{}]
         """For each open block, where its variables and fetched loads lie."""
         self._depth = 0
@@ -91,21 +91,21 @@ class Threads(Printer):
         racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
         for tensor in kernel.tensors:
             name = self.names.fresh(tensor.name)
-            self.parameters[tensor] = Buffer(
+            self.parameters[tensor] = BufferParameter(
                 name, tensor.dtype, written=tensor in written, atomic=tensor in racing
             )
 
-    def buffer(self, tensor: Tensor) -> Buffer:
+    def buffer(self, tensor: Tensor) -> BufferParameter:
         found = self.parameters[tensor]
-        assert isinstance(found, Buffer)
+        assert isinstance(found, BufferParameter)
         return found
 
-    def scratch(self, title: str, dtype: DType, size: int) -> Buffer:
+    def scratch(self, title: str, dtype: DType, size: int) -> BufferParameter:
         """Shared memory, which every use of this title and type takes in turn."""
         known = self.shared.get((title, dtype))
         name = known.name if known else self.names.fresh(title)
         size = max(size, known.size if known else 0)
-        self.shared[title, dtype] = Buffer(name, dtype, "shared", written=True, size=size)
+        self.shared[title, dtype] = BufferParameter(name, dtype, "shared", written=True, size=size)
         return self.shared[title, dtype]
 
     def _leaf(self, node: Expr) -> str:
@@ -116,10 +116,10 @@ class Threads(Printer):
                 return name
             case Sym() | Param():
                 name = self.names.of(node, node.name)
-                self.parameters[node] = Scalar(name, scalar_type(node))
+                self.parameters[node] = ScalarParameter(name, scalar_type(node))
                 return self.cast(name, INT32, BOOL) if node.dtype is BOOL else name
-        assert isinstance(node, Axis) and not isinstance(node, Lane), node
-        return self.names.of((node.name,) if isinstance(node, Counter) else node, node.name)
+        assert isinstance(node, Axis) and not isinstance(node, TileDim), node
+        return self.names.of((node.name,) if isinstance(node, LocalAxis) else node, node.name)
 
     def text(self, expr: Size) -> str:
         return self.texts(as_expr(expr))[0]
@@ -168,7 +168,7 @@ class Threads(Printer):
         if count == 1:
             yield 0
             return
-        counter = Counter("ijklmn"[self._depth], count)
+        counter = LocalAxis("ijklmn"[self._depth], count)
         if self.dialect.unroll:
             self.line(self.dialect.unroll)
         start, stop = (self.dialect.literal(end, INT32) for end in (0, count))
@@ -179,14 +179,14 @@ class Threads(Printer):
 
     @contextmanager
     def over(
-        self, lanes: Sequence[Lane], layout: Layout, strides: Mapping[Lane, int] | None = None
-    ) -> Iterator[dict[Lane, Size]]:
-        """Loops over the thread's points, or along some lanes over every few of them."""
+        self, dims: Sequence[TileDim], layout: Layout, strides: Mapping[TileDim, int] | None = None
+    ) -> Iterator[dict[TileDim, Size]]:
+        """Loops over the thread's points, or along some dims over every few of them."""
         with ExitStack() as stack:
             at = {}
-            for lane in lanes:
-                step = (strides or {}).get(lane, 1)
-                at[lane] = stack.enter_context(self.counting(layout[lane].count // step)) * step
+            for dim in dims:
+                step = (strides or {}).get(dim, 1)
+                at[dim] = stack.enter_context(self.counting(layout[dim].count // step)) * step
             yield at
 
     def first_of(self, bits: int) -> Expr:
@@ -196,13 +196,13 @@ class Threads(Printer):
     def masked(self, bits: Expr) -> Expr:
         return apply("and", cast(self.thread, INT32), bits)
 
-    def owner(self, lanes: Sequence[Lane], layout: Layout) -> Expr:
+    def owner(self, dims: Sequence[TileDim], layout: Layout) -> Expr:
         """Holds in one of the threads that have copies of a tile's point."""
-        return self.first_of(self.count - 1 - sum(layout[lane].bits for lane in lanes))
+        return self.first_of(self.count - 1 - sum(layout[dim].bits for dim in dims))
 
     # Registers
 
-    def allocate(self, hint: str, dtype: DType, counts: Mapping[Lane, int]) -> Registers:
+    def allocate(self, hint: str, dtype: DType, counts: Mapping[TileDim, int]) -> Registers:
         made = Registers(self.names.fresh(hint), dtype, tuple(counts.items()))
         held = register_type(dtype)
         if made.size > _MOST_VALUES:
@@ -217,32 +217,34 @@ class Threads(Printer):
             self.line(self.dialect.declare(made.name, held, zero, mutable=True))
         return made
 
-    def spanning(self, hint: str, dtype: DType, lanes: Sequence[Lane], layout: Layout) -> Registers:
-        return self.allocate(hint, dtype, {lane: layout[lane].count for lane in lanes})
+    def spanning(
+        self, hint: str, dtype: DType, dims: Sequence[TileDim], layout: Layout
+    ) -> Registers:
+        return self.allocate(hint, dtype, {dim: layout[dim].count for dim in dims})
 
     def set(self, cell: Cell, value: Expr) -> None:
         text = self.value(value)
         self.assign(self._leaf(cell), text)
 
     def held(self, node: Expr, layout: Layout) -> Registers | None:
-        key = node, tuple(layout[lane] for lane in sorted_lanes(node))
+        key = node, tuple(layout[dim] for dim in sorted_dims(node))
         return next((scope[key] for scope in self._held if key in scope), None)
 
     def hold(self, node: Expr, layout: Layout, registers: Registers) -> Registers:
-        self._held[-1][node, tuple(layout[lane] for lane in sorted_lanes(node))] = registers
+        self._held[-1][node, tuple(layout[dim] for dim in sorted_dims(node))] = registers
         return registers
 
     def variable_for(self, tile: Tile, layout: Layout) -> Registers:
         """The variable's registers, which are declared here if it is new."""
         return self.held(tile, layout) or self.hold(
-            tile, layout, self.spanning(tile.name, tile.dtype, tile.lanes, layout)
+            tile, layout, self.spanning(tile.name, tile.dtype, tile.dims, layout)
         )
 
     def local(self, expr: Expr, layout: Layout, at: At) -> Expr:
         """The value of a fetched tile at one of this thread's points."""
         values: dict[Expr, Size] = {}
         for node in walk(expr, stop=lambda node: isinstance(node, Load)):
-            if isinstance(node, Lane):
+            if isinstance(node, TileDim):
                 values[node] = layout[node].point(self.thread, at[node])
             elif isinstance(node, Load | Tile):
                 registers = self.held(node, layout)
@@ -252,7 +254,7 @@ class Threads(Printer):
 
     def assign_tile(self, tile: Tile, value: Expr, layout: Layout) -> None:
         registers = self.variable_for(tile, layout)
-        with self.over(tile.lanes, layout) as at:
+        with self.over(tile.dims, layout) as at:
             self.set(registers[at], self.local(value, layout, at))
         self._drop_indirect()
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import compress
 
 from einsmith.codegen.gpu.vector_cost import Demand, VectorCost, Walk, run_length
-from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Layout, Stream
+from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Stream, VectorLayout
 from einsmith.codegen.gpu.vector_space import VectorSpace
 from einsmith.codegen.simt.dialect import Dialect
-from einsmith.codegen.simt.layout import NEAR, Spread, Use, spreads_for
+from einsmith.codegen.simt.layout import NEAR, DimAccess, Spread, spreads_for
 from einsmith.codegen.simt.limits import most_warps
 from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule
@@ -32,39 +32,41 @@ class _ThreadCost(VectorCost):
         super().__init__(group, device)
         self.run_bytes = run_bytes
 
-    def seconds(self, s: Schedule, layout: Layout) -> float:
+    def seconds(self, s: Schedule, layout: VectorLayout) -> float:
         """Small blocks run out of slots, and large ones leave gaps as they start and meet."""
         oddness = abs(math.log2(s.warps * self.device.warp / _USUAL_THREADS))
         return super().seconds(s, layout) * (1 + 0.03 * max(oddness - 0.5, 0))
 
     def _width(self, stream: Stream, s: Schedule) -> int:
-        is_wide = stream.is_aligned and (stream.lane != ROWS or s.repeat == 1)
+        is_wide = stream.is_aligned and (stream.dim != ROWS or s.repeat == 1)
         most = min(self.run_bytes // stream.itemsize, stream.length & -stream.length)
         return max(most, 1) if is_wide else 1
 
-    def _spreads(self, s: Schedule, layout: Layout) -> list[Spread]:
+    def _spreads(self, s: Schedule, layout: VectorLayout) -> list[Spread]:
         sides = s.m, s.n, s.k
-        uses: list[list[Use]] = [[], [], []]
+        uses: list[list[DimAccess]] = [[], [], []]
         for each in layout.streams:
             count = math.prod(compress(sides, each.moves))
-            if sides[each.lane] > 1:
-                uses[each.lane].append(Use(count, each.itemsize, each.step, self._width(each, s)))
+            if sides[each.dim] > 1:
+                uses[each.dim].append(
+                    DimAccess(count, each.itemsize, each.step, self._width(each, s))
+                )
         order = ROWS, DEPTH, COLS
         threads = s.warps * self.device.warp
         found = spreads_for([(sides[at], uses[at]) for at in order], threads, self.run_bytes)
-        return [found[order.index(lane)] for lane in (ROWS, COLS, DEPTH)]
+        return [found[order.index(dim)] for dim in (ROWS, COLS, DEPTH)]
 
     def _demand(
-        self, s: Schedule, layout: Layout, steps: int, rounds: int
+        self, s: Schedule, layout: VectorLayout, steps: int, rounds: int
     ) -> tuple[list[float], Demand]:
         spreads, demand = self._spreads(s, layout), Demand()
         in_warp = [min(max(self.device.warp // each.stride, 1), each.threads) for each in spreads]
         for stream in layout.streams:
-            run = spreads[stream.lane].run
+            run = spreads[stream.dim].run
             own = math.prod(each.count for each in compress(spreads, stream.moves))
             reach = math.prod(compress(in_warp, stream.moves)) * (run if stream.step <= NEAR else 1)
-            copies = s.repeat if stream.lane == ROWS else 1
-            length = min(run_length(stream, s), in_warp[stream.lane] * run * copies)
+            copies = s.repeat if stream.dim == ROWS else 1
+            length = min(run_length(stream, s), in_warp[stream.dim] * run * copies)
             walk = Walk(own, min(self._width(stream, s), run), reach, length)
             self._add(demand, stream, s, walk, steps, rounds)
         return [each.count for each in spreads], demand
@@ -88,8 +90,8 @@ class ThreadVectors(VectorSpace):
         is_short = own <= _MOST_POINTS and own * s.unroll <= _TERMS
         return is_short and s.warps <= most_warps(self.device)
 
-    def _sized(self, lanes: Schedule) -> Iterator[Schedule]:
-        return filter(self._fits, super()._sized(lanes))
+    def _sized(self, mapping: Schedule) -> Iterator[Schedule]:
+        return filter(self._fits, super()._sized(mapping))
 
     def neighbours(self, s: Schedule) -> list[Schedule]:
         return list(filter(self._fits, super().neighbours(s)))

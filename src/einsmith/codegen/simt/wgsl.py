@@ -16,13 +16,20 @@ from einsmith.codegen.simt.dialect import (
     INDENT,
     UINT32,
     UINT64,
-    Buffer,
+    BufferParameter,
     Dialect,
-    Function,
+    HelperFunction,
     Module,
-    Scalar,
+    ScalarParameter,
 )
-from einsmith.codegen.simt.wgsl_memory import ACCESSES, TYPES, Storage, accessor, is_nan, is_plain
+from einsmith.codegen.simt.wgsl_memory import (
+    ACCESSES,
+    TYPES,
+    StorageBinding,
+    accessor,
+    is_nan,
+    is_plain,
+)
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Combine
@@ -120,34 +127,36 @@ class Wgsl(Dialect):
     def array(self, name: str, dtype: DType, size: int) -> str:
         return f"var {name}: array<{self.type_name(dtype)}, {size}>;"
 
-    def load(self, buffer: Buffer, offset: str) -> str:
+    def load(self, buffer: BufferParameter, offset: str) -> str:
         if is_plain(buffer):
             return _element(buffer, offset)
         return f"{accessor('load', buffer)}({_narrowed(offset)})"
 
-    def store(self, buffer: Buffer, offset: str, value: str) -> list[str]:
+    def store(self, buffer: BufferParameter, offset: str, value: str) -> list[str]:
         if is_plain(buffer):
             return [f"{_element(buffer, offset)} = {bare(value)};"]
         return [f"{accessor('store', buffer)}({_narrowed(offset)}, {bare(value)});"]
 
-    def atomic(self, buffer: Buffer, offset: str, value: str, combine: Combine | None) -> list[str]:
+    def atomic(
+        self, buffer: BufferParameter, offset: str, value: str, combine: Combine | None
+    ) -> list[str]:
         access = "write" if combine is None else combine.value
         return [f"{accessor(access, buffer)}({_narrowed(offset)}, {bare(value)});"]
 
     def module(self, module: Module) -> str:
         parameters = module.parameters.values()
-        scalars = [each for each in parameters if isinstance(each, Scalar)]
+        scalars = [each for each in parameters if isinstance(each, ScalarParameter)]
         body = [INDENT + f"let {each.name} = es_launch.{each.name};" for each in scalars]
         entry = _ENTRY.format(threads=module.threads, name=module.name)
         kernel = "\n".join([entry, *body, *module.lines, "}\n"])
         functions = [kernel, *map(self._function, module.helpers)]
         called = set(re.findall(r"\bes_\w+", "".join(functions)))
         variables = ["@group(0) @binding(0) var<uniform> es_launch: es_Launch;"]
-        buffers = [each for each in parameters if isinstance(each, Buffer)]
+        buffers = [each for each in parameters if isinstance(each, BufferParameter)]
         for place, buffer in enumerate(buffers, 1):
             self.type_name(buffer.dtype if buffer.dtype.bits == 64 else INT32)
             accesses = [access for access in ACCESSES if accessor(access, buffer) in called]
-            storage = Storage(buffer, accesses, self.has_wide_atomics)
+            storage = StorageBinding(buffer, accesses, self.has_wide_atomics)
             variables.append(
                 f"@group(0) @binding({place}) var<storage, read_write>"
                 f" {buffer.name}: array<{storage.element}>;"
@@ -162,11 +171,11 @@ class Wgsl(Dialect):
     def _launch(self, module: Module) -> str:
         lines = ["struct es_Launch {", "es_blocks: u32,", "es_zero: u32,"]
         for each in module.parameters.values():
-            dtype = each.dtype if isinstance(each, Scalar) else INT32
+            dtype = each.dtype if isinstance(each, ScalarParameter) else INT32
             lines.append(f"{each.name}: {self.type_name(dtype)},")
         return f"\n{INDENT}".join(lines) + "\n}\n"
 
-    def _function(self, function: Function) -> str:
+    def _function(self, function: HelperFunction) -> str:
         parameters = ", ".join(f"{p.name}: {self.type_name(p.dtype)}" for p in function.parameters)
         heading = f"fn {function.name}({parameters}) -> {self.type_name(function.result)} {{"
         body = "\n".join([heading, *function.lines, "}\n"])
@@ -174,7 +183,7 @@ class Wgsl(Dialect):
         return re.sub(r"\bfma\(", f"es_apart_{TYPES[function.result]}(", body)
 
 
-def _element(buffer: Buffer, offset: str) -> str:
+def _element(buffer: BufferParameter, offset: str) -> str:
     if buffer.space == "shared":
         return f"{buffer.name}[{bare(offset)}]"
     return f"{buffer.name}[es_launch.{buffer.name} + {_narrowed(offset)}]"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from einsmith.codegen.simt.dialect import UINT32, UINT64, Buffer, register_type, unsigned
+from einsmith.codegen.simt.dialect import UINT32, UINT64, BufferParameter, register_type, unsigned
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
@@ -29,19 +29,19 @@ let carry = u32(atomicAdd(&{name}[2 * es_at], low) > ~low);
 atomicAdd(&{name}[2 * es_at + 1], u32(value >> 32u) + carry);"""
 
 
-def is_plain(buffer: Buffer) -> bool:
+def is_plain(buffer: BufferParameter) -> bool:
     return buffer.dtype.bits >= 32 and not buffer.atomic
 
 
-def accessor(access: str, buffer: Buffer) -> str:
+def accessor(access: str, buffer: BufferParameter) -> str:
     return f"es_{access}_in_{buffer.name}"
 
 
 @dataclass(frozen=True)
-class Storage:
+class StorageBinding:
     """One tensor, and all the ways in which a kernel reaches it."""
 
-    buffer: Buffer
+    buffer: BufferParameter
     accesses: Collection[str]
     has_wide_atomics: bool
 

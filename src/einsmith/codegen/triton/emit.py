@@ -27,7 +27,7 @@ from einsmith.ir.expr import Combine, Expr, as_expr
 from einsmith.ir.linear import slope
 from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower import tile
-from einsmith.lower.tile import FLOAT8_RUN, Kernel, Lane, Step, Store, Tile, lanes_of
+from einsmith.lower.tile import FLOAT8_RUN, Kernel, Step, Store, Tile, TileDim, dims_of
 
 _HEADER = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -62,8 +62,8 @@ class _Printer(Values):
         block = self.kernel.block
         first = operations.converted("tl.program_id(0)", INT32, printed_type(block), self.device)
         self.line(f"{self.names.of(block, 'block')} = {first}")
-        for lane in find(Lane, *tile.expressions(self.kernel.body)):
-            self.line(f"{self.names.of(lane, lane.name)} = tl.arange(0, {lane.extent})")
+        for dim in find(TileDim, *tile.expressions(self.kernel.body)):
+            self.line(f"{self.names.of(dim, dim.name)} = tl.arange(0, {dim.extent})")
         if overlaps:
             self.line("tl.extra.cuda.gdc_wait()")
             self.line("tl.extra.cuda.gdc_launch_dependents()")
@@ -97,17 +97,17 @@ class _Printer(Values):
                 text = bare(self.typed(value, (), printed_type(axis)))
                 self.line(f"{self.names.of(axis, axis.name)} = {text}")
             case tile.Assign(variable, value):
-                self._set(variable, self.whole(value, variable.lanes))
+                self._set(variable, self.whole(value, variable.dims))
             case tile.Reduce() | tile.Scan():
                 self._fold(step)
             case tile.Dot():
                 self._dot(step)
             case tile.Store():
                 self._store(step)
-            case tile.Check(failed, lanes, code):
+            case tile.Check(failed, dims, code):
                 word = self.argument(ErrorFlag(), "faults")
-                word += f" + tl.zeros({shape_of(lanes)}, tl.int32)" * bool(lanes)
-                self.line(f"tl.store({word}, {code}, mask={bare(self.whole(failed, lanes))})")
+                word += f" + tl.zeros({shape_of(dims)}, tl.int32)" * bool(dims)
+                self.line(f"tl.store({word}, {code}, mask={bare(self.whole(failed, dims))})")
             case tile.Loop():
                 self._loop(step)
             case tile.If(condition, steps):
@@ -130,15 +130,15 @@ class _Printer(Values):
         """One flat loop prefetches across tiles, but works out gathered addresses at every step."""
         operands = (e for step in inner if isinstance(step, tile.Dot) for e in (step.a, step.b))
         are_cheap = all(
-            self.box(load.tensor, load.indices, load.mask, lanes_of(load))
-            or all(slope(load.offset, lane) is not None for lane in lanes_of(load))
+            self.box(load.tensor, load.indices, load.mask, dims_of(load))
+            or all(slope(load.offset, dim) is not None for dim in dims_of(load))
             for load in find(tile.Load, *operands)
         )
         return are_cheap and any(isinstance(step, tile.Loop) for step in inner)
 
     def _fold(self, step: tile.Reduce | tile.Scan) -> None:
         is_scan = isinstance(step, tile.Scan)
-        order = _order_in(step.value, step.tile.lanes + (step.lane,) * (not is_scan))
+        order = _order_in(step.value, step.tile.dims + (step.dim,) * (not is_scan))
         text, is_bool = self.whole(step.value, order), step.tile.dtype is BOOL
         function = "tl.associative_scan" if is_scan else "tl.reduce"
         source = f"{text}.to(tl.int32)" if is_bool else bare(text)
@@ -146,12 +146,12 @@ class _Printer(Values):
             # Triton crashes on a loop that carries a bare load's fold, and drops it at the end.
             one, zero = (self.typed(const(value, step.tile.dtype), ()) for value in (1.0, -0.0))
             source = f"tl.fma({source}, {one}, {zero})"
-        text = f"{function}({source}, {order.index(step.lane)}, _{step.combine.value})"
-        own = tuple(lane for lane in order if lane in step.tile.lanes)
-        self._set(step.tile, arranged(f"({text} != 0)" if is_bool else text, own, step.tile.lanes))
+        text = f"{function}({source}, {order.index(step.dim)}, _{step.combine.value})"
+        own = tuple(dim for dim in order if dim in step.tile.dims)
+        self._set(step.tile, arranged(f"({text} != 0)" if is_bool else text, own, step.tile.dims))
 
     def _dot(self, dot: tile.Dot) -> None:
-        rows, cols = dot.tile.lanes
+        rows, cols = dot.tile.dims
         parts = [self.whole(dot.a, (rows, dot.k)), self.whole(dot.b, (dot.k, cols))]
         if dot.a.dtype is FLOAT64 and "mma" in self.device.features and self._has_narrow_tensor():
             # Triton lays an operand out for its narrowest load, which float64's unit cannot take.
@@ -170,14 +170,14 @@ class _Printer(Values):
         return any(tensor.dtype.itemsize < 4 for tensor in self.kernel.tensors)
 
     def _store_order(self, store: Store) -> Order:
-        return gather_order(store.lanes, store.offset) or _order_in(store.value, store.lanes)
+        return gather_order(store.dims, store.offset) or _order_in(store.value, store.dims)
 
     def _store(self, store: Store) -> None:
         order, dtype = self._store_order(store), store.tensor.dtype
         is_plain = store.combine is None and not store.shared and self.kernel.schedule.stores_boxes
         if is_plain and "tma" in self.device.features and (box := store_box(store)):
             order = _order_in(store.value, order)
-            text = arranged(self.whole(store.value, order), order, box.lanes)
+            text = arranged(self.whole(store.value, order), order, box.dims)
             for part, own in self._halves(text, box):
                 part += f".reshape({list(own.descriptor.block)})" * (len(own.corner) > 2)
                 self.line("{}.store({}, {})".format(*self.through(own), bare(part)))
@@ -195,7 +195,7 @@ class _Printer(Values):
 
     def _halves(self, text: str, box: TmaTile) -> list[tuple[str, TmaTile]]:
         """A tile that leaves in two halves needs half the shared memory on its way."""
-        (rows, cols), (*outer, side) = box.lanes, box.descriptor.block
+        (rows, cols), (*outer, side) = box.dims, box.descriptor.block
         is_wide = side == cols.extent and side * box.descriptor.tensor.dtype.itemsize >= 128
         if self.kernel.schedule.tma != "halves" or not is_wide:
             return [(text, box)]
@@ -207,16 +207,16 @@ class _Printer(Values):
         return [(names[0], half), (names[1], replace(half, corner=beyond))]
 
     def _rewoven(self, store: Store, woven: Weave) -> Store:
-        """The same store, from a tile rearranged so that its last lane runs through memory."""
-        (other, lane), (high, run) = woven.old, woven.new
-        sides = other.extent, high.extent, lane.extent // high.extent
+        """The same store, from a tile rearranged so that its last dim runs through memory."""
+        (other, dim), (high, run) = woven.old, woven.new
+        sides = other.extent, high.extent, dim.extent // high.extent
         text = f"{self.whole(store.value, woven.old)}.reshape{sides}"
         value = Tile("woven", woven.new, store.value.dtype)
         self._set(value, f"tl.trans({text}, 1, 0, 2).reshape({high.extent}, {run.extent})")
         for each in woven.new:
             self.line(f"{self.names.of(each, each.name)} = tl.arange(0, {each.extent})")
         *indices, mask = (substitute(expr, woven.places) for expr in (*store.indices, store.mask))
-        return replace(store, indices=tuple(indices), value=value, lanes=woven.new, mask=mask)
+        return replace(store, indices=tuple(indices), value=value, dims=woven.new, mask=mask)
 
     def _merge(self, store: Store, combine: Combine, address: str, mask: str, order: Order) -> None:
         dtype, value = store.tensor.dtype, bare(self.whole(store.value, order))
@@ -240,7 +240,7 @@ class _Printer(Values):
             self.line("tl.debug_barrier()  # another thread may read this element next")
 
 
-def _order_in(value: Expr, lanes: Order) -> Order:
-    """`lanes`, in the order of a tile in `value` that has them all, so that none is transposed."""
-    tiles = (each.lanes for each in find(Tile, value) if set(each.lanes) == set(lanes))
-    return next(tiles, lanes)
+def _order_in(value: Expr, dims: Order) -> Order:
+    """`dims`, in the order of a tile in `value` that has them all, so that none is transposed."""
+    tiles = (each.dims for each in find(Tile, value) if set(each.dims) == set(dims))
+    return next(tiles, dims)

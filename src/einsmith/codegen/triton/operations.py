@@ -9,7 +9,7 @@ import numpy as np
 from einsmith.codegen.triton.helpers import FLOAT8_FORMATS
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
-from einsmith.ir.expr import Const, Op
+from einsmith.ir.expr import Apply, Const
 from einsmith.ir.linear import bounds
 
 _TYPES = {
@@ -100,7 +100,7 @@ def converted(text: str, source: DType, dtype: DType, device: Device) -> str:
     return f"({text} != 0)" if dtype is BOOL else f"{text}.to({type_name(dtype, device)})"
 
 
-def template(op: Op, dtype: DType, device: Device) -> str:
+def template(op: Apply, dtype: DType, device: Device) -> str:
     """The operation on operands of `dtype`, with `{0}`, `{1}` ... in their places."""
     name = op.name
     if name == "select":
@@ -125,7 +125,7 @@ def template(op: Op, dtype: DType, device: Device) -> str:
     return "{0}" if name == "abs" and dtype.kind != "int" else _INTEGERS[name]
 
 
-def _division(op: Op, dtype: DType) -> str:
+def _division(op: Apply, dtype: DType) -> str:
     (least, _), (low, high) = map(bounds, op.args)
     floors = op.name == "floordiv"
     if least >= 0 and low > 0:
@@ -139,7 +139,7 @@ def _division(op: Op, dtype: DType) -> str:
     return f"_{'plain' if min(least, low) >= 0 else 'int'}_{op.name}({{0}}, {{1}})"
 
 
-def _shift(op: Op, dtype: DType) -> str:
+def _shift(op: Apply, dtype: DType) -> str:
     low, high = bounds(op.args[1])
     sign, last = "<<" if op.name == "shl" else ">>", dtype.bits - 1
     if low >= 0 and high <= last:

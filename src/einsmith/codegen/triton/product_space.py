@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from einsmith.codegen.gpu.boxed_products import BoxedProducts
 from einsmith.codegen.gpu.machine import powers, scaled, tiles
-from einsmith.codegen.gpu.product_layout import Layout
+from einsmith.codegen.gpu.product_layout import ProductLayout
 from einsmith.codegen.triton.product_cost import ProductCost
 from einsmith.codegen.triton.vector_space import TritonVectors
 from einsmith.devices.device import Device
@@ -26,7 +26,7 @@ class TritonProducts(BoxedProducts):
         self.cost = ProductCost(group, device, found)
         super().__init__(found, TritonVectors(group, device), self.cost)
 
-    def _seconds(self, s: Schedule, layout: Layout) -> float:
+    def _seconds(self, s: Schedule, layout: ProductLayout) -> float:
         return self.cost.seconds(s, layout)
 
     def _sides(self, s: Schedule) -> tuple[list[int], list[int], list[int]]:
@@ -65,7 +65,7 @@ class TritonProducts(BoxedProducts):
             for variant in variants:
                 yield from self._pipelined(variant, layout)
 
-    def _pipelined(self, s: Schedule, layout: Layout) -> Iterator[Schedule]:
+    def _pipelined(self, s: Schedule, layout: ProductLayout) -> Iterator[Schedule]:
         """Three stages, and the most that cost no resident block."""
         wanted = s.resident or min(
             self.cost.resident(s, layout), tiles(layout.blocks(s), self.device.units)

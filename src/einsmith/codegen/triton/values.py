@@ -1,4 +1,4 @@
-"""Printing tile expressions. Under an `order` of lanes, every tile has one dimension for each."""
+"""Printing tile expressions. Under an `order` of dims, every tile has one dimension for each."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from einsmith.codegen.widths import operand_type, printed_type
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL, INT32, DType
-from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Sym, Tensor
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Sym, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import hint, slope_hint, substitute, walk
-from einsmith.lower.tile import Kernel, Lane, Load, Tile, expressions, lanes_of
+from einsmith.lower.tile import Kernel, Load, Tile, TileDim, dims_of, expressions
 
-Order = tuple[Lane, ...]
+Order = tuple[TileDim, ...]
 
 _RESERVED = {*keyword.kwlist, *keyword.softkwlist, *dir(builtins), "tl", "triton", "libdevice"}
 _LONG_TEXT = 48
@@ -28,35 +28,35 @@ _DEEP = 32
 
 
 def shape_of(order: Order) -> str:
-    return f"[{', '.join(str(lane.extent) for lane in order)}]"
+    return f"[{', '.join(str(dim.extent) for dim in order)}]"
 
 
-def gather_order(lanes: Order, offset: Expr) -> Order | None:
-    """Triton spreads threads along a contiguous lane, or failing that the first. Where none is
-    contiguous, this is the order whose first lane keeps a warp within the fewest sectors."""
-    steps = {lane: slope_hint(offset, lane) for lane in lanes}
-    if len(lanes) < 2 or 1 in steps.values() or not offset.is_index:
+def gather_order(dims: Order, offset: Expr) -> Order | None:
+    """Triton spreads threads along a contiguous dim, or failing that the first. Where none is
+    contiguous, this is the order whose first dim keeps a warp within the fewest sectors."""
+    steps = {dim: slope_hint(offset, dim) for dim in dims}
+    if len(dims) < 2 or 1 in steps.values() or not offset.is_index:
         return None
     origin = dict.fromkeys(offset.free, 0)
 
-    def spread(lane: Lane) -> float:
-        count, step = min(lane.extent, _WARP), steps[lane]
+    def spread(dim: TileDim) -> float:
+        count, step = min(dim.extent, _WARP), steps[dim]
         if step is None:
-            places = (hint(substitute(offset, origin | {lane: at})) for at in range(count))
+            places = (hint(substitute(offset, origin | {dim: at})) for at in range(count))
         else:
             places = (step * at for at in range(count))
         return len({place // _SECTOR for place in places}) / count if step != 0 else 2
 
-    return tuple(sorted(lanes, key=spread))
+    return tuple(sorted(dims, key=spread))
 
 
 def arranged(text: str, own: Order, order: Order) -> str:
     """A tile over `own`, transposed and given unit dimensions to stand under `order`."""
-    kept = tuple(lane for lane in order if lane in own)
+    kept = tuple(dim for dim in order if dim in own)
     if kept != own:
-        text = f"tl.trans({text}, {', '.join(str(own.index(lane)) for lane in kept)})"
+        text = f"tl.trans({text}, {', '.join(str(own.index(dim)) for dim in kept)})"
     if own and kept != order:
-        text += f"[{', '.join(':' if lane in own else 'None' for lane in order)}]"
+        text += f"[{', '.join(':' if dim in own else 'None' for dim in order)}]"
     return text
 
 
@@ -116,27 +116,27 @@ class Values:
         """`expr` with the full shape of `order`."""
         if isinstance(expr, Const):
             return operations.filled(expr, expr.dtype, shape_of(order), self.device)
-        return self.spread(self.typed(expr, order), lanes_of(expr), order)
+        return self.spread(self.typed(expr, order), dims_of(expr), order)
 
-    def spread(self, text: str, lanes: set[Lane], order: Order) -> str:
-        return text if lanes == set(order) else f"tl.broadcast_to({bare(text)}, {shape_of(order)})"
+    def spread(self, text: str, dims: set[TileDim], order: Order) -> str:
+        return text if dims == set(order) else f"tl.broadcast_to({bare(text)}, {shape_of(order)})"
 
     def text(self, expr: Expr, order: Order) -> str:
-        key = expr, order if lanes_of(expr) else ()
+        key = expr, order if dims_of(expr) else ()
         for scope in self._scopes:
             if key in scope:
                 return scope[key]
         if expr.depth > _DEEP:
             # Printing a long chain from its far end keeps the recursion short.
-            for node in walk(expr, stop=lambda node: not isinstance(node, Op)):
-                if isinstance(node, Op) and node is not expr and node.depth % _DEEP == 0:
+            for node in walk(expr, stop=lambda node: not isinstance(node, Apply)):
+                if isinstance(node, Apply) and node is not expr and node.depth % _DEEP == 0:
                     self.text(node, order)
         text = self._print(*key)
         if isinstance(expr, Load):
             text = self.variable(
                 text, f"{expr.tensor.name}_tile" if key[1] else f"{expr.tensor.name}_value"
             )
-        elif isinstance(expr, Op) and (self._uses[expr] > 1 or len(text) > _LONG_TEXT):
+        elif isinstance(expr, Apply) and (self._uses[expr] > 1 or len(text) > _LONG_TEXT):
             text = self.variable(
                 text, "mask" if expr.dtype is BOOL else "at" if expr.is_index else "t"
             )
@@ -145,12 +145,12 @@ class Values:
 
     def _print(self, expr: Expr, order: Order) -> str:
         match expr:
-            case Lane():
+            case TileDim():
                 return arranged(self.names.of(expr, expr.name), (expr,), order)
             case Axis():
                 return self.names.of(expr, expr.name)
             case Tile():
-                return arranged(self.names.of(expr, expr.name), expr.lanes, order)
+                return arranged(self.names.of(expr, expr.name), expr.dims, order)
             case Sym() | Param():
                 name = self.argument(expr, expr.name)
                 return f"({name} != 0)" if expr.dtype is BOOL else name
@@ -158,24 +158,24 @@ class Values:
                 return self.typed(expr, order, printed_type(expr))
             case Load():
                 return self._load(expr, order)
-            case Op("cast", (value,)):
+            case Apply("cast", (value,)):
                 source = printed_type(value)
                 return operations.converted(
                     self.typed(value, order, source), source, printed_type(expr), self.device
                 )
-            case Op("bitcast", (value,)):
+            case Apply("bitcast", (value,)):
                 name = operations.type_name(expr.dtype, self.device)
                 return f"{self.typed(value, order)}.to({name}, bitcast=True)"
-        assert isinstance(expr, Op), expr
+        assert isinstance(expr, Apply), expr
         return self._operation(expr, order)
 
-    def _operation(self, op: Op, order: Order) -> str:
+    def _operation(self, op: Apply, order: Order) -> str:
         name, args = op.name, op.args
         values = args[1:] if name == "select" else args
         dtype = operand_type(op)
         pattern = operations.template(op, dtype, self.device)
         match op:
-            case Op("add", (left, Const(value))) if dtype is INT32 and value < 0:
+            case Apply("add", (left, Const(value))) if dtype is INT32 and value < 0:
                 return f"({self.typed(left, order, dtype)} - {-value})"
         # Beside a typed operand a plain number takes its type; a helper's would be a constexpr.
         is_operator = pattern.startswith(("(", "tl.where({0}"))
@@ -184,27 +184,27 @@ class Values:
         texts += [(self.loose if may_be_plain else self.typed)(v, order, dtype) for v in values]
         return pattern.format(*texts)
 
-    def address(self, tensor: Tensor, offset: Expr, order: Order, needed: set[Lane]) -> str:
+    def address(self, tensor: Tensor, offset: Expr, order: Order, needed: set[TileDim]) -> str:
         """Pointers that span at least `needed`. The scalar part comes first and the constant last,
         so that loops and neighbouring loads share the part in between."""
         form = Linear.of(offset)
-        moving = {term: factor for term, factor in form.terms.items() if lanes_of(term)}
+        moving = {term: factor for term, factor in form.terms.items() if dims_of(term)}
         still = {term: factor for term, factor in form.terms.items() if term not in moving}
         text = self.argument(tensor, tensor.name)
         for part in (Linear(still), Linear(moving), Linear({}, form.constant)):
             if part.terms or part.constant:
                 expr = part.expr()
                 text += f" + {self.loose(expr, order, printed_type(expr))}"
-        if not needed <= lanes_of(offset):
-            sides = ", ".join(str(lane.extent if lane in needed else 1) for lane in order)
+        if not needed <= dims_of(offset):
+            sides = ", ".join(str(dim.extent if dim in needed else 1) for dim in order)
             text += f" + tl.zeros([{sides}], tl.int32)"
         return text
 
     def box(
-        self, tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, lanes: set[Lane]
+        self, tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, dims: set[TileDim]
     ) -> TmaTile | None:
         is_wanted = self.kernel.schedule.tma and "tma" in self.device.features
-        return box_for(tensor, indices, mask, lanes) if is_wanted else None
+        return box_for(tensor, indices, mask, dims) if is_wanted else None
 
     def through(self, box: TmaTile) -> tuple[str, str]:
         """The descriptor's name, and the box's corner."""
@@ -212,16 +212,16 @@ class Values:
         return name, f"[{', '.join(bare(self.loose(start, (), INT32)) for start in box.corner)}]"
 
     def _load(self, load: Load, order: Order) -> str:
-        tensor, lanes = load.tensor, lanes_of(load)
+        tensor, dims = load.tensor, dims_of(load)
         is_plain = repr(load.other.value) in ("0", "0.0")
-        if is_plain and (box := self.box(tensor, load.indices, load.mask, lanes)):
+        if is_plain and (box := self.box(tensor, load.indices, load.mask, dims)):
             text = "{}.load({})".format(*self.through(box))
-            text += f".reshape({shape_of(box.lanes)})" * (len(box.corner) > 2)
-            return arranged(text, box.lanes, order)
-        own = gather_order(tuple(lane for lane in order if lane in lanes), load.offset)
-        if own is not None and own[0] is not next(lane for lane in order if lane in lanes):
+            text += f".reshape({shape_of(box.dims)})" * (len(box.corner) > 2)
+            return arranged(text, box.dims, order)
+        own = gather_order(tuple(dim for dim in order if dim in dims), load.offset)
+        if own is not None and own[0] is not next(dim for dim in order if dim in dims):
             return arranged(self.text(load, own), own, order)
-        text = self.address(tensor, load.offset, order, lanes)
+        text = self.address(tensor, load.offset, order, dims)
         if load.mask is not TRUE:
             stored = DType.INT8 if load.dtype is BOOL else load.dtype
             other = operations.literal(load.other, stored) or self.typed(load.other, (), stored)

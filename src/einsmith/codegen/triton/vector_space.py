@@ -12,7 +12,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.plan.group import Group
 
 _FOLDED_COPIES = 1.15
-"""Copies of a tile that fold along a lane share no loads, and take their turns one by one."""
+"""Copies of a tile that fold along a dim share no loads, and take their turns one by one."""
 
 
 class TritonVectors(VectorSpace):

@@ -1,4 +1,4 @@
-"""Stores whose contiguous run is made of both lanes, as a pixel shuffle's is."""
+"""Stores whose contiguous run is made of both dims, as a pixel shuffle's is."""
 
 from __future__ import annotations
 
@@ -7,33 +7,31 @@ from dataclasses import dataclass
 from einsmith.codegen.gpu.product_layout import SHORT_RUNS
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint, substitute
-from einsmith.lower.tile import Lane, Store
+from einsmith.lower.tile import Store, TileDim
 
 
 @dataclass(frozen=True)
 class Weave:
-    """The low digit of `old`'s second lane moves under its first, to make `new`'s second."""
+    """The low digit of `old`'s second dim moves under its first, to make `new`'s second."""
 
-    old: tuple[Lane, Lane]
-    new: tuple[Lane, Lane]
-    places: dict[Lane, Size]
+    old: tuple[TileDim, TileDim]
+    new: tuple[TileDim, TileDim]
+    places: dict[TileDim, Size]
 
 
 def weave(store: Store) -> Weave | None:
-    if len(store.lanes) != 2 or not store.offset.is_index:
+    if len(store.dims) != 2 or not store.offset.is_index:
         return None
-    other, lane = store.lanes
+    other, dim = store.dims
     origin = dict.fromkeys(store.offset.free, 0)
 
-    def distance(along: Lane, steps: int) -> int:
+    def distance(along: TileDim, steps: int) -> int:
         first, last = (substitute(store.offset, origin | {along: at}) for at in (0, steps))
         return hint(last - first)
 
     run = distance(other, 1)
-    if run not in SHORT_RUNS or run >= lane.extent or distance(lane, run - 1) != run - 1:
+    if run not in SHORT_RUNS or run >= dim.extent or distance(dim, run - 1) != run - 1:
         return None
-    high = Lane(f"{lane.name}_high", lane.extent // run)
-    woven = Lane(f"{other.name}_woven", other.extent * run)
-    return Weave(
-        (other, lane), (high, woven), {other: woven // run, lane: high * run + woven % run}
-    )
+    high = TileDim(f"{dim.name}_high", dim.extent // run)
+    woven = TileDim(f"{other.name}_woven", other.extent * run)
+    return Weave((other, dim), (high, woven), {other: woven // run, dim: high * run + woven % run})

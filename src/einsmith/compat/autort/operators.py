@@ -27,7 +27,7 @@ from einsmith.runtime.codec import FormatError, decoding
 if TYPE_CHECKING:
     import torch
 
-    from einsmith.tune.report import Report
+    from einsmith.tune.report import TuningReport
 
 _VERSION = 1
 _MOST_LAYOUTS = 256
@@ -53,7 +53,7 @@ def default_target() -> str:
     return "rocm" if torch.version.hip else "cuda"
 
 
-class Operator:
+class AutoRtOperator:
     """Called with its inputs in order. A size that has a name may change from call to call."""
 
     def __init__(self, ir: str, inputs: Iterable[str]) -> None:
@@ -94,7 +94,7 @@ class Operator:
         if is_sampled and not self._parsed.scalars:
             typed(self._parsed, self._specs)
 
-    def tune(self, trials: int) -> Report:
+    def tune(self, trials: int) -> TuningReport:
         scalars = dict.fromkeys(self._parsed.scalars, 1.0)
         return self._on(default_target()).tune({**self._specs, **scalars}, trials=trials)
 
@@ -140,7 +140,7 @@ def _declarations(inputs: Iterable[str]) -> dict[str, Declaration]:
 class _Namespace:
     """Every op that any process has exported into this store."""
 
-    def __getattr__(self, name: str) -> Operator:
+    def __getattr__(self, name: str) -> AutoRtOperator:
         text = _SHELF.read(f"{name}.json") if _NAME.fullmatch(name) else None
         if text is None:
             advice = nearest(name, dir(self), "Make it with autort.export, or the autort command.")
@@ -149,7 +149,7 @@ class _Namespace:
             entry = json.loads(text)
             if entry["version"] != _VERSION:
                 raise FormatError(f"another version of Einsmith saved {name}: export it again")
-            found = vars(self)[name] = Operator(entry["ir"], entry["inputs"])
+            found = vars(self)[name] = AutoRtOperator(entry["ir"], entry["inputs"])
         return found
 
     def __dir__(self) -> list[str]:
@@ -166,7 +166,7 @@ def export(
     name: str | None = None,
     *,
     source: str | None = None,
-) -> Operator:
+) -> AutoRtOperator:
     """Makes an op, and keeps it as `ops.<name>`: by default its last output's name.
 
     `config="tune:20"` tries 20 candidates on `device()`. AutoRT's own schedules are passed over.
@@ -175,7 +175,7 @@ def export(
         raise ProgramError(
             "export takes ir=, a program of formulas: source= is C, which never runs"
         )
-    operator = Operator(ir, inputs)
+    operator = AutoRtOperator(ir, inputs)
     name = operator.output if name is None else name
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise ProgramError(f"an op's name is a letter and up to 63 more, not {brief(name)}")

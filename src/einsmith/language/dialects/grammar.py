@@ -10,21 +10,21 @@ from einsmith.language.functions import FUNCTIONS
 from einsmith.language.grammar import Parser
 from einsmith.language.lexer import Token, tokenize
 from einsmith.language.methods import function_call, junction, method_call, named_type
-from einsmith.language.source import Source, Span
+from einsmith.language.source import ProgramText, Span
 from einsmith.language.syntax import (
     Call,
     Cast,
-    Chain,
     Choice,
-    Dimension,
     Element,
     Extent,
     Items,
     Name,
     Node,
     Number,
+    OperatorChain,
+    ShapeOf,
     Skip,
-    Text,
+    StringLiteral,
     TypeOf,
     descend,
     rewritten,
@@ -55,7 +55,7 @@ class TypeOfValue(Node):
 
 
 class AntaresParser(Parser):
-    def __init__(self, source: Source, is_autort: bool) -> None:
+    def __init__(self, source: ProgramText, is_autort: bool) -> None:
         super().__init__(source, tokenize(source, lines_end=is_autort))
         self.is_autort = is_autort
         self.indexed = {name.text for name, mark in pairwise(self.tokens) if mark.kind == "["}
@@ -78,14 +78,14 @@ class AntaresParser(Parser):
     def chain(self, span: Span, operands: tuple[Node, ...], operators: tuple[str, ...]) -> Node:
         if operators[0] in ("&", "|") and not self.is_autort:
             operators = ("and" if operators[0] == "&" else "or",) * len(operators)
-        return Chain(span, operands, operators)
+        return OperatorChain(span, operands, operators)
 
     def atom(self) -> Node:
         token = self.next
         if token.text == "strs" and self.tokens[self.position + 1].kind == ".":
             self.position += 2
             name = self.expect("name", "a name", "Write, for example, `strs.exp`.")
-            return Text(self.since(token.span[0]), name.text)
+            return StringLiteral(self.since(token.span[0]), name.text)
         if self.accept("("):
             items = self.items(")")
             is_tuple = len(items) != 1 or self.tokens[self.position - 2].kind == ","
@@ -100,43 +100,43 @@ class AntaresParser(Parser):
                 return Call(span, "const", (value,))
             case "const", (value, dtype):
                 return self.cast(span, value, dtype)
-            case "alter", (Text() as size,):
+            case "alter", (StringLiteral() as size,):
                 return Call(span, "const", (self.sample(size),))
-            case "alter", (Text() as size, dtype):
+            case "alter", (StringLiteral() as size, dtype):
                 return self.cast(span, self.sample(size), dtype)
-            case "f_op", (Text() as function, first, *rest):
+            case "f_op", (StringLiteral() as function, first, *rest):
                 return self.call(span, function, (first, *rest))
             case (("const" | "alter" | "f_op"), _):
                 advice = "Write it as in const(1), alter(`n:8`) or f_op(`max`, a, b)."
                 raise self.source.error(span, f"`{name.text}` is not used like this", advice)
-        return self.call(span, Text(name.span, name.text), args)
+        return self.call(span, StringLiteral(name.span, name.text), args)
 
     def method(self, start: int, value: Node, name: Token) -> Node:
         args = self.arguments(name) if self.accept("(") else None
         span = self.since(start)
         match name.text, value, args:
-            case "when", _, (conditions, otherwise, Text(_, "all" | "any" as merge)):
+            case "when", _, (conditions, otherwise, StringLiteral(_, "all" | "any" as merge)):
                 merged = junction(conditions, "and" if merge == "all" else "or")
                 return Choice(span, merged, value, otherwise)
             case "when", _, (conditions,) if self.is_autort:
                 return Choice(span, junction(conditions, "and"), value, Skip(name.span))
-            case "call", _, (Text() as function, *rest) if len(rest) <= 2:
+            case "call", _, (StringLiteral() as function, *rest) if len(rest) <= 2:
                 others = [each for node in rest[:1] for each in _members(node)]
                 result = self.call(span, function, (value, *others))
                 return self.cast(span, result, rest[1]) if len(rest) == 2 else result
             case (("cast" | "to"), _, (dtype,)):
                 return self.cast(span, value, dtype)
             case (("val" | "size"), Name(_, tensor), (Number(_, int(dim)),)):
-                return Dimension(span, tensor, dim)
+                return ShapeOf(span, tensor, dim)
             case (("val" | "size"), Name(_, tensor), (Call(_, "-", (Number(_, int(dim)),)),)):
-                return Dimension(span, tensor, -dim)
+                return ShapeOf(span, tensor, -dim)
             case "dtype", _, None | ():
                 return self.type_of(span, value)
             case (("up_cast" | "unsigned_cast"), _, ()):
                 return Call(span, name.text, (value,))
             case "like", Element(), (constant,):
                 return Call(span, "like", (value, constant))
-            case "alter", Call(_, "const") | Cast(), (Text(),):
+            case "alter", Call(_, "const") | Cast(), (StringLiteral(),):
                 return value
         return method_call(self.source, span, value, name, args)
 
@@ -161,7 +161,7 @@ class AntaresParser(Parser):
         absent = Items(callee.span, ())
         return tuple(given.get(place, absent) for place in range(max(given, default=-1) + 1))
 
-    def call(self, span: Span, function: Text, args: tuple[Node, ...]) -> Node:
+    def call(self, span: Span, function: StringLiteral, args: tuple[Node, ...]) -> Node:
         name = function.text
         if name.endswith("f") and name not in FUNCTIONS and name[:-1] in (*FUNCTIONS, *_C_NAMES):
             name = name[:-1]
@@ -174,8 +174,8 @@ class AntaresParser(Parser):
     def cast(self, span: Span, value: Node, dtype: Node) -> Node:
         if isinstance(dtype, TypeOfValue):
             return Call(span, "cast_like", (value, dtype.sample))
-        if isinstance(dtype, Text) and dtype.text in TYPE_ALIASES:
-            dtype = Text(dtype.span, TYPE_ALIASES[dtype.text])
+        if isinstance(dtype, StringLiteral) and dtype.text in TYPE_ALIASES:
+            dtype = StringLiteral(dtype.span, TYPE_ALIASES[dtype.text])
         return Cast(span, value, named_type(self.source, dtype))
 
     def type_of(self, span: Span, value: Node) -> Node:
@@ -188,7 +188,7 @@ class AntaresParser(Parser):
             if isinstance(node, Element):
                 return Cast(node.span, zero, TypeOf(node.span, node.tensor))
             is_index = isinstance(node, Name) and self.is_axis(node.name)
-            is_size = isinstance(node, Extent | Dimension)
+            is_size = isinstance(node, Extent | ShapeOf)
             return Call(node.span, "const", (zero,)) if is_index or is_size else node
 
         return TypeOfValue(span, rewritten(value, unread))
@@ -196,7 +196,7 @@ class AntaresParser(Parser):
     def is_axis(self, name: str) -> bool:
         return name[0].isupper() and name not in self.indexed
 
-    def sample(self, size: Text) -> Number:
+    def sample(self, size: StringLiteral) -> Number:
         """The value in `name:value`."""
         name, _, value = size.text.partition(":")
         value = value.strip()
@@ -216,7 +216,7 @@ def _is_none(node: Node) -> bool:
 
 def _without_neutrals(index: Node) -> Node:
     """Generators write `-0 + N * 1`, which Antares takes for a lone use of `N`."""
-    if not isinstance(index, Chain) or index.operators[0] not in _NEUTRAL:
+    if not isinstance(index, OperatorChain) or index.operators[0] not in _NEUTRAL:
         return index
     if sum(1 for _ in descend(index)) > 16:
         return index

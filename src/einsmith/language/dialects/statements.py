@@ -6,31 +6,31 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from einsmith.language.dialects.grammar import AntaresParser, TypeOfValue
-from einsmith.language.source import Source, fresh_name
+from einsmith.language.source import ProgramText, fresh_name
 from einsmith.language.syntax import (
     Assignment,
     Cast,
-    Chain,
     Choice,
-    Dimension,
     Element,
     Extent,
     Name,
     Node,
     Number,
+    OperatorChain,
+    ShapeOf,
     Skip,
-    Text,
+    StringLiteral,
     TypeOf,
     descend,
     rewritten,
 )
 
-_NAMING = Element | Dimension | TypeOf
+_NAMING = Element | ShapeOf | TypeOf
 _AS_SCATTER = {"=": "=.", "+=!": "+=.", ">=!": ">=.", "<=!": "<=."}
 
 
 def desugar(
-    source: Source, is_autort: bool, declared: Collection[str] | None
+    source: ProgramText, is_autort: bool, declared: Collection[str] | None
 ) -> tuple[list[Assignment], dict[str, str]]:
     """The statements, and the name that the last definition of each tensor now has."""
     parser = AntaresParser(source, is_autort)
@@ -42,12 +42,12 @@ def desugar(
     return [part for each in renamed for part in _in_int8(each, taken)], latest
 
 
-def _tidied(source: Source, assignment: Assignment) -> Assignment:
+def _tidied(source: ProgramText, assignment: Assignment) -> Assignment:
     """With one condition for skipping the store, and no clause that a plain `=` does not use."""
     value = assignment.value
     while _skips(value) and isinstance(value, Choice) and _skips(inner := value.chosen):
         assert isinstance(inner, Choice)
-        both = Chain(value.span, (value.condition, inner.condition), ("and",))
+        both = OperatorChain(value.span, (value.condition, inner.condition), ("and",))
         value = replace(inner, condition=both)
     allowed = value.otherwise if isinstance(value, Choice) else None
     nodes = list(descend(assignment.target, value, *assignment.limits))
@@ -70,7 +70,7 @@ def _skips(node: Node) -> bool:
 
 
 def _with_scatters(
-    source: Source, assignments: list[Assignment], declared: Collection[str] | None
+    source: ProgramText, assignments: list[Assignment], declared: Collection[str] | None
 ) -> Iterator[Assignment]:
     """AutoRT updates an input with a plain `=`. Undeclared, an input is what is read unmade."""
     inputs, made = set(declared or ()), set[str]()
@@ -136,5 +136,5 @@ def _in_int8(assignment: Assignment, taken: set[str]) -> Iterator[Assignment]:
     target = assignment.target
     truths = replace(target, tensor=fresh_name(f"{target.tensor}_bool", taken))
     yield replace(assignment, target=truths)
-    value = Cast(target.span, truths, Text(target.span, "int8"))
+    value = Cast(target.span, truths, StringLiteral(target.span, "int8"))
     yield Assignment(target, "=", assignment.operator_span, value, ())

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 from einsmith.ir.build import all_of, apply, cast, conjuncts, const, select
 from einsmith.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType
-from einsmith.ir.expr import Expr, Op
+from einsmith.ir.expr import Apply, Expr
 from einsmith.ir.linear import bounds
 from einsmith.language.expressions import JUMPS, Typer
 from einsmith.language.functions import call, chain, choose, compare
 from einsmith.language.grammar import COMPARISONS
 from einsmith.language.source import Mistake
-from einsmith.language.syntax import Call, Chain, Node, Number
+from einsmith.language.syntax import Call, Node, Number, OperatorChain
 from einsmith.language.values import Value, category, common_type, converted, literal, sum_type
 
 _ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**", "<<", ">>")
@@ -32,9 +32,9 @@ class AntaresTyper(Typer):
     def _value(self, node: Node) -> Value:
         if _is_literal(node):
             return _within_int32(self._as_python(node))
-        if isinstance(node, Chain) and node.operators[0] in ("and", "or", *COMPARISONS):
+        if isinstance(node, OperatorChain) and node.operators[0] in ("and", "or", *COMPARISONS):
             return _int8(self._logic(node).expr)
-        if isinstance(node, Chain):
+        if isinstance(node, OperatorChain):
             return self._chain(node)
         if not isinstance(node, Call):
             return super()._value(node)
@@ -55,12 +55,12 @@ class AntaresTyper(Typer):
         """Antares leaves arithmetic between bare literals to Python, so `1 / 2` is a half."""
         return Typer(self.context, {}).value(node)
 
-    def _chain(self, node: Chain) -> Value:
+    def _chain(self, node: OperatorChain) -> Value:
         operands, operators = node.operands, node.operators
         count = next(at for at, each in enumerate((*operands, None)) if not _is_literal(each))
         if count > 1 and operators[0] in _ARITHMETIC:
             operands = (
-                Chain(node.span, operands[:count], operators[: count - 1]),
+                OperatorChain(node.span, operands[:count], operators[: count - 1]),
                 *operands[count:],
             )
             operators = operators[count - 1 :]
@@ -148,7 +148,7 @@ def _aligned(*values: Value) -> list[Value]:
 
 def _is_literal(node: Node | None) -> bool:
     match node:
-        case Call(_, symbol, parts) | Chain(_, parts, (symbol, *_)):
+        case Call(_, symbol, parts) | OperatorChain(_, parts, (symbol, *_)):
             return symbol in _ARITHMETIC and all(map(_is_literal, parts))
     return isinstance(node, Number)
 
@@ -166,4 +166,4 @@ def _int8(condition: Expr) -> Value:
 
 
 def _is_test(expr: Expr) -> bool:
-    return isinstance(expr, Op) and expr.name == "cast" and expr.args[0].dtype is BOOL
+    return isinstance(expr, Apply) and expr.name == "cast" and expr.args[0].dtype is BOOL

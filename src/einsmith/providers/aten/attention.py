@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping
 
 from einsmith.ir.build import apply
-from einsmith.ir.expr import Axis, Combine, Const, Expr, Op, Read
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite, substitute
 from einsmith.providers.aten.terms import (
     LIBRARY_FLOATS,
-    Nest,
+    AffineNest,
     Step,
     Strided,
     Unfit,
@@ -71,15 +71,15 @@ def as_attention(
     defined = _Definitions(statements)
     weights, v, keys = _weighted_values(statement, defined)
     match weights:
-        case Op("exp", (Op("sub", (score, top)),)):
+        case Apply("exp", (Apply("sub", (score, top)),)):
             _require(defined.inlined(defined.folded(top, Combine.MAX, keys)[0]) is score)
         case _:
             _require(False)
     mask: Expr | None = None
     match score:
-        case Op("select", (shown, inner, Const(value))) if value == -math.inf:
+        case Apply("select", (shown, inner, Const(value))) if value == -math.inf:
             mask, score = shown, inner
-        case Op("select", (hidden, Const(value), inner)) if value == -math.inf:
+        case Apply("select", (hidden, Const(value), inner)) if value == -math.inf:
             mask, score = apply("not", hidden), inner
     scale, parts = _scaled(score)
     _require(len(parts) == 1)
@@ -92,8 +92,8 @@ def as_attention(
     _require(0 < scale * inner_scale < math.inf and depth in q.free & k.free)
     _require(keys not in q.free and keys in k.free)
 
-    # Grouped queries find their keys under `//`, which `Nest` turns into an axis of its own.
-    nest = Nest.of(statement.tensor, statement.axes, (), k)
+    # Grouped queries find their keys under `//`, which `AffineNest` turns into an axis of its own.
+    nest = AffineNest.of(statement.tensor, statement.axes, (), k)
     query, key, values, out = (
         Strided.of(substitute(each, nest.renaming)) for each in (q, k, v, nest.result)
     )
@@ -139,7 +139,7 @@ def _weighted_values(statement: Statement, defined: _Definitions) -> tuple[Expr,
             continue
         others = [each for each in others + parts if constant(each) != 1]
         match sorted(others, key=lambda each: keys in each.free):
-            case [Op("div", (Const(1), total)), Op("exp") as weights]:
+            case [Apply("div", (Const(1), total)), Apply("exp") as weights]:
                 _require(defined.inlined(defined.folded(total, Combine.SUM, keys)[0]) is weights)
                 return weights, v, keys
     raise Unfit("it is not plain or causal attention")

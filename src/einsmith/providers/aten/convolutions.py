@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE, all_of, apply, conjuncts, in_range
-from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, as_expr, product
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, as_expr, product
 from einsmith.ir.linear import Linear, is_nonnegative
 from einsmith.ir.program import Statement
 from einsmith.providers.aten.endings import Ending
 from einsmith.providers.aten.terms import (
     LIBRARY_FLOATS,
+    AffineNest,
     Axes,
-    Nest,
     Step,
     Strided,
     Unfit,
@@ -40,7 +40,7 @@ class _Window:
 
 
 def as_convolution(statement: Statement, ending: Ending | None, tf32: bool) -> list[Step]:
-    nest = Nest.of(statement.tensor, statement.axes, statement.reduced, statement.value)
+    nest = AffineNest.of(statement.tensor, statement.axes, statement.reduced, statement.value)
     end = ending.renamed(nest.renaming) if ending else Ending(nest.result)
     parts = factors(nest.value)
     if len(parts) == 2 and statement.tensor.dtype in LIBRARY_FLOATS:
@@ -50,9 +50,11 @@ def as_convolution(statement: Statement, ending: Ending | None, tf32: bool) -> l
     raise Unfit("it is not a convolution")
 
 
-def _call(nest: Nest, ending: Ending, padded: Expr, filters: Expr, tf32: bool) -> VendorCall | None:
+def _call(
+    nest: AffineNest, ending: Ending, padded: Expr, filters: Expr, tf32: bool
+) -> VendorCall | None:
     match padded:
-        case Op("select", (guard, image, Const(0))):
+        case Apply("select", (guard, image, Const(0))):
             pass
         case _:
             guard, image = TRUE, padded
@@ -107,7 +109,7 @@ def _call(nest: Nest, ending: Ending, padded: Expr, filters: Expr, tf32: bool) -
     return VendorCall("convolution", found, options | flags)
 
 
-def _windows(image: Read, filters: Expr, nest: Nest) -> list[_Window]:
+def _windows(image: Read, filters: Expr, nest: AffineNest) -> list[_Window]:
     """Up to three. Past the first, a dimension indexed by a lone axis is a window one tap wide."""
     found = [_window(image, dim, filters, nest) for dim in range(len(image.indices))]
     windows = [window for window in found if window is not None]
@@ -116,12 +118,12 @@ def _windows(image: Read, filters: Expr, nest: Nest) -> list[_Window]:
     return sorted(true + lone[max(len(lone) + len(true) - 3, 0) :], key=lambda window: window.dim)
 
 
-def _window(image: Read, dim: int, filters: Expr, nest: Nest) -> _Window | None:
+def _window(image: Read, dim: int, filters: Expr, nest: AffineNest) -> _Window | None:
     index, size = image.indices[dim], image.tensor.shape[dim]
     form, divisor = Linear.of(index), 1
     for term, factor in form.terms.items():
         match term:
-            case Op("floordiv", (value, Const(int(base)))) if factor == divisor == 1:
+            case Apply("floordiv", (value, Const(int(base)))) if factor == divisor == 1:
                 form, divisor = (form - Linear({term: 1})) * base + Linear.of(value), base
     positions = [axis for axis in nest.axes if axis in form.terms and axis not in filters.free]
     taps = [axis for axis in nest.reduced if axis in form.terms and axis in filters.free]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from einsmith.ir.expr import Axis, Expr, Op, Read, Size, Tensor
+from einsmith.ir.expr import Apply, Axis, Expr, Read, Size, Tensor
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, substitute
 from einsmith.providers.aten.terms import factors, is_plain, unconverted
@@ -24,9 +24,9 @@ class Ending:
         if not is_plain(statement, None):
             return None
         value = statement.value
-        if isinstance(value, Op) and value.name == "cast":  # the store rounds it
+        if isinstance(value, Apply) and value.name == "cast":  # the store rounds it
             value = value.args[0]
-        terms = value.args if isinstance(value, Op) and value.name == "add" else (value,)
+        terms = value.args if isinstance(value, Apply) and value.name == "add" else (value,)
         products = [factors(term) for term in terms]
         reads = [read for read in statement.reads if read.tensor == contraction.tensor]
         places = [(each, f) for each in products for f in each if unconverted(f) in reads]

@@ -18,8 +18,8 @@ from einsmith.ir.walk import find, hint, substitute
 from einsmith.providers.aten.endings import Ending
 from einsmith.providers.aten.terms import (
     LIBRARY_FLOATS,
+    AffineNest,
     Axes,
-    Nest,
     Step,
     Strided,
     Unfit,
@@ -52,7 +52,7 @@ class _Loops:
 def as_product(
     statement: Statement, ending: Ending | None, device: Device, tf32: bool
 ) -> list[Step]:
-    nest = Nest.of(statement.tensor, statement.axes, statement.reduced, statement.value)
+    nest = AffineNest.of(statement.tensor, statement.axes, statement.reduced, statement.value)
     end = ending.renamed(nest.renaming) if ending else Ending(nest.result)
     parts = factors(unconverted(nest.value))
     scales = [*end.scales, *(part for part in parts if scalar(part) is not None)]
@@ -106,7 +106,7 @@ def as_product(
     return [*steps, VendorCall(operator, views | {"out": out}, options, tuple(params)), *after]
 
 
-def _operands(parts: Sequence[Expr], nest: Nest) -> tuple[Expr, Expr]:
+def _operands(parts: Sequence[Expr], nest: AffineNest) -> tuple[Expr, Expr]:
     """The two smallest groups of factors that both take part in every step of the sum."""
     if not 2 <= len(parts) <= _MOST_FACTORS or not nest.reduced:
         raise Unfit("it is not a sum of products")
@@ -125,7 +125,7 @@ def _elements(value: Expr) -> int:
     return math.prod(hint(axis.extent) for axis in value.free)
 
 
-def _sort_loops(a: Expr, b: Expr, nest: Nest, result: Read) -> _Loops:
+def _sort_loops(a: Expr, b: Expr, nest: AffineNest, result: Read) -> _Loops:
     """Each kind of loop in the order that the result has, and the sum in an operand's."""
     out = Strided.of(result)
     axes = out.ordered(nest.axes) if out else nest.axes
@@ -195,7 +195,7 @@ def _copy_back(read: Read, result: Read) -> Statement:
 
 
 def _digits(axis: Axis, parts: Sequence[Axis]) -> list[Size]:
-    """What each of the axes that `Nest` made of `axis` is, in its terms."""
+    """What each of the axes that `AffineNest` made of `axis` is, in its terms."""
     if len(parts) < 2:
         return [axis] * len(parts)
     return [axis // parts[1].extent, axis % parts[1].extent]

@@ -12,11 +12,11 @@ from einsmith.errors import TargetError
 from einsmith.ir.build import TRUE, apply, const
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import (
+    Apply,
     Axis,
     Combine,
     Const,
     Expr,
-    Op,
     Param,
     Read,
     Size,
@@ -28,7 +28,7 @@ from einsmith.ir.expr import (
 from einsmith.ir.linear import slope
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, hint, substitute, walk
-from einsmith.language.pointwise import operate
+from einsmith.reference.pointwise import operate
 from einsmith.runtime.vendor import VendorCall, View
 
 Step: TypeAlias = Statement | VendorCall
@@ -44,16 +44,16 @@ class Unfit(TargetError):
 def factors(value: Expr) -> list[Expr]:
     """A quotient gives its divisor's reciprocal as a factor."""
     match value:
-        case Op("mul", (left, right)):
+        case Apply("mul", (left, right)):
             return factors(left) + factors(right)
-        case Op("div", (top, bottom)) if not isinstance(top, Const):
+        case Apply("div", (top, bottom)) if not isinstance(top, Const):
             return [*factors(top), apply("div", const(1, value.dtype), bottom)]
     return [value]
 
 
 def unconverted(value: Expr) -> Expr:
     """Without the outer conversions that change no value."""
-    while isinstance(value, Op) and value.name in ("cast", "promote"):
+    while isinstance(value, Apply) and value.name in ("cast", "promote"):
         inner, outer = value.args[0].dtype, value.dtype
         widens = inner.kind == outer.kind and inner.bits < outer.bits
         if not (widens or (inner is outer and isinstance(value.args[0], Read))):
@@ -68,7 +68,7 @@ def constant(value: Expr) -> float | None:
     for node in walk(value):
         if isinstance(node, Const):
             found[node] = np.asarray(node.value)
-        elif isinstance(node, Op):
+        elif isinstance(node, Apply):
             with np.errstate(all="ignore"):
                 found[node] = operate(node, *(found[arg] for arg in node.args))
         else:
@@ -79,9 +79,11 @@ def constant(value: Expr) -> float | None:
 def scalar(value: Expr) -> float | Param | None:
     """A factor that the library can take as a number."""
     inner = (
-        value.args[0] if isinstance(value, Op) and value.name == "promote" else unconverted(value)
+        value.args[0]
+        if isinstance(value, Apply) and value.name == "promote"
+        else unconverted(value)
     )
-    if isinstance(inner, Op) and inner.name == "cast" and inner.dtype.bits >= 32:
+    if isinstance(inner, Apply) and inner.name == "cast" and inner.dtype.bits >= 32:
         inner = (
             inner.args[0] if inner.dtype.is_float and not inner.args[0].dtype.is_float else inner
         )
@@ -93,7 +95,7 @@ def is_plain(statement: Statement, combine: Combine | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Nest:
+class AffineNest:
     """A statement whose indices are as affine as they can be made: an axis under `//` is split
     in two, and one with a single value is gone."""
 
@@ -104,18 +106,18 @@ class Nest:
     renaming: Mapping[Axis, Size]
 
     @staticmethod
-    def of(tensor: Tensor, axes: Axes, reduced: Axes, value: Expr) -> Nest:
+    def of(tensor: Tensor, axes: Axes, reduced: Axes, value: Expr) -> AffineNest:
         renaming: dict[Axis, Size] = {axis: 0 for axis in (*axes, *reduced) if axis.extent == 1}
-        for op in find(Op, value):
+        for op in find(Apply, value):
             match op:
-                case Op("floordiv", (Axis(name, int(size)) as axis, Const(int(base)))):
+                case Apply("floordiv", (Axis(name, int(size)) as axis, Const(int(base)))):
                     if axis in axes and 1 < base < size and size % base == 0:
                         high, low = Axis(f"{name}.high", size // base), Axis(f"{name}.low", base)
                         renaming.setdefault(axis, high * base + low)
         indices = tuple(as_expr(renaming.get(axis, axis)) for axis in axes)
         kept = tuple(axis for axis in reduced if axis not in renaming)
         value = substitute(value, renaming)
-        return Nest(Read(tensor, indices), tuple(find(Axis, *indices)), kept, value, renaming)
+        return AffineNest(Read(tensor, indices), tuple(find(Axis, *indices)), kept, value, renaming)
 
 
 @dataclass(frozen=True)

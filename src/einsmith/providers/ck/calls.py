@@ -18,7 +18,7 @@ from einsmith.ir.program import Program
 from einsmith.providers.aten.stages import AtenConfig, stages
 from einsmith.providers.aten.terms import Unfit
 from einsmith.providers.ck.instances import Instance, fitting, shortlist
-from einsmith.providers.ck.problems import Problem, problem_of
+from einsmith.providers.ck.problems import CkProblem, problem_of
 from einsmith.runtime.vendor import VendorCall
 
 _PLAIN_CALLS = AtenConfig(attention=False, endings=False)
@@ -45,7 +45,7 @@ class CkConfig:
 
 @dataclass(frozen=True)
 class CkCall:
-    problem: Problem
+    problem: CkProblem
     instance: Instance
 
     def __str__(self) -> str:
@@ -81,12 +81,12 @@ class CkProvider:
             raise Unfit(f"its instances are for AMD Instinct GPUs, not for {device.name}")
         builder_for(HOSTED_LANGUAGE, device).toolchain(device)
         self._device = device
-        self._fitting: dict[Problem, list[Instance]] = {}
+        self._fitting: dict[CkProblem, list[Instance]] = {}
         self._stages = [
             problem_of(stage) if isinstance(stage, VendorCall) else stage
             for stage in stages(program, device, _PLAIN_CALLS, self._vet)
         ]
-        self._problems = [stage for stage in self._stages if isinstance(stage, Problem)]
+        self._problems = [stage for stage in self._stages if isinstance(stage, CkProblem)]
 
     def _vet(self, call: VendorCall) -> None:
         problem = problem_of(call)
@@ -105,9 +105,9 @@ class CkProvider:
         if len(config.instances) != len(self._problems):
             raise Unfit(f"it names {len(config.instances)} instances, not {len(self._problems)}")
         names = iter(config.instances)
-        return [self._call(s, next(names)) if isinstance(s, Problem) else s for s in self._stages]
+        return [self._call(s, next(names)) if isinstance(s, CkProblem) else s for s in self._stages]
 
-    def _call(self, problem: Problem, name: str) -> CkCall:
+    def _call(self, problem: CkProblem, name: str) -> CkCall:
         for instance in self._fitting[problem]:
             if instance.name == name:
                 return CkCall(problem, instance)

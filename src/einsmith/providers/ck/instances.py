@@ -14,7 +14,7 @@ from typing import Any
 from einsmith.devices.device import Device
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import hint
-from einsmith.providers.ck.problems import Problem
+from einsmith.providers.ck.problems import CkProblem
 
 _LISTS = {
     "gemm": ("universal_gemm", "gen_ops_preselected", "gen_ops_library"),
@@ -50,7 +50,7 @@ class Instance:
         return f"{self.template}_{'x'.join(map(str, self.tile))}_{self.pipeline}_{digest:08x}"
 
 
-def fitting(problem: Problem, device: Device) -> list[Instance]:
+def fitting(problem: CkProblem, device: Device) -> list[Instance]:
     """Every instance that can run the problem at any of its sizes, the likeliest first."""
     listed = _listed(problem.kind).get((problem.dtype, problem.layouts), [])
     found = {each.name: each for each in reversed([*listed, *_tiled(problem)])}
@@ -68,7 +68,7 @@ def shortlist(ranked: list[Instance], cap: int) -> list[Instance]:
     return list(filter(None, chain.from_iterable(turns)))[:cap]
 
 
-def _fits(instance: Instance, problem: Problem) -> bool:
+def _fits(instance: Instance, problem: CkProblem) -> bool:
     if any(most % width for most, width in zip(problem.vectors, instance.vectors, strict=True)):
         return False
     if not set(_ragged(problem, instance.tile)) <= set(instance.padded):
@@ -78,12 +78,12 @@ def _fits(instance: Instance, problem: Problem) -> bool:
     return instance.pipeline == "v1" or turns > _PREFETCHES[instance.pipeline]
 
 
-def _ragged(problem: Problem, tile: tuple[int, ...]) -> str:
+def _ragged(problem: CkProblem, tile: tuple[int, ...]) -> str:
     sides = zip("MNK", problem.sizes, tile, strict=True)
     return "".join(letter for letter, size, side in sides if known_factor(size) % side)
 
 
-def _cost(instance: Instance, problem: Problem, device: Device) -> float:
+def _cost(instance: Instance, problem: CkProblem, device: Device) -> float:
     m, n, k = instance.tile
     rows, columns, turns = (-(-hint(a) // b) for a, b in zip(problem.sizes, (m, n, k), strict=True))
     waves = -(-rows * columns * hint(problem.batch) // device.units)
@@ -91,7 +91,7 @@ def _cost(instance: Instance, problem: Problem, device: Device) -> float:
     return waves * turns * k * (m * n + 8 * _BALANCE * loads)
 
 
-def _tiled(problem: Problem) -> Iterator[Instance]:
+def _tiled(problem: CkProblem) -> Iterator[Instance]:
     if problem.kind == "gemm" and problem.dtype in ("F16", "BF16"):
         for tile in _TILES:
             padded = _ragged(problem, tile)

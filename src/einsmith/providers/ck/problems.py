@@ -29,7 +29,7 @@ _WORKSPACE_PADDING = 256
 
 
 @dataclass(frozen=True)
-class Problem:
+class CkProblem:
     kind: str
     """gemm, batched or conv."""
     dtype: str
@@ -51,7 +51,7 @@ class Problem:
         return f"{self.kind} of {self.dtype}, {' '.join(self.layouts)}, {m} by {n} by {k}"
 
 
-def problem_of(call: VendorCall) -> Problem:
+def problem_of(call: VendorCall) -> CkProblem:
     """Raises `Unfit` where CK has no operator for the call."""
     roles = ("x", "w", "out") if call.operator == "convolution" else ("a", "b", "out")
     views = [call.views[role] for role in roles]
@@ -72,13 +72,13 @@ def _reach(extent: Size, stride: Size) -> int:
     return hint(extent) * hint(stride)
 
 
-def _product(views: Sequence[View]) -> Problem:
+def _product(views: Sequence[View]) -> CkProblem:
     a, _, out = views
     if not _is_dense(out, range(len(out.shape))):
         raise Unfit("CK needs a dense result")
     layouts, vectors = zip(*map(_matrix, views), strict=True)
     *batch, m, n = out.shape
-    return Problem(
+    return CkProblem(
         kind="batched" if batch else "gemm",
         dtype=_TYPES[a.tensor.dtype],
         layouts=layouts,
@@ -98,7 +98,7 @@ def _matrix(view: View) -> tuple[str, int]:
     raise Unfit(f"{view.tensor.name} has neither contiguous rows nor contiguous columns")
 
 
-def _convolution(call: VendorCall, views: Sequence[View]) -> Problem:
+def _convolution(call: VendorCall, views: Sequence[View]) -> CkProblem:
     x, w, out = views
     options, groups = call.options, call.options["groups"]
     if len(x.shape) != 4 or options["transposed"]:
@@ -115,7 +115,7 @@ def _convolution(call: VendorCall, views: Sequence[View]) -> Problem:
         size = sum((product(view.shape) for view in views), _WORKSPACE_PADDING)
         written.append(Tensor.dense(f"{out.tensor.name}.turned", out.tensor.dtype, (size,)))
         described.append(Descriptor(written[-1], (size,), (1,), ()))
-    return Problem(
+    return CkProblem(
         kind="conv",
         dtype=_TYPES[x.tensor.dtype],
         layouts=layouts,

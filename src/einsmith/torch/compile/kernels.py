@@ -27,8 +27,8 @@ from einsmith.store.records import Record, family_key
 from einsmith.store.store import default_store
 from einsmith.torch.compile.report import KernelSummary
 from einsmith.torch.compile.subgraphs import CanonicalSubgraph
-from einsmith.tune.batch_build import Built, Job, build_all
-from einsmith.tune.report import Report
+from einsmith.tune.batch_build import BuildJob, Built, build_all
+from einsmith.tune.report import TuningReport
 
 _OUTGROWN = 32
 """A schedule for tiny sizes can be very slow on ones that are this many times as large."""
@@ -95,7 +95,7 @@ class Kernel:
         limit = _FARTHEST_RECORD * len(call.inputs)
         return nearest if nearest and distance(nearest.signature, call) <= limit else None
 
-    def keep(self, report: Report) -> None:
+    def keep(self, report: TuningReport) -> None:
         """Records a tuning's winner, which the next `build` then uses."""
         site = self.site
         self.artifact, self.is_tuned = None, True
@@ -126,9 +126,9 @@ class Kernel:
             self.subgraph.title, self.uses, launches, provider, artifact.config, seconds
         )
 
-    def job(self) -> Job:
+    def job(self) -> BuildJob:
         site, record = self.site, self.record
-        job = Job(self.lowered.program, site.device, self.options.providers)
+        job = BuildJob(self.lowered.program, site.device, self.options.providers)
         if record is None:
             return job
         check_on = None if record.stamp == site.stamp else (site.target, site.index)

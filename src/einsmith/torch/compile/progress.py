@@ -15,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from einsmith.torch.compile.kernels import Kernel
-from einsmith.tune.report import Report, duration
+from einsmith.tune.report import TuningReport, duration
 
 _log = logging.getLogger("einsmith.compile")
 
@@ -43,7 +43,7 @@ class Board:
     def advance(self, kernel: Kernel, share: float, note: str) -> None:
         self._set(kernel, _Row("tuning", share, note))
 
-    def finish(self, kernel: Kernel, report: Report) -> None:
+    def finish(self, kernel: Kernel, report: TuningReport) -> None:
         best = duration(report.seconds)
         if report.default_seconds:
             best += f", {report.default_seconds / report.seconds:.2f}x the default"

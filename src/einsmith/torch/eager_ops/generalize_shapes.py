@@ -13,7 +13,7 @@ from math import prod
 
 from einsmith.ir.build import apply
 from einsmith.ir.dtypes import BOOL, INT64
-from einsmith.ir.expr import Axis, Expr, Op, Param, Read, Size, Tensor, as_expr
+from einsmith.ir.expr import Apply, Axis, Expr, Param, Read, Size, Tensor, as_expr
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import with_children
@@ -242,10 +242,10 @@ class _StatementOpener:
                 return Read(*self._written(tensor, indices), checked)
             case Read():
                 return self._input(node)
-            case Op(name, (left, _)) if node.is_index and name in COMPARISONS:
+            case Apply(name, (left, _)) if node.is_index and name in COMPARISONS:
                 if left.dtype is not BOOL:
                     return symbols.comparison(node, self.expr)
-            case Op("add") if node.is_index and node.dtype is INT64:
+            case Apply("add") if node.is_index and node.dtype is INT64:
                 return symbols.index(node, self.expr)
         return with_children(node, map(self.expr, node.children))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from einsmith.backends.registry import device_for, driver_for
-from einsmith.codegen.family import GENERATED
+from einsmith.codegen.emitter import GENERATED
 from einsmith.compiler.build import build_artifact, compiler_stamp
 from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Compiler
@@ -24,11 +24,11 @@ from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.executable import Executable
 from einsmith.runtime.locks import Lock
-from einsmith.store.store import Store, default_store
+from einsmith.store.store import DiskStore, default_store
 from einsmith.torch.eager_ops.generalize_shapes import Opened, open_program
 from einsmith.torch.eager_ops.loops import Loops
 from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, USUAL_HINT
-from einsmith.tune.batch_build import Job, ProgramBuilder
+from einsmith.tune.batch_build import BuildJob, ProgramBuilder
 
 _MANY_POINTS = 2**20
 _MOST_PROGRAMS = 2048
@@ -128,11 +128,11 @@ def _by_default(program: Program, device: Device, is_small: bool) -> Artifact:
     """A small call's time is its launch, so it tries the emitter that builds quickest."""
     if is_small:
         with suppress(TargetError):
-            return ProgramBuilder().build(Job(program, device, ("simt",))).artifact
-    return ProgramBuilder().build(Job(program, device, (GENERATED,))).artifact
+            return ProgramBuilder().build(BuildJob(program, device, ("simt",))).artifact
+    return ProgramBuilder().build(BuildJob(program, device, (GENERATED,))).artifact
 
 
-def _in_scalar_loops(compiler: Compiler, store: Store) -> Artifact:
+def _in_scalar_loops(compiler: Compiler, store: DiskStore) -> Artifact:
     """With every stride unknown, these both build and run quicker than vectors of gathers."""
     fusion = FUSION_LEVELS[0]
     schedules = (

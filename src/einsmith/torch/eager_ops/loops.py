@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from einsmith.ir.build import TRUE, in_range
-from einsmith.ir.expr import Axis, Const, Expr, Op, Read, Size, Tensor
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import walk
@@ -163,7 +163,9 @@ def _is_affine(size: Size) -> bool:
 def _is_window(index: Expr) -> bool:
     """Whether two points reach one element, as in `P + R`. The digits of a reshape do not."""
     terms = Linear.of(index).terms.items()
-    if any(isinstance(t, Op) and t.name == "floordiv" and _is_window(t.args[0]) for t, _ in terms):
+    if any(
+        isinstance(t, Apply) and t.name == "floordiv" and _is_window(t.args[0]) for t, _ in terms
+    ):
         return True
     reach = 0
     for step, extent in sorted((abs(f), _extent(t)) for t, f in terms if isinstance(t, Axis)):

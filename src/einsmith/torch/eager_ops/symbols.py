@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from einsmith.ir.build import apply
 from einsmith.ir.dtypes import INT64, DType
-from einsmith.ir.expr import Const, Expr, Op, Size, Sym, Tensor, as_expr
+from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, Tensor, as_expr
 from einsmith.ir.linear import Linear
 from einsmith.runtime.layout import ALIGNMENT
 
@@ -86,15 +86,15 @@ class Symbols:
             return as_expr(total + form.constant)  # a padded window, or the mask of a scan
         return as_expr(total + self._offset(index, form.constant))
 
-    def comparison(self, node: Op, opened: Callable[[Expr], Expr]) -> Expr:
+    def comparison(self, node: Apply, opened: Callable[[Expr], Expr]) -> Expr:
         left, right = node.args
         return apply(node.name, 0, self.index(as_expr(right - left), opened))
 
     def _term(self, term: Expr, opened: Callable[[Expr], Expr]) -> Expr:
         match term:
-            case Op("floordiv" | "mod" as name, (value, Const(int(divisor)))) if divisor > 0:
+            case Apply("floordiv" | "mod" as name, (value, Const(int(divisor)))) if divisor > 0:
                 return apply(name, self.index(value, opened), self._factor(term, _DIVISOR, divisor))
-            case Op("max" | "min" as name, args) if term.dtype is INT64:
+            case Apply("max" | "min" as name, args) if term.dtype is INT64:
                 return apply(name, *(self.index(arg, opened) for arg in args))
         return opened(term)
 

@@ -10,8 +10,8 @@ from itertools import cycle
 
 import numpy as np
 
-from einsmith.backends.cuda.interpreter.function import Kernel
-from einsmith.backends.cuda.interpreter.memory import KernelFault, Machine, Region, TensorMap
+from einsmith.backends.cuda.interpreter.function import InterpretedKernel
+from einsmith.backends.cuda.interpreter.memory import AddressRange, KernelFault, Machine, TensorMap
 from einsmith.backends.cuda.interpreter.syntax import Value
 from einsmith.backends.cuda.signature import divisibility
 from einsmith.backends.driver import Binary, Launch, Linked, Memory
@@ -36,8 +36,10 @@ class InterpreterDriver:
         tensors: Sequence[str],
         params: Sequence[Param],
     ) -> Linked:
-        loaded = tuple((source, Kernel(binary.code.decode())) for source, binary in kernels)
-        return _Linked(loaded, tuple(tensors), tuple(params))
+        loaded = tuple(
+            (source, InterpretedKernel(binary.code.decode())) for source, binary in kernels
+        )
+        return _LinkedInterpreter(loaded, tuple(tensors), tuple(params))
 
     def allocate(self, size: int) -> Memory:
         return HostMemory(size)
@@ -60,8 +62,8 @@ class InterpreterDriver:
 
 
 @dataclass(frozen=True)
-class _Linked:
-    kernels: tuple[tuple[Source, Kernel], ...]
+class _LinkedInterpreter:
+    kernels: tuple[tuple[Source, InterpretedKernel], ...]
     tensors: tuple[str, ...]
     params: tuple[Param, ...]
 
@@ -73,7 +75,7 @@ class _Linked:
             addresses = dict(zip(self.tensors, values[:count], strict=True))
             scalars = dict(zip(self.params, values[count:], strict=True))
             for position, (source, kernel) in enumerate(self.kernels):
-                call = _Call(fixed, addresses, scalars, faults + FAULT_BYTES * position)
+                call = _InterpretedCall(fixed, addresses, scalars, faults + FAULT_BYTES * position)
                 try:
                     if (blocks := call.size(source.blocks)) > 0:
                         kernel.run(Machine(call.regions(source), blocks), call.arguments(source))
@@ -84,7 +86,7 @@ class _Linked:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _InterpretedCall:
     sizes: Mapping[str, int]
     addresses: Mapping[str, int]
     scalars: Mapping[Param, Value]
@@ -93,7 +95,7 @@ class _Call:
     def size(self, size: Size) -> int:
         return evaluate_size(size, self.sizes)
 
-    def regions(self, source: Source) -> list[Region]:
+    def regions(self, source: Source) -> list[AddressRange]:
         written = {tensor.name for tensor in source.written}
         regions = []
         for argument in source.arguments:
@@ -101,9 +103,11 @@ class _Call:
                 tensor = argument if isinstance(argument, Tensor) else argument.tensor
                 name, (low, high) = tensor.name, byte_span(tensor, self.sizes)
                 origin = self.addresses[name]
-                regions.append(Region(name, origin + low, origin + high, name in written))
+                regions.append(AddressRange(name, origin + low, origin + high, name in written))
             elif not isinstance(argument, Sym | Param):
-                regions.append(Region("the fault word", self.fault, self.fault + FAULT_BYTES, True))
+                regions.append(
+                    AddressRange("the fault word", self.fault, self.fault + FAULT_BYTES, True)
+                )
         return regions
 
     def arguments(self, source: Source) -> list[Value]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from einsmith.backends.cuda.interpreter.memory import KernelFault, Machine, access_for
 from einsmith.backends.cuda.interpreter.numerics import Function
-from einsmith.backends.cuda.interpreter.syntax import Block, Operation, Value, parse
+from einsmith.backends.cuda.interpreter.syntax import MlirBlock, MlirOperation, Value, parse
 from einsmith.backends.cuda.interpreter.values import expanded, function_for
 
 Scope: TypeAlias = dict[str, Any]
@@ -21,7 +21,7 @@ _SCOPE, _MACHINE, _BLOCK = "scope", "machine", "block"
 _ENDINGS = {"tt.return", "tt.reduce.return", "tt.scan.return", "scf.yield", "scf.condition"}
 
 
-class Kernel:
+class InterpretedKernel:
     """A Triton kernel, from the text of its intermediate form."""
 
     def __init__(self, text: str) -> None:
@@ -41,7 +41,7 @@ class Kernel:
             scope.clear()
 
 
-def _body(block: Block, declared: Sequence[str] = ()) -> Body:
+def _body(block: MlirBlock, declared: Sequence[str] = ()) -> Body:
     names = block.arguments or declared
     passed = [name for op in block.body if op.name in _ENDINGS for name in op.operands]
     steps = [(*_step(op), op.results) for op in block.body if op.name not in _ENDINGS]
@@ -60,7 +60,7 @@ def _body(block: Block, declared: Sequence[str] = ()) -> Body:
     return run
 
 
-def _step(op: Operation) -> tuple[Function, Sequence[str]]:
+def _step(op: MlirOperation) -> tuple[Function, Sequence[str]]:
     """A function, and the names in the scope that it is called with."""
     if op.name in _NESTED:
         function, operands = _NESTED[op.name](op)
@@ -83,7 +83,7 @@ def _assume(condition: Value) -> None:
         raise KernelFault("an assumption is false")
 
 
-def _hinted(function: Function, op: Operation) -> Function:
+def _hinted(function: Function, op: MlirOperation) -> Function:
     """Tests what `multiple_of`, `max_contiguous` and `max_constancy` have promised of the result.
 
     A false hint changes nothing here, and on a GPU it loads the wrong elements.
@@ -115,7 +115,7 @@ def _hinted(function: Function, op: Operation) -> Function:
     return checked
 
 
-def _for(op: Operation) -> tuple[Function, Sequence[str]]:
+def _for(op: MlirOperation) -> tuple[Function, Sequence[str]]:
     counter, start, stop, step, *carried = op.operands
     body = _body(op.blocks[0], (counter, *carried[::2]))
 
@@ -130,7 +130,7 @@ def _for(op: Operation) -> tuple[Function, Sequence[str]]:
     return loop, (start, stop, step, *carried[1::2])
 
 
-def _while(op: Operation) -> tuple[Function, Sequence[str]]:
+def _while(op: MlirOperation) -> tuple[Function, Sequence[str]]:
     test, body = _body(op.blocks[0], op.operands[::2]), _body(op.blocks[1])
 
     def loop(scope: Scope, *state: Value) -> Value:
@@ -142,12 +142,12 @@ def _while(op: Operation) -> tuple[Function, Sequence[str]]:
     return loop, op.operands[1::2]
 
 
-def _if(op: Operation) -> tuple[Function, Sequence[str]]:
-    then, otherwise, *_ = map(_body, (*op.blocks, Block((), ())))
+def _if(op: MlirOperation) -> tuple[Function, Sequence[str]]:
+    then, otherwise, *_ = map(_body, (*op.blocks, MlirBlock((), ())))
     return (lambda scope, condition: (then if condition else otherwise)(scope, ())), op.operands
 
 
-def _fold(op: Operation) -> tuple[Function, Sequence[str]]:
+def _fold(op: MlirOperation) -> tuple[Function, Sequence[str]]:
     """A reduction or a scan. Both are trees, as on a GPU, and merge whole arrays at a time."""
     body, shape = _body(op.blocks[0]), op.types[0].shape
     axis = int(op.attribute("axis"))

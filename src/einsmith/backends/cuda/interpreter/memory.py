@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.backends.cuda.interpreter.numerics import Function, garbage, on_unsigned
-from einsmith.backends.cuda.interpreter.syntax import Operation, Type, Value
+from einsmith.backends.cuda.interpreter.syntax import MlirOperation, Type, Value
 from einsmith.backends.cuda.interpreter.values import expanded
 from einsmith.codegen.sizes import round_up
 from einsmith.errors import TargetError
@@ -36,7 +36,7 @@ class KernelFault(TargetError):
 
 
 @dataclass(frozen=True)
-class Region:
+class AddressRange:
     """The addresses from a tensor's lowest byte to just past its highest."""
 
     name: str
@@ -49,7 +49,7 @@ class Region:
 class Machine:
     """What the blocks of one launch share."""
 
-    regions: Sequence[Region]
+    regions: Sequence[AddressRange]
     blocks: int
     _views: dict[tuple[int, np.dtype[Any]], Value] = field(default_factory=dict)
 
@@ -146,7 +146,7 @@ def view(
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
-def access_for(op: Operation) -> Function | None:
+def access_for(op: MlirOperation) -> Function | None:
     """A function of the machine and the operands, or None where `op` touches no memory."""
     match op.name:
         case "tt.load":
@@ -218,7 +218,7 @@ def _atomic(machine: Machine, at: Value, mask: Value, merge: Function, *values: 
     return result
 
 
-def _copy(op: Operation) -> Function:
+def _copy(op: MlirOperation) -> Function:
     # Triton folds a reshape that drops leading sides of 1 into the copy.
     box, tile = op.types[0], op.types[-1]
     merge = _MERGES[op.keyword if op.name == "tt.descriptor_reduce" else "exch"]

@@ -47,20 +47,20 @@ class Type:
 
 
 @dataclass(frozen=True)
-class Block:
+class MlirBlock:
     arguments: tuple[str, ...]
-    body: tuple[Operation, ...]
+    body: tuple[MlirOperation, ...]
 
 
 @dataclass(frozen=True)
-class Operation:
+class MlirOperation:
     name: str
     results: tuple[str, ...]
     operands: tuple[str, ...]
     """Every value named before the first block, those that a loop or function declares too."""
     text: str
     """All that follows the name, without the blocks."""
-    blocks: tuple[Block, ...]
+    blocks: tuple[MlirBlock, ...]
 
     @cached_property
     def types(self) -> list[Type]:
@@ -79,7 +79,7 @@ class Operation:
         return "".join(found.groups("")) if found else ""
 
 
-def parse(text: str) -> Operation:
+def parse(text: str) -> MlirOperation:
     """The module's one function."""
     lines = (line.strip() for line in text.splitlines() if line.strip())
     (module,) = _block(lines)[0].body
@@ -87,21 +87,21 @@ def parse(text: str) -> Operation:
     return function
 
 
-def _block(lines: Iterator[str]) -> tuple[Block, str]:
+def _block(lines: Iterator[str]) -> tuple[MlirBlock, str]:
     """Reads up to the line that closes the block, and gives that line too."""
     arguments: tuple[str, ...] = ()
-    body: list[Operation] = []
+    body: list[MlirOperation] = []
     for line in lines:
         if line.startswith("}"):
-            return Block(arguments, tuple(body)), line
+            return MlirBlock(arguments, tuple(body)), line
         if line.startswith("^"):
             arguments = tuple(_VALUE.findall(line))
         else:
             body.append(_operation(line, lines))
-    return Block(arguments, tuple(body)), ""
+    return MlirBlock(arguments, tuple(body)), ""
 
 
-def _operation(line: str, lines: Iterator[str]) -> Operation:
+def _operation(line: str, lines: Iterator[str]) -> MlirOperation:
     found = _LINE.fullmatch(line)
     assert found, line
     declared, name, text = found.groups("")
@@ -113,4 +113,4 @@ def _operation(line: str, lines: Iterator[str]) -> Operation:
         text += line
     first, _, count = declared.partition(":")
     results = [f"{first}#{n}" for n in range(int(count))] if count else _VALUE.findall(first)
-    return Operation(name, tuple(results), operands, text, tuple(blocks))
+    return MlirOperation(name, tuple(results), operands, text, tuple(blocks))

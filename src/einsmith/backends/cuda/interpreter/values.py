@@ -16,7 +16,7 @@ from einsmith.backends.cuda.interpreter.numerics import (
     shifting,
     unsigned,
 )
-from einsmith.backends.cuda.interpreter.syntax import Operation, Type, Value
+from einsmith.backends.cuda.interpreter.syntax import MlirOperation, Type, Value
 from einsmith.errors import TargetError
 
 _PLAIN: dict[str, Function] = {
@@ -62,7 +62,7 @@ def expanded(value: Value, shape: tuple[int, ...]) -> Value:
     return value if value.shape == shape else np.broadcast_to(value, shape)
 
 
-def function_for(op: Operation) -> Function:
+def function_for(op: MlirOperation) -> Function:
     """A function from the operands to the result."""
     if op.name in ("arith.addi", "arith.subi") and op.types[-1].dtype.kind == "b":
         return operator.xor
@@ -77,7 +77,7 @@ def function_for(op: Operation) -> Function:
     raise TargetError(f"the interpreter cannot run {op.name}{op.text}")
 
 
-def _constant(op: Operation) -> Value:
+def _constant(op: MlirOperation) -> Value:
     if op.name == "tt.make_range":
         return np.arange(int(op.attribute("start")), int(op.attribute("end")), dtype=np.int32)
     if op.keyword in ("true", "false"):
@@ -100,7 +100,7 @@ def _number(word: str, dtype: np.dtype[Any]) -> Value:
     return dtype.type(int(word) if dtype.kind == "i" else float(word))
 
 
-def _comparison(op: Operation) -> Function | None:
+def _comparison(op: MlirOperation) -> Function | None:
     if op.name not in ("arith.cmpi", "arith.cmpf"):
         return None
     predicate = op.keyword
@@ -116,7 +116,7 @@ def _comparison(op: Operation) -> Function | None:
     return order
 
 
-def _conversion(op: Operation) -> Function | None:
+def _conversion(op: MlirOperation) -> Function | None:
     if not op.types:
         return None
     dtype = op.types[-1].dtype
@@ -141,7 +141,7 @@ def _conversion(op: Operation) -> Function | None:
     return None
 
 
-def _rearrangement(op: Operation) -> Function | None:
+def _rearrangement(op: MlirOperation) -> Function | None:
     shapes = [kind.shape for kind in op.types]
     match op.name:
         case "tt.splat":
@@ -165,7 +165,7 @@ def _rearrangement(op: Operation) -> Function | None:
     return None
 
 
-def _calculation(op: Operation) -> Function | None:
+def _calculation(op: MlirOperation) -> Function | None:
     match op.name:
         case "tt.addptr":
             size = np.int64(op.types[0].element.itemsize)
@@ -189,7 +189,7 @@ def _calculation(op: Operation) -> Function | None:
     return _in_float64(numerics.MATH.get(op.name.removeprefix("math.")), op)
 
 
-def _in_float64(function: Function | None, op: Operation) -> Function | None:
+def _in_float64(function: Function | None, op: MlirOperation) -> Function | None:
     if function is None:
         return None
     dtype = op.types[-1].dtype

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from einsmith.codegen.cpu.space.chain import ChainSpace
-from einsmith.codegen.cpu.space.product import ProductSpace, is_product
+from einsmith.codegen.cpu.space.product import CpuProductSpace, is_product
 from einsmith.codegen.cpu.space.sweep import ScanSpace, SweepSpace
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
@@ -15,4 +15,4 @@ def space_for(group: Group, device: Device) -> Space:
         return ChainSpace(group, device)
     if group.kind == "scan":
         return ScanSpace(group, device)
-    return (ProductSpace if is_product(group, device) else SweepSpace)(group, device)
+    return (CpuProductSpace if is_product(group, device) else SweepSpace)(group, device)

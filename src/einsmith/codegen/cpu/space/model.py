@@ -52,7 +52,7 @@ def tile_for(axes: Axes, most: int, unit: int = 1) -> int:
 
 
 def walk_of(access: Read, axes: Axes) -> tuple[int, float]:
-    """The stride along a lane of `axes`, and for how many points it holds."""
+    """The stride along a dim of `axes`, and for how many points it holds."""
     if not axes:
         return 0, math.inf
     step, length = stride(access, axes[-1]), size(axes[-1:])
@@ -161,12 +161,12 @@ class Model:
             yield replace(schedule, split=schedule.split // 2)
 
     def access_cycles(
-        self, access: Read, lane: Axes, across: Axes = (), store: bool = False
+        self, access: Read, dim: Axes, across: Axes = (), store: bool = False
     ) -> float:
-        """For one vector along `lane`, in a tile that also spans `across`."""
+        """For one vector along `dim`, in a tile that also spans `across`."""
         width = self.width
-        step, length = walk_of(access, lane)
-        if any(stride(access, axis) == FAR for axis in lane):
+        step, length = walk_of(access, dim)
+        if any(stride(access, axis) == FAR for axis in dim):
             return 3 * width  # each lane finds its own address
         gather = width * (1.5 if store else 1)
         if step in (0, 1):
@@ -180,7 +180,7 @@ class Model:
             cost = gather * (8 if is_far else 1)
         if length == math.inf:
             return cost
-        if not is_fixed(lane[1:]):  # it takes true divisions to find each element
+        if not is_fixed(dim[1:]):  # it takes true divisions to find each element
             return cost + 60 + 20 * width * min(width / length, 1)
         return cost + 1.5 + self._broken(length) * (2 * gather + 16)
 

@@ -77,10 +77,10 @@ def micro_cycles(rows: float, cols: float, micro: tuple[int, ...], width: int) -
     return count(int(cols), vectors * width) * (whole * strip(micro[0]) + strip(rest))
 
 
-def fitted(n: int, lane: Axes, micro: tuple[int, ...], width: int) -> int:
-    """A tile of `n` along the vectors. A panel is computed whole, so a short lane gets its own."""
-    breadth = size(lane)
-    if not is_fixed(lane) or breadth >= micro[1] * width:
+def fitted(n: int, dim: Axes, micro: tuple[int, ...], width: int) -> int:
+    """A tile of `n` along the vectors. A panel is computed whole, so a short dim gets its own."""
+    breadth = size(dim)
+    if not is_fixed(dim) or breadth >= micro[1] * width:
         return n
     return round_up(breadth, width) if breadth > width // 2 else max(breadth, 2)
 
@@ -100,7 +100,7 @@ def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
     return micro[0] if min(m, rows) <= 48 else math.lcm(micro[0], 24 if m < 200 else 48)
 
 
-class ProductSpace(Model):
+class CpuProductSpace(Model):
     def __init__(self, group: Group, device: Device) -> None:
         super().__init__(group, device)
         found = contraction(group)
@@ -201,24 +201,24 @@ class ProductSpace(Model):
 
     def _result(self, group: Group, rows: Axes, cols: Axes) -> float:
         values, result = [write.value for write in group.writes], accesses(group)[0]
-        lanes = (cols, rows)
+        dims = (cols, rows)
         if 0 < walk_of(result, rows)[0] < walk_of(result, cols)[0]:
-            lanes = (rows, cols)
-        out = self.access_cycles(result, lanes[0], store=True)
-        if lanes[0] is rows:
+            dims = (rows, cols)
+        out = self.access_cycles(result, dims[0], store=True)
+        if dims[0] is rows:
             is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 2048 == 0
             out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
-        out += sum(self.access_cycles(r, *lanes) for r in outer_reads(*values))
+        out += sum(self.access_cycles(r, *dims) for r in outer_reads(*values))
         out += operations(*values) / 2 + 1
         return out / self.width
 
-    def _copy(self, side: Expr, lane: Axes, across: Axes) -> float:
-        """For each element of an operand that is packed in vectors along `lane`."""
+    def _copy(self, side: Expr, dim: Axes, across: Axes) -> float:
+        """For each element of an operand that is packed in vectors along `dim`."""
         reads = find(Read, side)
-        masking = 1 if len(lane) == 1 and size(lane) >= 8 * self.width else 11
-        loads = sum(self.access_cycles(r, lane, across) + masking * is_padded(r) for r in reads)
+        masking = 1 if len(dim) == 1 and size(dim) >= 8 * self.width else 11
+        loads = sum(self.access_cycles(r, dim, across) + masking * is_padded(r) for r in reads)
         far = 2 * any(weight(read) > self.device.cache_bytes for read in reads)
-        # Each run along the lane starts with divisions, if the other lane is flattened.
+        # Each run along the dim starts with divisions, if the other dim is flattened.
         loads += 2 * any(walk_of(read, across)[1] < size(across) for read in reads)
         return (loads + far + 3.5 + (operations(side) - len(reads)) / 2) / self.width
 
@@ -261,18 +261,18 @@ class ProductSpace(Model):
         if schedule.skeleton != "contract":
             return self._plain.neighbours(schedule)
         rows, cols, depth = map(size, self.axes(schedule))
-        lane, micro = self.axes(schedule)[1], tile_of(schedule, self.device)
+        dim, micro = self.axes(schedule)[1], tile_of(schedule, self.device)
         found = list(self.common_neighbours(schedule))
         found += [
             replace(schedule, m=m)
             for m in resized(schedule.m, _row_unit(schedule.m, rows, micro), rows)
         ]
         widths = resized(schedule.n, micro[1] * self.width, cols)
-        found += [replace(schedule, n=fitted(n, lane, micro, self.width)) for n in widths]
+        found += [replace(schedule, n=fitted(n, dim, micro, self.width)) for n in widths]
         found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, depth)]
         is_narrow = cols < micro[1] * self.width  # which leaves registers for more rows
         for other in register_tiles(self.device)[: None if is_narrow else 2]:
             m = round_up(schedule.m, _row_unit(schedule.m, rows, other))
-            n = fitted(round_up(schedule.n, other[1] * self.width), lane, other, self.width)
+            n = fitted(round_up(schedule.n, other[1] * self.width), dim, other, self.width)
             found += [replace(schedule, m=m, n=n, micro=other)] * (other != micro)
         return [each for each in found if each != schedule]

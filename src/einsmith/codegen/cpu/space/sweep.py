@@ -47,13 +47,13 @@ class SweepSpace(Model):
             return self.with_threads(self._maps())
         return self.with_threads([*self._along_terms(), *self._along_results()])
 
-    def _lanes(self, axes: Axes) -> list[Axes]:
+    def _dims(self, axes: Axes) -> list[Axes]:
         """The runs of `axes` that are worth a vector."""
         every = accesses(self.group)
         found = []
         for access in sorted(every, key=weight, reverse=True)[:3] + every[:1]:
             found += [run(access, axes, every), run(access, axes), run(access, axes)[-1:]]
-        return [lane for lane in dict.fromkeys(found) if lane] or [axes[-1:]]
+        return [dim for dim in dict.fromkeys(found) if dim] or [axes[-1:]]
 
     def _rows(self, cols: Axes) -> list[Axes]:
         rest = tuple(axis for axis in self.group.axes if axis not in cols)
@@ -63,7 +63,7 @@ class SweepSpace(Model):
         return list(dict.fromkeys([*(run(a, rest) for a in turned), *found, rest[-1:]]))
 
     def _maps(self) -> Iterator[Schedule]:
-        for cols in self._lanes(self.group.axes):
+        for cols in self._dims(self.group.axes):
             for rows in self._rows(cols):
                 base = self.placed("map", rows, cols, ())
                 is_turned = any(cols and stride(each, cols[-1]) > 1 for each in self.group.reads)
@@ -72,14 +72,14 @@ class SweepSpace(Model):
                     m = tile_for(rows, max(_BLOCK // n, 1), self.width if n <= 128 else 1)
                     yield replace(base, m=min(m, size(rows)) if is_fixed(rows) else m, n=n)
 
-    def _tile(self, lane: Axes, most: int) -> int:
-        tile = tile_for(lane, most, self.width)
-        return min(tile, size(lane)) if is_fixed(lane) else tile
+    def _tile(self, dim: Axes, most: int) -> int:
+        tile = tile_for(dim, most, self.width)
+        return min(tile, size(dim)) if is_fixed(dim) else tile
 
     def _along_terms(self) -> Iterator[Schedule]:
         """Reductions whose vectors hold terms of one total."""
         group, width, terms = self.group, self.width, size(self.group.reduced)
-        for depth in self._lanes(group.reduced):
+        for depth in self._dims(group.reduced):
             for rows in self._rows(())[:2]:
                 base = self.placed("reduce", rows, (), depth)
                 for m, vectors in ((1, 4), (1, 8), (4, 2), (4, 1), (8, 1)):
@@ -104,7 +104,7 @@ class SweepSpace(Model):
         tiles = [(1, held * width), (held // 4, 4 * width), (held // 2, 2 * width)]
         tiles += [(held // 3, 2 * width), (held * 2 // 3, width), (1, 8 * width)]
         tiles += [(1, 512), (1, 4096)]
-        for cols in self._lanes(group.axes):
+        for cols in self._dims(group.axes):
             for rows in self._rows(cols)[:3]:
                 base = replace(self.placed("reduce", rows, cols, ()), unroll=unroll, stages=ahead)
                 for m, n in tiles:
@@ -139,7 +139,7 @@ class SweepSpace(Model):
     def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
         rows, cols, depth = self.axes(schedule)
         m, n, k, width = schedule.m, schedule.n, schedule.k, self.width
-        lane, length = (cols, n) if n > 1 else (depth, k) if k > 1 else (rows, m)
+        dim, length = (cols, n) if n > 1 else (depth, k) if k > 1 else (rows, m)
         across, height = (rows, m) if n > 1 or k > 1 else ((), 1)
         vectors = count(length, width)
         tiles = count(size(rows), m) * count(size(cols), n)
@@ -156,18 +156,18 @@ class SweepSpace(Model):
 
         def touch(access: Read, shared: bool, store: bool = False) -> float:
             copies = 1 if shared and not spans(access, across) else height
-            if not spans(access, lane):
+            if not spans(access, dim):
                 return copies * 0.5
-            each = self.access_cycles(access, lane, across, store)
-            if is_padded(access):  # masks are constants where one tile spans the lane
-                each += 0.1 if len(lane) == 1 and length >= size(lane) and is_fixed(lane) else 1.5
+            each = self.access_cycles(access, dim, across, store)
+            if is_padded(access):  # masks are constants where one tile spans the dim
+                each += 0.1 if len(dim) == 1 and length >= size(dim) and is_fixed(dim) else 1.5
             # The prefetchers need long runs, and a short one wastes part of a cache line.
-            step, restart = walk_of(access, lane)[0], 0.0
+            step, restart = walk_of(access, dim)[0], 0.0
             if weight(access) > self.device.cache_bytes:
                 each += _REFETCH * width * (1 - 1 / readers(access))
                 if step > 4 and across and walk_of(access, across)[0] == 1:
                     restart = 40 * length / height**2
-                elif step <= 4 and length < size(lane) and lane is not depth:
+                elif step <= 4 and length < size(dim) and dim is not depth:
                     restart = 40 * (steps > 1 or height > 4)
             return copies * (vectors * each + restart)
 
@@ -181,19 +181,19 @@ class SweepSpace(Model):
             reads = find(Read, fold.body) if group.is_single_pass else outer_reads(fold.body)
             step = work([fold.body], reads, in_registers) + height * vectors * 0.25
             spill = 0 if in_registers or steps == 1 else height * vectors / schedule.unroll
-            total += steps * max(step + spill, _LATENCY) + height * 12 * (lane is depth)
+            total += steps * max(step + spill, _LATENCY) + height * 12 * (dim is depth)
         values = [write.value for write in group.writes]
         stores = sum(touch(place, False, True) for place in accesses(group)[: len(group.writes)])
         finish = work(values, outer_reads(*values), False) + stores
         if group.sweeps and steps == 1:
             finish *= 0.7  # what is costly was kept
-        if not group.is_single_pass and lane is depth:
+        if not group.is_single_pass and dim is depth:
             is_reread = m * size(depth) * self.itemsize > self.device.local_bytes / 2
             total *= 1.5 if is_reread and m > 1 else 1
         total += finish * (steps if group.sweeps or group.kind == "map" else 1)
-        ragged = size(lane) % length != 0 or length % width != 0
+        ragged = size(dim) % length != 0 or length % width != 0
         masking = 0.15 + (0.5 if group.folds else 2) / vectors
-        total *= 1 + masking * ragged / count(size(lane), length)
+        total *= 1 + masking * ragged / count(size(dim), length)
         return total * blocks, blocks * schedule.split
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
@@ -235,10 +235,10 @@ class ScanSpace(Model):
         found = running_fold(group.folds[0])
         assert found is not None
         cols = self.axes(schedule)[1]
-        lane, length = (cols, schedule.n) if cols else ((found.axis,), schedule.k)
-        each = 2 * self.access_cycles(accesses(group)[0], lane, store=True) + (3 if cols else 7)
+        dim, length = (cols, schedule.n) if cols else ((found.axis,), schedule.k)
+        each = 2 * self.access_cycles(accesses(group)[0], dim, store=True) + (3 if cols else 7)
         each += operations(found.term) / 2 + 30 / count(length, self.width)
-        tiles = size(group.axes) / size(lane) * count(size(lane), length)
+        tiles = size(group.axes) / size(dim) * count(size(dim), length)
         vectors = tiles * count(length, self.width)
         blocks = math.ceil(size(group.axes) / size([found.axis]) / schedule.n) * schedule.split
         return vectors * each * (1.5 if schedule.split > 1 else 1), blocks

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from einsmith.codegen.hopper.instructions import PTX_TYPES
-from einsmith.codegen.hopper.runs import Run
+from einsmith.codegen.hopper.runs import TermRun
 from einsmith.codegen.hopper.writer import Writer, header
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
@@ -19,7 +19,7 @@ from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Axis, Expr
 from einsmith.ir.walk import substitute
 from einsmith.lower import tile
-from einsmith.lower.tile import Assign, Bind, Dot, Kernel, Lane, Loop, Store
+from einsmith.lower.tile import Assign, Bind, Dot, Kernel, Loop, Store, TileDim
 
 MOST_RUN = 64
 """The terms that one thread takes in a step."""
@@ -73,24 +73,26 @@ class Parts:
 
 def emit(kernel: Kernel, device: Device) -> Source:
     parts, out = Parts.of(kernel), Writer(kernel, device, _OWN_NAMES.split())
-    _Block(kernel, parts, out).write()
+    _SkinnyBlock(kernel, parts, out).write()
     helpers = [header("runs"), _MMA.format(kind=PTX_TYPES[parts.dots[0].a.dtype])]
     return out.source(helpers, kernel.schedule.warps, kernel.block.extent, parts.shared_bytes)
 
 
-class _Block:
+class _SkinnyBlock:
     def __init__(self, kernel: Kernel, parts: Parts, out: Writer) -> None:
         self.kernel, self.parts, self.out, self.s = kernel, parts, out, kernel.schedule
-        self.rows, self.columns = parts.dots[0].tile.lanes
+        self.rows, self.columns = parts.dots[0].tile.dims
         self.depth = parts.dots[0].k
         self.length = self.s.k // (4 * self.s.warps)
         self.run = Axis("run", 4 * self.s.warps)
         lefts, rights = (
             dict.fromkeys(sides) for sides in zip(*((d.a, d.b) for d in parts.dots), strict=True)
         )
-        self.lefts = {a: Run(out, self._terms(a), self.s.m // 8, is_streamed=True) for a in lefts}
+        self.lefts = {
+            a: TermRun(out, self._terms(a), self.s.m // 8, is_streamed=True) for a in lefts
+        }
         self.rights = {
-            b: Run(out, self._terms(b), self.s.n // 8, is_streamed=False) for b in rights
+            b: TermRun(out, self._terms(b), self.s.n // 8, is_streamed=False) for b in rights
         }
 
     def write(self) -> None:
@@ -188,7 +190,7 @@ class _Block:
                 place = part(at, "warp", "t * 16 + j / 2 * 8 + line", "c * 8 + run % 4 * 2 + j % 2")
                 out.line(f"{place} = sums[{at}][t][c][j];")
         out.line("__syncthreads();")
-        inner: Lane = self.parts.stores[0].lanes[-1] if self.parts.stores else self.rows
+        inner: TileDim = self.parts.stores[0].dims[-1] if self.parts.stores else self.rows
         outer = self.columns if inner is self.rows else self.rows
         texts: dict[Expr, str] = {inner: f"(e % {inner.extent})", outer: f"(e / {inner.extent})"}
         texts |= {dot.tile: f"total[{at}]" for at, dot in enumerate(dots)}

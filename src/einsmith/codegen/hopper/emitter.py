@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from einsmith.codegen.family import Family
+from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.hopper.chain_space import HopperChains
 from einsmith.codegen.hopper.emit import emit
 from einsmith.codegen.hopper.pipeline import WINDOW, Pipeline
@@ -59,14 +59,14 @@ def _accepts(
 _fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
 _fits_skinny = partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes)
 
-_PIPELINE = Family(
+_PIPELINE = Emitter(
     "hopper", "native", "cuda", _pipeline_space, emit, _fits_pipeline, is_pipeline=True
 )
 
 SPECIALISTS = (
     _PIPELINE,
     replace(_PIPELINE, name=WINDOW, space_for=partial(_half_space, WindowSpace)),
-    Family(
+    Emitter(
         "skinny", "native", "cuda", partial(_half_space, SkinnySpace), skinny.emit, _fits_skinny
     ),
 )

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Axis, Const, Expr, Op, Param, Read, Sym
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Read, Sym
 from einsmith.ir.walk import walk
-from einsmith.language.accuracy import Bounded, bounded_operation
-from einsmith.language.pointwise import Array, held_as, operate
+from einsmith.reference.accuracy import Bounded, bounded_operation
+from einsmith.reference.pointwise import Array, held_as, operate
 
 _MAX_ARRAY = 2**20
 _MAX_LIVE = 2**24
@@ -22,7 +22,7 @@ _MAX_LIVE = 2**24
 
 
 @dataclass(frozen=True)
-class Region:
+class SampledRegion:
     """Part of a tensor: at each of some points in the `sampled` dimensions, all of the others."""
 
     shape: tuple[int, ...]
@@ -50,14 +50,14 @@ class Region:
 class Held:
     """What is known of a tensor. The arrays have a row for each key of the region."""
 
-    region: Region
+    region: SampledRegion
     value: Array
     error: Array | None = None
 
     @staticmethod
     def of(array: Any) -> Held:
         array = np.asarray(array)
-        return Held(Region(array.shape), array[None])
+        return Held(SampledRegion(array.shape), array[None])
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Evaluator:
         strays: dict[Read, Array] = {}
         for at, child in enumerate(node.children):
             for read, outside in self.strays[child].items():
-                if isinstance(node, Op) and node.name == "select" and at:
+                if isinstance(node, Apply) and node.name == "select" and at:
                     outside = outside & (self.results[node.args[0]].value == (at == 1))
                 strays[read] = strays.get(read, False) | outside
         return strays
@@ -151,9 +151,9 @@ class Evaluator:
                 return Bounded(self.frame.values(node))
             case Read():
                 return self._read(node)
-            case Op(_, args) if self.tracks and not node.is_index:
+            case Apply(_, args) if self.tracks and not node.is_index:
                 return bounded_operation(node, [self.results[arg] for arg in args])
-            case Op(_, args):
+            case Apply(_, args):
                 return Bounded(operate(node, *(self.results[arg].value for arg in args)))
             case Const(value):
                 number: Any = value

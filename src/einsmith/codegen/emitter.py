@@ -1,4 +1,4 @@
-"""Families of emitters, and the schedules of all that may serve a device."""
+"""Emitters, and the schedules of all that may serve a device."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 
 GENERATED = "generated"
-"""The provider that stands for every family."""
+"""The provider that stands for every emitter."""
 
 
 @dataclass(frozen=True)
-class Family:
-    """A schedule space, and the emitter that prints its kernels."""
+class Emitter:
+    """A code generator, with its schedule space."""
 
     name: str
     """What `Schedule.emitter` holds for its kernels."""
@@ -58,17 +58,17 @@ class Family:
 
 
 class Spaces:
-    """One group's schedules in several families. The first general one leads."""
+    """One group's schedules in several emitters. The first general one leads."""
 
-    def __init__(self, group: Group, device: Device, families: Sequence[Family]) -> None:
+    def __init__(self, group: Group, device: Device, emitters: Sequence[Emitter]) -> None:
         self._group, self._device = group, device
-        self._families = {family.name: family for family in families}
+        self._emitters = {emitter.name: emitter for emitter in emitters}
         self._spaces: dict[str, Space | None] = {}
-        self._leader, *self._others = (family for family in families if family.is_general)
+        self._leader, *self._others = (emitter for emitter in emitters if emitter.is_general)
 
     def _find(self, name: str) -> Space | None:
         if name not in self._spaces:
-            self._spaces[name] = family_named(name, self._families).space_for(
+            self._spaces[name] = emitter_named(name, self._emitters).space_for(
                 self._group, self._device
             )
         return self._spaces[name]
@@ -79,43 +79,43 @@ class Spaces:
         return space
 
     def accepts(self, schedule: Schedule) -> bool:
-        test = family_named(schedule.emitter, self._families).accepts
+        test = emitter_named(schedule.emitter, self._emitters).accepts
         return test is None or test(self._group, schedule, self._device)
 
-    def _ranking(self, family: Family) -> list[Schedule]:
-        space = self._find(family.name)
+    def _ranking(self, emitter: Emitter) -> list[Schedule]:
+        space = self._find(emitter.name)
         offered = dict.fromkeys(space.candidates() if space else ())
-        return sorted((replace(s, emitter=family.name) for s in offered), key=self.estimate)
+        return sorted((replace(s, emitter=emitter.name) for s in offered), key=self.estimate)
 
     @cached_property
     def general(self) -> list[Schedule]:
-        """The leading family's candidates, the best estimate first."""
+        """The leading emitter's candidates, the best estimate first."""
         return self._ranking(self._leader)
 
     @cached_property
     def ranking(self) -> list[Schedule]:
         """Those with the specialists' and the rivals'. The first is the untuned default."""
-        specialists = (family for family in self._families.values() if not family.is_general)
-        special = [schedule for family in specialists for schedule in self._ranking(family)]
+        specialists = (emitter for emitter in self._emitters.values() if not emitter.is_general)
+        special = [schedule for emitter in specialists for schedule in self._ranking(emitter)]
         ranking = sorted(self.general + special + self._rival_products(), key=self.estimate)
         while not self.accepts(first := ranking[0]):
             ranking = [each for each in ranking if _pattern(each) != _pattern(first)]
         return ranking
 
     def _rival_products(self) -> list[Schedule]:
-        rivals = [family for family in self._others if family.is_rival]
+        rivals = [emitter for emitter in self._others if emitter.is_rival]
         if not rivals or not _has_only_vector_products(self._group, self._device):
             return []
-        offered = (schedule for family in rivals for schedule in self._ranking(family))
+        offered = (schedule for emitter in rivals for schedule in self._ranking(emitter))
         return [each for each in offered if each.skeleton in ("contract", "chain")]
 
     def outsiders(self) -> list[Schedule]:
-        """The best of each other general family, which only a measurement can prefer."""
-        return [self._ranking(family)[0] for family in self._others]
+        """The best of each other general emitter, which only a measurement can prefer."""
+        return [self._ranking(emitter)[0] for emitter in self._others]
 
     def lone_outsider(self) -> Schedule | None:
         """The best of theirs that needs no helper, since the leader would print that."""
-        offered = (schedule for family in self._others for schedule in self._ranking(family))
+        offered = (schedule for emitter in self._others for schedule in self._ranking(emitter))
         return next((each for each in offered if each.is_one_kernel), None)
 
     def estimate(self, schedule: Schedule) -> float:
@@ -147,10 +147,10 @@ def _pattern(s: Schedule) -> object:
     )
 
 
-def family_named(name: str, families: dict[str, Family]) -> Family:
-    if name not in families:
+def emitter_named(name: str, emitters: dict[str, Emitter]) -> Emitter:
+    if name not in emitters:
         raise ProgramError(
             f"the config needs the {name or 'default'} emitter,"
             " which this target, its installed toolchains or `providers` rule out"
         )
-    return families[name]
+    return emitters[name]

@@ -11,8 +11,8 @@ import numpy as np
 
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Combine
-from einsmith.language.accuracy import Bounded, after_rounding, distance, precision, spread
-from einsmith.language.pointwise import Array
+from einsmith.reference.accuracy import Bounded, after_rounding, distance, precision, spread
+from einsmith.reference.pointwise import Array
 
 UFUNCS: dict[Combine, Any] = {
     Combine.SUM: np.add,
@@ -28,7 +28,7 @@ _FLOAT8_ROUNDOFF = 2.0**-13
 
 
 @dataclass(frozen=True)
-class Block:
+class FoldBlock:
     """A box of points, whose first `kept` dimensions stay."""
 
     shape: tuple[int, ...]
@@ -57,7 +57,9 @@ class Block:
         return np.asarray(total.reshape(shape) * np.array(repeats).astype(total.dtype))
 
 
-def bounded_sum(block: Block, factors: Sequence[Bounded], dtype: DType, float8: bool) -> Bounded:
+def bounded_sum(
+    block: FoldBlock, factors: Sequence[Bounded], dtype: DType, float8: bool
+) -> Bounded:
     total = block.contract(*(factor.value for factor in factors))
     inexact = [at for at, factor in enumerate(factors) if factor.error is not None]
     if not inexact and not dtype.is_float:
@@ -92,7 +94,7 @@ def bounded_sum(block: Block, factors: Sequence[Bounded], dtype: DType, float8: 
     return Bounded(total, np.where(is_open, np.inf, error))
 
 
-def _turns_on_factoring(block: Block, factors: Sequence[Array]) -> Array:
+def _turns_on_factoring(block: FoldBlock, factors: Sequence[Array]) -> Array:
     """Where an infinity that may move out of the sum scales terms that differ in sign.
 
     Term by term the sum is then NaN, and factored it is infinite.
@@ -107,7 +109,7 @@ def _turns_on_factoring(block: Block, factors: Sequence[Array]) -> Array:
     return found
 
 
-def counts_a_nan(block: Block, factors: Sequence[Bounded], guarded: Sequence[bool]) -> Array:
+def counts_a_nan(block: FoldBlock, factors: Sequence[Bounded], guarded: Sequence[bool]) -> Array:
     """Where a sum has a NaN in a term that none of its `guarded` factors zeroes."""
     live = [
         (~(np.abs(factor.value) <= factor.slack)).astype(np.float64)
@@ -129,7 +131,7 @@ def accumulation_error(
     return np.where(magnitude > limits.largest, np.inf, error)
 
 
-def fold(block: Block, combine: Combine, term: Bounded, dtype: DType, tracks: bool) -> Bounded:
+def fold(block: FoldBlock, combine: Combine, term: Bounded, dtype: DType, tracks: bool) -> Bounded:
     """Any reduction but a sum."""
     values = np.broadcast_to(term.value, block.shape)
     if combine.gives_index:
@@ -158,7 +160,7 @@ def fold(block: Block, combine: Combine, term: Bounded, dtype: DType, tracks: bo
     return Bounded(total, np.where(most > limits.largest, np.inf, error))
 
 
-def _unless_unknown(block: Block, term: Bounded, error: Array | None) -> Array | None:
+def _unless_unknown(block: FoldBlock, term: Bounded, error: Array | None) -> Array | None:
     if term.error is None:
         return error
     unknown = np.broadcast_to(np.isinf(term.error), block.shape).any(axis=block.folded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 
 from einsmith.ir.build import apply, const
-from einsmith.ir.expr import Combine, Const, Expr, Fold, Op, Read
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold, Read
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find
 
@@ -20,9 +20,9 @@ def factors_of(value: Expr) -> list[Expr]:
         node = pending.pop()
         splits = len(factors) + len(pending) + 2 <= _MAX_FACTORS
         match node:
-            case Op("mul", args) if splits:
+            case Apply("mul", args) if splits:
                 pending += args[::-1]
-            case Op("div", (top, bottom)) if splits and not isinstance(top, Const):
+            case Apply("div", (top, bottom)) if splits and not isinstance(top, Const):
                 pending += [apply("div", const(1, node.dtype), bottom), top]
             case _:
                 factors.append(node)

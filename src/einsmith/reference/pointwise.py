@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, DType
-from einsmith.ir.expr import Const, Expr, Op
+from einsmith.ir.expr import Apply, Const, Expr
 from einsmith.ir.walk import walk
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
@@ -78,7 +78,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def operate(node: Op, *args: Array) -> Array:
+def operate(node: Apply, *args: Array) -> Array:
     """`node` over the values of its operands. The caller silences NumPy's warnings."""
     if node.name == "bitcast":
         bits = args[0].astype(node.args[0].dtype.numpy)
@@ -103,7 +103,7 @@ def evaluate_pure(root: Expr, leaves: Mapping[Expr, Array] | None = None) -> Arr
         for node in walk(root):
             if isinstance(node, Const):
                 values[node] = np.array(node.value, held_as(node.dtype))
-            elif isinstance(node, Op):
+            elif isinstance(node, Apply):
                 values[node] = operate(node, *(values[arg] for arg in node.args))
             elif node not in values:
                 return None

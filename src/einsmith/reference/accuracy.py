@@ -10,9 +10,9 @@ from functools import cache, reduce
 import numpy as np
 
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from einsmith.ir.expr import Op
+from einsmith.ir.expr import Apply
 from einsmith.ir.operations import COMPARISONS
-from einsmith.language.pointwise import Array, operate, rounded
+from einsmith.reference.pointwise import Array, operate, rounded
 
 _MATH_ROUNDOFFS = 16
 _EXACT = frozenset(
@@ -93,7 +93,7 @@ def spread(function: Callable[..., Array], value: Array, args: Sequence[Bounded]
     return np.where(unknown, np.inf, reduce(np.maximum, moves))
 
 
-def bounded_operation(node: Op, args: Sequence[Bounded]) -> Bounded:
+def bounded_operation(node: Apply, args: Sequence[Bounded]) -> Bounded:
     value = operate(node, *(arg.value for arg in args))
     if node.name == "select":
         return _selection(value, *args)
@@ -146,7 +146,7 @@ def _selection(value: Array, condition: Bounded, chosen: Bounded, otherwise: Bou
     return Bounded(value, error)
 
 
-def _discrete_error(node: Op, value: Array, args: Sequence[Bounded]) -> Array | None:
+def _discrete_error(node: Apply, value: Array, args: Sequence[Bounded]) -> Array | None:
     """The error of a conversion, a comparison, or arithmetic on integers."""
     first, source = args[0], node.args[0].dtype
     if node.name == "cast" and source.is_float and node.dtype is not BOOL:

@@ -1,0 +1,7 @@
+"""The Triton emitter."""
+
+from einsmith.codegen.emitter import Emitter
+from einsmith.codegen.triton.emit import emit
+from einsmith.codegen.triton.space import space_for
+
+TRITON = Emitter("", "triton", "triton", space_for, emit)
