@@ -141,7 +141,7 @@ def home(body: tuple[Step, ...], threads: int, run_bytes: int) -> Layout:
     shapes = [tile.dims for tile in find(Tile, *roots)]
     shapes += [step.dims for step in every if isinstance(step, Store | Check)]
     shapes += [tile.dims for step in every if (tile := getattr(step, "tile", None))]
-    shapes += [(dim,) for step in every if (dim := getattr(step, "lane", None))]
+    shapes += [(dim,) for step in every if (dim := getattr(step, "dim", None))]
     if dots := [step for step in every if isinstance(step, Dot)]:
         return _around(dots, shapes, stores, threads, run_bytes)
     dims = dict.fromkeys([*(dim for shape in shapes for dim in shape), *sorted_dims(*roots)])
