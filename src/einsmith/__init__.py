@@ -11,7 +11,7 @@ from einsmith.api.op import Op, op
 from einsmith.api.spec import Spec
 from einsmith.backends.cpu.fork import guard_forks as _guard_forks
 from einsmith.errors import Error, ProgramError, ShapeError, StoreWarning, TargetError
-from einsmith.runtime.faults import synchronize
+from einsmith.runtime.error_flags import synchronize
 from einsmith.version import VERSION as _VERSION
 
 __version__ = _VERSION

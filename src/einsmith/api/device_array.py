@@ -16,9 +16,9 @@ from einsmith.api.library import NUMPY, Array, Place
 from einsmith.api.spec import element_type
 from einsmith.errors import ShapeError, TargetError
 from einsmith.ir.expr import Tensor
-from einsmith.runtime import faults
+from einsmith.runtime.error_flags import synchronize_device
 from einsmith.runtime.layout import alignment_of, known, span
-from einsmith.runtime.pool import Block, Pool
+from einsmith.runtime.pool import MemoryPool, PooledMemory
 
 _LEGACY_STREAM = 1
 """How the CUDA array interface spells stream 0."""
@@ -32,7 +32,7 @@ class DeviceArray:
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
     _place: Place
-    _block: Block
+    _block: PooledMemory
     _offset: int = 0
 
     @property
@@ -54,7 +54,7 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """A copy on the host. It waits for the device, and raises as `es.synchronize` does."""
-        faults.synchronize_device(self._block.pool.driver)
+        synchronize_device(self._block.pool.driver)
         return DEVICE_ARRAYS.to_numpy(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -130,10 +130,10 @@ def upload(array: Array, place: Place) -> DeviceArray:
 
 
 @cache
-def _pool(place: Place) -> Pool:
+def _pool(place: Place) -> MemoryPool:
     from einsmith.backends.registry import driver_for
 
-    return Pool(driver_for(place.kind, place.index))
+    return MemoryPool(driver_for(place.kind, place.index))
 
 
 _layout = operator.attrgetter("_place", "dtype", "shape", "strides")
@@ -141,6 +141,8 @@ _layout = operator.attrgetter("_place", "dtype", "shape", "strides")
 
 class DeviceArrays:
     """`DeviceArray` as an array library."""
+
+    adopt = None
 
     @staticmethod
     def address(array: DeviceArray) -> int:

@@ -7,12 +7,11 @@ fingerprint, and only then prepares one.
 from __future__ import annotations
 
 import sys
-import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from einsmith.api.call import Binding, Run, direct_call
+from einsmith.api.call import CallBinding, Run, direct_call
 from einsmith.api.inspection import (
     Fingerprints,
     Inspection,
@@ -27,9 +26,10 @@ from einsmith.api.overlap import Overlap
 from einsmith.api.parameters import Parameters, Values
 from einsmith.api.spec import Spec
 from einsmith.api.staging import staged_call
+from einsmith.backends.driver import Driver
 from einsmith.errors import ProgramError, ShapeError
-from einsmith.runtime import faults
-from einsmith.runtime.executable import Executable
+from einsmith.runtime.error_flags import ErrorFlags
+from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.layout import ALIGNMENT, Sizes
 from einsmith.runtime.locks import Lock
 
@@ -37,7 +37,7 @@ _MOST_CALLS = 512
 
 
 @dataclass(frozen=True)
-class _Call:
+class _PreparedCall:
     run: Run
     written: tuple[int, ...]
     aligned: bool
@@ -56,10 +56,8 @@ class Dispatcher:
         self._fingerprints = Fingerprints(parameters)
         self._recent: Run = _nothing
         self._by_shapes: dict[Hashable, Run] = {}
-        self._calls: dict[Hashable, _Call] = {}
-        self._watches: tuple[faults.Watch, ...] = ()
-        self._watched: weakref.WeakKeyDictionary[Executable, faults.Watch]
-        self._watched = weakref.WeakKeyDictionary()
+        self._calls: dict[Hashable, _PreparedCall] = {}
+        self._error_flags = ErrorFlags()
         self._lock = Lock()
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
@@ -76,8 +74,8 @@ class Dispatcher:
         values = args
         if named or out is not None or len(args) != self._count:
             values = self._parameters.arrange(args, named, out)
-        if self._watches:
-            self._raise_faults()
+        if self._error_flags.pending:
+            self._error_flags.check()
         try:
             if (result := self._recent(values, False)) is not None:
                 return result
@@ -91,7 +89,7 @@ class Dispatcher:
             values = self._parameters.arrange(args, named)
         return self._dispatch(values)
 
-    def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
+    def _load(self, inspection: Inspection, values: Values) -> tuple[LaunchPlan, Driver, Sizes]:
         """Finds or builds what runs a call, and gives its symbols' values."""
         raise NotImplementedError
 
@@ -110,7 +108,7 @@ class Dispatcher:
         return self._run_directly(values)
 
     def _run_directly(self, values: Values) -> Any:
-        self._raise_faults()
+        self._error_flags.check()
         if call := self._calls.get(self._fingerprints(values)):
             return self._run(call, values)
         names = self._parameters.names
@@ -132,7 +130,7 @@ class Dispatcher:
         )
         return _returned(result, originals, had_tensors)
 
-    def _run(self, call: _Call, values: Values) -> Any:
+    def _run(self, call: _PreparedCall, values: Values) -> Any:
         try:
             result = call.run(values, True)
         except Overlap as overlap:
@@ -148,7 +146,7 @@ class Dispatcher:
             )
         )
 
-    def _prepared(self, values: Values) -> tuple[_Call, Values]:
+    def _prepared(self, values: Values) -> tuple[_PreparedCall, Values]:
         """The call for regular values, and those values as it takes them."""
         self._fingerprints.learn(values)
         key = self._fingerprints(values)
@@ -165,14 +163,16 @@ class Dispatcher:
                 " torch.as_tensor(array, device='cuda') makes a tensor with no copy"
             )
         with self._lock:
-            executable, sizes = self._load(inspection, values)
-            staged = inspection.place == HOST and not executable.driver.uses_host_memory
+            plan, driver, sizes = self._load(inspection, values)
+            staged = inspection.place == HOST and not driver.uses_host_memory
             if libraries != {NUMPY} and (staged or len(libraries) > 1):
                 views = (found.to_numpy(v) if (found := library_of(v)) else v for v in values)
                 return self._prepared(tuple(views))
-            bound, watch = executable.bind(sizes), self._watch(executable)
-            binding = Binding(self._parameters, inspection, executable, bound, watch)
-            call = _Call(
+            plan = plan.supplying([tensor.name for tensor in inspection.signature.given])
+            binding = CallBinding(
+                self._parameters, inspection, plan, driver, sizes, self._error_flags
+            )
+            call = _PreparedCall(
                 run=staged_call(binding, len(values))
                 if staged
                 else direct_call(binding, libraries.pop(), values),
@@ -185,20 +185,6 @@ class Dispatcher:
                 self._by_shapes = {}
             self._calls[key] = call
         return call, values
-
-    def _watch(self, executable: Executable) -> faults.Watch | None:
-        if executable.driver.uses_host_memory:
-            return None
-        faults.enrol(executable.driver)
-        if executable.can_fault and executable not in self._watched:
-            self._watched[executable] = faults.watch(executable, executable)
-            self._watches = tuple(self._watched.values())
-        return self._watched.get(executable)
-
-    def _raise_faults(self) -> None:
-        for watch in self._watches:
-            if not watch.is_clear() and (message := watch.take()):
-                raise IndexError(f"{message} (in an earlier call of this op)")
 
 
 def _shapes(values: Values) -> Hashable:

@@ -11,10 +11,13 @@ from einsmith.api.dispatch import Dispatcher
 from einsmith.api.inspection import Inspection
 from einsmith.api.library import HOST, Place
 from einsmith.api.parameters import Parameters, Values
+from einsmith.backends.driver import Driver
 from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
 from einsmith.export.package import Package, read_package
 from einsmith.runtime.executable import Executable
+from einsmith.runtime.executable import load as load_executable
+from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.layout import Sizes
 from einsmith.runtime.signature import SCALAR_KINDS, Signature, match_tensors
 
@@ -113,11 +116,12 @@ class Exported(Dispatcher):
     def __repr__(self) -> str:
         return f"<exported for {self.target} with {self._package.signature}: {self.text!r}>"
 
-    def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
+    def _load(self, inspection: Inspection, values: Values) -> tuple[LaunchPlan, Driver, Sizes]:
         call = inspection.signature
         self._check_scalars(call)
         self._check_outputs(call)
-        return self._executable(inspection.place), self._sizes(call)
+        driver = self._executable(inspection.place).driver
+        return LaunchPlan.of(self._package.artifact), driver, self._sizes(call)
 
     def _check_scalars(self, call: Signature) -> None:
         kinds, given = list(SCALAR_KINDS), dict(call.scalars)
@@ -166,5 +170,5 @@ class Exported(Dispatcher):
             driver = driver_for(kind, place.index)
             made_for = replace(driver.device, arch=arch)  # a detected GPU may have no profile
             backend_named(kind).require_runnable(made_for, driver.device)
-            self._executables[place.index] = Executable(self._package.artifact, driver)
+            self._executables[place.index] = load_executable(self._package.artifact, driver)
         return self._executables[place.index]

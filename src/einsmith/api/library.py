@@ -13,7 +13,8 @@ import numpy as np
 from einsmith.api.spec import element_type
 from einsmith.errors import ShapeError
 from einsmith.ir.expr import Tensor
-from einsmith.runtime.layout import alignment_of, known
+from einsmith.runtime.bind_plan import ArrayHooks
+from einsmith.runtime.layout import alignment_of, end_of, is_dense, known
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -37,6 +38,10 @@ class Library(Protocol):
 
     @property
     def address(self) -> Callable[[Any], int]: ...
+
+    @property
+    def adopt(self) -> Callable[[Any], Any] | None:
+        """Makes one of its arrays from a PyTorch tensor with no copy, if it can."""
 
     def fingerprint(self, array: Any) -> tuple[object, ...]:
         """Equal for two arrays only where one prepared call serves both."""
@@ -66,6 +71,11 @@ class Library(Protocol):
         """A view where it can be, else a copy."""
 
 
+def array_hooks(library: Library, place: Place) -> ArrayHooks:
+    allocator = partial(library.allocator, place=place)
+    return ArrayHooks(allocator, library.address, library.stream(place), library.adopt)
+
+
 def _address_reader() -> Callable[[Array], int]:
     """`array.ctypes.data` takes ten times as long as reading the field that NumPy's C API does."""
     pointer_at, offset = ctypes.c_size_t.from_address, object.__basicsize__
@@ -79,6 +89,11 @@ def _address_reader() -> Callable[[Array], int]:
 
 class NumPy:
     address = staticmethod(_address_reader())
+
+    def adopt(self, tensor: Any) -> Array:
+        from einsmith.api.pytorch import PYTORCH
+
+        return PYTORCH.to_numpy(tensor)
 
     def fingerprint(self, array: Array) -> tuple[object, ...]:
         address = self.address(array)
@@ -114,7 +129,11 @@ class NumPy:
         return fits
 
     def allocator(self, tensor: Tensor, place: Place) -> Callable[[], Array]:
-        return partial(np.empty, known(tensor.shape), tensor.dtype.numpy)
+        shape, dtype = known(tensor.shape), tensor.dtype.numpy
+        if 0 in shape or is_dense(tensor):
+            return partial(np.empty, shape, dtype)
+        size, strides = end_of(tensor, {}), [n * dtype.itemsize for n in known(tensor.strides)]
+        return lambda: np.ndarray(shape, dtype, np.empty(size, np.uint8).data, 0, strides)
 
     def stream(self, place: Place) -> Callable[[], int]:
         return int

@@ -15,6 +15,7 @@ from einsmith.api.parameters import Parameters, Values
 from einsmith.api.recipe import Recipe, read_recipe
 from einsmith.errors import ProgramError, TargetError
 from einsmith.language.parse import Parsed, parse
+from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.locks import Lock
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from einsmith.api.tuning import Tuning
     from einsmith.api.variant import Variant
     from einsmith.api.variant_cache import VariantCache
-    from einsmith.runtime.executable import Executable
+    from einsmith.backends.driver import Driver
     from einsmith.runtime.layout import Sizes
     from einsmith.tune.progress import Show
     from einsmith.tune.report import TuningReport
@@ -194,7 +195,7 @@ class Op(Dispatcher):
 
         return call(self._recipe, self._parameters, values)
 
-    def _load(self, inspection: Inspection, values: Values) -> tuple[Executable, Sizes]:
+    def _load(self, inspection: Inspection, values: Values) -> tuple[LaunchPlan, Driver, Sizes]:
         variant, sizes = self._choose(inspection, values)
         site = variant.site
         if inspection.place != HOST and (
@@ -206,7 +207,7 @@ class Op(Dispatcher):
             )
         executable = variant.executable
         self._family(inspection).keep(variant, inspection.signature)
-        return executable, sizes
+        return LaunchPlan.of(executable.artifact), executable.driver, sizes
 
     def _inspect(
         self,

@@ -26,6 +26,9 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class PyTorch:
     address = staticmethod(torch.Tensor.data_ptr)
 
+    def adopt(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
     def fingerprint(self, array: torch.Tensor) -> tuple[object, ...]:
         try:
             address = array.data_ptr()

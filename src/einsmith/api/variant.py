@@ -19,7 +19,7 @@ from einsmith.ir.program import Program
 from einsmith.language.parse import Parsed
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import dump_signature, key_of
-from einsmith.runtime.executable import Executable
+from einsmith.runtime.executable import Executable, load
 from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
 from einsmith.runtime.locks import slow_property
 from einsmith.runtime.signature import SCALAR_KINDS, Signature
@@ -125,7 +125,7 @@ class Variant:
     @slow_property
     def executable(self) -> Executable:
         driver = driver_for(self.site.target, self.site.index)
-        return Executable(self.artifact, driver)
+        return load(self.artifact, driver)
 
     @cached_property
     def _key(self) -> str:

@@ -18,7 +18,7 @@ from einsmith.conformance.trial import Case, Failure, hold, require
 from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DTYPES, DType
 from einsmith.ir.expr import Tensor
-from einsmith.runtime.faults import synchronize
+from einsmith.runtime.error_flags import synchronize
 
 _PASSED = "passed"
 

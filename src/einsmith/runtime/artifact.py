@@ -1,4 +1,4 @@
-"""The artifact: guards, buffers and a launch list. Calls, the store and export all share it."""
+"""The artifact: guards, buffers and a launch list. A launch plan and the store hold it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,13 @@ class Artifact:
     def symbols(self) -> list[Sym]:
         return symbols_of(self.arguments)
 
-    @property
+    @cached_property
+    def written(self) -> frozenset[str]:
+        """The names of the tensors that it writes, which include inputs that it updates."""
+        stored = (tensor for source, _ in self.kernels for tensor in source.written)
+        return frozenset(tensor.name for tensor in (*self.outputs, *stored))
+
+    @cached_property
     def calls_vendor(self) -> bool:
         """Whether the vendor library does part of the work."""
         return any(source.language == VENDOR_LANGUAGE for source, _ in self.kernels)

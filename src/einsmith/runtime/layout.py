@@ -68,6 +68,15 @@ def span(tensor: Tensor) -> tuple[int, int]:
     return byte_span(tensor, {})
 
 
+def end_of(tensor: Tensor, sizes: Sizes) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    shape = values_of(tensor.shape, sizes)
+    if 0 in shape:
+        return 0
+    pairs = zip(shape, values_of(tensor.strides, sizes), strict=True)
+    return (1 + sum((size - 1) * max(step, 0) for size, step in pairs)) * tensor.dtype.itemsize
+
+
 def alignment_of(address: int) -> int:
     return min(address & -address or ALIGNMENT, ALIGNMENT)
 

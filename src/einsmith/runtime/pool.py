@@ -10,24 +10,24 @@ from einsmith.errors import TargetError
 _KEPT_BYTES, _KEPT_BLOCKS = 512 << 20, 64
 
 
-class Pool:
+class MemoryPool:
     """All work on its memory is on one stream, so a block may be reused while that is queued."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._spare: list[tuple[int, Memory]] = []  # no lock: the collector may call at any time
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> PooledMemory:
         for entry in self._spare[::-1]:
             if entry[0] == size:
                 with suppress(ValueError):  # another thread has taken it
                     self._spare.remove(entry)
-                    return Block(self, *entry)
+                    return PooledMemory(self, *entry)
         try:
-            return Block(self, size, self.driver.allocate(size))
+            return PooledMemory(self, size, self.driver.allocate(size))
         except TargetError:
             self._spare.clear()
-            return Block(self, size, self.driver.allocate(size))
+            return PooledMemory(self, size, self.driver.allocate(size))
 
     def give_back(self, size: int, memory: Memory) -> None:
         spare = self._spare
@@ -37,10 +37,10 @@ class Pool:
             del spare[:1]
 
 
-class Block:
+class PooledMemory:
     """Memory that returns to its pool with this object."""
 
-    def __init__(self, pool: Pool, size: int, memory: Memory) -> None:
+    def __init__(self, pool: MemoryPool, size: int, memory: Memory) -> None:
         self.pool, self.size, self.memory = pool, size, memory
 
     def __del__(self) -> None:

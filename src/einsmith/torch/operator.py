@@ -162,7 +162,6 @@ def _run(*call: Any) -> list[torch.Tensor]:
 
 
 def _plain_call(op: Op, arguments: dict[str, Any]) -> Any:
-    op._raise_faults()
     with torch.no_grad():
         return op._run_directly(tuple(arguments.values()))
 

@@ -89,7 +89,7 @@ class LoadedCandidate:
         if self.scratch_bytes > scratch_limit:
             raise ResourceError(f"it needs {self.scratch_bytes} bytes of scratch")
         self._scratch = bench_inputs.driver.allocate(max(self.scratch_bytes, 1))
-        self._words = FAULT_BYTES * len(artifact.kernels) * self._executable.can_fault
+        self._words = FAULT_BYTES * len(artifact.kernels) * self._executable.can_fail
         self._faults = bench_inputs.driver.allocate_shared(self._words) if self._words else None
 
     @property

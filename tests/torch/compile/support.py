@@ -1,15 +1,18 @@
 """What the tests of the back end share."""
 
 import ctypes
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from einsmith.backends.cpu.driver import CpuDriver
+from einsmith.codegen.source import Source
 from einsmith.ir.expr import Axis, Expr, Read, Sym, as_expr, as_size
+from einsmith.ir.program import Program
 from einsmith.ir.walk import rewrite
 from einsmith.reference.evaluator import evaluate
+from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.layout import concrete, span
 from einsmith.torch.bench.subjects import tensors_in
 from einsmith.torch.compile import Report, backend, specialization
@@ -44,29 +47,31 @@ def interpret(monkeypatch):
 
     def build(kernels):
         for kernel in kernels:
-            kernel.executable = _Interpreted(kernel.lowered.program)
-            kernel.artifact = kernel.executable.artifact
+            program = kernel.lowered.program
+            source = Source("reference", "reference", "", (), (), 1)
+            ends = program.inputs, program.outputs, program.params, program.assumptions
+            kernel.artifact = Artifact("cpu", "", *ends, ((source, program),))
         return {}
 
+    def link(driver, kernels, *arguments):
+        if kernels and isinstance(kernels[0][1], Program):
+            return _Interpreted(kernels[0][1])
+        return real(driver, kernels, *arguments)
+
+    real = CpuDriver.link
     monkeypatch.setattr(specialization, "build", build)
+    monkeypatch.setattr(CpuDriver, "link", link)
 
 
 class _Interpreted:
-    can_fault = False
-    driver = SimpleNamespace(uses_host_memory=True)
-
     def __init__(self, program):
         self.program = program
-        kernels = [(SimpleNamespace(language="reference"), None)]
-        self.artifact = SimpleNamespace(
-            **vars(program), calls_vendor=False, kernels=kernels, config=""
-        )
 
-    def bind(self, sizes, movable):
+    def bind(self, sizes):
         program = self.program
         tensors = [concrete(each, sizes) for each in (*program.inputs, *program.outputs)]
 
-        def launch(stream, faults, *arguments):
+        def launch(stream, flags, *arguments):
             arrays = {t.name: _array_at(at, t) for t, at in zip(tensors, arguments, strict=False)}
             values = {tensor.name: arrays[tensor.name] for tensor in program.inputs}
             scalars = zip(program.params, arguments[len(tensors) :], strict=True)
@@ -75,7 +80,7 @@ class _Interpreted:
             for tensor in program.outputs:
                 arrays[tensor.name][...] = results[tensor.name]
 
-        return SimpleNamespace(launch=launch, offsets={})
+        return launch
 
 
 def _at_sizes(node, sizes):

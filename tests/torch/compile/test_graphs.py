@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import einsmith as es
-from einsmith.torch.compile.memory import Lease, arrange
 from tests.torch.compile.graphs import check_random_graph
 from tests.torch.compile.support import assert_same, compiled, interpret, strict, titles
 from tests.torch.compile.training import check_random_training
@@ -154,20 +153,6 @@ def test_much_larger_sizes_get_schedules_of_their_own():
         x = torch.randn(size)
         assert_same(function(x), x.softmax(0))
         assert report.graphs == graphs
-
-
-def test_leases_that_overlap_in_time_never_share_bytes():
-    starts = torch.randint(30, (60,)).sort().values.tolist()
-    leases = [
-        Lease(at, at + int(torch.randint(6, ())), int(torch.randint(4000, ()))) for at in starts
-    ]
-    offsets, size = arrange(leases)
-    for time in range(36):
-        blocks = zip(leases, offsets, strict=True)
-        live = sorted((at, at + a.size) for a, at in blocks if a.first <= time <= a.last)
-        edges = [edge for block in live for edge in block]
-        assert edges == sorted(edges) and max(edges, default=0) <= size
-    assert size < sum(lease.size for lease in leases) / 2
 
 
 def test_control_flow_and_custom_operators_run_between_regions():

@@ -20,7 +20,7 @@ from einsmith.devices.device import Device
 from einsmith.providers.selection import ATEN, Providers
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import key_of
-from einsmith.runtime.executable import Executable
+from einsmith.runtime.executable import Executable, load
 from einsmith.runtime.layout import Sizes, value_of
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record, family_key
@@ -76,7 +76,7 @@ class Kernel:
     @cached_property
     def executable(self) -> Executable:
         assert self.artifact is not None
-        return Executable(self.artifact, driver_for(self.site.target, self.site.index))
+        return load(self.artifact, driver_for(self.site.target, self.site.index))
 
     def holds_at(self, sizes: Sizes) -> bool:
         symbols = self.subgraph.symbols

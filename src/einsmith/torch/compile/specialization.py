@@ -10,17 +10,19 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from einsmith import settings
+from einsmith.backends.registry import driver_for
 from einsmith.compiler.dumps import dump
 from einsmith.errors import Error
 from einsmith.ops.array import Declined
-from einsmith.torch.compile.error_flags import DeviceErrorFlags
+from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.torch.compile.kernels import Kernel, Site, build
+from einsmith.torch.compile.launches import Binder, Use
 from einsmith.torch.compile.layouts import choose_layouts
 from einsmith.torch.compile.options import CompileOptions
 from einsmith.torch.compile.partitions import cut_partitions
 from einsmith.torch.compile.regions import Cut, Region
 from einsmith.torch.compile.report import Report
-from einsmith.torch.compile.runner import Binder, Runner, Use
+from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.sizes import Values
 from einsmith.torch.compile.subgraphs import Placed
 from einsmith.torch.compile.tuning import tune_all
@@ -46,7 +48,7 @@ class GraphSpecialization:
         if settings.debug_dir():
             dump("graph", {"0_graph.py": module.print_readable(False, include_stride=True)})
         self._hints, self._site, self._options = hints, site, options
-        self._error_flags = DeviceErrorFlags()
+        self._error_flags = ErrorFlags()
         self._refused: dict[Node, str] = {}
         while True:  # whatever is refused changes the regions, so the graph is cut again
             count = len(self._refused)
@@ -77,8 +79,11 @@ class GraphSpecialization:
                 use.kernel.lowered.require_of(use.placed.passed, values)
         except Declined:
             return None
-        replays = self._options.cuda_graphs
-        return [Runner(*region, binder, self._error_flags, replays) for region in self._regions]
+        site, replays = self._site, self._options.cuda_graphs
+        return [
+            Runner(*region, binder, driver_for(site.target, site.index), self._error_flags, replays)
+            for region in self._regions
+        ]
 
     def _uses(self, region: Region) -> list[Use]:
         partitions = cut_partitions(region, self._hints)

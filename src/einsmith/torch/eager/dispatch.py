@@ -21,8 +21,8 @@ from torch._ops import OpOverload
 from einsmith.ops.array import Declined
 from einsmith.torch.aten.table import overload, table
 from einsmith.torch.eager.sessions import sessions
+from einsmith.torch.eager_ops.errors import KernelError
 from einsmith.torch.eager_ops.operators import Call, served
-from einsmith.torch.eager_ops.plan import Fault
 from einsmith.torch.nesting import inside, thread
 
 _BOOKKEEPING = frozenset(
@@ -139,7 +139,7 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
                 result = ours(args, kwargs)
             except Declined as declined:
                 reason = str(declined)
-            except Fault as fault:
+            except KernelError as fault:
                 if fault.is_late:
                     raise
                 if op._schema.is_mutable:

@@ -19,12 +19,13 @@ from einsmith.ir.expr import Expr
 from einsmith.ir.program import Program
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.planner import FUSION_LEVELS
-from einsmith.runtime import faults
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import key_of
-from einsmith.runtime.executable import Executable
+from einsmith.runtime.error_flags import ErrorFlags
+from einsmith.runtime.executable import Executable, load
 from einsmith.runtime.locks import Lock
 from einsmith.store.store import DiskStore, default_store
+from einsmith.torch.eager_ops.errors import kernel_error
 from einsmith.torch.eager_ops.generalize_shapes import Opened, open_program
 from einsmith.torch.eager_ops.loops import Loops
 from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, USUAL_HINT
@@ -41,7 +42,7 @@ _FAR = 32
 class Kernel:
     executable: Executable
     hints: Mapping[str, int]
-    watch: faults.Watch | None
+    error_flags: ErrorFlags
 
 
 @dataclass
@@ -80,12 +81,10 @@ def kernel_for(program: Program, target: str, index: int) -> tuple[Kernel, Opene
         if nearest and (loops.points < _MANY_POINTS or _gap(nearest.hints, hints) < _FAR):
             return nearest, opened
         hinted = open_program(program, loops, device.is_gpu, hints) if hints else opened
-        executable = Executable(
+        executable = load(
             _artifact(hinted.program, device, loops.is_small), driver_for(target, index)
         )
-        is_watched = executable.can_fault and not executable.driver.uses_host_memory
-        watch = faults.watch(executable, executable) if is_watched else None
-        family.kernels.append(Kernel(executable, hints, watch))
+        family.kernels.append(Kernel(executable, hints, ErrorFlags(kernel_error)))
         return family.kernels[-1], opened
 
 

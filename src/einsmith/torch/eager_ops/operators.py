@@ -19,7 +19,8 @@ from einsmith.ops.array import Array, Declined, require
 from einsmith.runtime.layout import known
 from einsmith.torch.eager_ops.eager_op import Changed, EagerOp
 from einsmith.torch.eager_ops.entry import Entry
-from einsmith.torch.eager_ops.plan import Fault, Run, prepare
+from einsmith.torch.eager_ops.errors import KernelError
+from einsmith.torch.eager_ops.plan import Run, prepare
 from einsmith.torch.eager_ops.strides import Layout, is_dense, result_layouts
 from einsmith.torch.eager_ops.tracing import Key, Trace, by_key
 from einsmith.torch.nesting import inside
@@ -49,7 +50,7 @@ def _forgiving(entry: Entry) -> Iterator[None]:
     """A model must keep running where there is no compiler, and past a fault of ours."""
     try:
         yield
-    except (Declined, Changed, Fault, torch.OutOfMemoryError):
+    except (Declined, Changed, KernelError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         reason = str(error) if isinstance(error, Error) else f"internal error: {error!r}"

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from operator import add
 from typing import Any, TypeAlias
 
 import torch
 
 from einsmith.api.call import picker
-from einsmith.api.library import Place
+from einsmith.api.library import Place, array_hooks
 from einsmith.api.overlap import Overlap, overlap_check
 from einsmith.api.pytorch import PYTORCH
-from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Read, Tensor
 from einsmith.ir.program import Program
 from einsmith.ops.array import Declined
-from einsmith.runtime.executable import Bound
-from einsmith.runtime.faults import is_bad_index
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.bind_plan import bind_plan
+from einsmith.runtime.launch_plan import BufferRef, LaunchPlan, LaunchPlanBuilder
 from einsmith.runtime.layout import known, span
-from einsmith.torch.eager_ops.kernels import Kernel, kernel_for
+from einsmith.torch.eager_ops.generalize_shapes import Opened
+from einsmith.torch.eager_ops.kernels import kernel_for
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
 """Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""
@@ -47,9 +46,9 @@ class Recipe:
 
 
 def prepare(recipe: Recipe) -> Run:
-    allocators = [PYTORCH.allocator(tensor, recipe.place) for tensor in recipe.fresh]
     suppliers, result = recipe.suppliers, recipe.result
     if not recipe.program.outputs:
+        allocators = [PYTORCH.allocator(tensor, recipe.place) for tensor in recipe.fresh]
 
         def idle(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
             numbers += [supply(tensors) for supply in suppliers]
@@ -57,19 +56,13 @@ def prepare(recipe: Recipe) -> Run:
 
         return idle
     kernel, opened = kernel_for(recipe.program, recipe.place.kind, recipe.place.index)
-    artifact, bound = kernel.executable.artifact, kernel.executable.bind(opened.sizes)
-    views = [opened.views[tensor.name] for tensor in artifact.arguments]
-    places, shifts = [recipe.places[name] for name, _ in views], [shift for _, shift in views]
-    if bound.offsets:
-        scratch = Tensor.dense("", DType.UINT8, (bound.scratch_bytes,))
-        allocators.append(PYTORCH.allocator(scratch, recipe.place))
-        places += [-1] * len(bound.offsets)  # the scratch is the last tensor to be allocated
-        shifts += bound.offsets.values()
-    arrays, is_shifted = picker(places), any(shifts)
-    params = picker([recipe.params[opened.params[param.name]] for param in artifact.params])
-    hazards, constants = _hazards(recipe), recipe.constants
-    launch, stream = _checked(kernel, bound), PYTORCH.stream(recipe.place)
-    address = torch.Tensor.data_ptr
+    executable, error_flags = kernel.executable, kernel.error_flags
+    plan, places = _launch_plan(recipe, executable.artifact, opened)
+    hooks = replace(array_hooks(PYTORCH, recipe.place), adopt=None)
+    launch = bind_plan(plan, executable.driver, hooks, error_flags)
+    params = picker([recipe.params[opened.params[param.name]] for param in plan.params])
+    arrays, hazards, constants = picker(places), _hazards(recipe), recipe.constants
+    address, may_be_flagged = torch.Tensor.data_ptr, bool(error_flags.pending)
 
     def run(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
         for ours, theirs, low, high, is_harmful in hazards:
@@ -79,18 +72,29 @@ def prepare(recipe: Recipe) -> Run:
         numbers += constants
         for supply in suppliers:
             numbers.append(supply(tensors))
-        for allocate in allocators:
-            tensors.append(allocate())
-        addresses = map(address, arrays(tensors))
-        launch(
-            stream(),
-            0,  # the address of the fault words, which `_checked` fills in
-            *(map(add, addresses, shifts) if is_shifted else addresses),
-            *params(numbers),
-        )
+        if may_be_flagged:
+            error_flags.check()
+        tensors += launch(*map(address, arrays(tensors)), *params(numbers))
         return result(tensors)
 
     return run
+
+
+def _launch_plan(
+    recipe: Recipe, artifact: Artifact, opened: Opened
+) -> tuple[LaunchPlan, list[int]]:
+    """The plan of one launch, and the place of each of its inputs among the call's tensors."""
+    builder, program = LaunchPlanBuilder(), recipe.program
+    numbers = {tensor.name: builder.output(tensor) for tensor in recipe.fresh}
+    tensors = {tensor.name: tensor for tensor in (*program.inputs, *program.outputs)}
+    views, places = [opened.views[tensor.name] for tensor in artifact.arguments], []
+    for name, _ in views:
+        if name not in numbers:
+            numbers[name] = builder.input(tensors[name])
+            places.append(recipe.places[name])
+    arguments = [BufferRef(numbers[name], offset) for name, offset in views]
+    builder.launch(artifact, arguments, artifact.params, opened.sizes)
+    return builder.finish(), places
 
 
 def reads_in_step(program: Program, source: Tensor) -> bool:
@@ -146,46 +150,3 @@ def _harm(ours: Tensor, theirs: Tensor, may_coincide: bool) -> Callable[[int], b
         return False
 
     return is_harmful
-
-
-def _checked(kernel: Kernel, bound: Bound) -> Callable[..., Any]:
-    """The launch, raising for a bad index or value: on a GPU, at the kernel's next call."""
-    executable, launch, watch = kernel.executable, bound.launch, kernel.watch
-    if not executable.can_fault:
-        return launch
-    blank = ctypes.c_int32 * len(executable.messages)
-
-    def on_host(stream: int, _: int, *arguments: Any) -> None:
-        words = blank()
-        launch(stream, ctypes.addressof(words), *arguments)
-        if any(words):
-            raise _fault(executable.fault(words) or "", is_late=False)
-
-    def on_device(stream: int, _: int, *arguments: Any) -> None:
-        assert watch is not None
-        if not watch.is_clear() and (message := watch.take()):
-            raise _fault(f"{message} (in an earlier call of this operator)", is_late=True)
-        launch(stream, watch.address, *arguments)
-
-    return on_device if watch else on_host
-
-
-class Fault(Exception):
-    """A kernel has met bad data. It has run, so what it writes in place has changed."""
-
-    is_late = False
-    """Whether that was in an earlier call."""
-
-
-class BadIndex(Fault, IndexError):
-    pass
-
-
-class BadValue(Fault, RuntimeError):
-    pass
-
-
-def _fault(message: str, is_late: bool) -> Fault:
-    fault = (BadIndex if is_bad_index(message) else BadValue)(message)
-    fault.is_late = is_late
-    return fault

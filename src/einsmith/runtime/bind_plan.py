@@ -1,0 +1,270 @@
+"""Makes a launch plan into a function, with all that can be decided ahead decided.
+
+The function is straight-line Python, written once for each form of plan. For one launch with no
+arena and no error flags it is just:
+
+    def run(b0, b1):
+        array2 = v0()
+        b2 = v1(array2)
+        stream = v2()
+        v3(stream, 0, b0, b1, b2)
+        return (array2,)
+
+Its text holds only counted names. Every size, name and function is a variable of its closure.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from einsmith.backends.driver import Driver, Memory
+from einsmith.codegen.arguments import FAULT_BYTES
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Param, Tensor
+from einsmith.runtime import arenas
+from einsmith.runtime.error_flags import ErrorFlags
+from einsmith.runtime.executable import Executable, load
+from einsmith.runtime.launch_plan import BufferKind, BufferRef, LaunchPlan, PlanBuffer, PlanLaunch
+from einsmith.runtime.layout import Sizes, concrete, end_of
+from einsmith.runtime.locks import Lock
+from einsmith.runtime.memory_plan import arrange
+from einsmith.runtime.replay import GraphCapture, Replayer
+from einsmith.runtime.temporaries import temporaries
+
+PlanFunction: TypeAlias = Callable[..., tuple[Any, ...]]
+"""Takes the address of each input and then each parameter's value, and gives the new outputs.
+
+It checks nothing, and may be called from any thread.
+"""
+
+
+@dataclass(frozen=True)
+class ArrayHooks:
+    """What a plan needs of the caller's array library, on one device."""
+
+    allocator: Callable[[Tensor], Callable[[], Any]]
+    """On a GPU, memory that is dropped may be handed out again only in the stream's order."""
+    address: Callable[[Any], int]
+    stream: Callable[[], int] = int
+    adopt: Callable[[Any], Any] | None = None
+    """Makes a vendor library's own result one of the caller's arrays, which saves a copy."""
+    capture: GraphCapture | None = None
+    """With this, launches are replayed as CUDA graphs."""
+    waits: bool = False
+    """Whether each call waits for the device, and so raises for its own error flags."""
+
+
+def bind_plan(
+    plan: LaunchPlan,
+    driver: Driver,
+    hooks: ArrayHooks,
+    error_flags: ErrorFlags,
+    sizes: Sizes | None = None,
+) -> PlanFunction:
+    """On a GPU it is for the caller to run `error_flags.check()` before each call."""
+    writer = _PlanWriter(plan, driver, hooks, error_flags, sizes or {})
+    text = writer.text()
+    run: PlanFunction = _compiled(text)(*writer.values)
+    vars(run).update(text=text, needs=writer.needs)
+    return run
+
+
+@lru_cache(maxsize=512)
+def _compiled(text: str) -> Callable[..., Any]:
+    scope: dict[str, Any] = {}
+    exec(compile(text, "<launch plan>", "exec"), scope)
+    bind: Callable[..., Any] = scope.pop("bind")
+    return bind
+
+
+class _PlanWriter:
+    """In the text, `bN` is the address of buffer N, and `pN` the value of parameter N."""
+
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        driver: Driver,
+        hooks: ArrayHooks,
+        error_flags: ErrorFlags,
+        sizes: Sizes,
+    ) -> None:
+        self.values: list[object] = []
+        self.needs: list[object] = []
+        """The executables and constants, which must live as long as the function."""
+        self._plan, self._driver, self._hooks = plan, driver, hooks
+        self._error_flags, self._sizes = error_flags, sizes
+        self._on_host = driver.uses_host_memory
+        self._replays = hooks.capture is not None and not self._on_host
+        self._params = {param: f"p{number}" for number, param in enumerate(plan.params)}
+        kept = temporaries(plan, sizes)
+        offsets, self._arena_bytes = arrange([each.live for each in kept.values()])
+        self._offsets = dict(zip(kept, offsets, strict=True))
+        self._users: dict[int, list[int]] = {}
+        for position, launch in enumerate(plan.launches):
+            for ref in filter(None, launch.arguments):
+                self._users.setdefault(ref.buffer, []).append(position)
+        self._messages: list[Sequence[str]] = []
+        self._launchers: dict[object, str] = {}
+
+    def text(self) -> str:
+        plan, params = self._plan, [*self._params.values()]
+        inputs, outputs = plan.numbers(BufferKind.INPUT), plan.numbers(BufferKind.OUTPUT)
+        before, after, inner = self._allocations(outputs), [], []
+        launches = self._launches()
+        if self._offsets and self._on_host:
+            before.append(f"arena = {self._name(partial(arenas.borrow, self._arena_bytes))}()")
+            before.append("start = arena.address")
+            after.append(f"{self._name(arenas.give_back)}(arena)")
+        elif self._offsets:
+            arena = Tensor.dense("", DType.UINT8, (max(self._arena_bytes, 1),))
+            before.append(f"arena = {self._name(self._hooks.allocator(arena))}()")
+            before.append(f"start = {self._name(self._hooks.address)}(arena)")
+        if self._messages:
+            blank = ctypes.c_int32 * len(self._messages)
+            error = self._name(partial(self._error_flags.error, self._messages))
+            before.append(f"words = {self._name(blank)}()")
+            before.append(f"flags = {self._name(ctypes.addressof)}(words)")
+            after.append(f"if bytes(words) != {self._name(bytes(blank()))}: raise {error}(words)")
+        if self._hooks.waits:
+            after.append(f"{self._name(self._driver.synchronize)}()")
+            after.append(f"{self._name(self._error_flags.check)}(False)")
+        if self._replays:
+            used = [f"b{number}" for number in (*inputs, *outputs) if number in self._users]
+            addresses = used + ["start"] * bool(self._offsets)
+            replayer = f"{self._name(Replayer)}(launch, {self._name(self._hooks.capture)})"
+            inner = [*_function("launch", addresses + params, launches), f"replay = {replayer}.run"]
+            launches = [f"replay({_tuple(addresses)}, {_tuple(params)})"]
+        body = [*before, *launches, *after, f"return {_tuple(f'array{n}' for n in outputs)}"]
+        run = _function("run", [f"b{number}" for number in inputs] + params, body)
+        variables = [f"v{number}" for number in range(len(self.values))]
+        return "\n".join(_function("bind", variables, [*inner, *run, "return run"]))
+
+    def _name(self, value: object) -> str:
+        self.values.append(value)
+        return f"v{len(self.values) - 1}"
+
+    def _plus(self, address: str, offset: int) -> str:
+        return f"{address} + {self._name(offset)}" if offset else address
+
+    def _allocations(self, outputs: Sequence[int]) -> list[str]:
+        lines, address = [], self._name(self._hooks.address)
+        for number in outputs:
+            tensor = concrete(self._plan.buffers[number].tensor, self._sizes)
+            lines.append(f"array{number} = {self._name(self._hooks.allocator(tensor))}()")
+            lines.append(f"b{number} = {address}(array{number})")
+        return lines
+
+    def _launches(self) -> list[str]:
+        lines = [f"stream = {self._name(self._hooks.stream)}()"]
+        releases: dict[int, list[str]] = {}
+        for position, launch in enumerate(self._plan.launches):
+            for number in {ref.buffer: None for ref in launch.arguments if ref}:
+                if self._users[number][0] == position:
+                    lines += self._first_use(number)
+            movable = self._movable(position, launch)
+            call = self._call(position, launch, tuple(movable))
+            lines.append(f"moved{position} = {call}" if movable else call)
+            for name, number in movable.items():
+                key = self._name(name)
+                result = f"moved{position}[{key}]"
+                lines.append(f"if {key} in moved{position}:")
+                lines.append(f"    b{number} = {result}.data_ptr()")
+                if self._plan.buffers[number].kind is BufferKind.OUTPUT:
+                    lines.append(f"    array{number} = {self._name(self._hooks.adopt)}({result})")
+            if movable:
+                last = max(self._users[number][-1] for number in movable.values())
+                releases.setdefault(last, []).append(f"del moved{position}")
+            lines += releases.pop(position, ())
+        return lines
+
+    def _first_use(self, number: int) -> list[str]:
+        buffer = self._plan.buffers[number]
+        if buffer.kind is BufferKind.TEMPORARY:
+            return [f"b{number} = {self._plus('start', self._offsets[number])}"]
+        if buffer.kind is BufferKind.CONSTANT:
+            self.needs.append(memory := _uploaded(buffer, self._driver))
+            return [f"b{number} = {self._name(memory.address)}"]
+        return []
+
+    def _movable(self, position: int, launch: PlanLaunch) -> dict[str, int]:
+        """The results for which the vendor library's own memory may take a buffer's place."""
+        if not launch.artifact.calls_vendor:
+            return {}
+        sizes, found = {**self._sizes, **launch.sizes}, {}
+        for tensor, (number, offset) in launch.operands():
+            buffer, users = self._plan.buffers[number], self._users[number]
+            is_first = users[0] == position and users.count(position) == 1
+            if offset or not is_first or tensor in launch.artifact.inputs:
+                continue
+            ours, whole = concrete(tensor, sizes), concrete(buffer.tensor, self._sizes)
+            if buffer.kind is BufferKind.TEMPORARY:
+                may_move = end_of(ours, {}) == end_of(whole, {})
+            else:
+                may_move = buffer.kind is BufferKind.OUTPUT and self._hooks.adopt is not None
+                may_move &= not self._replays and _layout(ours) == _layout(whole)
+            if may_move:
+                found[tensor.name] = number
+        return found
+
+    def _call(self, position: int, launch: PlanLaunch, movable: tuple[str, ...]) -> str:
+        artifact = launch.artifact
+        executable = load(artifact, self._driver)
+        key = id(artifact), movable, *launch.sizes.items()
+        if key not in self._launchers:
+            bound = executable.bind({**self._sizes, **launch.sizes}, movable=movable)
+            self._launchers[key] = self._name(bound.launch)
+            self.needs.append(executable)
+        values = [
+            "stream",
+            self._flags(executable),
+            *map(self._address, launch.arguments),
+            *(self._plus("start", self._offsets[position, t.name]) for t in artifact.scratch),
+            *(self._params[p] if isinstance(p, Param) else self._name(p) for p in launch.params),
+        ]
+        return f"{self._launchers[key]}({', '.join(values)})"
+
+    def _address(self, ref: BufferRef | None) -> str:
+        return "0" if ref is None else self._plus(f"b{ref.buffer}", ref.offset)
+
+    def _flags(self, executable: Executable) -> str:
+        if not self._on_host:
+            return self._name(self._error_flags.address(executable))
+        if not executable.can_fail:
+            return "0"
+        offset = FAULT_BYTES * len(self._messages)
+        self._messages += executable.messages
+        return self._plus("flags", offset)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.strides
+
+
+def _function(name: str, parameters: Iterable[str], body: Iterable[str]) -> list[str]:
+    return [f"def {name}({', '.join(parameters)}):", *(f"    {line}" for line in body)]
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item},' for item in items)})"
+
+
+_constants: weakref.WeakKeyDictionary[PlanBuffer, dict[int, Memory]] = weakref.WeakKeyDictionary()
+_constants_lock = Lock()
+
+
+def _uploaded(constant: PlanBuffer, driver: Driver) -> Memory:
+    """One copy on each device, however many functions read it."""
+    with _constants_lock:
+        copies = _constants.setdefault(constant, {})
+        if id(driver) not in copies:
+            memory = driver.allocate(max(len(constant.data), 1))
+            memory.write(np.frombuffer(constant.data, np.uint8))
+            copies[id(driver)] = memory
+        return copies[id(driver)]

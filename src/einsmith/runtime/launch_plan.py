@@ -1,0 +1,250 @@
+"""The launch plan: a list of launches of built artifacts over numbered buffers.
+
+An op's call, an eager operator, a compiled graph and an export are each one. It is plain data, and
+needs no device. `bind_plan` makes it a function, and `export` a C library.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from einsmith.errors import ShapeError
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Expr, Param, Size, Sym, Tensor
+from einsmith.ir.program import Limit
+from einsmith.ir.walk import substitute
+from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.layout import Sizes, concrete, known, span, symbols_of, value_of
+
+ParamValue: TypeAlias = Param | bool | int | float
+"""One of the plan's parameters, or a fixed number."""
+
+
+class BufferKind(Enum):
+    INPUT = "input"
+    """The caller's array. A launch may write it in place."""
+    OUTPUT = "output"
+    """Allocated by each call, and returned."""
+    CONSTANT = "constant"
+    TEMPORARY = "temporary"
+    """A part of the call's arena."""
+
+
+@dataclass(frozen=True, eq=False)
+class PlanBuffer:
+    kind: BufferKind
+    tensor: Tensor
+    data: bytes = field(default=b"", repr=False)
+    """A constant's bytes, laid out as `tensor` says."""
+
+
+class BufferRef(NamedTuple):
+    buffer: int
+    offset: int = 0
+    """In bytes, from the buffer's element at index zero."""
+
+
+@dataclass(frozen=True, eq=False)
+class PlanLaunch:
+    artifact: Artifact
+    arguments: tuple[BufferRef | None, ...]
+    """For each of the artifact's `arguments`. None stands for one that no kernel touches."""
+    params: tuple[ParamValue, ...] = ()
+    sizes: Sizes = field(default_factory=dict)
+    """The values of the artifact's symbols. Any other is the plan's symbol of the same name."""
+
+    def operands(self) -> Iterator[tuple[Tensor, BufferRef]]:
+        pairs = zip(self.artifact.arguments, self.arguments, strict=True)
+        return ((tensor, ref) for tensor, ref in pairs if ref is not None)
+
+    def in_plan(self, condition: Expr) -> Expr:
+        """A condition of the artifact, over the plan's symbols and parameters."""
+        artifact = self.artifact
+        values: dict[Expr, Size] = {
+            symbol: self.sizes[symbol.name]
+            for symbol in artifact.symbols
+            if symbol.name in self.sizes
+        }
+        for param, value in zip(artifact.params, self.params, strict=True):
+            if not isinstance(value, float):
+                values[param] = value
+        return substitute(condition, values)
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchPlan:
+    buffers: tuple[PlanBuffer, ...]
+    params: tuple[Param, ...]
+    launches: tuple[PlanLaunch, ...]
+
+    @staticmethod
+    def of(artifact: Artifact) -> LaunchPlan:
+        """The plan of one artifact, with its symbols and parameters."""
+        count = len(artifact.inputs)
+        buffers = tuple(
+            PlanBuffer(BufferKind.INPUT if number < count else BufferKind.OUTPUT, tensor)
+            for number, tensor in enumerate(artifact.arguments)
+        )
+        arguments = tuple(map(BufferRef, range(len(buffers))))
+        launch = PlanLaunch(artifact, arguments, artifact.params)
+        return LaunchPlan(buffers, artifact.params, (launch,))
+
+    def supplying(self, names: Collection[str]) -> LaunchPlan:
+        """With the named outputs given by the caller, as with `out=`."""
+        buffers = tuple(
+            replace(each, kind=BufferKind.INPUT)
+            if each.kind is BufferKind.OUTPUT and each.tensor.name in names
+            else each
+            for each in self.buffers
+        )
+        return replace(self, buffers=buffers)
+
+    def numbers(self, *kinds: BufferKind) -> list[int]:
+        return [number for number, each in enumerate(self.buffers) if each.kind in kinds]
+
+    def tensors(self, *kinds: BufferKind) -> tuple[Tensor, ...]:
+        return tuple(each.tensor for each in self.buffers if each.kind in kinds)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.tensors(BufferKind.INPUT)
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.tensors(BufferKind.OUTPUT)
+
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """The inputs and outputs, in the order of their numbers."""
+        return self.tensors(BufferKind.INPUT, BufferKind.OUTPUT)
+
+    @cached_property
+    def artifacts(self) -> tuple[Artifact, ...]:
+        """Each once, however often it is launched."""
+        return tuple({id(each.artifact): each.artifact for each in self.launches}.values())
+
+    @cached_property
+    def symbols(self) -> list[Sym]:
+        return symbols_of(self.arguments)
+
+    @cached_property
+    def written(self) -> frozenset[int]:
+        """The buffers that a launch writes."""
+        return frozenset(
+            ref.buffer
+            for launch in self.launches
+            for tensor, ref in launch.operands()
+            if tensor.name in launch.artifact.written
+        )
+
+    @cached_property
+    def assumptions(self) -> tuple[Expr, ...]:
+        """What the kernels require of the plan's symbols."""
+        found = (
+            each.in_plan(condition)
+            for each in self.launches
+            for condition in each.artifact.assumptions
+        )
+        return tuple(condition for condition in dict.fromkeys(found) if condition is not TRUE)
+
+    @cached_property
+    def limits(self) -> tuple[Limit, ...]:
+        """What they require of its parameters."""
+        return tuple(
+            replace(limit, condition=each.in_plan(limit.condition))
+            for each in self.launches
+            for limit in each.artifact.limits
+        )
+
+    def allows(self, sizes: Sizes) -> bool:
+        return all(value_of(condition, sizes) for condition in self.assumptions)
+
+    def validate(self) -> None:
+        """Raises unless each launch stays inside its buffers, at the hints of the symbols."""
+        hints = {symbol.name: symbol.hint for symbol in self.symbols}
+        for launch in self.launches:
+            sizes = {**hints, **launch.sizes}
+            if missing := [s.name for s in launch.artifact.symbols if s.name not in sizes]:
+                raise ShapeError(f"a launch gives no value for the size {missing[0]}")
+            if not launch.artifact.allows(sizes):
+                raise ShapeError(f"a launch's kernels do not hold for the sizes {sizes}")
+            for tensor, (number, offset) in launch.operands():
+                whole = self.buffers[number].tensor
+                low, high = span(concrete(tensor, sizes))
+                start, stop = span(concrete(whole, hints))
+                if low < high and not start <= offset + low < offset + high <= stop:
+                    raise ShapeError(f"a launch's {tensor.name} reaches outside {whole.name}")
+                if offset % tensor.alignment or whole.alignment % tensor.alignment:
+                    raise ShapeError(
+                        f"a launch's {tensor.name} must lie at a multiple of {tensor.alignment}"
+                        f" bytes, which byte {offset} of {whole.name} may not"
+                    )
+        for number in self.written.intersection(self.numbers(BufferKind.CONSTANT)):
+            raise ShapeError(f"a launch writes the constant {self.buffers[number].tensor.name}")
+
+
+class LaunchPlanBuilder:
+    """Each method that adds a buffer gives its number."""
+
+    def __init__(self) -> None:
+        self._buffers: list[PlanBuffer] = []
+        self._params: dict[Param, None] = {}
+        self._launches: list[PlanLaunch] = []
+
+    def input(self, tensor: Tensor) -> int:
+        return self._add(PlanBuffer(BufferKind.INPUT, tensor))
+
+    def output(self, tensor: Tensor) -> int:
+        return self._add(PlanBuffer(BufferKind.OUTPUT, tensor))
+
+    def temporary(self, tensor: Tensor) -> int:
+        return self._add(PlanBuffer(BufferKind.TEMPORARY, tensor))
+
+    def constant(self, tensor: Tensor, values: np.ndarray[Any, Any]) -> int:
+        """Keeps a copy of `values`, in the layout of `tensor`, whose strides are not negative."""
+        shape, dtype = known(tensor.shape), tensor.dtype.numpy
+        if (values.shape, values.dtype) != (shape, dtype):
+            raise ShapeError(
+                f"the constant {tensor.name} is {tensor.dtype}{list(shape)},"
+                f" but its values are {values.dtype}{list(values.shape)}"
+            )
+        data = bytearray(span(tensor)[1])
+        if data:
+            strides = [step * dtype.itemsize for step in known(tensor.strides)]
+            np.ndarray(shape, dtype, data, 0, strides)[...] = values
+        return self._add(PlanBuffer(BufferKind.CONSTANT, tensor, bytes(data)))
+
+    def param(self, param: Param) -> Param:
+        """Adds a scalar that each call gives, after those that were added before."""
+        self._params[param] = None
+        return param
+
+    def launch(
+        self,
+        artifact: Artifact,
+        arguments: Sequence[int | BufferRef | None],
+        params: Sequence[ParamValue] = (),
+        sizes: Mapping[str, int] | None = None,
+    ) -> None:
+        """`arguments` and `params` follow the artifact's own."""
+        if (len(arguments), len(params)) != (len(artifact.arguments), len(artifact.params)):
+            raise ShapeError(
+                f"the artifact takes {len(artifact.arguments)} tensor(s) and"
+                f" {len(artifact.params)} scalar(s), not {len(arguments)} and {len(params)}"
+            )
+        refs = tuple(BufferRef(each) if isinstance(each, int) else each for each in arguments)
+        self._params.update((each, None) for each in params if isinstance(each, Param))
+        self._launches.append(PlanLaunch(artifact, refs, tuple(params), sizes or {}))
+
+    def finish(self) -> LaunchPlan:
+        return LaunchPlan(tuple(self._buffers), tuple(self._params), tuple(self._launches))
+
+    def _add(self, buffer: PlanBuffer) -> int:
+        self._buffers.append(buffer)
+        return len(self._buffers) - 1

@@ -1,0 +1,96 @@
+"""A region's kernels at fixed sizes, as a launch plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import NamedTuple, TypeAlias
+
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Param, Tensor
+from einsmith.runtime.launch_plan import BufferRef, LaunchPlan, LaunchPlanBuilder, ParamValue
+from einsmith.runtime.layout import concrete
+from einsmith.torch.compile.kernels import Kernel
+from einsmith.torch.compile.sizes import Dim, Formula, Values, value_at
+from einsmith.torch.compile.subgraphs import Placed
+from einsmith.torch.compile.values import Buffer, View
+
+
+@dataclass(frozen=True)
+class Use:
+    """A kernel at one place in a region."""
+
+    placed: Placed
+    kernel: Kernel
+
+
+class Binder:
+    """One set of sizes."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.size: Callable[[Dim], int] = cache(partial(value_at, values=values))
+
+    def symbols(self, placed: Placed) -> dict[str, int]:
+        return {symbol.name: self.size(size) for size, symbol in placed.symbols.items()}
+
+
+class InputElement(NamedTuple):
+    """A scalar that is read from an input on the host, beside a GPU."""
+
+    input: int
+    offset: int
+    """In elements."""
+
+
+ParamSource: TypeAlias = InputElement | Callable[[], bool | int | float]
+
+
+def plan_launches(
+    inputs: Mapping[Buffer, Tensor],
+    outputs: Mapping[Buffer, Tensor],
+    uses: Sequence[Use],
+    binder: Binder,
+) -> tuple[LaunchPlan, list[ParamSource]]:
+    """The plan, and where each call finds the values of its parameters."""
+    builder = LaunchPlanBuilder()
+    numbers = {buffer: builder.input(tensor) for buffer, tensor in inputs.items()}
+    numbers |= {buffer: builder.output(tensor) for buffer, tensor in outputs.items()}
+    sources: list[ParamSource] = []
+
+    def param(ours: Param, source: View | Formula | ParamSource) -> ParamValue:
+        if isinstance(source, Formula):
+            return source.at(binder.values)
+        if isinstance(source, View):
+            source = InputElement(numbers[source.buffer], binder.size(source.offset))
+        sources.append(source)
+        return builder.param(Param(f"{ours.name}_{len(sources)}", ours.dtype))
+
+    for use in uses:
+        placed, artifact, sizes = use.placed, use.kernel.artifact, binder.symbols(use.placed)
+        assert artifact is not None
+        # An input that only carries a subgraph's loose symbols has no view, and is never read.
+        refs: dict[str, BufferRef] = {
+            tensor.name: BufferRef(
+                numbers[view.buffer], binder.size(view.offset) * tensor.dtype.itemsize
+            )
+            for tensor, view in zip(artifact.inputs, placed.inputs, strict=False)
+        }
+        for tensor, buffer in zip(artifact.outputs, placed.outputs, strict=True):
+            if buffer not in numbers:
+                named = replace(concrete(tensor, sizes), name=f"{tensor.name}_{len(numbers)}")
+                numbers[buffer] = builder.temporary(named)
+            refs.setdefault(tensor.name, BufferRef(numbers[buffer]))
+        # Each source is asked once, though a kernel may take its value in several types or none.
+        taken = {each.name: each for each in artifact.params}
+        values = {
+            name: param(
+                taken.get(name, Param(name, DType.INT64)),
+                source if callable(source) else placed.passed[source],
+            )
+            for name, source in use.kernel.lowered.sources.items()
+        }
+        arguments = [refs.get(tensor.name) for tensor in artifact.arguments]
+        builder.launch(artifact, arguments, [values[p.name] for p in artifact.params], sizes)
+    return builder.finish(), sources
