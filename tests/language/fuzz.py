@@ -11,7 +11,6 @@ import sys
 import traceback
 import warnings
 from contextlib import suppress
-from dataclasses import fields
 from functools import cache, partial
 
 import numpy as np
@@ -19,12 +18,12 @@ import numpy as np
 import einsmith as es
 from einsmith.autodiff.derive import symbolic
 from einsmith.compat.compute import read_compute
+from einsmith.compiler.config import FIELDS
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.canonical import outline
 from einsmith.language.einsum import einsum_program
 from einsmith.language.parse import parse
-from einsmith.lower.schedule import Schedule
 from einsmith.providers.selection import read_config
 from einsmith.reference.evaluator import evaluate
 from tests.language.typed import describe, result
@@ -193,13 +192,13 @@ def config_case(chance):
     program, place = chance.randrange(len(CONFIGURED)), chance.randrange(len(PLACES))
     supplier, text = provider_set(program, place)
     config = json.loads(text)
-    kernel, names = config["kernels"][0], [field.name for field in fields(Schedule)]
+    kernel, names = config["kernels"][0], list(FIELDS)
     for _ in range(chance.choice((1, 1, 2))):
         if chance.random() < 0.1:
             config[chance.choice([*config, "provider"])] = chance.choice(ODD_FIELDS)
         else:
             name = chance.choice(names)
-            kind = type(json.loads(json.dumps(getattr(Schedule, name, ""))))
+            kind = type(json.loads(json.dumps("" if name == "skeleton" else FIELDS[name].default)))
             alike = [value for value in ODD_FIELDS if type(value) is kind]
             kernel[name] = chance.choice(alike if chance.random() < 0.9 else ODD_FIELDS)
     text = json.dumps(config)

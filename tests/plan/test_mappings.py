@@ -11,13 +11,13 @@ import einsmith as es
 from einsmith.backends.cuda.build import TritonBuilder
 from einsmith.backends.registry import builder_for
 from einsmith.codegen.access import positions
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.instructions import instructions_for
 from einsmith.devices.profiles import load_profile
 from einsmith.ir.expr import Read
 from einsmith.ir.walk import find
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import contraction
 from einsmith.plan.mapping import mappings
 from tests.plan.plans import compiler_for, launches, normal
@@ -64,7 +64,7 @@ def test_counts_match_amos(rank, every, strict):
 
 def convolve_with(target, **fields):
     arrays = normal(0, x=(2, 3, 5, 6), w=(5, 3, 3, 3))
-    config = Config("full", (Schedule("contract", m=16, n=16, k=16, **fields),))
+    config = Config("full", (TritonSchedule("contract", m=16, n=16, k=16, **fields),))
     got = target.call(target.op(PADDED, config=config.to_text()), **arrays)
     exact = F.conv2d(*(torch.tensor(a).double() for a in arrays.values()), stride=(2, 1), padding=1)
     np.testing.assert_allclose(got, exact, atol=1e-5)
@@ -98,7 +98,7 @@ def test_pre_passes_boxes_and_splits_are_right(target, fields):
 
 def test_a_tile_stored_in_halves_is_whole(target):
     a, b = normal(3, a=(70, 32), b=(200, 32)).values()
-    schedule = Schedule("contract", (0,), (1,), (0,), m=32, n=128, k=32, tma="halves")
+    schedule = TritonSchedule("contract", (0,), (1,), (0,), m=32, n=128, k=32, tma="halves")
     op = target.op(PRODUCT, config=Config("full", (schedule,)).to_text())
     assert ("tl.split" in op.source(target.put(a), target.put(b))) == (target.name != "cpu")
     np.testing.assert_allclose(target.call(op, a, b), a.astype(float) @ b.T, atol=2e-5)
@@ -225,7 +225,9 @@ def test_a_config_for_something_else_is_refused(fields, cause):
         "k": 16,
     }
     op = es.op(
-        PRODUCT, target="cuda:sm_90", config=Config("full", (Schedule(**own | fields),)).to_text()
+        PRODUCT,
+        target="cuda:sm_90",
+        config=Config("full", (TritonSchedule(**own | fields),)).to_text(),
     )
     with pytest.raises(es.ProgramError, match=cause):
         op.source(normal(1, a=(20, 8), b=(20, 8)))
@@ -240,7 +242,7 @@ def test_no_loop_reloads_registers_that_a_running_product_reads():
         w=(128, 128, 3),
     )
     tile = {"m": 128, "n": 128, "k": 64, "row_box": (2, 64), "tma": "all", "stages": 3, "warps": 8}
-    schedule = Schedule("contract", (0, 2), (1,), (1,), staged=("", "depth"), **tile)
+    schedule = TritonSchedule("contract", (0, 2), (1,), (1,), staged=("", "depth"), **tile)
     source = compiler.generate(Config("full", (schedule,))).launches[-1]
     ptx = TritonBuilder().assembly(source, compiler.device)
     assert re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", ptx)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from einsmith.codegen.source import Source
 from einsmith.codegen.space import Space
@@ -12,7 +13,6 @@ from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
-from einsmith.lower.validate import misfit, validate
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
@@ -30,24 +30,14 @@ class Emitter:
     """What `Schedule.emitter` holds for its kernels."""
     provider: str
     language: str
-    space_for: Callable[[Group, Device], Space | None]
+    schedule_type: type[Schedule]
+    """Its fields, beyond those of `Schedule`, are the emitter's options."""
+    space_for: Callable[[Group, Device], Space[Any] | None]
     emit: Callable[[Kernel, Device], Source]
     accepts: Callable[[Group, Schedule, Device], bool] | None = None
     """A specialist's last word on a schedule. It may have no space or candidates for a group."""
-    is_pipeline: bool = False
-    """Whether it shapes its own GPU blocks, with tiles of any size, clusters and stream-K."""
     is_rival: bool = False
     """Whether its products compete with the leader's by estimate, where no matrix unit serves."""
-
-    def validate(self, group: Group, s: Schedule, device: Device) -> None:
-        """Raises unless the schedule fits the group, and asks nothing that this emitter lacks."""
-        validate(group, s, device)
-        if self.is_pipeline:
-            return
-        if device.is_gpu and any(size & (size - 1) for size in (s.m, s.n, s.k, s.warps)):
-            raise misfit(device, "a GPU's tile sizes and warps must be powers of two")
-        if s.stream or s.cluster > 1:
-            raise misfit(device, "only Hopper's pipeline has clusters and stream-K")
 
     @property
     def is_general(self) -> bool:
@@ -63,17 +53,17 @@ class Spaces:
     def __init__(self, group: Group, device: Device, emitters: Sequence[Emitter]) -> None:
         self._group, self._device = group, device
         self._emitters = {emitter.name: emitter for emitter in emitters}
-        self._spaces: dict[str, Space | None] = {}
+        self._spaces: dict[str, Space[Any] | None] = {}
         self._leader, *self._others = (emitter for emitter in emitters if emitter.is_general)
 
-    def _find(self, name: str) -> Space | None:
+    def _find(self, name: str) -> Space[Any] | None:
         if name not in self._spaces:
             self._spaces[name] = emitter_named(name, self._emitters).space_for(
                 self._group, self._device
             )
         return self._spaces[name]
 
-    def _of(self, name: str) -> Space:
+    def _of(self, name: str) -> Space[Any]:
         if (space := self._find(name)) is None:
             raise ProgramError(f"the config needs the {name} emitter, which cannot run this kernel")
         return space
@@ -99,7 +89,7 @@ class Spaces:
         special = [schedule for emitter in specialists for schedule in self._ranking(emitter)]
         ranking = sorted(self.general + special + self._rival_products(), key=self.estimate)
         while not self.accepts(first := ranking[0]):
-            ranking = [each for each in ranking if _pattern(each) != _pattern(first)]
+            ranking = [each for each in ranking if each.pattern != first.pattern]
         return ranking
 
     def _rival_products(self) -> list[Schedule]:
@@ -130,21 +120,6 @@ def _has_only_vector_products(group: Group, device: Device) -> bool:
     found = chain(group) if group.kind == "chain" else contraction(group)
     choices = (usable(product, device, group.tf32) for product in found.products) if found else ()
     return bool(found) and not any(own and own[0][0].is_matrix_unit for own in choices)
-
-
-def _pattern(s: Schedule) -> object:
-    """What a specialist's refusal mostly turns on: the schedule, but for its sizes."""
-    return (
-        s.emitter,
-        s.rows,
-        s.cols,
-        s.depth,
-        s.staged,
-        s.cluster,
-        s.split > 1,
-        bool(s.row_box),
-        bool(s.col_box),
-    )
 
 
 def emitter_named(name: str, emitters: dict[str, Emitter]) -> Emitter:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.space import Space
@@ -18,7 +19,7 @@ def narrowed(emitters: Sequence[Emitter], providers: Sequence[str]) -> list[Emit
     """`emitters`, where the SIMT one is held to that if no other provider allows it."""
 
     def narrow(emitter: Emitter) -> Emitter:
-        def space_for(group: Group, device: Device) -> Space | None:
+        def space_for(group: Group, device: Device) -> Space[Any] | None:
             space = emitter.space_for(group, device)
             return space and _OneKernel(space)
 
@@ -38,7 +39,7 @@ def narrowed(emitters: Sequence[Emitter], providers: Sequence[str]) -> list[Emit
 class _OneKernel:
     """Without the schedules that add a pre-pass, or a kernel that merges parts."""
 
-    space: Space
+    space: Space[Any]
 
     def candidates(self) -> list[Schedule]:
         return [each for each in self.space.candidates() if each.is_one_kernel]

@@ -5,24 +5,62 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from einsmith.codegen.cpu.schedule import CpuSchedule
+from einsmith.codegen.hopper.schedule import HopperSchedule
+from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
+from einsmith.codegen.simt.schedule import SimtSchedule
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.errors import ProgramError
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.planner import FUSION_LEVELS
 
 _VERSION = 1
-_FIELDS = {field.name: field for field in dataclasses.fields(Schedule)}
+_SCHEDULE_TYPES = (TritonSchedule, SimtSchedule, CpuSchedule, HopperSchedule, SkinnySchedule)
+FIELDS = {field.name: field for each in _SCHEDULE_TYPES for field in dataclasses.fields(each)}
+"""All that a config may hold. Emitters that share an option's name share its type and default."""
+_COMMON = [field.name for field in dataclasses.fields(Schedule)]
+_BEFORE_EMITTER = ("warps", "stages", "tma", "overlap", "micro", "threaded")
+_ORDER = [*dict.fromkeys([*(n for n in _COMMON if n != "emitter"), *_BEFORE_EMITTER, *FIELDS])]
+"""The order of the text, which records compare."""
+IGNORABLE = {*_BEFORE_EMITTER, "alternate", "delay"}
+"""The options that version 1 lets a config give to an emitter that lacks them."""
 
 
 @dataclass(frozen=True)
+class ParsedSchedule(Schedule):
+    """A schedule read from text. Which emitter its options are for depends on the device."""
+
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def chosen(self) -> dict[str, Any]:
+        common = super().chosen()
+        common.pop("options", None)
+        return common | dict(self.options)
+
+
+@dataclass(frozen=True, eq=False)
 class Config:
+    """Two configs are equal where their text is."""
+
     fusion: str
     schedules: tuple[Schedule, ...]
 
-    def to_text(self) -> str:
+    @cached_property
+    def _text(self) -> str:
         kernels = [schedule_fields(schedule) for schedule in self.schedules]
         return json.dumps({"version": _VERSION, "fusion": self.fusion, "kernels": kernels})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def to_text(self) -> str:
+        return self._text
 
     @staticmethod
     def from_text(text: str) -> Config:
@@ -42,9 +80,8 @@ class Config:
 
 
 def schedule_fields(schedule: Schedule) -> dict[str, Any]:
-    """The fields that differ from their defaults, which therefore never change."""
-    values = ((name, getattr(schedule, name)) for name in _FIELDS)
-    return {name: value for name, value in values if value != _FIELDS[name].default}
+    """The fields that differ from their defaults, in the text's order."""
+    return dict(sorted(schedule.chosen().items(), key=lambda item: _ORDER.index(item[0])))
 
 
 def schedule_from(fields: object) -> Schedule:
@@ -52,9 +89,9 @@ def schedule_from(fields: object) -> Schedule:
         raise ProgramError('each kernel of a config must be an object with a "skeleton"')
     values: dict[str, Any] = {}
     for name, value in fields.items():
-        if name not in _FIELDS:
+        if name not in FIELDS:
             raise ProgramError(f"the config has an unknown field {name!r}")
-        wanted = str(_FIELDS[name].type)
+        wanted = str(FIELDS[name].type)
         if wanted.startswith("tuple"):
             fits = isinstance(value, list) and all(f"[{type(v).__name__}," in wanted for v in value)
         else:
@@ -62,4 +99,9 @@ def schedule_from(fields: object) -> Schedule:
         if not fits:
             raise ProgramError(f"the config's {name!r} must be {wanted}, not {value!r}")
         values[name] = tuple(value) if isinstance(value, list) else value
-    return Schedule(**values)
+    options = tuple(
+        (name, values[name])
+        for name in _ORDER
+        if name in values and name not in _COMMON and values[name] != FIELDS[name].default
+    )
+    return ParsedSchedule(**{n: v for n, v in values.items() if n in _COMMON}, options=options)

@@ -13,7 +13,7 @@ from einsmith.backends.registry import backend_named
 from einsmith.codegen.emitter import GENERATED, Emitter, Spaces, emitter_named
 from einsmith.codegen.source import SourceModule
 from einsmith.codegen.standalone import narrowed
-from einsmith.compiler.config import Config
+from einsmith.compiler.config import IGNORABLE, Config
 from einsmith.compiler.dumps import dump_stages
 from einsmith.compiler.explain import describe
 from einsmith.devices.device import Device
@@ -23,6 +23,7 @@ from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
+from einsmith.lower.validate import misfit, validate
 from einsmith.plan.group import Group
 from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
 from einsmith.plan.roofline import Roofline, roofline
@@ -81,6 +82,14 @@ class Compiler:
     def emitter(self, schedule: Schedule) -> Emitter:
         return emitter_named(schedule.emitter, self.emitters)
 
+    def typed(self, schedule: Schedule) -> Schedule:
+        """`schedule` in its emitter's own class, which a schedule read from text is not."""
+        own = self.emitter(schedule).schedule_type.of(schedule)
+        if own is not schedule and (lost := {*schedule.chosen()} - {*own.chosen(), *IGNORABLE}):
+            problem = f"the {schedule.emitter or 'default'} emitter has no option {min(lost)!r}"
+            raise misfit(self.device, problem)
+        return own
+
     def plan(self, fusion: str) -> Plan:
         if fusion not in self._plans:
             self._plans[fusion] = plan(self.program, self.device, fusion)
@@ -95,7 +104,7 @@ class Compiler:
             names.add(name)
             key = name, group, schedule
             if key not in self._kernels:
-                self.emitter(schedule).validate(group, schedule, self.device)
+                validate(group, schedule, self.device)
                 self._kernels[key] = lower(*key, self.device, self._plain)
             found.append(self._kernels[key])
         return found
@@ -107,7 +116,7 @@ class Compiler:
                 f"the config does not fit this program: it schedules {len(config.schedules)} "
                 f"kernels, and the program has {len(groups)}"
             )
-        return list(zip(groups, config.schedules, strict=True))
+        return list(zip(groups, map(self.typed, config.schedules), strict=True))
 
     def space(self, group: Group) -> Spaces:
         if group not in self._spaces:
@@ -158,7 +167,7 @@ class Compiler:
 
     def _fits(self, group: Group, schedule: Schedule) -> bool:
         try:
-            self.emitter(schedule).validate(group, schedule, self.device)
+            validate(group, schedule, self.device)
         except ProgramError:
             return False
         return True
@@ -215,9 +224,7 @@ def _varied(ranking: list[Schedule]) -> list[Schedule]:
     seen: dict[object, int] = {}
     scored = []
     for place, s in enumerate(ranking):
-        mapping = s.skeleton, s.rows, s.cols, s.depth, s.instruction
-        structure = mapping, s.staged, s.split > 1, s.tma, s.emitter
-        nth = seen[structure] = seen.get(structure, -1) + 1
+        nth = seen[s.structure] = seen.get(s.structure, -1) + 1
         turn = len(seen) if nth == 0 else min(place, len(seen) + 3 * nth)
         scored.append((turn, place, s))
     return [s for *_, s in sorted(scored, key=lambda entry: entry[:2])]

@@ -137,9 +137,8 @@ def _limits(target: str) -> str:
 
 def _tiles(config: Config) -> Hashable:
     """What decides the threads and the shared memory of a config's kernels."""
-    return tuple(
-        (s.emitter, s.skeleton, s.m, s.n, s.k, s.warps, s.stages) for s in config.schedules
-    )
+    names = ("emitter", "skeleton", "m", "n", "k", "warps", "stages")
+    return tuple(tuple(map(schedule.chosen().get, names)) for schedule in config.schedules)
 
 
 def _tuning(target: str) -> str:

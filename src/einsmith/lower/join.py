@@ -31,11 +31,11 @@ def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
     pair = (first, second)
     if most_tensors and len({*first.tensors, *second.tensors}) > most_tensors:
         return False
-    if any(k.schedule.skeleton not in ("map", "reduce") or k.schedule.stages > 1 for k in pair):
+    if any(k.schedule.skeleton not in ("map", "reduce") for k in pair):
         return False
-    if (first.faults and second.faults) or first.schedule.emitter != second.schedule.emitter:
+    if first.faults and second.faults:
         return False
-    if max(k.schedule.warps for k in pair) > 4 * min(k.schedule.warps for k in pair):
+    if not (first.schedule.can_join(second.schedule) and second.schedule.can_join(first.schedule)):
         return False
     if min(hint(k.block.extent) for k in pair) > _SMALL_GRID or len(first.tensors) > _LONG_KERNEL:
         return False
@@ -57,5 +57,5 @@ def _join(first: Kernel, second: Kernel) -> Kernel:
 
 
 def _elements(kernel: Kernel) -> int:
-    """The kernel with more work keeps its warps."""
+    """The kernel with more work keeps its schedule."""
     return sum(elements(tensor) for tensor in kernel.tensors)

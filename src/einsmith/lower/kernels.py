@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import const, promote
-from einsmith.ir.dtypes import INT32
 from einsmith.ir.expr import Axis, Fold, Read, Tensor
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
@@ -43,23 +42,18 @@ def lower(
         return []
 
     def helper(title: str, own: Group) -> list[Kernel]:
-        return lower(title, own, replace(plain(own), overlap=schedule.overlap), device, plain)
+        return lower(title, own, plain(own).as_helper_of(schedule), device, plain)
 
     copies, group = stage(group, schedule, name)
     kernels = [k for copy in copies for k in helper(copy.writes[0].tensor.name, copy)]
-    if schedule.stream:
-        flags = stream_flags(name, schedule, device)
-        axes = (Axis("flag", flags.shape[0]),)
-        kernels += helper(flags.name, Group("map", axes, (Write(flags, axes, const(0, INT32)),)))
+    for scratch in schedule.zeroed(name, device):
+        axes = tuple(Axis("flag", size) for size in scratch.shape)
+        zeros = Write(scratch, axes, const(0, scratch.dtype))
+        kernels += helper(scratch.name, Group("map", axes, (zeros,)))
     if schedule.split > 1 and schedule.skeleton == "scan":
         return kernels + _split_scan(name, group, schedule, device)
     main, merging = _main(name, group, schedule, device)
     return [*kernels, main, *(helper(name, merging) if merging else ())]
-
-
-def stream_flags(name: str, schedule: Schedule, device: Device) -> Tensor:
-    """Zeroed before a streamed kernel: whether each warp has handed over its part of a tile."""
-    return Tensor.dense(f"{name} flags", INT32, (device.units * schedule.warps,))
 
 
 def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:

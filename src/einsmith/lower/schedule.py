@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
-TMA_USES = ("", "loads", "all", "halves")
-"""Nothing; loads; stores too; and stores as two half tiles."""
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Tensor
+
+LARGEST_TILE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Axes are given by position: in the group's output axes, or for `depth` its reduced ones."""
+    """What lowering reads. Each emitter has a subclass, whose further fields are its options.
+
+    Axes are given by position: in the group's output axes, or for `depth` its reduced ones.
+    """
 
     skeleton: str
     """map, reduce, contract, chain or scan."""
@@ -44,27 +51,21 @@ class Schedule:
     """How many tile rows neighbouring blocks cover before they move to the next column."""
     resident: int = 0
     """Persistent blocks for each multiprocessor; 0 gives each tile a block."""
-    warps: int = 4
-    stages: int = 1
-    """How many turns of a loop ahead its loads start. A CPU heeds it for gathered rows."""
-    tma: str = ""
-    """What goes through tensor descriptors where layouts allow: one of `TMA_USES`."""
-    overlap: bool = False
-    """Whether a launch may begin while the one before it drains."""
-    micro: tuple[int, ...] = ()
-    """A CPU's register tile in a product: rows, and vectors in each."""
-    threaded: bool = True
-    """Whether a CPU shares the blocks among its threads."""
     emitter: str = ""
     """The name of the emitter that prints it. With none, Triton does on a GPU and C on a CPU."""
-    cluster: int = 1
-    """Neighbouring blocks that share one copy of an operand."""
-    alternate: bool = False
-    """Whether warp groups take turns at the matrix unit: by tiles, or in a chain by steps."""
-    stream: bool = False
-    """Whether persistent blocks share the last tiles' depth evenly (stream-K)."""
-    delay: bool = False
-    """Whether a chain's second product runs a step late, under the next step's vector work."""
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> Self:
+        """`schedule` as this class, without any options that this class lacks."""
+        if isinstance(schedule, cls):
+            return schedule
+        own = {field.name for field in fields(cls)}
+        return cls(**{name: value for name, value in schedule.chosen().items() if name in own})
+
+    def chosen(self) -> dict[str, Any]:
+        """The fields that differ from their defaults. Records keep these, so defaults are fixed."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
 
     @property
     def is_one_kernel(self) -> bool:
@@ -72,5 +73,35 @@ class Schedule:
         return self.split == 1 and not any(self.staged)
 
     @property
-    def stores_boxes(self) -> bool:
-        return self.tma in ("all", "halves")
+    def structure(self) -> Hashable:
+        """The choices that a cost model ranks least reliably. The tuner tries each early."""
+        mapping = self.skeleton, self.rows, self.cols, self.depth, self.instruction
+        return mapping, self.staged, self.split > 1, self.emitter
+
+    @property
+    def pattern(self) -> Hashable:
+        """The schedule without its sizes. An emitter that refuses one mostly refuses them all."""
+        mapping = self.rows, self.cols, self.depth, bool(self.row_box), bool(self.col_box)
+        return mapping, self.staged, self.split > 1, self.emitter
+
+    def option_problem(self) -> str:
+        """What is wrong with the emitter's options, if anything."""
+        return ""
+
+    def can_join(self, other: Schedule) -> bool:
+        """Whether the options let a kernel share its launch with one under `other`."""
+        return self.emitter == other.emitter
+
+    def as_helper_of(self, main: Schedule) -> Self:
+        """For a pre-pass or a merge: this schedule, with the options that follow `main`'s."""
+        return self
+
+    def zeroed(self, name: str, device: Device) -> tuple[Tensor, ...]:
+        """The emitter's scratch tensors that must be zero when the kernel `name` starts."""
+        return ()
+
+
+def size_problem(*sizes: int) -> str:
+    if min(sizes) < 1:
+        return "its sizes must be positive"
+    return "its tile is too large" if max(sizes) > LARGEST_TILE else ""

@@ -6,7 +6,7 @@ import math
 
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
-from einsmith.lower.schedule import TMA_USES, Schedule
+from einsmith.lower.schedule import LARGEST_TILE, Schedule, size_problem
 from einsmith.lower.staging import MODES, operands
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
@@ -14,13 +14,12 @@ from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 from einsmith.plan.scan import running_fold
 
-_LARGEST_TILE = 1 << 20
 _MOST_COPIES = 1024
 
 
 def validate(group: Group, schedule: Schedule, device: Device) -> None:
     problem = _shape_problem(group, schedule, device) or _skeleton_problem(group, schedule, device)
-    if problem:
+    if problem := problem or schedule.option_problem():
         raise misfit(device, problem)
 
 
@@ -32,13 +31,13 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
     for positions, axes in ((s.rows + s.cols, group.axes), (s.depth, group.reduced)):
         if len(set(positions)) < len(positions) or not set(positions) <= set(range(len(axes))):
             return "it names axes that the kernel does not have"
-    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle, s.warps, s.stages, s.cluster)
-    if min(*sizes, *s.row_box, *s.col_box, *s.micro, s.resident + 1) < 1:
-        return "its sizes must be positive"
+    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle)
+    if problem := size_problem(*sizes, *s.row_box, *s.col_box, s.resident + 1):
+        return problem
     has_dots = s.skeleton in ("contract", "chain")
     largest = max(s.m * s.n, s.m * s.k, s.n * s.k) if has_dots else s.m * s.n * s.k
     largest //= 8 if s.skeleton == "contract" and not device.is_gpu else 1  # done in strips
-    if largest > _LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES or max(sizes) > _LARGEST_TILE:
+    if largest > LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES:
         return "its tile is too large"
     for box, axes_on, size in ((s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n)):
         if box and (len(box) != len(axes_on) or math.prod(box) != size or s.repeat > 1):
@@ -47,7 +46,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         return "it stages operands that the kernel does not have"
     if s.split > 1 and not group.is_splittable:
         return "this reduction cannot be split"
-    return "" if s.tma in TMA_USES else f"tma must be one of {TMA_USES}"
+    return ""
 
 
 def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:

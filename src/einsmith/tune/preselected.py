@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from einsmith.compiler.config import Config, schedule_from
+from einsmith.compiler.config import FIELDS, Config, schedule_from
 from einsmith.compiler.pipeline import Compiler, Move
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
@@ -20,25 +20,11 @@ from einsmith.lower.validate import validate
 
 VERSION = 1
 LENGTH = 8
-PORTABLE = (
-    "m",
-    "n",
-    "k",
-    "flip",
-    "peel",
-    "overlap",
-    "swizzle",
-    "resident",
-    "warps",
-    "stages",
-    "tma",
-    "micro",
-    "emitter",
-    "cluster",
-    "alternate",
-    "stream",
-    "delay",
-)
+_PER_PROGRAM = {
+    *("skeleton", "rows", "cols", "depth", "row_box", "col_box"),
+    *("repeat", "split", "staged", "instruction", "unroll"),
+}
+PORTABLE = tuple(name for name in FIELDS if name not in _PER_PROGRAM)
 """The fields of a schedule that do not refer to one program's axes."""
 
 _HOPELESS = 2.0
@@ -64,9 +50,10 @@ def shipped(compiler: Compiler, default: Config) -> Iterator[Config]:
         for place, (group, own) in enumerate(zip(groups, default.schedules, strict=True)):
             for fields in lists.get(shortlist_key(own.skeleton, dtype), [])[rank : rank + 1]:
                 theirs = schedule_from({"skeleton": own.skeleton, **fields})
-                schedule = replace(own, **{name: getattr(theirs, name) for name in PORTABLE})
+                schedule = replace(theirs, **{name: getattr(own, name) for name in _PER_PROGRAM})
                 space = compiler.space(group)
                 try:
+                    schedule = compiler.typed(schedule)
                     validate(group, schedule, compiler.device)
                     is_promising = space.estimate(schedule) <= _HOPELESS * space.estimate(own)
                 except ProgramError:

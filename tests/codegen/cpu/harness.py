@@ -15,11 +15,11 @@ from einsmith.backends.cpu.build import CBuilder, compiler_command, compiler_fla
 from einsmith.backends.cpu.detect import host_device, host_family
 from einsmith.backends.cpu.driver import CpuDriver
 from einsmith.codegen.cpu.emit import emit
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.devices.profiles import load_profile
 from einsmith.ir.build import TRUE, const
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Axis, Param, Tensor, as_expr
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel, Load
 
 HOST = host_device()
@@ -55,7 +55,7 @@ def load(source, *indices, mask=TRUE, other=0):
 
 
 def kernel(*body, block=None, faults=(), **schedule):
-    return Kernel("test", block or Axis("block", 1), body, Schedule("map", **schedule), faults)
+    return Kernel("test", block or Axis("block", 1), body, CpuSchedule("map", **schedule), faults)
 
 
 def link(made, names, device=HOST, sizes=None, edit=str):

@@ -55,7 +55,8 @@ class Case:
             "stream": False,
             "stages": 3,
         }
-        config = Config("full", (replace(base, **plain | self.schedule),))
+        own = {name: value for name, value in plain.items() if hasattr(base, name)}
+        config = Config("full", (replace(base, **own | self.schedule),))
         return es.op(
             self.text, target=target, providers="native", config=config.to_text(), **self.options
         )

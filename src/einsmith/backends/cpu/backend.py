@@ -23,10 +23,11 @@ class CpuBackend(Backend):
 
     def families(self, device: Device) -> Sequence[Emitter]:
         from einsmith.codegen.cpu.emit import emit
+        from einsmith.codegen.cpu.schedule import CpuSchedule
         from einsmith.codegen.cpu.space import space_for
         from einsmith.codegen.emitter import GENERATED, Emitter
 
-        return [Emitter("", GENERATED, "c", space_for, emit)]
+        return [Emitter("", GENERATED, "c", CpuSchedule, space_for, emit)]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.backends.cpu.build import CBuilder

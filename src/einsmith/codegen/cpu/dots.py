@@ -9,6 +9,7 @@ from einsmith.codegen.cpu.loops import CArray, Fetch, For, HelperCall, Node, Put
 from einsmith.codegen.cpu.micro import Micro, asked_tile, product_function
 from einsmith.codegen.cpu.nests import Nests
 from einsmith.codegen.cpu.proofs import is_implied
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.storage import LINE, TileArray, vector_width
 from einsmith.codegen.sizes import round_up
 from einsmith.devices.device import Device
@@ -19,7 +20,6 @@ from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Apply, Expr, Size, as_expr, ceil_div
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import substitute
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Dot, Tile, TileDim
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
@@ -56,7 +56,7 @@ class Lines:
         return self.line.extent
 
 
-def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, int, int]:
+def register_tile(dot: Dot, schedule: CpuSchedule, device: Device) -> tuple[int, int, int]:
     """The micro-kernel's rows, its vectors in each, and their lanes."""
     m, n = dot.tile.dims
     if dot.instruction in amx.OPCODES:
@@ -69,7 +69,7 @@ def register_tile(dot: Dot, schedule: Schedule, device: Device) -> tuple[int, in
     return min(rows, m.extent, 32), min(vectors, -(-n.extent // width), 8), width
 
 
-def room(dot: Dot, schedule: Schedule, device: Device) -> dict[Tile, tuple[int, ...]]:
+def room(dot: Dot, schedule: CpuSchedule, device: Device) -> dict[Tile, tuple[int, ...]]:
     """The extents that let the micro-kernel run past the ends of its tiles."""
     m, n = dot.tile.dims
     rows, vectors, width = register_tile(dot, schedule, device)
@@ -86,7 +86,7 @@ class DotLowering:
     `prepared` packs the right operand. `multiply` then does some of the rows, or all of them.
     """
 
-    def __init__(self, dot: Dot, a: Expr, b: Expr, schedule: Schedule, nests: Nests) -> None:
+    def __init__(self, dot: Dot, a: Expr, b: Expr, schedule: CpuSchedule, nests: Nests) -> None:
         self.dot, self.nests, self.storage = dot, nests, nests.storage
         self.m, self.n = dot.tile.dims
         self.cols = minimum(dot.cols, self.n.extent)

@@ -14,6 +14,7 @@ from einsmith.codegen.cpu.lowering import FAULT, Lowering
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.operations import grouped
 from einsmith.codegen.cpu.printer import CPrinter
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.names import Names
 from einsmith.codegen.sizes import round_up
 from einsmith.codegen.source import Argument, ErrorFlag, Source
@@ -90,7 +91,7 @@ def _is_threaded(kernel: Kernel) -> bool:
         for step in steps(kernel.body)
         if isinstance(step, Store)
     )
-    return kernel.schedule.threaded and kernel.block.extent != 1 and not unaligned
+    return CpuSchedule.of(kernel.schedule).threaded and kernel.block.extent != 1 and not unaligned
 
 
 def _work(body: tuple[Step, ...]) -> Size:
@@ -139,7 +140,7 @@ def _declarations(arrays: list[CArray]) -> tuple[list[str], int]:
 
 def _sharing(kernel: Kernel) -> str:
     """Threads take runs of blocks as they come free: long ones, if each prefetches for the next."""
-    if kernel.schedule.stages > 1:
+    if CpuSchedule.of(kernel.schedule).stages > 1:
         return "schedule(guided)"
     return "schedule(dynamic, blocks / (threads * 32) + 1)"
 

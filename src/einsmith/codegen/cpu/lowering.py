@@ -12,6 +12,7 @@ from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.nests import Folding, Nests
 from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
 from einsmith.codegen.cpu.prefetch import ahead_of_gathers
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.storage import LINE, ArrayStorage
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, minimum
@@ -33,10 +34,12 @@ class Lowering:
         room: dict[tiles.Tile, tuple[int, ...]] = {}
         for step in tiles.steps(kernel.body):
             if isinstance(step, tiles.Dot):
-                for tile, extents in dots.room(step, kernel.schedule, device).items():
+                for tile, extents in dots.room(
+                    step, CpuSchedule.of(kernel.schedule), device
+                ).items():
                     owner = shared.get(tile, tile)
                     room[owner] = tuple(map(max, extents, room.get(owner, extents)))
-        self.schedule = kernel.schedule
+        self.schedule = CpuSchedule.of(kernel.schedule)
         self.grid = [step.axis for step in kernel.body if isinstance(step, tiles.Bind)]
         self.library = HelperLibrary(device)
         self.storage = ArrayStorage(device, names, room, shared)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.operations import wrapping
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import DType
-from einsmith.lower.schedule import Schedule
 
 _TURN = 8
 """The terms between prefetches: half a cache line of float32."""
@@ -44,7 +44,7 @@ class Micro:
         return self.instruction == "vnni" and not self.builtin
 
 
-def asked_tile(schedule: Schedule) -> tuple[int, int] | None:
+def asked_tile(schedule: CpuSchedule) -> tuple[int, int] | None:
     """The register tile's rows and its vectors in each, where the schedule gives them."""
     match schedule.micro:
         case ():

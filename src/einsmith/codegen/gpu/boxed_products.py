@@ -8,17 +8,19 @@ from dataclasses import replace
 from einsmith.codegen.gpu.product_layout import box_sides
 from einsmith.codegen.gpu.product_space import GpuProductSpace
 from einsmith.codegen.gpu.product_work import ProductWork
+from einsmith.codegen.gpu.schedule import TmaScheduleT
 from einsmith.codegen.gpu.vector_space import VectorSpace
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import Contraction
 
 
-class BoxedProducts(GpuProductSpace):
-    def __init__(self, found: Contraction, vector: VectorSpace, work: ProductWork) -> None:
+class BoxedProducts(GpuProductSpace[TmaScheduleT]):
+    def __init__(
+        self, found: Contraction, vector: VectorSpace[TmaScheduleT], work: ProductWork
+    ) -> None:
         super().__init__(found, vector, work.instruction, work.dtype)
         self.has_boxes = "tma" in self.device.features
 
-    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
+    def _variants(self, structure: TmaScheduleT) -> Iterator[TmaScheduleT]:
         """Flat dims, and boxes for each dim that then reaches the copy engine."""
         s = replace(structure, tma="all" * self.has_boxes, overlap="pdl" in self.device.features)
         yield s
@@ -29,7 +31,7 @@ class BoxedProducts(GpuProductSpace):
             if gains:
                 yield replace(s, row_box=(1,) * (True in gains), col_box=(1,) * (False in gains))
 
-    def _resized(self, s: Schedule, m: int, n: int, k: int) -> Schedule:
+    def _resized(self, s: TmaScheduleT, m: int, n: int, k: int) -> TmaScheduleT:
         layout = self._layout(s)
         least = [16 if layout.store_dim == dim else 1 for dim in (0, 1)]
         row_box = box_sides(layout.rows, m, least[0]) if s.row_box else ()

@@ -1,9 +1,10 @@
-"""How much work a chain is, for any family's schedules."""
+"""How much work a chain is, for any emitter's schedules."""
 
 from __future__ import annotations
 
 from einsmith.codegen.access import positions
 from einsmith.codegen.gpu.machine import tiles
+from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
 from einsmith.lower.masks import edges
@@ -26,11 +27,11 @@ class ChainWork:
         is_single = len(group.reduced) == 1
         self.edges = len(edges(self.passes[0], group.reduced[0])) if is_single else 0
 
-    def structures(self) -> list[Schedule]:
+    def structures(self, schedule_type: type[GpuScheduleT]) -> list[GpuScheduleT]:
         """Schedules without sizes: the innermost row axis on the dim, and all of them."""
         group, rows = self.group, self.found.rows
         return [
-            Schedule(
+            schedule_type(
                 "chain",
                 positions(own, group.axes),
                 positions(group.wide, group.axes),

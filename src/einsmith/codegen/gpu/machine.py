@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.ir.expr import ceil_pow2
-from einsmith.lower.schedule import Schedule
 
 LAUNCH = 1.5e-6
 LATENCY = 0.7e-6
@@ -42,7 +42,7 @@ def resident_blocks(device: Device, warps: int, registers: float, shared: float)
     return int(min(_MOST_THREADS // threads, _MOST_BLOCKS, by_registers, by_memory))
 
 
-def scaled(schedule: Schedule, *fields: str) -> Iterator[Schedule]:
+def scaled(schedule: GpuScheduleT, *fields: str) -> Iterator[GpuScheduleT]:
     """The schedule with each field doubled, and halved."""
     for field in fields:
         value = getattr(schedule, field)

@@ -7,17 +7,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Generic
 
 from einsmith.codegen.access import positions
 from einsmith.codegen.gpu.machine import scaled, tiles
 from einsmith.codegen.gpu.product_layout import ProductLayout, layout_of, shifted_axes
+from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.codegen.gpu.vector_layout import Axes
 from einsmith.codegen.gpu.vector_space import VectorSpace
 from einsmith.devices.instructions import Instruction
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Read, ceil_pow2
 from einsmith.ir.walk import find
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.group import points
@@ -27,14 +28,18 @@ _STRUCTURES = 10
 _TILES_EACH = 12
 
 
-class GpuProductSpace(ABC):
+class GpuProductSpace(ABC, Generic[GpuScheduleT]):
     """A structure is a schedule without sizes. The best few are each given many tiles."""
 
     has_boxes = False
     """Whether operands can come through a copy engine."""
 
     def __init__(
-        self, found: Contraction, vector: VectorSpace, instruction: Instruction, dtype: DType
+        self,
+        found: Contraction,
+        vector: VectorSpace[GpuScheduleT],
+        instruction: Instruction,
+        dtype: DType,
     ) -> None:
         self.group, self.device = vector.group, vector.device
         self.found, self.vector = found, vector
@@ -42,44 +47,44 @@ class GpuProductSpace(ABC):
         self._layouts: dict[object, ProductLayout] = {}
 
     @abstractmethod
-    def _seconds(self, s: Schedule, layout: ProductLayout) -> float: ...
+    def _seconds(self, s: GpuScheduleT, layout: ProductLayout) -> float: ...
 
     @abstractmethod
-    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
-        """The structure with the family's own options."""
+    def _variants(self, structure: GpuScheduleT) -> Iterator[GpuScheduleT]:
+        """The structure with the emitter's own options."""
 
     @abstractmethod
-    def _probes(self, structure: Schedule) -> Iterator[Schedule]:
+    def _probes(self, structure: GpuScheduleT) -> Iterator[GpuScheduleT]:
         """A few tiles, by which to judge the structure."""
 
     @abstractmethod
-    def _sized(self, structure: Schedule) -> Iterator[Schedule]: ...
+    def _sized(self, structure: GpuScheduleT) -> Iterator[GpuScheduleT]: ...
 
     @abstractmethod
-    def _near(self, s: Schedule) -> list[Schedule]: ...
+    def _near(self, s: GpuScheduleT) -> list[GpuScheduleT]: ...
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: GpuScheduleT) -> list[GpuScheduleT]:
         if s.skeleton != "contract":
             return self.vector.neighbours(s)
         return [each for each in self._near(s) if self.estimate(each) < 3.5 * self.estimate(s)]
 
-    def _layout(self, s: Schedule) -> ProductLayout:
+    def _layout(self, s: GpuScheduleT) -> ProductLayout:
         key = s.rows, s.cols, s.depth, s.staged, bool(s.row_box), bool(s.col_box), s.unroll
         if key not in self._layouts:
             self._layouts[key] = layout_of(self.group, s, self.dtype.itemsize, self.has_boxes)
         return self._layouts[key]
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: GpuScheduleT) -> float:
         if s.skeleton != "contract":
             return self.vector.estimate(s)
         return self._seconds(s, self._layout(s))
 
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[GpuScheduleT]:
         narrowest = min(map(points, (self.found.rows, self.found.cols, self.group.reduced)))
         has_rival = narrowest <= 16 or not self.instruction.is_matrix_unit
         return self._tiled() + (self.vector.candidates() if has_rival else [])
 
-    def _tiled(self) -> list[Schedule]:
+    def _tiled(self) -> list[GpuScheduleT]:
         structures = dict.fromkeys(self._structures())
         ranked = sorted(structures, key=lambda s: min(map(self.estimate, self._probes(s))))
         # The model errs most about pre-passes, so each choice of them is tried at least once.
@@ -91,11 +96,11 @@ class GpuProductSpace(ABC):
             found += [s for s in best if s.split == 1][:1]
         return found
 
-    def _structures(self) -> Iterator[Schedule]:
+    def _structures(self) -> Iterator[GpuScheduleT]:
         group = self.group
         for mapping in self._promising(mappings(self.found)):
             for rows, cols in ((mapping.rows, mapping.cols), (mapping.cols, mapping.rows)):
-                base = Schedule(
+                base = self.vector.schedule_type(
                     "contract",
                     positions(rows, group.axes),
                     positions(cols, group.axes),
@@ -105,7 +110,7 @@ class GpuProductSpace(ABC):
                 for staged in self._stagings(base):
                     yield from self._variants(replace(base, staged=staged if any(staged) else ()))
 
-    def _stagings(self, base: Schedule) -> Iterator[tuple[str, ...]]:
+    def _stagings(self, base: GpuScheduleT) -> Iterator[tuple[str, ...]]:
         modes = []
         for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
             is_turned = feed.is_across and self.instruction.needs_contiguous_depth
@@ -118,7 +123,7 @@ class GpuProductSpace(ABC):
         return itertools.islice(itertools.product(*modes), 27)
 
     def _promising(self, every: list[Mapping]) -> list[Mapping]:
-        """Lanes that end on the innermost loop, and the depths that waste least."""
+        """Tile dimensions that end on the innermost loop, and the depths that waste least."""
         least = self.instruction.shape[2]
         shifted = {axis for read in find(Read, *self.group.folds) for axis in shifted_axes(read)}
 
@@ -146,7 +151,7 @@ class GpuProductSpace(ABC):
         is_shared = any(r.free & set(mapping.depth) and not r.free & outside for r in reads)
         return points(outside) if is_shared and points(outside) <= 8 else 1
 
-    def _tile_sizes_near(self, s: Schedule) -> list[tuple[int, int, int]]:
+    def _tile_sizes_near(self, s: GpuScheduleT) -> list[tuple[int, int, int]]:
         layout = self._layout(s)
         sizes = [(each.m, each.n, each.k) for each in scaled(s, "m", "n", "k")]
         sizes += [(s.m * 2, s.n // 2, s.k), (s.m // 2, s.n * 2, s.k)]

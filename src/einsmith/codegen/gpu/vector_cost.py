@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import compress
 
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
+from einsmith.codegen.gpu.schedule import GpuSchedule
 from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Stream, VectorLayout
 from einsmith.devices.device import Device
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group
 from einsmith.plan.rescale import in_passes
@@ -48,7 +48,7 @@ class Walk:
     """How many of those lie in one run."""
 
 
-def run_length(stream: Stream, s: Schedule) -> int:
+def run_length(stream: Stream, s: GpuSchedule) -> int:
     side = (s.m * s.repeat, s.n, s.k)[stream.dim]
     return min(side, stream.length)
 
@@ -64,7 +64,7 @@ class VectorCost:
         self.outer_work = operations(*group.expressions) + 2
         self.passes = max(len(in_passes(group.folds)) + group.sweeps, 1)
 
-    def seconds(self, s: Schedule, layout: VectorLayout) -> float:
+    def seconds(self, s: GpuSchedule, layout: VectorLayout) -> float:
         device, folds = self.device, len(self.group.folds)
         blocks, steps = layout.blocks(s), layout.steps(s)
         rounds = 1 if steps == 1 else self.passes
@@ -99,7 +99,7 @@ class VectorCost:
         return LAUNCH + _COPY_PASSES * size / self.device.bandwidth
 
     def _demand(
-        self, s: Schedule, layout: VectorLayout, steps: int, rounds: int
+        self, s: GpuSchedule, layout: VectorLayout, steps: int, rounds: int
     ) -> tuple[list[float], Demand]:
         """A thread's elements along each dim, and what the block's accesses ask for."""
         (shape, neighbours), demand = self._thread_shape(s, layout), Demand()
@@ -115,7 +115,7 @@ class VectorCost:
             self._add(demand, stream, s, walk, steps, rounds)
         return shape, demand
 
-    def _thread_shape(self, s: Schedule, layout: VectorLayout) -> tuple[list[float], int]:
+    def _thread_shape(self, s: GpuSchedule, layout: VectorLayout) -> tuple[list[float], int]:
         """A thread's elements along each dim, and how many of them are neighbours in memory."""
         threads, sides = s.warps * self.device.warp, (s.m, s.n, s.k)
         itemsize = layout.streams[0].itemsize if layout.streams else 4
@@ -127,7 +127,7 @@ class VectorCost:
             step = 1 if sides[dim] > 1 else step
         return shape, width
 
-    def _arithmetic(self, s: Schedule, shape: list[float], steps: int, rounds: int) -> float:
+    def _arithmetic(self, s: GpuSchedule, shape: list[float], steps: int, rounds: int) -> float:
         """A thread's instructions, apart from loads and stores."""
         outer_steps = steps if self.group.sweeps or self.is_scan else 1
         each = self.inner_work * steps + self.outer_work * outer_steps
@@ -139,7 +139,7 @@ class VectorCost:
         return count
 
     def _add(
-        self, demand: Demand, stream: Stream, s: Schedule, walk: Walk, steps: int, rounds: int
+        self, demand: Demand, stream: Stream, s: GpuSchedule, walk: Walk, steps: int, rounds: int
     ) -> None:
         count = math.prod(compress((s.m, s.n, s.k), stream.moves))
         copies = (s.repeat + stream.slides - 1) / stream.slides if stream.moves[ROWS] else 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Generic
 
 from einsmith.codegen.access import (
     accesses,
@@ -19,12 +20,12 @@ from einsmith.codegen.gpu.machine import (
     powers,
     scaled,
 )
+from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.codegen.gpu.vector_cost import VectorCost
 from einsmith.codegen.gpu.vector_layout import ROWS, Axes, VectorLayout, layout_of, without
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
 from einsmith.ir.factors import has_reuse
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.group import Group, points
 from einsmith.plan.scan import running_fold
@@ -37,35 +38,38 @@ _LONGEST_ROW = 1 << 15
 _FEW_SHARERS = 16
 
 
-class VectorSpace:
+class VectorSpace(Generic[GpuScheduleT]):
     """A choice of dims is a schedule without sizes; each is given its best few tiles."""
 
-    def __init__(self, group: Group, device: Device, cost: VectorCost) -> None:
+    def __init__(
+        self, group: Group, device: Device, cost: VectorCost, schedule_type: type[GpuScheduleT]
+    ) -> None:
+        self.schedule_type = schedule_type
         self.group, self.device, self.cost = group, device, cost
         self.accesses = accesses(group)
         self.scan = running_fold(group.folds[0]) if group.kind == "scan" else None
         self.axes = without(group.axes, (self.scan.axis,) if self.scan else ())
         self._layouts: dict[object, VectorLayout] = {}
 
-    def _layout(self, s: Schedule) -> VectorLayout:
+    def _layout(self, s: GpuScheduleT) -> VectorLayout:
         key = s.rows, s.cols, s.depth, s.staged
         if key not in self._layouts:
             self._layouts[key] = layout_of(self.group, s, self.scan.axis if self.scan else None)
         return self._layouts[key]
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: GpuScheduleT) -> float:
         return self.cost.seconds(s, self._layout(s))
 
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[GpuScheduleT]:
         found = []
         for mapping in dict.fromkeys(self._choices()):
             best = sorted(self._sized(mapping), key=self.estimate)
             found += best[:12] + [s for s in best if s.split == 1][:1]
         return found
 
-    def _mapping(self, rows: Axes, cols: Axes, depth: Axes = (), unroll: int = 1) -> Schedule:
+    def _mapping(self, rows: Axes, cols: Axes, depth: Axes = (), unroll: int = 1) -> GpuScheduleT:
         group = self.group
-        return Schedule(
+        return self.schedule_type(
             group.kind,
             positions(rows, group.axes),
             positions(cols, group.axes),
@@ -73,7 +77,7 @@ class VectorSpace:
             unroll=unroll,
         )
 
-    def _choices(self) -> Iterator[Schedule]:
+    def _choices(self) -> Iterator[GpuScheduleT]:
         group, axes = self.group, self.axes
         if not self.accesses:
             yield self._mapping((), axes[-1:], group.reduced if group.folds else ())
@@ -113,7 +117,7 @@ class VectorSpace:
         if self.scan and axes:
             yield self._mapping((), cols, unroll=8)
 
-    def _map_choices(self, lead: Read, heavy: Read) -> Iterator[Schedule]:
+    def _map_choices(self, lead: Read, heavy: Read) -> Iterator[GpuScheduleT]:
         axes = self.axes
         even = run(lead, axes, self.accesses) or axes[-1:]
         for cols in (even, run(lead, axes) or even):
@@ -131,7 +135,7 @@ class VectorSpace:
         if sideways and self.group.folds:
             yield self._mapping((sideways[-1],), even)
 
-    def _staged(self, mapping: Schedule, mode: str, inner: Axes) -> Schedule:
+    def _staged(self, mapping: GpuScheduleT, mode: str, inner: Axes) -> GpuScheduleT:
         """The same, with a copy of each reused operand that does not run along `inner`."""
         visits = points(self.group.axes) * points(self.group.reduced)
 
@@ -143,7 +147,7 @@ class VectorSpace:
         modes = tuple(mode * needs_copy(main_read(each)) for each in operands(self.group))
         return replace(mapping, staged=modes) if any(modes) else mapping
 
-    def _sized(self, mapping: Schedule) -> Iterator[Schedule]:
+    def _sized(self, mapping: GpuScheduleT) -> Iterator[GpuScheduleT]:
         layout = self._layout(mapping)
         rows, cols, depth = layout.rows, layout.cols, layout.depth
         repeats = self._repeats(mapping)
@@ -165,7 +169,7 @@ class VectorSpace:
         shares = (1, 4, 8) if len(repeats) > 1 else (4, 16, 32)
         return sorted({min(max(size // (self.device.warp * each), 1), 16) for each in shares})
 
-    def _repeats(self, mapping: Schedule) -> list[int]:
+    def _repeats(self, mapping: GpuScheduleT) -> list[int]:
         """Copies pay where neighbouring rows share loads, or the rows are too few for a dim."""
         if not mapping.rows or self.scan:
             return [1]
@@ -178,7 +182,7 @@ class VectorSpace:
             return [1, *(each for each in even if each * mapping.unroll <= 512)]
         return [1]
 
-    def _splits(self, schedule: Schedule) -> Iterator[Schedule]:
+    def _splits(self, schedule: GpuScheduleT) -> Iterator[GpuScheduleT]:
         yield schedule
         layout = self._layout(schedule)
         blocks, steps = layout.blocks(schedule), layout.steps(schedule)
@@ -188,14 +192,14 @@ class VectorSpace:
                 schedule, split=min(wanted // blocks, steps // 2, 256 if self.scan else 1024)
             )
 
-    def _is_looped(self, s: Schedule) -> bool:
+    def _is_looped(self, s: GpuScheduleT) -> bool:
         return self._layout(s).steps(replace(s, split=1)) > 1
 
-    def _options(self, s: Schedule) -> list[Schedule]:
-        """The neighbours that only one family has."""
+    def _options(self, s: GpuScheduleT) -> list[GpuScheduleT]:
+        """The neighbours that only one emitter has."""
         return []
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: GpuScheduleT) -> list[GpuScheduleT]:
         fields = [name for name, axes in (("m", s.rows), ("n", s.cols), ("k", s.depth)) if axes]
         near = [*scaled(s, *fields, "warps"), *self._options(s)]
         near += [

@@ -17,8 +17,8 @@ from einsmith.codegen.hopper.budget import (
     slowest,
     widest_product,
 )
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.ir.expr import ceil_pow2
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.group import points
 
 _CREWS = ((1, 1), (2, 1), (3, 1), (2, 2))
@@ -38,10 +38,12 @@ ENDING = 0.248
 
 
 class HopperChains(MatrixChainWork):
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[HopperSchedule]:
         group, found = self.group, []
         n = min(max(ceil_pow2(points(group.wide)), 16), 256) if group.wide else 1
-        for structure, (groups, slabs), k in itertools.product(self.structures(), _CREWS, _DEPTHS):
+        for structure, (groups, slabs), k in itertools.product(
+            self.structures(HopperSchedule), _CREWS, _DEPTHS
+        ):
             if k < 2 * max(points(group.reduced), 32):
                 s = replace(
                     structure,
@@ -58,7 +60,7 @@ class HopperChains(MatrixChainWork):
                     found.append(replace(s, delay=delay, stages=stages))
         return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:40]
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: HopperSchedule) -> float:
         device, groups = self.device, s.warps // GROUP_WARPS
         wide, scores = s.n * len(self.found.wide), len(self.found.scores)
         registers = s.m * (wide + s.k * (scores + 0.5 * s.delay)) / (32 * s.warps) + OTHER_REGISTERS
@@ -78,7 +80,7 @@ class HopperChains(MatrixChainWork):
         busy = tiles(self.blocks(s), device.units) * (steps * step + ENDING * LATENCY)
         return slowest(busy, self.bytes / device.bandwidth) + LAUNCH + LATENCY
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: HopperSchedule) -> list[HopperSchedule]:
         near = [replace(s, alternate=not s.alternate), replace(s, cluster=3 - s.cluster)]
         near += [replace(s, peel=not s.peel), replace(s, overlap=not s.overlap)]
         near += [replace(s, delay=not s.delay)] * bool(self.group.wide)

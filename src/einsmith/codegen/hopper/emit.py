@@ -10,6 +10,7 @@ from einsmith.codegen.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WA
 from einsmith.codegen.hopper.consumer import Consumer
 from einsmith.codegen.hopper.pipeline import Pipeline, PipelineLoop
 from einsmith.codegen.hopper.producer import copy_boxes, gather_patch, produce
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.turns import each_tile
 from einsmith.codegen.hopper.writer import Writer, header
 from einsmith.codegen.source import Descriptor, Source
@@ -33,7 +34,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
     out.lines += roles
     names = [
         "pipeline",
-        *["stream"] * kernel.schedule.stream,
+        *["stream"] * HopperSchedule.of(kernel.schedule).stream,
         *["runs", "patch"] * bool(pipeline.window),
     ]
     warps, blocks = (

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.hopper.chain_space import HopperChains
 from einsmith.codegen.hopper.emit import emit
 from einsmith.codegen.hopper.pipeline import WINDOW, Pipeline
 from einsmith.codegen.hopper.product_space import HopperProducts
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.skinny import emit as skinny
+from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.codegen.hopper.skinny.space import SkinnySpace
 from einsmith.codegen.hopper.window_space import WindowSpace
 from einsmith.codegen.space import Space
@@ -26,7 +29,7 @@ from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 
 
-def _pipeline_space(group: Group, device: Device) -> Space | None:
+def _pipeline_space(group: Group, device: Device) -> Space[Any] | None:
     links = chain(group) if group.kind == "chain" else None
     found = links or contraction(group)
     choices = [usable(product, device, group.tf32) for product in found.products] if found else []
@@ -38,8 +41,8 @@ def _pipeline_space(group: Group, device: Device) -> Space | None:
 
 
 def _half_space(
-    make: Callable[[Group, Device, Contraction], Space], group: Group, device: Device
-) -> Space | None:
+    make: Callable[[Group, Device, Contraction], Space[Any]], group: Group, device: Device
+) -> Space[Any] | None:
     """For a contraction of 16-bit operands."""
     found = contraction(group) if group.kind != "chain" else None
     choices = [usable(product, device, group.tf32) for product in found.products] if found else []
@@ -60,13 +63,19 @@ _fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, devic
 _fits_skinny = partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes)
 
 _PIPELINE = Emitter(
-    "hopper", "native", "cuda", _pipeline_space, emit, _fits_pipeline, is_pipeline=True
+    "hopper", "native", "cuda", HopperSchedule, _pipeline_space, emit, _fits_pipeline
 )
 
 SPECIALISTS = (
     _PIPELINE,
     replace(_PIPELINE, name=WINDOW, space_for=partial(_half_space, WindowSpace)),
     Emitter(
-        "skinny", "native", "cuda", partial(_half_space, SkinnySpace), skinny.emit, _fits_skinny
+        "skinny",
+        "native",
+        "cuda",
+        SkinnySchedule,
+        partial(_half_space, SkinnySpace),
+        skinny.emit,
+        _fits_skinny,
     ),
 )

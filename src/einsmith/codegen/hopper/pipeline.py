@@ -19,6 +19,7 @@ from einsmith.codegen.hopper.budget import (
 )
 from einsmith.codegen.hopper.panels import Operand, unfit
 from einsmith.codegen.hopper.patch import Patch
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
@@ -123,8 +124,11 @@ class Pipeline:
     """A team of warp groups shares a tile by rows. Two teams take alternate tiles."""
 
     def __init__(self, kernel: Kernel, device: Device) -> None:
-        self.kernel, self.device, self.schedule = kernel, device, kernel.schedule
-        s, self.dots = kernel.schedule, [d for d in tile.steps(kernel.body) if isinstance(d, Dot)]
+        self.kernel, self.device, self.schedule = kernel, device, HopperSchedule.of(kernel.schedule)
+        s, self.dots = (
+            HopperSchedule.of(kernel.schedule),
+            [d for d in tile.steps(kernel.body) if isinstance(d, Dot)],
+        )
         self.is_chain = s.skeleton == "chain"
         self.teams = 2 if s.alternate and not self.is_chain else 1
         self.groups = s.warps // GROUP_WARPS

@@ -23,8 +23,8 @@ from einsmith.codegen.hopper.budget import (
     slowest,
     widest_product,
 )
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.devices.device import Device
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.group import Group
 from einsmith.plan.roofline import rate
@@ -59,35 +59,37 @@ START = 0.568
 HANDING_OVER = 12.0
 
 
-class HopperProducts(BoxedProducts):
+class HopperProducts(BoxedProducts[HopperSchedule]):
     """The mappings and pre-passes under which the copy engine feeds every operand."""
 
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
         self.work = ProductWork(group, device, found)
-        super().__init__(found, VectorSpace(group, device, VectorCost(group, device)), self.work)
+        super().__init__(
+            found, VectorSpace(group, device, VectorCost(group, device), HopperSchedule), self.work
+        )
 
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[HopperSchedule]:
         return [s for s in self._tiled() if math.isfinite(self.estimate(s))]
 
-    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
+    def _variants(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         for s in super()._variants(structure):
             needs_depth = self.instruction.needs_contiguous_depth
             feeds = self._layout(s).feeds
             if all(f.is_boxed and not f.work and not (f.is_across and needs_depth) for f in feeds):
                 yield replace(s, unroll=1)
 
-    def _probes(self, structure: Schedule) -> Iterator[Schedule]:
+    def _probes(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         k = min(
             self._depths(structure), key=lambda k: tiles(self._layout(structure).depth, k) * (k + 8)
         )
         for m, n, warps in ((64, 64, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8)):
             yield replace(self._resized(structure, m, n, k), warps=warps, stages=3)
 
-    def _depths(self, s: Schedule) -> list[int]:
+    def _depths(self, s: HopperSchedule) -> list[int]:
         itemsize = self.dtype.itemsize
         return powers(32 // itemsize, 256 // itemsize, self._layout(s).depth)[-3:]
 
-    def _shapes(self, s: Schedule) -> Iterator[Schedule]:
+    def _shapes(self, s: HopperSchedule) -> Iterator[HopperSchedule]:
         """Every arrangement of warp groups, with each tile that its registers hold."""
         layout = self._layout(s)
         rows, cols = math.prod(layout.rows), math.prod(layout.cols)
@@ -107,13 +109,13 @@ class HopperProducts(BoxedProducts):
             if self._has_registers(shape):
                 yield shape
 
-    def _has_registers(self, s: Schedule) -> bool:
+    def _has_registers(self, s: HopperSchedule) -> bool:
         held = s.m * s.n * len(self.found.products) // (32 * s.warps)
         held += float8_piece(s.n) // 2 * self.work.promotes
         is_narrow = s.n <= widest_product(_consumers(s))
         return is_narrow and held + OTHER_REGISTERS <= REGISTERS[_consumers(s)][1]
 
-    def _sized(self, structure: Schedule) -> Iterator[Schedule]:
+    def _sized(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         layout, units = self._layout(structure), self.device.units
         for shape, k in itertools.product(self._shapes(structure), self._depths(structure)):
             tile = self._filled(replace(shape, k=k))
@@ -124,16 +126,16 @@ class HopperProducts(BoxedProducts):
             if parts > 1 and not tile.alternate:
                 yield self._filled(replace(tile, split=parts))
 
-    def _filled(self, s: Schedule) -> Schedule:
+    def _filled(self, s: HopperSchedule) -> HopperSchedule:
         """With as many stages as fit and can be used."""
         layout = self._layout(s)
         steps = layout.steps(s) * tiles(layout.blocks(s), self.device.units)
         return replace(s, stages=max(min(self._room(s), steps, _MOST_STAGES), 2))
 
-    def _room(self, s: Schedule) -> int:
+    def _room(self, s: HopperSchedule) -> int:
         return int(ring_room(self.device, _consumers(s)) // sum(self._fetches(s)))
 
-    def _orders(self, s: Schedule) -> Iterator[Schedule]:
+    def _orders(self, s: HopperSchedule) -> Iterator[HopperSchedule]:
         """Alone, and in clusters where neighbouring tiles pair off down a band or along a row."""
         rows, cols = self._layout(s).grid(s)
         is_large = self._layout(s).blocks(s) > 2 * self.device.units and min(rows, cols) >= _BAND
@@ -144,13 +146,13 @@ class HopperProducts(BoxedProducts):
         if cols % 2 == 0 and (rows % 2 or s.m > s.n):
             yield replace(s, swizzle=1, cluster=2)
 
-    def _fetches(self, s: Schedule) -> tuple[float, float]:
+    def _fetches(self, s: HopperSchedule) -> tuple[float, float]:
         """A step's bytes for the rows' side and for the columns'."""
         feeds = self._layout(s).feeds
         row, col = (sum(f.itemsize for f in feeds if f.is_row is side) for side in (True, False))
         return row * s.m * s.k, col * s.n * s.k
 
-    def _seconds(self, s: Schedule, layout: ProductLayout) -> float:
+    def _seconds(self, s: HopperSchedule, layout: ProductLayout) -> float:
         device, work = self.device, self.work
         if _consumers(s) not in REGISTERS or not self._has_registers(s) or s.stages > self._room(s):
             return math.inf
@@ -170,7 +172,7 @@ class HopperProducts(BoxedProducts):
         moving = MOVING * work.bytes / device.bandwidth
         return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * work.passes(s, layout)
 
-    def _step(self, s: Schedule, layout: ProductLayout) -> float:
+    def _step(self, s: HopperSchedule, layout: ProductLayout) -> float:
         device, work = self.device, self.work
         operations = 2 * s.m * s.n * s.k * work.products * device.units
         multiplying = MULTIPLYING * operations / rate(self.instruction, self.dtype, device)
@@ -190,7 +192,7 @@ class HopperProducts(BoxedProducts):
         waiting = WAITING * LATENCY / ahead
         return slowest(multiplying, fetching, waiting) + STEP_CYCLES / clock(device)
 
-    def _near(self, s: Schedule) -> list[Schedule]:
+    def _near(self, s: HopperSchedule) -> list[HopperSchedule]:
         shapes = [
             self._filled(shape)
             for shape in self._shapes(s)
@@ -211,5 +213,5 @@ class HopperProducts(BoxedProducts):
         return near
 
 
-def _consumers(s: Schedule) -> int:
+def _consumers(s: HopperSchedule) -> int:
     return s.warps // GROUP_WARPS * (1 + s.alternate)

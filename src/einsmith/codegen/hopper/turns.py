@@ -11,7 +11,6 @@ from einsmith.ir.dtypes import FLOAT32, INT32, INT64
 from einsmith.ir.expr import Tensor, as_expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import hint
-from einsmith.lower.kernels import stream_flags
 
 
 @contextmanager
@@ -46,7 +45,7 @@ def join_shares(pipeline: Pipeline, out: Writer, totals: list[str]) -> None:
     """The block with a tile's first steps hands its sums to the next, which finishes the tile."""
     kernel, s, device = pipeline.kernel, pipeline.schedule, pipeline.device
     sums = Tensor.dense(f"{kernel.name} shares", FLOAT32, (device.units, len(totals), s.m * s.n))
-    data, flags = (out.scratch(each) for each in (sums, stream_flags(kernel.name, s, device)))
+    data, flags = (out.scratch(each) for each in (sums, s.stream_flags(kernel.name, device)))
     each = s.m * s.n // s.warps
 
     def slot(block: str) -> str:

@@ -17,10 +17,10 @@ from einsmith.codegen.hopper.budget import (
     slowest,
     window_registers,
 )
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Read
 from einsmith.ir.linear import Linear, known_factor
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands, plain_read
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import operations, size_in_bytes, traffic
@@ -71,11 +71,11 @@ class WindowSpace:
         self.bytes, self.epilogue = traffic(group), operations(*group.expressions)
         self._output = accesses(group)[0]
 
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[HopperSchedule]:
         found = [s for structure in self._structures() for s in self._sized(structure)]
         return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:40]
 
-    def _structures(self) -> Iterator[Schedule]:
+    def _structures(self) -> Iterator[HopperSchedule]:
         group, window, filters = self.group, self.window, self.filters
         if window is None or filters is None:
             return
@@ -90,7 +90,7 @@ class WindowSpace:
                 all(isinstance(axis.extent, int) for axis in taps[-count:])
                 and 1 < points(taps[-count:]) <= _MOST_TAPS
             ):
-                yield Schedule(
+                yield HopperSchedule(
                     "contract",
                     positions(self.rows, group.axes),
                     positions(self.cols, group.axes),
@@ -114,7 +114,7 @@ class WindowSpace:
             found.add(tuple(reversed(box)))
         return {box for box in found if math.prod(box) >= 16}
 
-    def _sized(self, structure: Schedule) -> Iterator[Schedule]:
+    def _sized(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         columns, depth = points(self.cols), points(self.group.reduced[at] for at in structure.depth)
         ns = [n for n in _COLUMNS if n < columns * 2 or n == _COLUMNS[0]][-3:]
         ks = [k for k in (16, 32, 64) if k < depth * 2 or k == 16]
@@ -132,14 +132,14 @@ class WindowSpace:
                 )
                 yield replace(s, stages=max(min(self._room(s), _MOST_STAGES), 2))
 
-    def _written_out(self, s: Schedule) -> set[Axis]:
+    def _written_out(self, s: HopperSchedule) -> set[Axis]:
         looped = [axis for at, axis in enumerate(self.group.reduced) if at not in s.depth]
         return next(
             (set(looped[at:]) for at in range(len(looped)) if points(looped[at:]) <= s.unroll),
             set(),
         )
 
-    def _points(self, s: Schedule) -> int:
+    def _points(self, s: HopperSchedule) -> int:
         """In the patch, with its margins and what rounding them out adds."""
         assert self.window is not None
         sides = dict(zip(self.rows, s.row_box, strict=True))
@@ -156,7 +156,7 @@ class WindowSpace:
             total *= reach + 1 + 6 * (step == 1)
         return total
 
-    def _room(self, s: Schedule) -> int:
+    def _room(self, s: HopperSchedule) -> int:
         slot = (
             2 * s.k * (self._points(s) + 9)
             + 1024
@@ -164,14 +164,14 @@ class WindowSpace:
         )
         return ring_room(self.device, 2) // slot
 
-    def _read_width(self, read: Read, s: Schedule) -> int:
+    def _read_width(self, read: Read, s: HopperSchedule) -> int:
         """The terms that one of the gather's reads takes."""
         factor = math.gcd(*(known_factor(step) for step in read.tensor.strides if step != 1))
         if len(s.depth) == 1 and stride(read, self.group.reduced[s.depth[0]]) == 1:
             return math.gcd(factor, 8)
         return math.gcd(factor, 4) if len(s.depth) == 1 or stride(read, self.rows[-1]) == 1 else 1
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: HopperSchedule) -> float:
         device, group = self.device, self.group
         if len(s.row_box) != len(self.rows) or self.window is None or self.filters is None:
             return math.inf
@@ -206,7 +206,7 @@ class WindowSpace:
         start = LAUNCH + START * LATENCY + copying * any(s.staged)
         return slowest(busy, self.bytes / device.bandwidth) + start
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: HopperSchedule) -> list[HopperSchedule]:
         sized = [each for each in self._sized(s) if 0.45 <= each.m / s.m <= 2.2]
         near = sorted(sized, key=self.estimate)[:20]
         near += [replace(s, stages=stages) for stages in (s.stages - 1, s.stages + 1) if stages > 1]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.hopper.instructions import Copy, Wgmma
+from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.names import bare
 from einsmith.codegen.simt.dialect import BufferParameter
 from einsmith.codegen.simt.dialects import cuda
@@ -81,7 +82,8 @@ class Writer(ScalarPrinter):
         """The finished kernel, whose body is `lines`."""
         kernel, name = self.kernel, self.names.fresh(f"{self.kernel.name}_kernel")
         arguments = sorted(self.parameters, key=lambda argument: isinstance(argument, Expr))
-        cluster = " __cluster_dims__(2)" * (kernel.schedule.cluster > 1)
+        s = HopperSchedule.of(kernel.schedule)
+        cluster = " __cluster_dims__(2)" * (s.cluster > 1)
         heading = f'extern "C" __global__ void{cluster} __launch_bounds__({32 * warps}, 1)'
         parameters = ",".join(f"\n    {self.parameters[argument]}" for argument in arguments)
         function = "\n".join([heading, f"{name}({parameters}) {{", *self.lines, "}\n"])
@@ -96,8 +98,8 @@ class Writer(ScalarPrinter):
             tuple(self._written),
             blocks,
             warps=warps,
-            stages=kernel.schedule.stages,
-            overlaps=kernel.schedule.overlap,
+            stages=s.stages,
+            overlaps=s.overlap,
             shared=shared,
         )
 

@@ -13,9 +13,9 @@ from einsmith.codegen.simt.layout import thread_grid
 from einsmith.codegen.simt.limits import fma_for, shared_limit
 from einsmith.codegen.simt.product_cost import Tiling, warp_counts
 from einsmith.codegen.simt.products import panel_bytes
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.group import Group, points
 
@@ -32,10 +32,10 @@ class ThreadChains(ChainWork):
         choices = [fma_for(product, device) for product in found.products]
         self.instruction = next((choice[0].name for choice in choices if choice), "")
 
-    def candidates(self) -> list[Schedule]:
-        group, found = self.group, list[Schedule]()
+    def candidates(self) -> list[SimtSchedule]:
+        group, found = self.group, list[SimtSchedule]()
         widths = powers(16, 128, points(group.wide)) if group.wide else [1]
-        for base in self.structures():
+        for base in self.structures(SimtSchedule):
             rows = points(group.axes[at] for at in base.rows)
             sizes = powers(16, 128, rows), widths, powers(16, 128, points(group.reduced))
             for m, n, k in itertools.product(*sizes):
@@ -44,7 +44,7 @@ class ThreadChains(ChainWork):
         fitting = sorted((s for s in found if self.estimate(s) < math.inf), key=self.estimate)
         return fitting[:40] or found[:1]
 
-    def _shared(self, s: Schedule, threads: int) -> int | None:
+    def _shared(self, s: SimtSchedule, threads: int) -> int | None:
         """The bytes that the emitter takes, if the thinnest slices of the scores fit."""
         itemsize, spare = self.dtype.itemsize, shared_limit(self.device) - least_bytes(threads)
 
@@ -56,7 +56,7 @@ class ThreadChains(ChainWork):
             return None
         return min(max(second, 2 * panels(s.k, _SLICE)), spare) + least_bytes(threads)
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: SimtSchedule) -> float:
         tiling, found = Tiling(self.device, self.dtype, s.warps), self.found
         threads, wide = tiling.threads, s.n * len(found.wide)
         totals = s.m * (wide + s.k * max(len(found.scores), 1)) / threads
@@ -78,7 +78,7 @@ class ThreadChains(ChainWork):
         )
         return math.hypot(busy, self.bytes / self.device.bandwidth) + LAUNCH
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: SimtSchedule) -> list[SimtSchedule]:
         near = [*scaled(s, "m", "k", "warps"), replace(s, peel=not s.peel)]
         near += scaled(s, "n") if s.cols else ()
         near += [replace(s, m=s.m * 2, warps=s.warps * 2)]

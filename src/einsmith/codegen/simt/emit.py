@@ -11,6 +11,7 @@ from einsmith.codegen.simt.layout import home, sorted_dims
 from einsmith.codegen.simt.limits import residents, shared_limit
 from einsmith.codegen.simt.memory import fetch, store
 from einsmith.codegen.simt.scalars import held_type
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.simt.threads import Registers, Threads
 from einsmith.codegen.source import ErrorFlag, Source
 from einsmith.devices.device import Device
@@ -49,7 +50,7 @@ def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
         written=tuple(kernel.written),
         blocks=kernel.block.extent,
         faults=kernel.faults,
-        warps=kernel.schedule.warps,
+        warps=SimtSchedule.of(kernel.schedule).warps,
         static_shared=taken,
     )
     threads_of(source, device)

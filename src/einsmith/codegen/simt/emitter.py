@@ -7,6 +7,7 @@ from functools import partial
 from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.simt.dialect import Dialect
 from einsmith.codegen.simt.emit import emit
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.simt.space import space_for
 
 
@@ -15,6 +16,7 @@ def simt_emitter(dialect: Dialect) -> Emitter:
         "simt",
         "native",
         dialect.language,
+        SimtSchedule,
         partial(space_for, dialect=dialect),
         partial(emit, dialect=dialect),
     )

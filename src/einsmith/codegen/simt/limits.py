@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction
 from einsmith.ir.dtypes import DType
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Dot, Kernel, steps
 from einsmith.plan.contraction import Product
 from einsmith.plan.mapping import usable
@@ -25,7 +25,7 @@ def most_warps(device: Device) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
 
-def product_registers(s: Schedule, words: int, threads: int) -> int:
+def product_registers(s: SimtSchedule, words: int, threads: int) -> int:
     """A thread's, where it keeps `words` for each point of a product's tile."""
     return 56 + s.m * s.n * words // threads * 9 // 8
 
@@ -33,7 +33,7 @@ def product_registers(s: Schedule, words: int, threads: int) -> int:
 def residents(kernel: Kernel, device: Device) -> int:
     """The blocks that a multiprocessor should have registers for. Left alone, a compiler spends
     so many on a product that no other block can hide its barriers."""
-    s = kernel.schedule
+    s = SimtSchedule.of(kernel.schedule)
     if s.skeleton != "contract":
         return 1
     totals = {step.tile for step in steps(kernel.body) if isinstance(step, Dot)}

@@ -14,8 +14,8 @@ from einsmith.codegen.gpu.product_space import GpuProductSpace
 from einsmith.codegen.simt.limits import product_registers, shared_limit
 from einsmith.codegen.simt.product_cost import Tiling, warp_counts
 from einsmith.codegen.simt.products import panel_bytes
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.ir.expr import ceil_pow2
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import points
 from einsmith.plan.mapping import usable
@@ -31,7 +31,7 @@ def _handling(feed: Feed) -> float:
     return loading + dividing + (0.5 if feed.is_across else 1.5) + feed.work
 
 
-class ThreadProducts(GpuProductSpace):
+class ThreadProducts(GpuProductSpace[SimtSchedule]):
     @cached_property
     def _epilogue(self) -> int:
         return operations(*self.group.expressions) + 2
@@ -46,7 +46,7 @@ class ThreadProducts(GpuProductSpace):
         choices = (usable(each, self.device, self.group.tf32) for each in self.found.products)
         return max(16, *(own[0][0].shape[2] for own in choices))
 
-    def _seconds(self, s: Schedule, layout: ProductLayout) -> float:
+    def _seconds(self, s: SimtSchedule, layout: ProductLayout) -> float:
         device, itemsize, products = self.device, self.dtype.itemsize, len(self.found.products)
         tiling, steps = Tiling(device, self.dtype, s.warps), layout.steps(s)
         sides = [s.m if feed.is_row else s.n for feed in layout.feeds]
@@ -75,23 +75,23 @@ class ThreadProducts(GpuProductSpace):
         )
         return math.hypot(busy, self._bytes / device.bandwidth) + LAUNCH + copying
 
-    def _variants(self, structure: Schedule) -> Iterator[Schedule]:
+    def _variants(self, structure: SimtSchedule) -> Iterator[SimtSchedule]:
         yield replace(structure, unroll=1, instruction=self.instruction.name)
 
-    def _sides(self, s: Schedule) -> tuple[list[int], list[int]]:
+    def _sides(self, s: SimtSchedule) -> tuple[list[int], list[int]]:
         layout = self._layout(s)
         return powers(16, 128, math.prod(layout.rows)), powers(16, 128, math.prod(layout.cols))
 
-    def _with_warps(self, structure: Schedule, m: int, n: int) -> Iterator[Schedule]:
+    def _with_warps(self, structure: SimtSchedule, m: int, n: int) -> Iterator[SimtSchedule]:
         for warps in warp_counts(m * n, self.device):
             yield replace(structure, m=m, n=n, k=self._least_depth, warps=warps)
 
-    def _probes(self, structure: Schedule) -> Iterator[Schedule]:
+    def _probes(self, structure: SimtSchedule) -> Iterator[SimtSchedule]:
         ms, ns = self._sides(structure)
         for side in (32, 128):
             yield from self._with_warps(structure, min(side, ms[-1]), min(side, ns[-1]))
 
-    def _sized(self, structure: Schedule) -> Iterator[Schedule]:
+    def _sized(self, structure: SimtSchedule) -> Iterator[SimtSchedule]:
         layout, units = self._layout(structure), self.device.units
         for m, n in itertools.product(*self._sides(structure)):
             for tile in self._with_warps(structure, m, n):
@@ -102,7 +102,7 @@ class ThreadProducts(GpuProductSpace):
                     if (parts := min(units * 16 // (blocks * tile.warps), steps // 4, 128)) > 1:
                         yield replace(tile, split=parts)
 
-    def _near(self, s: Schedule) -> list[Schedule]:
+    def _near(self, s: SimtSchedule) -> list[SimtSchedule]:
         near = [replace(s, m=m, n=n, k=k) for m, n, k in self._tile_sizes_near(s) if k <= 32]
         near += [
             replace(each, warps=max(s.warps * each.m * each.n // (s.m * s.n), 1)) for each in near

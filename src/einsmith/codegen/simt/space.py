@@ -6,6 +6,7 @@ from einsmith.codegen.simt.chain_space import ThreadChains
 from einsmith.codegen.simt.dialect import Dialect
 from einsmith.codegen.simt.limits import fma_for
 from einsmith.codegen.simt.product_space import ThreadProducts
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.simt.vector_space import ThreadVectors
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
@@ -14,7 +15,7 @@ from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
 
 
-def space_for(group: Group, device: Device, dialect: Dialect) -> Space:
+def space_for(group: Group, device: Device, dialect: Dialect) -> Space[SimtSchedule]:
     if group.kind == "chain" and (links := chain(group)):
         return ThreadChains(group, device, links)
     vector = ThreadVectors(group, device, dialect)

@@ -14,6 +14,7 @@ from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.simt.dialect import BufferParameter, Dialect, ScalarParameter, register_type
 from einsmith.codegen.simt.layout import Layout, Spread, sorted_dims
 from einsmith.codegen.simt.scalars import ScalarPrinter, held_type
+from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.source import Argument
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, cast, const
@@ -80,7 +81,7 @@ class Threads(ScalarPrinter):
     def __init__(self, kernel: Kernel, device: Device, dialect: Dialect) -> None:
         super().__init__(dialect, self._leaf)
         self.kernel, self.device = kernel, device
-        self.count = kernel.schedule.warps * device.warp
+        self.count = SimtSchedule.of(kernel.schedule).warps * device.warp
         self.thread = LocalAxis("thread", self.count)
         self.parameters: dict[Argument, BufferParameter | ScalarParameter] = {}
         self.shared: dict[tuple[str, DType], BufferParameter] = {}

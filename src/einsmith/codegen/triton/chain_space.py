@@ -17,8 +17,8 @@ from einsmith.codegen.gpu.machine import (
     scaled,
     tiles,
 )
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.devices.device import Device
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.group import Group, points
 
@@ -30,7 +30,7 @@ class TritonChains(MatrixChainWork):
         has_unit = self.is_fast or "mfma" in device.features
         self.most_stages = 5 if device.target != "rocm" or has_unit else 1
 
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[TritonSchedule]:
         group, features = self.group, self.device.features
         widths = (
             powers(16, 256, points(group.wide))[-3 if self.found.scores else 0 :]
@@ -38,7 +38,7 @@ class TritonChains(MatrixChainWork):
             else [1]
         )
         found = []
-        for structure in self.structures():
+        for structure in self.structures(TritonSchedule):
             rows = points(group.axes[at] for at in structure.rows)
             base = replace(
                 structure,
@@ -52,7 +52,7 @@ class TritonChains(MatrixChainWork):
                     found.append(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
         return sorted(found, key=self.estimate)[:60]
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: TritonSchedule) -> float:
         device, threads = self.device, s.warps * self.device.warp
         wide = s.n * len(self.found.wide)
         held = s.m * (wide + s.k * (len(self.found.scores) + 0.25)) / threads
@@ -80,7 +80,7 @@ class TritonChains(MatrixChainWork):
         spills = max((registers + 30 * bool(self.edges)) / MOST_REGISTERS * 1.08, 1) ** 4
         return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: TritonSchedule) -> list[TritonSchedule]:
         near = [
             *scaled(s, "m", "k", "warps"),
             replace(s, peel=not s.peel),

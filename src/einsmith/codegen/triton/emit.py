@@ -10,6 +10,7 @@ from einsmith.codegen.names import bare
 from einsmith.codegen.source import ErrorFlag, Source
 from einsmith.codegen.triton import operations
 from einsmith.codegen.triton.helpers import definitions
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.codegen.triton.values import (
     Order,
     Values,
@@ -37,7 +38,7 @@ _HEADER = (
 def emit(kernel: Kernel, device: Device) -> Source:
     printer = _Printer(kernel, device)
     name = printer.names.fresh(f"{kernel.name}_kernel")
-    overlaps = kernel.schedule.overlap and "pdl" in device.features
+    overlaps = TritonSchedule.of(kernel.schedule).overlap and "pdl" in device.features
     printer.prologue(overlaps)
     printer.body(kernel.body)
     arguments = sorted(printer.arguments, key=lambda argument: isinstance(argument, Expr))
@@ -51,8 +52,8 @@ def emit(kernel: Kernel, device: Device) -> Source:
         tuple(kernel.written),
         kernel.block.extent,
         kernel.faults,
-        kernel.schedule.warps,
-        kernel.schedule.stages,
+        TritonSchedule.of(kernel.schedule).warps,
+        TritonSchedule.of(kernel.schedule).stages,
         overlaps,
     )
 
@@ -114,7 +115,7 @@ class _Printer(Values):
                 self._block(f"if {bare(self.typed(condition, ()))}:", steps)
 
     def _loop(self, loop: tile.Loop) -> None:
-        dtype, stages = printed_type(loop.axis), self.kernel.schedule.stages
+        dtype, stages = printed_type(loop.axis), TritonSchedule.of(self.kernel.schedule).stages
         parts = [bare(self.loose(as_expr(end), (), dtype)) for end in (loop.start, loop.stop)]
         inner = list(tile.steps(loop.body))
         parts += [str(loop.step)] * (loop.step != 1)
@@ -174,7 +175,11 @@ class _Printer(Values):
 
     def _store(self, store: Store) -> None:
         order, dtype = self._store_order(store), store.tensor.dtype
-        is_plain = store.combine is None and not store.shared and self.kernel.schedule.stores_boxes
+        is_plain = (
+            store.combine is None
+            and not store.shared
+            and TritonSchedule.of(self.kernel.schedule).stores_boxes
+        )
         if is_plain and "tma" in self.device.features and (box := store_box(store)):
             order = _order_in(store.value, order)
             text = arranged(self.whole(store.value, order), order, box.dims)
@@ -197,7 +202,7 @@ class _Printer(Values):
         """A tile that leaves in two halves needs half the shared memory on its way."""
         (rows, cols), (*outer, side) = box.dims, box.descriptor.block
         is_wide = side == cols.extent and side * box.descriptor.tensor.dtype.itemsize >= 128
-        if self.kernel.schedule.tma != "halves" or not is_wide:
+        if TritonSchedule.of(self.kernel.schedule).tma != "halves" or not is_wide:
             return [(text, box)]
         names = self.names.fresh("left"), self.names.fresh("right")
         pairs = f"tl.trans({text}.reshape({rows.extent}, 2, {side // 2}), 0, 2, 1)"

@@ -2,6 +2,7 @@
 
 from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.triton.emit import emit
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.codegen.triton.space import space_for
 
-TRITON = Emitter("", "triton", "triton", space_for, emit)
+TRITON = Emitter("", "triton", "triton", TritonSchedule, space_for, emit)

@@ -14,7 +14,7 @@ from einsmith.codegen.gpu.machine import (
 )
 from einsmith.codegen.gpu.product_layout import Feed, ProductLayout
 from einsmith.codegen.gpu.product_work import ProductWork
-from einsmith.lower.schedule import Schedule
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.plan.roofline import rate
 
 # A multiprocessor's cycles for each element of an operand or of the result.
@@ -52,7 +52,7 @@ OVERLAP_LOSS = 0.0931
 
 
 class ProductCost(ProductWork):
-    def registers(self, s: Schedule, layout: ProductLayout) -> float:
+    def registers(self, s: TritonSchedule, layout: ProductLayout) -> float:
         threads = s.warps * self.device.warp
         held = s.m * s.n * self.products * (2 if self.dtype.bits == 64 else 1)
         held += 16 * s.warps * s.n * self.promotes
@@ -60,7 +60,7 @@ class ProductCost(ProductWork):
         spare = 0 if self.instruction.is_matrix_unit else s.k * math.sqrt(s.m * s.n / threads) / 2
         return 36 + (held + 2 * passing) / threads + spare
 
-    def resident(self, s: Schedule, layout: ProductLayout) -> int:
+    def resident(self, s: TritonSchedule, layout: ProductLayout) -> int:
         """How many blocks fit on a multiprocessor."""
         shared = sum(
             _count(s, feed) * s.unroll * feed.itemsize * (s.stages if feed.is_async else 1)
@@ -70,7 +70,7 @@ class ProductCost(ProductWork):
         shared = shared + leaving if s.resident and s.stores_boxes else max(shared, leaving)
         return resident_blocks(self.device, s.warps, self.registers(s, layout), shared)
 
-    def seconds(self, s: Schedule, layout: ProductLayout) -> float:
+    def seconds(self, s: TritonSchedule, layout: ProductLayout) -> float:
         device, resident = self.device, self.resident(s, layout)
         if not resident or s.resident > resident:
             return math.inf
@@ -91,7 +91,7 @@ class ProductCost(ProductWork):
         total *= 3 if self.registers(s, layout) > MOST_REGISTERS else 1
         return total + self.passes(s, layout)
 
-    def _step(self, s: Schedule, layout: ProductLayout, together: int) -> float:
+    def _step(self, s: TritonSchedule, layout: ProductLayout, together: int) -> float:
         device, feeds = self.device, layout.feeds
         work = 2 * s.m * s.n * s.k * self.products * device.units
         multiplying = (
@@ -124,7 +124,7 @@ class ProductCost(ProductWork):
         is_turned = feed.is_across and self.instruction.needs_contiguous_depth
         return cycles + WIDE_DIVISION * feed.divides + TRANSPOSITION * is_turned
 
-    def _efficiency(self, s: Schedule, layout: ProductLayout, together: int) -> float:
+    def _efficiency(self, s: TritonSchedule, layout: ProductLayout, together: int) -> float:
         """The share of the instruction's peak that shared memory lets this tile reach."""
         lone = LONE_GROUP if together * s.warps < 8 else 1
         if not self.instruction.is_matrix_unit:
@@ -144,7 +144,7 @@ class ProductCost(ProductWork):
         share = min(1.15 * width / (width + HALF_WIDTH), 1)
         return share / lone / (FROM_REGISTERS if is_indirect else 1)
 
-    def _ending(self, s: Schedule, layout: ProductLayout) -> float:
+    def _ending(self, s: TritonSchedule, layout: ProductLayout) -> float:
         store = ALIGNED_STORE if layout.is_store_aligned else RAGGED_STORE
         box = () if layout.store_dim is None else (s.row_box, s.col_box)[layout.store_dim]
         is_choppy = bool(box) and math.prod(box[-1:]) * self.output_itemsize < 16
@@ -165,5 +165,5 @@ def _conflicts(feed: Feed) -> float:
     return 1 if feed.is_across else FMA_DEEP_COLUMNS
 
 
-def _count(s: Schedule, feed: Feed) -> int:
+def _count(s: TritonSchedule, feed: Feed) -> int:
     return (s.m if feed.is_row else s.n) * s.k

@@ -10,10 +10,11 @@ from dataclasses import replace
 from einsmith.codegen.gpu.boxed_products import BoxedProducts
 from einsmith.codegen.gpu.machine import powers, scaled, tiles
 from einsmith.codegen.gpu.product_layout import ProductLayout
+from einsmith.codegen.gpu.schedule import TMA_USES
 from einsmith.codegen.triton.product_cost import ProductCost
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.codegen.triton.vector_space import TritonVectors
 from einsmith.devices.device import Device
-from einsmith.lower.schedule import TMA_USES, Schedule
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.group import Group
 
@@ -21,15 +22,15 @@ _LARGEST_TILE = 128 * 256
 _MOST_STAGES = 8
 
 
-class TritonProducts(BoxedProducts):
+class TritonProducts(BoxedProducts[TritonSchedule]):
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
         self.cost = ProductCost(group, device, found)
         super().__init__(found, TritonVectors(group, device), self.cost)
 
-    def _seconds(self, s: Schedule, layout: ProductLayout) -> float:
+    def _seconds(self, s: TritonSchedule, layout: ProductLayout) -> float:
         return self.cost.seconds(s, layout)
 
-    def _sides(self, s: Schedule) -> tuple[list[int], list[int], list[int]]:
+    def _sides(self, s: TritonSchedule) -> tuple[list[int], list[int], list[int]]:
         layout, least = self._layout(s), max(self.instruction.shape[2], 16)
         rows, cols = math.prod(layout.rows), math.prod(layout.cols)
         most = 256 if self.instruction.is_matrix_unit else 128
@@ -39,7 +40,7 @@ class TritonProducts(BoxedProducts):
             powers(least, max(least, 2 * most // self.dtype.itemsize), layout.depth),
         )
 
-    def _probes(self, structure: Schedule) -> Iterator[Schedule]:
+    def _probes(self, structure: TritonSchedule) -> Iterator[TritonSchedule]:
         """A small tile and a large one, by which to judge the structure."""
         (ms, ns, ks), depth = self._sides(structure), self._layout(structure).depth
         usual = [k for k in ks if k * self.dtype.itemsize <= 128] or ks
@@ -47,7 +48,7 @@ class TritonProducts(BoxedProducts):
         for m, n in ((64, 64), (min(128, ms[-1]), 256 if ms[-1] < 128 else 128)):
             yield replace(self._resized(structure, min(m, ms[-1]), min(n, ns[-1]), k), stages=3)
 
-    def _sized(self, structure: Schedule) -> Iterator[Schedule]:
+    def _sized(self, structure: TritonSchedule) -> Iterator[TritonSchedule]:
         layout, units = self._layout(structure), self.device.units
         share = 128 if self.instruction.is_matrix_unit else 64
         for m, n, k in itertools.product(*self._sides(structure)):
@@ -65,7 +66,7 @@ class TritonProducts(BoxedProducts):
             for variant in variants:
                 yield from self._pipelined(variant, layout)
 
-    def _pipelined(self, s: Schedule, layout: ProductLayout) -> Iterator[Schedule]:
+    def _pipelined(self, s: TritonSchedule, layout: ProductLayout) -> Iterator[TritonSchedule]:
         """Three stages, and the most that cost no resident block."""
         wanted = s.resident or min(
             self.cost.resident(s, layout), tiles(layout.blocks(s), self.device.units)
@@ -79,7 +80,7 @@ class TritonProducts(BoxedProducts):
                 (d for d in deeper if self.cost.resident(d, layout) >= max(wanted, 1)), 1
             )
 
-    def _near(self, s: Schedule) -> list[Schedule]:
+    def _near(self, s: TritonSchedule) -> list[TritonSchedule]:
         layout = self._layout(s)
         near = [self._resized(s, *own) for own in self._tile_sizes_near(s)]
         near += [

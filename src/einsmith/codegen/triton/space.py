@@ -5,6 +5,7 @@ from __future__ import annotations
 from einsmith.codegen.space import Space
 from einsmith.codegen.triton.chain_space import TritonChains
 from einsmith.codegen.triton.product_space import TritonProducts
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.codegen.triton.vector_space import TritonVectors
 from einsmith.devices.device import Device
 from einsmith.plan.chain import chain
@@ -13,7 +14,7 @@ from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 
 
-def space_for(group: Group, device: Device) -> Space:
+def space_for(group: Group, device: Device) -> Space[TritonSchedule]:
     if group.kind == "chain" and (links := chain(group)):
         return TritonChains(group, device, links)
     found = contraction(group)

@@ -10,6 +10,7 @@ from einsmith.codegen.gpu.boxes import TmaTile, box_for
 from einsmith.codegen.names import Names, bare
 from einsmith.codegen.source import Argument
 from einsmith.codegen.triton import operations
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.codegen.widths import operand_type, printed_type
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
@@ -203,7 +204,7 @@ class Values:
     def box(
         self, tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, dims: set[TileDim]
     ) -> TmaTile | None:
-        is_wanted = self.kernel.schedule.tma and "tma" in self.device.features
+        is_wanted = TritonSchedule.of(self.kernel.schedule).tma and "tma" in self.device.features
         return box_for(tensor, indices, mask, dims) if is_wanted else None
 
     def through(self, box: TmaTile) -> tuple[str, str]:

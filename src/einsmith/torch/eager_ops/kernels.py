@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from einsmith.backends.registry import device_for, driver_for
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.emitter import GENERATED
 from einsmith.compiler.build import build_artifact, compiler_stamp
 from einsmith.compiler.config import Config
@@ -17,7 +18,6 @@ from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Expr
 from einsmith.ir.program import Program
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.planner import FUSION_LEVELS
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import key_of
@@ -135,7 +135,7 @@ def _in_scalar_loops(compiler: Compiler, store: DiskStore) -> Artifact:
     """With every stride unknown, these both build and run quicker than vectors of gathers."""
     fusion = FUSION_LEVELS[0]
     schedules = (
-        Schedule(group.kind, threaded=False)
+        CpuSchedule(group.kind, threaded=False)
         if group.kind in ("map", "reduce")
         else compiler.ranking(group)[0]
         for group in compiler.plan(fusion).groups

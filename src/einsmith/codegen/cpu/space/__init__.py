@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.chain import ChainSpace
 from einsmith.codegen.cpu.space.product import CpuProductSpace, is_product
 from einsmith.codegen.cpu.space.sweep import ScanSpace, SweepSpace
@@ -10,7 +11,7 @@ from einsmith.devices.device import Device
 from einsmith.plan.group import Group
 
 
-def space_for(group: Group, device: Device) -> Space:
+def space_for(group: Group, device: Device) -> Space[CpuSchedule]:
     if group.kind == "chain":
         return ChainSpace(group, device)
     if group.kind == "scan":

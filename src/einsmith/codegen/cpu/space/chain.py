@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import Model, count, resized, size, tile_for
 from einsmith.codegen.cpu.space.product import fitted, micro_cycles, register_tiles, tile_of
 from einsmith.lower.masks import edges
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import chain
 from einsmith.plan.cost import operations
 from einsmith.plan.group import Group
 
 
 class ChainSpace(Model):
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[CpuSchedule]:
         group, found = self.group, chain(self.group)
         assert found is not None
         micro = register_tiles(self.device)[0]
@@ -31,14 +31,14 @@ class ChainSpace(Model):
             )
         return self.with_threads(map(self._fitted, options))
 
-    def _fitted(self, schedule: Schedule) -> Schedule:
+    def _fitted(self, schedule: CpuSchedule) -> CpuSchedule:
         rows, _, middle = self.axes(schedule)
         micro = tile_of(schedule, self.device)
         if schedule.flip:
             return replace(schedule, m=fitted(schedule.m, rows, micro, self.width))
         return replace(schedule, k=fitted(schedule.k, middle, micro, self.width))
 
-    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+    def cycles(self, group: Group, schedule: CpuSchedule) -> tuple[float, float]:
         found = chain(group)
         assert found is not None
         rows, wide, middle = map(size, self.axes(schedule))
@@ -63,7 +63,7 @@ class ChainSpace(Model):
         blocks = size(group.axes) / size(group.wide) / rows * count(rows, m)
         return blocks * (step * middle / k + m * (depth + wide) / width * 5), blocks
 
-    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+    def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         rows, _, middle = map(size, self.axes(schedule))
         micro = tile_of(schedule, self.device)
         height, panel = micro[0], micro[1] * self.width

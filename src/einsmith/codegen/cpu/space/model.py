@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from einsmith.codegen.access import FAR, accesses, stride, weight
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.sizes import round_up
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Axis, Expr, Read
 from einsmith.ir.walk import hint
 from einsmith.lower.scalars import within
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
 from einsmith.plan.group import Group
@@ -84,14 +84,14 @@ class Model:
         self.itemsize = max([4, *(dtype.itemsize for dtype in types)])
         self.width = device.vector_bytes // self.itemsize
         self._staged: dict[object, tuple[Group, float]] = {}
-        self._estimates: dict[Schedule, float] = {}
+        self._estimates: dict[CpuSchedule, float] = {}
         self._traffic = traffic(group)
 
-    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+    def cycles(self, group: Group, schedule: CpuSchedule) -> tuple[float, float]:
         """The work of all blocks, and how many blocks of the largest size it amounts to."""
         raise NotImplementedError
 
-    def estimate(self, schedule: Schedule) -> float:
+    def estimate(self, schedule: CpuSchedule) -> float:
         if schedule not in self._estimates:
             group, copies = self.staged(schedule)
             cycles, blocks = self.cycles(group, schedule)
@@ -107,7 +107,7 @@ class Model:
             self._estimates[schedule] = overlapped + copies + merge + _TEAM_SECONDS * (units > 1)
         return self._estimates[schedule]
 
-    def staged(self, schedule: Schedule) -> tuple[Group, float]:
+    def staged(self, schedule: CpuSchedule) -> tuple[Group, float]:
         """The group as it reads from its pre-passes, and their seconds."""
         if not any(schedule.staged):
             return self.group, 0.0
@@ -120,26 +120,26 @@ class Model:
             self._staged[key] = group, seconds
         return self._staged[key]
 
-    def axes(self, schedule: Schedule) -> tuple[Axes, Axes, Axes]:
+    def axes(self, schedule: CpuSchedule) -> tuple[Axes, Axes, Axes]:
         """Those on the schedule's rows, columns and depth. `placed` is its inverse."""
         rows = tuple(self.group.axes[at] for at in schedule.rows)
         cols = tuple(self.group.axes[at] for at in schedule.cols)
         return rows, cols, tuple(self.group.reduced[at] for at in schedule.depth)
 
-    def placed(self, skeleton: str, rows: Axes, cols: Axes, depth: Axes) -> Schedule:
+    def placed(self, skeleton: str, rows: Axes, cols: Axes, depth: Axes) -> CpuSchedule:
         axes, reduced = self.group.axes, self.group.reduced
-        return Schedule(
+        return CpuSchedule(
             skeleton,
             tuple(map(axes.index, rows)),
             tuple(map(axes.index, cols)),
             tuple(map(reduced.index, depth)),
         )
 
-    def with_threads(self, schedules: Iterable[Schedule]) -> list[Schedule]:
+    def with_threads(self, schedules: Iterable[CpuSchedule]) -> list[CpuSchedule]:
         """Each with threads or without, whichever is faster. A size may outgrow its hint."""
         is_small = is_fixed((*self.group.axes, *self.group.reduced))
 
-        def better(schedule: Schedule) -> Schedule:
+        def better(schedule: CpuSchedule) -> CpuSchedule:
             if not is_small or self.estimate(schedule) > 10 * _TEAM_SECONDS:
                 return schedule
             return min(replace(schedule, threaded=False), schedule, key=self.estimate)
@@ -153,7 +153,7 @@ class Model:
             return [1]
         return [1, min(max(count(units, blocks), 2), terms // 16)]
 
-    def common_neighbours(self, schedule: Schedule) -> Iterator[Schedule]:
+    def common_neighbours(self, schedule: CpuSchedule) -> Iterator[CpuSchedule]:
         if self.estimate(schedule) < 25 * _TEAM_SECONDS:
             yield replace(schedule, threaded=not schedule.threaded)
         if schedule.split > 1:

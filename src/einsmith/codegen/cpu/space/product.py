@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from einsmith.codegen.access import accesses, main_read, run, weight
 from einsmith.codegen.cpu.micro import asked_tile
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import (
     Axes,
     Model,
@@ -29,7 +30,6 @@ from einsmith.devices.instructions import Instruction
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Expr, Read
 from einsmith.ir.walk import find
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands, plain_read
 from einsmith.plan.contraction import Contraction, contraction, oriented
 from einsmith.plan.cost import operations, size_in_bytes
@@ -62,7 +62,7 @@ def register_tiles(device: Device) -> list[tuple[int, int]]:
     return [(6, 2), (4, 3), (10, 1)] if "fma" in device.features else [(4, 2), (8, 1)]
 
 
-def tile_of(schedule: Schedule, device: Device) -> tuple[int, int]:
+def tile_of(schedule: CpuSchedule, device: Device) -> tuple[int, int]:
     return asked_tile(schedule) or register_tiles(device)[0]
 
 
@@ -113,8 +113,8 @@ class CpuProductSpace(Model):
         }
         self._unit_costs: dict[object, _UnitCosts] = {}
 
-    def candidates(self) -> list[Schedule]:
-        found: list[Schedule] = []
+    def candidates(self) -> list[CpuSchedule]:
+        found: list[CpuSchedule] = []
         for sides in (self._found, self._found.swapped()):
             for base in dict.fromkeys(self._mappings(sides)):
                 found += sorted(dict.fromkeys(self._tilings(base)), key=self.estimate)[:_KEPT]
@@ -123,7 +123,7 @@ class CpuProductSpace(Model):
         plain = self._plain.candidates() if is_thin or is_shallow else []
         return self.with_threads(found) + plain
 
-    def _mappings(self, sides: Contraction) -> Iterator[Schedule]:
+    def _mappings(self, sides: Contraction) -> Iterator[CpuSchedule]:
         result, reduced = accesses(self.group)[0], self.group.reduced
         a, b = (main_read(side) or result for side in (sides.products[0].a, sides.products[0].b))
         rows = in_memory_order(result, sides.rows)
@@ -147,7 +147,7 @@ class CpuProductSpace(Model):
                 for name in self._choices:
                     yield replace(base, staged=staging if any(staging) else (), instruction=name)
 
-    def _tilings(self, base: Schedule) -> Iterator[Schedule]:
+    def _tilings(self, base: CpuSchedule) -> Iterator[CpuSchedule]:
         rows, cols, depth = self.axes(base)
         others = size(self.group.axes) // size(rows) // size(cols)
         is_amx = base.instruction.startswith("amx")
@@ -173,7 +173,7 @@ class CpuProductSpace(Model):
             for parts in self.splits(blocks * 2, size(depth) // 16):
                 yield replace(tile, split=min(parts, count(size(depth), k)))
 
-    def _costs(self, group: Group, schedule: Schedule) -> _UnitCosts:
+    def _costs(self, group: Group, schedule: CpuSchedule) -> _UnitCosts:
         key = group, schedule.rows, schedule.cols, schedule.depth
         if key not in self._unit_costs:
             rows, cols, depth = self.axes(schedule)
@@ -222,11 +222,11 @@ class CpuProductSpace(Model):
         loads += 2 * any(walk_of(read, across)[1] < size(across) for read in reads)
         return (loads + far + 3.5 + (operations(side) - len(reads)) / 2) / self.width
 
-    def estimate(self, schedule: Schedule) -> float:
+    def estimate(self, schedule: CpuSchedule) -> float:
         is_ours = schedule.skeleton == "contract"
         return super().estimate(schedule) if is_ours else self._plain.estimate(schedule)
 
-    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+    def cycles(self, group: Group, schedule: CpuSchedule) -> tuple[float, float]:
         rows, cols, depth = map(size, self.axes(schedule))
         m, n, k = min(schedule.m, rows), min(schedule.n, cols), min(schedule.k, depth)
         left, right, out, restart = self._costs(group, schedule)
@@ -257,7 +257,7 @@ class CpuProductSpace(Model):
         whole = others * count(rows, m) * count(cols, n) * schedule.split
         return total * others, whole if blocks > 0.9 * whole else blocks
 
-    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+    def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         if schedule.skeleton != "contract":
             return self._plain.neighbours(schedule)
         rows, cols, depth = map(size, self.axes(schedule))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.codegen.access import accesses, nearest, run, stride, weight
+from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import (
     Axes,
     Model,
@@ -22,7 +23,6 @@ from einsmith.codegen.cpu.space.model import (
 )
 from einsmith.ir.expr import Expr, Fold, Read
 from einsmith.ir.walk import find, walk
-from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, elements
@@ -42,7 +42,7 @@ _GATHERS_AHEAD = 32
 
 
 class SweepSpace(Model):
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[CpuSchedule]:
         if self.group.kind != "reduce":
             return self.with_threads(self._maps())
         return self.with_threads([*self._along_terms(), *self._along_results()])
@@ -62,7 +62,7 @@ class SweepSpace(Model):
         turned = [a for a in every if cols and stride(a, cols[-1]) > 4]
         return list(dict.fromkeys([*(run(a, rest) for a in turned), *found, rest[-1:]]))
 
-    def _maps(self) -> Iterator[Schedule]:
+    def _maps(self) -> Iterator[CpuSchedule]:
         for cols in self._dims(self.group.axes):
             for rows in self._rows(cols):
                 base = self.placed("map", rows, cols, ())
@@ -76,7 +76,7 @@ class SweepSpace(Model):
         tile = tile_for(dim, most, self.width)
         return min(tile, size(dim)) if is_fixed(dim) else tile
 
-    def _along_terms(self) -> Iterator[Schedule]:
+    def _along_terms(self) -> Iterator[CpuSchedule]:
         """Reductions whose vectors hold terms of one total."""
         group, width, terms = self.group, self.width, size(self.group.reduced)
         for depth in self._dims(group.reduced):
@@ -90,7 +90,7 @@ class SweepSpace(Model):
             if is_whole and not group.is_single_pass:
                 yield replace(self.placed("reduce", (), (), depth), k=whole)
 
-    def _along_results(self) -> Iterator[Schedule]:
+    def _along_results(self) -> Iterator[CpuSchedule]:
         """Reductions whose vectors hold a term each of several totals."""
         group, width = self.group, self.width
         if not group.axes:
@@ -118,7 +118,7 @@ class SweepSpace(Model):
         picked = (r for r in self.group.reads if not all(index.is_index for index in r.indices))
         return any(size_in_bytes(read.tensor) > self.device.cache_bytes for read in picked)
 
-    def _split(self, schedule: Schedule, blocks: int) -> Iterator[Schedule]:
+    def _split(self, schedule: CpuSchedule, blocks: int) -> Iterator[CpuSchedule]:
         parts = self.splits(blocks, size(self.group.reduced) // schedule.k)
         return (replace(schedule, split=each) for each in parts)
 
@@ -136,7 +136,7 @@ class SweepSpace(Model):
         modes = tuple(map(mode, operands(self.group)))
         return [(), modes] if any(modes) else [()]
 
-    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+    def cycles(self, group: Group, schedule: CpuSchedule) -> tuple[float, float]:
         rows, cols, depth = self.axes(schedule)
         m, n, k, width = schedule.m, schedule.n, schedule.k, self.width
         dim, length = (cols, n) if n > 1 else (depth, k) if k > 1 else (rows, m)
@@ -196,7 +196,7 @@ class SweepSpace(Model):
         total *= 1 + masking * ragged / count(size(dim), length)
         return total * blocks, blocks * schedule.split
 
-    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+    def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         rows, cols, depth = self.axes(schedule)
         found = list(self.common_neighbours(schedule))
         found += [replace(schedule, m=m) for m in resized(schedule.m, 1, size(rows))]
@@ -218,20 +218,20 @@ class SweepSpace(Model):
 
 
 class ScanSpace(Model):
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[CpuSchedule]:
         found = running_fold(self.group.folds[0])
         assert found is not None
         along, result = (found.axis,), accesses(self.group)[0]
         batch = tuple(axis for axis in self.group.axes if axis is not found.axis)
         k = tile_for(along, _SCANNED, self.width)
         parts = self.splits(size(batch), size(along) // k) if size(along) > 1 << 16 else [1]
-        options = [Schedule("scan", k=k, split=each) for each in parts]
+        options = [CpuSchedule("scan", k=k, split=each) for each in parts]
         if cols := in_memory_order(result, batch)[-1:]:
             placed = self.placed("scan", (), cols, ())
             options += [replace(placed, n=tile_for(cols, n, self.width)) for n in (64, 512)]
         return self.with_threads(options)
 
-    def cycles(self, group: Group, schedule: Schedule) -> tuple[float, float]:
+    def cycles(self, group: Group, schedule: CpuSchedule) -> tuple[float, float]:
         found = running_fold(group.folds[0])
         assert found is not None
         cols = self.axes(schedule)[1]
@@ -243,7 +243,7 @@ class ScanSpace(Model):
         blocks = math.ceil(size(group.axes) / size([found.axis]) / schedule.n) * schedule.split
         return vectors * each * (1.5 if schedule.split > 1 else 1), blocks
 
-    def neighbours(self, schedule: Schedule) -> list[Schedule]:
+    def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         cols, longest = self.axes(schedule)[1], max(size([axis]) for axis in self.group.axes)
         if cols:
             found = [replace(schedule, n=n) for n in resized(schedule.n, self.width, size(cols))]

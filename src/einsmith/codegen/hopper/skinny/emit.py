@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from einsmith.codegen.hopper.instructions import PTX_TYPES
 from einsmith.codegen.hopper.runs import TermRun
+from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.codegen.hopper.writer import Writer, header
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
@@ -47,7 +48,7 @@ class Parts:
 
     @staticmethod
     def of(kernel: Kernel) -> Parts:
-        s, steps = kernel.schedule, list(tile.steps(kernel.body))
+        s, steps = SkinnySchedule.of(kernel.schedule), list(tile.steps(kernel.body))
         dots = [step for step in steps if isinstance(step, Dot)]
         loops = [step for step in steps if isinstance(step, Loop)]
         stores = [step for step in steps if isinstance(step, Store)]
@@ -75,12 +76,19 @@ def emit(kernel: Kernel, device: Device) -> Source:
     parts, out = Parts.of(kernel), Writer(kernel, device, _OWN_NAMES.split())
     _SkinnyBlock(kernel, parts, out).write()
     helpers = [header("runs"), _MMA.format(kind=PTX_TYPES[parts.dots[0].a.dtype])]
-    return out.source(helpers, kernel.schedule.warps, kernel.block.extent, parts.shared_bytes)
+    return out.source(
+        helpers, SkinnySchedule.of(kernel.schedule).warps, kernel.block.extent, parts.shared_bytes
+    )
 
 
 class _SkinnyBlock:
     def __init__(self, kernel: Kernel, parts: Parts, out: Writer) -> None:
-        self.kernel, self.parts, self.out, self.s = kernel, parts, out, kernel.schedule
+        self.kernel, self.parts, self.out, self.s = (
+            kernel,
+            parts,
+            out,
+            SkinnySchedule.of(kernel.schedule),
+        )
         self.rows, self.columns = parts.dots[0].tile.dims
         self.depth = parts.dots[0].k
         self.length = self.s.k // (4 * self.s.warps)

@@ -18,8 +18,8 @@ from einsmith.codegen.gpu.machine import (
 )
 from einsmith.codegen.hopper.budget import slowest
 from einsmith.codegen.hopper.skinny.emit import MOST_POINTS, MOST_RUN
+from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.devices.device import Device
-from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import operations, traffic
 from einsmith.plan.group import Group, points
@@ -54,11 +54,11 @@ class SkinnySpace:
             not (own.isdisjoint(group.reduced) or own.isdisjoint(group.axes)) for own in indices
         )
 
-    def candidates(self) -> list[Schedule]:
+    def candidates(self) -> list[SkinnySchedule]:
         group, columns = self.group, points(self.cols)
         if columns > MOST_COLUMNS or self.slides or not self.is_contiguous:
             return []
-        base = Schedule(
+        base = SkinnySchedule(
             "contract",
             positions(self.rows, group.axes),
             positions(self.cols, group.axes),
@@ -75,7 +75,7 @@ class SkinnySpace:
         ]
         return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:24]
 
-    def estimate(self, s: Schedule) -> float:
+    def estimate(self, s: SkinnySchedule) -> float:
         device, group, run = self.device, self.group, s.k // (4 * s.warps)
         ahead = s.n / 16 * s.stages + 0.5 + s.m / (48 if self.work else 16)
         registers = 56 + s.m * s.n * self.products / 32 + run * ahead
@@ -95,7 +95,7 @@ class SkinnySpace:
         ending = LATENCY * (1 + ENDING * s.warps * s.m / 64 + 3 * (s.split > 1))
         return slowest(computing, waiting, MOVING * self.bytes / device.bandwidth) + LAUNCH + ending
 
-    def neighbours(self, s: Schedule) -> list[Schedule]:
+    def neighbours(self, s: SkinnySchedule) -> list[SkinnySchedule]:
         near = [*scaled(s, "m", "k", "split"), replace(s, stages=3 - s.stages)]
         near += [replace(each, k=s.k * each.warps // s.warps) for each in scaled(s, "warps")]
         return [each for each in near if self.estimate(each) < 3 * self.estimate(s)]

@@ -1,0 +1,20 @@
+"""The CPU emitter's schedule options."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.lower.schedule import Schedule, size_problem
+
+
+@dataclass(frozen=True)
+class CpuSchedule(Schedule):
+    stages: int = 1
+    """How many iterations ahead gathered rows are prefetched."""
+    micro: tuple[int, ...] = ()
+    """A product's register tile: rows, and vectors in each."""
+    threaded: bool = True
+    """Whether the blocks are shared among threads."""
+
+    def option_problem(self) -> str:
+        return size_problem(self.stages, *self.micro)

@@ -1,0 +1,43 @@
+"""The schedule options of Hopper's pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from einsmith.codegen.gpu.schedule import TmaSchedule
+from einsmith.devices.device import Device
+from einsmith.ir.dtypes import INT32
+from einsmith.ir.expr import Tensor
+from einsmith.lower.schedule import size_problem
+
+
+@dataclass(frozen=True)
+class HopperSchedule(TmaSchedule):
+    """`stages` counts the slots of each ring. `Pipeline` checks what depends on the kernel."""
+
+    needs_powers_of_two: ClassVar[bool] = False
+
+    cluster: int = 1
+    """Neighbouring blocks that share one copy of an operand, by TMA multicast."""
+    alternate: bool = False
+    """Whether warp groups take turns at the matrix unit (ping-pong): by tiles, or by steps."""
+    stream: bool = False
+    """Whether persistent blocks share the last tiles' depth evenly (stream-K)."""
+    delay: bool = False
+    """Whether a chain's second product runs a step late, under the next step's vector work."""
+
+    @property
+    def pattern(self) -> Hashable:
+        return super().pattern, self.cluster
+
+    def option_problem(self) -> str:
+        return size_problem(self.cluster) or super().option_problem()
+
+    def zeroed(self, name: str, device: Device) -> tuple[Tensor, ...]:
+        return (self.stream_flags(name, device),) if self.stream else ()
+
+    def stream_flags(self, name: str, device: Device) -> Tensor:
+        """Whether each warp has handed over its part of a tile."""
+        return Tensor.dense(f"{name} flags", INT32, (device.units * self.warps,))
