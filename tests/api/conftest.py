@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from einsmith.api import variant
+from einsmith.kernel_cache import building
 
 
 @pytest.fixture
@@ -17,11 +17,11 @@ def random(rng):
 @pytest.fixture
 def builds(monkeypatch):
     """The artifacts that calls have had to compile so far."""
-    made, build = [], variant.build_first
+    made, build = [], building.build_first
 
     def counted(*args):
         made.append(build(*args))
         return made[-1]
 
-    monkeypatch.setattr(variant, "build_first", counted)
+    monkeypatch.setattr(building, "build_first", counted)
     return made

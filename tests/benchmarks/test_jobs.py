@@ -10,8 +10,8 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.jobs import JOBS
+from einsmith.kernel_cache import batch
 from einsmith.torch.compile import Report, backend
-from einsmith.tune import batch_build
 from tests.programs.toolchain import with_flags
 
 pytestmark = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
@@ -34,7 +34,7 @@ def shared_store(tmp_path_factory):
 def cheap_builds(store_folder, shared_store, monkeypatch):
     """Unoptimised, and so in this process. Jobs share the kernels that they have in common."""
     monkeypatch.setenv("EINSMITH_CACHE_DIR", str(shared_store))
-    monkeypatch.setattr(batch_build, "_LEAST_JOBS", float("inf"))
+    monkeypatch.setattr(batch, "_LEAST_JOBS", float("inf"))
     torch.compiler.reset()
     with with_flags("-O0"):
         yield

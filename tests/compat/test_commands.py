@@ -191,7 +191,7 @@ def test_each_cuda_body_builds_as_nnfusion_cuts_it_out(antares, program):
     saved = Path("k.cu").read_text()
     compute = read_compute(program)
     variant = compute.op(backend_for("c-cuda").on("a100"))._variant(compute.inputs)
-    device, source = variant.site.device, variant.plan[1].launches[0]
+    device, source = variant.context.device, variant.plan[1].launches[0]
     types = {"float32": "float", "float16": "opaque", "int8": "char", "int16": "short"}
     types |= {"int32": "int", "int64": "long long"}
     pasted = "struct opaque { short bits; };\n"
@@ -234,7 +234,7 @@ def test_saved_hip_builds():
     whole = replace(
         variant.plan[1].launches[0], name="template_op_kernel0", text=render(compute, backend)
     )
-    assert builder_for("hip", variant.site.device).build(whole, variant.site.device).code
+    assert builder_for("hip", variant.context.device).build(whole, variant.context.device).code
 
 
 def test_a_long_reduction_stays_one_cuda_kernel():

@@ -102,7 +102,7 @@ def test_a_kill_at_any_moment_leaves_the_store_whole(store_folder):
         artifact = variant.artifact
         os.write(told, b".")
         while True:
-            store.put_artifact(variant._key, artifact)
+            store.put_artifact(variant.key, artifact)
             store.put_record(replace(kept, created=time.time()))
 
     tune(5)
@@ -201,7 +201,7 @@ def test_a_store_that_cannot_be_written_still_serves(folder, fault, cause, is_co
     def work():
         store = DiskStore(folder)
         fill_the_disk() if fault == "full" else lose_the_right_to_write(folder)
-        assert store.records() == [kept] and store.artifact(variant._key) == variant.artifact
+        assert store.records() == [kept] and store.artifact(variant.key) == variant.artifact
         store.put_artifact("new", variant.artifact)
         store.put_record(record())
         assert store.records() == [record(), kept]

@@ -55,7 +55,7 @@ def measure_worker_for(text, dtype="float32", values=None):
 
     def build(body):
         return build_artifact(
-            with_body(source_module, body, ctype), variant.site.device, default_store()
+            with_body(source_module, body, ctype), variant.context.device, default_store()
         )
 
     return MeasureWorker(MeasureSetup(variant.program, "cpu", 0, values or {})), build
@@ -182,7 +182,7 @@ def test_a_costly_program_is_checked_kernel_by_kernel(monkeypatch):
     ).launches
     good, bad = (
         build_artifact(
-            replace(source_module, launches=(each, *rest)), variant.site.device, default_store()
+            replace(source_module, launches=(each, *rest)), variant.context.device, default_store()
         )
         for each in (first, broken)
     )

@@ -7,10 +7,10 @@ from einsmith.tune.report import describe_providers, duration
 
 
 def explain(variant: Variant) -> str:
-    site, signature = variant.site, variant.signature
+    context, signature = variant.context, variant.signature
     config, _ = variant.plan
     lines = [
-        f"target: {site.device.target}:{site.device.arch} ({site.device.name})",
+        f"target: {context.device.target}:{context.device.arch} ({context.device.name})",
         f"arguments: {signature}",
     ]
     if signature.symbols:
@@ -29,7 +29,7 @@ def explain(variant: Variant) -> str:
 
 def _origin(variant: Variant, config: str) -> str:
     record = variant.record
-    if variant.site.options.config is not None:
+    if variant.context.options.config is not None:
         return "pinned by config="
     if record is None or record.config != config:
         return "the cost model's default"

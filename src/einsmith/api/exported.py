@@ -29,8 +29,8 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
     from einsmith.export.folder import require_exportable, write_package
     from einsmith.export.spelling import check_name
 
-    path, site = _path(folder), variant.site
-    require_exportable(site.target)
+    path, context = _path(folder), variant.context
+    require_exportable(context.target)
     languages = {source.language for source, _ in variant.artifact.kernels}
     if variant.artifact.calls_vendor or HOSTED_LANGUAGE in languages:
         raise TargetError(
@@ -39,7 +39,7 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
         )
     package = Package(
         name=check_name(name),
-        text=site.parsed.text,
+        text=context.parsed.text,
         arguments=parameters.arguments,
         outputs=parameters.outputs,
         gives_tuple=parameters.gives_tuple,
@@ -48,7 +48,7 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
         signature=variant.signature,
         artifact=variant.artifact,
     )
-    write_package(path, package, site.device)
+    write_package(path, package, context.device)
     return path
 
 
@@ -60,7 +60,7 @@ def _zeroed(variant: Variant) -> tuple[str, ...]:
         tensor.name
         for tensor in program.outputs
         if tensor.name not in supplied
-        and variant.site.bind(replace(signature, given=(*signature.given, tensor))).statements
+        and variant.context.bind(replace(signature, given=(*signature.given, tensor))).statements
         != program.statements
     )
 

@@ -197,12 +197,12 @@ class Op(Dispatcher):
 
     def _load(self, inspection: Inspection, values: Values) -> tuple[LaunchPlan, Driver, Sizes]:
         variant, sizes = self._choose(inspection, values)
-        site = variant.site
+        context = variant.context
         if inspection.place != HOST and (
-            site.target == "cuda:interpreter" or site.device.target != inspection.place.kind
+            context.target == "cuda:interpreter" or context.device.target != inspection.place.kind
         ):
             raise TargetError(
-                f"the arguments are on {inspection.place}, but the target is {site.target!r}:"
+                f"the arguments are on {inspection.place}, but the target is {context.target!r}:"
                 " move them with .cpu() or .numpy(), or leave out target="
             )
         executable = variant.executable
@@ -254,14 +254,16 @@ class Op(Dispatcher):
             *("int" if isinstance(kind, int) else kind for _, kind in call.scalars),
         )
         if key not in self._families:
-            from einsmith.api.variant import Site
+            from einsmith.api.variant import OpContext
             from einsmith.api.variant_cache import VariantCache
             from einsmith.backends.registry import device_for
 
             target = self._options.target or place.kind
             index = self._options.index if place == HOST else place.index
-            site = Site(self._parsed, self._options, target, index, device_for(target, index))
-            self._families[key] = VariantCache(site, call)
+            context = OpContext.of(
+                self._parsed, self._options, target, index, device_for(target, index)
+            )
+            self._families[key] = VariantCache(context, call)
         return self._families[key]
 
     def _hear_of(self, tuned: str) -> None:

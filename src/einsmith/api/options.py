@@ -6,7 +6,6 @@ import difflib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 
@@ -27,15 +26,6 @@ class Options:
     dialect: str = "einsmith"
     index: int = 0
     """The device of `target` that serves arguments on the host."""
-
-    @property
-    def recorded(self) -> dict[str, Any]:
-        """The options under which a tuning record holds."""
-        return {
-            "providers": sorted(self.providers),
-            "tf32": self.tf32,
-            "deterministic": self.deterministic,
-        }
 
 
 def check_options(

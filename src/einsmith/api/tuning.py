@@ -8,25 +8,27 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from einsmith.api.options import Options
 from einsmith.api.tuning_records import Samples
-from einsmith.api.variant import Site
+from einsmith.api.variant import OpContext
 from einsmith.api.variant_cache import VariantCache
 from einsmith.backends.registry import device_for
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.ir.expr import Tensor
+from einsmith.kernel_cache.records import tune_and_save
 from einsmith.language.parse import Parsed
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record
+from einsmith.store.store import default_store
 from einsmith.tune.budget import Budget
 from einsmith.tune.pool import LocalPool, WorkerPool, alike, compiled_for, own_stations
 from einsmith.tune.progress import Show, progress_bar
 from einsmith.tune.report import Trial, TuningReport
 from einsmith.tune.session import Hear
-from einsmith.tune.tuner import tune
 
 _MOST_SENT_BYTES = 2**22
 """Of integer tensors, to a service. It draws valid values for the others."""
@@ -71,7 +73,7 @@ class Tuning:
 
     def family(self, device: Device) -> VariantCache:
         return VariantCache(
-            Site(self.parsed, self.options, self.target, self.index, device), self.call
+            OpContext.of(self.parsed, self.options, self.target, self.index, device), self.call
         )
 
     def at(
@@ -120,18 +122,13 @@ class Tuning:
         """However it ends, the best so far is recorded."""
         family = self.family(pool.device)
         signature = family.declared(self.call)
-        best: TuningReport | None = None
-
-        def note(trials: Sequence[Trial], standing: TuningReport | None) -> None:
-            nonlocal best
-            best = standing
-            hear(trials, standing)
-
         try:
-            report = tune(
-                family.site.bind(signature),
+            return tune_and_save(
+                partial(family.tuning_records.record_of, signature),
+                family.context.bind(signature),
                 pool,
                 budget,
+                hear,
                 values=self.samples(signature),
                 start=[*start, *self._starts(family)],
                 providers=self.options.providers,
@@ -139,20 +136,9 @@ class Tuning:
                 progress=progress,
                 earlier=earlier,
                 is_stopped=is_stopped,
-                hear=note,
             )
-            return report, self._record(family, signature, report, is_checked=pool.is_local)
-        except BaseException:  # such as a second Ctrl-C, or the loss of a cluster
-            if best is not None:
-                self._record(family, signature, best, is_checked=False)
-            raise
-
-    def _record(
-        self, family: VariantCache, signature: Signature, report: TuningReport, is_checked: bool
-    ) -> Record:
-        record = family.tuning_records.add(signature, report, is_checked)
-        self.announce(record.family)
-        return record
+        finally:
+            self.announce(family.tuning_records.family)
 
     def _starts(self, family: VariantCache) -> list[str]:
         nearest = family.tuning_records.nearest(self.call)
@@ -172,7 +158,7 @@ class Tuning:
         station = alike(self.target, server.stations(), str(server), ours)[0]
         family = self.family(compiled_for(self.target, station))
         signature = family.declared(self.call)
-        family.site.bind(signature)  # a mistake is reported as it would be without a service
+        family.context.bind(signature)  # a mistake is reported as it would be without a service
         request = self._request(signature) | {
             "device": station.model,
             "start": self._starts(family),
@@ -182,7 +168,9 @@ class Tuning:
         }
         with progress_bar(progress) as show:
             report, failure = server.tune(request, show)
-        record = self._record(family, signature, report, is_checked=False)
+        record = family.tuning_records.record_of(signature, report, is_checked=False)
+        default_store().offer_record(record, report._measured)
+        self.announce(record.family)
         if failure is not None:
             raise failure
         return report, record

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from einsmith.api.variant import Site, distance
-from einsmith.backends.registry import driver_for
-from einsmith.errors import Error, TargetError
+from einsmith.api.variant import OpContext
+from einsmith.errors import Error
+from einsmith.kernel_cache.records import Verdict, check, checked, distance, family_of, new_record
 from einsmith.language.canonical import outline
 from einsmith.runtime.layout import is_dense, known
 from einsmith.runtime.signature import Signature
-from einsmith.store.records import Record, family_key
+from einsmith.store.records import Record
+from einsmith.store.store import default_store
 
 if TYPE_CHECKING:
     from einsmith.tune.report import TuningReport
@@ -26,23 +26,22 @@ Samples: TypeAlias = Callable[[Signature], Mapping[str, Any]]
 class TuningRecords:
     """Records are shared by programs that differ in their names; here they are in ours."""
 
-    def __init__(self, site: Site, call: Signature) -> None:
-        self._site = site
-        self._outline, order = outline(site.parsed)
+    def __init__(self, context: OpContext, call: Signature) -> None:
+        self._context = context
+        self._outline, order = outline(context.parsed)
         # An output that is also an argument keeps its place among the arguments.
-        self._order = {name: place for place, name in enumerate((*order, *site.parsed.outputs))}
+        self._order = {name: place for place, name in enumerate((*order, *context.parsed.outputs))}
         self._order.update((name, place) for place, name in enumerate(order))
         self._model = self._outlined(call)
-        options, device = site.options.recorded, site.device
-        self.family = family_key(self._outline, self._model, options, device.name, device.units)
+        self.family = family_of(context, self._outline, self._model)
 
     @cached_property
     def entries(self) -> list[tuple[Signature, Record]]:
         """Each record with its signature in our names and order, and without its outputs."""
-        site, model = self._site, self._model
-        position = site.parsed.arguments.index
+        context, model = self._context, self._model
+        position = context.parsed.arguments.index
         entries = []
-        for record in site.store.records(self.family):
+        for record in default_store().records(self.family):
             theirs = replace(record.signature, given=())
             names = dict(zip(_names(theirs), _names(model), strict=True))
             inputs = sorted(theirs.inputs, key=lambda tensor: position(names[tensor.name]))
@@ -75,67 +74,23 @@ class TuningRecords:
         ]
         return self.entries[min(alike)[2]][1] if alike else None
 
-    def add(self, signature: Signature, report: TuningReport, is_checked: bool = True) -> Record:
-        """Records a winner, unless its search ended before it met a faster one on record.
-
-        One that has not had its last check on this machine is checked before its first use.
-        """
-        record = self.record_of(signature, report, is_checked)
-        self._site.store.offer_record(record, report._measured)
-        return record
-
     def record_of(self, signature: Signature, report: TuningReport, is_checked: bool) -> Record:
-        site = self._site
-        return Record(
-            outline=self._outline,
-            program=site.parsed.text,
-            signature=self._outlined(signature),
-            options=site.options.recorded,
-            device=site.device.name,
-            threads=site.device.units,
-            config=report.config,
-            seconds=report.seconds,
-            created=time.time(),
-            stamp=site.stamp if is_checked else "",
-            providers=dict(report.providers),
-        )
+        text, outlined = self._context.parsed.text, self._outlined(signature)
+        return new_record(self._context, self._outline, text, outlined, report, is_checked)
 
     def sound(self, signature: Signature, record: Record, samples: Samples) -> Record | None:
         """The record or else its reserve, checked against the reference under this compiler."""
-        site = self._site
-        if record.stamp != site.stamp:
-            try:
-                driver_for(site.target, site.index)
-            except TargetError:  # nothing can run here, so source is all that it gives
-                return None if record.problem else record
-            from einsmith.tune.audit import Unchecked, verify
+        context = self._context
 
+        def run_check(config: str) -> Verdict:
+            self.refresh()
             try:
-                program, values = site.bind(signature), samples(signature)
-                problem = verify(program, record.config, site.target, site.index, values)
-            except Unchecked as error:
-                site.store.pass_over(str(record.signature), str(error), is_for_good=False)
-                return None
+                program, values = context.bind(signature), samples(signature)
             except Error as error:
-                problem = str(error)
-            if problem and record.reserve:
-                site.store.warn(
-                    f"the tuning record for {record.signature} gives way to a slower one: {problem}"
-                )
-                return self.sound(signature, self._succeed(record, record.reserve), samples)
-            checked = replace(record, stamp=site.stamp, problem=problem or "", reserve=None)
-            record = self._succeed(record, checked)
-        if record.problem:
-            site.store.pass_over(str(record.signature), record.problem, is_for_good=True)
-        return None if record.problem else record
+                return Verdict(str(error))
+            return check(program, config, context.target, context.index, values)
 
-    def _succeed(self, old: Record, new: Record) -> Record:
-        """Stores `new`, unless another process has tuned again since `old` was read."""
-        store = self._site.store
-        if store.record_like(old) in (old, None):
-            store.put_record(new)
-        self.refresh()
-        return new
+        return checked(context, record, str(record.signature), run_check)
 
     def _outlined(self, signature: Signature) -> Signature:
         """In the outline's order, and without the outputs that are laid out as fresh ones are."""

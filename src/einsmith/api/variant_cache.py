@@ -18,10 +18,12 @@ from einsmith.api.dynamic import (
     ragged_symbols,
 )
 from einsmith.api.tuning_records import Samples, TuningRecords
-from einsmith.api.variant import Site, Variant, distance
+from einsmith.api.variant import OpContext, Variant
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint
+from einsmith.kernel_cache.recent import RecentlyUsed
+from einsmith.kernel_cache.records import distance
 from einsmith.runtime.layout import Sizes, known
 from einsmith.runtime.signature import Signature, symbol_name
 from einsmith.store.records import Record
@@ -38,17 +40,17 @@ _OUTGROWN = 32
 class VariantCache:
     """In order of preference: a tuned kernel, one that is built already, and a new one."""
 
-    def __init__(self, site: Site, call: Signature) -> None:
-        self.site = site
-        self.tuning_records = TuningRecords(site, call)
+    def __init__(self, context: OpContext, call: Signature) -> None:
+        self.context = context
+        self.tuning_records = TuningRecords(context, call)
         self._history = History()
-        self._variants: list[Variant] = []
+        self._kept: RecentlyUsed[Variant] = RecentlyUsed(_MOST_VARIANTS)
 
     def choose(
         self, call: Signature, samples: Samples, opens_scalars: bool = True
     ) -> tuple[Variant, Sizes]:
         """Changes nothing that a later choice depends on; `keep` does."""
-        opens_scalars = opens_scalars and self.site.options.dynamic != ()
+        opens_scalars = opens_scalars and self.context.options.dynamic != ()
         general = self._general(call, self._history.moved(call) if opens_scalars else frozenset())
         for source in (self._tuned(call, samples), self._existing(call), general):
             for variant in source:
@@ -62,13 +64,11 @@ class VariantCache:
 
     def keep(self, variant: Variant, call: Signature) -> None:
         self._history.note(call)
-        if variant in self._variants:
-            self._variants.remove(variant)
-        self._variants = [*self._variants[1 - _MOST_VARIANTS :], variant]
+        self._kept.use(variant, lambda: variant)
 
     def declared(self, call: Signature) -> Signature:
         """The call with the symbols that `dynamic=` asks for, and its own sizes as their hints."""
-        freedom = Freedom(self._declared_dims(call), vectors=self.site.device.is_gpu)
+        freedom = Freedom(self._declared_dims(call), vectors=self.context.device.is_gpu)
         return self._ties(call).generalised(freedom) if freedom else call
 
     def fixed(self, call: Signature) -> Variant:
@@ -76,7 +76,7 @@ class VariantCache:
         return self._starting(call, call)
 
     def _tuned(self, call: Signature, samples: Samples) -> Iterator[Variant]:
-        if self.site.options.config is not None:
+        if self.context.options.config is not None:
             return
         wanted = self._declared_dims(call)
         for signature, stored in self.tuning_records.fitting(call):
@@ -86,25 +86,25 @@ class VariantCache:
             if wanted & fixed or (signature.symbols and not wanted and distance(signature, call)):
                 continue
             if record := self.tuning_records.sound(signature, stored, samples):
-                yield from (each for each in self._variants if _is_tuned_as(each, record))
+                yield from (each for each in self._kept.values() if _is_tuned_as(each, record))
                 if signature.symbols and call.given:
-                    freedom = Freedom(wanted, vectors=self.site.device.is_gpu)
+                    freedom = Freedom(wanted, vectors=self.context.device.is_gpu)
                     signature = self._ties(call).generalised(freedom, signature.inputs)
                 else:
                     signature = replace(signature, given=call.given)
-                yield Variant(self.site, signature, record)
+                yield Variant(self.context, signature, record)
 
     def _existing(self, call: Signature) -> Iterator[Variant]:
         def rank(variant: Variant) -> tuple[int, float]:
             signature = variant.signature
             return len(ragged_symbols([signature])), distance(signature, call)
 
-        untuned = (each for each in self._variants if each.borrowed or not each.record)
+        untuned = (each for each in self._kept.values() if each.borrowed or not each.record)
         yield from sorted((each for each in untuned if not self._outgrows(call, each)), key=rank)
 
     def _outgrows(self, call: Signature, variant: Variant) -> bool:
         """A schedule for a tiny size can be very slow on a large one. Nobody asked to keep it."""
-        if self.site.options.dynamic is not None:
+        if self.context.options.dynamic is not None:
             return False
         return _is_outgrown(_volume(call), _volume(variant.signature.at_hints()))
 
@@ -115,30 +115,30 @@ class VariantCache:
         """
         from einsmith.language.likeness import is_alike
 
-        exact, general = self.site.bind(call), variant.program
-        if variant in self._variants and _is_outgrown(_points(exact), _points(general)):
+        exact, general = self.context.bind(call), variant.program
+        if variant in self._kept.values() and _is_outgrown(_points(exact), _points(general)):
             return False
-        return is_alike(self.site.parsed, general, exact, sizes)
+        return is_alike(self.context.parsed, general, exact, sizes)
 
     def _general(self, call: Signature, scalars: frozenset[str]) -> Iterator[Variant]:
         """New variants with run-time sizes, where the user or the calls so far ask for them.
 
         `scalars` names the magnitudes that are to vary too, as far as the program lets them.
         """
-        site, sizes = self.site, dimensions(call.tensors) | magnitudes(call)
+        context, sizes = self.context, dimensions(call.tensors) | magnitudes(call)
         freedom = Freedom(
             self._declared_dims(call),
-            vectors=site.device.is_gpu,
-            ragged=ragged_symbols([each.signature for each in self._variants]),
+            vectors=context.device.is_gpu,
+            ragged=ragged_symbols([each.signature for each in self._kept.values()]),
         )
-        if site.options.dynamic is None:
+        if context.options.dynamic is None:
             dims, strided = self._history.changes(call)
             freedom = replace(freedom, dims=dims, strided=strided)
         freedom = replace(freedom, dims=freedom.dims | scalars)
         if not freedom:
             return
         ties, pinned = self._ties(call, scalars), frozenset[str]()
-        poor = (0,) if site.options.dynamic is True else (0, 1)
+        poor = (0,) if context.options.dynamic is True else (0, 1)
         hints = {name: _STAND_IN_HINT for name in freedom.dims if sizes[name] in poor}
         for each in (hints, {}) if hints else ({},):
             variant = self._starting(ties.generalised(replace(freedom, hints=each)), call)
@@ -146,24 +146,26 @@ class VariantCache:
                 if variant.sizes(call) is not None:
                     if scalars and (pinned := scalars & pinned_symbols(variant.program)):
                         break
-                    if site.options.config is not None and (scalars or not site.options.dynamic):
+                    if context.options.config is not None and (
+                        scalars or not context.options.dynamic
+                    ):
                         _ = variant.plan  # a pinned config may fit fixed sizes alone
                     yield variant
         if scalars:
             yield from self._general(call, scalars - (pinned or scalars))
 
     def _starting(self, signature: Signature, call: Signature) -> Variant:
-        record = self.tuning_records.nearest(call) if self.site.options.config is None else None
-        return Variant(self.site, signature, record, borrowed=record is not None)
+        record = self.tuning_records.nearest(call) if self.context.options.config is None else None
+        return Variant(self.context, signature, record, borrowed=record is not None)
 
     def _ties(self, call: Signature, scalars: frozenset[str] = frozenset()) -> Ties:
         try:
-            return Ties(call, self.site.bind(probe(call, scalars)))
+            return Ties(call, self.context.bind(probe(call, scalars)))
         except (ProgramError, ShapeError):
-            return Ties(call, self.site.bind(call))  # it raises with the user's sizes, if at all
+            return Ties(call, self.context.bind(call))  # it raises with the user's sizes, if at all
 
     def _declared_dims(self, call: Signature) -> frozenset[str]:
-        dynamic = self.site.options.dynamic
+        dynamic = self.context.options.dynamic
         if dynamic is True:
             return frozenset(dimensions(call.tensors))
         ranks = {tensor.name: len(tensor.shape) for tensor in call.inputs}

@@ -31,9 +31,9 @@ class Speed:
 
 def speed_of(job: CommandJob) -> Speed:
     variant = job.op._variant(job.arguments)
-    artifact, compiler, site = variant.artifact, variant.compiler, variant.site
+    artifact, compiler, context = variant.artifact, variant.compiler, variant.context
     with bad_index_as_mistake():
-        seconds = measure(variant.program, artifact, site.target, job.values)
+        seconds = measure(variant.program, artifact, context.target, job.values)
     operations, moved = compiler.work
     rates = operations / seconds / 1e9, moved / seconds / 1e9, compiler.roofline / seconds
-    return Speed(site.device.name, artifact.config, len(artifact.kernels), seconds, *rates)
+    return Speed(context.device.name, artifact.config, len(artifact.kernels), seconds, *rates)

@@ -40,7 +40,7 @@ def render(compute: Compute, backend: AntaresBackend, config: str | None = None)
     )
     # A kernel that only checks indices has nobody to tell here. Every access is masked anyway.
     kernels = [source for source in source_module.launches if source.written]
-    device = variant.site.device
+    device = variant.context.device
     sections = (section(source, number, device, labels) for number, source in enumerate(kernels))
     return header + "".join(f"\n{RULE}\n{text}" for text in sections)
 

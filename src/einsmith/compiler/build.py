@@ -34,6 +34,10 @@ _COMPILER_STAGES = (
     "backends",
     "compiler",
     "providers",
+    "kernel_cache",
+    "ops",
+    "graph",
+    "torch",
 )
 
 

@@ -90,7 +90,7 @@ class JobWorker:
         records = (
             record for _, record in family.tuning_records.fitting(tuning.call) if not record.problem
         )
-        variant = Variant(family.site, signature, next(records, None))
+        variant = Variant(family.context, signature, next(records, None))
         tensors = [*variant.program.inputs, *variant.program.outputs]
         check_size(tensors, signature.hints, limits)
         operations, _ = variant.compiler.work

@@ -137,5 +137,5 @@ def _decoded(tensor: Tensor, text: str) -> Any:
 
 def _plain_source(tuning: Tuning, device: Device, config: str) -> str:
     family = replace(tuning, options=replace(tuning.options, config=config)).family(device)
-    _, source_module = Variant(family.site, family.declared(tuning.call)).plan
+    _, source_module = Variant(family.context, family.declared(tuning.call)).plan
     return "\n\n".join(launch.text for launch in source_module.launches)

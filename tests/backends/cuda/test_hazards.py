@@ -26,7 +26,7 @@ def channels_last(*shape):
 def test_no_packed_integer_reaches_the_assembler():
     x, w = channels_last(2, 224, 224, 3), channels_last(64, 7, 7, 3)
     variant = es.op(STEM, target="cuda:sm_90", config=CONFIG)._variant(x, w)
-    ptx = TritonBuilder().assembly(variant.plan[1].launches[-1], variant.site.device)
+    ptx = TritonBuilder().assembly(variant.plan[1].launches[-1], variant.context.device)
     assert "add.s16 a0, a0, b0" in ptx and "s16x2" not in ptx
 
 

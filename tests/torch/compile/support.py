@@ -59,7 +59,7 @@ def interpret(monkeypatch):
         return real(driver, kernels, *arguments)
 
     real = CpuDriver.link
-    monkeypatch.setattr(specialization, "build", build)
+    monkeypatch.setattr(specialization, "build_kernels", build)
     monkeypatch.setattr(CpuDriver, "link", link)
 
 

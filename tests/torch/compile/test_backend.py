@@ -13,11 +13,11 @@ from torch import nn
 
 import einsmith as es
 from einsmith.errors import StoreWarning
+from einsmith.kernel_cache.building import BuildJob
 from einsmith.store.store import default_store
 from einsmith.torch.bench.subjects import named_model
 from einsmith.torch.compile import FallbackWarning, backend, kernels
 from einsmith.torch.compile.tuning import divide
-from einsmith.tune.batch_build import ProgramBuilder
 from tests.torch.compile.support import assert_same, compiled, devices, strict, titles
 
 _BY_NAME = """
@@ -155,7 +155,7 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
     shown = capfd.readouterr().err
     assert all(word in shown for word in ("mm, relu", "status", "progress", "best time", "tuned"))
     torch.compiler.reset()
-    monkeypatch.setattr(ProgramBuilder, "build", None)
+    monkeypatch.setattr(BuildJob, "build", None)
     function, second = compiled(model)
     assert_same(function(x, w), model(x, w))
     assert second.kernels == first.kernels

@@ -59,7 +59,7 @@ def evaluate(compute: Compute, op: Op, arrays: dict[str, Array]) -> float:
             check_results(variant.program, arrays, results)
     indices = {name: array for name, array in arrays.items() if array.dtype.kind in "biu"}
     measure_worker = MeasureWorker(
-        MeasureSetup(variant.program, variant.site.target, variant.site.index, indices)
+        MeasureSetup(variant.program, variant.context.target, variant.context.index, indices)
     )
     seconds = measure_worker.race([variant.artifact], _TIMING_SECONDS)[0]
     digests = {f"K/{at}": digest(result) for at, result in enumerate(results.values())}

@@ -18,6 +18,7 @@ from einsmith.api.library import HOST
 from einsmith.api.pytorch import place_of
 from einsmith.backends.registry import driver_for
 from einsmith.errors import TargetError
+from einsmith.kernel_cache.context import BuildContext
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
 from einsmith.torch.aten.table import table
@@ -29,7 +30,6 @@ from einsmith.torch.compile.aliasing import (
     writes_over_itself,
 )
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
-from einsmith.torch.compile.kernels import Site
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.rounding import mark_tested
@@ -128,7 +128,7 @@ class CompiledGraph:
         simplify(module.graph)
         mark_tested(module.graph)
         self._module, self._options = module, options
-        self._site = _site(main_device(module.graph), options)
+        self._context = _context(main_device(module.graph), options)
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._readers = _size_readers([node.meta.get("val") for node in self._inputs])
         self._specializations: list[GraphSpecialization] = []
@@ -155,7 +155,7 @@ class CompiledGraph:
                     if isinstance(value, torch.Tensor) and value.layout is torch.strided
                 }
                 specialization = GraphSpecialization(
-                    self._module, values, alignments, self._site, self._options
+                    self._module, values, alignments, self._context, self._options
                 )
                 self._specializations.append(specialization)
                 runners = specialization.bind(values)
@@ -166,11 +166,18 @@ class CompiledGraph:
         return specialization, runners
 
 
-def _site(device: torch.device, options: CompileOptions) -> Site:
+def _context(device: torch.device, options: CompileOptions) -> BuildContext:
     place, target = place_of(device), options.kernels.target
     if target and driver_for(target, place.index).uses_host_memory != (place == HOST):
         raise TargetError(f"the model is on {device}, where {target!r} cannot reach its tensors")
-    return Site(target or place.kind, place.index, options.kernels)
+    given = options.kernels
+    return BuildContext.on(
+        target or place.kind,
+        place.index,
+        providers=given.providers,
+        tf32=given.tf32,
+        deterministic=given.deterministic,
+    )
 
 
 def _size_readers(examples: Sequence[Any]) -> dict[sympy.Symbol, _Reader]:

@@ -11,7 +11,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Tensor
 from einsmith.runtime.launch_plan import BufferRef, LaunchPlan, LaunchPlanBuilder, ParamValue
 from einsmith.runtime.layout import concrete
-from einsmith.torch.compile.kernels import Kernel
+from einsmith.torch.compile.kernels import GraphKernel
 from einsmith.torch.compile.sizes import Dim, Formula, Values, value_at
 from einsmith.torch.compile.subgraphs import Placed
 from einsmith.torch.compile.values import Buffer, View
@@ -22,7 +22,7 @@ class Use:
     """A kernel at one place in a region."""
 
     placed: Placed
-    kernel: Kernel
+    kernel: GraphKernel
 
 
 class Binder:
@@ -69,7 +69,6 @@ def plan_launches(
 
     for use in uses:
         placed, artifact, sizes = use.placed, use.kernel.artifact, binder.symbols(use.placed)
-        assert artifact is not None
         # An input that only carries a subgraph's loose symbols has no view, and is never read.
         refs: dict[str, BufferRef] = {
             tensor.name: BufferRef(

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from einsmith.torch.compile.kernels import Kernel
+from einsmith.kernel_cache.program_kernel import ProgramKernel
 from einsmith.tune.report import TuningReport, duration
 
 _log = logging.getLogger("einsmith.compile")
@@ -28,7 +28,7 @@ class _Row:
 
 
 class Board:
-    def __init__(self, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, kernels: Sequence[ProgramKernel]) -> None:
         self.redraw: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
         self._rows = {
@@ -37,21 +37,21 @@ class Board:
             for record in [kernel.record if kernel.is_tuned else None]
         }
 
-    def begin(self, kernel: Kernel) -> None:
+    def begin(self, kernel: ProgramKernel) -> None:
         self._set(kernel, _Row("tuning"))
 
-    def advance(self, kernel: Kernel, share: float, note: str) -> None:
+    def advance(self, kernel: ProgramKernel, share: float, note: str) -> None:
         self._set(kernel, _Row("tuning", share, note))
 
-    def finish(self, kernel: Kernel, report: TuningReport) -> None:
+    def finish(self, kernel: ProgramKernel, report: TuningReport) -> None:
         best = duration(report.seconds)
         if report.default_seconds:
             best += f", {report.default_seconds / report.seconds:.2f}x the default"
-        _log.info("%s: %s, of %d tried", kernel.subgraph.title, best, len(report.trials))
+        _log.info("%s: %s, of %d tried", kernel.title, best, len(report.trials))
         self._set(kernel, _Row("tuned", 1.0, best))
 
-    def fail(self, kernel: Kernel, reason: str) -> None:
-        _log.warning("%s keeps its default: %s", kernel.subgraph.title, reason)
+    def fail(self, kernel: ProgramKernel, reason: str) -> None:
+        _log.warning("%s keeps its default: %s", kernel.title, reason)
         self._set(kernel, _Row("failed", 0.0, reason.partition("\n")[0]))
 
     def close(self) -> None:
@@ -65,19 +65,17 @@ class Board:
         table = Table(kernel, uses, "status", "progress", best, box=None, expand=True)
         for each, row in self._rows.items():
             bar = ProgressBar(1.0, row.share, width=10)
-            table.add_row(
-                Text(each.subgraph.title), str(each.uses), row.status, bar, Text(row.best)
-            )
+            table.add_row(Text(each.title), str(each.uses), row.status, bar, Text(row.best))
         return table
 
-    def _set(self, kernel: Kernel, row: _Row) -> None:
+    def _set(self, kernel: ProgramKernel, row: _Row) -> None:
         with self._lock:
             self._rows[kernel] = row
             self.redraw()
 
 
 @contextmanager
-def tuning_board(kernels: Sequence[Kernel], shown: bool | None) -> Iterator[Board]:
+def tuning_board(kernels: Sequence[ProgramKernel], shown: bool | None) -> Iterator[Board]:
     """Unless told, it draws only on a terminal or in a notebook."""
     board = Board(kernels)
     console = Console(stderr=True)

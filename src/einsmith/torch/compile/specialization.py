@@ -10,12 +10,13 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from einsmith import settings
-from einsmith.backends.registry import driver_for
 from einsmith.compiler.dumps import dump
 from einsmith.errors import Error
+from einsmith.kernel_cache.batch import build_kernels
+from einsmith.kernel_cache.context import BuildContext
 from einsmith.ops.array import Declined
 from einsmith.runtime.error_flags import ErrorFlags
-from einsmith.torch.compile.kernels import Kernel, Site, build
+from einsmith.torch.compile.kernels import GraphKernel
 from einsmith.torch.compile.launches import Binder, Use
 from einsmith.torch.compile.layouts import choose_layouts
 from einsmith.torch.compile.options import CompileOptions
@@ -42,25 +43,25 @@ class GraphSpecialization:
         module: GraphModule,
         hints: Values,
         alignments: Mapping[Node, int],
-        site: Site,
+        context: BuildContext,
         options: CompileOptions,
     ) -> None:
         if settings.debug_dir():
             dump("graph", {"0_graph.py": module.print_readable(False, include_stride=True)})
-        self._hints, self._site, self._options = hints, site, options
+        self._hints, self._context, self._options = hints, context, options
         self._error_flags = ErrorFlags()
         self._refused: dict[Node, str] = {}
         while True:  # whatever is refused changes the regions, so the graph is cut again
             count = len(self._refused)
-            self._nodes: dict[Kernel, list[Node]] = {}
-            self._kernels: dict[str, Kernel] = {}
+            self._nodes: dict[GraphKernel, list[Node]] = {}
+            self._kernels: dict[str, GraphKernel] = {}
             cut = Cut(module.graph, hints, alignments, self._refused)
             self._regions = [(region, self._uses(region)) for region in cut.regions]
             kernels = list(self._kernels.values())
-            self._refuse(build(kernels))
+            self._refuse(build_kernels(kernels))
             if options.tune and len(self._refused) == count:
                 tune_all(kernels, options.tune, options.retune, options.progress)
-                self._refuse(build(kernels))
+                self._refuse(build_kernels(kernels))
             if len(self._refused) == count:
                 break
         self.forward: Callable[..., Any] = GraphModule(module, cut.graph).forward
@@ -79,9 +80,9 @@ class GraphSpecialization:
                 use.kernel.lowered.require_of(use.placed.passed, values)
         except Declined:
             return None
-        site, replays = self._site, self._options.cuda_graphs
+        context, replays = self._context, self._options.cuda_graphs
         return [
-            Runner(*region, binder, driver_for(site.target, site.index), self._error_flags, replays)
+            Runner(*region, binder, context.driver, self._error_flags, replays)
             for region in self._regions
         ]
 
@@ -93,7 +94,9 @@ class GraphSpecialization:
             try:
                 placed = Placed(partition.operations, partition.outputs, layouts, self._hints)
                 kernel = self._kernels.get(placed.subgraph.key)
-                kernel = kernel or Kernel(placed.subgraph, self._site, bool(partition.products))
+                kernel = kernel or GraphKernel(
+                    placed.subgraph, self._context, bool(partition.products)
+                )
                 kernel.lowered.require_of(placed.passed, self._hints)
             except Declined as declined:
                 self._refused.update(dict.fromkeys(nodes, str(declined)))
@@ -104,13 +107,13 @@ class GraphSpecialization:
             uses.append(Use(placed, kernel))
         return uses
 
-    def _refuse(self, failures: Mapping[Kernel, Exception]) -> None:
+    def _refuse(self, failures: Mapping[GraphKernel, Exception]) -> None:
         """A kernel that we fail to build is left to ATen. If none builds, a tool is missing."""
         for kernel, error in failures.items():
             if isinstance(error, Error) and len(failures) == len(self._kernels):
                 raise error
             cause = f"{type(error).__name__}: {error}"
-            message = f"{kernel.subgraph.title} could not be built, and runs in ATen. {cause}"
+            message = f"{kernel.title} could not be built, and runs in ATen. {cause}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
             self._refused.update(dict.fromkeys(self._nodes[kernel], "its kernel failed to build"))
 

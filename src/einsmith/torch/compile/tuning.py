@@ -12,12 +12,11 @@ from functools import partial
 from einsmith import settings
 from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.errors import Error
+from einsmith.kernel_cache.program_kernel import ProgramKernel
 from einsmith.runtime.layout import span
-from einsmith.torch.compile.kernels import Kernel
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
 from einsmith.tune.pool import LocalPool, Station
-from einsmith.tune.tuner import tune
 
 _LEAST_SECONDS = 1.5
 """A shorter search would get no further than the default."""
@@ -27,12 +26,14 @@ _CORES_IN_A_LANE = 5
 _TRIALS_OF_THE_LIBRARY = 4
 
 
-def tune_all(kernels: Sequence[Kernel], seconds: float, retune: bool, shown: bool | None) -> None:
+def tune_all(
+    kernels: Sequence[ProgramKernel], seconds: float, retune: bool, shown: bool | None
+) -> None:
     """Beside a GPU several searches run at once, since each idles the builders at its ends."""
     waiting = [kernel for kernel in kernels if retune or not kernel.is_tuned]
     if not waiting:
         return
-    cores, device = settings.usable_cores(), waiting[0].site.device
+    cores, device = settings.usable_cores(), waiting[0].context.device
     lanes = min(max(cores // _CORES_IN_A_LANE, 1) if device.is_gpu else 1, len(waiting))
     weights = {kernel: kernel.uses * _seconds(kernel) for kernel in kernels}
     ranked = sorted(kernels, key=weights.__getitem__, reverse=True)
@@ -55,7 +56,7 @@ def tune_all(kernels: Sequence[Kernel], seconds: float, retune: bool, shown: boo
                 other.result()
 
 
-def _seconds(kernel: Kernel) -> float:
+def _seconds(kernel: ProgramKernel) -> float:
     """A rough timing on zeros. The cost model misjudges just the kernels that most need tuning."""
     if kernel.record is not None:
         return kernel.record.seconds
@@ -80,7 +81,7 @@ def _seconds(kernel: Kernel) -> float:
 class Shares:
     """The heaviest first. Time that a search leaves or overdraws is spread over the rest."""
 
-    def __init__(self, weights: Mapping[Kernel, float], seconds: float, lanes: int) -> None:
+    def __init__(self, weights: Mapping[ProgramKernel, float], seconds: float, lanes: int) -> None:
         self._waiting = dict(weights)
         self._deadline = time.monotonic() + seconds
         self._lanes = lanes
@@ -88,7 +89,7 @@ class Shares:
         self._has_begun = False
         self._lock = threading.Lock()
 
-    def next(self) -> tuple[Kernel, float] | None:
+    def next(self) -> tuple[ProgramKernel, float] | None:
         with self._lock:
             now = time.monotonic()
             left = self._deadline - now
@@ -118,28 +119,21 @@ def divide(weights: Sequence[float], seconds: float) -> list[float]:
     return [least + (seconds - count * least) * weight / total for weight in weights[:count]]
 
 
-def _tune(kernel: Kernel, seconds: float, board: Board, builders: int | None) -> None:
-    site = kernel.site
+def _tune(kernel: ProgramKernel, seconds: float, board: Board, builders: int | None) -> None:
+    context = kernel.context
     board.begin(kernel)
     # Where our own kernels are tuned already, only the library is left to try.
     is_half_done = kernel.record is not None and not kernel.is_tuned
     budget = Budget.start(seconds, _TRIALS_OF_THE_LIBRARY if is_half_done else None)
-    pool = LocalPool(site.target, [Station.open(site.target, site.index)], builders=builders)
+    pool = LocalPool(
+        context.target, [Station.open(context.target, context.index)], builders=builders
+    )
     try:
         with closing(pool):
-            report = tune(
-                kernel.lowered.program,
-                pool,
-                budget,
-                values={},
-                start=[kernel.record.config] if kernel.record else [],
-                providers=kernel.options.providers,
-                progress=partial(board.advance, kernel),
-            )
+            report = kernel.tune(pool, budget, partial(board.advance, kernel))
     except (Error, IndexError) as error:  # made-up data may not suit its indices
         board.fail(kernel, str(error))
         return
-    kernel.keep(report)
     board.finish(kernel, report)
     if report.interrupted:
         raise KeyboardInterrupt

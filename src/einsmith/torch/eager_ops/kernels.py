@@ -1,96 +1,217 @@
-"""The built kernels of eager dispatch, shared by every call whose opened program is the same."""
+"""The kernels of eager operators, each shared by every call whose generalized program it is."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property, partial
 
-from einsmith.backends.registry import device_for, driver_for
 from einsmith.codegen.cpu.schedule import CpuSchedule
-from einsmith.codegen.emitter import GENERATED
-from einsmith.compiler.build import build_artifact, compiler_stamp
 from einsmith.compiler.config import Config
-from einsmith.compiler.pipeline import Compiler
-from einsmith.devices.device import Device
 from einsmith.errors import TargetError
-from einsmith.ir.expr import Expr
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Sym, Tensor
 from einsmith.ir.program import Program
+from einsmith.ir.walk import find
+from einsmith.kernel_cache.context import BuildContext
+from einsmith.kernel_cache.program_kernel import ProgramKernel, program_key
+from einsmith.kernel_cache.recent import RecentlyUsed
+from einsmith.kernel_cache.records import check, checked, nearest_record, usable_records
 from einsmith.plan.planner import FUSION_LEVELS
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.codec import key_of
 from einsmith.runtime.error_flags import ErrorFlags
-from einsmith.runtime.executable import Executable, load
+from einsmith.runtime.layout import concrete, symbols_of
 from einsmith.runtime.locks import Lock
-from einsmith.store.store import DiskStore, default_store
+from einsmith.runtime.signature import Signature
+from einsmith.store.records import Record
 from einsmith.torch.eager_ops.errors import kernel_error
 from einsmith.torch.eager_ops.generalize_shapes import Opened, open_program
 from einsmith.torch.eager_ops.loops import Loops
 from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, USUAL_HINT
-from einsmith.tune.batch_build import BuildJob, ProgramBuilder
 
 _MANY_POINTS = 2**20
 _MOST_PROGRAMS = 2048
 """Past this the least recently used is forgotten, so that its library can be unloaded."""
 _FAR = 32
 """A call of many points gets a schedule of its own where an extent is this many times off."""
+_SIZES = "sizes"
 
 
-@dataclass(frozen=True)
-class Kernel:
-    executable: Executable
-    hints: Mapping[str, int]
-    error_flags: ErrorFlags
+class EagerKernel(ProgramKernel):
+    """A generalized program, with a schedule for the sizes in `hints`."""
+
+    origin = "eager"
+
+    def __init__(
+        self, context: BuildContext, program: Program, outline: str, hints: Mapping[str, int]
+    ) -> None:
+        super().__init__(context, program, outline, "an eager operator")
+        self.hints = hints
+        self.error_flags = ErrorFlags(kernel_error)
+
+    @property
+    def signature(self) -> Signature:
+        return _signature(self.program)
 
 
-@dataclass
-class _Variants:
-    """The kernels of one opened program, whose schedules are for different sizes."""
+class _SmallKernel(EagerKernel):
+    """Its time is its launch, so it is built in the quickest way, and never tuned."""
 
-    kernels: list[Kernel] = field(default_factory=list)
-    lock: Lock = field(default_factory=Lock)
+    @cached_property
+    def identity(self) -> str:
+        return f"small {program_key(self.program)}"
+
+    def _build(self) -> Artifact:
+        job = self.job
+        if job.device.is_gpu:
+            with suppress(TargetError):
+                return replace(job, providers=("simt",)).build()
+            return job.build()
+        # With every stride unknown, scalar loops both build and run quicker than vector gathers.
+        provider_set, fusion = job.provider_set(), FUSION_LEVELS[0]
+        schedules = (
+            CpuSchedule(group.kind, threaded=False)
+            if group.kind in ("map", "reduce")
+            else provider_set.compiler.ranking(group)[0]
+            for group in provider_set.compiler.plan(fusion).groups
+        )
+        return replace(job, pinned=Config(fusion, tuple(schedules)).to_text()).build(provider_set)
 
 
-_families: dict[tuple[Program, str, int], _Variants] = {}
-_families_lock = Lock()
+class _KernelFamily:
+    """The kernels of one generalized program, whose schedules are for different sizes."""
+
+    def __init__(self, context: BuildContext, program: Program) -> None:
+        self.context, self._program = context, program
+        self.untuned: list[EagerKernel] = []
+        self.tuned: dict[tuple[str, str], EagerKernel] = {}
+        self.lock = Lock()
+
+    @cached_property
+    def outline(self) -> str:
+        return program_key(self._program)
+
+    @cached_property
+    def signature(self) -> Signature:
+        return _signature(_with_all_symbols(self._program))
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return usable_records(self.context, self.outline, self.signature)
+
+    def reread_records(self) -> None:
+        vars(self).pop("records", None)
 
 
-def _family(key: tuple[Program, str, int]) -> _Variants:
-    with _families_lock:
-        family = _families[key] = _families.pop(key, _Variants())
-        if len(_families) > _MOST_PROGRAMS:
-            del _families[next(iter(_families))]
-        return family
+_families: RecentlyUsed[_KernelFamily] = RecentlyUsed(_MOST_PROGRAMS)
+
+
+class EagerProgram:
+    """One call's program, with symbols in place of its sizes."""
+
+    def __init__(self, program: Program, target: str, index: int) -> None:
+        self._context = context = _context(target, index)
+        self._program, self._loops = program, Loops(program)
+        self.opened = self._opened({})
+        general = self.opened.program
+        self._family = _families.use(
+            (general, target, index), lambda: _KernelFamily(context, general)
+        )
+
+    def kernel(self) -> EagerKernel:
+        """In order of preference: a tuned one, one that is built already, and a new one."""
+        with self._family.lock:
+            return (None if self._loops.is_small else self._tuned()) or self._untuned()
+
+    def tunable(self) -> EagerKernel | None:
+        """A kernel for just these sizes, unless the call is too small to gain from tuning."""
+        if self._loops.is_small:
+            return None
+        kernel = self._at(self.opened.sizes)
+        kernel.find_record()
+        return kernel
+
+    def _opened(self, hints: Mapping[str, int]) -> Opened:
+        return open_program(self._program, self._loops, self._context.device.is_gpu, hints)
+
+    def _at(self, hints: Mapping[str, int]) -> EagerKernel:
+        program = _with_all_symbols(self._opened(hints).program)
+        return EagerKernel(self._context, program, self._family.outline, hints)
+
+    def _tuned(self) -> EagerKernel | None:
+        family, context = self._family, self._context
+        if not family.records:
+            return None
+        call = Signature(tuple(concrete(t, self.opened.sizes) for t in family.signature.inputs))
+        record = nearest_record(family.records, call)
+        if record is None:
+            return None
+        key = record.key, record.config
+        if key not in family.tuned:
+            kernel = self._at(record.signature.hints)
+            run_check = partial(
+                check, kernel.program, target=context.target, index=context.index, values={}
+            )
+            kernel.use_record(checked(context, record, str(record.signature), run_check))
+            if kernel.record is None:
+                family.records.remove(record)
+                return self._tuned()
+            _ = kernel.executable
+            family.tuned[key] = kernel
+        return family.tuned[key]
+
+    def _untuned(self) -> EagerKernel:
+        loops, kernels = self._loops, self._family.untuned
+        hints = {} if loops.is_small else _hints(self.opened)
+        nearest = min(kernels, key=lambda each: _gap(each.hints, hints), default=None)
+        if nearest and (loops.points < _MANY_POINTS or _gap(nearest.hints, hints) < _FAR):
+            return nearest
+        program = self._opened(hints).program if hints else self.opened.program
+        kernel = (_SmallKernel if loops.is_small else EagerKernel)(
+            self._context, program, "", hints
+        )
+        _ = kernel.executable
+        kernels.append(kernel)
+        return kernel
 
 
 def kernel_count() -> int:
     """How many programs this process holds."""
-    return sum(len(family.kernels) for family in list(_families.values()))
+    return sum(len(family.untuned) + len(family.tuned) for family in _families.values())
 
 
-def kernel_for(program: Program, target: str, index: int) -> tuple[Kernel, Opened]:
-    """A kernel that runs one call's program, and the sizes and views to run it with."""
-    device, loops = _device(target, index), Loops(program)
-    opened = open_program(program, loops, device.is_gpu, {})
-    family = _family((opened.program, target, index))
-    hints = {} if loops.is_small else _hints(opened)
-    with family.lock:
-        nearest = min(family.kernels, key=lambda each: _gap(each.hints, hints), default=None)
-        if nearest and (loops.points < _MANY_POINTS or _gap(nearest.hints, hints) < _FAR):
-            return nearest, opened
-        hinted = open_program(program, loops, device.is_gpu, hints) if hints else opened
-        executable = load(
-            _artifact(hinted.program, device, loops.is_small), driver_for(target, index)
-        )
-        family.kernels.append(Kernel(executable, hints, ErrorFlags(kernel_error)))
-        return family.kernels[-1], opened
+def reread_records() -> None:
+    for family in _families.values():
+        with family.lock:
+            family.reread_records()
 
 
 @cache
-def _device(target: str, index: int) -> Device:
-    return device_for(target, index)
+def _context(target: str, index: int) -> BuildContext:
+    return BuildContext.on(target, index)
+
+
+def _signature(program: Program) -> Signature:
+    """The outputs count as inputs, since the caller lays them out too."""
+    return Signature(tuple(dict.fromkeys((*program.inputs, *program.outputs))))
+
+
+def _with_all_symbols(program: Program) -> Program:
+    """The tuner and a record know only the symbols that are sizes of arguments.
+
+    The others, such as an offset in an index, become those of an input that nothing reads.
+    """
+    parts = (
+        part
+        for each in program.statements
+        for part in (*each.expressions, *each.axes, *each.reduced)
+    )
+    known = symbols_of((*program.inputs, *program.outputs))
+    loose = tuple(symbol for symbol in find(Sym, *parts) if symbol not in known)
+    carrier = Tensor(_SIZES, BOOL, loose, (0,) * len(loose))
+    return replace(program, inputs=(*program.inputs, carrier)) if loose else program
 
 
 def _hints(opened: Opened) -> dict[str, int]:
@@ -108,56 +229,3 @@ def _gap(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
     """The largest factor by which an extent differs."""
     ratios = (ours[name] / theirs[name] for name in ours if name[0] in (KEPT, REDUCED))
     return max((max(ratio, 1 / ratio) for ratio in ratios), default=1)
-
-
-def _artifact(program: Program, device: Device, is_small: bool) -> Artifact:
-    store = default_store()
-    key = key_of(_spelt(program), is_small, repr(device), compiler_stamp(device))
-    if artifact := store.artifact(key):
-        return artifact
-    if is_small and not device.is_gpu:
-        artifact = _in_scalar_loops(Compiler(program, device), store)
-    else:
-        artifact = _by_default(program, device, is_small)
-    store.put_artifact(key, artifact)
-    return artifact
-
-
-def _by_default(program: Program, device: Device, is_small: bool) -> Artifact:
-    """A small call's time is its launch, so it tries the emitter that builds quickest."""
-    if is_small:
-        with suppress(TargetError):
-            return ProgramBuilder().build(BuildJob(program, device, ("simt",))).artifact
-    return ProgramBuilder().build(BuildJob(program, device, (GENERATED,))).artifact
-
-
-def _in_scalar_loops(compiler: Compiler, store: DiskStore) -> Artifact:
-    """With every stride unknown, these both build and run quicker than vectors of gathers."""
-    fusion = FUSION_LEVELS[0]
-    schedules = (
-        CpuSchedule(group.kind, threaded=False)
-        if group.kind in ("map", "reduce")
-        else compiler.ranking(group)[0]
-        for group in compiler.plan(fusion).groups
-    )
-    config = Config(fusion, tuple(schedules))
-    return build_artifact(compiler.generate(config), compiler.device, store, config.to_text())
-
-
-def _spelt(program: Program) -> list[object]:
-    """The whole program as JSON values, with each shared node once."""
-    numbers: dict[Expr, int] = {}
-    nodes: list[object] = []
-
-    def spell(part: object) -> object:
-        if isinstance(part, Expr):
-            if part not in numbers:
-                nodes.append([type(part).__name__, *map(spell, part.parts())])
-                numbers[part] = len(nodes)
-            return numbers[part]
-        if isinstance(part, tuple):
-            return [*map(spell, part)]
-        fields = getattr(part, "__dataclass_fields__", None)
-        return [spell(getattr(part, name)) for name in fields] if fields else repr(part)
-
-    return [spell(program), nodes]

@@ -21,7 +21,7 @@ from einsmith.runtime.bind_plan import bind_plan
 from einsmith.runtime.launch_plan import BufferRef, LaunchPlan, LaunchPlanBuilder
 from einsmith.runtime.layout import known, span
 from einsmith.torch.eager_ops.generalize_shapes import Opened
-from einsmith.torch.eager_ops.kernels import kernel_for
+from einsmith.torch.eager_ops.kernels import EagerProgram
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
 """Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""
@@ -55,7 +55,8 @@ def prepare(recipe: Recipe) -> Run:
             return result(tensors + [allocate() for allocate in allocators])
 
         return idle
-    kernel, opened = kernel_for(recipe.program, recipe.place.kind, recipe.place.index)
+    program = EagerProgram(recipe.program, recipe.place.kind, recipe.place.index)
+    kernel, opened = program.kernel(), program.opened
     executable, error_flags = kernel.executable, kernel.error_flags
     plan, places = _launch_plan(recipe, executable.artifact, opened)
     hooks = replace(array_hooks(PYTORCH, recipe.place), adopt=None)
@@ -87,12 +88,12 @@ def _launch_plan(
     builder, program = LaunchPlanBuilder(), recipe.program
     numbers = {tensor.name: builder.output(tensor) for tensor in recipe.fresh}
     tensors = {tensor.name: tensor for tensor in (*program.inputs, *program.outputs)}
-    views, places = [opened.views[tensor.name] for tensor in artifact.arguments], []
-    for name, _ in views:
+    views, places = [opened.views.get(tensor.name) for tensor in artifact.arguments], []
+    for name, _ in filter(None, views):
         if name not in numbers:
             numbers[name] = builder.input(tensors[name])
             places.append(recipe.places[name])
-    arguments = [BufferRef(numbers[name], offset) for name, offset in views]
+    arguments = [BufferRef(numbers[view[0]], view[1]) if view else None for view in views]
     builder.launch(artifact, arguments, artifact.params, opened.sizes)
     return builder.finish(), places
 

@@ -55,4 +55,4 @@ def _seconds(text: str, **shapes: tuple[int, ...]) -> float:
 
     specs = {name: Spec("float32", shape) for name, shape in shapes.items()}
     variant = op(text, target=default_target())._variant(specs)
-    return measure(variant.program, variant.artifact, variant.site.target, {})
+    return measure(variant.program, variant.artifact, variant.context.target, {})
