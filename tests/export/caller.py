@@ -101,7 +101,7 @@ class Bench:
         settings = ["CFLAGS=-O1 -Wall -Wextra -Werror -fPIC", *self.settings]
         if self.mock:
             settings.append(f"CPPFLAGS=-D{self.mock.macro}='\"{self.mock.path}\"'")
-            for source, binary in read_package(folder).artifact.kernels:
+            for source, binary in read_package(folder).kernels:
                 self.mock.teach(source, binary)
         run("make", "-C", folder, *settings, env=without_python())
         return folder

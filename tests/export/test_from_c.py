@@ -17,7 +17,7 @@ from einsmith.export.package import Package, read_package
 from einsmith.export.templates import shared_text
 from einsmith.ir.dtypes import DType
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.signature import Signature
+from einsmith.runtime.launch_plan import LaunchPlan
 from tests.backends.cuda.mock_gpu import compile_c
 from tests.backends.cuda.rig import built, product
 from tests.export.caller import Refused, run, without_python
@@ -60,7 +60,7 @@ def test_a_dynamic_program_of_several_kernels_with_scalars(bench):
     w = whole(64, 72)
     sample = {"x": whole(400, 64), "w": w, "alpha": 0.5, "shift": 1, "lifted": True}
     folder = bench.export(text, sample, outputs=["gram", "total"], dynamic={"x": [0]})
-    artifact = read_package(folder).artifact
+    (artifact,) = read_package(folder).plan.artifacts
     assert len(artifact.kernels) > 1
     assert artifact.scratch
     own_workspace = "TRY(op_allocate(handle, bytes, &workspace));"
@@ -84,7 +84,7 @@ def test_descriptors_are_encoded_in_c(bench):
     a, b, c = source.written
     kernels = ((source, built(source, device)),)
     artifact = Artifact(f"cuda:{device.arch}", "", (a, b), (c,), (), (), kernels)
-    package = Package("op", "", ("a", "b"), ("c",), False, (), (), Signature((a, b)), artifact)
+    package = Package.of(LaunchPlan.of(artifact), artifact.target)
     write_package(bench.folder / "made", package, device)
     folder = bench.make(bench.folder / "made")
     for rows, depth in [(200, 208), (3, 0)]:

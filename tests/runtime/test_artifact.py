@@ -12,6 +12,7 @@ from einsmith.ir.expr import Param, Sym, Tensor, ceil_div
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import FormatError, dump_artifact, load_artifact
 from einsmith.runtime.layout import normalised, span
+from einsmith.runtime.memory_plan import LiveRange, arrange
 from einsmith.runtime.signature import Signature
 
 N = Sym("n", 1000, 4)
@@ -53,8 +54,11 @@ def test_loading_refuses_other_versions_damage_and_paths():
 
 
 def test_scratch_is_shared_only_by_tensors_that_never_meet():
-    slots = [[each.name for each in slot] for slot in chain(7).slots]
-    assert slots == [["t1", "t3", "t5"], ["t2", "t4", "t6"]]
+    places = (
+        chain(7).lifetimes,
+        arrange([LiveRange(*each, 256) for each in chain(7).lifetimes.values()])[0],
+    )
+    assert dict(zip(*places, strict=True)) == {f"t{i}": 0 if i % 2 else 256 for i in range(1, 7)}
 
 
 def test_assumptions_guard_the_sizes():

@@ -12,11 +12,8 @@ from einsmith.api.inspection import Inspection
 from einsmith.api.library import HOST, Place
 from einsmith.api.parameters import Parameters, Values
 from einsmith.backends.driver import Driver
-from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
 from einsmith.export.package import Package, read_package
-from einsmith.runtime.executable import Executable
-from einsmith.runtime.executable import load as load_executable
 from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.layout import Sizes
 from einsmith.runtime.signature import SCALAR_KINDS, Signature, match_tensors
@@ -31,12 +28,6 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
 
     path, context = _path(folder), variant.context
     require_exportable(context.target)
-    languages = {source.language for source, _ in variant.artifact.kernels}
-    if variant.artifact.calls_vendor or HOSTED_LANGUAGE in languages:
-        raise TargetError(
-            "for these arguments the op calls a vendor's library, which an export cannot hold;"
-            " export an op made without providers="
-        )
     package = Package(
         name=check_name(name),
         text=context.parsed.text,
@@ -46,7 +37,8 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
         updated=tuple(sorted(parameters.updated)),
         zeroed=_zeroed(variant),
         signature=variant.signature,
-        artifact=variant.artifact,
+        plan=LaunchPlan.of(variant.artifact),
+        target=variant.artifact.target,
     )
     write_package(path, package, context.device)
     return path
@@ -94,7 +86,6 @@ class Exported(Dispatcher):
             )
         )
         self._package = package
-        self._executables: dict[int, Executable] = {}
 
     @property
     def text(self) -> str:
@@ -111,7 +102,7 @@ class Exported(Dispatcher):
     @property
     def target(self) -> str:
         """With its architecture, as in `cuda:sm_90`."""
-        return self._package.artifact.target
+        return self._package.target
 
     def __repr__(self) -> str:
         return f"<exported for {self.target} with {self._package.signature}: {self.text!r}>"
@@ -120,8 +111,7 @@ class Exported(Dispatcher):
         call = inspection.signature
         self._check_scalars(call)
         self._check_outputs(call)
-        driver = self._executable(inspection.place).driver
-        return LaunchPlan.of(self._package.artifact), driver, self._sizes(call)
+        return self._package.plan, self._driver(inspection.place), self._sizes(call)
 
     def _check_scalars(self, call: Signature) -> None:
         kinds, given = list(SCALAR_KINDS), dict(call.scalars)
@@ -144,31 +134,29 @@ class Exported(Dispatcher):
             )
 
     def _sizes(self, call: Signature) -> Sizes:
-        artifact = self._package.artifact
-        patterns = {tensor.name: tensor for tensor in artifact.arguments}
+        plan = self._package.plan
+        patterns = {tensor.name: tensor for tensor in plan.arguments}
         pairs = [(patterns[tensor.name], tensor) for tensor in call.tensors]
         alike = all(a.dtype is b.dtype and len(a.shape) == len(b.shape) for a, b in pairs)
-        sizes = match_tensors(pairs, artifact.symbols) if alike else None
-        if sizes is not None and artifact.allows(sizes):
+        sizes = match_tensors(pairs, plan.symbols) if alike else None
+        if sizes is not None and plan.allows(sizes):
             return sizes
         from einsmith.export.header import conditions
 
         wanted = Signature(tuple(pattern for pattern, _ in pairs))
-        rules = "".join(f"; {rule}" for rule in conditions(artifact))
+        rules = "".join(f"; {rule}" for rule in conditions(plan))
         raise ShapeError(
             f"the kernels were exported for {wanted}, and cannot take {Signature(call.tensors)}"
-            + (f" (~ marks a run-time size{rules})" if artifact.symbols else "")
+            + (f" (~ marks a run-time size{rules})" if plan.symbols else "")
         )
 
-    def _executable(self, place: Place) -> Executable:
+    def _driver(self, place: Place) -> Driver:
         from einsmith.backends.registry import backend_named, driver_for
 
         kind, _, arch = self.target.partition(":")
         if place != HOST and place.kind != kind:
             raise TargetError(f"the arguments are on {place}, but the export is for {self.target}")
-        if place.index not in self._executables:
-            driver = driver_for(kind, place.index)
-            made_for = replace(driver.device, arch=arch)  # a detected GPU may have no profile
-            backend_named(kind).require_runnable(made_for, driver.device)
-            self._executables[place.index] = load_executable(self._package.artifact, driver)
-        return self._executables[place.index]
+        driver = driver_for(kind, place.index)
+        made_for = replace(driver.device, arch=arch)  # a detected GPU may have no profile
+        backend_named(kind).require_runnable(made_for, driver.device)
+        return driver

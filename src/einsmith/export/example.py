@@ -18,7 +18,7 @@ _SHOWN = 8
 
 def example(spelling: Spelling) -> str:
     package, name = spelling.package, spelling.name
-    chosen = [s for s in package.artifact.symbols if any(s in t.shape for t in spelling.tensors)]
+    chosen = [s for s in package.plan.symbols if any(s in t.shape for t in spelling.tensors)]
     buffers = [f"buffers[{position}]" for position in range(len(spelling.tensors))]
     pairs = list(zip(spelling.tensors, buffers, strict=True))
     lines = [
@@ -51,7 +51,7 @@ def example(spelling: Spelling) -> str:
 
 def _sizes(spelling: Spelling, chosen: list[Sym]) -> Iterator[str]:
     """Dimensions come from the command line. A stride stays as it was in the sample."""
-    symbols = spelling.package.artifact.symbols
+    symbols = spelling.package.plan.symbols
     if not symbols:
         return
     yield f"struct {{ int64_t {', '.join(map(spelling.symbol, symbols))}; }} size;"
@@ -89,7 +89,7 @@ def _fill(spelling: Spelling, tensor: Tensor, buffer: str) -> Iterator[str]:
 
 def _pattern(spelling: Spelling, tensor: Tensor) -> list[str]:
     dtype = tensor.dtype
-    if tensor in spelling.package.fresh or (dtype.is_integer and spelling.package.can_fault):
+    if tensor in spelling.package.fresh or (dtype.is_integer and spelling.package.can_fail):
         return ["0"]  # an integer may be an index
     if dtype.is_narrow_float:
         bits = np.array(_FRACTIONS).astype(dtype.numpy).view(f"u{dtype.itemsize}")

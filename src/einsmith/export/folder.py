@@ -6,17 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from einsmith.backends.cpu.build import LIBRARY_SUFFIX, glue_text
+from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.devices.device import Device
 from einsmith.errors import Error, TargetError
+from einsmith.export.constants import string_literal
 from einsmith.export.example import example
 from einsmith.export.header import header
 from einsmith.export.launcher import launcher
 from einsmith.export.launches import LAUNCHES, byte_list
 from einsmith.export.makefile import makefile
 from einsmith.export.package import MANIFEST, Package, dump_manifest, read_manifest
-from einsmith.export.spelling import Spelling
+from einsmith.export.spelling import Spelling, check_name
 from einsmith.export.templates import shared_text
+from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.codec import FormatError, digest
+from einsmith.runtime.launch_plan import BufferKind, LaunchPlan
 from einsmith.store.store import write_by_rename
 
 _SOURCES = {"c": "c", "triton": "py", "cuda": "cu", "hip": "hip", "opencl": "cl", "wgsl": "wgsl"}
@@ -31,7 +35,21 @@ def require_exportable(target: str) -> None:
         )
 
 
+def export_plan(
+    folder: Path, plan: LaunchPlan, device: Device, name: str = "op", text: str = ""
+) -> None:
+    """Writes a C library that holds the plan's kernels and constants. `text` describes it."""
+    target = f"{device.target}:{device.arch}"
+    write_package(folder, Package.of(plan, target, check_name(name), text), device)
+
+
 def write_package(folder: Path, package: Package, device: Device) -> None:
+    require_exportable(package.target)
+    if {source.language for source, _ in package.kernels} & {VENDOR_LANGUAGE, HOSTED_LANGUAGE}:
+        raise TargetError(
+            "for these arguments the op calls a vendor's library, which an export cannot hold;"
+            " export an op made without providers="
+        )
     files = _files(Spelling(package), device)
     hashes = {name: digest(data) for name, data in files.items()}
     try:
@@ -56,11 +74,12 @@ def write_package(folder: Path, package: Package, device: Device) -> None:
 
 def _files(spelling: Spelling, device: Device) -> dict[str, bytes]:
     files = {}
-    for position, (source, binary) in enumerate(spelling.package.artifact.kernels):
+    for position, (source, binary) in enumerate(spelling.package.kernels):
         stem, text = spelling.kernel_stem(position), source.text.encode()
         files[f"{stem}.{_SOURCES.get(source.language, 'txt')}"] = text
         if binary.code != text:  # a portable API's own driver compiles the source
             files[f"{stem}.{_BINARIES.get(device.target, 'bin')}"] = binary.code
+    files |= {f"{stem}.bin": data for stem, data in _constants(spelling).items()}
     library = _library(spelling, device) if device.target in LAUNCHES else {}
     return files | {path: text.encode() for path, text in library.items()}
 
@@ -71,8 +90,9 @@ def _library(spelling: Spelling, device: Device) -> dict[str, str]:
     headers = ("guards.h", "sizes.h", f"{launches.device}.h", *launches.shared)
     parts = {f"runtime/{file}": shared_text(file) for file in headers}
     if device.is_gpu:
-        for position, (_, binary) in enumerate(spelling.package.artifact.kernels):
+        for position, (_, binary) in enumerate(spelling.package.kernels):
             parts[f"{spelling.kernel_stem(position)}.inc"] = byte_list(binary.code)
+    parts |= {f"{stem}.inc": string_literal(data) for stem, data in _constants(spelling).items()}
     texts = {
         f"{name}.h": header(spelling),
         f"{name}.c": launcher(spelling, launches),
@@ -83,6 +103,12 @@ def _library(spelling: Spelling, device: Device) -> dict[str, str]:
     if not device.is_gpu:
         texts |= {f"runtime/{file}": glue_text(file) for file in ("team.h", "threads.c")}
     return texts | parts
+
+
+def _constants(spelling: Spelling) -> dict[str, bytes]:
+    plan = spelling.package.plan
+    numbers = plan.numbers(BufferKind.CONSTANT)
+    return {spelling.constant_stem(number): plan.buffers[number].data for number in numbers}
 
 
 def _earlier(folder: Path) -> Mapping[str, str]:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from einsmith.export.spelling import Spelling, comment, element_type, readable
 from einsmith.export.templates import template
 from einsmith.ir.expr import Tensor
-from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.launch_plan import LaunchPlan
 
 
 def header(spelling: Spelling) -> str:
     package = spelling.package
     program = "\n".join(f"    {line}" for line in package.text.strip().splitlines())
-    about = f"{package.name}, exported by Einsmith for {package.artifact.target}:\n\n{program}"
+    about = f"{package.name}, exported by Einsmith for {package.target}:\n\n{program}"
     fixed = [f"{n} == {kind}" for n, kind in package.signature.scalars if isinstance(kind, int)]
-    if demands := conditions(package.artifact) + fixed:
+    if demands := conditions(package.plan) + fixed:
         about += "\n\nIt holds where:\n" + "\n".join(f"    {demand}" for demand in demands)
     fields = [_tensor(spelling, tensor) for tensor in spelling.tensors]
     fields += [f"  {kind} {spelling.field(name)};" for name, kind in spelling.scalars.items()]
@@ -27,14 +27,14 @@ def header(spelling: Spelling) -> str:
     )
 
 
-def conditions(artifact: Artifact) -> list[str]:
+def conditions(plan: LaunchPlan) -> list[str]:
     """What the run-time sizes must satisfy, in words."""
     ranges = (
         f"{symbol.name} is from 0 to {symbol.limit}"
         + (f", and a multiple of {symbol.multiple}" if symbol.multiple > 1 else "")
-        for symbol in artifact.symbols
+        for symbol in plan.symbols
     )
-    return [*ranges, *map(readable, artifact.assumptions)]
+    return [*ranges, *map(readable, plan.assumptions)]
 
 
 def _tensor(spelling: Spelling, tensor: Tensor) -> str:

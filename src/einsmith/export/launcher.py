@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from einsmith.errors import TargetError
+from einsmith.export import constants
 from einsmith.export.launches import Launches
 from einsmith.export.spelling import Spelling, readable, string
 from einsmith.export.templates import template
 from einsmith.ir.expr import Sym, Tensor
+from einsmith.runtime.memory_plan import arrange, stacking
 
 
 def launcher(spelling: Spelling, launches: Launches) -> str:
-    artifact = spelling.package.artifact
-    members = [spelling.symbol(symbol) for symbol in artifact.symbols]
-    members.append(f"es_starts[{len(artifact.slots) + 1}]")
+    plan = spelling.package.plan
+    members = [spelling.symbol(symbol) for symbol in plan.symbols]
+    members += [f"es_starts[{len(spelling.temporaries) + 1}]", "es_bytes"]
     return template(
         "launcher.c",
         name=spelling.name,
         device=launches.device,
-        kernel_count=str(len(artifact.kernels)),
+        kernel_count=str(len(spelling.package.kernels)),
         tensor_count=str(len(spelling.tensors)),
-        slot_count=str(len(artifact.slots)),
+        constants="\n".join(constants.declarations(spelling)),
         kernels="\n".join(launches.declarations()),
         open=launches.opening(),
         launches=_body(launches.statements()),
@@ -30,7 +33,7 @@ def launcher(spelling: Spelling, launches: Launches) -> str:
         measure=_body([*_symbols(spelling), *_guards(spelling), *_workspace(spelling)]),
         check=_body(_checks(spelling)),
         prepare=_body(_layouts(spelling)),
-        faults=_body(_faults(spelling)),
+        messages=_body(_error_messages(spelling)),
     )
 
 
@@ -61,7 +64,7 @@ def _symbols(spelling: Spelling) -> Iterator[str]:
             if isinstance(size, Sym):
                 read = f"es_stride(&tensors[{n}], {dim}, {size.hint})"
                 found.setdefault(size, ("ES_ERROR_STRIDE", read))
-    if missing := [s.name for s in spelling.package.artifact.symbols if s not in found]:
+    if missing := [s.name for s in spelling.package.plan.symbols if s not in found]:
         raise TargetError(f"export cannot find {missing[0]} among the arguments' sizes")
     yield "(void)tensors;"
     for symbol, (failure, read) in found.items():
@@ -75,22 +78,36 @@ def _guards(spelling: Spelling) -> Iterator[str]:
     for position, tensor in enumerate(spelling.tensors):
         if tensor not in spelling.package.fresh:
             yield _layout_check(spelling, position, tensor)
-    for condition in spelling.package.artifact.assumptions:
+    for condition in spelling.package.plan.assumptions:
         message = string(f"the kernels need {readable(condition)}")
         yield f'ES_REQUIRE({spelling.size(condition)}, ES_ERROR_SHAPE, "%s", {message});'
 
 
 def _workspace(spelling: Spelling) -> Iterator[str]:
-    yield "size->es_starts[0] = 0;"
-    for slot, tensors in enumerate(spelling.package.artifact.slots):
-        start, stop = f"size->es_starts[{slot}]", f"size->es_starts[{slot + 1}]"
-        for turn, tensor in enumerate(tensors):
-            end = f"es_end({start}, {_span(spelling, tensor)})"
-            yield f"{stop} = es_max({stop}, {end});" if turn else f"{stop} = {end};"
+    """Sets where each temporary starts, and the bytes that they all take."""
+    plan, kept = spelling.package.plan, [*spelling.temporaries.items()]
+    ranges = [each.live for _, each in kept]
+    if not plan.symbols:
+        offsets, total = arrange(ranges)
+        yield from (f"size->es_starts[{n}] = {offset};" for n, offset in enumerate(offsets))
+        yield f"size->es_bytes = {total};"
+        return
+    yield "size->es_bytes = 0;"
+    for number, lower in stacking(ranges):
+        key, (tensor, _) = kept[number]
+        if isinstance(key, tuple):
+            own = plan.launches[key[0]].in_plan
+            shape, strides = tuple(map(own, tensor.shape)), tuple(map(own, tensor.strides))
+            tensor = replace(tensor, shape=shape, strides=strides)
+        start = f"size->es_starts[{number}]"
+        yield f"{start} = 0;"
+        yield from (f"{start} = es_max({start}, end_{other});" for other in lower)
+        yield f"int64_t end_{number} = es_end({start}, {_span(spelling, tensor)});"
+        yield f"size->es_bytes = es_max(size->es_bytes, end_{number});"
 
 
 def _checks(spelling: Spelling) -> Iterator[str]:
-    for limit in spelling.package.artifact.limits:
+    for limit in spelling.package.plan.limits:
         test, message = spelling.size(limit.condition), string(limit.message)
         yield f'ES_REQUIRE({test}, ES_ERROR_SHAPE, "%s", {message});'
     for position, tensor in enumerate(spelling.tensors):
@@ -107,8 +124,8 @@ def _layouts(spelling: Spelling) -> Iterator[str]:
                 yield f"{given}.{part}[{dim}] = {spelling.size(size)};"
 
 
-def _faults(spelling: Spelling) -> Iterator[str]:
-    for position, (source, _) in enumerate(spelling.package.artifact.kernels):
+def _error_messages(spelling: Spelling) -> Iterator[str]:
+    for position, (source, _) in enumerate(spelling.package.kernels):
         for code, message in enumerate(source.faults, 1):
             yield f"  if (i == {position} && code == {code}) message = {string(message)};"
 

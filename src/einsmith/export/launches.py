@@ -2,15 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.source import Argument, Descriptor
-from einsmith.export.spelling import Spelling, comment, element_type, string
+from einsmith.export.spelling import Spelling, comment, element_type, literal, string
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Param, Sym, Tensor
+from einsmith.ir.expr import Param, Size, Sym, Tensor
+from einsmith.runtime.launch_plan import BufferKind, PlanLaunch
+
+
+@dataclass(frozen=True)
+class _KernelValues:
+    """What one launch of an artifact passes to its kernels, in C."""
+
+    spelling: Spelling
+    launch: PlanLaunch
+    addresses: Mapping[str, str]
+
+    def size(self, size: Size) -> str:
+        return self.spelling.size(self.launch.in_plan(size))
+
+    def sizes(self, sizes: Iterable[Size]) -> str:
+        return self.spelling.sizes(map(self.launch.in_plan, sizes))
+
+    def value(self, argument: Argument, position: int) -> str:
+        match argument:
+            case Tensor(name) | Descriptor(Tensor(name)):
+                return self.addresses[name]
+            case Sym():
+                return self.size(argument)
+            case Param(_, dtype):
+                given = self.launch.params[self.launch.artifact.params.index(argument)]
+                text = self.spelling.size(given) if isinstance(given, Param) else literal(given)
+                return "!!" * (dtype is BOOL) + text
+        return f"device->faults + {position}"
+
+    def scalar(self, argument: Sym | Param, position: int) -> str:
+        """Its address, in the type that a GPU takes it in."""
+        return f"&({element_type(scalar_type(argument))}){{{self.value(argument, position)}}}"
 
 
 class Launches:
@@ -21,14 +55,17 @@ class Launches:
 
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
-        self._kernels = spelling.package.artifact.kernels
-        self._addresses = {
-            tensor.name: f"workspace + size->es_starts[{slot}]"
-            for slot, tensors in enumerate(spelling.package.artifact.slots)
-            for tensor in tensors
+        self._kernels = spelling.package.kernels
+        plan = spelling.package.plan
+        self._addresses: dict[object, str] = {
+            key: f"workspace + size->es_starts[{number}]"
+            for number, key in enumerate(spelling.temporaries)
         }
-        for tensor in spelling.tensors:
-            self._addresses[tensor.name] = f"arguments->{spelling.field(tensor.name)}.data"
+        for place, number in enumerate(plan.numbers(BufferKind.CONSTANT)):
+            self._addresses[number] = f"constants[{place}]"
+        for number in plan.numbers(BufferKind.INPUT, BufferKind.OUTPUT):
+            field = spelling.field(plan.buffers[number].tensor.name)
+            self._addresses[number] = f"arguments->{field}.data"
 
     def declarations(self) -> Iterator[str]:
         raise NotImplementedError
@@ -37,24 +74,27 @@ class Launches:
         raise NotImplementedError
 
     def statements(self) -> Iterator[str]:
-        for position, (source, _) in enumerate(self._kernels):
-            yield comment(source.name)
-            yield f"if ({self._spelling.size(source.blocks)} > 0) {{"
-            yield from (f"  {line}" for line in self._launch(position))
-            yield "}"
+        plan = self._spelling.package.plan
+        starts = accumulate((len(each.kernels) for each in plan.artifacts), initial=0)
+        firsts = dict(zip(map(id, plan.artifacts), starts, strict=False))
+        for number, launch in enumerate(plan.launches):
+            values = _KernelValues(self._spelling, launch, self._tensors(number, launch))
+            first = firsts[id(launch.artifact)]
+            for position, (source, _) in enumerate(launch.artifact.kernels, first):
+                yield comment(source.name)
+                yield f"if ({values.size(source.blocks)} > 0) {{"
+                yield from (f"  {line}" for line in self._launch(position, values))
+                yield "}"
 
-    def _launch(self, position: int) -> Iterator[str]:
+    def _launch(self, position: int, values: _KernelValues) -> Iterator[str]:
         raise NotImplementedError
 
-    def _value(self, argument: Argument, position: int) -> str:
-        match argument:
-            case Tensor(name) | Descriptor(Tensor(name)):
-                return self._addresses[name]
-            case Sym():
-                return self._spelling.size(argument)
-            case Param(name, dtype):
-                return f"{'!!' * (dtype is BOOL)}arguments->{self._spelling.field(name)}"
-        return f"device->faults + {position}"
+    def _tensors(self, number: int, launch: PlanLaunch) -> dict[str, str]:
+        found = {t.name: self._addresses[number, t.name] for t in launch.artifact.scratch}
+        for tensor, (buffer, offset) in launch.operands():
+            address = self._addresses[buffer]
+            found[tensor.name] = f"(const char *)({address}) + {offset}" if offset else address
+        return found
 
 
 class CpuLaunches(Launches):
@@ -74,10 +114,10 @@ class CpuLaunches(Launches):
     def opening(self) -> str:
         return "es_open_cpu(&(*handle)->device, setting, es_features, ES_KERNELS)"
 
-    def _launch(self, position: int) -> Iterator[str]:
+    def _launch(self, position: int, values: _KernelValues) -> Iterator[str]:
         source, _ = self._kernels[position]
         yield f"int failed = {self._spelling.kernel_symbol(position)}("
-        yield from (f"    {self._value(argument, position)}," for argument in source.arguments)
+        yield from (f"    {values.value(argument, position)}," for argument in source.arguments)
         yield "    device->threads);"
         yield 'ES_REQUIRE(!failed, ES_ERROR_MEMORY, "out of memory");'
 
@@ -104,25 +144,23 @@ class _GpuLaunches(Launches):
         """The arguments by which the launcher tells whether a GPU can run the kernels."""
         return []
 
-    def _scalar(self, argument: Sym | Param, position: int) -> str:
-        return f"&({element_type(scalar_type(argument))}){{{self._value(argument, position)}}}"
-
 
 class OpenClLaunches(_GpuLaunches):
     device = "opencl"
 
-    def _launch(self, position: int) -> Iterator[str]:
+    def _launch(self, position: int, values: _KernelValues) -> Iterator[str]:
         source, _ = self._kernels[position]
         yield "const es_parameter parameters[] = {"
         for argument in source.arguments:
             if isinstance(argument, Sym | Param):
-                yield f"  {{{self._scalar(argument, position)}, {scalar_type(argument).itemsize}}},"
+                size = scalar_type(argument).itemsize
+                yield f"  {{{values.scalar(argument, position)}, {size}}},"
             elif isinstance(argument, Tensor):
-                yield f"  {{{self._value(argument, position)}, 0}},"
+                yield f"  {{{values.value(argument, position)}, 0}},"
             else:
                 yield f"  {{(int32_t *)device->words + {position}, 0}},"
         yield "};"
-        blocks, count = self._spelling.size(source.blocks), len(source.arguments)
+        blocks, count = values.size(source.blocks), len(source.arguments)
         yield f"ES_TRY(es_launch(device, {position}, {blocks}, parameters, {count}, stream));"
 
 
@@ -130,17 +168,17 @@ class CudaLaunches(_GpuLaunches):
     device = "cuda"
 
     def _architecture(self) -> list[str]:
-        return [str(int(self._spelling.package.artifact.target.removeprefix("cuda:sm_")))]
+        return [str(int(self._spelling.package.target.removeprefix("cuda:sm_")))]
 
-    def _launch(self, position: int) -> Iterator[str]:
+    def _launch(self, position: int, values: _KernelValues) -> Iterator[str]:
         source, binary = self._kernels[position]
-        size, maps = self._spelling.size, enumerate(binary.facts["maps"])
+        size, maps = values.size, enumerate(binary.facts["maps"])
         parameters, is_triton = [], source.language == "triton"
         for argument in source.arguments:
-            value = self._value(argument, position)
+            value = values.value(argument, position)
             if isinstance(argument, Descriptor):
                 number, facts = next(maps)
-                yield from self._describe(f"map_{number}", value, argument, facts)
+                yield from self._describe(f"map_{number}", value, argument, facts, values)
                 shape = [f"&(int32_t){{{size(extent)}}}" for extent in argument.shape]
                 strides = [f"&(int64_t){{{size(stride)}}}" for stride in argument.strides]
                 parameters += [
@@ -148,7 +186,7 @@ class CudaLaunches(_GpuLaunches):
                     *[", ".join(shape), ", ".join(strides)] * is_triton,
                 ]
             elif isinstance(argument, Sym | Param):
-                parameters.append(self._scalar(argument, position))
+                parameters.append(values.scalar(argument, position))
             else:
                 parameters.append(f"&(const void *){{{value}}}")
         parameters += [", ".join(["&(void *){NULL}"] * SCRATCH_POINTERS)] * is_triton
@@ -156,10 +194,15 @@ class CudaLaunches(_GpuLaunches):
         yield f"ES_TRY(es_launch(device, {position}, {size(source.blocks)}, parameters, stream));"
 
     def _describe(
-        self, name: str, address: str, descriptor: Descriptor, facts: Mapping[str, Any]
+        self,
+        name: str,
+        address: str,
+        descriptor: Descriptor,
+        facts: Mapping[str, Any],
+        values: _KernelValues,
     ) -> Iterator[str]:
         kind = f"{facts['element_type']}, {descriptor.tensor.dtype.itemsize}, {facts['swizzle']}"
-        layout = map(self._spelling.sizes, (descriptor.shape, descriptor.strides, facts["box"]))
+        layout = map(values.sizes, (descriptor.shape, descriptor.strides, facts["box"]))
         yield f"es_map {name};"
         yield f"ES_TRY(es_describe(device, &{name}, {address}, {kind}, {len(descriptor.block)},"
         yield f"    {', '.join(layout)}));"
@@ -169,7 +212,7 @@ class RocmLaunches(CudaLaunches):
     device = "rocm"
 
     def _architecture(self) -> list[str]:
-        return [string(self._spelling.package.artifact.target.removeprefix("rocm:"))]
+        return [string(self._spelling.package.target.removeprefix("rocm:"))]
 
 
 LAUNCHES = {each.device: each for each in (CpuLaunches, CudaLaunches, RocmLaunches, OpenClLaunches)}

@@ -37,7 +37,7 @@ def makefile(spelling: Spelling, device: Device, included: list[str]) -> str:
             f"KERNEL_FLAGS = {' '.join(common)} $(MACHINE) -w\n\n{_THREADS}"
         )
         rules.append(_rule("runtime/threads", "$(THREADS) -w"))
-        for position, (source, _) in enumerate(spelling.package.artifact.kernels):
+        for position, (source, _) in enumerate(spelling.package.kernels):
             stem, symbol = spelling.kernel_stem(position), spelling.kernel_symbol(position)
             loops = "$(LOOPS)" if suits_own_threads(source) else "$(filter $(OPENMP),$(THREADS))"
             objects.append(f"{stem}.o")

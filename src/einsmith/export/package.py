@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from einsmith.backends.driver import Binary
+from einsmith.codegen.source import Source
+from einsmith.errors import ShapeError
+from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Tensor
-from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.codec import (
     FormatError,
     decoding,
@@ -19,10 +24,14 @@ from einsmith.runtime.codec import (
     load_signature,
     require_version,
 )
+from einsmith.runtime.launch_plan import BufferKind, LaunchPlan
+from einsmith.runtime.plan_codec import dump_plan, load_plan
 from einsmith.runtime.signature import Signature
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "einsmith-export", 1
+FORMAT, VERSION = "einsmith-export", 2
+_ONE_ARTIFACT = 1
+"""The version of an op's export, which holds an artifact where the other holds a launch plan."""
 
 
 @dataclass(frozen=True)
@@ -39,21 +48,60 @@ class Package:
     zeroed: tuple[str, ...]
     """Outputs with elements that these kernels set to zero, and that `out=` would have kept."""
     signature: Signature
-    artifact: Artifact
+    plan: LaunchPlan
+    target: str
+    """With its architecture, as in `cuda:sm_90`."""
+
+    @staticmethod
+    def of(plan: LaunchPlan, target: str, name: str = "op", text: str = "") -> Package:
+        """It takes the plan's inputs and then its parameters, and gives a tuple of its outputs."""
+        plan.validate()
+        for other in {artifact.target for artifact in plan.artifacts} - {target}:
+            raise ShapeError(f"the plan is for {target}, but has kernels for {other}")
+        scalars = {
+            param.name: "bool"
+            if param.dtype is BOOL
+            else "float"
+            if param.dtype.is_float
+            else "int"
+            for param in plan.params
+        }
+        arguments = (*(tensor.name for tensor in plan.inputs), *scalars)
+        outputs = tuple(tensor.name for tensor in plan.outputs)
+        for twice in (name for name, count in Counter(arguments + outputs).items() if count > 1):
+            raise ShapeError(f"two of the plan's arguments are named {twice!r}")
+        updated = sorted(plan.written.intersection(plan.numbers(BufferKind.INPUT)))
+        return Package(
+            name=name,
+            text=text,
+            arguments=arguments,
+            outputs=outputs,
+            gives_tuple=True,
+            updated=tuple(plan.buffers[number].tensor.name for number in updated),
+            zeroed=(),
+            signature=Signature(plan.inputs, (), tuple(scalars.items())),
+            plan=plan,
+            target=target,
+        )
+
+    @cached_property
+    def kernels(self) -> tuple[tuple[Source, Binary], ...]:
+        """Those of each artifact in turn."""
+        return tuple(kernel for artifact in self.plan.artifacts for kernel in artifact.kernels)
 
     @property
     def is_gpu(self) -> bool:
-        return not self.artifact.target.startswith("cpu")
+        return not self.target.startswith("cpu")
 
     @property
     def fresh(self) -> list[Tensor]:
         """The outputs whose layout follows from the other arguments."""
         supplied = {tensor.name for tensor in self.signature.tensors}
-        return [tensor for tensor in self.artifact.arguments if tensor.name not in supplied]
+        return [tensor for tensor in self.plan.arguments if tensor.name not in supplied]
 
     @property
-    def can_fault(self) -> bool:
-        return any(source.faults for source, _ in self.artifact.kernels)
+    def can_fail(self) -> bool:
+        return any(source.faults for source, _ in self.kernels)
 
     def writes(self, tensor: Tensor) -> bool:
         return tensor.name in self.updated or tensor.name in self.outputs
@@ -61,9 +109,15 @@ class Package:
 
 def dump_manifest(package: Package, hashes: Mapping[str, str]) -> str:
     """`hashes` has the SHA-256 of each of the folder's other files, by its path."""
+    plan = package.plan
+    kernels = (
+        {"artifact": dump_artifact(plan.artifacts[0])[0]}
+        if plan.is_of_one_artifact
+        else {"target": package.target, "plan": dump_plan(plan)}
+    )
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _ONE_ARTIFACT if plan.is_of_one_artifact else VERSION,
         "name": package.name,
         "program": package.text,
         "arguments": package.arguments,
@@ -72,7 +126,7 @@ def dump_manifest(package: Package, hashes: Mapping[str, str]) -> str:
         "updated": package.updated,
         "zeroed": package.zeroed,
         "signature": dump_signature(package.signature),
-        "artifact": dump_artifact(package.artifact)[0],
+        **kernels,
         "files": dict(hashes),
     }
     return json.dumps(manifest, indent=1) + "\n"
@@ -84,7 +138,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(_read(path))
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise FormatError(f"{path} is not the manifest of an Einsmith export")
-        require_version(manifest["version"], VERSION, str(path))
+        if manifest["version"] != _ONE_ARTIFACT:
+            require_version(manifest["version"], VERSION, str(path))
         for name, _ in manifest["files"].items():
             # Windows has every way out of a folder that other systems have, and more.
             if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
@@ -97,7 +152,7 @@ def read_package(folder: Path) -> Package:
     with decoding(str(folder / MANIFEST)):
         paths = {digest: folder / name for name, digest in manifest["files"].items()}
         try:
-            artifact = load_artifact(manifest["artifact"], lambda digest: _read(paths[digest]))
+            plan, target = _load_kernels(manifest, lambda digest: _read(paths[digest]))
         except FormatError as error:
             named = [str(path) for digest, path in paths.items() if digest in str(error)]
             raise FormatError(
@@ -112,14 +167,22 @@ def read_package(folder: Path) -> Package:
             text=str(manifest["program"]),
             gives_tuple=bool(manifest["gives_tuple"]),
             signature=load_signature(manifest["signature"]),
-            artifact=artifact,
+            plan=plan,
+            target=target,
             **names,
         )
-        taken = {tensor.name for tensor in artifact.inputs} | dict(package.signature.scalars).keys()
-        made = {tensor.name for tensor in artifact.outputs}
-        if taken != set(package.arguments) or made != set(package.outputs):
+        taken = {tensor.name for tensor in plan.inputs} | dict(package.signature.scalars).keys()
+        made = {tensor.name for tensor in plan.outputs}
+        if taken != set(package.arguments) or made != set(package.outputs) - taken:
             raise ValueError("its arguments are not those of its kernels")
     return package
+
+
+def _load_kernels(manifest: Any, read: Callable[[str], bytes]) -> tuple[LaunchPlan, str]:
+    if manifest["version"] != _ONE_ARTIFACT:
+        return load_plan(manifest["plan"], read), str(manifest["target"])
+    artifact = load_artifact(manifest["artifact"], read)
+    return LaunchPlan.of(artifact), artifact.target
 
 
 def _read(path: Path) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -10,6 +11,7 @@ from einsmith.errors import ProgramError, TargetError
 from einsmith.export.package import Package
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor
+from einsmith.runtime.temporaries import temporaries
 
 _RESERVED = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await
@@ -55,13 +57,16 @@ class Spelling:
         self.package = package
         self.name = package.name
         self._fields, self._symbols = Names(_RESERVED.split()), Names(_RESERVED.split())
+        hints = {symbol.name: symbol.hint for symbol in package.plan.symbols}
+        self.temporaries = temporaries(package.plan, hints)
+        """The parts of the workspace, in the order of `es_starts`."""
         names = (*package.arguments, *package.outputs)
         for name in sorted(names, key=lambda name: Names(()).fresh(name) != name):
             self.field(name)  # a name that C can take as it is comes first, and so keeps itself
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.package.artifact.arguments
+        return self.package.plan.arguments
 
     @property
     def scalars(self) -> dict[str, str]:
@@ -96,8 +101,13 @@ class Spelling:
         return f"(const int64_t[]){{{listed}}}" if listed else "NULL"
 
     def kernel_stem(self, position: int) -> str:
-        source, _ = self.package.artifact.kernels[position]
+        source, _ = self.package.kernels[position]
         return f"kernels/{position}_{Names(()).fresh(source.name)}"
+
+    def constant_stem(self, number: int) -> str:
+        return (
+            f"constants/{number}_{Names(()).fresh(self.package.plan.buffers[number].tensor.name)}"
+        )
 
     def kernel_symbol(self, position: int) -> str:
         return f"{self.name}_kernel_{position}"
@@ -108,6 +118,15 @@ def element_type(dtype: DType) -> str:
     if dtype.is_narrow_float:
         return f"uint{dtype.bits}_t"
     return {BOOL: "bool", FLOAT32: "float", FLOAT64: "double"}.get(dtype, f"{dtype.label}_t")
+
+
+def literal(value: bool | int | float) -> str:
+    """Exactly this number."""
+    if not isinstance(value, float):
+        return f"({value + 1} - 1)" if value == -(2**63) else str(int(value))
+    if math.isfinite(value):
+        return value.hex()
+    return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
 
 
 def readable(size: Size) -> str:

@@ -10,9 +10,8 @@ from einsmith.backends.driver import Binary
 from einsmith.codegen.source import Descriptor, Source
 from einsmith.ir.expr import Expr, Param, Sym, Tensor
 from einsmith.ir.program import Limit
-from einsmith.runtime.layout import Sizes, concrete, span, symbols_of, value_of
+from einsmith.runtime.layout import Sizes, symbols_of, value_of
 
-SCRATCH_ALIGNMENT = 256
 VENDOR_LANGUAGE = "aten"
 """That of a source which is a call of the vendor library."""
 
@@ -60,10 +59,15 @@ class Artifact:
         return all(value_of(condition, sizes) for condition in self.assumptions)
 
     @cached_property
+    def touched(self) -> tuple[Tensor, ...]:
+        """The tensors that some kernel is given."""
+        used = {tensor.name: tensor for source, _ in self.kernels for tensor in _tensors(source)}
+        return tuple(used.values())
+
+    @cached_property
     def scratch(self) -> tuple[Tensor, ...]:
         taken = {tensor.name for tensor in self.arguments}
-        used = {tensor.name: tensor for source, _ in self.kernels for tensor in _tensors(source)}
-        return tuple(tensor for name, tensor in used.items() if name not in taken)
+        return tuple(tensor for tensor in self.touched if tensor.name not in taken)
 
     @cached_property
     def lifetimes(self) -> dict[str, tuple[int, int]]:
@@ -73,29 +77,6 @@ class Artifact:
             for tensor in _tensors(source):
                 uses.setdefault(tensor.name, []).append(position)
         return {t.name: (uses[t.name][0], uses[t.name][-1]) for t in self.scratch}
-
-    @cached_property
-    def slots(self) -> tuple[tuple[Tensor, ...], ...]:
-        """The arena's parts. The tensors of one are never alive together, and share its bytes."""
-        hints = {symbol.name: symbol.hint for symbol in symbols_of(self.scratch)}
-        slots: list[list[Tensor]] = []
-        room: list[int] = []
-        for tensor in self.scratch:
-            size, birth = scratch_size(tensor, hints), self.lifetimes[tensor.name][0]
-            free = [i for i, slot in enumerate(slots) if self.lifetimes[slot[-1].name][1] < birth]
-            if free:
-                best = min(free, key=lambda i: (max(size - room[i], 0), room[i]))
-                slots[best].append(tensor)
-                room[best] = max(room[best], size)
-            else:
-                slots.append([tensor])
-                room.append(size)
-        return tuple(map(tuple, slots))
-
-
-def scratch_size(tensor: Tensor, sizes: Sizes) -> int:
-    """The bytes that a scratch tensor takes in the arena."""
-    return -(-span(concrete(tensor, sizes))[1] // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
 
 
 def _tensors(source: Source) -> Iterator[Tensor]:

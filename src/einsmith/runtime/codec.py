@@ -84,7 +84,7 @@ def load_size(data: Any) -> Size:
         case {"symbol": str(name), "hint": int(hint), "multiple": int(multiple)} if multiple > 0:
             return Sym(name, hint, multiple)
         case {"param": _}:
-            return _load_param(data)
+            return load_param(data)
         case {"op": str(name), "args": list(args), "type": label}:
             return Apply(name, tuple(as_expr(load_size(arg)) for arg in args), DTYPES[label])
     raise ValueError(f"not a size: {data!r}")
@@ -142,7 +142,7 @@ def _dump_argument(argument: Argument) -> Any:
     return dump_size(argument)
 
 
-def _load_param(data: Any) -> Param:
+def load_param(data: Any) -> Param:
     return Param(str(data["param"]), DTYPES[data["type"]])
 
 
@@ -153,7 +153,7 @@ def _load_argument(data: Any) -> Argument:
         case {"descriptor": tensor, "block": block}:
             return Descriptor(load_tensor(tensor), *_load_layout(data), tuple(block))
         case {"param": _}:
-            return _load_param(data)
+            return load_param(data)
         case {"fault_word": _}:
             return ErrorFlag()
     symbol = load_size(data)
@@ -203,24 +203,25 @@ def dump_artifact(artifact: Artifact) -> tuple[dict[str, Any], dict[str, bytes]]
     return manifest, blobs
 
 
+def checked_blob(name: str, read: Callable[[str], bytes]) -> bytes:
+    if len(bytes.fromhex(name)) != 32 or digest(data := read(name)) != name:
+        raise FormatError(f"the file with the hash {name} is damaged")
+    return data
+
+
 def load_artifact(manifest: Any, read: Callable[[str], bytes]) -> Artifact:
     """`read` gives the source or binary that has a hash; what it gives is checked here."""
 
-    def blob(name: str) -> bytes:
-        if len(bytes.fromhex(name)) != 32 or digest(data := read(name)) != name:
-            raise FormatError(f"the file with the hash {name} is damaged")
-        return data
-
     def kernel(data: Any) -> tuple[Source, Binary]:
         source = Source(
-            text=blob(data["source"]).decode(),
+            text=checked_blob(data["source"], read).decode(),
             arguments=tuple(map(_load_argument, data["arguments"])),
             written=tuple(map(load_tensor, data["written"])),
             blocks=load_size(data["blocks"]),
             faults=tuple(data["faults"]),
             **{name: data[name] for name in _PLAIN if name in data},
         )
-        return source, Binary(blob(data["binary"]), data["facts"])
+        return source, Binary(checked_blob(data["binary"], read), data["facts"])
 
     with decoding("the artifact"):
         require_version(manifest["version"], ARTIFACT_VERSION, "the artifact")
@@ -229,7 +230,7 @@ def load_artifact(manifest: Any, read: Callable[[str], bytes]) -> Artifact:
             config=manifest["config"],
             inputs=tuple(map(load_tensor, manifest["inputs"])),
             outputs=tuple(map(load_tensor, manifest["outputs"])),
-            params=tuple(map(_load_param, manifest["params"])),
+            params=tuple(map(load_param, manifest["params"])),
             assumptions=tuple(as_expr(load_size(data)) for data in manifest["assumptions"]),
             kernels=tuple(map(kernel, manifest["kernels"])),
             limits=tuple(

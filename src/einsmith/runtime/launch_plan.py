@@ -16,9 +16,9 @@ import numpy as np
 
 from einsmith.errors import ShapeError
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Expr, Param, Size, Sym, Tensor
+from einsmith.ir.expr import Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Limit
-from einsmith.ir.walk import substitute
+from einsmith.ir.walk import find, substitute
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.layout import Sizes, concrete, known, span, symbols_of, value_of
 
@@ -63,18 +63,19 @@ class PlanLaunch:
         pairs = zip(self.artifact.arguments, self.arguments, strict=True)
         return ((tensor, ref) for tensor, ref in pairs if ref is not None)
 
-    def in_plan(self, condition: Expr) -> Expr:
-        """A condition of the artifact, over the plan's symbols and parameters."""
-        artifact = self.artifact
+    def in_plan(self, size: Size) -> Size:
+        """A size or a condition of the artifact, over the plan's symbols and parameters."""
+        if isinstance(size, int):
+            return size
         values: dict[Expr, Size] = {
             symbol: self.sizes[symbol.name]
-            for symbol in artifact.symbols
+            for symbol in find(Sym, size)
             if symbol.name in self.sizes
         }
-        for param, value in zip(artifact.params, self.params, strict=True):
+        for param, value in zip(self.artifact.params, self.params, strict=True):
             if not isinstance(value, float):
                 values[param] = value
-        return substitute(condition, values)
+        return substitute(size, values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,17 @@ class LaunchPlan:
         arguments = tuple(map(BufferRef, range(len(buffers))))
         launch = PlanLaunch(artifact, arguments, artifact.params)
         return LaunchPlan(buffers, artifact.params, (launch,))
+
+    @property
+    def is_of_one_artifact(self) -> bool:
+        """Whether `of` would make it, so that its artifact says all that it does."""
+        if len(self.launches) != 1:
+            return False
+        plain = LaunchPlan.of(self.launches[0].artifact)
+        pairs = zip(
+            (*self.buffers, *self.launches), (*plain.buffers, *plain.launches), strict=False
+        )
+        return self.params == plain.params and all(vars(a) == vars(b) for a, b in pairs)
 
     def supplying(self, names: Collection[str]) -> LaunchPlan:
         """With the named outputs given by the caller, as with `out=`."""
@@ -147,7 +159,7 @@ class LaunchPlan:
     def assumptions(self) -> tuple[Expr, ...]:
         """What the kernels require of the plan's symbols."""
         found = (
-            each.in_plan(condition)
+            as_expr(each.in_plan(condition))
             for each in self.launches
             for condition in each.artifact.assumptions
         )
@@ -157,7 +169,7 @@ class LaunchPlan:
     def limits(self) -> tuple[Limit, ...]:
         """What they require of its parameters."""
         return tuple(
-            replace(limit, condition=each.in_plan(limit.condition))
+            replace(limit, condition=as_expr(each.in_plan(limit.condition)))
             for each in self.launches
             for limit in each.artifact.limits
         )
@@ -174,7 +186,13 @@ class LaunchPlan:
                 raise ShapeError(f"a launch gives no value for the size {missing[0]}")
             if not launch.artifact.allows(sizes):
                 raise ShapeError(f"a launch's kernels do not hold for the sizes {sizes}")
+            touched = {tensor.name for tensor in launch.artifact.touched}
+            for tensor, ref in zip(launch.artifact.arguments, launch.arguments, strict=True):
+                if ref is None and tensor.name in touched:
+                    raise ShapeError(f"a launch gives no buffer for {tensor.name}")
             for tensor, (number, offset) in launch.operands():
+                if not 0 <= number < len(self.buffers):
+                    raise ShapeError(f"a launch names buffer {number}, which the plan lacks")
                 whole = self.buffers[number].tensor
                 low, high = span(concrete(tensor, sizes))
                 start, stop = span(concrete(whole, hints))
@@ -197,14 +215,18 @@ class LaunchPlanBuilder:
         self._params: dict[Param, None] = {}
         self._launches: list[PlanLaunch] = []
 
+    def add(self, buffer: PlanBuffer) -> int:
+        self._buffers.append(buffer)
+        return len(self._buffers) - 1
+
     def input(self, tensor: Tensor) -> int:
-        return self._add(PlanBuffer(BufferKind.INPUT, tensor))
+        return self.add(PlanBuffer(BufferKind.INPUT, tensor))
 
     def output(self, tensor: Tensor) -> int:
-        return self._add(PlanBuffer(BufferKind.OUTPUT, tensor))
+        return self.add(PlanBuffer(BufferKind.OUTPUT, tensor))
 
     def temporary(self, tensor: Tensor) -> int:
-        return self._add(PlanBuffer(BufferKind.TEMPORARY, tensor))
+        return self.add(PlanBuffer(BufferKind.TEMPORARY, tensor))
 
     def constant(self, tensor: Tensor, values: np.ndarray[Any, Any]) -> int:
         """Keeps a copy of `values`, in the layout of `tensor`, whose strides are not negative."""
@@ -218,7 +240,7 @@ class LaunchPlanBuilder:
         if data:
             strides = [step * dtype.itemsize for step in known(tensor.strides)]
             np.ndarray(shape, dtype, data, 0, strides)[...] = values
-        return self._add(PlanBuffer(BufferKind.CONSTANT, tensor, bytes(data)))
+        return self.add(PlanBuffer(BufferKind.CONSTANT, tensor, bytes(data)))
 
     def param(self, param: Param) -> Param:
         """Adds a scalar that each call gives, after those that were added before."""
@@ -244,7 +266,3 @@ class LaunchPlanBuilder:
 
     def finish(self) -> LaunchPlan:
         return LaunchPlan(tuple(self._buffers), tuple(self._params), tuple(self._launches))
-
-    def _add(self, buffer: PlanBuffer) -> int:
-        self._buffers.append(buffer)
-        return len(self._buffers) - 1

@@ -13,10 +13,14 @@ enum { ES_KERNELS = $kernel_count, ES_TENSORS = $tensor_count };
 
 $kernels
 
+typedef struct { const void *data; size_t bytes; } es_constant;
+$constants
+
 struct ${name}_handle {
   es_device device;
   void *workspace;
   int64_t workspace_bytes;
+  void *constants[sizeof es_constants / sizeof *es_constants];
 };
 
 /* What a call's shapes decide: each run-time size, and where each part of the workspace starts. */
@@ -31,7 +35,7 @@ $views
 /* Checks the tensors whose layout the caller chooses. */
 static es_status es_measure(const es_tensor *tensors, es_sizes *size) {
 $measure
-  ES_REQUIRE(size->es_starts[$slot_count] < ES_HUGE, ES_ERROR_SHAPE, "the workspace is too large");
+  ES_REQUIRE(size->es_bytes < ES_HUGE, ES_ERROR_SHAPE, "the workspace is too large");
   return ES_OK;
 }
 
@@ -44,8 +48,9 @@ $check
 }
 
 static es_status es_kernels(es_device *device, const ${name}_arguments *arguments,
-                            const es_sizes *size, char *workspace, void *stream) {
-  (void)device, (void)arguments, (void)size, (void)workspace, (void)stream;
+                            const es_sizes *size, char *workspace, void *const *constants,
+                            void *stream) {
+  (void)device, (void)arguments, (void)size, (void)workspace, (void)constants, (void)stream;
 $launches
   return ES_OK;
 }
@@ -58,7 +63,7 @@ static es_status es_faults(es_device *device) {
     int32_t code = words[i];
     if (!code) continue;
     const char *message = "an index is out of bounds";
-$faults
+$messages
     status = es_fail(ES_ERROR_INDEX, "%s", message);
     words[i] = 0;
   }
@@ -67,7 +72,7 @@ $faults
 
 static es_status es_start(${name}_handle *handle, const ${name}_arguments *arguments,
                           const es_sizes *size, void *workspace, void *stream) {
-  int64_t bytes = size->es_starts[$slot_count];
+  int64_t bytes = size->es_bytes;
   if (!workspace && bytes > handle->workspace_bytes) {
     es_release(&handle->device, handle->workspace);
     handle->workspace = NULL;
@@ -76,7 +81,21 @@ static es_status es_start(${name}_handle *handle, const ${name}_arguments *argum
     handle->workspace_bytes = bytes;
   }
   return es_kernels(&handle->device, arguments, size, workspace ? workspace : handle->workspace,
-                    stream);
+                    handle->constants, stream);
+}
+
+/* A GPU gets a copy of each constant. A CPU reads it where it is. */
+static es_status es_place_constants(${name}_handle *handle) {
+  for (int i = 0; es_constants[i].data; i++) {
+    const es_constant *constant = &es_constants[i];
+    if (!ES_RUNS_AHEAD) {
+      handle->constants[i] = (void *)constant->data;
+      continue;
+    }
+    ES_TRY(${name}_allocate(handle, constant->bytes, &handle->constants[i]));
+    ES_TRY(${name}_upload(handle, handle->constants[i], constant->data, constant->bytes));
+  }
+  return ES_OK;
 }
 
 es_status ${name}_create(${name}_handle **handle, int setting) {
@@ -84,6 +103,7 @@ es_status ${name}_create(${name}_handle **handle, int setting) {
   *handle = calloc(1, sizeof **handle);
   ES_REQUIRE(*handle, ES_ERROR_MEMORY, "out of memory");
   es_status status = $open;
+  if (!status) status = es_place_constants(*handle);
   if (status) {
     ${name}_destroy(*handle);
     *handle = NULL;
@@ -94,6 +114,8 @@ es_status ${name}_create(${name}_handle **handle, int setting) {
 void ${name}_destroy(${name}_handle *handle) {
   if (!handle) return;
   ${name}_release(handle, handle->workspace);
+  for (int i = 0; ES_RUNS_AHEAD && es_constants[i].data; i++)
+    ${name}_release(handle, handle->constants[i]);
   es_close(&handle->device);
   free(handle);
 }
@@ -105,7 +127,7 @@ es_status ${name}_prepare(${name}_arguments *arguments, size_t *workspace_bytes)
   es_view(arguments, tensors);
   ES_TRY(es_measure(tensors, size));
 $prepare
-  if (workspace_bytes) *workspace_bytes = size->es_starts[$slot_count];
+  if (workspace_bytes) *workspace_bytes = size->es_bytes;
   return ES_OK;
 }
 

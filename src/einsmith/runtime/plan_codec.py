@@ -1,0 +1,94 @@
+"""Launch plans as JSON values. Loading raises `FormatError`, and runs nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from einsmith.errors import ShapeError
+from einsmith.ir.expr import Param
+from einsmith.runtime.codec import (
+    FormatError,
+    checked_blob,
+    decoding,
+    digest,
+    dump_artifact,
+    dump_size,
+    dump_tensor,
+    load_artifact,
+    load_param,
+    load_tensor,
+)
+from einsmith.runtime.launch_plan import (
+    BufferKind,
+    BufferRef,
+    LaunchPlan,
+    LaunchPlanBuilder,
+    ParamValue,
+    PlanBuffer,
+)
+from einsmith.runtime.layout import end_of
+
+
+def dump_plan(plan: LaunchPlan) -> dict[str, Any]:
+    """Sources, binaries and constants are named by their hashes."""
+    numbers = {id(artifact): number for number, artifact in enumerate(plan.artifacts)}
+    return {
+        "buffers": [
+            {"kind": each.kind.value, **dump_tensor(each.tensor)}
+            | ({"data": digest(each.data)} if each.kind is BufferKind.CONSTANT else {})
+            for each in plan.buffers
+        ],
+        "params": [*map(dump_size, plan.params)],
+        "artifacts": [dump_artifact(artifact)[0] for artifact in plan.artifacts],
+        "launches": [
+            {
+                "artifact": numbers[id(each.artifact)],
+                "arguments": each.arguments,
+                "params": [*map(_dump_value, each.params)],
+                "sizes": dict(each.sizes),
+            }
+            for each in plan.launches
+        ],
+    }
+
+
+def load_plan(data: Any, read: Callable[[str], bytes]) -> LaunchPlan:
+    """`read` gives the file that has a hash; what it gives is checked here."""
+    builder = LaunchPlanBuilder()
+    with decoding("the launch plan"):
+        for each in data["buffers"]:
+            kind, tensor = BufferKind(each["kind"]), load_tensor(each)
+            values = checked_blob(each["data"], read) if kind is BufferKind.CONSTANT else b""
+            if kind is BufferKind.CONSTANT and len(values) != end_of(tensor, {}):
+                raise ValueError(f"the constant {tensor.name} has {len(values)} bytes")
+            builder.add(PlanBuffer(kind, tensor, values))
+        for each in data["params"]:
+            builder.param(load_param(each))
+        artifacts = [load_artifact(each, read) for each in data["artifacts"]]
+        try:
+            for each in data["launches"]:
+                builder.launch(
+                    artifacts[each["artifact"]],
+                    [None if r is None else BufferRef(*map(int, r)) for r in each["arguments"]],
+                    [*map(_load_value, each["params"])],
+                    {str(name): int(size) for name, size in each["sizes"].items()},
+                )
+            plan = builder.finish()
+            plan.validate()
+        except ShapeError as error:
+            raise FormatError(f"the launch plan is malformed: {error}") from None
+    return plan
+
+
+def _dump_value(value: ParamValue) -> Any:
+    """JSON has no infinity, so a float is text."""
+    if isinstance(value, Param):
+        return dump_size(value)
+    return value.hex() if isinstance(value, float) else value
+
+
+def _load_value(data: Any) -> ParamValue:
+    if isinstance(data, int):
+        return data
+    return float.fromhex(data) if isinstance(data, str) else load_param(data)
