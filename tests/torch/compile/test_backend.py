@@ -16,7 +16,7 @@ from einsmith.errors import StoreWarning
 from einsmith.kernel_cache.building import BuildJob
 from einsmith.store.store import default_store
 from einsmith.torch.bench.subjects import named_model
-from einsmith.torch.compile import FallbackWarning, backend, kernels
+from einsmith.torch.compile import FallbackWarning, backend
 from einsmith.torch.compile.tuning import divide
 from tests.torch.compile.support import assert_same, compiled, devices, strict, titles
 
@@ -220,13 +220,14 @@ def test_the_budget_goes_where_the_time_is():
 
 
 def test_a_kernel_that_fails_to_build_is_reported_and_left_to_aten(monkeypatch):
-    build_all = kernels.build_all
+    build = BuildJob.build
 
-    def without_products(jobs):
-        pairs = zip(jobs, build_all(jobs), strict=True)
-        return [RuntimeError("broken") if len(j.program.inputs) > 1 else b for j, b in pairs]
+    def without_products(job):
+        if len(job.program.inputs) > 1:
+            raise RuntimeError("broken")
+        return build(job)
 
-    monkeypatch.setattr(kernels, "build_all", without_products)
+    monkeypatch.setattr(BuildJob, "build", without_products)
     function, report = compiled(lambda x, w: (x @ w).softmax(1))
     x, w = torch.randn(2, 6, 6)
     with pytest.warns(FallbackWarning, match="mm -> float32.6,6. could not be built.*broken"):
