@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -92,8 +93,13 @@ def apply(name: str, *operands: Size) -> Expr:
         return const(_EXACT[name](*values), result)
     simpler = _logic(name, args) if dtype is BOOL else None
     if dtype is INT64:
-        simpler = _compare(name, *args) if name in COMPARISONS else _index(name, args)
+        simpler = _simpler_index(name, args)
     return simpler or Apply(name, args, result)
+
+
+@lru_cache(maxsize=2048)  # cost models and emitters build the same indices again and again
+def _simpler_index(name: str, args: tuple[Expr, ...]) -> Expr | None:
+    return _compare(name, *args) if name in COMPARISONS else _index(name, args)
 
 
 def _index(name: str, args: tuple[Expr, ...]) -> Expr | None:

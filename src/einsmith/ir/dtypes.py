@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,14 @@ class DType(Enum):
         return self.label
 
     __repr__ = __str__
+    __hash__ = object.__hash__  # Enum's runs in Python, and every node's key holds a type
 
     @property
     def computed(self) -> DType:
         """The type that arithmetic on this one is done in."""
         return DType.FLOAT32 if self.is_narrow_float else self
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer or bool type."""
         if self is DType.BOOL:

@@ -7,7 +7,7 @@ import weakref
 import zlib
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
@@ -278,7 +278,12 @@ def joined(name: str, parts: list[Expr]) -> Expr:
 
 
 def as_expr(size: Size) -> Expr:
-    return size if isinstance(size, Expr) else Const(int(size), INT64)
+    return size if isinstance(size, Expr) else _integer(int(size))
+
+
+@lru_cache(maxsize=128)
+def _integer(value: int) -> Const:
+    return Const(value, INT64)
 
 
 def as_size(expr: Size) -> Size:

@@ -86,8 +86,8 @@ class Linear:
         return joined("add", parts)
 
 
-def _wrapped(value: int) -> Const:
-    return Const((value + 2**63) % 2**64 - 2**63, INT64)
+def _wrapped(value: int) -> Expr:
+    return as_expr((value + 2**63) % 2**64 - 2**63)
 
 
 def _rejoin_digits(form: Linear) -> Linear:

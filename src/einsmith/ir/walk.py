@@ -24,7 +24,9 @@ def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[E
             seen.add(node)
             stack.append((node, True))
             if stop is None or not stop(node):
-                stack.extend((child, False) for child in reversed(node.children))
+                for child in reversed(node.children):
+                    if child not in seen:
+                        stack.append((child, False))
 
 
 def find(kind: type[Node], *roots: Expr) -> list[Node]:

@@ -71,11 +71,11 @@ class Group:
     def sweeps(self) -> bool:
         return any(write.sweeps for write in self.writes)
 
-    @property
+    @cached_property
     def is_single_pass(self) -> bool:
         return not self.sweeps and not any(folds_in(fold.body) for fold in self.folds)
 
-    @property
+    @cached_property
     def is_splittable(self) -> bool:
         """Whether parts of the reduction can run apart and be merged afterwards."""
         indexed = any(fold.combine.gives_index for fold in self.folds)
