@@ -2,17 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint bench dev
+.PHONY: demo test test-slow test-full lint bench dev
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m "not slow" $(TESTS)
+	$(PYTEST) -m "not slow" $(TESTS)
 
 test-slow: dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m slow $(TESTS)
+	$(PYTEST) -m slow $(TESTS)
+
+test-full: dev
+	$(PYTEST) --full $(TESTS)
 
 lint: dev
 	$(BIN)/ruff check .

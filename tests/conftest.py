@@ -18,6 +18,8 @@ from einsmith.api.library import Place
 from einsmith.backends.registry import device_for, driver_for
 from tests.needs import DRIVERS, require
 
+pytest_plugins = ["tests.sweeps"]
+
 _EXCUSABLE = re.compile(r"gpu|hardware|cpu lacks|processor|shared", re.IGNORECASE)
 """In CI a test may skip only for absent hardware or an absent ../shared, and must say so."""
 
@@ -46,7 +48,6 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
-    config.addinivalue_line("markers", "slow: for `make test-slow`: whole models and clusters")
     config.addinivalue_line("markers", "every_target: `target` is also OpenCL, WGSL and CUDA C")
     config.addinivalue_line("markers", "needs(*names): drivers or programs, as in needs.py")
     folder = tempfile.mkdtemp(prefix="einsmith-tests-")
@@ -55,6 +56,8 @@ def pytest_configure(config):
     os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
     # Tests run side by side, so a thread that spins takes its core from another test.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # Hundreds of processes are started, and each would compile Einsmith's Python again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
@@ -114,6 +117,12 @@ def _own_random_data(request):
     if isinstance(generator, np.random.Generator):
         seed = zlib.crc32(request.node.name.encode())
         generator.bit_generator.state = np.random.default_rng(seed).bit_generator.state
+
+
+@pytest.fixture
+def no_build_workers(monkeypatch):
+    """A graph's kernels are built in this process. A new store would need new workers."""
+    monkeypatch.setattr("einsmith.kernel_cache.batch._LEAST_JOBS", float("inf"))
 
 
 class Target:

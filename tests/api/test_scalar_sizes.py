@@ -89,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("case", CASES)
 def test_a_few_kernels_serve_every_value(target, builds, case):
     text, arrays, expected, values = CASES[case]
@@ -148,6 +149,7 @@ def test_an_index_that_leaves_its_tensor_is_refused_before_any_launch(target, te
     assert not target.get(y).any()
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     "text",
     [
@@ -227,6 +229,7 @@ def test_a_vendors_product_takes_the_scalar():
         assert_array_equal(op(a=M, b=M, k=k), M[k:] @ M.T)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("text", "peer", "values", "most_builds"),
     [

@@ -134,6 +134,7 @@ def test_a_loop_that_lavapipe_cuts_short_is_an_error():
     assert total(1001)[0] == 1001
 
 
+@pytest.mark.slow
 @both
 def test_a_winner_is_found_by_a_later_process(name):
     text, x = "y[J] +=! x[I, J]", random.standard_normal((300, 40)).astype(np.float32)

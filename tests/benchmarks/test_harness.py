@@ -54,6 +54,7 @@ def results(*rows, machine=H100):
     return found
 
 
+@pytest.mark.slow
 def test_a_run_carries_its_records_to_the_next(tmp_path, monkeypatch):
     records = tmp_path / "records.json"
     first = benchmarks(
@@ -86,6 +87,7 @@ def test_a_run_carries_its_records_to_the_next(tmp_path, monkeypatch):
     assert json.loads(Results.load(tmp_path / "b.json").rows["gemv"]["config"]) == config
 
 
+@pytest.mark.slow
 def test_rows_that_fail_crash_or_hang_are_recorded_and_the_run_goes_on(monkeypatch):
     monkeypatch.setattr(runner, "_CHILD", [sys.executable, "-c", SABOTAGE])
     plan = Plan("cpu", "small", ["gemv", "bmm", "addmm", "transpose"], 0, [], None, False, False)

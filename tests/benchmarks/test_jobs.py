@@ -10,7 +10,6 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.jobs import JOBS
-from einsmith.kernel_cache import batch
 from einsmith.torch.compile import Report, backend
 from tests.programs.toolchain import with_flags
 
@@ -31,10 +30,9 @@ def shared_store(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def cheap_builds(store_folder, shared_store, monkeypatch):
+def cheap_builds(store_folder, shared_store, no_build_workers, monkeypatch):
     """Unoptimised, and so in this process. Jobs share the kernels that they have in common."""
     monkeypatch.setenv("EINSMITH_CACHE_DIR", str(shared_store))
-    monkeypatch.setattr(batch, "_LEAST_JOBS", float("inf"))
     torch.compiler.reset()
     with with_flags("-O0"):
         yield
@@ -116,6 +114,7 @@ def test_the_groups_have_their_jobs():
     assert Counter(job.group for job in JOBS.values()) == sizes
 
 
+@pytest.mark.mostly_slow(15)
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_small_form_is_right(name):
     step, reference = small_form(name), small_form(name)

@@ -15,6 +15,7 @@ CASES = [json.loads(line) for line in FILE.read_text().splitlines()] if FILE.exi
 pytestmark = pytest.mark.skipif(not CASES, reason="needs ../shared")
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("case", CASES, ids=[case["name"] for case in CASES])
 def test_values_types_and_shapes(case):
     with np.load(FILE.with_suffix(".npz")) as arrays:

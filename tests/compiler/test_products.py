@@ -28,33 +28,33 @@ def operand(rng, label, shape):
     return rng.standard_normal(shape).astype(dtype)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.mostly_slow(12)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=" by ".join)
 @pytest.mark.parametrize("label", TYPES)
 @pytest.mark.parametrize("size", SIZES, ids=str)
-def test_product(target, size, label):
+def test_product(target, size, label, layout):
+    left, right = layout
     (m, n, k), rng = size, np.random.default_rng(sum(size))
     a, b = operand(rng, label, (m, k)), operand(rng, label, (k, n))
     exact = a.astype(np.float64) @ b.astype(np.float64)
     terms = np.abs(a.astype(np.float64)) @ np.abs(b.astype(np.float64))
-    turn = (SIZES.index(size) + TYPES.index(label)) % 4
-    for left, right in [LAYOUTS[turn]] if target.name == "cuda:interpreter" else LAYOUTS:
-        text = f"c[M, N] +=! a[{left}] * b[{right}]"
-        op = target.op(text, precision="tf32" if label == "tf32" else None)
-        got = target.call(
-            op, a if left == "M, K" else a.T.copy(), b if right == "K, N" else b.T.copy()
+    text = f"c[M, N] +=! a[{left}] * b[{right}]"
+    op = target.op(text, precision="tf32" if label == "tf32" else None)
+    got = target.call(op, a if left == "M, K" else a.T.copy(), b if right == "K, N" else b.T.copy())
+    if label == "int8":
+        assert got.dtype == np.int32
+        np.testing.assert_array_equal(got, exact)
+    else:
+        allowed = terms * EPSILON.get(label, 2**-23) * (4 if label in ("float32", "float64") else 1)
+        allowed += np.abs(exact) * float(ml_dtypes.finfo(got.dtype).eps) + 2**-24 * (
+            label == "float16"
         )
-        if label == "int8":
-            assert got.dtype == np.int32
-            np.testing.assert_array_equal(got, exact)
-        else:
-            allowed = (
-                terms * EPSILON.get(label, 2**-23) * (4 if label in ("float32", "float64") else 1)
-            )
-            allowed += np.abs(exact) * float(ml_dtypes.finfo(got.dtype).eps) + 2**-24 * (
-                label == "float16"
-            )
-            assert (np.abs(got.astype(np.float64) - exact) <= allowed).all(), (left, right)
+        assert (np.abs(got.astype(np.float64) - exact) <= allowed).all()
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("packed_side", ["left", "right"])
 @pytest.mark.parametrize("size", [(1, 5, 8), (2, 2, 16), (17, 31, 72), (16, 512, 128)], ids=str)
 @pytest.mark.parametrize("label", ["float16", "int8"])

@@ -45,6 +45,7 @@ def test_a_system_that_nothing_builds_for_is_named(tmp_path):
         assert done.returncode and message in done.stderr
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize(
     ("provider", "sample"), [("triton", narrow_scatter), ("native", attention_like)]
 )

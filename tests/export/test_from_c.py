@@ -50,6 +50,7 @@ def test_a_dynamic_product(bench):
         assert_array_equal(c, a.astype(np.float64) @ b)
 
 
+@pytest.mark.mostly_slow(2)
 def test_a_dynamic_program_of_several_kernels_with_scalars(bench):
     text = """
     h[M, N] +=! x[M, K] * w[K, N]

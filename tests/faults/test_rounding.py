@@ -28,6 +28,7 @@ TESTS = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @each_type
 @pytest.mark.parametrize("name", TESTS)
 def test_on_every_value(device, dtype, name):
@@ -40,6 +41,7 @@ MASKED = {
 }
 
 
+@pytest.mark.mostly_slow(4)
 @each_type
 @pytest.mark.parametrize("name", MASKED)
 def test_masks_of_gradients(device, dtype, name):

@@ -24,6 +24,7 @@ _NORMS = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("text", "shape", "axis"),
     [
@@ -73,6 +74,7 @@ def _config(skeleton, **fields):
     )
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(("shape", "axis"), [((200_003,), 0), ((6001, 3), 0), ((3, 50_021), 1)])
 def test_a_long_scan_does_not_drift(target, shape, axis):
     x = np.full(shape, 0.0576, "float32")
@@ -88,6 +90,7 @@ def test_a_scan_passes_an_infinity_on(target):
     np.testing.assert_array_equal(found, x.cumsum())
 
 
+@pytest.mark.slow
 def test_a_row_of_scores_sums_without_drift(target):
     q, k = np.full((64, 16), 0.1, "float32"), np.full((40_000, 16), 0.3, "float32")
     text = "s[I, J] +=! q[I, D] * k[J, D]; y[I] +=! max(s[I, J], 0)"
@@ -179,6 +182,8 @@ _TORCH_NORMS = {
 }
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.mostly_slow(4)
 @each_way
 @pytest.mark.parametrize("norm", _TORCH_NORMS)
 @pytest.mark.parametrize(("dtype", "side"), [(F32, 30), (F32, 211), (F16, 101), (BF16, 30)])

@@ -22,6 +22,7 @@ RUN_ELSEWHERE = {
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*"))
 
 
+@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in RUN_ELSEWHERE])
 def test_an_example(name, new_user, capfd, monkeypatch):
     monkeypatch.setattr(timeit, "repeat", lambda call, **_: [timeit.timeit(call, number=1)])

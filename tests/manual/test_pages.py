@@ -61,6 +61,7 @@ def pretend_to_install(project, folder, monkeypatch):
     monkeypatch.syspath_prepend(project)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_a_page_runs_as_written(page, new_user, tmp_path, monkeypatch, capfd):
     require(*NEEDS.get(page.name, "").split())

@@ -70,6 +70,8 @@ def convolve_with(target, **fields):
     np.testing.assert_allclose(got, exact, atol=1e-5)
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.mostly_slow(8)
 @pytest.mark.parametrize("number", range(49))
 def test_every_mapping_of_a_convolution_is_right(target, number):
     group = group_of(compiler_for(PADDED, x=(2, 3, 5, 6), w=(5, 3, 3, 3)))
@@ -128,6 +130,7 @@ def assemblies(compiler):
     return [builder_for(s.language, compiler.device).assembly(s, compiler.device) for s in sources]
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("target_name", "dtype", "instruction"),
     [
@@ -249,6 +252,7 @@ def test_no_loop_reloads_registers_that_a_running_product_reads():
     assert re.findall(r"wgmma\.wait_group\.sync\.aligned (\d)", ptx)[3] == "0"
 
 
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize(
     ("stride", "taps", "padding"), [(2, 4, 1), (2, 3, 0), (3, 5, 2), (4, 4, 0)]
 )

@@ -238,6 +238,7 @@ def test_casts_round_and_truncate(target):
         same(*pair)
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("label", list(DTYPES))
 def test_every_type_is_read_written_and_summed(target, label):
     x = random.integers(0, 2 if label == "bool" else 8, (3, 300)).astype(DTYPES[label].numpy)
@@ -336,6 +337,7 @@ def test_names_are_only_names(target):
     close(target.call(text, x, 2.0, bias), x.T * 2 + bias + np.arange(2)[:, None] - np.arange(3))
 
 
+@pytest.mark.slow
 def test_long_programs(target):
     x = random.integers(-9, 9, 520).astype(np.float32)
     terms = " + ".join(f"x[I + {k}]" for k in range(500))

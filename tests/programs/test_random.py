@@ -13,6 +13,7 @@ def on(target, seed, **options):
     check(seed, target.name, providers=target.providers, put=target.put, get=target.get, **options)
 
 
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(7))
 def test_a_random_program_agrees_with_the_reference(target, seed):
     offset = {"cpu": 0, "cuda:interpreter": 1000, "cuda": 2000, "opencl": 4000, "webgpu": 5000}
@@ -40,6 +41,7 @@ def test_random_layers_of_real_sizes_on_a_gpu(target, seed):
     on(target, seed, writer=LargeLayerWriter, samples=LARGE_SAMPLES)
 
 
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_is_right_on_hard_data(target, seed):
     on(target, seed, writer=HardWriter)

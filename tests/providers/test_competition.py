@@ -98,6 +98,7 @@ def tune_and_check(case, providers, in_process):
         assert default_store().usage() == built
 
 
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)
 def test_each_provider_set_matches_eager(name, place):
@@ -106,8 +107,10 @@ def test_each_provider_set_matches_eager(name, place):
         tune_and_check(case, providers, in_process=True)
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("providers", [("generated",), ("aten",), BOTH])
+@pytest.mark.parametrize("providers", [BOTH, ("generated",), ("aten",)])
 def test_each_case_matches_eager_when_tuned_out_of_process(providers, place):
     for name in CASES:  # in one test, which keeps its workers
         tune_and_check(make_case(name, place), providers, in_process=False)

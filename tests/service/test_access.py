@@ -13,6 +13,7 @@ from tests.service.clients import Service, endless, product
 TOKEN = "s3cr:et/to ken"
 
 
+@pytest.mark.slow
 def test_a_token_guards_everything_over_https(machines, tmp_path, monkeypatch):
     import trustme
 

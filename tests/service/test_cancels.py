@@ -111,6 +111,7 @@ def site(request, machines):
     return Site(machines, ["--cluster", request.getfixturevalue("scheduler").address])
 
 
+@pytest.mark.sampled(2, first=1)
 @anywhere
 def test_a_cancel_just_after_a_restart(site):
     id, trials = site.run_some()
@@ -122,6 +123,7 @@ def test_a_cancel_just_after_a_restart(site):
     site.assert_best_is_kept(id, trials)
 
 
+@pytest.mark.sampled(2)
 @anywhere
 def test_a_cancel_just_after_a_resume_keeps_the_earlier_trials(site):
     id, before = site.run_some()
@@ -134,6 +136,7 @@ def test_a_cancel_just_after_a_resume_keeps_the_earlier_trials(site):
     site.assert_best_is_kept(id, trials)
 
 
+@pytest.mark.sampled(2)
 @anywhere
 def test_a_cancel_during_the_winner_s_last_check(site):
     site.hooks.hold("audit")
@@ -149,6 +152,7 @@ def test_a_cancel_during_the_winner_s_last_check(site):
     site.assert_record_serves(id, winner)
 
 
+@pytest.mark.sampled(2)
 @anywhere
 @pytest.mark.parametrize("victim", ["service", "job"])
 def test_a_cancel_before_a_kill(site, victim):

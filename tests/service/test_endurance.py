@@ -84,6 +84,7 @@ def test_a_killed_service_resumes_its_queue_with_nothing_lost(machines):
     assert second.get(f"/jobs/{cancelled}")["state"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_200_polling_clients_are_answered_while_a_job_outlives_its_process(service):
     id = service.submit(endless(51))
     service.job_when(id, lambda job: job["tried"])

@@ -31,6 +31,7 @@ def assert_same_gradients(op, peer, *args, **tolerance):
     )
 
 
+@pytest.mark.mostly_slow(8)
 @pytest.mark.parametrize("workload", DIFFERENTIABLE, ids=lambda workload: workload.name)
 def test_gradcheck_of_the_suite(workload):
     args = [arg.requires_grad_(arg.is_floating_point()) for arg in workload.sample("cpu")]

@@ -106,6 +106,7 @@ def test_a_warm_op_is_still_traced():
     torch.testing.assert_close(graph(x + 1), x * 4)
 
 
+@pytest.mark.slow
 def test_compile_needs_no_import_of_ours():
     script = """
 import einsmith as es, torch

@@ -60,7 +60,6 @@ class Machines:
         log = self.folder / f"log-{len(self._processes)}"
         own = {"EINSMITH_CACHE_DIR": str(self.folder / "store"), "TMPDIR": str(self.folder)}
         own["EINSMITH_TOKEN"] = ""
-        own["PYTHONDONTWRITEBYTECODE"] = ""  # dozens of processes would each compile Einsmith
         with log.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, *map(str, arguments)],

@@ -85,6 +85,7 @@ def test_every_kind_of_failure_is_dropped_and_counted(monkeypatch):
     np.testing.assert_array_equal(op(x), x * 2)
 
 
+@pytest.mark.mostly_slow(2)
 def test_a_candidate_that_writes_half_its_output_is_rejected(target, monkeypatch):
     def halved(source_module):
         if target.name == "cpu":

@@ -73,6 +73,7 @@ def stalled(tmp_path, root):
         os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_tuning_leaves_no_file_and_no_compiler(root, stalled, ending):
     tuning, compilers = stalled(in_process=False)
@@ -98,6 +99,7 @@ def test_the_next_build_deletes_what_a_killed_process_left_and_spares_a_live_one
     assert not os.listdir(root)
 
 
+@pytest.mark.slow
 def test_warm_workers_keep_no_folder(root):
     es.op("y[I] +=! x[I, J]").tune(np.ones((64, 64), np.float32), trials=2, progress=False)
     assert not os.listdir(root)

@@ -16,6 +16,7 @@ random = np.random.default_rng(0)
 A, B = random.standard_normal((70, 50), np.float32), random.standard_normal((50, 90), np.float32)
 
 
+@pytest.mark.mostly_slow(2)
 def test_the_winner_is_reported_recorded_and_used(target):
     op, a, b = target.op(PRODUCT), target.put(A), target.put(B)
     default = op._variant(a, b).compiler.default().to_text()
@@ -32,6 +33,7 @@ def test_the_winner_is_reported_recorded_and_used(target):
         np.testing.assert_allclose(target.get(later(a, b)), A.astype(float) @ B, atol=1e-4)
 
 
+@pytest.mark.mostly_slow(2)
 def test_a_scatter_adds_exactly_once_after_tuning(target):
     op = target.op("dst[ids[I], J] +=. src[I, J]")
     arrays = [random.standard_normal((9, 20), np.float32), random.integers(0, 9, 50), A.T[:, :20]]
@@ -45,6 +47,7 @@ def test_a_scatter_adds_exactly_once_after_tuning(target):
     np.testing.assert_allclose(target.get(dst), arrays[0], atol=1e-5)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("text", "arguments", "out"),
     [

@@ -46,6 +46,7 @@ def run(script, before="", **variables):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("compiler", ["cc", "zig"])
 def test_libraries_go_with_their_ops_and_the_threads_live_on(compiler):
     script = """
@@ -122,6 +123,7 @@ def test_an_op_keeps_a_bounded_number_of_libraries():
     """)
 
 
+@pytest.mark.slow
 def test_a_tuning_in_this_process_keeps_no_loser():
     run("""
     op = es.op("y[I] +=! x[I, J]")

@@ -48,6 +48,7 @@ def test_faults_are_seen(tmp_path):
     assert "data race" in findings and "Invalid read" in findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "optimised"),
     [("programs/test_contract.py", False), ("benchmarks/test_suite.py", True)],

@@ -16,6 +16,8 @@ from scripts.check_rocm import code_objects
 ROWS = workloads("small", "float16")
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.mostly_slow(10)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1031"])
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 def test_every_suite_program_builds_in_hip(row, arch):

@@ -44,6 +44,8 @@ def launches(op, *specs):
     return variant.compiler.generate(variant.plan[0]).launches
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.mostly_slow(10)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("gpu", "dtype"), [(CUDA, "bfloat16"), (HIP, "float16")])
 def test_small_form_is_right(on_cpu, gpu, dtype, name):
@@ -55,11 +57,13 @@ def test_small_form_is_right_on_a_cramped_device(on_cpu, name):
     assert_small_form_is_right(name, "float32", on_cpu(HIP, cramped()))
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_program_agrees_with_the_reference(on_cpu, seed):
     check(6000 + seed, on_cpu(shim.TARGETS[seed % 2]))
 
 
+@pytest.mark.mostly_slow(5)
 @pytest.mark.parametrize("name", ["mm_square", "attention", "softmax", "column_sum", "cumsum"])
 def test_no_candidate_exceeds_a_cramped_device(on_cpu, name):
     (row,), device = select(workloads("gpu"), [name]), cramped()

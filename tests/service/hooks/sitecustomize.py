@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+from einsmith.backends.cpu import build
+from einsmith.tune import pool
 from einsmith.tune.measure_worker import Outcome
 from einsmith.tune.measurer import Measurer
 from einsmith.tune.report import Status
@@ -36,3 +38,7 @@ def audit(self, artifact):
 
 
 Measurer.trials, Measurer.audit = trials, audit
+
+# These jobs are there to be stopped, so they build as cheaply as they can.
+build._LIBRARY += ("-O0",)
+pool.builder_count = lambda beside_gpus: 1

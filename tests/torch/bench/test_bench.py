@@ -99,6 +99,7 @@ def test_the_pages_examples_run_as_shown(monkeypatch, capsys):
     assert f"```text\n{capsys.readouterr().out}```" in page
 
 
+@pytest.mark.slow
 def test_the_example_compiles_every_operator(monkeypatch):
     from examples.compile_model import main as example
 

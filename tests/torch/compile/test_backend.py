@@ -33,10 +33,12 @@ def _layer(x, w):
     return (x @ w).relu()
 
 
+@pytest.mark.slow
 def test_it_is_found_by_name_with_no_import():
     subprocess.run([sys.executable, "-c", _BY_NAME], check=True)
 
 
+@pytest.mark.slow
 @strict
 @devices
 def test_llama_matches_at_two_lengths_with_one_graph(device):
@@ -50,6 +52,7 @@ def test_llama_matches_at_two_lengths_with_one_graph(device):
     assert report.graphs == 1 and report.share >= 0.95
 
 
+@pytest.mark.slow
 @strict
 @devices
 def test_convnext_matches(device):

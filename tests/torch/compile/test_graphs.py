@@ -22,11 +22,13 @@ def interpreted(monkeypatch):
         yield
 
 
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs(seed):
     check_random_graph(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_random_training(seed):
     with torch.enable_grad():
@@ -47,6 +49,7 @@ class Block(nn.Module):
         return self.norm(x + self.mlp(x))
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_equal_layers_share_their_programs(dynamic):
     model = nn.Sequential(Block(), Block(), Block()).eval()

@@ -19,6 +19,7 @@ def with_ties(shape, device):
     return torch.where(x < -36, specials[x.long() % 4], x)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("length", [9001, 16384, 20011])
 def test_a_long_sort_is_stable_and_puts_nan_last(device, served, length):
     x = with_ties((length, 3), device)
@@ -27,6 +28,7 @@ def test_a_long_sort_is_stable_and_puts_nan_last(device, served, length):
     assert_same(ours, x.sort(dim=0, stable=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("k", [50, 700])
 def test_top_k_of_long_rows_takes_the_first_of_ties(device, served, k):
     x = with_ties((3, 9001), device)
@@ -42,6 +44,7 @@ def test_unique_gives_groups_and_counts(device, served):
     assert_same(ours, x.unique(return_inverse=True, return_counts=True))
 
 
+@pytest.mark.slow
 def test_isin_searches_many_tests(device, served):
     x, tests = with_ties((20000,), device) * 3, with_ties((9500,), device) * 2
     with served("isin"):

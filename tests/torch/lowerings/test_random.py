@@ -26,6 +26,7 @@ def test_philox_gives_the_answers_that_its_authors_publish(device):
     ]
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("name", "arguments", "dtype", "law"),
     [

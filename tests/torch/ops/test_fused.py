@@ -119,6 +119,7 @@ def test_packed_sequences_do_not_see_each_other(device):
     assert_close(ours, (torch.cat(results), torch.cat(sums, 1)))
 
 
+@pytest.mark.slow
 def test_paged_attention_reads_nothing_past_a_length(device):
     lengths, pages = [21, 7], [[5, 0, 3], [2, -1, 99]]
     q, cache = torch.randn(2, 2, 8, 24, device=device), torch.randn(6, 8, 1, 24, device=device)
