@@ -50,6 +50,11 @@ def device_filter(target: str) -> str:
     return os.environ.get(f"EINSMITH_{target.upper()}_DEVICE", "").strip()
 
 
+def standard_webgpu() -> bool:
+    """Whether a WebGPU device is opened without wgpu's extensions, as a browser would open it."""
+    return os.environ.get("EINSMITH_WEBGPU_STANDARD", "").strip() not in ("", "0")
+
+
 def instruction_files() -> tuple[str, ...]:
     """The user's own tables of matrix instructions."""
     return tuple(filter(None, os.environ.get("EINSMITH_INSTRUCTIONS", "").split(os.pathsep)))

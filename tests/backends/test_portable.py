@@ -89,14 +89,15 @@ def test_more_blocks_than_one_side_of_the_grid_holds():
 
 
 @pytest.mark.needs("webgpu")
-def test_int64_sums_need_no_wide_atomics():
+def test_int64_scatters_need_no_wide_atomics():
     ids, terms = random.integers(0, 3, 200), random.integers(-(2**50), 2**50, 200)
     wanted = np.zeros(3, np.int64)
     np.add.at(wanted, ids, terms)
     add = es.op("y[ids[I]] +=. x[I]", target="webgpu:generic")
     assert_array_equal(add(np.zeros(3, np.int64), ids, terms), wanted)
-    with pytest.raises(es.TargetError, match="a scatter into int64 needs atomics"):
-        es.op("y[ids[I]] >=. x[I]", target="webgpu:generic")(wanted, ids, terms)
+    found = es.op("y[ids[I]] >=. x[I]", target="webgpu:generic")(wanted.copy(), ids, terms)
+    np.maximum.at(wanted, ids, terms)
+    assert_array_equal(found, wanted)
 
 
 @pytest.mark.needs("webgpu")

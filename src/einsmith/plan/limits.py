@@ -26,6 +26,11 @@ def require_types(program: Program, device: Device) -> None:
             )
 
 
+def has_64_bit_atomics(device: Device) -> bool:
+    """Only WGSL is ever without them: OpenCL C asks for the extension where it needs it."""
+    return device.target != "webgpu" or "int64_atomics" in device.features
+
+
 def takes_all(device: Device, tensors: Iterable[Tensor]) -> bool:
     """Whether one kernel may take these tensors."""
     return not device.max_buffers or len({tensor.name for tensor in tensors}) <= device.max_buffers

@@ -51,7 +51,7 @@ def prepare(program: Program, device: Device) -> Prepared:
     statements: list[Statement] = []
     for tag, statement in enumerate(checked):
         if statement.is_scatter:
-            parts = expand_scatter(statement, tag, device.is_gpu, program.deterministic)
+            parts = expand_scatter(statement, tag, device, program.deterministic)
             statements += map(_without_trivial_axes, parts)
         elif statement.combine and statement.combine.gives_index:
             statements += map(_without_trivial_axes, _splittable_argmax(statement, device))

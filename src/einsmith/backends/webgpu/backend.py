@@ -22,8 +22,10 @@ class WebGpuBackend(PortableBackend):
     def families(self, device: Device) -> Sequence[Emitter]:
         from einsmith.codegen.simt.emitter import simt_emitter
         from einsmith.codegen.simt.wgsl import wgsl
+        from einsmith.codegen.simt.wgsl_int64 import standard_wgsl
 
-        return [simt_emitter(wgsl(device))]
+        has_int64 = "int64" in device.types and "int64" not in device.refused
+        return [simt_emitter(wgsl(device) if has_int64 else standard_wgsl(device))]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         return {"wgsl": WgslBuilder()}

@@ -56,25 +56,32 @@ def adapter_at(index: int) -> Any:
 
 
 def name_of(adapter: Any) -> str:
-    return f"{adapter.info['device']} on {adapter.info['backend_type']}"
+    """A device held to the standard has a name of its own, and so its own tuning records."""
+    name = f"{adapter.info['device']} on {adapter.info['backend_type']}"
+    return f"{name}, standard WGSL" if settings.standard_webgpu() else name
+
+
+def _features(adapter: Any) -> list[str]:
+    """The extensions of wgpu that kernels use on this adapter."""
+    if settings.standard_webgpu() or _INTEGERS not in adapter.features:
+        return []  # float64 needs int64 too, since its helpers work on its bits
+    return [name for name in (_INTEGERS, _DOUBLES, _ATOMICS) if name in adapter.features]
 
 
 @cache
 def opened(adapter: Any) -> Any:
     """The adapter's one logical device, with its widest limits."""
-    features = [name for name in (_INTEGERS, _DOUBLES, _ATOMICS) if name in adapter.features]
     try:
-        return adapter.request_device_sync(required_features=features)
+        return adapter.request_device_sync(required_features=_features(adapter))
     except (RuntimeError, wgpu().GPUError) as error:
         raise TargetError(f"wgpu could not open {name_of(adapter)}: {error}") from None
 
 
 def profile_of(adapter: Any) -> Device:
     """WebGPU tells a device's limits, but not its size or speed: those stay the generic ones."""
-    generic, limits = load_profile("webgpu", "generic"), adapter.limits
-    refused = [] if _INTEGERS in adapter.features else ["int64", "uint64"]
-    if not {_INTEGERS, _DOUBLES} <= adapter.features:  # float64's functions work on its bits
-        refused.append("float64")
+    features, limits = _features(adapter), adapter.limits
+    generic = load_profile("webgpu", "generic" if _INTEGERS in features else "standard")
+    has_double = _DOUBLES in features
     threads = ("max-compute-invocations-per-workgroup", "max-compute-workgroup-size-x")
     largest = min(limits["max-storage-buffer-binding-size"], _MOST_INDEX)
     bindings = min(limits["max-storage-buffers-per-shader-stage"], _MOST_BUFFERS)
@@ -82,9 +89,9 @@ def profile_of(adapter: Any) -> Device:
         generic,
         arch=DETECTED,
         name=name_of(adapter),
-        features=("int64_atomics",) if _ATOMICS in adapter.features else (),
-        types=tuple(label for label in (*generic.types, "float64") if label not in refused),
-        refused=tuple(refused),
+        features=("int64_atomics",) if _ATOMICS in features else (),
+        types=(*generic.types, *(("float64",) if has_double else ())),
+        refused=() if has_double else ("float64",),
         local_bytes=limits["max-compute-workgroup-storage-size"],
         max_threads=min(limits[name] for name in threads),
         max_buffers=bindings - 1 - cuts_loops(adapter),  # less the fault word, and the loops' flag

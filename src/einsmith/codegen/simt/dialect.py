@@ -127,6 +127,8 @@ class Dialect:
     """The widest access of `load_run` and `store_run`. With 0 they are never called."""
     suffixes: Mapping[DType, str] = field(default_factory=dict)
     """What ends a literal of each type."""
+    emulates_int64: bool = False
+    """If so, every offset is computed as an int32, so a buffer must have under 2^31 elements."""
 
     # Names and expressions
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from einsmith.codegen.simt.dialect import BufferParameter, register_type
 from einsmith.codegen.simt.layout import Layout, sorted_dims
+from einsmith.codegen.simt.narrowing import low_word
 from einsmith.codegen.simt.runs import MemoryAccess, VectorRun, run_along
 from einsmith.codegen.simt.threads import At, Cell, Registers, Threads
 from einsmith.ir.build import TRUE, all_of, apply, cast
@@ -46,7 +47,8 @@ class Transfer:
         return best if best and best.run.width > 1 else None
 
     def offset(self, at: At) -> str:
-        return self.out.text(self.out.local(self.access.offset, self.layout, at))
+        offset = self.out.local(self.access.offset, self.layout, at)
+        return self.out.text(low_word(offset) if self.out.dialect.emulates_int64 else offset)
 
     def mask(self, at: At) -> Expr:
         return self.out.local(self.access.mask, self.layout, at)

@@ -13,6 +13,7 @@ from einsmith.codegen.names import bare
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.simt.dialect import BufferParameter, Dialect, ScalarParameter, register_type
 from einsmith.codegen.simt.layout import Layout, Spread, sorted_dims
+from einsmith.codegen.simt.narrowing import narrowed
 from einsmith.codegen.simt.scalars import ScalarPrinter, held_type
 from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.source import Argument
@@ -251,7 +252,8 @@ class Threads(ScalarPrinter):
                 registers = self.held(node, layout)
                 assert registers is not None, node
                 values[node] = registers[at]
-        return substitute(expr, values)
+        own = substitute(expr, values)
+        return narrowed(own) if self.dialect.emulates_int64 else own
 
     def assign_tile(self, tile: Tile, value: Expr, layout: Layout) -> None:
         registers = self.variable_for(tile, layout)

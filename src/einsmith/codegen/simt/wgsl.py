@@ -1,4 +1,4 @@
-"""WGSL, as wgpu takes it: with 64-bit types where the device has them.
+"""The WGSL dialect, with wgpu's 64-bit types. `wgsl_int64.py` serves devices without them.
 
 Binding 0 holds the grid's size, a zero, and then one field for each argument: a scalar's value, or
 the element of its binding at which a tensor starts. `webgpu/driver.py` fills it.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from einsmith.codegen.names import bare
 from einsmith.codegen.simt.dialect import (
@@ -21,6 +22,7 @@ from einsmith.codegen.simt.dialect import (
     HelperFunction,
     Module,
     ScalarParameter,
+    register_type,
 )
 from einsmith.codegen.simt.wgsl_memory import (
     ACCESSES,
@@ -84,6 +86,8 @@ fn {name}(
 @dataclass(frozen=True)
 class Wgsl(Dialect):
     has_wide_atomics: bool = False
+    definitions: Mapping[str, str] = field(default_factory=dict)
+    """The text of each fixed function after its name. A module gets those that it calls."""
 
     def is_reserved(self, name: str) -> bool:
         return super().is_reserved(name) or _TAKEN.fullmatch(name) is not None
@@ -150,13 +154,13 @@ class Wgsl(Dialect):
         entry = _ENTRY.format(threads=module.threads, name=module.name)
         kernel = "\n".join([entry, *body, *module.lines, "}\n"])
         functions = [kernel, *map(self._function, module.helpers)]
-        called = set(re.findall(r"\bes_\w+", "".join(functions)))
+        called = self._called("".join(functions))
         variables = ["@group(0) @binding(0) var<uniform> es_launch: es_Launch;"]
         buffers = [each for each in parameters if isinstance(each, BufferParameter)]
         for place, buffer in enumerate(buffers, 1):
-            self.type_name(buffer.dtype if buffer.dtype.bits == 64 else INT32)
+            held = self.type_name(register_type(buffer.dtype))
             accesses = [access for access in ACCESSES if accessor(access, buffer) in called]
-            storage = StorageBinding(buffer, accesses, self.has_wide_atomics)
+            storage = StorageBinding(buffer, held, accesses, self.has_wide_atomics)
             variables.append(
                 f"@group(0) @binding({place}) var<storage, read_write>"
                 f" {buffer.name}: array<{storage.element}>;"
@@ -165,8 +169,13 @@ class Wgsl(Dialect):
         for buffer in module.shared:
             kind = f"array<{self.type_name(buffer.dtype)}, {buffer.size}>"
             variables.append(f"var<workgroup> {buffer.name}: {kind};")
-        functions += (f"fn {name}{text}\n" for name, text in _DEFINITIONS.items() if name in called)
+        functions += (f"fn {n}{text}\n" for n, text in self.definitions.items() if n in called)
         return "\n".join([self._launch(module), *variables, "", *functions])
+
+    def _called(self, text: str) -> set[str]:
+        """Our own names in `text`, and in the definitions that it reaches."""
+        names = set(re.findall(r"\bes_\w+", text))
+        return names.union(*(self._called(self.definitions.get(name, "")) for name in names))
 
     def _launch(self, module: Module) -> str:
         lines = ["struct es_Launch {", "es_blocks: u32,", "es_zero: u32,"]
@@ -213,5 +222,6 @@ def wgsl(device: Device) -> Wgsl:
         barrier="workgroupBarrier();",
         unroll="",
         suffixes=_SUFFIXES,
+        definitions=_DEFINITIONS,
         has_wide_atomics="int64_atomics" in device.features,
     )

@@ -14,6 +14,8 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 
 TYPES = {BOOL: "bool", INT32: "i32", UINT32: "u32", INT64: "i64", UINT64: "u64"}
 TYPES |= {FLOAT32: "f32", FLOAT64: "f64"}
+PAIR = "vec2<u32>"
+"""A 64-bit integer in standard WGSL, as its low and high words."""
 
 ACCESSES = ("load", "store", "write", "add", "max", "min")
 """`write` is a store where threads may meet."""
@@ -24,9 +26,9 @@ loop {{
   if swap.exchanged {{ break; }}
   seen = swap.old_value;
 }}"""
-_ADD_IN_HALVES = """let low = u32(value);
+_ADD_IN_HALVES = """let low = {low};
 let carry = u32(atomicAdd(&{name}[2 * es_at], low) > ~low);
-atomicAdd(&{name}[2 * es_at + 1], u32(value >> 32u) + carry);"""
+atomicAdd(&{name}[2 * es_at + 1], {high} + carry);"""
 
 
 def is_plain(buffer: BufferParameter) -> bool:
@@ -42,6 +44,8 @@ class StorageBinding:
     """One tensor, and all the ways in which a kernel reaches it."""
 
     buffer: BufferParameter
+    held: str
+    """The type of an element in a register."""
     accesses: Collection[str]
     has_wide_atomics: bool
 
@@ -53,12 +57,12 @@ class StorageBinding:
             return "atomic<u32>" if self.buffer.written else "u32"
         if self._is_atomic:
             return f"atomic<{TYPES[unsigned(dtype) if dtype.is_float else dtype]}>"
-        return TYPES[dtype]
+        return self.held
 
     def functions(self) -> list[str]:
-        held, texts = TYPES[register_type(self.buffer.dtype)], []
+        held, texts = self.held, []
         for access in self.accesses:
-            body = self._packed(access) if self._is_packed else self._whole(access)
+            body = self._body(access)
             lines = [f"let es_at = es_launch.{self.buffer.name} + offset;", *body.splitlines()]
             ending = f") -> {held}" if access == "load" else f", value: {held})"
             heading = f"fn {accessor(access, self.buffer)}(offset: i32{ending} {{"
@@ -75,9 +79,18 @@ class StorageBinding:
 
     @property
     def _is_halved(self) -> bool:
-        """Whether 64-bit integers are summed as two words, for want of a wider atomic."""
+        """Whether a 64-bit integer is accessed as two atomic words, for want of a wider atomic."""
+        if self.held == PAIR:
+            return self.buffer.atomic
         is_summed = self.buffer.dtype.is_integer and "add" in self.accesses
         return is_summed and not self._is_atomic and set(self.accesses) <= {"add", "load"}
+
+    def _body(self, access: str) -> str:
+        if self._is_packed:
+            return self._packed(access)
+        if self._is_halved and access not in ("max", "min"):
+            return self._halved(access)
+        return self._whole(access)
 
     def _packed(self, access: str) -> str:
         dtype = self.buffer.dtype
@@ -92,14 +105,21 @@ class StorageBinding:
             return f"{shift}{masks}atomicAnd(&{word}, ~mask | bits);\natomicOr(&{word}, bits);"
         return shift + masks + _SWAP.format(word=word, merged="(seen & ~mask) | bits")
 
+    def _halved(self, access: str) -> str:
+        name, is_pair = self.buffer.name, self.held == PAIR
+        words = [f"&{name}[2 * es_at{step}]" for step in ("", " + 1")]
+        if access == "load":
+            low, high = (f"atomicLoad({word})" for word in words)
+            joined = f"{low}, {high}" if is_pair else f"u64({low}) | (u64({high}) << 32u)"
+            return f"return {self.held}({joined});"
+        low, high = ("value.x", "value.y") if is_pair else ("u32(value)", "u32(value >> 32u)")
+        if access == "add":
+            return _ADD_IN_HALVES.format(name=name, low=low, high=high)
+        # No value is torn: the planner lets integer writes meet only where they are equal.
+        return f"atomicStore({words[0]}, {low});\natomicStore({words[1]}, {high});"
+
     def _whole(self, access: str) -> str:
-        dtype, name = self.buffer.dtype, self.buffer.name
-        held, word = TYPES[dtype], f"{name}[es_at]"
-        if self._is_halved:
-            if access == "add":
-                return _ADD_IN_HALVES.format(name=name)
-            low, high = (f"u64(atomicLoad(&{name}[2 * es_at{step}]))" for step in ("", " + 1"))
-            return f"return {held}({low} | ({high} << 32u));"
+        dtype, held, word = self.buffer.dtype, self.held, f"{self.buffer.name}[es_at]"
         if not self._is_atomic:
             if access in ("add", "max", "min"):
                 raise TargetError(f"a scatter into {dtype} needs atomics that this device lacks")
