@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from einsmith.api.call import CallBinding, Run, direct_call
+from einsmith.api.frameworks import Framework, framework, intercepting
 from einsmith.api.inspection import (
     Fingerprints,
     Inspection,
     imported,
     inspect,
     library_of,
-    needs_operator,
     regular,
 )
 from einsmith.api.library import HOST, NUMPY, Library
@@ -64,7 +64,7 @@ class Dispatcher:
         """Runs the program on arguments given by position, by name or as one mapping."""
         if torch := sys.modules.get("torch"):
             if torch.compiler.is_dynamo_compiling():
-                return self._through_pytorch(self._parameters.arrange(args, named, out))
+                return self._through(framework("torch"), self._parameters.arrange(args, named, out))
             # No guard would notice a tracer or a dual tensor.
             if (
                 torch._C._len_torch_dispatch_stack()
@@ -98,13 +98,13 @@ class Dispatcher:
             self._calls, self._by_shapes = {}, {}
             self._recent = _nothing
 
-    def _through_pytorch(self, values: Values) -> Any:
-        """Runs a call that PyTorch traces, or whose gradients it records."""
+    def _through(self, tracer: Framework, values: Values) -> Any:
+        """Runs a call that a framework traces, or whose gradients it records."""
         raise ProgramError("this op cannot record gradients or be traced: use torch.no_grad()")
 
     def _dispatch(self, values: Values) -> Any:
-        if needs_operator(values):
-            return self._through_pytorch(values)
+        if tracer := intercepting(values):
+            return self._through(tracer, values)
         return self._run_directly(values)
 
     def _run_directly(self, values: Values) -> Any:

@@ -6,6 +6,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from einsmith.api.frameworks import framework
 from einsmith.api.inspection import regular_array
 from einsmith.api.op import Op, op
 from einsmith.api.options import allows_tf32
@@ -30,9 +31,7 @@ def einsum(
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     if (torch := sys.modules.get("torch")) and out is None and torch.compiler.is_compiling():
-        from einsmith.torch.operator import call_einsum
-
-        return call_einsum(einsum_recipe(subscripts, target, tf32), operands)
+        return framework("torch").einsum(einsum_recipe(subscripts, target, tf32), operands)
     try:
         kinds = tuple([(operand.shape, operand.dtype) for operand in operands])
     except AttributeError:

@@ -44,16 +44,6 @@ def library_of(value: object) -> Library | None:
     return PYTORCH
 
 
-def needs_operator(values: Values) -> bool:
-    """Whether PyTorch must see this call, to record its gradients or to trace it."""
-    if not any(hasattr(value, "requires_grad") for value in values) or "torch" not in sys.modules:
-        return False
-    from einsmith.api.pytorch import is_traced, records_gradients, refuse_tangents
-
-    refuse_tangents(values)
-    return records_gradients(values) or is_traced(values)
-
-
 class Fingerprints:
     """Keys that are equal for two calls only where one prepared call serves both."""
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from os import PathLike
     from pathlib import Path
 
+    from einsmith.api.frameworks import Framework
     from einsmith.api.tuning import Tuning
     from einsmith.api.variant import Variant
     from einsmith.api.variant_cache import VariantCache
@@ -190,10 +191,8 @@ class Op(Dispatcher):
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._recipe, self._parameters.gives_tuple)
 
-    def _through_pytorch(self, values: Values) -> Any:
-        from einsmith.torch.operator import call
-
-        return call(self._recipe, self._parameters, values)
+    def _through(self, tracer: Framework, values: Values) -> Any:
+        return tracer.call(self._recipe, self._parameters, values)
 
     def _load(self, inspection: Inspection, values: Values) -> tuple[LaunchPlan, Driver, Sizes]:
         variant, sizes = self._choose(inspection, values)
