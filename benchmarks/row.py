@@ -46,7 +46,7 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
     if plan.aten and not plan.is_portable:
         providers = "generated", "aten"
         seeded = make_op(row, plan.target, providers=providers, config=artifact.config)
-        if library := seeded._variant(*inputs).provider_set.aten_configs:
+        if library := seeded._variant(*inputs).provider_set["aten"].configs():
             trials = len(library) + len({default, artifact.config})
             report = seeded.tune(*inputs, trials=trials, in_process=True, progress=False)
             contenders["with_aten"] = make_op(row, plan.target, providers=providers)

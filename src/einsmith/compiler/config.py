@@ -6,9 +6,10 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from einsmith.codegen.cpu.schedule import CpuSchedule
+from einsmith.codegen.emitter import GENERATED
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.codegen.simt.schedule import SimtSchedule
@@ -18,6 +19,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.plan.planner import FUSION_LEVELS
 
 _VERSION = 1
+_FORM = 'the config must be an object with a list of "kernels"'
 _SCHEDULE_TYPES = (TritonSchedule, SimtSchedule, CpuSchedule, HopperSchedule, SkinnySchedule)
 FIELDS = {field.name: field for each in _SCHEDULE_TYPES for field in dataclasses.fields(each)}
 """All that a config may hold. Emitters that share an option's name share its type and default."""
@@ -45,6 +47,8 @@ class ParsedSchedule(Schedule):
 class Config:
     """Two configs are equal where their text is."""
 
+    provider: ClassVar[str] = GENERATED
+
     fusion: str
     schedules: tuple[Schedule, ...]
 
@@ -64,12 +68,12 @@ class Config:
 
     @staticmethod
     def from_text(text: str) -> Config:
-        try:
-            data = json.loads(text)
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ProgramError(f"the config is not JSON, as `report.config` is: {error}") from None
-        if not isinstance(data, dict) or not isinstance(data.get("kernels"), list):
-            raise ProgramError('the config must be an object with a list of "kernels"')
+        return Config.from_fields(config_fields(text))
+
+    @staticmethod
+    def from_fields(data: dict[str, Any]) -> Config:
+        if not isinstance(data.get("kernels"), list):
+            raise ProgramError(_FORM)
         if data.get("version") != _VERSION:
             raise ProgramError(
                 f"the config has version {data.get('version')!r}; this Einsmith reads {_VERSION}"
@@ -77,6 +81,17 @@ class Config:
         if data.get("fusion") not in FUSION_LEVELS:
             raise ProgramError(f"the config's fusion must be one of {', '.join(FUSION_LEVELS)}")
         return Config(data["fusion"], tuple(map(schedule_from, data["kernels"])))
+
+
+def config_fields(text: str) -> dict[str, Any]:
+    """The JSON object of any provider's config."""
+    try:
+        data = json.loads(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ProgramError(f"the config is not JSON, as `report.config` is: {error}") from None
+    if not isinstance(data, dict):
+        raise ProgramError(_FORM)
+    return data
 
 
 def schedule_fields(schedule: Schedule) -> dict[str, Any]:

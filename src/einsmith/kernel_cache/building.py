@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from einsmith.codegen.source import SourceModule
 from einsmith.compiler.build import build_first
-from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.selection import AnyConfig, Providers, read_config
+from einsmith.providers.provider import AnyConfig
+from einsmith.providers.selection import Providers, read_config
 from einsmith.runtime.artifact import Artifact
 from einsmith.store.store import default_store
 
@@ -46,7 +46,7 @@ class BuildJob:
             with suppress(ProgramError):
                 config = read_config(self.tuned)
                 source_module = provider_set.generate(config)
-                if not self.is_borrowed or _is_promising(provider_set.compiler, config):
+                if not self.is_borrowed or _is_promising(provider_set, config):
                     yield config, source_module
         yield from provider_set.defaults()
 
@@ -56,7 +56,8 @@ class BuildJob:
         return build_first(plans, self.device, default_store())
 
 
-def _is_promising(compiler: Compiler, config: AnyConfig) -> bool:
-    if not isinstance(config, Config):
-        return True  # the library chooses its own kernels for each size
-    return compiler.estimate(config) <= _BORROWED_MARGIN * compiler.estimate(compiler.default())
+def _is_promising(provider_set: Providers, config: AnyConfig) -> bool:
+    if (seconds := provider_set.estimate(config)) is None:
+        return True  # a library chooses its own kernels for each size
+    compiler = provider_set.compiler
+    return seconds <= _BORROWED_MARGIN * compiler.estimate(compiler.default())

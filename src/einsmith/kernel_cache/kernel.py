@@ -19,7 +19,8 @@ from einsmith.store.store import default_store
 if TYPE_CHECKING:
     from einsmith.compiler.pipeline import Compiler
     from einsmith.kernel_cache.building import BuildJob
-    from einsmith.providers.selection import AnyConfig, Providers
+    from einsmith.providers.provider import AnyConfig
+    from einsmith.providers.selection import Providers
 
 
 class CachedKernel(ABC):

@@ -2,201 +2,93 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
-from importlib.util import find_spec
-from itertools import islice
-from textwrap import indent
-from typing import TypeAlias
+from typing import Any
 
-from einsmith.codegen.source import Source, SourceModule
-from einsmith.compiler.config import Config
+from einsmith.codegen.source import SourceModule
+from einsmith.compiler.config import config_fields
 from einsmith.compiler.pipeline import Compiler
-from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
-from einsmith.ir.expr import Tensor
-from einsmith.ir.program import Program
-from einsmith.ir.walk import hint
-from einsmith.providers.aten.stages import AtenConfig, stages
-from einsmith.providers.aten.terms import Unfit
-from einsmith.providers.ck.calls import CkCall, CkConfig, CkProvider
-from einsmith.runtime.vendor import VendorCall
+from einsmith.providers.aten.provider import AtenProvider
+from einsmith.providers.ck.provider import CkProvider
+from einsmith.providers.generated import GeneratedProvider
+from einsmith.providers.provider import AnyConfig, Provider
 
-AnyConfig: TypeAlias = Config | AtenConfig | CkConfig
+PROVIDER_TYPES: tuple[type[Provider[Any]], ...] = (GeneratedProvider, AtenProvider, CkProvider)
+"""In order of preference: untuned, the first that can serve runs. A library must win its place."""
+ATEN = AtenProvider.name
 
-ATEN, CK = "aten", "ck"
-VENDORS = (ATEN, CK)
-"""The providers whose kernels are not ours."""
-_MOST_RIVALS = 8
+
+def _type_named(name: object) -> type[Provider[Any]]:
+    """Our own provider also goes by its emitters' names, and its configs name no provider."""
+    return next((each for each in PROVIDER_TYPES if each.name == name), GeneratedProvider)
 
 
 def read_config(text: str) -> AnyConfig:
-    with suppress(ValueError, RecursionError):
-        fields = json.loads(text)
-        if isinstance(fields, dict) and fields.get("provider") in VENDORS:
-            kind = AtenConfig if fields["provider"] == ATEN else CkConfig
-            if (version := fields.get("version", kind.VERSION)) != kind.VERSION:
-                raise ProgramError(
-                    f"the config has version {version!r}; this Einsmith reads {kind.VERSION}"
-                )
-            return kind.from_fields(fields)
-    return Config.from_text(text)
-
-
-def _vendor(config: AtenConfig | CkConfig) -> str:
-    return ATEN if isinstance(config, AtenConfig) else CK
+    fields = config_fields(text)
+    config: AnyConfig = _type_named(fields.get("provider")).read(fields)
+    return config
 
 
 class Providers:
     def __init__(self, compiler: Compiler, allowed: Sequence[str]) -> None:
         self.compiler = compiler
         self.allowed = tuple(allowed)
-        self._program: Program = compiler.program
-        self._device: Device = compiler.device
+        self._providers = {each: each(compiler, allowed) for each in PROVIDER_TYPES}
 
-    @property
-    def own(self) -> str | None:
-        """The name under which our emitters are allowed here, if they are."""
-        return next((n for n in self.allowed if n not in VENDORS and not self.refusal(n)), None)
+    def __getitem__(self, name: str) -> Provider[Any]:
+        return self._providers[_type_named(name)]
 
     def refusal(self, name: str) -> str | None:
         """Why a provider steps aside."""
-        if name == ATEN:
-            return self._aten if isinstance(self._aten, str) else None
-        if name == CK:
-            return self._ck if isinstance(self._ck, str) else None
-        if not any(emitter.answers_to(name) for emitter in self.compiler.emitters.values()):
-            return f"it makes no kernels for the target {self._device.target}"
-        return None
+        return self[name].refusal(name)
 
-    def require_one(self) -> None:
-        if self.own is None and all(refusals := [self.refusal(name) for name in self.allowed]):
-            reasons = "".join(
-                f"\n  {n}: {why}" for n, why in zip(self.allowed, refusals, strict=True)
-            )
-            raise TargetError(
-                f"no provider can run this program:{reasons}\n"
-                "Add 'generated' to providers, or leave that option out."
-            )
+    def serving(self) -> Iterator[Provider[Any]]:
+        """Those that are allowed and can run the program, in order of preference."""
+        for provider in self._providers.values():
+            if (name := provider.label()) and not provider.refusal(name):
+                yield provider
 
-    @property
-    def aten_configs(self) -> list[AtenConfig]:
-        """The library's ways to run the program, the likeliest first."""
-        return self._aten if ATEN in self.allowed and not isinstance(self._aten, str) else []
-
-    @property
-    def vendor_configs(self) -> list[Sequence[AnyConfig]]:
-        """Those of each vendor's library that is allowed and can serve."""
-        ck = self._ck.configs() if CK in self.allowed and not isinstance(self._ck, str) else []
-        return [configs for configs in (self.aten_configs, ck) if configs]
+    def require_one(self) -> Provider[Any]:
+        """The preferred one."""
+        for provider in self.serving():
+            return provider
+        reasons = "".join(f"\n  {name}: {self.refusal(name)}" for name in self.allowed)
+        raise TargetError(
+            f"no provider can run this program:{reasons}\n"
+            "Add 'generated' to providers, or leave that option out."
+        )
 
     def default(self) -> AnyConfig:
-        """Untuned, our own kernels run where they are allowed: the library must win its place."""
-        self.require_one()
-        return self.compiler.default() if self.own else self.vendor_configs[0][0]
+        config: AnyConfig = self.require_one().configs()[0]
+        return config
 
     def defaults(self) -> Iterator[tuple[AnyConfig, SourceModule]]:
-        """The default; then, in case a build fails, its nearest rivals and another emitter's."""
-        default, compiler = self.default(), self.compiler
-        yield default, self.generate(default)
-        if isinstance(default, Config):
-            near = (compiler.apply(default, move) for move in compiler.ranked(default))
-            for rival in (*islice(near, _MOST_RIVALS), compiler.last_resort()):
-                with suppress(ProgramError):
-                    if rival:
-                        yield rival, compiler.generate(rival)
+        """The default; then, in case its build fails, its provider's fallbacks."""
+        default = self.default()
+        provider = self[default.provider]
+        yield default, provider.generate(default)
+        for fallback in provider.fallbacks(default):
+            with suppress(ProgramError):
+                yield fallback, provider.generate(fallback)
 
     def provider_of(self, config: AnyConfig) -> str:
-        name = self._own_provider(config) if isinstance(config, Config) else _vendor(config)
-        if name is None or name not in self.allowed:
-            self.require_one()
-            raise ProgramError(
-                f"the config is for the provider {name or 'generated'!r},"
-                f" and providers allows only {', '.join(self.allowed)}"
-            )
-        return name
-
-    def _own_provider(self, config: Config) -> str | None:
-        """The first allowed name that covers all of the config's kernels."""
-        emitters = [self.compiler.emitter(schedule) for schedule in config.schedules]
-        covering = (name for name in self.allowed if all(f.answers_to(name) for f in emitters))
-        return self.own and next((name for name in covering if not self.refusal(name)), self.own)
+        """The name under which the config is allowed. Raises if there is none."""
+        if name := self[config.provider].label(config):
+            return name
+        self.require_one()
+        raise ProgramError(
+            f"the config is for the provider {config.provider!r},"
+            f" and providers allows only {', '.join(self.allowed)}"
+        )
 
     def generate(self, config: AnyConfig) -> SourceModule:
         self.provider_of(config)
-        if isinstance(config, Config):
-            return self.compiler.generate(config)
-        launches: list[Source] = []
-        for stage in self._stages(config):
-            if not isinstance(stage, Program):
-                launches.append(stage.source())
-            else:
-                compiler = Compiler(stage, self._device, self.allowed)
-                launches += compiler.generate(compiler.default()).launches
-        tensors = {
-            each for source in launches for each in source.arguments if isinstance(each, Tensor)
-        }
-        distinct = {(tensor.name, tensor.shape, tensor.dtype) for tensor in tensors}
-        if len({tensor.name for tensor in tensors}) < len(distinct):
-            raise ProgramError("two stages around the library's calls name their scratch alike")
-        return SourceModule(self._program, tuple(launches))
+        return self[config.provider].generate(config)
+
+    def estimate(self, config: AnyConfig) -> float | None:
+        return self[config.provider].estimate(config)
 
     def explain(self, config: AnyConfig) -> str:
-        lines = [f"provider: {self.provider_of(config)}"]
-        if isinstance(config, Config):
-            return "\n".join([*lines, self.compiler.explain(config)])
-        for stage in self._stages(config):
-            if isinstance(stage, VendorCall):
-                views = (
-                    f"{role}={view.tensor.name}{[*map(hint, view.shape)]}"
-                    for role, view in stage.views.items()
-                )
-                lines.append(f"vendor library: aten.{stage.operator}({', '.join(views)})")
-            elif isinstance(stage, CkCall):
-                lines.append(f"vendor library: {stage}")
-            else:
-                compiler = Compiler(stage, self._device, self.allowed)
-                names = ", ".join(tensor.name for tensor in stage.outputs)
-                lines += [
-                    f"generated for {names}:",
-                    indent(compiler.explain(compiler.default()), "  "),
-                ]
-        return "\n".join(lines)
-
-    def _stages(self, config: AtenConfig | CkConfig) -> Sequence[Program | VendorCall | CkCall]:
-        if reason := self.refusal(name := _vendor(config)):
-            raise ProgramError(f"the config is for the provider {name!r}, but {reason}")
-        try:
-            if isinstance(config, CkConfig):
-                assert isinstance(self._ck, CkProvider)
-                return self._ck.stages(config)
-            return stages(self._program, self._device, config)
-        except Unfit as unfit:
-            raise ProgramError(f"the config does not fit this program: {unfit}") from None
-
-    @cached_property
-    def _ck(self) -> CkProvider | str:
-        try:
-            return CkProvider(self._program, self._device)
-        except TargetError as error:
-            return str(error)
-
-    @cached_property
-    def _aten(self) -> list[AtenConfig] | str:
-        if find_spec("torch") is None:
-            return "it needs PyTorch: pip install torch"
-        if self._device.target not in ("cpu", "cuda", "rocm"):
-            return f"PyTorch cannot reach the memory of {self._device.target}"
-        found: list[tuple[AtenConfig, object]] = []
-        reasons = []
-        for config in AtenConfig.every():
-            try:
-                plan = stages(self._program, self._device, config)
-            except Unfit as unfit:
-                reasons.append(str(unfit))
-            else:
-                if all(plan != other for _, other in found):
-                    found.append((config, plan))
-        return [config for config, _ in found] or reasons[0]
+        return f"provider: {self.provider_of(config)}\n{self[config.provider].explain(config)}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from einsmith.codegen.source import Argument, Source
 from einsmith.ir.expr import Param, Size, Tensor
+from einsmith.ir.walk import hint
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.codec import dump_size, load_size, require_version
 
@@ -34,6 +35,13 @@ class VendorCall:
     options: Mapping[str, Any]
     """JSON values. `alpha` and `beta` are lists of factors: numbers, and names of `params`."""
     params: tuple[Param, ...] = ()
+
+    def __str__(self) -> str:
+        views = (
+            f"{role}={view.tensor.name}{[*map(hint, view.shape)]}"
+            for role, view in self.views.items()
+        )
+        return f"aten.{self.operator}({', '.join(views)})"
 
     def source(self) -> Source:
         fields = {"version": _VERSION, "operator": self.operator, "options": dict(self.options)}

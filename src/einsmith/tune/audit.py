@@ -13,7 +13,7 @@ from einsmith.compiler.build import build_artifact
 from einsmith.compiler.pipeline import Compiler
 from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.ir.program import Program
-from einsmith.providers.selection import VENDORS, Providers, read_config
+from einsmith.providers.selection import PROVIDER_TYPES, Providers, read_config
 from einsmith.store.store import default_store
 from einsmith.tune.build_pool import BUILD_LIMIT, BuildPool
 from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker, Outcome
@@ -72,9 +72,8 @@ def verify(
     """What is wrong with a configuration that another compiler or machine chose, if anything."""
     device = device_for(target, index)
     try:
-        source_module = Providers(Compiler(program, device), ("generated", *VENDORS)).generate(
-            read_config(config)
-        )
+        every = Providers(Compiler(program, device), [each.name for each in PROVIDER_TYPES])
+        source_module = every.generate(read_config(config))
     except Error as error:
         return str(error)
     try:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from einsmith.codegen.source import Source, SourceModule
 from einsmith.compiler.build import build_artifact
-from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Compiler
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.selection import AnyConfig, Providers
+from einsmith.providers.provider import AnyConfig
+from einsmith.providers.selection import Providers
 from einsmith.runtime.artifact import Artifact
 from einsmith.store.store import DiskStore, default_store
 from einsmith.tune.pool import WorkerPool
@@ -55,8 +55,7 @@ class BuildWorker:
         self._provider_set = Providers(Compiler(program, device, providers), providers)
 
     def generate(self, config: AnyConfig) -> tuple[SourceModule, float | None]:
-        source_module, compiler = self._provider_set.generate(config), self._provider_set.compiler
-        return source_module, compiler.estimate(config) if isinstance(config, Config) else None
+        return self._provider_set.generate(config), self._provider_set.estimate(config)
 
     def build(self, source_module: SourceModule, config: str, keep: bool) -> Artifact:
         store = default_store() if keep else self._passing

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 from einsmith.compiler.config import Config
 from einsmith.compiler.pipeline import Move
-from einsmith.providers.selection import AnyConfig, Providers
+from einsmith.providers.provider import AnyConfig
+from einsmith.providers.selection import Providers
 from einsmith.tune.preselected import LENGTH, shipped
 
 _EXPLORING = 0.4
@@ -25,10 +26,10 @@ class Search:
         """A short search ends after the lists, filled up with the cost model's first choices."""
         self._compiler = compiler = provider_set.compiler
         self._default = default = provider_set.default()
-        vendors = provider_set.vendor_configs
-        self.openers = list(dict.fromkeys([default, *(each[0] for each in vendors), *start]))
+        lists = [provider.configs() for provider in provider_set.serving()]
+        self.openers = list(dict.fromkeys([*(each[0] for each in lists), *start]))
         """To be measured first, however little time there is: each provider's default, and more."""
-        self._listed: deque[AnyConfig] = deque(config for each in vendors for config in each[1:])
+        self._listed: deque[AnyConfig] = deque(config for each in lists for config in each[1:])
         self._listed.extend(shipped(compiler, default) if isinstance(default, Config) else ())
         self._length = len(self.openers) + max(len(self._listed), LENGTH) if is_short else math.inf
         self._offered: set[AnyConfig] = set(self.openers)

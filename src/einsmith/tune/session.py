@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import Error, TargetError
-from einsmith.providers.ck.calls import CkConfig
-from einsmith.providers.selection import VENDORS, AnyConfig, Providers
+from einsmith.providers.provider import AnyConfig
+from einsmith.providers.selection import Providers
 from einsmith.runtime.artifact import Artifact
 from einsmith.tune.budget import Budget
 from einsmith.tune.build_pool import BUILD_LIMIT, Build, BuildPool
@@ -215,7 +215,7 @@ class TuningSession:
         found: dict[str, float | str] = {}
         order = self._order(self._known.values())
         for name in self._provider_set.allowed:
-            same = name if name in VENDORS else self._provider_set.own
+            same = self._provider_set[name].label()
             own = [entry for entry in order if entry.trial.provider == same]
             if refusal := self._provider_set.refusal(name):
                 found[name] = refusal
@@ -252,7 +252,7 @@ class TuningSession:
         return self._can_build() and len(self.entries) + pending < self._budget.trials
 
     def _build_limit(self, config: AnyConfig) -> float:
-        if isinstance(config, CkConfig):  # its C++ templates take minutes
+        if self._provider_set[config.provider].builds_slowly:
             return BUILD_LIMIT
         if not self.entries:
             return BUILD_LIMIT / 10

@@ -12,7 +12,8 @@ from einsmith.compiler.build import keep_binaries
 from einsmith.compiler.pipeline import Compiler
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
-from einsmith.providers.selection import AnyConfig, Providers, read_config
+from einsmith.providers.provider import AnyConfig
+from einsmith.providers.selection import Providers, read_config
 from einsmith.store.store import default_store
 from einsmith.tune.audit import last_check
 from einsmith.tune.budget import Budget

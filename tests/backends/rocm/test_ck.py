@@ -89,7 +89,7 @@ def variant(text, *shapes, dtype="float16", **options):
 
 
 def offered(*arguments, **options):
-    (configs,) = variant(*arguments, **options).provider_set.vendor_configs
+    configs = variant(*arguments, **options).provider_set["ck"].configs()
     return [config.instances[0].rpartition("_v")[0] for config in configs]
 
 

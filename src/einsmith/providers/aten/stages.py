@@ -31,6 +31,7 @@ class AtenConfig:
     """Which of the library's larger operators are used where they fit. Products always are."""
 
     VERSION: ClassVar[int] = 1
+    provider: ClassVar[str] = "aten"
 
     attention: bool = True
     convolution: bool = True
@@ -38,7 +39,7 @@ class AtenConfig:
     """Whether the library applies a product's scales and bias."""
 
     def to_text(self) -> str:
-        return json.dumps({"version": self.VERSION, "provider": "aten", **vars(self)})
+        return json.dumps({"version": self.VERSION, "provider": self.provider, **vars(self)})
 
     @staticmethod
     def every() -> list[AtenConfig]:

@@ -27,6 +27,7 @@ _PLAIN_CALLS = AtenConfig(attention=False, endings=False)
 @dataclass(frozen=True)
 class CkConfig:
     VERSION: ClassVar[int] = 1
+    provider: ClassVar[str] = "ck"
 
     instances: tuple[str, ...]
     """A name for each product or convolution that CK takes."""
@@ -73,7 +74,7 @@ class CkCall:
         )
 
 
-class CkProvider:
+class CkProgram:
     """Raises a `TargetError` where CK cannot serve the program on this device."""
 
     def __init__(self, program: Program, device: Device) -> None:
