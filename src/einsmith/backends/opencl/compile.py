@@ -1,4 +1,4 @@
-"""OpenCL C to a kernel. What is stored is the source, since OpenCL drivers cache by themselves."""
+"""Builds OpenCL C kernels. The store keeps the source, since OpenCL drivers cache binaries."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ _building = threading.Lock()
 
 
 class OpenClBuilder:
-    """Where the device is present its compiler runs, and may refuse a kernel as too large."""
+    """Compiles the source if the device is present. Its compiler may refuse a kernel as too
+    large."""
 
     def toolchain(self, device: Device) -> str:
         limits = f"{device.warp} {device.max_threads} {device.local_bytes}"
@@ -39,7 +40,8 @@ class OpenClBuilder:
 
 
 def kernel_for(source: Source, device: Device, handle: Any, threads: int) -> Any:
-    """Raises `ResourceError` unless the kernel keeps within `device`, and `handle` can run it."""
+    """Builds the kernel. Raises `ResourceError` if it exceeds the limits of `device` or
+    `handle`."""
     cl = opencl()
     try:
         with _building:

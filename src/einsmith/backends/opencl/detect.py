@@ -13,13 +13,13 @@ from einsmith.devices.profiles import load_profile
 from einsmith.errors import TargetError
 
 _BYTES_PER_OPERATION = 1 / 25
-"""OpenCL does not tell a device's bandwidth. Most have about this much for their arithmetic."""
+"""OpenCL does not report bandwidth, so it is estimated as this many bytes per FLOP."""
 _MOST_LOCAL_BYTES = 64 << 10
 """A CPU offers megabytes of local memory, though only its first cache is fast."""
 _MOST_THREADS = 1024
 _TENSOR_PARAMETER_BYTES = 16
 _SCALAR_PARAMETER_BYTES = 128
-"""Of a kernel's parameters: each tensor's pointer and offset, and what is kept for all scalars."""
+"""The bytes of kernel parameters that are reserved for all the scalars."""
 
 
 def opencl() -> Any:
@@ -94,7 +94,7 @@ def profile_of(handle: Any) -> Device:
 
 
 def _widths(handle: Any) -> tuple[int, int]:
-    """The threads that run together, and the float32 lanes of one compute unit."""
+    """The warp size, and the float32 lanes of one compute unit."""
     if is_nvidia(handle):
         return handle.warp_size_nv, 128
     if "cl_amd_device_attribute_query" in handle.extensions.split():
@@ -105,7 +105,7 @@ def _widths(handle: Any) -> tuple[int, int]:
 
 
 def _as_cuda_knows_it(device: Device, handle: Any) -> Device:
-    """NVIDIA's OpenCL reports the first-level caches, and no rates."""
+    """Takes rates and cache size from the CUDA profile: NVIDIA's OpenCL reports only L1 sizes."""
     arch = f"sm_{handle.compute_capability_major_nv}{handle.compute_capability_minor_nv}"
     if handle.compute_capability_major_nv >= 8:
         device = replace(device, features=(*device.features, "ptx80"))

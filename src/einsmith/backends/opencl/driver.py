@@ -1,4 +1,4 @@
-"""The driver of an OpenCL device: one context, and one queue that runs in order."""
+"""The driver of an OpenCL device: one context, and one in-order queue."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class OpenClDriver(BufferDriver):
         )
 
     def _durations(self, calls: Sequence[Callable[[int], None]]) -> list[float]:
-        """The time of each call's kernels on the device's clock, without the host's between."""
+        """Each call's kernel time on the device's clock, without the gaps between kernels."""
         runs = []
         for call in calls:
             self._events = []

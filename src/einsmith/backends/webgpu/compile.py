@@ -1,4 +1,4 @@
-"""WGSL to a pipeline. What is stored is the source, since wgpu gives no binary."""
+"""Builds compute pipelines from WGSL. The store keeps the source, since wgpu gives no binary."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class WgslBuilder:
 
 
 def pipeline_for(source: Source, adapter: Any) -> tuple[Any, Any]:
-    """The pipeline, and the layout of its bindings."""
+    """The compute pipeline and its bind group layout."""
     text, buffers = source.text, _buffers(source)
     if cuts_loops(adapter):
         text, buffers = with_probe(text, buffers + 1), buffers + 1

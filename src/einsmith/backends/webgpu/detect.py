@@ -14,12 +14,12 @@ from einsmith.devices.profiles import load_profile
 from einsmith.errors import TargetError
 
 BINDING_ALIGNMENT = 256
-"""Every device lets a binding start at a multiple of this."""
+"""The largest `minStorageBufferOffsetAlignment` that WebGPU allows a device."""
 
 _INTEGERS, _DOUBLES, _ATOMICS = "shader-int64", "shader-f64", "shader-int64-atomic-all-ops"
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _SOFTWARE_FLOPS = 2e10
-"""Of one core, when a Vulkan driver runs shaders on the CPU."""
+"""One core's FLOP/s, when a Vulkan driver runs shaders on the CPU."""
 _MOST_BUFFERS = 256
 _MOST_INDEX = 2**31 - 1
 
@@ -36,7 +36,7 @@ def wgpu() -> Any:
 
 @cache
 def adapters() -> list[Any]:
-    """The strongest first. OpenGL is left out, since it lacks atomics that kernels use."""
+    """The adapters, discrete GPUs first. OpenGL is left out, since it lacks atomics that we use."""
     try:
         found = wgpu().gpu.enumerate_adapters_sync()
     except (RuntimeError, OSError) as error:
@@ -78,7 +78,7 @@ def opened(adapter: Any) -> Any:
 
 
 def profile_of(adapter: Any) -> Device:
-    """WebGPU tells a device's limits, but not its size or speed: those stay the generic ones."""
+    """WebGPU reports a device's limits, but not its size or speed, which stay the generic ones."""
     features, limits = _features(adapter), adapter.limits
     generic = load_profile("webgpu", "generic" if _INTEGERS in features else "standard")
     has_double = _DOUBLES in features

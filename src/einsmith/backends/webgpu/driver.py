@@ -1,4 +1,4 @@
-"""The driver of a device that wgpu reaches. `simt/wgsl.py` writes the other side of a launch."""
+"""The driver of a wgpu device. `codegen/simt/wgsl.py` declares the bindings that it fills."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from einsmith.ir.expr import Tensor
 
 _WORD = 4
 _GRID_SIDE = 65535
-"""The most blocks along one side of a grid. More are laid out in rows."""
+"""The most workgroups along one dimension of a dispatch. A larger grid gets a second."""
 _BATCH_SECONDS = 2e-3
-"""Work this long hides the cost of submitting it."""
+"""A timed batch should run this long, to hide the cost of submitting it."""
 _MOST_CALLS, _MOST_BATCHES = 64, 9
 
 
@@ -39,7 +39,7 @@ class WebGpuDriver(BufferDriver):
         self._adapter, self._gpu, self._usage = adapter, opened(adapter), wgpu().BufferUsage
         self._batch: list[Any] = []
         self._flag = self.create(GRAIN)
-        """Set by a kernel whose loops lavapipe has cut."""
+        """Set by a kernel that hit lavapipe's limit on loop iterations."""
 
     def create(self, size: int) -> Any:
         usage = self._usage.STORAGE | self._usage.COPY_SRC | self._usage.COPY_DST
@@ -47,7 +47,7 @@ class WebGpuDriver(BufferDriver):
             return self._gpu.create_buffer(size=size, usage=usage)
 
     def write(self, buffer: Any, offset: int, data: Bytes) -> None:
-        """Copies take whole words, so the bytes around ragged ends are read first."""
+        """WebGPU copies whole words, so the bytes around unaligned ends are read first."""
         start, stop = offset - offset % _WORD, offset + data.size
         before = self.read(buffer, start, offset - start)
         after = self.read(buffer, stop, -stop % _WORD)
@@ -92,7 +92,7 @@ class WebGpuDriver(BufferDriver):
                 raise ResourceError(OVERRUN)
 
     def measure(self, calls: Sequence[Callable[[int], None]], budget: float) -> float:
-        """On the host's clock, around batches that were encoded beforehand."""
+        """Times batches on the host's clock. Their commands are encoded before the clock starts."""
         once = self._batch_seconds(calls[:1])
         if once > budget:
             return once
@@ -120,7 +120,7 @@ class WebGpuDriver(BufferDriver):
     def _entries(
         self, source: Source, blocks: int, values: Sequence[Window | np.generic]
     ) -> list[dict[str, Any]]:
-        """First the scalars, with each tensor's origin in its binding; then the bindings."""
+        """The bind group: a uniform buffer of scalars and tensor offsets, and then the tensors."""
         fields: list[np.generic] = [np.uint32(blocks), np.uint32(0)]
         bindings = []
         for argument, value in zip(source.arguments, values, strict=True):

@@ -1,6 +1,8 @@
-"""Mesa's driver for the CPU ends every loop early once a thread has taken 65,535 turns in all.
+"""Detects lavapipe's loop limit: Mesa's CPU driver ends every loop once a thread has run 65,535
+iterations in all.
 
-It does so in silence, so each kernel ends with a loop of two turns, and reports if that was cut.
+It reports nothing, so each kernel ends with a loop of two iterations, and sets a flag if that loop
+was cut short.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The SIMT family: the tile IR as per-thread code, in CUDA C, HIP, OpenCL C or WGSL."""
+"""The SIMT emitter: the tile IR as per-thread code, in CUDA C, HIP, OpenCL C or WGSL."""

@@ -57,7 +57,8 @@ def _fmod(a: Term, b: Term) -> Term:
 
 
 def _leftover(rest: Term, b: Term) -> LoopHelper:
-    """Each turn takes away the greatest `b * 2^n` that fits, which rounds nothing."""
+    """Exact fmod by shift and subtract: each iteration subtracts the greatest `b * 2^n` that
+    fits."""
     part, top = b, 9 if b.dtype is FLOAT64 else 6
     for power in (top, top, top, *range(top, -1, -1)):
         larger = part * 2.0**2**power
@@ -86,7 +87,8 @@ def _shift(a: Term, count: Term, left: bool) -> Term:
 
 
 def _to_odd(x: Term) -> Term:
-    """Rounds to a float32 that a second rounding, to fewer digits, leaves correctly rounded."""
+    """Rounds a float64 to odd in float32, so that rounding it again to a narrow float is
+    correct."""
     near = x.to(FLOAT32)
     odd = (near.bits - (abs(near.to(FLOAT64)) > abs(x)).to(UINT32)) | 1
     return where(x.is_nan | near.to(FLOAT64).equals(x), near, odd.viewed(FLOAT32))

@@ -1,4 +1,4 @@
-"""What CUDA C, HIP and OpenCL C share: pointers, vectors, atomics and the form of a file."""
+"""What CUDA C, HIP and OpenCL C share: pointers, vectors, atomics and the layout of a file."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _PARTS = "xyzw"
 def named(
     names: Iterable[str], dtype: DType, prefix: str = "", suffix: str = ""
 ) -> dict[tuple[str, DType], str]:
-    """Table entries for functions that go by the IR's names, as C's math library spells those."""
+    """Entries for `Dialect.functions` that call C's math library, keyed by the IR's names."""
     spelling = {"abs": "fabs", "round": "rint"}
     counts = dict.fromkeys(("atan2", "fmod", "hypot", "copysign", "pow"), 2) | {"fma": 3}
     return {
@@ -63,26 +63,26 @@ def named(
 @dataclass(frozen=True)
 class CDialect(Dialect):
     vectors: Mapping[DType, str] = field(default_factory=dict)
-    """The names of vector types, less their length."""
+    """The base names of the vector types, such as `float` for `float4`."""
     vector: str = "{type}{{{parts}}}"
     atomics: Mapping[tuple[str, DType], str] = field(default_factory=dict)
-    """Calls on the pointer `{0}`: add, max, min or write of `{1}`, and for the unsigned types swap,
-    which writes `{2}` over `{1}` and gives the old value. The others are made of that."""
+    """Atomics on the pointer `{0}`: add, max, min or write of `{1}`. The unsigned types also have
+    swap, a compare-and-swap of `{2}` for `{1}`, from which any missing atomic is built."""
     spaces: Mapping[str, str] = field(default_factory=dict)
-    """What a pointer into each space starts with."""
+    """The qualifier of each address space."""
     pointer: str = "{type}* __restrict__ {name}"
-    """The parameters that stand for a buffer."""
+    """The template of a buffer's kernel parameters."""
     opening: str = ""
-    """The body's first line for each buffer, if its parameters are not yet the pointer `{name}`."""
+    """A first statement for each buffer, which forms the pointer `{name}` from its parameters."""
     heading: str = ""
-    """What comes before the kernel's name, given `{threads}`, and `{bounds}` as CUDA has them."""
+    """The kernel's qualifiers and return type, given `{threads}` and CUDA's launch `{bounds}`."""
     helper: str = ""
-    """What comes before a helper's type."""
+    """The qualifiers of a helper function."""
     shared: str = ""
-    """A declaration, given `{type}`, `{name}` and `{size}`."""
+    """The declaration of an array in shared memory, given `{type}`, `{name}` and `{size}`."""
     preamble: str = ""
     needs: Mapping[str, str] = field(default_factory=dict)
-    """Lines that join the preamble where the kernel uses a word."""
+    """Extra lines for the preamble, each keyed by the text whose use requires it."""
     definitions: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """The signature and body of each function that the templates call, by name."""
 
@@ -109,7 +109,8 @@ class CDialect(Dialect):
         return [f"{buffer.name}[{bare(offset)}] = {bare(value)};"]
 
     def _run_type(self, dtype: DType, count: int) -> tuple[str, list[str]]:
-        """The type that holds a run, and its fields. Small elements travel packed in words."""
+        """The type of a vector access, and its fields. Elements under 32 bits are packed in
+        words."""
         if dtype.bits >= 32:
             return f"{self.vectors[dtype]}{count}", [f".{part}" for part in _PARTS[:count]]
         words = count * dtype.bits // 32

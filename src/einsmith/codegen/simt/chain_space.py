@@ -1,4 +1,4 @@
-"""Schedules for a chain on register tiles."""
+"""The schedule space and cost model of a chain, such as attention, on register tiles."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class ThreadChains(ChainWork):
         return fitting[:40] or found[:1]
 
     def _shared(self, s: SimtSchedule, threads: int) -> int | None:
-        """The bytes that the emitter takes, if the thinnest slices of the scores fit."""
+        """The bytes of shared memory that the emitter will use, or None if no slicing fits."""
         itemsize, spare = self.dtype.itemsize, shared_limit(self.device) - least_bytes(threads)
 
         def panels(other: int, depth: int) -> int:

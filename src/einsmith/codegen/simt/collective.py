@@ -1,6 +1,6 @@
-"""Reductions and scans along a dim: in registers, then by shuffles, then through shared memory.
+"""Block-wide reductions and scans: in registers, then by warp shuffles, then in shared memory.
 
-Every thread of a dim ends with the total, and the order of the terms is fixed.
+Every thread along the dim ends with the total, and the order of the terms is deterministic.
 """
 
 from __future__ import annotations
@@ -17,18 +17,18 @@ from einsmith.ir.expr import Apply, Combine, Expr, Size, as_expr
 from einsmith.lower.tile import Reduce, Scan
 
 _RADIX = 16
-"""The most parts that one round through shared memory merges."""
+"""The most partial results that one round through shared memory merges."""
 _USUAL_BYTES = 8192
-"""An exchange that would take more shared memory goes in batches."""
+"""An exchange that would take more shared memory than this is done in batches."""
 
 
 def least_bytes(threads: int) -> int:
-    """The shared memory that is enough for any reduction or scan."""
+    """The least shared memory, in bytes, with which any reduction or scan can run."""
     return 8 * threads
 
 
 def _words(value: Expr) -> list[Expr]:
-    """A value as the uint32s that threads pass to each other. `_joined` undoes it."""
+    """Splits a value into the uint32 words that threads exchange. `_joined` is the inverse."""
     dtype = value.dtype
     bits = Apply("bitcast", (value,), unsigned(dtype)) if dtype.is_float else value
     if dtype.bits < 64:
@@ -47,7 +47,7 @@ def _joined(words: list[Expr], dtype: DType) -> Expr:
 
 @dataclass(frozen=True)
 class _Exchange:
-    """Merges each of `totals` among a dim's threads. `before` gathers the earlier threads'."""
+    """An all-reduce of `totals` among a dim's threads. `before` gets the exclusive prefix."""
 
     out: Threads
     combine: Combine
@@ -89,8 +89,8 @@ class _Exchange:
             out.set(total, merged)
 
     def _round(self, low: int, step: int, parts: int) -> None:
-        """Threads from `low` to `step` apart already agree; after this, those up to `parts` times
-        as far apart do."""
+        """One round through shared memory. Threads from `low` to `step` apart already hold the same
+        total; afterwards those up to `parts` times as far apart do."""
         out, dialect, thread, dtype = self.out, self.out.dialect, self.out.thread, self.totals.dtype
         slots, words = out.count * low // step, 2 if dtype.bits == 64 else 1
         batch = self.totals.size
@@ -133,7 +133,7 @@ def reduce(out: Threads, step: Reduce, layout: Layout, spare: int) -> None:
 
 
 def scan(out: Threads, step: Scan, layout: Layout, spare: int) -> Registers:
-    """Gives the dim's whole fold too."""
+    """Prints an inclusive scan, and returns the registers that hold the dim's total."""
     fetch(out, layout, step.value)
     dim, dtype, name = step.dim, step.tile.dtype, step.combine.value
     spread, idle = layout[dim], as_expr(identity(step.combine, dtype))

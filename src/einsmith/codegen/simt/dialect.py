@@ -1,8 +1,8 @@
-"""How a language spells per-thread code. The methods give C's syntax; a dialect fills the tables.
+"""The syntax of one language for per-thread code. The methods give C's; a dialect fills the tables.
 
 A value is held in a register type: bool, or 32 or 64 bits. A smaller integer is held widened, and a
-narrow float as its code in a uint32. Only buffers have other types. Every text that a method takes
-or gives as an expression is a name, a call, or in brackets.
+narrow float as its bits in a uint32. Only buffers have other types. Every expression that a method
+takes or returns is a name, a call, a member or in brackets.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def unsigned(dtype: DType) -> DType:
 
 
 def _unbracketed(text: str, operators: str) -> str:
-    """`text` without its brackets, if all that stands at their level is among `operators`."""
+    """Drops the brackets around `text`, if its top-level operators are all among `operators`."""
     outermost, count = bare(text), 1
     while count:
         outermost, count = re.subn(r"\([^()]*\)|\[[^\[\]]*\]", "_", outermost)
@@ -53,7 +53,7 @@ def _unbracketed(text: str, operators: str) -> str:
 
 @dataclass(frozen=True)
 class BufferParameter:
-    """Elements in memory. The fault word is a buffer of one int32."""
+    """An array in global or shared memory. The error flag is a buffer of one int32."""
 
     name: str
     dtype: DType
@@ -76,7 +76,7 @@ class ScalarParameter:
 
 @dataclass(frozen=True)
 class HelperFunction:
-    """A helper. Its lines are indented, and end in a `return`."""
+    """A helper function. Its lines are indented, and end in a `return`."""
 
     name: str
     parameters: tuple[ScalarParameter, ...]
@@ -86,7 +86,7 @@ class HelperFunction:
 
 @dataclass(frozen=True)
 class Module:
-    """All that a kernel's text is made of."""
+    """The parts of a kernel's source file."""
 
     name: str
     parameters: Mapping[Argument, BufferParameter | ScalarParameter]
@@ -95,9 +95,9 @@ class Module:
     threads: int
     lines: tuple[str, ...]
     helpers: tuple[HelperFunction, ...]
-    """Each after those that it calls."""
+    """In dependency order: callees first."""
     residents: int = 1
-    """How many blocks a multiprocessor should have registers for."""
+    """The target occupancy, in blocks per multiprocessor."""
 
 
 @dataclass(frozen=True)
@@ -114,17 +114,18 @@ class Dialect:
     """
     keywords: frozenset[str]
     thread: str
-    """The thread's place in its block, as a uint32."""
+    """The thread's index in its block, as a uint32."""
     block: str
-    """The block's place in the grid, as a uint32 or a uint64."""
+    """The block's index in the grid, as a uint32 or a uint64."""
     barrier: str
-    """The statement that makes a block's threads, and their shared memory, meet."""
+    """The statement for a block-wide barrier, which also orders shared memory."""
     shuffle: str = ""
-    """The uint32 `{0}` of the thread whose place in the warp is this one's xor the int32 `{1}`."""
+    """A butterfly shuffle: the uint32 `{0}` from the lane whose index is ours xor the int32
+    `{1}`."""
     unroll: str = "#pragma unroll"
-    """The line before a loop that is to be written out, if there is one."""
+    """The pragma that unrolls a loop, if the language has one."""
     run_bytes: int = 0
-    """The widest access of `load_run` and `store_run`. With 0 they are never called."""
+    """The widest vector access, in bytes. With 0, `load_run` and `store_run` are never called."""
     suffixes: Mapping[DType, str] = field(default_factory=dict)
     """What ends a literal of each type."""
     emulates_int64: bool = False
@@ -165,7 +166,7 @@ class Dialect:
         return f"({text})" if text.startswith("-") else text
 
     def convert(self, text: str, source: DType, dtype: DType) -> str:
-        """The same number; integers wrap, and floats truncate. Never to bool."""
+        """A value conversion: integers wrap, and floats truncate. `dtype` is never bool."""
         return f"(({self.type_name(dtype)}){text})"
 
     def bitcast(self, text: str, source: DType, dtype: DType) -> str:
@@ -180,7 +181,8 @@ class Dialect:
         return self.functions["bitcast", bits].format(bare(text))
 
     def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
-        """Integer `div` and `rem` truncate. Nothing given to this traps or shifts too far."""
+        """A binary operator. Integer `div` and `rem` truncate. The caller rules out division by
+        zero, and shifts of the type's width or more."""
         if name in _LOOSER:
             left, right = map(_unbracketed, (left, right), _LOOSER[name])
         return f"({left} {(_LOGIC if dtype is BOOL else {}).get(name) or _INFIX[name]} {right})"
@@ -192,7 +194,7 @@ class Dialect:
         return self.convert(self.infix(name, left, right, bits), bits, dtype)
 
     def select(self, condition: str, chosen: str, otherwise: str) -> str:
-        """`chosen` may be a load that is out of bounds where it is not chosen."""
+        """A conditional expression. `chosen` may be a load that is out of bounds if not chosen."""
         return f"({condition} ? {chosen} : {otherwise})"
 
     # Statements. The printer adds the braces of a block, and `if`, `while`, `=` and `return`.
@@ -201,7 +203,7 @@ class Dialect:
         return f"{'' if mutable else 'const '}{self.type_name(dtype)} {name} = {bare(value)};"
 
     def array(self, name: str, dtype: DType, size: int) -> str:
-        """A thread's own array, to be indexed by an int32."""
+        """Declares a thread-private array, to be indexed by an int32."""
         return f"{self.type_name(dtype)} {name}[{size}];"
 
     def loop(self, name: str, dtype: DType, start: str, stop: str, step: int) -> str:
@@ -215,21 +217,21 @@ class Dialect:
         raise NotImplementedError
 
     def store(self, buffer: BufferParameter, offset: str, value: str) -> list[str]:
-        """Other threads may be writing the neighbouring elements."""
+        """Stores one element. Other threads may be writing its neighbours."""
         raise NotImplementedError
 
     def atomic(
         self, buffer: BufferParameter, offset: str, value: str, combine: Combine | None
     ) -> list[str]:
-        """A store where threads may meet: a sum, or a max or min that passes NaN on, of 32 or 64
-        bits; or with no `combine` an overwrite, of any type. The lines get a block of their own."""
+        """An atomic update of 32 or 64 bits: a sum, or a max or min that propagates NaN. With no
+        `combine` it is a racing store, of any type. The lines get a block of their own."""
         raise NotImplementedError
 
     def load_run(
         self, buffer: BufferParameter, offset: str, count: int, name: str, mask: str
     ) -> tuple[list[str], list[str]]:
-        """Lines that load `count` elements, aligned to their whole size, into a new variable
-        `name`; and the expression for each. Given a `mask` that is false, they are zero."""
+        """An aligned vector load of `count` elements into a new variable `name`. Returns its lines,
+        and an expression for each element. Where `mask` is false the elements are zero."""
         raise NotImplementedError
 
     def store_run(self, buffer: BufferParameter, offset: str, values: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The tables of CUDA C, HIP and OpenCL C."""
+"""The CUDA C, HIP and OpenCL C dialects."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _present(types: dict[DType, str], device: Device) -> dict[DType, str]:
 
 
 def cuda(device: Device) -> CDialect:
-    """Needs no header. Build it with --fmad=false."""
+    """CUDA C that needs no header. Build it with --fmad=false."""
     fast, definitions = nvidia.instructions(device, "fmaf")
     bitcasts = {
         ("bitcast", FLOAT32): "__float_as_uint({0})",
@@ -71,7 +71,7 @@ _HIP_SWAP = (
 
 
 def hip(device: Device) -> CDialect:
-    """Needs no header and no device library: what is not an instruction is a portable helper."""
+    """HIP that needs no header or device library: each function is an instruction or a helper."""
     single = (*_INSTRUCTIONS, "exp", "exp2", "log", "log2", "log10")
     merge = "__hip_atomic_fetch_{name}({{0}}, {{1}}, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)"
     runs = [(dtype, count) for dtype in _VECTORS for count in (2, 4) if dtype.bits * count <= 128]
@@ -151,7 +151,7 @@ do {
 
 
 def _overwrites(device: Device) -> dict[tuple[str, DType], str]:
-    """In OpenCL plain stores that meet are a race, whatever their width."""
+    """Atomic stores. In OpenCL, plain stores to one element are a data race at any width."""
     texts = dict.fromkeys((INT32, UINT32, FLOAT32), "atomic_xchg({0}, {1})")
     for dtype in DType:
         if dtype.bits < 32:

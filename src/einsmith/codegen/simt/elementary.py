@@ -1,7 +1,7 @@
-"""Portable math functions, for a dialect that has none or none good to a few last places.
+"""Portable math functions, for a dialect whose own are missing or not accurate to a few ulps.
 
-Each serves float32 and float64. None needs `fma` to be fused: a product that must be exact has
-factors of half a mantissa.
+Each serves float32 and float64. None needs `fma` to be fused: where a product must be exact, each
+factor has half a mantissa.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def _upper_half(x: Term) -> Term:
 
 
 def _power_of_two(n: Term, like: Term) -> Term:
-    """For an int32 `n` at which that is normal."""
+    """2^n, for an int32 `n` at which that is a normal float."""
     return ((n + like.bias).to(like.bits.dtype) << like.digits).viewed(like.dtype)
 
 
@@ -53,7 +53,7 @@ def _small_expm1(r: Term) -> Term:
 
 
 def _less_ln2(x: Term, small: Term | None = None) -> tuple[Term, Term]:
-    """n and r, where x + small is n * ln(2) + r."""
+    """Cody-Waite range reduction: n and r, where x + small is n * ln(2) + r."""
     high, low = x.per_type(*_LN2_PARTS)
     n = call("round", (x if small is None else x + small) * _LOG2_E)
     rest = call("fma", n, -high, x)
@@ -112,7 +112,7 @@ def _log1p(x: Term) -> Term:
 
 
 def _positive_power(a: Term, y: Term) -> Term:
-    """The logarithm and its product with y are each kept as a sum of two."""
+    """exp(y * log(a)), with the logarithm and the product each kept as a high and a low part."""
     (n, m), (high, low) = _exponent_and_rest(a), a.per_type(*_LN2_PARTS)
     f, d = m - 1, m + 1
     s_high, d_high = _upper_half(f / d), _upper_half(d)

@@ -1,4 +1,4 @@
-"""Printing a kernel of the tile IR as the code of one thread."""
+"""Prints a kernel of the tile IR as the code of one thread."""
 
 from __future__ import annotations
 
@@ -59,7 +59,8 @@ def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
 
 
 def _print_parts(out: Threads, body: tuple[Step, ...]) -> None:
-    """Kernels that were joined into one launch each get a layout of their own."""
+    """Prints a kernel's body. Kernels that were joined into one launch each get their own
+    layout."""
     if not all(isinstance(step, tile.If | tile.Bind) for step in body):
         part = _Part(out, body)
         part.body(part.steps)
@@ -85,7 +86,7 @@ class _Part:
         self.spare = limit - products.bytes_taken(self.steps, self.room)
         self.layout = home(self.steps, out.count, out.dialect.run_bytes)
         self._scanned: dict[tuple[object, ...], Registers] = {}
-        """The total that the last scan found on its way, for a reduction of the same tile."""
+        """The total that the last scan computed, which a reduction of the same tile reuses."""
 
     def body(self, steps: tuple[Step, ...]) -> None:
         for are_stores, run in groupby(steps, key=lambda step: isinstance(step, tile.Store)):
@@ -130,7 +131,7 @@ class _Part:
                     self.body(steps)
 
     def _check(self, check: tile.Check) -> None:
-        """The greatest code wins, so that every run reports the same fault."""
+        """Sets the error flag by an atomic max, so that every run reports the same fault."""
         out, dialect = self.out, self.out.dialect
         word = BufferParameter(
             out.names.of(ErrorFlag(), "faults"), INT32, written=True, atomic=True

@@ -1,7 +1,7 @@
-"""Which thread holds which points of a tile.
+"""Thread layouts: which thread holds which elements of a tile.
 
-A dim has one spread wherever it appears, and dims that meet in a tile use different digits of the
-thread's number. So broadcasting moves no data: threads that differ in an unused digit hold copies.
+A dim has the same distribution wherever it appears, and the dims of one tile use different bits of
+the thread index. So broadcasting moves no data: threads that differ in unused bits hold copies.
 """
 
 from __future__ import annotations
@@ -29,20 +29,21 @@ from einsmith.lower.tile import (
 )
 
 NEAR = 4
-"""Up to this many elements apart, neighbouring threads still share cache lines."""
+"""The largest stride, in elements, at which neighbouring threads still share cache lines."""
 _TURNED = 8
 """The threads along the first dim of a transposition, unless the others cannot use the rest."""
 
 
 @dataclass(frozen=True)
 class Spread:
-    """A dim is dealt in runs of `run` points to `threads` threads, which lie `stride` apart."""
+    """A block-cyclic distribution of a dim: `run` elements at a time go to each of `threads`
+    threads, whose indices are `stride` apart."""
 
     threads: int
     stride: int
     run: int
     count: int
-    """The points that each thread holds."""
+    """The elements that each thread holds."""
 
     @staticmethod
     def of(extent: int, threads: int, stride: int, run: int) -> Spread:
@@ -51,7 +52,7 @@ class Spread:
 
     @property
     def bits(self) -> int:
-        """Those of a thread's number that tell its points."""
+        """The mask of the bits of the thread index that this dim uses."""
         return (self.threads - 1) * self.stride
 
     def digit(self, thread: Size) -> Size:
@@ -66,12 +67,12 @@ Layout: TypeAlias = dict[TileDim, Spread]
 
 
 def sorted_dims(*roots: Expr) -> tuple[TileDim, ...]:
-    """In a fixed order, so that the same kernel always gives the same text."""
+    """The dims of `roots` in a fixed order, so that a kernel always gives the same text."""
     return tuple(sorted(dims_of(*roots), key=lambda dim: dim.name))
 
 
 class DimAccess(NamedTuple):
-    """An access of `points` elements, as the dim along which it moves least sees it."""
+    """A memory access of `points` elements, described along its dim of least stride."""
 
     points: int
     itemsize: int
@@ -83,8 +84,8 @@ class DimAccess(NamedTuple):
 def spreads_for(
     dims: Sequence[tuple[int, Sequence[DimAccess]]], threads: int, run_bytes: int
 ) -> list[Spread]:
-    """A spread for each extent, given its uses. Neighbouring threads go along the dim on which
-    most bytes lie close, or between equals the last."""
+    """A distribution for each extent, given its accesses. For coalescing, neighbouring threads go
+    along the dim with the most contiguous bytes, or on a tie the last."""
     weights = [sum(u.points * u.itemsize / u.step for u in uses) for _, uses in dims]
     order = sorted(range(len(dims)), key=lambda at: (weights[at], at), reverse=True)
     extents = [dims[at][0] for at in order]
@@ -105,7 +106,8 @@ def spreads_for(
 
 
 def _run(uses: Sequence[DimAccess], run_bytes: int) -> int:
-    """A run spreads single accesses over more cache lines, so most must be vectors."""
+    """How many consecutive elements a thread holds. Over one hurts the coalescing of scalar
+    accesses, so at least half of the accesses must be vectors."""
     wide = [use for use in uses if use.width > 1]
     if not wide or 2 * len(wide) < len(uses):
         return 1
@@ -127,7 +129,7 @@ def arrange(
 
 
 def thread_grid(rows: int, cols: int, threads: int) -> tuple[int, int]:
-    """The threads down and across a product's tile, so that each one's part is nearly square."""
+    """The rows and columns of threads over a product's tile, for a nearly square register tile."""
     across = 1
     while across < min(threads, cols) and across * across * rows < threads * cols:
         across *= 2
@@ -135,7 +137,7 @@ def thread_grid(rows: int, cols: int, threads: int) -> tuple[int, int]:
 
 
 def home(body: tuple[Step, ...], threads: int, run_bytes: int) -> Layout:
-    """The spread of every dim that a variable or a store of `body` has."""
+    """The main layout: the distribution of every dim that a variable or a store of `body` has."""
     every, roots = list(steps(body)), expressions(body)
     stores = [step for step in every if isinstance(step, Store)]
     shapes = [tile.dims for tile in find(Tile, *roots)]
@@ -156,7 +158,7 @@ def _around(
     threads: int,
     run_bytes: int,
 ) -> Layout:
-    """The threads form a grid, and each dim lies along one of its two sides."""
+    """The layout of a body with products: threads form a 2-D grid, with each dim on one side."""
     largest = max((dot.tile for dot in dots), key=lambda t: t.dims[0].extent * t.dims[1].extent)
     rows, cols = largest.dims
     down, across = thread_grid(rows.extent, cols.extent, threads)

@@ -1,4 +1,4 @@
-"""What a block may use of a device."""
+"""A block's limits on threads, registers and shared memory."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ def shared_limit(device: Device) -> int:
 
 
 def most_warps(device: Device) -> int:
-    """The greatest power of two whose threads fit a block, and can all meet in shared memory."""
+    """The most warps in a block: a power of two, with shared memory for a block-wide reduction."""
     count = min(device.max_threads, shared_limit(device) // 16) // device.warp
     return 1 << (max(count, 1).bit_length() - 1)
 
 
 def product_registers(s: SimtSchedule, words: int, threads: int) -> int:
-    """A thread's, where it keeps `words` for each point of a product's tile."""
+    """Estimates a thread's registers, with `words` of accumulator for each element of the tile."""
     return 56 + s.m * s.n * words // threads * 9 // 8
 
 
 def residents(kernel: Kernel, device: Device) -> int:
-    """The blocks that a multiprocessor should have registers for. Left alone, a compiler spends
-    so many on a product that no other block can hide its barriers."""
+    """The occupancy for the launch bounds. Without it, a compiler spends so many registers on a
+    product that no second block is resident to hide its barriers."""
     s = SimtSchedule.of(kernel.schedule)
     if s.skeleton != "contract":
         return 1

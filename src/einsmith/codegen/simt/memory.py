@@ -1,4 +1,4 @@
-"""Moving tiles between registers and memory, in the widest vectors that are safe."""
+"""Loads and stores of tiles, in the widest vectors that are safe."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from einsmith.ir.walk import find
 from einsmith.lower.tile import Load, Store, TileDim
 
 _ZEROS = ("0", "0.0", "False")
-"""Compared as text, since -0.0 equals them and has other bits."""
+"""Constants whose bits are all zero, as text, since -0.0 == 0.0."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class _Vectors:
 
 @dataclass(frozen=True)
 class Transfer:
-    """A tile's place in a buffer. The loads in its offset and mask must have been fetched."""
+    """Loads or stores one tile. Any loads in its offset and mask must have been fetched."""
 
     out: Threads
     buffer: BufferParameter
@@ -96,7 +96,7 @@ class Transfer:
         out.assign(out.text(into[at]), text)
 
     def write(self, value: Expr, dims: Sequence[TileDim]) -> None:
-        """Stores a fetched tile whose points all go to different places."""
+        """Stores a fetched tile whose elements all have different addresses."""
         out, layout, vectors = self.out, self.layout, self._vectors(dims)
         strides = {vectors.dim: vectors.run.width} if vectors else {}
         with out.when(out.owner(dims, layout)), out.over(dims, layout, strides) as at:
@@ -122,7 +122,7 @@ class Transfer:
 
 
 def fetch(out: Threads, layout: Layout, *roots: Expr) -> None:
-    """Starts every load in `roots`, so that they are all in flight before any is needed."""
+    """Issues every load in `roots` up front, so that their latencies overlap."""
     for load in find(Load, *roots):
         if out.held(load, layout) is None:
             buffer = out.buffer(load.tensor)

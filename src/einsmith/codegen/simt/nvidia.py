@@ -1,4 +1,4 @@
-"""Single instructions of NVIDIA's GPUs, which CUDA C and NVIDIA's OpenCL C can both name."""
+"""Inline PTX instructions, for CUDA C and for NVIDIA's OpenCL C."""
 
 from __future__ import annotations
 

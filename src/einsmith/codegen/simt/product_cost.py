@@ -1,4 +1,4 @@
-"""The time of products on register tiles."""
+"""The cost model of matrix products on register tiles."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from einsmith.devices.device import Device
 from einsmith.ir.dtypes import DType
 
 _LANES = 128
-"""Instructions of single threads that a multiprocessor issues in a cycle."""
+"""The thread-instructions that a multiprocessor issues in a cycle."""
 _SHARED_LOAD = 2.0
-"""What reading one word from shared memory costs, in FMAs, once it is what holds a block up."""
+"""The cost of one word from shared memory, in FMAs, when that is the bottleneck."""
 _STEP = 24
-"""A thread's instructions for each turn of a loop, and its barrier."""
+"""A thread's overhead for each loop iteration and its barrier, in instructions."""
 _STALLS = 1.2
-"""An H100's measured time over the count of instructions and waits."""
+"""The ratio of an H100's measured time to the modelled one."""
 _BUSY_THREADS = 384
-"""With fewer on a multiprocessor, it waits for their results."""
+"""The resident threads that a multiprocessor needs to hide instruction latency."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a block of `warps` does products in `dtype`. Counts are of one thread's instructions."""
+    """The cost of products in `dtype` for a block of `warps`, in instructions per thread."""
 
     device: Device
     dtype: DType
@@ -45,7 +45,8 @@ class Tiling:
         return k * math.hypot(issued, 0.5 * _SHARED_LOAD * words * (rows + cols) + loads) + _STEP
 
     def seconds(self, blocks: int, work: float, waits: float, registers: int, shared: int) -> float:
-        """For blocks whose threads each issue `work` instructions and wait `waits` times."""
+        """The time of a grid whose threads each issue `work` instructions and stall `waits`
+        times."""
         device = self.device
         resident = resident_blocks(device, self.warps, registers, shared)
         if not resident or shared > shared_limit(device) or self.warps > most_warps(device):
@@ -59,6 +60,6 @@ class Tiling:
 
 
 def warp_counts(points: int, device: Device) -> list[int]:
-    """Those that leave each thread from 4 to 128 of a tile's points, or the nearest."""
+    """The warp counts that give each thread from 4 to 128 elements of a tile, or the nearest."""
     counts = (points // (share * device.warp) for share in (4, 16, 32, 64, 128))
     return sorted({min(max(count, 1), 16, most_warps(device)) for count in counts})

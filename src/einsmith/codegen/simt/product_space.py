@@ -1,4 +1,4 @@
-"""Schedules for a contraction on register tiles."""
+"""The schedule space of a contraction on register tiles."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_TOTALS = 128
 
 
 def _handling(feed: Feed) -> float:
-    """The instructions that bring one element of an operand to shared memory."""
+    """The instructions that it takes to bring one element of an operand to shared memory."""
     loading = 1.0 if feed.is_async else 3.0 + min(feed.spacing, 8) + 4 * feed.is_masked
     dividing = (3 if feed.is_async else 10) * feed.divides
     return loading + dividing + (0.5 if feed.is_across else 1.5) + feed.work
@@ -42,7 +42,7 @@ class ThreadProducts(GpuProductSpace[SimtSchedule]):
 
     @cached_property
     def _least_depth(self) -> int:
-        """What the lowering asks of any schedule, for the device's best instruction."""
+        """The least `k` that lowering accepts: the depth of the device's best instruction."""
         choices = (usable(each, self.device, self.group.tf32) for each in self.found.products)
         return max(16, *(own[0][0].shape[2] for own in choices))
 

@@ -1,4 +1,4 @@
-"""Products: operands pass through shared memory, and each thread multiplies a tile of registers."""
+"""Register-tiled matrix products: operands are staged in shared memory, and multiplied by FMAs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Assign, Dot, If, Load, Loop, Step, Tile, TileDim, operands, steps
 
 _PADDING = 16
-"""Bytes after each row in shared memory, so that a column is spread over the banks."""
+"""Padding after each row in shared memory, in bytes, against bank conflicts."""
 _USUAL_DEPTH, _DEEPEST = 16, 32
 
 
@@ -27,7 +27,7 @@ def panel_bytes(side: int, depth: int, itemsize: int) -> int:
 
 @dataclass(frozen=True)
 class _Panel:
-    """An operand, in the type that it is multiplied in. Shared memory holds it depth first."""
+    """An operand's tile in shared memory: k-major, in the type that it is multiplied in."""
 
     value: Expr
     side: TileDim
@@ -40,7 +40,7 @@ class _Panel:
 
     @property
     def is_loaded(self) -> bool:
-        """Whether any thread can make any of its points."""
+        """Whether it depends on no register tile, so that any thread can compute any element."""
         return not sorted_dims(*find(Tile, self.value))
 
 
@@ -58,7 +58,7 @@ def _bytes(dots: Sequence[Dot]) -> int:
 
 
 def pipelined(loop: Loop, room: int) -> list[Dot]:
-    """The loop's products, if they are all that it does and two turns' operands fit `room`."""
+    """The products of a loop that can be double-buffered within `room` bytes, or else none."""
     dots = [step for step in loop.body if isinstance(step, Dot) and not step.fresh]
     is_plain = len(dots) == len(loop.body) and loop.step == 1
     is_plain = is_plain and not find(Tile, *(side for dot in dots for side in (dot.a, dot.b)))
@@ -66,12 +66,12 @@ def pipelined(loop: Loop, room: int) -> list[Dot]:
 
 
 def room_for(body: tuple[Step, ...], spare: int) -> int:
-    """The bytes for each type of operand, since types share no memory."""
+    """The shared memory for each operand type, since each type has a buffer of its own."""
     return spare // max(len({s.tile.dtype for s in steps(body) if isinstance(s, Dot)}), 1)
 
 
 def bytes_taken(body: tuple[Step, ...], room: int) -> int:
-    """Products take one buffer of each type in turn, so that is as large as the largest needs."""
+    """The shared memory of all the products. They reuse one buffer for each type."""
     most: Counter[DType] = Counter()
     for step in steps(body):
         is_loop = isinstance(step, Loop)
@@ -84,9 +84,9 @@ def bytes_taken(body: tuple[Step, ...], room: int) -> int:
 
 
 def in_slices(body: tuple[Step, ...], room: int) -> tuple[Step, ...]:
-    """`body` with each deep product as a loop over slices that fit `room`.
+    """`body` with each deep product as a loop over slices of k that fit `room` bytes.
 
-    An operand that was loaded once and held is loaded where it is used instead.
+    An operand that was loaded once into registers is loaded where it is used instead.
     """
     every = list(steps(body))
     sides = {side for step in every if isinstance(step, Dot) for side in (step.a, step.b)}
@@ -131,7 +131,7 @@ def _slices(dot: Dot, room: int) -> Iterator[Step]:
 
 
 class FmaProducts:
-    """Prints `dots`, whose operands have `copies` places in shared memory to take in turn."""
+    """Prints `dots`, with `copies` buffers in shared memory for each operand."""
 
     def __init__(self, out: Threads, dots: Sequence[Dot], home: Layout, copies: int = 1) -> None:
         self.out, self.dots, self.home = out, dots, home
@@ -193,8 +193,8 @@ class FmaProducts:
         self.out.line(self.out.dialect.barrier)
 
     def looped(self, loop: Loop) -> None:
-        """Each turn loads the next one's operands into registers before it multiplies, and shares
-        them after, so one barrier is enough. The last turn loads its own again."""
+        """A double-buffered main loop. Each iteration prefetches the next operands into registers,
+        multiplies, and then stores them, so one barrier is enough. The last reloads its own."""
         out, axis = self.out, loop.axis
         first, ahead = (Axis(f"{axis.name} {word}", axis.extent) for word in ("first", "next"))
         with out.when(apply("lt", loop.start, loop.stop), always=True):

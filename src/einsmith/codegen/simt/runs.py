@@ -1,4 +1,4 @@
-"""When neighbouring points of a dim can be loaded or stored as one vector."""
+"""Vectorisation analysis: when consecutive elements of a dim can be accessed as one vector."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class MemoryAccess:
 class VectorRun:
     width: int = 1
     is_ragged: bool = False
-    """Whether the mask may cut a vector. It then holds throughout where it holds at both ends."""
+    """Whether the mask may change inside a vector. If true at both ends, it is true between."""
 
 
 @lru_cache(maxsize=4096)
@@ -57,7 +57,7 @@ def run_along(access: MemoryAccess, dim: TileDim, most: int, most_bytes: int) ->
 
 
 def _remainder(form: Linear, within: Axis, width: int) -> int | None:
-    """`form` modulo `width` at a vector's first place, where that is known."""
+    """`form` modulo `width` at a vector's first element, where that is known."""
     others = (known_factor(term) * f for term, f in form.terms.items() if term is not within)
     return None if any(factor % width for factor in others) else form.constant % width
 

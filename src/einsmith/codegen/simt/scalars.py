@@ -1,4 +1,4 @@
-"""Printing scalar expressions, and the lines and blocks around them, in any dialect."""
+"""Prints scalar expressions, and the statements and blocks around them, in any dialect."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class ScalarPrinter:
         self.names = Names((), dialect.is_reserved)
         self.lines: list[str] = []
         self.helpers: dict[str, HelperFunction] = {}
-        """Those called so far, each after those that it calls."""
+        """The helper functions called so far, callees first."""
         self._scopes: list[dict[Expr, str]] = [{}]
         self._changing: set[Expr] = set()
 
@@ -88,7 +88,7 @@ class ScalarPrinter:
         return self._as(expr, self.texts(expr)[0], register_type(dtype or expr.dtype))
 
     def texts(self, *roots: Expr) -> list[str]:
-        """Each root in its `held_type`. They share their temporaries."""
+        """Prints each root in its `held_type`. Common subexpressions share temporaries."""
         known = {node: text for scope in self._scopes for node, text in scope.items()}
         nodes = list(walk(*roots, stop=lambda node: node in known or not isinstance(node, Apply)))
         fresh = [node for node in nodes if node not in known]
@@ -162,7 +162,8 @@ class ScalarPrinter:
         return self.dialect.infix(name, values[0], values[1], dtype)
 
     def _whole(self, op: Apply, dtype: DType, values: list[str]) -> str:
-        """An operation on integers: the language's own where bounds allow, and else a helper."""
+        """An integer operation: the language's operator where the bounds make it safe, or a
+        helper."""
         dialect, name = self.dialect, op.name
         if name == "abs" and op.dtype.kind == "uint":
             return values[0]
@@ -191,7 +192,7 @@ class ScalarPrinter:
         return self.call("integer_power" if name == "pow" else name, dtype, *values)
 
     def _wrapped(self, text: str, dtype: DType) -> str:
-        """An int32 brought into the range of a smaller integer type."""
+        """Wraps an int32 to the range of a smaller integer type."""
         dialect = self.dialect
         if dtype.bits >= 32:
             return text

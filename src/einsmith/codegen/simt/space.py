@@ -1,4 +1,4 @@
-"""Which schedule space a group gets in the SIMT family."""
+"""Chooses a group's schedule space for the SIMT emitter."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Expressions under Python's operators, for writing helpers once for every dialect."""
+"""An operator-overloading wrapper of expressions, for writing each helper once for all dialects."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _binary(name: str, swapped: bool = False) -> Callable[[Term, Operand], Term]
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A plain number beside a term takes its type."""
+    """An expression with Python's operators. A plain number takes the other operand's type."""
 
     expr: Expr
 
@@ -61,7 +61,7 @@ class Term:
 
     @property
     def digits(self) -> int:
-        """The bits that a float stores of its mantissa."""
+        """The stored mantissa bits of the float type."""
         return self.per_type(23, 52)
 
     @property
@@ -83,8 +83,8 @@ class Term:
 
 @dataclass(frozen=True)
 class LoopHelper:
-    """A helper that sets its arguments to `values` for as long as `condition` holds, and then
-    gives the first."""
+    """A helper with a loop: while `condition` holds, it sets its arguments to `values`. It returns
+    the first argument."""
 
     condition: Term
     values: tuple[Term, ...]
@@ -92,7 +92,7 @@ class LoopHelper:
 
 @dataclass(frozen=True)
 class Rarely:
-    """A helper that gives `usual`, and works out `rare` only where `condition` holds."""
+    """A helper with a slow path: it branches to `rare` if `condition` holds, else gives `usual`."""
 
     condition: Term
     rare: Term
@@ -114,7 +114,7 @@ def call(name: str, *operands: Operand) -> Term:
 
 
 def horner(x: Term, coefficients: Iterable[float]) -> Term:
-    """A polynomial, given from its constant term up."""
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
     *lower, highest = coefficients
     total = x.like(highest)
     for coefficient in reversed(lower):

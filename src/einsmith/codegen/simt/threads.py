@@ -1,4 +1,4 @@
-"""One thread's view of tiles: arrays of registers, and loops over them."""
+"""One thread's view of tiles: register arrays, and loops over them."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.tile import Kernel, Load, Store, Tile, TileDim, steps
 
 At: TypeAlias = Mapping[TileDim, Size]
-"""One of a thread's points, as its place among the thread's own on each dim."""
+"""One of a thread's elements, as its register index along each dim."""
 
 _MOST_VALUES = 1024
-"""Far beyond any thread's registers, and still few enough for a compiler to finish."""
+"""The most values of one tile in a thread. With more, compilers take too long."""
 
 
 @dataclass(frozen=True, eq=False)
 class LocalAxis(Axis):
-    """An axis of the emitter's own, which can be none of the kernel's."""
+    """A loop counter of the emitter's, which never equals an axis of the kernel."""
 
     extent: int
 
@@ -56,7 +56,7 @@ class Cell(Expr):
 
 @dataclass(frozen=True)
 class Registers:
-    """A thread's share of a tile."""
+    """The registers that hold one thread's part of a tile."""
 
     name: str
     dtype: DType
@@ -77,7 +77,7 @@ class Registers:
 
 
 class Threads(ScalarPrinter):
-    """Prints what one of `count` threads does."""
+    """Prints the code of one thread in a block of `count`."""
 
     def __init__(self, kernel: Kernel, device: Device, dialect: Dialect) -> None:
         super().__init__(dialect, self._leaf)
@@ -87,7 +87,7 @@ class Threads(ScalarPrinter):
         self.parameters: dict[Argument, BufferParameter | ScalarParameter] = {}
         self.shared: dict[tuple[str, DType], BufferParameter] = {}
         self._held: list[dict[tuple[Expr, tuple[Spread, ...]], Registers]] = [{}]
-        """For each open block, where its variables and fetched loads lie."""
+        """For each open scope, the registers of its variables and fetched loads."""
         self._depth = 0
         written = kernel.written
         racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
@@ -103,7 +103,7 @@ class Threads(ScalarPrinter):
         return found
 
     def scratch(self, title: str, dtype: DType, size: int) -> BufferParameter:
-        """Shared memory, which every use of this title and type takes in turn."""
+        """A buffer in shared memory, reused by every request with this title and type."""
         known = self.shared.get((title, dtype))
         name = known.name if known else self.names.fresh(title)
         size = max(size, known.size if known else 0)
@@ -137,7 +137,7 @@ class Threads(ScalarPrinter):
 
     @contextmanager
     def when(self, condition: Expr, always: bool = False) -> Iterator[None]:
-        """`always` asks for a block even where the condition is known to hold."""
+        """Opens an `if`. With `always`, a condition that is known to hold still opens a scope."""
         with ExitStack() as stack:
             if condition is not TRUE:
                 stack.enter_context(self.scope(f"if ({bare(self.text(condition))})"))
@@ -146,7 +146,7 @@ class Threads(ScalarPrinter):
             yield
 
     def index(self, value: Size, axis: Axis) -> str:
-        """A scalar whose loads have been fetched, in the type of `axis`."""
+        """Prints a scalar in the type of `axis`. Its loads must have been fetched."""
         return self.value(self.local(as_expr(value), {}, {}), held_type(axis))
 
     def bind(self, axis: Axis, value: Size) -> Axis:
@@ -166,7 +166,8 @@ class Threads(ScalarPrinter):
 
     @contextmanager
     def counting(self, count: int) -> Iterator[Size]:
-        """A loop for the compiler to write out, so that what it indexes stays in registers."""
+        """A loop that the compiler is to unroll, so that the arrays it indexes stay in
+        registers."""
         if count == 1:
             yield 0
             return
@@ -183,7 +184,7 @@ class Threads(ScalarPrinter):
     def over(
         self, dims: Sequence[TileDim], layout: Layout, strides: Mapping[TileDim, int] | None = None
     ) -> Iterator[dict[TileDim, Size]]:
-        """Loops over the thread's points, or along some dims over every few of them."""
+        """Loops over the thread's elements, along some dims in steps of `strides`."""
         with ExitStack() as stack:
             at = {}
             for dim in dims:
@@ -192,14 +193,15 @@ class Threads(ScalarPrinter):
             yield at
 
     def first_of(self, bits: int) -> Expr:
-        """Holds in one of each set of threads whose numbers differ only in `bits`."""
+        """A condition that elects one of each set of threads whose indices differ only in
+        `bits`."""
         return apply("eq", self.masked(const(bits, INT32)), const(0, INT32)) if bits else TRUE
 
     def masked(self, bits: Expr) -> Expr:
         return apply("and", cast(self.thread, INT32), bits)
 
     def owner(self, dims: Sequence[TileDim], layout: Layout) -> Expr:
-        """Holds in one of the threads that have copies of a tile's point."""
+        """A condition that elects one of the threads that hold copies of a tile's element."""
         return self.first_of(self.count - 1 - sum(layout[dim].bits for dim in dims))
 
     # Registers
@@ -243,7 +245,7 @@ class Threads(ScalarPrinter):
         )
 
     def local(self, expr: Expr, layout: Layout, at: At) -> Expr:
-        """The value of a fetched tile at one of this thread's points."""
+        """The scalar value of a fetched tile at one of this thread's elements."""
         values: dict[Expr, Size] = {}
         for node in walk(expr, stop=lambda node: isinstance(node, Load)):
             if isinstance(node, TileDim):
@@ -262,7 +264,7 @@ class Threads(ScalarPrinter):
         self._drop_indirect()
 
     def _drop_indirect(self) -> None:
-        """Forgets what was loaded through a variable, since that may change."""
+        """Invalidates the loads whose address depends on a variable, since that may change."""
         for scope in self._held:
             for key in [k for k in scope if isinstance(k[0], Load) and find(Tile, k[0])]:
                 del scope[key]

@@ -1,4 +1,4 @@
-"""Portable circular functions and their inverses, on the same terms as those of `elementary`."""
+"""Portable trigonometric functions and their inverses, as accurate as those of `elementary`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from einsmith.ir.dtypes import INT32
 
 _BITS = 1400
 _MARGIN = 2
-"""Words of zeros before the point in the table of 2 / pi."""
+"""The zero words before the binary point in the table of 2 / pi."""
 
 
 @cache
 def _half_pi() -> Fraction:
-    """By Machin's formula."""
+    """pi / 2 to about `_BITS` bits, by Machin's formula."""
 
     def arccot(n: int) -> int:
         terms = range(_BITS // 4)
@@ -29,7 +29,7 @@ def _half_pi() -> Fraction:
 
 
 def _two_over_pi(index: Term, words: int) -> Term:
-    """One of the first `words` groups of 32 bits."""
+    """Looks up a 32-bit word of 2 / pi, in a table of its first `words`."""
     found = index.like(0)
     for at in range(words):
         word = math.floor(2 ** (32 * (at + 1)) / _half_pi()) % 2**32
@@ -38,7 +38,7 @@ def _two_over_pi(index: Term, words: int) -> Term:
 
 
 def _near_turns(a: Term) -> tuple[Term, Term]:
-    """Quarter turns and the rest, taking away pi / 2 in parts whose multiples are exact."""
+    """Cody-Waite range reduction: the quadrant, and the remainder modulo pi / 2."""
     n, left = call("round", a * (2 / math.pi)), _half_pi()
     for bits in a.per_type((11, 23, 35, 47), (25, 51, 77)):
         part = Fraction(round(left * 2**bits), 2**bits)
@@ -47,8 +47,9 @@ def _near_turns(a: Term) -> tuple[Term, Term]:
 
 
 def _far_turns(a: Term) -> tuple[Term, Term]:
-    """The same after Payne and Hanek: a's mantissa times the bits of 2 / pi that matter at its
-    exponent, in words of 32 bits with the lowest first. The top two bits count the turns."""
+    """Payne-Hanek range reduction, for a large `a`: its mantissa times the bits of 2 / pi that
+    matter at its exponent, in 32-bit words with the lowest first. The top two bits are the
+    quadrant."""
     count, table = a.per_type((3, "two_over_pi_short"), (6, "two_over_pi"))
     start = (a.bits >> a.digits).to(UINT32) - (a.bias + a.digits + 2 - 32 * _MARGIN)
     words = [call(table, (start >> 5) + at).to(UINT64) for at in range(count + 1)]

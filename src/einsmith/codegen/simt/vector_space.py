@@ -1,4 +1,4 @@
-"""Schedules for maps, reductions and scans: the shared choices, priced with our own layouts."""
+"""The schedule space of maps, reductions and scans: `codegen/gpu`'s, costed with SIMT layouts."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from einsmith.devices.device import Device
 from einsmith.plan.group import Group
 
 _MOST_POINTS = 128
-"""That a thread may hold of a tile and its copies."""
+"""The most elements of a tile that one thread may hold, counting its repeats."""
 _USUAL_THREADS = 180
-"""Between the 128 and 256 that an H100 runs best."""
+"""The preferred block size, between the 128 and 256 threads that an H100 runs best."""
 _TERMS = 2048
-"""The most that a thread's code may write out."""
+"""The most terms that a thread's code may unroll."""
 _FEW_TERMS = 16
-"""Where the loops over registers stay loops, each term has its own, and many are slow to build."""
+"""The limit in a dialect with no unroll pragma, where each term's loops are slow to compile."""
 
 
 class _ThreadCost(VectorCost):
@@ -34,7 +34,8 @@ class _ThreadCost(VectorCost):
         self.run_bytes = run_bytes
 
     def seconds(self, s: GpuSchedule, layout: VectorLayout) -> float:
-        """Small blocks run out of slots, and large ones leave gaps as they start and meet."""
+        """Penalises small blocks, which exhaust the block slots, and large ones, which stall
+        more."""
         oddness = abs(math.log2(s.warps * self.device.warp / _USUAL_THREADS))
         return super().seconds(s, layout) * (1 + 0.03 * max(oddness - 0.5, 0))
 

@@ -52,7 +52,7 @@ target template this thread_local throw trait try type typedef typeid typename t
 unorm unsafe unsized use using varying virtual volatile wgsl where with writeonly yield
 array atomic ptr sampler sampler_comparison f16 i16 u16 bitcast select extractBits function private
 storage uniform workgroup read write read_write offset value seen swap low carry shift mask bits"""
-"""With the names that accessors use, since a tensor's name is in their scope."""
+"""WGSL's reserved words, and the accessors' local names, which would shadow a tensor's."""
 _TAKEN = re.compile(r"(vec\d|mat\dx\d)[fhiu]?|(texture|atomic|ray|acceleration)\w+", re.IGNORECASE)
 
 _SUFFIXES = {INT32: "i", UINT32: "u", INT64: "li", UINT64: "lu", FLOAT32: "f", FLOAT64: "lf"}
@@ -122,7 +122,7 @@ class Wgsl(Dialect):
         return self.infix(name, left, right, dtype)
 
     def select(self, condition: str, chosen: str, otherwise: str) -> str:
-        """Both sides are evaluated, and WGSL makes a load harmless where it is out of bounds."""
+        """WGSL evaluates both sides, but its bounds checks make an out-of-bounds load harmless."""
         return f"select({otherwise}, {chosen}, {bare(condition)})"
 
     def declare(self, name: str, dtype: DType, value: str, mutable: bool = False) -> str:
@@ -199,12 +199,12 @@ def _element(buffer: BufferParameter, offset: str) -> str:
 
 
 def _narrowed(offset: str) -> str:
-    """No binding is too large for 32 bits."""
+    """An offset as an i32, which is enough for any binding."""
     return f"i32({bare(offset)})"
 
 
 def wgsl(device: Device) -> Wgsl:
-    """WGSL promises too little of its own exp, log and sin, so those are portable helpers."""
+    """The dialect for a device with int64. WGSL's exp, log and sin are too inaccurate to use."""
     types = {dtype: name for dtype, name in TYPES.items() if dtype.label not in device.refused}
     reals, integers = (FLOAT32, FLOAT64), (INT32, UINT32, INT64, UINT64)
     return Wgsl(

@@ -182,7 +182,7 @@ class StandardWgsl(Wgsl):
 
 
 def standard_wgsl(device: Device) -> StandardWgsl:
-    """It has no float64, whose helpers work on its bits as a uint64."""
+    """The dialect for a device without int64. It has no float64, whose helpers need a uint64."""
     native = wgsl(device)
     types = {dtype: name for dtype, name in native.types.items() if dtype.bits < 64}
     changes = {

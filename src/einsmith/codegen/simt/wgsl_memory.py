@@ -1,6 +1,6 @@
-"""Tensors in WGSL, which has no type under 32 bits, and atomics only on arrays declared for them.
+"""Storage buffers in WGSL, which has no type under 32 bits, and atomics only on atomic types.
 
-A tensor that cannot be a plain array is reached through small functions, written here.
+A tensor that cannot be a plain array is accessed through small functions, generated here.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ PAIR = "vec2<u32>"
 """A 64-bit integer in standard WGSL, as its low and high words."""
 
 ACCESSES = ("load", "store", "write", "add", "max", "min")
-"""`write` is a store where threads may meet."""
+"""`write` is a store that may race with others to the same element."""
 
 _SWAP = """var seen = atomicLoad(&{word});
 loop {{
@@ -41,7 +41,7 @@ def accessor(access: str, buffer: BufferParameter) -> str:
 
 @dataclass(frozen=True)
 class StorageBinding:
-    """One tensor, and all the ways in which a kernel reaches it."""
+    """A tensor's storage buffer, and the accessor functions that a kernel needs for it."""
 
     buffer: BufferParameter
     held: str
@@ -141,7 +141,7 @@ class StorageBinding:
 
 
 def is_nan(text: str, dtype: DType) -> str:
-    """By its bits, since a WGSL compiler may take it that no float is NaN."""
+    """Tests the bits, since a WGSL compiler may assume that no float is NaN."""
     if dtype is FLOAT32:
         return f"((bitcast<u32>({text}) << 1u) > 0xff000000u)"
     return f"((bitcast<u64>({text}) << 1u) > 0xffe0000000000000lu)"
