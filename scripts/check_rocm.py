@@ -1,10 +1,15 @@
 """Builds the small form of every suite program for AMD GPUs, in HIP and in Triton.
 
-python -m scripts.check_rocm [ARCH...]
+    python -m scripts.check_rocm [ARCH...]
+    ROCM_PATH=FOLDER python -m scripts.check_rocm --hiprtc [ARCH...]
+
+The second builds the HIP alone, and fails unless hipRTC is what builds it. FOLDER holds ROCm, or
+conda-forge's hip-runtime-amd.
 """
 
 from __future__ import annotations
 
+import argparse
 import sys
 from itertools import product
 
@@ -12,8 +17,9 @@ import einsmith as es
 from benchmarks.row import make_op
 from benchmarks.suite import workloads
 from benchmarks.suite.workload import Workload
+from einsmith.backends.rocm.build import HipRtc, hip_compiler
 
-_MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx1031": 0x37, "gfx1100": 0x41}
+_MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx1031": 0x37, "gfx1100": 0x41, "gfx1201": 0x4E}
 """LLVM's number for each, which is the low byte of a code object's flags."""
 _AMDGPU = 224
 
@@ -29,9 +35,22 @@ def code_objects(row: Workload, arch: str, provider: str) -> list[bytes]:
     return [binary.code for _, binary in artifact.kernels]
 
 
-def main(architectures: list[str]) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architectures", nargs="*", help=", ".join(_MACHINES))
+    parser.add_argument("--hiprtc", action="store_true")
+    options = parser.parse_args()
+    architectures = options.architectures or list(_MACHINES)
+    for arch in architectures:
+        if arch not in _MACHINES:
+            parser.error(f"choose from {', '.join(_MACHINES)}, not {arch}")
+        compiler = hip_compiler(arch)
+        if options.hiprtc and not isinstance(compiler, HipRtc):
+            parser.error(f"no hipRTC was found for {arch}; name its folder in ROCM_PATH")
+        print(f"HIP for {arch} is built by {compiler.path}")
+    providers = ("native",) if options.hiprtc else ("native", "triton")
     rows, failures = workloads("small", "float16"), 0
-    for arch, provider in product(architectures or _MACHINES, ("native", "triton")):
+    for arch, provider in product(architectures, providers):
         built = 0
         for row in rows:
             try:
@@ -44,4 +63,4 @@ def main(architectures: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -1,5 +1,6 @@
 """Code objects for AMD GPUs. `python -m scripts.check_rocm` builds many more."""
 
+import re
 import sys
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 import einsmith as es
 from benchmarks.suite import select, workloads
+from einsmith.backends.cuda.build import TritonBuilder
 from einsmith.backends.registry import device_for
 from einsmith.backends.rocm.build import HipBuilder
 from einsmith.codegen.resources import ResourceError
@@ -58,3 +60,22 @@ def test_a_compiler_that_is_absent_is_named(monkeypatch):
     monkeypatch.setenv("EINSMITH_HIP_CLANG", f"{sys.executable}.absent")
     with pytest.raises(es.TargetError, match="from EINSMITH_HIP_CLANG, is not a program"):
         HipBuilder().toolchain(device_for("rocm:gfx942"))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "instruction"),
+    [
+        ("gfx942", "float8_e4m3fnuz", r"v_mfma_f32_\w+_fp8_fp8"),
+        ("gfx942", "float8_e5m2fnuz", r"v_mfma_f32_\w+_bf8_bf8"),
+        ("gfx942", "float8_e4m3fn", r"v_mfma_f32_\w+_f16"),  # which it has no instruction for
+        ("gfx950", "float8_e4m3fn", r"v_mfma_\w+_(fp8_fp8|f8f6f4)"),
+        ("gfx1100", "int8", "v_wmma_i32_16x16x16_iu8"),
+        ("gfx1201", "int8", "v_wmma_i32_16x16x16_iu8"),
+    ],
+)
+def test_a_product_of_bytes_reaches_the_matrix_unit(arch, dtype, instruction):
+    wide = "int32" if dtype == "int8" else "float32"
+    text = f"c[M, N] +=! a[M, K].cast(`{wide}`) * b[N, K].cast(`{wide}`)"
+    variant = es.op(text, target=f"rocm:{arch}")._variant(*[es.Spec(dtype, (128, 128))] * 2)
+    (source,) = variant.plan[1].launches
+    assert re.search(instruction, TritonBuilder().assembly(source, device_for(f"rocm:{arch}")))

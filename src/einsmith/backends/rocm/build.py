@@ -37,7 +37,7 @@ _NEEDS = {"gfx95": (7, 20), "gfx12": (6, 19)}
 
 
 @dataclass(frozen=True)
-class _Rtc:
+class HipRtc:
     path: str
 
     def compile(self, text: str, arch: str, failure: str) -> bytes:
@@ -49,7 +49,7 @@ class _Rtc:
 
 
 @dataclass(frozen=True)
-class _Clang:
+class HipClang:
     path: str
 
     def compile(self, text: str, arch: str, failure: str) -> bytes:
@@ -94,23 +94,23 @@ class HipBuilder:
         return Binary(code, launch | used)
 
 
-def hip_compiler(arch: str) -> _Rtc | _Clang:
+def hip_compiler(arch: str) -> HipRtc | HipClang:
     chosen = settings.hip_compiler()
     if chosen is None:
         return _found(arch, settings.rocm_folders())
     command = [zig] if chosen == "zig" and (zig := zig_program()) else find_command(chosen)
     if command is None or len(command) > 1:
         raise TargetError(f"{chosen!r}, from EINSMITH_HIP_CLANG, is not a program")
-    return _Clang(command[0])
+    return HipClang(command[0])
 
 
 @cache
-def _found(arch: str, _folders: tuple[str, ...]) -> _Rtc | _Clang:
+def _found(arch: str, _folders: tuple[str, ...]) -> HipRtc | HipClang:
     """`_folders` only keys the cache: the search reads them from the settings."""
     rtc, clang = _NEEDS.get(arch[:5], (6, _OLDEST_CLANG))
     for path in find_libraries("hiprtc"):
         if (version_of(path) or (6,))[0] >= rtc:
-            return _Rtc(path)
+            return HipRtc(path)
     candidates = rocm_clangs()
     candidates += [
         shutil.which(f"clang-{version}") or ""
@@ -118,7 +118,7 @@ def _found(arch: str, _folders: tuple[str, ...]) -> _Rtc | _Clang:
         if shutil.which(f"ld.lld-{version}")
     ]
     if program := next(filter(None, [*candidates, zig_program()]), None):
-        return _Clang(program)
+        return HipClang(program)
     raise TargetError(
         f"HIP source for {arch} needs a compiler: run `pip install ziglang`, or install ROCm"
         f" {rtc} or later, or clang-{clang} or later with its lld"
