@@ -2,6 +2,8 @@
 
 #include <hip/hip_runtime.h>
 
+#include <type_traits>
+
 #include "ck_tile/core.hpp"
 #include "ck_tile/host/kernel_launch.hpp"
 #include "ck_tile/ops/epilogue.hpp"
@@ -13,32 +15,75 @@ using Col = tensor_layout::gemm::ColumnMajor;
 using F16 = half_t;
 using BF16 = bf16_t;
 
+/* CK-Tile's releases differ in their templates' trailing values. Each form is asked for in turn. */
+template <class T, class C, auto... Values>
+concept HasEpilogue = requires {
+  typename CShuffleEpilogueProblem<T, T, tuple<>, float, T, tuple<>, C, element_wise::PassThrough,
+                                   Values...>;
+};
+
+template <class T, class C, auto... Values>
+using Epilogue = CShuffleEpilogue<CShuffleEpilogueProblem<T, T, tuple<>, float, T, tuple<>, C,
+                                                          element_wise::PassThrough, Values...>>;
+
+template <class T, class Shape, class Traits, auto... Values>
+concept HasPipeline =
+    requires { typename UniversalGemmPipelineProblem<T, T, float, Shape, Traits, Values...>; };
+
+template <class T, class Shape, class Traits, auto... Values>
+using Pipeline =
+    GemmPipelineAgBgCrCompV3<UniversalGemmPipelineProblem<T, T, float, Shape, Traits, Values...>>;
+
+constexpr int threads = 4 * 64;
+
+/* The oldest form starts with the block's size, and all but the newest end with how C is stored. */
+template <class T, class C, auto... Sizes>
+static auto epilogue_of() {
+  constexpr auto set = memory_operation_enum::set;
+  if constexpr (HasEpilogue<T, C, threads, Sizes..., false, set>)
+    return std::type_identity<Epilogue<T, C, threads, Sizes..., false, set>>{};
+  else if constexpr (HasEpilogue<T, C, Sizes..., false, set>)
+    return std::type_identity<Epilogue<T, C, Sizes..., false, set>>{};
+  else
+    return std::type_identity<Epilogue<T, C, Sizes..., false>>{};
+}
+
+template <class Kernel>
+static const char *launch(const GemmHostArgs &given, hipStream_t stream) {
+  const auto arguments = Kernel::MakeKernelArgs(given);
+  if (!Kernel::IsSupportedArgument(arguments)) return unsupported;
+  const dim3 grid = Kernel::GridSize(given.M, given.N, 1), block = Kernel::BlockSize();
+  if constexpr (requires { make_kernel<threads, 1>(Kernel{}, grid, block, 0, arguments); })
+    launch_kernel({stream}, make_kernel<threads, 1>(Kernel{}, grid, block, 0, arguments));
+  else
+    launch_kernel({stream}, make_kernel<1>(Kernel{}, grid, block, 0, arguments));
+  return nullptr;
+}
+
 template <class T, class A, class B, class C, int M, int N, int K, bool PadM, bool PadN, bool PadK>
 static const char *run(const GemmHostArgs &given, hipStream_t stream) {
   using Shape = TileGemmShape<sequence<M, N, K>, sequence<2, 2, 1>, sequence<32, 32, 16>>;
   using Partitioner = GemmSpatiallyLocalTilePartitioner<Shape, 8, 4>;
-  using Plain = TileGemmTraits<PadM, PadN, PadK, A, B, C>;
   using Traits = TileGemmUniversalTraits<PadM, PadN, PadK, false, A, B, C>;
-  using Loop = BaseGemmPipelineAgBgCrCompV3<GemmPipelineProblem<T, T, float, Shape, Plain>>;
+  using Ending = typename decltype(epilogue_of<T, C, M, N, 2, 2, 32, 32, 16>())::type;
+  constexpr auto scheduler = GemmPipelineScheduler::Intrawave;
 
-  const char *failure = nullptr;
-  const auto launch = [&](auto has_hot_loop, auto tail) {
-    using Problem = UniversalGemmPipelineProblem<T, T, float, Shape, Traits,
-                                                 GemmPipelineScheduler::Intrawave,
-                                                 has_hot_loop.value, tail.value>;
-    using Epilogue = CShuffleEpilogue<CShuffleEpilogueProblem<
-        T, T, tuple<>, float, T, tuple<>, C, element_wise::PassThrough, Problem::kBlockSize, M, N, 2,
-        2, 32, 32, 16, Problem::TransposeC, memory_operation_enum::set>>;
-    using Kernel = GemmKernel<Partitioner, GemmPipelineAgBgCrCompV3<Problem>, Epilogue>;
-    const auto arguments = Kernel::MakeKernelArgs(given);
-    constexpr dim3 block = Kernel::BlockSize();
-    const dim3 grid = Kernel::GridSize(given.M, given.N, 1);
-    if (!Kernel::IsSupportedArgument(arguments)) failure = unsupported;
-    else launch_kernel({stream}, make_kernel<block.x, 1>(Kernel{}, grid, block, 0, arguments));
-  };
-  const index_t turns = Partitioner::GetLoopNum(given.K);
-  Loop::TailHandler(launch, Loop::BlockHasHotloop(turns), Loop::GetBlockLoopTailNum(turns));
-  return failure;
+  /* An older pipeline is built for each way that its loop can end. A newer one chooses as it runs. */
+  if constexpr (HasPipeline<T, Shape, Traits, scheduler, true, TailNumber::Full>) {
+    using Plain = TileGemmTraits<PadM, PadN, PadK, A, B, C>;
+    using Loop = BaseGemmPipelineAgBgCrCompV3<GemmPipelineProblem<T, T, float, Shape, Plain>>;
+    const char *failure = nullptr;
+    const auto start = [&](auto has_hot_loop, auto tail) {
+      using Body = Pipeline<T, Shape, Traits, scheduler, has_hot_loop.value, tail.value>;
+      failure = launch<GemmKernel<Partitioner, Body, Ending>>(given, stream);
+    };
+    const index_t turns = Partitioner::GetLoopNum(given.K);
+    Loop::TailHandler(start, Loop::BlockHasHotloop(turns), Loop::GetBlockLoopTailNum(turns));
+    return failure;
+  } else {
+    using Body = Pipeline<T, Shape, Traits, scheduler>;
+    return launch<GemmKernel<Partitioner, Body, Ending>>(given, stream);
+  }
 }
 
 ES_CALL {
