@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-full lint bench dev
+.PHONY: demo test test-slow test-full check-triton lint bench dev
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,10 @@ test-slow: dev
 
 test-full: dev
 	$(PYTEST) --full $(TESTS)
+
+check-triton: dev
+	$(BIN)/python -m scripts.check_triton mm_square attention_causal --series oldest newest \
+		--targets cuda:sm_90 rocm:gfx942
 
 lint: dev
 	$(BIN)/ruff check .

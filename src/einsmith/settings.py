@@ -90,6 +90,11 @@ def rocm_folders() -> tuple[str, ...]:
     return tuple(filter(None, map(os.environ.get, ("ROCM_PATH", "ROCM_HOME", "HIP_PATH"))))
 
 
+def triton_tool(name: str) -> str:
+    """The program that the user gave Triton in place of its own, such as ptxas; or nothing."""
+    return os.environ.get(f"TRITON_{name.upper().replace('-', '_')}_PATH", "")
+
+
 def hip_compiler() -> str | None:
     """The clang that builds HIP source, where the user chose one."""
     return os.environ.get("EINSMITH_HIP_CLANG") or None

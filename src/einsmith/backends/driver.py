@@ -23,6 +23,10 @@ class CompilerCrash(TargetError):
     """Another project's compiler failed on one of our kernels, as Triton does on some tiles."""
 
 
+class LoadError(TargetError):
+    """The device's driver refused a binary, as it does one from a compiler that is too new."""
+
+
 @dataclass(frozen=True)
 class Binary:
     code: bytes

@@ -12,14 +12,16 @@ from typing import Annotated, Any
 import typer
 
 import einsmith as es
-from einsmith.backends.registry import device_for, target_names
+from einsmith.backends.registry import backend_named, device_for, target_names
 from einsmith.cli.cache import describe_store
 from einsmith.cli.job import make_job
 from einsmith.cli.options import AsJson, JobOptions
 from einsmith.cli.speed import Speed, speed_of
 from einsmith.cli.wsl import wsl_routes
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import instructions_for
 
-_PACKAGES = {
+_USES = {
     "numpy": "",
     "torch": "tensors and the aten provider",
     "triton": "the fastest GPU kernels",
@@ -42,7 +44,13 @@ def doctor(
 ) -> None:
     """Say which targets work here, and how to install what is missing."""
     versions = {"einsmith": es.__version__, "python": platform.python_version()}
-    packages = versions | {name: _version(name) for name in _PACKAGES}
+    packages: dict[str, str | None] = {**versions}
+    missing = {}
+    for name, use in _USES.items():
+        try:
+            packages[name] = _version(name)
+        except es.TargetError as error:
+            packages[name], missing[name] = None, f"for {use}: {error}"
     targets = {name: _examine(name, quick) for name in target_names()}
     targets |= {name: _examine_offline(name) for name in _OFFLINE}
     compilers, routes = _compilers(), wsl_routes(platform.release(), Path("/"))
@@ -50,9 +58,6 @@ def doctor(
         found = {"versions": packages, "compilers": compilers, "store": describe_store()}
         print(json.dumps(found | {"targets": targets} | ({"wsl": routes} if routes else {})))
     else:
-        missing = {
-            name: f"missing; for {use}: pip install {name}" for name, use in _PACKAGES.items()
-        }
         sections = [
             {name: version or missing[name] for name, version in packages.items()},
             {f"{name} compiler": text for name, text in compilers.items()},
@@ -66,11 +71,41 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _version(package: str) -> str | None:
+def _version(package: str) -> str:
+    """Of the copy that would be used. A `TargetError` says how to install one that would serve."""
+    from einsmith.backends.cuda.nvrtc import nvrtc_for
+    from einsmith.backends.cuda.triton_package import installed_triton
+
+    if package == "triton":
+        return installed_triton().version
+    if package == "nvidia-cuda-nvrtc":
+        try:
+            device = device_for("cuda")
+        except es.TargetError:
+            device = device_for("cuda:sm_90")
+        return nvrtc_for(device).version
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return None
+        raise es.TargetError(f"it is missing; install it with: pip install {package}") from None
+
+
+def _warnings(device: Device) -> list[str]:
+    """What the device's kernels lose for want of a tool."""
+    from einsmith.backends.cuda.triton_package import TESTED_SERIES, installed_triton
+    from einsmith.compiler.missing_tools import matrix_unit_loss, missing_tools
+
+    emitters = backend_named(device.target).families(device)
+    missing, found = missing_tools(emitters, device), []
+    has_unit = any(each.is_matrix_unit for each in instructions_for(device))
+    if has_unit and (loss := matrix_unit_loss(missing, device)):
+        found.append(loss)
+    specialists = {why for emitter, why in missing.items() if not emitter.is_general}
+    found += [f"the specialised kernels for {device.arch} are left out: {w}" for w in specialists]
+    uses_triton = any(each.language == "triton" and each not in missing for each in emitters)
+    if uses_triton and installed_triton().series not in TESTED_SERIES:
+        found.append(f"Triton {installed_triton().version} is newer than those that were tested")
+    return found
 
 
 def _compilers() -> dict[str, str]:
@@ -102,6 +137,7 @@ def _examine(target: str, quick: bool) -> dict[str, Any]:
             "device": device.name,
             "arch": device.arch,
             "units": device.units,
+            "warnings": _warnings(device),
         }
         count = min(2**10 if quick else 2**26, device.max_buffer_bytes // 8 or 2**26)
         copy = _speed(target, _INCREMENT, f"x=float32[{count}]")
@@ -122,14 +158,17 @@ def _examine_offline(target: str) -> dict[str, Any]:
         _ = es.op(_INCREMENT, target=target)._variant(es.Spec("float32", (1024,))).artifact
     except es.Error as error:
         return {"status": "source only", "reason": str(error)}
-    return {"status": "builds", "reason": "kernels can be built for it without the device"}
+    reason = "kernels can be built for it without the device"
+    return {"status": "builds", "reason": reason, "warnings": _warnings(device_for(target))}
 
 
 def _describe(facts: dict[str, Any]) -> str:
     if "reason" in facts:
-        return f"{facts['status']}: {facts['reason']}"
-    text = f"runs: {facts['device']} ({facts['arch']}, {facts['units']} units)"
+        lines = [f"{facts['status']}: {facts['reason']}"]
+    else:
+        lines = [f"runs: {facts['device']} ({facts['arch']}, {facts['units']} units)"]
     if "gbps" in facts:
-        text += f"\n{'':{_COLUMN}}measured, untuned: {facts['gbps']:,.1f} GB/s,"
-        text += f" {facts['gflops']:,.0f} GFLOP/s in {facts['dtype']}"
-    return text
+        rates = f"{facts['gbps']:,.1f} GB/s, {facts['gflops']:,.0f} GFLOP/s in {facts['dtype']}"
+        lines.append(f"measured, untuned: {rates}")
+    lines += [f"warning: {warning}" for warning in facts.get("warnings", ())]
+    return f"\n{'':{_COLUMN}}".join(lines)

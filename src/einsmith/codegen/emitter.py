@@ -116,10 +116,15 @@ class Spaces:
         return [replace(each, emitter=schedule.emitter) for each in near]
 
 
-def _has_only_vector_products(group: Group, device: Device) -> bool:
+def on_matrix_unit(group: Group, device: Device) -> list[bool]:
+    """For each of the group's products, whether a matrix unit can take it."""
     found = chain(group) if group.kind == "chain" else contraction(group)
     choices = (usable(product, device, group.tf32) for product in found.products) if found else ()
-    return bool(found) and not any(own and own[0][0].is_matrix_unit for own in choices)
+    return [bool(own) and own[0][0].is_matrix_unit for own in choices]
+
+
+def _has_only_vector_products(group: Group, device: Device) -> bool:
+    return set(on_matrix_unit(group, device)) == {False}
 
 
 def emitter_named(name: str, emitters: dict[str, Emitter]) -> Emitter:

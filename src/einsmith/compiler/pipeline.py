@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -16,8 +15,9 @@ from einsmith.codegen.standalone import narrowed
 from einsmith.compiler.config import IGNORABLE, Config
 from einsmith.compiler.dumps import dump_stages
 from einsmith.compiler.explain import describe
+from einsmith.compiler.missing_tools import missing_tools, warn_if_matrix_unit_is_lost
 from einsmith.devices.device import Device
-from einsmith.errors import ProgramError, TargetError
+from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
 from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
@@ -43,19 +43,16 @@ class Move:
     schedule: Schedule | None = None
 
 
-def _emitters(device: Device, providers: Sequence[str]) -> list[Emitter]:
-    """Those that are allowed and can be built. With none, a build says what to install."""
-    backend = backend_named(device.target)
-    known, builders = narrowed(backend.families(device), providers), backend.builders(device)
+def _emitters(device: Device, providers: Sequence[str]) -> tuple[list[Emitter], dict[Emitter, str]]:
+    """Those that are allowed and can be built, and why the others that are allowed cannot.
 
-    def is_built(emitter: Emitter) -> bool:
-        with suppress(TargetError):
-            return bool(builders[emitter.language].toolchain(device))
-        return False
-
+    Where no general one can, all are kept, and a build says what to install.
+    """
+    known = narrowed(backend_named(device.target).families(device), providers)
     allowed = [emitter for emitter in known if any(map(emitter.answers_to, providers))] or [*known]
-    built = list(filter(is_built, allowed)) if len(allowed) > 1 else allowed
-    return built if any(emitter.is_general for emitter in built) else allowed
+    missing = missing_tools(allowed, device) if len(allowed) > 1 else {}
+    built = [emitter for emitter in allowed if emitter not in missing]
+    return (built, missing) if any(emitter.is_general for emitter in built) else (allowed, {})
 
 
 class Compiler:
@@ -63,7 +60,8 @@ class Compiler:
         self, program: Program, device: Device, providers: Sequence[str] = (GENERATED,)
     ) -> None:
         self.program, self.device = program, device
-        self.emitters = {emitter.name: emitter for emitter in _emitters(device, providers)}
+        emitters, self._missing = _emitters(device, providers)
+        self.emitters = {emitter.name: emitter for emitter in emitters}
         self._plans: dict[str, Plan] = {}
         self._spaces: dict[Group, Spaces] = {}
         self._kernels: dict[tuple[str, Group, Schedule], list[Kernel]] = {}
@@ -77,7 +75,17 @@ class Compiler:
         source_module = SourceModule(self.program, tuple(sources))
         if settings.debug_dir():
             dump_stages(source_module, self.device, self.plan(config.fusion), config, kernels)
+        self.warn_of_missing_tools(config)
         return source_module
+
+    def warn_of_missing_tools(self, config: Config | None = None) -> None:
+        """For `config`, or else the default."""
+
+        def chosen() -> Iterator[tuple[Group, Emitter]]:
+            for group, schedule in self._pairs(config or self.default()):
+                yield group, self.emitter(schedule)
+
+        warn_if_matrix_unit_is_lost(self._missing, self.device, chosen())
 
     def emitter(self, schedule: Schedule) -> Emitter:
         return emitter_named(schedule.emitter, self.emitters)
@@ -132,11 +140,14 @@ class Compiler:
     def default(self, fusion: str = FUSION_LEVELS[0]) -> Config:
         return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
 
-    def last_resort(self) -> Config | None:
-        """A config without the leading emitter, where the device has another general one."""
+    def last_resorts(self) -> Iterator[Config]:
+        """Configs for when one compiler fails: the leading emitter's alone, then one without it."""
         fusion = FUSION_LEVELS[0]
-        others = [self.space(group).lone_outsider() for group in self.plan(fusion).groups]
-        return Config(fusion, tuple(filter(None, others))) if all(others) else None
+        spaces = [self.space(group) for group in self.plan(fusion).groups]
+        if (general := Config(fusion, tuple(s.general[0] for s in spaces))) != self.default():
+            yield general
+        if all(others := [space.lone_outsider() for space in spaces]):
+            yield Config(fusion, tuple(filter(None, others)))
 
     def estimate(self, config: Config) -> float:
         return sum(self.space(group).estimate(schedule) for group, schedule in self._pairs(config))

@@ -41,6 +41,8 @@ class Device:
     """The tensors that one kernel may take, or 0 for any number."""
     max_buffer_bytes: int = 0
     """The bytes that one tensor may span, or 0 for all of memory."""
+    cuda_major: int = 0
+    """The CUDA release of an NVIDIA GPU's driver, such as 12, or 0 where that is unknown."""
 
     @property
     def is_gpu(self) -> bool:

@@ -47,7 +47,7 @@ class GeneratedProvider(Provider[Config]):
         """The default's nearest rivals, and then another emitter's."""
         compiler = self.compiler
         near = (compiler.apply(default, move) for move in compiler.ranked(default))
-        return filter(None, (*islice(near, _MOST_RIVALS), compiler.last_resort()))
+        return filter(None, (*islice(near, _MOST_RIVALS), *compiler.last_resorts()))
 
     def estimate(self, config: Config) -> float:
         return self.compiler.estimate(config)

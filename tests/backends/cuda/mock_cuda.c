@@ -1,6 +1,8 @@
 /* A stand-in for libcuda, compiled against NVIDIA's own header. It keeps the rules that cuda.h
  * states, uses host memory for the device's, and hands each launch to a hook. */
+#define _GNU_SOURCE
 #include <cuda.h>
+#include <elf.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,7 +32,7 @@ static __thread CUstreamCaptureMode thread_mode;
 static int global_captures;
 static double now;
 
-int mock_major = 9, mock_minor = 0, mock_init_status, mock_launch_status;
+int mock_version = 13000, mock_major = 9, mock_minor = 0, mock_init_status, mock_launch_status;
 int mock_modules, mock_encodings, mock_allocations, mock_objects, mock_captured;
 double mock_kernel_seconds = 3e-6, mock_gap_seconds = 5e-6;
 int (*mock_on_load)(const void *image, const char *name);
@@ -52,6 +54,7 @@ static void *aligned(size_t size) {
 }
 
 CUresult cuInit(unsigned flags) { REQUIRE(!flags); return mock_init_status; }
+CUresult cuDriverGetVersion(int *version) { *version = mock_version; return 0; }
 CUresult cuGetErrorName(CUresult error, const char **text) {
     *text = error == CUDA_ERROR_NO_DEVICE ? "CUDA_ERROR_NO_DEVICE"
           : error == CUDA_ERROR_INVALID_VALUE ? "CUDA_ERROR_INVALID_VALUE" : NULL;
@@ -103,10 +106,18 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     return 0;
 }
 
+/* The CUDA release that built a cubin, from its note; 0 for the older form, which has none. */
+static int built_by(const Elf64_Ehdr *image) {
+    static const char note[] = "Cuda compilation tools, release ";
+    const char *found = memmem(image, image->e_shoff, note, sizeof note - 1);
+    return found ? atoi(found + sizeof note - 1) : 0;
+}
+
 static __thread const void *last_image;
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     UNSAFE_IN_CAPTURE();
     if (memcmp(image, "\177ELF", 4)) return CUDA_ERROR_INVALID_IMAGE;
+    if (built_by(image) > mock_version / 1000) return CUDA_ERROR_INVALID_IMAGE;
     *module = calloc(1, sizeof **module);
     (*module)->context = stack[depth];
     last_image = image;

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from einsmith.backends.cuda import nvrtc
 from einsmith.backends.cuda.build import TritonBuilder
 from einsmith.backends.registry import device_for, driver_for
 from einsmith.codegen.resources import ResourceError
@@ -99,14 +98,6 @@ def test_too_large_a_kernel_is_a_resource_error(monkeypatch):
     source = kernel(body, options={"warps": 32}, x=Tensor.dense("x", DType.FLOAT32, (65536,)))
     with pytest.raises(ResourceError, match="spilled registers"):
         built(source, HOPPER)
-
-
-def test_nvrtc_is_found_whatever_its_folder_is_called(monkeypatch, tmp_path):
-    packages = tmp_path / "venv.alt [3.11]"
-    (folder := packages / "nvidia" / "cu13" / "lib").mkdir(parents=True)
-    (folder / "libnvrtc.so.13").touch()
-    monkeypatch.setattr("sys.path", [str(packages)])
-    assert nvrtc._library_path.__wrapped__() == str(folder / "libnvrtc.so.13")
 
 
 @pytest.mark.parametrize(

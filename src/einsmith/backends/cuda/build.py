@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
-import importlib.util
 import json
 import re
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from einsmith.backends.cuda.hazards import mended
+from einsmith.backends.cuda.ptxas import assemble, ptxas_for
 from einsmith.backends.cuda.resources import (
     largest,
     launch_facts,
-    machine_name,
-    refusal,
     register_facts,
     used_registers,
 )
 from einsmith.backends.cuda.signature import parameter_sizes
+from einsmith.backends.cuda.triton_package import installed_triton
 from einsmith.backends.driver import Binary, CompilerCrash
-from einsmith.backends.tools import build_folder
 from einsmith.codegen.resources import require, threads_of
 from einsmith.codegen.source import Descriptor, Source
 from einsmith.devices.device import Device
@@ -32,8 +27,6 @@ from einsmith.errors import Error, TargetError
 if TYPE_CHECKING:
     from einsmith.backends.cuda.stages import TritonCompilation
 
-_SERIES = "3.6"
-_INSTALL = f"install it with: pip install 'triton=={_SERIES}.*'"
 _REVISION = 3
 """Raised whenever the same source would give another binary or other facts."""
 
@@ -51,17 +44,23 @@ class TritonBuilder:
     """Its facts are those of `launch_facts` and `register_facts`."""
 
     def toolchain(self, device: Device) -> str:
-        return _toolchain(device, "binary")
+        assembler = f"ptxas {ptxas_for(device).version}" if device.target == "cuda" else "binary"
+        return _toolchain(device, assembler)
 
     def build(self, source: Source, device: Device) -> Binary:
+        return self.compile(source, device)[0]
+
+    def compile(self, source: Source, device: Device) -> tuple[Binary, str]:
+        """The binary, and the PTX or AMDGCN text as Triton wrote it."""
         with _compiling(source, device) as pipeline:
             pipeline.advance("llir")
             needs = _needs(pipeline.metadata, source, device)
             if device.target == "cuda":
-                ptx = mended(pipeline.advance("ptx"))
-                _check_parameters(ptx, source)
-                code, log = _assemble(ptx, device)
-                used = used_registers(log, source, device)
+                assembly = pipeline.advance("ptx")
+                _check_parameters(assembly, source)
+                ptxas = ptxas_for(device)
+                code, log = assemble(mended(assembly), ptxas, device)
+                used = used_registers(log, source, device) | ptxas.facts
             else:
                 assembly = pipeline.advance("amdgcn")
                 registers = largest(r"\.vgpr_count:\s+(\d+)", assembly)
@@ -69,7 +68,7 @@ class TritonBuilder:
                 used = register_facts(source, device, registers, spills)
                 code = pipeline.advance("hsaco")
         entry = pipeline.metadata["name"]  # which Triton reads from the assembly
-        return Binary(code, launch_facts(source, device, entry=entry, **needs) | used)
+        return Binary(code, launch_facts(source, device, entry=entry, **needs) | used), assembly
 
     def assembly(self, source: Source, device: Device) -> str:
         """The kernel as PTX or AMDGCN text."""
@@ -90,29 +89,15 @@ class IrBuilder:
             return Binary(pipeline.advance("ttir").str_nodebug().encode(), {})
 
 
-@cache
-def triton_version() -> str:
-    """Read from the package's text, since a stored binary must load without importing Triton."""
-    spec = importlib.util.find_spec("triton")
-    if spec is None or spec.origin is None:
-        raise TargetError(f"GPU kernels are built by Triton, which is missing; {_INSTALL}")
-    text = Path(spec.origin).read_text(encoding="utf-8")
-    found = re.search(r"""^__version__ = ["']([^"']+)""", text, re.MULTILINE)
-    version = found[1] if found else "an unknown version"
-    if not version.startswith(f"{_SERIES}."):
-        raise TargetError(f"GPU kernels need Triton {_SERIES}, not {version}; {_INSTALL}")
-    return version
-
-
 def _toolchain(device: Device, product: str) -> str:
     limits = device.local_bytes, device.max_threads, device.features, device.types
     settings = json.dumps([_REVISION, _OPTIONS, limits])
-    return f"triton {triton_version()} {device.arch} {product} {settings}"
+    return f"triton {installed_triton().version} {device.arch} {product} {settings}"
 
 
 @contextmanager
 def _compiling(source: Source, device: Device) -> Iterator[TritonCompilation]:
-    triton_version()
+    installed_triton()
     threads_of(source, device)
     if "tma" not in device.features and any(isinstance(a, Descriptor) for a in source.arguments):
         raise TargetError(f"{source.name} uses tensor descriptors, which {device.arch} lacks")
@@ -165,18 +150,3 @@ def _check_parameters(ptx: str, source: Source) -> None:
     sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
     if sizes != (expected := parameter_sizes(source.arguments)):
         raise TargetError(f"{source.name} takes parameters of {sizes} bytes, not {expected}")
-
-
-def _assemble(ptx: str, device: Device) -> tuple[bytes, str]:
-    """The cubin, and the assembler's log, which Triton would discard."""
-    from einsmith.backends.cuda.stages import ptxas_path
-
-    ptxas, machine = ptxas_path(device), machine_name(device)
-    with build_folder({"kernel.ptx": ptx}) as folder:
-        text, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        flags = ["-v", "--fmad=false", f"--gpu-name={machine}", str(text), "-o", str(cubin)]
-        done = subprocess.run([ptxas, *flags], capture_output=True, text=True)
-        log = done.stderr.strip()
-        if done.returncode:
-            raise refusal(f"ptxas failed for {machine}", log)
-        return cubin.read_bytes(), log

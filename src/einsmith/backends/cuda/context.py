@@ -71,4 +71,5 @@ class CudaContext:
             bandwidth=profile.bandwidth if known else sustained_bandwidth(rate),
             local_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cache_bytes=self._attribute("L2_CACHE_SIZE"),
+            cuda_major=self.library.number("cuDriverGetVersion") // 1000,
         )

@@ -11,10 +11,11 @@ from einsmith.backends.cuda.context import CudaContext
 from einsmith.backends.cuda.launch import LinkedKernels, LoadedKernel
 from einsmith.backends.cuda.library import Constant, SharedLibrary
 from einsmith.backends.cuda.memory import DeviceMemory, SharedPool
-from einsmith.backends.driver import Binary, Linked, Memory
+from einsmith.backends.driver import Binary, Linked, LoadError, Memory
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
+from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
 
 _DEFAULT_SHARED = 48 * 1024
@@ -77,8 +78,7 @@ class CudaDriver:
     def _load(self, binary: Binary) -> int:
         entry, shared = binary.facts["entry"], binary.facts["shared"]
         with self._context.current() as cuda:
-            module = cuda.handle("cuModuleLoadData", binary.code)
-            function = cuda.handle("cuModuleGetFunction", module, entry.encode())
+            function = self._load_module(cuda, binary)
             attribute = Constant.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
             static = cuda.number("cuFuncGetAttribute", attribute, function)
             available = self.device.local_bytes - static
@@ -92,3 +92,16 @@ class CudaDriver:
                 cuda.call("cuFuncSetCacheConfig", function, Constant.CU_FUNC_CACHE_PREFER_SHARED)
                 cuda.call("cuFuncSetAttribute", function, attribute, available)
         return function
+
+    def _load_module(self, library: SharedLibrary, binary: Binary) -> int:
+        entry, ours = binary.facts["entry"], self.device.cuda_major
+        try:
+            module = library.handle("cuModuleLoadData", binary.code)
+            return library.handle("cuModuleGetFunction", module, entry.encode())
+        except ResourceError:
+            raise
+        except TargetError as error:
+            message = f"{self.device.name} could not load {entry}: {error}"
+            if (theirs := binary.facts.get("cuda_major", 0)) > ours:
+                message += f"; it was built by CUDA {theirs}, and the driver is for CUDA {ours}"
+            raise LoadError(message) from None

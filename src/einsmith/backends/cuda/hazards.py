@@ -1,4 +1,4 @@
-"""Mending PTX that Triton 3.6 writes for Hopper, and that would give wrong results."""
+"""Mending PTX that Triton 3.6 to 3.9 write for Hopper, and that would give wrong results."""
 
 from __future__ import annotations
 
@@ -8,10 +8,6 @@ _BLOCK = re.compile(r"^(?=\$L__BB\w+:|// %bb\.)", re.MULTILINE)
 _FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
 _WAIT = re.compile(r"wgmma\.wait_group\.sync\.aligned (\d+)")
 _PACKED = re.compile(r"\b(add|sub|min|max)\.([su]16)x2\s+([^,;]+),\s*([^,;]+),\s*([^,;]+);")
-
-
-def mended(ptx: str) -> str:
-    return without_packed_integers(without_operand_races(ptx))
 
 
 def without_packed_integers(ptx: str) -> str:
@@ -49,3 +45,12 @@ def _drained(block: str) -> str:
                 return f"{block[: waits[-1].start(1)]}0{block[waits[-1].end(1) :]}"
             return f"{block[:at]}\n\twgmma.wait_group.sync.aligned 0;{block[at:]}"
     return block
+
+
+MENDS = (without_operand_races, without_packed_integers)
+
+
+def mended(ptx: str) -> str:
+    for mend in MENDS:
+        ptx = mend(ptx)
+    return ptx

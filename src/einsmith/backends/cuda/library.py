@@ -13,6 +13,7 @@ from einsmith.errors import TargetError
 
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (c_void_p,),
     "cuGetErrorName": (c_int, c_void_p),
     "cuGetErrorString": (c_int, c_void_p),
     "cuDeviceGetCount": (c_void_p,),

@@ -5,14 +5,21 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import re
 import sys
 from contextlib import suppress
 from functools import cache
 from glob import escape, glob
 from typing import Any
 
+from einsmith.backends.cuda.releases import (
+    OLDEST_MAJOR,
+    CudaCompiler,
+    choose,
+    first_release,
+    last_major,
+)
 from einsmith.backends.cuda.resources import (
-    capability,
     launch_facts,
     machine_name,
     refusal,
@@ -34,7 +41,7 @@ _OPTIONS = (
 )
 _FOLDERS = ("nvidia/cu1[2-9]/lib", "nvidia/cu1[2-9]/bin/*", "nvidia/cuda_nvrtc/[lb]i[bn]")
 _USUAL = ("/usr/local/cuda/lib64", "/usr/lib/*-linux-gnu")
-_PATTERN = "nvrtc64_*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
+_PATTERN = "nvrtc64_1[2-9]*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 """The driver's numbers for a swizzle by a box row's bytes, and for unsigned types by size."""
@@ -44,7 +51,7 @@ class NvrtcBuilder:
     """Its facts are those of Triton's builder."""
 
     def toolchain(self, device: Device) -> str:
-        path = _library_path()
+        path = nvrtc_for(device).path
         settings = json.dumps([_OPTIONS, device.local_bytes, device.max_threads])
         return f"{os.path.basename(path)} {os.path.getsize(path)} {device.arch} {settings}"
 
@@ -56,7 +63,7 @@ class NvrtcBuilder:
         launch = launch_facts(
             source, device, entry=source.name, threads=threads, shared=source.shared, maps=maps
         )
-        return Binary(code, launch | used_registers(log, source, device))
+        return Binary(code, launch | used_registers(log, source, device) | nvrtc_for(device).facts)
 
     def assembly(self, source: Source, device: Device) -> str:
         """The kernel as PTX."""
@@ -65,10 +72,9 @@ class NvrtcBuilder:
     def compile(self, source: Source, device: Device, product: str = "CUBIN") -> tuple[bytes, str]:
         """The product, and the compiler's log."""
         options = [*_OPTIONS, f"-arch={machine_name(device)}"]
-        made, log = compile_text(_library(), "nvrtc", source.text, options, product)
+        library = _library(nvrtc_for(device).path)
+        made, log = compile_text(library, "nvrtc", source.text, options, product)
         if made is None:
-            if "--gpu-architecture" in log and capability(device) < 75:
-                log += "; use NVRTC 12 (nvidia-cuda-nvrtc-cu12) in place of a later one"
             raise refusal(f"NVRTC could not build {source.name} for {device.arch}", log)
         return made, log
 
@@ -82,23 +88,43 @@ def _map_facts(descriptor: Descriptor) -> dict[str, Any]:
     }
 
 
+def nvrtc_for(device: Device) -> CudaCompiler:
+    """The newest that builds for the device, and whose cubins its driver loads."""
+    is_twelve = last_major(device) == OLDEST_MAJOR
+    package = "nvidia-cuda-nvrtc-cu12" if is_twelve else "nvidia-cuda-nvrtc"
+    if (first := first_release(device)) > (OLDEST_MAJOR, 0):
+        package = "'{}>={}.{}'".format(package, *first)
+    return choose("NVRTC", installed_nvrtcs(), device, f"install it with: pip install {package}")
+
+
 @cache
-def _library_path() -> str:
-    """Found without loading it, which a stored binary does not need."""
+def installed_nvrtcs() -> tuple[CudaCompiler, ...]:
+    """The newest first. None is loaded, which a stored binary does not need."""
     packaged = (os.path.join(escape(root), folder) for root in sys.path for folder in _FOLDERS)
+    found: dict[int, CudaCompiler] = {}
     for folder in (*packaged, *_USUAL, os.path.join(escape(sys.prefix), "lib")):
-        paths = glob(os.path.join(folder, _PATTERN))
-        if found := [path for path in paths if ".alt" not in os.path.basename(path)]:
-            return max(found)
-    raise TargetError(
-        "CUDA C is built by NVRTC, which is missing; install it with: pip install nvidia-cuda-nvrtc"
-    )
+        for path in glob(os.path.join(folder, _PATTERN)):
+            if ".alt" not in os.path.basename(path):
+                release = _release(path)
+                found.setdefault(release[0], CudaCompiler(path, release))
+    return tuple(found[major] for major in sorted(found, reverse=True))
+
+
+def _release(path: str) -> tuple[int, int]:
+    """A library's name has its major release, and that of its builtins the minor one too."""
+    major = re.findall(r"(?:\.so\.|64_)(\d\d)", os.path.basename(path))[0]
+    pattern = re.compile(rf"(?:\.so\.{major}\.|64_{major})(\d+)")
+    named = (pattern.search(os.path.basename(each)) for each in _builtins(path))
+    return int(major), max((int(found[1]) for found in named if found), default=0)
+
+
+def _builtins(path: str) -> list[str]:
+    return glob(os.path.join(escape(os.path.dirname(path)), "*nvrtc-builtins[.6]*"))
 
 
 @cache
-def _library() -> ctypes.CDLL:
-    path = _library_path()
-    for builtins in glob(os.path.join(escape(os.path.dirname(path)), "*nvrtc-builtins[.6]*")):
+def _library(path: str) -> ctypes.CDLL:
+    for builtins in _builtins(path):
         with suppress(OSError):  # NVRTC looks for it by name, on a path that lacks this folder
             ctypes.CDLL(builtins)
     try:

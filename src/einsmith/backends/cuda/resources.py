@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from einsmith.backends.driver import CompilerCrash
 from einsmith.codegen.resources import ResourceError, require
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
@@ -59,7 +60,7 @@ def used_registers(log: str, source: Source, device: Device) -> dict[str, int]:
 
 def refusal(failure: str, log: str) -> TargetError:
     """For a failure of NVIDIA's compiler: a `ResourceError` where a smaller tile might build."""
-    return (ResourceError if _TOO_LARGE.search(log) else TargetError)(f"{failure}: {log}")
+    return (ResourceError if _TOO_LARGE.search(log) else CompilerCrash)(f"{failure}: {log}")
 
 
 def largest(pattern: str, text: str) -> int:

@@ -15,6 +15,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 
+from einsmith.backends.cuda.ptxas import ptxas_for
 from einsmith.backends.cuda.resources import capability
 from einsmith.backends.cuda.signature import divisibility, triton_type
 from einsmith.codegen.source import Source
@@ -36,7 +37,10 @@ class TritonCompilation:
                 " target cuda:interpreter to run without a GPU"
             )
         if device.target == "cuda":
+            from triton.backends.nvidia.compiler import ptx_get_version  # which ROCm's may lack
+
             target = GPUTarget("cuda", capability(device), device.warp)
+            options = options | {"ptx_version": ptx_get_version(ptxas_for(device).version)}
         else:
             target = GPUTarget("hip", device.arch, device.warp)
         backend = make_backend(target)
@@ -76,12 +80,6 @@ class TritonCompilation:
             if name == stage:
                 return self._code
         raise ValueError(f"no stage named {stage} is left")
-
-
-def ptxas_path(device: Device) -> str:
-    from triton.backends.nvidia.compiler import get_ptxas
-
-    return str(get_ptxas(capability(device)).path)
 
 
 def _define(source: Source) -> Any:

@@ -70,8 +70,7 @@ class RocmDriver(CudaDriver):
     def _load(self, binary: Binary) -> int:
         """A kernel may use all of the shared memory without asking."""
         with self._context.current() as hip:
-            module = hip.handle("cuModuleLoadData", binary.code)
-            return hip.handle("cuModuleGetFunction", module, binary.facts["entry"].encode())
+            return self._load_module(hip, binary)
 
 
 @dataclass(frozen=True)

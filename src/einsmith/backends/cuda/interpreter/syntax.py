@@ -29,7 +29,7 @@ _ELEMENTS = {
     "f32": DType.FLOAT32,
     "f64": DType.FLOAT64,
 }
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?(!tt\.ptr<)?[su]?(bf16|i\d+|f8E\w+|f\d+)")
+_TYPE = re.compile(r"(?:tensor(?:desc)?<((?:\d+x)*))?(!tt\.ptr<)?[su]?(bf16|i\d+|f8E\w+|f\d+)")
 _LINE = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"?(.*)')
 _VALUE = re.compile(r"%[\w#.$-]+")
 
