@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from einsmith import settings
-from einsmith.backends.driver import Binary, CompilerCrash
+from einsmith.backends.driver import Binary, CompilerCrash, LoadError
 from einsmith.backends.registry import backend_named, builder_for
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.source import Descriptor, Source, SourceModule
@@ -93,17 +93,22 @@ def build_artifact(
 
 
 def build_first(
-    plans: Iterable[tuple[str, SourceModule]], device: Device, store: DiskStore
+    plans: Iterable[tuple[str, SourceModule]],
+    device: Device,
+    store: DiskStore,
+    load: Callable[[Artifact], object] | None = None,
 ) -> Artifact:
-    """Of configs with their kernels, the first that builds and does not exceed the device."""
+    """Of configs with their kernels, the first that builds, fits the device and passes `load`."""
     refusals: list[TargetError] = []
     for config, source_module in plans:
         try:
             artifact = build_artifact(source_module, device, store, config)
-        except (ResourceError, CompilerCrash) as error:
+            if load:
+                load(artifact)
+        except (ResourceError, CompilerCrash, LoadError) as error:
             refusals.append(error)
             continue
-        if crash := next((each for each in refusals if isinstance(each, CompilerCrash)), None):
+        if crash := next((each for each in refusals if not isinstance(each, ResourceError)), None):
             warnings.warn(f"{crash}; another schedule is used", RuntimeWarning, stacklevel=2)
         return artifact
     raise refusals[0]

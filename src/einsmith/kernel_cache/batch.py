@@ -10,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from einsmith import settings
-from einsmith.errors import ProgramError
+from einsmith.errors import ProgramError, TargetError
 from einsmith.kernel_cache.program_kernel import ProgramKernel
 from einsmith.kernel_cache.records import Verdict, after_check, check, needs_check
 from einsmith.providers.selection import read_config
@@ -35,6 +35,8 @@ def build_kernels(kernels: Sequence[_Kernel]) -> dict[_Kernel, Exception]:
             failures[kernel] = built
         else:
             kernel.keep(built)
+            if kernel.context.device.is_gpu:  # a worker's warnings reach nobody
+                kernel.job.provider_set().compiler.warn_of_missing_tools()
     for kernel in kernels:
         if kernel not in failures and not _follows_its_record(kernel):
             problem = "its config does not build for this program"
@@ -42,6 +44,9 @@ def build_kernels(kernels: Sequence[_Kernel]) -> dict[_Kernel, Exception]:
             artifact = kernel.artifact
             kernel.use_record(None)
             kernel.keep(artifact)
+        if kernel not in failures and kernel.context.device.is_gpu:
+            with suppress(TargetError):  # which its first run raises
+                _ = kernel.executable  # a refusal to load changes the artifact
     return failures
 
 

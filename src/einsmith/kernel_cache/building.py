@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -50,10 +50,14 @@ class BuildJob:
                     yield config, source_module
         yield from provider_set.defaults()
 
-    def build(self, provider_set: Providers | None = None) -> Artifact:
+    def build(
+        self,
+        provider_set: Providers | None = None,
+        load: Callable[[Artifact], object] | None = None,
+    ) -> Artifact:
         candidates = self.candidates(provider_set or self.provider_set())
         plans = ((config.to_text(), source_module) for config, source_module in candidates)
-        return build_first(plans, self.device, default_store())
+        return build_first(plans, self.device, default_store(), load)
 
 
 def _is_promising(provider_set: Providers, config: AnyConfig) -> bool:

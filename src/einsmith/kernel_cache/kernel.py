@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from einsmith.backends.driver import LoadError
 from einsmith.codegen.source import SourceModule
 from einsmith.ir.program import Program
 from einsmith.kernel_cache.context import BuildContext
@@ -105,8 +107,11 @@ class CachedKernel(ABC):
 
     @slow_property
     def executable(self) -> Executable:
-        driver = self.context.driver
-        return load(self.artifact, driver)
+        """Where the driver refuses the artifact, the next candidate that it loads replaces it."""
+        loading = partial(load, driver=self.context.driver)
+        with suppress(LoadError):
+            return loading(self.artifact)
+        return loading(self.keep(self.job.build(load=loading)))
 
     def keep(self, artifact: Artifact) -> Artifact:
         """Takes what `job` has built."""

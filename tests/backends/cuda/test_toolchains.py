@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib import metadata
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 import einsmith as es
@@ -19,6 +20,9 @@ from einsmith.backends.cuda.releases import CudaCompiler, choose
 from einsmith.backends.registry import backend_named, device_for
 from einsmith.cli.doctor import doctor
 from einsmith.compiler import missing_tools
+from einsmith.kernel_cache import batch
+from einsmith.kernel_cache.context import BuildContext
+from einsmith.kernel_cache.program_kernel import ProgramKernel
 from tests.backends.cuda.mock_gpu import MockGpu
 
 pytest.importorskip("triton")
@@ -223,3 +227,41 @@ def test_a_driver_for_cuda_12_gets_a_kernel_that_it_loads(mock_cuda):
     assert mock_cuda.variable("modules").value == len(variant.artifact.kernels)
     ((source, binary),) = variant.artifact.kernels
     assert binary.facts["cuda_major"] == 12 and re.search("wgmma|tl.dot", source.text)
+
+
+@pytest.fixture
+def only_nvrtc_13(monkeypatch):
+    newer = tuple(each for each in nvrtc.installed_nvrtcs() if each.release >= (13, 0))
+    monkeypatch.setattr(nvrtc, "installed_nvrtcs", lambda: newer)
+
+
+def test_a_kernel_that_will_not_load_gives_way_to_one_that_will(
+    mock_cuda, only_nvrtc_13, monkeypatch
+):
+    monkeypatch.setattr("einsmith.providers.selection._MOST_RIVALS", 1)
+    variant = es.op(PRODUCT, target="cuda:sm_90")._variant(HALF, HALF)
+    assert variant.artifact.kernels[-1][0].language == "cuda"
+    with pytest.warns(RuntimeWarning, match="built by CUDA 13, and the driver is for CUDA 12"):
+        executable = variant.executable
+    assert executable.artifact is variant.artifact
+    assert "tl.dot" in variant.artifact.kernels[-1][0].text
+    again = es.op(PRODUCT, target="cuda:sm_90")._variant(HALF, HALF)
+    assert not warned(lambda: again.executable)
+
+
+def test_with_no_compiler_for_the_driver_the_error_gives_the_fix(mock_cuda, only_nvrtc_13):
+    op = es.op("y[I] = x[I] + 1", target="cuda", providers="native")
+    with pytest.raises(es.TargetError, match=r"not 13\..*pip install nvidia-cuda-nvrtc-cu12$"):
+        op(np.ones(4, np.float32))
+
+
+def test_a_compiled_graph_warns_though_workers_build_it(packages, monkeypatch):
+    context = BuildContext("cuda:sm_80", 0, gpu("sm_80"), ("generated",), False, False)
+    half = es.Spec("float16", (32, 32))
+    variant = es.op(PRODUCT, target="cuda:sm_80")._variant(half, half)
+    with warnings.catch_warnings(action="ignore"):
+        artifact = variant.job.build()
+    missing_tools._warned.clear()
+    monkeypatch.setattr(batch, "_run_all", lambda tasks: [artifact] * len(tasks))
+    with pytest.warns(RuntimeWarning, match="without the matrix unit"):
+        assert not batch.build_kernels([ProgramKernel(context, variant.program, "", "product")])

@@ -15,7 +15,6 @@ from einsmith.backends.driver import Binary, Linked, LoadError, Memory
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
-from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
 
 _DEFAULT_SHARED = 48 * 1024
@@ -98,9 +97,7 @@ class CudaDriver:
         try:
             module = library.handle("cuModuleLoadData", binary.code)
             return library.handle("cuModuleGetFunction", module, entry.encode())
-        except ResourceError:
-            raise
-        except TargetError as error:
+        except LoadError as error:
             message = f"{self.device.name} could not load {entry}: {error}"
             if (theirs := binary.facts.get("cuda_major", 0)) > ours:
                 message += f"; it was built by CUDA {theirs}, and the driver is for CUDA {ours}"

@@ -8,6 +8,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_
 from enum import IntEnum
 from typing import Any
 
+from einsmith.backends.driver import LoadError
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
 
@@ -57,6 +58,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 class Constant(IntEnum):
     CUDA_ERROR_OUT_OF_MEMORY = 2
+    CUDA_ERROR_INVALID_IMAGE = 200
+    CUDA_ERROR_NO_BINARY_FOR_GPU = 209
+    CUDA_ERROR_UNSUPPORTED_PTX_VERSION = 222
+    CUDA_ERROR_INVALID_SOURCE = 300
     CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES = 701
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
     CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36
@@ -77,6 +82,16 @@ class Constant(IntEnum):
     CU_TENSOR_MAP_INTERLEAVE_NONE = 0
     CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2
     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0
+
+
+_ERRORS: dict[int, type[TargetError]] = {
+    Constant.CUDA_ERROR_OUT_OF_MEMORY: ResourceError,
+    Constant.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES: ResourceError,
+    Constant.CUDA_ERROR_INVALID_IMAGE: LoadError,
+    Constant.CUDA_ERROR_NO_BINARY_FOR_GPU: LoadError,
+    Constant.CUDA_ERROR_UNSUPPORTED_PTX_VERSION: LoadError,
+    Constant.CUDA_ERROR_INVALID_SOURCE: LoadError,
+}
 
 
 class CUlaunchAttribute(ctypes.Structure):
@@ -147,6 +162,5 @@ class SharedLibrary:
         self.attempt("cuGetErrorName", status, ctypes.byref(name))
         self.attempt("cuGetErrorString", status, ctypes.byref(meaning))
         label = name.value.decode() if name.value else f"error {status}"
-        scarce = Constant.CUDA_ERROR_OUT_OF_MEMORY, Constant.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-        kind = ResourceError if status in scarce else TargetError
+        kind = _ERRORS.get(status, TargetError)
         return kind(f"{doing} failed: {(meaning.value or b'unknown').decode()} ({label})")

@@ -14,6 +14,7 @@ from enum import IntEnum
 from typing import Any
 
 from einsmith.backends.cuda.library import SIGNATURES, SharedLibrary
+from einsmith.backends.driver import LoadError
 from einsmith.backends.rocm.places import runtime_names
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
@@ -45,10 +46,20 @@ _MOST_THREADS = 2**32 - 1
 
 class HipConstant(IntEnum):
     hipErrorOutOfMemory = 2
+    hipErrorInvalidImage = 200
+    hipErrorNoBinaryForGpu = 209
     hipErrorLaunchOutOfResources = 701
     hipDeviceAttributeL2CacheSize = 19
     hipDeviceAttributeMaxSharedMemoryPerBlock = 74
     hipDeviceAttributeMultiprocessorCount = 63
+
+
+_ERRORS: dict[int, type[TargetError]] = {
+    HipConstant.hipErrorOutOfMemory: ResourceError,
+    HipConstant.hipErrorLaunchOutOfResources: ResourceError,
+    HipConstant.hipErrorInvalidImage: LoadError,
+    HipConstant.hipErrorNoBinaryForGpu: LoadError,
+}
 
 
 class HipLibrary(SharedLibrary):
@@ -81,8 +92,7 @@ class HipLibrary(SharedLibrary):
             function.restype = c_char_p
             texts.append((function(status) or b"unknown").decode(errors="replace"))
         self._function("hipGetLastError")()  # or PyTorch would find it, and take it for its own
-        scarce = HipConstant.hipErrorOutOfMemory, HipConstant.hipErrorLaunchOutOfResources
-        kind = ResourceError if status in scarce else TargetError
+        kind = _ERRORS.get(status, TargetError)
         return kind(f"{NAMES.get(doing, doing)} failed: {texts[0]} ({texts[1]})")
 
     def architecture(self, index: int) -> str:
