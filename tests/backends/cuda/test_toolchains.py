@@ -238,7 +238,7 @@ def only_nvrtc_13(monkeypatch):
 def test_a_kernel_that_will_not_load_gives_way_to_one_that_will(
     mock_cuda, only_nvrtc_13, monkeypatch
 ):
-    monkeypatch.setattr("einsmith.providers.selection._MOST_RIVALS", 1)
+    monkeypatch.setattr("einsmith.providers.generated._MOST_RIVALS", 1)
     variant = es.op(PRODUCT, target="cuda:sm_90")._variant(HALF, HALF)
     assert variant.artifact.kernels[-1][0].language == "cuda"
     with pytest.warns(RuntimeWarning, match="built by CUDA 13, and the driver is for CUDA 12"):
