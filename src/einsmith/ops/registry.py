@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from einsmith.errors import ProgramError
 from einsmith.language.source import Mistake
-from einsmith.ops.array import Declined
+from einsmith.ops.array import Array, Declined
 from einsmith.ops.builder import Builder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -66,9 +66,12 @@ def run_lowering(
 ) -> Any:
     """Operand types that the language refuses decline the call."""
     try:
-        return function(builder, *args, **kwargs)
+        result = function(builder, *args, **kwargs)
+        if isinstance(result, Array):
+            _ = result.dtype  # an array is lazy, and this checks its operands now
     except Mistake as mistake:
         raise Declined(mistake.message) from None
+    return result
 
 
 def import_modules(package: str) -> None:
