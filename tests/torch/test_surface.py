@@ -16,6 +16,7 @@ PUBLIC = {
         silu_and_mul skip_layer_norm
     """,
 }
+PEERS = [f"einsmith.torch.ops.{name}" for name in ("vllm", "flash_attn", "flag_gems")]
 DOCS = Path(__file__).parents[2] / "docs"
 PAGES = "compile.md", "eager.md", "fused-operators.md", "pytorch.md"
 
@@ -27,3 +28,9 @@ def test_a_package_offers_just_what_the_docs_name(package):
     assert {name for name in own if not name.startswith("_")} == set(module.__all__) == names
     text = "".join(next(DOCS.glob(f"*/{page}")).read_text(encoding="utf-8") for page in PAGES)
     assert names <= set(re.findall(r"[`. ](\w+)[`(=]", text))
+
+
+@pytest.mark.parametrize("peer", PEERS)
+def test_the_docs_name_each_function_of_a_peer(peer):
+    text = (DOCS / "reference" / "fused-operators.md").read_text(encoding="utf-8")
+    assert set(importlib.import_module(peer).__all__) <= set(re.findall(r"`(\w+)[`(]", text))

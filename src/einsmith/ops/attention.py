@@ -52,6 +52,8 @@ class Attention:
     cap: float = 0
     has_empty_rows: bool = False
     """Whether `visible` may hide every key from some query."""
+    empty_logsumexp: float = 0
+    """That of such a query. Its result is 0."""
 
     def __post_init__(self) -> None:
         q, k, v = self.q, self.k, self.v
@@ -65,7 +67,7 @@ class Attention:
         require(heads and hint(q.shape[1]) % heads == 0, "the heads do not form groups")
 
     def forward(self) -> tuple[Array, Array]:
-        """The result, and each row's logsumexp. Both are 0 where a row sees no key."""
+        """The result, and each row's logsumexp."""
         b = self.b
         q, k = self.q, self._shared(self.k)
         # A small call stores its weights too, and has no matrix unit to round them for.
@@ -82,11 +84,12 @@ class Attention:
         result = self._product(weights, transpose(self._shared(self.v), 2, 3)) / total
         logsumexp = widened(top) + call("log", widened(total))
         if self.bias is not None or self.has_empty_rows or self.k.shape[2] == 0:
-            result, logsumexp = (where(top == -math.inf, 0, x) for x in (result, logsumexp))
+            result = where(top == -math.inf, 0, result)
+            logsumexp = where(top == -math.inf, self.empty_logsumexp, logsumexp)
         return result.to(self.q.dtype), reshape(logsumexp, self.q.shape[:3])
 
     def backward(
-        self, grad: Array, result: Array, logsumexp: Array
+        self, grad: Array, result: Array, logsumexp: Array, logsumexp_grad: Array | None = None
     ) -> tuple[Array, Array, Array, Callable[[], Array]]:
         """The gradients of queries, keys and values, and a maker of the scores'.
 
@@ -94,17 +97,23 @@ class Attention:
         """
         q, k, v = self.q, self._shared(self.k), self._shared(self.v)
         drift = self.b.sum(widened(grad) * widened(result), -1, keepdim=True)
+        if logsumexp_grad is not None:
+            drift = drift - unsqueeze(logsumexp_grad, -1)
 
-        def weights() -> Array:
-            return call("exp", self._scores(self._wide_product(q, k)) - unsqueeze(logsumexp, -1))
+        def weights(products: Array) -> Array:
+            return call("exp", self._scores(products) - unsqueeze(logsumexp, -1))
 
         def of_scores() -> Array:
-            return self._masked(weights() * (self._wide_product(grad, v) - drift))
+            products = self._wide_product(q, k)
+            slopes = weights(products) * (self._wide_product(grad, v) - drift)
+            if self.cap:
+                slopes = slopes * (1 - call("tanh", products * self._factor * (1 / self.cap)) ** 2)
+            return self._masked(slopes)
 
         return (
             self._product(of_scores(), transpose(k, 2, 3)) * self._factor,
             self._over_queries(of_scores(), q) * self._factor,
-            self._over_queries(self._masked(weights()), grad),
+            self._over_queries(self._masked(weights(self._wide_product(q, k))), grad),
             of_scores,
         )
 

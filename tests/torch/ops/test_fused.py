@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import einsmith as es
 from einsmith.torch import ops
+from tests.torch.ops.references import attend
 
 
 def test_gated_activations_and_their_gradients(device):
@@ -74,19 +75,6 @@ def test_a_float8_cache_is_scaled_and_saturates(device):
     ops.reshape_and_cache_flash(x, x, *caches, torch.arange(8, device=device), "fp8", scale, 2.0)
     expected = torch.stack([x * 4, x / 2]).clamp(-448, 448).to(torch.float8_e4m3fn)
     assert torch.equal(caches.flatten(1, 2), expected.view(torch.uint8))
-
-
-def attend(q, k, v, left=-1, right=-1, cap=0, slopes=None):
-    """One sequence of (tokens, heads, width), in float64."""
-    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("ihd,jhd->hij", q.double(), k) / math.sqrt(q.shape[2])
-    scores = (scores / cap).tanh() * cap if cap else scores
-    behind = (torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))).to(q.device)
-    scores = scores if slopes is None else scores - slopes[:, None, None] * behind.abs()
-    hidden = (behind > left) & (left >= 0) | (-behind > right) & (right >= 0)
-    scores = scores.masked_fill(hidden, -math.inf)
-    result = torch.einsum("hij,jhd->ihd", scores.softmax(-1).nan_to_num(), v)
-    return result.to(q.dtype), scores.logsumexp(-1).nan_to_num(neginf=0).float()
 
 
 def test_padded_attention_with_every_option(device):

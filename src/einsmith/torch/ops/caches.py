@@ -10,7 +10,7 @@ from einsmith.ops.array import Array, Operand, call, coordinates, require
 from einsmith.ops.builder import Builder
 from einsmith.ops.lowerings.gathers import as_index
 from einsmith.ops.types import largest, widened
-from einsmith.ops.views import concatenate, narrow, reshape
+from einsmith.ops.views import along, concatenate, narrow, reshape
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.ops.inference import inference
 
@@ -32,7 +32,13 @@ def _written(
     rows = reshape(rows, (slots.numel, *features))
     if cache.dtype.is_float and cache.dtype.bits == 8:
         most = largest(cache.dtype)
-        scale = reshape(scale, ()) if isinstance(scale, Array) else scale
+        if isinstance(scale, Array):  # one number, or one for each head
+            is_single = scale.numel == 1 or rows.ndim < 3
+            scale = (
+                reshape(scale, ())
+                if is_single
+                else along(reshape(scale, features[:1]), 1, rows.ndim)
+            )
         rows = call("clamp", widened(rows) / scale, -most, most)
     else:
         require(rows.dtype is cache.dtype, "the cache has another type than the tokens")
@@ -66,7 +72,7 @@ def _write_cache(
 
 def _format(cache: Tensor, label: str) -> torch.dtype:
     """A float8 cache keeps its own type. A cache of bytes takes the label's first."""
-    if label == "auto":
+    if label in ("auto", str(cache.dtype).removeprefix("torch.")):
         return cache.dtype
     if label not in _FORMATS:
         raise ProgramError(f"kv_cache_dtype is one of {['auto', *_FORMATS]}, not {label!r}")

@@ -1,4 +1,4 @@
-"""Functions with no gradient: direct in eager code, and custom operators in a traced graph."""
+"""Functions that run directly, but as custom operators where they are traced or differentiated."""
 
 from __future__ import annotations
 
@@ -15,9 +15,15 @@ Function = Callable[..., Any]
 
 
 def inference(
-    *, writes: Sequence[str] = (), fake: Function = lambda *_: None
+    *,
+    writes: Sequence[str] = (),
+    fake: Function = lambda *_: None,
+    autograd: tuple[Function, Function] | None = None,
 ) -> Callable[[Function], Function]:
-    """The function's annotations are its schema. `fake` gives empty results for its arguments."""
+    """The function's annotations are its schema. `fake` gives empty results for its arguments.
+
+    `autograd` holds the `setup_context` and the `backward` of `torch.library.register_autograd`.
+    """
 
     def register(function: Function) -> Function:
         name = function.__name__.lstrip("_")
@@ -35,6 +41,8 @@ def inference(
             f"einsmith::{name}", direct, mutates_args=writes, schema=schema
         )
         operator.register_fake(fake)
+        if autograd:
+            operator.register_autograd(autograd[1], setup_context=autograd[0])
 
         def call(*arguments: Any) -> Any:
             is_watched = torch.compiler.is_compiling() or is_traced(arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from einsmith.api.pytorch import records_gradients
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ops.array import Array, call, require
 from einsmith.ops.builder import Builder
+from einsmith.ops.lowerings.activations import gelu, silu
 from einsmith.ops.types import widened
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.ops.inference import inference
@@ -38,11 +40,16 @@ def _rows(x: Tensor, rank: int = 1) -> Tensor:
     return x.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
 
 
+def halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ShapeError(f"a tensor has the shape {tuple(x.shape)}, and so no halves")
+    first, second = x.tensor_split(2, -1)
+    return first, second
+
+
 def _gated(program: Op, x: Tensor, y: Tensor | None) -> Tensor:
     if y is None:
-        if x.ndim == 0 or x.shape[-1] % 2:
-            raise ShapeError(f"x has the shape {tuple(x.shape)}, and so no halves to multiply")
-        x, y = x.tensor_split(2, -1)
+        x, y = halves(x)
     elif x.shape != y.shape:
         try:
             x, y = torch.broadcast_tensors(x, y)  # type: ignore[no-untyped-call]
@@ -62,6 +69,27 @@ def gelu_and_mul(x: Tensor, y: Tensor | None = None, approximate: str = "none") 
     if approximate not in _GELUS:
         raise ProgramError(f"approximate is 'none' or 'tanh', not {approximate!r}")
     return _gated(_GELUS[approximate], x, y)
+
+
+def _gate(b: Builder, out: Array, x: Array, y: Array, kind: str) -> Array:
+    require(x.dtype.is_float and out.dtype.is_float, "it takes floats")
+    return (silu(x) if kind == "silu" else gelu(x, kind)) * y
+
+
+_write_gated = EagerOp(_gate, written=[0])
+
+
+@inference(writes=("out",))
+def _gate_into(out: Tensor, x: Tensor, y: Tensor, kind: str) -> None:
+    _write_gated(out, x, y, kind)
+
+
+def gate_into(out: Tensor, kind: str, x: Tensor, y: Tensor) -> None:
+    """`kind` is "silu", or an `approximate` of `gelu`."""
+    if records_gradients((out, x, y)):  # autograd would not see the kernel's writes
+        out.copy_(_gated(_SILU if kind == "silu" else _GELUS[kind], x, y))
+    else:
+        _gate_into(out, x, y, kind)
 
 
 def _normalized_rank(shape: int | Sequence[int], x: Tensor, residual: Tensor, *own: Tensor) -> int:
@@ -106,6 +134,21 @@ def _fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float)
     _normalize(x, residual, weight, eps)
 
 
+@inference(writes=("out",))
+def _rms_norm_into(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    require(x.is_floating_point() and out.is_floating_point(), "it takes floats")
+    _normalize(out, x, weight, eps)
+
+
+def rms_norm_into(out: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+    _normalized_rank(weight.shape, x, out)
+    if records_gradients((out, x, weight)):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        out.copy_(torch.rms_norm(wide, weight.shape, eps=eps) * weight)
+    else:
+        _rms_norm_into(out, x, weight, float(eps))
+
+
 def fused_add_rms_norm(
     x: Tensor,
     residual: Tensor,
@@ -118,19 +161,19 @@ def fused_add_rms_norm(
     if records_gradients((x, residual, weight)):  # autograd would not see the kernels' writes
         total = residual + x
         residual.copy_(total)
-        wide = total.to(torch.promote_types(total.dtype, torch.float32))
-        x.copy_(torch.rms_norm(wide, weight.shape, eps=eps) * weight)
+        rms_norm_into(x, total, weight, eps)
     else:
         _fused_add_rms_norm(x, residual, weight, float(eps))
     return x, residual
 
 
-def _rotation(interleaved: bool, has_positions: bool) -> Op:
+def _rotation(interleaved: bool, has_positions: bool, inverse: bool) -> Op:
     pair, other = ("F, S", "F, 1 - S") if interleaved else ("S, F", "1 - S, F")
+    sign = "1 - 2 * S" if inverse else "2 * S - 1"
     row = "positions[B, T]" if has_positions else "T"
     return op(
         f"""
-        turned[B, T, H, {pair}] = x[B, T, H, {other}] * (2 * S - 1) where S in 2
+        turned[B, T, H, {pair}] = x[B, T, H, {other}] * ({sign}) where S in 2
         y[B, T, H, {pair}] = (
             x[B, T, H, {pair}] * cos[{row}, F] + turned[B, T, H, {pair}] * sin[{row}, F]
         ).cast(x.dtype)
@@ -139,7 +182,34 @@ def _rotation(interleaved: bool, has_positions: bool) -> Op:
     )
 
 
-_ROTATIONS = {(a, b): _rotation(a, b) for a in (False, True) for b in (False, True)}
+_ROTATIONS = {flags: _rotation(*flags) for flags in itertools.product((False, True), repeat=3)}
+
+
+def rotated(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    interleaved: bool,
+    inverse: bool = False,
+) -> Tensor:
+    """One tensor of `apply_rotary_pos_emb`. The `inverse` turns the other way."""
+    if not (cos.ndim == 2 and cos.shape == sin.shape and x.shape[-1] == 2 * cos.shape[1]):
+        shapes = [tuple(each.shape) for each in (x, cos, sin)]
+        raise ShapeError(f"a tensor, cos and sin have the shapes {shapes}, which do not fit")
+    tokens, half = (math.prod(x.shape[:-3]), x.shape[-3]), cos.shape[1]
+    if positions is None:
+        if len(cos) < tokens[1]:
+            raise ShapeError(f"cos and sin hold {len(cos)} positions, for {tokens[1]} tokens")
+        tables = [cos[: tokens[1]], sin[: tokens[1]]]
+    elif positions.shape == x.shape[:-2]:
+        tables = [cos, sin, positions.reshape(tokens)]
+    else:
+        raise ShapeError(f"the positions need the shape {tuple(x.shape[:-2])}, one for each token")
+    rotation = _ROTATIONS[bool(interleaved), positions is not None, bool(inverse)]
+    pair = (half, 2) if interleaved else (2, half)
+    result: Tensor = rotation(x.reshape(*tokens, x.shape[-2], *pair), *tables)
+    return result.view(x.shape)
 
 
 def apply_rotary_pos_emb(
@@ -149,26 +219,14 @@ def apply_rotary_pos_emb(
     sin: Tensor,
     position_ids: Tensor | None = None,
     rotary_interleaved: bool = False,
+    inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Turns each pair of features by its position's angle.
 
     `q` and `k` are (..., tokens, heads, width), `cos` and `sin` are (positions, width / 2), and
     `position_ids` is (..., tokens). A pair is half the width apart, or else interleaved.
     """
-    shapes = [tuple(each.shape) for each in (q, k, cos, sin)]
-    fits = min(q.ndim, k.ndim) > 2 and q.shape[:-2] == k.shape[:-2] and cos.ndim == 2
-    if not (fits and cos.shape == sin.shape and q.shape[-1] == k.shape[-1] == 2 * cos.shape[1]):
-        raise ShapeError(f"q, k, cos and sin have the shapes {shapes}, which do not fit each other")
-    tokens, half = (math.prod(q.shape[:-3]), q.shape[-3]), cos.shape[1]
-    if position_ids is None:
-        if len(cos) < tokens[1]:
-            raise ShapeError(f"cos and sin hold {len(cos)} positions, for {tokens[1]} tokens")
-        tables = [cos[: tokens[1]], sin[: tokens[1]]]
-    elif position_ids.shape == q.shape[:-2]:
-        tables = [cos, sin, position_ids.reshape(tokens)]
-    else:
-        raise ShapeError(f"position_ids needs the shape {tuple(q.shape[:-2])}, one for each token")
-    rotation = _ROTATIONS[bool(rotary_interleaved), position_ids is not None]
-    pair = (half, 2) if rotary_interleaved else (2, half)
-    q, k = (rotation(x.reshape(*tokens, x.shape[-2], *pair), *tables).view(x.shape) for x in (q, k))
-    return q, k
+    if min(q.ndim, k.ndim) < 3 or q.shape[:-2] != k.shape[:-2]:
+        raise ShapeError(f"q and k have the shapes {q.shape} and {k.shape}, which do not fit")
+    new_q, new_k = (rotated(x, cos, sin, position_ids, rotary_interleaved) for x in (q, k))
+    return (q.copy_(new_q), k.copy_(new_k)) if inplace else (new_q, new_k)
