@@ -8,15 +8,26 @@ from typing import Any
 
 from einsmith.torch import ops
 from einsmith.torch.aten.table import table
-from einsmith.torch.eager.names import THROUGH
+from einsmith.torch.eager.names import THROUGH, table_names
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 
+_NO_KERNEL = "It computes nothing"
+_COMPLEX = "It changes only complex tensors, which are not supported"
+_NOT_ATEN = "ATen has no operator of this name"
 NOT_SERVED = {
-    "diagonal": "A view: it runs no kernel",
-    "resolve_conj": "It changes only complex tensors, which are not supported",
+    "_assert_async": _NO_KERNEL,
+    "_functional_sym_constrain_range_for_size": _NO_KERNEL,
+    "lift_fresh_copy": _NO_KERNEL,
+    "conj_physical": _COMPLEX,
+    "resolve_conj": _COMPLEX,
+    "max_pool2d_backward": "ATen has it for MPS alone. Elsewhere, the gradient uses the indices",
+    "nll_loss_nd_backward": _NOT_ATEN,
+    "nll_loss_nd_forward": _NOT_ATEN,
+    "scaled_softmax_backward": _NOT_ATEN,
+    "scaled_softmax_forward": _NOT_ATEN,
 }
-"""The operators that FlagGems lists and Einsmith has no kernel for."""
+"""The names that FlagGems registers and Einsmith has no kernel for."""
 
 _INTRODUCTION = """\
 # PyTorch operators
@@ -61,7 +72,18 @@ def _lowered() -> list[str]:
     return rows
 
 
+def flag_gems_names() -> set[str]:
+    text = Path(__file__).with_name("flag_gems_names.txt").read_text(encoding="utf-8")
+    return set(text.partition("\n")[2].split())
+
+
+def is_served(name: str) -> bool:
+    return name in table_names() or name in THROUGH or name.removesuffix("_") in THROUGH
+
+
 def page() -> str:
+    listed = flag_gems_names()
+    served = set(filter(is_served, listed))
     lines = [
         _INTRODUCTION,
         "| family | operators |\n| --- | --- |",
@@ -73,8 +95,8 @@ def page() -> str:
         "\n## Fused functions\n",
         f"In [`einsmith.torch.ops`](fused-operators.md): {_code(ops.__all__)}.",
         "\n## Not served\n",
-        "Any other operator runs in ATen, and is counted in `log.fallbacks`. Of the operators that",
-        "FlagGems lists, those are:\n",
+        "Any other operator runs in ATen, and is counted in `log.fallbacks`. FlagGems 5.0.2",
+        f"registers {len(listed)} names, of which {len(served)} are served. The rest:\n",
         "| operator | why |\n| --- | --- |",
         *(f"| `{name}` | {why} |" for name, why in NOT_SERVED.items()),
     ]

@@ -10,6 +10,7 @@ REACHED_THROUGH = {
     *("nn.functional.conv_transpose3d", "nn.functional.adaptive_avg_pool1d"),
     *("nn.functional.avg_pool1d", "nn.functional.adaptive_max_pool1d"),
     *("argsort", "unique", "quantile", "__getitem__"),
+    *("special.i0e", "special.i1", "special.i1e", "unfold"),
 }
 """OpInfos that bear no served operator's name, and are the way to one."""
 
@@ -21,7 +22,7 @@ GRADIENT_NAMES = {
 }
 """OpInfos whose gradient is a served operator under another name."""
 
-NO_KERNEL = {"resolve_neg"}
+NO_KERNEL = {"resolve_neg", "unfold"}
 """OpInfos whose samples are all views, or leave their input as it is."""
 
 OFTEN_IDLE = {"nn.functional.dropout", "__getitem__", "to", "contiguous"}
@@ -36,6 +37,9 @@ FALLBACKS = [
     ("_?upsample_.*", "kernels differ on a factor", "only ATen knows which of them would run"),
     (".*", "no elements to check them on", "only some of ATen's kernels check such indices"),
     (".*", "alpha is 0", "ATen's result depends on the library that it calls"),
+    ("logspace", "truncates to an integer", "ATen's integers follow the last digit of its `pow`"),
+    ("histc", "floats alone", "only ATen's CUDA kernel counts integers"),
+    ("pixel_unshuffle", "no elements", "ATen's CPU kernel and its meta kernel differ in shape"),
     (".*", "the type complex", "complex types are not supported"),
 ]
 """An operator, the reason that the log gives for leaving it to ATen, and why that is right."""

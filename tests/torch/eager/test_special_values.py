@@ -20,6 +20,7 @@ OF_FLOATS = {
     "roots": lambda x, y: (x**0.5, x**-0.5),
     "clamp": lambda x, y: (x.clamp(y), x.clamp(-1, 1), x.maximum(y), x.relu(), x.sign()),
     "activations": lambda x, y: (F.silu(x), F.elu(x), F.logsigmoid(x), F.threshold(x, 0, 7)),
+    "skipping_nan": lambda x, y: (x.fmin(y), x.fmax(y), x.hypot(y), x.signbit()),
     "nan_to_num": lambda x, y: (x.nan_to_num(), x.angle()),
     "softmax": lambda x, y: ((pairs := torch.stack([x, y], -1)).softmax(-1), pairs.logsumexp(-1)),
     "extremes": lambda x, y: (*(pairs := torch.stack([y, x, y], -1)).max(-1), *pairs.cummin(-1)),

@@ -128,6 +128,21 @@ lowers_elementwise("atan2")(partial(_binary, "atan2", True))
 lowers_elementwise("copysign.Tensor", "copysign.Scalar")(partial(_binary, "copysign", True))
 
 
+@lowers_elementwise("hypot")
+def hypot(b: Builder, x: Array, y: Array) -> Array:
+    require(result_type(b, x, y).is_float, "it takes floats")
+    return call("hypot", *promoted(b, x, y))
+
+
+def _skipping_nan(name: str, b: Builder, x: Array, y: Array) -> Array:
+    x, y = promoted(b, x, y)
+    return where(call("isnan", x), y, where(call("isnan", y), x, call(name, x, y)))
+
+
+for _name in ("min", "max"):
+    lowers_elementwise(f"f{_name}")(partial(_skipping_nan, _name))
+
+
 def _compare(relation: Callable[[Array, Array], Array], b: Builder, x: Array, y: Operand) -> Array:
     sides = rounded_to_common(b, x, y)
     # An element must equal its tensor's maximum, though only one of the two was stored.

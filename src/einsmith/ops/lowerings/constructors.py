@@ -111,3 +111,21 @@ def linspace(
     rising = define([count], lambda i: first + step * i)
     falling = define([count], lambda i: last - step * (count - 1 - i))
     return where(define([count], lambda i: i < half), rising, falling).cast(kind)
+
+
+@lowers("logspace")
+def logspace(
+    b: Builder,
+    start: Operand,
+    end: Operand,
+    count: int,
+    base: float = 10.0,
+    dtype: DType | None = None,
+    **_: Any,
+) -> Array:
+    kind = dtype or b.default_float
+    require(kind.is_float, "a power's last digit decides how it truncates to an integer")
+    wide = FLOAT64 if b.device == "cpu" else kind.computed
+    ends = kind if count > 1 else wide  # as ATen rounds them
+    exponents = linspace(b, fitted(start, ends), fitted(end, ends), count, wide)
+    return (b.number(float(base)).to(wide) ** exponents).cast(kind)

@@ -134,6 +134,23 @@ def convolution(
     return y.cast(x.dtype)
 
 
+@lowers("_conv_depthwise2d")
+def depthwise(
+    b: Builder,
+    x: Array,
+    filters: Array,
+    taps: Sequence[int],
+    bias: Array | None,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+) -> Array:
+    groups = x.shape[1] if x.ndim == 4 else None
+    require(isinstance(groups, int), "it takes images whose count of channels is known")
+    assert isinstance(groups, int)
+    return convolution(b, x, filters, bias, strides, paddings, dilations, groups=groups)
+
+
 @lowers("convolution_backward")
 def convolution_backward(
     b: Builder,

@@ -8,7 +8,7 @@ from typing import Any
 
 from einsmith.ir.build import maximum, minimum
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Combine, Size
+from einsmith.ir.expr import Combine, Size, ceil_div
 from einsmith.language.values import promote_types
 from einsmith.ops import views
 from einsmith.ops.array import (
@@ -16,9 +16,11 @@ from einsmith.ops.array import (
     Operand,
     as_array,
     call,
+    coordinates,
     define,
     full,
     require,
+    same,
     where,
 )
 from einsmith.ops.builder import Builder
@@ -118,6 +120,72 @@ def diag_embed(b: Builder, x: Array, offset: int = 0, first: int = -2, second: i
         return where(column - row == offset, x[(*batch, column if offset < 0 else row)], _zero(x))
 
     return define(shape, element)
+
+
+@lowers("diagonal_scatter")
+def diagonal_scatter(
+    b: Builder, x: Array, source: Array, offset: int = 0, first: int = 0, second: int = 1
+) -> Array:
+    dims = dimension(first, x.ndim), dimension(second, x.ndim)
+    require(dims[0] != dims[1], "the two dimensions are one")
+    rows, columns = x.shape[dims[0]] + min(offset, 0), x.shape[dims[1]] - max(offset, 0)
+    others = [dim for dim in range(x.ndim) if dim not in dims]
+    shape = [*(x.shape[dim] for dim in others), maximum(minimum(rows, columns), 0)]
+    require(source.ndim == len(shape) and all(map(same, source.shape, shape)), "it does not fit")
+    source = source.cast(x.dtype)
+
+    def element(*at: Array) -> Array:
+        row, column = (at[dim] for dim in dims)
+        new = source[*(at[dim] for dim in others), column if offset < 0 else row]
+        return where(column - row == offset, new, x[at])
+
+    return define(x.shape, element)
+
+
+@lowers("pixel_shuffle")
+def pixel_shuffle(b: Builder, x: Array, factor: int) -> Array:
+    require(x.ndim > 2 and factor > 0, "it takes images, and a positive factor")
+    *batch, channels, height, width = x.shape
+    require(b.holds("eq", channels % factor**2, 0), "the factor does not divide the channels")
+
+    def source(*at: Size) -> list[Size]:
+        *n, c, i, j = at
+        return [*n, (c * factor + i % factor) * factor + j % factor, i // factor, j // factor]
+
+    return x.view([*batch, channels // factor**2, height * factor, width * factor], source)
+
+
+@lowers("pixel_unshuffle")
+def pixel_unshuffle(b: Builder, x: Array, factor: int) -> Array:
+    require(x.ndim > 2 and factor > 0, "it takes images, and a positive factor")
+    require(x.numel != 0, "it has no elements")  # ATen's CPU kernel keeps their shape
+    *batch, channels, height, width = x.shape
+    divides = all(b.holds("eq", size % factor, 0) for size in (height, width))
+    require(divides, "the factor does not divide the sides")
+
+    def source(*at: Size) -> list[Size]:
+        *n, c, i, j = at
+        return [*n, c // factor**2, i * factor + c // factor % factor, j * factor + c % factor]
+
+    return x.view([*batch, channels * factor**2, height // factor, width // factor], source)
+
+
+@lowers("unfold_backward")
+def unfold_backward(
+    b: Builder, grad: Array, shape: Sequence[Size], dim: int, size: int, step: int
+) -> Array:
+    """Each element sums over the windows that hold it."""
+    require(step > 0 and grad.ndim == len(shape) + 1, "the windows do not fit")
+    if grad.numel == 0:
+        return full(shape, 0, grad.dtype)
+    if not shape:
+        return views.reshape(grad, ())
+    dim = dimension(dim, len(shape))
+    *at, back = coordinates((*shape, ceil_div(size, step)))
+    window, place = at[dim] // step - back, at[dim] % step + back * step
+    is_inside = (window >= 0) & (window < grad.shape[dim]) & (place < size)
+    terms = where(is_inside, grad[*replaced(at, dim, window), place], _zero(grad))
+    return b.sum(terms, -1).cast(grad.dtype)
 
 
 @lowers("select_scatter")

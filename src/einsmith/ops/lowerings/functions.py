@@ -27,6 +27,7 @@ _OF_NUMBERS: dict[str, Callable[[Array], Array]] = {
 _OF_ANY: dict[str, Callable[[Array], Array]] = {
     "isnan": partial(call, "isnan"),
     "isinf": partial(call, "isinf"),
+    "signbit": lambda x: (call("copysign", 1.0, x) if x.dtype.is_float else x) < 0,
     "bitwise_not": lambda x: ~x,
     **dict.fromkeys(("sign", "sgn"), lambda x: x if x.dtype is BOOL else call("sign", x)),
 }

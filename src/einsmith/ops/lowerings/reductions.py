@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from functools import partial
 
+from einsmith.ir.build import minimum
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
-from einsmith.ir.expr import Combine
+from einsmith.ir.expr import Combine, Size, ceil_div
 from einsmith.ops import views
 from einsmith.ops.array import (
     Array,
     Operand,
     as_array,
     call,
+    coordinates,
     define,
     known,
     require,
@@ -21,6 +23,9 @@ from einsmith.ops.array import (
 from einsmith.ops.builder import Builder, Dims
 from einsmith.ops.registry import lowers
 from einsmith.ops.types import floating, widened
+
+_BLOCK = 8
+"""How many elements `logcumsumexp` folds directly."""
 
 
 def _accumulated(x: Array, dtype: DType | None) -> Array:
@@ -80,6 +85,20 @@ for _name in ("max", "min"):
     lowers(_name, f"a{_name}")(partial(_extreme, Combine(_name)))
     lowers(f"arg{_name}")(partial(_place, Combine(f"arg{_name}")))
     lowers(f"{_name}.dim")(partial(_with_place, _name))
+
+
+@lowers("aminmax")
+def aminmax(
+    b: Builder, x: Array, *, dim: int | None = None, keepdim: bool = False
+) -> tuple[Array, ...]:
+    return tuple(_extreme(each, b, x, dim, keepdim) for each in (Combine.MIN, Combine.MAX))
+
+
+@lowers("trace")
+def trace(b: Builder, x: Array) -> Array:
+    require(x.ndim == 2, "it takes a matrix")
+    require(b.device != "cpu" or x.dtype is not BOOL, "it takes no bool")
+    return _fold(Combine.SUM, b, x.view([minimum(*x.shape)], lambda i: (i, i)))
 
 
 def _truth(
@@ -180,6 +199,38 @@ def _running(combine: Combine, b: Builder, x: Array, dim: int, dtype: DType | No
 
 lowers("cumsum")(partial(_running, Combine.SUM))
 lowers("cumprod")(partial(_running, Combine.PRODUCT))
+
+
+def _running_logsumexp(b: Builder, x: Array) -> Array:
+    """Along the last dimension, by blocks: each result folds its block with all those before.
+
+    One shift for a whole row, and a plain scan, would lose the results far below its maximum.
+    """
+    *outer, length = x.shape
+
+    def terms(count: Size, width: int) -> list[Array]:
+        return coordinates((*outer, count, width))
+
+    carried = None
+    if not b.holds("le", length, _BLOCK):
+        *at, block, k = terms(ceil_div(length, _BLOCK) - 1, _BLOCK)
+        totals = b.stored(logsumexp(b, x[*at, block * _BLOCK + k], -1))
+        carried = b.stored(_running_logsumexp(b, totals))
+    *at, i, k = terms(length, _BLOCK + 1)
+    block = i // _BLOCK
+    before = -math.inf if carried is None else where(block > 0, carried[*at, block - 1], -math.inf)
+    place = block * _BLOCK + k
+    return logsumexp(b, where(k == _BLOCK, before, where(place <= i, x[*at, place], -math.inf)), -1)
+
+
+@lowers("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(b: Builder, x: Array, dim: int) -> Array:
+    require(x.dtype.is_float, "it takes floats")
+    dim = views.dimension(dim, x.ndim)
+    if not x.ndim or x.numel == 0:
+        return x
+    rows = _running_logsumexp(b, views.transpose(widened(x), dim, -1))
+    return views.transpose(rows, dim, -1).to(x.dtype)
 
 
 def _running_extreme(combine: Combine, b: Builder, x: Array, dim: int) -> tuple[Array, Array]:

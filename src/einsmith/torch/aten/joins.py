@@ -78,3 +78,13 @@ def select_scatter(x: torch.Tensor, source: torch.Tensor, *place: Any) -> Any:
 @performs("slice_scatter")
 def slice_scatter(x: torch.Tensor, source: torch.Tensor, *place: Any) -> Any:
     return _replacing(x, source, torch.ops.aten.slice, *place)
+
+
+@performs("diagonal_scatter")
+def diagonal_scatter(x: torch.Tensor, source: torch.Tensor, *place: Any) -> Any:
+    return _replacing(x, source, torch.diagonal, *place)
+
+
+@performs("as_strided_scatter")
+def as_strided_scatter(x: torch.Tensor, source: torch.Tensor, *place: Any) -> Any:
+    return _replacing(x, source, torch.as_strided, *place)
