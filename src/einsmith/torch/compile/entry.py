@@ -42,6 +42,15 @@ from einsmith.torch.compile.training import partition
 _MOST_BINDINGS = 256
 _UNCHECKED = {torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default}
 """Their decompositions wrap the negative indices that ATen refuses."""
+_DECOMPOSED = {
+    "aminmax",
+    "logspace",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "trace",
+    "unfold_backward",
+}
+"""Their parts fuse as well as their lowerings, and stored tuning records are of the parts."""
 
 _Reader = Callable[[Sequence[Any]], int]
 
@@ -112,9 +121,11 @@ def _tangent_settings(module: GraphModule) -> dict[str, bool]:
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's own, for the operators that the table has no program for."""
+    from torch._inductor.inductor_prims import fma  # TorchDynamo's `add_` with a tensor `alpha`
+
     own = {op for op, entry in table().items() if not entry.is_procedure}
-    own |= _UNCHECKED
-    return {
+    own = {op for op in own if op.overloadpacket.__name__ not in _DECOMPOSED} | _UNCHECKED
+    return {fma: lambda x, y, z: x * y + z} | {
         op: function
         for op, function in dict(core_aten_decompositions()).items()
         if op not in own and not getattr(op, "is_view", False)

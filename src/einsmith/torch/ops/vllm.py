@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from einsmith.errors import ShapeError
@@ -82,7 +83,7 @@ def rotary_embedding(
                 f"a tensor of {tuple(x.shape)} has no heads of {head_size} at positions of"
                 f" {tuple(positions.shape)}, to turn from {turned.start} to {turned.stop}"
             )
-        heads = x if len(rest) == 2 else x.unflatten(-1, (rest[0] // head_size, head_size))
+        heads = x if len(rest) == 2 else torch.unflatten(x, -1, (rest[0] // head_size, head_size))
         part = heads[..., turned]
         part.copy_(layers.rotated(part, cos, sin, positions, not is_neox, inverse))
 
