@@ -237,6 +237,10 @@ def promote(value: Size, dtype: DType) -> Expr:
     )
 
 
+def is_finite(value: Expr) -> Expr:
+    return apply("lt", apply("abs", value), const(math.inf, value.dtype))
+
+
 def maximum(left: Size, right: Size) -> Size:
     return as_size(apply("max", left, right))
 

@@ -29,6 +29,23 @@ def factors_of(value: Expr) -> list[Expr]:
     return factors
 
 
+def unwidened(value: Expr, as_operand: bool = False) -> Expr:
+    """A float as it was before the conversions that keep its value.
+
+    With `as_operand`, it is the value whose type a matrix unit takes. That lies behind any zero
+    padding, and behind any conversion but one to fewer bits, at which the unit rounds.
+    """
+    match value:
+        case Apply("cast" | "promote", (inner,)) | Apply("select", (_, inner, Const(0))):
+            if as_operand:
+                skips = inner.dtype.bits <= value.dtype.bits
+            else:
+                skips = value.name == "promote" or inner.dtype.bits < value.dtype.bits
+            if skips and inner.dtype.is_float and value.dtype.is_float:
+                return unwidened(inner, as_operand)
+    return value
+
+
 def has_reuse(fold: Fold) -> bool:
     """Whether two of the fold's reads each lack an axis of the other, as in a matrix product."""
     moving = [r.free for r in find(Read, fold.body) if not r.free.isdisjoint(fold.axes)]

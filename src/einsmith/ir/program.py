@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Tensor
+from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Tensor, as_expr
 from einsmith.ir.walk import find
 
 
@@ -35,6 +35,11 @@ class Statement:
     @property
     def is_scatter(self) -> bool:
         return self.indices is not None
+
+    @property
+    def own_indices(self) -> tuple[Expr, ...]:
+        """Its axes as indices of its tensor, with 0 for an axis of extent 1."""
+        return tuple(as_expr(0) if axis.extent == 1 else axis for axis in self.axes)
 
     @property
     def expressions(self) -> tuple[Expr, ...]:

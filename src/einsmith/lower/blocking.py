@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-from einsmith.ir.build import apply, const, select
+from einsmith.ir.build import apply, const, is_finite, select
 from einsmith.ir.expr import Combine, Fold, Size
 from einsmith.ir.linear import bounds
 from einsmith.lower.builder import KernelBuilder
@@ -29,8 +27,8 @@ def may_drift(fold: Fold, terms: Size) -> bool:
 def compensate(builder: KernelBuilder, total: Tile, recent: Tile) -> None:
     """Adds `recent` to `total`, and leaves in it what that rounded off (Kahan)."""
     merged = builder.let("merged", apply("add", total, recent), total.dims)
-    is_finite = apply("lt", apply("abs", merged), const(math.inf, total.dtype))
+    finite = is_finite(merged)
     # Choosing first keeps a shader compiler, which may reassociate, from cancelling the terms.
-    lost = apply("sub", recent, apply("sub", select(is_finite, merged, recent), total))
-    builder.emit(Assign(recent, select(is_finite, lost, const(0, total.dtype))))
+    lost = apply("sub", recent, apply("sub", select(finite, merged, recent), total))
+    builder.emit(Assign(recent, select(finite, lost, const(0, total.dtype))))
     builder.emit(Assign(total, merged))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from einsmith.ir.build import apply, promote
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Apply, Axis, Expr, Fold, Read, Tensor, as_expr
+from einsmith.ir.expr import Apply, Axis, Expr, Fold, Read, Tensor
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite, substitute, walk
@@ -97,8 +97,7 @@ class Expansion:
 
     def write(self, at: int) -> tuple[tuple[Axis, ...], Write]:
         statement = self.graph.statements[at]
-        own = tuple(as_expr(0) if axis.extent == 1 else axis for axis in statement.axes)
-        indices = own if statement.indices is None else statement.indices
+        indices = statement.own_indices if statement.indices is None else statement.indices
         write = Write(
             self.graph.storage(at),
             indices,

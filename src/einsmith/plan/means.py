@@ -10,12 +10,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from einsmith.ir.build import TRUE, apply, cast, const, promote, select
+from einsmith.ir.build import TRUE, apply, cast, const, is_finite, promote, select
 from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read, Tensor, as_expr, product
+from einsmith.ir.factors import unwidened
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, rewrite, substitute
 from einsmith.plan.algebra import Factor, factors, multiply
-from einsmith.plan.mapping import exact_type, holds
+from einsmith.plan.mapping import exact_type
 from einsmith.plan.ranges import digits, growth
 
 _Key = tuple[tuple[Axis, ...], tuple[Axis, ...], Expr]
@@ -34,7 +35,7 @@ class _Mean:
 
     @property
     def key(self) -> _Key:
-        return self.total.axes, self.total.reduced, _unwidened(self.term)
+        return self.total.axes, self.total.reduced, unwidened(self.term)
 
 
 def correct_means(statements: list[Statement]) -> list[Statement]:
@@ -58,14 +59,16 @@ def correct_means(statements: list[Statement]) -> list[Statement]:
         return promote(Read(made[mean.key].mean, mean.indices), node.dtype)
 
     for statement in statements:
-        key = statement.axes, statement.reduced, _unwidened(_split(statement)[0])
+        key = statement.axes, statement.reduced, unwidened(_split(statement)[0])
         if key in wanted and key not in made and program.is_sum(statement):
             made[key] = _Corrected(wanted[key])
             result += made[key].statements
         variance = variances.get(statement.tensor)
         if variance and is_made(variance[0]):
             result += made[variance[0].key].variance(statement, *variance)
-        elif statement.reduced and (own := corrected(Read(statement.tensor, _indices(statement)))):
+        elif statement.reduced and (
+            own := corrected(Read(statement.tensor, statement.own_indices))
+        ):
             result.append(replace(statement, value=own, combine=None, reduced=()))
         else:
             result.append(statement)
@@ -89,7 +92,7 @@ class _Program:
 
     def followed(self, value: Expr) -> Iterator[Expr]:
         """`value`, and then what it is a copy of, through pointwise statements."""
-        yield (value := _unwidened(value))
+        yield (value := unwidened(value))
         source = self.defined.get(value.tensor) if isinstance(value, Read) else None
         if isinstance(value, Read) and source and source.combine is None:
             places = dict(zip(source.axes, value.indices, strict=True))
@@ -98,7 +101,7 @@ class _Program:
     def mean(self, value: Expr, follows: bool = True) -> _Mean | None:
         value = [*self.followed(value)][-1] if follows else value
         moving, outside = _apart(value)
-        read = _unwidened(moving[0].value) if len(moving) == 1 and not moving[0].divides else None
+        read = unwidened(moving[0].value) if len(moving) == 1 and not moving[0].divides else None
         if not isinstance(read, Read) or not (total := self.defined.get(read.tensor)):
             return None
         term, inside = _split(total)
@@ -132,7 +135,7 @@ class _Corrected:
         total = self.total = mean.total
         self.dtype = dtype = total.tensor.dtype.computed
         self.statements: list[Statement] = []
-        self.term = term = promote(_unwidened(mean.term), dtype)
+        self.term = term = promote(unwidened(mean.term), dtype)
         self.count = cast(as_expr(product([axis.extent for axis in total.reduced])), dtype)
         scales = self._widened([*_split(total)[1], *mean.outside])
         self.error: Read | None = None
@@ -144,7 +147,7 @@ class _Corrected:
             self.rough = self._add("sum", scaled, folds=True)
             gaps = self._add("gaps", apply("sub", term, self.rough), folds=True)
             error = apply("mul", gaps, multiply([Factor(self.count, divides=True)], dtype))
-            is_known = apply("and", mean.holds, _is_finite(error))
+            is_known = apply("and", mean.holds, is_finite(error))
             self.error = self._add("error", select(is_known, error, const(0, dtype)))
         whole = apply("add", self.rough, self.error) if self.error else self.rough
         self.mean = self._add("corrected", whole).tensor
@@ -154,7 +157,7 @@ class _Corrected:
 
     def _is_exact(self, mean: _Mean) -> bool:
         """Whether equal terms, being narrow, sum without rounding, and are then truly divided."""
-        stored = _unwidened(mean.term)
+        stored = unwidened(mean.term)
         scales = [*_split(mean.total)[1], *mean.outside]
         is_plain = isinstance(stored, Read) and len(scales) == 1 and scales[0].divides
         needed = digits(exact_type(stored)) + growth(mean.total.reduced)
@@ -165,7 +168,7 @@ class _Corrected:
         tensor = Tensor.dense(f"{total.tensor.name} {role}", self.dtype, total.tensor.shape)
         made = replace(total, tensor=tensor, value=value)
         self.statements.append(made if folds else replace(made, combine=None, reduced=()))
-        return Read(tensor, _indices(total))
+        return Read(tensor, total.own_indices)
 
     def variance(
         self, statement: Statement, mean: _Mean, renaming: dict[Axis, Axis]
@@ -181,33 +184,16 @@ class _Corrected:
         name, shape = f"{statement.tensor.name} rough", statement.tensor.shape
         squares = multiply([Factor(squared(apply("sub", self.term, self.rough))), *scales], dtype)
         rough = replace(statement, tensor=Tensor.dense(name, dtype, shape), value=squares)
-        value: Expr = Read(rough.tensor, _indices(statement))
+        value: Expr = Read(rough.tensor, statement.own_indices)
         if self.error:
             excess = apply(
                 "mul", squared(self.error), multiply([Factor(self.count), *scales], dtype)
             )
             is_over = apply("lt", apply("abs", excess), apply("abs", value))
             less = select(is_over, apply("sub", value, excess), const(0, dtype))
-            value = select(_is_finite(value), less, value)
+            value = select(is_finite(value), less, value)
         value = promote(value, statement.tensor.dtype)
         return [rough, replace(statement, value=value, combine=None, reduced=())]
-
-
-def _indices(statement: Statement) -> tuple[Expr, ...]:
-    return tuple(as_expr(0) if axis.extent == 1 else axis for axis in statement.axes)
-
-
-def _is_finite(value: Expr) -> Expr:
-    return apply("lt", apply("abs", value), const(math.inf, value.dtype))
-
-
-def _unwidened(value: Expr) -> Expr:
-    match value:
-        case Apply("promote", (inner,)) if inner.dtype.is_float:
-            return _unwidened(inner)
-        case Apply("cast", (inner,)) if inner.dtype.is_float and inner.dtype is not value.dtype:
-            return _unwidened(inner) if holds(value.dtype, inner.dtype) else value
-    return value
 
 
 def _is_number(value: Expr) -> bool:

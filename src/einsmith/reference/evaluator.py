@@ -12,7 +12,7 @@ import numpy as np
 from einsmith.ir.build import TRUE, identity, select
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Combine, Const, Expr, Read, Size, Sym, Tensor
-from einsmith.ir.factors import factors_of, is_product
+from einsmith.ir.factors import factors_of, is_product, unwidened
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import evaluate_size, walk
 from einsmith.reference.accuracy import Bounded, after_rounding, distance, precision
@@ -163,7 +163,7 @@ class Evaluation:
             return bounded_sum(block, terms, dtype, float8=False)
         operands = []
         for root, term in zip(roots, terms, strict=True):
-            source = _unwidened(root)
+            source = unwidened(root, as_operand=True)
             held = self.tensors[source.tensor.name].value if isinstance(source, Read) else None
             is_rounded = held is not None and held.dtype == source.dtype.numpy
             if root.free & set(statement.reduced):
@@ -175,7 +175,7 @@ class Evaluation:
         regroups = len(roots) > 2 and dtype.is_narrow_float
         if regroups:
             operands[0] = _relative(operands[0], 2 * precision(dtype).roundoff)
-        float8 = any(_unwidened(root).dtype.bits == 8 for root in roots)
+        float8 = any(unwidened(root, as_operand=True).dtype.bits == 8 for root in roots)
         result = bounded_sum(block, operands, dtype, float8)
         for term in terms if regroups else ():
             # A product of the other factors may underflow, and then be scaled by this one.
@@ -284,15 +284,6 @@ class _Scattered:
                 added = added + steps * (limits.roundoff * self.magnitude + limits.tiny)
             error = error + np.where((self.count > 0) & np.isfinite(self.value), added, 0.0)
         return Bounded(value, (error if self.is_known else error + np.inf).reshape(self.shape))
-
-
-def _unwidened(factor: Expr) -> Expr:
-    """A float factor as it was before it was widened or padded."""
-    match factor:
-        case Apply("cast" | "promote", (inner,)) | Apply("select", (_, inner, Const(0))):
-            if inner.dtype.is_float and inner.dtype.bits <= factor.dtype.bits:
-                return _unwidened(inner)
-    return factor
 
 
 def _relative(term: Bounded, roundoff: float) -> Bounded:
