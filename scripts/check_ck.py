@@ -18,7 +18,6 @@ import numpy as np
 
 import einsmith as es
 from einsmith.backends.cuda.library import CUlaunchConfig
-from einsmith.providers.ck.calls import CkConfig
 from tests.backends.rocm.mock_gpu import MockHip
 
 _PRODUCT = "c[M, N] +=! a[M, K] * b[N, K]"
@@ -60,7 +59,7 @@ def check(case: Case, mock: Any) -> str:
     specs = es.Spec(dtype, case.first), es.Spec(dtype, case.second)
     provider_set = es.op(case.text, **options)._variant(*specs).provider_set
     provider_set.require_one()
-    configs = (each for each in provider_set.vendor_configs[0] if isinstance(each, CkConfig))
+    configs = provider_set["ck"].configs()
     config = next(each for each in configs if each.instances[0].startswith(case.template))
     op = es.op(case.text, config=config.to_text(), **options)
     artifact = op._variant(*specs).artifact

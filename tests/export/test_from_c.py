@@ -79,7 +79,7 @@ def test_descriptors_are_encoded_in_c(bench):
     """A kernel written by hand, so that the test does not depend on the compiler's choices."""
     device, source = device_for(bench.target), product(DType.BFLOAT16, k=64)
     if "tma" not in device.features:
-        pytest.skip("this GPU has no copy engine")
+        pytest.skip("this GPU has no TMA")
     waiting = source.text.replace("    row =", "    tl.extra.cuda.gdc_wait()\n    row =")
     source = replace(source, text=waiting, overlaps=True)
     a, b, c = source.written

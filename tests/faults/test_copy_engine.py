@@ -1,4 +1,4 @@
-"""No store through the copy engine starts before its tensor, which would end the CUDA context."""
+"""No store through TMA starts before its tensor, which would end the CUDA context."""
 
 import pytest
 import torch

@@ -47,7 +47,7 @@ def separate_scratch():
 
     def separated(executable, *args, **named):
         bound = bind(executable, *args, **named)
-        first = 2 + len(executable.artifact.arguments)  # after the stream and the fault words
+        first = 2 + len(executable.artifact.arguments)  # after the stream and the error flags
 
         def launch(*words):
             own = [allocated(span(bound.tensors[name])[1]) for name in bound.offsets]

@@ -30,7 +30,7 @@ _FILL_BYTES = 1 << 24
 
 
 class Window(NamedTuple):
-    """Where a tensor or a fault word lies in a buffer, in bytes."""
+    """Where a tensor or an error flag lies in a buffer, in bytes."""
 
     buffer: Any
     origin: int

@@ -46,7 +46,7 @@ class Builder(Protocol):
 Launch: TypeAlias = Callable[..., Any]
 """`launch(stream, faults, *addresses, *params)` runs every kernel in order.
 
-`faults` is the address of one int32 for each kernel, or 0 where no kernel takes a fault word.
+`faults` is the address of one int32 for each kernel, or 0 where no kernel takes an error flag.
 """
 
 
@@ -90,7 +90,7 @@ class Driver(Protocol):
     def allocate(self, size: int) -> Memory: ...
 
     def allocate_shared(self, size: int) -> Memory:
-        """Zeroed memory that kernels and the host both reach at `address`, for fault words."""
+        """Zeroed memory that kernels and the host both reach at `address`, for error flags."""
 
     def synchronize(self) -> None: ...
 

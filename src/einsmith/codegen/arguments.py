@@ -1,4 +1,4 @@
-"""How a launch on a GPU passes scalars, and how every launch passes fault words."""
+"""How a launch on a GPU passes scalars, and how every launch passes error flags."""
 
 from __future__ import annotations
 

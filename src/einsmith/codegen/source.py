@@ -14,7 +14,7 @@ HOSTED_LANGUAGE = "ck"
 
 @dataclass(frozen=True)
 class Descriptor:
-    """A tiled view of a tensor for the GPU's copy engine (TMA). Outside it, reads give zero."""
+    """A tiled view of a tensor for TMA. Outside it, reads give zero."""
 
     tensor: Tensor
     shape: tuple[Size, ...]

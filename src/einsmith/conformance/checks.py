@@ -49,7 +49,7 @@ def _memory(target: str) -> str:
     for offset, size in ((0, 1001), (1, 2), (998, 3), (40, 0)):
         same = np.array_equal(memory.read(offset, size), mirror[offset : offset + size])
         require(same, "bytes are written and read at any offset, and no others change")
-    require(not driver.allocate_shared(12).read(0, 12).any(), "fault words start as zero")
+    require(not driver.allocate_shared(12).read(0, 12).any(), "error flags start as zero")
     return _PASSED
 
 

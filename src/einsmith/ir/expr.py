@@ -39,7 +39,7 @@ class Expr(metaclass=_Interned):
 
     dtype: DType
     free: frozenset[Axis]
-    """The axes and lanes that the value depends on."""
+    """The axes and tile dims that the value depends on."""
     depth: int
     is_index: bool
     """Whether it is made of axes, sizes and constants alone."""

@@ -175,8 +175,8 @@ def _true_power(base: Expr, exponent: Expr, dtype: DType) -> Expr:
     is_negative = apply("lt", cast(exponent, INT64), 0)
     exact = select(is_negative, apply("div", const(1, dtype), whole), whole)
     bits = apply("mul", apply("log2", apply("abs", cast(base, dtype))), cast(size, dtype))
-    rough = apply("pow", cast(base, dtype), cast(exponent, dtype))
-    return select(apply("lt", bits, const(62, dtype)), exact, rough)
+    estimate = apply("pow", cast(base, dtype), cast(exponent, dtype))
+    return select(apply("lt", bits, const(62, dtype)), exact, estimate)
 
 
 def in_64_bits(value: Value) -> Value:

@@ -1,4 +1,7 @@
-"""The running state of one fold."""
+"""Reduction lowering: the accumulator of one fold.
+
+sum(x[K] for K)   ->   sum = 0;  for K_step: sum += x[K_step * 64 + K_lane];  sum along K_lane
+"""
 
 from __future__ import annotations
 
@@ -35,10 +38,10 @@ def fold_dim(
 
 
 class Accumulator:
-    """Takes terms that span `dims`, and folds them over the steps of a loop and over `dim`.
+    """Folds tiles of terms, which span `dims`, over the steps of a loop and over `dim`.
 
     If `early`, each step is folded over `dim` at once, and the state is small; else the state
-    spans the dim too, and is folded once at the end.
+    spans `dim` too, and is folded once at the end.
     """
 
     def __init__(
@@ -64,7 +67,7 @@ class Accumulator:
         """In a blocked sum, the blocks before the one that `total` holds."""
 
     def declare(self, blocked: bool = False) -> None:
-        """Makes the state a variable, to carry it round a loop."""
+        """Makes the state a variable, so that a loop can carry it."""
         self.total = self.builder.let(fold_name(self.fold.combine), self.idle, self.kept)
         if blocked:
             self.earlier = self.builder.let("earlier", self.idle, self.kept)

@@ -1,4 +1,7 @@
-"""Keeping a long sum accurate: its terms are added in short blocks, and those with compensation."""
+"""Blocked summation with Kahan compensation, which keeps a long float sum accurate.
+
+for K: total += x[K]   ->   for each 64 terms: add their sum to total, with compensation
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.tile import Assign, Tile
 
 BLOCK = 64
-"""The terms that one running total takes in a row."""
+"""How many terms are added one after another without compensation."""
 _NARROW_BLOCK = 1024
 """The same for a narrow float, whose rounding hides far more drift."""
 
@@ -19,7 +22,7 @@ def block_length(fold: Fold) -> int:
 
 
 def may_drift(fold: Fold, terms: Size) -> bool:
-    """Whether one running total should not take so many of the fold's terms."""
+    """Whether a plain running sum of so many terms would lose too much accuracy."""
     is_inexact = fold.combine is Combine.SUM and fold.dtype.is_float
     return is_inexact and bounds(terms)[1] > block_length(fold)
 

@@ -1,4 +1,4 @@
-"""What every skeleton writes a kernel with: names, loops, the grid and stores."""
+"""The builder that skeletons write a kernel with: names, loops, the grid and stores."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class KernelBuilder:
         return ReductionNest.of(reduced, depth, schedule.unroll)
 
     def value(self, expr: Expr, env: IndexEnv) -> Expr:
-        return machine(substitute(expr, env.values), self.group.rough_division)
+        return machine(substitute(expr, env.values), self.group.approx_division)
 
     @contextmanager
     def loop(
@@ -151,7 +151,7 @@ class KernelBuilder:
     def grid(
         self, rows: Span, cols: Span, skip: Iterable[Axis] = ()
     ) -> Iterator[tuple[IndexEnv, Size, Size]]:
-        """Spreads tiles over blocks. Gives the other axes' values, and the row and column tile."""
+        """Maps tiles to blocks. Gives the other axes' values, and the row and column tile."""
         taken = {*rows.axes, *cols.axes, *skip}
         others = [a for a in (self.part, *self.group.axes) if a is not None and a not in taken]
         extents = [*(axis.extent for axis in others), rows.count * cols.count]
@@ -209,7 +209,7 @@ def _labels(axes: tuple[Axis, ...]) -> str:
 
 
 def _swizzled(position: Size, rows: Size, cols: Size, band: int) -> tuple[Size, Size]:
-    """Walks down a band of rows before going right, so that blocks share operands in cache."""
+    """Thread block swizzling: goes down a band of rows, then right, to reuse operands in L2."""
     if band == 1 or rows == 1 or cols == 1:
         row, col = digits(position, [rows, cols])
         return row, col

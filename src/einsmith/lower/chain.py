@@ -1,4 +1,10 @@
-"""The chain skeleton: each tile of scores feeds row folds and a second product, and is dropped."""
+"""The chain skeleton: FlashAttention's loop, for any scores, row folds and second product.
+
+softmax(q @ k.T) @ v   ->   for J_step:  s = dot(q, k_tile);  new = max(top, s along J)
+                                         p = exp(s - new);  decay = exp(top - new);  top = new
+                                         total = total * decay + sum(p along J)
+                                         o = o * decay + dot(p, v_tile)
+"""
 
 from __future__ import annotations
 
@@ -24,13 +30,13 @@ from einsmith.plan.rescale import in_passes, weight_of
 _DEEPEST_TILE = 256
 _DEEP_STEP = 64
 _LEAST_DEPTH = 16
-"""Triton takes no shallower product, though an instruction may."""
+"""The least K that `tl.dot` accepts, though an instruction may take less."""
 _PLAIN_STEPS = 4
-"""A row's sum takes this many times more steps uncompensated, as its second product takes all."""
+"""A row's sum is compensated this much less often than others: its second product never is."""
 
 
 def score_depth(fold: Fold, least: int, gpu: bool) -> int:
-    """The dim for a score's own reduction: all of it where that is short."""
+    """The tile size along a score's own reduction: all of it where that is short."""
     depth = max(points(fold.axes), 2)
     if not gpu:
         return min(depth, _DEEPEST_TILE)
@@ -209,7 +215,7 @@ class _ChainBlock:
     def _raise_top(
         self, top: Fold, running: Tile, weights: list[Apply], at: IndexEnv
     ) -> dict[Apply, Expr]:
-        """Moves a running maximum on, and gives each weight's tile and what its sums shrink by."""
+        """Updates a running maximum. Gives each weight's tile, and the factor for its sums."""
         builder, dtype = self.builder, running.dtype
         conditions, _, scale, bare = _bare_score(top)
         floor = const(-math.inf, dtype)
@@ -226,13 +232,13 @@ class _ChainBlock:
         for weight in weights:
             gain = weight.args[2]
             assert isinstance(gain, Const)
-            is_rough = weight.dtype.is_narrow_float
+            is_approx = weight.dtype.is_narrow_float
             # With a slope of 1 or less, no product overflows where the score does not.
-            if is_rough and 2**-20 < gain.value * scale * math.log2(math.e) <= 1:
-                decay, tile = self._rough_weights(scores, running, base, gain.value * scale)
+            if is_approx and 2**-20 < gain.value * scale * math.log2(math.e) <= 1:
+                decay, tile = self._approx_weights(scores, running, base, gain.value * scale)
             else:
                 decay, tile = (
-                    _exponential(apply("sub", each, base), gain.value * scale, is_rough)
+                    _exponential(apply("sub", each, base), gain.value * scale, is_approx)
                     for each in (running, scores)
                 )
             decays[weight] = builder.let("decay", decay, (self.i,))
@@ -240,7 +246,7 @@ class _ChainBlock:
         builder.emit(Assign(running, raised))
         return decays
 
-    def _rough_weights(self, scores: Expr, old: Expr, new: Expr, gain: float) -> tuple[Expr, Expr]:
+    def _approx_weights(self, scores: Expr, old: Expr, new: Expr, gain: float) -> tuple[Expr, Expr]:
         """The decay and the weights for a 16-bit type, at one FMA and one exponential each.
 
         The FMA leaves the rounding error of `new * slope` in the exponent, which is no more than
@@ -257,7 +263,7 @@ class _ChainBlock:
         rate = self.builder.let("slope", slope(new), (self.i,))
         drop = self.builder.let("drop", apply("neg", apply("mul", new, rate)), (self.i,))
         decay = apply("add", apply("mul", old, slope(old)), drop)
-        return apply("rough_exp2", decay), apply("rough_exp2", apply("fma", scores, rate, drop))
+        return apply("approx_exp2", decay), apply("approx_exp2", apply("fma", scores, rate, drop))
 
 
 def _bare_score(top: Fold) -> tuple[list[Expr], Expr, float, Expr]:
@@ -269,8 +275,8 @@ def _bare_score(top: Fold) -> tuple[list[Expr], Expr, float, Expr]:
     return conditions, value, *scaled(value)
 
 
-def _exponential(value: Expr, gain: float, rough: bool) -> Expr:
-    if rough:
+def _exponential(value: Expr, gain: float, approx: bool) -> Expr:
+    if approx:
         gain *= math.log2(math.e)
-        return apply("rough_exp2", apply("mul", value, const(gain, value.dtype)))
+        return apply("approx_exp2", apply("mul", value, const(gain, value.dtype)))
     return apply("exp", value if gain == 1 else apply("mul", value, const(gain, value.dtype)))

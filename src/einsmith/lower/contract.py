@@ -1,4 +1,9 @@
-"""The contract skeleton: sibling products on a matrix instruction, and their epilogue."""
+"""The contract skeleton: a tiled GEMM on a matrix instruction, with a fused epilogue.
+
+    y = relu(x @ w)   ->   for K_step: sum += dot(x_tile, w_tile);  y_tile = max(sum, 0)
+
+Products over the same axes share the loop.
+"""
 
 from __future__ import annotations
 
@@ -48,4 +53,4 @@ def choose_instruction(builder: KernelBuilder, product: Product) -> tuple[Instru
 def operand(builder: KernelBuilder, side: Expr, env: IndexEnv, dtype: DType) -> Expr:
     """One side of a product, zero where `env` is not valid."""
     value = select(env.valid, substitute(side, env.values), const(0, side.dtype))
-    return narrowed(machine(value, builder.group.rough_division), dtype)
+    return narrowed(machine(value, builder.group.approx_division), dtype)

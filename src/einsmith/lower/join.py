@@ -1,4 +1,7 @@
-"""Running independent kernels side by side in one launch."""
+"""Horizontal kernel fusion: small independent kernels share one launch.
+
+a over 8 blocks;  b over 4   ->   for block < 12: if block < 8: a(block) else: b(block - 8)
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,9 @@ from einsmith.lower.tile import Bind, If, Kernel
 from einsmith.plan.group import elements
 
 _SMALL_GRID = 1 << 13
-"""Beside the work of more blocks, a launch is nothing."""
+"""With more blocks than this, a launch's overhead is negligible."""
 _LONG_KERNEL = 12
-"""A kernel of more tensors than this takes on no other."""
+"""A kernel with more tensors than this is joined with no further one."""
 
 
 def join_independent(kernels: list[Kernel], most_tensors: int = 0) -> list[Kernel]:

@@ -1,4 +1,7 @@
-"""A group and its schedule as kernels: pre-passes, the skeleton, and the merge of a split."""
+"""Lowering's driver: a group and its schedule become kernels, with packing and split-K.
+
+y = x @ w, staged and split   ->   pack w;  a partial sum for each part of K;  add the parts
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Which tiles of a loop a mask leaves whole, cuts, or removes."""
+"""Loop peeling by masks: skips the tiles that a mask removes, and drops it where it is all true.
+
+for J_step < 16, masked by J <= I   ->   for J_step < I_tile, unmasked;  one masked tile
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from einsmith.lower.tile import dims_of
 from einsmith.plan.algebra import support
 
 _FAR = 1 << 40
-"""Beyond any loop, and far from overflow."""
+"""A bound greater than any loop's, with room left before overflow."""
 
 
 @dataclass(frozen=True)

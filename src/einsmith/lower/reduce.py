@@ -1,4 +1,7 @@
-"""The map and reduce skeletons. A map is a reduction with no folds; they can run any group."""
+"""The map and reduce skeletons: plain tiling, which can run any group. A map has no folds.
+
+y[I] +=! x[I, K]   ->   parallel for I_tile:  for K_step: sum += x_tile;  y_tile = sum along K
+"""
 
 from __future__ import annotations
 

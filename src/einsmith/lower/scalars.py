@@ -1,4 +1,7 @@
-"""From the language's expressions to the machine's: explicit widths, masked loads and FMAs."""
+"""Scalar legalisation: explicit widths, masked loads, FMA contraction and approximate functions.
+
+x[I - 1].pad(0) * a + b, in float16   ->   fma(float32(load(x[I - 1] if I >= 1 else 0)), a, b)
+"""
 
 from __future__ import annotations
 
@@ -9,20 +12,20 @@ from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Const, Expr, Read, Tensor
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import walk, with_children
-from einsmith.lower.tile import ROUGH, Load
+from einsmith.lower.tile import APPROX, Load
 from einsmith.plan.mapping import holds
 
 
-def machine(root: Expr, rough_division: bool) -> Expr:
+def machine(root: Expr, approx_division: bool) -> Expr:
     """`root` in the tile IR. A narrow float comes back as float32."""
     done: dict[Expr, Expr] = {}
-    rough = ROUGH if rough_division else ROUGH - {"div"}
+    approx = APPROX if approx_division else APPROX - {"div"}
     for node in walk(root, stop=lambda node: node.is_index):
-        done[node] = node if node.is_index else _lowered(node, done, rough)
+        done[node] = node if node.is_index else _lowered(node, done, approx)
     return done[root]
 
 
-def _lowered(node: Expr, done: dict[Expr, Expr], rough: frozenset[str]) -> Expr:
+def _lowered(node: Expr, done: dict[Expr, Expr], approx: frozenset[str]) -> Expr:
     args = [done[child] for child in node.children]
     computed = node.dtype.computed
     match node:
@@ -46,8 +49,8 @@ def _lowered(node: Expr, done: dict[Expr, Expr], rough: frozenset[str]) -> Expr:
             for term, other in ((right, left), (left, right)):
                 if isinstance(term, Apply) and term.name == "mul":
                     return apply("fma", *(done[arg] for arg in term.args), done[other])
-        case Apply(name) if name in rough and node.dtype.is_narrow_float:
-            return apply(f"rough_{name}", *args)
+        case Apply(name) if name in approx and node.dtype.is_narrow_float:
+            return apply(f"approx_{name}", *args)
     return apply(node.name, *args) if isinstance(node, Apply) else with_children(node, args)
 
 
@@ -56,7 +59,7 @@ def within(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
 
 
 def _load(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
-    """Guards itself, so it is safe wherever a tile or a `select` evaluates it."""
+    """A load with its own bounds mask, which is safe wherever a tile or a `select` evaluates it."""
     mask, dtype = within(tensor, indices), tensor.dtype
     if mask is FALSE or 0 in tensor.shape:
         return const(0, dtype.computed)
@@ -64,7 +67,7 @@ def _load(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
 
 
 def _is_bare(value: Expr) -> bool:
-    """Whether it is a read with no padding of its own, so that its load's fill never counts."""
+    """Whether it is a read without padding, so that its load's fill value is never used."""
     while isinstance(value, Apply) and len(value.args) == 1:
         value = value.args[0]
     return isinstance(value, Read)

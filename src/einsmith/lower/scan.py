@@ -1,4 +1,7 @@
-"""The scan skeleton: a running fold in linear time, tile after tile with a carry."""
+"""The scan skeleton: a tiled prefix scan with a carry. Split, it is reduce-then-scan.
+
+y = cumsum(x)   ->   for K_step:  y_tile = carry + running_sum(x_tile);  carry += sum(x_tile)
+"""
 
 from __future__ import annotations
 

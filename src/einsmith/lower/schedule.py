@@ -42,7 +42,7 @@ class Schedule:
     """For each operand, the pre-pass that copies it first: "", "pad", "depth" or "lane"."""
     instruction: str = ""
     unroll: int = 1
-    """Terms of a reduction in each turn of its loop. Whole inner axes are written out first."""
+    """Terms of a reduction in each iteration of its loop. Whole inner axes unroll first."""
     flip: bool = False
     """Whether a chain keeps its rows on the last dim."""
     peel: bool = False

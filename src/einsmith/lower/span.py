@@ -1,4 +1,7 @@
-"""Laying axes on a dim, tile by tile, and the loops of a reduction."""
+"""Loop fusion and tiling of axes onto a `TileDim`, and the loop nest of a reduction.
+
+H < 7, W < 7 on a dim of 16   ->   p = tile * 16 + dim;  H = p // 7;  W = p % 7;  if p < 49
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from einsmith.lower.tile import TileDim
 
 @dataclass(frozen=True)
 class IndexEnv:
-    """Values for some axes and folds, which count where `valid` holds."""
+    """An index environment: values for some axes and folds, in bounds where `valid` holds."""
 
     values: dict[Expr, Size]
     valid: Expr = TRUE
@@ -26,7 +29,7 @@ class IndexEnv:
 
 
 def digits(position: Size, extents: list[Size]) -> list[Size]:
-    """A flat position as one index for each extent. The first is not wrapped."""
+    """Delinearises: a flat position as one index for each extent. The first is not wrapped."""
     found: list[Size] = []
     for extent in reversed(extents[1:]):
         divisor = maximum(extent, 1)
@@ -123,12 +126,12 @@ class ReductionNest:
 
 
 def by_contiguity(dims: tuple[TileDim, ...], offset: Expr) -> tuple[TileDim, ...]:
-    """The dims from the widest step through memory to the narrowest."""
+    """The dims by their stride in memory, the largest first."""
     return tuple(sorted(dims, key=lambda dim: dim_step(dim, offset), reverse=True))
 
 
 def dim_step(dim: TileDim, offset: Expr) -> int:
-    """The elements between a dim's first two points. A gather's, or none, counts as far."""
+    """A dim's stride in elements. A gather or a broadcast counts as a very large one."""
     exact = slope_hint(offset, dim)
     if exact is not None:
         return abs(exact) or 2**62

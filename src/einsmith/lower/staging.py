@@ -1,4 +1,7 @@
-"""Pre-passes that copy an operand into the layout that a schedule wants, padding included."""
+"""Operand packing: a pre-pass copies an operand into the layout that a schedule wants.
+
+y[P] +=! x[P + R - 1].pad(0) * w[R]   ->   xp[Q] = x[Q - 1].pad(0);  y[P] +=! xp[P + R] * w[R]
+"""
 
 from __future__ import annotations
 
@@ -56,7 +59,7 @@ def operands(group: Group) -> list[Expr]:
 
 
 def plain_read(side: Expr) -> Read | None:
-    """The read that an operand is, but for guards and widening."""
+    """The read that an operand is, apart from guards and widening."""
     value = guarded(side, 0)[1]
     match value:
         case Apply("cast" | "promote", (inner,)) if holds(value.dtype, inner.dtype):
@@ -79,7 +82,7 @@ def stage(group: Group, schedule: Schedule, name: str) -> tuple[list[Group], Gro
             copy, staged = _stage_read(staged, operand, inner, title)
         else:
             copy, staged = _stage_value(staged, operand, inner, title)
-        copies.append(replace(copy, rough_division=group.rough_division))
+        copies.append(replace(copy, approx_division=group.approx_division))
     return copies, staged
 
 

@@ -7,7 +7,7 @@ that makes it safe, and nothing traps.
 
 Types are the machine's. A narrow float appears only as the result of a `Load`, `cast`, `bitcast`
 or `Const`, and goes only into a `cast`, `bitcast`, `Assign`, `Dot` or `Store`. There is no `Read`,
-`Fold`, `promote` or `pin`. A function named `rough_NAME` is NAME on float32, and needs only the
+`Fold`, `promote` or `pin`. A function named `approx_NAME` is NAME on float32, and needs only the
 accuracy of a 16-bit float.
 """
 
@@ -23,15 +23,15 @@ from einsmith.ir.expr import Axis, Combine, Const, Expr, Param, Size, Sym, Tenso
 from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
 
-ROUGH = frozenset({"exp", "exp2", "tanh", "erf", "sigmoid", "div", "rsqrt"})
-"""The functions that have a `rough_` form."""
+APPROX = frozenset({"exp", "exp2", "tanh", "erf", "sigmoid", "div", "rsqrt"})
+"""The functions that have a `approx_` form."""
 FLOAT8_RUN = 128
 """The float8 terms that a matrix unit may sum in its own short precision, as cuBLAS's do."""
 
 
 @dataclass(frozen=True, eq=False)
 class TileDim(Axis):
-    """A dimension of a tile. On a GPU its extent is a power of two, but in Hopper's pipeline."""
+    """A dimension of a tile. On a GPU its extent is a power of two, except in `hopper`."""
 
     extent: int
 
@@ -131,7 +131,7 @@ class Dot:
 class Store:
     """Writes `value`, or merges it through `combine`, where `mask` holds.
 
-    `dims` holds every dim in use, the most contiguous in memory last. Two dims or blocks meet
+    `dims` holds every dim in use, the most contiguous in memory last. Two points or blocks meet
     at one element only where `shared`: a merge is then atomic, and a plain write keeps any one.
     """
 
@@ -150,7 +150,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Check:
-    """Where `failed` holds in any dim, sets the kernel's fault word to `code`, and goes on."""
+    """Where `failed` holds at any point, sets the kernel's error flag to `code`, and goes on."""
 
     failed: Expr
     dims: tuple[TileDim, ...]
@@ -168,7 +168,7 @@ class Loop:
     step: int = 1
     unroll: int = 1
     persistent: bool = False
-    """Each turn is a whole tile's work, and may overlap the next."""
+    """Each iteration is a whole tile's work, and may overlap the next."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Products as lists of factors, and the conditions outside which a term counts for nothing."""
+"""Algebra for the passes: products as lists of factors, and the masks that zero a term."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def unpinned(expr: Expr) -> Expr:
 
 
 def factors(expr: Expr, opens: Callable[[Expr], bool] = lambda _: True) -> list[Factor]:
-    """From left to right. A product inside `expr` that `opens` refuses is one factor."""
+    """The factors, from left to right. A subproduct for which `opens` is false stays whole."""
     found: list[Factor] = []
     pending = [Factor(expr)]
     while pending:
@@ -55,7 +55,7 @@ def multiply(parts: Iterable[Factor], dtype: DType) -> Expr:
 
 
 def without(product: Expr, dropped: Collection[int]) -> Expr:
-    """The product but for its factors at these positions. The rest stay grouped as they were."""
+    """The product without the factors at these positions. The rest keep their association."""
     pending = list(enumerate(factors(product)))[::-1]
 
     def kept(node: Expr) -> Expr | None:
@@ -93,7 +93,7 @@ def _negated(condition: Expr) -> list[Expr]:
 
 
 def support(fold: Fold) -> list[Expr]:
-    """Conditions that all hold for any term that changes the result."""
+    """The fold's mask: conditions outside which a term is the identity."""
     if fold.combine.gives_index:
         return []
     if fold.combine is Combine.SUM:
@@ -106,7 +106,7 @@ def support(fold: Fold) -> list[Expr]:
 
 
 def _nonzero(expr: Expr) -> list[Expr]:
-    """Conditions without which a guard makes `expr` zero."""
+    """Conditions outside which a mask makes `expr` zero."""
     conditions, value = guarded(expr, 0)
     for factor in factors(value):
         match factor.value:
@@ -124,7 +124,7 @@ def _nonzero(expr: Expr) -> list[Expr]:
 
 
 def above_minus_infinity(expr: Expr) -> list[Expr]:
-    """Conditions without which a mask makes `expr` minus infinity."""
+    """Conditions outside which a mask makes `expr` minus infinity."""
     conditions, value = guarded(expr, -math.inf)
     match unpinned(value):
         case Apply("add", (left, right)):
@@ -148,7 +148,7 @@ def scaled(expr: Expr) -> tuple[float, Expr]:
 
 
 def assume(expr: Expr, conditions: Iterable[Expr]) -> Expr:
-    """`expr` where the conditions are known to hold."""
+    """`expr`, simplified for where the conditions hold."""
     known: dict[Expr, Expr] = {}
     for condition in conditions:
         known |= {condition: TRUE, apply("not", condition): FALSE}

@@ -1,4 +1,9 @@
-"""The structure of a chain: scores made tile by tile, and the folds that consume them."""
+"""Pattern matching for back-to-back reductions, as in FlashAttention or two fused GEMMs.
+
+s[I, J] +=! q[I, D] * k[J, D]       scores: made tile by tile, never stored
+top[I]  >=! s[I, J]                 narrow: one value for each row
+o[I, E] +=! p[I, J] * v[J, E]       wide:   the second product, which adds the axis E
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Recognising sums of products, and sorting their loops into rows, columns, depth and batch."""
+"""Pattern matching for tensor contractions: sorts a sum of products' axes into a GEMM's.
+
+y[B, M, N] +=! a[B, M, K] * b[B, K, N]   ->   rows M, cols N, depth K, batch B
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Contraction:
-    """Sibling products. No `b` depends on `rows`, and no `a` on `cols`."""
+    """Products that share a kernel. No `b` depends on `rows`, and no `a` on `cols`."""
 
     products: tuple[Product, ...]
     rows: tuple[Axis, ...]
@@ -54,7 +57,7 @@ def _factors(fold: Fold) -> list[Factor]:
 
 
 def _spans_operands(product: Expr) -> bool:
-    """If not, it is one operand with its scales, which may be there to keep it in range."""
+    """Whether a product mixes operands. If not, it is one operand with scales, kept whole."""
     return all(part.value.free != product.free for part in factors(product))
 
 
@@ -105,6 +108,6 @@ def _extended(known: Contraction, product: Product) -> Contraction | None:
 
 
 def oriented(group: Group, rows: tuple[Axis, ...]) -> Contraction | None:
-    """The group's contraction, turned so that `rows` are among its rows."""
+    """The group's contraction, transposed if need be so that `rows` are among its rows."""
     found = contraction(group)
     return found and (found if set(rows) <= set(found.rows) else found.swapped())

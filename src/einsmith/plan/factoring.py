@@ -1,4 +1,9 @@
-"""Moving factors out of a sum, where that cannot overflow or underflow what was finite."""
+"""Loop-invariant code motion for sums, by the distributive law.
+
+    sum(c * x[K] for K)   ->   c * sum(x[K] for K)
+
+A factor moves only where that cannot overflow or underflow what was finite.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +19,13 @@ from einsmith.plan.ranges import exponents, growth
 from einsmith.plan.scan import running_fold
 
 _MODEST = 2.0**16
-"""A constant beyond this is there to keep an operand in range, and is no mere scale."""
+"""A constant beyond this is there to keep an operand in range, so it is not hoisted."""
 _MOST_SHIFT = 100
 """A power of two up to this exponent is a normal float32."""
 
 
 def factor_out(fold: Fold) -> Expr:
-    """The sum, with such of the factors that are free of its axes as may stand outside it."""
+    """The sum, with the invariant factors that can safely move hoisted out of it."""
     if fold.combine is not Combine.SUM:
         return fold
     parts = factors(fold.body)
@@ -61,14 +66,14 @@ def _has_room(fold: Fold, parts: list[Factor]) -> bool:
 
 
 def _becomes_scan(fold: Fold, fixed: list[int], data: list[Factor]) -> bool:
-    """Whether these scale a product with a triangle of ones, which is quadratic until they move."""
+    """Whether hoisting the invariant factors leaves a prefix sum, which takes linear time."""
     if len(data) > 1 or running_fold(fold):
         return False
     return running_fold(Fold(Combine.SUM, fold.axes, without(fold.body, fixed))) is not None
 
 
 def _outermost(fold: Fold, fixed: list[int]) -> list[int]:
-    """The fixed factors that are applied last, to the finished term."""
+    """The invariant factors that are applied last, to the finished term."""
     term = unpinned(fold.body)
     while isinstance(term, Apply) and term.name in ("mul", "div"):
         left, right = term.args

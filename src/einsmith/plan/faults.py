@@ -1,7 +1,9 @@
-"""Run-time index checks as statements of their own.
+"""Bounds-check extraction: each run-time index check becomes a statement of its own.
+
+    y[I] = x[ids[I]]   ->   check[I] = not 0 <= ids[I] < N;  y[I] = x[ids[I]], unchecked
 
 Every load and store is masked in any case. With the checks apart, fusion and tiling may evaluate a
-read where it does not count, and no skeleton has to know what guards it.
+read speculatively, and no skeleton has to know what guards it.
 """
 
 from __future__ import annotations
@@ -59,7 +61,7 @@ def _failures(statement: Statement) -> Iterator[tuple[Tensor, int, Expr]]:
 
 
 def _checked_reads(statement: Statement) -> dict[Read, Expr]:
-    """Each checked read, and the condition under which it counts."""
+    """Each checked read, and the condition under which the program uses its value."""
     order = list(walk(*statement.expressions))
     holders: set[Expr] = set()
     for node in order:

@@ -1,4 +1,4 @@
-"""A group: the statements that one schedule covers, as the values that it stores."""
+"""A fusion group: the statements that one schedule covers, as the values that it stores."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Write:
     guard: Expr = TRUE
     combine: Combine | None = None
     shared: bool = False
-    """Points that run in parallel may meet at one element."""
+    """Iterations that run in parallel may write the same element."""
     sweeps: bool = False
     """It ranges over the group's reduced axes too, as a softmax's result does."""
     fault: str = ""
@@ -46,10 +46,10 @@ class Group:
     axes: tuple[Axis, ...]
     writes: tuple[Write, ...]
     reduced: tuple[Axis, ...] = ()
-    """What every fold binds, but for a chain's scores. In a map: a scatter's serial axes."""
+    """The axes of every fold except a chain's scores. In a map: a scatter's serial axes."""
     wide: tuple[Axis, ...] = ()
     """The axes that a chain's second product adds."""
-    rough_division: bool = False
+    approx_division: bool = False
     """Whether a quotient of 16-bit floats may be off in float32's last places: nothing truncates
     or compares one."""
     tf32: bool = False
@@ -60,7 +60,7 @@ class Group:
 
     @cached_property
     def folds(self) -> list[Fold]:
-        """Each after those that it holds."""
+        """In post-order: each comes after those nested in it."""
         return find(Fold, *self.expressions)
 
     @cached_property

@@ -1,4 +1,9 @@
-"""Expanding a statement: every producer that is not stored takes the place of its reads."""
+"""Producer inlining (vertical fusion): each producer that is not stored replaces its reads.
+
+    t[I] = x[I] + 1;  y[I] = t[I] * t[I + 1]   ->   y[I] = (x[I] + 1) * (x[I + 1] + 1)
+
+An inlined reduction becomes a `Fold` node.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,7 @@ class TooManyCopies(Exception):
 
 @dataclass(frozen=True)
 class Graph:
-    """Who defines and who reads each tensor. Statements are known by their positions."""
+    """The def-use graph of the statements. Statements are known by their positions."""
 
     prepared: Prepared
     definer: dict[str, int]
@@ -89,7 +94,7 @@ def whole_value(statement: Statement) -> Expr:
 
 @dataclass
 class Expansion:
-    """One group in the making."""
+    """Inlines the producers of one statement, and records the copies that it makes."""
 
     graph: Graph
     stored: frozenset[int] | set[int]

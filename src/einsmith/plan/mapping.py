@@ -1,4 +1,7 @@
-"""Mapping loops to a matrix instruction's axes, after AMOS (Zheng et al., ISCA 2022)."""
+"""Tensorization: which loops map to a matrix instruction's axes (AMOS, Zheng et al., ISCA 2022).
+
+y[N, F, P] +=! x[N, C, P + R] * w[F, C, R]   ->   m=(N, P) n=(F) k=(C, R), among others
+"""
 
 from __future__ import annotations
 

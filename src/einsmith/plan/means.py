@@ -1,7 +1,10 @@
-"""The corrected two-pass algorithm, for each mean that a variance is taken about.
+"""The corrected two-pass algorithm for variance (Chan, Golub and LeVeque).
 
-A sum's rounding leaves its mean a few units off, which is all the spread that a constant row has.
-The mean of the deviations says by how much, and is summed in the variance's own pass.
+    m = mean(x);  v = mean((x - m)**2)
+    ->  m0 = mean(x);  e = mean(x - m0);  m = m0 + e;  v = mean((x - m0)**2) - e**2
+
+Rounding leaves m0 a few units off, which would give a constant row a variance. The error e is
+summed in the same pass as the squares.
 """
 
 from __future__ import annotations
@@ -31,7 +34,7 @@ class _Mean:
     indices: tuple[Expr, ...]
     outside: tuple[Factor, ...]
     holds: Expr
-    """That the factors divide by the count. It is a test where they are scalar arguments."""
+    """The condition that the factors divide by the count: a run-time test for scalar arguments."""
 
     @property
     def key(self) -> _Key:
@@ -39,7 +42,7 @@ class _Mean:
 
 
 def correct_means(statements: list[Statement]) -> list[Statement]:
-    """The same results, with statements that may no longer be needed left in."""
+    """The rewritten statements. Those that have become dead are left in."""
     program = _Program(statements)
     variances = {s.tensor: found for s in statements if (found := program.variance(s))}
     if not variances:
@@ -140,16 +143,18 @@ class _Corrected:
         scales = self._widened([*_split(total)[1], *mean.outside])
         self.error: Read | None = None
         if self._is_exact(mean):
-            self.rough = self._add("sum", multiply([Factor(term), *scales], dtype), folds=True)
+            self.uncorrected = self._add(
+                "sum", multiply([Factor(term), *scales], dtype), folds=True
+            )
         else:
             # Scaled terms cannot overflow. The reciprocal's rounding is corrected with the rest.
             scaled = apply("mul", term, multiply(scales, dtype))
-            self.rough = self._add("sum", scaled, folds=True)
-            gaps = self._add("gaps", apply("sub", term, self.rough), folds=True)
+            self.uncorrected = self._add("sum", scaled, folds=True)
+            gaps = self._add("gaps", apply("sub", term, self.uncorrected), folds=True)
             error = apply("mul", gaps, multiply([Factor(self.count, divides=True)], dtype))
             is_known = apply("and", mean.holds, is_finite(error))
             self.error = self._add("error", select(is_known, error, const(0, dtype)))
-        whole = apply("add", self.rough, self.error) if self.error else self.rough
+        whole = apply("add", self.uncorrected, self.error) if self.error else self.uncorrected
         self.mean = self._add("corrected", whole).tensor
 
     def _widened(self, parts: list[Factor]) -> list[Factor]:
@@ -173,7 +178,7 @@ class _Corrected:
     def variance(
         self, statement: Statement, mean: _Mean, renaming: dict[Axis, Axis]
     ) -> list[Statement]:
-        """The squares about the rough mean, less what its error adds to them."""
+        """The squares about the uncorrected mean, less what its error adds to them."""
         places = dict(zip(self.total.axes, mean.indices, strict=True)) | renaming
         dtype, scales = self.dtype, self._widened(_split(statement)[1])
 
@@ -181,10 +186,12 @@ class _Corrected:
             gap = substitute(gap, places)
             return apply("mul", gap, gap)
 
-        name, shape = f"{statement.tensor.name} rough", statement.tensor.shape
-        squares = multiply([Factor(squared(apply("sub", self.term, self.rough))), *scales], dtype)
-        rough = replace(statement, tensor=Tensor.dense(name, dtype, shape), value=squares)
-        value: Expr = Read(rough.tensor, statement.own_indices)
+        name, shape = f"{statement.tensor.name} uncorrected", statement.tensor.shape
+        squares = multiply(
+            [Factor(squared(apply("sub", self.term, self.uncorrected))), *scales], dtype
+        )
+        uncorrected = replace(statement, tensor=Tensor.dense(name, dtype, shape), value=squares)
+        value: Expr = Read(uncorrected.tensor, statement.own_indices)
         if self.error:
             excess = apply(
                 "mul", squared(self.error), multiply([Factor(self.count), *scales], dtype)
@@ -193,7 +200,7 @@ class _Corrected:
             less = select(is_over, apply("sub", value, excess), const(0, dtype))
             value = select(is_finite(value), less, value)
         value = promote(value, statement.tensor.dtype)
-        return [rough, replace(statement, value=value, combine=None, reduced=())]
+        return [uncorrected, replace(statement, value=value, combine=None, reduced=())]
 
 
 def _is_number(value: Expr) -> bool:
@@ -201,7 +208,7 @@ def _is_number(value: Expr) -> bool:
 
 
 def _apart(value: Expr) -> tuple[list[Factor], list[Factor]]:
-    """The factors that vary or are read, and those that are mere numbers."""
+    """The factors that vary or are read, and those that are scalars."""
     parts = factors(value) if value.dtype.is_float else [Factor(value)]
     numbers = [part for part in parts if _is_number(part.value)]
     return [part for part in parts if part not in numbers], numbers

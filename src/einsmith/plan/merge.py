@@ -1,4 +1,9 @@
-"""Joining groups that share work, so that one kernel stores several tensors."""
+"""Multi-output fusion: groups that share inputs or work become one kernel, which stores all.
+
+    kernel 1: s[I] +=! x[I, K]    kernel 2: m[I] >=! x[I, K]   ->   one kernel, one read of x
+
+It covers siblings (horizontal fusion), and a stored producer with its consumer.
+"""
 
 from __future__ import annotations
 
@@ -88,7 +93,7 @@ def _join(
 
 
 def _alignments(guest: Draft, host: Draft, feeds: bool) -> Iterator[dict[Axis, Axis]]:
-    """Ways to lay the guest's axes on the host's."""
+    """Renamings of the guest's axes to the host's, whose iteration space the result keeps."""
     if feeds:
         own = {write.tensor.name: write.indices for write in guest.writes}
         reads = find(Read, *expressions_of(host.writes))

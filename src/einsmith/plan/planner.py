@@ -1,4 +1,6 @@
-"""Deciding what is stored and what is fused.
+"""Operator fusion: decides which tensors are stored, and so where kernels are cut.
+
+    p = x @ w;  y = relu(p + b);  z = y @ v   ->   kernel 1 stores y, with p fused;  kernel 2, z
 
 Everything is fused at first. Each reduction and each result is then tried as a group, in order, and
 whatever stands in the way of a good skeleton is stored. A group never holds more than a few
@@ -33,7 +35,7 @@ _DEEPEST = 120
 _MOST_FUSED = 48
 _MOST_REPEATS = 1.25
 """How many times over a fused reduction may be computed: enough for a small halo."""
-_TILE_LANES = 32
+_TILE_REUSE = 32
 _CHEAP_OPERATIONS = 2
 """A value that takes no more than a load and one operation is never worth storing."""
 _STORING_MARGIN = 2
@@ -202,8 +204,8 @@ class _Planner:
             if find(Fold, *values):
                 continue
             values = values[:1] if not group.is_single_pass else values
-            # A tile computes a value once for all of its lanes that share it.
-            times = max(points(values[0].free), visits // _TILE_LANES)
+            # A tile computes a value once for all of its elements that share it.
+            times = max(points(values[0].free), visits // _TILE_REUSE)
             extra = operations(*values) * times - operations(values[0]) * elements(tensor)
             storing = 2 * size_in_bytes(tensor) / self.device.bandwidth
             storing += launch_seconds(self.device)
@@ -231,7 +233,7 @@ class _Planner:
         return found if takes_all(self.device, tensors) else None
 
     def _lifted(self, at: int, root: int) -> int:
-        """The end of the reduction's epilogue, which is stored in its place."""
+        """The last statement of the reduction's epilogue, which is stored instead of it."""
         graph, statements = self.graph, self.graph.statements
         is_product = at in graph.products
         own = [
@@ -262,13 +264,13 @@ class _Planner:
         count, covered = len(self.stored), set[int]()
         for at in sorted((at for at, own in owners.items() if len(own) > 1), reverse=True):
             is_reduction = bool(self.graph.statements[at].reduced)
-            if at not in covered and (is_reduction or self._is_dear(at, len(owners[at]))):
+            if at not in covered and (is_reduction or self._is_expensive(at, len(owners[at]))):
                 at = self._lifted(at, len(self.graph.statements)) if is_reduction else at
                 covered.update(self._cone(at))
                 self._store(at, "several kernels read it")
         return len(self.stored) > count
 
-    def _is_dear(self, at: int, uses: int) -> bool:
+    def _is_expensive(self, at: int, uses: int) -> bool:
         """Whether computing a pointwise statement in `uses` kernels costs more than storing it."""
         graph = self.graph
         cone = [at, *self._cone(at)]
@@ -295,7 +297,7 @@ class _Planner:
             if writes:
                 needed.update(read.tensor.name for read in group.reads)
                 groups.append(
-                    replace(group, rough_division=prepared.rough_division, tf32=prepared.tf32)
+                    replace(group, approx_division=prepared.approx_division, tf32=prepared.tf32)
                 )
                 names = (
                     statements[at].tensor.name for at in sorted({*draft.roots, *draft.inlined})

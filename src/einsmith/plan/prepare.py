@@ -1,4 +1,7 @@
-"""Puts statements in the form that the planner works on."""
+"""Canonicalisation before fusion: dead code, checks, means, scatters, unit axes and short sums.
+
+t[I] +=! x[I, K] where K in 3   ->   t[I] = x[I, 0] + x[I, 1] + x[I, 2]
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class Prepared:
     scattered: frozenset[str]
     faults: dict[str, str]
     """For the tensor of each run-time check, its message."""
-    rough_division: bool
+    approx_division: bool
     tf32: bool
     deterministic: bool
     assumptions: frozenset[Expr]
@@ -44,8 +47,8 @@ def prepare(program: Program, device: Device) -> Prepared:
     inputs = {tensor.name for tensor in program.inputs}
     visible = outputs | inputs
     checked, faults = separate_checks(live(program.statements, visible))
-    # The tests that the rewrites below add make no jump, and so do not count.
-    rough_division = not any(_has_steps(statement, inputs) for statement in checked)
+    # Decided first: the comparisons that the rewrites below add are not discontinuities.
+    approx_division = not any(_has_steps(statement, inputs) for statement in checked)
     checked = live(correct_means(list(map(_without_trivial_axes, checked))), {*visible, *faults})
     read = {read.tensor.name for statement in checked for read in statement.reads}
     statements: list[Statement] = []
@@ -67,7 +70,7 @@ def prepare(program: Program, device: Device) -> Prepared:
         results=frozenset(visible | set(faults)),
         scattered=scattered,
         faults=faults,
-        rough_division=rough_division,
+        approx_division=approx_division,
         tf32=program.tf32,
         deterministic=program.deterministic,
         assumptions=frozenset(program.assumptions),
@@ -75,7 +78,7 @@ def prepare(program: Program, device: Device) -> Prepared:
 
 
 def _without_trivial_axes(statement: Statement) -> Statement:
-    """Folds no axis of extent 0 or 1, and uses none of extent 1."""
+    """The statement without axes of extent 1, and without reductions over nothing."""
     units = {axis: 0 for axis in (*statement.axes, *statement.reduced) if axis.extent == 1}
     value, guard, *indices = (substitute(expr, units) for expr in statement.expressions)
     statement = replace(statement, value=value, guard=guard)
@@ -106,7 +109,7 @@ def _unrolled(statement: Statement) -> Statement:
 
 
 def _splittable_argmax(statement: Statement, device: Device) -> list[Statement]:
-    """With few long rows: the extreme, then its first place. Both can be split across blocks."""
+    """An argmax of a few long rows as a max and then a min of indices, which can both be split."""
     if points(statement.axes) >= device.units or points(statement.reduced) < _LONG_ROW:
         return [statement]
     value, (axis,) = statement.value, statement.reduced
@@ -159,7 +162,7 @@ def _ordered(statement: Statement, tag: int) -> Statement:
 
 
 def _has_steps(statement: Statement, inputs: set[str]) -> bool:
-    """Whether a computed float meets an operation that turns an error of one unit into a jump."""
+    """Whether a computed float feeds a discontinuous operation, such as `floor` or `<`."""
 
     def is_computed(value: Expr) -> bool:
         is_made = isinstance(value, Apply) or (

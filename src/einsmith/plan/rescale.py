@@ -1,9 +1,9 @@
-"""Online softmax, as in FlashAttention.
+"""Online softmax, as in FlashAttention: a sum of exponentials shares its maximum's pass.
 
-A sum of `exp(s - top) * f` can run while the maximum `top` still grows, if it is rescaled.
+    top = max(s);  sum(exp(s - top) * f)   ->   sum(weight(s, top, 1) * f)
 
-A matched exponential becomes `weight(s, top, c)`, which is `exp(c * (s - top))`, except that it is
-0 wherever `s` is minus infinity.
+`weight(s, top, c)` is `exp(c * (s - top))`, except that it is 0 wherever `s` is minus infinity.
+Lowering rescales a sum of weights whenever the running maximum `top` grows.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def weight_of(fold: Fold) -> Apply | None:
 
 
 def passes(fold: Fold) -> int:
-    """How many sweeps over the fold's axes it takes, with those of the folds that it needs."""
+    """How many passes over the fold's axes it takes, with those of the folds that it needs."""
     weight = weight_of(fold)
     if weight is not None and isinstance(weight.args[1], Fold):
         return passes(weight.args[1])
@@ -43,7 +43,7 @@ def passes(fold: Fold) -> int:
 
 
 def rescaled(fold: Fold) -> Expr:
-    """The sum with its weight found and its constant factors outside, as far as that goes."""
+    """The sum with its exponential as a `weight`, if it has one, and invariant factors hoisted."""
     if fold.combine is not Combine.SUM or not fold.dtype.is_float:
         return factor_out(fold)
     outer, term = guarded(fold.body, 0)
@@ -120,7 +120,7 @@ def _terms(expr: Expr, factor: float, wanted: set[Expr]) -> list[tuple[Expr, flo
 
 
 def in_passes(folds: list[Fold]) -> list[list[Fold]]:
-    """Folds over the same axes, grouped by the sweep that computes them."""
+    """Folds over the same axes, grouped by the pass that computes them."""
     numbers = [passes(fold) for fold in folds]
     return [
         [fold for fold, own in zip(folds, numbers, strict=True) if own == number]

@@ -1,4 +1,7 @@
-"""Recognising a reduction masked by `K <= I`, or its like, as a running fold."""
+"""Pattern matching for prefix scans: a reduction under a triangular mask runs in linear time.
+
+y[I] +=! x[K] * (K <= I)   ->   y = cumsum(x)
+"""
 
 from __future__ import annotations
 

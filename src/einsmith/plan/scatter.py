@@ -1,4 +1,8 @@
-"""Rewrites that let a scatter run in parallel and still keep the language's promises."""
+"""Scatter legalisation: rewrites that keep a parallel scatter accurate and repeatable.
+
+y[ids[I]] +=. x[I], in float16   ->   copy to float32;  add atomically there;  round back
+y[ids[I]] =. x[I], repeatably    ->   elect the last I for each element;  only it writes
+"""
 
 from __future__ import annotations
 

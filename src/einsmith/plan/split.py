@@ -1,4 +1,6 @@
-"""Splitting axes that stand under `//` or `%`, so that indices become affine.
+"""Loop splitting (strip mining) of axes under `//` or `%`, so that indices become affine.
+
+    w[K // 8] * x[K]   ->   w[K.hi] * x[K.hi * 8 + K.lo]
 
 It gives a grouped convolution its groups, a transposed one its phases and packed weights their
 fields, from the indices alone.
@@ -52,7 +54,7 @@ def split_axes(
 
 
 def _frees_a_read(writes: tuple[Write, ...], axis: Axis, base: int, shift: int) -> bool:
-    """Whether, with periods that start `shift` early, some read stays put within each.
+    """Whether, with periods that start `shift` early, some read is invariant within each.
 
     The low digit then joins the other operand's loops, and that read is used `base` times.
     """

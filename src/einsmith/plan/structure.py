@@ -1,4 +1,8 @@
-"""Deciding which skeleton runs some fused writes well, or which reduction stands in the way."""
+"""Skeleton selection: classifies fused writes as a map, reduce, scan or chain, or objects.
+
+y[I, K] = x[I, K] / sum(x[I, J] for J)   ->   reduce over K, with a write along the row
+y[I] = x[argmax(x[K] for K)]             ->   objection: store the argmax, an index
+"""
 
 from __future__ import annotations
 
@@ -200,8 +204,8 @@ def _chain(
 
 
 def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Objection | None:
-    """Why the chain made of `writes` should be taken apart after all. Asked only of a whole group:
-    the maximum of attention's scores is a poor chain alone, and a good part of a longer one."""
+    """Why a legal chain should be split up, if it should. Ask only of a whole group: the maximum
+    of attention's scores is a poor chain alone, but a good part of a longer one."""
     found = chain(group) if group.kind == "chain" else None
     if found is None:
         return None
@@ -213,7 +217,7 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
     if found.scores and not is_reused:
         return Objection(parts, "no tile of it would be used twice")
     # Attention with many queries stays whole in any case, so that its memory is linear.
-    few = _LEAST_TILE if found.scores else _LEAST_TILE // 2  # a full tile of them fares well enough
+    few = _LEAST_TILE if found.scores else _LEAST_TILE // 2  # one full tile of rows is enough
     may_store = not is_weighted or points(found.rows) <= few
     rows = points(group.axes) // points(group.wide)
     blocks = rows // min(points(found.rows), _LEAST_TILE)

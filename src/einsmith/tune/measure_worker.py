@@ -82,9 +82,9 @@ class MeasureWorker:
             return Outcome(Status.SLOW, once)
         budget = _GPU_TIMING_SECONDS if self._driver.device.is_gpu else _CPU_TIMING_SECONDS
         if once * self._bench_inputs.copies > 2 * budget and best < math.inf:
-            rough = self._time(loaded, 0.0, copies=1)
-            if rough > _SLOW * best:
-                return Outcome(Status.SLOW, rough)
+            estimate = self._time(loaded, 0.0, copies=1)
+            if estimate > _SLOW * best:
+                return Outcome(Status.SLOW, estimate)
         return Outcome(Status.TIMED, self._time(loaded, budget, self._bench_inputs.copies))
 
     def race(self, artifacts: Sequence[Artifact], seconds: float) -> list[float]:

@@ -67,7 +67,7 @@ def link(made, names, device=HOST, sizes=None, edit=str):
 
 
 def run(made, arrays, device=HOST, sizes=None, scalars=()):
-    """Runs the kernel on `arrays`, by name, and gives its fault word."""
+    """Runs the kernel on `arrays`, by name, and gives its error flag."""
     if "neon" in device.features and host_family() != "aarch64":
         return run_under_qemu(made, arrays, device)
     fault = np.zeros(1, np.int32)

@@ -1,4 +1,4 @@
-"""Descriptors for the GPU's copy engine (TMA), encoded as Triton's own launcher encodes them."""
+"""Descriptors for TMA, encoded as Triton's own launcher encodes them."""
 
 from __future__ import annotations
 

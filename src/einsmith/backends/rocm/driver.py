@@ -76,7 +76,7 @@ class RocmDriver(CudaDriver):
 @dataclass(frozen=True)
 class _InTurn:
     parts: Sequence[tuple[Linked, int]]
-    """Each with the offset of its first fault word."""
+    """Each with the offset of its first error flag."""
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         bound = [(linked.bind(sizes), offset) for linked, offset in self.parts]

@@ -94,7 +94,7 @@ def profile_of(adapter: Any) -> Device:
         refused=() if has_double else ("float64",),
         local_bytes=limits["max-compute-workgroup-storage-size"],
         max_threads=min(limits[name] for name in threads),
-        max_buffers=bindings - 1 - cuts_loops(adapter),  # less the fault word, and the loops' flag
+        max_buffers=bindings - 1 - cuts_loops(adapter),  # less the error flag, and the loops' flag
         max_buffer_bytes=largest - BINDING_ALIGNMENT,
     )
     if adapter.info["adapter_type"] != "CPU":

@@ -128,8 +128,8 @@ class Lowering:
         start, stop = self._ends(loop, values) if loop else (0, 1)
         turn: Size = loop.axis if loop else 0
         products = [self._product(dot, values) for dot in whole.dots]
-        is_turned = any(step.dims[-1] is m for step in whole.epilogue)
-        row = tiles.TileDim(m.name, _strip_height(m.extent, products[0], is_turned))
+        is_transposed = any(step.dims[-1] is m for step in whole.epilogue)
+        row = tiles.TileDim(m.name, _strip_height(m.extent, products[0], is_transposed))
         strip = LoopCounter(f"{m.name}_strip", m.extent // row.extent, m)
         top = strip * row.extent
         finished: _Values = {**values, m: top + row}
@@ -206,10 +206,10 @@ class Lowering:
         return (For(turn, ceil_div(stop - start, step), body, unroll=loop.unroll),)
 
 
-def _strip_height(rows: int, product: dots.DotLowering, is_turned: bool) -> int:
+def _strip_height(rows: int, product: dots.DotLowering, is_transposed: bool) -> int:
     """A divisor of `rows`. Where the stores run along them, it must make long runs."""
-    unit = math.lcm(product.height, product.width) if is_turned else product.height
-    wanted = max(96 if is_turned else 24, unit)
+    unit = math.lcm(product.height, product.width) if is_transposed else product.height
+    wanted = max(96 if is_transposed else 24, unit)
     return next((h for h in range(wanted // unit * unit, 0, -unit) if rows % h == 0), rows)
 
 

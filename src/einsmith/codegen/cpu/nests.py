@@ -274,7 +274,7 @@ def weight(put: Put) -> int:
     visited = walk(put.value, stop=lambda node: node.is_index)
     costs = (
         16
-        if isinstance(node, Apply) and node.name.removeprefix("rough_") in COSTLY - {"div"}
+        if isinstance(node, Apply) and node.name.removeprefix("approx_") in COSTLY - {"div"}
         else 1
         for node in visited
         if node.children and not node.is_index

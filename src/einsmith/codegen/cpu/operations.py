@@ -62,7 +62,7 @@ def takes_scalars(node: Apply) -> bool:
 
 
 def operation(library: HelperLibrary, node: Apply, width: int, args: list[str]) -> str:
-    name, dtype = node.name.removeprefix("rough_"), node.args[-1].dtype
+    name, dtype = node.name.removeprefix("approx_"), node.args[-1].dtype
     match name:
         case "select" if width == 1:
             return f"{grouped(args[0])} ? {grouped(args[1])} : {grouped(args[2])}"

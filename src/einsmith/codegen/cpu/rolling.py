@@ -69,7 +69,7 @@ def rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> tu
         return not is_mask and not node.free.intersection(axes) and not arrays_read(node) & changing
 
     visited = walk(*roots(puts), stop=lambda node: not node.is_index and invariant(node))
-    hoisted = tuple(n for n in visited if _is_dear(n) and invariant(n) and n not in kept)
+    hoisted = tuple(n for n in visited if _is_expensive(n) and invariant(n) and n not in kept)
     limits = {c: stop_of(axis, c, slot) for c in shared if not c.free.intersection(inner)}
     ended = [c for c, limit in limits.items() if limit != axis.extent and slot not in c.free]
     puts = transform(puts, {k: k for k in kept + hoisted} | dict.fromkeys(ended, TRUE))
@@ -91,7 +91,7 @@ def _split(loop: For) -> tuple[Node, ...]:
     return (loop,)
 
 
-def _is_dear(node: Expr) -> bool:
+def _is_expensive(node: Expr) -> bool:
     """Whether the C compiler would not hoist it: it reads memory, or is a true division."""
     match node:
         case Apply("floordiv" | "mod", (_, divisor)) if not isinstance(divisor, Const):

@@ -1,4 +1,4 @@
-"""Schedules for a contraction whose operands a copy engine may fetch, as boxes."""
+"""Schedules for a contraction whose operands TMA may fetch, as boxes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class BoxedProducts(GpuProductSpace[TmaScheduleT]):
         self.has_boxes = "tma" in self.device.features
 
     def _variants(self, structure: TmaScheduleT) -> Iterator[TmaScheduleT]:
-        """Flat dims, and boxes for each dim that then reaches the copy engine."""
+        """Flat dims, and boxes for each dim that then reaches TMA."""
         s = replace(structure, tma="all" * self.has_boxes, overlap="pdl" in self.device.features)
         yield s
         if self.has_boxes and max(len(s.rows), len(s.cols)) <= 4:

@@ -1,4 +1,4 @@
-"""Finding the loads and stores that the copy engine (TMA) can do as one box."""
+"""Finding the loads and stores that TMA can do as one box."""
 
 from __future__ import annotations
 

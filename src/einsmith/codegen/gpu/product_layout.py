@@ -31,7 +31,7 @@ class Feed:
     is_async: bool = True
     """Copied in wide, pipelined pieces; else gathered element by element through registers."""
     is_boxed: bool = True
-    """The copy engine can take it."""
+    """TMA can take it."""
     copied: int = 0
     """Bytes that a pre-pass writes."""
     spacing: int = 1

@@ -32,7 +32,7 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
     """A structure is a schedule without sizes. The best few are each given many tiles."""
 
     has_boxes = False
-    """Whether operands can come through a copy engine."""
+    """Whether operands can come through TMA."""
 
     def __init__(
         self,
@@ -113,8 +113,8 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
     def _stagings(self, base: GpuScheduleT) -> Iterator[tuple[str, ...]]:
         modes = []
         for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
-            is_turned = feed.is_across and self.instruction.needs_contiguous_depth
-            is_fine = feed.is_async and not (feed.work or feed.divides or is_turned)
+            is_transposed = feed.is_across and self.instruction.needs_contiguous_depth
+            is_fine = feed.is_async and not (feed.work or feed.divides or is_transposed)
             copies = ["depth"]
             if isinstance(operand, Read):
                 is_window = self.group.reduced[base.depth[-1]] in shifted_axes(operand)

@@ -31,7 +31,7 @@ class Wgmma:
     left: int | None
     right: int
     """The matrix descriptors, less their addresses."""
-    turned: tuple[bool, bool]
+    transposed: tuple[bool, bool]
     start: str
     """add; fresh; or reuse, which is fresh but keeps the assembler to the same registers."""
 
@@ -51,7 +51,7 @@ class Wgmma:
         options = [{"add": "1", "fresh": "0", "reuse": "never"}[self.start]]
         options += ["1", "1"] * self.dtype.is_float
         if self.dtype.itemsize == 2:
-            options += (str(int(each)) for each in self.turned[self.left is None :])
+            options += (str(int(each)) for each in self.transposed[self.left is None :])
         shape = f"m64n{self.columns}k{DEPTH_BYTES // self.dtype.itemsize}"
         lines.append(f"wgmma.mma_async.sync.aligned.{shape}.{total}.{ptx}.{ptx} {{")
         lines += fill(", ".join(f"%{at}" for at in range(count)), 88).splitlines()

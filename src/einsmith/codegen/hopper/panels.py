@@ -1,4 +1,4 @@
-"""How a tile lies in shared memory: as panels, each a box that the copy engine swizzles."""
+"""How a tile lies in shared memory: as panels, each a box that TMA swizzles."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Operand:
         run = box.descriptor.block[-1] * load.dtype.itemsize if box and is_zero_outside else 1
         width = next((width for width in WIDTHS if run % width == 0), None)
         if box is None or width is None:
-            raise unfit(f"the copy engine cannot load {load.tensor.name} as boxes")
+            raise unfit(f"TMA cannot load {load.tensor.name} as boxes")
         return Operand(box, width, offset)
 
     @property
@@ -97,17 +97,17 @@ class Operand:
         share = self.rows // self.sharers
         return None if share % 8 else piece(self.box, share, self.columns)
 
-    def is_turned(self, depth: TileDim) -> bool:
+    def is_transposed(self, depth: TileDim) -> bool:
         """Whether it is contiguous along a product's rows or columns, and not its depth."""
         return self.box.dims[0] is depth
 
     def place(self, depth: TileDim, along: int, across: int) -> int:
         """The bytes from the slot's start to a term `along` the depth, of line `across`."""
-        row, column = (along, across) if self.is_turned(depth) else (across, along)
+        row, column = (along, across) if self.is_transposed(depth) else (across, along)
         panel, inside = divmod(column, self.columns)
         return self.offset + (panel * self.rows + row) * self.width + inside * self.itemsize
 
     def matrix_bits(self, depth: TileDim) -> int:
         """All of wgmma's matrix descriptor but the address."""
-        to_next_panel = self.rows * self.width if self.is_turned(depth) else 16
+        to_next_panel = self.rows * self.width if self.is_transposed(depth) else 16
         return _MODES[self.width] << 62 | (8 * self.width >> 4) << 32 | (to_next_panel >> 4) << 16

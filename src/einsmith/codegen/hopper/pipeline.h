@@ -102,7 +102,7 @@ ES_INLINE void es_pin(T (&values)[SIZE]) {
   for (int at = 0; at < SIZE; at++) es_pin(values[at]);
 }
 
-// Where the copy engine keeps a byte of a box whose rows have WIDTH bytes.
+// Where TMA keeps a byte of a box whose rows have WIDTH bytes.
 template <int WIDTH>
 ES_INLINE unsigned es_swizzled(unsigned offset) {
   return offset ^ (offset >> 3 & (WIDTH - 16));
@@ -113,7 +113,8 @@ ES_INLINE void es_stage(unsigned address, unsigned a, unsigned b, unsigned c, un
                :: "r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
-ES_INLINE void es_stage_turned(unsigned address, unsigned a, unsigned b, unsigned c, unsigned d) {
+ES_INLINE void es_stage_transposed(unsigned address,
+                                   unsigned a, unsigned b, unsigned c, unsigned d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                :: "r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }

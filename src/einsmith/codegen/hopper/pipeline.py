@@ -55,7 +55,7 @@ class Ring:
     slots: int
     bytes: int
     is_gathered: bool = False
-    """Whether threads write and read it, and not the copy engine and the matrix unit. Each of
+    """Whether threads write and read it, and not TMA and the matrix unit. Each of
     them then arrives at its barriers, which orders that thread's own accesses."""
     is_shared: bool = False
     """Whether the cluster's other block fills part of each slot."""
@@ -270,7 +270,7 @@ class Pipeline:
                 raise unfit("a tile has up to 256 columns in sixteens, and a depth in 32 bytes")
             if set(b.box.dims) != {dot.k, columns} or dims_of(dot.a) != {self.rows, dot.k}:
                 raise unfit("an operand does not span its tile")
-            if itemsize != 2 and (a is None or a.is_turned(dot.k) or b.is_turned(dot.k)):
+            if itemsize != 2 and (a is None or a.is_transposed(dot.k) or b.is_transposed(dot.k)):
                 raise unfit(f"{dot.a.dtype} operands must be contiguous along their depth")
         return Multiply(dots, fetch, computed, self.window)
 
@@ -298,7 +298,7 @@ class Pipeline:
                 halved = replace(operand, sharers=self.schedule.cluster)
                 operand = halved if halved.descriptor else operand
             if operand.descriptor is None:
-                raise unfit(f"the copy engine cannot load {load.tensor.name} as panels")
+                raise unfit(f"TMA cannot load {load.tensor.name} as panels")
             operands[load] = operand
             size += _aligned(operand.bytes)
         # The loops that a mask cuts apart share their rings.

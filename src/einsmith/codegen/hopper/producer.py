@@ -52,7 +52,7 @@ def copy_boxes(out: Writer, part: Hold | Multiply) -> None:
 
 
 def gather_patch(out: Writer, registers: int, part: Hold | Multiply) -> None:
-    """An item is a few neighbouring points of one plane, turned in registers where it must be."""
+    """An item is a few neighbouring points of one plane, transposed in registers if need be."""
     assert isinstance(part, Multiply) and part.window
     patch, ring = part.window.patch, part.window.ring.spelled(out)
     planes = 1 if patch.has_even_depth else patch.depth.extent // 8

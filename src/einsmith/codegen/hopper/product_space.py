@@ -60,7 +60,7 @@ HANDING_OVER = 12.0
 
 
 class HopperProducts(BoxedProducts[HopperSchedule]):
-    """The mappings and pre-passes under which the copy engine feeds every operand."""
+    """The mappings and pre-passes under which TMA feeds every operand."""
 
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
         self.work = ProductWork(group, device, found)

@@ -105,7 +105,7 @@ class WgmmaProducts:
             columns_at_once(dot),
             None if a is None else a.matrix_bits(dot.k),
             b.matrix_bits(dot.k),
-            (a is not None and a.is_turned(dot.k), b.is_turned(dot.k)),
+            (a is not None and a.is_transposed(dot.k), b.is_transposed(dot.k)),
             start,
         )
         right = f"{self._addresses[step.fetch.ring]} + {b.place(dot.k, along, first) >> 4}"

@@ -51,7 +51,7 @@ class _Pieces:
         self.lines, self.length = (columns if dim is across else _WARP_ROWS for dim in step.dims)
 
     def copy_boxes(self) -> bool:
-        """Whether the copy engine could take the pieces."""
+        """Whether TMA could take the pieces."""
         out, step, rows = self.out, self.step, self.tiles.rows
         box = store_box(step)
         if box is None or box.dims != step.dims or rows.extent % _WARP_ROWS:
@@ -142,7 +142,7 @@ class _Pieces:
         function, offset = "es_stage", f"lane % 16 * {width} + lane / 16 * 16 + pair * 32"
         if self.step.dims[0] is self.across:
             function, offset = (
-                "es_stage_turned",
+                "es_stage_transposed",
                 "(pair * 16 + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16",
             )
         with out.unrolled(pair=pairs // 2):

@@ -65,9 +65,11 @@ class WindowSpace:
         a, b = plain_read(first.a), plain_read(first.b)
         sliding_rows = points(found.rows) if _taps(group, a, found.rows) else 0
         sliding_cols = points(found.cols) if _taps(group, b, found.cols) else 0
-        is_turned = sliding_cols > sliding_rows
-        self.window, self.filters = (b, a) if is_turned else (a, b)
-        self.rows, self.cols = (found.cols, found.rows) if is_turned else (found.rows, found.cols)
+        is_transposed = sliding_cols > sliding_rows
+        self.window, self.filters = (b, a) if is_transposed else (a, b)
+        self.rows, self.cols = (
+            (found.cols, found.rows) if is_transposed else (found.rows, found.cols)
+        )
         self.bytes, self.epilogue = traffic(group), operations(*group.expressions)
         self._output = accesses(group)[0]
 

@@ -84,8 +84,8 @@ def hip(device: Device) -> CDialect:
         | {
             ("encode_float16", FLOAT32): "es_encode_float16({0})",
             ("decode_float16", UINT32): _HIP_DECODE,
-            ("rough_exp2", FLOAT32): "__builtin_amdgcn_exp2f({0})",
-            ("rough_exp", FLOAT32): "__builtin_amdgcn_exp2f({0} * 1.442695f)",
+            ("approx_exp2", FLOAT32): "__builtin_amdgcn_exp2f({0})",
+            ("approx_exp", FLOAT32): "__builtin_amdgcn_exp2f({0} * 1.442695f)",
         },
         keywords=KEYWORDS,
         thread="__builtin_amdgcn_workitem_id_x()",

@@ -122,10 +122,10 @@ def _positive_power(a: Term, y: Term) -> Term:
     log_high = _upper_half(n * high + s_high * 2 + rest)
     log_low = n * high - log_high + s_high * 2 + rest
     y_high = _upper_half(y)
-    rough = y * where(a.equals(0), -math.inf, where(a < math.inf, log_high, a))
-    is_near = abs(rough) < a.per_type(150, 1200)
+    estimate = y * where(a.equals(0), -math.inf, where(a < math.inf, log_high, a))
+    is_near = abs(estimate) < a.per_type(150, 1200)
     small = where(is_near, (y - y_high) * log_high + y * log_low, 0)
-    return call("exp_of_sum", where(is_near, y_high * log_high, rough), small)
+    return call("exp_of_sum", where(is_near, y_high * log_high, estimate), small)
 
 
 def _pow(x: Term, y: Term) -> Term:

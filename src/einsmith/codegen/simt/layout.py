@@ -30,7 +30,7 @@ from einsmith.lower.tile import (
 
 NEAR = 4
 """The largest stride, in elements, at which neighbouring threads still share cache lines."""
-_TURNED = 8
+_TRANSPOSED = 8
 """The threads along the first dim of a transposition, unless the others cannot use the rest."""
 
 
@@ -97,7 +97,7 @@ def spreads_for(
     slots = [extent // run for extent, run in zip(extents, runs, strict=True)]
     if len(order) > 1 and near[1] and weights[order[1]] * 4 >= weights[order[0]]:
         # In a transposition a warp must reach along both dims.
-        slots[0] = min(slots[0], max(_TURNED, threads // math.prod(slots[1:])))
+        slots[0] = min(slots[0], max(_TRANSPOSED, threads // math.prod(slots[1:])))
     spreads, stride = {}, 1
     for at, extent, run, slot in zip(order, extents, runs, slots, strict=True):
         spreads[at] = Spread.of(extent, min(slot, threads // stride), stride, run)
@@ -169,7 +169,7 @@ def _around(
                 sides.setdefault(dim, 1 - sides[other])
     for dot in dots:  # an operand that is made from variables has its rows' side
         sides.setdefault(dot.k, int(bool(sorted_dims(*find(Tile, dot.a)))))
-    is_turned = any(len(s.dims) == 2 and sides[s.dims[-1]] == 0 for s in stores[-1:])
-    grid = [(down, 1), (across, down)] if is_turned else [(down, across), (across, 1)]
+    is_transposed = any(len(s.dims) == 2 and sides[s.dims[-1]] == 0 for s in stores[-1:])
+    grid = [(down, 1), (across, down)] if is_transposed else [(down, across), (across, 1)]
     run = max(run_bytes // largest.dtype.itemsize, 1)
     return {dim: Spread.of(dim.extent, *grid[side], run) for dim, side in sides.items()}

@@ -15,9 +15,9 @@ _KINDS = {FLOAT32: ("float", "f"), UINT32: ("unsigned", "r"), INT32: ("int", "r"
 _UNARY, _BINARY = (FLOAT32, FLOAT32), (FLOAT32, FLOAT32, FLOAT32)
 _EVERYWHERE = {
     "shuffle": ("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;", (UINT32, UINT32, INT32)),
-    "rough_exp2": ("ex2.approx.ftz.f32 %0, %1;", _UNARY),
-    "rough_inverse": ("rcp.approx.ftz.f32 %0, %1;", _UNARY),
-    "rough_div": ("div.full.f32 %0, %1, %2;", _BINARY),
+    "approx_exp2": ("ex2.approx.ftz.f32 %0, %1;", _UNARY),
+    "approx_inverse": ("rcp.approx.ftz.f32 %0, %1;", _UNARY),
+    "approx_div": ("div.full.f32 %0, %1, %2;", _BINARY),
     "encode_float16": (
         "{ .reg .b16 h; cvt.rn.f16.f32 h, %1; cvt.u32.u16 %0, h; }",
         (UINT32, FLOAT32),
@@ -30,22 +30,25 @@ _EVERYWHERE = {
 _SINCE_AMPERE = {
     "max": ("max.NaN.f32 %0, %1, %2;", _BINARY),
     "min": ("min.NaN.f32 %0, %1, %2;", _BINARY),
-    "rough_tanh": ("tanh.approx.f32 %0, %1;", _UNARY),
+    "approx_tanh": ("tanh.approx.f32 %0, %1;", _UNARY),
     # Converting a pair, of which one is zero, is four times as fast as converting one.
     "encode_float16": ("cvt.rn.f16x2.f32 %0, 0f00000000, %1;", (UINT32, FLOAT32)),
     "encode_bfloat16": ("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;", (UINT32, FLOAT32)),
 }
-_ROUGH_ERF = """// atanh(erf(x)) is nearly an odd quintic: the fit is good to 1 part in 10,000.
+_APPROX_ERF = """// atanh(erf(x)) is nearly an odd quintic: the fit is good to 1 part in 10,000.
 const float s = a * a < 16.0f ? a * a : 16.0f;
-return es_rough_tanh(a * {fma}({fma}(s, -0.00161515f, 0.10364078f), s, 1.12831393f));"""
+return es_approx_tanh(a * {fma}({fma}(s, -0.00161515f, 0.10364078f), s, 1.12831393f));"""
 
 
 def instructions(device: Device, fma: str) -> tuple[dict[tuple[str, DType], str], Definitions]:
     """Entries for a dialect's `functions`, and the definitions that they need."""
     is_recent = "mma" in device.features or "ptx80" in device.features
     functions = {
-        ("rough_exp", FLOAT32): f"es_rough_exp2({{0}} * {_LOG2_E})",
-        ("rough_sigmoid", FLOAT32): f"es_rough_inverse(1.0f + es_rough_exp2({{0}} * -{_LOG2_E}))",
+        ("approx_exp", FLOAT32): f"es_approx_exp2({{0}} * {_LOG2_E})",
+        (
+            "approx_sigmoid",
+            FLOAT32,
+        ): f"es_approx_inverse(1.0f + es_approx_exp2({{0}} * -{_LOG2_E}))",
     }
     definitions: Definitions = {}
     for name, (instruction, types) in (_EVERYWHERE | (_SINCE_AMPERE if is_recent else {})).items():
@@ -53,8 +56,8 @@ def instructions(device: Device, fma: str) -> tuple[dict[tuple[str, DType], str]
         functions[name, types[1]] = f"es_{name}({places})"
         definitions[f"es_{name}"] = _definition(f"es_{name}", instruction, *types)
     if is_recent:
-        functions["rough_erf", FLOAT32] = "es_rough_erf({0})"
-        definitions["es_rough_erf"] = "float es_rough_erf(float a)", _ROUGH_ERF.format(fma=fma)
+        functions["approx_erf", FLOAT32] = "es_approx_erf({0})"
+        definitions["es_approx_erf"] = "float es_approx_erf(float a)", _APPROX_ERF.format(fma=fma)
     return functions, definitions
 
 

@@ -154,7 +154,7 @@ class ScalarPrinter:
 
     def _real(self, name: str, dtype: DType, values: list[str]) -> str:
         if (name, dtype) not in self.dialect.functions:
-            name = name.removeprefix("rough_")
+            name = name.removeprefix("approx_")
         if (name, dtype) in self.dialect.functions or name in _RECIPES:
             return self.call(name, dtype, *values)
         if name == "neg":

@@ -214,7 +214,7 @@ def wgsl(device: Device) -> Wgsl:
         | {("fma", dtype): "fma({0}, {1}, {2})" for dtype in reals}
         | {(name, dtype): f"{name}({{0}}, {{1}})" for name in ("max", "min") for dtype in integers}
         | {("copysign", dtype): f"es_signed_{TYPES[dtype]}({{0}}, {{1}})" for dtype in reals}
-        | {(f"rough_{name}", FLOAT32): f"{name}({{0}})" for name in ("exp", "exp2")}
+        | {(f"approx_{name}", FLOAT32): f"{name}({{0}})" for name in ("exp", "exp2")}
         | {("bitcast", old): f"bitcast<{TYPES[new]}>({{0}})" for old, new in BITCASTS.items()},
         keywords=frozenset([*_KEYWORDS.split(), *TYPES.values()]),
         thread="es_thread",

@@ -35,17 +35,17 @@ _FLOATS = {
     "ceil": "tl.ceil({0})",
     "round": "libdevice.nearbyint({0})",
     "sigmoid": "_sigmoid({0})",
-    "rough_div": "({0} / {1})",
-    "rough_exp": "tl.exp({0})",
-    "rough_exp2": "tl.exp2({0})",
+    "approx_div": "({0} / {1})",
+    "approx_exp": "tl.exp({0})",
+    "approx_exp2": "tl.exp2({0})",
 }
 _FLOAT32 = {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 _NVIDIA = {
-    "rough_exp": "_fast_exp2({0} * 1.4426950408889634)",
-    "rough_exp2": "_fast_exp2({0})",
-    "rough_tanh": "_fast_tanh({0})",
-    "rough_erf": "_fast_erf({0})",
-    "rough_sigmoid": "_fast_sigmoid({0})",
+    "approx_exp": "_fast_exp2({0} * 1.4426950408889634)",
+    "approx_exp2": "_fast_exp2({0})",
+    "approx_tanh": "_fast_tanh({0})",
+    "approx_erf": "_fast_erf({0})",
+    "approx_sigmoid": "_fast_sigmoid({0})",
 }
 _INTEGERS = {
     "neg": "(0 - {0})",
@@ -112,7 +112,7 @@ def template(op: Apply, dtype: DType, device: Device) -> str:
     if dtype.is_float:
         known = _FLOATS | (_FLOAT32 if dtype is FLOAT32 else {})
         known |= _NVIDIA if "mma" in device.features else {}
-        name = name if name in known else name.removeprefix("rough_")
+        name = name if name in known else name.removeprefix("approx_")
         places = ", ".join(f"{{{at}}}" for at in range(len(op.args)))
         return known.get(name, f"libdevice.{name}({places})")
     if name in ("floordiv", "mod"):

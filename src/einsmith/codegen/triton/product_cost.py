@@ -39,7 +39,7 @@ LONE_GROUP = 1.0
 HALF_WIDTH = 37.2
 FMA_PEAK = 0.78
 FMA_DEEP_COLUMNS = 7.0
-FMA_TURNED_ROWS = 3.0
+FMA_TRANSPOSED_ROWS = 3.0
 FMA_GATHER = 3.0
 FMA_HALF_SIDE = 3.27
 SMALL_INSTRUCTION = 0.338
@@ -121,8 +121,8 @@ class ProductCost(ProductWork):
         if not feed.is_async:
             cycles += GATHER * min(max(feed.spacing / 2, 1), 8) + GATHER_MASK * feed.is_masked
             return cycles + GATHER_DIVISION * feed.divides
-        is_turned = feed.is_across and self.instruction.needs_contiguous_depth
-        return cycles + WIDE_DIVISION * feed.divides + TRANSPOSITION * is_turned
+        is_transposed = feed.is_across and self.instruction.needs_contiguous_depth
+        return cycles + WIDE_DIVISION * feed.divides + TRANSPOSITION * is_transposed
 
     def _efficiency(self, s: TritonSchedule, layout: ProductLayout, together: int) -> float:
         """The share of the instruction's peak that shared memory lets this tile reach."""
@@ -161,7 +161,7 @@ def _conflicts(feed: Feed) -> float:
     if not feed.is_async:
         return FMA_GATHER
     if feed.is_row:
-        return FMA_TURNED_ROWS if feed.is_across else 1
+        return FMA_TRANSPOSED_ROWS if feed.is_across else 1
     return 1 if feed.is_across else FMA_DEEP_COLUMNS
 
 

@@ -106,7 +106,7 @@ class _InterpretedCall:
                 regions.append(AddressRange(name, origin + low, origin + high, name in written))
             elif not isinstance(argument, Sym | Param):
                 regions.append(
-                    AddressRange("the fault word", self.fault, self.fault + FAULT_BYTES, True)
+                    AddressRange("the error flag", self.fault, self.fault + FAULT_BYTES, True)
                 )
         return regions
 

@@ -59,15 +59,17 @@ class SweepSpace(Model):
         rest = tuple(axis for axis in self.group.axes if axis not in cols)
         every = sorted(accesses(self.group), key=weight, reverse=True)[:3]
         found = [(axis,) for access in every if (axis := nearest(access, rest))]
-        turned = [a for a in every if cols and stride(a, cols[-1]) > 4]
-        return list(dict.fromkeys([*(run(a, rest) for a in turned), *found, rest[-1:]]))
+        transposed = [a for a in every if cols and stride(a, cols[-1]) > 4]
+        return list(dict.fromkeys([*(run(a, rest) for a in transposed), *found, rest[-1:]]))
 
     def _maps(self) -> Iterator[CpuSchedule]:
         for cols in self._dims(self.group.axes):
             for rows in self._rows(cols):
                 base = self.placed("map", rows, cols, ())
-                is_turned = any(cols and stride(each, cols[-1]) > 1 for each in self.group.reads)
-                for most in (_BLOCK // 2, 128, 32) if is_turned else (_BLOCK // 2,):
+                is_transposed = any(
+                    cols and stride(each, cols[-1]) > 1 for each in self.group.reads
+                )
+                for most in (_BLOCK // 2, 128, 32) if is_transposed else (_BLOCK // 2,):
                     n = self._tile(cols, most)
                     m = tile_for(rows, max(_BLOCK // n, 1), self.width if n <= 128 else 1)
                     yield replace(base, m=min(m, size(rows)) if is_fixed(rows) else m, n=n)

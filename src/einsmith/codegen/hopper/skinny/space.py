@@ -32,7 +32,7 @@ OPERATION = 0.00518
 READ = 0.34
 SHORT_TERM = 0.0365
 # The warps at which half of the issue slots are used; a step's and the ending's waits, in loads'
-# latencies; and the loss against the copy engine where there is nothing to unpack.
+# latencies; and the loss against TMA where there is nothing to unpack.
 HALF_BUSY = 3.54
 WAITING = 1.09
 ENDING = 0.102
@@ -42,10 +42,12 @@ MOVING = 1.08
 class SkinnySpace:
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
         self.group, self.device, self.products = group, device, len(found.products)
-        is_turned = points(found.rows) < points(found.cols)
-        self.rows, self.cols = (found.cols, found.rows) if is_turned else (found.rows, found.cols)
+        is_transposed = points(found.rows) < points(found.cols)
+        self.rows, self.cols = (
+            (found.cols, found.rows) if is_transposed else (found.rows, found.cols)
+        )
         sides = found.products[0].a, found.products[0].b
-        long, short = sides[::-1] if is_turned else sides
+        long, short = sides[::-1] if is_transposed else sides
         self.work, self.bytes = min(operations(long), 12) / 1.5, traffic(group)
         reads = [read for side in (long, short) if (read := main_read(side))]
         self.is_contiguous = all(stride(read, group.reduced[-1]) in (0, 1) for read in reads)
