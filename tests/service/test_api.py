@@ -126,7 +126,7 @@ def test_an_absent_service_is_named_and_its_token_is_not():
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(es.TargetError, match=f"cannot reach the service at http://{address}:"):
-            client.Server(f"http://:secret@{address}").stations()
+            client.Server(f"http://:secret@{address}").tuning_devices()
 
 
 def gather(**changes):

@@ -18,8 +18,8 @@ from einsmith.store.store import default_store
 from einsmith.tune import cluster, measure_worker
 from einsmith.tune.build_pool import BuildPool
 from einsmith.tune.cluster import Cluster
-from einsmith.tune.dask_worker import Opening, Unknown, WorkerExtension
-from einsmith.tune.turns import Turn
+from einsmith.tune.dask_worker import SessionSetup, UnknownSession, WorkerExtension
+from einsmith.tune.device_locks import Turn
 from tests.tune.machines import Machines
 from tests.tune.test_rejection import DOUBLE, RIGHT, SIZE, with_body
 
@@ -74,7 +74,7 @@ def test_work_is_spread_over_the_matching_workers_and_the_winner_is_used_here(sh
 
 def test_a_worker_lends_only_the_devices_that_it_was_given(shared):
     with closing(Cluster(shared.address)) as link:
-        names = {station.name for station in link.stations()}
+        names = {tuning_device.name for tuning_device in link.tuning_devices()}
         assert names == {"one/cpu", "two/cpu", "other/cuda:3"}
         emulated = es.op(DOUBLE, target="cuda:interpreter")
         assert places(emulated.tune(X[:99], trials=1, cluster=link.client)) == {"other/cuda:3"}
@@ -170,11 +170,11 @@ def test_a_worker_refuses_bad_options_before_it_connects(arguments, message, cap
 def test_a_session_whose_client_has_gone_is_ended(tmp_path):
     extension, folder = WorkerExtension(tmp_path), tmp_path / "tuning"
     folder.mkdir()
-    assert extension.call("tuning-0", Opening(list, "build", None), ("__len__", (), 60)) == 0
+    assert extension.call("tuning-0", SessionSetup(list, "build", None), ("__len__", (), 60)) == 0
     extension.end_idle(3600)
     assert extension.call("tuning-0", None, ("__len__", (), 60)) == 0
     extension.end_idle(0)
-    with pytest.raises(Unknown):
+    with pytest.raises(UnknownSession):
         extension.call("tuning-0", None, ("__len__", (), 60))
     assert not folder.exists()
 

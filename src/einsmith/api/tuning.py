@@ -25,7 +25,7 @@ from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record
 from einsmith.store.store import default_store
 from einsmith.tune.budget import Budget
-from einsmith.tune.pool import LocalPool, WorkerPool, alike, compiled_for, own_stations
+from einsmith.tune.pool import LocalPool, WorkerPool, alike, compiled_for, own_devices
 from einsmith.tune.progress import Show, progress_bar
 from einsmith.tune.report import Trial, TuningReport
 from einsmith.tune.session import Hear
@@ -80,9 +80,9 @@ class Tuning:
         self, venue: Venue, budget: Budget, preselected: bool, progress: Show | bool | None
     ) -> TuningReport:
         if not venue.is_remote:
-            stations = own_stations(self.target, self.index, venue.devices)
+            tuning_devices = own_devices(self.target, self.index, venue.devices)
             with closing(
-                LocalPool(self.target, stations, venue.in_process, venue.builders)
+                LocalPool(self.target, tuning_devices, venue.in_process, venue.builders)
             ) as pool:
                 return self.run(pool, budget, preselected=preselected, progress=progress)[0]
         ours = None
@@ -155,12 +155,12 @@ class Tuning:
         from einsmith.tune.client import Server
 
         server = Server(url)
-        station = alike(self.target, server.stations(), str(server), ours)[0]
-        family = self.family(compiled_for(self.target, station))
+        tuning_device = alike(self.target, server.tuning_devices(), str(server), ours)[0]
+        family = self.family(compiled_for(self.target, tuning_device))
         signature = family.declared(self.call)
         family.context.bind(signature)  # a mistake is reported as it would be without a service
         request = self._request(signature) | {
-            "device": station.model,
+            "device": tuning_device.model,
             "start": self._starts(family),
             "preselected": bool(preselected),
             "seconds": None if budget.seconds == math.inf else budget.seconds,

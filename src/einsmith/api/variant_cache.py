@@ -113,7 +113,7 @@ class VariantCache:
 
         Typing the call's own also refuses an index that they put out of bounds, before any launch.
         """
-        from einsmith.language.likeness import is_alike
+        from einsmith.language.equivalence import is_alike
 
         exact, general = self.context.bind(call), variant.program
         if variant in self._kept.values() and _is_outgrown(_points(exact), _points(general)):

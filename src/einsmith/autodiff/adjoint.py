@@ -9,7 +9,7 @@ from einsmith.autodiff.forward import hoisted
 from einsmith.autodiff.rules import (
     Path,
     formula,
-    is_tame,
+    has_finite_derivatives,
     read_gradients,
     total,
     varying,
@@ -27,7 +27,7 @@ from einsmith.language.source import fresh_name
 
 
 @dataclass(frozen=True)
-class _Share:
+class _Contribution:
     """What each point of `axes` adds to the gradient of the element that `read` takes."""
 
     read: Read
@@ -62,7 +62,7 @@ def differentiate(
     backward = _Backward(names, active, _fragile(statements, active))
     for tensor, seed in seeds.items():
         axes = axes_over(tensor)
-        backward.add(_Share(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
+        backward.add(_Contribution(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
     defined = {each.tensor.name: each.value for each in statements if not each.is_scatter}
     for statement in reversed(statements):
         if statement.tensor.name in active:
@@ -78,13 +78,15 @@ def differentiate(
 def _fragile(statements: Sequence[Statement], active: Collection[str]) -> set[str]:
     """The tensors through which a gradient of zero could become NaN, as it does in `0 / 0`.
 
-    A matrix product is left out, since a guard round its terms would cost it the matrix unit.
+    A matrix product is left out, since a guard around its terms would cost it the matrix unit.
     """
     found: set[str] = set()
     for each in statements:
         inherits = any(read.tensor.name in found for read in each.reads)
-        is_wild = each.combine is Combine.PRODUCT or not is_tame(each.value, active)
-        if (inherits or is_wild) and not is_product(each):
+        may_be_infinite = each.combine is Combine.PRODUCT or not has_finite_derivatives(
+            each.value, active
+        )
+        if (inherits or may_be_infinite) and not is_product(each):
             found.add(each.tensor.name)
     return found
 
@@ -106,13 +108,13 @@ class _Backward:
     active: Collection[str]
     fragile: Collection[str]
     statements: list[Statement] = field(default_factory=list)
-    shares: dict[str, list[_Share]] = field(default_factory=dict)
+    contributions: dict[str, list[_Contribution]] = field(default_factory=dict)
 
-    def add(self, share: _Share) -> None:
-        sizes = (*share.read.tensor.shape, *(axis.extent for axis in share.axes))
-        shares = self.shares.setdefault(share.read.tensor.name, [])
-        if all(map(hint, sizes)) and FALSE not in share.path:
-            shares.append(share)
+    def add(self, contribution: _Contribution) -> None:
+        sizes = (*contribution.read.tensor.shape, *(axis.extent for axis in contribution.axes))
+        contributions = self.contributions.setdefault(contribution.read.tensor.name, [])
+        if all(map(hint, sizes)) and FALSE not in contribution.path:
+            contributions.append(contribution)
 
     def define(
         self,
@@ -146,12 +148,15 @@ class _Backward:
         if used:
             path = (Read(used, places if statement.indices is None else statement.indices), *path)
         axes = (*statement.axes, *statement.reduced)
-        for read, under, share in read_gradients(statement.value, term, path, self.active):
-            self.add(_Share(read, axes, under, share))
+        for read, under, contribution in read_gradients(statement.value, term, path, self.active):
+            self.add(_Contribution(read, axes, under, contribution))
 
     def _used(self, tensor: Tensor, places: tuple[Axis, ...]) -> Tensor | None:
         """Which elements are read under conditions that hold. None if all of them are."""
-        flags = [replace(share, term=TRUE) for share in self.shares.get(tensor.name, ())]
+        flags = [
+            replace(contribution, term=TRUE)
+            for contribution in self.contributions.get(tensor.name, ())
+        ]
         gathers, scatters = _gathered(flags, places)
         tests = [_under(gather.path, gather.term) for gather in gathers]
         if not flags or TRUE in tests:
@@ -163,7 +168,7 @@ class _Backward:
                 kept = tuple(axis for axis in places if axis in test.free)
                 test = self.define(name, kept, test, reduced, Combine.MAX)
             anywhere = apply("or", anywhere, test)
-        updates = [self._update(name, share, Combine.MAX) for share in scatters]
+        updates = [self._update(name, contribution, Combine.MAX) for contribution in scatters]
         used = self.define(name, places, anywhere).tensor
         self.statements += [replace(update, tensor=used) for update in updates]
         return used
@@ -210,19 +215,19 @@ class _Backward:
             self.statements.append(counting)
             each = self.define(f"d_{tensor.name}_each", places, formula("g / n", g=whole, n=ties))
             gradient, kept = each.tensor, _under((stays,), each)
-        self.add(_Share(after, places, (), kept))
+        self.add(_Contribution(after, places, (), kept))
         return path, Read(gradient, indices)
 
     def collect(
         self, tensor: Tensor, places: tuple[Axis, ...], is_result: bool = False
     ) -> Tensor | None:
-        """Sums the shares of a tensor's gradient: as gathers where it can, else as scatters."""
-        shares = self.shares.pop(tensor.name, None)
-        if shares is None:
+        """Sums a gradient's contributions: as gathers where it can, else as scatters."""
+        contributions = self.contributions.pop(tensor.name, None)
+        if contributions is None:
             return None
         name = f"d_{tensor.name}"
         dtype = tensor.dtype if is_result else widened(Read(tensor, places)).dtype
-        gathers, scatters = _gathered(shares, places)
+        gathers, scatters = _gathered(contributions, places)
         values = [_under(gather.path, gather.term) for gather in gathers]
         if len(gathers) == 1 and not scatters and values[0].dtype is dtype:
             match values[0], gathers[0].reduced:
@@ -237,7 +242,7 @@ class _Backward:
         value = total(terms) if terms else const(0, dtype)
         if not scatters:
             return self.define(name, places, _as(value, dtype)).tensor
-        updates = [self._update(name, share) for share in scatters]
+        updates = [self._update(name, contribution) for contribution in scatters]
         summed = self.define(name, places, _as(value, dtype.computed))
         for update in updates:
             value = _as(update.value, summed.dtype)
@@ -246,29 +251,39 @@ class _Backward:
             return summed.tensor
         return self.define(name, places, cast(summed, dtype)).tensor
 
-    def _update(self, name: str, share: _Share, combine: Combine = Combine.SUM) -> Statement:
-        """A scatter that adds a share, first summed over the axes that its indices lack."""
-        read = share.read
+    def _update(
+        self, name: str, contribution: _Contribution, combine: Combine = Combine.SUM
+    ) -> Statement:
+        """A scatter that adds a contribution, first summed over the axes that its indices lack."""
+        read = contribution.read
         # Where the path does not hold, zero is added to an element that surely exists.
         indices = tuple(
-            index if in_range(index, size) is TRUE and index.is_index else _under(share.path, index)
+            index
+            if in_range(index, size) is TRUE and index.is_index
+            else _under(contribution.path, index)
             for index, size in zip(read.indices, read.tensor.shape, strict=True)
         )
         used = frozenset().union(*(index.free for index in indices))
-        axes = tuple(axis for axis in share.axes if axis in used)
-        reduced = tuple(axis for axis in share.axes if axis not in used)
-        value = _under(share.path, share.term)
+        axes = tuple(axis for axis in contribution.axes if axis in used)
+        reduced = tuple(axis for axis in contribution.axes if axis not in used)
+        value = _under(contribution.path, contribution.term)
         if reduced:
             value = self.define(f"{name}_rows", axes, value, reduced, combine)
         return Statement(read.tensor, axes, value, combine, indices=indices)
 
 
 def _gathered(
-    shares: Sequence[_Share], places: tuple[Axis, ...]
-) -> tuple[list[Gather], list[_Share]]:
-    """The shares that can be gathers, as such, and the others."""
-    found = [as_gather(each.read, each.axes, each.path, each.term, places) for each in shares]
-    rest = [share for share, gather in zip(shares, found, strict=True) if gather is None]
+    contributions: Sequence[_Contribution], places: tuple[Axis, ...]
+) -> tuple[list[Gather], list[_Contribution]]:
+    """The contributions that can be gathers, as such, and the others."""
+    found = [
+        as_gather(each.read, each.axes, each.path, each.term, places) for each in contributions
+    ]
+    rest = [
+        contribution
+        for contribution, gather in zip(contributions, found, strict=True)
+        if gather is None
+    ]
     return [*filter(None, found)], rest
 
 

@@ -14,7 +14,7 @@ from einsmith.ir.expr import Size, Sym, Tensor
 from einsmith.ir.program import Program, live
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
-from einsmith.language.likeness import is_alike
+from einsmith.language.equivalence import is_alike
 from einsmith.language.parse import Parsed, parse
 from einsmith.language.printing import TextPrinter
 from einsmith.language.source import fresh_name

@@ -64,7 +64,7 @@ _DERIVATIVES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "round", "floordiv"), ()),
 }
 _AGAINST_A_CONSTANT = {
-    # As with relu, nothing flows back from the bend.
+    # As with relu, the gradient at the kink is zero.
     "max": ("0 if a <= b else g", "0 if b <= a else g"),
     "min": ("0 if a >= b else g", "0 if b >= a else g"),
 }
@@ -112,7 +112,7 @@ def varying(root: Expr, tensors: Collection[str]) -> dict[Expr, None]:
     return found
 
 
-def is_tame(root: Expr, tensors: Collection[str]) -> bool:
+def has_finite_derivatives(root: Expr, tensors: Collection[str]) -> bool:
     """Whether the derivatives with respect to `tensors` are finite whatever the data."""
     return all(
         node.name in _TAME or (node.name in ("mul", "div") and _is_scaled(node))

@@ -1,4 +1,4 @@
-"""Finds the maxima that only steady a computation, as softmax's does. They need no gradient."""
+"""Finds maxima that only stabilise a computation, as softmax's does. They need no gradient."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class _Response:
     scales: bool = False
 
 
-class _Intricate(Exception):
+class _OtherDependence(Exception):
     """A value depends on the maximum in some other way."""
 
 
@@ -44,7 +44,7 @@ def cancels(statements: Sequence[Statement], at: int, results: Collection[str]) 
                 tensors[statement.tensor.name] = statement, response
             elif statement.tensor.name in tensors:
                 return False
-    except _Intricate:
+    except _OtherDependence:
         return False
     return tensors.keys().isdisjoint(results)
 
@@ -64,7 +64,7 @@ def _response(
     some = moved[0]
     alike = all((each.row, each.scales) == (some.row, some.scales) for each in moved)
     if not (isinstance(node, Apply) and node.dtype.is_float and alike):
-        raise _Intricate
+        raise _OtherDependence
     rates = [response.rate if (response := responses[arg]) else 0.0 for arg in node.args]
     scales = some.scales
     match node.name, some.scales, node.args:
@@ -85,5 +85,5 @@ def _response(
         case "select", _, (_, _, Const(fill)) if fill == 0 if scales else math.isinf(fill):
             rate = rates[1]
         case _:
-            raise _Intricate
+            raise _OtherDependence
     return _Response(some.row, rate, scales) if rate else None

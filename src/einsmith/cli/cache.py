@@ -82,9 +82,9 @@ def import_records(file: Path) -> None:
 
 
 def _devices() -> list[Device]:
-    from einsmith.tune.pool import named_stations
+    from einsmith.tune.pool import named_devices
 
-    return [station.device for station in named_stations([])]
+    return [tuning_device.device for tuning_device in named_devices([])]
 
 
 def _model(record: Record, devices: Sequence[Device]) -> str:

@@ -14,7 +14,7 @@ from einsmith import settings
 from einsmith.cli.options import Cluster, Devices
 
 if TYPE_CHECKING:
-    from einsmith.tune.pool import Station
+    from einsmith.tune.pool import TuningDevice
 
 PORT = 8880
 """Where Antares's clients look."""
@@ -66,11 +66,13 @@ def serve(
         raise es.Error("the token must be printable ASCII, and not empty")
     limits = Limits.changed(limit or [])
     with app.listen(host, port, token) as listener:
-        stations = [] if cluster else _stations(devices, backend)
-        own = listed(stations) if stations else "no device"
+        tuning_devices = [] if cluster else _tuning_devices(devices, backend)
+        own = listed(tuning_devices) if tuning_devices else "no device"
         where = f"the cluster at {cluster}" if cluster else own
         folder = state or settings.cache_dir() / "service" / (backend or "")
-        with closing(Service(folder, backend, limits, stations, cluster, parallel)) as service:
+        with closing(
+            Service(folder, backend, limits, tuning_devices, cluster, parallel)
+        ) as service:
             app.run(
                 app.make_app(service, token),
                 listener,
@@ -82,14 +84,14 @@ def serve(
             )
 
 
-def _stations(devices: list[str] | None, backend: str | None) -> list[Station]:
+def _tuning_devices(devices: list[str] | None, backend: str | None) -> list[TuningDevice]:
     """A back end alone means its first device. Without one, the service still gives source."""
     from einsmith.compat.backends import backend_for
-    from einsmith.tune.pool import named_stations
+    from einsmith.tune.pool import named_devices
 
     if devices or not backend:
-        return named_stations(devices or [])
+        return named_devices(devices or [])
     kind = backend_for(backend).kind
     with suppress(es.TargetError):
-        return named_stations([kind])
+        return named_devices([kind])
     return []

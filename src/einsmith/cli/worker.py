@@ -34,7 +34,7 @@ def worker(
     """Lend this machine's devices to a Dask cluster, for tuning."""
     from einsmith.tune.dask_worker import work
     from einsmith.tune.network import is_loopback, scheduler_address
-    from einsmith.tune.pool import named_stations
+    from einsmith.tune.pool import named_devices
 
     address = scheduler_address(scheduler)
     is_private = is_loopback(address.hostname) and (host is None or is_loopback(host))
@@ -51,7 +51,7 @@ def worker(
             raise es.Error(f"there is no file {path}")
     work(
         scheduler,
-        named_stations(devices or []),
+        named_devices(devices or []),
         builders=builders,
         name=name,
         host=host,

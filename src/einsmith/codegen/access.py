@@ -1,4 +1,4 @@
-"""How a group's axes walk through memory: what every schedule space starts from."""
+"""Access analysis: the strides of a group's axes in memory, for every schedule space."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FAR = 1 << 40
 
 
 def accesses(group: Group) -> list[Read]:
-    """Every write and then every read, each as a read of its place."""
+    """Every write and then every read, each as a `Read` of its element."""
     writes = (Read(write.tensor, write.indices) for write in group.writes if not write.fault)
     return [*writes, *group.reads]
 
@@ -38,7 +38,7 @@ def nearest(access: Read, axes: tuple[Axis, ...]) -> Axis | None:
 
 
 def run(access: Read, axes: tuple[Axis, ...], others: list[Read] | None = None) -> tuple[Axis, ...]:
-    """The axes, outermost first, that flatten to one even walk of `access` and of `others`."""
+    """The axes, outermost first, that flatten to one constant stride in `access` and `others`."""
     inner = nearest(access, axes)
     found = [] if inner is None else [inner]
     while found and isinstance(size := found[0].extent, int):
@@ -52,7 +52,7 @@ def run(access: Read, axes: tuple[Axis, ...], others: list[Read] | None = None) 
 
 
 def tail(access: Read, dim: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """The innermost axes of a dim, as far out as they make one even walk of `access`."""
+    """The innermost axes of a dim, as far out as they flatten to one stride in `access`."""
     count = min(len(dim), 1)
     while count < len(dim) and isinstance(size := dim[-count].extent, int):
         if stride(access, dim[-count - 1]) != stride(access, dim[-count]) * size:

@@ -35,9 +35,9 @@ class Emitter:
     space_for: Callable[[Group, Device], Space[Any] | None]
     emit: Callable[[Kernel, Device], Source]
     accepts: Callable[[Group, Schedule, Device], bool] | None = None
-    """A specialist's last word on a schedule. It may have no space or candidates for a group."""
+    """A specialist's test of whether it can emit a schedule. A general emitter has none."""
     is_rival: bool = False
-    """Whether its products compete with the leader's by estimate, where no matrix unit serves."""
+    """Whether its products are ranked with the leading emitter's, where no matrix unit serves."""
 
     @property
     def is_general(self) -> bool:
@@ -84,7 +84,7 @@ class Spaces:
 
     @cached_property
     def ranking(self) -> list[Schedule]:
-        """Those with the specialists' and the rivals'. The first is the untuned default."""
+        """`general` and the specialists' and rivals' candidates. The first is the default."""
         specialists = (emitter for emitter in self._emitters.values() if not emitter.is_general)
         special = [schedule for emitter in specialists for schedule in self._ranking(emitter)]
         ranking = sorted(self.general + special + self._rival_products(), key=self.estimate)

@@ -16,7 +16,7 @@ STANDALONE = "standalone"
 
 
 def narrowed(emitters: Sequence[Emitter], providers: Sequence[str]) -> list[Emitter]:
-    """`emitters`, where the SIMT one is held to that if no other provider allows it."""
+    """`emitters`, with SIMT limited to one kernel a group if only `standalone` allows it."""
 
     def narrow(emitter: Emitter) -> Emitter:
         def space_for(group: Group, device: Device) -> Space[Any] | None:

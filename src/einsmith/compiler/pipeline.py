@@ -1,4 +1,4 @@
-"""The way from a typed program to source, and the choices along it."""
+"""The compiler's pipeline from a typed program to source, and the configs that it can take."""
 
 from __future__ import annotations
 

@@ -248,7 +248,7 @@ def is_nonnegative(form: Linear) -> bool:
 
 def _exclusive_ceiling(term: Expr) -> Expr | None:
     match term:
-        # An axis has a value only where its extent is positive, so a clamp at 0 is idle.
+        # An axis has a value only where its extent is positive, so a clamp at 0 is redundant.
         case Axis(extent=Apply("max", (extent, Const(0)))):
             return extent
         case Axis(extent=Expr() as whole):

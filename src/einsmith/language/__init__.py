@@ -1,1 +1,1 @@
-"""From text to a typed program, and what that program means."""
+"""From text to a typed program."""

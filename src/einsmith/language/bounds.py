@@ -1,4 +1,4 @@
-"""Whether an index stays within a dimension wherever the conditions around it hold."""
+"""Static bounds checking: whether an index is in range wherever its guards hold."""
 
 from __future__ import annotations
 

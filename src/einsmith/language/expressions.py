@@ -18,7 +18,7 @@ from einsmith.language.grammar import COMPARISONS
 from einsmith.language.integers import Integers, in_64_bits, summed
 from einsmith.language.parse import CONSTANTS
 from einsmith.language.sizes import Assumptions
-from einsmith.language.source import Mistake, ProgramText
+from einsmith.language.source import ProgramText, UnlocatedError
 from einsmith.language.syntax import (
     Call,
     Cast,
@@ -39,7 +39,7 @@ JUMPS = frozenset(
     {"isinf", "isfinite", "sign", "floor", "ceil", "trunc", "round", "not"}
     | {"//", "%", "fmod", "remainder"}
 )
-"""The functions besides comparisons in whose result an operand's last digit can make a jump."""
+"""The discontinuous functions, apart from comparisons."""
 
 
 @dataclass
@@ -99,7 +99,7 @@ class Typer:
         try:
             value = shallow(self._value(node))
             return in_64_bits(value) if self.is_in_index else value
-        except Mistake as mistake:
+        except UnlocatedError as mistake:
             source = self.context.source
             raise source.error(node.span, mistake.message, mistake.suggestion) from None
 

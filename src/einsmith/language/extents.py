@@ -1,4 +1,4 @@
-"""How far each axis of a statement runs: by `where`, by its lone uses, or as far as reads allow."""
+"""Extent inference: each axis's range, from `where`, from its lone uses, or from its reads."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Const, Expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.operations import UNARY_MATH
-from einsmith.language.source import Mistake
+from einsmith.language.source import UnlocatedError
 from einsmith.language.values import Value, common_type, literal, sum_type
 from einsmith.reference.pointwise import evaluate_pure
 
@@ -56,7 +56,9 @@ def _power(base: Expr, exponent: Expr) -> Expr:
     power = exponent.value if isinstance(exponent, Const) else None
     if isinstance(base, Const) and isinstance(power, int) and power >= 0:
         if base.dtype is INT64 and abs(base.value) > 1 and power * math.log2(abs(base.value)) >= 63:
-            raise Mistake("this power does not fit in 64 bits", "Make its base a float: `10.0`.")
+            raise UnlocatedError(
+                "this power does not fit in 64 bits", "Make its base a float: `10.0`."
+            )
         return const(pow(int(base.value), power, 2**64), base.dtype)
     if power in (0, 1):
         return base if power else _like(1, base)
@@ -176,11 +178,11 @@ def call(name: str, *args: Value) -> Value:
     dtype = common_type(*args)
     if dtype is BOOL and function.domain in ("number", "integer"):
         advice = "Use `not` or `^` for logic, or convert with `.cast('int32')`."
-        raise Mistake(f"`{name}` does not take bool operands", advice)
+        raise UnlocatedError(f"`{name}` does not take bool operands", advice)
     if dtype.is_float and function.domain in ("bits", "integer"):
         advice = "Write `**` for a power." if name == "^" else ""
         advice = advice or "Put comparisons in brackets, or convert with `.cast('int32')`."
-        raise Mistake(f"`{name}` is bitwise, and does not take {dtype}", advice)
+        raise UnlocatedError(f"`{name}` is bitwise, and does not take {dtype}", advice)
     # Between weak integers, as in Python, `2 ** -1` is a half.
     inverse = function.build is _power and args[0].weak and (args[1].literal or 0) < 0
     if not dtype.is_float and (function.domain == "float" or (inverse and args[1].weak)):
@@ -216,7 +218,7 @@ def shallow(value: Value) -> Value:
     """`value`, unless it is too deep for the passes that recurse."""
     if value.expr.depth > _MAX_DEPTH:
         advice = "Give a part of it a statement of its own."
-        raise Mistake(f"this takes over {_MAX_DEPTH} operations in a row", advice)
+        raise UnlocatedError(f"this takes over {_MAX_DEPTH} operations in a row", advice)
     return value
 
 

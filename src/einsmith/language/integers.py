@@ -1,4 +1,4 @@
-"""Keeping integers from wrapping where a number, not a tensor's own arithmetic, is the cause."""
+"""Integer promotion: a literal or a scalar argument must not make an integer tensor wrap."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from einsmith.ir.program import Limit
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.functions import call, choose, domain_of
 from einsmith.language.sizes import Assumptions, extremes
-from einsmith.language.source import Mistake
+from einsmith.language.source import UnlocatedError
 from einsmith.language.values import Value, common_type, literal, sum_type
 
 _UINT64 = DType.UINT64
@@ -70,7 +70,7 @@ class Integers:
             return values
         if dtype.bits == 64 or any(map(_is_huge, values)):
             advice = "Convert an operand with `.cast`, or write the number as a float."
-            raise Mistake(f"a number here does not fit in {dtype}", advice)
+            raise UnlocatedError(f"a number here does not fit in {dtype}", advice)
         return [each if each.weak else Value(each.widened(INT64)) for each in values]
 
     def fits(self, value: Value, dtype: DType) -> bool:
@@ -152,7 +152,9 @@ def _between_literals(name: str, args: Sequence[Value]) -> Value | None:
         return None
     result = _GROWING[name](left, right)
     if not INT64.limits[0] <= result <= _UINT64.limits[1]:
-        raise Mistake("this number does not fit in 64 bits", "Make a part of it a float: `10.0`.")
+        raise UnlocatedError(
+            "this number does not fit in 64 bits", "Make a part of it a float: `10.0`."
+        )
     return literal(result)
 
 

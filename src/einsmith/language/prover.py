@@ -112,7 +112,7 @@ def _expand(condition: Expr, holds: bool) -> Cases:
 
 
 def _define(term: Expr) -> Iterator[Cases]:
-    """What is known of a term from its own make."""
+    """The constraints that follow from a term's definition."""
     own = Linear({term: 1})
     low, high = bounds(term)
     yield [[own + -low, own * -1 + high]]

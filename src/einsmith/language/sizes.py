@@ -48,7 +48,7 @@ class Assumptions:
 
 
 def unclamped(extent: Size) -> Size:
-    """An extent as it stands wherever its axis has a value, so that a clamp at 0 is idle."""
+    """An extent as it stands wherever its axis has a value, so that a clamp at 0 is redundant."""
     match extent:
         case Apply("max", (inner, Const(0))):
             return inner

@@ -49,8 +49,8 @@ class ProgramText:
         return kind(f"{heading}\n    {line.rstrip()}\n    {carets}\n{suggestion}".rstrip())
 
 
-class Mistake(Exception):
-    """A fault found by code that does not know the place. Its caller adds that."""
+class UnlocatedError(Exception):
+    """An error in a program, raised without its position in the text. The caller adds that."""
 
     def __init__(self, message: str, suggestion: str = "") -> None:
         super().__init__(message)
@@ -69,7 +69,7 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
 
 
 def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A suggestion of the choice that `word` may be a slip for."""
+    """A suggestion of the choice that `word` may be a typo for."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word[:_SHOWN].lower(), by_lower, n=1)
     return f"Did you mean `{by_lower[close[0]]}`?" if close else otherwise

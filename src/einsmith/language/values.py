@@ -9,7 +9,7 @@ from functools import reduce
 from einsmith.ir.build import apply, cast, const, promote
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Apply, Const, Expr, Param
-from einsmith.language.source import Mistake
+from einsmith.language.source import UnlocatedError
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def promote_types(left: DType, right: DType) -> DType:
     if has_float8 or (has_wide_unsigned and not high.is_float):
         common = FLOAT32 if high.is_float else INT64
         advice = f"Convert one or both with `.cast`, as in `.cast('{common}')`."
-        raise Mistake(f"{left} and {right} have no common type", advice)
+        raise UnlocatedError(f"{left} and {right} have no common type", advice)
     if category(low) == category(high) and low.bits == high.bits:
         return FLOAT32 if high.is_float else DType.INT16
     return high

@@ -59,7 +59,7 @@ class Accumulator:
         self.combine = extreme.get(fold.combine, fold.combine)
         is_flag = fold.body.dtype is BOOL and fold.combine.gives_index
         self.dtype = INT32 if is_flag else fold.body.dtype.computed
-        self.idle = identity(self.combine, self.dtype)
+        self.neutral = identity(self.combine, self.dtype)
         self.index_type = INT32 if bounds(fold.axes[0].extent)[1] < 2**31 else INT64
         self.total: Expr | None = None
         self.index: Expr = const(0, self.index_type)
@@ -68,9 +68,9 @@ class Accumulator:
 
     def declare(self, blocked: bool = False) -> None:
         """Makes the state a variable, so that a loop can carry it."""
-        self.total = self.builder.let(fold_name(self.fold.combine), self.idle, self.kept)
+        self.total = self.builder.let(fold_name(self.fold.combine), self.neutral, self.kept)
         if blocked:
-            self.earlier = self.builder.let("earlier", self.idle, self.kept)
+            self.earlier = self.builder.let("earlier", self.neutral, self.kept)
         if self.fold.combine.gives_index:
             self.index = self.builder.let("where", self.index, self.kept)
 
@@ -78,7 +78,7 @@ class Accumulator:
         total, index = self.total, self.index
         for env in envs:
             if self.fold.combine.gives_index:
-                total, index = self._choose(total or self.idle, index, env)
+                total, index = self._choose(total or self.neutral, index, env)
             else:
                 total = self._merge(total, env)
         assert total is not None
@@ -105,14 +105,14 @@ class Accumulator:
         if total is not None and is_product and self.combine is Combine.SUM and not self.early:
             left, right = (builder.value(factor, env) for factor in body.children)
             return select(env.valid, apply("fma", left, right, total), total)
-        term = select(env.valid, builder.value(body, env), self.idle)
+        term = select(env.valid, builder.value(body, env), self.neutral)
         if self.early:
             term = fold_dim(builder, self.combine, term, self.dims, self.dim)
         return term if total is None else apply(self.combine.value, total, term)
 
     def _choose(self, best: Expr, index: Expr, env: IndexEnv) -> tuple[Expr, Expr]:
         builder = self.builder
-        term = select(env.valid, cast(builder.value(self.fold.body, env), self.dtype), self.idle)
+        term = select(env.valid, cast(builder.value(self.fold.body, env), self.dtype), self.neutral)
         term = builder.let("term", term, self.dims)
         at = cast(as_expr(env.values[self.fold.axes[0]]), self.index_type)
         if self.early:
@@ -130,7 +130,7 @@ class Accumulator:
 
     def result(self) -> Expr:
         """The fold's value, in the fold's own type."""
-        total, is_open = self.total or self.idle, self.dim is not None and not self.early
+        total, is_open = self.total or self.neutral, self.dim is not None and not self.early
         if self.fold.combine.gives_index:
             index = self._first_best(total, self.index)[1] if is_open else self.index
             return cast(index, INT64)

@@ -24,13 +24,13 @@ class _Carry:
         self,
         builder: KernelBuilder,
         combine: Combine,
-        idle: Expr,
+        neutral: Expr,
         dims: tuple[TileDim, ...],
         compensated: bool,
     ) -> None:
         self.builder, self.combine = builder, combine
         names = ("lost", "carry") if compensated else ("carry",)
-        self.parts = [builder.let(name, idle, dims) for name in names]
+        self.parts = [builder.let(name, neutral, dims) for name in names]
 
     def add(self, value: Expr) -> None:
         recent, *totals = self.parts
@@ -57,11 +57,11 @@ def lower_scan(
     turn = Axis(label(axis), length)
     (rows, cols), along = builder.spans(), builder.span((turn,), builder.schedule.k)
     outer = rows.dims + cols.dims
-    dims, idle = outer + along.dims, identity(combine, fold.dtype.computed)
+    dims, neutral = outer + along.dims, identity(combine, fold.dtype.computed)
     batch = tuple(each for each in group.axes if each is not axis)
     with builder.grid(rows, cols, skip=[axis]) as (others, row, col):
         env = others & rows.env(row) & cols.env(col)
-        carry = _Carry(builder, combine, idle, outer, may_drift(fold, along.count))
+        carry = _Carry(builder, combine, neutral, outer, may_drift(fold, along.count))
         if totals is not None and part is not None and not only_totals:
             with builder.loop("earlier", part.extent, 0, others.values[part]) as earlier:
                 total = builder.value(Read(totals, (part, *batch)), env & IndexEnv({part: earlier}))
@@ -73,12 +73,12 @@ def lower_scan(
             values: dict[Expr, Size] = env.values | {axis: at, source: at + shift}
             term = builder.value(found.term, IndexEnv(values))
             terms = builder.let(
-                "terms", select(in_range(at + shift, source.extent), term, idle), dims
+                "terms", select(in_range(at + shift, source.extent), term, neutral), dims
             )
             if not only_totals:
                 running = terms
                 if along.dim is not None:
-                    running = builder.tile("running", dims, idle.dtype)
+                    running = builder.tile("running", dims, neutral.dtype)
                     builder.emit(Scan(running, combine, terms, along.dim))
                 values[fold] = promote(carry.including(running), fold.dtype)
                 for write in group.writes:

@@ -16,7 +16,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from einsmith.errors import ProgramError
-from einsmith.language.source import Mistake
+from einsmith.language.source import UnlocatedError
 from einsmith.ops.array import Array, Declined
 from einsmith.ops.builder import Builder
 
@@ -69,7 +69,7 @@ def run_lowering(
         result = function(builder, *args, **kwargs)
         if isinstance(result, Array):
             _ = result.dtype  # an array is lazy, and this checks its operands now
-    except Mistake as mistake:
+    except UnlocatedError as mistake:
         raise Declined(mistake.message) from None
     return result
 

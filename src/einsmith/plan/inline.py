@@ -31,7 +31,7 @@ class TooManyCopies(Exception):
 
 
 @dataclass(frozen=True)
-class Graph:
+class DefUseGraph:
     """The def-use graph of the statements. Statements are known by their positions."""
 
     prepared: Prepared
@@ -45,7 +45,7 @@ class Graph:
     """How many operations each statement has."""
 
     @staticmethod
-    def of(prepared: Prepared) -> Graph:
+    def of(prepared: Prepared) -> DefUseGraph:
         statements = prepared.statements
         definer = {s.tensor.name: at for at, s in enumerate(statements) if not s.is_scatter}
         names = [[read.tensor.name for read in statement.reads] for statement in statements]
@@ -58,7 +58,7 @@ class Graph:
         products = (at for at, fold in folds.items() if isinstance(fold, Fold) and has_reuse(fold))
         counts = Counter(name for own in names for name in own)
         sizes = tuple(sum(not n.is_index for n in walk(s.value)) for s in statements)
-        return Graph(
+        return DefUseGraph(
             prepared,
             definer,
             producers=tuple(producers),
@@ -96,7 +96,7 @@ def whole_value(statement: Statement) -> Expr:
 class Expansion:
     """Inlines the producers of one statement, and records the copies that it makes."""
 
-    graph: Graph
+    graph: DefUseGraph
     stored: frozenset[int] | set[int]
     copies: Copies = field(default_factory=dict)
 

@@ -20,7 +20,7 @@ from einsmith.ir.walk import find
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
-from einsmith.plan.inline import Copies, Expansion, Graph, TooManyCopies
+from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.prepare import prepare
@@ -54,13 +54,13 @@ class Plan:
 def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
     """The order of passes: prepare, cut, recognise, merge."""
     require_types(program, device)
-    return _Planner(Graph.of(prepare(program, device)), device, fusion).run()
+    return _Planner(DefUseGraph.of(prepare(program, device)), device, fusion).run()
 
 
 class _Planner:
     """Statements are known by their positions. `stored` only ever grows, so planning ends."""
 
-    def __init__(self, graph: Graph, device: Device, fusion: str) -> None:
+    def __init__(self, graph: DefUseGraph, device: Device, fusion: str) -> None:
         self.graph, self.device, self.fusion = graph, device, fusion
         self.stored: set[int] = set()
         self.reasons: dict[int, str] = {}
@@ -309,7 +309,7 @@ class _Planner:
         return Plan(tuple(groups[::-1]), tuple(members[::-1]), reasons)
 
 
-def _post_dominators(graph: Graph) -> list[int]:
+def _post_dominators(graph: DefUseGraph) -> list[int]:
     """For each statement, the first later one that all its uses flow through, or the end."""
     end = len(graph.statements)
     dominator = [end] * (end + 1)

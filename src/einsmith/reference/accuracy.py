@@ -120,7 +120,7 @@ def bounded_operation(node: Apply, args: Sequence[Bounded]) -> Bounded:
 
 
 def _hidden_by_corners(name: str, args: Sequence[Bounded]) -> Array:
-    """The error from a pole, a jump or a turn that lies between the operands' extremes."""
+    """The error from a pole, a jump or an extremum that lies between the operands' extremes."""
     first, last = args[0], args[-1]
     if name in ("sin", "cos"):
         return first.slack

@@ -95,7 +95,7 @@ def bounded_sum(
 
 
 def _turns_on_factoring(block: FoldBlock, factors: Sequence[Array]) -> Array:
-    """Where an infinity that may move out of the sum scales terms that differ in sign.
+    """Where an infinite factor that may be hoisted scales terms that differ in sign.
 
     Term by term the sum is then NaN, and factored it is infinite.
     """

@@ -12,7 +12,7 @@ from fastapi.responses import Response, StreamingResponse
 from einsmith.compat.saved import trailer
 from einsmith.errors import Error, ProgramError
 from einsmith.runtime.codec import key_of
-from einsmith.service.job_worker import Reading
+from einsmith.service.job_worker import ValidRequest
 from einsmith.service.models import AntaresRequest, Job, State
 from einsmith.service.service import Service
 
@@ -89,7 +89,7 @@ class AntaresProtocol:
         job = self._current(key)
         return job is not None and job.state is not State.FAILED and (job.trials or 0) >= steps
 
-    def _enqueue(self, request: AntaresRequest, reading: Reading, key: str) -> None:
+    def _enqueue(self, request: AntaresRequest, reading: ValidRequest, key: str) -> None:
         with self._submitting:
             if not self._is_planned(key, request.trials or 0):
                 self._service.enqueue(request, reading, key)

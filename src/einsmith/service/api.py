@@ -35,7 +35,7 @@ def json_routes(service: Service) -> APIRouter:
     @routes.get("/service", tags=["service"])
     def describe_service() -> ServiceInfo:
         """The devices that jobs can be measured on now, and the limits."""
-        devices = [station.to_json() for station in service.stations()]
+        devices = [tuning_device.to_json() for tuning_device in service.tuning_devices()]
         return ServiceInfo(
             version=VERSION, backend=service.backend.name, devices=devices, limits=service.limits
         )

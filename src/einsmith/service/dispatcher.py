@@ -10,13 +10,13 @@ from functools import partial
 
 from einsmith.errors import Error
 from einsmith.service.errors import Fault, kind_of
+from einsmith.service.job_recorder import JobRecorder, end, resumed
 from einsmith.service.job_worker import JobAssignment, JobWorker, Result
 from einsmith.service.jobs import Jobs
-from einsmith.service.logbook import Logbook, end, resumed
 from einsmith.service.models import Job, Limits, State
 from einsmith.service.request_validator import fault, log
 from einsmith.store.store import StoreError
-from einsmith.tune.pool import NoDevice, Station
+from einsmith.tune.pool import NoDevice, TuningDevice
 from einsmith.tune.workers import Crashed, Hung, Remote
 
 _MOST_CRASHES = 3
@@ -28,7 +28,7 @@ _OVERTIME_SECONDS = 3600.0
 class JobDispatcher:
     """A cancel interrupts the job's process, which checks the best trial and ends.
 
-    Where there is no such process or it fails, a new one makes that check, in a lane that waits for
+    Where there is no such process or it fails, a new one makes that check, in a slot that waits for
     no other job. If that fails as well, the job ends with the draft that its last trial saved.
     """
 
@@ -36,15 +36,15 @@ class JobDispatcher:
         self,
         jobs: Jobs,
         limits: Limits,
-        stations: Sequence[Station],
+        tuning_devices: Sequence[TuningDevice],
         cluster: str | None,
-        lanes: int,
+        slots: int,
     ) -> None:
         self.trouble: str | None = None
         """Why the queue is held up, if it is."""
         self._jobs = jobs
         self._limits = limits
-        self._stations = stations
+        self._tuning_devices = tuning_devices
         self._cluster = cluster
         self._running: dict[str, Remote] = {}
         self._resting: dict[str, float] = {}
@@ -53,7 +53,7 @@ class JobDispatcher:
         self._is_closed = False
         self._threads = [
             threading.Thread(target=self._serve, args=(state,), daemon=True)
-            for state in (*[State.QUEUED] * lanes, State.CANCELLING)
+            for state in (*[State.QUEUED] * slots, State.CANCELLING)
         ]
 
     def start(self) -> None:
@@ -96,7 +96,7 @@ class JobDispatcher:
                 thread.join()
 
     def _serve(self, state: State) -> None:
-        """A lane, which takes the jobs in one state."""
+        """A slot, which takes the jobs in one state."""
         while not self._is_closed:
             try:
                 if taken := self._take(state):
@@ -153,17 +153,17 @@ class JobDispatcher:
             if isinstance(outcome, Result):
                 is_cancelled = now.state is State.CANCELLING and outcome.report.interrupted
                 state = State.CANCELLED if is_cancelled else State.DONE
-                Logbook(self._jobs, now).finish(state, outcome)
+                JobRecorder(self._jobs, now).finish(state, outcome)
             elif not (was_interrupted or self._is_closed):
                 self._fail(now, outcome)
 
     def _tune(self, job: Job, worker: Remote) -> Result:
-        logbook, is_cancelled = Logbook(self._jobs, job), job.state is State.CANCELLING
+        recorder, is_cancelled = JobRecorder(self._jobs, job), job.state is State.CANCELLING
         assignment = JobAssignment(
             self._jobs.request(job),
-            self._stations,
+            self._tuning_devices,
             self._cluster,
-            logbook.earlier,
+            recorder.earlier,
             job.elapsed,
             job.model,
             is_cancelled,
@@ -173,7 +173,7 @@ class JobDispatcher:
             raise Crashed("it was cancelled before it began")
         limits = self._limits
         limit = limits.cancel_seconds if is_cancelled else limits.seconds + _OVERTIME_SECONDS
-        result: Result = worker.ask("tune", assignment, limit=limit, hear=logbook.note)
+        result: Result = worker.ask("tune", assignment, limit=limit, hear=recorder.note)
         return result
 
     def _fail(self, job: Job, error: Exception) -> None:
@@ -192,11 +192,11 @@ class JobDispatcher:
                 return
             job = self._jobs.update(job.id, crashes=job.crashes + 1)
         error = _explained(job, error)
-        logbook = Logbook(self._jobs, job)
+        recorder = JobRecorder(self._jobs, job)
         if is_cancelled:
-            logbook.abandon(State.CANCELLED, str(error))
+            recorder.abandon(State.CANCELLED, str(error))
         else:
-            logbook.abandon(
+            recorder.abandon(
                 State.FAILED, "the job failed", error=str(error), error_kind=kind_of(error)
             )
 

@@ -1,4 +1,4 @@
-"""What every request must pass: the token, the browser's origin, and the limit on bodies."""
+"""Middleware that checks every request: its token, its browser origin, and the size of its body."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the service's child processes host. Clients' programs are compiled here, and only here.
+"""The worker in the service's child processes. Clients' programs are compiled here, and only here.
 
 So a slow or fatal program never reaches the process that answers requests.
 """
@@ -17,16 +17,16 @@ from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
 from einsmith.service.errors import OverLimit
 from einsmith.service.models import JobRequest, Limits, Request
-from einsmith.service.orders import Order, check_size, read_order
+from einsmith.service.tasks import TuningTask, check_size, read_task
 from einsmith.store.records import Record
 from einsmith.tune.budget import Budget
 from einsmith.tune.cluster import Cluster, ClusterPool
-from einsmith.tune.pool import LocalPool, NoDevice, Station, WorkerPool, alike, compiled_for
+from einsmith.tune.pool import LocalPool, NoDevice, TuningDevice, WorkerPool, alike, compiled_for
 from einsmith.tune.report import Trial, TuningReport
 
 
 @dataclass(frozen=True)
-class Reading:
+class ValidRequest:
     """A request that can be served."""
 
     program: str
@@ -39,7 +39,7 @@ class Reading:
 @dataclass(frozen=True)
 class JobAssignment:
     request: Request
-    stations: Sequence[Station]
+    tuning_devices: Sequence[TuningDevice]
     cluster: str | None
     earlier: Sequence[Trial]
     elapsed: float
@@ -76,11 +76,13 @@ class JobWorker:
         """The same for every spelling of one COMPUTE_V1 program."""
         return read_compute(compute).key
 
-    def read(self, request: Request, stations: Sequence[Station]) -> Reading:
-        order, limits = read_order(request, self._limits), self._limits
+    def read(self, request: Request, tuning_devices: Sequence[TuningDevice]) -> ValidRequest:
+        order, limits = read_task(request, self._limits), self._limits
         tuning = order.tuning
         try:
-            device = compiled_for(tuning.target, _matching(request, tuning.target, stations)[0])
+            device = compiled_for(
+                tuning.target, _matching(request, tuning.target, tuning_devices)[0]
+            )
         except NoDevice:
             if order.stand_in is None:
                 raise
@@ -103,11 +105,11 @@ class JobWorker:
         used = (each for source in source_module.launches for each in source.arguments)
         check_size([*tensors, *(t for t in used if isinstance(t, Tensor))], signature.hints, limits)
         source = order.render(device, config.to_text())
-        return Reading(order.program, str(signature), tuning.target, device.name, source)
+        return ValidRequest(order.program, str(signature), tuning.target, device.name, source)
 
     def tune(self, assignment: JobAssignment, tell: Callable[[TrialUpdate], None]) -> Result:
         request, limits = assignment.request, self._limits
-        order = read_order(request, limits)
+        order = read_task(request, limits)
         with ExitStack() as stack:
             pool, model = _pool(assignment, order.tuning.target, stack)
             stack.enter_context(closing(pool))
@@ -142,7 +144,7 @@ class JobWorker:
 
 
 class _Drafter:
-    def __init__(self, order: Order, device: Device) -> None:
+    def __init__(self, order: TuningTask, device: Device) -> None:
         family = order.tuning.family(device)
         self._tuning_records, self._signature = (
             family.tuning_records,
@@ -159,14 +161,14 @@ class _Drafter:
 
 
 def _matching(
-    request: Request, target: str, stations: Sequence[Station], model: str = ""
-) -> list[Station]:
+    request: Request, target: str, tuning_devices: Sequence[TuningDevice], model: str = ""
+) -> list[TuningDevice]:
     model = (isinstance(request, JobRequest) and request.device) or model
     if not model:
-        return alike(target, stations, "the service")
-    named = [each for each in stations if each.model == model]
+        return alike(target, tuning_devices, "the service")
+    named = [each for each in tuning_devices if each.model == model]
     if not named:
-        models = ", ".join(dict.fromkeys(repr(each.model) for each in stations)) or "none"
+        models = ", ".join(dict.fromkeys(repr(each.model) for each in tuning_devices)) or "none"
         raise NoDevice(f"the service has no device of the model {model!r}; it has {models}")
     return alike(target, named, f"the service, among its {model},")
 
@@ -176,9 +178,11 @@ def _pool(assignment: JobAssignment, target: str, stack: ExitStack) -> tuple[Wor
     request, model = assignment.request, assignment.model
     if assignment.cluster is not None:
         cluster = stack.enter_context(closing(Cluster(assignment.cluster)))
-        first = _matching(request, target, cluster.stations(), model)[0]
+        first = _matching(request, target, cluster.tuning_devices(), model)[0]
         return ClusterPool(cluster, target, first.device), first.model
-    if not assignment.is_cancelled and all(each.model != model for each in assignment.stations):
+    if not assignment.is_cancelled and all(
+        each.model != model for each in assignment.tuning_devices
+    ):
         model = ""  # unlike a cluster's, it will not come back, so the job begins again
-    stations = _matching(request, target, assignment.stations, model)
-    return LocalPool(target, stations), stations[0].model
+    tuning_devices = _matching(request, target, assignment.tuning_devices, model)
+    return LocalPool(target, tuning_devices), tuning_devices[0].model

@@ -15,10 +15,10 @@ from typing import Any
 
 from einsmith.errors import Error
 from einsmith.service.errors import Busy, Fault, OverLimit
-from einsmith.service.job_worker import JobWorker, Reading
+from einsmith.service.job_worker import JobWorker, ValidRequest
 from einsmith.service.models import AntaresRequest, Job, Limits, Request
 from einsmith.tune.budget import DEFAULT_SECONDS
-from einsmith.tune.pool import Station
+from einsmith.tune.pool import TuningDevice
 from einsmith.tune.worker_group import WorkerGroup
 from einsmith.tune.workers import Hung, Remote, Worker
 
@@ -32,9 +32,11 @@ log = logging.getLogger("einsmith.service")
 class RequestValidator:
     """Its threads are its own, so that a rush of programs delays nobody who only polls."""
 
-    def __init__(self, limits: Limits, stations: Callable[[], Sequence[Station]]) -> None:
+    def __init__(
+        self, limits: Limits, tuning_devices: Callable[[], Sequence[TuningDevice]]
+    ) -> None:
         self._limits = limits
-        self._stations = stations
+        self._tuning_devices = tuning_devices
         self._worker_group = WorkerGroup(
             lambda: [Remote(partial(JobWorker, limits), "job") for _ in range(_WORKERS)]
         )
@@ -54,14 +56,16 @@ class RequestValidator:
             self._keys.popitem(last=False)
         return str(await asyncio.shield(asyncio.wrap_future(future)))
 
-    async def read(self, request: Request) -> Reading:
+    async def read(self, request: Request) -> ValidRequest:
         self._check(request.program)
         for name in ("trials", "seconds"):
             asked, most = getattr(request, name) or 0, getattr(self._limits, name)
             if asked > most:
                 raise OverLimit(f"this service's limit is {most:,} {name} for one job")
-        future = self._submit(lambda worker: self._ask(worker, "read", request, self._stations()))
-        reading: Reading = await asyncio.wrap_future(future)
+        future = self._submit(
+            lambda worker: self._ask(worker, "read", request, self._tuning_devices())
+        )
+        reading: ValidRequest = await asyncio.wrap_future(future)
         return reading
 
     def close(self) -> None:
@@ -103,7 +107,7 @@ def fault(error: Exception) -> Fault:
     return Fault(f"a fault in Einsmith: {lines[-1 if type(error) is RuntimeError else 0]}")
 
 
-def new_job(request: Request, reading: Reading) -> Job:
+def new_job(request: Request, reading: ValidRequest) -> Job:
     return Job(
         id=secrets.token_hex(6),
         protocol="antares" if isinstance(request, AntaresRequest) else "json",

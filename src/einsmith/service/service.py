@@ -10,13 +10,13 @@ from pathlib import Path
 
 from einsmith.compat.backends import backend_for
 from einsmith.service.dispatcher import JobDispatcher
-from einsmith.service.job_worker import Reading
+from einsmith.service.job_worker import ValidRequest
 from einsmith.service.jobs import Jobs
 from einsmith.service.models import Job, JobRequest, Limits, Request
 from einsmith.service.request_validator import RequestValidator, new_job
 from einsmith.tune.cluster import Cluster
 from einsmith.tune.network import scheduler_address
-from einsmith.tune.pool import NoDevice, Station
+from einsmith.tune.pool import NoDevice, TuningDevice
 
 
 class Service:
@@ -25,41 +25,41 @@ class Service:
         folder: Path,
         backend: str | None,
         limits: Limits,
-        stations: Sequence[Station],
+        tuning_devices: Sequence[TuningDevice],
         cluster: str | None,
-        lanes: int,
+        slots: int,
     ) -> None:
-        """It measures on `stations`, or else on `cluster`'s workers, `lanes` jobs at a time."""
+        """It measures on `devices`, or else on `cluster`'s workers, `slots` jobs at a time."""
         if cluster is not None:
             scheduler_address(cluster)
         self.limits = limits
-        self._stations = stations
+        self._tuning_devices = tuning_devices
         self._address = cluster
         self._cluster: Cluster | None = None
         self._connecting = threading.Lock()
-        self.backend = backend_for(backend or _backend_of(self.stations()))
+        self.backend = backend_for(backend or _backend_of(self.tuning_devices()))
         self.jobs = Jobs(folder, limits)
-        self.validator = RequestValidator(limits, self.stations)
-        self.dispatcher = JobDispatcher(self.jobs, limits, stations, cluster, lanes)
+        self.validator = RequestValidator(limits, self.tuning_devices)
+        self.dispatcher = JobDispatcher(self.jobs, limits, tuning_devices, cluster, slots)
 
-    def stations(self) -> Sequence[Station]:
+    def tuning_devices(self) -> Sequence[TuningDevice]:
         if self._address is None:
-            return self._stations
+            return self._tuning_devices
         with self._connecting:
             if self._cluster is not None:
                 with suppress(NoDevice):
-                    return self._cluster.stations()
+                    return self._cluster.tuning_devices()
                 stale, self._cluster = self._cluster, None  # the scheduler may have been restarted
                 stale.close()
             self._cluster = Cluster(self._address)
-            return self._cluster.stations()
+            return self._cluster.tuning_devices()
 
     async def submit(self, request: JobRequest) -> Job:
         if request.target is None:
             request = request.model_copy(update={"target": self.backend.target})
         return await asyncio.to_thread(self.enqueue, request, await self.validator.read(request))
 
-    def enqueue(self, request: Request, reading: Reading, key: str = "") -> Job:
+    def enqueue(self, request: Request, reading: ValidRequest, key: str = "") -> Job:
         job = self.jobs.add(new_job(request, reading), key, request, reading.source)
         self.dispatcher.wake()
         return job
@@ -72,7 +72,7 @@ class Service:
             self._cluster.close()
 
 
-def _backend_of(stations: Sequence[Station]) -> str:
+def _backend_of(tuning_devices: Sequence[TuningDevice]) -> str:
     """That of a GPU, where there is one."""
     names = {"cuda": "c-cuda", "rocm": "c-rocm", "opencl": "c-ocl", "webgpu": "c-vulkan"}
-    return next((names[each.target] for each in stations if each.target in names), "c-mcpu")
+    return next((names[each.target] for each in tuning_devices if each.target in names), "c-mcpu")

@@ -38,9 +38,9 @@ def last_check(
     if failure := _rebuild(provider_set, pool, leader):
         return failure
     assert leader.artifact is not None
-    if measurer.witness is None:  # nothing has been measured since the search was stopped
+    if measurer.baseline is None:  # nothing has been measured since the search was stopped
         right = (entry for entry in entries if entry.trial.is_right)
-        measurer.witness = next(e.artifact for e in right if not _rebuild(provider_set, pool, e))
+        measurer.baseline = next(e.artifact for e in right if not _rebuild(provider_set, pool, e))
     failure = measurer.audit(leader.artifact)
     if leader.is_earlier and failure and failure.status is Status.OVER_LIMIT:
         # It has run before, so another job holds the memory now.

@@ -72,7 +72,7 @@ class BenchmarkInputs:
 
 
 class LoadedCandidate:
-    """A candidate on the stand, with scratch of its own."""
+    """A candidate, loaded to run on the `BenchmarkInputs`, with scratch of its own."""
 
     def __init__(
         self, artifact: Artifact, bench_inputs: BenchmarkInputs, scratch_limit: float, reuse: bool
@@ -114,7 +114,7 @@ class LoadedCandidate:
         return _CandidateCall(launch, (faults, *addresses, *scratch, *params)).run
 
     def prepare(self, poison: int = POISON) -> None:
-        """Makes sure that nothing right is left from an earlier run."""
+        """Poisons the outputs, so that an earlier run's results cannot pass for this one's."""
         bench_inputs = self._bench_inputs
         self._scratch.fill(poison)
         if self._faults is not None:

@@ -45,7 +45,7 @@ class Build:
 
 
 class BuildWorker:
-    """What a building process hosts."""
+    """Generates and builds candidates, in a worker process."""
 
     def __init__(
         self, program: Program, device: Device, providers: Sequence[str], folder: Path

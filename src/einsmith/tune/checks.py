@@ -54,14 +54,14 @@ class OutputBits:
 
 
 class Checker:
-    """The first candidate that passes is the witness: later ones are compared with its output.
+    """The first candidate that passes is the baseline: later ones are compared with its output.
 
     Where they differ by more than is usual, the reference decides which of the two is wrong.
     """
 
     def __init__(self, bench_inputs: BenchmarkInputs) -> None:
         self._bench_inputs = bench_inputs
-        self._witness: dict[str, Array] = {}
+        self._baseline: dict[str, Array] = {}
         self._points: dict[str, Array] = {}
         self._samples: dict[tuple[str, frozenset[str]], Sample] = {}
         self._passed: set[object] = set()
@@ -74,11 +74,11 @@ class Checker:
         """An output depends on too much, so each kernel is checked against its own inputs."""
 
     @property
-    def has_witness(self) -> bool:
-        return bool(self._witness)
+    def has_baseline(self) -> bool:
+        return bool(self._baseline)
 
     def prepare(self) -> None:
-        """Works out the expected values for the data that is on the stand."""
+        """Works out the expected values for the current benchmark inputs."""
         self._samples.clear()
         for name, count in () if self.is_staged else self._counts.items():
             self._points[name] = choose_points(
@@ -92,7 +92,7 @@ class Checker:
         rounded = loaded.rounded
         if problem := self._staged(loaded) if self.is_staged else self._sampled(rounded):
             return problem
-        whole = whole or not self._witness
+        whole = whole or not self._baseline
         scans = {
             tensor: OutputBits(self._bench_inputs.buffers[tensor.name], whole) for tensor in outputs
         }
@@ -100,8 +100,8 @@ class Checker:
             problem = self._stray_write(tensor, scan) or self._disputed(tensor, scan, rounded)
             if problem := problem or self._unwritten(tensor, scan, loaded, whole):
                 return problem
-        if not self._witness:
-            self._witness = {tensor.name: scan.bits for tensor, scan in scans.items()}
+        if not self._baseline:
+            self._baseline = {tensor.name: scan.bits for tensor, scan in scans.items()}
         return None
 
     def unsteady(self, loaded: LoadedCandidate) -> str | None:
@@ -192,14 +192,14 @@ class Checker:
         return None if is_intact else f"it writes outside {tensor.name}"
 
     def _disputed(self, tensor: Tensor, scan: OutputBits, rounded: frozenset[str]) -> str | None:
-        """Without a witness, a scatter is compared with its target, to find where it landed."""
-        other = self._witness.get(tensor.name, self._bench_inputs.stores.get(tensor.name))
+        """Without a baseline, a scatter is compared with its target, to find where it landed."""
+        other = self._baseline.get(tensor.name, self._bench_inputs.stores.get(tensor.name))
         if other is None or self.is_staged:
             return None
         sample, theirs = self._sample(tensor.name, frozenset()), scan.of(other)
         places = np.flatnonzero(scan.bits != theirs)
         ours, theirs = (bits[places].view(tensor.dtype.numpy) for bits in (scan.bits, theirs))
-        worst = sample.most_unusual(ours, theirs, _DISPUTES if self._witness else 32)
+        worst = sample.most_unusual(ours, theirs, _DISPUTES if self._baseline else 32)
         points, is_element = scan.points(places[worst])
         if not is_element.any():
             return None
@@ -208,7 +208,7 @@ class Checker:
         problem = verdict.mismatch(ours[worst])
         known = self._points[tensor.name]
         if problem is None and verdict.mismatch(theirs[worst]) and len(known) < _MOST_POINTS:
-            # Every later check has these points. So has the winner's, should the witness win.
+            # Every later check has these points. So has the winner's, should the baseline win.
             self._points[tensor.name] = np.concatenate([known, verdict.points])
             self._samples.clear()
         return problem
@@ -220,8 +220,8 @@ class Checker:
         if tensor.name in self._bench_inputs.stores:
             return None
         suspect = scan.holding(POISON)
-        if tensor.name in self._witness:
-            suspect &= scan.bits != scan.of(self._witness[tensor.name])
+        if tensor.name in self._baseline:
+            suspect &= scan.bits != scan.of(self._baseline[tensor.name])
         places = np.flatnonzero(suspect)
         places = places[:: len(places) // 2**20 + 1]
         points, is_element = scan.points(places)

@@ -17,7 +17,7 @@ from einsmith import settings
 from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.runtime.codec import decoding
 from einsmith.tune.network import is_loopback, split_address
-from einsmith.tune.pool import Station
+from einsmith.tune.pool import TuningDevice
 from einsmith.tune.report import TuningReport, duration, read_report
 
 API = "/api/v1"
@@ -55,9 +55,11 @@ class Server:
     def __str__(self) -> str:
         return f"the service at {self.url}"
 
-    def stations(self) -> list[Station]:
+    def tuning_devices(self) -> list[TuningDevice]:
         with decoding(f"the answer of {self}"):
-            return [Station.from_json(each) for each in self._ask("GET", "/service")["devices"]]
+            return [
+                TuningDevice.from_json(each) for each in self._ask("GET", "/service")["devices"]
+            ]
 
     def tune(
         self, request: Mapping[str, Any], show: Callable[[float, str], None]
@@ -123,7 +125,7 @@ class Server:
                 return answer
             kind, message = _ERRORS.get(answer["kind"], TargetError), answer["error"]
         except (ValueError, LookupError, TypeError):
-            kind = _Unreachable if status in (502, 503, 504) else TargetError  # a proxy's word
+            kind = _Unreachable if status in (502, 503, 504) else TargetError  # from a proxy
             message = f"its answer, of status {status}, is not that of an Einsmith service"
         if status == 401:
             message += ". Set EINSMITH_TOKEN, or put it in the URL as in http://:TOKEN@host:8880"

@@ -17,9 +17,9 @@ from typing import Any
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.tune import dask_worker
-from einsmith.tune.dask_worker import BUILD, OFFER, Opening, Unknown
+from einsmith.tune.dask_worker import BUILD, OFFER, SessionSetup, UnknownSession
 from einsmith.tune.network import scheduler_address
-from einsmith.tune.pool import NoDevice, Station, alike, building_turn, compiled_for
+from einsmith.tune.pool import NoDevice, TuningDevice, alike, building_turn, compiled_for
 from einsmith.tune.workers import Crashed, Lost, Worker
 from einsmith.version import VERSION
 
@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.5
 @dataclass(frozen=True)
 class _Offer:
     address: str
-    stations: tuple[Station, ...]
+    tuning_devices: tuple[TuningDevice, ...]
     builders: int
     folder: Path
 
@@ -82,7 +82,7 @@ class Cluster:
         return [
             _Offer(
                 address,
-                tuple(map(Station.from_json, offer["stations"])),
+                tuple(map(TuningDevice.from_json, offer["stations"])),
                 offer["builders"],
                 Path(offer["folder"]),
             )
@@ -90,8 +90,8 @@ class Cluster:
             if offer["version"] == VERSION
         ]
 
-    def stations(self) -> list[Station]:
-        return [station for offer in self.offers() for station in offer.stations]
+    def tuning_devices(self) -> list[TuningDevice]:
+        return [tuning_device for offer in self.offers() for tuning_device in offer.tuning_devices]
 
     def fetch(self, task: Any) -> Future[Any]:
         """The task's result, as a future that can be waited for again and again.
@@ -106,7 +106,7 @@ class Cluster:
 
     def close(self) -> None:
         if not self._is_borrowed:
-            with suppress(TimeoutError):  # a slow goodbye must not cost the tuning's result
+            with suppress(TimeoutError):  # a slow close must not cost the tuning's result
                 self.client.close(timeout=_CONNECT_SECONDS)
 
 
@@ -131,13 +131,13 @@ class ClusterPool:
     is_local = False
 
     def __init__(self, cluster: Cluster, target: str, wanted: Device | None) -> None:
-        first = alike(target, cluster.stations(), str(cluster), wanted)[0]
+        first = alike(target, cluster.tuning_devices(), str(cluster), wanted)[0]
         self.target = target
         self.device = compiled_for(target, first)
         self.cluster = cluster
         self.lost: set[str] = set()
         """The addresses of workers that have gone, which the scheduler may still list."""
-        self.farewells: list[tuple[str, Any]] = []
+        self.closings: list[tuple[str, Any]] = []
         """The task that ends each session, with its worker's address."""
         self._model = first.device
         self._tuning = uuid.uuid4().hex
@@ -152,7 +152,9 @@ class ClusterPool:
             if place < offer.builders
         ]
         return [
-            self._host(each, Opening(partial(make, each.folder / self._tuning), BUILD, turn), BUILD)
+            self._host(
+                each, SessionSetup(partial(make, each.folder / self._tuning), BUILD, turn), BUILD
+            )
             for each in in_turn[: int(min(most, _MOST_BUILDERS))]
         ]
 
@@ -160,47 +162,53 @@ class ClusterPool:
         return [
             self._host(
                 offer,
-                Opening(partial(make, station.index), station.name, station.turn),
-                station.local_name,
+                SessionSetup(
+                    partial(make, tuning_device.index), tuning_device.name, tuning_device.turn
+                ),
+                tuning_device.local_name,
             )
-            for offer, stations in self._matching().items()
-            for station in stations
+            for offer, tuning_devices in self._matching().items()
+            for tuning_device in tuning_devices
         ]
 
     def close(self) -> None:
         """Waits only a little, since a worker also ends the sessions that stay idle."""
-        tasks = [task for address, task in self.farewells if address not in self.lost]
+        tasks = [task for address, task in self.closings if address not in self.lost]
         with suppress(NoDevice):
             wait([self.cluster.fetch(task) for task in tasks], _FAREWELL_SECONDS)
         for task in tasks:
             task.release()
 
-    def _matching(self) -> dict[_Offer, list[Station]]:
+    def _matching(self) -> dict[_Offer, list[TuningDevice]]:
         found = {
-            offer: [s for s in offer.stations if s.device == self._model and s.can_run(self.target)]
+            offer: [
+                s
+                for s in offer.tuning_devices
+                if s.device == self._model and s.can_run(self.target)
+            ]
             for offer in self.cluster.offers()
             if offer.address not in self.lost
         }
         if not any(found.values()):
             raise NoDevice(f"{self.cluster} has lost its last worker with {self._model.name}")
-        return {offer: stations for offer, stations in found.items() if stations}
+        return {offer: tuning_devices for offer, tuning_devices in found.items() if tuning_devices}
 
-    def _host(self, offer: _Offer, opening: Opening, resource: str) -> Worker:
+    def _host(self, offer: _Offer, setup: SessionSetup, resource: str) -> Worker:
         key = f"{self._tuning}-{next(self._numbers)}"
-        return _ClusterWorker(self, offer.address, key, opening, resource)
+        return _ClusterWorker(self, offer.address, key, setup, resource)
 
 
 class _ClusterWorker:
     """A `Worker` on one Dask worker. Each call is a task that holds `resource` while it runs."""
 
     def __init__(
-        self, pool: ClusterPool, address: str, key: str, opening: Opening, resource: str
+        self, pool: ClusterPool, address: str, key: str, setup: SessionSetup, resource: str
     ) -> None:
-        self.role = opening.role
+        self.role = setup.role
         self._pool = pool
         self._address = address
         self._key = key
-        self._opening = opening
+        self._setup = setup
         self._resource = resource
         self._begun: Any = None
         """The task that makes the object."""
@@ -209,11 +217,11 @@ class _ClusterWorker:
     def start(self) -> None:
         if self._begun is None:
             with suppress(Lost):  # `open` will find out as well
-                self._begun = self._call(self._opening, None)
+                self._begun = self._call(self._setup, None)
 
     def open(self) -> None:
         if not self._is_open:
-            begun, self._begun = self._begun or self._call(self._opening, None), None
+            begun, self._begun = self._begun or self._call(self._setup, None), None
             self._result(begun)
             self._is_open = True
 
@@ -222,7 +230,7 @@ class _ClusterWorker:
             self.open()
             try:
                 return self._result(self._call(None, (method, arguments, limit)))
-            except Unknown:
+            except UnknownSession:
                 self._is_open = False
 
     def discard(self) -> None:
@@ -234,12 +242,12 @@ class _ClusterWorker:
         if not self._is_closed:
             self._is_closed = True
             with suppress(Lost):
-                self._pool.farewells.append((self._address, self._submit(dask_worker.end, False)))
+                self._pool.closings.append((self._address, self._submit(dask_worker.end, False)))
 
-    def _call(self, opening: Opening | None, request: tuple[Any, ...] | None) -> Any:
+    def _call(self, setup: SessionSetup | None, request: tuple[Any, ...] | None) -> Any:
         if self._is_closed:
             raise Crashed("the tuning is over")
-        payload = pickle.dumps((opening, request))
+        payload = pickle.dumps((setup, request))
         return self._submit(dask_worker.call, payload, resources={self._resource: 1})
 
     def _submit(self, task: Callable[[str, Any], Any], argument: Any, **options: Any) -> Any:

@@ -17,9 +17,9 @@ from typing import Any
 
 from einsmith.errors import TargetError
 from einsmith.temporary import TemporaryFolder
+from einsmith.tune.device_locks import Turn
 from einsmith.tune.network import is_loopback, scheduler_address
-from einsmith.tune.pool import Station, builder_count, listed
-from einsmith.tune.turns import Turn
+from einsmith.tune.pool import TuningDevice, builder_count, listed
 from einsmith.tune.worker import IDLE_SECONDS
 from einsmith.tune.workers import Remote
 from einsmith.version import VERSION
@@ -35,16 +35,16 @@ _QUIET = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "5s",
 }
-"""Dask's watch over itself wakes a hundred times a second, on cores that we are timing."""
+"""Dask's self-monitoring wakes a hundred times a second, on cores that we are timing."""
 
 
-class Unknown(Exception):
+class UnknownSession(Exception):
     """The session has not begun here, or was idle for so long that it has been ended."""
 
 
 @dataclass(frozen=True)
-class Opening:
-    """What a session hosts."""
+class SessionSetup:
+    """How to make the object that a session runs."""
 
     factory: Callable[[], Any]
     role: str
@@ -67,16 +67,14 @@ class WorkerExtension:
         """By `TUNING-NUMBER`."""
         self._lock = threading.Lock()
 
-    def call(self, key: str, opening: Opening | None, request: tuple[Any, ...] | None) -> Any:
-        if opening is not None:
+    def call(self, key: str, setup: SessionSetup | None, request: tuple[Any, ...] | None) -> Any:
+        if setup is not None:
             self.end(key)
             with self._lock:
-                self._sessions[key] = _WorkerState(
-                    Remote(opening.factory, opening.role, opening.turn)
-                )
+                self._sessions[key] = _WorkerState(Remote(setup.factory, setup.role, setup.turn))
         with self._lock:
             if (session := self._sessions.get(key)) is None:
-                raise Unknown
+                raise UnknownSession
             session.is_busy = True
         try:
             if request is None:
@@ -99,7 +97,7 @@ class WorkerExtension:
                 shutil.rmtree(self.folder / tuning, ignore_errors=True)
 
     def end_idle(self, seconds: float) -> None:
-        """A client that was killed says no goodbye, and its tensors would hold the device."""
+        """Ends the sessions of clients that were killed, whose tensors would hold the device."""
         for key, session in list(self._sessions.items()):
             if not session.is_busy and time.monotonic() - session.heard >= seconds:
                 self.end(key)
@@ -137,7 +135,7 @@ def require_dask() -> None:
 
 def work(
     address: str,
-    stations: Sequence[Station],
+    tuning_devices: Sequence[TuningDevice],
     *,
     builders: int | None,
     name: str | None,
@@ -153,13 +151,15 @@ def work(
 
     scheduler = scheduler_address(address)
     name = name or f"{socket.gethostname()}-{os.getpid()}"
-    builders = builders or builder_count(sum(each.device.is_gpu for each in stations))
+    builders = builders or builder_count(sum(each.device.is_gpu for each in tuning_devices))
     host = host or (scheduler.hostname if is_loopback(scheduler.hostname) else None)
 
     async def serve(extension: WorkerExtension) -> None:
         offer = {
             "version": VERSION,
-            "stations": [replace(station, worker=name).to_json() for station in stations],
+            "stations": [
+                replace(tuning_device, worker=name).to_json() for tuning_device in tuning_devices
+            ],
             "builders": builders,
             "folder": str(extension.folder),
         }
@@ -169,8 +169,9 @@ def work(
             host=host,
             protocol=scheduler.scheme,
             security=Security(**tls),  # type: ignore[no-untyped-call]
-            nthreads=builders + len(stations) + _SPARE_THREADS,
-            resources={BUILD: builders} | {station.local_name: 1 for station in stations},
+            nthreads=builders + len(tuning_devices) + _SPARE_THREADS,
+            resources={BUILD: builders}
+            | {tuning_device.local_name: 1 for tuning_device in tuning_devices},
             startup_information={OFFER: lambda _: offer},
             local_directory=str(extension.folder),
             death_timeout=patience,
@@ -183,7 +184,7 @@ def work(
         except (OSError, RuntimeError, TimeoutError, ValueError) as error:
             cause = error.__cause__ or error
             raise TargetError(f"cannot join the scheduler at {address}: {cause}") from None
-        say(f"{name} has joined {address} with {listed(stations)}")
+        say(f"{name} has joined {address} with {listed(tuning_devices)}")
         await _attend(worker, extension)
 
     with dask.config.set(_QUIET), TemporaryFolder() as folder:

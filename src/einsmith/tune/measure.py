@@ -13,7 +13,7 @@ from einsmith.tune.buffers import Array, BufferLayout
 from einsmith.tune.data import DRAWS, store_for
 from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
-from einsmith.tune.pool import Station
+from einsmith.tune.pool import TuningDevice
 
 _TIMING_SECONDS = 0.5
 _REFERENCE_SECONDS = 5.0
@@ -28,7 +28,7 @@ def measure(program: Program, artifact: Artifact, target: str, values: Mapping[s
     measure_worker = MeasureWorker(MeasureSetup(program, target, 0, values))
     if failure := measure_worker.audit(artifact):
         raise (IndexError if failure.is_fault else WrongResult)(failure.detail)
-    with Station.open(target, 0).turn.taken():
+    with TuningDevice.open(target, 0).turn.taken():
         return measure_worker.race([artifact], _TIMING_SECONDS)[0]
 
 

@@ -1,4 +1,4 @@
-"""What the measuring process hosts: it checks and times one candidate at a time."""
+"""The measuring worker: in a process of its own, it checks and times one candidate at a time."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class MeasureWorker:
         return max(self._driver.time(calls, budget), 1e-9)
 
     def _check(self, loaded: LoadedCandidate, whole: bool) -> tuple[Outcome | None, float]:
-        once = self._run(loaded) if self._checker.has_witness else self._settle(loaded)
+        once = self._run(loaded) if self._checker.has_baseline else self._settle(loaded)
         if fault := loaded.fault():
             return Outcome(Status.WRONG, None, fault, is_fault=True), once
         try:
@@ -148,7 +148,7 @@ class MeasureWorker:
             self._is_prepared = True
 
     def _settle(self, loaded: LoadedCandidate) -> float:
-        """Runs on the data that shows most: a result that is all NaN, or all zero, hides faults."""
+        """Chooses the test data that shows most: an all-NaN or all-zero result hides errors."""
         has_floats = any(tensor.dtype.is_float for tensor in self._bench_inputs.program.inputs)
         scores: list[float] = []
         for draw in range(len(DRAWS) if has_floats else 1):

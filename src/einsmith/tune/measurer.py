@@ -36,20 +36,20 @@ class Measurer:
         )
         self._threads = ThreadPoolExecutor(self._worker_group.size, "einsmith-measure")
         self._limit = _FIRST_LIMIT
-        self.witness: Artifact | None = None
+        self.baseline: Artifact | None = None
         """The first right candidate, whose output the others' are compared with."""
-        self._briefed: set[Worker] = set()
-        """Those whose measuring worker has run the witness."""
+        self._with_baseline: set[Worker] = set()
+        """Those whose measuring worker has run the baseline."""
         self._worker_group.start()
 
     @property
     def width(self) -> int:
         """How many candidates it takes at once."""
-        return 1 if self.witness is None else self._worker_group.size
+        return 1 if self.baseline is None else self._worker_group.size
 
-    def trials(self, heats: Sequence[tuple[Artifact, float]]) -> list[tuple[Outcome, str]]:
+    def trials(self, candidates: Sequence[tuple[Artifact, float]]) -> list[tuple[Outcome, str]]:
         """For each candidate with the time to beat: its outcome, and the device that gave it."""
-        works = [partial(self._trial, *heat) for heat in heats]
+        works = [partial(self._trial, *heat) for heat in candidates]
         return list(
             (self._threads.map if len(works) > 1 else map)(self._worker_group.assign, works)
         )
@@ -85,10 +85,10 @@ class Measurer:
         # A library may search for its own algorithm in its first call.
         limit = _FIRST_LIMIT if artifact.calls_vendor else self._limit
         outcome: Outcome = self._judge(worker, "trial", (artifact, best), limit)
-        if outcome.seconds is not None and self.witness is None:
+        if outcome.seconds is not None and self.baseline is None:
             self._limit = _LEAST_LIMIT + _PATIENCE * (time.monotonic() - began)
-            self.witness = artifact
-            self._briefed.add(worker)
+            self.baseline = artifact
+            self._with_baseline.add(worker)
         return outcome, worker.role
 
     def _in_full(self, method: str, arguments: tuple[Any, ...], worker: Worker) -> Any:
@@ -98,9 +98,9 @@ class Measurer:
     def _brief(self, worker: Worker) -> None:
         try:
             worker.open()
-            if self.witness is not None and worker not in self._briefed:
-                worker.ask("audit", self.witness, limit=_FIRST_LIMIT)
-                self._briefed.add(worker)
+            if self.baseline is not None and worker not in self._with_baseline:
+                worker.ask("audit", self.baseline, limit=_FIRST_LIMIT)
+                self._with_baseline.add(worker)
         except (Crashed, Hung, MemoryError) as error:
             raise TargetError(
                 f"the tuner could not set up its copies of the arguments on {worker.role}: {error}"
@@ -112,7 +112,7 @@ class Measurer:
         except (ResourceError, MemoryError) as error:
             return Outcome(Status.OVER_LIMIT, None, str(error))
         except BaseException as error:
-            self._briefed.discard(worker)
+            self._with_baseline.discard(worker)
             if isinstance(error, Lost) or not isinstance(error, Exception):
                 raise
             worker.discard()  # after a fault, a GPU context fails every later call

@@ -1,4 +1,4 @@
-"""The reference's word on a few elements of a result."""
+"""The reference's values and error bounds for a few elements of a result."""
 
 from __future__ import annotations
 

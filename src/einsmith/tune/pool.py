@@ -18,7 +18,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import ProgramError, TargetError
 from einsmith.runtime.codec import as_tuples, decoding
 from einsmith.temporary import TemporaryFolder, sweep
-from einsmith.tune.turns import Turn
+from einsmith.tune.device_locks import Turn
 from einsmith.tune.workers import Local, Remote, Worker
 
 _MOST_BUILDERS = 32
@@ -31,7 +31,7 @@ class NoDevice(TargetError):
 
 
 @dataclass(frozen=True)
-class Station:
+class TuningDevice:
     """A device that may measure."""
 
     target: str
@@ -41,8 +41,8 @@ class Station:
     """The name of the cluster's worker that has it."""
 
     @staticmethod
-    def open(target: str, index: int) -> Station:
-        return Station(target, index, driver_for(target, index).device)
+    def open(target: str, index: int) -> TuningDevice:
+        return TuningDevice(target, index, driver_for(target, index).device)
 
     @property
     def local_name(self) -> str:
@@ -77,41 +77,43 @@ class Station:
         return {"name": self.name, "model": self.model, **asdict(self)}
 
     @staticmethod
-    def from_json(data: Any) -> Station:
+    def from_json(data: Any) -> TuningDevice:
         with decoding("the description of a device"):
             device = Device(**{name: as_tuples(value) for name, value in data["device"].items()})
-            return Station(str(data["target"]), int(data["index"]), device, str(data["worker"]))
+            return TuningDevice(
+                str(data["target"]), int(data["index"]), device, str(data["worker"])
+            )
 
 
-def named_stations(names: Iterable[str]) -> list[Station]:
+def named_devices(names: Iterable[str]) -> list[TuningDevice]:
     """From names such as `cpu` and `cuda:1`. With none, the processor and each NVIDIA GPU."""
-    stations: dict[str, Station] = {}
+    tuning_devices: dict[str, TuningDevice] = {}
     for name in names:
         found = _DEVICE_NAME.fullmatch(name.strip())
         if found is None or (found["target"] == "cpu" and int(found["index"] or 0)):
             raise TargetError(f"a device is named as in cpu, cuda:0 or opencl:1, not {name!r}")
-        station = Station.open(found["target"], int(found["index"] or 0))
-        stations[f"{station.target} {station.index}"] = station
-    return list(stations.values()) or [Station.open("cpu", 0), *_every("cuda")]
+        tuning_device = TuningDevice.open(found["target"], int(found["index"] or 0))
+        tuning_devices[f"{tuning_device.target} {tuning_device.index}"] = tuning_device
+    return list(tuning_devices.values()) or [TuningDevice.open("cpu", 0), *_every("cuda")]
 
 
-def _every(target: str) -> list[Station]:
+def _every(target: str) -> list[TuningDevice]:
     found = []
     with suppress(TargetError):  # the first index with no device ends the list
         for index in range(1 if split_target(target)[0] == "cpu" else _MOST_DEVICES):
             if index and driver_for(target, index) is driver_for(target, 0):
                 break  # an emulator answers to every index
-            found.append(Station.open(target, index))
+            found.append(TuningDevice.open(target, index))
     return found
 
 
-def own_stations(target: str, index: int, devices: object) -> list[Station]:
+def own_devices(target: str, index: int, devices: object) -> list[TuningDevice]:
     """The devices of this machine that `tune(devices=)` names."""
     if devices is None:
-        return [Station.open(target, index)]
+        return [TuningDevice.open(target, index)]
     if isinstance(devices, str) and devices == "all":
-        model = Station.open(target, index).device
-        return [station for station in _every(target) if station.device == model]
+        model = TuningDevice.open(target, index).device
+        return [tuning_device for tuning_device in _every(target) if tuning_device.device == model]
     kind, _ = split_target(target)
     entries = (
         devices if isinstance(devices, Iterable) and not isinstance(devices, str) else [devices]
@@ -128,31 +130,35 @@ def own_stations(target: str, index: int, devices: object) -> list[Station]:
         raise ProgramError("devices is empty")
     if kind == "cpu" and any(indices):
         raise TargetError("this machine's processor is one device: use a cluster for more")
-    stations = [Station.open(target, each) for each in dict.fromkeys(indices)]
-    if len({station.device for station in stations}) > 1:
-        raise TargetError(f"times are compared, so the devices must be alike: {listed(stations)}")
-    return stations
+    tuning_devices = [TuningDevice.open(target, each) for each in dict.fromkeys(indices)]
+    if len({tuning_device.device for tuning_device in tuning_devices}) > 1:
+        raise TargetError(
+            f"times are compared, so the devices must be alike: {listed(tuning_devices)}"
+        )
+    return tuning_devices
 
 
 def alike(
-    target: str, stations: Sequence[Station], owner: str, wanted: Device | None = None
-) -> list[Station]:
-    """The stations of one model that can run `target`: `wanted`, or else the most numerous."""
-    able = [station for station in stations if station.can_run(target)]
+    target: str, tuning_devices: Sequence[TuningDevice], owner: str, wanted: Device | None = None
+) -> list[TuningDevice]:
+    """The devices of one model that can run `target`: `wanted`, or else the most numerous."""
+    able = [tuning_device for tuning_device in tuning_devices if tuning_device.can_run(target)]
     if not able:
-        raise NoDevice(f"{owner} has no device for the target {target}; it has {listed(stations)}")
-    models = Counter(station.device for station in able)
+        raise NoDevice(
+            f"{owner} has no device for the target {target}; it has {listed(tuning_devices)}"
+        )
+    models = Counter(tuning_device.device for tuning_device in able)
     model = wanted if wanted in models else models.most_common(1)[0][0]
-    return [station for station in able if station.device == model]
+    return [tuning_device for tuning_device in able if tuning_device.device == model]
 
 
-def listed(stations: Sequence[Station]) -> str:
-    return ", ".join(f"{each.name} ({each.model})" for each in stations) or "none"
+def listed(tuning_devices: Sequence[TuningDevice]) -> str:
+    return ", ".join(f"{each.name} ({each.model})" for each in tuning_devices) or "none"
 
 
-def compiled_for(target: str, station: Station) -> Device:
+def compiled_for(target: str, tuning_device: TuningDevice) -> Device:
     """A target that names an architecture means its profile, whichever device measures."""
-    return device_for(target) if split_target(target)[1] else station.device
+    return device_for(target) if split_target(target)[1] else tuning_device.device
 
 
 def builder_count(beside_gpus: int) -> int:
@@ -190,15 +196,15 @@ class LocalPool:
     def __init__(
         self,
         target: str,
-        stations: Sequence[Station],
+        tuning_devices: Sequence[TuningDevice],
         in_process: bool = False,
         builders: int | None = None,
     ) -> None:
         self.target = target
-        self.device = compiled_for(target, stations[0])
-        self._stations = stations
+        self.device = compiled_for(target, tuning_devices[0])
+        self._tuning_devices = tuning_devices
         self._in_process = in_process
-        gpus = len(stations) * self.device.is_gpu
+        gpus = len(tuning_devices) * self.device.is_gpu
         # Triton compiles in Python, where threads gain nothing.
         self._width = 1 if gpus and in_process else builders or builder_count(gpus)
         sweep(tempfile.gettempdir())
@@ -211,8 +217,8 @@ class LocalPool:
     def measurers(self, make: Callable[[int], Any]) -> Sequence[Worker]:
         # A process keeps a context on each GPU that it has used, so it stays with one.
         return [
-            self._worker(partial(make, station.index), station.name, station.turn)
-            for station in self._stations
+            self._worker(partial(make, tuning_device.index), tuning_device.name, tuning_device.turn)
+            for tuning_device in self._tuning_devices
         ]
 
     def close(self) -> None:

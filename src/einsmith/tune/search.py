@@ -27,12 +27,12 @@ class Search:
         self._compiler = compiler = provider_set.compiler
         self._default = default = provider_set.default()
         lists = [provider.configs() for provider in provider_set.serving()]
-        self.openers = list(dict.fromkeys([*(each[0] for each in lists), *start]))
+        self.initial = list(dict.fromkeys([*(each[0] for each in lists), *start]))
         """To be measured first, however little time there is: each provider's default, and more."""
         self._listed: deque[AnyConfig] = deque(config for each in lists for config in each[1:])
         self._listed.extend(shipped(compiler, default) if isinstance(default, Config) else ())
-        self._length = len(self.openers) + max(len(self._listed), LENGTH) if is_short else math.inf
-        self._offered: set[AnyConfig] = set(self.openers)
+        self._length = len(self.initial) + max(len(self._listed), LENGTH) if is_short else math.inf
+        self._offered: set[AnyConfig] = set(self.initial)
         self._times: dict[Config, float] = {}
         self._ranked: dict[str, deque[Move]] = {}
         self._neighbours: dict[Config, deque[Move]] = {}

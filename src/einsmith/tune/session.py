@@ -108,12 +108,12 @@ class TuningSession:
     def search(self, search: Search, build_pool: BuildPool) -> None:
         """Beside a GPU, builds go on during measurements. On a CPU they would disturb them."""
         overlaps = self._provider_set.compiler.device.is_gpu
-        openers = [
+        initial = [
             build_pool.submit(config, BUILD_LIMIT, keep=True)
-            for place, config in enumerate(search.openers)
+            for place, config in enumerate(search.initial)
             if place < self._budget.trials
         ]
-        pending = list(openers)
+        pending = list(initial)
         depth = build_pool.width * 3 // 2 if overlaps else build_pool.width * 2
         while True:
             while len(pending) < depth and self._has_room(len(pending)):
@@ -122,12 +122,12 @@ class TuningSession:
                     break
                 pending.append(build_pool.submit(config, self._build_limit(config)))
             if not self._can_build():
-                pending = [each for each in pending if each in openers or not each.cancel()]
+                pending = [each for each in pending if each in initial or not each.cancel()]
             if not overlaps:
-                wait(openers)
+                wait(initial)
             timeout = None if self._left == math.inf else max(self._left, 0)
             if overlaps and self._left <= 0:
-                pending, timeout = [each for each in pending if each in openers], None
+                pending, timeout = [each for each in pending if each in initial], None
             done, busy = wait(pending, timeout, FIRST_COMPLETED if overlaps else ALL_COMPLETED)
             if busy and not overlaps:
                 build_pool.close()
@@ -136,13 +136,13 @@ class TuningSession:
                 batch = ready[: self._measurer.width]
                 ready = [] if overlaps else ready[len(batch) :]
                 pending = [each for each in pending if each not in batch]
-                wanted = [each for each in batch if each in openers or self._left > 0]
+                wanted = [each for each in batch if each in initial or self._left > 0]
                 self._take([each.result() for each in wanted], search)
-            if not (done or busy) or (self._left <= 0 and not set(openers) & set(pending)):
+            if not (done or busy) or (self._left <= 0 and not set(initial) & set(pending)):
                 return
 
     def retime(self) -> None:
-        """Races the fastest, the default and each provider's best, since luck may have led."""
+        """Times the fastest, the default and each provider's best again, against noise."""
         ranking = self.ranking
         if len(ranking) < 2:
             return
@@ -166,7 +166,7 @@ class TuningSession:
         self.announce(finalists)
 
     def _defend_default(self) -> None:
-        """Its provider's other schedules leave the final, unless the leader beats it."""
+        """Drops the default's provider's other finalists, unless the leader wins a sign test."""
         default, leader = self.default, self._order(self._finalists)[0]
         if default is None or default is leader or default not in self._finalists:
             return
@@ -262,8 +262,8 @@ class TuningSession:
         """Checks and times the builds side by side, each on a device of its own."""
         entries = {build.config: entry for build in builds if (entry := self._entry(build))}
         built = [entry for entry in entries.values() if entry.artifact]
-        heats = [(entry.artifact, self._to_beat(entry)) for entry in built if entry.artifact]
-        for entry, (outcome, place) in zip(built, self._measurer.trials(heats), strict=True):
+        candidates = [(entry.artifact, self._to_beat(entry)) for entry in built if entry.artifact]
+        for entry, (outcome, place) in zip(built, self._measurer.trials(candidates), strict=True):
             if outcome.is_fault and not self.entries:
                 raise InputIndexError(outcome.detail)
             entry.judge(outcome)

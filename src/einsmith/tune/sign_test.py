@@ -1,4 +1,4 @@
-"""Whether a rival truly beats the default, by a clock as noisy as a processor's."""
+"""A sign test of whether a candidate is faster than the default, under noisy timings."""
 
 from __future__ import annotations
 

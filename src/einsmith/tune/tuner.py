@@ -61,7 +61,7 @@ def tune(
         progress_bar(progress) as show,
     ):
         session = TuningSession(
-            provider_set, measurer, budget, search.openers[0], earlier, show, hear
+            provider_set, measurer, budget, search.initial[0], earlier, show, hear
         )
         check = partial(last_check, provider_set, pool, measurer)
         try:
@@ -92,7 +92,7 @@ def _resumed(
     tried = _readable([trial.config for trial in earlier])
     for config in tried:
         search.exclude(config)
-    return search, len(earlier) - sum(config in search.openers for config in tried)
+    return search, len(earlier) - sum(config in search.initial for config in tried)
 
 
 def _readable(texts: Sequence[str]) -> list[AnyConfig]:

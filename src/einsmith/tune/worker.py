@@ -21,7 +21,7 @@ from typing import IO, Any, TypeAlias
 
 from einsmith.errors import Error
 from einsmith.temporary import sweep
-from einsmith.tune.turns import Turn
+from einsmith.tune.device_locks import Turn
 
 IDLE_SECONDS = 120.0
 """A worker that nobody has called for this long gives its memory back by leaving."""

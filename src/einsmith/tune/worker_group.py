@@ -1,4 +1,4 @@
-"""Workers that take turns at one kind of work, which outlives the loss of any of them."""
+"""A group of workers for one kind of work. A lost worker's task moves to another."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ _Result = TypeVar("_Result")
 
 
 class WorkerGroup:
-    def __init__(self, recruit: Callable[[], Sequence[Worker]], in_rotation: bool = False) -> None:
-        """`recruit` gives at least one host, or raises. It is asked again when all are lost.
+    def __init__(
+        self, make_workers: Callable[[], Sequence[Worker]], in_rotation: bool = False
+    ) -> None:
+        """`make_workers` gives at least one worker, or raises. It is asked again when all are lost.
 
-        Unless in rotation, the host that worked last goes first, so a short task starts few.
+        Unless in rotation, the worker that worked last goes first, so a short task starts few.
         """
         self._in_rotation = in_rotation
-        self._recruit = recruit
-        self._workers = list(recruit())
+        self._make_workers = make_workers
+        self._workers = list(make_workers())
         self._free = self._workers[::-1]
         self._changed = threading.Condition()
         self._is_closed = False
@@ -33,7 +35,7 @@ class WorkerGroup:
             worker.start()
 
     def assign(self, work: Callable[[Worker], _Result]) -> _Result:
-        """Waits for a free host. Where that is lost, the work begins again on another."""
+        """Waits for a free worker. Where that is lost, the work begins again on another."""
         while True:
             worker = self._take()
             try:
@@ -61,6 +63,6 @@ class WorkerGroup:
             if not self._workers:
                 if self._is_closed:
                     raise Lost("the tuning is over")
-                self._workers = list(self._recruit())
+                self._workers = list(self._make_workers())
                 self._free = self._workers[::-1]
             return self._free.pop()

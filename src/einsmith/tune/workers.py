@@ -19,7 +19,7 @@ from typing import Any, Protocol
 
 from einsmith import settings
 from einsmith.temporary import TemporaryFolder
-from einsmith.tune.turns import Turn
+from einsmith.tune.device_locks import Turn
 from einsmith.tune.worker import IDLE_SECONDS, Answer, Make, MethodCall, Request, receive, send
 
 _OPEN_SECONDS = 600.0

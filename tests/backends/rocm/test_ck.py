@@ -117,7 +117,7 @@ def test_a_tuning_is_offered_the_preselected_first_and_no_more_than_the_cap(monk
     assert names[0] == "gemm_224x256x32" and [name[:4] for name in names[1:]] == ["gemm", "tile"]
     provider_set = variant(PRODUCT, *shapes, providers=["native", "ck"]).provider_set
     search = Search(provider_set, [], is_short=False)
-    tried = [*search.openers, *(search.propose(0) for _ in range(5))]
+    tried = [*search.initial, *(search.propose(0) for _ in range(5))]
     assert [provider_set.provider_of(config) for config in tried[:5]] == [
         "native",
         *["ck"] * 3,

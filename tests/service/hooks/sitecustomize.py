@@ -20,12 +20,12 @@ def wait_at(place):
         time.sleep(0.02)
 
 
-def trials(self, heats):
+def trials(self, candidates):
     self.measured = getattr(self, "measured", 0)
     for count in range(self.measured + 1):
         wait_at(f"trial {count}")
-    self.measured += len(heats)
-    return real_trials(self, heats)
+    self.measured += len(candidates)
+    return real_trials(self, candidates)
 
 
 def audit(self, artifact):

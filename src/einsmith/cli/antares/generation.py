@@ -12,12 +12,12 @@ from einsmith.cli.files import write_text
 from einsmith.compat.backends import AntaresBackend, absence
 from einsmith.compat.compute import DEFAULT, Compute, read_compute
 from einsmith.compat.saved import RULE, read_saved, render, trailer
-from einsmith.compat.shelves import Shelf
+from einsmith.compat.text_folder import TextFolder
 from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.runtime.codec import key_of
 from einsmith.tune.buffers import Array
 
-COMMITTED = Shelf("antares")
+COMMITTED = TextFolder("antares")
 
 
 def generate(file: Path | None) -> None:

@@ -31,7 +31,7 @@ class BlockedLoop:
         ]
 
     def of(self, steps: list[Put]) -> tuple[Node, ...]:
-        """Does `steps` at each turn, and leaves the whole fold in the parts."""
+        """Does `steps` in each iteration, and leaves the whole fold in the parts."""
         if not self.totals:
             return rolled(steps, [self.axis])
         axis, count = self.axis, extent_of(self.axis)

@@ -139,7 +139,7 @@ def _declarations(arrays: list[CArray]) -> tuple[list[str], int]:
 
 
 def _sharing(kernel: Kernel) -> str:
-    """Threads take runs of blocks as they come free: long ones, if each prefetches for the next."""
+    """OpenMP's schedule clause: chunks of blocks, long ones if each prefetches for the next."""
     if CpuSchedule.of(kernel.schedule).stages > 1:
         return "schedule(guided)"
     return "schedule(dynamic, blocks / (threads * 32) + 1)"

@@ -1,4 +1,4 @@
-"""Gives stores a second version, free of masks, for where a cheap scalar test allows it."""
+"""Loop versioning: a store gets a second version without masks, under a cheap scalar test."""
 
 from __future__ import annotations
 

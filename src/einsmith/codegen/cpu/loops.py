@@ -22,7 +22,7 @@ class Slot(Axis):
 
 @dataclass(frozen=True, eq=False)
 class LoopCounter(Axis):
-    """Counts the vectors of a dim, or the turns of a loop."""
+    """Counts the vectors of a dim, or the iterations of a loop."""
 
     origin: Axis
 

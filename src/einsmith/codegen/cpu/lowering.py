@@ -164,7 +164,7 @@ class Lowering:
     def _result_lines(
         self, whole: DotLoop, values: _Values, row: tiles.TileDim
     ) -> dots.Lines | None:
-        """Where a strip goes, if that is too large for the cache and the sums are short."""
+        """A strip's lines of the result, to prefetch if that is large and the sums are short."""
         store, m = whole.epilogue[-1], whole.dots[0].tile.dims[0]
         if whole.loop or not isinstance(store, tiles.Store) or not store.offset.is_index:
             return None
@@ -200,7 +200,7 @@ class Lowering:
                 return (plain,)
             used = [self._flat(value, values) for value in tiles.expressions(loop.body)]
             return ahead_of_gathers(plain, used, self.schedule.stages, self.grid)
-        # Counting turns shows the simplifier that the variable is a multiple of the step.
+        # Counting iterations shows the simplifier that the variable is a multiple of the step.
         turn = LoopCounter(axis.name, ceil_div(most - start, step), axis)
         body = self.body(loop.body, {**values, axis: turn * step + start}, hot)
         return (For(turn, ceil_div(stop - start, step), body, unroll=loop.unroll),)

@@ -1,4 +1,4 @@
-"""Indices are int64, but a vector of them is cheap only in 32 bits."""
+"""Index narrowing: int64 indices become int32 where they fit, since such vectors are cheaper."""
 
 from __future__ import annotations
 

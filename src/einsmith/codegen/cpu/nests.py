@@ -1,4 +1,4 @@
-"""Turns work on whole tiles into loops over their dims, the last dim in vectors."""
+"""Vectorisation: work on whole tiles becomes loops over their dims, the last one in vectors."""
 
 from __future__ import annotations
 
@@ -234,7 +234,7 @@ class Nests:
         found: list[Fetch],
         slot: Slot,
     ) -> tuple[Node, ...]:
-        """Works square by square, turning each of `found` round in registers."""
+        """Works square by square, transposing each of `found` in registers."""
         width = slot.extent
         down = LoopCounter(row.name, -(-row.extent // width), row)
         along = LoopCounter(last.name, -(-last.extent // width), last)

@@ -77,7 +77,7 @@ def operation(library: HelperLibrary, node: Apply, width: int, args: list[str]) 
             flipped = f"{'!' if dtype is BOOL and width == 1 else '~'}{grouped(args[0])}"
             return flipped if width > 1 or dtype is BOOL else f"({library.type(dtype)}){flipped}"
         case "lt" | "le" | "eq" | "ne":
-            # A true lane is -1, which turns the order of bools round.
+            # A true lane is -1, which reverses the order of bools.
             left, right = args[::-1] if dtype is BOOL and width > 1 else args
             test = infix(_INFIX[name], left, right)
             if width == 1 or dtype is BOOL or dtype.itemsize == 4:

@@ -1,4 +1,4 @@
-"""What the tile IR leaves for a CPU to notice: whole contractions, and tiles that can share."""
+"""Pattern matching on the tile IR: whole contractions, and tiles that can share storage."""
 
 from __future__ import annotations
 

@@ -28,9 +28,9 @@ _MOST_LINES = 16
 def ahead_of_gathers(
     loop: For, values: list[Expr], distance: int, grid: list[Axis]
 ) -> tuple[Node, ...]:
-    """`loop`, asking for the rows that `values` look up `distance` turns before it needs them.
+    """`loop`, prefetching the rows that `values` gather, `distance` iterations ahead.
 
-    A loop that is no longer than that asks for the next block's: `grid` holds the blocks' axes.
+    A loop that is no longer than that prefetches the next block's: `grid` holds the blocks' axes.
     """
     axis = loop.axis
     rows = [row for row in find(Fetch, *values) if _is_looked_up(row, axis)]

@@ -1,4 +1,4 @@
-"""Loops round stores: written out, or rolled with their invariants hoisted."""
+"""Loops around stores: unrolled, or rolled with loop-invariant code hoisted."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def rolled(puts: list[Put], axes: list[Axis], kept: tuple[Expr, ...] = ()) -> tu
 
 
 def _split(loop: For) -> tuple[Node, ...]:
-    """A loop whose turns are free of masks up to some point, as two loops with no test."""
+    """Index-set splitting: a loop that needs no masks up to some point becomes two loops."""
     match loop.body:
         case (Branch(guard, fast, slow),) if slow and guard.is_index:
             bounded = [part for part in conjuncts(guard) if loop.axis in part.free]

@@ -31,7 +31,7 @@ class Feed:
     is_async: bool = True
     """Copied in wide, pipelined pieces; else gathered element by element through registers."""
     is_boxed: bool = True
-    """TMA can take it."""
+    """Whether TMA can load it."""
     copied: int = 0
     """Bytes that a pre-pass writes."""
     spacing: int = 1
@@ -42,7 +42,7 @@ class Feed:
     work: int = 0
     """Operations that make each element."""
     is_across: bool = False
-    """It is contiguous along its rows or columns, and not its depth."""
+    """Whether it is contiguous along its rows or columns, and not its depth."""
 
 
 @dataclass(frozen=True)

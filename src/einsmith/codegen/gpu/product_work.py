@@ -1,4 +1,4 @@
-"""How much work a contraction on a matrix instruction is, for any family's schedules."""
+"""How much work a contraction on a matrix instruction is, for any emitter's schedules."""
 
 from __future__ import annotations
 

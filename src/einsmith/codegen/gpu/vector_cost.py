@@ -27,7 +27,7 @@ class Demand:
 
     instructions: float = 0
     wavefronts: float = 0
-    """Turns of the first-level cache."""
+    """L1 wavefronts: the cycles that the first-level cache spends on them."""
     wasted: float = 0
     """Bytes of the whole kernel that come from memory again, or go unused."""
     in_flight: float = 0
@@ -54,7 +54,7 @@ def run_length(stream: Stream, s: GpuSchedule) -> int:
 
 
 class VectorCost:
-    """As it stands it supposes Triton's layouts, whose threads go along a tile's last dim."""
+    """This base class assumes Triton's layouts, whose threads go along a tile's last dim."""
 
     def __init__(self, group: Group, device: Device) -> None:
         self.group, self.device = group, device
@@ -88,7 +88,7 @@ class VectorCost:
             blocks * _BLOCK_START,
         )
         total = (0.9 * max(parts) + 0.1 * sum(parts)) * max(registers / _EASY_REGISTERS, 1) ** 2
-        # Between near equals, the shorter code builds much sooner.
+        # Among near ties, prefer the shorter code, which builds much faster.
         total = (total + LAUNCH) * (1 + s.repeat * min(s.unroll, steps) / 4000)
         if s.split > 1:
             parts_size = 4 * s.split * layout.rows * layout.cols * layout.others

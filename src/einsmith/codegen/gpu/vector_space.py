@@ -31,15 +31,15 @@ from einsmith.plan.group import Group, points
 from einsmith.plan.scan import running_fold
 
 _WINDOW = 128
-"""A reduction of up to this many terms can be written out whole."""
+"""A reduction of up to this many terms can be fully unrolled."""
 _WINDOW_OPERATIONS = 768
-"""But one of more operations would take minutes to compile."""
+"""The most operations to unroll: more would take minutes to compile."""
 _LONGEST_ROW = 1 << 15
 _FEW_SHARERS = 16
 
 
 class VectorSpace(Generic[GpuScheduleT]):
-    """A choice of dims is a schedule without sizes; each is given its best few tiles."""
+    """It lists mappings, which are schedules without sizes, and gives each its best few tiles."""
 
     def __init__(
         self, group: Group, device: Device, cost: VectorCost, schedule_type: type[GpuScheduleT]

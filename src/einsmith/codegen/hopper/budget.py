@@ -1,4 +1,4 @@
-"""What a block has to spend: registers by role, shared memory and time."""
+"""A block's resource limits: registers by role, shared memory and time."""
 
 from __future__ import annotations
 

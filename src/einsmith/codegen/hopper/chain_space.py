@@ -21,7 +21,7 @@ from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.ir.expr import ceil_pow2
 from einsmith.plan.group import points
 
-_CREWS = ((1, 1), (2, 1), (3, 1), (2, 2))
+_GROUPINGS = ((1, 1), (2, 1), (3, 1), (2, 2))
 """Warp groups, and the slabs of rows in each."""
 _DEPTHS = (32, 64, 96, 128, 160, 192, 256)
 
@@ -42,7 +42,7 @@ class HopperChains(MatrixChainWork):
         group, found = self.group, []
         n = min(max(ceil_pow2(points(group.wide)), 16), 256) if group.wide else 1
         for structure, (groups, slabs), k in itertools.product(
-            self.structures(HopperSchedule), _CREWS, _DEPTHS
+            self.structures(HopperSchedule), _GROUPINGS, _DEPTHS
         ):
             if k < 2 * max(points(group.reduced), 32):
                 s = replace(
@@ -90,6 +90,6 @@ class HopperChains(MatrixChainWork):
         ]
         near += [
             replace(s, m=SLAB * groups * slabs, warps=GROUP_WARPS * groups)
-            for groups, slabs in _CREWS
+            for groups, slabs in _GROUPINGS
         ]
         return [each for each in near if self.estimate(each) < 2 * self.estimate(s)]

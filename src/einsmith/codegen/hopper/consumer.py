@@ -1,4 +1,4 @@
-"""What the warp groups that multiply do with one tile."""
+"""The consumer warp groups: the products and the epilogue of one tile."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, PipelineLoop, Ring
 from einsmith.codegen.hopper.products import WgmmaProducts, columns_at_once, is_float8
 from einsmith.codegen.hopper.stores import store
-from einsmith.codegen.hopper.turns import join_shares
+from einsmith.codegen.hopper.tile_scheduler import join_shares
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.simt.scalars import held_type
 from einsmith.ir.expr import Expr, as_expr
@@ -93,7 +93,7 @@ class Consumer:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Holds the matrix unit, so that the others' vector work runs under these products."""
+        """Ping-pong: takes the matrix unit, so the others' vector work overlaps these products."""
         pipeline = self.pipeline
         if pipeline.takes_turns:
             self.out.line("es_await_turn(warp / 4);")

@@ -11,7 +11,7 @@ from einsmith.codegen.hopper.consumer import Consumer
 from einsmith.codegen.hopper.pipeline import Pipeline, PipelineLoop
 from einsmith.codegen.hopper.producer import copy_boxes, gather_patch, produce
 from einsmith.codegen.hopper.schedule import HopperSchedule
-from einsmith.codegen.hopper.turns import each_tile
+from einsmith.codegen.hopper.tile_scheduler import each_tile
 from einsmith.codegen.hopper.writer import Writer, header
 from einsmith.codegen.source import Descriptor, Source
 from einsmith.devices.device import Device

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from einsmith.codegen.gpu.boxes import TmaTile, box_for
+from einsmith.codegen.gpu.tma_tiles import TmaTile, box_for
 from einsmith.codegen.source import Descriptor
 from einsmith.errors import ProgramError
 from einsmith.ir.expr import Expr, Size, as_expr

@@ -1,4 +1,4 @@
-"""A kernel as a pipeline: which loads pass through which rings, and who does what."""
+"""Software pipelining with warp specialisation: which loads go through which ring buffers."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _MOST_STAGINGS = 8
 
 @dataclass(eq=False)
 class Ring:
-    """Slots that the producer fills in turn."""
+    """A ring buffer in shared memory, whose slots the producer fills in turn."""
 
     name: str
     slots: int

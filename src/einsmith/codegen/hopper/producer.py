@@ -1,4 +1,4 @@
-"""What fills the rings for one tile: a thread that starts box copies, and warps that gather."""
+"""The producer warps, which fill the rings: one thread starts TMA copies, and others gather."""
 
 from __future__ import annotations
 

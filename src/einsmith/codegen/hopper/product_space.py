@@ -29,7 +29,7 @@ from einsmith.plan.contraction import Contraction
 from einsmith.plan.group import Group
 from einsmith.plan.roofline import rate
 
-_CREWS = ((1, False), (2, False), (3, False), (1, True))
+_GROUPINGS = ((1, False), (2, False), (3, False), (1, True))
 """Warp groups on one tile, and whether a second team takes every other tile."""
 _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_STAGES = 8
@@ -94,7 +94,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         layout = self._layout(s)
         rows, cols = math.prod(layout.rows), math.prod(layout.cols)
         widest = next((n for n in _COLUMNS if n >= cols), _COLUMNS[-1])
-        for (groups, alternate), slabs, n in itertools.product(_CREWS, (1, 2, 3, 4), _COLUMNS):
+        for (groups, alternate), slabs, n in itertools.product(_GROUPINGS, (1, 2, 3, 4), _COLUMNS):
             m = SLAB * groups * slabs
             is_ragged_box = (s.row_box and m & (m - 1)) or (s.col_box and n & (n - 1))
             if (

@@ -1,11 +1,11 @@
-"""Results on their way out. Each warp stages its own rows, so no warp waits for another."""
+"""Epilogue stores. Each warp stages its own rows in shared memory, so none waits for another."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from einsmith.codegen.gpu.boxes import store_box
+from einsmith.codegen.gpu.tma_tiles import store_box
 from einsmith.codegen.hopper.budget import SLAB, STAGING
 from einsmith.codegen.hopper.fragments import Fragments, is_run
 from einsmith.codegen.hopper.instructions import Copy

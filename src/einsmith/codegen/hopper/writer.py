@@ -1,4 +1,4 @@
-"""The text of a hand-scheduled CUDA kernel as it grows, with its parameters."""
+"""Collects the text of a hand-scheduled CUDA kernel, and its parameters."""
 
 from __future__ import annotations
 

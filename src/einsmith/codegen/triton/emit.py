@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import groupby
 
-from einsmith.codegen.gpu.boxes import TmaTile, store_box
+from einsmith.codegen.gpu.tma_tiles import TmaTile, store_box
 from einsmith.codegen.names import bare
 from einsmith.codegen.source import ErrorFlag, Source
 from einsmith.codegen.triton import operations

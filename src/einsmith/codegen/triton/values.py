@@ -6,7 +6,7 @@ import builtins
 import keyword
 from collections import Counter
 
-from einsmith.codegen.gpu.boxes import TmaTile, box_for
+from einsmith.codegen.gpu.tma_tiles import TmaTile, box_for
 from einsmith.codegen.names import Names, bare
 from einsmith.codegen.source import Argument
 from einsmith.codegen.triton import operations

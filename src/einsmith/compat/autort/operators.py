@@ -18,7 +18,7 @@ from einsmith.compat.declarations import (
     sample_specs,
     with_sizes_bound,
 )
-from einsmith.compat.shelves import Shelf
+from einsmith.compat.text_folder import TextFolder
 from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.language.parse import parse
 from einsmith.language.source import nearest
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _VERSION = 1
 _MOST_LAYOUTS = 256
-_SHELF = Shelf("autort")
+_EXPORTS = TextFolder("autort")
 _NAME = re.compile(r"[^\W\d_]\w{0,63}")
 
 
@@ -141,11 +141,11 @@ class _Namespace:
     """Every op that any process has exported into this store."""
 
     def __getattr__(self, name: str) -> AutoRtOperator:
-        text = _SHELF.read(f"{name}.json") if _NAME.fullmatch(name) else None
+        text = _EXPORTS.read(f"{name}.json") if _NAME.fullmatch(name) else None
         if text is None:
             advice = nearest(name, dir(self), "Make it with autort.export, or the autort command.")
             raise AttributeError(f"no op has been exported as {name!r}. {advice}")
-        with decoding(f"the op {name} in {_SHELF.folder}"):
+        with decoding(f"the op {name} in {_EXPORTS.folder}"):
             entry = json.loads(text)
             if entry["version"] != _VERSION:
                 raise FormatError(f"another version of Einsmith saved {name}: export it again")
@@ -153,7 +153,7 @@ class _Namespace:
         return found
 
     def __dir__(self) -> list[str]:
-        return sorted({*vars(self), *(name.removesuffix(".json") for name in _SHELF.names())})
+        return sorted({*vars(self), *(name.removesuffix(".json") for name in _EXPORTS.names())})
 
 
 ops = _Namespace()
@@ -184,7 +184,7 @@ def export(
     if trials:
         operator.tune(trials)
     entry = {"version": _VERSION, "ir": ir, "inputs": operator.inputs}
-    _SHELF.write(f"{name}.json", json.dumps(entry) + "\n")
+    _EXPORTS.write(f"{name}.json", json.dumps(entry) + "\n")
     setattr(ops, name, operator)
     return operator
 

@@ -15,7 +15,7 @@ from einsmith.ir.linear import bounds
 from einsmith.language.expressions import JUMPS, Typer
 from einsmith.language.functions import call, chain, choose, compare
 from einsmith.language.grammar import COMPARISONS
-from einsmith.language.source import Mistake
+from einsmith.language.source import UnlocatedError
 from einsmith.language.syntax import Call, Node, Number, OperatorChain
 from einsmith.language.values import Value, category, common_type, converted, literal, sum_type
 
@@ -122,7 +122,7 @@ def _function(name: str, args: Sequence[Value]) -> Value:
             return first
         case "unsigned_cast", _ if not dtype.is_integer:
             advice = "Convert it first, as in `.to(strs.int32)`."
-            raise Mistake(f"`.unsigned_cast()` takes an integer, not {dtype}", advice)
+            raise UnlocatedError(f"`.unsigned_cast()` takes an integer, not {dtype}", advice)
         case "unsigned_cast", _:
             return Value(cast(first.expr, DTYPES[f"uint{32 if first.weak else dtype.bits}"]))
     # A call keeps its receiver's type, so that float16's maximum with 0.0 is float16.

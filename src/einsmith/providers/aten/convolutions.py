@@ -8,7 +8,7 @@ from einsmith.ir.build import TRUE, all_of, apply, conjuncts, in_range
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, as_expr, product
 from einsmith.ir.linear import Linear, is_nonnegative
 from einsmith.ir.program import Statement
-from einsmith.providers.aten.endings import Ending
+from einsmith.providers.aten.epilogues import Epilogue
 from einsmith.providers.aten.terms import (
     LIBRARY_FLOATS,
     AffineNest,
@@ -39,9 +39,9 @@ class _Window:
     guard: Expr
 
 
-def as_convolution(statement: Statement, ending: Ending | None, tf32: bool) -> list[Step]:
+def as_convolution(statement: Statement, epilogue: Epilogue | None, tf32: bool) -> list[Step]:
     nest = AffineNest.of(statement.tensor, statement.axes, statement.reduced, statement.value)
-    end = ending.renamed(nest.renaming) if ending else Ending(nest.result)
+    end = epilogue.renamed(nest.renaming) if epilogue else Epilogue(nest.result)
     parts = factors(nest.value)
     if len(parts) == 2 and statement.tensor.dtype in LIBRARY_FLOATS:
         for image, weights in (parts, parts[::-1]):
@@ -51,19 +51,19 @@ def as_convolution(statement: Statement, ending: Ending | None, tf32: bool) -> l
 
 
 def _call(
-    nest: AffineNest, ending: Ending, padded: Expr, filters: Expr, tf32: bool
+    nest: AffineNest, epilogue: Epilogue, padded: Expr, filters: Expr, tf32: bool
 ) -> VendorCall | None:
     match padded:
         case Apply("select", (guard, image, Const(0))):
             pass
         case _:
             guard, image = TRUE, padded
-    weights, out = Strided.of(filters), Strided.of(ending.result)
+    weights, out = Strided.of(filters), Strided.of(epilogue.result)
     if not isinstance(image, Read) or image.checked or weights is None or out is None:
         return None
     windows = _windows(image, filters, nest)
     kinds = {window.is_transposed for window in windows if window.taps or window.stride > 1}
-    if not 1 <= len(windows) <= 3 or len(kinds) > 1 or ending.result.dtype is not image.dtype:
+    if not 1 <= len(windows) <= 3 or len(kinds) > 1 or epilogue.result.dtype is not image.dtype:
         return None
     if set(conjuncts(guard)) != set(conjuncts(all_of(window.guard for window in windows))):
         return None
@@ -96,11 +96,11 @@ def _call(
         "w": weights.view(groups + first, second, *(window.taps for window in windows)),
         "out": out.view(batch, groups + kernels, *([window.position] for window in windows)),
     }
-    if ending.addend:
-        views["bias"] = _bias(ending, groups + kernels)
+    if epilogue.addend:
+        views["bias"] = _bias(epilogue, groups + kernels)
     extra = [_output_padding(w, image.tensor.shape[w.dim], is_transposed) for w in windows]
     found = {role: view for role, view in views.items() if view is not None}
-    if len(found) < len(views) or None in extra or ending.scales:
+    if len(found) < len(views) or None in extra or epilogue.scales:
         return None
     options = {
         name: [getattr(w, name) for w in windows] for name in ("stride", "padding", "dilation")
@@ -157,8 +157,8 @@ def _fixed_product(axes: Axes) -> int | None:
     return count if isinstance(count, int) else None
 
 
-def _bias(ending: Ending, channels: Axes) -> View | None:
-    value = unconverted(ending.addend[0])
-    is_fit = len(ending.addend) == 1 and value.dtype is ending.result.dtype
+def _bias(epilogue: Epilogue, channels: Axes) -> View | None:
+    value = unconverted(epilogue.addend[0])
+    is_fit = len(epilogue.addend) == 1 and value.dtype is epilogue.result.dtype
     view = view_of(value, channels) if is_fit and value.free == set(channels) else None
     return view if view and view.strides == (1,) else None

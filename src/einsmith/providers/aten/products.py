@@ -15,7 +15,7 @@ from einsmith.ir.expr import Axis, Expr, Param, Read, Size, product
 from einsmith.ir.linear import known_factor
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, hint, substitute
-from einsmith.providers.aten.endings import Ending
+from einsmith.providers.aten.epilogues import Epilogue
 from einsmith.providers.aten.terms import (
     LIBRARY_FLOATS,
     AffineNest,
@@ -50,10 +50,10 @@ class _Loops:
 
 
 def as_product(
-    statement: Statement, ending: Ending | None, device: Device, tf32: bool
+    statement: Statement, epilogue: Epilogue | None, device: Device, tf32: bool
 ) -> list[Step]:
     nest = AffineNest.of(statement.tensor, statement.axes, statement.reduced, statement.value)
-    end = ending.renamed(nest.renaming) if ending else Ending(nest.result)
+    end = epilogue.renamed(nest.renaming) if epilogue else Epilogue(nest.result)
     parts = factors(unconverted(nest.value))
     scales = [*end.scales, *(part for part in parts if scalar(part) is not None)]
     a, b = _operands([part for part in parts if scalar(part) is None], nest)
@@ -72,14 +72,14 @@ def as_product(
         is_sized = loops.divides(loops.n, 8) and loops.divides(loops.k, 8)
         if device.is_gpu and not (is_sized and isinstance(rows, int) and rows > 16):
             raise Unfit("_int_mm needs a fixed M over 16, and N and K that are multiples of 8")
-        if loops.batch or scales or ending:
+        if loops.batch or scales or epilogue:
             raise Unfit("_int_mm takes no batch, scale or bias")
     elif dtype is FLOAT32 and narrow <= _FLOAT8 and _takes_float8(loops, narrow, device):
         operator, fits = "_scaled_mm", partial(_has_aligned_rows, step=16)
-        views = _float8_ending(replace(end, scales=tuple(scales)), loops)
+        views = _float8_epilogue(replace(end, scales=tuple(scales)), loops)
     elif dtype in LIBRARY_FLOATS and end.result.dtype is dtype:
         loops = next((each for each in _batchings(loops) if _is_in_place(each, a, b, end)), loops)
-        options, params, views = _float_ending(replace(end, scales=tuple(scales)), loops)
+        options, params, views = _float_epilogue(replace(end, scales=tuple(scales)), loops)
         options["tf32"] = tf32
         operator = ("bmm", "baddbmm")[bool(views)] if loops.batch else ("mm", "addmm")[bool(views)]
     else:
@@ -148,8 +148,8 @@ def _batchings(loops: _Loops) -> Iterator[_Loops]:
         yield replace(loops, batch=[*loops.batch, *loops.n[:cut]], n=loops.n[cut:])
 
 
-def _is_in_place(loops: _Loops, a: Expr, b: Expr, ending: Ending) -> bool:
-    uses = (a, loops.m, loops.k), (b, loops.n, loops.k), (ending.result, loops.m, loops.n)
+def _is_in_place(loops: _Loops, a: Expr, b: Expr, epilogue: Epilogue) -> bool:
+    uses = (a, loops.m, loops.k), (b, loops.n, loops.k), (epilogue.result, loops.m, loops.n)
     views = (view_of(value, *loops.dims(rows, columns)) for value, rows, columns in uses)
     return all(view and _is_matrix(view) for view in views)
 
@@ -201,20 +201,20 @@ def _digits(axis: Axis, parts: Sequence[Axis]) -> list[Size]:
     return [axis // parts[1].extent, axis % parts[1].extent]
 
 
-def _float_ending(
-    ending: Ending, loops: _Loops
+def _float_epilogue(
+    epilogue: Epilogue, loops: _Loops
 ) -> tuple[dict[str, Any], list[Param], dict[str, View]]:
-    tensors = [part for part in ending.addend if scalar(part) is None]
-    alpha = [scalar(part) for part in ending.scales]
-    beta = [scalar(part) for part in ending.addend if part not in tensors]
-    if None in alpha or len(tensors) != bool(ending.addend):
+    tensors = [part for part in epilogue.addend if scalar(part) is None]
+    alpha = [scalar(part) for part in epilogue.scales]
+    beta = [scalar(part) for part in epilogue.addend if part not in tensors]
+    if None in alpha or len(tensors) != bool(epilogue.addend):
         raise Unfit("addmm takes numbers as its scales, and one tensor as its bias")
     views = {}
     for part in tensors:
         value = unconverted(part)
         dims = loops.dims(loops.m, loops.n) if value.free - set(loops.n) else (loops.n,)
         bias = view_of(value, *dims)
-        if bias is None or value.dtype is not ending.result.dtype:
+        if bias is None or value.dtype is not epilogue.result.dtype:
             raise Unfit("the bias is not a strided view in the product's type")
         views["bias"] = bias
     options = {
@@ -230,9 +230,9 @@ def _takes_float8(loops: _Loops, types: set[DType], device: Device) -> bool:
     return "mma_fp8" in device.features and is_sized and DType.FLOAT8_E4M3FN in types
 
 
-def _float8_ending(ending: Ending, loops: _Loops) -> dict[str, View]:
+def _float8_epilogue(epilogue: Epilogue, loops: _Loops) -> dict[str, View]:
     """Scales for whole tensors, or one for each row and one for each column; then a bias."""
-    dtype, scales = ending.result.dtype, [unconverted(each) for each in ending.scales]
+    dtype, scales = epilogue.result.dtype, [unconverted(each) for each in epilogue.scales]
     scales.sort(key=lambda scale: not scale.free & set(loops.m))
     is_rowwise = [scale.free for scale in scales] == [set(loops.m), set(loops.n)]
     is_rowwise = is_rowwise and dtype is DType.BFLOAT16 and bool(loops.m)
@@ -242,10 +242,10 @@ def _float8_ending(ending: Ending, loops: _Loops) -> dict[str, View]:
         for role, scale, dims in zip(("scale_a", "scale_b"), scales, shapes, strict=False)
     }
     is_fit = len(scales) <= 2 and (is_rowwise or not any(scale.free for scale in scales))
-    if ending.addend:
-        bias = unconverted(ending.addend[0])
+    if epilogue.addend:
+        bias = unconverted(epilogue.addend[0])
         found["bias"] = view_of(bias, loops.n) if bias.free == set(loops.n) else None
-        is_fit &= len(ending.addend) == 1 and bias.dtype is dtype and dtype.bits == 16
+        is_fit &= len(epilogue.addend) == 1 and bias.dtype is dtype and dtype.bits == 16
     views = {role: view for role, view in found.items() if view and _is_vector(view)}
     if not is_fit or len(views) < len(found) or dtype not in LIBRARY_FLOATS[:3]:
         raise Unfit("_scaled_mm takes neither these scales nor this bias")

@@ -17,7 +17,7 @@ from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import find
 from einsmith.providers.aten.attention import as_attention
 from einsmith.providers.aten.convolutions import as_convolution
-from einsmith.providers.aten.endings import Ending
+from einsmith.providers.aten.epilogues import Epilogue
 from einsmith.providers.aten.products import as_product
 from einsmith.providers.aten.terms import Step, Unfit, is_plain
 from einsmith.runtime.vendor import VendorCall
@@ -116,18 +116,18 @@ class _Attempts:
         for tensor in _reads(statement) if self._config.endings else ():
             source = self._defined.get(tensor.name)
             is_private = source and is_plain(source, Combine.SUM) and self._uses[tensor] == 1
-            if source and is_private and (ending := Ending.of(statement, source)):
-                yield from self._contraction(source, ending)
+            if source and is_private and (epilogue := Epilogue.of(statement, source)):
+                yield from self._contraction(source, epilogue)
         if is_plain(statement, Combine.SUM):
             yield from self._contraction(statement, None)
 
     def _contraction(
-        self, statement: Statement, ending: Ending | None
+        self, statement: Statement, epilogue: Epilogue | None
     ) -> Iterator[Callable[[], list[Step]]]:
         if self._config.convolution and _is_convolution(statement):
-            yield partial(as_convolution, statement, ending, self._tf32)
+            yield partial(as_convolution, statement, epilogue, self._tf32)
         else:
-            yield partial(as_product, statement, ending, self._device, self._tf32)
+            yield partial(as_product, statement, epilogue, self._device, self._tf32)
 
 
 def _is_convolution(statement: Statement) -> bool:

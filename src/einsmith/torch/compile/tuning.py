@@ -16,7 +16,7 @@ from einsmith.kernel_cache.program_kernel import ProgramKernel
 from einsmith.runtime.layout import span
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
-from einsmith.tune.pool import LocalPool, Station
+from einsmith.tune.pool import LocalPool, TuningDevice
 
 _LEAST_SECONDS = 1.5
 """A shorter search would get no further than the default."""
@@ -126,7 +126,7 @@ def _tune(kernel: ProgramKernel, seconds: float, board: Board, builders: int | N
     is_half_done = kernel.record is not None and not kernel.is_tuned
     budget = Budget.start(seconds, _TRIALS_OF_THE_LIBRARY if is_half_done else None)
     pool = LocalPool(
-        context.target, [Station.open(context.target, context.index)], builders=builders
+        context.target, [TuningDevice.open(context.target, context.index)], builders=builders
     )
     try:
         with closing(pool):

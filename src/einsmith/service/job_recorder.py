@@ -21,7 +21,7 @@ from einsmith.tune.report import Trial, read_report
 _NO_BEST = {"best_seconds": None, "best_step": 0, "config": None}
 
 
-class Logbook:
+class JobRecorder:
     """For one run of a job."""
 
     def __init__(self, jobs: Jobs, job: Job) -> None:

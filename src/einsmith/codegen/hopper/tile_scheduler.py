@@ -1,4 +1,4 @@
-"""The order in which a persistent block takes its tiles, and how it shares a tile's depth."""
+"""The persistent tile scheduler: the order in which a block takes its tiles, and stream-K."""
 
 from __future__ import annotations
 

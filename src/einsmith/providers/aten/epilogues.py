@@ -1,4 +1,4 @@
-"""A pointwise statement that only scales a contraction and adds a bias, as libraries can too."""
+"""Epilogues that a library can apply: a statement that scales a contraction and adds a bias."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from einsmith.providers.aten.terms import factors, is_plain, unconverted
 
 
 @dataclass(frozen=True)
-class Ending:
+class Epilogue:
     """`result = sum * product(scales) + product(addend)`, in the contraction's own axes."""
 
     result: Read
@@ -20,7 +20,7 @@ class Ending:
     addend: tuple[Expr, ...] = ()
 
     @staticmethod
-    def of(statement: Statement, contraction: Statement) -> Ending | None:
+    def of(statement: Statement, contraction: Statement) -> Epilogue | None:
         if not is_plain(statement, None):
             return None
         value = statement.value
@@ -36,15 +36,15 @@ class Ending:
         products.sort(key=lambda each: each is not places[0][0])
         if any(_mentions(f, contraction.tensor) for each in products for f in each):
             return None
-        ending = Ending(Read(statement.tensor, statement.axes), *map(tuple, products))
-        return ending.renamed(dict(zip(reads[0].indices, contraction.axes, strict=True)))
+        epilogue = Epilogue(Read(statement.tensor, statement.axes), *map(tuple, products))
+        return epilogue.renamed(dict(zip(reads[0].indices, contraction.axes, strict=True)))
 
-    def renamed(self, renaming: Mapping[Expr, Size] | Mapping[Axis, Size]) -> Ending:
+    def renamed(self, renaming: Mapping[Expr, Size] | Mapping[Axis, Size]) -> Epilogue:
         values: dict[Expr, Size] = dict(renaming.items())
         result = substitute(self.result, values)
         assert isinstance(result, Read)
         parts = (tuple(substitute(f, values) for f in part) for part in (self.scales, self.addend))
-        return Ending(result, *parts)
+        return Epilogue(result, *parts)
 
 
 def _covers(read: Read, axes: tuple[Axis, ...]) -> bool:

@@ -31,7 +31,7 @@ from einsmith.service.models import AntaresRequest, JobRequest, Limits, Request,
 
 
 @dataclass(frozen=True)
-class Order:
+class TuningTask:
     tuning: Tuning
     program: str
     """As the client wrote it."""
@@ -43,7 +43,7 @@ class Order:
     """Where only source is asked for, the target to make it for if no device matches."""
 
 
-def read_order(request: Request, limits: Limits) -> Order:
+def read_task(request: Request, limits: Limits) -> TuningTask:
     """Nothing is built or run, and no tensor is made."""
     order = _from_antares(request) if isinstance(request, AntaresRequest) else _from_json(request)
     check_size(order.tuning.call.tensors, {}, limits)
@@ -61,7 +61,7 @@ def check_size(tensors: Sequence[Tensor], sizes: Mapping[str, int], limits: Limi
         )
 
 
-def _from_antares(request: AntaresRequest) -> Order:
+def _from_antares(request: AntaresRequest) -> TuningTask:
     compute, backend = read_compute(request.program), backend_for(request.backend)
 
     def render(device: Device, config: str) -> str:
@@ -72,10 +72,10 @@ def _from_antares(request: AntaresRequest) -> Order:
 
     tuning = compute.op(backend)._tuning(compute.inputs)
     stand_in = backend.on(backend.stand_in).target if backend.stand_in else backend.target
-    return Order(tuning, compute.text, render, stand_in=None if request.trials else stand_in)
+    return TuningTask(tuning, compute.text, render, stand_in=None if request.trials else stand_in)
 
 
-def _from_json(request: JobRequest) -> Order:
+def _from_json(request: JobRequest) -> TuningTask:
     op = make_op(
         request.program,
         inputs=request.input_order,
@@ -110,7 +110,7 @@ def _from_json(request: JobRequest) -> Order:
 
     tuning = replace(tuning, call=call, samples=samples)
     render = partial(_plain_source, tuning)
-    return Order(tuning, request.program, render, request.start, request.preselected)
+    return TuningTask(tuning, request.program, render, request.start, request.preselected)
 
 
 def _specs(tensors: Mapping[str, TensorSpec]) -> dict[str, Spec]:

@@ -10,7 +10,7 @@ from einsmith.store.store import StoreError, write_by_rename
 
 
 @dataclass(frozen=True)
-class Shelf:
+class TextFolder:
     kind: str
 
     @property
