@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from einsmith.autodiff.derive import derive
+from einsmith.autodiff.gradient import gradient_program
 from einsmith.language.functions import FUNCTIONS
 from einsmith.language.parse import parse
 from einsmith.reference.evaluator import evaluate
@@ -36,6 +37,11 @@ def check(text, arguments, outputs=None):
     results = [tensor for tensor in program.outputs if tensor.dtype.label == "float64"]
     seeds = {tensor.name: np.array(random.standard_normal(tensor.shape)) for tensor in results}
     found, backward = gradients(text, arguments, seeds)
+    direct = gradient_program(program, list(found), list(seeds))
+    values = evaluate(direct.program, arguments | {direct.seeds[n]: v for n, v in seeds.items()})
+    for name, gradient in found.items():
+        without_text = values[direct.outputs[name]] if name in direct.outputs else 0
+        np.testing.assert_allclose(without_text, gradient, rtol=1e-9, atol=1e-12)
 
     def loss(name, step):
         values = evaluate(program, arguments | {name: arguments[name] + step})

@@ -1,23 +1,20 @@
-"""The text of the program that gives a program's gradients."""
+"""An op's gradient as text, which users read and under which its tuning records are kept."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from einsmith.autodiff.adjoint import differentiate
-from einsmith.autodiff.forward import versioned
+from einsmith.autodiff.gradient import NotDifferentiable, gradient_program
 from einsmith.errors import ProgramError, ShapeError
-from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Size, Sym, Tensor
-from einsmith.ir.program import Program, live
+from einsmith.ir.program import Program
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.equivalence import is_alike
 from einsmith.language.parse import Parsed, parse
 from einsmith.language.printing import TextPrinter
-from einsmith.language.source import fresh_name
 
 
 @dataclass(frozen=True)
@@ -88,32 +85,19 @@ def _derive(
     dimensions: Mapping[Sym, tuple[str, int]],
     scalars: Mapping[Sym, tuple[str, bool]],
 ) -> Gradient:
-    opened = {tensor.name: tensor for tensor in program.inputs}
-    if any(statement.guard is not TRUE for statement in program.statements):
-        raise ProgramError("a scatter that skips stores has no gradient: detach its arguments")
-    names = {*parsed.arguments, *(statement.tensor.name for statement in program.statements)}
-    forward, latest = versioned(program, names)
-    seeds = {
-        name: replace(latest[name], name=fresh_name(f"d_{name}", names))
-        for name in results
-        if latest[name].dtype.is_float
-    }
+    names = set(parsed.arguments)
     try:
-        statements, gradients = differentiate(
-            forward,
-            {latest[name]: seed for name, seed in seeds.items()},
-            [opened[name] for name in wanted],
-            names,
-        )
-        outputs = {name: gradient.name for name, gradient in gradients.items()}
+        found = gradient_program(program, wanted, results, names)
         printer = TextPrinter(names, dimensions, scalars)
-        text = "\n".join(map(printer.statement, live(statements, outputs.values())))
-        arguments = (*parsed.arguments, *(seed.name for seed in seeds.values()))
+        text = "\n".join(map(printer.statement, found.program.statements))
+        arguments = (*parsed.arguments, *found.seeds.values())
         inputs = [name for name in arguments if name in printer.mentioned]
-        backward = parse(text, inputs, list(outputs.values())) if outputs else None
+        backward = parse(text, inputs, list(found.outputs.values())) if found.outputs else None
+    except NotDifferentiable:
+        raise
     except ProgramError as error:
         raise ProgramError(
             "the gradient of this program exceeds the language's limits. "
             "Split its largest expressions into several statements."
         ) from error
-    return Gradient(backward, {name: seed.name for name, seed in seeds.items()}, outputs)
+    return Gradient(backward, found.seeds, found.outputs)

@@ -29,7 +29,7 @@ class Service:
         cluster: str | None,
         slots: int,
     ) -> None:
-        """It measures on `devices`, or else on `cluster`'s workers, `slots` jobs at a time."""
+        """It measures on `tuning_devices`, or else on `cluster`, `slots` jobs at a time."""
         if cluster is not None:
             scheduler_address(cluster)
         self.limits = limits
