@@ -14,7 +14,7 @@ import pytest
 
 import einsmith as es
 from einsmith.api.device_array import upload
-from einsmith.api.library import Place
+from einsmith.api.library import Location
 from einsmith.backends.registry import device_for, driver_for
 from tests.needs import DRIVERS, require
 
@@ -135,7 +135,7 @@ class Target:
     def put(self, array):
         """The array on the target. On a GPU it keeps its strides, where PyTorch can hold them."""
         if self.name in ("opencl", "webgpu") and isinstance(array, np.ndarray):
-            return upload(array, Place(self.name))
+            return upload(array, Location(self.name))
         if not self.is_gpu or not isinstance(array, np.ndarray):
             return array
         from einsmith.api.pytorch import from_numpy

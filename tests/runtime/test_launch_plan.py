@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import einsmith as es
 from einsmith.api.device_array import DEVICE_ARRAYS
-from einsmith.api.library import Place, array_hooks
+from einsmith.api.library import Location, array_hooks
 from einsmith.api.plan_function import PlanCallable
 from einsmith.backends.registry import driver_for
 from einsmith.runtime.bind_plan import bind_plan
@@ -113,7 +113,7 @@ class _Recorder:
 @pytest.mark.needs("opencl")
 def test_each_call_of_a_replayed_plan_runs_once_and_a_bad_index_is_raised_later():
     recorder, flags = _Recorder(), ErrorFlags()
-    hooks = replace(array_hooks(DEVICE_ARRAYS, Place("opencl")), capture=recorder)
+    hooks = replace(array_hooks(DEVICE_ARRAYS, Location("opencl")), capture=recorder)
     run = bind_plan(cache_update("opencl"), driver_for("opencl"), hooks, flags)
     expected, new = whole(8, WIDTH), whole(2, WIDTH)
     cache, at, bad, step = (

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from einsmith.api.library import NUMPY, Array, Place
+from einsmith.api.library import NUMPY, Array, Location
 from einsmith.api.spec import element_type
 from einsmith.errors import ShapeError, TargetError
 from einsmith.ir.expr import Tensor
@@ -31,7 +31,7 @@ class DeviceArray:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     strides: tuple[int, ...]
-    _place: Place
+    _place: Location
     _block: PooledMemory
     _offset: int = 0
 
@@ -111,11 +111,11 @@ def to_device(array: Any, target: str, index: int = 0) -> DeviceArray:
         raise TargetError(f"a device's index is an integer, not {index!r}")
     if driver_for(target, int(index)).uses_host_memory:
         raise TargetError(f"{target} works in the host's memory, so pass it NumPy arrays")
-    place = Place(split_target(target)[0], int(index))
+    place = Location(split_target(target)[0], int(index))
     return upload(np.array(library.to_numpy(array), order="K"), place)
 
 
-def upload(array: Array, place: Place) -> DeviceArray:
+def upload(array: Array, place: Location) -> DeviceArray:
     """The array with its strides, and so with whatever lies between its elements."""
     tensor, _ = NUMPY.describe("the array", array)
     low, high = span(tensor)
@@ -130,7 +130,7 @@ def upload(array: Array, place: Place) -> DeviceArray:
 
 
 @cache
-def _pool(place: Place) -> MemoryPool:
+def _pool(place: Location) -> MemoryPool:
     from einsmith.backends.registry import driver_for
 
     return MemoryPool(driver_for(place.kind, place.index))
@@ -154,7 +154,7 @@ class DeviceArrays:
     def regular(self, name: str, array: DeviceArray) -> DeviceArray:
         return array
 
-    def describe(self, name: str, array: DeviceArray) -> tuple[Tensor, Place]:
+    def describe(self, name: str, array: DeviceArray) -> tuple[Tensor, Location]:
         dtype = element_type(array.dtype, name)
         strides = tuple(step // dtype.itemsize for step in array.strides)
         return Tensor(name, dtype, array.shape, strides, alignment_of(array._offset)), array._place
@@ -166,13 +166,13 @@ class DeviceArrays:
         layouts = [*map(_layout, arrays)]
         return lambda *values: layouts == [type(v) is DeviceArray and _layout(v) for v in values]
 
-    def allocator(self, tensor: Tensor, place: Place) -> Callable[[], DeviceArray]:
+    def allocator(self, tensor: Tensor, place: Location) -> Callable[[], DeviceArray]:
         dtype, pool, size = tensor.dtype.numpy, _pool(place), span(tensor)[1]
         shape = known(tensor.shape)
         strides = tuple(step * dtype.itemsize for step in known(tensor.strides))
         return lambda: DeviceArray(shape, dtype, strides, place, pool.take(size))
 
-    def stream(self, place: Place) -> Callable[[], int]:
+    def stream(self, place: Location) -> Callable[[], int]:
         return int
 
     def will_write(self, name: str, array: DeviceArray) -> None:

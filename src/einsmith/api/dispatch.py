@@ -47,7 +47,7 @@ def _nothing(values: Values, known: bool) -> None:
     return None
 
 
-class Dispatcher:
+class CallDispatcher:
     """Callable from any thread."""
 
     def __init__(self, parameters: Parameters) -> None:

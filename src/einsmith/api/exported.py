@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from einsmith.api.dispatch import Dispatcher
+from einsmith.api.dispatch import CallDispatcher
 from einsmith.api.inspection import Inspection
-from einsmith.api.library import HOST, Place
+from einsmith.api.library import HOST, Location
 from einsmith.api.parameters import Parameters, Values
 from einsmith.backends.driver import Driver
 from einsmith.errors import Error, ProgramError, ShapeError, TargetError
@@ -70,7 +70,7 @@ def _path(folder: object) -> Path:
     return Path(folder)
 
 
-class Exported(Dispatcher):
+class Exported(CallDispatcher):
     """Called as its op was, on arguments that fit the exported kernels. It never compiles."""
 
     def __init__(self, package: Package) -> None:
@@ -150,7 +150,7 @@ class Exported(Dispatcher):
             + (f" (~ marks a run-time size{rules})" if plan.symbols else "")
         )
 
-    def _driver(self, place: Place) -> Driver:
+    def _driver(self, place: Location) -> Driver:
         from einsmith.backends.registry import backend_named, driver_for
 
         kind, _, arch = self.target.partition(":")

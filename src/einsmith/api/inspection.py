@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from einsmith.api.device_array import DEVICE_ARRAYS, DeviceArray
-from einsmith.api.library import HOST, NUMPY, Library, Place
+from einsmith.api.library import HOST, NUMPY, Library, Location
 from einsmith.api.parameters import Parameters, Values
 from einsmith.api.spec import Spec
 from einsmith.errors import ShapeError, TargetError
@@ -26,7 +26,7 @@ _DLPACK_CPU = 1
 @dataclass(frozen=True)
 class Inspection:
     signature: Signature
-    place: Place
+    place: Location
     positions: dict[str, int]
     """Where each argument and each supplied output is among the values."""
 
@@ -98,7 +98,7 @@ def imported(name: str, value: Any) -> Any:
 def inspect(parameters: Parameters, values: Values) -> Inspection:
     """`values` are regular."""
     inputs, given, scalars = [], [], []
-    places: dict[Place, str] = {}
+    places: dict[Location, str] = {}
     positions = {}
     for position, (name, value) in enumerate(zip(parameters.names, values, strict=False)):
         if value is None:

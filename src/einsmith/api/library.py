@@ -20,7 +20,7 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """Where an array lives."""
 
     kind: str = "cpu"
@@ -30,7 +30,7 @@ class Place:
         return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
 
 
-HOST = Place()
+HOST = Location()
 
 
 class Library(Protocol):
@@ -49,16 +49,16 @@ class Library(Protocol):
     def regular(self, name: str, array: Any) -> Any:
         """`array` where a kernel can use its memory as it is, else a copy that one can."""
 
-    def describe(self, name: str, array: Any) -> tuple[Tensor, Place]: ...
+    def describe(self, name: str, array: Any) -> tuple[Tensor, Location]: ...
 
     def has_data(self, array: Any) -> bool: ...
 
     def guard(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         """Tests that as many other values are like `arrays`, in all but their addresses."""
 
-    def allocator(self, tensor: Tensor, place: Place) -> Callable[[], Any]: ...
+    def allocator(self, tensor: Tensor, place: Location) -> Callable[[], Any]: ...
 
-    def stream(self, place: Place) -> Callable[[], int]:
+    def stream(self, place: Location) -> Callable[[], int]:
         """Gives the current stream's handle. Without streams it is `int`, the cheapest way to 0."""
 
     def will_write(self, name: str, array: Any) -> None: ...
@@ -71,7 +71,7 @@ class Library(Protocol):
         """A view where it can be, else a copy."""
 
 
-def array_hooks(library: Library, place: Place) -> ArrayHooks:
+def array_hooks(library: Library, place: Location) -> ArrayHooks:
     allocator = partial(library.allocator, place=place)
     return ArrayHooks(allocator, library.address, library.stream(place), library.adopt)
 
@@ -109,7 +109,7 @@ class NumPy:
             return array
         return np.array(array, array.dtype.newbyteorder("="))
 
-    def describe(self, name: str, array: Array) -> tuple[Tensor, Place]:
+    def describe(self, name: str, array: Array) -> tuple[Tensor, Location]:
         dtype, alignment = element_type(array.dtype, name), alignment_of(self.address(array))
         strides = tuple(step // dtype.itemsize for step in array.strides)
         return Tensor(name, dtype, array.shape, strides, alignment), HOST
@@ -128,14 +128,14 @@ class NumPy:
 
         return fits
 
-    def allocator(self, tensor: Tensor, place: Place) -> Callable[[], Array]:
+    def allocator(self, tensor: Tensor, place: Location) -> Callable[[], Array]:
         shape, dtype = known(tensor.shape), tensor.dtype.numpy
         if 0 in shape or is_dense(tensor):
             return partial(np.empty, shape, dtype)
         size, strides = end_of(tensor, {}), [n * dtype.itemsize for n in known(tensor.strides)]
         return lambda: np.ndarray(shape, dtype, np.empty(size, np.uint8).data, 0, strides)
 
-    def stream(self, place: Place) -> Callable[[], int]:
+    def stream(self, place: Location) -> Callable[[], int]:
         return int
 
     def will_write(self, name: str, array: Array) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from einsmith.api.dispatch import Dispatcher
+from einsmith.api.dispatch import CallDispatcher
 from einsmith.api.inspection import Inspection, inspect, regular, samples
 from einsmith.api.library import HOST
 from einsmith.api.options import Options, check_options, suggestion
 from einsmith.api.parameters import Parameters, Values
-from einsmith.api.recipe import Recipe, read_recipe
+from einsmith.api.recipe import OpRecipe, read_recipe
 from einsmith.errors import ProgramError, TargetError
 from einsmith.language.parse import Parsed, parse
 from einsmith.runtime.launch_plan import LaunchPlan
@@ -75,7 +75,7 @@ def op(
     return Op(parsed, options, gives_tuple=outputs is not None and not named_alone)
 
 
-class Op(Dispatcher):
+class Op(CallDispatcher):
     """Made by `es.op`. Methods take the arguments by position or as one mapping."""
 
     def __init__(self, parsed: Parsed, options: Options, gives_tuple: bool) -> None:
@@ -91,7 +91,7 @@ class Op(Dispatcher):
         )
         self._parsed = parsed
         self._options = options
-        self._recipe = Recipe(parsed.text, parsed.listed, parsed.outputs, options).to_text()
+        self._recipe = OpRecipe(parsed.text, parsed.listed, parsed.outputs, options).to_text()
         self._families: dict[Hashable, VariantCache] = {}
         with _ops_lock:
             _ops.add(self)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from einsmith.api.library import HOST, Array, Place
+from einsmith.api.library import HOST, Array, Location
 from einsmith.api.spec import element_type
 from einsmith.errors import ProgramError, ShapeError, TargetError
 from einsmith.ir.dtypes import DType
@@ -40,7 +40,7 @@ class PyTorch:
     def regular(self, name: str, array: torch.Tensor) -> torch.Tensor:
         return array.resolve_neg() if array.is_neg() else array
 
-    def describe(self, name: str, array: torch.Tensor) -> tuple[Tensor, Place]:
+    def describe(self, name: str, array: torch.Tensor) -> tuple[Tensor, Location]:
         if array.layout is not torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
             raise ShapeError(f"{name} is a {kind} tensor, and only dense ones are supported")
@@ -83,7 +83,7 @@ class PyTorch:
                 == [isinstance(value, torch.Tensor) and self.fingerprint(value) for value in values]
             )
 
-    def allocator(self, tensor: Tensor, place: Place) -> Callable[[], torch.Tensor]:
+    def allocator(self, tensor: Tensor, place: Location) -> Callable[[], torch.Tensor]:
         layout = known(tensor.shape), tuple(max(step, 1) for step in known(tensor.strides))
         dtype = torch_type(tensor.dtype)
         # The quick allocator knows only the current device.
@@ -106,7 +106,7 @@ class PyTorch:
 
         return allocate_huge
 
-    def stream(self, place: Place) -> Callable[[], int]:
+    def stream(self, place: Location) -> Callable[[], int]:
         if place == HOST:
             return int
         if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
@@ -131,14 +131,14 @@ class PyTorch:
 PYTORCH = PyTorch()
 
 
-def place_of(device: torch.device) -> Place:
+def place_of(device: torch.device) -> Location:
     """A build of PyTorch for ROCm calls AMD's GPUs cuda too."""
     if device.type != "cuda":
         return HOST
-    return Place("rocm" if torch.version.hip else "cuda", device.index)
+    return Location("rocm" if torch.version.hip else "cuda", device.index)
 
 
-def device_at(place: Place) -> torch.device:
+def device_at(place: Location) -> torch.device:
     return torch.device("cpu") if place == HOST else torch.device("cuda", place.index)
 
 

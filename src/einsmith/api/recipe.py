@@ -14,7 +14,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OpRecipe:
     """Its fields, and those of `Options`, are a stored format."""
 
     text: str
@@ -30,7 +30,7 @@ class Recipe:
 
 def einsum_recipe(subscripts: str, target: str | None, tf32: bool) -> str:
     options = Options(target=target, tf32=tf32)
-    return Recipe(subscripts, (), (), options, is_einsum=True).to_text()
+    return OpRecipe(subscripts, (), (), options, is_einsum=True).to_text()
 
 
 # What `torch.compiler.assume_constant_result` does, without importing PyTorch.
@@ -38,11 +38,11 @@ vars(einsum_recipe)["_dynamo_marked_constant"] = True
 
 
 @lru_cache(maxsize=1024)
-def read_recipe(text: str) -> Recipe:
+def read_recipe(text: str) -> OpRecipe:
     try:
         fields = {name: as_tuples(value) for name, value in json.loads(text).items()}
         require_version(fields.pop("version"), _VERSION, "the saved op")
         options = Options(**{name: as_tuples(v) for name, v in fields.pop("options").items()})
-        return Recipe(options=options, **fields)
+        return OpRecipe(options=options, **fields)
     except (ValueError, TypeError, KeyError, AttributeError):
         raise ProgramError(f"this is not the recipe of an op: {text[:80]!r}") from None

@@ -151,7 +151,7 @@ def _build_inputs(source: Source) -> list[object]:
                 return tensor.dtype.label, block
             case Sym(multiple=multiple):
                 return multiple, argument.limit
-        return str(getattr(argument, "dtype", "fault word"))
+        return str(getattr(argument, "dtype", "error flag"))
 
     options = [source.warps, source.stages, source.overlaps, source.shared]
     return [source.name, source.language, source.text, options, [*map(kind, source.arguments)]]

@@ -40,7 +40,7 @@ class _KernelValues:
                 given = self.launch.params[self.launch.artifact.params.index(argument)]
                 text = self.spelling.size(given) if isinstance(given, Param) else literal(given)
                 return "!!" * (dtype is BOOL) + text
-        return f"device->faults + {position}"
+        return f"device->flags + {position}"
 
     def scalar(self, argument: Sym | Param, position: int) -> str:
         """Its address, in the type that a GPU takes it in."""

@@ -73,9 +73,9 @@ class Executable:
         names = [tensor.name for tensor in (*artifact.arguments, *artifact.scratch)]
         self._bind: Callable[[Sizes, Collection[str]], Launch]
         if artifact.calls_vendor:
-            from einsmith.runtime.mixed import Mixed
+            from einsmith.runtime.vendor_launches import VendorLaunches
 
-            self._bind = Mixed(artifact.kernels, names, artifact.params, driver).bind
+            self._bind = VendorLaunches(artifact.kernels, names, artifact.params, driver).bind
         else:
             linked = driver.link(artifact.kernels, names, artifact.params)
             self._bind = lambda sizes, _: linked.bind(sizes)
@@ -93,7 +93,7 @@ class Executable:
         launch = self._bind(sizes, [*movable, *(artifact.lifetimes if reuse else ())])
         return BoundExecutable(artifact, launch, sizes, reuse)
 
-    def fault(self, words: Iterable[int]) -> str | None:
+    def error_message(self, words: Iterable[int]) -> str | None:
         """What the kernels' error flags say, if anything."""
         return flagged_message(self.messages, words)
 

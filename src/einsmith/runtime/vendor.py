@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class View:
+class VendorView:
     """A tensor as the library takes it. The offset and strides count elements."""
 
     tensor: Tensor
@@ -30,7 +30,7 @@ class View:
 class VendorCall:
     operator: str
     """A key of `runtime.aten.OPERATORS`."""
-    views: Mapping[str, View]
+    views: Mapping[str, VendorView]
     """By the operator's names for them. `out` is the one that it writes."""
     options: Mapping[str, Any]
     """JSON values. `alpha` and `beta` are lists of factors: numbers, and names of `params`."""
@@ -67,7 +67,7 @@ class VendorCall:
         require_version(fields["version"], _VERSION, "a call of the vendor library")
         tensors = {each.name: each for each in source.arguments if isinstance(each, Tensor)}
         views = {
-            role: View(
+            role: VendorView(
                 tensors[view["tensor"]],
                 load_size(view["offset"]),
                 tuple(map(load_size, view["shape"])),

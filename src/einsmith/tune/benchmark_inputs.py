@@ -133,7 +133,9 @@ class LoadedCandidate:
     def fault(self) -> str | None:
         if self._faults is None:
             return None
-        return self._executable.fault(self._faults.read(0, self._words).view(np.int32).tolist())
+        return self._executable.error_message(
+            self._faults.read(0, self._words).view(np.int32).tolist()
+        )
 
     def scratch(self, name: str) -> Array:
         tensor = self._bound.tensors[name]

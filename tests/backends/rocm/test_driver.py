@@ -11,7 +11,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import einsmith as es
-from einsmith.api.library import Place
+from einsmith.api.library import Location
 from einsmith.api.pytorch import device_at, place_of
 from einsmith.backends.cuda.library import SIGNATURES
 from einsmith.backends.registry import device_for, driver_for
@@ -148,5 +148,5 @@ def test_the_clock_leaves_out_the_gaps_between_launches(mock):
 
 def test_pytorch_for_rocm_puts_its_tensors_on_rocm(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    assert place_of(torch.device("cuda", 1)) == Place("rocm", 1)
-    assert device_at(Place("rocm", 1)) == torch.device("cuda", 1)
+    assert place_of(torch.device("cuda", 1)) == Location("rocm", 1)
+    assert device_at(Location("rocm", 1)) == torch.device("cuda", 1)

@@ -30,7 +30,7 @@ void es_dismiss(void);
 
 typedef struct {
   int threads;
-  int32_t *faults;
+  int32_t *flags;
 } es_device;
 
 static int es_has(const char *feature) {
@@ -82,8 +82,8 @@ static es_status es_open_cpu(es_device *device, int threads, const char *const *
   if (!threads) threads = es_max(es_processors(), 1);
 #endif
   device->threads = threads ? threads : 1;
-  device->faults = calloc(kernels + 1, sizeof *device->faults);
-  ES_REQUIRE(device->faults, ES_ERROR_MEMORY, "out of memory");
+  device->flags = calloc(kernels + 1, sizeof *device->flags);
+  ES_REQUIRE(device->flags, ES_ERROR_MEMORY, "out of memory");
   return ES_OK;
 }
 
@@ -91,7 +91,7 @@ static void es_close(es_device *device) {
 #ifdef ES_OWN_THREADS
   es_dismiss();
 #endif
-  free(device->faults);
+  free(device->flags);
 }
 
 static es_status es_enter(es_device *device) { (void)device; return ES_OK; }

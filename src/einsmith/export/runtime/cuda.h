@@ -71,7 +71,7 @@ typedef struct {
   void *context;
   const es_kernel *kernels;
   struct { void *module, *function; } *code;
-  int32_t *faults;  /* host memory, which the GPU reaches at the same address */
+  int32_t *flags;  /* host memory, which the GPU reaches at the same address */
 } es_device;
 
 static es_status es_checked(es_device *device, int result, const char *call) {
@@ -98,10 +98,10 @@ static es_status es_leave(es_device *device, es_status status) {
 }
 
 static es_status es_load(es_device *device, int count) {
-  size_t bytes = (count + 1) * sizeof *device->faults;
-  void *faults;
-  ES_CALL(cuMemHostAlloc, &faults, bytes, ES_MEMHOSTALLOC_PORTABLE | ES_MEMHOSTALLOC_DEVICEMAP);
-  device->faults = memset(faults, 0, bytes);
+  size_t bytes = (count + 1) * sizeof *device->flags;
+  void *flags;
+  ES_CALL(cuMemHostAlloc, &flags, bytes, ES_MEMHOSTALLOC_PORTABLE | ES_MEMHOSTALLOC_DEVICEMAP);
+  device->flags = memset(flags, 0, bytes);
   for (int i = 0; i < count; i++) {
     const es_kernel *kernel = &device->kernels[i];
     ES_CALL(cuModuleLoadData, &device->code[i].module, kernel->image);
@@ -145,7 +145,7 @@ static void es_close(es_device *device) {
   if (device->context && !es_enter(device)) {
     if (device->loaded) device->cuCtxSynchronize();
     for (int i = 0; i < device->loaded; i++) device->cuModuleUnload(device->code[i].module);
-    if (device->faults) device->cuMemFreeHost(device->faults);
+    if (device->flags) device->cuMemFreeHost(device->flags);
     es_leave(device, ES_OK);
   }
   if (device->context) device->cuDevicePrimaryCtxRelease_v2(device->ordinal);

@@ -56,8 +56,8 @@ $launches
 }
 
 /* Reports the first bad index that the kernels have met since the last report. */
-static es_status es_faults(es_device *device) {
-  volatile int32_t *words = device->faults;
+static es_status es_report_flags(es_device *device) {
+  volatile int32_t *words = device->flags;
   es_status status = ES_OK;
   for (int i = ES_KERNELS - 1; i >= 0; i--) {
     int32_t code = words[i];
@@ -141,17 +141,17 @@ es_status ${name}_run(${name}_handle *handle, const ${name}_arguments *arguments
   es_view(arguments, tensors);
   ES_TRY(es_measure(tensors, &size));
   ES_TRY(es_check(arguments, tensors, &size));
-  ES_TRY(es_faults(&handle->device));
+  ES_TRY(es_report_flags(&handle->device));
   ES_TRY(es_enter(&handle->device));
   ES_TRY(es_leave(&handle->device, es_start(handle, arguments, &size, workspace, stream)));
-  return ES_RUNS_AHEAD ? ES_OK : es_faults(&handle->device);
+  return ES_RUNS_AHEAD ? ES_OK : es_report_flags(&handle->device);
 }
 
 es_status ${name}_wait(${name}_handle *handle, void *stream) {
   ES_REQUIRE(handle, ES_ERROR_ARGUMENT, "the handle is NULL");
   ES_TRY(es_enter(&handle->device));
   ES_TRY(es_leave(&handle->device, es_wait(&handle->device, stream)));
-  return es_faults(&handle->device);
+  return es_report_flags(&handle->device);
 }
 
 const char *${name}_last_error(void) { return es_message; }

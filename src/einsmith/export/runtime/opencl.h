@@ -71,8 +71,8 @@ typedef struct {
   int count;
   const es_kernel *kernels;
   struct { void *program, *kernel; } *code;
-  void *words;      /* the fault words on the device */
-  int32_t *faults;  /* and their copy, made by each wait */
+  void *words;      /* the error flags on the device */
+  int32_t *flags;  /* and their copy, made by each wait */
 } es_device;
 
 static es_status es_checked(es_device *device, int result, const char *call) {
@@ -162,8 +162,8 @@ static es_status es_open_gpu(es_device *device, int index, const es_kernel *kern
   ES_MAKERS(ES_FIND)
   ES_TRY(es_choose(device, index));
   device->code = calloc(count + 1, sizeof *device->code);
-  device->faults = calloc(2 * count + 1, sizeof *device->faults); /* the second half stays zero */
-  ES_REQUIRE(device->code && device->faults, ES_ERROR_MEMORY, "out of memory");
+  device->flags = calloc(2 * count + 1, sizeof *device->flags); /* the second half stays zero */
+  ES_REQUIRE(device->code && device->flags, ES_ERROR_MEMORY, "out of memory");
   device->kernels = kernels, device->count = count;
   ES_MAKE(device->context, clCreateContext, NULL, 1, &device->id, NULL, NULL);
   ES_MAKE(device->queue, clCreateCommandQueue, device->context, device->id, 0);
@@ -172,7 +172,7 @@ static es_status es_open_gpu(es_device *device, int index, const es_kernel *kern
     ES_TRY(es_build(device, i, rounding & ES_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
                                    ? "-w -cl-fp32-correctly-rounded-divide-sqrt" : "-w"));
   ES_TRY(es_allocate(device, 4 * count + 4, &device->words));
-  return es_copy(device, device->words, device->faults, 4 * count + 4, 1);
+  return es_copy(device, device->words, device->flags, 4 * count + 4, 1);
 }
 
 static void es_close(es_device *device) {
@@ -183,15 +183,15 @@ static void es_close(es_device *device) {
   }
   for (size_t i = 1; i < device->room; i++) es_release(device, (void *)(i << ES_OFFSET_BITS));
   if (device->context) device->clReleaseContext(device->context);
-  free(device->buffers), free(device->code), free(device->faults);
+  free(device->buffers), free(device->code), free(device->flags);
 }
 
 static es_status es_wait(es_device *device, void *stream) {
   (void)stream;
   size_t bytes = 4 * device->count;
   if (!bytes) return ES_OK;
-  ES_TRY(es_copy(device, device->faults, device->words, bytes, 0));
-  return es_copy(device, device->words, device->faults + device->count, bytes, 1);
+  ES_TRY(es_copy(device, device->flags, device->words, bytes, 0));
+  return es_copy(device, device->words, device->flags + device->count, bytes, 1);
 }
 
 static inline es_status es_launch(es_device *device, int position, int64_t blocks,

@@ -48,7 +48,7 @@ typedef struct {
   int index, earlier, mode, loaded;
   const es_kernel *kernels;
   struct { void *module, *function; } *code;
-  int32_t *faults;  /* host memory, which the GPU reaches at the same address */
+  int32_t *flags;  /* host memory, which the GPU reaches at the same address */
 } es_device;
 
 static es_status es_checked(es_device *device, int result, const char *call) {
@@ -73,10 +73,10 @@ static es_status es_leave(es_device *device, es_status status) {
 }
 
 static es_status es_load(es_device *device, int count) {
-  size_t bytes = (count + 1) * sizeof *device->faults;
-  void *faults;
-  ES_CALL(hipHostMalloc, &faults, bytes, es_hipHostMallocPortable | es_hipHostMallocMapped);
-  device->faults = memset(faults, 0, bytes);
+  size_t bytes = (count + 1) * sizeof *device->flags;
+  void *flags;
+  ES_CALL(hipHostMalloc, &flags, bytes, es_hipHostMallocPortable | es_hipHostMallocMapped);
+  device->flags = memset(flags, 0, bytes);
   for (; device->loaded < count; device->loaded++)
     ES_CALL(hipModuleLoadData, &device->code[device->loaded].module,
             device->kernels[device->loaded].image);
@@ -118,10 +118,10 @@ static es_status es_open_gpu(es_device *device, int index, const char *arch,
 }
 
 static void es_close(es_device *device) {
-  if (device->faults && !es_enter(device)) {
+  if (device->flags && !es_enter(device)) {
     device->hipDeviceSynchronize();
     while (device->loaded) device->hipModuleUnload(device->code[--device->loaded].module);
-    device->hipHostFree(device->faults);
+    device->hipHostFree(device->flags);
     es_leave(device, ES_OK);
   }
   free(device->code);

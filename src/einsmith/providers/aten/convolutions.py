@@ -20,7 +20,7 @@ from einsmith.providers.aten.terms import (
     unconverted,
     view_of,
 )
-from einsmith.runtime.vendor import VendorCall, View
+from einsmith.runtime.vendor import VendorCall, VendorView
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _fixed_product(axes: Axes) -> int | None:
     return count if isinstance(count, int) else None
 
 
-def _bias(epilogue: Epilogue, channels: Axes) -> View | None:
+def _bias(epilogue: Epilogue, channels: Axes) -> VendorView | None:
     value = unconverted(epilogue.addend[0])
     is_fit = len(epilogue.addend) == 1 and value.dtype is epilogue.result.dtype
     view = view_of(value, channels) if is_fit and value.free == set(channels) else None

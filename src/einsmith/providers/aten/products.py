@@ -29,7 +29,7 @@ from einsmith.providers.aten.terms import (
     unconverted,
     view_of,
 )
-from einsmith.runtime.vendor import VendorCall, View
+from einsmith.runtime.vendor import VendorCall, VendorView
 
 _MOST_FACTORS = 8
 _FLOAT8 = {DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2}
@@ -62,10 +62,10 @@ def as_product(
         a, b, loops = b, a, replace(loops, m=loops.n, n=loops.m)
 
     dtype, narrow = statement.tensor.dtype, {unconverted(a).dtype, unconverted(b).dtype}
-    views: dict[str, View] = {}
+    views: dict[str, VendorView] = {}
     options: dict[str, Any] = {}
     params: list[Param] = []
-    fits: Callable[[View], bool] = _is_matrix
+    fits: Callable[[VendorView], bool] = _is_matrix
     if dtype is INT32 and narrow == {DType.INT8}:
         operator, fits = "_int_mm", partial(_has_aligned_rows, step=8 if device.is_gpu else 1)
         rows = product([axis.extent for axis in loops.m])
@@ -159,7 +159,7 @@ def _step(result: Read, axes: Axes) -> float:
     return hint(strided.steps[axes[-1]]) if strided and axes else math.inf
 
 
-def _is_matrix(view: View) -> bool:
+def _is_matrix(view: VendorView) -> bool:
     """Otherwise the library would copy it, more slowly than we do."""
     (rows, columns), (down, across) = (map(hint, each[-2:]) for each in (view.shape, view.strides))
     return (
@@ -167,17 +167,17 @@ def _is_matrix(view: View) -> bool:
     )
 
 
-def _has_aligned_rows(view: View, step: int) -> bool:
+def _has_aligned_rows(view: VendorView, step: int) -> bool:
     is_aligned = all(known_factor(size) % step == 0 for size in (view.offset, view.strides[0]))
     is_wide = hint(view.strides[0]) >= hint(view.shape[1])
     return view.strides[1] == 1 and is_wide and is_aligned and view.tensor.alignment >= step
 
 
-def _is_packed(view: View) -> bool:
+def _is_packed(view: VendorView) -> bool:
     return view.strides[0] == view.shape[1]
 
 
-def _transposed(view: View) -> View:
+def _transposed(view: VendorView) -> VendorView:
     def swap(sizes: tuple[Size, ...]) -> tuple[Size, ...]:
         return (*sizes[:-2], sizes[-1], sizes[-2])
 
@@ -203,7 +203,7 @@ def _digits(axis: Axis, parts: Sequence[Axis]) -> list[Size]:
 
 def _float_epilogue(
     epilogue: Epilogue, loops: _Loops
-) -> tuple[dict[str, Any], list[Param], dict[str, View]]:
+) -> tuple[dict[str, Any], list[Param], dict[str, VendorView]]:
     tensors = [part for part in epilogue.addend if scalar(part) is None]
     alpha = [scalar(part) for part in epilogue.scales]
     beta = [scalar(part) for part in epilogue.addend if part not in tensors]
@@ -230,7 +230,7 @@ def _takes_float8(loops: _Loops, types: set[DType], device: Device) -> bool:
     return "mma_fp8" in device.features and is_sized and DType.FLOAT8_E4M3FN in types
 
 
-def _float8_epilogue(epilogue: Epilogue, loops: _Loops) -> dict[str, View]:
+def _float8_epilogue(epilogue: Epilogue, loops: _Loops) -> dict[str, VendorView]:
     """Scales for whole tensors, or one for each row and one for each column; then a bias."""
     dtype, scales = epilogue.result.dtype, [unconverted(each) for each in epilogue.scales]
     scales.sort(key=lambda scale: not scale.free & set(loops.m))
@@ -252,7 +252,7 @@ def _float8_epilogue(epilogue: Epilogue, loops: _Loops) -> dict[str, View]:
     return views
 
 
-def _is_vector(view: View) -> bool:
+def _is_vector(view: VendorView) -> bool:
     steps = zip(view.shape, view.strides, strict=True)
     is_aligned = view.offset == 0 and view.tensor.alignment >= 16
     return is_aligned and all(size == 1 or step == 1 for size, step in steps)

@@ -29,7 +29,7 @@ from einsmith.ir.linear import slope
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, hint, substitute, walk
 from einsmith.reference.pointwise import operate
-from einsmith.runtime.vendor import VendorCall, View
+from einsmith.runtime.vendor import VendorCall, VendorView
 
 Step: TypeAlias = Statement | VendorCall
 Axes: TypeAlias = Sequence[Axis]
@@ -146,7 +146,7 @@ class Strided:
         """Outermost first."""
         return sorted(axes, key=lambda axis: -hint(self.steps.get(axis, 0)))
 
-    def view(self, *dims: Axes) -> View | None:
+    def view(self, *dims: Axes) -> VendorView | None:
         """With a dimension for each list of axes; None where one has no single stride."""
         shape = [product([axis.extent for axis in axes]) for axes in dims]
         strides: list[Size] = [0] * len(dims)
@@ -159,10 +159,10 @@ class Strided:
             if not steps and dim + 1 < len(dims):  # the stride that a dense tensor would have
                 later = range(dim + 1, len(dims) if dim == 0 else dim + 2)
                 strides[dim] = max((shape[at] * strides[at] for at in later), key=hint)
-        return View(self.tensor, self.offset, tuple(shape), tuple(strides))
+        return VendorView(self.tensor, self.offset, tuple(shape), tuple(strides))
 
 
-def view_of(value: Expr, *dims: Axes) -> View | None:
+def view_of(value: Expr, *dims: Axes) -> VendorView | None:
     strided = Strided.of(value)
     return None if strided is None else strided.view(*dims)
 

@@ -12,7 +12,7 @@ from einsmith.ir.expr import Size, Tensor, product
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import hint
 from einsmith.providers.aten.terms import Unfit
-from einsmith.runtime.vendor import VendorCall, View
+from einsmith.runtime.vendor import VendorCall, VendorView
 
 _TYPES = {
     DType.FLOAT16: "F16",
@@ -72,7 +72,7 @@ def _reach(extent: Size, stride: Size) -> int:
     return hint(extent) * hint(stride)
 
 
-def _product(views: Sequence[View]) -> CkProblem:
+def _product(views: Sequence[VendorView]) -> CkProblem:
     a, _, out = views
     if not _is_dense(out, range(len(out.shape))):
         raise Unfit("CK needs a dense result")
@@ -90,7 +90,7 @@ def _product(views: Sequence[View]) -> CkProblem:
     )
 
 
-def _matrix(view: View) -> tuple[str, int]:
+def _matrix(view: VendorView) -> tuple[str, int]:
     """Its layout, and its widest vector."""
     for layout, inner, outer in (("Row", -1, -2), ("Col", -2, -1)):
         if view.strides[inner] == 1:
@@ -98,7 +98,7 @@ def _matrix(view: View) -> tuple[str, int]:
     raise Unfit(f"{view.tensor.name} has neither contiguous rows nor contiguous columns")
 
 
-def _convolution(call: VendorCall, views: Sequence[View]) -> CkProblem:
+def _convolution(call: VendorCall, views: Sequence[VendorView]) -> CkProblem:
     x, w, out = views
     options, groups = call.options, call.options["groups"]
     if len(x.shape) != 4 or options["transposed"]:
@@ -128,7 +128,7 @@ def _convolution(call: VendorCall, views: Sequence[View]) -> CkProblem:
     )
 
 
-def _is_dense(view: View, order: Sequence[int]) -> bool:
+def _is_dense(view: VendorView, order: Sequence[int]) -> bool:
     step: Size = 1
     for dim in reversed(order):
         if view.shape[dim] != 1 and view.strides[dim] != step:
@@ -137,9 +137,9 @@ def _is_dense(view: View, order: Sequence[int]) -> bool:
     return True
 
 
-def _vector(view: View, *sizes: Size) -> int:
+def _vector(view: VendorView, *sizes: Size) -> int:
     return math.gcd(view.tensor.alignment // view.tensor.dtype.itemsize, *map(known_factor, sizes))
 
 
-def _described(view: View) -> Descriptor:
+def _described(view: VendorView) -> Descriptor:
     return Descriptor(view.tensor, view.shape, view.strides, ())

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from einsmith.api.call import picker
-from einsmith.api.library import Place, array_hooks
+from einsmith.api.library import Location, array_hooks
 from einsmith.api.overlap import Overlap, overlap_check
 from einsmith.api.pytorch import PYTORCH
 from einsmith.ir.expr import Read, Tensor
@@ -35,7 +35,7 @@ class Recipe:
     """A lowered call. Places count the call's tensors, and then the fresh ones."""
 
     program: Program
-    place: Place
+    place: Location
     places: dict[str, int]
     fresh: Sequence[Tensor]
     params: dict[str, int]

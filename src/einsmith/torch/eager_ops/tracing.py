@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from einsmith.api.library import HOST, Place
+from einsmith.api.library import HOST, Location
 from einsmith.api.overlap import overlap_check
 from einsmith.api.pytorch import PYTORCH, place_of
 from einsmith.errors import Error, ShapeError
@@ -166,7 +166,7 @@ def by_key(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Key, Any]:
     return dict([*enumerate(args), *kwargs.items()])
 
 
-def _place(values: Sequence[Any], wanted: Any) -> Place:
+def _place(values: Sequence[Any], wanted: Any) -> Location:
     flat = (each for v in values for each in (v if type(v) in (list, tuple) else [v]))
     devices = [value.device for value in flat if isinstance(value, torch.Tensor)]
     device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))

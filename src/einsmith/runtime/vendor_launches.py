@@ -21,12 +21,12 @@ from einsmith.ir.expr import Param
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.aten import OPERATORS
 from einsmith.runtime.layout import ALIGNMENT, Sizes, concrete, is_dense, known, value_of, values_of
-from einsmith.runtime.vendor import VendorCall, View
+from einsmith.runtime.vendor import VendorCall, VendorView
 
 _KEPT_VIEWS = 256
 
 
-class Mixed:
+class VendorLaunches:
     def __init__(
         self,
         kernels: Sequence[tuple[Source, Binary]],
@@ -63,25 +63,25 @@ class Mixed:
 
         kind = device.type
 
-        def run(stream: int, faults: int, arguments: list[Any]) -> dict[str, torch.Tensor]:
+        def run(stream: int, flags: int, arguments: list[Any]) -> dict[str, torch.Tensor]:
             moved = {}
             for step in steps:
                 if isinstance(step, tuple):
-                    step[0](stream, faults and faults + step[1], *arguments)
+                    step[0](stream, flags and flags + step[1], *arguments)
                 elif (result := step.run(arguments)) is not None:
                     moved[step.name] = result
                     arguments[step.slot] = result.data_ptr()
             return moved
 
-        def launch(stream: int, faults: int, *arguments: Any) -> dict[str, torch.Tensor]:
+        def launch(stream: int, flags: int, *arguments: Any) -> dict[str, torch.Tensor]:
             is_ours = kind == "cpu" or torch.cuda.current_stream(device).cuda_stream == stream
             if is_ours and not torch.is_autocast_enabled(kind):
-                return run(stream, faults, [*arguments])
+                return run(stream, flags, [*arguments])
             with ExitStack() as stack:
                 stack.enter_context(torch.autocast(kind, enabled=False))
                 if not is_ours:
                     stack.enter_context(torch.cuda.stream(_stream(stream, device)))
-                return run(stream, faults, [*arguments])
+                return run(stream, flags, [*arguments])
 
         return launch
 
@@ -144,7 +144,7 @@ def _stream(handle: int, device: torch.device) -> Any:
     return torch.cuda.ExternalStream(handle, device)  # type: ignore[no-untyped-call]
 
 
-def _viewer(view: View, sizes: Sizes, device: torch.device) -> Callable[[int], torch.Tensor]:
+def _viewer(view: VendorView, sizes: Sizes, device: torch.device) -> Callable[[int], torch.Tensor]:
     """From a tensor's address to the view, which does not own its memory."""
     dtype, itemsize = getattr(torch, view.tensor.dtype.label), view.tensor.dtype.itemsize
     offset = value_of(view.offset, sizes) * itemsize
