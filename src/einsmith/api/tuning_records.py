@@ -54,6 +54,8 @@ class TuningRecords:
 
     def fitting(self, call: Signature) -> list[tuple[Signature, Record]]:
         """The records whose kernels can take the call's inputs, the nearest first."""
+        if not self.entries:
+            return []
         inputs, layouts = replace(call, given=()), _layouts(self._outlined(call))
 
         def rank(entry: tuple[Signature, Record]) -> tuple[object, ...]:
