@@ -111,7 +111,7 @@ class _PlanWriter:
             for ref in filter(None, launch.arguments):
                 self._users.setdefault(ref.buffer, []).append(position)
         self._messages: list[Sequence[str]] = []
-        self._launchers: dict[object, str] = {}
+        self._launchers: dict[object, tuple[Executable, str]] = {}
 
     def text(self) -> str:
         plan, params = self._plan, [*self._params.values()]
@@ -215,12 +215,12 @@ class _PlanWriter:
 
     def _call(self, position: int, launch: PlanLaunch, movable: tuple[str, ...]) -> str:
         artifact = launch.artifact
-        executable = load(artifact, self._driver)
         key = id(artifact), movable, *launch.sizes.items()
         if key not in self._launchers:
+            self.needs.append(executable := load(artifact, self._driver))
             bound = executable.bind({**self._sizes, **launch.sizes}, movable=movable)
-            self._launchers[key] = self._name(bound.launch)
-            self.needs.append(executable)
+            self._launchers[key] = executable, self._name(bound.launch)
+        executable, launcher = self._launchers[key]
         values = [
             "stream",
             self._flags(executable),
@@ -228,7 +228,7 @@ class _PlanWriter:
             *(self._plus("start", self._offsets[position, t.name]) for t in artifact.scratch),
             *(self._params[p] if isinstance(p, Param) else self._name(p) for p in launch.params),
         ]
-        return f"{self._launchers[key]}({', '.join(values)})"
+        return f"{launcher}({', '.join(values)})"
 
     def _address(self, ref: BufferRef | None) -> str:
         return "0" if ref is None else self._plus(f"b{ref.buffer}", ref.offset)

@@ -45,7 +45,7 @@ def value_of(size: Size, sizes: Sizes) -> int:
 
 
 def values_of(extents: Iterable[Size], sizes: Sizes) -> tuple[int, ...]:
-    return tuple(value_of(extent, sizes) for extent in extents)
+    return tuple([size if type(size) is int else value_of(size, sizes) for size in extents])
 
 
 def known(extents: Iterable[Size]) -> tuple[int, ...]:
@@ -55,7 +55,7 @@ def known(extents: Iterable[Size]) -> tuple[int, ...]:
 
 def concrete(tensor: Tensor, sizes: Sizes) -> Tensor:
     shape, strides = values_of(tensor.shape, sizes), values_of(tensor.strides, sizes)
-    return replace(tensor, shape=shape, strides=strides)
+    return Tensor(tensor.name, tensor.dtype, shape, strides, tensor.alignment)
 
 
 def symbols_of(tensors: Iterable[Tensor]) -> list[Sym]:
@@ -74,7 +74,7 @@ def end_of(tensor: Tensor, sizes: Sizes) -> int:
     if 0 in shape:
         return 0
     pairs = zip(shape, values_of(tensor.strides, sizes), strict=True)
-    return (1 + sum((size - 1) * max(step, 0) for size, step in pairs)) * tensor.dtype.itemsize
+    return (1 + sum([(size - 1) * step for size, step in pairs if step > 0])) * tensor.dtype.itemsize
 
 
 def alignment_of(address: int) -> int:
