@@ -37,7 +37,8 @@ def framework(package: str) -> Framework:
 
 
 def intercepting(values: Values) -> Framework | None:
-    for package in {package for value in values for package in _packages(type(value))}:
+    kinds: set[Any] = {*map(type, values)}
+    for package in {package for kind in kinds for package in _packages(kind)}:
         if (found := framework(package)).intercepts(values):
             return found
     return None

@@ -74,7 +74,9 @@ def end_of(tensor: Tensor, sizes: Sizes) -> int:
     if 0 in shape:
         return 0
     pairs = zip(shape, values_of(tensor.strides, sizes), strict=True)
-    return (1 + sum([(size - 1) * step for size, step in pairs if step > 0])) * tensor.dtype.itemsize
+    return (
+        1 + sum([(size - 1) * step for size, step in pairs if step > 0])
+    ) * tensor.dtype.itemsize
 
 
 def alignment_of(address: int) -> int:
