@@ -129,6 +129,17 @@ def test_each_call_of_a_replayed_plan_runs_once_and_a_bad_index_is_raised_later(
     flags.check()
 
 
+@pytest.mark.needs("opencl")
+def test_a_replay_is_for_the_parameters_that_it_was_captured_with():
+    (plan, expected), recorder, x = perceptron("opencl"), _Recorder(), whole(ROWS, WIDTH)
+    hooks = replace(array_hooks(DEVICE_ARRAYS, Location("opencl")), capture=recorder)
+    run = bind_plan(plan, driver_for("opencl"), hooks, ErrorFlags())
+    on_device = es.to_device(x, "opencl")
+    for leak in [0.0, -0.0, 2.0] * 3:
+        assert_array_equal(run(hooks.address(on_device), leak)[0].numpy(), expected(x, leak))
+    assert (recorder.captures, recorder.replays) == (3, 3)
+
+
 def _random_ranges(random, count=60):
     firsts = random.integers(0, 30, count)
     lasts, sizes = firsts + random.integers(0, 6, count), random.integers(0, 4000, count)
