@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from operator import add
 
 from einsmith import settings
 from einsmith.codegen.arguments import FAULT_BYTES
+from einsmith.codegen.sizes import round_up
 from einsmith.errors import Error
 from einsmith.kernel_cache.program_kernel import ProgramKernel
-from einsmith.runtime.layout import span
+from einsmith.runtime.layout import ALIGNMENT, span
 from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
 from einsmith.tune.pool import LocalPool, TuningDevice
@@ -62,12 +64,15 @@ def _seconds(kernel: ProgramKernel) -> float:
         return kernel.record.seconds
     executable = kernel.executable
     driver, artifact, bound = executable.driver, executable.artifact, executable.bind()
-    sizes = [span(bound.tensors[tensor.name])[1] for tensor in artifact.arguments]
+    spans = [span(bound.tensors[tensor.name]) for tensor in artifact.arguments]
+    starts = [round_up(-low, ALIGNMENT) for low, _ in spans]  # a stride may be negative
+    sizes = [start + high for start, (_, high) in zip(starts, spans, strict=True)]
     sizes += [bound.scratch_bytes, FAULT_BYTES * len(artifact.kernels)]
     memories = [driver.allocate(max(size, 1)) for size in sizes]
     for memory in memories:
         memory.fill(0)
     *addresses, scratch, words = (memory.address for memory in memories)
+    addresses = [*map(add, addresses, starts)]
     params = [0] * len(artifact.params)
 
     def call(stream: int) -> None:
