@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einsmith as es
 from einsmith.backends.webgpu.compile import WgslBuilder
 from einsmith.backends.webgpu.detect import adapter_at, wgpu
+from einsmith.conformance import check
 
 pytestmark = pytest.mark.needs("webgpu")
 both_signs = pytest.mark.parametrize("dtype", ["int64", "uint64"])
@@ -231,8 +232,13 @@ def test_a_tensor_may_bear_the_name_of_a_function_that_the_pairs_call():
     assert_array_equal(run("countLeadingZeros[I] = es_pair_add[I] // 3 + a[I]", x, x), x // 3 + x)
 
 
+@pytest.mark.parametrize("name", ["int64-math", "scatters", "extremes", "scalars"])
+def test_the_conformance_programs_agree_with_the_reference(name):
+    assert check(name, STANDARD) == "passed"
+
+
 def test_a_device_opened_without_extensions_conforms():
-    checks = ["profile", "run-time-sizes", "faults"]
+    checks = ["profile", "gather", "faults"]
     done = subprocess.run(
         [sys.executable, "-m", "einsmith.conformance", "webgpu", *checks],
         env=os.environ | {"EINSMITH_WEBGPU_STANDARD": "1"},
