@@ -1,4 +1,4 @@
-"""Attention and its gradients, spelt so that the planner makes chains and stores no scores."""
+"""Attention and its gradients, written so that they fuse as FlashAttention does."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class Builder:
         self.generator: Generator = SeededGenerator()
         """For the random operators that are not passed one."""
         self.size_dynamic = size_dynamic
-        """Whether the program's sizes will be opened afterwards, so that it serves other shapes."""
+        """Whether the program's sizes will become symbols, so that it serves other shapes."""
         self.inputs: list[Tensor] = []
         self.statements: list[Statement] = []
         self.assumptions: list[Expr] = []

@@ -23,7 +23,7 @@ from einsmith.ops.array import (
     where,
 )
 from einsmith.ops.builder import Builder
-from einsmith.ops.lowerings.windows import Tap, Taps, Window, each_dimension, inside
+from einsmith.ops.lowerings.windows import Tap, Taps, TapWindow, each_dimension, inside
 from einsmith.ops.registry import lowers
 from einsmith.ops.types import widened
 from einsmith.ops.views import reshape
@@ -44,15 +44,15 @@ class _Slide:
     dilation: int
     size: Size
 
-    def forward(self) -> Window:
+    def forward(self) -> TapWindow:
         def tap(point: Array, number: Array) -> Tap:
             position = point * self.stride + number * self.dilation - self.padding
             return Tap(position, inside(position, self.length))
 
         most = ceil_div(self.length + self.padding, self.dilation)
-        return Window(self.size, _clipped(self.width, most), tap)
+        return TapWindow(self.size, _clipped(self.width, most), tap)
 
-    def backward(self) -> Window:
+    def backward(self) -> TapWindow:
         """For each element, the windows that reach over it."""
         reach = (self.width - 1) * self.dilation + 1
         most = ceil_div(self.length + self.padding, self.stride)
@@ -62,7 +62,7 @@ class _Slide:
             is_near = position + self.padding - point * self.stride < reach
             return Tap(point, inside(point, self.size) & is_near)
 
-        return Window(self.length, _clipped(ceil_div(reach, self.stride), most), tap)
+        return TapWindow(self.length, _clipped(ceil_div(reach, self.stride), most), tap)
 
     def count(self, point: Array, with_padding: bool) -> Array:
         start, margin = point * self.stride - self.padding, self.padding * with_padding
@@ -98,7 +98,7 @@ def _slides(
     return slides
 
 
-def _adaptive(length: Size, size: Size) -> Window:
+def _adaptive(length: Size, size: Size) -> TapWindow:
     """Read the other way round, it gives the windows that hold each element."""
     require(hint(length) > 0 < hint(size), "a dimension is empty")
 
@@ -108,8 +108,8 @@ def _adaptive(length: Size, size: Size) -> Window:
 
     if length % size == 0:
         width = length // size
-        return Window(size, width, lambda point, number: Tap(point * width + number))
-    return Window(size, ceil_div(length, size) + 1, tap)
+        return TapWindow(size, width, lambda point, number: Tap(point * width + number))
+    return TapWindow(size, ceil_div(length, size) + 1, tap)
 
 
 def _bounds(point: Array, length: Size, size: Size) -> tuple[Array, Array]:

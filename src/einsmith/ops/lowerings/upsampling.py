@@ -14,7 +14,7 @@ from einsmith.ir.expr import Size, ceil_div
 from einsmith.ir.walk import hint
 from einsmith.ops.array import Array, call, define, require, where
 from einsmith.ops.builder import Builder
-from einsmith.ops.lowerings.windows import Tap, Taps, Window
+from einsmith.ops.lowerings.windows import Tap, Taps, TapWindow
 from einsmith.ops.registry import lowers
 
 _DISPUTED = "ATen's kernels differ on a factor such as this"
@@ -68,10 +68,10 @@ def _rounds_alike(resize: _Resize, offset: float) -> bool:
     return np.array_equal(np.floor(narrow), np.floor(wide))
 
 
-def _nearest(resize: _Resize, offset: float = 0) -> Window:
+def _nearest(resize: _Resize, offset: float = 0) -> TapWindow:
     times = next((n for n in (1, 2, 4, 8) if resize.size == resize.length * n), 0)
     if times and resize.factor in (None, times):  # floats would round nothing
-        return Window(resize.size, 1, lambda point, _: Tap(point // times))
+        return TapWindow(resize.size, 1, lambda point, _: Tap(point // times))
     if resize.dtype is FLOAT64 and resize.b.device == "cpu":
         require(_rounds_alike(resize, offset), _DISPUTED)
     step = resize.step(FLOAT32)
@@ -79,12 +79,12 @@ def _nearest(resize: _Resize, offset: float = 0) -> Window:
     def tap(point: Array, number: Array) -> Tap:
         return Tap(resize.clamped(_floor((point.to(FLOAT32) + offset) * step)))
 
-    return Window(resize.size, 1, tap)
+    return TapWindow(resize.size, 1, tap)
 
 
-def _linear(resize: _Resize) -> Window:
+def _linear(resize: _Resize) -> TapWindow:
     if resize.size == resize.length:
-        return Window(resize.size, 1, lambda point, _: Tap(point))
+        return TapWindow(resize.size, 1, lambda point, _: Tap(point))
 
     def tap(point: Array, number: Array) -> Tap:
         source = call("max", resize.source(point), 0)
@@ -92,7 +92,7 @@ def _linear(resize: _Resize) -> Window:
         share = call("clamp", source - first.to(resize.dtype), 0, 1)
         return Tap(resize.clamped(first + number), weight=where(number == 0, 1 - share, share))
 
-    return Window(resize.size, 2, tap)
+    return TapWindow(resize.size, 2, tap)
 
 
 def _keys(distance: Array, sharpness: float) -> Array:
@@ -102,17 +102,17 @@ def _keys(distance: Array, sharpness: float) -> Array:
     return where(distance <= 1, near, where(distance < 2, far, 0))
 
 
-def _cubic(resize: _Resize) -> Window:
+def _cubic(resize: _Resize) -> TapWindow:
     def tap(point: Array, number: Array) -> Tap:
         source = resize.source(point)
         position = _floor(source) + number - 1
         weight = _keys(abs(source - position.to(resize.dtype)), -0.75)
         return Tap(resize.clamped(position), weight=weight)
 
-    return Window(resize.size, 4, tap)
+    return TapWindow(resize.size, 4, tap)
 
 
-def _antialiased(radius: int, kernel: Callable[[Array], Array], resize: _Resize) -> Window:
+def _antialiased(radius: int, kernel: Callable[[Array], Array], resize: _Resize) -> TapWindow:
     """When shrinking, the kernel is stretched to cover every element."""
     length, size, b = resize.length, resize.size, resize.b
     step = resize.step(resize.dtype)
@@ -136,10 +136,10 @@ def _antialiased(radius: int, kernel: Callable[[Array], Array], resize: _Resize)
         at = position(point, number)
         return Tap(at, (at < length) & (shares[point, number] != 0), shares[point, number])
 
-    return Window(size, width, tap)
+    return TapWindow(size, width, tap)
 
 
-_Mode = Callable[[_Resize], Window]
+_Mode = Callable[[_Resize], TapWindow]
 
 
 def _taps(

@@ -58,7 +58,7 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Window:
+class TapWindow:
     """Along one dimension, each of `size` results has `width` taps."""
 
     size: Size
@@ -70,7 +70,7 @@ class Window:
 class Taps:
     """Windows over the last dimensions. Its arrays have the result's dimensions, then the taps'."""
 
-    def __init__(self, leading: Sequence[Size], windows: Sequence[Window]) -> None:
+    def __init__(self, leading: Sequence[Size], windows: Sequence[TapWindow]) -> None:
         self._first = len(leading)
         self.result = (*leading, *(window.size for window in windows))
         self.shape = (*self.result, *(window.width for window in windows))

@@ -39,8 +39,8 @@ _LAST_KEY = "BackendSelect"
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
-class Dispatcher:
-    """Closed, it leaves no trace in the dispatcher."""
+class AtenOverrides:
+    """Registers the kernels with PyTorch's dispatcher, and removes them all again."""
 
     def __init__(self) -> None:
         self._library: Any = None

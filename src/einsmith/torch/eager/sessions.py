@@ -1,4 +1,4 @@
-"""Who has asked for operators to be routed, which ones, and the counts that each is owed."""
+"""The open calls of `enable()` and `use()`, each with its excluded operators and its log."""
 
 from __future__ import annotations
 

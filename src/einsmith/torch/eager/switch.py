@@ -12,7 +12,7 @@ from einsmith.torch.eager.names import excluded
 from einsmith.torch.eager.sessions import Log, Session, sessions
 
 if TYPE_CHECKING:
-    from einsmith.torch.eager.dispatch import Dispatcher
+    from einsmith.torch.eager.dispatch import AtenOverrides
 
 Names = Iterable[Any] | str | None
 
@@ -25,10 +25,10 @@ class _Switch:
         self.enabled: Session | None = None
 
     @cached_property
-    def _dispatcher(self) -> Dispatcher:
-        from einsmith.torch.eager.dispatch import Dispatcher  # it brings the whole compiler
+    def _dispatcher(self) -> AtenOverrides:
+        from einsmith.torch.eager.dispatch import AtenOverrides  # it brings the whole compiler
 
-        return Dispatcher()
+        return AtenOverrides()
 
     def replace(self, old: Session | None, new: Session | None) -> None:
         with self.lock:

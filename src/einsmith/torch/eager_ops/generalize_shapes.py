@@ -18,7 +18,7 @@ from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement
 from einsmith.ir.walk import with_children
 from einsmith.runtime.layout import ALIGNMENT, known
-from einsmith.torch.eager_ops.loops import Loop, Loops
+from einsmith.torch.eager_ops.loops import Loops, SharedLoop
 from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, STRUCTURAL, Dimension, Symbols
 
 _Roles = tuple[str, ...]
@@ -38,9 +38,9 @@ class Opened:
 
 @dataclass(eq=False)
 class _Slot:
-    """An axis of the opened program: merged loops, a pinned one, or none at all as padding."""
+    """An axis of the generalized program: merged loops, a pinned one, or none at all as padding."""
 
-    loops: list[Loop]
+    loops: list[SharedLoop]
     roles: Mapping[Hashable, str]
     name: str = ""
     extent: Size = 1
@@ -66,7 +66,7 @@ def _slots(loops: Loops) -> list[_Slot]:
     users: list[Hashable] = [*range(len(loops.statements)), *loops.written]
     layouts = loops.layouts
 
-    def width(loop: Loop) -> list[int]:
+    def width(loop: SharedLoop) -> list[int]:
         return [-abs(loop.strides.get(layout, 0)) for layout in layouts]
 
     groups: dict[_Roles, list[_Slot]] = {}
@@ -88,7 +88,7 @@ def _slots(loops: Loops) -> list[_Slot]:
 def _padded(
     loops: Loops, users: Sequence[Hashable], groups: dict[_Roles, list[_Slot]], pinned: list[_Slot]
 ) -> list[_Slot]:
-    """A small call gets idle axes up to a round number in each role, so ranks share a kernel."""
+    """A small call is padded with unit axes in each role, so that ranks share a kernel."""
     groups.setdefault(("kept",) * len(users), [])
     for number, statement in enumerate(loops.statements):
         folding = [*(roles[number] for roles in groups), *(s.roles.get(number) for s in pinned)]
@@ -152,7 +152,7 @@ class _Opener:
         return renamed
 
     def written(self, tensor: Tensor) -> tuple[Tensor, list[tuple[_Slot, int | None]]]:
-        """The opened tensor, with each dimension's slot and, if that is pinned, its old dim."""
+        """The generalized tensor, with each dimension's slot and, if pinned, its old dim."""
         if tensor.name in self._written:
             return self._written[tensor.name]
         loops = [self.loops.of_dimension(tensor, dim) for dim in range(len(tensor.shape))]

@@ -19,7 +19,7 @@ _FEW_ELEMENTS = 512
 
 
 @dataclass(eq=False)
-class Loop:
+class SharedLoop:
     """The axes, of any statements, that run along one dimension of some tensor."""
 
     extent: int
@@ -59,22 +59,22 @@ class Loops:
         self._strides: list[tuple[int, Hashable, dict[Hashable, int]]] = []
         for number, statement in enumerate(self.statements):
             self._visit(number, statement)
-        self._loops: dict[Hashable, Loop] = {}
+        self._loops: dict[Hashable, SharedLoop] = {}
         self._describe()
 
     @property
-    def all(self) -> list[Loop]:
+    def all(self) -> list[SharedLoop]:
         return list(self._loops.values())
 
     @property
     def layouts(self) -> list[Hashable]:
-        """The keys of `Loop.strides`, those that reach the most elements first."""
+        """The keys of `SharedLoop.strides`, those that reach the most elements first."""
         return [key for _, key, _ in sorted(self._strides, key=lambda each: -each[0])]
 
-    def of_axis(self, statement: int, axis: Axis) -> Loop:
+    def of_axis(self, statement: int, axis: Axis) -> SharedLoop:
         return self._loops[self._root((statement, axis))]
 
-    def of_dimension(self, tensor: Tensor, dim: int) -> Loop:
+    def of_dimension(self, tensor: Tensor, dim: int) -> SharedLoop:
         return self._loops[self._root((tensor.name, dim))]
 
     def _root(self, member: Hashable) -> Hashable:
@@ -128,7 +128,7 @@ class Loops:
 
     def _describe(self) -> None:
         def note(member: Hashable, extent: int, user: Hashable, role: str) -> None:
-            loop = self._loops.setdefault(self._root(member), Loop(extent))
+            loop = self._loops.setdefault(self._root(member), SharedLoop(extent))
             loop.is_pinned |= member in self._pinned or user in loop.roles
             loop.is_window |= member in self._windows
             loop.roles[user] = role

@@ -1,4 +1,4 @@
-"""One call's real arguments as symbolic ones, and what a lowering makes of them as a recipe."""
+"""Traces one call: its arguments become symbolic arrays, and its results become a program."""
 
 from __future__ import annotations
 
@@ -149,7 +149,7 @@ class Trace:
         )
 
     def _target(self, target: Array, array: Array, is_alone: bool) -> Tensor:
-        """Where it is safe, an output of its own: the functional form's kernel then serves."""
+        """Treats a written argument as a plain output if safe, to share the functional kernel."""
         tensor, builder = target.tensor, self.builder
         assert tensor is not None
         require(known(array.shape) == tensor.shape, "an output has another shape than the result")
