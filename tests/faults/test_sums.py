@@ -205,3 +205,11 @@ def test_a_constant_row_whose_sum_overflows_normalises_to_zero(device, way):
 def test_a_written_out_norm_of_constant_rows_is_zero(device, norm):
     x = randn(16, 1, device=device).repeat(1, 768)
     assert not through("compile", norm)(x).any()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_mean_of_no_elements_is_nan_beside_their_variance(dynamic):
+    text = "s[R] +=! x[R, I]; m[R] = s[R] / x.shape[1]; q[R] +=! (x[R, J] - m[R]) ** 2"
+    moments, x = es.op(text, outputs=("m", "q"), dynamic=dynamic), np.ones((2, 3), np.float32)
+    np.testing.assert_array_equal(moments(x), [[1, 1], [0, 0]])
+    np.testing.assert_array_equal(moments(x[:, :0]), [[np.nan] * 2, [0, 0]])

@@ -155,6 +155,10 @@ class _Corrected:
             is_known = apply("and", mean.holds, is_finite(error))
             self.error = self._add("error", select(is_known, error, const(0, dtype)))
         whole = apply("add", self.uncorrected, self.error) if self.error else self.uncorrected
+        count = as_expr(product([axis.extent for axis in total.reduced]))
+        # With no terms, a scale that has moved into the sum would not make 0 / 0.
+        nothing = multiply([Factor(const(0, dtype)), *self._widened([*mean.outside])], dtype)
+        whole = select(apply("lt", 0, count), whole, nothing)
         self.mean = self._add("corrected", whole).tensor
 
     def _widened(self, parts: list[Factor]) -> list[Factor]:
