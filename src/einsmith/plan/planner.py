@@ -24,7 +24,7 @@ from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.prepare import prepare
-from einsmith.plan.scatter import colliding, is_serial
+from einsmith.plan.scatter import colliding, is_serial, reads_in_step
 from einsmith.plan.structure import Objection, recognise, unprofitable
 
 FUSION_LEVELS = ("full", "rows", "none")
@@ -85,19 +85,29 @@ class _Planner:
                     return self._finish(drafts)
 
     def _store_required(self) -> None:
-        prepared, scattered_later = self.graph.prepared, set()
-        for at, statement in reversed(list(enumerate(self.graph.statements))):
+        graph, prepared = self.graph, self.graph.prepared
+        next_scatter: dict[Tensor, int] = {}
+        sink: dict[int, int] = {}  # the scatter that alone needs a statement, element for element
+        for at, statement in reversed(list(enumerate(graph.statements))):
             name = statement.tensor.name
+            readers = graph.consumers[at]
+            sinks = {sink.get(reader) for reader in readers}
+            if all(reads_in_step(graph.statements[r], statement.tensor) for r in readers):
+                sink.update((at, s) for s in sinks if len(sinks) == 1 and s is not None)
+            changed = {read.tensor for read in statement.reads} & next_scatter.keys()
             if statement.is_scatter or name in prepared.results or statement.guard is not TRUE:
                 self.stored.add(at)
             elif name in prepared.scattered:
                 self._store(at, "a scatter updates it")
-            elif any(read.tensor.name in scattered_later for read in statement.reads):
+            elif any(
+                sink.get(at) != next_scatter[tensor] or not reads_in_step(statement, tensor)
+                for tensor in changed
+            ):
                 self._store(at, "it reads a tensor that a later scatter changes")
             elif self.fusion == "none":
                 self._store(at, "fusion is switched off")
             if statement.is_scatter:
-                scattered_later.add(name)
+                next_scatter[statement.tensor] = sink[at] = at
 
     def _store(self, at: int, reason: str) -> None:
         self.stored.add(at)

@@ -25,6 +25,14 @@ def colliding(statement: Statement) -> tuple[Axis, ...]:
     return tuple(axis for axis in statement.axes if axis not in statement.indices)
 
 
+def reads_in_step(statement: Statement, tensor: Tensor) -> bool:
+    """Whether each point reads `tensor` only at the index that it alone writes, if at all."""
+    own = statement.indices or tuple(as_expr(0) if a.extent == 1 else a for a in statement.axes)
+    reads = [read for read in statement.reads if read.tensor == tensor]
+    is_alike = tensor.shape == statement.tensor.shape and all(r.indices == own for r in reads)
+    return not reads or (is_alike and not statement.reduced and not colliding(statement))
+
+
 def is_serial(statement: Statement, gpu: bool, deterministic: bool) -> bool:
     """Whether the colliding axes run in order inside a block, rather than through atomics."""
     if not gpu or statement.combine is Combine.PRODUCT:
@@ -50,7 +58,7 @@ def expand_scatter(
 def _apart_from_target(statement: Statement, tag: int) -> list[Statement]:
     """A scatter that reads its own target reads a copy made before it."""
     target = statement.tensor
-    if all(read.tensor != target for read in statement.reads):
+    if reads_in_step(statement, target):
         return [statement]
     before = Tensor.dense(f"{target.name} before {tag}", target.dtype, target.shape)
     axes = axes_over(target)
