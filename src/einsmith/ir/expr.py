@@ -5,9 +5,11 @@ from __future__ import annotations
 import threading
 import weakref
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property, lru_cache
+from itertools import count
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
@@ -25,12 +27,22 @@ class _Interned(type):
     _nodes: ClassVar[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
     _lock = threading.RLock()
 
+    _bits: ClassVar[Iterator[int]] = (1 << place for place in count())
+
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        cls.bit: int = next(_Interned._bits)
+        cls.lineage: int = cls.bit | getattr(cls, "lineage", 0)
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         node = super().__call__(*args, **kwargs)
         with _Interned._lock:
             known = _Interned._nodes.setdefault((cls, node.identity()), node)
             if known is node:
-                vars(node).update(node.summary())
+                kinds = cls.lineage
+                for child in node.children:
+                    kinds |= child.kinds
+                vars(node).update(node.summary(), kinds=kinds)
         return known
 
 
@@ -41,6 +53,8 @@ class Expr(metaclass=_Interned):
     free: frozenset[Axis]
     """The axes and tile dims that the value depends on."""
     depth: int
+    kinds: int
+    """The `bit` of each class of node in it, and of its bases, so that a search can skip it."""
     is_index: bool
     """Whether it is made of axes, sizes and constants alone."""
 
@@ -53,7 +67,8 @@ class Expr(metaclass=_Interned):
         raise NotImplementedError(type(self))
 
     def parts(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in vars(type(self))["__match_args__"])
+        own = vars(self)
+        return tuple([own[name] for name in vars(type(self))["__match_args__"]])
 
     def identity(self) -> tuple[Any, ...]:
         return self.parts()

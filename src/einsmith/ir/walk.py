@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from einsmith.ir.build import apply, cast, promote
@@ -30,7 +30,26 @@ def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[E
 
 
 def find(kind: type[Node], *roots: Expr) -> list[Node]:
-    return [node for node in walk(*roots) if isinstance(node, kind)]
+    """Every node of a class, children first."""
+    return [node for node in _holders(kind, roots) if isinstance(node, kind)]
+
+
+def _holders(kind: type[Expr], roots: Sequence[Expr]) -> list[Expr]:
+    """In the order of `walk`, the nodes that are of a class or hold one that is."""
+    bit, seen = kind.bit, set[Expr]()
+    found: list[Expr] = []
+    stack = [(root, False) for root in reversed(roots) if root.kinds & bit]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            found.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            for child in reversed(node.children):
+                if child.kinds & bit and child not in seen:
+                    stack.append((child, False))
+    return found
 
 
 def with_children(node: Expr, children: Iterable[Expr]) -> Expr:
@@ -56,20 +75,36 @@ def with_children(node: Expr, children: Iterable[Expr]) -> Expr:
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Applies `rule` to each node after its children; None keeps the node."""
+    return rewrite_each(Expr, root, rule)
+
+
+def rewrite_each(kind: type[Node], root: Expr, rule: Callable[[Node], Expr | None]) -> Expr:
+    """As `rewrite`, for the nodes of one class. It skips the parts that hold none."""
     done: dict[Expr, Expr] = {}
-    for node in walk(root):
-        rebuilt = with_children(node, (done[child] for child in node.children))
-        done[node] = rule(rebuilt) or rebuilt
-    return done[root]
+    for node in _holders(kind, [root]):
+        rebuilt = with_children(node, [done.get(child, child) for child in node.children])
+        done[node] = (rule(rebuilt) if isinstance(rebuilt, kind) else None) or rebuilt
+    return done.get(root, root)
 
 
 def substitute(root: Expr, values: Mapping[Node, Size]) -> Expr:
     """Replaces whole nodes, all at once. No key may be an axis that a fold in `root` binds."""
     done: dict[Expr, Expr] = {node: as_expr(value) for node, value in values.items()}
-    for node in walk(root, stop=values.__contains__):
-        if node not in done:
-            done[node] = with_children(node, (done[child] for child in node.children))
-    return done[root]
+    if all(key is value for key, value in done.items()):
+        return root
+    kinds = 0
+    for key in values:
+        kinds |= type(key).bit
+    axes = frozenset(values) if kinds == Axis.bit else None
+
+    def is_settled(node: Expr) -> bool:
+        """Whether it is a key, or holds none."""
+        return node in values or (axes.isdisjoint(node.free) if axes else not node.kinds & kinds)
+
+    for node in walk(root, stop=is_settled):
+        if not is_settled(node):
+            done[node] = with_children(node, [done.get(child, child) for child in node.children])
+    return done.get(root, root)
 
 
 def evaluate_size(size: Size, values: Mapping[str, int] | None = None) -> int:

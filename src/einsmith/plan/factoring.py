@@ -8,6 +8,7 @@ A factor moves only where that cannot overflow or underflow what was finite.
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from einsmith.ir.build import all_of, apply, const, select
 from einsmith.ir.dtypes import BOOL, DType
@@ -24,6 +25,7 @@ _MOST_SHIFT = 100
 """A power of two up to this exponent is a normal float32."""
 
 
+@lru_cache(maxsize=1024)
 def factor_out(fold: Fold) -> Expr:
     """The sum, with the invariant factors that can safely move hoisted out of it."""
     if fold.combine is not Combine.SUM:

@@ -15,7 +15,7 @@ from einsmith.ir.build import FALSE, TRUE, all_of, apply, in_range
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Apply, Expr, Read, Tensor
 from einsmith.ir.program import Statement
-from einsmith.ir.walk import rewrite, walk
+from einsmith.ir.walk import rewrite_each, walk
 
 
 def separate_checks(statements: list[Statement]) -> tuple[list[Statement], dict[str, str]]:
@@ -48,7 +48,7 @@ def _message(tensor: Tensor, dim: int) -> str:
 
 
 def _unchecked(expr: Expr) -> Expr:
-    return rewrite(expr, lambda n: Read(n.tensor, n.indices) if isinstance(n, Read) else None)
+    return rewrite_each(Read, expr, lambda n: Read(n.tensor, n.indices) if n.checked else None)
 
 
 def _failures(statement: Statement) -> Iterator[tuple[Tensor, int, Expr]]:
@@ -62,6 +62,8 @@ def _failures(statement: Statement) -> Iterator[tuple[Tensor, int, Expr]]:
 
 def _checked_reads(statement: Statement) -> dict[Read, Expr]:
     """Each checked read, and the condition under which the program uses its value."""
+    if not any(read.checked for read in statement.reads):
+        return {}
     order = list(walk(*statement.expressions))
     holders: set[Expr] = set()
     for node in order:

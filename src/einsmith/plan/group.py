@@ -88,7 +88,8 @@ def expressions_of(writes: Iterable[Write]) -> list[Expr]:
 
 def folds_in(*roots: Expr) -> list[Fold]:
     """The outermost folds."""
-    outermost = walk(*roots, stop=lambda node: isinstance(node, Fold))
+    roots = tuple(root for root in roots if root.kinds & Fold.bit)
+    outermost = walk(*roots, stop=lambda node: not node.kinds & Fold.bit or type(node) is Fold)
     return [node for node in outermost if isinstance(node, Fold)]
 
 

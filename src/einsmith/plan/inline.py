@@ -15,7 +15,7 @@ from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Apply, Axis, Expr, Fold, Read, Tensor
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
-from einsmith.ir.walk import rewrite, substitute, walk
+from einsmith.ir.walk import rewrite_each, substitute, walk
 from einsmith.plan.group import Write
 from einsmith.plan.prepare import Prepared, picks_an_operand
 
@@ -115,7 +115,7 @@ class Expansion:
         return axes, write.mapped(self.expand)
 
     def expand(self, expr: Expr) -> Expr:
-        return rewrite(expr, lambda node: self._value(node) if isinstance(node, Read) else None)
+        return rewrite_each(Read, expr, self._value)
 
     def _value(self, read: Read) -> Expr | None:
         at = self.graph.definer.get(read.tensor.name)

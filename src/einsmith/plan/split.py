@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 
 from einsmith.ir.build import all_of, apply, identity, in_range, select
 from einsmith.ir.expr import (
@@ -26,7 +27,7 @@ from einsmith.ir.expr import (
     ceil_div,
 )
 from einsmith.ir.linear import Linear
-from einsmith.ir.walk import find, hint, rewrite, substitute
+from einsmith.ir.walk import find, hint, rewrite, rewrite_each, substitute
 from einsmith.plan.algebra import assume, support
 from einsmith.plan.group import Write, expressions_of, folds_in
 
@@ -42,7 +43,8 @@ def split_axes(
         if found is None:
             break
         axis, base = found
-        shift = next((by for by in range(base) if _frees_a_read(writes, axis, base, by)), 0)
+        shifts = range(base if base <= _MOST_PHASES else 0)
+        shift = next((by for by in shifts if _frees_a_read(writes, axis, base, by)), 0)
         digits, whole, inside = _digits(axis, base, shift)
         at = axes.index(axis)
         axes = (*axes[:at], *digits, *axes[at + 1 :])
@@ -50,7 +52,9 @@ def split_axes(
     outermost = folds_in(*expressions_of(writes))
     if any(folds_in(fold.body) for fold in outermost):
         return axes, writes
-    return axes, tuple(write.mapped(lambda expr: rewrite(expr, _split_fold)) for write in writes)
+    return axes, tuple(
+        write.mapped(lambda expr: rewrite_each(Fold, expr, _split_fold)) for write in writes
+    )
 
 
 def _frees_a_read(writes: tuple[Write, ...], axis: Axis, base: int, shift: int) -> bool:
@@ -59,7 +63,7 @@ def _frees_a_read(writes: tuple[Write, ...], axis: Axis, base: int, shift: int) 
     The low digit then joins the other operand's loops, and that read is used `base` times.
     """
     folds = folds_in(*expressions_of(writes))
-    if base > _MOST_PHASES or any(folds_in(fold.body) for fold in folds):
+    if any(folds_in(fold.body) for fold in folds):
         return False
     (high, low), whole, _ = _digits(axis, base, shift)
     trials = (rewrite(substitute(fold, {axis: whole}), _split_fold) for fold in folds)
@@ -97,6 +101,7 @@ def _digits(axis: Axis, base: int, shift: int = 0) -> tuple[tuple[Axis, Axis], S
     return (high, low), whole, in_range(whole, axis.extent)
 
 
+@lru_cache(maxsize=1024)
 def _split_fold(node: Expr) -> Expr | None:
     if not isinstance(node, Fold) or node.combine.gives_index:
         return None
