@@ -10,10 +10,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 from einsmith.ir.build import TRUE, all_of, apply, cast, promote
 from einsmith.ir.expr import Axis, Expr, Fold, Read
-from einsmith.ir.walk import find, rewrite, substitute, walk
+from einsmith.ir.walk import find, rewrite_each, substitute, walk
 from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group, Write, expressions_of
 
@@ -37,7 +38,7 @@ class Draft:
     stays: bool = False
     """It is stored so as not to be recomputed, and joins no consumer."""
 
-    @property
+    @cached_property
     def read_names(self) -> set[str]:
         return {read.tensor.name for read in self.group.reads}
 
@@ -50,22 +51,22 @@ Recognise = Callable[[tuple[Axis, ...], tuple[Write, ...]], Group | None]
 
 
 def merge(drafts: list[Draft], recognise: Recognise, assumed: frozenset[Expr]) -> list[Draft]:
-    """Joins each group with a few before it, where no group between them reads what they write."""
+    """Joins each group with a few before it, where one of the two can move past those between."""
     done: list[Draft] = []
     for draft in drafts:
-        passed: set[str] = set()
+        place = len(done)
         for at in reversed(range(max(len(done) - _WINDOW, 0), len(done))):
-            earlier = done[at]
+            earlier, between = done[at], done[at + 1 : place]
             if draft.is_fixed or earlier.is_fixed:
                 break
-            can_move = passed.isdisjoint(earlier.written_names)
-            joined = _join(earlier, draft, recognise, assumed) if can_move else None
-            if joined is None:
-                passed |= earlier.read_names
-            else:
-                draft = joined
+            sinks = all(earlier.written_names.isdisjoint(each.read_names) for each in between)
+            rises = all(draft.read_names.isdisjoint(each.written_names) for each in between)
+            feeds = not draft.read_names.isdisjoint(earlier.written_names)
+            may_join = sinks or (rises and feeds)
+            if joined := _join(earlier, draft, recognise, assumed) if may_join else None:
+                draft, place = joined, place - 1 if sinks else at
                 del done[at]
-        done.append(draft)
+        done.insert(place, draft)
     return done
 
 
@@ -125,8 +126,9 @@ def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Wr
     """Both groups' writes over the host's axes, with the host computing what it read of them."""
     sources = {write.tensor.name: write for write in guest.writes}
 
-    def fused(node: Expr) -> Expr | None:
-        if not isinstance(node, Read) or node.tensor.name not in sources:
+    @cache
+    def fused(node: Read) -> Expr | None:
+        if node.tensor.name not in sources:
             return None
         write = sources[node.tensor.name]
         places = zip(write.indices, node.indices, strict=True)
@@ -138,7 +140,7 @@ def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Wr
     moved = (write.mapped(lambda expr: substitute(expr, renaming)) for write in guest.writes)
     return (
         *(replace(write, guard=all_of([write.guard, once])) for write in moved),
-        *(write.mapped(lambda expr: rewrite(expr, fused)) for write in host.writes),
+        *(write.mapped(lambda expr: rewrite_each(Read, expr, fused)) for write in host.writes),
     )
 
 

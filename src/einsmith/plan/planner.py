@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
+from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Fold, Tensor
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
@@ -23,6 +24,7 @@ from einsmith.plan.group import Group, Write, elements, points
 from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
+from einsmith.plan.operands import is_worth_storing
 from einsmith.plan.prepare import prepare
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
 from einsmith.plan.structure import Objection, recognise, unprofitable
@@ -38,6 +40,7 @@ _MOST_REPEATS = 1.25
 _TILE_REUSE = 32
 _CHEAP_OPERATIONS = 2
 """A value that takes no more than a load and one operation is never worth storing."""
+_LONGEST_MASK = 16
 _STORING_MARGIN = 2
 """Recomputing must cost this many times what storing does, before a value is stored."""
 
@@ -171,7 +174,10 @@ class _Planner:
         copies = expansion.copies
         for each in sorted(copies, reverse=True):
             if graph.statements[each].reduced and (reason := self._misplaced(each, at, copies)):
-                return self._lifted(each, at), reason
+                return self._lifted(self._enclosing(each, at), at), reason
+        if (operand := self._reused_operand(at, copies)) is not None:
+            self.costly.add(operand)
+            return operand, "each tile of a product would compute it again"
         if statement.is_scatter:
             serial = is_serial(statement, self.device.is_gpu, graph.prepared.deterministic)
             racing = colliding(statement)
@@ -203,6 +209,25 @@ class _Planner:
             if points(axes) > size * _MOST_REPEATS:
                 return "it would be computed again for each use"
         return ""
+
+    def _enclosing(self, at: int, root: int) -> int:
+        """The last reduction before `root` that all uses of `at` flow through, or else `at`.
+
+        That one made a good group with `at` in it, so storing it leaves more fused.
+        """
+        found = at
+        while (at := self.dominator[at]) < root and at not in self.stored:
+            found = at if self.graph.statements[at].reduced else found
+        return found
+
+    def _reused_operand(self, root: int, copies: Copies) -> int | None:
+        statements = self.graph.statements
+        for product in sorted(self.graph.products.intersection([root, *copies])):
+            for at in self.graph.producers[product]:
+                values = copies.get(at, {}).values()
+                if any(is_worth_storing(statements[at], v, statements[product]) for v in values):
+                    return at
+        return None
 
     def _recomputed(self, group: Group, copies: Copies) -> int | None:
         """A pointwise statement that costs the group more to compute than to load, if any."""
@@ -243,7 +268,17 @@ class _Planner:
         return found if takes_all(self.device, tensors) else None
 
     def _lifted(self, at: int, root: int) -> int:
-        """The last statement of the reduction's epilogue, which is stored instead of it."""
+        """The statement of the reduction's epilogue that is stored instead of it.
+
+        It is the last, unless a narrower one of the same size comes before.
+        """
+        tensors = {each: self.graph.statements[each].tensor for each in self._epilogue(at, root)}
+        last = max(tensors)
+        alike = (each for each in tensors if elements(tensors[each]) == elements(tensors[last]))
+        return min(alike, key=lambda each: (tensors[each].dtype.itemsize, -each))
+
+    def _epilogue(self, at: int, root: int) -> Iterator[int]:
+        """The reduction, and then each pointwise statement that all its uses flow through."""
         graph, statements = self.graph, self.graph.statements
         is_product = at in graph.products
         own = [
@@ -252,13 +287,14 @@ class _Planner:
         ]
         largest = max(map(elements, own))
         while True:
+            yield at
             readers = [each for each in graph.consumers[at] if statements[each].reduced]
             ends = bool(readers) if is_product else not graph.products.isdisjoint(readers)
             above = self.dominator[at]
             if ends or above >= root or above in self.stored or statements[above].reduced:
-                return at
+                return
             if elements(statements[above].tensor) > largest or not self._is_lone(at, above):
-                return at
+                return
             at = above
 
     def _is_lone(self, at: int, above: int) -> bool:
@@ -272,6 +308,8 @@ class _Planner:
             for at in draft.inlined:
                 owners.setdefault(at, []).append(min(draft.roots))
         count, covered = len(self.stored), set[int]()
+        for draft in (draft for draft in drafts if draft.group.kind == "chain"):
+            covered.update(each for at in draft.inlined for each in self._mask_logic(at))
         for at in sorted((at for at, own in owners.items() if len(own) > 1), reverse=True):
             is_reduction = bool(self.graph.statements[at].reduced)
             if at not in covered and (is_reduction or self._is_expensive(at, len(owners[at]))):
@@ -279,6 +317,17 @@ class _Planner:
                 covered.update(self._cone(at))
                 self._store(at, "several kernels read it")
         return len(self.stored) > count
+
+    def _mask_logic(self, at: int) -> list[int]:
+        """A short condition with its producers. Inside a chain it may skip tiles; stored, none."""
+        statements = self.graph.statements
+        if statements[at].tensor.dtype is not BOOL:
+            return []
+        cone = [*self._cone(at), at]
+        is_logic = not any(
+            statements[i].reduced or statements[i].tensor.dtype.is_float for i in cone
+        )
+        return cone if is_logic and len(cone) <= _LONGEST_MASK else []
 
     def _is_expensive(self, at: int, uses: int) -> bool:
         """Whether computing a pointwise statement in `uses` kernels costs more than storing it."""

@@ -77,6 +77,11 @@ def prepare(program: Program, device: Device) -> Prepared:
     )
 
 
+def original_name(name: str) -> str:
+    """The program's own tensor behind one that a rewrite adds: `x` for `x exact`."""
+    return name.partition(" ")[0]
+
+
 def _without_trivial_axes(statement: Statement) -> Statement:
     """The statement without axes of extent 1, and without reductions over nothing."""
     units = {axis: 0 for axis in (*statement.axes, *statement.reduced) if axis.extent == 1}

@@ -11,7 +11,7 @@ from dataclasses import replace
 from einsmith.devices.device import Device
 from einsmith.ir.build import all_of, apply, cast, const, identity, promote, select
 from einsmith.ir.dtypes import FLOAT32, INT32, INT64, DType
-from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor, as_expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.program import Statement, axes_over
 from einsmith.ir.walk import rewrite

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Expr, Fold, Read
 from einsmith.ir.factors import has_reuse
-from einsmith.ir.walk import find, rewrite, substitute
+from einsmith.ir.walk import find, rewrite_each, substitute
 from einsmith.plan.chain import chain
-from einsmith.plan.contraction import contraction
+from einsmith.plan.contraction import Contraction, contraction
 from einsmith.plan.factoring import factor_out
 from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
 from einsmith.plan.rescale import passes, rescaled, weight_of
@@ -31,6 +32,7 @@ _FEW_TERMS = 16
 _MANY_STEPS = 1024
 """Past this, a chain with few rows is slower than storing its scores."""
 _MOST_STORED_SCORES = 1 << 26
+_LARGE_SIDE, _DEEP = 512, 2048
 _SHORT_ROW = 1 << 15
 _WIDEST_PRODUCT = 256
 _WIDEST_WEIGHTED_PRODUCT = 1024
@@ -68,10 +70,11 @@ def recognise(
         return against(scans, "a scan runs in a kernel of its own")
     if nested := [deep for fold in inner for deep in folds_in(fold.body)]:
         # Storing the later one leaves it free to fuse with what it holds.
+        held = {*inner, *(fold for fold in outer if folds_in(fold.body))}
         holders = [
             fold
             for fold in inner
-            if any(f in inner and f.free <= fold.free for f in folds_in(fold.body))
+            if any(f in held and f.free <= fold.free for f in folds_in(fold.body))
         ]
         return against(holders[::-1] or nested, "reductions would nest three deep")
     # This covers a copy inside another fold too: renamed below, its axes would capture that one's.
@@ -116,10 +119,8 @@ def _over(fold: Fold, common: tuple[Axis, ...]) -> Fold:
 
 
 def _changed(writes: tuple[Write, ...], rule: Callable[[Fold], Expr]) -> tuple[Write, ...]:
-    def change(expr: Expr) -> Expr:
-        return rewrite(expr, lambda node: rule(node) if isinstance(node, Fold) else None)
-
-    return tuple(write.mapped(change) for write in writes)
+    rule = cache(rule)  # writes share their folds
+    return tuple(write.mapped(lambda expr: rewrite_each(Fold, expr, rule)) for write in writes)
 
 
 def _rows(
@@ -145,10 +146,18 @@ def _rows(
         found = contraction(group)
         if found is None or len(found.products) > _MOST_PRODUCTS:
             return "a product shares a kernel only with a few sibling products"
+        if _gain_nothing_together(found, reduced):
+            return "deep products that share no operand need larger tiles than one kernel can give"
     few_rows = points(axes) < max(device.units // 2, 2) and device.units > 1
     if not group.is_single_pass and few_rows and points(reduced) > _SHORT_ROW:
         return "its rows are too few and too long to keep the device busy"
     return group
+
+
+def _gain_nothing_together(found: Contraction, reduced: tuple[Axis, ...]) -> bool:
+    is_large = min(points(found.rows), points(found.cols)) >= _LARGE_SIDE
+    a, b = {each.a for each in found.products}, {each.b for each in found.products}
+    return is_large and points(reduced) >= _DEEP and len(a) > 1 and len(b) > 1
 
 
 def _sweeping(write: Write, renaming: dict[Axis, Axis]) -> Write:

@@ -1,0 +1,42 @@
+"""Prologue fusion: which pointwise producers a matrix product may compute as it loads them.
+
+h[M, K] = gelu(x[M, K]); y[M, N] +=! h[M, K] * w[K, N]      h is stored, unless N is small
+v[K, N] = q[K, N].cast(float16); y[M, N] +=! x[M, K] * v[K, N]      v is not: q is narrower
+"""
+
+from __future__ import annotations
+
+from einsmith.ir.expr import Apply, Expr, Fold, Read, as_expr
+from einsmith.ir.program import Statement
+from einsmith.ir.walk import find
+from einsmith.plan.algebra import factors, guarded, unpinned
+from einsmith.plan.cost import loaded_bytes, size_in_bytes
+from einsmith.plan.group import elements, points
+
+_MANY_USES = 256
+"""An element that is used this often is loaded by several tiles, each of which would compute it."""
+_SMALLER = 0.75
+
+
+def is_worth_storing(operand: Statement, value: Expr, product: Statement) -> bool:
+    """`value` is the operand as the product reads it, with its own producers fused in.
+
+    Stored, it is loaded as fast as the device can, and the kernel before may write it.
+    """
+    tensor = operand.tensor
+    uses = points((*product.axes, *product.reduced)) / elements(tensor)
+    if uses < _MANY_USES or find(Fold, value):
+        return False
+    if loaded_bytes(find(Read, value)) <= _SMALLER * size_in_bytes(tensor):
+        return False
+    match [each.value for each in factors(guarded(value, 0)[1]) if each.value.free]:
+        case [only] if isinstance(read := unpinned(guarded(only, 0)[1]), Read):
+            is_view = all(index.is_index for index in read.indices)
+            is_irregular = any(_divides(own) for own in product.reads if own.tensor == tensor)
+            return not is_view or (_divides(read) and not is_irregular)
+    return True
+
+
+def _divides(read: Read) -> bool:
+    address = as_expr(read.tensor.offset(read.indices))
+    return any(node.name in ("floordiv", "mod") for node in find(Apply, address))
