@@ -17,5 +17,9 @@ class TargetError(Error):
     """The target cannot build or run this here."""
 
 
+class FallbackWarning(UserWarning):
+    """A part of a graph could not be fused or built, and runs in a slower way."""
+
+
 class StoreWarning(UserWarning):
     """The store is damaged or cannot be written, and Einsmith goes on without that part of it."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from einsmith import settings
 
-CACHES = ("artifacts", "builds", "blobs")
+CACHES = ("artifacts", "builds", "blobs", "fusions")
 """The store's folders of what can be built again. Nothing else is ever evicted."""
 
 _HASH = re.compile(r"[0-9a-f]{64}")

@@ -160,6 +160,13 @@ class DiskStore:
         manifest, blobs = dump_artifact(artifact)
         self._save("artifacts", key, manifest, blobs.items())
 
+    def fusion(self, key: str) -> Any:
+        """What the planner said of a part of a graph. Its key holds the compiler's version."""
+        return self._load("fusions", key, lambda entry: entry["kernels"])
+
+    def put_fusion(self, key: str, kernels: Any) -> None:
+        self._save("fusions", key, {"kernels": kernels}, ())
+
     def usage(self) -> Usage:
         counts, size = Counter[str](), 0
         with suppress(OSError):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from einsmith.torch.compile import Report
 from einsmith.torch.compile.entry import CompiledGraph, decompositions
 from einsmith.torch.compile.options import read_options
 from tests.torch.compile.support import assert_same
@@ -130,7 +131,7 @@ def check_graph(function, first, *later, check=_assert_eager):
     mode = "symbolic" if later else "fake"
     traced = make_fx(function, decompositions(), tracing_mode=mode)(*first)
     module = make_fx(torch.func.functionalize(traced), tracing_mode=mode)(*first)
-    options = read_options(None, None, False)
+    options = read_options({"report": Report()}, None, False)
     graph, count = CompiledGraph(module, options), 0
     for values in (first, *later):
         if values is first or (_fits(traced, values) and _fits(module, values)):

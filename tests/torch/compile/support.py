@@ -69,7 +69,9 @@ class _Interpreted:
 
     def bind(self, sizes):
         program = self.program
-        tensors = [concrete(each, sizes) for each in (*program.inputs, *program.outputs)]
+        tensors = [
+            concrete(each, sizes) for each in dict.fromkeys(program.inputs + program.outputs)
+        ]
 
         def launch(stream, flags, *arguments):
             arrays = {t.name: _array_at(at, t) for t, at in zip(tensors, arguments, strict=False)}

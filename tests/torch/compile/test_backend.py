@@ -13,11 +13,11 @@ from torch import nn
 
 import einsmith as es
 from einsmith.errors import StoreWarning
+from einsmith.graph.tuning import divide
 from einsmith.kernel_cache.building import BuildJob
 from einsmith.store.store import default_store
 from einsmith.torch.bench.subjects import named_model
 from einsmith.torch.compile import FallbackWarning, backend
-from einsmith.torch.compile.tuning import divide
 from tests.torch.compile.support import assert_same, compiled, devices, strict, titles
 
 _BY_NAME = """

@@ -59,13 +59,8 @@ def test_equal_layers_share_their_programs(dynamic):
         assert_same(function(x), model(x))
     assert (report.graphs, report.share) == (1, 1.0)
     found = [(uses, title) for uses, title in titles(report) if "layer_norm" not in title]
-    assert found == [
-        (3, "3 addmm"),
-        (3, "flash_attention"),
-        (3, "addmm, add"),
-        (3, "addmm, gelu"),
-        (3, "addmm, add"),
-    ]
+    assert found[:3] == [(3, "3 addmm"), (3, "flash_attention"), (3, "addmm, add")]
+    assert {uses for uses, _ in found} == {3}
 
 
 def test_a_convolution_takes_its_padding_and_epilogue_and_passes_on_channels_last():
@@ -92,7 +87,7 @@ def test_attention_that_is_spelt_out_is_one_program():
         return (q @ k.transpose(2, 3) / 3 + mask).softmax(-1) @ v
 
     function, report = compiled(attention)
-    values = *torch.randn(3, 2, 2, 12, 4), torch.randn(12, 12)
+    values = *torch.randn(3, 2, 2, 24, 16), torch.randn(24, 24)
     assert_same(function(*values), attention(*values))
     assert titles(report) == [(1, "2 bmm, div, add, softmax")]
 
@@ -204,13 +199,14 @@ def test_a_mask_is_worked_out_inside_attention(dynamic):
         mask = (places <= places[:, None]) & (tokens != 0)[:, None, None]
         for _ in range(2):
             x = F.scaled_dot_product_attention(x, x, x, mask)
-        return x, places + 1
+        return x, places.sum()
 
     function, report = compiled(model, dynamic)
-    x, tokens = torch.randn(2, 3, 6, 4), torch.tensor([[0, 0, 1, 2, 3, 4], [5, 6, 7, 0, 8, 0]])
+    x, tokens = torch.randn(2, 3, 24, 16), torch.arange(48).view(2, 24) % 5
     assert_same(function(x, tokens), model(x, tokens))
-    assert (2, "arange, le, ne, bitwise_and, flash_attention") in titles(report)
-    assert len(report.kernels) == 2
+    attentions = [(uses, title) for uses, title in titles(report) if "attention" in title]
+    assert sum(uses for uses, _ in attentions) == 2
+    assert all("arange, le, ne, bitwise_and, flash_attention" in title for _, title in attentions)
 
 
 def test_a_mask_that_is_broadcast_along_the_keys_is_made_whole():

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
+from einsmith.graph.sizes import overlaps_itself
 from einsmith.torch.eager_ops.strides import is_dense
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -128,14 +129,7 @@ def _overlap_in_part(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 def may_overlap(x: object) -> bool:
     """Whether two elements of a traced tensor of fixed sizes may lie at one address."""
-    if not _is_fixed(x):
-        return False
-    reach = 0
-    for step, size in sorted(zip(x.stride(), x.shape, strict=True)):
-        if size > 1 and step <= reach:
-            return True
-        reach += step * (size - 1)
-    return False
+    return _is_fixed(x) and overlaps_itself(x.shape, x.stride())
 
 
 def _are_views(x: torch.Tensor, y: torch.Tensor) -> bool:

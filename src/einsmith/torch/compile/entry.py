@@ -16,12 +16,13 @@ from torch.fx import GraphModule
 
 from einsmith.api.library import HOST
 from einsmith.api.pytorch import place_of
-from einsmith.backends.registry import driver_for
+from einsmith.backends.registry import driver_for, split_target
 from einsmith.errors import TargetError
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
 from einsmith.torch.aten.table import table
+from einsmith.torch.compile.absent import is_meta, meta_results, move_to_cpu
 from einsmith.torch.compile.aliasing import (
     SharingGuard,
     changed_inputs,
@@ -32,6 +33,7 @@ from einsmith.torch.compile.aliasing import (
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
+from einsmith.torch.compile.reinplace import reinplace
 from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import keep_attention_whole, simplify
@@ -67,24 +69,29 @@ def backend(
     checked = read_options(options, mode, on_gpu)
     if any(map(writes_over_itself, module.graph.nodes)):
         return module.forward  # ATen raises its error, where the traced graph would give a result
-    _prepare(module)
+    has_data = not is_meta(example_inputs)
+    _prepare(module, has_data)
     changed: list[bool] = []
 
-    def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(CompiledGraph(graph, checked).run)
+    def compile_graph(graph: GraphModule, _: Sequence[Any], *, trains: bool = True) -> Any:
+        return make_boxed_func(CompiledGraph(graph, checked, trains=trains, has_data=has_data).run)
 
-    def compile_forward(graph: GraphModule, inputs: Sequence[Any]) -> Any:
+    def compile_forward(graph: GraphModule, inputs: Sequence[Any], *, trains: bool = True) -> Any:
         changed[:] = changed_inputs()
-        return compile_graph(graph, inputs)
+        return compile_graph(graph, inputs, trains=trains)
 
     trace = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compile_graph,
+        inference_compiler=partial(compile_forward, trains=False),
         decompositions=decompositions(),
         partition_fn=partition,
+        keep_inference_input_mutations=True,
     )
     with torch._functorch.config.patch(_tangent_settings(module)):
-        compiled = trace(module, example_inputs)
+        compiled = trace(
+            module, example_inputs if has_data else move_to_cpu(module, example_inputs)
+        )
     guard = SharingGuard(example_inputs, changed) if any(changed) else None
 
     def run(*inputs: Any) -> Any:
@@ -95,7 +102,7 @@ def backend(
     return run
 
 
-def _prepare(module: GraphModule) -> None:
+def _prepare(module: GraphModule, has_data: bool) -> None:
     """Rewrites the calls in TorchDynamo's graph that tracing would take otherwise than ATen."""
     for name, part in module.named_modules():
         if not isinstance(part, GraphModule):
@@ -103,7 +110,8 @@ def _prepare(module: GraphModule) -> None:
         # Control flow needs bodies that agree in strides and alias nothing. A checkpoint does not.
         if part is module or name.startswith("wrap_body"):
             drop_idle_dropout(part)
-            keep_eager_strides(part)
+            if has_data:
+                keep_eager_strides(part)
         keep_interpolation_exact(part)
         part.recompile()
     keep_attention_whole(module)
@@ -135,11 +143,25 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 class CompiledGraph:
     """It builds at its first call, which shows how its inputs are aligned."""
 
-    def __init__(self, module: GraphModule, options: CompileOptions) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        options: CompileOptions,
+        *,
+        trains: bool = False,
+        has_data: bool = True,
+    ) -> None:
         simplify(module.graph)
         mark_tested(module.graph)
-        self._module, self._options = module, options
-        self._context = _context(main_device(module.graph), options)
+        reinplace(module.graph, saves_outputs=trains)
+        self._module, self._options, self._has_data = module, options, has_data
+        device = main_device(module.graph)
+        self._is_absent = not has_data or _is_absent(device, options)
+        if self._is_absent:
+            if options.tune:
+                raise TargetError("tuning needs the device, and a model with data on it")
+            module.recompile()
+        self._context = _context(device, options)
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._readers = _size_readers([node.meta.get("val") for node in self._inputs])
         self._specializations: list[GraphSpecialization] = []
@@ -149,6 +171,9 @@ class CompiledGraph:
     def run(self, *inputs: Any) -> Any:
         sizes = tuple([read(inputs) for read in self._readers.values()])
         specialization, runners = self._bindings.get(sizes) or self._bind(sizes, inputs)
+        if self._is_absent:
+            values = dict(zip(self._readers, sizes, strict=True))
+            return self._module(*inputs) if self._has_data else meta_results(self._module, values)
         return specialization.forward(runners, *inputs)
 
     def _bind(
@@ -166,7 +191,7 @@ class CompiledGraph:
                     if isinstance(value, torch.Tensor) and value.layout is torch.strided
                 }
                 specialization = GraphSpecialization(
-                    self._module, values, alignments, self._context, self._options
+                    self._module, values, alignments, self._context, self._options, self._is_absent
                 )
                 self._specializations.append(specialization)
                 runners = specialization.bind(values)
@@ -177,10 +202,24 @@ class CompiledGraph:
         return specialization, runners
 
 
+def _is_absent(device: torch.device, options: CompileOptions) -> bool:
+    """Whether the target cannot run on the model's tensors, which only a report has a use for."""
+    place, target = place_of(device), options.kernels.target
+    try:
+        if target and driver_for(target, place.index).uses_host_memory != (place == HOST):
+            raise TargetError(
+                f"the model is on {device}, where {target!r} cannot reach its tensors"
+            )
+    except TargetError as error:
+        if options.report and target and split_target(target)[1]:
+            return True
+        advice = "To see its kernels without running them, name an architecture and pass a report"
+        raise TargetError(f"{str(error).rstrip('.')}. {advice}") from None
+    return False
+
+
 def _context(device: torch.device, options: CompileOptions) -> BuildContext:
     place, target = place_of(device), options.kernels.target
-    if target and driver_for(target, place.index).uses_host_memory != (place == HOST):
-        raise TargetError(f"the model is on {device}, where {target!r} cannot reach its tensors")
     given = options.kernels
     return BuildContext.on(
         target or place.kind,

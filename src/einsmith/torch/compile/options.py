@@ -31,7 +31,7 @@ class CompileOptions:
     retune: bool
     cuda_graphs: bool
     progress: bool | None
-    report: Report
+    report: Report | None
 
 
 def read_options(given: Mapping[str, Any] | None, mode: str | None, on_gpu: bool) -> CompileOptions:
@@ -47,14 +47,14 @@ def read_options(given: Mapping[str, Any] | None, mode: str | None, on_gpu: bool
             raise ProgramError(f"the einsmith back end has no option {name!r}; {advice}")
         if name in _SWITCHES and not isinstance(value, bool):
             raise ProgramError(f"{name} must be True or False, not {value!r}")
-    seconds, report = options.get("tune", 0), options.get("report", Report())
+    seconds, report = options.get("tune", 0), options.get("report")
     if (
         isinstance(seconds, bool)
         or not isinstance(seconds, Real)
         or not 0 <= float(seconds) < math.inf
     ):
         raise ProgramError(f"tune must be a number of seconds, not {seconds!r}")
-    if not isinstance(report, Report):
+    if not isinstance(report, Report | None):
         raise ProgramError(f"report must be an einsmith.torch.compile.Report, not {report!r}")
     is_rough = on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
     kernels = check_options(

@@ -1,35 +1,34 @@
-"""Cuts a graph into regions that the table lowers, with calls of ATen between them."""
+"""Imports an FX graph as regions that the table lowers, with calls of ATen between them."""
 
 from __future__ import annotations
 
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph as FxGraph
+from torch.fx import Node
+from torch.fx.node import has_side_effect
 
+from einsmith.graph.graph import Graph, LoweringContext
+from einsmith.graph.reframe import reframe
+from einsmith.graph.sizes import Dim, Formula, Values, symbols_in
+from einsmith.graph.traits import Examiner
+from einsmith.graph.values import Buffer, Operation, View, leaves, mapped
 from einsmith.ops.array import Declined, require
 from einsmith.runtime.layout import ALIGNMENT
 from einsmith.torch.aten.table import table
 from einsmith.torch.compile.masks import take_condition
+from einsmith.torch.compile.reinplace import FUNCTIONAL
 from einsmith.torch.compile.rounding import is_tested
-from einsmith.torch.compile.simplify import is_pure, is_view, restrides
-from einsmith.torch.compile.sizes import Dim, Formula, Values, dim_of, symbols_in, volume
-from einsmith.torch.compile.traits import Examiner
-from einsmith.torch.compile.values import (
-    Buffer,
-    Operation,
-    View,
-    is_elementwise,
-    leaves,
-    mapped,
-    view_of,
-)
+from einsmith.torch.compile.simplify import base_of, is_pure, is_view, restrides
+from einsmith.torch.compile.tensors import buffer_like, dim_of, view_of
 
 aten = torch.ops.aten
 
@@ -39,11 +38,11 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 @dataclass(eq=False)
 class Region:
-    """Each input and output comes with the shape that the graph sees it in."""
-
-    operations: dict[Operation, Node] = field(default_factory=dict)
-    inputs: dict[Buffer, Buffer] = field(default_factory=dict)
-    outputs: dict[Buffer, Buffer] = field(default_factory=dict)
+    graph: Graph
+    device: torch.device
+    nodes: dict[Operation, Node] = field(default_factory=dict)
+    seen: dict[Buffer, Buffer] = field(default_factory=dict)
+    """Each input and output, in the shape that the FX graph has it in."""
 
 
 class Cut:
@@ -51,23 +50,27 @@ class Cut:
 
     def __init__(
         self,
-        source: Graph,
+        source: FxGraph,
         hints: Values,
         alignments: Mapping[Node, int],
         refused: Mapping[Node, str],
     ) -> None:
-        self.graph = Graph()
+        self.graph = FxGraph()
         self.regions: list[Region] = []
         self.fallbacks: list[tuple[Node, str]] = []
         self._hints, self._alignments, self._refused = hints, alignments, refused
         self._device = main_device(source)
-        self._examiner = Examiner(hints)
+        stamp = f"{torch.__version__} {torch.get_default_dtype()}"
+        self._context = LoweringContext(self._device.type, self._device.index or 0, stamp)
+        self._examiner = Examiner(hints, self._context)
         self._functions = self.graph.placeholder("einsmith_regions")
         self._copies: dict[Node, Node] = {}
         self._views: dict[Node, View] = {}
         self._roots: dict[Buffer, Node] = {}
         self._order: dict[Buffer, int] = {}
-        self._region = Region()
+        self._updated: set[Buffer] = set()
+        self._aliased: set[Node] = set()
+        self._region = self._new_region()
         self._waiting: dict[Node, Buffer | None] = {}
         """The open region's results, and the views and sizes that are taken of them."""
         self._calls: list[tuple[Node, Region, list[Buffer]]] = []
@@ -77,35 +80,54 @@ class Cut:
         for call, region, buffers in self._calls:
             self._choose_outputs(call, region, buffers)
 
+    def _new_region(self) -> Region:
+        return Region(Graph(self._context), self._device)
+
     def _take(self, node: Node) -> None:
         """A call of ATen closes the open region only if it reads from it or changes a tensor."""
+        if self._writes_under_an_alias(node):
+            self._close()
         if node.op == "placeholder":
             self._copy(node)
         elif _is_free(node) and node not in self._waiting:
             if is_view(node) and _is_plain(node.meta.get("val")):
-                self._alias(node)
+                with suppress(Declined):  # for its type, which each reader is then declined for
+                    self._alias(node)
             if self._waits(node):
                 self._waiting[node] = None
             else:
                 self._copy(node)
         elif node not in self._waiting and not self._lower(node):
-            if self._waits(node) or not is_pure(node):
+            if self._waits(node) or not is_pure(node) or self._reads_an_update(node):
                 self._close()
             self._copy(node)
 
     def _waits(self, node: Node) -> bool:
         return any(each in self._waiting for each in node.all_input_nodes)
 
+    def _reads_an_update(self, node: Node) -> bool:
+        views = (self._views.get(base_of(each)) for each in node.all_input_nodes)
+        return any(view and view.buffer in self._region.graph.updated for view in views)
+
+    def _writes_under_an_alias(self, node: Node) -> bool:
+        """Whether it writes an input that is also read as another buffer, as by `as_strided`."""
+        if not isinstance(node.target, OpOverload) or is_pure(node) or not node.all_input_nodes:
+            return False
+        return base_of(node.all_input_nodes[0]) in self._aliased
+
     def _copy(self, node: Node) -> None:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
 
     def _view(self, node: Node) -> View:
         if node not in self._views:
-            self._bind(node, Buffer.like(node.meta["val"]))
+            self._bind(node, buffer_like(node.meta["val"]))
         return self._views[node]
 
     def _bind(self, node: Node, buffer: Buffer) -> None:
         buffer.alignment = self._alignments.get(node, ALIGNMENT)
+        buffer.is_passed = node.meta["val"].device != self._device
+        if is_view(node):
+            self._aliased.add(base_of(node))
         self._roots[buffer] = node
         self._order[buffer] = len(self._order)
         self._views[node] = view_of(node.meta["val"], buffer, node.meta["val"])
@@ -128,7 +150,8 @@ class Cut:
             if isinstance(node.target, OpOverload | HigherOrderOperator) and not is_view(node):
                 self.fallbacks.append((node, str(declined)))
             return False
-        self._region.operations[operation] = node
+        self._region.graph.append(operation)
+        self._region.nodes[operation] = node
         self._waiting[node] = None
         for result, buffer in results.items():
             buffer.producer = operation
@@ -137,14 +160,19 @@ class Cut:
         return True
 
     def _operation(self, node: Node) -> tuple[Operation, dict[Node, Buffer]]:
-        op = node.target
+        op = FUNCTIONAL.get(node.target, node.target)
         entry = table().get(op) if isinstance(op, OpOverload) else None
         require(entry is not None and not is_view(node), "it has no lowering")
         assert entry is not None
         require(not entry.is_procedure, "it takes several programs, driven by the host")
-        require(is_pure(node), "it changes an argument")
         require(not restrides(node), "it depends on its argument's storage")
-        operation = Operation(entry.op, *mapped((node.args, node.kwargs), self._argument))
+        graph = self._region.graph
+        operation = Operation(
+            entry, *graph.latest(mapped((node.args, node.kwargs), self._argument))
+        )
+        if not is_pure(node):
+            self._make_update(node, operation)
+            return operation, {}
         operation.rounds = is_tested(node)
         value: Any = node.meta.get("val")
         is_many = isinstance(value, tuple | list)
@@ -157,15 +185,29 @@ class Cut:
             require(made.device == self._device, f"a result is not on {self._device}")
             at: Any = user.args[1] if is_many else 0
             require(operation.results[at] is None, "a result is taken twice")
-            results[user] = operation.results[at] = Buffer.like(made)
+            results[user] = operation.results[at] = buffer_like(made)
         require(results, "nothing uses its results")
         require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
         is_packed = all(buffer.is_packed(self._hints) for buffer in results.values())
         require(is_packed, "a result has gaps in its memory")
-        if is_elementwise(entry.op):
-            self._reframe(operation)
-        take_condition(operation)
+        if entry.is_elementwise:
+            reframe(operation, self._order)
+        take_condition(entry.op, operation, self._updated)
         return operation, results
+
+    def _make_update(self, node: Node, operation: Operation) -> None:
+        """For a write to an input, as reinplacing leaves them."""
+        base = base_of(node.all_input_nodes[0])
+        is_simple = node.target in FUNCTIONAL and base.op == "placeholder" and not node.users
+        require(is_simple, "it changes an argument")
+        target, *others = operation.operands
+        require(target.buffer.memory is self._view(base).buffer, "it writes in another type")
+        require(not target.buffer.is_passed, f"a result is not on {self._device}")
+        require(all(each.buffer is not target.buffer for each in others), "it reads what it writes")
+        self._updated.add(target.buffer.memory)
+        operation.update_in_place()
+        require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
+        require(not target.buffer.whole.may_overlap(self._hints), "its target's elements overlap")
 
     def _argument(self, argument: Any) -> Any:
         if not isinstance(argument, Node):
@@ -176,46 +218,27 @@ class Cut:
         if isinstance(value, torch.SymFloat):
             return Formula(value.node.expr)
         require(_is_plain(value), "an argument is neither a dense tensor nor a size")
-        return self._view(argument)
-
-    def _reframe(self, operation: Operation) -> None:
-        """Gives pointwise work the shape of its latest producer, which it can then fuse into."""
-        result = operation.buffers[0]
-        size = volume(result.shape)
-        whole = [v for v in operation.operands if v.buffer.producer and v.shape == result.shape]
-        whole = [view for view in whole if volume(view.buffer.shape) == size]
-        if not whole or len(operation.results) > 1 or size in (0, 1):
-            return
-        latest = max(whole, key=lambda view: self._order[view.buffer])
-        frame, order = latest.buffer.shape, latest.order
-        if order is None or latest.dimensions is not None:
-            return
-        views = [view for view in (*operation.operands, result.whole) if view.shape]
-        moved = {
-            view: view.broadcast(result.shape).permuted(order).reshaped(frame) for view in views
-        }
-        if all(moved.values()):
-            operation.args, operation.kwargs = mapped(
-                (operation.args, operation.kwargs),
-                lambda leaf: moved.get(leaf, leaf) if isinstance(leaf, View) else leaf,
-            )
-            laid = moved[result.whole]
-            assert laid is not None
-            result.shape, result.strides = laid.shape, laid.strides
+        view = self._view(argument)
+        is_scalar = not view.shape and argument.meta["val"].is_cpu
+        require(is_scalar or not view.buffer.is_passed, "its devices differ")
+        return view
 
     def _close(self) -> None:
         """Puts the open region's call in the graph, and after it the nodes that waited for it."""
         region, waiting = self._region, self._waiting
-        self._region, self._waiting = Region(), {}
-        if not region.operations:
+        self._region, self._waiting = self._new_region(), {}
+        graph = region.graph
+        if not graph.operations:
             return
         buffers = [buffer for buffer in waiting.values() if buffer is not None]
-        read = dict.fromkeys(view.buffer for each in region.operations for view in each.operands)
-        region.inputs = {b: self._seen(b) for b in read if b.producer not in region.operations}
-        arguments = [self._copies[self._roots[buffer]] for buffer in region.inputs]
-        call = self.graph.call_function(_run, (self._functions, 0, *arguments))
+        read = dict.fromkeys(view.buffer for each in graph.operations for view in each.operands)
+        graph.inputs = [buffer for buffer in read if buffer.producer not in region.nodes]
+        region.seen = {buffer: self._seen(buffer) for buffer in graph.inputs}
+        arguments = [self._copies[self._roots[buffer]] for buffer in graph.inputs]
+        run = _run_updates if graph.updated else _run
+        call = self.graph.call_function(run, (self._functions, 0, *arguments))
         self._calls.append((call, region, buffers))
-        lowered, places = set(region.operations.values()), {b: i for i, b in enumerate(buffers)}
+        lowered, places = set(region.nodes.values()), {b: i for i, b in enumerate(buffers)}
         for node, buffer in waiting.items():
             if buffer is not None:
                 pick = self.graph.call_function(operator.getitem, (call, places[buffer]))
@@ -227,21 +250,27 @@ class Cut:
         """Only the results that the finished graph reads leave a region, and are numbered anew."""
         for at, pick in enumerate(list(call.users)):
             buffer = buffers[pick.args[1]]  # type: ignore[index]
-            region.outputs[buffer] = self._seen(buffer)
+            region.graph.outputs.append(buffer)
+            region.seen[buffer] = self._seen(buffer)
             pick.args = call, at
-        if region.outputs:
+        if region.graph.outputs or region.graph.updated:
             call.update_arg(1, len(self.regions))
             self.regions.append(region)
 
     def _seen(self, buffer: Buffer) -> Buffer:
-        return Buffer.like(self._roots[buffer].meta["val"])
+        return replace(buffer_like(self._roots[buffer].meta["val"]), alignment=buffer.alignment)
 
 
 def _run(functions: Sequence[Callable[..., Any]], at: int, *tensors: torch.Tensor) -> Any:
     return functions[at](tensors)
 
 
-def main_device(graph: Graph) -> torch.device:
+@has_side_effect
+def _run_updates(functions: Sequence[Callable[..., Any]], at: int, *tensors: torch.Tensor) -> Any:
+    return functions[at](tensors)
+
+
+def main_device(graph: FxGraph) -> torch.device:
     """The GPU that most results are on, if any is."""
     values = leaves([node.meta.get("val") for node in graph.nodes])
     gpus = Counter(v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda)

@@ -4,22 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from einsmith.graph.report import KernelSummary
 from einsmith.torch.eager.sessions import Counts
 from einsmith.tune.report import duration
-
-
-@dataclass(frozen=True)
-class KernelSummary:
-    """One program, which equal layers share."""
-
-    title: str
-    uses: int
-    launches: int
-    provider: str
-    """`generated`, or `aten` where the vendor library does its product."""
-    config: str
-    seconds: float | None
-    """One use's time, where it has been tuned."""
 
 
 @dataclass(eq=False)
@@ -32,6 +19,8 @@ class Report:
     reasons: dict[str, str] = field(default_factory=dict)
     """Why each operator among `fallbacks` runs in ATen."""
     kernels: list[KernelSummary] = field(default_factory=list)
+    absent: str | None = None
+    """The target, where the kernels were generated for a device that did not run them."""
 
     @property
     def share(self) -> float:
@@ -45,8 +34,13 @@ class Report:
             f"{self.graphs} graph(s): {self.served.total()} operators lowered ({self.share:.0%})"
             f" to {len(self.kernels)} distinct programs, in {launches} launches"
         ]
+        if self.absent:
+            lines.append(f"For {self.absent}, where nothing ran. Estimate and roofline of one use:")
         for kernel in self.kernels:
             time = duration(kernel.seconds) if kernel.seconds else "untuned"
+            if self.absent:
+                estimate = duration(kernel.estimate) if kernel.estimate else "unknown"
+                time = f"{estimate:>9} {duration(kernel.roofline):>9}"
             lines.append(f"{kernel.uses:4} x {time:>9}  {kernel.provider:9}  {kernel.title}")
         for name, count in self.fallbacks.most_common():
             lines.append(f"{count:4} x in ATen    {name}: {self.reasons[name]}")

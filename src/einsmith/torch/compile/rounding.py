@@ -13,7 +13,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from einsmith.torch.compile.values import leaves
+from einsmith.graph.values import leaves
 
 _MARK = "einsmith_is_tested"
 _PRODUCT = re.compile(r"mm$|mv$|dot$|convolution|attention")
@@ -34,7 +34,8 @@ _MASKED_GRADIENTS = frozenset(
 def mark_tested(graph: Graph) -> None:
     """Marks all that a test depends on, back to the products, whose operands are stored.
 
-    A wide float that is returned counts as tested, since it would carry the digits out.
+    A wide float that is returned, or written to an input, counts as tested, since it would
+    carry the digits out.
     """
     for node in reversed(graph.nodes):
         for operand in _tested_operands(node):
@@ -47,7 +48,7 @@ def is_tested(node: Node) -> bool:
 
 def _tested_operands(node: Node) -> list[Node]:
     operands = node.all_input_nodes
-    if node.op == "output":
+    if node.op == "output" or node.target is torch.ops.aten.copy_.default:
         return [x for x in operands if not {torch.float32, torch.float64}.isdisjoint(_types(x))]
     if not isinstance(node.target, OpOverload):
         return operands if node.target is operator.getitem and is_tested(node) else []

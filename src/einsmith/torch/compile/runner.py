@@ -13,15 +13,13 @@ import torch
 from einsmith.api.library import HOST, array_hooks
 from einsmith.api.pytorch import PYTORCH, place_of
 from einsmith.backends.driver import Driver
+from einsmith.graph.launches import Binder, InputElement, ParamSource, Use, plan_launches
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.bind_plan import bind_plan
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.layout import known
 from einsmith.torch.compile.cuda_graphs import TorchGraphCapture
-from einsmith.torch.compile.launches import Binder, InputElement, ParamSource, Use, plan_launches
 from einsmith.torch.compile.regions import Region
-from einsmith.torch.compile.values import Buffer
-from einsmith.torch.dtypes import dtype_of
 
 Tensors = Sequence[torch.Tensor]
 
@@ -38,17 +36,12 @@ class Runner:
         error_flags: ErrorFlags,
         replays: bool,
     ) -> None:
-        device = next(iter(region.outputs)).device
+        device, graph = region.device, region.graph
         place = place_of(device)
-        inputs = {
-            buffer: replace(_tensor(f"x{at}", seen, binder), alignment=buffer.alignment)
-            for at, (buffer, seen) in enumerate(region.inputs.items())
-        }
-        outputs = {
-            buffer: _tensor(f"y{at}", seen, binder)
-            for at, (buffer, seen) in enumerate(region.outputs.items())
-        }
-        self.plan, sources = plan_launches(inputs, outputs, uses, binder)
+        inputs = {b: binder.tensor(f"x{at}", region.seen[b]) for at, b in enumerate(graph.inputs)}
+        outputs = {b: binder.tensor(f"y{at}", region.seen[b]) for at, b in enumerate(graph.outputs)}
+        self.plan, sources = plan_launches(inputs, outputs, uses, binder, graph.constants)
+        self._updated = [at for at, buffer in enumerate(inputs) if buffer in graph.updated]
         self._inputs = [*inputs.values()]
         self._strides = [tensor.strides for tensor in self._inputs]
         self._masks = [tensor.alignment - 1 for tensor in self._inputs]
@@ -65,16 +58,19 @@ class Runner:
         arguments: list[Any] = [*map(_address, given)]
         is_aligned = not any(map(int.__and__, arguments, self._masks))
         if not is_aligned or [*map(_strides, given)] != self._strides:
-            given = [*map(_conformed, given, self._inputs)]
-            arguments = [*map(_address, given)]
+            return self._run_on_copies(given)
         for read in self._readers:
             arguments.append(read(given))
         return self._run(*arguments)
 
-
-def _tensor(name: str, buffer: Buffer, binder: Binder) -> Tensor:
-    shape, strides = (tuple(map(binder.size, each)) for each in (buffer.shape, buffer.strides))
-    return Tensor(name, dtype_of(buffer.dtype), shape, strides)
+    def _run_on_copies(self, given: Tensors) -> tuple[torch.Tensor, ...]:
+        copies = [*map(_conformed, given, self._inputs)]
+        try:
+            return self._run(*map(_address, copies), *(read(copies) for read in self._readers))
+        finally:
+            for at in self._updated:
+                if copies[at] is not given[at]:
+                    given[at].data.copy_(copies[at])
 
 
 def _reader(source: ParamSource) -> Callable[[Tensors], Any]:

@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
-from einsmith.torch.compile.sizes import dim_of, dims_of
+from einsmith.torch.compile.tensors import dim_of, dims_of
 
 aten = torch.ops.aten
 
@@ -52,6 +52,13 @@ def is_view(node: Node) -> bool:
         return is_view(node.all_input_nodes[0])
     op = node.target
     return isinstance(op, OpOverload) and (op.is_view or op is aten._unsafe_view.default)
+
+
+def base_of(node: Node) -> Node:
+    """The node whose memory it is a view of, or else itself."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def restrides(node: Node) -> bool:

@@ -1,25 +1,27 @@
-"""A region's kernels at fixed sizes, as a launch plan."""
+"""A graph's kernels at fixed sizes, as a launch plan."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from einsmith.graph.kernels import GraphKernel
+from einsmith.graph.sizes import Dim, Formula, Values, value_at
+from einsmith.graph.subgraphs import Placed
+from einsmith.graph.values import Buffer, View
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Tensor
 from einsmith.runtime.launch_plan import BufferRef, LaunchPlan, LaunchPlanBuilder, ParamValue
 from einsmith.runtime.layout import concrete
-from einsmith.torch.compile.kernels import GraphKernel
-from einsmith.torch.compile.sizes import Dim, Formula, Values, value_at
-from einsmith.torch.compile.subgraphs import Placed
-from einsmith.torch.compile.values import Buffer, View
 
 
 @dataclass(frozen=True)
 class Use:
-    """A kernel at one place in a region."""
+    """A kernel at one place in a graph."""
 
     placed: Placed
     kernel: GraphKernel
@@ -31,6 +33,10 @@ class Binder:
     def __init__(self, values: Values) -> None:
         self.values = values
         self.size: Callable[[Dim], int] = cache(partial(value_at, values=values))
+
+    def tensor(self, name: str, buffer: Buffer) -> Tensor:
+        shape, strides = (tuple(map(self.size, each)) for each in (buffer.shape, buffer.strides))
+        return Tensor(name, buffer.dtype, shape, strides, buffer.alignment)
 
     def symbols(self, placed: Placed) -> dict[str, int]:
         return {symbol.name: self.size(size) for size, symbol in placed.symbols.items()}
@@ -52,11 +58,16 @@ def plan_launches(
     outputs: Mapping[Buffer, Tensor],
     uses: Sequence[Use],
     binder: Binder,
+    constants: Mapping[Buffer, np.ndarray[Any, Any]],
 ) -> tuple[LaunchPlan, list[ParamSource]]:
     """The plan, and where each call finds the values of its parameters."""
     builder = LaunchPlanBuilder()
     numbers = {buffer: builder.input(tensor) for buffer, tensor in inputs.items()}
     numbers |= {buffer: builder.output(tensor) for buffer, tensor in outputs.items()}
+    for buffer in dict.fromkeys(view.buffer for use in uses for view in use.placed.inputs):
+        if buffer in constants:
+            tensor = binder.tensor(f"constant{len(numbers)}", buffer)
+            numbers[buffer] = builder.constant(tensor, constants[buffer])
     sources: list[ParamSource] = []
 
     def param(ours: Param, source: View | Formula | ParamSource) -> ParamValue:
@@ -77,7 +88,9 @@ def plan_launches(
             for tensor, view in zip(artifact.inputs, placed.inputs, strict=False)
         }
         for tensor, buffer in zip(artifact.outputs, placed.outputs, strict=True):
-            if buffer not in numbers:
+            if buffer.overwrites:
+                numbers[buffer] = numbers[buffer.memory]
+            elif buffer not in numbers:
                 named = replace(concrete(tensor, sizes), name=f"{tensor.name}_{len(numbers)}")
                 numbers[buffer] = builder.temporary(named)
             refs.setdefault(tensor.name, BufferRef(numbers[buffer]))

@@ -4,41 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch._ops import OpOverload
-
+from einsmith.graph.sizes import Dim, Values, overlaps_itself, symbols_in, value_at, volume
+from einsmith.ir.dtypes import DType
+from einsmith.ops.operator import Operator
 from einsmith.runtime.layout import ALIGNMENT
-from einsmith.torch.compile.sizes import (
-    Dim,
-    Values,
-    dim_of,
-    dims_of,
-    symbols_in,
-    value_at,
-    volume,
-    without_floors,
-)
 
 
 @dataclass(eq=False)
 class Buffer:
-    """A graph's input, or an operator's result."""
+    """A graph's input or constant, or an operator's result. Its values never change."""
 
-    dtype: torch.dtype
-    device: torch.device
+    dtype: DType
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]
-    """As in eager mode. Views are described by these, whatever layout is chosen in the end."""
+    """As the front end has them. Views are described by these, whatever layout is chosen."""
     producer: Operation | None = None
     alignment: int = ALIGNMENT
+    is_passed: bool = False
+    """Whether it is on the host beside a GPU's buffers, so that an element is a parameter."""
+    overwrites: Buffer | None = None
+    """After an update, the input's earlier values, whose memory this takes."""
 
-    @staticmethod
-    def like(tensor: torch.Tensor) -> Buffer:
-        shape = dims_of(tensor.shape)
-        strides = tuple(without_floors(step, {*shape}) for step in tensor.stride())
-        return Buffer(tensor.dtype, tensor.device, shape, strides)
+    @cached_property
+    def memory(self) -> Buffer:
+        """The first buffer that lay where this does."""
+        return self.overwrites.memory if self.overwrites else self
 
     @property
     def whole(self) -> View:
@@ -77,8 +70,10 @@ class View:
         return None if unused or self.offset != 0 else found
 
     @property
-    def is_indexable(self) -> bool:
+    def is_fusible(self) -> bool:
         """Whether its elements can be named by the buffer's indices, and so need no memory."""
+        if self.buffer.overwrites:
+            return False
         if self.dimensions is not None:
             return True
         sizes = (*self.sizes, *self.buffer.whole.sizes)
@@ -94,6 +89,11 @@ class View:
             order.append(dims.pop(reach))
             reach = volume([reach, self.shape[order[-1]]])
         return order[::-1] if len(order) == len(self.shape) else None
+
+    def may_overlap(self, values: Values) -> bool:
+        """Whether at these sizes two of its elements may lie at one address."""
+        shape, strides = ([value_at(n, values) for n in s] for s in (self.shape, self.strides))
+        return overlaps_itself(shape, strides)
 
     def permuted(self, order: list[int]) -> View:
         shape, strides = (tuple(each[dim] for dim in order) for each in (self.shape, self.strides))
@@ -128,18 +128,15 @@ class Traits:
     """What an operator's statements show of it."""
 
     is_product: bool = False
-    is_light: bool = True
-    """It neither reduces nor scatters."""
-    is_random: bool = False
-    aligned: frozenset[View] = frozenset()
-    """The operands of which each element of the result needs only its own."""
+    is_repeatable: bool = True
+    """Whether each reader may compute it again: it neither reduces, scatters nor is random."""
 
 
 @dataclass(eq=False)
 class Operation:
-    """A call that the table lowers. Its arguments hold views, sizes, formulas and constants."""
+    """A call of an operator. Its arguments hold views, sizes, formulas and constants."""
 
-    op: OpOverload
+    op: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: list[Buffer | None] = field(default_factory=list)
@@ -149,27 +146,22 @@ class Operation:
     """Whether a narrow float that it gives is rounded for the readers that it is fused into."""
 
     @property
+    def target(self) -> View | None:
+        """For an update, its first argument: the part of an input that takes its result."""
+        return self.args[0] if self.buffers[0].overwrites else None
+
+    def update_in_place(self) -> None:
+        """Makes it an update, whose result is the whole input as it is afterwards."""
+        before = self.args[0].buffer
+        self.results = [replace(before, producer=self, overwrites=before)]
+
+    @property
     def operands(self) -> list[View]:
         return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, View)]
 
     @property
     def buffers(self) -> list[Buffer]:
         return [result for result in self.results if result is not None]
-
-
-def is_elementwise(op: OpOverload) -> bool:
-    """Whether it gives the same elements in whatever shape its operands come."""
-    copies = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
-    is_random = torch.Tag.nondeterministic_seeded in op.tags
-    return op in copies or (torch.Tag.pointwise in op.tags and not is_random)
-
-
-def view_of(tensor: torch.Tensor, buffer: Buffer, base: torch.Tensor) -> View:
-    shape, start = dims_of(tensor.shape), dim_of(base.storage_offset())
-    sizes = {*shape, *dims_of(base.shape)}
-    strides = tuple(without_floors(step, sizes) for step in tensor.stride())
-    offset = without_floors(dim_of(tensor.storage_offset()) - start, sizes)
-    return View(buffer, shape, strides, offset)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -14,9 +14,9 @@ from einsmith import settings
 from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.codegen.sizes import round_up
 from einsmith.errors import Error
+from einsmith.graph.progress import Board, tuning_board
 from einsmith.kernel_cache.program_kernel import ProgramKernel
 from einsmith.runtime.layout import ALIGNMENT, span
-from einsmith.torch.compile.progress import Board, tuning_board
 from einsmith.tune.budget import Budget
 from einsmith.tune.pool import LocalPool, TuningDevice
 

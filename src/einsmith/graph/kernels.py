@@ -6,13 +6,13 @@ import math
 
 from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.compiler.pipeline import Compiler
+from einsmith.graph.report import KernelDetails, KernelSummary
+from einsmith.graph.subgraphs import CanonicalSubgraph
 from einsmith.ir.program import Program
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.kernel_cache.program_kernel import ProgramKernel
 from einsmith.providers.selection import ATEN, Providers
 from einsmith.runtime.layout import Sizes, value_of
-from einsmith.torch.compile.report import KernelSummary
-from einsmith.torch.compile.subgraphs import CanonicalSubgraph
 
 _OUTGROWN = 32
 """A schedule for tiny sizes can be very slow on ones that are this many times as large."""
@@ -41,12 +41,22 @@ class GraphKernel(ProgramKernel):
         return fits and all(value_of(each, sizes) for each in self.program.assumptions)
 
     def summary(self) -> KernelSummary:
-        artifact = self.artifact
-        languages = {source.language for source, _ in artifact.kernels}
-        provider = next(iter(languages & {ATEN, HOSTED_LANGUAGE}), "generated")
-        seconds = self.record.seconds if self.record else None
-        launches = len(artifact.kernels)
-        return KernelSummary(self.title, self.uses, launches, provider, artifact.config, seconds)
+        """Of what is built, or else of what a build would try first."""
+        if artifact := self.built:
+            config, sources = artifact.config, [source for source, _ in artifact.kernels]
+        else:
+            chosen, module = self.plan
+            config, sources = chosen.to_text(), [*module.launches]
+        languages = {source.language for source in sources}
+        return KernelSummary(
+            self.title,
+            self.uses,
+            len(sources),
+            next(iter(languages & {ATEN, HOSTED_LANGUAGE}), "generated"),
+            config,
+            self.record.seconds if self.record else None,
+            KernelDetails(self.job),
+        )
 
 
 def _suits_aten(program: Program, context: BuildContext) -> bool:

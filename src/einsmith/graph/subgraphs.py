@@ -9,33 +9,30 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-import sympy
-import torch
-from torch._ops import OpOverload
-
+from einsmith.graph.graph import LoweringContext
+from einsmith.graph.sizes import (
+    Dim,
+    Formula,
+    Values,
+    common_factor,
+    is_symbolic,
+    packed_strides,
+    value_at,
+)
+from einsmith.graph.values import Buffer, Operation, View, mapped
 from einsmith.ir.dtypes import BOOL, FLOAT64, DType
 from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint, substitute
 from einsmith.ops.array import Array, Condition, Number, Scalar, axes_of, full, require
 from einsmith.ops.builder import Builder
+from einsmith.ops.operator import Operator
 from einsmith.ops.types import number_type
 from einsmith.runtime.codec import key_of
 from einsmith.runtime.layout import symbols_of
-from einsmith.torch.aten.table import table
-from einsmith.torch.compile.sizes import (
-    Dim,
-    Formula,
-    Values,
-    common_factor,
-    packed_strides,
-    value_at,
-)
-from einsmith.torch.compile.values import Buffer, Operation, View, mapped
-from einsmith.torch.dtypes import dtype_of
 
 Layouts = Mapping[Buffer, tuple[Dim, ...]]
-"""The strides of the buffers that are not laid out as in eager mode."""
+"""The strides of the buffers that are not laid out as the front end has them."""
 
 _SIZES = "sizes"
 _WORDY = re.compile(r"native_|scaled_dot_product_|_legit.*|_for_cpu|_with_indices")
@@ -71,7 +68,7 @@ class Passed:
 
 @dataclass(frozen=True)
 class Step:
-    op: OpOverload
+    op: Operator
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     results: dict[int, tuple[DType, tuple[Size, ...]]]
@@ -79,7 +76,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return _WORDY.sub("", self.op.overloadpacket.__name__).strip("_")
+        return _WORDY.sub("", self.op.name).strip("_")
 
 
 @dataclass(frozen=True)
@@ -89,6 +86,8 @@ class Lowered:
     """For each parameter, the position of a passed value, or what to ask at each call."""
     conditions: Sequence[tuple[int, Condition]]
     """What the lowerings require of the formulas at these positions."""
+    owners: Mapping[str, tuple[int, int | None]]
+    """For each tensor, the step that makes it, and which of its results it is, if any."""
 
     def require_of(self, passed: Sequence[View | Formula], values: Values) -> None:
         for position, (test, reason) in self.conditions:
@@ -98,24 +97,28 @@ class Lowered:
 
 @dataclass(frozen=True, eq=False)
 class CanonicalSubgraph:
-    device: str
-    index: int = field(repr=False)
+    context: LoweringContext
     inputs: tuple[Tensor, ...]
     steps: tuple[Step, ...]
     outputs: tuple[tuple[int, int, Tensor], ...]
-    """Each with the step and the result that it holds."""
+    """Each with the step and the result that it holds. An update's tensor is an input too."""
     symbols: tuple[Sym, ...]
 
     @cached_property
     def key(self) -> str:
         """With all else that decides its program, though not the schedules that suit it."""
-        roundings = [step.rounds for step in self.steps]
-        return key_of(repr(self), roundings, str(torch.get_default_dtype()), str(torch.__version__))
+        return key_of(repr(self), [step.rounds for step in self.steps])
 
     @property
     def outline(self) -> str:
-        """What forms share that differ only in the sizes that they were first seen at."""
-        return key_of(re.sub(r"hint=\d+", "", repr(self)))
+        """What subgraphs share that differ only in the sizes that they were first seen at.
+
+        It names stored tuning records, so the text that it hashes is a stored format.
+        """
+        parts = ("inputs", "steps", "outputs", "symbols")
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in parts)
+        text = f"Form(device={self.context.device!r}, {fields})".replace("Apply(", "Op(")
+        return key_of(re.sub(r"hint=\d+", "", text))
 
     @property
     def title(self) -> str:
@@ -127,11 +130,15 @@ class CanonicalSubgraph:
         return f"{', '.join(dict.fromkeys(counted))} -> {largest.dtype}[{sizes}]"
 
     def lower(self, *, tf32: bool = False, deterministic: bool = False) -> Lowered:
-        """Raises `Declined` where the table does."""
-        builder = Builder(self.device)
-        builder.index = self.index
+        """Raises `Declined` where an operator does."""
+        builder = Builder(self.context.device)
+        builder.index = self.context.index
         inputs = [builder.input(tensor) for tensor in self.inputs]
-        outputs = {(s, r): replace(t, name=builder.name(t.name)) for s, r, t in self.outputs}
+        outputs = {
+            (step, result): t if t in self.inputs else replace(t, name=builder.name(t.name))
+            for step, result, t in self.outputs
+        }
+        owners: dict[str, tuple[int, int | None]] = {t.name: at for at, t in outputs.items()}
         results: dict[tuple[int, int], Array] = {}
         passed: dict[str, int] = {}
         scalars: dict[Scalar, int] = {}
@@ -155,15 +162,20 @@ class CanonicalSubgraph:
             return operand
 
         for at, step in enumerate(self.steps):
-            made = table()[step.op].lower(builder, *mapped((step.args, step.kwargs), array))
+            count = len(builder.statements)
+            made = step.op.lower(builder, *mapped((step.args, step.kwargs), array))
             require(not builder.updates, "it changes an argument")
             require(not any(each.is_pinned for each in scalars), "a number follows from sizes")
             for result, (dtype, shape) in step.results.items():
                 value = made[result] if isinstance(made, tuple | list) else made
                 value = _fitted(value, dtype, shape)
-                results[at, result] = builder.stored(
-                    value.rounded() if step.rounds else value, step.name
-                )
+                if outputs.get((at, result)) not in self.inputs:
+                    value = builder.stored(value.rounded() if step.rounds else value, step.name)
+                if value.tensor and value.tensor not in self.inputs:
+                    owners.setdefault(value.tensor.name, (at, result))
+                results[at, result] = value
+            for statement in builder.statements[count:]:
+                owners.setdefault(statement.tensor.name, (at, None))
         if loose := tuple(sym for sym in self.symbols if sym not in symbols_of(self.inputs)):
             # A program's symbols must be sizes of its arguments. Nothing reads this one.
             builder.input(Tensor(_SIZES, BOOL, loose, (0,) * len(loose)))
@@ -176,7 +188,7 @@ class CanonicalSubgraph:
         values = {tensor: results[place] for place, tensor in outputs.items()}
         program = builder.finish(values, tf32=tf32, deterministic=deterministic)
         conditions = [(at, each) for scalar, at in scalars.items() for each in scalar.conditions]
-        return Lowered(program, {**builder.suppliers, **passed}, conditions)
+        return Lowered(program, {**builder.suppliers, **passed}, conditions, owners)
 
 
 def _fitted(value: object, dtype: DType, shape: tuple[Size, ...]) -> Array:
@@ -201,7 +213,7 @@ def _indexed(x: Array, shape: tuple[Size, ...], indices: tuple[Size, ...]) -> Ar
 
 
 class Placed:
-    """A form, and what its inputs, outputs and symbols stand for at one place in a graph."""
+    """A subgraph, and what its inputs, outputs and symbols stand for at one place in a graph."""
 
     def __init__(
         self,
@@ -209,23 +221,24 @@ class Placed:
         outputs: Sequence[Buffer],
         layouts: Layouts,
         hints: Values,
+        context: LoweringContext,
     ) -> None:
         self.outputs = tuple(outputs)
         self.inputs: dict[View, Tensor] = {}
         self.passed: list[View | Formula] = []
         self.symbols: dict[Dim, Sym] = {}
         self._layouts, self._hints = layouts, hints
-        self._device = outputs[0].device
         self._made: dict[Buffer, tuple[int, int]] = {}
         steps = tuple(self._step(at, operation) for at, operation in enumerate(operations))
         # Kernels are named after what they write, and a profile should tell them apart.
         name = "_".join(dict.fromkeys(step.name for step in (steps[0], steps[-1])))
-        written = tuple((*self._made[each], self._tensor(name, each.whole)) for each in outputs)
+        written = tuple((*self._made[each], self._written(name, each)) for each in outputs)
         inputs, symbols = tuple(self.inputs.values()), tuple(self.symbols.values())
-        device = self._device
-        self.subgraph = CanonicalSubgraph(
-            device.type, device.index or 0, inputs, steps, written, symbols
-        )
+        self.subgraph = CanonicalSubgraph(context, inputs, steps, written, symbols)
+
+    def _written(self, name: str, buffer: Buffer) -> Tensor:
+        target = buffer.producer.target if buffer.producer else None
+        return self.inputs[_unbroadcast(target)] if target else self._tensor(name, buffer.whole)
 
     def _step(self, at: int, operation: Operation) -> Step:
         args, kwargs = mapped((operation.args, operation.kwargs), self._operand)
@@ -233,7 +246,7 @@ class Placed:
         for result, buffer in enumerate(operation.results):
             if buffer is not None:
                 self._made[buffer] = at, result
-                results[result] = dtype_of(buffer.dtype), self._sizes(buffer.shape)
+                results[result] = buffer.dtype, self._sizes((operation.target or buffer).shape)
         is_narrow = any(dtype.is_narrow_float for dtype, _ in results.values())
         return Step(operation.op, args, kwargs, results, operation.rounds and is_narrow)
 
@@ -242,21 +255,20 @@ class Placed:
             self.passed.append(value)
             return Passed(len(self.passed) - 1, None)
         if not isinstance(value, View):
-            return self._size(value) if isinstance(value, sympy.Expr) else value
+            return self._size(value) if is_symbolic(value) else value
         shape = self._sizes(value.shape)
-        if value.buffer in self._made:
+        if value.buffer in self._made and value.is_fusible:
             return Fused(*self._made[value.buffer], shape, _indices(value, shape))
-        if value.buffer.device != self._device:
-            require(not shape and value.buffer.device.type == "cpu", "its devices differ")
+        if value.buffer.is_passed:
             self.passed.append(value)
-            return Passed(len(self.passed) - 1, dtype_of(value.buffer.dtype))
-        view = unbroadcast(value)
+            return Passed(len(self.passed) - 1, value.buffer.dtype)
+        view = _unbroadcast(value)
         if view not in self.inputs:
             self.inputs[view] = self._tensor(f"in{len(self.inputs)}", view)
         return Loaded([*self.inputs].index(view), shape)
 
     def _tensor(self, name: str, view: View) -> Tensor:
-        dtype, strides = dtype_of(view.buffer.dtype), view.strides
+        dtype, strides = view.buffer.dtype, view.strides
         if chosen := self._layouts.get(view.buffer):
             strides = tuple(0 if dim is None else chosen[dim] for dim in view.dimensions or ())
         dense = Tensor.dense(name, dtype, self._sizes(view.shape))
@@ -288,7 +300,7 @@ class Placed:
         return self.symbols[size]
 
 
-def unbroadcast(view: View) -> View:
+def _unbroadcast(view: View) -> View:
     """One spelling of the elements that a view reads."""
     shape = tuple(
         1 if s == 0 and n != 0 else n for n, s in zip(view.shape, view.strides, strict=True)

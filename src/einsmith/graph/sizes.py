@@ -1,4 +1,7 @@
-"""A traced graph's sizes: plain ints, or SymPy expressions over PyTorch's size symbols."""
+"""A graph's sizes: ints, or SymPy expressions where a front end has sizes that vary.
+
+SymPy comes with such a front end, so a graph of fixed sizes does not import it.
+"""
 
 from __future__ import annotations
 
@@ -6,47 +9,31 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import sympy
-import torch
-from torch.utils._sympy.functions import Max
-
 Dim: TypeAlias = Any
 """An int, or an expanded SymPy expression, so that equal polynomials compare equal."""
 
-Values: TypeAlias = Mapping[sympy.Symbol, int]
+Values: TypeAlias = Mapping[Any, int]
+"""The value of each SymPy symbol."""
 
 
-def dim_of(size: Any) -> Dim:
-    if isinstance(size, torch.SymInt):
-        size = size.node.expr
+def is_symbolic(value: object) -> bool:
+    return hasattr(value, "free_symbols")
+
+
+def expanded(size: Dim) -> Dim:
     if isinstance(size, int):
         return size
-    return int(size) if size.is_Integer else sympy.expand(size)
-
-
-def dims_of(sizes: Iterable[Any]) -> tuple[Dim, ...]:
-    return tuple(map(dim_of, sizes))
-
-
-def without_floors(size: Any, shapes: set[Dim]) -> Dim:
-    """A stride or an offset with `n` for `max(1, n)`: if a size is 0, no element is reached."""
-    size = dim_of(size)
-    if isinstance(size, int):
-        return size
-    floors = (each for each in size.atoms(sympy.Function, Max) if isinstance(each, Max))
-    pairs = ((floor, floor.args[-1]) for floor in floors if floor.args[:-1] == (1,))
-    idle = {floor: n for floor, n in pairs if n in shapes or {*sympy.Mul.make_args(n)} <= shapes}
-    return dim_of(size.xreplace(idle))
+    return int(size) if size.is_Integer else size.expand()
 
 
 def volume(sizes: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for size in sizes:
         total = total * size
-    return dim_of(total)
+    return expanded(total)
 
 
-def symbols_in(sizes: Iterable[Dim]) -> set[sympy.Symbol]:
+def symbols_in(sizes: Iterable[Dim]) -> set[Any]:
     return {symbol for size in sizes if not isinstance(size, int) for symbol in size.free_symbols}
 
 
@@ -54,7 +41,9 @@ def value_at(size: Dim, values: Values) -> int:
     return size if isinstance(size, int) else int(_substituted(size, values))
 
 
-def _substituted(formula: sympy.Expr, values: Values) -> sympy.Expr:
+def _substituted(formula: Any, values: Values) -> Any:
+    import sympy
+
     return formula.xreplace({each: sympy.Integer(values[each]) for each in formula.free_symbols})
 
 
@@ -62,7 +51,7 @@ def _substituted(formula: sympy.Expr, values: Values) -> sympy.Expr:
 class Formula:
     """A float that follows from sizes, as `1 / sqrt(x.shape[0])` does."""
 
-    expr: sympy.Expr
+    expr: Any
 
     def at(self, values: Values) -> float:
         return float(_substituted(self.expr, values))
@@ -83,3 +72,13 @@ def packed_strides(shape: tuple[Dim, ...], order: Iterable[int]) -> tuple[Dim, .
     for dim in order:
         strides[dim], step = step, volume([step, shape[dim]])
     return tuple(strides)
+
+
+def overlaps_itself(shape: Iterable[int], strides: Iterable[int]) -> bool:
+    """False only where each dimension steps past all those inside it."""
+    reach = 0
+    for step, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False

@@ -1,0 +1,58 @@
+"""The graph: operations over buffers, in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from einsmith.graph.values import Buffer, Operation, View, mapped
+
+
+@dataclass(frozen=True)
+class LoweringContext:
+    """What decides an operator's program, beside its arguments."""
+
+    device: str = "cpu"
+    """`cpu` or `cuda`, for the few operators whose results differ between them."""
+    index: int = 0
+    stamp: str = ""
+    """Whatever else a front end's operators depend on, such as its version."""
+
+
+@dataclass(eq=False)
+class Graph:
+    context: LoweringContext
+    operations: list[Operation] = field(default_factory=list)
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+    """Results that get memory of their own. An update of an input is not among them."""
+    constants: dict[Buffer, np.ndarray[Any, Any]] = field(default_factory=dict)
+    updated: dict[Buffer, Buffer] = field(default_factory=dict)
+    """For each input that the operations change, its last values."""
+
+    def append(self, operation: Operation) -> None:
+        self.operations.append(operation)
+        if target := operation.target:
+            self.updated[target.buffer.memory] = operation.buffers[0]
+
+    def latest(self, arguments: Any) -> Any:
+        """With each view of an updated input as a view of what the input now holds."""
+
+        def current(leaf: Any) -> Any:
+            after = self.updated.get(leaf.buffer.memory) if isinstance(leaf, View) else None
+            return replace(leaf, buffer=after) if after else leaf
+
+        return mapped(arguments, current)
+
+
+def live(operations: Sequence[Operation], outputs: Iterable[Buffer]) -> list[Operation]:
+    """The updates, and the operations that they and the outputs depend on."""
+    needed, kept = set(outputs), []
+    for operation in reversed(operations):
+        if operation.target or not needed.isdisjoint(operation.buffers):
+            kept.append(operation)
+            needed.update(view.buffer for view in operation.operands)
+    return kept[::-1]

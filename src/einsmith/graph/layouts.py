@@ -1,0 +1,33 @@
+"""Chooses channels-last for the images that pass between a graph's convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from einsmith.graph.clusters import Partition
+from einsmith.graph.graph import Graph
+from einsmith.graph.sizes import packed_strides
+from einsmith.graph.subgraphs import Layouts
+from einsmith.graph.values import Buffer, View
+
+
+def choose_layouts(graph: Graph, partitions: Sequence[Partition]) -> Layouts:
+    """A buffer keeps its strides if it leaves the graph, or a view depends on them."""
+    images: set[Buffer] = set()
+    for operation in graph.operations:
+        is_convolution = operation.op.name == "convolution"
+        if is_convolution and operation.args[0] == operation.args[0].buffer.whole:
+            images.add(operation.args[0].buffer)
+        ranks = {len(v.shape) for v in operation.operands if _is_whole_image(v, images)}
+        images.update(b for b in operation.buffers if is_convolution or len(b.shape) in ranks)
+    free = {buffer for each in partitions for buffer in each.outputs if not buffer.overwrites}
+    free -= {view.buffer for each in partitions for view in each.loads if view.dimensions is None}
+    return {
+        buffer: packed_strides(buffer.shape, [1, *range(len(buffer.shape) - 1, 1, -1), 0])
+        for buffer in (images & free).difference(graph.outputs)
+        if len(buffer.shape) > 3
+    }
+
+
+def _is_whole_image(view: View, images: set[Buffer]) -> bool:
+    return view.buffer in images and view.shape == view.buffer.shape

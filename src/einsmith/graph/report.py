@@ -1,0 +1,62 @@
+"""What a report says of one of a graph's programs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from einsmith.compiler.config import Config
+from einsmith.ir.printer import print_program
+from einsmith.kernel_cache.building import BuildJob
+from einsmith.providers.selection import Providers, read_config
+
+
+class KernelDetails:
+    """Plans the program again when it is first asked, since most reports are never read."""
+
+    def __init__(self, job: BuildJob) -> None:
+        self.job = job
+
+    @cached_property
+    def providers(self) -> Providers:
+        return self.job.provider_set()
+
+
+@dataclass(frozen=True)
+class KernelSummary:
+    """One program, which equal layers share. Times are in seconds, for one use."""
+
+    title: str
+    uses: int
+    launches: int
+    provider: str
+    """`generated`, or `aten` where the vendor library does its product."""
+    config: str
+    seconds: float | None
+    """The measured time, where it has been tuned."""
+    _details: KernelDetails = field(repr=False, compare=False)
+
+    @property
+    def program(self) -> str:
+        return print_program(self._details.job.program)
+
+    @property
+    def source(self) -> str:
+        module = self._details.providers.generate(read_config(self.config))
+        return "\n\n".join(launch.text for launch in module.launches)
+
+    @property
+    def estimate(self) -> float | None:
+        """The cost model's time. It has none for a vendor library."""
+        config = read_config(self.config)
+        compiler = self._details.providers.compiler
+        return compiler.estimate(config) if isinstance(config, Config) else None
+
+    @property
+    def roofline(self) -> float:
+        """The least time that the device's arithmetic and memory allow."""
+        return self._details.providers.compiler.roofline
+
+    def explain(self) -> str:
+        """As `op.explain`: what is fused, what is stored, and each kernel's schedule."""
+        return self._details.providers.explain(read_config(self.config))
