@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from einsmith.errors import ProgramError
 from einsmith.runtime.locks import Lock
 from einsmith.torch.eager.names import excluded
 from einsmith.torch.eager.sessions import Log, Session, sessions
@@ -68,14 +71,28 @@ def disable() -> None:
 
 
 @contextmanager
-def use(*, only: Names = None, skip: Names = None) -> Iterator[Log]:
-    """As `enable`, for the length of a `with` block."""
+def use(*, only: Names = None, skip: Names = None, tune: float = 0) -> Iterator[Log]:
+    """As `enable`, for the length of a `with` block.
+
+    With `tune`, the block's end spends that many seconds on tuning the kernels that it has run.
+    """
+    if isinstance(tune, bool) or not isinstance(tune, Real) or not 0 <= float(tune) < math.inf:
+        raise ProgramError(f"tune must be a number of seconds, not {tune!r}")
     session = Session(Log(), excluded(only, skip), is_block=True)
-    _switch.replace(None, session)
-    sessions.own = (*(sessions.own or filter(None, [_switch.enabled])), session)
-    try:
-        yield session.log
-    finally:
-        others = tuple(each for each in sessions.own if each is not session)
-        sessions.own = others if any(each.is_block for each in others) else ()
-        _switch.replace(session, None)
+    with _tuning(float(tune)):
+        _switch.replace(None, session)
+        sessions.own = (*(sessions.own or filter(None, [_switch.enabled])), session)
+        try:
+            yield session.log
+        finally:
+            others = tuple(each for each in sessions.own if each is not session)
+            sessions.own = others if any(each.is_block for each in others) else ()
+            _switch.replace(session, None)
+
+
+def _tuning(seconds: float) -> AbstractContextManager[None]:
+    if not seconds:
+        return nullcontext()
+    from einsmith.torch.eager_ops.tuning import tuning  # it brings the tuner
+
+    return tuning(seconds)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from einsmith.ops.array import Condition, Declined
+from einsmith.runtime.locks import Lock
 from einsmith.torch.eager_ops.plan import Run, prepare
 from einsmith.torch.eager_ops.tracing import TOO_LARGE, Key, Trace
 from einsmith.torch.nesting import inside
@@ -45,6 +47,8 @@ class EagerOp:
         self._symbolic = frozenset(symbolic)
         self._written = tuple(written)
         self._plans: dict[Hashable, list[_Plan]] = {}
+        with _everyone_lock:
+            _everyone.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(args, kwargs)
@@ -108,15 +112,27 @@ class EagerOp:
 
     def _prepared(self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run:
         arrays, named = trace.begin(args, kwargs)
-        recipe = trace.finish(self._lowering(trace.builder, *arrays, **named))
-        run, outputs = prepare(recipe), recipe.program.outputs
-        changed = [recipe.places[each.name] for each in outputs if each not in recipe.fresh]
+        lowered = trace.finish(self._lowering(trace.builder, *arrays, **named))
+        name = getattr(self._lowering, "__name__", "operator").strip("_")
+        run, outputs = prepare(lowered, name), lowered.program.outputs
+        changed = [lowered.places[each.name] for each in outputs if each not in lowered.fresh]
 
         def counted(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
             torch.autograd.graph.increment_version([tensors[place] for place in changed])
             return run(tensors, numbers)
 
         return counted if changed else run
+
+
+_everyone: weakref.WeakSet[EagerOp] = weakref.WeakSet()
+_everyone_lock = Lock()
+
+
+def forget_plans() -> None:
+    """Each eager op plans its next calls anew, and so chooses their kernels again."""
+    with _everyone_lock:
+        for each in _everyone:
+            each._plans.clear()
 
 
 def _conditional(run: Run, conditions: Sequence[tuple[int, Condition]]) -> Run:

@@ -36,6 +36,8 @@ _MOST_PROGRAMS = 2048
 """Past this the least recently used is forgotten, so that its library can be unloaded."""
 _FAR = 32
 """A call of many points gets a schedule of its own where an extent is this many times off."""
+_NEAR = 4
+"""A tuning record holds where no extent is more than this many times off."""
 _SIZES = "sizes"
 
 
@@ -125,12 +127,15 @@ class EagerProgram:
         with self._family.lock:
             return (None if self._loops.is_small else self._tuned()) or self._untuned()
 
-    def tunable(self) -> EagerKernel | None:
+    def tunable(self, name: str) -> EagerKernel | None:
         """A kernel for just these sizes, unless the call is too small to gain from tuning."""
         if self._loops.is_small:
             return None
-        kernel = self._at(self.opened.sizes)
+        kernel, result = self._at(self.opened.sizes), self._program.outputs[0]
+        kernel.title = f"{name} -> {result.dtype}[{','.join(map(str, result.shape))}]"
         kernel.find_record()
+        if kernel.record and kernel.record.signature != kernel.signature:
+            kernel.use_record(None)
         return kernel
 
     def _opened(self, hints: Mapping[str, int]) -> Opened:
@@ -146,7 +151,7 @@ class EagerProgram:
             return None
         call = Signature(tuple(concrete(t, self.opened.sizes) for t in family.signature.inputs))
         record = nearest_record(family.records, call)
-        if record is None:
+        if record is None or _gap(record.signature.hints, self.opened.sizes) > _NEAR:
             return None
         key = record.key, record.config
         if key not in family.tuned:
@@ -175,6 +180,20 @@ class EagerProgram:
         _ = kernel.executable
         kernels.append(kernel)
         return kernel
+
+
+class KernelUses:
+    """The tunable kernels of the calls that are planned while this is among `counters`."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[str, EagerKernel] = {}
+
+    def kernel(self, program: EagerProgram, name: str) -> EagerKernel | None:
+        kernel = program.tunable(name)
+        return kernel and self.kernels.setdefault(kernel.identity, kernel)
+
+
+counters: list[KernelUses] = []
 
 
 def kernel_count() -> int:
@@ -227,5 +246,5 @@ def _hints(opened: Opened) -> dict[str, int]:
 
 def _gap(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float:
     """The largest factor by which an extent differs."""
-    ratios = (ours[name] / theirs[name] for name in ours if name[0] in (KEPT, REDUCED))
+    ratios = (max(ours[n], 1) / max(theirs[n], 1) for n in ours if n[0] in (KEPT, REDUCED))
     return max((max(ratio, 1 / ratio) for ratio in ratios), default=1)

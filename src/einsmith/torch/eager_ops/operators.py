@@ -97,8 +97,9 @@ class EagerOverload(EagerOp):
         if any(out.shape != known(x.shape) for (_, out), x in zip(outs, listed, strict=False)):
             self._resize_outputs(args, kwargs, listed)
         strides = [] if entry.written else _strides(entry.op, args, kwargs, listed, expected)
-        recipe = trace.finish(results, strides)
-        return prepare(recipe if entry.op._schema.returns else replace(recipe, result=_nothing))
+        lowered = trace.finish(results, strides)
+        lowered = lowered if entry.op._schema.returns else replace(lowered, result=_nothing)
+        return prepare(lowered, entry.op.overloadpacket.__name__)
 
     def _check_cast(self, target: Array, result: Array) -> None:
         """A reduction into another type computes in that type, which the lowering cannot know."""

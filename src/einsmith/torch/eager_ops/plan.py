@@ -21,7 +21,7 @@ from einsmith.runtime.bind_plan import bind_plan
 from einsmith.runtime.launch_plan import BufferRef, LaunchPlan, LaunchPlanBuilder
 from einsmith.runtime.layout import known, span
 from einsmith.torch.eager_ops.generalize_shapes import Opened
-from einsmith.torch.eager_ops.kernels import EagerProgram
+from einsmith.torch.eager_ops.kernels import EagerProgram, counters
 
 Run: TypeAlias = Callable[[list[torch.Tensor], list[Any]], Any]
 """Takes a call's tensors and symbolic numbers, adds to both lists, and gives the result."""
@@ -31,8 +31,8 @@ _ANYWHERE = 2**48
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """A lowered call. Places count the call's tensors, and then the fresh ones."""
+class LoweredCall:
+    """Places count the call's tensors, and then the fresh ones."""
 
     program: Program
     place: Location
@@ -45,24 +45,25 @@ class Recipe:
     result: Callable[[list[torch.Tensor]], Any]
 
 
-def prepare(recipe: Recipe) -> Run:
-    suppliers, result = recipe.suppliers, recipe.result
-    if not recipe.program.outputs:
-        allocators = [PYTORCH.allocator(tensor, recipe.place) for tensor in recipe.fresh]
+def prepare(call: LoweredCall, name: str) -> Run:
+    """`name` is the operator's, which a tuning shows."""
+    suppliers, result = call.suppliers, call.result
+    if not call.program.outputs:
+        allocators = [PYTORCH.allocator(tensor, call.place) for tensor in call.fresh]
 
         def idle(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
             numbers += [supply(tensors) for supply in suppliers]
             return result(tensors + [allocate() for allocate in allocators])
 
         return idle
-    program = EagerProgram(recipe.program, recipe.place.kind, recipe.place.index)
+    program = EagerProgram(call.program, call.place.kind, call.place.index)
     kernel, opened = program.kernel(), program.opened
     executable, error_flags = kernel.executable, kernel.error_flags
-    plan, places = _launch_plan(recipe, executable.artifact, opened)
-    hooks = replace(array_hooks(PYTORCH, recipe.place), adopt=None)
+    plan, places = _launch_plan(call, executable.artifact, opened)
+    hooks = replace(array_hooks(PYTORCH, call.place), adopt=None)
     launch = bind_plan(plan, executable.driver, hooks, error_flags)
-    params = picker([recipe.params[opened.params[param.name]] for param in plan.params])
-    arrays, hazards, constants = picker(places), _hazards(recipe), recipe.constants
+    params = picker([call.params[opened.params[param.name]] for param in plan.params])
+    arrays, hazards, constants = picker(places), _hazards(call), call.constants
     address, may_be_flagged = torch.Tensor.data_ptr, bool(error_flags.pending)
 
     def run(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
@@ -78,21 +79,28 @@ def prepare(recipe: Recipe) -> Run:
         tensors += launch(*map(address, arrays(tensors)), *params(numbers))
         return result(tensors)
 
-    return run
+    tunables = [found for each in counters[:] if (found := each.kernel(program, name))]
+
+    def counted(tensors: list[torch.Tensor], numbers: list[Any]) -> Any:
+        for tunable in tunables:
+            tunable.uses += 1
+        return run(tensors, numbers)
+
+    return counted if tunables else run
 
 
 def _launch_plan(
-    recipe: Recipe, artifact: Artifact, opened: Opened
+    call: LoweredCall, artifact: Artifact, opened: Opened
 ) -> tuple[LaunchPlan, list[int]]:
     """The plan of one launch, and the place of each of its inputs among the call's tensors."""
-    builder, program = LaunchPlanBuilder(), recipe.program
-    numbers = {tensor.name: builder.output(tensor) for tensor in recipe.fresh}
+    builder, program = LaunchPlanBuilder(), call.program
+    numbers = {tensor.name: builder.output(tensor) for tensor in call.fresh}
     tensors = {tensor.name: tensor for tensor in (*program.inputs, *program.outputs)}
     views, places = [opened.views.get(tensor.name) for tensor in artifact.arguments], []
     for name, _ in filter(None, views):
         if name not in numbers:
             numbers[name] = builder.input(tensors[name])
-            places.append(recipe.places[name])
+            places.append(call.places[name])
     arguments = [BufferRef(numbers[view[0]], view[1]) if view else None for view in views]
     builder.launch(artifact, arguments, artifact.params, opened.sizes)
     return builder.finish(), places
@@ -115,10 +123,10 @@ def reads_in_step(program: Program, source: Tensor) -> bool:
     return all(place(read) == place(Read(target, statement.axes)) for read in reads)
 
 
-def _hazards(recipe: Recipe) -> list[tuple[int, int, int, int, Callable[[int], bool]]]:
+def _hazards(call: LoweredCall) -> list[tuple[int, int, int, int, Callable[[int], bool]]]:
     """Pairs of the caller's tensors, and the gaps between their addresses at which they overlap."""
-    program, places = recipe.program, recipe.places
-    fresh = {tensor.name for tensor in recipe.fresh}
+    program, places = call.program, call.places
+    fresh = {tensor.name for tensor in call.fresh}
     written = [tensor for tensor in program.outputs if tensor.name not in fresh]
     read = {read.tensor for statement in program.statements for read in statement.reads}
     return [

@@ -21,7 +21,7 @@ from einsmith.ops.types import number_type
 from einsmith.runtime.layout import known
 from einsmith.torch.dtypes import dtype_of
 from einsmith.torch.eager_ops.entry import follow_pytorch
-from einsmith.torch.eager_ops.plan import Recipe, reads_in_step
+from einsmith.torch.eager_ops.plan import LoweredCall, reads_in_step
 
 Key = int | str
 """An argument's position or keyword."""
@@ -103,7 +103,7 @@ class Trace:
         self._places[self.builder.inputs[-1].name] = place
         return array
 
-    def finish(self, results: Any, strides: Sequence[tuple[int, ...] | None] = ()) -> Recipe:
+    def finish(self, results: Any, strides: Sequence[tuple[int, ...] | None] = ()) -> LoweredCall:
         """`strides` lay out the results that are new tensors."""
         is_many = isinstance(results, tuple | list)
         arrays: list[Any] = list(results) if is_many else [results]
@@ -137,7 +137,7 @@ class Trace:
         later = enumerate([*builder.constants, *suppliers], len(self.scalars))
         params = self._params | {name: at for at, name in later}
         result = _gathered(chosen, type(results)) if is_many else chosen[0]
-        return Recipe(
+        return LoweredCall(
             program=program,
             place=self.place,
             places=places,
