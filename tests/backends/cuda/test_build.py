@@ -114,3 +114,11 @@ def test_a_wrong_target_is_explained(target, message):
     for find in (device_for, driver_for):
         with pytest.raises(TargetError, match=message):
             find(target)
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942"])
+def test_a_triton_with_other_hidden_parameters_is_refused(target, monkeypatch):
+    assert built(SCALE, device_for(target)).code
+    monkeypatch.setattr("einsmith.backends.cuda.signature.SCRATCH_POINTERS", 3)
+    with pytest.raises(TargetError, match=r"it takes \[8, 4, 4, 8, 8, 8, 8\]"):
+        TritonBuilder().build(SCALE, device_for(target))

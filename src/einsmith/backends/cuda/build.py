@@ -57,12 +57,13 @@ class TritonBuilder:
             needs = _needs(pipeline.metadata, source, device)
             if device.target == "cuda":
                 assembly = pipeline.advance("ptx")
-                _check_parameters(assembly, source)
+                _check_parameters(_ptx_parameters(assembly), source)
                 ptxas = ptxas_for(device)
                 code, log = assemble(mended(assembly), ptxas, device)
                 used = used_registers(log, source, device) | ptxas.facts
             else:
                 assembly = pipeline.advance("amdgcn")
+                _check_parameters(_amdgcn_parameters(assembly), source)
                 registers = largest(r"\.vgpr_count:\s+(\d+)", assembly)
                 spills = 4 * largest(r"\.vgpr_spill_count:\s+(\d+)", assembly)
                 used = register_facts(source, device, registers, spills)
@@ -140,13 +141,25 @@ def _needs(metadata: dict[str, Any], source: Source, device: Device) -> dict[str
     return {"threads": threads, "shared": metadata["shared"], "maps": maps}
 
 
-def _check_parameters(ptx: str, source: Source) -> None:
+def _check_parameters(sizes: list[int], source: Source) -> None:
     """A launch passes bytes unchecked, so the kernel must take just what we will pass."""
+    if sizes != (expected := parameter_sizes(source.arguments)):
+        raise CompilerCrash(
+            f"Triton could not build {source.name} to take parameters of {expected} bytes:"
+            f" it takes {sizes}"
+        )
+
+
+def _ptx_parameters(ptx: str) -> list[int]:
     start = ptx.index(".entry")
     declared = re.findall(
         r"\.param (?:\.align \d+ )?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?",
         ptx[start : ptx.index(")", start)],
     )
-    sizes = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-    if sizes != (expected := parameter_sizes(source.arguments)):
-        raise TargetError(f"{source.name} takes parameters of {sizes} bytes, not {expected}")
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
+
+
+def _amdgcn_parameters(assembly: str) -> list[int]:
+    """From the metadata, without the hidden ones that HIP's runtime fills in."""
+    pattern = r"\.size:\s+(\d+)\s+\.value_kind:\s+(?!hidden)\w"
+    return list(map(int, re.findall(pattern, assembly)))

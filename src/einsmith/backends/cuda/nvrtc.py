@@ -89,7 +89,7 @@ def _map_facts(descriptor: Descriptor) -> dict[str, Any]:
 
 
 def nvrtc_for(device: Device) -> CudaCompiler:
-    """The newest that builds for the device, and whose cubins its driver loads."""
+    """The first that builds for the device, and whose cubins its driver loads."""
     is_twelve = last_major(device) == OLDEST_MAJOR
     package = "nvidia-cuda-nvrtc-cu12" if is_twelve else "nvidia-cuda-nvrtc"
     if (first := first_release(device)) > (OLDEST_MAJOR, 0):
@@ -99,15 +99,15 @@ def nvrtc_for(device: Device) -> CudaCompiler:
 
 @cache
 def installed_nvrtcs() -> tuple[CudaCompiler, ...]:
-    """The newest first. None is loaded, which a stored binary does not need."""
+    """By major release, the newest first. None is loaded, which a stored binary does not need."""
     packaged = (os.path.join(escape(root), folder) for root in sys.path for folder in _FOLDERS)
-    found: dict[int, CudaCompiler] = {}
+    found: dict[tuple[int, int], CudaCompiler] = {}
     for folder in (*packaged, *_USUAL, os.path.join(escape(sys.prefix), "lib")):
         for path in glob(os.path.join(folder, _PATTERN)):
             if ".alt" not in os.path.basename(path):
                 release = _release(path)
-                found.setdefault(release[0], CudaCompiler(path, release))
-    return tuple(found[major] for major in sorted(found, reverse=True))
+                found.setdefault(release, CudaCompiler(path, release))
+    return tuple(sorted(found.values(), key=lambda each: -each.release[0]))
 
 
 def _release(path: str) -> tuple[int, int]:
