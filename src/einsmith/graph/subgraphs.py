@@ -293,11 +293,14 @@ class Placed:
             return sum(self._sizes(size.as_ordered_terms()))
         if size.is_Mul and all(each.is_integer for each in size.args):
             return product(self._sizes(size.as_ordered_factors()))
-        if size not in self.symbols:
-            seen = value_at(size, self._hints)
-            require(seen >= 0, "a size is negative")
-            self.symbols[size] = Sym(f"n{len(self.symbols)}", seen)
-        return self.symbols[size]
+        # A symbol is never negative, so it stands for the magnitude of an integer that is.
+        seen = value_at(size, self._hints)
+        magnitude = size if seen >= 0 else -size
+        if magnitude not in self.symbols:
+            symbol = Sym(f"n{len(self.symbols)}", abs(seen))
+            require(symbol.hint <= symbol.limit, "an integer is too large to be a size")
+            self.symbols[magnitude] = symbol
+        return self.symbols[magnitude] if seen >= 0 else -self.symbols[magnitude]
 
 
 def _unbroadcast(view: View) -> View:

@@ -142,6 +142,32 @@ def diagonal_scatter(
     return define(x.shape, element)
 
 
+@lowers("as_strided_scatter")
+def as_strided_scatter(
+    b: Builder,
+    x: Array,
+    source: Array,
+    shape: Sequence[Size],
+    strides: Sequence[Size],
+    offset: Size | None = None,
+) -> Array:
+    """The strides are over the elements of `x` in row-major order, as if that were its storage."""
+    fits = source.ndim == len(shape) == len(strides) and all(map(same, source.shape, shape))
+    require(fits, "the source does not fit")
+    if source.numel == 0:
+        return x
+    start, steps = 0 if offset is None else offset, list(zip(shape, strides, strict=True))
+    require(all(n == 1 or b.holds("lt", 0, step) for n, step in steps), "a stride is not positive")
+    last = start + sum((n - 1) * step for n, step in steps)
+    require(b.holds("le", 0, start) and b.holds("lt", last, x.numel), "it leaves the tensor")
+    place = as_array(start)
+    for index, step in zip(coordinates(source.shape), strides, strict=True):
+        place = place + index * step
+    return views.reshape(
+        b.scatter(views.reshape(x, [x.numel]), [place], source, checked=False), x.shape
+    )
+
+
 @lowers("pixel_shuffle")
 def pixel_shuffle(b: Builder, x: Array, factor: int) -> Array:
     require(x.ndim > 2 and factor > 0, "it takes images, and a positive factor")

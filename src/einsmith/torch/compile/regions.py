@@ -27,7 +27,13 @@ from einsmith.torch.aten.table import table
 from einsmith.torch.compile.masks import take_condition
 from einsmith.torch.compile.reinplace import FUNCTIONAL
 from einsmith.torch.compile.rounding import is_tested
-from einsmith.torch.compile.simplify import base_of, is_pure, is_view, restrides
+from einsmith.torch.compile.simplify import (
+    base_of,
+    is_pure,
+    is_view,
+    restrides,
+    scatters_into_packed,
+)
 from einsmith.torch.compile.tensors import buffer_like, dim_of, view_of
 
 aten = torch.ops.aten
@@ -165,7 +171,8 @@ class Cut:
         require(entry is not None and not is_view(node), "it has no lowering")
         assert entry is not None
         require(not entry.is_procedure, "it takes several programs, driven by the host")
-        require(not restrides(node), "it depends on its argument's storage")
+        is_plain = not restrides(node) or scatters_into_packed(node)
+        require(is_plain, "it depends on its argument's storage")
         graph = self._region.graph
         operation = Operation(
             entry, *graph.latest(mapped((node.args, node.kwargs), self._argument))

@@ -8,11 +8,19 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from einsmith.graph.sizes import packed_strides
 from einsmith.torch.compile.tensors import dim_of, dims_of
 
 aten = torch.ops.aten
 
 _RESTRIDING = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
+_KEEPING_STORAGE = {
+    aten.as_strided_scatter,
+    aten.copy,
+    aten.diagonal_scatter,
+    aten.select_scatter,
+    aten.slice_scatter,
+}
 
 
 def keep_attention_whole(module: GraphModule) -> None:
@@ -64,6 +72,22 @@ def base_of(node: Node) -> Node:
 def restrides(node: Node) -> bool:
     """Whether it heeds where its argument lies in its storage."""
     return getattr(node.target, "overloadpacket", None) in _RESTRIDING
+
+
+def scatters_into_packed(node: Node) -> bool:
+    """Whether it is an `as_strided_scatter` whose tensor's storage is just its row-major elements.
+
+    An input may start anywhere in its storage at a later call, and the other scatters keep that.
+    """
+    if node.target is not aten.as_strided_scatter.default:
+        return False
+    source = node.all_input_nodes[0]
+    value, is_new = source.meta["val"], is_pure(source) and not is_view(source)
+    if getattr(source.target, "overloadpacket", None) in _KEEPING_STORAGE:
+        is_new = scatters_into_packed(source)
+    shape = dims_of(value.shape)
+    packed = packed_strides(shape, reversed(range(len(shape))))
+    return is_new and dim_of(value.storage_offset()) == 0 and dims_of(value.stride()) == packed
 
 
 def is_pure(node: Node) -> bool:
