@@ -67,6 +67,13 @@ def test_a_depthwise_convolution_filters_each_channel_alone():
     np.testing.assert_allclose(ours[0], expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("limits", [(0, 7), (0, 0)])
+def test_a_gpu_counts_integers_in_a_histogram(limits):
+    x = np.random.default_rng(0).integers(-3, 12, 200, np.int32)
+    expected, _ = np.histogram(x, 8, limits if any(limits) else None)
+    np.testing.assert_array_equal(run("histc", x, 8, *limits, b=Builder("cuda")), expected)
+
+
 def test_the_builder_gives_the_default_float_type():
     b, whole = Builder("cpu"), np.arange(4)
     b.default_float = FLOAT64

@@ -121,7 +121,7 @@ def test_operators_and_their_gradients_at_sizes_that_vary(name, monkeypatch):
     shapes = [(2, 4, 7, 9), (3, 4, 10, 6), (5, 4, 6, 13)]
     inputs = [[torch.randn(shape), torch.randn(4, 4, 3, 3)] for shape in shapes]
     report, count = check_graph(with_gradient(OPERATORS[name]), *inputs)
-    assert count == len(shapes) and set(report.fallbacks) <= {"diagonal_scatter"}
+    assert count == len(shapes) and not report.fallbacks
 
 
 @pytest.mark.parametrize("seed", range(10, 300))

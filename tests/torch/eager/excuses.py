@@ -38,7 +38,6 @@ FALLBACKS = [
     (".*", "no elements to check them on", "only some of ATen's kernels check such indices"),
     (".*", "alpha is 0", "ATen's result depends on the library that it calls"),
     ("logspace", "truncates to an integer", "ATen's integers follow the last digit of its `pow`"),
-    ("histc", "floats alone", "only ATen's CUDA kernel counts integers"),
     ("pixel_unshuffle", "no elements", "ATen's CPU kernel and its meta kernel differ in shape"),
     (".*", "the type complex", "complex types are not supported"),
 ]
