@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.op.overloadpacket.__name__
+        return str(self.op.overloadpacket.__name__)
 
     @property
     def is_elementwise(self) -> bool:
