@@ -18,7 +18,7 @@ class TargetError(Error):
 
 
 class FallbackWarning(UserWarning):
-    """A part of a graph could not be fused or built, and runs in a slower way."""
+    """A part of a graph is not fused, or runs in ATen."""
 
 
 class StoreWarning(UserWarning):

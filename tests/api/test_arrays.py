@@ -5,8 +5,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import einsmith as es
-from einsmith.api import variant
 from einsmith.backends.cpu.driver import CpuDriver
+from einsmith.kernel_cache import context
 
 DOUBLE = "y[I, J] = x[I, J] * 2"
 SHIFT = "y[I] = x[I + 1].pad(0) + x[I - 1].pad(0) where I in x.shape[0]"
@@ -66,7 +66,7 @@ class Distant(CpuDriver):
 def route(request, monkeypatch):
     if request.param == "copied":
         driver = Distant()
-        monkeypatch.setattr(variant, "driver_for", lambda *_: driver)
+        monkeypatch.setattr(context, "driver_for", lambda *_: driver)
 
 
 @pytest.fixture

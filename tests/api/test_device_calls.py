@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
-from einsmith.api import library, variant
+from einsmith.api import library
 from einsmith.backends import registry
+from einsmith.kernel_cache import context
 
 pytest.importorskip("triton")
 
@@ -20,9 +21,10 @@ TABLE = np.array([1, 2], np.float32)
 @pytest.fixture(autouse=True)
 def arrays_on_a_device(monkeypatch):
     driver = replace(registry.driver_for("cuda:interpreter"), uses_host_memory=False)
-    monkeypatch.setattr(library, "HOST", library.Place("cuda", 0))
-    monkeypatch.setattr(registry, "device_for", lambda *_: driver.device)
-    monkeypatch.setattr(variant, "driver_for", lambda *_: driver)
+    monkeypatch.setattr(library, "HOST", library.Location("cuda", 0))
+    for module in (registry, context):
+        monkeypatch.setattr(module, "device_for", lambda *_: driver.device)
+    monkeypatch.setattr(context, "driver_for", lambda *_: driver)
 
 
 def test_scratch_comes_from_the_arrays_own_library(random):

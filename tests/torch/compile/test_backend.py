@@ -151,7 +151,7 @@ def test_equal_layers_are_tuned_once_and_a_later_compilation_builds_nothing(capf
     def model(x, w):
         return _layer(_layer(_layer(x, w), w), w)
 
-    x, w = torch.randn(2, 24, 24)
+    x, w = torch.randn(8, 272), torch.randn(272, 272)  # too wide for two products to fuse
     function, first = compiled(model, tune=0.3, progress=True)
     assert_same(function(x, w), model(x, w))
     assert titles(first) == [(3, "mm, relu")] and first.kernels[0].seconds > 0
@@ -232,8 +232,8 @@ def test_a_kernel_that_fails_to_build_is_reported_and_left_to_aten(monkeypatch):
 
     monkeypatch.setattr(BuildJob, "build", without_products)
     function, report = compiled(lambda x, w: (x @ w).softmax(1))
-    x, w = torch.randn(2, 6, 6)
-    with pytest.warns(FallbackWarning, match="mm -> float32.6,6. could not be built.*broken"):
+    x, w = torch.randn(2, 16, 16)
+    with pytest.warns(FallbackWarning, match="mm -> float32.16,16. could not be built.*broken"):
         assert_same(function(x, w), (x @ w).softmax(1))
     assert (report.served, report.fallbacks) == ({"_softmax": 1}, {"mm": 1})
 

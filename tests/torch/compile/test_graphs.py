@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import einsmith as es
+from einsmith.torch.compile import FallbackWarning, specialization
 from tests.torch.compile.graphs import check_random_graph
 from tests.torch.compile.support import assert_same, compiled, interpret, strict, titles
 from tests.torch.compile.training import check_random_training
@@ -114,6 +115,15 @@ def test_what_cannot_be_lowered_runs_in_aten_and_is_counted():
     assert set(report.fallbacks) >= {"_fft_r2c", "mul", "abs", "linalg_inv_ex"}
     assert {"tanh", "sum", "amax", "add"} == set(report.served)
     assert "complex64" in report.reasons["mul"] and "_fft_r2c" in str(report)
+
+
+def test_a_product_that_is_left_to_aten_warns_once(monkeypatch):
+    monkeypatch.setattr(specialization, "_warned", set())
+    x = torch.randn(4, 4, dtype=torch.complex64)
+    with pytest.warns(FallbackWarning, match="mm runs in ATen: the type complex64") as caught:
+        for function in (lambda x: x @ x @ x, lambda x: x @ x + 1):
+            assert_same(compiled(function)[0](x).real, function(x).real)
+    assert [each.category for each in caught].count(FallbackWarning) == 1
 
 
 def test_mutations_and_aliases_are_eager_modes():

@@ -138,7 +138,7 @@ def result_is_not_the_input(a, b):
 
 def through_out(a, b):
     doubled = b * 2
-    torch.index_add(doubled, 0, torch.arange(24), b, out=a)
+    torch.index_add(doubled, 0, torch.arange(24, device=a.device), b, out=a)
     return doubled
 
 

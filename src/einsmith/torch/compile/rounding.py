@@ -7,16 +7,15 @@ overflows float16 is not infinite until it is rounded.
 from __future__ import annotations
 
 import operator
-import re
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from einsmith.graph.values import leaves
+from einsmith.torch.compile.simplify import is_product
 
 _MARK = "einsmith_is_tested"
-_PRODUCT = re.compile(r"mm$|mv$|dot$|convolution|attention")
 _JUMPS = frozenset(
     {"sign", "sgn", "angle", "floor", "ceil", "trunc", "round", "frac", "nan_to_num", "heaviside"}
     | {"fmod", "remainder", "floor_divide", "threshold", "hardshrink", "xlogy"}
@@ -53,7 +52,7 @@ def _tested_operands(node: Node) -> list[Node]:
     if not isinstance(node.target, OpOverload):
         return operands if node.target is operator.getitem and is_tested(node) else []
     name = node.target.overloadpacket.__name__
-    if _PRODUCT.search(name):
+    if is_product(node):
         return []
     if is_tested(node) or _is_test(node, name):
         return operands

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 
 import torch
 from torch._ops import OpOverload
@@ -13,6 +14,7 @@ from einsmith.torch.compile.tensors import dim_of, dims_of
 
 aten = torch.ops.aten
 
+_PRODUCT = re.compile(r"mm$|mv$|dot$|convolution|attention")
 _RESTRIDING = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
 _KEEPING_STORAGE = {
     aten.as_strided_scatter,
@@ -88,6 +90,12 @@ def scatters_into_packed(node: Node) -> bool:
     shape = dims_of(value.shape)
     packed = packed_strides(shape, reversed(range(len(shape))))
     return is_new and dim_of(value.storage_offset()) == 0 and dims_of(value.stride()) == packed
+
+
+def is_product(node: Node) -> bool:
+    """Whether it is a matrix product, a convolution or attention, forward or backward."""
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    return bool(_PRODUCT.search(name))
 
 
 def is_pure(node: Node) -> bool:

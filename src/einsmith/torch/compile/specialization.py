@@ -25,8 +25,11 @@ from einsmith.torch.compile.options import CompileOptions
 from einsmith.torch.compile.regions import Cut
 from einsmith.torch.compile.report import Report
 from einsmith.torch.compile.runner import Runner
+from einsmith.torch.compile.simplify import is_product
 
 _log = logging.getLogger("einsmith.compile")
+_NOT_BUILT = "its kernel failed to build"
+_warned: set[str] = set()
 
 
 class GraphSpecialization:
@@ -58,12 +61,13 @@ class GraphSpecialization:
             self._kernels = [*compiler.kernels]
             failed = dict(compiler.declined)
             for kernel in () if failed or is_absent else self._build():
-                failed |= dict.fromkeys(compiler.kernels[kernel], "its kernel failed to build")
+                failed |= dict.fromkeys(compiler.kernels[kernel], _NOT_BUILT)
             if not failed:
                 break
             nodes = (pair for region in cut.regions for pair in region.nodes.items())
             refused |= {node: failed[operation] for operation, node in nodes if operation in failed}
         self.forward: Callable[..., Any] = GraphModule(module, cut.graph).forward
+        _warn_of_products(cut)
         if options.report:
             self._describe(cut, options.report)
         if _log.isEnabledFor(logging.INFO):
@@ -111,6 +115,15 @@ class GraphSpecialization:
         report.kernels += [kernel.summary() for kernel in self._kernels]
         report.absent = self._context.target if self._is_absent else report.absent
         return report
+
+
+def _warn_of_products(cut: Cut) -> None:
+    """They take most of a model's time, so a user should know that it is not ours."""
+    for node, reason in cut.fallbacks:
+        message = f"{_name(node)} runs in ATen: {reason}"
+        if is_product(node) and reason != _NOT_BUILT and message not in _warned:
+            _warned.add(message)
+            warnings.warn(message, FallbackWarning, stacklevel=1)
 
 
 def _name(node: Node) -> str:
