@@ -187,7 +187,7 @@ class _Planner:
         elif isinstance(found := self._recognise(axes, (write,), at in self.stored), Group):
             group = found
         elif others := [each for each in found.statements if each != at]:
-            return self._lifted(others[0], at), found.reason
+            return self._lifted(others[0], at) if found.with_epilogue else others[0], found.reason
         else:
             group = Group("reduce", axes, (write,), statement.reduced)
         if (wasteful := self._recomputed(group, copies)) is not None:

@@ -16,6 +16,7 @@ from einsmith.ir.factors import has_reuse
 from einsmith.ir.walk import find, rewrite_each, substitute
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import Contraction, contraction
+from einsmith.plan.cost import operations
 from einsmith.plan.factoring import factor_out
 from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
 from einsmith.plan.rescale import passes, rescaled, weight_of
@@ -33,6 +34,8 @@ _MANY_STEPS = 1024
 """Past this, a chain with few rows is slower than storing its scores."""
 _MOST_STORED_SCORES = 1 << 26
 _LARGE_SIDE, _DEEP = 512, 2048
+_LONGEST_EPILOGUE = 80
+"""In operations. A random number takes more, and an activation with its gradient fewer."""
 _SHORT_ROW = 1 << 15
 _WIDEST_PRODUCT = 256
 _WIDEST_WEIGHTED_PRODUCT = 1024
@@ -44,6 +47,8 @@ class Objection:
 
     statements: tuple[int, ...]
     reason: str
+    with_epilogue: bool = True
+    """Whether its epilogue may be stored in its place."""
 
 
 def recognise(
@@ -90,7 +95,13 @@ def recognise(
     products = [fold for fold in outer if has_reuse(fold)]
     if not inner and all(fold.free == outer[-1].free for fold in outer):
         found = _rows(axes, shared, outer, reduced, device)
-        return against(products, found) if isinstance(found, str) else found
+        if isinstance(found, str):
+            return against(products, found)
+        is_long = device.is_gpu and operations(*found.expressions) > _LONGEST_EPILOGUE
+        if is_long and contraction(found):
+            reason = "its epilogue is too long for the few threads of a product's kernel"
+            return replace(against(products, reason), with_epilogue=False)
+        return found
     if not chains:
         return against(inner, "chains are switched off")
     strays = [fold for fold in inner if not _is_score(fold, axes, outer)]
