@@ -41,7 +41,7 @@ def writer(folder, first, count):
     """A process that writes records and a binary, and prints a line after each."""
     code = (
         "import runpy, sys; names = runpy.run_path(sys.argv[1])\n"
-        "store = names['Store'](sys.argv[2])\n"
+        "store = names['DiskStore'](sys.argv[2])\n"
         "for size in range(int(sys.argv[3]), int(sys.argv[3]) + int(sys.argv[4])):\n"
         "    store.put_record(names['record'](size))\n"
         "    store.put_binary('key', names['BINARY'])\n"
@@ -157,6 +157,7 @@ def test_a_failed_write_keeps_what_was_there_and_warns_once(store, monkeypatch, 
     assert len(list((store.folder / "blobs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_eight_processes_lose_nothing(store):
     processes = [writer(store.folder, 1 + 5 * i, 5) for i in range(8)]
     assert [(each.communicate(), each.returncode)[1] for each in processes] == [0] * 8
