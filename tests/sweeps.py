@@ -14,7 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for line in (
         "slow: for `make test-slow`",
-        "mostly_slow(n): one case in n is for `make test`, and the others are slow",
+        "mostly_slow(n, first=0): one case in n is for `make test`, and the others are slow",
         "sampled(n, first=0): one case in n runs, unless --full is given",
         "unsampled: a case that `sampled` leaves out",
     ):

@@ -169,6 +169,7 @@ def test_every_layout_has_a_dynamic_signature_that_admits_it(rng, target_name):
         assert all(not isinstance(size, int) for t in signature.tensors for size in t.shape)
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_a_stream_of_random_layouts_gives_right_values(target, rng, dynamic):
     op = target.op("y[I, J] = x[I, J] + x[I, 0]", dynamic=dynamic)

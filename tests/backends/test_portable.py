@@ -100,6 +100,7 @@ def test_int64_scatters_need_no_wide_atomics():
     assert_array_equal(found, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.needs("webgpu")
 def test_the_wgsl_compiler_does_not_spoil_the_math_helpers():
     test_math.test_functions_are_good_to_a_few_last_places(lambda _: "webgpu", "float32")

@@ -158,6 +158,7 @@ def test_a_wrong_result_exits_1(einsmith, monkeypatch):
     assert "the kernel is wrong" in einsmith("run", PRODUCT, *SIZES, code=1)
 
 
+@pytest.mark.slow
 def test_bench_sets_the_default_beside_the_winner(einsmith):
     found = json.loads(einsmith("bench", PRODUCT, *SIZES, "--trials", "2", "--json"))
     assert list(found) == ["default", "tuned"] and found["tuned"]["seconds"] > 0

@@ -99,6 +99,7 @@ def test_with_no_program_it_runs_a_relu():
     assert digests(printed) == [digest(floats(0, size))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["c-mcpu", pytest.param("c-cuda", marks=pytest.mark.gpu)])
 def test_tuning_commits_and_later_runs_use_it(antares, backend):
     job = {"COMPUTE_V1": PRODUCT, "BACKEND": backend}

@@ -26,6 +26,7 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.mark.slow
 def test_custom_ops_chain_tune_and_differentiate(device):
     x, w, b = (torch.randn(shape, device=device) for shape in [(6, 8), (8, 8), (8,)])
     first = CustomOp(LAYER, input_orders={"weight": w, "data": x, "bias": b}, device=device)
@@ -53,6 +54,7 @@ def test_several_outputs_come_sorted_by_name(device):
         CustomOp("y[N] = x[N]", {"data": x})
 
 
+@pytest.mark.slow
 def test_an_export_has_dynamic_sizes_and_outlives_its_process():
     f = autort.export(ir=SIGMOID, inputs=["data=float32[N:4096]"], config="tune:2")
     assert autort.ops.sigmoid_f32 is f and len(default_store().records()) == 1

@@ -28,8 +28,8 @@ def operand(rng, label, shape):
     return rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.sampled(4)
-@pytest.mark.mostly_slow(12)
+@pytest.mark.sampled(6)
+@pytest.mark.mostly_slow(18)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=" by ".join)
 @pytest.mark.parametrize("label", TYPES)
 @pytest.mark.parametrize("size", SIZES, ids=str)

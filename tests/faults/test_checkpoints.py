@@ -54,6 +54,7 @@ def test_other_random_calls_are_served(device, mode):
     assert log.served["rand"] == 1
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("budget", [0.0, 0.01])
 @pytest.mark.parametrize("name", NOISES)
 def test_a_memory_budget_draws_nothing_again(device, name, budget):
@@ -76,6 +77,7 @@ def test_two_draws_in_training_are_not_merged(device):
     _assert_same_noise(through("compile", function), device)
 
 
+@pytest.mark.slow
 def test_tracing_outlives_a_block_that_it_began_in():
     script = """if True:
         import einsmith.torch, torch

@@ -20,6 +20,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_an_alpha_of_zero_hides_nan_where_aten_does(device, name):
     c = randn(20, 20, device=device)

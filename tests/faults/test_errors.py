@@ -31,6 +31,7 @@ DIVISIONS = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("name", DIVISIONS)
 def test_integer_division_by_zero_raises_on_the_cpu(name):
     assert_refused(DIVISIONS[name], tensor([7, 8]), tensor([0, 2]), match="ZeroDivision")
@@ -64,6 +65,7 @@ WITH_A_NUMBER = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("name", WITH_A_NUMBER)
 def test_a_varying_number_that_the_type_cannot_hold_raises(device, name):
     x, function = tensor([1, 100], dtype=torch.int8, device=device), WITH_A_NUMBER[name]

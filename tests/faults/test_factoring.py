@@ -46,6 +46,7 @@ def test_a_mean_of_whole_numbers_is_exact(target):
     assert target.call("y[] +=! x[I] / I.val()", np.full(999, 3, "float32")) == 3
 
 
+@pytest.mark.mostly_slow(3)
 @each_extreme
 @pytest.mark.parametrize(
     ("left", "right"), [("m[I]", "m[J]"), ("g[]", "g[]"), ("s", "s"), ("{0}", "{0}")]

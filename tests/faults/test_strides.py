@@ -38,6 +38,7 @@ def test_either_operand_makes_a_convolution_channels_last(image, convolve):
     assert_eager(convolve, image, w, then=[(image.contiguous(), marked)])
 
 
+@pytest.mark.slow
 def test_gradients_of_a_convolution(image):
     assert_eager(F.conv2d, image, randn(4, 4, 3, 3, device=image.device), ways=ENABLE, grad=True)
 

@@ -98,6 +98,7 @@ def test_a_row_of_scores_sums_without_drift(target):
     np.testing.assert_allclose(target.call(text, q, k), expected, rtol=3e-6)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("form", _NORMS)
 @pytest.mark.parametrize(
     ("dtype", "length", "dynamic"),
@@ -145,6 +146,7 @@ def test_the_reference_notices_drift():
     assert not expected.accepts(x.cumsum()[-1])
 
 
+@pytest.mark.slow
 def test_statistics_of_long_offset_tensors(device):
     columns = randn(10**6, 8, device=device) + 1000
     assert_accurate(lambda x: x.mean(0), columns, rtol=1e-6)

@@ -77,6 +77,7 @@ def test_a_maximum_has_its_gradient_under_a_memory_budget_of_zero(device):
         assert_eager(lambda x: x.softmax(0).amax(1), x, ways=COMPILE, grad=True)
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("mode", "shape", "factor"),
     [
@@ -98,6 +99,7 @@ def test_interpolation_by_a_factor_that_rounds_away(device, mode, shape, factor)
     assert_eager(function, randn(1, 2, *shape, device=device), grad=True)
 
 
+@pytest.mark.slow
 def test_interpolation_as_sizes_vary(device):
     small, large = (channels_last(randn(2, 4, n, n + 1, device=device)) for n in (7, 23))
 

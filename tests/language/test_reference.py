@@ -36,6 +36,7 @@ def test_the_suite_against_pytorch(workload):
     assert expect(program, values)[name].accepts(theirs).all()
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("seed", range(40))
 def test_samples_and_small_pieces_agree_with_the_whole(seed, monkeypatch):
     case = random_case(seed, points=500)

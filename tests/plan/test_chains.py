@@ -46,6 +46,7 @@ def products(arrays):
     return arrays["q"].astype(float) @ arrays["k"].astype(float).transpose(0, 2, 1)
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_is_one_pass_of_one_kernel(target, spelling):
     text, arrays = SPELLINGS[spelling].format(score="d[H, I, J] / 4"), inputs(0)
@@ -97,6 +98,7 @@ def test_grouped_heads_bias_and_lengths_from_data(target):
     np.testing.assert_allclose(target.call(text, **arrays), exact, atol=5e-5)
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize(("rows", "depth", "width"), [(1, 64, 64), (40, 300, 300), (40, 4, 1)])
 def test_any_head_size_and_a_single_query(target, rows, depth, width):
     text, arrays = PLAIN.format(score="d[H, I, J] * 0.1"), inputs(4, rows, 90, depth, width)
@@ -211,6 +213,7 @@ def test_long_attention_needs_little_memory_on_a_gpu():
     check_some_rows(got.cpu().numpy(), arrays)
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("scale", [0.2, 1e5, 1e14])
 def test_16_bit_attention_survives_any_size_of_score(target, scale):
     arrays = inputs(10)

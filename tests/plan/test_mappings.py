@@ -252,6 +252,7 @@ def test_no_loop_reloads_registers_that_a_running_product_reads():
     assert re.findall(r"wgmma\.wait_group\.sync\.aligned (\d)", ptx)[3] == "0"
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize(
     ("stride", "taps", "padding"), [(2, 4, 1), (2, 3, 0), (3, 5, 2), (4, 4, 0)]

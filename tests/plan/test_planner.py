@@ -49,6 +49,7 @@ def layer_shapes(tokens, heads, depth, hidden):
     }
 
 
+@pytest.mark.mostly_slow(2)
 def test_a_whole_transformer_layer_is_right(target):
     arrays = {name: a / 6 for name, a in normal(0, **layer_shapes(37, 3, 16, 100)).items()}
     x, gain, wq, wk, wv, wo, wu, wd = (torch.tensor(a).double() for a in arrays.values())
@@ -69,6 +70,7 @@ def test_a_large_layer_stores_only_what_a_hand_written_one_would():
     assert "act is stored: the second product is too wide" in compiler.explain(compiler.default())
 
 
+@pytest.mark.slow
 def test_planning_work_grows_linearly(monkeypatch):
     calls, recognise = [], planner.recognise
     monkeypatch.setattr(planner, "recognise", lambda *a, **k: calls.append(1) or recognise(*a, **k))
@@ -164,6 +166,7 @@ SCANS = {
 }
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("scan", SCANS)
 def test_scans_take_linear_time(target, scan):
     text, arrays = f"y[M, I] {scan} where I in 150", normal(6, x=(5, 150))

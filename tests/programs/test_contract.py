@@ -248,6 +248,7 @@ def test_every_type_is_read_written_and_summed(target, label):
     same(total, x.astype(np.float64).sum(1).astype(total.dtype))
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("dtype", "wide"), [(np.int8, np.int32), (np.uint8, np.uint32), (np.bool_, np.int64)]
 )
@@ -293,6 +294,7 @@ def test_an_index_from_data_is_checked(target, bad):
     assert not np.delete(target.get(memory), [5, 6]).any()
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int8])
 def test_scatters_with_duplicates(target, dtype):
     ids = random.permutation(40) % 5

@@ -47,6 +47,7 @@ def test_a_random_program_is_right_on_hard_data(target, seed):
     on(target, seed, writer=HardWriter)
 
 
+@pytest.mark.slow
 def test_the_reference_allows_little_on_most_random_programs():
     shares = []
     for seed in range(100):

@@ -98,7 +98,8 @@ def tune_and_check(case, providers, in_process):
         assert default_store().usage() == built
 
 
-@pytest.mark.mostly_slow(4)
+@pytest.mark.sampled(2)
+@pytest.mark.mostly_slow(6)
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)
 def test_each_provider_set_matches_eager(name, place):

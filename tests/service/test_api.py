@@ -42,6 +42,7 @@ def test_a_job_is_submitted_watched_and_fetched(service, tmp_path):
     assert op._variant(a, b).record.config == job["config"]
 
 
+@pytest.mark.slow
 def test_cancelling_drops_a_queued_job_and_keeps_a_running_one_s_best(service):
     running, queued = (service.submit(endless(m)) for m in (49, 50))
     assert service.cancel(queued)["state"] == "cancelled"

@@ -46,6 +46,7 @@ def page():
     assert [url for url in requests if not url.startswith(("http://127.0.0.1:", "data:"))] == []
 
 
+@pytest.mark.slow
 def test_the_pages_follow_a_job_and_show_its_text_as_text(service, page):
     program = f"# {MARKUP}\n{CENTRED}"
     page.goto(service.url)
@@ -97,6 +98,7 @@ def cancels_sent(page):
     return sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["clicked", "cancelled by another"])
 def test_the_panel_stays_with_its_job_when_that_ends(service, page, ending):
     first, second = (service.submit(endless(rows)) for rows in (55, 56))
@@ -119,6 +121,7 @@ def test_the_panel_stays_with_its_job_when_that_ends(service, page, ending):
     service.ended(second)
 
 
+@pytest.mark.slow
 def test_cancel_is_gone_while_the_address_names_another_job_or_none(service, page):
     running, queued = (service.submit(endless(rows)) for rows in (57, 58))
     sent, cancel = cancels_sent(page), page.locator("#cancel")
@@ -145,6 +148,7 @@ def test_cancel_is_gone_while_the_address_names_another_job_or_none(service, pag
     service.ended(running)
 
 
+@pytest.mark.slow
 def test_a_hung_service_does_not_look_live(machines, page):
     service = Service(machines.service())
     service.submit(endless(59))
@@ -180,6 +184,7 @@ def crowded(tmp_path_factory):
         yield Service(machines.service("--state", folder))
 
 
+@pytest.mark.slow
 def test_every_job_is_reached_by_paging_or_by_search(crowded, page):
     page.goto(crowded.url)
     numbers, seen = page.locator("#jobs td:first-child"), []
@@ -210,6 +215,7 @@ def test_every_job_is_reached_by_paging_or_by_search(crowded, page):
     expect(page.locator("#job-title")).to_have_text("Job 1150")
 
 
+@pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("width", [380, 800, 1150, 1400])
 def test_a_clicked_job_opens_in_sight(crowded, page, width):
     page.set_viewport_size({"width": width, "height": 600})

@@ -111,6 +111,7 @@ def test_a_partial_file_goes_only_once_its_writer_must_be_dead(store):
     assert young.exists() and not old.exists()
 
 
+@pytest.mark.slow
 def test_processes_evict_beside_each_other_and_read_nothing_wrong(store):
     command = [sys.executable, "-W", "error", "-c", CHURN]
     environment = settings.child_environment()

@@ -77,6 +77,7 @@ def test_unused_and_integer_outputs():
     assert w.grad is None or not w.grad.any()
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_narrow_gradients_keep_their_type(dtype):
     op = es.op("p[M, N] +=! x[M, K] * w[N, K]; y[M] >=! p[M, N].cast('float32') + b[N]")

@@ -42,6 +42,7 @@ def test_opcheck(text, shapes, scalars):
     assert set(outcome.values()) == {"SUCCESS"}
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize(
     ("backend", "device"),
     [
@@ -61,6 +62,7 @@ def test_compile_takes_ops_without_a_break(backend, device):
         torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_compile_takes_scatters_scalars_and_einsum():
     add = es.op("dst[ids[I]] +=. src[I] * alpha")
 

@@ -7,6 +7,7 @@ import pytest
 from examples.train_classifier import eager_loss, einsmith_loss, train
 
 
+@pytest.mark.slow
 def test_the_manuals_examples_run():
     manual = (Path(__file__).parents[2] / "docs" / "guides" / "pytorch.md").read_text()
     names = {}

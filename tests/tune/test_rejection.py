@@ -61,6 +61,7 @@ def measure_worker_for(text, dtype="float32", values=None):
     return MeasureWorker(MeasureSetup(variant.program, "cpu", 0, values or {})), build
 
 
+@pytest.mark.slow
 def test_every_kind_of_failure_is_dropped_and_counted(monkeypatch):
     def too_large(source_module):
         raise ResourceError("too many registers")

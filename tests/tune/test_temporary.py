@@ -83,6 +83,7 @@ def test_an_interrupted_tuning_leaves_no_file_and_no_compiler(root, stalled, end
     until(lambda: not os.listdir(root))
 
 
+@pytest.mark.slow
 def test_the_next_build_deletes_what_a_killed_process_left_and_spares_a_live_one(root, stalled):
     def build(number):
         script = f"import einsmith as es, numpy; es.op('y[I] = x[I] + {number}')(numpy.ones(3))"

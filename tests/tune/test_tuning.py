@@ -112,6 +112,7 @@ def interrupt_last_checks(monkeypatch, count):
     monkeypatch.setattr(measurer.Measurer, "audit", audit)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_the_last_check_keeps_the_winner(monkeypatch):
     interrupt_last_checks(monkeypatch, 1)
     report = es.op(PRODUCT).tune(A, B, trials=3)
@@ -119,6 +120,7 @@ def test_ctrl_c_in_the_last_check_keeps_the_winner(monkeypatch):
     assert report.interrupted and record.config == report.config and record.stamp
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_leaves_a_record_that_its_first_use_checks(monkeypatch):
     interrupt_last_checks(monkeypatch, 2)
     op = es.op(PRODUCT)
@@ -131,6 +133,7 @@ def test_a_second_ctrl_c_leaves_a_record_that_its_first_use_checks(monkeypatch):
     assert op._variant(A, B).record.config == record.config and default_store().records()[0].stamp
 
 
+@pytest.mark.slow
 def test_workers_stay_warm_and_in_process_starts_none(monkeypatch):
     started, real = [], workers._Process
     monkeypatch.setattr(workers, "_Process", lambda *given: started.append(1) or real(*given))
@@ -142,6 +145,7 @@ def test_workers_stay_warm_and_in_process_starts_none(monkeypatch):
     assert len(started) == 2  # one builds, and one measures
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_no_pytorch(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('no PyTorch here')")
     (tmp_path / "script.py").write_text(

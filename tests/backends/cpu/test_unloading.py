@@ -91,6 +91,7 @@ def test_a_finaliser_may_call_an_op_that_is_garbage_too():
     """)
 
 
+@pytest.mark.slow
 def test_threads_load_run_and_unload_side_by_side_and_outlast_the_interpreter():
     run("""
     def work(first):

@@ -56,7 +56,16 @@ def test_faults_are_seen(tmp_path):
 def test_no_race_and_no_bad_access(tmp_path, path, optimised):
     """Optimised code runs three times as fast, but may hold 3-bit integers, which Oclgrind gets
     wrong. A finding that goes away without the optimiser is of that kind."""
-    options = ["-q", "-p", "no:cacheprovider", "-m", "every_target", "--targets", "opencl"]
+    options = [
+        "-q",
+        "--full",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "every_target",
+        "--targets",
+        "opencl",
+    ]
     printed, findings = simulated(
         tmp_path / "log", "-m", "pytest", *options, f"tests/{path}", optimised=optimised
     )

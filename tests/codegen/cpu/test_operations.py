@@ -60,6 +60,7 @@ def floats(dtype, count=20000):
     )
 
 
+@pytest.mark.mostly_slow(2)
 @each_device
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_math_functions_are_good_to_a_few_ulp(dtype, device):
@@ -200,6 +201,7 @@ def test_float64_is_rounded_once():
     assert result.tolist() == [1 + 2**-10, 1, 1 + 2**-10, np.inf, -0.0]
 
 
+@pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize(
     "source",
     [

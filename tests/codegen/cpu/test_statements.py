@@ -18,6 +18,7 @@ def sample(shape, dtype="float32", at_end=True):
     return fenced(RNG.integers(-9, 9, shape).astype(dtype), at_end)
 
 
+@pytest.mark.mostly_slow(3)
 @each_device
 @pytest.mark.parametrize("dtype", ["float32", "int8", "float64"])
 @pytest.mark.parametrize("at_end", [False, True])
@@ -160,6 +161,7 @@ def product_kernel(a, b, y, instruction="fma", tile=(20, 40, 24), relu=False, **
     )
 
 
+@pytest.mark.mostly_slow(2)
 @each_device
 @pytest.mark.parametrize(
     ("dtype", "result", "flip_a", "flip_b", "relu"),

@@ -63,7 +63,7 @@ def test_a_random_program_agrees_with_the_reference(on_cpu, seed):
     check(6000 + seed, on_cpu(shim.TARGETS[seed % 2]))
 
 
-@pytest.mark.mostly_slow(5)
+@pytest.mark.mostly_slow(2, first=1)
 @pytest.mark.parametrize("name", ["mm_square", "attention", "softmax", "column_sum", "cumsum"])
 def test_no_candidate_exceeds_a_cramped_device(on_cpu, name):
     (row,), device = select(workloads("gpu"), [name]), cramped()

@@ -63,6 +63,7 @@ def test_convnext_matches(device):
     assert report.share == 1
 
 
+@pytest.mark.slow
 @strict
 @devices
 def test_training_matches_in_gradients_and_running_statistics(device):
@@ -204,6 +205,7 @@ def test_a_record_that_could_not_be_checked_is_used_the_next_time(monkeypatch):
     assert report.kernels[0].seconds > 0
 
 
+@pytest.mark.slow
 @strict
 def test_a_narrow_result_that_is_read_again_can_be_tuned():
     def model(x, y):

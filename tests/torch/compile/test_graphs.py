@@ -187,6 +187,7 @@ def test_a_result_of_aten_in_an_unforeseen_layout_is_copied():
     assert_same(function(x), x.cumsum(1))
 
 
+@pytest.mark.slow
 def test_training_with_sizes_that_vary():
     ours = Block().eval()
     theirs = copy.deepcopy(ours)

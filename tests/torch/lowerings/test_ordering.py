@@ -19,7 +19,7 @@ def with_ties(shape, device):
     return torch.where(x < -36, specials[x.long() % 4], x)
 
 
-@pytest.mark.mostly_slow(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [9001, 16384, 20011])
 def test_a_long_sort_is_stable_and_puts_nan_last(device, served, length):
     x = with_ties((length, 3), device)
@@ -52,6 +52,7 @@ def test_isin_searches_many_tests(device, served):
     assert torch.equal(ours, (x[:, None] == tests[~tests.isnan()].unique()).any(1))
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_masks_select_in_row_major_order(device, served, share):
     x = torch.randn(130, 77, device=device).T

@@ -94,6 +94,7 @@ def test_dropout_and_its_gradient_share_a_mask(device, served):
     torch.testing.assert_close((y, x.grad), (x * kept / 0.75,) * 2)
 
 
+@pytest.mark.slow
 def test_multinomial(device, served):
     weights = torch.tensor([0, 1, 2, 0, 5, 0.0], device=device)
     many = weights.expand(20_000, -1)

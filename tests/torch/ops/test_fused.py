@@ -77,6 +77,7 @@ def test_a_float8_cache_is_scaled_and_saturates(device):
     assert torch.equal(caches.flatten(1, 2), expected.view(torch.uint8))
 
 
+@pytest.mark.slow
 def test_padded_attention_with_every_option(device):
     q, (k, v) = (
         torch.randn(2, 37, 4, 16, device=device),
