@@ -23,6 +23,7 @@ class OpContext(BuildContext):
 
     parsed: Parsed
     options: Options
+    front_ends = ()
 
     @staticmethod
     def of(parsed: Parsed, options: Options, target: str, index: int, device: Device) -> OpContext:

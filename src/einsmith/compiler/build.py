@@ -35,9 +35,6 @@ _COMPILER_STAGES = (
     "compiler",
     "providers",
     "kernel_cache",
-    "ops",
-    "graph",
-    "torch",
 )
 
 
@@ -114,22 +111,25 @@ def build_first(
     raise refusals[0]
 
 
-def compiler_stamp(device: Device) -> str:
-    """Changes whenever the same program and config might give another binary for `device`."""
+def compiler_stamp(device: Device, front_ends: tuple[str, ...] = ()) -> str:
+    """Changes whenever the same program and config might give another binary for `device`.
+
+    `front_ends` are further packages, where the program is made by one of those.
+    """
     toolchains = []
     for builder in backend_named(device.target).builders(device).values():
         with suppress(TargetError):  # a missing toolchain builds nothing
             toolchains.append(builder.toolchain(device))
-    return key_of(_own_source(), toolchains)
+    return key_of(_source_of(_COMPILER_STAGES), _source_of(front_ends), toolchains)
 
 
 @cache
-def _own_source() -> str:
+def _source_of(packages: tuple[str, ...]) -> str:
     root = Path(__file__).parent.parent
     paths = [  # pathlib's own walk would take a tenth of a first call from the store
         os.path.join(folder, name)
-        for stage in _COMPILER_STAGES
-        for folder, _, names in os.walk(root / stage)
+        for package in packages
+        for folder, _, names in os.walk(root / package)
         for name in names
         if name.endswith((".py", ".toml", ".c", ".h"))
     ]

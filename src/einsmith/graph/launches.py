@@ -33,13 +33,18 @@ class Binder:
     def __init__(self, values: Values) -> None:
         self.values = values
         self.size: Callable[[Dim], int] = cache(partial(value_at, values=values))
+        self._symbols: dict[tuple[object, ...], dict[str, int]] = {}
 
     def tensor(self, name: str, buffer: Buffer) -> Tensor:
-        shape, strides = (tuple(map(self.size, each)) for each in (buffer.shape, buffer.strides))
+        shape, strides = tuple(map(self.size, buffer.shape)), tuple(map(self.size, buffer.strides))
         return Tensor(name, buffer.dtype, shape, strides, buffer.alignment)
 
     def symbols(self, placed: Placed) -> dict[str, int]:
-        return {symbol.name: self.size(size) for size, symbol in placed.symbols.items()}
+        """Symbols are named by their order, so equal layers share one answer."""
+        key = tuple(placed.symbols)
+        if key not in self._symbols:
+            self._symbols[key] = {s.name: self.size(size) for size, s in placed.symbols.items()}
+        return self._symbols[key]
 
 
 class InputElement(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from einsmith.backends.driver import Driver
 from einsmith.backends.registry import device_for, driver_for
@@ -23,6 +23,8 @@ class BuildContext:
     providers: tuple[str, ...] = _GENERATED
     tf32: bool = False
     deterministic: bool = False
+    front_ends: ClassVar[tuple[str, ...]] = ("ops", "graph", "torch")
+    """The packages that make its programs."""
 
     @staticmethod
     def on(target: str, index: int = 0, **options: Any) -> BuildContext:
@@ -35,7 +37,7 @@ class BuildContext:
 
     @cached_property
     def stamp(self) -> str:
-        return compiler_stamp(self.device)
+        return compiler_stamp(self.device, self.front_ends)
 
     @property
     def recorded(self) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def move_to_cpu(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     for part in module.modules():
         if isinstance(part, GraphModule):
             for node in part.graph.nodes:
-                node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)  # type: ignore[assignment]
+                node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
             part.recompile()
 
     def fake(given: Any, traced: Any) -> Any:

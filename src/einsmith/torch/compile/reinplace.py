@@ -28,13 +28,14 @@ _VIEWS = {
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
 """What gives a copy of a tensor with one of its views replaced, and that view."""
+_SCATTERS = (
+    *("copy", "index_put", "index_copy", "index_add", "index_fill", "index_reduce"),
+    *("scatter", "scatter_add", "scatter_reduce"),
+)
 _IN_PLACE = {
-    getattr(packet, variant): getattr(getattr(aten, f"{packet.__name__}_"), variant)
-    for packet in (
-        *(aten.copy, aten.index_put, aten.index_copy, aten.index_add, aten.index_fill),
-        *(aten.index_reduce, aten.scatter, aten.scatter_add, aten.scatter_reduce),
-    )
-    for variant in {*packet.overloads()} & {*getattr(aten, f"{packet.__name__}_").overloads()}
+    getattr(packet, variant): getattr(writes, variant)
+    for packet, writes in ((getattr(aten, name), getattr(aten, f"{name}_")) for name in _SCATTERS)
+    for variant in {*packet.overloads()} & {*writes.overloads()}
 }
 FUNCTIONAL = {write: op for op, write in _IN_PLACE.items()}
 """The writes that reinplacing leaves, and the operator whose result each one stores."""

@@ -77,7 +77,8 @@ class GraphSpecialization:
         """What `forward` takes first, or None where these sizes need another specialization."""
         binder = Binder(values)
         uses = [use for _, own in self._regions for use in own]
-        if not all(u.kernel.holds_at(binder.symbols(u.placed)) for u in uses):
+        distinct = {(use.kernel, *use.placed.symbols): use for use in uses}.values()
+        if not all(use.kernel.holds_at(binder.symbols(use.placed)) for use in distinct):
             return None
         try:
             for use in uses:
