@@ -140,3 +140,12 @@ def test_pytorch_shares_an_array_on_a_gpu():
     assert_array_equal(array.numpy(), [x[0], *x[1:] * 2])
     with pytest.raises(es.ShapeError, match="mix PyTorch tensors and DeviceArrays"):
         es.op("y[I] = a[I] + b[I]")(array[0], tensor[0])
+
+
+def test_the_memory_of_an_array_in_a_reference_cycle_is_used_again(name):
+    x = normal(77)
+    cycle = [es.to_device(x, name)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert_array_equal(es.op(DOUBLE)(es.to_device(x, name)).numpy(), x * 2)

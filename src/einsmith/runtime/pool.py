@@ -16,6 +16,9 @@ class MemoryPool:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._spare: list[tuple[int, Memory]] = []  # no lock: the collector may call at any time
+        self.lent: dict[int, Memory] = {}
+        """Memory in use, by id. The cycle collector would otherwise finalise, and so free, the
+        memory of an array in a reference cycle, just as that returns to the pool."""
 
     def take(self, size: int) -> PooledMemory:
         for entry in self._spare[::-1]:
@@ -31,6 +34,7 @@ class MemoryPool:
 
     def give_back(self, size: int, memory: Memory) -> None:
         spare = self._spare
+        del self.lent[id(memory)]
         if size <= _KEPT_BYTES:
             spare.append((size, memory))
         while len(spare) > _KEPT_BLOCKS or sum(kept for kept, _ in spare[:]) > _KEPT_BYTES:
@@ -42,6 +46,7 @@ class PooledMemory:
 
     def __init__(self, pool: MemoryPool, size: int, memory: Memory) -> None:
         self.pool, self.size, self.memory = pool, size, memory
+        pool.lent[id(memory)] = memory
 
     def __del__(self) -> None:
         self.pool.give_back(self.size, self.memory)
