@@ -51,7 +51,10 @@ _PLAIN: dict[str, Function] = {
     "tt.mulhiui": on_unsigned(numerics.high_product),
     "tt.unsplat": lambda value: value.flat[0],
     "tt.split": lambda value: (value[..., 0], value[..., -1]),
-    "gpu.barrier": lambda: None,
+    **dict.fromkeys(["gpu.barrier", "ttg.barrier"], lambda: None),
+    **dict.fromkeys(
+        ["tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"], lambda: None
+    ),
 }
 _ORDERS: dict[str, Function] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
