@@ -30,9 +30,12 @@ template <class T, class Shape, class Traits, auto... Values>
 concept HasPipeline =
     requires { typename UniversalGemmPipelineProblem<T, T, float, Shape, Traits, Values...>; };
 
+/* An alias would be checked even in the branch that is not taken. */
 template <class T, class Shape, class Traits, auto... Values>
-using Pipeline =
-    GemmPipelineAgBgCrCompV3<UniversalGemmPipelineProblem<T, T, float, Shape, Traits, Values...>>;
+struct Pipeline {
+  using Problem = UniversalGemmPipelineProblem<T, T, float, Shape, Traits, Values...>;
+  using type = GemmPipelineAgBgCrCompV3<Problem>;
+};
 
 constexpr int threads = 4 * 64;
 
@@ -74,14 +77,15 @@ static const char *run(const GemmHostArgs &given, hipStream_t stream) {
     using Loop = BaseGemmPipelineAgBgCrCompV3<GemmPipelineProblem<T, T, float, Shape, Plain>>;
     const char *failure = nullptr;
     const auto start = [&](auto has_hot_loop, auto tail) {
-      using Body = Pipeline<T, Shape, Traits, scheduler, has_hot_loop.value, tail.value>;
+      using Body =
+          typename Pipeline<T, Shape, Traits, scheduler, has_hot_loop.value, tail.value>::type;
       failure = launch<GemmKernel<Partitioner, Body, Ending>>(given, stream);
     };
     const index_t turns = Partitioner::GetLoopNum(given.K);
     Loop::TailHandler(start, Loop::BlockHasHotloop(turns), Loop::GetBlockLoopTailNum(turns));
     return failure;
   } else {
-    using Body = Pipeline<T, Shape, Traits, scheduler>;
+    using Body = typename Pipeline<T, Shape, Traits, scheduler>::type;
     return launch<GemmKernel<Partitioner, Body, Ending>>(given, stream);
   }
 }
