@@ -35,6 +35,7 @@ def test_without_pytorch_a_perceptron_runs_on_the_cpu_and_from_c(tmp_path):
     assert_allclose(result, saved["expected"], rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.needs("webgpu")
 def test_without_pytorch_a_perceptron_runs_on_webgpu(tmp_path):
     perceptron(tmp_path, "webgpu")

@@ -80,6 +80,7 @@ def test_the_validator_refuses_native_64_bit_integers():
         es.op("y[I] = x[I] + 1", target="webgpu:generic")(np.arange(3))
 
 
+@pytest.mark.mostly_slow(2)
 @both_signs
 @np.errstate(all="ignore")
 def test_arithmetic_wraps_and_floors(dtype):
@@ -92,6 +93,7 @@ def test_arithmetic_wraps_and_floors(dtype):
     agree(by_constants | {"x[I] % 10 ** 12": x % 10**12}, x=x)
 
 
+@pytest.mark.mostly_slow(2)
 @both_signs
 def test_shifts_and_comparisons(dtype):
     x, y = pairs(dtype)
@@ -136,6 +138,7 @@ def test_conversions(dtype):
     agree(widened, **{f"x_{kind}": each for kind, each in narrow.items()})
 
 
+@pytest.mark.mostly_slow(2)
 @both_signs
 def test_reductions_and_scans(dtype):
     x = hard(dtype, 3 * 700).reshape(3, 700)
@@ -237,6 +240,7 @@ def test_the_conformance_programs_agree_with_the_reference(name):
     assert check(name, STANDARD) == "passed"
 
 
+@pytest.mark.slow
 def test_a_device_opened_without_extensions_conforms():
     checks = ["profile", "gather", "faults"]
     done = subprocess.run(

@@ -39,6 +39,7 @@ def test_a_report_gives_each_kernels_program_source_estimate_and_roofline():
     assert report.absent == HOPPER and "For cuda:sm_90, where nothing ran" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_model_with_no_data_compiles_both_its_passes(dynamic):
     with torch.device("meta"):

@@ -163,6 +163,7 @@ HAZARDS = [
 ]
 
 
+@pytest.mark.mostly_slow(3)
 @devices
 @pytest.mark.parametrize("function", HAZARDS)
 def test_old_and_new_values_are_told_apart(function, device):

@@ -60,6 +60,7 @@ def test_a_record_serves_near_sizes_and_later_processes(configs, device):
     assert store.records()[0].stamp == record.stamp
 
 
+@pytest.mark.slow
 def test_a_wrong_record_gives_way_to_its_reserve(configs):
     x, store = torch.randn(200, 100), default_store()
     with use(tune=0.1):

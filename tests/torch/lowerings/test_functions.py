@@ -48,6 +48,7 @@ def test_histc_puts_an_edge_in_atens_bin(served, device, limits):
     assert torch.equal(ours, x.histc(37, *limits))
 
 
+@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     "shapes", [((40, 8), (4, 8, 12)), ((4, 12, 8), (8, 40)), ((8, 40), (40, 12))]
 )

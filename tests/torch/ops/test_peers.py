@@ -123,6 +123,7 @@ def test_flash_attn_func_and_its_gradients(device):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_flash_attn_varlen_func_and_its_gradients(device):
     rows, keys = [5, 0, 11, 4], [7, 3, 11, 2]
     q, k, v = (
@@ -178,6 +179,7 @@ def test_flag_gems_attention(device):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_they_trace_with_no_graph_break():
     def step(x, weight, cache, positions):
