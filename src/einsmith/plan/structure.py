@@ -13,7 +13,7 @@ from functools import cache
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Expr, Fold, Read
 from einsmith.ir.factors import has_reuse
-from einsmith.ir.walk import find, rewrite_each, substitute
+from einsmith.ir.walk import find, rewrite_each, slope_hint, substitute
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import Contraction, contraction
 from einsmith.plan.cost import operations
@@ -36,6 +36,9 @@ _MOST_STORED_SCORES = 1 << 26
 _LARGE_SIDE, _DEEP = 512, 2048
 _LONGEST_EPILOGUE = 80
 """In operations. A random number takes more, and an activation with its gradient fewer."""
+_SHORT_COLUMN = 1 << 11
+_SECTOR_PAIR = 64
+"""The fewest adjacent bytes that a GPU reads at full speed."""
 _SHORT_ROW = 1 << 15
 _WIDEST_PRODUCT = 256
 _WIDEST_WEIGHTED_PRODUCT = 1024
@@ -162,7 +165,20 @@ def _rows(
     few_rows = points(axes) < max(device.units // 2, 2) and device.units > 1
     if not group.is_single_pass and few_rows and points(reduced) > _SHORT_ROW:
         return "its rows are too few and too long to keep the device busy"
+    if device.is_gpu and not group.is_single_pass and _has_few_columns(group, device):
+        return "its columns are too few and too long to keep the device busy"
     return group
+
+
+def _has_few_columns(group: Group, device: Device) -> bool:
+    """Where neighbours in memory are folded apart, a block takes several, and so blocks are few."""
+    read = max(group.reads, key=lambda each: points(each.free), default=None)
+    if read is None or points(group.reduced) <= _SHORT_COLUMN:
+        return False
+    address = read.tensor.offset(read.indices)
+    if not any(slope_hint(address, axis) == 1 for axis in group.axes):
+        return False
+    return points(group.axes) * read.dtype.itemsize < device.units * _SECTOR_PAIR
 
 
 def _gain_nothing_together(found: Contraction, reduced: tuple[Axis, ...]) -> bool:

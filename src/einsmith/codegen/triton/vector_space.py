@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from einsmith.codegen.gpu.vector_cost import VectorCost
@@ -11,6 +10,7 @@ from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.devices.device import Device
 from einsmith.plan.group import Group
 
+_LONG_SECONDS = 40e-6
 _FOLDED_COPIES = 1.15
 """Copies of a tile that fold along a dim share no loads, and take their turns one by one."""
 
@@ -22,8 +22,13 @@ class TritonVectors(VectorSpace[TritonSchedule]):
     def estimate(self, s: TritonSchedule) -> float:
         return super().estimate(s) * (_FOLDED_COPIES if s.repeat > 1 and s.depth else 1)
 
-    def _choices(self) -> Iterator[TritonSchedule]:
-        return (replace(s, overlap="pdl" in self.device.features) for s in super()._choices())
+    def candidates(self) -> list[TritonSchedule]:
+        return [replace(s, overlap=self._may_start_early(s)) for s in super().candidates()]
+
+    def _may_start_early(self, s: TritonSchedule) -> bool:
+        """An early launch puts all of a small grid on the first multiprocessors to come free."""
+        is_small = self._layout(s).blocks(s) < 2 * self.device.units
+        return "pdl" in self.device.features and not (is_small and self.estimate(s) > _LONG_SECONDS)
 
     def _options(self, s: TritonSchedule) -> list[TritonSchedule]:
         near = [replace(s, overlap=not s.overlap)]
