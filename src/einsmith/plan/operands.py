@@ -10,12 +10,13 @@ from einsmith.ir.expr import Apply, Expr, Fold, Read, as_expr
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find
 from einsmith.plan.algebra import factors, guarded, unpinned
-from einsmith.plan.cost import loaded_bytes, size_in_bytes
+from einsmith.plan.cost import loaded_bytes, operations, size_in_bytes
 from einsmith.plan.group import elements, points
 
 _MANY_USES = 256
 """An element that is used this often is loaded by several tiles, each of which would compute it."""
 _SMALLER = 0.75
+_LARGEST_TABLE, _TABLE_USES, _FEW_OPERATIONS = 1 << 20, 32, 8
 
 
 def is_worth_storing(operand: Statement, value: Expr, product: Statement) -> bool:
@@ -35,6 +36,15 @@ def is_worth_storing(operand: Statement, value: Expr, product: Statement) -> boo
             is_irregular = any(_divides(own) for own in product.reads if own.tensor == tensor)
             return not is_view or (_divides(read) and not is_irregular)
     return True
+
+
+def is_term_worth_storing(term: Statement, value: Expr, scores: int) -> bool:
+    """Whether a small table, which many heads or samples share, takes a gather or much work."""
+    size = elements(term.tensor)
+    if not term.tensor.dtype.is_float or size > _LARGEST_TABLE or find(Fold, value):
+        return False
+    gathers = any(not index.is_index for read in find(Read, value) for index in read.indices)
+    return scores >= _TABLE_USES * size and (gathers or operations(value) > _FEW_OPERATIONS)
 
 
 def _divides(read: Read) -> bool:

@@ -24,7 +24,7 @@ from einsmith.plan.group import Group, Write, elements, points
 from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
-from einsmith.plan.operands import is_worth_storing
+from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
 from einsmith.plan.prepare import prepare
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
 from einsmith.plan.structure import Objection, recognise, unprofitable
@@ -231,7 +231,9 @@ class _Planner:
 
     def _recomputed(self, group: Group, copies: Copies) -> int | None:
         """A pointwise statement that costs the group more to compute than to load, if any."""
-        if group.kind == "chain" or contraction(group):
+        if group.kind == "chain":
+            return self._repeated_term(group, copies)
+        if contraction(group):
             return None  # there, a pre-pass that stores an operand is a choice of the schedule
         visits = points(group.axes) * points(group.reduced)
         for at in sorted(copies, reverse=True):
@@ -246,6 +248,18 @@ class _Planner:
             storing += launch_seconds(self.device)
             is_cheap = operations(*values) <= _CHEAP_OPERATIONS * len(values)
             if not is_cheap and extra / scalar_rate(self.device) > _STORING_MARGIN * storing:
+                return at
+        return None
+
+    def _repeated_term(self, group: Group, copies: Copies) -> int | None:
+        """A term of a chain's scores, such as a bias from a table, that is better stored."""
+        graph, operands = self.graph, set[int]()
+        for product in graph.products.intersection(copies):
+            operands.update(self._cone(product))
+        scores = points(group.axes) // points(group.wide) * points(group.reduced)
+        for at in sorted(copies.keys() - operands, reverse=True):
+            statement = graph.statements[at]
+            if any(is_term_worth_storing(statement, each, scores) for each in copies[at].values()):
                 return at
         return None
 
