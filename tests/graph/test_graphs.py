@@ -69,17 +69,17 @@ def layers(count):
 
 
 def test_planning_a_graph_of_equal_layers_takes_the_same_work_at_any_depth(monkeypatch):
-    planned, real = [], fusion.FusionQuery._stored_or_planned
+    planned, real = [], fusion.FusionQuery._plan
 
-    def counted(query, subgraph):
-        planned.append(len(subgraph.steps))
-        return real(query, subgraph)
+    def counted(query, subgraphs):
+        planned.extend(len(each.steps) for each in subgraphs)
+        real(query, subgraphs)
 
-    monkeypatch.setattr(fusion.FusionQuery, "_stored_or_planned", counted)
+    monkeypatch.setattr(fusion.FusionQuery, "_plan", counted)
     compiler = GraphCompiler(BuildContext.on("cuda:sm_90"), {})
-    compiler.add(layers(100))
-    assert sum(planned) < 200
-    assert sum(each.uses * len(each.subgraph.steps) for each in compiler.kernels) == 500
+    compiler.add(layers(200))
+    assert 0 < sum(planned) < 300
+    assert sum(each.uses * len(each.subgraph.steps) for each in compiler.kernels) == 1000
     assert len(compiler.kernels) <= 4
 
 

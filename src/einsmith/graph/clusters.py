@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 
 from einsmith.graph.fusion import Fusion
+from einsmith.graph.graph import Order, cone
 from einsmith.graph.values import Buffer, Operation, View
-
-Order = dict[Operation, int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,31 +46,17 @@ class Partition:
         )
 
 
-def cone(roots: Iterable[Operation], stored: Container[Buffer], order: Order) -> list[Operation]:
-    """The roots and the operations that they need, back to the stored buffers, in order."""
-    found = set(roots)
-    pending = list(found)
-    while pending:
-        for view in pending.pop().operands:
-            producer = view.buffer.producer
-            is_needed = producer in order and view.buffer not in stored
-            if producer and is_needed and producer not in found:
-                found.add(producer)
-                pending.append(producer)
-    return sorted(found, key=order.__getitem__)
-
-
-def cluster(window: Sequence[Operation], fusion: Fusion, earlier: set[Buffer]) -> list[Partition]:
-    """In an order in which they can run. `earlier` holds the buffers that are stored already."""
-    order = {operation: at for at, operation in enumerate(window)}
-    stored = fusion.stored - earlier
+def cluster(order: Order, fusion: Fusion) -> list[Partition]:
+    """In an order in which they can run."""
+    stored = set(fusion.stored)
     while True:
-        clusters = _Clusters(order, stored, earlier)
-        once = (operation for operation in window if not operation.traits.is_repeatable)
-        apart = next((operation for operation in once if not clusters.join([operation])), None)
-        if apart is None:
+        clusters = _Clusters(order, stored)
+        once = (operation for operation in order if not operation.traits.is_repeatable)
+        apart = [operation for operation in once if not clusters.join([operation])]
+        if not apart:
             break
-        stored |= set(apart.buffers) - earlier  # its readers cannot all be in one program
+        # Their readers cannot all be in one program.
+        stored.update(buffer for operation in apart for buffer in operation.buffers)
     for writers in fusion.kernels:
         clusters.join(writers)
     return clusters.partitions
@@ -80,24 +65,32 @@ def cluster(window: Sequence[Operation], fusion: Fusion, earlier: set[Buffer]) -
 class _Clusters:
     """At first, a partition for each operation that has a stored result."""
 
-    def __init__(self, order: Order, stored: set[Buffer], earlier: set[Buffer]) -> None:
-        self._order, loaded = order, stored | earlier
+    def __init__(self, order: Order, stored: set[Buffer]) -> None:
+        self._order = order
         self.partitions = [
-            Partition(cone([operation], loaded, order), outputs)
+            Partition(cone([operation], order, stored.__contains__), outputs)
             for operation in order
             if (outputs := [buffer for buffer in operation.buffers if buffer in stored])
         ]
+        self._owners: dict[Operation, set[Partition]] = {operation: set() for operation in order}
+        for partition in self.partitions:
+            for operation in _owned(partition):
+                self._owners[operation].add(partition)
 
-    def join(self, operations: Collection[Operation]) -> bool:
+    def join(self, operations: Iterable[Operation]) -> bool:
         """Merges the partitions that own these operations, unless that makes a cycle."""
-        parts = [each for each in self.partitions if any(_owns(each, op) for op in operations)]
+        parts = {partition for each in operations for partition in self._owners[each]}
         if len(parts) < 2:
             return True
-        whole = Partition.of(parts, self._order)
-        rest = [each for each in self.partitions if each not in parts]
-        ordered = self._sorted([*rest, whole]) if whole.is_one_program else None
-        self.partitions = ordered or self.partitions
-        return ordered is not None
+        places = [*map(self.partitions.index, parts)]
+        span, whole = slice(min(places), max(places) + 1), Partition.of(parts, self._order)
+        between = [each for each in self.partitions[span] if each not in parts]
+        ordered = self._sorted([*between, whole]) if whole.is_one_program else None
+        if ordered:
+            self.partitions[span] = ordered
+            for operation in _owned(whole):
+                self._owners[operation] = self._owners[operation] - parts | {whole}
+        return bool(ordered)
 
     def _sorted(self, partitions: list[Partition]) -> list[Partition] | None:
         """Each after those that it reads, and an update after the readers of the old values."""
@@ -124,8 +117,7 @@ class _Clusters:
         return ordered
 
 
-def _owns(partition: Partition, operation: Operation) -> bool:
+def _owned(partition: Partition) -> list[Operation]:
     """A repeatable operation belongs only where it is stored. Others may hold copies of it."""
-    if operation.traits.is_repeatable:
-        return any(buffer.producer is operation for buffer in partition.outputs)
-    return operation in partition.operations
+    writers = {buffer.producer for buffer in partition.outputs}
+    return [op for op in partition.operations if op in writers or not op.traits.is_repeatable]

@@ -1,17 +1,21 @@
-"""Asks the planner how a run of operations fuses."""
+"""Asks the planner how the windows of a graph fuse."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from functools import partial
 
+from einsmith.devices.device import Device
 from einsmith.errors import Error, FallbackWarning
 from einsmith.graph.graph import LoweringContext
 from einsmith.graph.sizes import Values
 from einsmith.graph.subgraphs import CanonicalSubgraph, Placed
 from einsmith.graph.values import Buffer, Operation
+from einsmith.graph.windows import Window
+from einsmith.ir.program import Program
+from einsmith.kernel_cache.batch import run_all
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.ops.array import Declined
 from einsmith.plan.planner import plan
@@ -31,42 +35,68 @@ class Fusion:
 
 
 class FusionQuery:
-    """Equal runs, as in equal layers, are planned once, and the store keeps the answer."""
+    """Equal windows are planned once, and the store keeps the answer."""
 
     def __init__(self, context: BuildContext, hints: Values) -> None:
         self._context, self._hints = context, hints
         self._known: dict[str, _Writes] = {}
 
-    def ask(
-        self, operations: Sequence[Operation], outputs: Sequence[Buffer], context: LoweringContext
-    ) -> Fusion:
-        subgraph = Placed(operations, outputs, {}, self._hints, context).subgraph
-        if subgraph.key not in self._known:
-            self._known[subgraph.key] = self._stored_or_planned(subgraph)
-        kernels = self._known[subgraph.key]
-        results = (
-            operations[step].results[at] for k in kernels for step, at in k if at is not None
-        )
-        return Fusion(
-            {*outputs, *filter(None, results)},
-            [[operations[step] for step, _ in kernel] for kernel in kernels],
-        )
+    def ask(self, windows: Sequence[Window], context: LoweringContext) -> Fusion:
+        placed = (Placed(w.operations, w.outputs, {}, self._hints, context) for w in windows)
+        subgraphs = [each.subgraph for each in placed]
+        self._plan({each.key: each for each in subgraphs if not self._recall(each)}.values())
+        fusion = Fusion(set(), [])
+        for window, subgraph in zip(windows, subgraphs, strict=True):
+            fusion.stored.update(each for each in window.outputs if each.producer in window.core)
+            for kernel in self._known[subgraph.key]:
+                writes = [(window.operations[step], result) for step, result in kernel]
+                results = (
+                    op.results[at] for op, at in writes if op in window.core and at is not None
+                )
+                fusion.stored.update(filter(None, results))
+                if writes and writes[-1][0] in window.core:
+                    fusion.kernels.append([operation for operation, _ in writes])
+        return fusion
 
-    def _stored_or_planned(self, subgraph: CanonicalSubgraph) -> _Writes:
-        store, context = default_store(), self._context
-        key = key_of(subgraph.key, repr(context.device), context.stamp)
-        if (writes := store.fusion(key)) is not None:
-            return cast(_Writes, writes)
-        try:
-            lowered = subgraph.lower()
-            groups = plan(lowered.program, context.device).groups
-        except Exception as error:  # apart, each operation builds or says why it cannot
-            if not isinstance(error, Error | Declined):
-                message = f"{subgraph.title} could not be fused: {error!r}"
-                warnings.warn(message, FallbackWarning, stacklevel=1)
-            steps = enumerate(subgraph.steps)
-            return [[(at, result) for result in step.results] for at, step in steps]
-        names = ([original_name(w.tensor.name) for w in group.writes] for group in groups)
-        writes = [[lowered.owners[name] for name in own if name in lowered.owners] for own in names]
-        store.put_fusion(key, writes)
-        return writes
+    def _key(self, subgraph: CanonicalSubgraph) -> str:
+        return key_of(subgraph.key, repr(self._context.device), self._context.stamp)
+
+    def _recall(self, subgraph: CanonicalSubgraph) -> bool:
+        if subgraph.key not in self._known:
+            if (writes := default_store().fusion(self._key(subgraph))) is None:
+                return False
+            self._known[subgraph.key] = writes
+        return True
+
+    def _plan(self, subgraphs: Iterable[CanonicalSubgraph]) -> None:
+        tasks: dict[CanonicalSubgraph, Callable[[], _Writes]] = {}
+        for subgraph in subgraphs:
+            try:
+                lowered = subgraph.lower()
+            except Exception as error:
+                self._leave_apart(subgraph, error)
+            else:
+                device = self._context.device
+                tasks[subgraph] = partial(planned_writes, lowered.program, device, lowered.owners)
+        for subgraph, writes in zip(tasks, run_all([*tasks.values()]), strict=True):
+            if isinstance(writes, Exception):
+                self._leave_apart(subgraph, writes)
+            else:
+                self._known[subgraph.key] = writes
+                default_store().put_fusion(self._key(subgraph), writes)
+
+    def _leave_apart(self, subgraph: CanonicalSubgraph, error: Exception) -> None:
+        """By itself, each operation then builds or says why it cannot."""
+        if not isinstance(error, Error | Declined):
+            message = f"{subgraph.title} could not be fused: {error!r}"
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+        steps = enumerate(subgraph.steps)
+        self._known[subgraph.key] = [[(at, result) for result in s.results] for at, s in steps]
+
+
+def planned_writes(
+    program: Program, device: Device, owners: Mapping[str, tuple[int, int | None]]
+) -> _Writes:
+    groups = plan(program, device).groups
+    names = ([original_name(write.tensor.name) for write in group.writes] for group in groups)
+    return [[owners[name] for name in own if name in owners] for own in names]

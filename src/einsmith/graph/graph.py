@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -46,6 +46,26 @@ class Graph:
             return replace(leaf, buffer=after) if after else leaf
 
         return mapped(arguments, current)
+
+
+Order = Mapping[Operation, int]
+"""The operations that count, each with its place."""
+
+
+def cone(
+    roots: Iterable[Operation], order: Order, is_loaded: Callable[[Buffer], bool]
+) -> list[Operation]:
+    """The roots and the operations that they need, back to the buffers that are loaded."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        for view in pending.pop().operands:
+            producer = view.buffer.producer
+            is_new = producer in order and producer not in found
+            if producer and is_new and not is_loaded(view.buffer):
+                found.add(producer)
+                pending.append(producer)
+    return sorted(found, key=order.__getitem__)
 
 
 def live(operations: Sequence[Operation], outputs: Iterable[Buffer]) -> list[Operation]:

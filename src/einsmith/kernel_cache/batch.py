@@ -30,7 +30,7 @@ def build_kernels(kernels: Sequence[_Kernel]) -> dict[_Kernel, Exception]:
     _check_records(kernels)
     missing = [kernel for kernel in kernels if kernel.built is None]
     failures = {}
-    for kernel, built in zip(missing, _run_all([each.job.build for each in missing]), strict=True):
+    for kernel, built in zip(missing, run_all([each.job.build for each in missing]), strict=True):
         if isinstance(built, Exception):
             failures[kernel] = built
         else:
@@ -57,7 +57,7 @@ def _check_records(kernels: Sequence[ProgramKernel]) -> None:
             partial(check, k.program, record.config, k.context.target, k.context.index, {})
             for k, record in due
         ]
-        for (kernel, record), found in zip(due, _run_all(checks), strict=True):
+        for (kernel, record), found in zip(due, run_all(checks), strict=True):
             verdict = Verdict(str(found), False) if isinstance(found, Exception) else found
             kernel.use_record(after_check(kernel.context, record, verdict, kernel.title))
 
@@ -77,7 +77,8 @@ class TaskRunner:
         return task()
 
 
-def _run_all(tasks: Sequence[Callable[[], _Result]]) -> list[_Result | Exception]:
+def run_all(tasks: Sequence[Callable[[], _Result]]) -> list[_Result | Exception]:
+    """Each task's result or error. Many are shared among workers, so they must pickle."""
     if not tasks:
         return []
     width = min(settings.usable_cores(), len(tasks)) if len(tasks) >= _LEAST_JOBS else 1

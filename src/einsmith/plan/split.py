@@ -43,7 +43,7 @@ def split_axes(
         if found is None:
             break
         axis, base = found
-        shifts = range(base if base <= _MOST_PHASES else 0)
+        shifts = range(base if base <= _MOST_PHASES and _has_phase(writes, axis) else 0)
         shift = next((by for by in shifts if _frees_a_read(writes, axis, base, by)), 0)
         digits, whole, inside = _digits(axis, base, shift)
         at = axes.index(axis)
@@ -55,6 +55,18 @@ def split_axes(
     return axes, tuple(
         write.mapped(lambda expr: rewrite_each(Fold, expr, _split_fold)) for write in writes
     )
+
+
+def _has_phase(writes: tuple[Write, ...], axis: Axis) -> bool:
+    """Whether anything is added to the axis before it is divided, so that periods may not align."""
+    for op in find(Apply, *expressions_of(writes)):
+        match op:
+            case Apply("floordiv" | "mod", (value, Const(int(divisor)))) if axis in value.free:
+                form = Linear.of(value)
+                rest = [form.constant, *(n for term, n in form.terms.items() if term is not axis)]
+                if axis in form.terms and any(divisor and n % divisor for n in rest):
+                    return True
+    return False
 
 
 def _frees_a_read(writes: tuple[Write, ...], axis: Axis, base: int, shift: int) -> bool:

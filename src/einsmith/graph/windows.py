@@ -1,0 +1,73 @@
+"""Cuts a long graph into overlapping windows, which the planner can take apart and at once.
+
+Planning a graph whole would plan each of its layers anew. A window ends where its content says, so
+equal layers give equal windows, which are planned once.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from einsmith.graph.graph import Order, cone
+from einsmith.graph.values import Buffer, Operation
+
+_SHORTEST, _LONGEST = 32, 72
+_MARGIN = 14
+"""The operations on either side that are planned too, so that the core's have their neighbours."""
+_MOST_DEFERRED = 48
+
+
+@dataclass(frozen=True)
+class Window:
+    operations: list[Operation]
+    outputs: list[Buffer]
+    core: set[Operation]
+    """Those for which this window's plan counts."""
+
+
+def windows(
+    order: Order, readers: Mapping[Buffer, Sequence[Operation]], required: Collection[Buffer]
+) -> Iterator[Window]:
+    """`required` are the buffers that must be stored."""
+    deferred = _deferred(order, required)
+    line = [operation for operation in order if operation not in deferred]
+    digests, start = [*map(_digest, line)], 0
+    while start < len(line):
+        stop = len(line)
+        if stop - start > _LONGEST + _MARGIN:
+            stops = range(start + _LONGEST, start + _SHORTEST, -1)
+            stop = min(stops, key=lambda at: digests[at - 2 : at])
+        own = line[max(start - _MARGIN, 0) : stop + _MARGIN]
+        pulled = set(cone(own, order, lambda buffer: buffer.producer not in deferred))
+        outputs = [
+            buffer
+            for operation in own
+            for buffer in operation.buffers
+            if buffer in required or not pulled.issuperset(readers.get(buffer, ()))
+        ]
+        core = {*line[start:stop], *pulled.difference(own)}
+        yield Window(sorted(pulled, key=order.__getitem__), outputs, core)
+        start = stop
+
+
+def _deferred(order: Order, required: Collection[Buffer]) -> Collection[Operation]:
+    """Constants, and index arithmetic and masks on inputs, are in each window that reads them.
+
+    So each layer may compute them again, where the first window would have had to store them.
+    """
+    sizes: dict[Operation, int] = {}
+    for operation in order:
+        producers = {view.buffer.producer for view in operation.operands}
+        below = (sizes.get(each, _MOST_DEFERRED) for each in producers if each and each in order)
+        size, buffers = 1 + sum(below), operation.buffers
+        is_cheap = not operation.operands or not any(each.dtype.is_float for each in buffers)
+        is_free = operation.traits.is_repeatable and not any(each in required for each in buffers)
+        if is_cheap and is_free and size <= _MOST_DEFERRED:
+            sizes[operation] = size
+    return sizes
+
+
+def _digest(operation: Operation) -> int:
+    return zlib.crc32(repr((operation.op, [view.shape for view in operation.operands])).encode())
