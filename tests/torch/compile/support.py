@@ -8,9 +8,11 @@ import torch
 
 from einsmith.backends.cpu.driver import CpuDriver
 from einsmith.codegen.source import Source
+from einsmith.graph import windows
 from einsmith.ir.expr import Axis, Expr, Read, Sym, as_expr, as_size
 from einsmith.ir.program import Program
 from einsmith.ir.walk import rewrite
+from einsmith.kernel_cache import batch
 from einsmith.reference.evaluator import evaluate
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.layout import concrete, span
@@ -40,6 +42,13 @@ def assert_same(results, expected, tolerance=1e-4):
 
 def titles(report):
     return [(kernel.uses, kernel.title.partition(" ->")[0]) for kernel in report.kernels]
+
+
+def shorten_windows(monkeypatch):
+    """So that a small graph is planned in many, whose plans disagree at their edges."""
+    for name, value in (("_SHORTEST", 2), ("_LONGEST", 6), ("_MARGIN", 1)):
+        monkeypatch.setattr(windows, name, value)
+    monkeypatch.setattr(batch, "_LEAST_JOBS", 1000)
 
 
 def interpret(monkeypatch):

@@ -5,7 +5,15 @@ import torch
 import torch.nn.functional as F
 
 from einsmith.plan.group import points
-from tests.torch.compile.support import assert_same, compiled, devices, interpret, strict
+from tests.torch.compile.support import (
+    assert_same,
+    compiled,
+    devices,
+    interpret,
+    shorten_windows,
+    strict,
+)
+from tests.torch.compile.updates import check_random_updates
 
 pytestmark = strict
 
@@ -249,3 +257,10 @@ def test_a_backward_pass_sees_the_values_of_its_own_call(function, size, monkeyp
 def test_a_cuda_graph_updates_once_in_each_call():
     with torch.device("cuda"):
         check(moments, torch.randn(24, 24), torch.randn(24, 24), calls=6, cuda_graphs=True)
+
+
+@pytest.mark.parametrize("seed", range(8, 12))
+def test_random_updates_across_short_windows(seed, monkeypatch):
+    interpret(monkeypatch)
+    shorten_windows(monkeypatch)
+    check_random_updates(seed)

@@ -20,8 +20,9 @@ from einsmith.torch.compile import Report
 from tests.torch.compile.graphs import check_graph, check_random_graph
 from tests.torch.compile.operators import OPERATORS, with_gradient
 from tests.torch.compile.resnet import resnet18
-from tests.torch.compile.support import assert_same, interpret, strict
+from tests.torch.compile.support import assert_same, devices, interpret, shorten_windows, strict
 from tests.torch.compile.training import check_random_training
+from tests.torch.compile.updates import check_random_updates
 
 pytestmark = strict
 doors = pytest.mark.parametrize("door", ["compile", "enable"])
@@ -127,6 +128,8 @@ def test_operators_and_their_gradients_at_sizes_that_vary(name, monkeypatch):
 @pytest.mark.parametrize("seed", range(10, 300))
 def test_random_graphs_in_the_reference_evaluator(seed, monkeypatch):
     interpret(monkeypatch)
+    if seed % 2:
+        shorten_windows(monkeypatch)
     check_random_graph(seed, length=8 + seed % 24)
 
 
@@ -145,3 +148,11 @@ def test_random_training_in_the_reference_evaluator(seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(200, 230))
 def test_random_training_in_kernels(seed, door):
     check_random_training(seed, door)
+
+
+@pytest.mark.parametrize("seed", range(150))
+@devices
+def test_random_updates(seed, device, monkeypatch):
+    if seed % 2:
+        shorten_windows(monkeypatch)
+    check_random_updates(seed, device)
