@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from einsmith.codegen.source import HOSTED_LANGUAGE
 from einsmith.compiler.pipeline import Compiler
 from einsmith.graph.report import KernelDetails, KernelSummary
 from einsmith.graph.subgraphs import CanonicalSubgraph
 from einsmith.ir.program import Program
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.kernel_cache.program_kernel import ProgramKernel
-from einsmith.providers.selection import ATEN, Providers
+from einsmith.providers.selection import Providers, read_config, without_libraries
 from einsmith.runtime.layout import Sizes, value_of
 
 _OUTGROWN = 32
@@ -26,13 +25,13 @@ class GraphKernel(ProgramKernel):
     def __init__(self, subgraph: CanonicalSubgraph, given: BuildContext, has_product: bool) -> None:
         self.subgraph = subgraph
         self.lowered = subgraph.lower(tf32=given.tf32, deterministic=given.deterministic)
-        program, allows_ours = self.lowered.program, given.providers != (ATEN,)
-        tries_aten = has_product and (allows_ours or _suits_aten(program, given))
-        context = given if tries_aten else given.without_aten
+        program, allows_ours = self.lowered.program, bool(without_libraries(given.providers))
+        tries_library = has_product and (allows_ours or _suits_a_library(program, given))
+        context = given if tries_library else given.without_libraries
         super().__init__(context, program, subgraph.outline, subgraph.title)
         # The best of our own kernels serves until the vendor library has had its turn.
-        is_shared = allows_ours and ATEN in context.providers
-        self.find_record(*[given.without_aten] * is_shared)
+        is_shared = allows_ours and context.providers != given.without_libraries.providers
+        self.find_record(*[given.without_libraries] * is_shared)
 
     def holds_at(self, sizes: Sizes) -> bool:
         symbols = self.subgraph.symbols
@@ -47,17 +46,16 @@ class GraphKernel(ProgramKernel):
         else:
             chosen, module = self.plan
             config, sources = chosen.to_text(), [*module.launches]
-        languages = {source.language for source in sources}
         return KernelSummary(
             self.title,
             self.uses,
             len(sources),
-            next(iter(languages & {ATEN, HOSTED_LANGUAGE}), "generated"),
+            read_config(config).provider,
             config,
             self.record.seconds if self.record else None,
             KernelDetails(self.job),
         )
 
 
-def _suits_aten(program: Program, context: BuildContext) -> bool:
-    return not Providers(Compiler(program, context.device), [ATEN]).refusal(ATEN)
+def _suits_a_library(program: Program, context: BuildContext) -> bool:
+    return any(Providers(Compiler(program, context.device), context.providers).serving())

@@ -10,7 +10,6 @@ from einsmith.backends.driver import Driver
 from einsmith.backends.registry import device_for, driver_for
 from einsmith.compiler.build import compiler_stamp
 from einsmith.devices.device import Device
-from einsmith.runtime.artifact import VENDOR_LANGUAGE
 
 _GENERATED = ("generated",)
 
@@ -49,6 +48,7 @@ class BuildContext:
         }
 
     @cached_property
-    def without_aten(self) -> BuildContext:
-        others = tuple(name for name in self.providers if name != VENDOR_LANGUAGE)
-        return replace(self, providers=others or _GENERATED)
+    def without_libraries(self) -> BuildContext:
+        from einsmith.providers.selection import without_libraries
+
+        return replace(self, providers=without_libraries(self.providers) or _GENERATED)

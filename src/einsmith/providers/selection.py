@@ -17,12 +17,16 @@ from einsmith.providers.provider import AnyConfig, Provider
 
 PROVIDER_TYPES: tuple[type[Provider[Any]], ...] = (GeneratedProvider, AtenProvider, CkProvider)
 """In order of preference: untuned, the first that can serve runs. A library must win its place."""
-ATEN = AtenProvider.name
 
 
 def _type_named(name: object) -> type[Provider[Any]]:
     """Our own provider also goes by its emitters' names, and its configs name no provider."""
     return next((each for each in PROVIDER_TYPES if each.name == name), GeneratedProvider)
+
+
+def without_libraries(names: Sequence[str]) -> tuple[str, ...]:
+    """Those of the providers' names that stand for our own kernels."""
+    return tuple(name for name in names if _type_named(name) is GeneratedProvider)
 
 
 def read_config(text: str) -> AnyConfig:
