@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from benchmarks.plan import Plan
 from benchmarks.suite.workload import Workload
 from benchmarks.timing import Function, cpu_seconds, gpu_seconds, input_sets, queue_seconds
 from einsmith.api.pytorch import from_numpy
+from einsmith.api.variant import Variant
 
 
 def make_op(row: Workload, target: str, **options: Any) -> es.Op:
@@ -36,7 +36,7 @@ def measure(row: Workload, plan: Plan, is_tuned: bool) -> Iterator[dict[str, Any
         report = ours.tune(*own, seconds=plan.tune, progress=False)
         yield {"tuning": report.to_json()}
     artifact = ours._variant(*own).artifact
-    default = replace(variant, record=None, borrowed=False).artifact.config
+    default = Variant(variant.context, variant.signature).artifact.config
     yield {"default_config": default, "config": artifact.config, "kernels": len(artifact.kernels)}
 
     began = time.monotonic()
