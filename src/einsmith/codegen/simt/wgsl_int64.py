@@ -7,7 +7,7 @@ bitwise operators and `select` work on such a pair as they are, and the rest are
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from einsmith.codegen.names import bare
 from einsmith.codegen.simt.dialect import UINT32, UINT64
@@ -185,12 +185,12 @@ def standard_wgsl(device: Device) -> StandardWgsl:
     """The dialect for a device without int64. It has no float64, whose helpers need a uint64."""
     native = wgsl(device)
     types = {dtype: name for dtype, name in native.types.items() if dtype.bits < 64}
-    changes = {
-        "types": types | dict.fromkeys(_EMULATED, PAIR),
-        "functions": {key: text for key, text in native.functions.items() if key[1] in types},
-        "keywords": native.keywords | {"countLeadingZeros"},
-        "definitions": {**native.definitions, **_DEFINITIONS},
-        "has_wide_atomics": False,
-        "emulates_int64": True,
-    }
-    return StandardWgsl(**{f.name: getattr(native, f.name) for f in fields(native)} | changes)
+    return replace(
+        StandardWgsl(**{each.name: getattr(native, each.name) for each in fields(native)}),
+        types=types | dict.fromkeys(_EMULATED, PAIR),
+        functions={key: text for key, text in native.functions.items() if key[1] in types},
+        keywords=native.keywords | {"countLeadingZeros"},
+        definitions={**native.definitions, **_DEFINITIONS},
+        has_wide_atomics=False,
+        emulates_int64=True,
+    )
