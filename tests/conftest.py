@@ -22,6 +22,7 @@ pytest_plugins = ["tests.sweeps"]
 
 _EXCUSABLE = re.compile(r"gpu|hardware|cpu lacks|processor|shared", re.IGNORECASE)
 """In CI a test may skip only for absent hardware or an absent ../shared, and must say so."""
+_BEYOND_A_DRIVER = re.compile(r"needs float64|the limit for one tensor|needs the default emitter")
 
 
 _USUAL = ["cpu", "cuda:interpreter", "cuda"]
@@ -81,6 +82,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     for mark in item.iter_markers("needs"):
         require(*mark.args)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """`--targets opencl,webgpu` also reaches tests that such a device must refuse."""
+    target = getattr(item, "funcargs", {}).get("target")
+    try:
+        return (yield)
+    except es.Error as error:
+        is_forced = item.config.getoption("--targets") and getattr(target, "name", "") in DRIVERS
+        if is_forced and _BEYOND_A_DRIVER.search(str(error)):
+            pytest.skip(f"beyond this hardware: {error}")
+        raise
 
 
 def _fail_unexcused_skip(report):

@@ -117,7 +117,8 @@ def test_a_list_of_one_output_gives_a_tuple(random):
 
 def test_scalars_are_passed_at_run_time(target, random, builds):
     op, x = target.op("y[I] = x[I] * alpha"), random(7)
-    for alpha in (2.0, -0.5, np.float32(3), np.array(4.0)):
+    arrays = [] if target.name in ("opencl", "webgpu") else [np.array(4.0)]  # never a scalar there
+    for alpha in (2.0, -0.5, np.float32(3), *arrays):
         assert_array_equal(target.call(op, x, alpha), x * float(alpha))
     assert len(builds) == 1
 
