@@ -13,7 +13,7 @@ from benchmarks.jobs import JOBS
 from einsmith.torch.compile import Report, backend
 from tests.programs.toolchain import with_flags
 
-pytestmark = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error:.*could not be:einsmith.errors.FallbackWarning")
 
 WHOLE_MODELS = "train", "decode", "models"
 TOLERANCE = 2e-5

@@ -117,7 +117,7 @@ def _import_ahead(target):
 
 
 def main(*words):
-    from conftest import Target
+    from tests.conftest import Target
 
     options, total = _parser().parse_args(words), Counter(passed=0, failed=0)
     if options.asan:

@@ -13,7 +13,7 @@ from einsmith.graph.graph import LoweringContext
 from einsmith.graph.sizes import Values
 from einsmith.graph.subgraphs import CanonicalSubgraph, Placed
 from einsmith.graph.values import Buffer, Operation
-from einsmith.graph.windows import Window
+from einsmith.graph.windows import GraphWindow
 from einsmith.ir.program import Program
 from einsmith.kernel_cache.batch import run_all
 from einsmith.kernel_cache.context import BuildContext
@@ -41,7 +41,7 @@ class FusionQuery:
         self._context, self._hints = context, hints
         self._known: dict[str, _Writes] = {}
 
-    def ask(self, windows: Sequence[Window], context: LoweringContext) -> Fusion:
+    def ask(self, windows: Sequence[GraphWindow], context: LoweringContext) -> Fusion:
         placed = (Placed(w.operations, w.outputs, {}, self._hints, context) for w in windows)
         subgraphs = [each.subgraph for each in placed]
         self._plan({each.key: each for each in subgraphs if not self._recall(each)}.values())

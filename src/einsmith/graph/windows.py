@@ -20,7 +20,7 @@ _MOST_DEFERRED = 48
 
 
 @dataclass(frozen=True)
-class Window:
+class GraphWindow:
     operations: list[Operation]
     outputs: list[Buffer]
     core: set[Operation]
@@ -29,7 +29,7 @@ class Window:
 
 def windows(
     order: Order, readers: Mapping[Buffer, Sequence[Operation]], required: Collection[Buffer]
-) -> Iterator[Window]:
+) -> Iterator[GraphWindow]:
     """`required` are the buffers that must be stored."""
     deferred = _deferred(order, required)
     line = [operation for operation in order if operation not in deferred]
@@ -48,7 +48,7 @@ def windows(
             if buffer in required or not pulled.issuperset(readers.get(buffer, ()))
         ]
         core = {*line[start:stop], *pulled.difference(own)}
-        yield Window(sorted(pulled, key=order.__getitem__), outputs, core)
+        yield GraphWindow(sorted(pulled, key=order.__getitem__), outputs, core)
         start = stop
 
 

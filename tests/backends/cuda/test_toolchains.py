@@ -262,6 +262,6 @@ def test_a_compiled_graph_warns_though_workers_build_it(packages, monkeypatch):
     with warnings.catch_warnings(action="ignore"):
         artifact = variant.job.build()
     missing_tools._warned.clear()
-    monkeypatch.setattr(batch, "_run_all", lambda tasks: [artifact] * len(tasks))
+    monkeypatch.setattr(batch, "run_all", lambda tasks: [artifact] * len(tasks))
     with pytest.warns(RuntimeWarning, match="without the matrix unit"):
         assert not batch.build_kernels([ProgramKernel(context, variant.program, "", "product")])

@@ -14,7 +14,7 @@ _SHARES = 5
 
 
 def run_share(share):
-    from conftest import Target
+    from tests.conftest import Target
 
     from tests.codegen.hopper.cases import CASES
 

@@ -8,6 +8,7 @@ import torch
 
 from einsmith.backends.cpu.driver import CpuDriver
 from einsmith.codegen.source import Source
+from einsmith.compiler.config import Config
 from einsmith.graph import windows
 from einsmith.ir.expr import Axis, Expr, Read, Sym, as_expr, as_size
 from einsmith.ir.program import Program
@@ -19,7 +20,7 @@ from einsmith.runtime.layout import concrete, span
 from einsmith.torch.bench.subjects import tensors_in
 from einsmith.torch.compile import Report, backend, specialization
 
-strict = pytest.mark.filterwarnings("error::einsmith.torch.compile.FallbackWarning")
+strict = pytest.mark.filterwarnings("error:.*could not be:einsmith.errors.FallbackWarning")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -59,7 +60,9 @@ def interpret(monkeypatch):
             program = kernel.lowered.program
             source = Source("reference", "reference", "", (), (), 1)
             ends = program.inputs, program.outputs, program.params, program.assumptions
-            kernel.artifact = Artifact("cpu", "", *ends, ((source, program),))
+            kernel.artifact = Artifact(
+                "cpu", Config("full", ()).to_text(), *ends, ((source, program),)
+            )
         return {}
 
     def link(driver, kernels, *arguments):

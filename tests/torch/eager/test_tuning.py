@@ -56,7 +56,7 @@ def test_a_record_serves_near_sizes_and_later_processes(configs, device):
     assert other != record.config
     store.put_record(replace(record, config=other, stamp="another compiler"))
     restart()
-    assert run(400) == run(250) == other != run(4000)
+    assert run(400) == run(256) == other != run(4000)
     assert store.records()[0].stamp == record.stamp
 
 

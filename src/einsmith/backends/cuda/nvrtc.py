@@ -39,6 +39,7 @@ _OPTIONS = (
     "--ptxas-options=-v",
     "--diag-suppress=177",  # unused variables
 )
+_FIRST_WITH_CACHE = (12, 9)
 _FOLDERS = ("nvidia/cu1[2-9]/lib", "nvidia/cu1[2-9]/bin/*", "nvidia/cuda_nvrtc/[lb]i[bn]")
 _USUAL = ("/usr/local/cuda/lib64", "/usr/lib/*-linux-gnu")
 _PATTERN = "nvrtc64_1[2-9]*.dll" if sys.platform == "win32" else "libnvrtc.so.1[2-9]"
@@ -71,8 +72,10 @@ class NvrtcBuilder:
 
     def compile(self, source: Source, device: Device, product: str = "CUBIN") -> tuple[bytes, str]:
         """The product, and the compiler's log."""
-        options = [*_OPTIONS, f"-arch={machine_name(device)}"]
-        library = _library(nvrtc_for(device).path)
+        options, nvrtc = [*_OPTIONS, f"-arch={machine_name(device)}"], nvrtc_for(device)
+        if nvrtc.release >= _FIRST_WITH_CACHE:  # a hit gives no log, and so no count of spills
+            options.append("--no-cache")
+        library = _library(nvrtc.path)
         made, log = compile_text(library, "nvrtc", source.text, options, product)
         if made is None:
             raise refusal(f"NVRTC could not build {source.name} for {device.arch}", log)
