@@ -29,8 +29,10 @@ def matrix_unit_loss(missing: Mapping[Emitter, str], device: Device) -> str | No
     """The warning, where Triton is missing: no other general emitter uses a matrix unit."""
     for emitter, reason in missing.items():
         if emitter.language == "triton":
+            # Hopper's own kernels take the rest.
+            which = "some products" if "wgmma" in device.features else "products"
             where = f"{device.target}:{device.arch}"
-            return f"products on {where} run without the matrix unit, many times slower: {reason}"
+            return f"{which} on {where} run without the matrix unit, many times slower: {reason}"
     return None
 
 
