@@ -14,9 +14,8 @@ _SHARES = 5
 
 
 def run_share(share):
-    from tests.conftest import Target
-
     from tests.codegen.hopper.cases import CASES
+    from tests.conftest import Target
 
     for name in [*CASES][share::_SHARES]:
         case = CASES[name]
