@@ -39,6 +39,7 @@ _LONGEST_EPILOGUE = 80
 _SHORT_COLUMN = 1 << 11
 _SECTOR_PAIR = 64
 """The fewest adjacent bytes that a GPU reads at full speed."""
+_LARGE_WEIGHTS, _MANY_ROWS = 1 << 16, 128
 _SHORT_ROW = 1 << 15
 _WIDEST_PRODUCT = 256
 _WIDEST_WEIGHTED_PRODUCT = 1024
@@ -252,6 +253,9 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
     parts = tuple(map(origin, folds))
     if found.scores and not is_reused:
         return Objection(parts, "no tile of it would be used twice")
+    is_heavy = points(group.reduced) * points(group.wide) >= _LARGE_WEIGHTS
+    if not (device.is_gpu or is_weighted) and is_heavy and points(found.rows) < _MANY_ROWS:
+        return Objection(parts, "each thread would pack all the weights for its few rows")
     # Attention with many queries stays whole in any case, so that its memory is linear.
     few = _LEAST_TILE if found.scores else _LEAST_TILE // 2  # one full tile of rows is enough
     may_store = not is_weighted or points(found.rows) <= few

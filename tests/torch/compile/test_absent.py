@@ -90,3 +90,27 @@ def test_a_convolution_with_a_pool_is_as_fused_as_the_op(target):
     report = report_of(lambda x, w: F.max_pool2d(F.conv2d(x, w).relu(), 2), x, w, target=target)
     launches = len(op._variant(*specs).plan[1].launches)
     assert sum(kernel.launches for kernel in report.kernels) == launches
+
+
+@pytest.mark.parametrize(("rows", "programs"), [(32, 2), (1024, 1)])
+def test_on_a_cpu_two_products_fuse_only_over_many_rows(rows, programs):
+    inputs = (meta(*shape, dtype=torch.float32) for shape in ((rows, 128), (128, 512), (512, 256)))
+    report = report_of(lambda x, a, b: (x @ a).relu() @ b, *inputs, target="cpu:avx2")
+    assert len(report.kernels) == programs
+
+
+def test_a_batch_norm_over_few_long_channels_is_split():
+    def norm(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    (kernel,) = report_of(norm, meta(64, 28, 28, 128).permute(0, 3, 1, 2)).kernels
+    assert "its columns are too few" in kernel.explain() and kernel.estimate < 6 * kernel.roofline
+
+
+def test_attention_that_is_spelt_out_stays_whole_before_a_projection():
+    def layer(q, k, v, w):
+        mixed = (q @ k.transpose(1, 2)).softmax(-1) @ v
+        return mixed.transpose(0, 1).reshape(-1, 128) @ w
+
+    report = report_of(layer, *(meta(8, 2048, 32) for _ in range(3)), meta(128, 128))
+    assert titles(report) == [(1, "2 bmm, softmax, clone"), (1, "mm")]
