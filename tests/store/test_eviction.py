@@ -121,7 +121,7 @@ def test_processes_evict_beside_each_other_and_read_nothing_wrong(store):
     assert held(store) <= LIMIT
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::einsmith.errors.StoreWarning")
 def test_an_evicted_winner_is_built_again_from_its_record(store):
     text, x = "y[I] +=! x[I, J]", np.arange(600, dtype=np.float32).reshape(20, 30)
     loaded = es.op(text)

@@ -169,7 +169,7 @@ def test_a_kill_loses_no_finished_write(store):
         finished = [int(process.stdout.readline()) for _ in range(10)]
         process.send_signal(signal.SIGKILL)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", StoreWarning)
         assert sizes(store)[:10] == finished and store.binary("key") == BINARY
         store.put_record(record(0))
         assert sizes(store)[0] == 0

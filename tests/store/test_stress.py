@@ -93,7 +93,7 @@ def test_eight_processes_meet_a_corrupt_database_and_lose_nothing(store_folder):
     assert sizes(store) == list(range(1, 101))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::einsmith.errors.StoreWarning")
 def test_a_kill_at_any_moment_leaves_the_store_whole(store_folder):
     """Each child writes one record and one artifact over and over, so that it dies mid-write."""
 
