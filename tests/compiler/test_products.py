@@ -28,7 +28,7 @@ def operand(rng, label, shape):
     return rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(9)
 @pytest.mark.mostly_slow(18)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=" by ".join)
 @pytest.mark.parametrize("label", TYPES)
@@ -53,7 +53,7 @@ def test_product(target, size, label, layout):
         assert (np.abs(got.astype(np.float64) - exact) <= allowed).all()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("packed_side", ["left", "right"])
 @pytest.mark.parametrize("size", [(1, 5, 8), (2, 2, 16), (17, 31, 72), (16, 512, 128)], ids=str)

@@ -57,7 +57,7 @@ def test_each_spelling_is_one_pass_of_one_kernel(target, spelling):
     np.testing.assert_allclose(target.call(text, **arrays), exact, atol=1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.mostly_slow(6)
 @pytest.mark.parametrize("scale", [0.3, 1e14])
 @pytest.mark.parametrize("mask", MASKS)

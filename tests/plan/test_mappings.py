@@ -70,7 +70,7 @@ def convolve_with(target, **fields):
     np.testing.assert_allclose(got, exact, atol=1e-5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.mostly_slow(8)
 @pytest.mark.parametrize("number", range(49))
 def test_every_mapping_of_a_convolution_is_right(target, number):

@@ -13,6 +13,7 @@ def on(target, seed, **options):
     check(seed, target.name, providers=target.providers, put=target.put, get=target.get, **options)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(7))
 def test_a_random_program_agrees_with_the_reference(target, seed):

@@ -98,7 +98,7 @@ def tune_and_check(case, providers, in_process):
         assert default_store().usage() == built
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.mostly_slow(6)
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CASES)

@@ -31,6 +31,7 @@ def assert_same_gradients(op, peer, *args, **tolerance):
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(8)
 @pytest.mark.parametrize("workload", DIFFERENTIABLE, ids=lambda workload: workload.name)
 def test_gradcheck_of_the_suite(workload):

@@ -18,7 +18,7 @@ from scripts.check_rocm import code_objects
 ROWS = workloads("small", "float16")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.mostly_slow(10)
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1031"])
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

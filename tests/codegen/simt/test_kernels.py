@@ -44,7 +44,7 @@ def launches(op, *specs):
     return variant.compiler.generate(variant.plan[0]).launches
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.mostly_slow(10)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("gpu", "dtype"), [(CUDA, "bfloat16"), (HIP, "float16")])

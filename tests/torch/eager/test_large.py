@@ -31,6 +31,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("name", CALLS)
 def test_matches_aten_in_values_and_strides(device, name):

@@ -9,6 +9,7 @@ from tests.torch.eager import opinfo
 SHARE = 36
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("draw", range(SHARE))
 def test_samples_match_aten(device, draw):

@@ -16,6 +16,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.sampled(2, first=1)
 @pytest.mark.mostly_slow(4, first=1)
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_and_its_gradients_match_aten(name):
