@@ -95,8 +95,10 @@ class _Planner:
             name = statement.tensor.name
             readers = graph.consumers[at]
             sinks = {sink.get(reader) for reader in readers}
-            if all(reads_in_step(graph.statements[r], statement.tensor) for r in readers):
-                sink.update((at, s) for s in sinks if len(sinks) == 1 and s is not None)
+            only = sinks.pop() if len(sinks) == 1 else None
+            in_step = (reads_in_step(graph.statements[r], statement.tensor) for r in readers)
+            if only is not None and all(in_step):
+                sink[at] = only
             changed = {read.tensor for read in statement.reads} & next_scatter.keys()
             if statement.is_scatter or name in prepared.results or statement.guard is not TRUE:
                 self.stored.add(at)

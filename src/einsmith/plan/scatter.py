@@ -11,7 +11,7 @@ from dataclasses import replace
 from einsmith.devices.device import Device
 from einsmith.ir.build import all_of, apply, cast, const, identity, promote, select
 from einsmith.ir.dtypes import FLOAT32, INT32, INT64, DType
-from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor, as_expr
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor
 from einsmith.ir.linear import bounds
 from einsmith.ir.program import Statement, axes_over
 from einsmith.ir.walk import rewrite
@@ -27,7 +27,7 @@ def colliding(statement: Statement) -> tuple[Axis, ...]:
 
 def reads_in_step(statement: Statement, tensor: Tensor) -> bool:
     """Whether each point reads `tensor` only at the index that it alone writes, if at all."""
-    own = statement.indices or tuple(as_expr(0) if a.extent == 1 else a for a in statement.axes)
+    own = statement.indices or statement.own_indices
     reads = [read for read in statement.reads if read.tensor == tensor]
     is_alike = tensor.shape == statement.tensor.shape and all(r.indices == own for r in reads)
     return not reads or (is_alike and not statement.reduced and not colliding(statement))

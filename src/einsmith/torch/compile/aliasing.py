@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 
 from einsmith.graph.sizes import overlaps_itself
+from einsmith.torch.compile.tensors import is_strided
 from einsmith.torch.eager_ops.strides import is_dense
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -30,7 +31,7 @@ class SharingGuard:
         self._places = [
             at
             for at, x in enumerate(examples)
-            if type(x) in _PLAIN and _is_strided(x) and not x.is_meta
+            if type(x) in _PLAIN and is_strided(x) and not x.is_meta
         ]
         sharing = self._sharing(examples)
         self._is_merged = is_renumbered and bool(sharing)
@@ -111,11 +112,7 @@ def _example(argument: object) -> torch.Tensor | None:
 
 
 def _is_fixed(x: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(x, torch.Tensor) and _is_strided(x) and not x._has_symbolic_sizes_strides
-
-
-def _is_strided(x: torch.Tensor) -> bool:
-    return x.layout is torch.strided and not x.is_nested
+    return is_strided(x) and not x._has_symbolic_sizes_strides
 
 
 def _overlap_in_part(x: torch.Tensor, y: torch.Tensor) -> bool:

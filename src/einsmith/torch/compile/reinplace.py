@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from einsmith.torch.compile.simplify import base_of, is_view, restrides
-from einsmith.torch.compile.tensors import dim_of, dims_of
+from einsmith.torch.compile.tensors import dim_of, dims_of, is_strided
 
 aten = torch.ops.aten
 
@@ -46,7 +46,11 @@ def reinplace(graph: Graph, *, saves_outputs: bool) -> None:
     places = {node: at for at, node in enumerate(graph.nodes)}
     for final in graph.find_nodes(op="call_function", target=aten.copy_.default):
         tensor, value = final.all_input_nodes[0], final.all_input_nodes[-1]
-        if tensor.op == "placeholder" and value is not tensor and _is_strided(tensor):
+        if (
+            tensor.op == "placeholder"
+            and value is not tensor
+            and is_strided(tensor.meta.get("val"))
+        ):
             _Reinplacer(tensor, final, places, saves_outputs).run()
     graph.eliminate_dead_code()
 
@@ -96,9 +100,8 @@ class _Reinplacer:
     def _may_overwrite(self, version: Node) -> bool:
         """Whether the old values are dead by then, and the input can stand for the new ones."""
         old, new = self._tensor.meta["val"], version.meta.get("val")
-        if version.op != "call_function" or is_view(version) or not _is_strided(version):
+        if version.op != "call_function" or is_view(version) or not is_strided(new):
             return False
-        assert isinstance(new, torch.Tensor)
         if (old.dtype, old.device, dims_of(old.shape)) != (
             new.dtype,
             new.device,
@@ -167,11 +170,6 @@ class _Reinplacer:
 
 def _is_write(node: Node) -> bool:
     return node.target in _VIEWS or node.target in _IN_PLACE
-
-
-def _is_strided(node: Node) -> bool:
-    x = node.meta.get("val")
-    return isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
 
 
 def _readers(node: Node) -> Iterator[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 import sympy
 import torch
@@ -20,6 +20,10 @@ def dim_of(size: Any) -> Dim:
 
 def dims_of(sizes: Iterable[Any]) -> tuple[Dim, ...]:
     return tuple(map(dim_of, sizes))
+
+
+def is_strided(x: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
 
 
 def buffer_like(tensor: torch.Tensor) -> Buffer:
