@@ -135,7 +135,7 @@ def check_graph(function, first, *later, check=_assert_eager):
     graph, count = CompiledGraph(module, options), 0
     for values in (first, *later):
         if values is first or (_fits(traced, values) and _fits(module, values)):
-            check(graph.run(*values), function, values)
+            check(graph.run([*values]), function, values)
             count += 1
     return options.report, count
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import sympy
 import torch
-from functorch.compile import make_boxed_func
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
@@ -74,7 +73,7 @@ def backend(
     changed: list[bool] = []
 
     def compile_graph(graph: GraphModule, _: Sequence[Any], *, trains: bool = True) -> Any:
-        return make_boxed_func(CompiledGraph(graph, checked, trains=trains, has_data=has_data).run)
+        return CompiledGraph(graph, checked, trains=trains, has_data=has_data).boxed()
 
     def compile_forward(graph: GraphModule, inputs: Sequence[Any], *, trains: bool = True) -> Any:
         changed[:] = changed_inputs()
@@ -154,7 +153,8 @@ class CompiledGraph:
         simplify(module.graph)
         mark_tested(module.graph)
         reinplace(module.graph, saves_outputs=trains)
-        self._module, self._options, self._has_data = module, options, has_data
+        self._module, self._options = module, options
+        self._trains, self._has_data = trains, has_data
         device = main_device(module.graph)
         self._is_absent = not has_data or _is_absent(device, options)
         if self._is_absent:
@@ -168,13 +168,23 @@ class CompiledGraph:
         self._bindings: dict[tuple[int, ...], tuple[GraphSpecialization, list[Runner]]] = {}
         self._lock = Lock()
 
-    def run(self, *inputs: Any) -> Any:
+    def boxed(self) -> Callable[[list[Any]], Any]:
+        """`run` for AOTAutograd, which hands over its list so that saved tensors can be freed."""
+
+        def run(inputs: list[Any]) -> Any:
+            return self.run(inputs)
+
+        vars(run)["_boxed_call"] = True
+        return run
+
+    def run(self, inputs: list[Any]) -> Any:
+        """It empties the list."""
         sizes = tuple([read(inputs) for read in self._readers.values()])
         specialization, runners = self._bindings.get(sizes) or self._bind(sizes, inputs)
         if self._is_absent:
             values = dict(zip(self._readers, sizes, strict=True))
             return self._module(*inputs) if self._has_data else meta_results(self._module, values)
-        return specialization.forward(runners, *inputs)
+        return specialization.forward(runners, inputs)
 
     def _bind(
         self, sizes: tuple[int, ...], inputs: Sequence[Any]
@@ -191,7 +201,13 @@ class CompiledGraph:
                     if isinstance(value, torch.Tensor) and value.layout is torch.strided
                 }
                 specialization = GraphSpecialization(
-                    self._module, values, alignments, self._context, self._options, self._is_absent
+                    self._module,
+                    values,
+                    alignments,
+                    self._context,
+                    self._options,
+                    is_absent=self._is_absent,
+                    trains=self._trains,
                 )
                 self._specializations.append(specialization)
                 runners = specialization.bind(values)

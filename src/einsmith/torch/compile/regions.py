@@ -52,7 +52,10 @@ class Region:
 
 
 class Cut:
-    """`graph` takes a function for each of `regions`, as one list, before the source's inputs."""
+    """`graph` takes two lists: a function for each of `regions`, and the source's inputs.
+
+    It empties the second, and gives each function a list, so that a tensor dies at its last use.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,12 @@ class Cut:
         self._context = LoweringContext(self._device.type, self._device.index or 0, stamp)
         self._examiner = Examiner(hints, self._context)
         self._functions = self.graph.placeholder("einsmith_regions")
-        self._copies: dict[Node, Node] = {}
+        given = self.graph.placeholder("einsmith_inputs")
+        self._copies: dict[Node, Node] = {
+            node: self.graph.call_function(operator.getitem, (given, at))
+            for at, node in enumerate(source.find_nodes(op="placeholder"))
+        }
+        self.graph.call_function(_clear, (given,))
         self._views: dict[Node, View] = {}
         self._roots: dict[Buffer, Node] = {}
         self._order: dict[Buffer, int] = {}
@@ -94,8 +102,8 @@ class Cut:
         if self._writes_under_an_alias(node):
             self._close()
         if node.op == "placeholder":
-            self._copy(node)
-        elif _is_free(node) and node not in self._waiting:
+            return
+        if _is_free(node) and node not in self._waiting:
             if is_view(node) and _is_plain(node.meta.get("val")):
                 with suppress(Declined):  # for its type, which each reader is then declined for
                     self._alias(node)
@@ -243,7 +251,8 @@ class Cut:
         region.seen = {buffer: self._seen(buffer) for buffer in graph.inputs}
         arguments = [self._copies[self._roots[buffer]] for buffer in graph.inputs]
         run = _run_updates if graph.updated else _run
-        call = self.graph.call_function(run, (self._functions, 0, *arguments))
+        listed = self.graph.call_function(list, (tuple(arguments),))
+        call = self.graph.call_function(run, (self._functions, 0, listed))
         self._calls.append((call, region, buffers))
         lowered, places = set(region.nodes.values()), {b: i for i, b in enumerate(buffers)}
         for node, buffer in waiting.items():
@@ -268,13 +277,18 @@ class Cut:
         return replace(buffer_like(self._roots[buffer].meta["val"]), alignment=buffer.alignment)
 
 
-def _run(functions: Sequence[Callable[..., Any]], at: int, *tensors: torch.Tensor) -> Any:
+def _run(functions: Sequence[Callable[..., Any]], at: int, tensors: list[Any]) -> Any:
     return functions[at](tensors)
 
 
 @has_side_effect
-def _run_updates(functions: Sequence[Callable[..., Any]], at: int, *tensors: torch.Tensor) -> Any:
+def _run_updates(functions: Sequence[Callable[..., Any]], at: int, tensors: list[Any]) -> Any:
     return functions[at](tensors)
+
+
+@has_side_effect
+def _clear(inputs: list[Any]) -> None:
+    inputs.clear()
 
 
 def main_device(graph: FxGraph) -> torch.device:

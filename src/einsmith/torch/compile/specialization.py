@@ -35,7 +35,8 @@ _warned: set[str] = set()
 class GraphSpecialization:
     """The order of stages: regions, their kernels, builds, tuning.
 
-    For a device that `is_absent`, it stops before the builds.
+    For a device that `is_absent`, it stops before the builds. One that `trains` frees its tensors
+    as it goes.
     """
 
     def __init__(
@@ -45,12 +46,14 @@ class GraphSpecialization:
         alignments: Mapping[Node, int],
         context: BuildContext,
         options: CompileOptions,
+        *,
         is_absent: bool,
+        trains: bool,
     ) -> None:
         if settings.debug_dir():
             dump("graph", {"0_graph.py": module.print_readable(False, include_stride=True)})
         self._context, self._options, self._is_absent = context, options, is_absent
-        self._error_flags = ErrorFlags()
+        self._trains, self._error_flags = trains, ErrorFlags()
         refused: dict[Node, str] = {}
         while True:  # whatever is refused changes the regions, so the graph is cut again
             cut, compiler = (
@@ -87,9 +90,9 @@ class GraphSpecialization:
             return None
         if self._is_absent:
             return []
-        context, replays = self._context, self._options.cuda_graphs
+        driver, replays = self._context.driver, self._options.cuda_graphs
         return [
-            Runner(*region, binder, context.driver, self._error_flags, replays)
+            Runner(*region, binder, driver, self._error_flags, replays=replays, frees=self._trains)
             for region in self._regions
         ]
 
