@@ -9,22 +9,26 @@ softmax(q @ k.T) @ v   ->   for J_step:  s = dot(q, k_tile);  new = max(top, s a
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Container
 
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, const, promote, select
+from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold, Size, ceil_pow2
-from einsmith.ir.walk import find, substitute
+from einsmith.ir.walk import find, substitute, walk, with_children
 from einsmith.lower.accumulate import Accumulator, accumulating, fold_dim
 from einsmith.lower.blocking import may_drift
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.contract import choose_instruction, operand
-from einsmith.lower.masks import Segment, edges, segments
-from einsmith.lower.span import IndexEnv, ReductionNest, Span
+from einsmith.lower.masks import Segment, segments, tile_edges
+from einsmith.lower.span import IndexEnv, ReductionNest, Span, digits
 from einsmith.lower.tile import Assign, Dot, Tile, TileDim
 from einsmith.plan.algebra import guarded, scaled
 from einsmith.plan.chain import Chain, chain
 from einsmith.plan.contraction import Product
+from einsmith.plan.cost import node_cost
 from einsmith.plan.group import label, points
-from einsmith.plan.mapping import usable
+from einsmith.plan.mapping import exact_type, usable
 from einsmith.plan.rescale import in_passes, weight_of
 
 _DEEPEST_TILE = 256
@@ -49,7 +53,8 @@ def lower_chain(builder: KernelBuilder) -> None:
     (rows, cols), middle = builder.spans(), builder.nest().span
     passes = in_passes([*found.narrow, *found.wide])
     with builder.grid(rows, cols) as (others, row, col):
-        if len(middle.axes) == 1 and edges(passes[0], middle.axes[0]):
+        slacks = tile_edges(passes[0], middle.axes).values()
+        if any(slack.terms[middle.axes[0]] < 0 for slack in slacks):
             # Under a causal mask the last rows take longest, so they should start first.
             row = builder.bind("rows", rows.count - 1 - row, rows.count)
         block = _ChainBlock(builder, found, rows, middle, cols, others, row, col)
@@ -76,6 +81,7 @@ class _ChainBlock:
         assert rows.dim is not None and middle.dim is not None
         self.builder, self.found, self.middle = builder, found, middle
         self.i, self.j = rows.dim, middle.dim
+        self.looped = tuple(axis for axis in builder.group.reduced if axis not in middle.axes)
         self.down, self.across = rows.env(row), cols.env(col)
         self.env = others & self.down & self.across
         self.score_dims = self._ordered(self.j)
@@ -148,6 +154,8 @@ class _ChainBlock:
         weights = list(dict.fromkeys(filter(None, map(weight_of, folds))))
         states: dict[Fold, Accumulator] = {}
         totals: dict[Fold, Tile] = {}
+        extents = [axis.extent for axis in self.looped]
+        steps = math.prod([*extents, self.middle.count])
         for fold in folds:
             if fold in self.found.wide:
                 totals[fold] = builder.let("total", const(0, fold.dtype.computed), self.wide_dims)
@@ -155,11 +163,13 @@ class _ChainBlock:
                 totals[fold] = builder.let("top", const(-math.inf, fold.dtype.computed), (self.i,))
             else:
                 states[fold] = Accumulator(builder, fold, self.score_dims, self.j, early=True)
-                states[fold].declare(may_drift(fold, self.middle.count // _PLAIN_STEPS))
+                states[fold].declare(may_drift(fold, steps // _PLAIN_STEPS))
         name = "".join(map(label, self.middle.axes)) + "_step"
-        for segment in segments(builder, folds, self.middle, self.env):
-            with builder.loop(name, self.middle.count, segment.start, segment.stop) as step:
-                self._step(folds, weights, states, totals, self._enter(segment, step))
+        with builder.loop("".join(map(label, self.looped)), math.prod(extents)) as turn:
+            env = self.env & IndexEnv(dict(zip(self.looped, digits(turn, extents), strict=True)))
+            for segment in segments(builder, folds, self.middle, env):
+                with builder.loop(name, self.middle.count, segment.start, segment.stop) as step:
+                    self._step(folds, weights, states, totals, self._enter(env, segment, step))
         for fold, state in states.items():
             self.env.values[fold] = state.result()
         for fold, total in totals.items():
@@ -169,9 +179,9 @@ class _ChainBlock:
                 value = substitute(scaling, {bare: value})
             self.env.values[fold] = value
 
-    def _enter(self, segment: Segment, step: Size) -> IndexEnv:
+    def _enter(self, outer: IndexEnv, segment: Segment, step: Size) -> IndexEnv:
         inner = self.middle.env(step)
-        values = self.env.values | inner.values
+        values = outer.values | inner.values
         if segment.holding is None:
             return IndexEnv(values, inner.valid, inner.filled)
         for condition in segment.holding:
@@ -194,6 +204,10 @@ class _ChainBlock:
             decays |= self._raise_top(
                 top, totals[top], [w for w in weights if w.args[1] is top], at
             )
+        lefts = {f: _approximated(self.found.wide[f].a) for f in folds if f in self.found.wide}
+        for part in _common_parts(list(lefts.values()), at):
+            tile = builder.let("shared", builder.value(part, at), self.score_dims)
+            at.values[part] = promote(tile, part.dtype)
         for fold in folds:
             weight = weight_of(fold)
             if weight is not None and fold in states:
@@ -208,7 +222,7 @@ class _ChainBlock:
                 dtype = choose_instruction(builder, product)[1]
                 # A weight is zero already wherever `env` is not valid.
                 left = IndexEnv(at.values, TRUE if product.a is weight else at.valid)
-                a = operand(builder, product.a, left, dtype)
+                a = operand(builder, _unrounded(lefts[fold], dtype), left, dtype)
                 b = operand(builder, product.b, at, dtype)
                 self._dot(totals[fold], product, a, b, self.j, self.across.filled, at.filled)
 
@@ -264,6 +278,46 @@ class _ChainBlock:
         drop = self.builder.let("drop", apply("neg", apply("mul", new, rate)), (self.i,))
         decay = apply("add", apply("mul", old, slope(old)), drop)
         return apply("approx_exp2", decay), apply("approx_exp2", apply("fma", scores, rate, drop))
+
+
+def _approximated(left: Expr) -> Expr:
+    """An operand that is rounded to 16 bits needs no more digits of its exponential factors."""
+
+    def approximate(node: Expr) -> Expr:
+        match node:
+            case Apply("exp" | "exp2" | "sigmoid" as name, args) if node.dtype is FLOAT32:
+                return apply(f"approx_{name}", *args)
+            case Apply("select", (condition, *choices)):
+                return with_children(node, [condition, *map(approximate, choices)])
+            case Apply("mul" | "neg" | "pin" | "promote" | "cast", args) if node.dtype.is_float:
+                return with_children(node, map(approximate, args))
+        return node
+
+    return approximate(left) if exact_type(left).is_narrow_float else left
+
+
+def _unrounded(left: Expr, dtype: DType) -> Expr:
+    """Without a last rounding to the operand's type, which comes after the tile's mask anyway."""
+    match left:
+        case Apply("cast", (value,)) if left.dtype is dtype and value.dtype.computed is FLOAT32:
+            return value
+    return left
+
+
+def _common_parts(lefts: list[Expr], at: IndexEnv) -> list[Expr]:
+    """The largest functions of the scores that several operands need, such as the weights."""
+
+    def nodes(root: Expr, stop: Container[Expr] = ()) -> list[Expr]:
+        return list(walk(root, stop=lambda node: node in at.values or node in stop))
+
+    uses = Counter(node for left in lefts for node in nodes(left))
+    common = {node for node, count in uses.items() if count > 1 and node not in at.values}
+    largest = (node for left in lefts for node in nodes(left, common) if node in common)
+    return [
+        part
+        for part in dict.fromkeys(largest)
+        if part.dtype.is_float and find(Fold, part) and sum(map(node_cost, nodes(part))) > 1
+    ]
 
 
 def _bare_score(top: Fold) -> tuple[list[Expr], Expr, float, Expr]:

@@ -17,6 +17,7 @@ from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import dims_of
 from einsmith.plan.algebra import support
+from einsmith.plan.group import points
 
 _FAR = 1 << 40
 """A bound greater than any loop's, with room left before overflow."""
@@ -44,9 +45,22 @@ def edges(folds: list[Fold], axis: Axis) -> dict[Expr, Linear]:
     return found
 
 
+def tile_edges(folds: list[Fold], tiled: tuple[Axis, ...]) -> dict[Expr, Linear]:
+    """The edges by which tiles over these axes are skipped. Flattened axes have none."""
+    return edges(folds, tiled[0]) if len(tiled) == 1 else {}
+
+
+def tilings(folds: list[Fold], reduced: tuple[Axis, ...]) -> list[tuple[Axis, ...]]:
+    """The reduced axes that may share a tile, the likeliest first. The others become loops."""
+    longest = max(reduced, key=lambda axis: points([axis]))
+    if edges(folds, longest):
+        return list(dict.fromkeys([(longest,), reduced]))
+    return list(dict.fromkeys([reduced, (longest,)]))
+
+
 def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEnv) -> list[Segment]:
     """The runs of `span`'s tiles that the block's rows need, in order."""
-    conditions = edges(folds, span.axes[0]) if len(span.axes) == 1 else {}
+    conditions = tile_edges(folds, span.axes)
     size, count = span.size, span.count
     starts: list[Size] = [0]
     stops: list[Size] = [count]

@@ -91,30 +91,26 @@ class Attention:
     def backward(
         self, grad: Array, result: Array, logsumexp: Array, logsumexp_grad: Array | None = None
     ) -> tuple[Array, Array, Array, Callable[[], Array]]:
-        """The gradients of queries, keys and values, and a maker of the scores'.
-
-        Each works out the scores afresh: shared ones would be stored.
-        """
+        """The gradients of queries, keys and values, and a maker of the scores'."""
         q, k, v = self.q, self._shared(self.k), self._shared(self.v)
         drift = self.b.sum(widened(grad) * widened(result), -1, keepdim=True)
         if logsumexp_grad is not None:
             drift = drift - unsqueeze(logsumexp_grad, -1)
 
-        def weights(products: Array) -> Array:
-            return call("exp", self._scores(products) - unsqueeze(logsumexp, -1))
-
-        def of_scores() -> Array:
-            products = self._wide_product(q, k)
-            slopes = weights(products) * (self._wide_product(grad, v) - drift)
+        def weights_and_slopes() -> tuple[Array, Array]:
+            products = self._wide_product(q, k).to(q.dtype)
+            weights = call("exp", widened(self._scores(products)) - unsqueeze(logsumexp, -1))
+            slopes = weights * (self._wide_product(grad, v) - drift)
             if self.cap:
                 slopes = slopes * (1 - call("tanh", products * self._factor * (1 / self.cap)) ** 2)
-            return self._masked(slopes)
+            return self._masked(weights), self._masked(slopes)
 
+        weights, slopes = weights_and_slopes()
         return (
-            self._product(of_scores(), transpose(k, 2, 3)) * self._factor,
-            self._over_queries(of_scores(), q) * self._factor,
-            self._over_queries(self._masked(weights(self._wide_product(q, k))), grad),
-            of_scores,
+            self._product(slopes, transpose(k, 2, 3)) * self._factor,
+            self._over_queries(slopes, q) * self._factor,
+            self._over_queries(weights, grad),
+            lambda: weights_and_slopes()[1],  # products of its own, since these may be stored
         )
 
     @property

@@ -13,7 +13,10 @@ from functools import lru_cache
 from einsmith.ir.expr import Axis, Fold, Read
 from einsmith.ir.walk import find
 from einsmith.plan.contraction import Product, product_along
-from einsmith.plan.group import Group
+from einsmith.plan.group import Group, origin, points
+
+_DEEPEST_RECOMPUTED = 256
+"""About here, a product on a matrix unit takes as long as writing and reading its result."""
 
 
 @dataclass(frozen=True)
@@ -50,3 +53,10 @@ def chain(group: Group) -> Chain | None:
         fixed.update(*(expr.free for expr in moving))
     rows = tuple(axis for axis in group.axes if axis not in fixed)
     return Chain(scores, tuple(fold for fold in outer if fold not in wide), wide, rows)
+
+
+def recomputable_scores(group: Group) -> list[int]:
+    """The statements of the chain's scores that every kernel may compute anew, and none store."""
+    found = chain(group)
+    scores = found.scores if found else {}
+    return [origin(fold) for fold in scores if points(fold.axes) <= _DEEPEST_RECOMPUTED]

@@ -15,12 +15,14 @@ from functools import cache, cached_property
 from einsmith.ir.build import TRUE, all_of, apply, cast, promote
 from einsmith.ir.expr import Axis, Expr, Fold, Read
 from einsmith.ir.walk import find, rewrite_each, substitute, walk
+from einsmith.plan.chain import chain
 from einsmith.plan.contraction import contraction
-from einsmith.plan.group import Group, Write, expressions_of
+from einsmith.plan.group import Group, Write, expressions_of, points
 
 _WINDOW = 6
 _MOST_WRITES = 6
 _MOST_NODES = 600
+_WIDEST_SUMS = 256
 
 
 @dataclass(frozen=True)
@@ -153,4 +155,24 @@ def _is_no_worse(joined: Group, assumed: frozenset[Expr], *parts: Group) -> bool
         sizes = [len(list(walk(fold))) for part in parts for fold in part.folds]
         grew = any(len(list(walk(fold))) > max(sizes) for fold in find(Fold, *joined.expressions))
         return contraction(joined) is not None and not grew
-    return joined.kind != "chain" or any(part.kind == "chain" for part in parts)
+    if joined.kind != "chain":
+        return True
+    chains = [part for part in parts if part.kind == "chain"]
+    return len(chains) == 1 or (len(chains) == 2 and _saves_work(joined, *chains))
+
+
+def _saves_work(joined: Group, *parts: Group) -> bool:
+    """Whether two chains share a score or an operand, and their sums still fit in registers."""
+
+    def work(group: Group) -> int:
+        found = chain(group)
+        assert found is not None
+        return len(found.scores) + len({product.b for product in found.wide.values()})
+
+    def width(group: Group) -> int:
+        found = chain(group)
+        assert found is not None
+        return len(found.wide) * points(group.wide)
+
+    fits = width(joined) <= max(_WIDEST_SUMS, *map(width, parts))
+    return fits and work(joined) < sum(map(work, parts))

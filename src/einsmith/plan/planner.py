@@ -18,6 +18,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Fold, Tensor
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
+from einsmith.plan.chain import recomputable_scores
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
@@ -326,6 +327,7 @@ class _Planner:
         count, covered = len(self.stored), set[int]()
         for draft in (draft for draft in drafts if draft.group.kind == "chain"):
             covered.update(each for at in draft.inlined for each in self._mask_logic(at))
+            covered.update(recomputable_scores(draft.group))
         for at in sorted((at for at, own in owners.items() if len(own) > 1), reverse=True):
             is_reduction = bool(self.graph.statements[at].reduced)
             if at not in covered and (is_reduction or self._is_expensive(at, len(owners[at]))):

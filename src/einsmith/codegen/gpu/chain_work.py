@@ -7,7 +7,7 @@ from einsmith.codegen.gpu.machine import tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
-from einsmith.lower.masks import edges
+from einsmith.lower.masks import tile_edges, tilings
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.cost import operations, traffic
@@ -24,8 +24,8 @@ class ChainWork:
         self.passes = in_passes([*found.narrow, *found.wide])
         self.work = operations(*(fold.body for fold in self.passes[0])) / 2 + 2
         self.bytes = traffic(group)
-        is_single = len(group.reduced) == 1
-        self.edges = len(edges(self.passes[0], group.reduced[0])) if is_single else 0
+        self.tilings = tilings(self.passes[0], group.reduced)
+        self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
 
     def structures(self, schedule_type: type[GpuScheduleT]) -> list[GpuScheduleT]:
         """Schedules without sizes: the innermost row axis on the dim, and all of them."""
@@ -35,9 +35,10 @@ class ChainWork:
                 "chain",
                 positions(own, group.axes),
                 positions(group.wide, group.axes),
-                positions(group.reduced, group.reduced),
+                positions(depth, group.reduced),
             )
             for own in dict.fromkeys([rows[-1:], rows])
+            for depth in self.tilings
         ]
 
     def blocks(self, s: Schedule) -> int:
@@ -47,8 +48,12 @@ class ChainWork:
 
     def steps(self, s: Schedule) -> float:
         """The tiles of scores that a block makes, on average, once masks have skipped theirs."""
-        steps = tiles(points(self.group.reduced), s.k) * len(self.passes)
-        return steps / (1 << self.edges) + (0.5 + s.m / s.k / 2) * self.edges
+        reduced = self.group.reduced
+        tiled = tuple(reduced[at] for at in s.depth)
+        edges = self.edges * (tiled == self.tilings[0])
+        steps = tiles(points(tiled), s.k) * len(self.passes)
+        turns = points(reduced) // points(tiled)
+        return turns * (steps / (1 << edges) + (0.5 + s.m / s.k / 2) * edges)
 
 
 class MatrixChainWork(ChainWork):

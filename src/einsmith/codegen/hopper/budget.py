@@ -15,6 +15,9 @@ OTHER_REGISTERS = 32
 """Those that a consumer needs beside its tiles."""
 GATHER_WARPS = 7
 """Those that gather a window's patch. With the one that copies boxes, they make two groups."""
+COLUMN_WARPS = 3
+"""Those that read a chain's values for each column: the rest of the producer's group."""
+COLUMN_SLOTS = 4
 TAP_REGISTERS = 9
 """For each slab of a window: two taps' operands, and its place in the patch."""
 STAGING = 2048
@@ -32,6 +35,12 @@ def staging_bytes(consumers: int) -> int:
 def ring_room(device: Device, consumers: int) -> int:
     """The bytes that rings may take."""
     return device.local_bytes - BARRIER_BYTES - staging_bytes(consumers)
+
+
+def column_slot_bytes(used: int) -> int:
+    """Padded so that the ring after it starts on a multiple of 1,024."""
+    unit = 1024 // COLUMN_SLOTS
+    return -(-used // unit) * unit
 
 
 def widest_product(more_groups: int) -> int:

@@ -5,20 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import replace
+from functools import cached_property
 
 from einsmith.codegen.gpu.chain_work import MatrixChainWork
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, tiles
 from einsmith.codegen.hopper.budget import (
+    COLUMN_SLOTS,
     GROUP_WARPS,
     OTHER_REGISTERS,
     REGISTERS,
     SLAB,
+    column_slot_bytes,
     ring_room,
     slowest,
     widest_product,
 )
 from einsmith.codegen.hopper.schedule import HopperSchedule
-from einsmith.ir.expr import ceil_pow2
+from einsmith.ir.expr import Fold, Read, ceil_pow2
+from einsmith.ir.walk import find, walk
 from einsmith.plan.group import points
 
 _GROUPINGS = ((1, 1), (2, 1), (3, 1), (2, 2))
@@ -38,6 +42,24 @@ ENDING = 0.248
 
 
 class HopperChains(MatrixChainWork):
+    @cached_property
+    def reuses_operands(self) -> bool:
+        """Whether the second products read only tiles that the scores have loaded."""
+        scores = (product.b for product in self.found.scores.values() if product)
+        loaded = {read.tensor for read in find(Read, *scores)}
+        seconds = find(Read, *(product.b for product in self.found.wide.values()))
+        return bool(seconds) and all(read.tensor in loaded for read in seconds)
+
+    @cached_property
+    def column_bytes(self) -> int:
+        """Of what a step reads for each column of its scores."""
+        found, reduced = self.found, set(self.group.reduced)
+        values = [*(fold.body for fold in found.narrow), *(each.a for each in found.wide.values())]
+        own = walk(*values, stop=lambda node: isinstance(node, Fold))
+        reads = (node for node in own if isinstance(node, Read) and node.free & reduced)
+        last = found.rows[-1:]
+        return sum(max(read.dtype.itemsize, 4) for read in reads if read.free.isdisjoint(last))
+
     def candidates(self) -> list[HopperSchedule]:
         group, found = self.group, []
         n = min(max(ceil_pow2(points(group.wide)), 16), 256) if group.wide else 1
@@ -56,15 +78,18 @@ class HopperChains(MatrixChainWork):
                     overlap=True,
                     alternate=groups > 1,
                 )
-                for delay, stages in itertools.product({False, bool(group.wide)}, (2, 4)):
+                for delay, stages in itertools.product({False, bool(group.wide)}, (2, 3, 4)):
                     found.append(replace(s, delay=delay, stages=stages))
         return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:40]
 
     def estimate(self, s: HopperSchedule) -> float:
         device, groups = self.device, s.warps // GROUP_WARPS
         wide, scores = s.n * len(self.found.wide), len(self.found.scores)
-        registers = s.m * (wide + s.k * (scores + 0.5 * s.delay)) / (32 * s.warps) + OTHER_REGISTERS
-        shared = self.itemsize * (s.m * self.held + s.stages * s.k * (self.held + wide))
+        late = 0.5 * s.delay * len(self.found.wide)
+        registers = s.m * (wide + s.k * (scores + late)) / (32 * s.warps) + OTHER_REGISTERS
+        streamed = self.held + wide * (not self.reuses_operands)
+        shared = self.itemsize * (s.m * self.held + s.stages * s.k * streamed)
+        shared += column_slot_bytes(s.k * self.column_bytes) * COLUMN_SLOTS
         fits = groups in REGISTERS and registers <= REGISTERS[groups][1]
         if not fits or shared > ring_room(device, groups) or s.k > widest_product(groups):
             return math.inf

@@ -18,7 +18,7 @@ from einsmith.ir.expr import Expr, as_expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find
 from einsmith.lower import tile
-from einsmith.lower.tile import Assign, Bind, Load, Reduce, Store, Tile
+from einsmith.lower.tile import Assign, Bind, Load, Loop, Reduce, Store, Tile
 
 _EPILOGUE_REGISTERS = 16
 
@@ -34,7 +34,10 @@ class Consumer:
         working = [at for at, part in enumerate(body) if isinstance(part, Multiply | PipelineLoop)]
         opening, end = len(list(takewhile(lambda p: isinstance(p, Bind), body))), working[-1] + 1
         self._parts(body[:opening])
-        self._fetch_early(body[end:])
+        if pipeline.is_chain:
+            self._fetch_rows(body[:opening])
+        else:
+            self._fetch_early(body[end:])
         self._parts(body[opening:end])
         if pipeline.schedule.stream:
             totals = dict.fromkeys(self.tiles.name(dot.tile) for dot in pipeline.dots)
@@ -43,11 +46,30 @@ class Consumer:
             self.products.release(fetch.ring)
         self._parts(body[end:])
 
+    def _fetch_rows(self, opening: tuple[Part, ...]) -> None:
+        """What every step of a chain reads for each row is read once."""
+        kernel, rows = self.pipeline.kernel, self.pipeline.rows
+        known = {kernel.block, rows, *(part.axis for part in opening if isinstance(part, Bind))}
+        loops = tuple(step for step in kernel.body if isinstance(step, Loop))
+        loads = [load for load in find(Load, *tile.expressions(loops)) if load.free <= known]
+        self.tiles.fetch([load for load in loads if load.tensor not in kernel.written])
+
+    @contextmanager
+    def _step(self, part: PipelineLoop) -> Iterator[None]:
+        """One turn of a loop, with the slot that holds its columns' values."""
+        with self.tiles.scope():
+            if part.columns:
+                ring = part.columns.ring.spelled(self.out)
+                self.out.line(f"{ring}.take();")
+                for load, offset in part.columns.offsets.items():
+                    self.tiles.read_shared(load, f"{ring}.address() + {offset}")
+            yield
+            if part.columns:
+                self.products.release(part.columns.ring)
+
     def _fetch_early(self, epilogue: tuple[Part, ...]) -> None:
         """The epilogue's small loads wait in spare registers while the products run."""
         pipeline = self.pipeline
-        if pipeline.is_chain:
-            return
         dots = {dot.tile: dot for dot in pipeline.dots}.values()
         spare = pipeline.registers[1] - OTHER_REGISTERS - _EPILOGUE_REGISTERS
         sums = sum(dot.tile.dims[1].extent // 2 for dot in dots)
@@ -88,7 +110,7 @@ class Consumer:
             case PipelineLoop(body=(Multiply(computed=()) as only,)):
                 self._products_alone(part, only)
             case PipelineLoop(loop, body):
-                with self.out.counting(loop.axis, loop.start, loop.stop), self.tiles.scope():
+                with self.out.counting(loop.axis, loop.start, loop.stop), self._step(part):
                     self._parts(body)
 
     @contextmanager
@@ -165,7 +187,7 @@ class Consumer:
         assert isinstance(first, Multiply) and isinstance(second, Multiply)
         totals = {dot.tile for dot in second.dots}
         early = len(list(takewhile(lambda each: totals.isdisjoint(_tiles_of(each)), middle)))
-        with self.tiles.scope():
+        with self._step(part):
             with self._turn():
                 products.start(first)
                 if is_owed:

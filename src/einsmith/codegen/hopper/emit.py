@@ -9,7 +9,7 @@ from functools import partial
 from einsmith.codegen.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WARPS, SLAB, STAGING
 from einsmith.codegen.hopper.consumer import Consumer
 from einsmith.codegen.hopper.pipeline import Pipeline, PipelineLoop
-from einsmith.codegen.hopper.producer import copy_boxes, gather_patch, produce
+from einsmith.codegen.hopper.producer import copy_boxes, copy_columns, gather_patch, produce
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.tile_scheduler import each_tile
 from einsmith.codegen.hopper.writer import Writer, header
@@ -91,9 +91,11 @@ def _produce(pipeline: Pipeline, out: Writer, producers: int) -> None:
         out.line(
             *(f"{ring.spelled(out)}.drain();" for ring in pipeline.rings.values() if ring.is_shared)
         )
-    if pipeline.window:
+    if any(ring.gatherers for ring in pipeline.rings.values()):
+        gather = partial(gather_patch, out, pipeline.registers[0])
         with out.block(f"if (warp > -{producers})"), each_tile(pipeline, out, 1):
-            produce(pipeline, out, pipeline.body, partial(gather_patch, out, pipeline.registers[0]))
+            fill = gather if pipeline.window else partial(copy_columns, out)
+            produce(pipeline, out, pipeline.body, fill)
 
 
 def _consume(pipeline: Pipeline, out: Writer) -> None:

@@ -212,8 +212,22 @@ class Fragments:
             f"__float_as_uint(both[{at}])" if dtype.is_float else f"both[{at}]" for at in (0, 1)
         ]
 
-    def pack(self, value: Expr, name: str) -> None:
-        """Fills `name[r][pair]` with a 16-bit tile, as the matrix unit takes its left operand."""
-        self.fetch(find(Load, value))
-        with self.each_pair(dims_of(value)):
-            self.out.line(f"{name}[r][pair] = {bare(self.pair(value)[0])};")
+    def pack(self, values: dict[str, Expr]) -> None:
+        """Fills each `name[r][pair]` with a 16-bit tile, as the matrix unit takes a left operand.
+
+        One loop does all, so that each element of what they share dies early.
+        """
+        if not values:
+            return
+        self.fetch(find(Load, *values.values()))
+        with self.each_pair(dims_of(*values.values())):
+            for name, value in values.items():
+                with self.out.block():
+                    self.out.line(f"{name}[r][pair] = {bare(self.pair(value)[0])};")
+
+    def read_shared(self, load: Load, address: str) -> None:
+        """From here on, a load that varies by column alone is read from shared memory."""
+        out, kind = self.out, self.out.cuda.type_name(register_type(load.dtype))
+        name = out.names.fresh(f"{load.tensor.name}_columns")
+        out.line(f"const auto {name} = (const es_two<{kind}>*)(memory + ({address} - base));")
+        self._fetched[load] = f"{name}[lane % 4 + c / 2 * 4].each[c % 2]"

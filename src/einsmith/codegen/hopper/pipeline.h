@@ -102,6 +102,10 @@ ES_INLINE void es_pin(T (&values)[SIZE]) {
   for (int at = 0; at < SIZE; at++) es_pin(values[at]);
 }
 
+// A thread's two neighbouring columns, which it reads at once.
+template <class T>
+struct __align__(2 * sizeof(T)) es_two { T each[2]; };
+
 // Where TMA keeps a byte of a box whose rows have WIDTH bytes.
 template <int WIDTH>
 ES_INLINE unsigned es_swizzled(unsigned offset) {

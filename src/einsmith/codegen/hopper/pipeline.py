@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import TypeAlias
 
 from einsmith.codegen.hopper.budget import (
     BARRIER_BYTES,
+    COLUMN_SLOTS,
+    COLUMN_WARPS,
     GATHER_WARPS,
     GROUP_WARPS,
     REGISTERS,
     SLAB,
+    column_slot_bytes,
     ring_room,
     staging_bytes,
     widest_product,
@@ -45,6 +48,8 @@ WINDOW = "window"
 _ALIGNMENT = 1024
 _STAGES = range(2, 17)
 _MOST_STAGINGS = 8
+_MOST_COLUMN_LOADS = 4
+"""What a producer's few registers can hold."""
 
 
 @dataclass(eq=False)
@@ -54,9 +59,9 @@ class Ring:
     name: str
     slots: int
     bytes: int
-    is_gathered: bool = False
-    """Whether threads write and read it, and not TMA and the matrix unit. Each of
-    them then arrives at its barriers, which orders that thread's own accesses."""
+    gatherers: int = 0
+    """The warps that fill it, if TMA does not. Each thread that writes or reads it then
+    arrives at its barriers, which orders that thread's own accesses."""
     is_shared: bool = False
     """Whether the cluster's other block fills part of each slot."""
 
@@ -65,14 +70,14 @@ class Ring:
 
     @property
     def releaser(self) -> str:
-        if self.is_gathered:
+        if self.gatherers:
             return "es_arrive"
         return "es_release_both" if self.is_shared else "es_release"
 
     def arrivals(self, warps: int) -> tuple[int, int]:
         """How many complete a slot's full barrier, and its empty one, when `warps` read it."""
-        if self.is_gathered:
-            return 32 * GATHER_WARPS, 32 * warps
+        if self.gatherers:
+            return 32 * self.gatherers, 32 * warps
         return 1, warps * (1 + self.is_shared)
 
 
@@ -91,6 +96,15 @@ class SlotLoads:
 
 
 @dataclass(frozen=True)
+class ColumnLoads:
+    """What a step reads for each column of its scores, with each load's place in a slot."""
+
+    ring: Ring
+    dim: TileDim
+    offsets: dict[Load, int]
+
+
+@dataclass(frozen=True)
 class Hold:
     """Loads a tile that many products read."""
 
@@ -105,12 +119,17 @@ class Multiply:
     computed: tuple[Dot, ...]
     """Those whose left operand is made in registers."""
     window: PatchWindow | None
+    keeps: bool = False
+    """Whether its slot stays full for the step's second products."""
+    reuses: bool = False
+    """Whether its operands lie in the slot that the step's first products kept."""
 
 
 @dataclass(frozen=True)
 class PipelineLoop:
     loop: Loop
     body: tuple[Part, ...]
+    columns: ColumnLoads | None = None
 
 
 Part: TypeAlias = Bind | Assign | Reduce | Store | Hold | Multiply | PipelineLoop
@@ -211,10 +230,51 @@ class Pipeline:
             steps, key=lambda s: isinstance(s, Dot) and 1 + self._is_computed(s)
         ):
             if kind:
-                parts.append(self._multiply(tuple(s for s in run if isinstance(s, Dot))))
+                dots = tuple(s for s in run if isinstance(s, Dot))
+                earlier = [at for at, part in enumerate(parts) if isinstance(part, Multiply)]
+                first = parts[earlier[-1]] if earlier and kind == 2 else None
+                if isinstance(first, Multiply) and (kept := self._found_in(first, dots)):
+                    parts[earlier[-1]] = replace(first, keeps=True)
+                    parts.append(replace(self._multiply(dots, kept), reuses=True))
+                else:
+                    parts.append(self._multiply(dots))
             else:
                 parts += map(self._part, run)
         return tuple(parts)
+
+    def _found_in(self, first: Multiply, dots: tuple[Dot, ...]) -> SlotLoads | None:
+        """The right operands of `dots`, if `first` has loaded them all."""
+        loaded = {(o.box.descriptor, o.box.corner): o for o in first.fetch.operands.values()}
+        found: dict[Expr, Operand] = {}
+        for dot in dots:
+            box = Operand.of(dot.b, 0).box if isinstance(dot.b, Load) else None
+            same = box and loaded.get((box.descriptor, box.corner))
+            if not box or not same or first.reuses or same.rows != box.dims[0].extent:
+                return None
+            found[dot.b] = replace(same, box=box)
+        return SlotLoads(first.fetch.ring, found)
+
+    def _column_loads(self, body: tuple[Part, ...]) -> ColumnLoads | None:
+        """Read where they are needed, these would make each step wait for memory."""
+        values = [part.value for part in body if isinstance(part, Assign | Reduce)]
+        values += [dot.a for part in body if isinstance(part, Multiply) for dot in part.computed]
+        scores = next((part.dots[0].tile for part in body if isinstance(part, Multiply)), None)
+        if scores is None or not self.is_chain:
+            return None
+        dim = scores.dims[-1]
+        loads = [load for load in find(Load, *values) if dims_of(load) == {dim}]
+        loads = [
+            load
+            for load in loads
+            if not find(Tile, load) and load.tensor not in self.kernel.written
+        ][:_MOST_COLUMN_LOADS]
+        if not loads:
+            return None
+        sizes = [dim.extent * max(load.dtype.itemsize, 4) for load in loads]
+        size = column_slot_bytes(sum(sizes))
+        ring = Ring("columns", COLUMN_SLOTS, size, COLUMN_WARPS)
+        offsets = dict(zip(loads, accumulate([0, *sizes]), strict=False))
+        return ColumnLoads(self.rings.setdefault(("columns", size), ring), dim, offsets)
 
     def _is_computed(self, dot: Dot) -> bool:
         held = {
@@ -234,7 +294,8 @@ class Pipeline:
                 self.is_uneven |= any(self.kernel.block in end.free for end in ends)
                 if self.schedule.cluster > 1 and not self._is_common(*ends):
                     raise unfit("neighbouring tiles take different steps")
-                return PipelineLoop(step, self._parts(body))
+                parts = self._parts(body)
+                return PipelineLoop(step, parts, self._column_loads(parts))
             case Assign(held, value) if any(held is dot.a for dot in self.dots) and not find(
                 Tile, value
             ):
@@ -254,12 +315,12 @@ class Pipeline:
         if len(dims) > 2 or (len(dims) == 2 and dims[0] is not self.rows):
             raise unfit("a tile spans more than the matrix unit's rows and columns")
 
-    def _multiply(self, dots: tuple[Dot, ...]) -> Multiply:
+    def _multiply(self, dots: tuple[Dot, ...], kept: SlotLoads | None = None) -> Multiply:
         computed = tuple(filter(self._is_computed, dots))
         lefts = [dot.a for dot in dots if dot.a not in self.held and dot not in computed]
         if self.schedule.emitter == WINDOW:
             self.window, lefts = self._window([*dict.fromkeys(lefts)], dots[0].k), []
-        fetch = self._fetch([*dict.fromkeys([*lefts, *(dot.b for dot in dots)])])
+        fetch = kept or self._fetch([*dict.fromkeys([*lefts, *(dot.b for dot in dots)])])
         for dot in dots:
             self._require_fragments(dot.tile.dims)
             columns, itemsize = dot.tile.dims[-1], dot.a.dtype.itemsize
@@ -278,7 +339,7 @@ class Pipeline:
         s = self.schedule
         patch = Patch(taps, self.rows, s.row_box or (s.m,), depth)
         name = find(Load, taps[0])[0].tensor.name
-        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), is_gathered=True)
+        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), GATHER_WARPS)
         return PatchWindow(patch, self.rings[WINDOW])
 
     def operand(self, side: Expr, fetch: SlotLoads) -> Operand | None:

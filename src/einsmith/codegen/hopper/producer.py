@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from einsmith.codegen.hopper.budget import GATHER_WARPS, OTHER_REGISTERS
+from einsmith.codegen.hopper.budget import COLUMN_WARPS, GATHER_WARPS, OTHER_REGISTERS
 from einsmith.codegen.hopper.instructions import Copy
 from einsmith.codegen.hopper.panels import corner
 from einsmith.codegen.hopper.patch import POINT_BYTES
-from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, PipelineLoop
+from einsmith.codegen.hopper.pipeline import (
+    ColumnLoads,
+    Hold,
+    Multiply,
+    Part,
+    Pipeline,
+    PipelineLoop,
+)
 from einsmith.codegen.hopper.runs import TermRun
 from einsmith.codegen.hopper.writer import Writer
+from einsmith.codegen.simt.dialect import register_type
 from einsmith.ir.expr import Axis
 from einsmith.lower.tile import Bind
 
@@ -19,7 +27,7 @@ def produce(
     pipeline: Pipeline,
     out: Writer,
     parts: tuple[Part, ...],
-    fill: Callable[[Hold | Multiply], None],
+    fill: Callable[[Hold | Multiply | ColumnLoads], None],
 ) -> None:
     """Goes through the consumers' loops, and fills a slot wherever they take one."""
     for part in parts:
@@ -28,12 +36,16 @@ def produce(
                 out.bind(part)
             case Hold() | Multiply():
                 fill(part)
-            case PipelineLoop(loop, body):
+            case PipelineLoop(loop, body, columns):
                 with out.counting(loop.axis, *pipeline.ends(loop)):
+                    if columns:
+                        fill(columns)
                     produce(pipeline, out, body, fill)
 
 
-def copy_boxes(out: Writer, part: Hold | Multiply) -> None:
+def copy_boxes(out: Writer, part: Hold | Multiply | ColumnLoads) -> None:
+    if isinstance(part, ColumnLoads) or (isinstance(part, Multiply) and part.reuses):
+        return
     fetch, rank = part.fetch, Axis("rank", 2)
     ring = fetch.ring.spelled(out)
     out.spellings[rank] = "((int)blockIdx.x % 2)"
@@ -51,7 +63,28 @@ def copy_boxes(out: Writer, part: Hold | Multiply) -> None:
     out.line(f"{ring}.advance();")
 
 
-def gather_patch(out: Writer, registers: int, part: Hold | Multiply) -> None:
+def copy_columns(out: Writer, part: Hold | Multiply | ColumnLoads) -> None:
+    """The loads start before the wait for their slot."""
+    if not isinstance(part, ColumnLoads):
+        return
+    ring, threads, extent = part.ring.spelled(out), 32 * COLUMN_WARPS, part.dim.extent
+    turns, place = -(-extent // threads), f"((int)threadIdx.x - 32 + r * {threads})"
+    names = {load: out.names.fresh(f"{load.tensor.name}_columns") for load in part.offsets}
+    with out.block():
+        out.line(*(out.cuda.array(names[x], register_type(x.dtype), turns) for x in names))
+        with out.unrolled(r=turns), out.spelling({part.dim: f"min({place}, {extent - 1})"}):
+            for load, name in names.items():
+                out.assign(f"{name}[r]", out.value(load))
+        out.line(f"es_wait({ring}.empty(), {ring}.phase ^ 1);")
+        with out.unrolled(r=turns), out.block(f"if ({place} < {extent})"):
+            for load, name in names.items():
+                kind = out.cuda.type_name(register_type(load.dtype))
+                start = f"memory + ({ring}.address() - base + {part.offsets[load]})"
+                out.line(f"(({kind}*)({start}))[{place}] = {name}[r];")
+        out.line(f"es_arrive({ring}.full());", f"{ring}.advance();")
+
+
+def gather_patch(out: Writer, registers: int, part: Hold | Multiply | ColumnLoads) -> None:
     """An item is a few neighbouring points of one plane, transposed in registers if need be."""
     assert isinstance(part, Multiply) and part.window
     patch, ring = part.window.patch, part.window.ring.spelled(out)

@@ -42,21 +42,32 @@ class WgmmaProducts:
     def _packed(self, dot: Dot) -> str:
         return self.out.names.of(("packed", dot.tile), f"{dot.tile.name}_operand")
 
+    def _kept(self, step: Multiply) -> list[str]:
+        """The names of a kept slot's address, and of the barrier that frees it."""
+        return [self.out.names.of((name, step.dots[0].tile), name) for name in ("kept", "frees")]
+
     def declare_operands(self, step: Multiply) -> None:
         for dot in step.computed:
             shape = f"[{2 * self.pipeline.slabs}][{dot.k.extent // 8}]"
             self.out.line(f"unsigned {self._packed(dot)}{shape};")
+        if step.reuses:
+            self.out.line("unsigned {}, {};".format(*self._kept(step)))
 
     def pack_operands(self, step: Multiply) -> None:
-        for dot in step.computed:
-            self.tiles.pack(dot.a, self._packed(dot))
+        """A kept slot goes with them, so that the ring can move on to the next step's."""
+        self.tiles.pack({self._packed(dot): dot.a for dot in step.computed})
+        if step.reuses:
+            ring, address = step.fetch.ring.spelled(self.out), self._addresses[step.fetch.ring]
+            slot, barrier = self._kept(step)
+            self.out.line(f"{slot} = {address}, {barrier} = {ring}.empty();", f"{ring}.advance();")
 
     def start(self, step: Multiply) -> None:
         """Starts the products. All but the last group of them may have finished already."""
         out = self.out
         for dot in step.dots:
             self.tiles.declare(dot.tile)
-        self.take(step.fetch.ring)
+        if not step.reuses:
+            self.take(step.fetch.ring)
         if step.window:
             self._slide(step, step.window)
         elif any(map(is_float8, step.dots)):
@@ -79,7 +90,10 @@ class WgmmaProducts:
         self.out.line(f"es_await_products<{running}>();")
         self.pin(step)
         self.out.line(*(f"es_pin({self._packed(dot)});" for dot in step.computed))
-        self.release(step.fetch.ring)
+        if step.reuses:
+            self.out.line(f"{step.fetch.ring.releaser}({self._kept(step)[1]});")
+        elif not step.keeps:
+            self.release(step.fetch.ring)
 
     def _rows(self, dot: Dot, slab: int) -> str:
         return ", ".join(f"{self.tiles.name(dot.tile)}[{2 * slab + at}]" for at in (0, 1))
@@ -108,7 +122,8 @@ class WgmmaProducts:
             (a is not None and a.is_transposed(dot.k), b.is_transposed(dot.k)),
             start,
         )
-        right = f"{self._addresses[step.fetch.ring]} + {b.place(dot.k, along, first) >> 4}"
+        slot = self._kept(step)[0] if step.reuses else self._addresses[step.fetch.ring]
+        right = f"{slot} + {b.place(dot.k, along, first) >> 4}"
         self.out.line(f"{self.out.instruction(instruction)}({sums}, {left}, {right});")
 
     def _promote(self, step: Multiply, dot: Dot) -> None:

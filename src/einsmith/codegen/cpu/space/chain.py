@@ -8,7 +8,7 @@ from dataclasses import replace
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import Model, count, resized, size, tile_for
 from einsmith.codegen.cpu.space.product import fitted, micro_cycles, register_tiles, tile_of
-from einsmith.lower.masks import edges
+from einsmith.lower.masks import tile_edges, tilings
 from einsmith.plan.chain import chain
 from einsmith.plan.cost import operations
 from einsmith.plan.group import Group
@@ -20,12 +20,13 @@ class ChainSpace(Model):
         assert found is not None
         micro = register_tiles(self.device)[0]
         panel, options = micro[1] * self.width, []
-        base = self.placed("chain", found.rows, group.wide, group.reduced)
+        depth = tilings([*found.narrow, *found.wide], group.reduced)[0]
+        base = self.placed("chain", found.rows, group.wide, depth)
         n = max(tile_for(group.wide, min(size(group.wide), 1024)), 2) if group.wide else 1
         for flip, m, k in itertools.product((True, False), (64, 128, 256), (128, 256)):
             m = tile_for(found.rows, m, panel if flip else micro[0])
-            if size(group.reduced) % k:
-                k = tile_for(group.reduced, k, micro[0] if flip else panel)
+            if size(depth) % k:
+                k = tile_for(depth, k, micro[0] if flip else panel)
             options.append(
                 replace(base, m=max(m, 2), n=n, k=max(k, 2), flip=flip, micro=micro, peel=True)
             )
@@ -58,10 +59,10 @@ class ChainSpace(Model):
         step += k * (depth + wide) / width * (1 if schedule.flip else 4) + 200
         step += 0 if schedule.flip else m * 15 * len(found.narrow)
         step *= 1 + 0.2 * m * (k + depth + wide) * self.itemsize / self.device.cache_bytes
-        if len(group.reduced) == 1 and edges([*found.narrow, *found.wide], group.reduced[0]):
+        if tile_edges([*found.narrow, *found.wide], self.axes(schedule)[2]):
             step *= (1 + (m + k) / middle) / 2  # tiles outside the mask are skipped
         blocks = size(group.axes) / size(group.wide) / rows * count(rows, m)
-        return blocks * (step * middle / k + m * (depth + wide) / width * 5), blocks
+        return blocks * (step * size(group.reduced) / k + m * (depth + wide) / width * 5), blocks
 
     def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         rows, _, middle = map(size, self.axes(schedule))
