@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import einsmith as es
 from einsmith.plan import planner
 from tests.plan.plans import compiler_for, kinds, launches, normal, run, softmax
 
@@ -218,3 +219,15 @@ def test_an_exact_quotient_of_16_bit_floats_stays_exact(target, ending):
     text = f"q[I] = a[I] / b[I]; y[I] = {ending} + 0 * n[I]"
     assert "div_rn" in launches(compiler_for(text, a=b * n, b=b, n=n))[0].text
     np.testing.assert_array_equal(target.call(text, a=b * n, b=b, n=n), n)
+
+
+@pytest.mark.parametrize(("order", "strides"), [((0, 2, 3, 1), (320, 1, 64, 8)), (range(4), None)])
+def test_an_intermediate_is_contiguous_along_the_same_axis_as_its_source(order, strides):
+    memory = np.ascontiguousarray(normal(0, x=(2, 8, 5, 8))["x"].transpose(order))
+    x = memory.transpose(np.argsort(order))
+    text = "t[N, C, H, W] = x[N, C, H, W] * 2; y[C] +=! t[N, C, H, W]"
+    first, _ = es.op(text, target="cpu")._variant(x).compiler.plan("none").groups
+    assert first.writes[0].tensor.strides == (strides or (320, 40, 8, 1))
+    config = es.op(text, target="cpu")._variant(x).compiler.default("none").to_text()
+    exact = 2 * x.astype(float).sum((0, 2, 3))
+    np.testing.assert_allclose(es.op(text, target="cpu", config=config)(x), exact, atol=1e-5)

@@ -17,6 +17,7 @@ from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import rewrite_each, substitute, walk
 from einsmith.plan.group import Write
+from einsmith.plan.layouts import contiguous_dimensions, with_innermost
 from einsmith.plan.prepare import Prepared, picks_an_operand
 
 Copies = dict[int, dict[tuple[Expr, ...], Expr]]
@@ -43,6 +44,8 @@ class DefUseGraph:
     """The reductions with a matrix product's reuse."""
     sizes: tuple[int, ...]
     """How many operations each statement has."""
+    innermost: dict[str, int]
+    """The dimension that is to be contiguous, for the intermediates whose sources say."""
 
     @staticmethod
     def of(prepared: Prepared) -> DefUseGraph:
@@ -58,6 +61,7 @@ class DefUseGraph:
         products = (at for at, fold in folds.items() if isinstance(fold, Fold) and has_reuse(fold))
         counts = Counter(name for own in names for name in own)
         sizes = tuple(sum(not n.is_index for n in walk(s.value)) for s in statements)
+        free = definer.keys() - prepared.results - prepared.scattered
         return DefUseGraph(
             prepared,
             definer,
@@ -66,6 +70,7 @@ class DefUseGraph:
             read_counts=counts,
             products=frozenset(products),
             sizes=sizes,
+            innermost=contiguous_dimensions(statements, free),
         )
 
     @property
@@ -78,6 +83,8 @@ class DefUseGraph:
         tensor = statement.tensor
         if statement.is_scatter or tensor.name in self.prepared.results:
             return tensor
+        if tensor.name in self.innermost and self.products.isdisjoint(self.consumers[at]):
+            tensor = with_innermost(tensor, self.innermost[tensor.name])
         is_statistic = bool(statement.reduced) and at not in self.products
         feeds_product = not statement.reduced and not self.products.isdisjoint(self.consumers[at])
         is_wide = (is_statistic or picks_an_operand(statement)) and not feeds_product

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Generic
 
 from einsmith.codegen.access import (
+    FAR,
     accesses,
     main_read,
     nearest,
@@ -124,6 +125,8 @@ class VectorSpace(Generic[GpuScheduleT]):
             rest = without(axes, cols)
             yield self._mapping(run(lead, rest, self.accesses) or rest[-1:], cols)
             yield self._mapping(run(heavy, rest) or rest[-1:], cols)
+            if any(stride(heavy, axis) == FAR for axis in rest):  # it has no run to follow
+                yield self._mapping(run(lead, rest), cols)
         if self.group.folds:
             inner = nearest(lead, axes) or axes[-1]
             rest = without(axes, (inner,))
