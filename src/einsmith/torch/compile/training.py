@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from einsmith.torch.compile.pool_indices import narrow_pool_indices
 from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.simplify import is_view
 
@@ -30,6 +31,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     The gradient of a maximum goes to the elements that equal it. Computed again, and fused another
     way, none might, and the gradient would be 0 / 0.
     """
+    narrow_pool_indices(joint.graph)
     mark_tested(joint.graph)  # the backward half may test what the forward one saves
     tests = (node for node in joint.graph.nodes if node.target in _EQUALITIES)
     saved = [each for test in tests for x in test.all_input_nodes for each in _exact_sources(x)]
