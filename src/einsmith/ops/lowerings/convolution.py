@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from einsmith.ir.expr import Size
-from einsmith.ops.array import Array, Operand, require, same
+from einsmith.ops.array import Array, Operand, define, require, same
 from einsmith.ops.builder import Builder
 from einsmith.ops.lowerings.windows import each_dimension, padded, summed
 from einsmith.ops.registry import lowers
 from einsmith.ops.views import along
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class _Geometry:
     def image(self, b: Builder, features: Array, filters: Array, sizes: Sequence[Size]) -> Array:
         rank, (count, width) = len(sizes), filters.shape[:2]
         height = count // self.groups
+        if any(taps == 1 < s for taps, s in zip(filters.shape[2:], self.strides, strict=True)):
+            return self._spread_image(b, features, filters, sizes)
 
         def term(n: Array, c: Array, *rest: Array) -> Array:
             pixels, k, taps = rest[:rank], rest[rank], rest[rank + 1 :]
@@ -78,6 +83,28 @@ class _Geometry:
 
         shape = (features.shape[0], width * self.groups, *sizes)
         return summed(b, shape, (height, *filters.shape[2:]), term)
+
+    def _spread_image(
+        self, b: Builder, features: Array, filters: Array, sizes: Sequence[Size]
+    ) -> Array:
+        """A single tap reaches one pixel in each stride. Only those are summed; the rest are 0."""
+        is_sparse = [taps == 1 for taps in filters.shape[2:]]
+
+        def choose(sparse: Sequence[_T], dense: Sequence[_T]) -> list[_T]:
+            return [each[not own] for own, *each in zip(is_sparse, sparse, dense, strict=True)]
+
+        ones, zeros = [1] * len(sizes), [0] * len(sizes)
+        compact = replace(
+            self, strides=choose(ones, self.strides), paddings=choose(zeros, self.paddings)
+        ).image(b, features, filters, choose(features.shape[2:], sizes))
+        steps = [*zip(choose(self.strides, ones), choose(self.paddings, zeros), strict=True)]
+
+        def pixel(n: Array, c: Array, *pixels: Array) -> Array:
+            gaps = [(at + p, s) for at, (s, p) in zip(pixels, steps, strict=True)]
+            at, hits = [gap // s for gap, s in gaps], [gap % s == 0 for gap, s in gaps]
+            return padded(compact, [n, c], at, 0, *hits)
+
+        return define((*compact.shape[:2], *sizes), pixel)
 
     def _pixel(
         self,
