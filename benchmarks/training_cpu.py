@@ -51,12 +51,11 @@ STEPS: dict[str, Callable[[], Step]] = {"gpt2": gpt2, "resnet": resnet}
 def compare(step: Step, rounds: int) -> dict[str, Any]:
     """The ratio is Inductor's time over ours: the median over rounds in which they take turns."""
     report = Report()
+    options: dict[str, Any] = {"report": report}
     forwards = {
         "eager": step.forward,
         "inductor": torch.compile(step.forward, dynamic=False),
-        "ours": torch.compile(
-            step.forward, dynamic=False, backend=backend, options={"report": report}
-        ),
+        "ours": torch.compile(step.forward, dynamic=False, backend=backend, options=options),
     }
     calls = {who: partial(replace(step, forward=each).run) for who, each in forwards.items()}
     results = {who: torch.cat([x.flatten() for x in call()]) for who, call in calls.items()}

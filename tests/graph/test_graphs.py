@@ -88,7 +88,8 @@ def test_a_graph_prints_with_its_partitions():
     x, w = builder.input(FLOAT32, (64, 32)), builder.constant(np.ones((16, 32), np.float32))
     graph = builder.finish(builder.call("relu", builder.call("mm", x, w.permuted([1, 0]))))
     query = fusion.FusionQuery(BuildContext.on("cuda:sm_90"), {})
-    assert print_graph(graph, cut_partitions(graph, query)).splitlines() == [
+    (partitions,) = cut_partitions(graph, query, {})
+    assert print_graph(graph, partitions).splitlines() == [
         "input %0: float32[64, 32]",
         "constant %1: float32[16, 32]",
         "partition, which stores %3:",

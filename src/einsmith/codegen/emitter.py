@@ -38,6 +38,8 @@ class Emitter:
     """A specialist's test of whether it can emit a schedule. A general emitter has none."""
     is_rival: bool = False
     """Whether its products are ranked with the leading emitter's, where no matrix unit serves."""
+    takes_batch: Callable[[Kernel], bool] | None = None
+    """Whether it can print this kernel with a `copy` axis."""
 
     @property
     def is_general(self) -> bool:

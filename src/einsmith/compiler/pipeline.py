@@ -9,6 +9,7 @@ from itertools import zip_longest
 
 from einsmith import settings
 from einsmith.backends.registry import backend_named
+from einsmith.codegen.batch import emit_batch
 from einsmith.codegen.emitter import GENERATED, Emitter, Spaces, emitter_named
 from einsmith.codegen.source import SourceModule
 from einsmith.codegen.standalone import narrowed
@@ -19,6 +20,7 @@ from einsmith.compiler.missing_tools import missing_tools, warn_if_matrix_unit_i
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
+from einsmith.lower.copies import batched_signature
 from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
 from einsmith.lower.schedule import Schedule
@@ -57,9 +59,14 @@ def _emitters(device: Device, providers: Sequence[str]) -> tuple[list[Emitter], 
 
 class Compiler:
     def __init__(
-        self, program: Program, device: Device, providers: Sequence[str] = (GENERATED,)
+        self,
+        program: Program,
+        device: Device,
+        providers: Sequence[str] = (GENERATED,),
+        copies: int = 1,
     ) -> None:
-        self.program, self.device = program, device
+        """With `copies`, its source runs the program on that many sets of tensors."""
+        self.program, self.device, self.copies = program, device, copies
         emitters, self._missing = _emitters(device, providers)
         self.emitters = {emitter.name: emitter for emitter in emitters}
         self._plans: dict[str, Plan] = {}
@@ -71,12 +78,19 @@ class Compiler:
         kernels = [kernel for own in self.kernels(config) for kernel in own]
         if self.device.is_gpu:
             kernels = join_independent(kernels, self.device.max_buffers)
-        sources = (self.emitter(kernel.schedule).emit(kernel, self.device) for kernel in kernels)
-        source_module = SourceModule(self.program, tuple(sources))
+        source_module = self._emit(kernels)
         if settings.debug_dir():
             dump_stages(source_module, self.device, self.plan(config.fusion), config, kernels)
         self.warn_of_missing_tools(config)
         return source_module
+
+    def _emit(self, kernels: list[Kernel]) -> SourceModule:
+        device, copies = self.device, self.copies
+        pairs = [(self.emitter(kernel.schedule), kernel) for kernel in kernels]
+        if copies == 1:
+            return SourceModule(self.program, tuple(e.emit(kernel, device) for e, kernel in pairs))
+        sources = (source for pair in pairs for source in emit_batch(*pair, device, copies))
+        return SourceModule(batched_signature(self.program, copies), tuple(sources))
 
     def warn_of_missing_tools(self, config: Config | None = None) -> None:
         """For `config`, or else the default."""

@@ -10,6 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from einsmith.graph.fusion import Fusion
 from einsmith.graph.graph import Order, cone
+from einsmith.graph.updates import UpdateHazards
 from einsmith.graph.values import Buffer, Operation, View
 
 
@@ -46,11 +47,15 @@ class Partition:
         )
 
 
-def cluster(order: Order, fusion: Fusion) -> list[Partition]:
+def cluster(order: Order, fusion: Fusion, hazards: UpdateHazards) -> list[Partition]:
     """In an order in which they can run."""
     stored = set(fusion.stored)
     while True:
         clusters = _Clusters(order, stored)
+        needed = (own for run, own in hazards.joint.items() if not clusters.join(run))
+        if missing := {buffer for own in needed for buffer in own} - stored:
+            stored |= missing
+            continue
         once = (operation for operation in order if not operation.traits.is_repeatable)
         apart = [operation for operation in once if not clusters.join([operation])]
         if not apart:

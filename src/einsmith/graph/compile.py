@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from einsmith import settings
 from einsmith.compiler.dumps import dump
 from einsmith.errors import ProgramError
+from einsmith.graph.batches import in_launches
+from einsmith.graph.clusters import Partition
 from einsmith.graph.fusion import FusionQuery
 from einsmith.graph.graph import Graph
 from einsmith.graph.kernels import GraphKernel
@@ -13,7 +17,7 @@ from einsmith.graph.layouts import choose_layouts
 from einsmith.graph.partitions import cut_partitions
 from einsmith.graph.printer import print_graph
 from einsmith.graph.sizes import Values
-from einsmith.graph.subgraphs import Placed
+from einsmith.graph.subgraphs import Layouts, Placed
 from einsmith.graph.values import Operation
 from einsmith.kernel_cache.batch import build_kernels
 from einsmith.kernel_cache.context import BuildContext
@@ -27,34 +31,51 @@ class GraphCompiler:
     def __init__(self, context: BuildContext, hints: Values) -> None:
         self._context, self._hints = context, hints
         self._query = FusionQuery(context, hints)
-        self._by_key: dict[str, GraphKernel] = {}
+        self._by_key: dict[tuple[str, int], GraphKernel] = {}
         self.kernels: dict[GraphKernel, list[Operation]] = {}
         """With the operations of all of each one's uses."""
         self.declined: dict[Operation, str] = {}
         """Operations that could be lowered alone but not where they stand, with the reason."""
 
     def add(self, graph: Graph) -> list[Use]:
-        partitions = cut_partitions(graph, self._query)
-        layouts, uses = choose_layouts(graph, partitions), []
+        batches = cut_partitions(graph, self._query, self._hints)
+        partitions = [partition for batch in batches for partition in batch]
+        layouts, uses = choose_layouts(graph, partitions), list[Use]()
         if settings.debug_dir():
             dump("partitions", {"0_partitions.txt": print_graph(graph, partitions)})
-        for partition in partitions:
-            operations = partition.operations
+        for batch in batches:
             try:
-                placed = Placed(operations, partition.outputs, layouts, self._hints, graph.context)
-                kernel = self._by_key.get(placed.subgraph.key)
-                kernel = kernel or GraphKernel(
-                    placed.subgraph, self._context, partition.has_product
-                )
-                kernel.lowered.require_of(placed.passed, self._hints)
+                uses += self._uses(batch, graph, layouts)
             except Declined as declined:
+                operations = (each for partition in batch for each in partition.operations)
                 self.declined.update(dict.fromkeys(operations, str(declined)))
-                continue
-            self._by_key[placed.subgraph.key] = kernel
-            self.kernels.setdefault(kernel, []).extend(operations)
-            kernel.uses += 1
-            uses.append(Use(placed, kernel))
         return uses
+
+    def _uses(self, batch: list[Partition], graph: Graph, layouts: Layouts) -> Iterator[Use]:
+        """Members whose layouts have come to differ get launches of their own."""
+        alike: dict[str, list[tuple[Partition, Placed]]] = {}
+        for each in batch:
+            placed = Placed(each.operations, each.outputs, layouts, self._hints, graph.context)
+            alike.setdefault(placed.subgraph.key, []).append((each, placed))
+        for members in alike.values():
+            partition, first = members[0]
+            alone = self._kernel(first, partition, 1)
+            alone.lowered.require_of(first.passed, self._hints)
+            # A CPU's launches cost too little to share, and each draw needs a seed of its own.
+            shares = self._context.device.is_gpu and not alone.lowered.is_random
+            tensors = len({*alone.program.inputs, *alone.program.outputs})
+            for own in in_launches(members, tensors) if shares else ([m] for m in members):
+                kernel = self._kernel(first, partition, len(own))
+                operations = (each for member, _ in own for each in member.operations)
+                self.kernels.setdefault(kernel, []).extend(operations)
+                kernel.uses += 1
+                yield Use(own[0][1], kernel, tuple(placed for _, placed in own[1:]))
+
+    def _kernel(self, placed: Placed, partition: Partition, copies: int) -> GraphKernel:
+        subgraph = placed.subgraph
+        if (key := (subgraph.key, copies)) not in self._by_key:
+            self._by_key[key] = GraphKernel(subgraph, self._context, partition.has_product, copies)
+        return self._by_key[key]
 
 
 def compile_graph(graph: Graph, context: BuildContext) -> LaunchPlan:
@@ -64,7 +85,7 @@ def compile_graph(graph: Graph, context: BuildContext) -> LaunchPlan:
     for operation, reason in compiler.declined.items():
         raise ProgramError(f"{operation.op.name} cannot be compiled: {reason}")
     for kernel in compiler.kernels:
-        if any(map(callable, kernel.lowered.sources.values())):
+        if kernel.lowered.is_random:
             raise ProgramError(f"{kernel.title} draws random numbers, which a plan has no seed for")
     for error in build_kernels([*compiler.kernels]).values():
         raise error

@@ -25,6 +25,12 @@ class Use:
 
     placed: Placed
     kernel: GraphKernel
+    others: tuple[Placed, ...] = ()
+    """The further members of a batch, which have the same sizes and parameters."""
+
+    @property
+    def members(self) -> tuple[Placed, ...]:
+        return (self.placed, *self.others)
 
 
 class Binder:
@@ -69,7 +75,8 @@ def plan_launches(
     builder = LaunchPlanBuilder()
     numbers = {buffer: builder.input(tensor) for buffer, tensor in inputs.items()}
     numbers |= {buffer: builder.output(tensor) for buffer, tensor in outputs.items()}
-    for buffer in dict.fromkeys(view.buffer for use in uses for view in use.placed.inputs):
+    loaded = (view for use in uses for placed in use.members for view in placed.inputs)
+    for buffer in dict.fromkeys(view.buffer for view in loaded):
         if buffer in constants:
             tensor = binder.tensor(f"constant{len(numbers)}", buffer)
             numbers[buffer] = builder.constant(tensor, constants[buffer])
@@ -85,20 +92,23 @@ def plan_launches(
 
     for use in uses:
         placed, artifact, sizes = use.placed, use.kernel.artifact, binder.symbols(use.placed)
-        # An input that only carries a subgraph's loose symbols has no view, and is never read.
-        refs: dict[str, BufferRef] = {
-            tensor.name: BufferRef(
-                numbers[view.buffer], binder.size(view.offset) * tensor.dtype.itemsize
+        refs: dict[str, BufferRef] = {}
+        for copy, member in enumerate(use.members):
+            read, written = (
+                tensors[copy * len(tensors) // len(use.members) :]
+                for tensors in (artifact.inputs, artifact.outputs)
             )
-            for tensor, view in zip(artifact.inputs, placed.inputs, strict=False)
-        }
-        for tensor, buffer in zip(artifact.outputs, placed.outputs, strict=True):
-            if buffer.overwrites:
-                numbers[buffer] = numbers[buffer.memory]
-            elif buffer not in numbers:
-                named = replace(concrete(tensor, sizes), name=f"{tensor.name}_{len(numbers)}")
-                numbers[buffer] = builder.temporary(named)
-            refs.setdefault(tensor.name, BufferRef(numbers[buffer]))
+            # An input that only carries a subgraph's loose symbols has no view, and is never read.
+            for tensor, view in zip(read, member.inputs, strict=False):
+                offset = binder.size(view.offset) * tensor.dtype.itemsize
+                refs[tensor.name] = BufferRef(numbers[view.buffer], offset)
+            for tensor, buffer in zip(written, member.outputs, strict=False):
+                if buffer.overwrites:
+                    numbers[buffer] = numbers[buffer.memory]
+                elif buffer not in numbers:
+                    named = replace(concrete(tensor, sizes), name=f"{tensor.name}_{len(numbers)}")
+                    numbers[buffer] = builder.temporary(named)
+                refs.setdefault(tensor.name, BufferRef(numbers[buffer]))
         # Each source is asked once, though a kernel may take its value in several types or none.
         taken = {each.name: each for each in artifact.params}
         values = {

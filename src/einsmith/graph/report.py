@@ -50,12 +50,13 @@ class KernelSummary:
         """The cost model's time. It has none for a vendor library."""
         config = read_config(self.config)
         compiler = self._details.providers.compiler
-        return compiler.estimate(config) if isinstance(config, Config) else None
+        return compiler.estimate(config) * compiler.copies if isinstance(config, Config) else None
 
     @property
     def roofline(self) -> float:
         """The least time that the device's arithmetic and memory allow."""
-        return self._details.providers.compiler.roofline
+        compiler = self._details.providers.compiler
+        return compiler.roofline * compiler.copies
 
     def explain(self) -> str:
         """As `op.explain`: what is fused, what is stored, and each kernel's schedule."""

@@ -89,6 +89,10 @@ class Lowered:
     owners: Mapping[str, tuple[int, int | None]]
     """For each tensor, the step that makes it, and which of its results it is, if any."""
 
+    @property
+    def is_random(self) -> bool:
+        return any(map(callable, self.sources.values()))
+
     def require_of(self, passed: Sequence[View | Formula], values: Values) -> None:
         for position, (test, reason) in self.conditions:
             formula = passed[position]

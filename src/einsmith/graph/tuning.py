@@ -61,7 +61,7 @@ def tune_all(
 def _seconds(kernel: ProgramKernel) -> float:
     """A rough timing on zeros. The cost model misjudges just the kernels that most need tuning."""
     if kernel.record is not None:
-        return kernel.record.seconds
+        return kernel.record.seconds * kernel.job.copies
     executable = kernel.executable
     driver, artifact, bound = executable.driver, executable.artifact, executable.bind()
     spans = [span(bound.tensors[tensor.name]) for tensor in artifact.arguments]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from einsmith.graph.graph import Order, cone
 from einsmith.graph.values import Buffer, Operation
@@ -33,6 +34,34 @@ def windows(
     """`required` are the buffers that must be stored."""
     deferred = _deferred(order, required)
     line = [operation for operation in order if operation not in deferred]
+    for segment in _segments(line, order, readers, required):
+        yield from _windows(segment, order, readers, required, deferred)
+
+
+def _segments(
+    line: list[Operation],
+    order: Order,
+    readers: Mapping[Buffer, Sequence[Operation]],
+    required: Collection[Buffer],
+) -> Iterator[list[Operation]]:
+    """Cuts after updates that leave nothing to fuse but scalars, as after each parameter's."""
+    start = reach = 0
+    for stop, (operation, following) in enumerate(pairwise(line), 1):
+        fusible = (each for each in operation.buffers if each.shape and each not in required)
+        reach = max(reach, 0, *(order[op] for each in fusible for op in readers.get(each, ())))
+        if operation.target and not following.target and reach <= order[operation]:
+            yield line[start:stop]
+            start = stop
+    yield line[start:]
+
+
+def _windows(
+    line: list[Operation],
+    order: Order,
+    readers: Mapping[Buffer, Sequence[Operation]],
+    required: Collection[Buffer],
+    deferred: Collection[Operation],
+) -> Iterator[GraphWindow]:
     digests, start = [*map(_digest, line)], 0
     while start < len(line):
         stop = len(line)

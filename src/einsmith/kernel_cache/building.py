@@ -32,9 +32,12 @@ class BuildJob:
     """A config to prefer to the default."""
     is_borrowed: bool = False
     """Whether `tuned` won at other sizes, and so counts only if the cost model likes it here."""
+    copies: int = 1
+    """How many sets of tensors one call runs the program on."""
 
     def provider_set(self) -> Providers:
-        return Providers(Compiler(self.program, self.device, self.providers), self.providers)
+        compiler = Compiler(self.program, self.device, self.providers, self.copies)
+        return Providers(compiler, self.providers)
 
     def candidates(self, provider_set: Providers) -> Iterator[tuple[AnyConfig, SourceModule]]:
         """The best config first; then others, in case a build exceeds the device."""

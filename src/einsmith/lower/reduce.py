@@ -76,8 +76,21 @@ def _lower_block(
             builder.write(write, env, rows.dims + cols.dims)
     if stepping:
         with steps([]) as terms:
-            for term, env, write in itertools.product(terms, copies, stepping):
-                builder.write(write, env & term, dims)
+            for term, env in itertools.product(terms, copies):
+                point = _with_old_values(builder, env & term, dims)
+                for write in stepping:
+                    builder.write(write, point, dims)
+
+
+def _with_old_values(builder: KernelBuilder, env: IndexEnv, dims: tuple[TileDim, ...]) -> IndexEnv:
+    """Where a group updates several tensors in place, it loads from them before any store."""
+    group = builder.group
+    written = {write.tensor for write in group.writes}
+    values = dict(env.values)
+    for read in group.reads if len(written) > 1 else ():
+        if read.tensor in written:
+            values[read] = promote(builder.let("old", builder.value(read, env), dims), read.dtype)
+    return IndexEnv(values, env.valid)
 
 
 def _keep_costly(

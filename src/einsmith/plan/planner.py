@@ -29,6 +29,7 @@ from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
 from einsmith.plan.prepare import prepare
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
 from einsmith.plan.structure import Objection, recognise, unprofitable
+from einsmith.plan.updates import join_updates, joint_updates
 
 FUSION_LEVELS = ("full", "rows", "none")
 """Everything; all but chains and joined groups; a kernel for each statement."""
@@ -72,6 +73,7 @@ class _Planner:
         self.drafts: dict[int, Draft] = {}
         self.recognised: dict[tuple[tuple[Axis, ...], tuple[Write, ...]], Group | Objection] = {}
         self.dominator = _post_dominators(graph)
+        self.joint = joint_updates(graph) if fusion == "full" and not device.max_buffers else {}
 
     def run(self) -> Plan:
         self._store_required()
@@ -84,6 +86,7 @@ class _Planner:
             drafts = [self._settle(at) for at in sorted(self.stored)]
             if len(self.stored) == count:
                 if self.fusion == "full":
+                    drafts = join_updates(drafts, self.joint)
                     drafts = merge(drafts, self._try, self.graph.prepared.assumptions)
                 if not self._store_shared(drafts):
                     return self._finish(drafts)
@@ -113,7 +116,7 @@ class _Planner:
             elif self.fusion == "none":
                 self._store(at, "fusion is switched off")
             if statement.is_scatter:
-                next_scatter[statement.tensor] = sink[at] = at
+                next_scatter[statement.tensor] = sink[at] = self.joint.get(at, at)
 
     def _store(self, at: int, reason: str) -> None:
         self.stored.add(at)

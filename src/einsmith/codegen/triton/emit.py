@@ -24,10 +24,11 @@ from einsmith.devices.device import Device
 from einsmith.devices.instructions import instruction_named
 from einsmith.ir.build import TRUE, apply, cast, const
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
-from einsmith.ir.expr import Combine, Expr, as_expr
+from einsmith.ir.expr import Axis, Combine, Expr, as_expr
 from einsmith.ir.linear import slope
-from einsmith.ir.walk import find, substitute, walk
+from einsmith.ir.walk import find, hint, substitute, walk
 from einsmith.lower import tile
+from einsmith.lower.copies import copy_of
 from einsmith.lower.tile import FLOAT8_RUN, Kernel, Step, Store, Tile, TileDim, dims_of
 
 _HEADER = (
@@ -44,18 +45,26 @@ def emit(kernel: Kernel, device: Device) -> Source:
     arguments = sorted(printer.arguments, key=lambda argument: isinstance(argument, Expr))
     parameters = ", ".join(printer.arguments[argument] for argument in arguments)
     function = "\n".join([f"@triton.jit\ndef {name}({parameters}):", *printer.lines, ""])
+    written = kernel.written
+    if kernel.copy:
+        written = [copy_of(each, at) for each in written for at in range(hint(kernel.copy.extent))]
     return Source(
         name,
         "triton",
         "\n\n".join([_HEADER, *definitions(function), function]),
         tuple(arguments),
-        tuple(kernel.written),
+        tuple(written),
         kernel.block.extent,
         kernel.faults,
         TritonSchedule.of(kernel.schedule).warps,
         TritonSchedule.of(kernel.schedule).stages,
         overlaps,
     )
+
+
+def takes_batch(kernel: Kernel) -> bool:
+    """Not with TMA, whose descriptors are no addresses."""
+    return not TritonSchedule.of(kernel.schedule).tma
 
 
 class _Printer(Values):
@@ -77,8 +86,15 @@ class _Printer(Values):
                 if isinstance(step, Store):
                     for load in find(tile.Load, step.value):
                         self.text(load, self._store_order(step))
+            if are_stores and self._updates_jointly(own):
+                self.line("tl.debug_barrier()  # another thread may have yet to load an old value")
             for step in own:
                 self._step(step)
+
+    def _updates_jointly(self, stores: list[Step]) -> bool:
+        written = {step.tensor for step in stores if isinstance(step, Store)}
+        loads = find(tile.Load, *tile.expressions(self.kernel.body)) if len(written) > 1 else ()
+        return any(load.tensor in written for load in loads)
 
     def _block(self, heading: str, steps: tuple[Step, ...]) -> None:
         self.line(heading)
@@ -97,6 +113,8 @@ class _Printer(Values):
             case tile.Bind(axis, value):
                 text = bare(self.typed(value, (), printed_type(axis)))
                 self.line(f"{self.names.of(axis, axis.name)} = {text}")
+                if axis is self.kernel.copy:
+                    self._choose_addresses(axis)
             case tile.Assign(variable, value):
                 self._set(variable, self.whole(value, variable.dims))
             case tile.Reduce() | tile.Scan():
@@ -113,6 +131,15 @@ class _Printer(Values):
                 self._loop(step)
             case tile.If(condition, steps):
                 self._block(f"if {bare(self.typed(condition, ()))}:", steps)
+
+    def _choose_addresses(self, copy: Axis) -> None:
+        number = self.names.of(copy, copy.name)
+        for tensor in self.kernel.tensors:
+            copies = (copy_of(tensor, at) for at in range(hint(copy.extent)))
+            first, *others = (self.argument(each, each.name) for each in copies)
+            chosen = self.chosen[tensor] = self.variable(first, tensor.name)
+            for at, other in enumerate(others, 1):
+                self.line(f"{chosen} = tl.where({number} == {at}, {other}, {chosen})")
 
     def _loop(self, loop: tile.Loop) -> None:
         dtype, stages = printed_type(loop.axis), TritonSchedule.of(self.kernel.schedule).stages

@@ -67,6 +67,8 @@ class Values:
         self.names = Names(_RESERVED)
         self.lines: list[str] = []
         self.arguments: dict[Argument, str] = {}
+        self.chosen: dict[Argument, str] = {}
+        """In a batch, the variable that holds each tensor's address."""
         self._scopes: list[dict[tuple[Expr, Order], str]] = [{}]
         roots = expressions(kernel.body)
         self._uses = Counter(roots)
@@ -99,6 +101,8 @@ class Values:
         return name
 
     def argument(self, argument: Argument, hint: str) -> str:
+        if argument in self.chosen:
+            return self.chosen[argument]
         return self.arguments.setdefault(argument, self.names.of(argument, hint))
 
     def typed(self, expr: Expr, order: Order, dtype: DType | None = None) -> str:

@@ -29,6 +29,7 @@ from einsmith.torch.compile.aliasing import (
     may_overlap,
     writes_over_itself,
 )
+from einsmith.torch.compile.foreach import foreach_decompositions
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
@@ -39,6 +40,7 @@ from einsmith.torch.compile.simplify import keep_attention_whole, simplify
 from einsmith.torch.compile.specialization import GraphSpecialization
 from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.compile.training import partition
+from einsmith.torch.compile.updates import sink_updates
 
 _MOST_BINDINGS = 256
 _UNCHECKED = {torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default}
@@ -132,7 +134,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     own = {op for op, entry in table().items() if not entry.is_procedure}
     own = {op for op in own if op.overloadpacket.__name__ not in _DECOMPOSED} | _UNCHECKED
-    return {fma: lambda x, y, z: x * y + z} | {
+    return {fma: lambda x, y, z: x * y + z, **foreach_decompositions()} | {
         op: function
         for op, function in dict(core_aten_decompositions()).items()
         if op not in own and not getattr(op, "is_view", False)
@@ -152,10 +154,10 @@ class CompiledGraph:
     ) -> None:
         simplify(module.graph)
         mark_tested(module.graph)
-        reinplace(module.graph, saves_outputs=trains)
+        device = main_device(module.graph)
+        reinplace(module.graph, saves_outputs=trains, placed=sink_updates(module.graph, device))
         self._module, self._options = module, options
         self._trains, self._has_data = trains, has_data
-        device = main_device(module.graph)
         self._is_absent = not has_data or _is_absent(device, options)
         if self._is_absent:
             if options.tune:

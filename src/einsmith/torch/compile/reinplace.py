@@ -7,7 +7,7 @@ copy_(cache, new)
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from einsmith.torch.compile.simplify import base_of, is_view, restrides
+from einsmith.torch.compile.simplify import base_of, is_view, readers_of, restrides
 from einsmith.torch.compile.tensors import dim_of, dims_of, is_strided
 
 aten = torch.ops.aten
@@ -41,8 +41,11 @@ FUNCTIONAL = {write: op for op, write in _IN_PLACE.items()}
 """The writes that reinplacing leaves, and the operator whose result each one stores."""
 
 
-def reinplace(graph: Graph, *, saves_outputs: bool) -> None:
-    """With `saves_outputs`, a backward pass reads the outputs, perhaps after later calls."""
+def reinplace(graph: Graph, *, saves_outputs: bool, placed: Collection[Node] = ()) -> None:
+    """With `saves_outputs`, a backward pass reads the outputs, perhaps after later calls.
+
+    The writes in `placed` stay where they are.
+    """
     places = {node: at for at, node in enumerate(graph.nodes)}
     for final in graph.find_nodes(op="call_function", target=aten.copy_.default):
         tensor, value = final.all_input_nodes[0], final.all_input_nodes[-1]
@@ -51,7 +54,7 @@ def reinplace(graph: Graph, *, saves_outputs: bool) -> None:
             and value is not tensor
             and is_strided(tensor.meta.get("val"))
         ):
-            _Reinplacer(tensor, final, places, saves_outputs).run()
+            _Reinplacer(tensor, final, places, saves_outputs).run(stays=final in placed)
     graph.eliminate_dead_code()
 
 
@@ -64,7 +67,7 @@ class _Reinplacer:
         self._tensor, self._final, self._places = tensor, final, places
         self._graph, self._saves_outputs = tensor.graph, saves_outputs
 
-    def run(self) -> None:
+    def run(self, *, stays: bool) -> None:
         final = self._final
         final.replace_all_uses_with(final.args[1])  # type: ignore[arg-type]
         if self._saves_outputs:
@@ -75,7 +78,7 @@ class _Reinplacer:
         size = self._tensor.meta["val"].numel()
         is_small = isinstance(size, int) and size <= _FEW_ELEMENTS
         for version in reversed(versions):
-            if is_small or not self._may_overwrite(version):
+            if stays or is_small or not self._may_overwrite(version):
                 self._unalias(final)
                 return
             with self._graph.inserting_before(version.next):
@@ -108,11 +111,11 @@ class _Reinplacer:
             dims_of(new.shape),
         ):
             return False
-        readers = (each for each in _readers(self._tensor) if each is not self._final)
+        readers = (each for each in readers_of(self._tensor) if each is not self._final)
         if any(self._places[each] > self._places[version] for each in readers):
             return False
         is_last = version is self._final.args[1]
-        for reader in _readers(version):
+        for reader in readers_of(version):
             is_late = self._places[reader] > self._places[self._final]
             if restrides(reader) or (is_late and not is_last):
                 return False
@@ -170,21 +173,6 @@ class _Reinplacer:
 
 def _is_write(node: Node) -> bool:
     return node.target in _VIEWS or node.target in _IN_PLACE
-
-
-def _readers(node: Node) -> Iterator[Node]:
-    """What uses its memory, directly or through views."""
-    for user in node.users:
-        if is_view(user) and user.all_input_nodes[0] is node and not restrides(user):
-            yield from _readers(user)
-        elif is_view(user):
-            yield from (user, *_readers(user))
-        elif not _is_size_query(user):
-            yield user
-
-
-def _is_size_query(node: Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in (aten.sym_size, aten.sym_numel)
 
 
 def _layout(node: Node) -> object:

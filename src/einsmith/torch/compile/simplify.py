@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+from collections.abc import Iterator
 
 import torch
 from torch._ops import OpOverload
@@ -69,6 +70,21 @@ def base_of(node: Node) -> Node:
     while is_view(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def readers_of(node: Node) -> Iterator[Node]:
+    """What uses its memory, directly or through views."""
+    for user in node.users:
+        if is_view(user) and user.all_input_nodes[0] is node and not restrides(user):
+            yield from readers_of(user)
+        elif is_view(user):
+            yield from (user, *readers_of(user))
+        elif not _is_size_query(user):
+            yield user
+
+
+def _is_size_query(node: Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in (aten.sym_size, aten.sym_numel)
 
 
 def restrides(node: Node) -> bool:
