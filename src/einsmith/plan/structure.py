@@ -77,6 +77,11 @@ def recognise(
         return against(indexing, "it is used as an index")
     if len(folds) > 1 and (scans := [fold for fold in folds if running_fold(fold)]):
         return against(scans, "a scan runs in a kernel of its own")
+    spans = [fold.free & set(axes) for fold in inner]
+    if shared_by_rows := [
+        f for f, own in zip(inner, spans, strict=True) if any(own < s for s in spans)
+    ]:
+        return against(shared_by_rows[::-1], "it would be computed again for each use")
     if nested := [deep for fold in inner for deep in folds_in(fold.body)]:
         # Storing the later one leaves it free to fuse with what it holds.
         held = {*inner, *(fold for fold in outer if folds_in(fold.body))}

@@ -13,15 +13,44 @@ from tests.torch.compile.support import assert_same, compiled, interpret, strict
 pytestmark = strict
 
 
-def gradients(function, arguments, trained):
+def gradients(function, arguments, trained, scale=1.0):
     result = function(*arguments)
     torch.manual_seed(1)
-    cotangent = torch.randn(result.shape, dtype=torch.float64).to(result)
+    cotangent = torch.randn(result.shape, dtype=torch.float64).bfloat16().to(result) * scale
     return [result.detach(), *torch.autograd.grad(result, trained, cotangent)]
 
 
 def widened(tensors):
     return [each.double() for each in tensors]
+
+
+def _trained(arguments, dtype=None):
+    copies = [
+        x.to(dtype, copy=True).requires_grad_() if x.is_floating_point() else x for x in arguments
+    ]
+    return copies, [each for each in copies if each.requires_grad]
+
+
+def assert_near_float64(ours, function, arguments, scale=1.0):
+    """The result and each gradient are about as near as eager mode's."""
+    exact = gradients(function, *_trained(arguments, torch.float64), scale)
+    results = (gradients(each, *_trained(arguments), scale) for each in (ours, function))
+    for got, eager, truth in zip(*results, exact, strict=True):
+        assert (got.dtype, got.shape) == (eager.dtype, eager.shape)
+        allowed = 2 * (eager - truth).norm() + 2 * torch.finfo(got.dtype).eps * truth.norm()
+        assert (got - truth).norm() <= allowed
+
+
+def saved_by(function, arguments):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x), lambda _: None):
+        function(*_trained(arguments)[0])
+    return saved
+
+
+def largest_saved(function, arguments):
+    """In elements."""
+    return max(each.numel() for each in saved_by(function, arguments))
 
 
 @pytest.fixture

@@ -203,5 +203,7 @@ def embedding_backward(
         counts = b.scatter(full([rows], 0, INT64), [ids], 1, Combine.SUM)
         terms = terms / unsqueeze(counts[[ids]], -1)
     row, feature = unsqueeze(ids, -1), coordinates(grad.shape)[-1]
-    zeros = full((rows, grad.shape[-1]), 0, terms.dtype)
+    # A narrow sum is widened only in the rows that are named, which pays if most are not.
+    is_sparse = not by_frequency and 2 * hint(ids.numel) <= hint(rows)
+    zeros = full((rows, grad.shape[-1]), 0, grad.dtype if is_sparse else terms.dtype)
     return b.scatter(zeros, (row, feature), terms, Combine.SUM, only=row != padding).to(grad.dtype)

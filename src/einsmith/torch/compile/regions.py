@@ -26,7 +26,7 @@ from einsmith.runtime.layout import ALIGNMENT
 from einsmith.torch.aten.table import table
 from einsmith.torch.compile.masks import take_condition
 from einsmith.torch.compile.reinplace import FUNCTIONAL
-from einsmith.torch.compile.rounding import is_tested
+from einsmith.torch.compile.rounding import is_tested, unrounded_call
 from einsmith.torch.compile.simplify import (
     base_of,
     is_pure,
@@ -170,6 +170,13 @@ class Cut:
         for result, buffer in results.items():
             buffer.producer = operation
             self._bind(result, buffer)
+            ages = (
+                self._order.get(view.buffer, 0)
+                for view in operation.operands
+                if view.buffer.producer
+            )
+            if operation.op.is_elementwise and max(ages, default=-1) < 0:
+                self._order[buffer] = -1  # made of inputs alone, it suits any shape
             self._waiting[result] = buffer
         return True
 
@@ -182,8 +189,10 @@ class Cut:
         is_plain = not restrides(node) or scatters_into_packed(node)
         require(is_plain, "it depends on its argument's storage")
         graph = self._region.graph
+        lowering, args = unrounded_call(node) or (entry, node.args)
         operation = Operation(
-            entry, *graph.latest(mapped((node.args, node.kwargs), self._argument))
+            lowering,
+            *graph.latest(mapped((args, node.kwargs if lowering is entry else {}), self._argument)),
         )
         if not is_pure(node):
             self._make_update(node, operation)
@@ -205,7 +214,7 @@ class Cut:
         require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
         is_packed = all(buffer.is_packed(self._hints) for buffer in results.values())
         require(is_packed, "a result has gaps in its memory")
-        if entry.is_elementwise:
+        if lowering.is_elementwise:
             reframe(operation, self._order)
         take_condition(entry.op, operation, self._updated)
         return operation, results
@@ -234,9 +243,18 @@ class Cut:
             return Formula(value.node.expr)
         require(_is_plain(value), "an argument is neither a dense tensor nor a size")
         view = self._view(argument)
+        if self._is_foreign_constant(view) and not is_view(argument) and self._lower(argument):
+            view = self._view(argument)
         is_scalar = not view.shape and argument.meta["val"].is_cpu
         require(is_scalar or not view.buffer.is_passed, "its devices differ")
         return view
+
+    def _is_foreign_constant(self, view: View) -> bool:
+        """Whether an earlier region made it from nothing, as this one can too without a load."""
+        maker = view.buffer.producer
+        if maker is None or maker in self._region.nodes or view.buffer.overwrites:
+            return False
+        return maker.traits.is_repeatable and not maker.operands
 
     def _close(self) -> None:
         """Puts the open region's call in the graph, and after it the nodes that waited for it."""

@@ -7,15 +7,22 @@ overflows float16 is not infinite until it is rounded.
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from einsmith.graph.values import leaves
+from einsmith.ops.builder import Builder
+from einsmith.ops.operator import Operator
+from einsmith.torch.aten.table import table
 from einsmith.torch.compile.simplify import is_product
+from einsmith.torch.dtypes import dtype_of
 
-_MARK = "einsmith_is_tested"
+_MARK, _UNROUNDED = "einsmith_is_tested", "einsmith_is_unrounded"
 _JUMPS = frozenset(
     {"sign", "sgn", "angle", "floor", "ceil", "trunc", "round", "frac", "nan_to_num", "heaviside"}
     | {"fmod", "remainder", "floor_divide", "threshold", "hardshrink", "xlogy"}
@@ -43,6 +50,40 @@ def mark_tested(graph: Graph) -> None:
 
 def is_tested(node: Node) -> bool:
     return _MARK in node.meta
+
+
+def round_alike(forward: Graph, backward: Graph) -> None:
+    """What the backward half computes again must agree with the statistics that were saved."""
+    mark_tested(forward)
+    names = {node.name for node in forward.nodes if is_tested(node)}
+    for node in backward.nodes:
+        if node.name in names:
+            node.meta[_MARK] = True
+
+
+def mark_unrounded(cast: Node) -> Node:
+    """For a cast that a rewrite has added, which only changes a float's type."""
+    cast.meta[_UNROUNDED] = True
+    return cast
+
+
+def unrounded_call(node: Node) -> tuple[Operator, tuple[Any, ...]] | None:
+    """What a cast with that mark is lowered as. A product is made in the new type at once."""
+    if _UNROUNDED not in node.meta:
+        return None
+    source, dtype = node.all_input_nodes[0], node.meta["val"].dtype
+    if source.target in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+        return table()[source.target.overloadpacket.dtype], (*source.args, dtype)
+    return _Retype(), (source, dtype)
+
+
+@dataclass(frozen=True)
+class _Retype:
+    name = "to_copy"
+    is_elementwise = True
+
+    def lower(self, builder: Builder, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return args[0].to(dtype_of(args[1]))
 
 
 def _tested_operands(node: Node) -> list[Node]:

@@ -9,35 +9,43 @@ from typing import Any
 import torch
 from functorch.compile import default_partition, min_cut_rematerialization_partition
 from torch._functorch import config
-from torch._functorch.compile_utils import get_aten_target, rand_ops
+from torch._functorch.compile_utils import fx_graph_cse, get_aten_target, rand_ops
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from einsmith.torch.compile.aliasing import changed_inputs
+from einsmith.torch.compile.chunked_loss import chunk_losses
 from einsmith.torch.compile.pool_indices import narrow_pool_indices
-from einsmith.torch.compile.rounding import mark_tested
+from einsmith.torch.compile.rounding import mark_tested, round_alike
+from einsmith.torch.compile.row_statistics import expose_row_statistics
+from einsmith.torch.compile.saving import RECOMPUTED, mark_saved
 from einsmith.torch.compile.simplify import is_view
+from einsmith.torch.compile.written_attention import recompute_scores
 
 aten = torch.ops.aten
 
 _EQUALITIES = (aten.eq.Tensor, aten.ne.Tensor)
-_RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _LEAST_BUDGET = 1e-9
 
 
 def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
-    """PyTorch's cut, but random numbers are saved, and so are floats that are tested for equality.
+    """Rewrites the graph and cuts it. Random numbers are saved, and floats tested for equality.
 
     The gradient of a maximum goes to the elements that equal it. Computed again, and fused another
     way, none might, and the gradient would be 0 / 0.
     """
     narrow_pool_indices(joint.graph)
+    count = options["num_fwd_outputs"]
+    expose_row_statistics(joint.graph)
+    chunk_losses(joint.graph, count)
+    recompute_scores(joint.graph, count)
     mark_tested(joint.graph)  # the backward half may test what the forward one saves
     tests = (node for node in joint.graph.nodes if node.target in _EQUALITIES)
     saved = [each for test in tests for x in test.all_input_nodes for each in _exact_sources(x)]
     draws = _draws(joint)
     # Under a checkpoint, PyTorch restores the generator before it draws again.
-    saved += [node for node in draws if node.meta.get("recompute") not in _RECOMPUTED]
+    saved += [node for node in draws if node.meta.get("recompute") not in RECOMPUTED]
     for node in saved:
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     settings: dict[str, object] = {}
@@ -45,9 +53,15 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         settings["activation_memory_budget"] = _LEAST_BUDGET
     if any(get_aten_target(node) not in rand_ops for node in draws):  # it would merge two of these
         settings["cse"] = False
+    if config.activation_memory_budget == 1:
+        if settings.get("cse", config.cse):  # merged later, two nodes would keep one's mark
+            joint.graph = fx_graph_cse(joint.graph)
+        mark_saved(joint.graph, count, changed_inputs())
     with config.patch(settings):
         halves = min_cut_rematerialization_partition(joint, inputs, **options)
-    return halves if _is_sound(*halves) else default_partition(joint, inputs, **options)
+    halves = halves if _is_sound(*halves) else default_partition(joint, inputs, **options)
+    round_alike(*(half.graph for half in halves))
+    return halves
 
 
 def _is_sound(forward: GraphModule, backward: GraphModule) -> bool:

@@ -1,0 +1,212 @@
+"""Runs a wide product with its loss by chunks of rows, so that the logits are never stored whole.
+
+    z = x @ w;  loss = sum(f(z))              for each chunk of rows:
+    dz = g * f'(z)                     ->         z = x[rows] @ w;  losses[rows] = f(z);  dz = f'(z)
+    dx = dz @ w.T;  dw = x.T @ dz                 dx[rows] = dz @ w.T;  dw += x[rows].T @ dz
+                                              and in the backward graph:  g * dx,  g * dw
+
+To compute the logits again would take a fourth product, so the gradients are taken in the forward
+pass. They must therefore be linear in one scalar, `g`, which is all that is not yet known.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from einsmith.ops.array import Declined, require
+from einsmith.torch.compile.editing import (
+    RESHAPES,
+    NodeWriter,
+    ancestors,
+    descendants,
+    elements_of,
+    results_of,
+    sort_nodes,
+    tangents_of,
+    value_of,
+)
+from einsmith.torch.compile.row_chunks import RowChunk, RowLayout, is_transpose
+from einsmith.torch.compile.row_statistics import is_float, is_zero, widened
+from einsmith.torch.compile.simplify import is_pure, is_view
+
+aten = torch.ops.aten
+
+_LEAST_BYTES = 128 << 20
+_LEAST_ROWS = 2048
+"""With fewer in a chunk, adding to the weights' gradient takes longer than computing its terms."""
+_LEAST_WIDENING = 4
+_MOST_NARROW_SUMS, _MOST_CHUNKS = 4, 16
+"""More chunks than the first are summed in float32, since each partial sum is rounded."""
+_TYPES = (torch.bfloat16, torch.float32, torch.float64)
+"""float16 gradients may underflow unless they are first multiplied by the loss's scale."""
+_LINEAR_IN_FIRST = frozenset(
+    {"neg", "div", "sum", "mean", "_to_copy", "slice_backward", "_softmax_backward_data"}
+    | {"tanh_backward", "sigmoid_backward", "threshold_backward", "softplus_backward"}
+    | {"silu_backward", "gelu_backward", "hardtanh_backward", "log_sigmoid_backward"}
+)
+
+
+def chunk_losses(joint: Graph, result_count: int) -> None:
+    forward = ancestors(results_of(joint, result_count))
+    for node in [node for node in joint.nodes if node in forward and _is_wide_product(node)]:
+        if node.users:
+            with suppress(Declined):
+                _LossRegion(node, joint.output_node()).rewrite()
+            joint.eliminate_dead_code()
+
+
+def barrier(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """No kernel spans it, so one chunk's logits are freed before the next one's are made."""
+    return tensors
+
+
+def _is_wide_product(node: Node) -> bool:
+    if node.target not in (aten.mm.default, aten.addmm.default) or "recompute" in node.meta:
+        return False
+    logits, x = value_of(node), value_of(node.all_input_nodes[-2])
+    if not all(isinstance(size, int) for size in (*logits.shape, *x.shape)):
+        return False
+    is_large = logits.numel() * logits.element_size() >= _LEAST_BYTES
+    is_wide = logits.shape[1] >= _LEAST_WIDENING * x.shape[1]
+    return logits.dtype in _TYPES and is_large and is_wide and _chunk_count(node) > 1
+
+
+def _chunk_count(logits: Node) -> int:
+    """With as many rows as the product is deep, a chunk takes as much memory as the weights."""
+    rows, depth = value_of(logits.all_input_nodes[-2]).shape
+    count: int = rows // max(depth, _LEAST_ROWS)
+    return min(count, max(count // 2, _MOST_NARROW_SUMS), _MOST_CHUNKS)
+
+
+class _LossRegion:
+    """The tensors as wide as the logits that follow from them, and the *exits* that read those."""
+
+    def __init__(self, logits: Node, output: Node) -> None:
+        graph = logits.graph
+        self._logits, self._write = logits, NodeWriter(output)
+        self._layout = RowLayout(logits)
+        self._derived = descendants(graph, [logits])
+        self._backward = descendants(graph, tangents_of(graph))
+        wide, exits = {logits}, []
+        for node in graph.nodes:
+            if wide.isdisjoint(node.all_input_nodes) or is_zero(node):
+                continue
+            if is_transpose(node) or self._layout.is_wide(node):
+                wide.add(node)
+            else:
+                exits.append(node)
+        used = ancestors([output], exits)
+        self._exits = [node for node in exits if node in used]
+        require(output not in exits, "a wide tensor is a result")
+        self._gradients = [node for node in self._exits if node in self._backward]
+        require(0 < len(self._gradients) < len(self._exits), "it is no loss with its gradients")
+        self._scale = self._find_scale()
+
+    def _find_scale(self) -> Node:
+        """The earliest scalar that the gradients are linear in, and that no logit comes after."""
+        frontier = set(self._gradients)
+        found: Node | None = None
+        for node in reversed(self._logits.graph.nodes):
+            if node not in frontier:
+                continue
+            if len(frontier) == 1 and elements_of(node) == 1:
+                found = node
+            moving = [x for x in node.all_input_nodes if x in self._backward]
+            fixed = (x for x in node.all_input_nodes if x not in moving)
+            waits = found and not self._derived.isdisjoint(fixed)
+            if waits or not _is_linear(node, moving):
+                break
+            frontier = frontier - {node} | {*moving}
+        require(found and found not in self._exits, "the gradients are not one scalar's multiples")
+        assert found is not None
+        return found
+
+    def rewrite(self) -> None:
+        write, count, rows = self._write, _chunk_count(self._logits), self._layout.rows
+        step = -(-rows // count)
+        step += -step % min(128, _LEAST_ROWS)
+        parts: dict[Node, list[Node]] = {node: [] for node in self._exits}
+        sums: dict[Node, Node] = {}
+        inner, outer = self._split()
+        for start in range(0, rows, step):
+            span = range(start, min(start + step, rows))
+            chunk, made = RowChunk(self._layout, span, inner, outer, write), {}
+            for node in self._exits:
+                made[node], is_term = chunk.exit(node)
+                if is_term:
+                    term = widened(write, made[node]) if count > _MOST_NARROW_SUMS else made[node]
+                    made[node] = write(aten.add.Tensor, sums[node], term) if start else term
+                    sums[node] = made[node]
+            passed = write(barrier, *made.values())
+            for at, node in enumerate(made):
+                parts[node].append(write(operator.getitem, passed, at))
+                if node in sums:
+                    sums[node] = parts[node][-1]
+        wholes = {
+            node: sums.get(node) or self._layout.joined(write, node, parts[node]) for node in parts
+        }
+        for node, whole in wholes.items():
+            if node in self._gradients:
+                scale = widened(write, write.reshape(self._scale, []))
+                whole = write(aten.mul.Tensor, widened(write, whole), scale)
+            write.replace(node, write.reshape(whole, value_of(node).shape))
+        sort_nodes(self._logits.graph)
+
+    def _split(self) -> tuple[set[Node], dict[Node, Node]]:
+        """The nodes that each chunk computes, and others as they would be at a scale of 1."""
+        write, scale = self._write, self._scale
+        needed = ancestors(self._exits, [scale]) - {scale}
+        ones = write(aten.ones.default, value_of(scale).shape, **_options(scale))
+        inner, outer = set[Node](), {scale: ones}
+        for node in [node for node in self._logits.graph.nodes if node in needed]:
+            is_filled = self._layout.is_wide(node) and is_zero(node)
+            is_derived = node is self._logits or not inner.isdisjoint(node.all_input_nodes)
+            is_spread = self._layout.is_wide(node) and _is_spread(node)
+            if is_derived or is_filled or is_spread:
+                inner.add(node)
+            elif node in self._backward:
+                require(is_pure(node), "a gradient passes through an unknown operator")
+                args, kwargs = map_arg((node.args, node.kwargs), lambda x: outer.get(x, x))
+                outer[node] = write(node.target, *args, **kwargs)
+        return inner, outer
+
+
+def _is_spread(node: Node) -> bool:
+    """Whether it is made by broadcasting, so that only a chunk of it need exist."""
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_smaller = all(elements_of(x) < elements_of(node) for x in node.all_input_nodes)
+    return is_smaller and (is_pointwise or node.target is aten.expand.default)
+
+
+def _options(node: Node) -> dict[str, Any]:
+    return {"dtype": value_of(node).dtype, "device": value_of(node).device}
+
+
+def _is_linear(node: Node, moving: Collection[Node]) -> bool:
+    """Whether scaling all of `moving` scales its result alike. A custom gradient's need not."""
+    if not (isinstance(node.target, OpOverload) and is_pure(node) and elements_of(node)):
+        return False
+    name = node.target.overloadpacket.__name__
+    places = [at for at, x in enumerate(node.args) if isinstance(x, Node) and x in moving]
+
+    def scales(x: Any) -> bool:
+        return x in moving or is_zero(x) if isinstance(x, Node) else bool(x == 0)
+
+    if name in ("mul", "mm"):
+        return len(places) == 1
+    if name in ("add", "sub", "slice_scatter"):
+        return all(map(scales, node.args[:2]))
+    if name == "where":
+        return 0 not in places and all(map(scales, node.args[1:]))
+    if name == "masked_fill":
+        return places == [0] and scales(node.args[2])
+    is_unary = name in _LINEAR_IN_FIRST or is_view(node) or node.target in RESHAPES
+    return is_unary and places == [0] and is_float(node) and not node.kwargs.get("rounding_mode")
