@@ -7,17 +7,21 @@ from dataclasses import dataclass, field, replace
 
 from einsmith.autodiff.forward import hoisted
 from einsmith.autodiff.rules import (
+    Contribution,
     Path,
     formula,
     has_finite_derivatives,
     read_gradients,
     total,
+    under,
     varying,
     widened,
 )
-from einsmith.autodiff.shifts import cancels
+from einsmith.autodiff.score_sums import Sides, score_sides, summed_in_tiles
+from einsmith.autodiff.shifts import cancels, is_extreme
+from einsmith.autodiff.softmax import Normaliser, Softmaxes
 from einsmith.autodiff.transpose import Gather, as_gather
-from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range, select
+from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.factors import is_product
@@ -26,31 +30,21 @@ from einsmith.ir.walk import hint
 from einsmith.language.source import fresh_name
 
 
-@dataclass(frozen=True)
-class _Contribution:
-    """What each point of `axes` adds to the gradient of the element that `read` takes."""
-
-    read: Read
-    axes: tuple[Axis, ...]
-    path: Path
-    term: Expr
-
-
 def differentiate(
-    forward: Sequence[Statement],
+    prepared: Softmaxes,
     seeds: Mapping[Tensor, Tensor],
     wanted: Collection[Tensor],
     names: set[str],
 ) -> tuple[list[Statement], dict[str, Tensor]]:
     """Forward and backward statements, and the gradient of each `wanted` tensor that has one.
 
-    `seeds` gives results their gradients. `forward` is as `forward.versioned` leaves it.
+    `seeds` gives results their gradients. The statements are as `forward.versioned` leaves them.
     """
+    forward, inverses = prepared.statements, prepared.inverses
     active, results = {tensor.name for tensor in wanted}, [tensor.name for tensor in seeds]
     statements: list[Statement] = []
     for at, whole in enumerate(forward):
-        is_extreme = whole.combine in (Combine.MAX, Combine.MIN) and not whole.is_scatter
-        if is_extreme and cancels(forward, at, results):
+        if whole.tensor.name in inverses or (is_extreme(whole) and cancels(forward, at, results)):
             statements.append(whole)
             continue
         for statement in hoisted(whole, active, names):
@@ -59,10 +53,12 @@ def differentiate(
                 statement.value, active
             ):
                 active.add(statement.tensor.name)
-    backward = _Backward(names, active, _fragile(statements, active))
+    backward = _Backward(
+        names, active, _fragile(statements, active), prepared.normalisers, score_sides(statements)
+    )
     for tensor, seed in seeds.items():
         axes = axes_over(tensor)
-        backward.add(_Contribution(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
+        backward.add(Contribution(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
     defined = {each.tensor.name: each.value for each in statements if not each.is_scatter}
     for statement in reversed(statements):
         if statement.tensor.name in active:
@@ -107,10 +103,12 @@ class _Backward:
     names: set[str]
     active: Collection[str]
     fragile: Collection[str]
+    normalisers: Mapping[str, Sequence[Normaliser]]
+    sides: Mapping[str, Sides]
     statements: list[Statement] = field(default_factory=list)
-    contributions: dict[str, list[_Contribution]] = field(default_factory=dict)
+    contributions: dict[str, list[Contribution]] = field(default_factory=dict)
 
-    def add(self, contribution: _Contribution) -> None:
+    def add(self, contribution: Contribution) -> None:
         sizes = (*contribution.read.tensor.shape, *(axis.extent for axis in contribution.axes))
         contributions = self.contributions.setdefault(contribution.read.tensor.name, [])
         if all(map(hint, sizes)) and FALSE not in contribution.path:
@@ -148,8 +146,26 @@ class _Backward:
         if used:
             path = (Read(used, places if statement.indices is None else statement.indices), *path)
         axes = (*statement.axes, *statement.reduced)
-        for read, under, contribution in read_gradients(statement.value, term, path, self.active):
-            self.add(_Contribution(read, axes, under, contribution))
+        for read, conditions, contribution in read_gradients(
+            statement.value, term, path, self.active
+        ):
+            found = Contribution(read, axes, conditions, contribution)
+            if tensor.name in self.sides and read.tensor.name not in self.sides:
+                found = summed_in_tiles(found, self.sides[tensor.name], self.define)
+            self.add(found)
+        for normaliser in self.normalisers.get(tensor.name, ()):
+            self._into_normaliser(statement, normaliser, path, Read(gradient, places))
+
+    def _into_normaliser(
+        self, statement: Statement, normaliser: Normaliser, path: Path, gradient: Read
+    ) -> None:
+        total, row = normaliser.total, normaliser.row
+        if total.name in self.active:
+            term = formula("g * y", g=gradient, y=Read(statement.tensor, statement.axes))
+            others = tuple(axis for axis in statement.axes if axis not in row)
+            drift = self.define(f"{total.name}_drift", row, under(path, term), others)
+            term = formula("-d * u", d=drift, u=Read(normaliser.inverse, row))
+            self.add(Contribution(Read(total, row), row, (), term))
 
     def _used(self, tensor: Tensor, places: tuple[Axis, ...]) -> Tensor | None:
         """Which elements are read under conditions that hold. None if all of them are."""
@@ -158,7 +174,7 @@ class _Backward:
             for contribution in self.contributions.get(tensor.name, ())
         ]
         gathers, scatters = _gathered(flags, places)
-        tests = [_under(gather.path, gather.term) for gather in gathers]
+        tests = [under(gather.path, gather.term) for gather in gathers]
         if not flags or TRUE in tests:
             return None
         name = f"{tensor.name}_used"
@@ -214,8 +230,8 @@ class _Backward:
             counting = replace(statement, tensor=ties.tensor, value=count, combine=Combine.SUM)
             self.statements.append(counting)
             each = self.define(f"d_{tensor.name}_each", places, formula("g / n", g=whole, n=ties))
-            gradient, kept = each.tensor, _under((stays,), each)
-        self.add(_Contribution(after, places, (), kept))
+            gradient, kept = each.tensor, under((stays,), each)
+        self.add(Contribution(after, places, (), kept))
         return path, Read(gradient, indices)
 
     def collect(
@@ -228,7 +244,7 @@ class _Backward:
         name = f"d_{tensor.name}"
         dtype = tensor.dtype if is_result else widened(Read(tensor, places)).dtype
         gathers, scatters = _gathered(contributions, places)
-        values = [_under(gather.path, gather.term) for gather in gathers]
+        values = [under(gather.path, gather.term) for gather in gathers]
         if len(gathers) == 1 and not scatters and values[0].dtype is dtype:
             match values[0], gathers[0].reduced:
                 case Read(same, indices), () if indices == places and not is_result:
@@ -252,7 +268,7 @@ class _Backward:
         return self.define(name, places, cast(summed, dtype)).tensor
 
     def _update(
-        self, name: str, contribution: _Contribution, combine: Combine = Combine.SUM
+        self, name: str, contribution: Contribution, combine: Combine = Combine.SUM
     ) -> Statement:
         """A scatter that adds a contribution, first summed over the axes that its indices lack."""
         read = contribution.read
@@ -260,21 +276,21 @@ class _Backward:
         indices = tuple(
             index
             if in_range(index, size) is TRUE and index.is_index
-            else _under(contribution.path, index)
+            else under(contribution.path, index)
             for index, size in zip(read.indices, read.tensor.shape, strict=True)
         )
         used = frozenset().union(*(index.free for index in indices))
         axes = tuple(axis for axis in contribution.axes if axis in used)
         reduced = tuple(axis for axis in contribution.axes if axis not in used)
-        value = _under(contribution.path, contribution.term)
+        value = under(contribution.path, contribution.term)
         if reduced:
             value = self.define(f"{name}_rows", axes, value, reduced, combine)
         return Statement(read.tensor, axes, value, combine, indices=indices)
 
 
 def _gathered(
-    contributions: Sequence[_Contribution], places: tuple[Axis, ...]
-) -> tuple[list[Gather], list[_Contribution]]:
+    contributions: Sequence[Contribution], places: tuple[Axis, ...]
+) -> tuple[list[Gather], list[Contribution]]:
     """The contributions that can be gathers, as such, and the others."""
     found = [
         as_gather(each.read, each.axes, each.path, each.term, places) for each in contributions
@@ -289,10 +305,3 @@ def _gathered(
 
 def _as(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype is dtype else cast(value, dtype)
-
-
-def _under(path: Path, value: Expr) -> Expr:
-    """`value` where the conditions hold, and 0 elsewhere."""
-    for condition in reversed(path):
-        value = condition if value is TRUE else select(condition, value, const(0, value.dtype))
-    return value

@@ -5,27 +5,55 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from einsmith.autodiff.gradient import NotDifferentiable, gradient_program
+from einsmith.autodiff.gradient import NotDifferentiable, gradient_program, saved
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.expr import Size, Sym, Tensor
-from einsmith.ir.program import Program
+from einsmith.ir.program import Program, axes_over
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.equivalence import is_alike
-from einsmith.language.parse import Parsed, parse
+from einsmith.language.parse import OWN_DIALECT, Parsed, parse
 from einsmith.language.printing import TextPrinter
+from einsmith.language.source import fresh_name
 
 
 @dataclass(frozen=True)
 class Gradient:
     parsed: Parsed | None
-    """None where no result depends on a wanted input. It takes some of the forward arguments and
-    some of the seeds, and recomputes the intermediates that it needs."""
+    """None where no result depends on a wanted input. It takes some of the forward arguments,
+    of the seeds and of what was saved, and recomputes the other intermediates that it needs."""
     seeds: Mapping[str, str]
     """For each result, the name of the argument that takes its gradient."""
     outputs: Mapping[str, str]
     """For each wanted input that has a gradient, the name of that output."""
+
+
+@dataclass(frozen=True)
+class Saving:
+    parsed: Parsed
+    """The forward program, with further outputs after its own."""
+    outputs: Mapping[str, str]
+    """For each tensor that the gradient takes, the output that holds it."""
+
+
+def saving(
+    parsed: Parsed, tensors: Mapping[str, Tensor], scalars: Mapping[str, type | int]
+) -> Saving | None:
+    """None where the gradient is better off recomputing everything."""
+    program = bind(parsed, symbolic(tensors)[0], scalars)
+    kept = saved(program) if parsed.dialect == OWN_DIALECT else []
+    own = {each.tensor.name: each.tensor for each in program.statements}
+    names, lines, outputs = {*parsed.arguments, *own}, [parsed.text], {}
+    for tensor in kept:
+        outputs[tensor.name] = tensor.name
+        if tensor.dtype is not own[tensor.name].dtype:
+            copy = outputs[tensor.name] = fresh_name(f"{tensor.name}_saved", names)
+            at = ", ".join(fresh_name(axis.name, set(names)) for axis in axes_over(tensor))
+            lines.append(f"{copy}[{at}] = {tensor.name}[{at}].cast('{tensor.dtype}')")
+    listed = dict.fromkeys((*parsed.outputs, *outputs.values()))
+    return Saving(parse("\n".join(lines), parsed.arguments, listed), outputs) if kept else None
 
 
 def symbolic(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[Sym, tuple[str, int]]]:
@@ -46,6 +74,7 @@ def derive(
     wanted: Collection[str],
     results: Collection[str],
     names_scalars: bool = False,
+    uses_saved: bool = False,
 ) -> Gradient:
     """The gradients of the `wanted` inputs, from those of `results`: outputs or updated inputs.
 
@@ -53,7 +82,8 @@ def derive(
     With `names_scalars` it names the scalars that set an extent too, where that costs no scatter.
     """
     opened, dimensions = symbolic(tensors)
-    literal = _derive(parsed, bind(parsed, opened, scalars), wanted, results, dimensions, {})
+    text_of = partial(_derive, parsed, wanted, results, uses_saved, dimensions)
+    literal = text_of(bind(parsed, opened, scalars), {})
     if not names_scalars:
         return literal
     general: dict[str, type | Size] = dict(scalars)
@@ -66,7 +96,7 @@ def derive(
     with suppress(ProgramError, ShapeError):
         program = bind(parsed, opened, general)
         if is_alike(parsed, program, bind(parsed, tensors, scalars), sizes):
-            named = _derive(parsed, program, wanted, results, dimensions, symbols)
+            named = text_of(program, symbols)
             if _scatters(named) <= _scatters(literal):
                 return named
     return literal
@@ -79,18 +109,19 @@ def _scatters(gradient: Gradient) -> int:
 
 def _derive(
     parsed: Parsed,
-    program: Program,
     wanted: Collection[str],
     results: Collection[str],
+    uses_saved: bool,
     dimensions: Mapping[Sym, tuple[str, int]],
+    program: Program,
     scalars: Mapping[Sym, tuple[str, bool]],
 ) -> Gradient:
     names = set(parsed.arguments)
     try:
-        found = gradient_program(program, wanted, results, names)
+        found = gradient_program(program, wanted, results, names, uses_saved)
         printer = TextPrinter(names, dimensions, scalars)
         text = "\n".join(map(printer.statement, found.program.statements))
-        arguments = (*parsed.arguments, *found.seeds.values())
+        arguments = dict.fromkeys((*parsed.arguments, *(t.name for t in found.program.inputs)))
         inputs = [name for name in arguments if name in printer.mentioned]
         backward = parse(text, inputs, list(found.outputs.values())) if found.outputs else None
     except NotDifferentiable:

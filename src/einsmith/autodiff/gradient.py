@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 
 from einsmith.autodiff.adjoint import differentiate
 from einsmith.autodiff.forward import versioned
+from einsmith.autodiff.softmax import softmaxes
+from einsmith.autodiff.widening import with_wide
 from einsmith.errors import ProgramError
 from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Tensor
@@ -24,12 +26,18 @@ class NotDifferentiable(ProgramError):
 @dataclass(frozen=True)
 class GradientProgram:
     program: Program
-    """It takes the forward arguments and then the seeds, and recomputes what it needs. It checks no
-    index again, and updates no input."""
+    """It takes the forward arguments, the seeds and what was saved, and recomputes the rest. It
+    checks no index again, and updates no input."""
     seeds: Mapping[str, str]
     """For each float result, the input that takes its gradient."""
     outputs: Mapping[str, str]
     """For each wanted input that a result depends on, the output that is its gradient."""
+
+
+def saved(program: Program) -> list[Tensor]:
+    """What a forward pass keeps for its gradient: each softmax's row statistics, and its result."""
+    found = softmaxes(program.statements, [each.name for each in program.outputs], set())
+    return [*(replace(t, dtype=t.dtype.computed) for t in found.statistics), *found.normalised]
 
 
 def gradient_program(
@@ -37,10 +45,11 @@ def gradient_program(
     wanted: Collection[str],
     results: Collection[str],
     names: set[str] | None = None,
+    uses_saved: bool = False,
 ) -> GradientProgram:
     """The gradients of the `wanted` inputs, from those of `results`: outputs or updated inputs.
 
-    New tensors avoid `names`, and are added to it.
+    New tensors avoid `names`, and are added to it. With `uses_saved`, it takes `saved(program)`.
     """
     if any(statement.guard is not TRUE for statement in program.statements):
         raise NotDifferentiable("a scatter that skips stores has no gradient: detach its arguments")
@@ -54,17 +63,22 @@ def gradient_program(
         for name in results
         if (result := latest[name]).dtype.is_float
     }
+    prepared = softmaxes(forward, [latest[each.name].name for each in program.outputs], names)
     statements, gradients = differentiate(
-        forward,
+        prepared,
         {latest[name]: seed for name, seed in seeds.items()},
         [inputs[name] for name in wanted],
         names,
     )
     outputs = {name: gradient.name for name, gradient in gradients.items()}
+    given = saved(program) if uses_saved else []
+    statements = [each for each in statements if each.tensor.name not in {t.name for t in given}]
+    wide = prepared.inverses | {each.name for each in prepared.statistics if uses_saved}
+    kept = {*outputs.values(), *(each.name for each in prepared.normalised)}
     backward = replace(
         program,
-        inputs=(*program.inputs, *seeds.values()),
-        statements=tuple(live(statements, outputs.values())),
+        inputs=(*program.inputs, *seeds.values(), *given),
+        statements=tuple(with_wide(live(statements, outputs.values()), wide, kept, names)),
         outputs=tuple(gradients.values()),
     )
     return GradientProgram(backward, {name: seed.name for name, seed in seeds.items()}, outputs)

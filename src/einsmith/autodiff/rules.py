@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import cache
 
-from einsmith.ir.build import apply, cast
+from einsmith.ir.build import TRUE, apply, cast, const, select
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Apply, Const, Expr, Read
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Read
 from einsmith.ir.walk import walk
 from einsmith.language.expressions import Typer, TypingContext
 from einsmith.language.grammar import read_statements
@@ -18,6 +19,17 @@ from einsmith.language.values import Value
 
 Path = tuple[Expr, ...]
 """The conditions under which a node counts, the outermost first."""
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """What each point of `axes` adds to the gradient of the element that `read` takes."""
+
+    read: Read
+    axes: tuple[Axis, ...]
+    path: Path
+    term: Expr
+
 
 _DERIVATIVES: dict[str, tuple[str, ...]] = {
     # For y = f(a, b), whose gradient is g: the gradient of each operand.
@@ -86,6 +98,13 @@ def formula(text: str, **operands: Expr) -> Expr:
 
 def widened(value: Expr) -> Expr:
     return cast(value, FLOAT32) if value.dtype.is_float and value.dtype.bits == 8 else value
+
+
+def under(path: Path, value: Expr) -> Expr:
+    """`value` where the conditions hold, and 0 elsewhere."""
+    for condition in reversed(path):
+        value = condition if value is TRUE else select(condition, value, const(0, value.dtype))
+    return value
 
 
 def total(terms: list[Expr]) -> Expr:

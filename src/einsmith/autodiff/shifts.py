@@ -1,19 +1,23 @@
-"""Finds maxima that only stabilise a computation, as softmax's does. They need no gradient."""
+"""How results change when a row's statistic is shifted or scaled.
+
+A maximum that only stabilises a computation, as softmax's does, needs no gradient.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from einsmith.ir.expr import Apply, Combine, Const, Expr, Read
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import substitute, walk
 
 
 @dataclass(frozen=True)
 class _Response:
-    """Adding t to the maximum at `row` adds `rate * t` to a value, or else to its logarithm."""
+    """Moving the statistic at `row` by t adds `rate * t` to a value, or else to its logarithm."""
 
     row: tuple[Expr, ...]
     rate: float
@@ -21,32 +25,67 @@ class _Response:
 
 
 class _OtherDependence(Exception):
-    """A value depends on the maximum in some other way."""
+    """A value depends on the statistic in some other way."""
+
+
+def is_extreme(statement: Statement) -> bool:
+    value = statement.value
+    picks = not statement.combine and isinstance(value, Apply) and value.name in ("max", "min")
+    return not statement.is_scatter and (picks or statement.combine in (Combine.MAX, Combine.MIN))
 
 
 def cancels(statements: Sequence[Statement], at: int, results: Collection[str]) -> bool:
     """Whether `results` stay as they are, whatever values statement `at` gives."""
-    first = statements[at]
-    tensors = {first.tensor.name: (first, _Response(first.axes, 1.0))}
     try:
-        for statement in statements[at + 1 :]:
-            responses: dict[Expr, _Response | None] = {}
-            for node in walk(*statement.expressions):
-                responses[node] = _response(node, responses, tensors)
-            response = responses[statement.value]
-            if statement.is_scatter and any(responses.values()):
-                return False
-            if response:
-                same_row = all(index.free.isdisjoint(statement.reduced) for index in response.row)
-                is_linear = statement.combine is Combine.SUM and response.scales and same_row
-                if statement.combine and not is_linear:
-                    return False
-                tensors[statement.tensor.name] = statement, response
-            elif statement.tensor.name in tensors:
-                return False
+        moved = [statements[each].tensor.name for each, _ in _responses(statements, at, False)]
     except _OtherDependence:
         return False
-    return tensors.keys().isdisjoint(results)
+    return set(moved).isdisjoint(results)
+
+
+def proportional(
+    statements: Sequence[Statement], at: int, ends: Collection[str], results: Collection[str]
+) -> tuple[str, tuple[Axis, ...]] | None:
+    """The first of `ends` through which all uses of statement `at` flow, if it is proportional.
+
+    Also the axes at which it reads that statement.
+    """
+    earlier: set[str] = set()
+    with suppress(_OtherDependence):
+        for each, response in _responses(statements, at, True):
+            name, axes = statements[each].tensor.name, statements[each].axes
+            later = {read.tensor.name for other in statements[each + 1 :] for read in other.reads}
+            if name in ends and earlier.isdisjoint(later.union(results)):
+                row = tuple(index for index in response.row if isinstance(index, Axis))
+                is_plain = len(set(row) & set(axes)) == len(response.row)
+                return (name, row) if is_plain and response.scales and response.rate == 1 else None
+            earlier.add(name)
+    return None
+
+
+def _responses(
+    statements: Sequence[Statement], at: int, scales: bool
+) -> Iterator[tuple[int, _Response]]:
+    """The statements that change with the one `at`, that one first."""
+    first = statements[at]
+    tensors = {first.tensor.name: (first, _Response(first.axes, 1.0, scales))}
+    yield at, tensors[first.tensor.name][1]
+    for place, statement in enumerate(statements[at + 1 :], at + 1):
+        responses: dict[Expr, _Response | None] = {}
+        for node in walk(*statement.expressions):
+            responses[node] = _response(node, responses, tensors)
+        response = responses[statement.value]
+        if statement.is_scatter and any(responses.values()):
+            raise _OtherDependence
+        if response:
+            same_row = all(index.free.isdisjoint(statement.reduced) for index in response.row)
+            is_linear = statement.combine is Combine.SUM and response.scales and same_row
+            if statement.combine and not is_linear:
+                raise _OtherDependence
+            tensors[statement.tensor.name] = statement, response
+            yield place, response
+        elif statement.tensor.name in tensors:
+            raise _OtherDependence
 
 
 def _response(

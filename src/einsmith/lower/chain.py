@@ -123,7 +123,7 @@ class _ChainBlock:
         instruction, dtype = choose_instruction(builder, product)
         size = score_depth(fold, max(instruction.shape[2], _LEAST_DEPTH), builder.device.is_gpu)
         nest = self.nests[fold] = ReductionNest.of(fold.axes, builder.span(fold.axes, size), 1)
-        if nest.steps == 1:
+        if nest.steps == 1 and product.a.free.isdisjoint(self.looped):
             (term,) = nest.envs(0)
             a = operand(
                 builder, product.a, IndexEnv(self.env.values | term.values, term.valid), dtype
@@ -140,13 +140,14 @@ class _ChainBlock:
         dtype, zero = choose_instruction(builder, product)[1], const(0, fold.dtype.computed)
         held = self.held.get(fold)
         tile = builder.tile("score", self.score_dims, zero.dtype)
-        if held is None:
+        fresh = nest.steps == 1
+        if not fresh:
             builder.emit(Assign(tile, zero))
         with builder.steps(nest, self.env) as (term,):
             at = IndexEnv(values | term.values, term.valid)
             a = held or operand(builder, product.a, at, dtype)
             b = operand(builder, product.b, at, dtype)
-            self._dot(tile, product, a, b, nest.span.dims[0], cols, term.filled, held is not None)
+            self._dot(tile, product, a, b, nest.span.dims[0], cols, term.filled, fresh)
         return promote(tile, fold.dtype)
 
     def sweep(self, folds: list[Fold]) -> None:

@@ -68,7 +68,9 @@ def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:
     else:
         links = chain(group)
         assert links is not None
-        if not set(rows) <= set(links.rows) or cols != group.wide or not s.depth:
+        depth = {group.reduced[at] for at in s.depth}
+        is_own = set(rows) <= set(links.rows) and depth <= set(links.middle)
+        if not is_own or cols != group.wide or not depth:
             return "its rows, columns and depth are not the chain's"
         products = [p for p in links.products if usable(p, device, group.tf32)]
     least = 16 if device.is_gpu else 2

@@ -116,6 +116,9 @@ def _nonzero(expr: Expr) -> list[Expr]:
                 conditions += conjuncts(flag)
             case Apply("cast" | "promote", (inner,)):
                 conditions += _nonzero(inner)
+            case Apply("add" | "sub", (left, right)) if left.dtype.is_float:
+                own = _nonzero(left)
+                conditions += [each for each in _nonzero(right) if each in own] if own else []
             case Apply("weight", (score, _, _)):
                 conditions += above_minus_infinity(score)
             case Apply("select"):

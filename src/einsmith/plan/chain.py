@@ -22,13 +22,15 @@ _DEEPEST_RECOMPUTED = 256
 @dataclass(frozen=True)
 class Chain:
     scores: dict[Fold, Product | None]
-    """The folds that depend on the group's reduced axes. In a product, only `b` does."""
+    """The folds that depend on the group's reduced axes. In a product, only `b` has `middle`."""
     narrow: tuple[Fold, ...]
     """The folds that give one value for each row."""
     wide: dict[Fold, Product]
     """The second products. Only `b` depends on the group's wide axes."""
     rows: tuple[Axis, ...]
     """The axes that no `b` depends on, which can share a tile."""
+    middle: tuple[Axis, ...]
+    """The reduced axes that can share a tile. Both sides of a score have the rest, as a batch."""
 
     @property
     def products(self) -> list[Product]:
@@ -38,9 +40,13 @@ class Chain:
 @lru_cache(maxsize=256)
 def chain(group: Group) -> Chain | None:
     """None where a fold over the wide axes is not a product."""
-    middle, added = frozenset(group.reduced), frozenset(group.wide)
     outer = [fold for fold in group.folds if fold.axes == group.reduced]
-    scores = {fold: product_along(fold, middle) for fold in group.folds if fold not in outer}
+    inner = [fold for fold in group.folds if fold not in outer]
+    own = tuple(a for a in group.reduced if all(product_along(f, frozenset([a])) for f in inner))
+    is_batched = bool(own) and all(product_along(fold, frozenset(own)) for fold in inner)
+    tiled = own if is_batched else group.reduced
+    middle, added = frozenset(tiled), frozenset(group.wide)
+    scores = {fold: product_along(fold, middle) for fold in inner}
     wide = {}
     for fold in (fold for fold in outer if fold.free & added):
         product = product_along(fold, added)
@@ -52,7 +58,7 @@ def chain(group: Group) -> Chain | None:
         moving = [score.b] if score else [r for r in find(Read, fold) if r.free & middle]
         fixed.update(*(expr.free for expr in moving))
     rows = tuple(axis for axis in group.axes if axis not in fixed)
-    return Chain(scores, tuple(fold for fold in outer if fold not in wide), wide, rows)
+    return Chain(scores, tuple(fold for fold in outer if fold not in wide), wide, rows, tiled)
 
 
 def recomputable_scores(group: Group) -> list[int]:

@@ -39,6 +39,8 @@ _DEEPEST = 120
 _MOST_FUSED = 48
 _MOST_REPEATS = 1.25
 """How many times over a fused reduction may be computed: enough for a small halo."""
+_MANY_SCORES, _MOST_SCORE_REPEATS = 1 << 22, 4
+"""A sum along diagonals spans a large product's result more than once, but masks the excess."""
 _TILE_REUSE = 32
 _CHEAP_OPERATIONS = 2
 """A value that takes no more than a load and one operation is never worth storing."""
@@ -180,7 +182,7 @@ class _Planner:
         copies = expansion.copies
         for each in sorted(copies, reverse=True):
             if graph.statements[each].reduced and (reason := self._misplaced(each, at, copies)):
-                return self._lifted(self._enclosing(each, at), at), reason
+                return self._lifted(self._enclosing(each, at, copies), at), reason
         if (operand := self._reused_operand(at, copies)) is not None:
             self.costly.add(operand)
             return operand, "each tile of a product would compute it again"
@@ -208,22 +210,30 @@ class _Planner:
         if self.graph.statements[root].is_scatter:
             return "a scatter reads it"
         size = elements(self.graph.statements[at].tensor)
+        is_score = (
+            at in self.graph.products
+            and size >= _MANY_SCORES
+            and self.graph.statements[root].reduced
+        )
         for indices in copies[at]:
             if not all(index.is_index for index in indices):
                 return "it is read at indices that come from data"
             axes = frozenset().union(*(index.free for index in indices))
-            if points(axes) > size * _MOST_REPEATS:
+            if points(axes) > size * (_MOST_SCORE_REPEATS if is_score else _MOST_REPEATS):
                 return "it would be computed again for each use"
         return ""
 
-    def _enclosing(self, at: int, root: int) -> int:
-        """The last reduction before `root` that all uses of `at` flow through, or else `at`.
+    def _enclosing(self, at: int, root: int, copies: Copies) -> int:
+        """The last reduction that all of `root`'s uses of `at` flow through, or else `at`.
 
         That one made a good group with `at` in it, so storing it leaves more fused.
         """
-        found = at
-        while (at := self.dominator[at]) < root and at not in self.stored:
-            found = at if self.graph.statements[at].reduced else found
+        found, pending = at, {at}
+        while (each := min(pending)) < root:
+            if len(pending) == 1 and self.graph.statements[each].reduced:
+                found = each
+            pending.remove(each)
+            pending.update({root, *copies}.intersection(self.graph.consumers[each]))
         return found
 
     def _reused_operand(self, root: int, copies: Copies) -> int | None:

@@ -90,6 +90,7 @@ def recognise(
             for fold in inner
             if any(f in held and f.free <= fold.free for f in folds_in(fold.body))
         ]
+        holders = holders or [fold for fold in inner if _folds_scores(fold)]
         return against(holders[::-1] or nested, "reductions would nest three deep")
     # This covers a copy inside another fold too: renamed below, its axes would capture that one's.
     if twice := [f for f in outer if sum(origin(g) == origin(f) for g in folds) > 1]:
@@ -118,6 +119,12 @@ def recognise(
         return against(strays[::-1], "it would be computed again for each use")
     found = _chain(axes, shared, outer, inner, device)
     return against(inner, found) if isinstance(found, str) else found
+
+
+def _folds_scores(fold: Fold) -> bool:
+    """Whether it is a chain by itself, whose result is far smaller than the products in it."""
+    held = folds_in(fold.body)
+    return bool(held) and all(has_reuse(each) and set(fold.axes) <= each.free for each in held)
 
 
 def _matching(own: tuple[Axis, ...], common: tuple[Axis, ...]) -> dict[Axis, Axis] | None:

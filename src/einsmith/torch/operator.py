@@ -20,8 +20,8 @@ from einsmith.api.pytorch import is_traced
 from einsmith.api.recipe import read_recipe
 from einsmith.errors import ShapeError
 from einsmith.language.einsum import einsum_program
-from einsmith.torch.gradients import backward_of, shared_op
-from einsmith.torch.shapes import empty_results
+from einsmith.torch.gradients import backward_of, saving_op, shared_op
+from einsmith.torch.shapes import empty_results, guessed
 
 _Tensors = Sequence[torch.Tensor]
 
@@ -29,6 +29,7 @@ _LIBRARY = torch.library.Library("einsmith", "DEF")  # type: ignore[no-untyped-c
 _ARGUMENTS = "str recipe, Tensor[] tensors, str kinds, float[] floats, SymInt[] ints"
 """A list of mixed numbers cannot be exported, so `kinds` says where each scalar argument is: b or i
 in `ints`, f in `floats`, or t at the end of `tensors`."""
+_SEEDS = "int[] wanted, int[] seeded, Tensor[] seeds"
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 
 
@@ -49,9 +50,9 @@ def call(recipe: str, parameters: Parameters, values: Values) -> Any:
         )
     updated = [name for name in named if name in parameters.updated]
     names = [*parameters.outputs, *(name for name in updated if name not in parameters.outputs)]
-    results = dict(
-        zip(names, torch.ops.einsmith.call(recipe, *_packed(tensors, scalars)), strict=True)
-    )
+    saves = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    given = torch.ops.einsmith.call(recipe, *_packed(tensors, scalars), saves=saves)
+    results = dict(zip(names, given[: len(names)], strict=True))
     for name in updated:
         results[name] = named[name].copy_(results[name])
     chosen = tuple(results[name] for name in parameters.outputs)
@@ -117,7 +118,7 @@ def _bound(
 ) -> tuple[Op, dict[str, Any]]:
     """The op of a recipe, and its arguments by name."""
     operands = tensors if read_recipe(recipe).is_einsum else ()
-    shapes = tuple(tuple(map(_guess, each.shape)) for each in operands)
+    shapes = tuple(tuple(map(guessed, each.shape)) for each in operands)
     op = _op(recipe, shapes, tuple(each.dtype for each in operands))
     count, whole = len(op.inputs) - len(op._parsed.scalars), iter(ints)
     arrays, boxed = iter(tensors[:count]), tensors[count:]
@@ -134,11 +135,6 @@ def _bound(
     return op, arguments
 
 
-def _guess(size: int | torch.SymInt) -> int:
-    """Enough to spell an einsum's program, without making PyTorch specialise on the size."""
-    return size if isinstance(size, int) else int(size.node.hint or 2)
-
-
 @lru_cache(maxsize=1024)
 def _op(recipe: str, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[torch.dtype, ...]) -> Op:
     read = read_recipe(recipe)
@@ -153,8 +149,15 @@ def _result_names(op: Op) -> list[str]:
     return list(dict.fromkeys((*op.outputs, *updated)))
 
 
-def _run(*call: Any) -> list[torch.Tensor]:
+def _forward(call: Sequence[Any], saves: bool) -> tuple[Op, dict[str, Any]]:
+    """With `saves`, what the backward pass takes comes after the op's own results."""
     op, arguments = _bound(*call)
+    saving = saving_op(op, arguments) if saves else None
+    return saving.op if saving else op, arguments
+
+
+def _run(*call: Any, saves: bool = False) -> list[torch.Tensor]:
+    op, arguments = _forward(call, saves)
     for name in op._parsed.updated:
         arguments[name] = arguments[name].clone(memory_format=torch.contiguous_format)
     results = arguments | dict(zip(op.outputs, _plain_call(op, arguments), strict=True))
@@ -166,8 +169,8 @@ def _plain_call(op: Op, arguments: dict[str, Any]) -> Any:
         return op._run_directly(tuple(arguments.values()))
 
 
-def _fake(*call: Any) -> list[torch.Tensor]:
-    op, arguments = _bound(*call)
+def _fake(*call: Any, saves: bool = False) -> list[torch.Tensor]:
+    op, arguments = _forward(call, saves)
     results = empty_results(op._parsed, arguments)
     return [results[name] for name in _result_names(op)]
 
@@ -175,13 +178,18 @@ def _fake(*call: Any) -> list[torch.Tensor]:
 def _gradients(
     wanted: Sequence[int], seeded: Sequence[int], seeds: _Tensors, *call: Any, records: bool = False
 ) -> list[torch.Tensor]:
-    """The gradients of the `wanted` tensors, from those of the `seeded` results."""
+    """The gradients of the `wanted` tensors, from those of the `seeded` results.
+
+    Any further `seeds` are what the forward pass saved.
+    """
     op, arguments = _bound(*call)
     inputs = [name for name in op.inputs if name not in op._parsed.scalars]
     results = _result_names(op)
-    named_seeds = {results[at]: seed for at, seed in zip(seeded, seeds, strict=True)}
+    named_seeds = {results[at]: seed for at, seed in zip(seeded, seeds, strict=False)}
+    saving = saving_op(op, arguments) if len(seeds) > len(seeded) else None
+    saved = dict(zip(saving.outputs, seeds[len(seeded) :], strict=True)) if saving else None
     found = {}
-    if backward := backward_of(op, arguments, [inputs[at] for at in wanted], named_seeds):
+    if backward := backward_of(op, arguments, [inputs[at] for at in wanted], named_seeds, saved):
         values = backward.arguments
         given = backward.op(values) if records else _plain_call(backward.op, values)
         found = dict(zip(backward.inputs, given, strict=True))
@@ -197,18 +205,25 @@ def _fake_gradients(
     return [tensors[at].new_empty(tensors[at].shape) for at in wanted]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Any) -> None:
     ctx.recipe, tensors, *ctx.scalars = inputs
+    ctx.count, saved = len(tensors), []
+    op, arguments = _bound(*inputs)
+    if keyword_only_inputs["saves"] and (saving := saving_op(op, arguments)):
+        saved = [output[saving.op.outputs.index(name)] for name in saving.outputs.values()]
+        ctx.mark_non_differentiable(*output[len(op.outputs) :])
     ctx.wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *saved)
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
-    tensors = list(ctx.saved_tensors)
+    kept = list(ctx.saved_tensors)
+    # A gradient that is itself recorded recomputes what was saved, so that it has a gradient too.
+    tensors, saved = kept[: ctx.count], [] if torch.is_grad_enabled() else kept[ctx.count :]
     seeds = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
     call = ctx.recipe, tensors, *ctx.scalars
-    arguments: tuple[Any, ...] = (ctx.wanted, list(seeds), list(seeds.values()), *call)
+    arguments: tuple[Any, ...] = (ctx.wanted, list(seeds), [*seeds.values(), *saved], *call)
     if torch.compiler.is_compiling() or is_traced([*tensors, *seeds.values()]):
         # The backward program depends on the sizes, which a trace may leave open.
         found = torch.ops.einsmith.gradients(*arguments)
@@ -220,11 +235,11 @@ def _backward(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, 
     return None, [by_place.get(at) for at in range(len(tensors))], *nothing
 
 
-for _name, _before, _kernel, _stand_in in (
-    ("call", "", _run, _fake),
-    ("gradients", "int[] wanted, int[] seeded, Tensor[] seeds, ", _gradients, _fake_gradients),
+for _name, _parameters, _kernel, _stand_in in (
+    ("call", f"{_ARGUMENTS}, *, bool saves=False", _run, _fake),
+    ("gradients", f"{_SEEDS}, {_ARGUMENTS}", _gradients, _fake_gradients),
 ):
-    _schema = f"({_before}{_ARGUMENTS}) -> Tensor[]"
+    _schema = f"({_parameters}) -> Tensor[]"
     torch.library.define(f"einsmith::{_name}", _schema, lib=_LIBRARY, tags=_TAGS)
     torch.library.impl(f"einsmith::{_name}", "default", _kernel, lib=_LIBRARY)
     torch.library.register_fake(f"einsmith::{_name}", _stand_in, lib=_LIBRARY)

@@ -34,6 +34,13 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 }
 
 
+def guessed(size: int | torch.SymInt) -> int:
+    """Enough to spell a program, without making PyTorch specialise on the size."""
+    if isinstance(size, int):
+        return size
+    return _UNKNOWN_HINT if size.node.hint is None else int(size.node.hint)
+
+
 def scalar_kinds(parsed: Parsed, arguments: Mapping[str, Any]) -> dict[str, type | int]:
     """The scalar arguments as `bind` takes them."""
     kinds: dict[str, type | int] = {}
@@ -57,8 +64,7 @@ def empty_results(parsed: Parsed, arguments: Mapping[str, Any]) -> dict[str, tor
     def opened(size: int | torch.SymInt) -> Size:
         if isinstance(size, int):
             return size
-        guess = size.node.hint
-        symbol = Sym(str(size), _UNKNOWN_HINT if guess is None else int(guess))
+        symbol = Sym(str(size), guessed(size))
         actual[symbols.setdefault(symbol.name, symbol)] = size
         return symbol
 

@@ -89,6 +89,37 @@ def product(left, right, sizes, schedule, **more):
     )
 
 
+def gradients(outputs, sizes, schedule):
+    """Of causal attention in documents, with groups of queries for each head of keys."""
+    heads, members, length, depth = sizes
+    queries, rows = (heads, members, length, depth), (np.float32, (heads, members, length))
+
+    def exact(q, k, g, v, lse, drift, part):
+        kept = np.tri(length, dtype=bool) & ((part[:, None] > 0) == (part > 0))
+        weights = kept * np.exp(q @ k[:, None].swapaxes(2, 3) / 16 - lse[..., None] / 8)
+        slopes = weights * (g @ v[:, None].swapaxes(2, 3) - drift[..., None])
+        if outputs == ["dq"]:
+            return (slopes @ k[:, None],)
+        return (slopes.swapaxes(2, 3) @ q).sum(1), (weights.swapaxes(2, 3) @ g).sum(1)
+
+    return Case(
+        """d[H, G, I, J] +=! q[H, G, I, D] * k[H, J, D]
+        u[H, G, I, J] +=! g[H, G, I, D] * v[H, J, D]
+        kept[I, J] = J <= I and (part[I] > 0) == (part[J] > 0)
+        p[H, G, I, J] = exp(d[H, G, I, J] / 16 - lse[H, G, I] / 8) if kept[I, J] else 0
+        x[H, G, I, J] = (p[H, G, I, J] * (u[H, G, I, J] - drift[H, G, I])).cast(bfloat16)
+        dq[H, G, I, E] +=! x[H, G, I, J] * k[H, J, E]; dk[H, J, E] +=! x[H, G, I, J] * q[H, G, I, E]
+        dv[H, J, E] +=! p[H, G, I, J].cast(bfloat16) * g[H, G, I, E]""",
+        dict.fromkeys("qg", queries)
+        | dict.fromkeys("kv", (heads, length, depth))
+        | {"lse": rows, "drift": rows, "part": (length,)},
+        exact,
+        schedule,
+        options={"outputs": outputs},
+        tolerance=2**-5,  # a rounded term can be several times the sum
+    )
+
+
 def attention(score, keeps, sizes, schedule, **more):
     heads, rows, keys, depth = sizes
 
@@ -274,6 +305,15 @@ CASES = {
         (45, 520, 520, 64),
         tile(128, 64, 64, 8, delay=True, **TWO_TEAMS),
         options={"dynamic": {name: [0, 1] for name in "qkv"}},
+    ),
+    "queries' gradient": gradients(
+        ["dq"], (20, 2, 523, 64), tile(128, 64, 128, 8, delay=True, **TWO_TEAMS)
+    ),
+    "keys' gradients": gradients(
+        ["dk", "dv"], (40, 3, 523, 128), tile(128, 128, 64, 8, delay=False, **TWO_TEAMS)
+    ),
+    "keys' gradients late": gradients(
+        ["dk", "dv"], (40, 3, 523, 64), tile(128, 64, 64, 8, delay=True, stages=2, **TWO_TEAMS)
     ),
     "two layers": Case(
         "h[M, J] +=! x[M, K] * u[J, K]; y[M, N] +=! max(h[M, J], 0) * w[N, J]",

@@ -45,9 +45,14 @@ def test_each_is_right_and_repeats_its_bits(hopper, name):
     op, arrays = case.op("cuda"), case.arrays()
     case.check(hopper.call(op, **arrays), arrays)
     tensors = {name: hopper.put(array) for name, array in arrays.items()}
-    first = op(**tensors)
-    bits = first.view(torch.uint8)
-    differences = sum((op(**tensors).view(bits.dtype) != bits).any() for _ in range(1000))
+
+    def bits():
+        results = op(**tensors)
+        results = results if isinstance(results, tuple) else (results,)
+        return torch.cat([each.flatten().view(torch.uint8) for each in results])
+
+    first = bits()
+    differences = sum((bits() != first).any() for _ in range(1000))
     assert differences.item() == 0
 
 

@@ -24,7 +24,7 @@ class ChainWork:
         self.passes = in_passes([*found.narrow, *found.wide])
         self.work = operations(*(fold.body for fold in self.passes[0])) / 2 + 2
         self.bytes = traffic(group)
-        self.tilings = tilings(self.passes[0], group.reduced)
+        self.tilings = tilings(self.passes[0], found.middle)
         self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
 
     def structures(self, schedule_type: type[GpuScheduleT]) -> list[GpuScheduleT]:

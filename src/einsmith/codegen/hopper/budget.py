@@ -11,6 +11,8 @@ SLAB = 64
 GROUP_WARPS = 4
 REGISTERS = {1: (248, 248), 2: (24, 240), 3: (32, 160)}
 """A producer's and a consumer's, by the number of consumer groups."""
+COLUMN_REGISTERS = REGISTERS | {2: (40, 232)}
+"""The same where the producer's group also reads values for each column."""
 OTHER_REGISTERS = 32
 """Those that a consumer needs beside its tiles."""
 GATHER_WARPS = 7

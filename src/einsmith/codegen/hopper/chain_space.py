@@ -10,6 +10,7 @@ from functools import cached_property
 from einsmith.codegen.gpu.chain_work import MatrixChainWork
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, tiles
 from einsmith.codegen.hopper.budget import (
+    COLUMN_REGISTERS,
     COLUMN_SLOTS,
     GROUP_WARPS,
     OTHER_REGISTERS,
@@ -36,6 +37,7 @@ NARROW_DEPTH = 9.23
 VECTOR = 1.12
 EXPOSED = 0.424
 EXPOSED_IF_DELAYED = 0.083
+EXPOSED_WITH_TWO_SCORES = 0.15
 # A multiprocessor's cycles for a step, and a tile's ending in loads' latencies.
 STEP_CYCLES = 61.4
 ENDING = 0.248
@@ -51,14 +53,39 @@ class HopperChains(MatrixChainWork):
         return bool(seconds) and all(read.tensor in loaded for read in seconds)
 
     @cached_property
-    def column_bytes(self) -> int:
-        """Of what a step reads for each column of its scores."""
+    def step_reads(self) -> list[Read]:
+        """What a step reads beside its products' operands."""
         found, reduced = self.found, set(self.group.reduced)
         values = [*(fold.body for fold in found.narrow), *(each.a for each in found.wide.values())]
         own = walk(*values, stop=lambda node: isinstance(node, Fold))
-        reads = (node for node in own if isinstance(node, Read) and node.free & reduced)
-        last = found.rows[-1:]
-        return sum(max(read.dtype.itemsize, 4) for read in reads if read.free.isdisjoint(last))
+        return [node for node in own if isinstance(node, Read) and node.free & reduced]
+
+    @cached_property
+    def column_bytes(self) -> int:
+        """Of the reads that have one value for each column of the scores."""
+        reads = (read for read in self.step_reads if read.free.isdisjoint(self.found.rows[-1:]))
+        return sum(max(read.dtype.itemsize, 4) for read in reads)
+
+    def _fits(self, s: HopperSchedule) -> bool:
+        groups, seconds, scores = (
+            s.warps // GROUP_WARPS,
+            len(self.found.wide),
+            len(self.found.scores),
+        )
+        live = scores + 0.5 * s.delay * seconds
+        if scores > 1:  # one score dies as it is read, which leaves room for what else is read
+            live += sum(not read.free.isdisjoint(self.found.rows[-1:]) for read in self.step_reads)
+            live += len(self.found.narrow)
+        registers = s.m * (s.n * seconds + s.k * live) / (32 * s.warps) + OTHER_REGISTERS
+        limits = COLUMN_REGISTERS if self.column_bytes else REGISTERS
+        streamed = self.held + s.n * seconds * (not self.reuses_operands)
+        shared = self.itemsize * (s.m * self.held + s.stages * s.k * streamed)
+        shared += column_slot_bytes(s.k * self.column_bytes) * COLUMN_SLOTS
+        # A late product holds on to a second slot, and a third must be on its way.
+        has_slots = s.stages > 2 or not (s.delay and self.reuses_operands)
+        if groups not in limits or registers > limits[groups][1] or not has_slots:
+            return False
+        return shared <= ring_room(self.device, groups) and s.k <= widest_product(groups)
 
     def candidates(self) -> list[HopperSchedule]:
         group, found = self.group, []
@@ -84,20 +111,15 @@ class HopperChains(MatrixChainWork):
 
     def estimate(self, s: HopperSchedule) -> float:
         device, groups = self.device, s.warps // GROUP_WARPS
-        wide, scores = s.n * len(self.found.wide), len(self.found.scores)
-        late = 0.5 * s.delay * len(self.found.wide)
-        registers = s.m * (wide + s.k * (scores + late)) / (32 * s.warps) + OTHER_REGISTERS
-        streamed = self.held + wide * (not self.reuses_operands)
-        shared = self.itemsize * (s.m * self.held + s.stages * s.k * streamed)
-        shared += column_slot_bytes(s.k * self.column_bytes) * COLUMN_SLOTS
-        fits = groups in REGISTERS and registers <= REGISTERS[groups][1]
-        if not fits or shared > ring_room(device, groups) or s.k > widest_product(groups):
+        wide = s.n * len(self.found.wide)
+        if not self._fits(s):
             return math.inf
         multiplying = 2 * s.m * s.k * (self.depth + wide) * device.units / self.rate
         multiplying *= MULTIPLYING * (1 + NARROW_DEPTH / s.k)
         vector = VECTOR * s.m * (s.k * self.work + wide + 100) / 128 / clock(device)
         is_delayed = s.delay or not wide
-        exposed = min((EXPOSED_IF_DELAYED if is_delayed else EXPOSED) + 0.6 * (groups == 1), 1)
+        prompt = EXPOSED if len(self.found.scores) < 2 else EXPOSED_WITH_TWO_SCORES
+        exposed = min((EXPOSED_IF_DELAYED if is_delayed else prompt) + 0.6 * (groups == 1), 1)
         step = max(multiplying, vector) + exposed * min(multiplying, vector)
         step += STEP_CYCLES / clock(device) * (1 + 0.1 / s.stages)
         # A mask's edge cuts more tiles where they do not line up with the rows'.

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from einsmith.codegen.hopper.budget import (
     BARRIER_BYTES,
+    COLUMN_REGISTERS,
     COLUMN_SLOTS,
     COLUMN_WARPS,
     GATHER_WARPS,
@@ -185,9 +186,8 @@ class Pipeline:
     def _share_registers(self) -> tuple[int, int]:
         """A producer's and a consumer's."""
         widths = [total.dims[1].extent for total in {dot.tile for dot in self.dots}]
-        found = (
-            window_registers(self.slabs, sum(widths)) if self.window else REGISTERS[self.consumers]
-        )
+        usual = COLUMN_REGISTERS if any(r.gatherers for r in self.rings.values()) else REGISTERS
+        found = window_registers(self.slabs, sum(widths)) if self.window else usual[self.consumers]
         if found is None or max(widths) > widest_product(self.consumers + bool(self.window)):
             raise unfit("its sums do not fit in registers")
         return found

@@ -20,7 +20,7 @@ class ChainSpace(Model):
         assert found is not None
         micro = register_tiles(self.device)[0]
         panel, options = micro[1] * self.width, []
-        depth = tilings([*found.narrow, *found.wide], group.reduced)[0]
+        depth = tilings([*found.narrow, *found.wide], found.middle)[0]
         base = self.placed("chain", found.rows, group.wide, depth)
         n = max(tile_for(group.wide, min(size(group.wide), 1024)), 2) if group.wide else 1
         for flip, m, k in itertools.product((True, False), (64, 128, 256), (128, 256)):
