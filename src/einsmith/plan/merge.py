@@ -104,7 +104,9 @@ def _alignments(guest: Draft, host: Draft, feeds: bool) -> Iterator[dict[Axis, A
     else:
         common = [at for at in guest.inlined if at in host.inlined]
         pairs = [(a, b) for at in common for a in guest.inlined[at] for b in host.inlined[at]]
-        if not guest.read_names.isdisjoint(host.read_names):
+        # A map has no row for a smaller result to belong to, whatever extents happen to agree.
+        fits = host.group.kind != "map" or len(guest.axes) == len(host.axes)
+        if fits and not guest.read_names.isdisjoint(host.read_names):
             pairs.append((guest.axes, host.axes[: len(guest.axes)]))
         is_check = all(write.fault for write in guest.writes)
         if is_check and host.group.kind == "reduce" and not contraction(host.group):

@@ -15,20 +15,23 @@ from einsmith.plan.group import elements, points
 
 _MANY_USES = 256
 """An element that is used this often is loaded by several tiles, each of which would compute it."""
-_SMALLER = 0.75
+_SOME_USES = 32
+"""From here on a product runs on the matrix unit, whose pipeline a computed operand stalls."""
+_SMALLER, _LARGER = 0.75, 1.5
 _LARGEST_TABLE, _TABLE_USES, _FEW_OPERATIONS = 1 << 20, 32, 8
 
 
-def is_worth_storing(operand: Statement, value: Expr, product: Statement) -> bool:
+def is_worth_storing(operand: Statement, value: Expr, product: Statement, is_shared: bool) -> bool:
     """`value` is the operand as the product reads it, with its own producers fused in.
 
     Stored, it is loaded as fast as the device can, and the kernel before may write it.
+    `is_shared` says that another product reads it too, as both gradients of a layer read one.
     """
     tensor = operand.tensor
     uses = points((*product.axes, *product.reduced)) / elements(tensor)
-    if uses < _MANY_USES or find(Fold, value):
-        return False
-    if loaded_bytes(find(Read, value)) <= _SMALLER * size_in_bytes(tensor):
+    growth = loaded_bytes(find(Read, value)) / max(size_in_bytes(tensor), 1)
+    least = _SOME_USES if is_shared and growth >= _LARGER else _MANY_USES
+    if uses < least or growth <= _SMALLER or find(Fold, value):
         return False
     match [each.value for each in factors(guarded(value, 0)[1]) if each.value.free]:
         case [only] if isinstance(read := unpinned(guarded(only, 0)[1]), Read):

@@ -241,7 +241,9 @@ class _Planner:
         for product in sorted(self.graph.products.intersection([root, *copies])):
             for at in self.graph.producers[product]:
                 values = copies.get(at, {}).values()
-                if any(is_worth_storing(statements[at], v, statements[product]) for v in values):
+                is_shared = len(self.graph.products.intersection(self.graph.consumers[at])) > 1
+                own, reader = statements[at], statements[product]
+                if any(is_worth_storing(own, value, reader, is_shared) for value in values):
                     return at
         return None
 

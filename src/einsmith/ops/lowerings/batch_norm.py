@@ -13,7 +13,6 @@ from einsmith.ops.lowerings.norms import (
     MaybeArray,
     affine,
     statistics_type,
-    through_statistics,
     wanted,
 )
 from einsmith.ops.lowerings.reductions import moments
@@ -121,11 +120,16 @@ def batch_norm_backward(
     gain, mean, scale = _per_channel(x, weight, *statistics)
     require(mean is not None and scale is not None, "it has no statistics")
     scale = scale if training else call("rsqrt", scale + b.number(eps))
-    grad, unit, dims = widened(grad), (widened(x) - mean) * scale, _others(x)
-    for_x = (through_statistics(b, grad, unit, dims) if training else grad) * affine(scale, gain)
+    grad, gaps, dims = widened(grad), widened(x) - mean, _others(x)
+    # The parameters' gradients are also the two sums that the input's needs.
+    for_bias = b.sum(grad, dims, keepdim=True)
+    for_weight = b.sum(grad * gaps, dims, keepdim=True) * scale
+    if training:
+        count = b.count(x, dims)
+        grad = grad - for_bias / count - gaps * (for_weight / count * scale)
     kind = (x if weight is None else weight).dtype
-    for_parameters = (b.sum(each, dims).to(kind) for each in (grad * unit, grad))
-    return wanted(mask, for_x.to(x.dtype), *for_parameters)
+    for_parameters = (reshape(each, x.shape[1:2]).to(kind) for each in (for_weight, for_bias))
+    return wanted(mask, (grad * affine(scale, gain)).to(x.dtype), *for_parameters)
 
 
 @lowers("cudnn_batch_norm_backward")
