@@ -32,6 +32,7 @@ def gather_batches(
 ) -> Iterator[list[Partition]]:
     """The partitions in an order in which they can run, with most of them alone in their lists."""
     outputs = set(graph.outputs)
+    partitions = _with_counters_late(partitions, hints)
     for may_move, neighbours in groupby(partitions, lambda each: _may_move(each, outputs, hints)):
         run = [*neighbours]
         batches = _by_level(run, graph, hints) if may_move and len(run) >= _LEAST_COPIES else []
@@ -46,6 +47,33 @@ def in_launches(members: Sequence[_Item], tensors: int) -> Iterator[Sequence[_It
     launches = math.ceil(len(members) / max(_MOST_ADDRESSES // max(tensors, 1), 1))
     size = math.ceil(len(members) / launches)
     return (members[at : at + size] for at in range(0, len(members), size))
+
+
+def _with_counters_late(partitions: Sequence[Partition], hints: Values) -> list[Partition]:
+    """Small work on inputs that only updates read, such as a batch norm's count, waits for them.
+
+    Between two products it would take a launch of its own.
+    """
+    readers: dict[Buffer, list[int]] = {}
+    updaters: dict[Buffer, int] = {}
+    for at, partition in enumerate(partitions):
+        for view in partition.loads:
+            readers.setdefault(view.buffer, []).append(at)
+        updaters |= {each.overwrites: at for each in partition.outputs if each.overwrites}
+    updates = set(updaters.values())
+
+    def place(at: int) -> float:
+        partition = partitions[at]
+        later = [reader for each in partition.outputs for reader in readers.get(each, ())]
+        loaded = [view.buffer for view in partition.loads]
+        is_free = at not in updates and not any(each.producer for each in loaded)
+        if not (
+            later and is_free and updates.issuperset(later) and _may_move(partition, (), hints)
+        ):
+            return at
+        return min([*later, *(updaters[each] for each in loaded if each in updaters)]) - 0.5
+
+    return [partitions[at] for at in sorted(range(len(partitions)), key=place)]
 
 
 def _may_move(partition: Partition, outputs: Collection[Buffer], hints: Values) -> bool:
