@@ -27,6 +27,7 @@ from tests.programs.corners import CornerWriter
 from tests.programs.generator import random_case
 from tests.programs.hard import HardWriter
 from tests.programs.layers import LargeLayerWriter, LayerWriter
+from tests.programs.sums import SumWriter
 from tests.programs.trial import Trial
 from tests.programs.workers import outcomes
 
@@ -53,6 +54,7 @@ def _parser():
     add("--layers", type=float, default=0, help="the share of programs for matrix units, 0 to 1")
     add("--corners", type=float, default=0.5, help="the share of the others that use rare forms")
     add("--hard", type=float, default=0.1, help="the share of the others that take hard data")
+    add("--sums", type=float, default=0, help="the share of all that sum across blocks")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
     add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
@@ -67,6 +69,7 @@ def _job(options, target, seed, announce):
     is_layer, is_corner = chance.random() < options.layers, chance.random() < options.corners
     writer = HardWriter if chance.random() < options.hard else CornerWriter if is_corner else None
     writer = LargeLayerWriter if options.large else LayerWriter if is_layer else writer
+    writer = SumWriter if chance.random() < options.sums else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}

@@ -7,6 +7,7 @@ from tests.programs.fuzz import LARGE_SAMPLES, check
 from tests.programs.generator import random_case
 from tests.programs.hard import HardWriter
 from tests.programs.layers import LargeLayerWriter, LayerWriter
+from tests.programs.sums import SumWriter
 
 
 def on(target, seed, **options):
@@ -46,6 +47,20 @@ def test_random_layers_of_real_sizes_on_a_gpu(target, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_is_right_on_hard_data(target, seed):
     on(target, seed, writer=HardWriter)
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sums_across_blocks(target, seed):
+    on(target, seed, writer=SumWriter)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["cuda"], indirect=True)
+@pytest.mark.parametrize("seed", range(9000, 9032))
+def test_more_random_sums_across_blocks_on_a_gpu(target, seed):
+    on(target, seed, writer=SumWriter, schedules=2)
 
 
 @pytest.mark.slow

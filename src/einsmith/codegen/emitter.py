@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from einsmith.codegen.partial_cost import finish_seconds
 from einsmith.codegen.source import Source
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
@@ -20,6 +21,8 @@ from einsmith.plan.mapping import usable
 
 GENERATED = "generated"
 """The provider that stands for every emitter."""
+_APART = 24
+"""How many schedules are offered that leave partial sums to a kernel of their own."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,19 @@ class Spaces:
             raise ProgramError(f"the config needs the {name} emitter, which cannot run this kernel")
         return space
 
+    @cached_property
+    def _apart(self) -> tuple[Spaces, float]:
+        """The group without its partial sums, and the time of a kernel for those alone."""
+        group, emitters = self._group, [*self._emitters.values()]
+        if group.partials is None or group.partials.apart is None:
+            raise ProgramError("the config sets apart partial sums that this kernel does not have")
+        sums = Spaces(group.partials.apart, self._device, emitters)
+        seconds = sums.estimate(next(each for each in sums.general if each.is_one_kernel))
+        return Spaces(group.without_partials, self._device, emitters), seconds
+
     def accepts(self, schedule: Schedule) -> bool:
+        if schedule.apart:
+            return self._apart[0].accepts(replace(schedule, apart=False))
         test = emitter_named(schedule.emitter, self._emitters).accepts
         return test is None or test(self._group, schedule, self._device)
 
@@ -90,9 +105,17 @@ class Spaces:
         specialists = (emitter for emitter in self._emitters.values() if not emitter.is_general)
         special = [schedule for emitter in specialists for schedule in self._ranking(emitter)]
         ranking = sorted(self.general + special + self._rival_products(), key=self.estimate)
+        ranking = sorted(ranking + self._set_apart(ranking), key=self.estimate)
         while not self.accepts(first := ranking[0]):
             ranking = [each for each in ranking if each.pattern != first.pattern]
         return ranking
+
+    def _set_apart(self, fused: list[Schedule]) -> list[Schedule]:
+        """A product's candidates do not depend on its partial sums, so they are not listed anew."""
+        if self._group.partials is None or self._group.partials.apart is None:
+            return []
+        own = fused if fused[0].skeleton == "contract" else self._apart[0].ranking
+        return [replace(each, apart=True, turns=1) for each in own[:_APART]]
 
     def _rival_products(self) -> list[Schedule]:
         rivals = [emitter for emitter in self._others if emitter.is_rival]
@@ -111,9 +134,16 @@ class Spaces:
         return next((each for each in offered if each.is_one_kernel), None)
 
     def estimate(self, schedule: Schedule) -> float:
-        return self._of(schedule.emitter).estimate(schedule)
+        if schedule.apart:
+            own, sums = self._apart
+            return own.estimate(replace(schedule, apart=False)) + sums
+        finish = finish_seconds(self._group, schedule, self._device)
+        return self._of(schedule.emitter).estimate(schedule) + finish
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
+        if schedule.apart:
+            near = self._apart[0].neighbours(replace(schedule, apart=False))
+            return [replace(each, apart=True) for each in near]
         near = self._of(schedule.emitter).neighbours(schedule)
         return [replace(each, emitter=schedule.emitter) for each in near]
 

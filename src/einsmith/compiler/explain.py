@@ -52,7 +52,7 @@ def describe(
     lines = [f"{device.target}:{device.arch} ({device.name}): {count} kernel{'s' * (count != 1)}"]
     parts = zip(plan.groups, plan.members, config.schedules, kernels, estimates, strict=True)
     for group, members, schedule, own, estimate in parts:
-        written = ", ".join("an index check" if w.fault else w.tensor.name for w in group.writes)
+        written = ", ".join("an index check" if w.fault else w.tensor.name for w in group.stores)
         lines += ["", f"{schedule.skeleton} -> {written}, estimated at {_time(estimate)}"]
         details = [f"fused: {', '.join(members)}"] if len(members) > 1 else []
         details += [*_tiles(group, schedule, own), *_algebra(group), *_helpers(group, schedule)]
@@ -70,7 +70,7 @@ def describe(
 
 
 def _stored(plan: Plan) -> list[str]:
-    tensors = {write.tensor.name: write.tensor for group in plan.groups for write in group.writes}
+    tensors = {write.tensor.name: write.tensor for group in plan.groups for write in group.stores}
 
     def size(tensor: Tensor) -> str:
         shape = ", ".join(str(hint(extent)) for extent in tensor.shape)
@@ -126,6 +126,10 @@ def _helpers(group: Group, schedule: Schedule) -> list[str]:
             lines.append(f"pre-pass: copies {name}, {_LAYOUTS[mode]}")
     if schedule.split > 1:
         lines.append(f"split: {schedule.split} parts, merged in a fixed order")
+    if group.partials:
+        where = "in a kernel of their own" if schedule.apart else "by each block"
+        over = ", ".join(map(label, group.partials.summed))
+        lines.append(f"partial sums: over ({over}), {where}, merged in a fixed order")
     return lines
 
 

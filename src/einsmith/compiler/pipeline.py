@@ -121,7 +121,7 @@ class Compiler:
         """The kernels of each group."""
         found, names = [], set[str]()
         for group, schedule in self._pairs(config):
-            name = group.writes[-1].tensor.name
+            name = (group.without_partials.writes or group.stores)[-1].tensor.name
             name = f"{name} {len(names)}" if name in names else name
             names.add(name)
             key = name, group, schedule

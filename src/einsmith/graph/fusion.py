@@ -98,5 +98,5 @@ def planned_writes(
     program: Program, device: Device, owners: Mapping[str, tuple[int, int | None]]
 ) -> _Writes:
     groups = plan(program, device).groups
-    names = ([original_name(write.tensor.name) for write in group.writes] for group in groups)
+    names = ([original_name(write.tensor.name) for write in group.stores] for group in groups)
     return [[owners[name] for name in own if name in owners] for own in names]

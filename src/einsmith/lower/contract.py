@@ -13,6 +13,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Expr
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.partial_sums import PartialSums
 from einsmith.lower.scalars import machine, narrowed
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Dot
@@ -40,8 +41,11 @@ def lower_contract(builder: KernelBuilder) -> None:
                     builder.emit(Dot(total, a, b, k, instruction.name, *sizes))
         for product, total in zip(found.products, totals, strict=True):
             env.values[product.fold] = promote(total, product.fold.dtype)
-        for write in builder.group.writes:
-            builder.write(write, env, dims)
+        sums = builder.group.partials and PartialSums(builder, (rows, cols), (row, col), dims)
+        for write in builder.group.without_partials.writes:
+            builder.write(sums.sharing(write, env) if sums else write, env, dims)
+        if sums:
+            sums.store([env])
 
 
 def choose_instruction(builder: KernelBuilder, product: Product) -> tuple[Instruction, DType]:

@@ -15,6 +15,7 @@ from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chain import lower_chain
 from einsmith.lower.contract import lower_contract
+from einsmith.lower.parts import Parts
 from einsmith.lower.reduce import lower_reduce
 from einsmith.lower.scan import lower_scan
 from einsmith.lower.schedule import Schedule
@@ -47,6 +48,9 @@ def lower(
     def helper(title: str, own: Group) -> list[Kernel]:
         return lower(title, own, plain(own).as_helper_of(schedule), device, plain)
 
+    if schedule.apart and group.partials and group.partials.apart:
+        own = lower(name, group.without_partials, replace(schedule, apart=False), device, plain)
+        return own + helper(f"{name} sums", group.partials.apart)
     copies, group = stage(group, schedule, name)
     kernels = [k for copy in copies for k in helper(copy.writes[0].tensor.name, copy)]
     for scratch in schedule.zeroed(name, device):
@@ -56,7 +60,8 @@ def lower(
     if schedule.split > 1 and schedule.skeleton == "scan":
         return kernels + _split_scan(name, group, schedule, device)
     main, merging = _main(name, group, schedule, device)
-    return [*kernels, main, *(helper(name, merging) if merging else ())]
+    title = f"{name} finish" if group.partials and schedule.split == 1 else name
+    return [*kernels, main, *(helper(title, merging) if merging else ())]
 
 
 def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:
@@ -68,9 +73,10 @@ def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:
 def _main(
     name: str, group: Group, schedule: Schedule, device: Device
 ) -> tuple[Kernel, Group | None]:
-    """The skeleton's kernel, and if it is split the group that merges its parts."""
+    """The skeleton's kernel, and the group that merges its parts, if it stores any."""
     if schedule.split == 1:
-        return _kernel(KernelBuilder(name, group, schedule, device)), None
+        finish = Parts(group, schedule).finish() if group.partials else None
+        return _kernel(KernelBuilder(name, group, schedule, device)), finish
     part = Axis(_PART, schedule.split)
     partial, merging = _halves(name, group, schedule, part)
     return _kernel(KernelBuilder(f"{name} parts", partial, schedule, device, part)), merging
@@ -95,7 +101,8 @@ def _halves(name: str, group: Group, schedule: Schedule, part: Axis) -> tuple[Gr
         writes.append(Write(parts, axes, promote(fold, parts.dtype)))
         merged[fold] = promote(Fold(fold.combine, (part,), Read(parts, axes)), fold.dtype)
     finished = tuple(write.mapped(lambda expr: substitute(expr, merged)) for write in group.writes)
-    return replace(group, writes=tuple(writes)), replace(group, writes=finished, reduced=(part,))
+    first = replace(group, writes=tuple(writes), partials=None)
+    return first, replace(group, writes=finished, reduced=(part,))
 
 
 def _split_scan(name: str, group: Group, schedule: Schedule, device: Device) -> list[Kernel]:

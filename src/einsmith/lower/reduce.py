@@ -8,13 +8,15 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
-from einsmith.ir.build import apply, promote
-from einsmith.ir.expr import Apply, Expr, Fold
+from einsmith.ir.build import apply, minimum, promote
+from einsmith.ir.expr import Apply, Expr, Fold, Size
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import hint, walk
 from einsmith.lower.accumulate import Accumulator, accumulating
 from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.partial_sums import AddTerms, PartialSums
 from einsmith.lower.span import IndexEnv, ReductionNest, Span
 from einsmith.lower.tile import TileDim
 from einsmith.plan.group import Group
@@ -22,23 +24,44 @@ from einsmith.plan.rescale import in_passes
 
 
 def lower_reduce(builder: KernelBuilder) -> None:
-    (rows, cols), nest = builder.spans(), builder.nest()
-    with builder.grid(rows, cols) as (others, row, col):
+    (rows, cols), nest, turns = builder.spans(), builder.nest(), builder.schedule.turns
+    with builder.grid(replace(rows, copies=rows.copies * turns), cols) as (others, row, col):
+        across, sums = others & cols.env(col), None
+        if partials := [write for write in builder.group.writes if write.partial]:
+            dims = rows.dims + nest.span.dims * partials[0].sweeps + cols.dims
+            sums = PartialSums(builder, (rows, cols), (row, col), dims)
 
-        def block(is_looped: bool) -> None:
-            across = others & cols.env(col)
-            copies = [across & rows.env(row, copy) for copy in range(rows.copies)]
-            _lower_block(builder, copies, (rows, cols), nest, is_looped)
+        def copies(tile: Size) -> list[IndexEnv]:
+            return [across & rows.env(tile, copy) for copy in range(rows.copies)]
 
-        may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
-        if may_fit and not builder.group.is_single_pass:
-            # A row of run-time length that fits one tile is still read only once.
-            with builder.branch(apply("lt", nest.steps, 2)):
-                block(is_looped=False)
-            with builder.branch(apply("lt", 1, nest.steps)):
-                block(is_looped=True)
-        else:
-            block(nest.steps != 1 or builder.part is not None)
+        if sums is None or turns == 1:
+            _lower_tile(builder, copies(row), (rows, cols), nest, sums.store if sums else None)
+            return
+        (term,) = nest.envs(0) if partials[0].sweeps else [IndexEnv({})]
+        with (
+            sums.carried([env & term for env in copies(row * turns)]) as add,
+            builder.loop("turn", turns, stop=minimum(rows.count - row * turns, turns)) as turn,
+        ):
+            _lower_tile(builder, copies(row * turns + turn), (rows, cols), nest, add)
+
+
+def _lower_tile(
+    builder: KernelBuilder,
+    copies: list[IndexEnv],
+    spans: tuple[Span, Span],
+    nest: ReductionNest,
+    add: AddTerms | None,
+) -> None:
+    may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
+    if may_fit and not builder.group.is_single_pass:
+        # A row of run-time length that fits one tile is still read only once.
+        with builder.branch(apply("lt", nest.steps, 2)):
+            _lower_block(builder, copies, spans, nest, add, is_looped=False)
+        with builder.branch(apply("lt", 1, nest.steps)):
+            _lower_block(builder, copies, spans, nest, add, is_looped=True)
+    else:
+        is_looped = nest.steps != 1 or builder.part is not None
+        _lower_block(builder, copies, spans, nest, add, is_looped)
 
 
 def _lower_block(
@@ -46,10 +69,12 @@ def _lower_block(
     copies: list[IndexEnv],
     spans: tuple[Span, Span],
     nest: ReductionNest,
+    add: AddTerms | None,
     is_looped: bool,
 ) -> None:
     group, (rows, cols) = builder.group, spans
     dims = rows.dims + nest.span.dims + cols.dims
+    copies = [IndexEnv(dict(env.values), env.valid) for env in copies]  # the folds are added here
 
     def steps(states: list[Accumulator]) -> AbstractContextManager[list[IndexEnv]]:
         if is_looped:
@@ -70,12 +95,20 @@ def _lower_block(
         for env, state in states:
             env.values[state.fold] = state.result()
     # A map's only loop is a scatter's, over the axes that it must take in order.
-    stepping = [write for write in group.writes if write.sweeps or group.kind == "map"]
-    for env, write in itertools.product(copies, group.writes):
+    writes = group.without_partials.writes
+    adds_along = any(write.sweeps for write in group.writes if write.partial)
+    stepping = [write for write in writes if write.sweeps or group.kind == "map"]
+    # Partial sums come before the stores, so that the two share their loads.
+    if add and not adds_along:
+        add(copies)
+    for env, write in itertools.product(copies, writes):
         if write not in stepping:
             builder.write(write, env, rows.dims + cols.dims)
-    if stepping:
+    if stepping or adds_along:
         with steps([]) as terms:
+            if add and adds_along:
+                for term in terms:
+                    add([env & term for env in copies])
             for term, env in itertools.product(terms, copies):
                 point = _with_old_values(builder, env & term, dims)
                 for write in stepping:

@@ -38,6 +38,10 @@ class Schedule:
     """Copies of a map's or a reduction's tile, on neighbouring rows, which share their loads."""
     split: int = 1
     """How many blocks share one reduction. A second kernel merges their parts."""
+    turns: int = 1
+    """Tiles of rows that a block takes in turn, and adds to the same partial sums."""
+    apart: bool = False
+    """Whether a group's partial sums are left to a kernel of their own."""
     staged: tuple[str, ...] = ()
     """For each operand, the pre-pass that copies it first: "", "pad", "depth" or "lane"."""
     instruction: str = ""
@@ -70,19 +74,19 @@ class Schedule:
     @property
     def is_one_kernel(self) -> bool:
         """Whether it needs no pre-pass, and no kernel that merges parts."""
-        return self.split == 1 and not any(self.staged)
+        return self.split == 1 and not self.apart and not any(self.staged)
 
     @property
     def structure(self) -> Hashable:
         """The choices that a cost model ranks least reliably. The tuner tries each early."""
         mapping = self.skeleton, self.rows, self.cols, self.depth, self.instruction
-        return mapping, self.staged, self.split > 1, self.emitter
+        return mapping, self.staged, self.split > 1, self.apart, self.emitter
 
     @property
     def pattern(self) -> Hashable:
         """The schedule without its sizes. An emitter that refuses one mostly refuses them all."""
         mapping = self.rows, self.cols, self.depth, bool(self.row_box), bool(self.col_box)
-        return mapping, self.staged, self.split > 1, self.emitter
+        return mapping, self.staged, self.split > 1, self.apart, self.emitter
 
     def option_problem(self) -> str:
         """What is wrong with the emitter's options, if anything."""

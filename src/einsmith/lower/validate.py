@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
+from einsmith.lower.parts import most_turns
 from einsmith.lower.schedule import LARGEST_TILE, Schedule, size_problem
 from einsmith.lower.staging import MODES, operands
 from einsmith.plan.chain import chain
@@ -18,6 +20,8 @@ _MOST_COPIES = 1024
 
 
 def validate(group: Group, schedule: Schedule, device: Device) -> None:
+    if schedule.apart and group.partials and group.partials.apart:
+        group, schedule = group.without_partials, replace(schedule, apart=False)
     problem = _shape_problem(group, schedule, device) or _skeleton_problem(group, schedule, device)
     if problem := problem or schedule.option_problem():
         raise misfit(device, problem)
@@ -31,7 +35,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
     for positions, axes in ((s.rows + s.cols, group.axes), (s.depth, group.reduced)):
         if len(set(positions)) < len(positions) or not set(positions) <= set(range(len(axes))):
             return "it names axes that the kernel does not have"
-    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle)
+    sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle, s.turns)
     if problem := size_problem(*sizes, *s.row_box, *s.col_box, s.resident + 1):
         return problem
     has_dots = s.skeleton in ("contract", "chain")
@@ -46,6 +50,10 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         return "it stages operands that the kernel does not have"
     if s.split > 1 and not group.is_splittable:
         return "this reduction cannot be split"
+    if s.apart:
+        return "it has no partial sums to leave to another kernel"
+    if s.turns > most_turns(group, s):
+        return "its blocks cannot carry partial sums through so many tiles"
     return ""
 
 

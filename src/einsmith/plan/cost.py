@@ -12,6 +12,7 @@ from einsmith.plan.group import Group, points
 
 _COSTLY = COSTLY | {"weight"}
 _COSTLY_OPERATIONS = 10
+_ADDING = {"": 0, "fold": 1, "moments": 4}
 
 
 def launch_seconds(device: Device) -> float:
@@ -34,6 +35,12 @@ def node_cost(node: Expr) -> int:
 def operations(*roots: Expr) -> int:
     """About how many instructions one point takes, apart from what is inside folds."""
     return sum(map(node_cost, walk(*roots, stop=lambda node: isinstance(node, Fold))))
+
+
+def point_operations(group: Group) -> int:
+    """Those of one point of a group, apart from its folds' terms but with its partial sums."""
+    adding = sum(_ADDING[write.partial] for write in group.writes)
+    return operations(*group.expressions) + adding
 
 
 def size_in_bytes(tensor: Tensor) -> int:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from einsmith.ir.build import TRUE
+from einsmith.ir.build import TRUE, cast, promote
+from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Tensor
 from einsmith.ir.walk import find, hint, walk
 
@@ -28,14 +29,51 @@ class Write:
     """It ranges over the group's reduced axes too, as a softmax's result does."""
     fault: str = ""
     """If set, nothing is stored: where `value` holds, this message is raised."""
+    partial: Literal["", "fold", "moments"] = ""
+    """If set, each block stores its part of a reduction over the group's summed axes: `value`
+    folded by `combine`, or its mean and its squares about that. See `Partials`."""
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return (*self.indices, self.value, self.guard)
 
+    @property
+    def as_read(self) -> Expr:
+        """The value that a reader in another kernel would see."""
+        dtype = self.tensor.dtype
+        return cast(self.value, dtype) if dtype.is_narrow_float else promote(self.value, dtype)
+
     def mapped(self, change: Callable[[Expr], Expr]) -> Write:
         indices = tuple(map(change, self.indices))
         return replace(self, indices=indices, value=change(self.value), guard=change(self.guard))
+
+
+@dataclass(frozen=True)
+class Partials:
+    """Reductions across a kernel's blocks. Each block stores its part, and `finish` merges them."""
+
+    summed: tuple[Axis, ...]
+    """Those of the group's axes that they run over."""
+    finish: Group
+    """Its folds run over `PART`, whose true extent only a schedule settles."""
+    apart: Group | None
+    """A kernel for these reductions alone, which reads what the group has stored."""
+
+
+PART = Axis("part of the sum", 2)
+
+
+def moment_tensors(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A part's moments: a value near its mean, the rest of the mean, and the squares about it."""
+    centre, rest, squares = (
+        replace(tensor, name=f"{tensor.name} {role}") for role in ("centre", "rest", "squares")
+    )
+    return centre, rest, squares
+
+
+def part_size(dtype: DType) -> Read:
+    """Stands for how many terms a part has."""
+    return Read(Tensor.dense("terms of the part", dtype, (PART.extent,)), (PART,))
 
 
 @dataclass(frozen=True)
@@ -53,6 +91,17 @@ class Group:
     """Whether a quotient of 16-bit floats may be off in float32's last places: nothing truncates
     or compares one."""
     tf32: bool = False
+    partials: Partials | None = None
+
+    @cached_property
+    def without_partials(self) -> Group:
+        return replace(self, writes=tuple(w for w in self.writes if not w.partial), partials=None)
+
+    @property
+    def stores(self) -> tuple[Write, ...]:
+        """What later groups may read: its own writes, and those that finish its partial sums."""
+        finished = self.partials.finish.writes if self.partials else ()
+        return (*(write for write in self.writes if not write.partial), *finished)
 
     @cached_property
     def expressions(self) -> list[Expr]:

@@ -26,6 +26,7 @@ from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
+from einsmith.plan.partial_sums import fuse_partial_sums
 from einsmith.plan.prepare import prepare
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
 from einsmith.plan.structure import Objection, recognise, unprofitable
@@ -59,7 +60,7 @@ class Plan:
 
 
 def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
-    """The order of passes: prepare, cut, recognise, merge."""
+    """The order of passes: prepare, cut, recognise, merge, partial sums."""
     require_types(program, device)
     return _Planner(DefUseGraph.of(prepare(program, device)), device, fusion).run()
 
@@ -398,7 +399,10 @@ class _Planner:
         written = {write.tensor.name for group in groups for write in group.writes}
         named = {statements[at].tensor.name: why for at, why in sorted(self.reasons.items())}
         reasons = {name: why for name, why in named.items() if name in written}
-        return Plan(tuple(groups[::-1]), tuple(members[::-1]), reasons)
+        groups, members = groups[::-1], members[::-1]
+        if self.fusion == "full":
+            groups, members = fuse_partial_sums(groups, members, self.device)
+        return Plan(tuple(groups), tuple(members), reasons)
 
 
 def _post_dominators(graph: DefUseGraph) -> list[int]:

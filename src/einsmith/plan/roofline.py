@@ -50,6 +50,7 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
         if not group.folds:
             total += points(group.axes) * max(operations(*group.expressions) - len(group.reads), 0)
     given = set(program.inputs) - set(program.outputs)
-    reads = (read for group in plan.groups for read in group.reads if read.tensor in given)
+    finishes = [group.partials.finish for group in plan.groups if group.partials]
+    reads = (r for group in (*plan.groups, *finishes) for r in group.reads if r.tensor in given)
     moved = loaded_bytes(reads) + sum(map(size_in_bytes, set(program.outputs)))
     return Roofline(total, moved, max(seconds, moved / device.bandwidth))

@@ -8,7 +8,7 @@ from einsmith.codegen.gpu.product_layout import ProductLayout
 from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.contraction import Contraction
-from einsmith.plan.cost import operations, traffic
+from einsmith.plan.cost import point_operations, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
 
@@ -21,7 +21,7 @@ class ProductWork:
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
         self.device, self.products = device, len(found.products)
         self.instruction, self.dtype = usable(found.products[0], device, group.tf32)[0]
-        self.epilogue = operations(*group.expressions) + 2
+        self.epilogue = point_operations(group) + 2
         """Operations on each result."""
         self.output_itemsize = accesses(group)[0].dtype.itemsize
         self.results, self.bytes = points(group.axes), traffic(group)

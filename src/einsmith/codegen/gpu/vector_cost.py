@@ -10,7 +10,7 @@ from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks
 from einsmith.codegen.gpu.schedule import GpuSchedule
 from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Stream, VectorLayout
 from einsmith.devices.device import Device
-from einsmith.plan.cost import operations, traffic
+from einsmith.plan.cost import operations, point_operations, traffic
 from einsmith.plan.group import Group
 from einsmith.plan.rescale import in_passes
 
@@ -61,7 +61,9 @@ class VectorCost:
         self.is_scan = group.kind == "scan"
         self.bytes = traffic(group)
         self.inner_work = sum(operations(fold.body) + 1 for fold in group.folds)
-        self.outer_work = operations(*group.expressions) + 2
+        self.outer_work = point_operations(group) + 2
+        self.carried = sum(1 + (w.partial == "moments") for w in group.writes if w.partial)
+        """The tiles of partial sums."""
         self.passes = max(len(in_passes(group.folds)) + group.sweeps, 1)
 
     def seconds(self, s: GpuSchedule, layout: VectorLayout) -> float:
@@ -70,11 +72,13 @@ class VectorCost:
         rounds = 1 if steps == 1 else self.passes
         shape, demand = self._demand(s, layout, steps, rounds)
         registers = 20 + math.prod(shape) * s.repeat * (1 + folds) / 2 + 0.7 * demand.registers
+        registers += math.prod(shape) * self.carried
         resident = resident_blocks(device, s.warps, registers, 0)
         if not resident:
             return math.inf
         active, turns = min(blocks, resident * device.units), tiles(blocks, device.units)
         instructions = demand.instructions + self._arithmetic(s, shape, steps, rounds)
+        instructions = instructions * s.turns + self._folding(s, shape)
         slots = max(s.warps, 6 / min(resident, turns)) / 4
         saturation = active * max(demand.in_flight, _SECTOR) / (device.bandwidth * LATENCY)
         # A later pass finds its rows in the cache only if all the rows under way fit there.
@@ -82,9 +86,9 @@ class VectorCost:
         moved = self.bytes * (1 + again * (rounds - 1)) + demand.wasted
         parts = (
             0.7 * turns * instructions * slots / clock(device),
-            turns * demand.wavefronts / clock(device),
+            turns * s.turns * demand.wavefronts / clock(device),
             moved / device.bandwidth * (1 + 0.25 / saturation),
-            0.6 * tiles(blocks, active) * tiles(steps, s.unroll) * rounds * LATENCY,
+            0.6 * tiles(blocks, active) * tiles(steps, s.unroll) * s.turns * rounds * LATENCY,
             blocks * _BLOCK_START,
         )
         total = (0.9 * max(parts) + 0.1 * sum(parts)) * max(registers / _EASY_REGISTERS, 1) ** 2
@@ -94,6 +98,11 @@ class VectorCost:
             parts_size = 4 * s.split * layout.rows * layout.cols * layout.others
             total += total if self.is_scan else self._copy(parts_size)
         return total + (self._copy(layout.copied) if layout.copied else 0)
+
+    def _folding(self, s: GpuSchedule, shape: list[float]) -> float:
+        """A thread's instructions to fold its partial sums with the other threads'."""
+        sharers = s.m / shape[ROWS]
+        return self.carried * shape[COLS] * shape[DEPTH] * (2 * math.log2(sharers) + 1)
 
     def _copy(self, size: int) -> float:
         return LAUNCH + _COPY_PASSES * size / self.device.bandwidth

@@ -56,7 +56,8 @@ class VectorLayout:
     """Bytes that pre-passes write."""
 
     def blocks(self, s: Schedule) -> int:
-        return self.others * tiles(self.rows, s.m * s.repeat) * tiles(self.cols, s.n) * s.split
+        rows = tiles(self.rows, s.m * s.repeat * s.turns)
+        return self.others * rows * tiles(self.cols, s.n) * s.split
 
     def steps(self, s: Schedule) -> int:
         return tiles(self.serial * tiles(self.depth, s.k), s.split)

@@ -20,13 +20,16 @@ from einsmith.codegen.access import (
 from einsmith.codegen.gpu.machine import (
     powers,
     scaled,
+    tiles,
 )
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.codegen.gpu.vector_cost import VectorCost
 from einsmith.codegen.gpu.vector_layout import ROWS, Axes, VectorLayout, layout_of, without
+from einsmith.codegen.partial_cost import finish_seconds
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
 from einsmith.ir.factors import has_reuse
+from einsmith.lower.parts import most_turns
 from einsmith.lower.staging import operands
 from einsmith.plan.group import Group, points
 from einsmith.plan.scan import running_fold
@@ -37,6 +40,7 @@ _WINDOW_OPERATIONS = 768
 """The most operations to unroll: more would take minutes to compile."""
 _LONGEST_ROW = 1 << 15
 _FEW_SHARERS = 16
+_RESIDENT_WARPS = (16, 32)
 
 
 class VectorSpace(Generic[GpuScheduleT]):
@@ -61,10 +65,13 @@ class VectorSpace(Generic[GpuScheduleT]):
     def estimate(self, s: GpuScheduleT) -> float:
         return self.cost.seconds(s, self._layout(s))
 
+    def _with_finish(self, s: GpuScheduleT) -> float:
+        return self.estimate(s) + finish_seconds(self.group, s, self.device)
+
     def candidates(self) -> list[GpuScheduleT]:
         found = []
         for mapping in dict.fromkeys(self._choices()):
-            best = sorted(self._sized(mapping), key=self.estimate)
+            best = sorted(self._sized(mapping), key=self._with_finish)
             found += best[:12] + [s for s in best if s.split == 1][:1]
         return found
 
@@ -86,6 +93,8 @@ class VectorSpace(Generic[GpuScheduleT]):
         lead = self.accesses[0]
         moving = [read for read in group.reads if not read.free.isdisjoint(group.reduced)]
         heavy = max(moving or group.reads or [lead], key=weight)
+        if group.partials and not group.sweeps:
+            yield from self._summing_choices(group.partials.summed, heavy)
         if not group.folds:
             yield from self._map_choices(lead, heavy)
             return
@@ -117,6 +126,17 @@ class VectorSpace(Generic[GpuScheduleT]):
                 yield from (mapping, self._staged(mapping, "lane", tiled))
         if self.scan and axes:
             yield self._mapping((), cols, unroll=8)
+
+    def _summing_choices(self, summed: Axes, heavy: Read) -> Iterator[GpuScheduleT]:
+        """Mappings whose rows are all summed, so that a block can take many in turn."""
+        kept = without(self.axes, summed)
+        cols = run(heavy, kept if nearest(heavy, self.axes) in kept else summed)
+        rows = tuple(sorted(without(summed, cols), key=lambda axis: -stride(heavy, axis)))
+        terms = points(self.group.reduced)
+        unroll = (
+            terms if terms <= _WINDOW and terms * self.cost.inner_work <= _WINDOW_OPERATIONS else 1
+        )
+        yield self._mapping(rows, cols, unroll=unroll) if rows else self._mapping(cols, ())
 
     def _map_choices(self, lead: Read, heavy: Read) -> Iterator[GpuScheduleT]:
         axes = self.axes
@@ -187,6 +207,7 @@ class VectorSpace(Generic[GpuScheduleT]):
 
     def _splits(self, schedule: GpuScheduleT) -> Iterator[GpuScheduleT]:
         yield schedule
+        yield from self._turns(schedule)
         layout = self._layout(schedule)
         blocks, steps = layout.blocks(schedule), layout.steps(schedule)
         wanted = self.device.units * 32 // schedule.warps
@@ -194,6 +215,13 @@ class VectorSpace(Generic[GpuScheduleT]):
             yield replace(
                 schedule, split=min(wanted // blocks, steps // 2, 256 if self.scan else 1024)
             )
+
+    def _turns(self, s: GpuScheduleT) -> Iterator[GpuScheduleT]:
+        """Fewer blocks store fewer partial sums. These make a whole number for each unit."""
+        if self.group.partials and (most := most_turns(self.group, s)) > 1:
+            blocks, units = self._layout(s).blocks(s), self.device.units
+            counts = (tiles(blocks * s.warps, units * warps) for warps in _RESIDENT_WARPS)
+            yield from (replace(s, turns=n) for n in sorted({min(n, most) for n in counts} - {1}))
 
     def _is_looped(self, s: GpuScheduleT) -> bool:
         return self._layout(s).steps(replace(s, split=1)) > 1
@@ -214,6 +242,7 @@ class VectorSpace(Generic[GpuScheduleT]):
             near += [replace(s, m=s.m * 2, n=s.n // 2), replace(s, m=s.m // 2, n=s.n * 2)]
             near += [replace(s, swizzle=1 if s.swizzle > 1 else 8)]
         near += scaled(s, "repeat") if s.rows and not self.scan else ()
+        near += scaled(s, "turns") if self.group.partials else ()
         if self._is_looped(s):
             near += scaled(s, "split", "unroll")
             near += [replace(s, staged=("pad",))] * (s.unroll > 1 and not s.staged)

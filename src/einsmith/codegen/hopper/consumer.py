@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import groupby, takewhile
 
 from einsmith.codegen.hopper.budget import OTHER_REGISTERS, TAP_REGISTERS
+from einsmith.codegen.hopper.column_folds import ColumnFold, ColumnFolds
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, PipelineLoop, Ring
 from einsmith.codegen.hopper.products import WgmmaProducts, columns_at_once, is_float8
@@ -75,7 +76,7 @@ class Consumer:
         sums = sum(dot.tile.dims[1].extent // 2 for dot in dots)
         spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
         spare -= max(columns_at_once(dot) // 2 * is_float8(dot) for dot in dots)
-        values = [part.value for part in epilogue if isinstance(part, Store)]
+        values = [part.value for part in epilogue if isinstance(part, Assign | Store | ColumnFold)]
         for load in sorted(find(Load, *values), key=self.tiles.registers):
             spare -= self.tiles.registers(load)
             if spare >= 0 and load.tensor not in pipeline.kernel.written:
@@ -99,6 +100,8 @@ class Consumer:
                 self.tiles.reduce(part)
             case Store():
                 store(part, self.pipeline, self.tiles)
+            case ColumnFold():
+                ColumnFolds(self.pipeline, self.tiles).fold(part)
             case Hold(fetch=fetch):
                 self.products.take(fetch.ring)
             case Multiply():

@@ -8,15 +8,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeAlias
 
 from einsmith.codegen.hopper.budget import SLAB
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.names import bare
-from einsmith.codegen.simt.dialect import register_type
-from einsmith.ir.build import TRUE, apply
-from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Apply, Axis, Expr, Tensor
+from einsmith.codegen.simt.dialect import UINT32, register_type
+from einsmith.ir.build import TRUE, apply, select
+from einsmith.ir.dtypes import FLOAT32, DType
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Tensor
 from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Assign, Load, Reduce, Tile, TileDim, dims_of
@@ -166,27 +167,52 @@ class Fragments:
         tile, dims = step.tile, set(step.tile.dims)
         self.declare(tile)
         self.fetch(find(Load, step.value))
+        match step.value:
+            case Apply("cast", (rounded,)) if (
+                rounded.dtype is DType.BFLOAT16 and tile.dtype is FLOAT32 and len(dims) == 2
+            ):
+                with self.each_pair(dims):  # one instruction rounds two
+                    word = self.out.variable("word", UINT32, self.pair(rounded)[0])
+                    for at, bits in enumerate((f"{word} << 16", f"{word} & 0xffff0000")):
+                        place = self.name(tile) + self._element(dims, f"2 * pair + {at}")
+                        self.out.assign(place, f"__uint_as_float({bits})")
+                return
         with self.each(dims, step.value):
             value = self.out.value(step.value, tile.dtype)
             self.out.assign(self.name(tile) + self._element(dims), value)
 
+    def merged(self, combine: Combine, dtype: DType, first: str, second: str) -> str:
+        left, right = Tile("left", (), dtype), Tile("right", (), dtype)
+        with self.out.spelling({left: first, right: second}):
+            return self.out.value(apply(combine.value, left, right), dtype)
+
+    def fold_into(self, total: str, combine: Combine, value: Expr, is_first: str) -> None:
+        """Merges the current element of `value` into `total`: a product by one FMA."""
+        out, dtype = self.out, value.dtype
+        before = Tile("before", (), dtype)
+        match value:
+            case Apply("mul", (left, right)) if combine is Combine.SUM and dtype.is_float:
+                after = apply("fma", left, right, before)
+            case Apply("select", (valid, Apply("mul", (left, right)), Const(0))) if (
+                combine is Combine.SUM and dtype.is_float
+            ):
+                after = select(valid, apply("fma", left, right, before), before)
+            case _:
+                after = apply(combine.value, before, value)
+        with out.spelling({before: total}):
+            first, later = (out.value(each, dtype) for each in (value, after))
+            out.assign(total, f"{is_first} ? {first} : {later}")
+
     def reduce(self, step: Reduce) -> None:
         out, tile, dtype = self.out, step.tile, step.tile.dtype
-        left, right = Tile("left", (), dtype), Tile("right", (), dtype)
-
-        def merged(first: str, second: str) -> str:
-            with out.spelling({left: first, right: second}):
-                return out.value(apply(step.combine.value, left, right), dtype)
-
+        merged = partial(self.merged, step.combine, dtype)
         self.declare(tile)
         self.fetch(find(Load, step.value))
         total = self.name(tile) + self._element(set(tile.dims))
         with self.each(set(tile.dims)), out.block():
             out.line(out.cuda.array("parts", register_type(dtype), _CHAINS))
             with self.each({step.dim}, step.value):
-                term = out.variable("term", register_type(dtype), out.value(step.value, dtype))
-                part = f"parts[c % {_CHAINS}]"
-                out.assign(part, f"c < {_CHAINS} ? {term} : {merged(part, term)}")
+                self.fold_into(f"parts[c % {_CHAINS}]", step.combine, step.value, f"c < {_CHAINS}")
             halves = [merged(f"parts[{at}]", f"parts[{at + 1}]") for at in (0, 2)]
             out.assign(total, merged(*halves))
             for distance in (1, 2):

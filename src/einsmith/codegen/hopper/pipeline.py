@@ -21,6 +21,7 @@ from einsmith.codegen.hopper.budget import (
     widest_product,
     window_registers,
 )
+from einsmith.codegen.hopper.column_folds import ColumnFold, with_column_folds
 from einsmith.codegen.hopper.panels import Operand, unfit
 from einsmith.codegen.hopper.patch import Patch
 from einsmith.codegen.hopper.schedule import HopperSchedule
@@ -133,7 +134,7 @@ class PipelineLoop:
     columns: ColumnLoads | None = None
 
 
-Part: TypeAlias = Bind | Assign | Reduce | Store | Hold | Multiply | PipelineLoop
+Part: TypeAlias = Bind | Assign | Reduce | Store | ColumnFold | Hold | Multiply | PipelineLoop
 
 
 def _aligned(size: int) -> int:
@@ -227,7 +228,8 @@ class Pipeline:
         parts: list[Part] = []
         # Products that read no tile of registers start together, and so do those that do.
         for kind, run in groupby(
-            steps, key=lambda s: isinstance(s, Dot) and 1 + self._is_computed(s)
+            with_column_folds(steps, self.rows),
+            key=lambda s: isinstance(s, Dot) and 1 + self._is_computed(s),
         ):
             if kind:
                 dots = tuple(s for s in run if isinstance(s, Dot))
@@ -284,8 +286,10 @@ class Pipeline:
         }
         return dot.a not in held and bool(find(Tile, dot.a))
 
-    def _part(self, step: tile.Step) -> Part:
+    def _part(self, step: tile.Step | ColumnFold) -> Part:
         match step:
+            case ColumnFold() if self.schedule.stores_boxes:
+                return step
             case Bind(axis, value):
                 self._bound[axis] = substitute(value, self._bound)
                 return step

@@ -23,7 +23,7 @@ from einsmith.ir.expr import Axis, Read
 from einsmith.ir.linear import Linear, known_factor
 from einsmith.lower.staging import operands, plain_read
 from einsmith.plan.contraction import Contraction
-from einsmith.plan.cost import operations, size_in_bytes, traffic
+from einsmith.plan.cost import point_operations, size_in_bytes, traffic
 from einsmith.plan.group import Group, points
 
 _COLUMNS = (16, 32, 64, 96, 128, 192)
@@ -70,7 +70,7 @@ class WindowSpace:
         self.rows, self.cols = (
             (found.cols, found.rows) if is_transposed else (found.rows, found.cols)
         )
-        self.bytes, self.epilogue = traffic(group), operations(*group.expressions)
+        self.bytes, self.epilogue = traffic(group), point_operations(group)
         self._output = accesses(group)[0]
 
     def candidates(self) -> list[HopperSchedule]:

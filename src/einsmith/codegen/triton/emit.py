@@ -96,9 +96,24 @@ class _Printer(Values):
         loads = find(tile.Load, *tile.expressions(self.kernel.body)) if len(written) > 1 else ()
         return any(load.tensor in written for load in loads)
 
+    def _load_first(self, steps: tuple[Step, ...]) -> None:
+        """No load moves up past a fold's barrier, and a turn would wait for memory after each."""
+        if not all(isinstance(step, tile.Assign | tile.Reduce | Store) for step in steps):
+            return
+        for step in steps:
+            if isinstance(step, tile.Reduce):
+                order = _order_in(step.value, (*step.tile.dims, step.dim))
+            elif isinstance(step, tile.Assign | Store):
+                order = self._store_order(step) if isinstance(step, Store) else step.tile.dims
+            for load in find(tile.Load, *tile.operands(step)):
+                if load not in self.changing:
+                    self.text(load, order)
+
     def _block(self, heading: str, steps: tuple[Step, ...]) -> None:
         self.line(heading)
         self.enter()
+        if self.kernel.schedule.turns > 1:
+            self._load_first(steps)
         self.body(steps)
         if not steps:
             self.line("pass")

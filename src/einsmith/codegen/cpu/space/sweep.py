@@ -23,6 +23,7 @@ from einsmith.codegen.cpu.space.model import (
 )
 from einsmith.ir.expr import Expr, Fold, Read
 from einsmith.ir.walk import find, walk
+from einsmith.lower.parts import most_turns
 from einsmith.lower.staging import operands
 from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, elements
@@ -44,8 +45,25 @@ _GATHERS_AHEAD = 32
 class SweepSpace(Model):
     def candidates(self) -> list[CpuSchedule]:
         if self.group.kind != "reduce":
-            return self.with_threads(self._maps())
-        return self.with_threads([*self._along_terms(), *self._along_results()])
+            return self.with_threads(map(self._in_turns, [*self._summing_maps()] or self._maps()))
+        return self.with_threads(
+            map(self._in_turns, [*self._along_terms(), *self._along_results()])
+        )
+
+    def _summing_maps(self) -> Iterator[CpuSchedule]:
+        """One row at a time, which is added to a row of partial sums that stays in the cache."""
+        if partials := self.group.partials:
+            kept = tuple(axis for axis in self.group.axes if axis not in partials.summed)
+            is_dense = nearest(max(accesses(self.group), key=weight), self.group.axes) in kept
+            for cols in self._dims(kept) if is_dense else ():
+                base = self.placed("map", partials.summed, cols, ())
+                yield replace(base, n=self._tile(cols, _BLOCK // 4))
+
+    def _in_turns(self, schedule: CpuSchedule) -> CpuSchedule:
+        """With as few partial sums as leave each thread some blocks."""
+        rows = count(size(self.axes(schedule)[0]), schedule.m)
+        turns = min(most_turns(self.group, schedule), rows // (4 * self.device.units))
+        return replace(schedule, turns=max(turns, 1))
 
     def _dims(self, axes: Axes) -> list[Axes]:
         """The runs of `axes` that are worth a vector."""
@@ -90,7 +108,8 @@ class SweepSpace(Model):
             whole = self._tile(group.reduced, _LONGEST_KEPT_ROW)
             is_whole = len(depth) == len(group.reduced) and is_fixed(depth) and whole >= terms
             if is_whole and not group.is_single_pass:
-                yield replace(self.placed("reduce", (), (), depth), k=whole)
+                summed = group.partials.summed if group.partials else ()
+                yield replace(self.placed("reduce", summed, (), depth), k=whole)
 
     def _along_results(self) -> Iterator[CpuSchedule]:
         """Reductions whose vectors hold a term each of several totals."""
@@ -204,6 +223,10 @@ class SweepSpace(Model):
         found += [replace(schedule, m=m) for m in resized(schedule.m, 1, size(rows))]
         if cols:
             found += [replace(schedule, n=n) for n in resized(schedule.n, self.width, size(cols))]
+        if self.group.partials:
+            found += [
+                replace(schedule, turns=each) for each in resized(schedule.turns, 1, size(rows))
+            ]
         if depth:
             found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, size(depth))]
         if cols and self._looks_up():

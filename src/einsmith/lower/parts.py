@@ -1,0 +1,121 @@
+"""How a schedule cuts a group's summed axes into parts, one for each block that shares a sum.
+
+y[C] +=! x[R, C], in tiles of 64 rows and 4 turns   ->   parts[R // 256, C]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from einsmith.ir.build import cast, minimum
+from einsmith.ir.expr import Axis, Expr, Fold, Read, Size, Tensor, as_expr, ceil_div, product
+from einsmith.ir.walk import hint, rewrite_each
+from einsmith.lower.blocking import BLOCK
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.span import IndexEnv, digits
+from einsmith.plan.group import PART, Group, folds_in, moment_tensors, part_size
+
+
+@dataclass(frozen=True)
+class _Digit:
+    """`total` points of the summed axes, of which each part takes `each`."""
+
+    total: Size
+    each: int
+
+    @property
+    def count(self) -> Size:
+        return ceil_div(self.total, self.each)
+
+
+class Parts:
+    """A tile dim is folded if all its axes are summed. Any other summed axis gives a part for each
+    of its points, so every schedule is right, though not every one is fast."""
+
+    def __init__(self, group: Group, s: Schedule) -> None:
+        assert group.partials is not None
+        self.group, self.partials = group, group.partials
+        summed = group.partials.summed
+        sides = [tuple(group.axes[at] for at in side) for side in (s.rows, s.cols)]
+        self.folds = [bool(axes) and set(axes) <= set(summed) for axes in sides]
+        """Whether the rows are folded, and whether the columns are."""
+        tiles = zip(sides, (s.m * s.repeat * s.turns, s.n), (s.row_box, s.col_box), strict=True)
+        self._counts: list[Size] = []
+        self._digits: list[_Digit] = []
+        for (axes, size, box), is_folded in zip(tiles, self.folds, strict=True):
+            extents = [axis.extent for axis in axes]
+            own = [*map(_Digit, extents, box)] if box else [_Digit(product(extents), size)]
+            self._digits += own * is_folded
+            self._counts += [product([digit.count for digit in own])] * is_folded
+            summed = tuple(axis for axis in summed if not (is_folded and axis in axes))
+        self._loose = summed
+        self._digits += [_Digit(axis.extent, 1) for axis in summed]
+        self._counts += [axis.extent for axis in summed]
+        self.count = product(self._counts)
+        self.tensors = {
+            tensor: Tensor.dense(tensor.name, tensor.dtype, (self.count, *tensor.shape))
+            for write in group.writes
+            if write.partial
+            for tensor in (
+                moment_tensors(write.tensor) if write.partial == "moments" else (write.tensor,)
+            )
+        }
+
+    @property
+    def bytes(self) -> int:
+        return sum(hint(product(t.shape)) * t.dtype.itemsize for t in self.tensors.values())
+
+    def position(self, tiles: tuple[Size, Size], env: IndexEnv) -> Size:
+        """The part of a block, from its row and column tile."""
+        indices = [tile for tile, is_folded in zip(tiles, self.folds, strict=True) if is_folded]
+        indices += [env.values[axis] for axis in self._loose]
+        position: Size = 0
+        for index, count in zip(indices, self._counts, strict=True):
+            position = position * count + index
+        return position
+
+    def terms(self, position: Size) -> Size:
+        """How many points of the summed axes a part has."""
+        places = digits(position, [digit.count for digit in self._digits])
+        pairs = zip(self._digits, places, strict=True)
+        return product(
+            [minimum(d.total - at * d.each, d.each) if d.each > 1 else 1 for d, at in pairs]
+        )
+
+    def finish(self) -> Group:
+        """The group that merges the parts."""
+        group, part = self.partials.finish, Axis(PART.name, self.count)
+        at: Size = 0 if self.count == 1 else part
+
+        def loaded(read: Read) -> Expr | None:
+            if read is part_size(read.dtype):
+                return cast(as_expr(self.terms(at)), read.dtype)
+            tensor = self.tensors.get(read.tensor)
+            return Read(tensor, (as_expr(at), *read.indices)) if tensor else None
+
+        def merged(fold: Fold) -> Expr:
+            return fold.body if self.count == 1 else Fold(fold.combine, (part,), fold.body)
+
+        writes = tuple(
+            write.mapped(lambda e: rewrite_each(Fold, rewrite_each(Read, e, loaded), merged))
+            for write in group.writes
+        )
+        if self.count == 1:
+            return replace(group, kind="map", writes=writes, reduced=())
+        return replace(group, writes=writes, reduced=(part,))
+
+
+def most_turns(group: Group, s: Schedule) -> int:
+    """The most tiles of rows through which a block can carry its partial sums in registers."""
+    if group.partials is None or s.split > 1 or s.row_box:
+        return 1
+    if s.skeleton not in ("map", "reduce") or not Parts(group, s).folds[0]:
+        return 1
+    writes = [write for write in group.writes if write.partial]
+    row = product([axis.extent for axis in group.reduced])
+    is_row_held = len(s.depth) == len(group.reduced) and isinstance(row, int) and row <= s.k
+    if writes[0].sweeps and not is_row_held:
+        return 1
+    if folds_in(*(write.value for write in writes if write.partial == "moments")):
+        return 1  # their centre is needed before the first turn
+    return max(BLOCK // s.repeat, 1)
