@@ -20,7 +20,7 @@ from einsmith.lower.accumulate import Accumulator, accumulating, fold_dim
 from einsmith.lower.blocking import may_drift
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.contract import choose_instruction, operand
-from einsmith.lower.masks import Segment, segments, tile_edges
+from einsmith.lower.masks import Segment, hoist_tile_conditions, segments, tile_edges
 from einsmith.lower.span import IndexEnv, ReductionNest, Span, digits
 from einsmith.lower.tile import Assign, Dot, Tile, TileDim
 from einsmith.plan.algebra import guarded, scaled
@@ -200,6 +200,7 @@ class _ChainBlock:
         builder = self.builder
         for score in (f for f in find(Fold, *folds) if f in self.found.scores):
             at.values[score] = self._score(score, at.values, at.filled)
+        hoist_tile_conditions(builder, folds, at)
         decays: dict[Apply, Expr] = {}
         for top in (fold for fold in totals if fold not in self.found.wide):
             decays |= self._raise_top(

@@ -8,11 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
-from einsmith.ir.build import maximum, minimum
+from einsmith.ir.build import conjuncts, maximum, minimum
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Apply, Axis, Expr, Fold, Size, as_size, ceil_div
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Read, Size, as_size, ceil_div
 from einsmith.ir.linear import Linear, bounds
-from einsmith.ir.walk import find
+from einsmith.ir.walk import find, substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import dims_of
@@ -21,6 +21,7 @@ from einsmith.plan.group import points
 
 _FAR = 1 << 40
 """A bound greater than any loop's, with room left before overflow."""
+_MOST_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -33,16 +34,62 @@ class Segment:
 
 def edges(folds: list[Fold], axis: Axis) -> dict[Expr, Linear]:
     """The conditions that every fold needs, and that bound `axis`: each as a form that is >= 0."""
+    slacks = {condition: _slack(condition, axis) for condition in _common(folds)}
+    return {condition: slack for condition, slack in slacks.items() if slack}
+
+
+def block_sides(folds: list[Fold], axis: Axis) -> dict[Axis, int]:
+    """For edges that move a block at a time, as in `J // 64 <= I // 64`, each axis's period."""
+    quotients = (_quotient(node) for node in find(Apply, *edges(folds, axis)))
+    return {part: side for part, side in filter(None, quotients) if isinstance(part, Axis)}
+
+
+def _common(folds: list[Fold]) -> list[Expr]:
     first, *rest = (support(fold) for fold in folds)
-    found: dict[Expr, Linear] = {}
-    for condition in (each for each in first if all(each in other for other in rest)):
-        match condition:
-            case Apply(("lt" | "le") as order, (left, right)) if left.dtype is INT64:
-                slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
-                is_affine = all(term is axis or axis not in term.free for term in slack.terms)
-                if axis in slack.terms and is_affine and not find(Fold, condition):
-                    found[condition] = slack
+    return [each for each in first if all(each in other for other in rest)]
+
+
+def _slack(condition: Expr, axis: Axis) -> Linear | None:
+    match condition:
+        case Apply(("lt" | "le") as order, (left, right)) if left.dtype is INT64:
+            slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
+            moving = [term for term in slack.terms if axis in term.free]
+            if len(moving) != 1 or find(Fold, condition):
+                return None
+            (term,), (part, side) = moving, _quotient(moving[0]) or (None, 1)
+            if term is axis:
+                return slack
+            if part is axis and abs(step := slack.terms[term]) == 1:
+                rest = (slack - Linear({term: step})) * side + (side - 1) * (step < 0)
+                return rest + Linear({axis: step})
+    return None
+
+
+def _quotient(node: Expr) -> tuple[Expr, int] | None:
+    match node:
+        case Apply("floordiv", (value, Const(int(side)))) if node.is_index and side > 1:
+            return value, side
+    return None
+
+
+def _shortcuts(folds: list[Fold], axis: Axis) -> dict[Expr, list[Linear]]:
+    """The conditions `edges or anything`, which bound no loop but hold between those edges."""
+    found = {}
+    for condition in _common(folds):
+        choices = sorted(_disjuncts(condition), key=lambda each: -len(each.free))
+        for choice in choices if len(choices) > 1 else ():
+            slacks = [_slack(part, axis) for part in conjuncts(choice)]
+            if all(slacks):
+                found[condition] = [*filter(None, slacks)]
+                break
     return found
+
+
+def _disjuncts(condition: Expr) -> list[Expr]:
+    match condition:
+        case Apply("or", (left, right)):
+            return _disjuncts(left) + _disjuncts(right)
+    return [condition]
 
 
 def tile_edges(folds: list[Fold], tiled: tuple[Axis, ...]) -> dict[Expr, Linear]:
@@ -66,15 +113,18 @@ def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEn
     stops: list[Size] = [count]
     whole_starts: list[Size] = []
     whole_stops: list[Size] = [span.total // size]
-    for slack in conditions.values():
-        step = slack.terms[span.axes[0]]
+    shortcuts = _shortcuts(folds, span.axes[0]) if len(span.axes) == 1 else {}
+    inner = [slack for slacks in shortcuts.values() for slack in slacks]
+    for at, slack in enumerate([*conditions.values(), *inner]):
+        step, is_bound = slack.terms[span.axes[0]], at < len(conditions)
         least, most = _over_dims(builder, slack - Linear({span.axes[0]: step}), env)
         if step > 0:
-            starts.append(ceil_div(-most, step) // size)
+            starts += [ceil_div(-most, step) // size] * is_bound
             whole_starts.append(ceil_div(-least, step * size))
         else:
-            stops.append(ceil_div(most // -step + 1, size))
+            stops += [ceil_div(most // -step + 1, size)] * is_bound
             whole_stops.append((least // -step + 1) // size)
+    holding = (*conditions, *shortcuts)
 
     def clamped(name: str, value: Size, low: Size, high: Size) -> Size:
         inside = maximum(minimum(value, high), low)
@@ -83,7 +133,7 @@ def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEn
 
     start = clamped("first", reduce(maximum, starts), 0, count)
     stop = clamped("last", reduce(minimum, stops), 0, count)
-    if not builder.schedule.peel or (not conditions and whole_stops == stops):
+    if not builder.schedule.peel or (not holding and whole_stops == stops):
         return [Segment(start, stop)]
     low = (
         clamped("first_whole", reduce(maximum, whole_starts), start, stop)
@@ -91,8 +141,22 @@ def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEn
         else start
     )
     high = clamped("last_whole", reduce(minimum, whole_stops), low, stop)
-    runs = [Segment(start, low), Segment(low, high, tuple(conditions)), Segment(high, stop)]
+    runs = [Segment(start, low), Segment(low, high, holding), Segment(high, stop)]
     return [run for run in runs if run.start != run.stop]
+
+
+def hoist_tile_conditions(builder: KernelBuilder, folds: list[Fold], env: IndexEnv) -> None:
+    """Tests once what a mask reads for a whole tile. Under `and`, each element would load it."""
+    pending, seen = _common(folds), set[Expr]()
+    while pending:
+        part = pending.pop()
+        if part in seen or part in env.values or not find(Read, part) or find(Fold, part):
+            continue
+        seen.add(part)
+        if not dims_of(value := builder.value(part, env)):
+            env.values[part] = builder.let("holds", value, ())
+        elif isinstance(part, Apply) and part.name in ("and", "or", "not"):
+            pending += part.args
 
 
 def _over_dims(builder: KernelBuilder, form: Linear, env: IndexEnv) -> tuple[Size, Size]:
@@ -100,15 +164,37 @@ def _over_dims(builder: KernelBuilder, form: Linear, env: IndexEnv) -> tuple[Siz
     least: Size = form.constant
     most: Size = form.constant
     for term, factor in form.terms.items():
-        placed = Linear.of(builder.value(term, env)) * factor
-        least, most = least + placed.constant, most + placed.constant
-        for part, own in placed.terms.items():
-            low: Size
-            high: Size
-            if dims_of(part):
-                low, high = (max(-_FAR, min(end, _FAR)) for end in bounds(part))
-            else:
-                low = high = as_size(minimum(maximum(part, -_FAR), _FAR))
-            low, high = (low, high) if own > 0 else (high, low)
-            least, most = least + low * own, most + high * own
+        values = (builder.value(each, IndexEnv({})) for each in _by_block(term, env))
+        lows, highs = zip(*(_range(Linear.of(value) * factor) for value in values), strict=True)
+        least, most = least + reduce(minimum, lows), most + reduce(maximum, highs)
+    return least, most
+
+
+def _by_block(term: Expr, env: IndexEnv) -> list[Expr]:
+    """The term in a tile. Of `table[I // 64]`, its value in each block that the rows reach."""
+    placed = substitute(term, env.values)
+    moving = [node for node in find(Apply, placed) if _quotient(node) and dims_of(node)]
+    if len(moving) != 1:
+        return [placed]
+    (node,), (row, side) = moving, _quotient(moving[0]) or (0, 1)
+    first, last = _range(Linear.of(row))
+    reach = last - first
+    if not isinstance(reach, int) or reach > side * _MOST_BLOCKS:
+        return [placed]
+    rows = [*(first + step for step in range(0, reach, side)), last]
+    return [substitute(placed, {node: each // side}) for each in rows]
+
+
+def _range(form: Linear) -> tuple[Size, Size]:
+    least: Size = form.constant
+    most: Size = form.constant
+    for part, own in form.terms.items():
+        low: Size
+        high: Size
+        if dims_of(part):
+            low, high = (max(-_FAR, min(end, _FAR)) for end in bounds(part))
+        else:
+            low = high = as_size(minimum(maximum(part, -_FAR), _FAR))
+        low, high = (low, high) if own > 0 else (high, low)
+        least, most = least + low * own, most + high * own
     return least, most

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from einsmith.ir.build import all_of, apply, identity, in_range, select
+from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import (
     Apply,
     Axis,
@@ -27,7 +28,7 @@ from einsmith.ir.expr import (
     ceil_div,
 )
 from einsmith.ir.linear import Linear
-from einsmith.ir.walk import find, hint, rewrite, rewrite_each, substitute
+from einsmith.ir.walk import find, hint, rewrite, rewrite_each, substitute, walk
 from einsmith.plan.algebra import assume, support
 from einsmith.plan.group import Write, expressions_of, folds_in
 
@@ -90,7 +91,8 @@ def _replaced(write: Write, axis: Axis, whole: Size, inside: Expr) -> Write:
 def _divided(axes: tuple[Axis, ...], roots: list[Expr]) -> tuple[Axis, int] | None:
     """An axis, and the smallest period with which it steps through a quotient."""
     found = []
-    for op in find(Apply, *roots):
+    is_chain = bool(folds_in(*roots))  # whose masks skip tiles best along whole axes
+    for op in walk(*roots, stop=lambda node: is_chain and node.dtype is BOOL):
         match op:
             case Apply("floordiv" | "mod", (value, Const(int(divisor)))) if (
                 op.is_index and divisor > 1

@@ -7,7 +7,7 @@ from einsmith.codegen.gpu.machine import tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
-from einsmith.lower.masks import tile_edges, tilings
+from einsmith.lower.masks import block_sides, tile_edges, tilings
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.cost import operations, traffic
@@ -15,6 +15,9 @@ from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
 from einsmith.plan.rescale import in_passes
 from einsmith.plan.roofline import rate
+
+_STRADDLING = 0.5
+"""A tile that straddles a mask's blocks does the work of both, and looks up each element's."""
 
 
 class ChainWork:
@@ -26,6 +29,7 @@ class ChainWork:
         self.bytes = traffic(group)
         self.tilings = tilings(self.passes[0], found.middle)
         self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
+        self._blocks = block_sides(self.passes[0], self.tilings[0][-1])
 
     def structures(self, schedule_type: type[GpuScheduleT]) -> list[GpuScheduleT]:
         """Schedules without sizes: the innermost row axis on the dim, and all of them."""
@@ -53,7 +57,11 @@ class ChainWork:
         edges = self.edges * (tiled == self.tilings[0])
         steps = tiles(points(tiled), s.k) * len(self.passes)
         turns = points(reduced) // points(tiled)
-        return turns * (steps / (1 << edges) + (0.5 + s.m / s.k / 2) * edges)
+        visited = steps / (1 << edges) + (0.5 + s.m / s.k / 2) * edges
+        rows = [self.group.axes[at] for at in s.rows]
+        sides = [(axis, s.m) for axis in rows] + [(axis, s.k) for axis in tiled]
+        straddling = sum(self._blocks.get(axis, side) % side != 0 for axis, side in sides)
+        return turns * visited * (1 + _STRADDLING * straddling)
 
 
 class MatrixChainWork(ChainWork):
