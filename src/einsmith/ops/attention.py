@@ -20,8 +20,12 @@ from einsmith.ops.array import (
     where,
 )
 from einsmith.ops.builder import FEW_POINTS, Builder
+from einsmith.ops.dropout import Dropout, survivor_scale
 from einsmith.ops.types import widened
 from einsmith.ops.views import reshape, transpose, unsqueeze
+
+ScoreTerms = Callable[[], tuple[Array, Array]]
+"""Makes the products of queries and keys, and the gradient of the scores."""
 
 
 def is_near(query: Array, key: Array, left: int, right: int) -> Array:
@@ -54,6 +58,9 @@ class Attention:
     """Whether `visible` may hide every key from some query."""
     empty_logsumexp: float = 0
     """That of such a query. Its result is 0."""
+    visible_by_query: Array | None = None
+    """The same mask, if another spelling lets a loop over the queries skip more."""
+    dropout: Dropout | None = None
 
     def __post_init__(self) -> None:
         q, k, v = self.q, self.k, self.v
@@ -68,6 +75,10 @@ class Attention:
 
     def forward(self) -> tuple[Array, Array]:
         """The result, and each row's logsumexp."""
+        return self.forward_with_maximum()[:2]
+
+    def forward_with_maximum(self) -> tuple[Array, Array, Array]:
+        """With each row's greatest score too."""
         b = self.b
         q, k = self.q, self._shared(self.k)
         # A small call stores its weights too, and has no matrix unit to round them for.
@@ -81,36 +92,44 @@ class Attention:
         top = b.max(scores, -1, keepdim=True)
         weights = b.stored(call("exp", scores - top), "weights")
         total = b.sum(weights, -1, keepdim=True)
-        result = self._product(weights, transpose(self._shared(self.v), 2, 3)) / total
+        if self.dropout:  # under a guard, a weight would take a fold more for empty rows
+            weights = weights * self._dropped(as_array(1).to(dtype))
+        values = transpose(self._shared(self.v), 2, 3)
+        result = self._product(weights, values) * self._rescaled(1 / total)
         logsumexp = widened(top) + call("log", widened(total))
         if self.bias is not None or self.has_empty_rows or self.k.shape[2] == 0:
-            result = where(top == -math.inf, 0, result)
-            logsumexp = where(top == -math.inf, self.empty_logsumexp, logsumexp)
-        return result.to(self.q.dtype), reshape(logsumexp, self.q.shape[:3])
+            is_empty = widened(top) == -math.inf
+            result = where(is_empty, 0, result)
+            logsumexp = where(is_empty, self.empty_logsumexp, logsumexp)
+        rows = q.shape[:3]
+        return result.to(q.dtype), reshape(logsumexp, rows), reshape(widened(top), rows)
 
     def backward(
         self, grad: Array, result: Array, logsumexp: Array, logsumexp_grad: Array | None = None
-    ) -> tuple[Array, Array, Array, Callable[[], Array]]:
-        """The gradients of queries, keys and values, and a maker of the scores'."""
+    ) -> tuple[Array, Array, Array, ScoreTerms]:
+        """The gradients of queries, keys and values, and the way to the scores'."""
         q, k, v = self.q, self._shared(self.k), self._shared(self.v)
         drift = self.b.sum(widened(grad) * widened(result), -1, keepdim=True)
         if logsumexp_grad is not None:
             drift = drift - unsqueeze(logsumexp_grad, -1)
 
-        def weights_and_slopes() -> tuple[Array, Array]:
+        def terms() -> tuple[Array, Array, Array]:
             products = self._wide_product(q, k).to(q.dtype)
             weights = call("exp", widened(self._scores(products)) - unsqueeze(logsumexp, -1))
-            slopes = weights * (self._wide_product(grad, v) - drift)
-            if self.cap:
-                slopes = slopes * (1 - call("tanh", products * self._factor * (1 / self.cap)) ** 2)
-            return self._masked(weights), self._masked(slopes)
+            of_weights = self._dropped(self._rescaled(self._wide_product(grad, v)))
+            return products, weights, weights * (of_weights - drift)
 
-        weights, slopes = weights_and_slopes()
+        def afresh() -> tuple[Array, Array]:
+            products, _, of_scores = terms()  # products of its own, since these may be stored
+            return products, self._masked(of_scores)
+
+        products, weights, of_scores = terms()
+        slopes = self._through_scores(products, of_scores)
         return (
-            self._product(slopes, transpose(k, 2, 3)) * self._factor,
+            self._product(self._masked(slopes), transpose(k, 2, 3)) * self._factor,
             self._over_queries(slopes, q) * self._factor,
-            self._over_queries(weights, grad),
-            lambda: weights_and_slopes()[1],  # products of its own, since these may be stored
+            self._rescaled(self._over_queries(self._dropped(weights), grad)),
+            afresh,
         )
 
     @property
@@ -123,7 +142,9 @@ class Attention:
     @property
     def _group(self) -> Size:
         heads, shared = self.q.shape[1], self.k.shape[1]
-        return 1 if same(heads, shared) else heads // shared
+        group = hint(heads) // hint(shared)
+        # A constant, even where the heads vary in number: only then is a group an axis of its own.
+        return group if self.b.holds("eq", heads, shared * group) else heads // shared
 
     def _shared(self, x: Array) -> Array:
         shape = (*self.q.shape[:2], *x.shape[2:])
@@ -145,11 +166,28 @@ class Attention:
             return where(self.bias, scores, -math.inf)
         return scores + self.bias.to(scores.dtype)
 
-    def _masked(self, x: Array) -> Array:
+    def _through_scores(self, products: Array, grad: Array) -> Array:
+        """The gradient of the scaled products, from that of the scores."""
+        if not self.cap:
+            return grad
+        return grad * (1 - call("tanh", products * self._factor * (1 / self.cap)) ** 2)
+
+    def _dropped(self, x: Array) -> Array:
+        if self.dropout is None:
+            return x
+        return where(self.dropout.kept((*self.q.shape[:3], self.k.shape[2])), x, 0)
+
+    def _rescaled(self, x: Array) -> Array:
+        return x * survivor_scale(self.dropout.p) if self.dropout else x
+
+    def _masked(self, x: Array, visible: Array | None = None) -> Array:
         """In the operands' own type, so that the product that follows keeps the matrix unit."""
-        return (x if self.visible is None else where(self.visible, x, 0)).to(self.q.dtype)
+        visible = self.visible if visible is None else visible
+        return (x if visible is None else where(visible, x, 0)).to(self.q.dtype)
 
     def _over_queries(self, scores: Array, x: Array) -> Array:
+        scores = self._masked(scores, self.visible_by_query)
+
         def term(n: Array, head: Array, j: Array, d: Array, member: Array, i: Array) -> Array:
             own = head * self._group + member
             return scores[n, own, i, j] * x[n, own, i, d]

@@ -53,7 +53,7 @@ def test_a_model_with_no_data_compiles_both_its_passes(dynamic):
     run, report = compiled(loss, dynamic, target=HOPPER)
     run(x, labels).backward()
     assert layer.weight.grad.is_meta and (report.graphs, report.share) == (2, 1)
-    assert any("flash_attention_backward" in kernel.title for kernel in report.kernels)
+    assert any("attention_backward" in kernel.title for kernel in report.kernels)
 
 
 def test_with_no_report_an_absent_target_is_an_error():

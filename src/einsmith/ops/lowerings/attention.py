@@ -6,12 +6,15 @@ Without dropout, nothing reads the random state that they return, so None stands
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Expr, Size, ceil_div
 from einsmith.ops.array import Array, full, require, same
 from einsmith.ops.attention import Attention, band
 from einsmith.ops.builder import Builder
+from einsmith.ops.dropout import Dropout
 from einsmith.ops.registry import lowers
 from einsmith.ops.views import narrow, pad, reshape, transpose, unsqueeze
 
@@ -33,7 +36,11 @@ def _attention(
     """The causal mask starts at the first key."""
     require(dropout == 0, "it has dropout")
     q, k, v = operands
-    return Attention(b, q, k, v, scale, band(q.shape[2], k.shape[2], 0) if causal else None, bias)
+    visible = band(q.shape[2], k.shape[2], 0) if causal else None
+    if bias is None or bias.dtype is not BOOL:
+        return Attention(b, q, k, v, scale, visible, bias)
+    visible = bias if visible is None else visible & bias
+    return Attention(b, q, k, v, scale, visible, has_empty_rows=True)
 
 
 def _flash(
@@ -52,6 +59,26 @@ def _flash(
     visible = band(rows, keys, keys - rows, left, 0 if causal else right)
     may_be_empty = visible is not None and b.holds("lt", keys, rows)
     return Attention(b, q, k, v, scale, visible, has_empty_rows=may_be_empty)
+
+
+def _general(b: Builder, *operands: Any) -> Attention:
+    q, k, v, mask, seed, p, causal, scale = operands
+    attention = _attention(b, (q, k, v), mask, 0, causal, scale)
+    return replace(attention, dropout=Dropout(seed, p)) if p else attention
+
+
+def general(b: Builder, *operands: Any) -> Results:
+    """Takes q, k, v, a mask, dropout's seed and probability, whether it is causal, and a scale."""
+    return _general(b, *operands).forward()
+
+
+def general_backward(
+    b: Builder, grad: Array, result: Array, logsumexp: Array, *operands: Any
+) -> Results:
+    attention = _general(b, *operands)
+    *grads, of_scores = attention.backward(grad, result, logsumexp)
+    bias = attention.bias
+    return *grads, None if bias is None else _summed_to(b, of_scores()[1], bias.shape)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
@@ -136,12 +163,13 @@ def efficient_backward(b: Builder, grad: Array, *saved: Any, scale: float | None
     *grads, of_scores = attention.backward(grad, result, narrow(logsumexp, 2, 0, q.shape[2]))
     if bias is None or not wanted[3]:
         return *grads, None
-    return *grads, _summed_to(b, of_scores(), bias.shape)
+    return *grads, _summed_to(b, of_scores()[1], bias.shape)
 
 
 def _summed_to(b: Builder, x: Array, shape: Sequence[Size]) -> Array:
-    dims = [dim for dim, pair in enumerate(zip(x.shape, shape, strict=True)) if not same(*pair)]
-    return b.sum(x, dims, keepdim=True) if dims else x
+    padded = (*[1] * (x.ndim - len(shape)), *shape)
+    dims = [dim for dim, pair in enumerate(zip(x.shape, padded, strict=True)) if not same(*pair)]
+    return reshape(b.sum(x, dims, keepdim=True) if dims else x, shape)
 
 
 @lowers("_scaled_dot_product_cudnn_attention")

@@ -29,6 +29,8 @@ from einsmith.torch.compile.aliasing import (
     may_overlap,
     writes_over_itself,
 )
+from einsmith.torch.compile.attention import route_attention
+from einsmith.torch.compile.dropout import dropout_decompositions
 from einsmith.torch.compile.foreach import foreach_decompositions
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.options import CompileOptions, read_options
@@ -36,7 +38,7 @@ from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.reinplace import reinplace
 from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.runner import Runner
-from einsmith.torch.compile.simplify import keep_attention_whole, simplify
+from einsmith.torch.compile.simplify import simplify
 from einsmith.torch.compile.specialization import GraphSpecialization
 from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.compile.training import partition
@@ -114,8 +116,8 @@ def _prepare(module: GraphModule, has_data: bool) -> None:
             if has_data:
                 keep_eager_strides(part)
         keep_interpolation_exact(part)
+        route_attention(part)
         part.recompile()
-    keep_attention_whole(module)
 
 
 def _tangent_settings(module: GraphModule) -> dict[str, bool]:
@@ -134,7 +136,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     own = {op for op, entry in table().items() if not entry.is_procedure}
     own = {op for op in own if op.overloadpacket.__name__ not in _DECOMPOSED} | _UNCHECKED
-    return {fma: lambda x, y, z: x * y + z, **foreach_decompositions()} | {
+    ours = {fma: lambda x, y, z: x * y + z, **foreach_decompositions(), **dropout_decompositions()}
+    return ours | {
         op: function
         for op, function in dict(core_aten_decompositions()).items()
         if op not in own and not getattr(op, "is_view", False)

@@ -9,12 +9,55 @@ from __future__ import annotations
 import math
 from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
+import torch
 from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from einsmith.graph.values import Buffer, Operation, View, mapped
+from einsmith.torch.compile import operators
+from einsmith.torch.compile.positions import Positions
+from einsmith.torch.compile.simplify import is_pure, is_view
+
+aten = torch.ops.aten
 
 _MASKS = ("attn_mask", "attn_bias")
+_COPIES = (aten.tril, aten.triu, aten._to_copy, aten.clone)
+_CONSTRUCTORS = (aten.arange, aten.ones, aten.zeros, aten.full, aten.scalar_tensor)
+_CONSTRUCTORS_LIKE = (aten.new_ones, aten.new_zeros, aten.ones_like, aten.zeros_like)
+
+
+def mark_masks(joint: Graph) -> None:
+    """Has the backward graph work out dropout's and attention's masks again, and save neither."""
+    positions = Positions(joint)
+    marked = set(joint.find_nodes(op="call_function", target=operators.dropout_mask))
+    calls = joint.find_nodes(op="call_function", target=operators.attention)
+    pending: list[Any] = [call.args[3] for call in calls if call.args[3] is not None]
+    while pending:
+        node = pending.pop()
+        if node not in marked and (node in positions or _is_logic(node)):
+            marked.add(node)
+            pending += node.all_input_nodes
+    for node in marked:
+        node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+        node.meta.setdefault("ac_graph_id", 0)  # PyTorch may compare these between marked nodes
+
+
+def _is_logic(node: Node) -> bool:
+    """Whether it makes each element from the same one of its operands, none of which is a float."""
+    op = node.target
+    if not isinstance(op, OpOverload) or not is_pure(node):
+        return False
+    values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    if any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in values):
+        return False
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    is_listed = op.overloadpacket in (*_COPIES, *_CONSTRUCTORS, *_CONSTRUCTORS_LIKE)
+    is_single = isinstance(node.meta.get("val"), torch.Tensor)
+    return is_single and (is_listed or is_view(node) or torch.Tag.pointwise in op.tags)
 
 
 def _mask_of(op: OpOverload, operation: Operation) -> View | None:

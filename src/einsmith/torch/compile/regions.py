@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,9 +22,13 @@ from einsmith.graph.sizes import Dim, Formula, Values, symbols_in
 from einsmith.graph.traits import Examiner
 from einsmith.graph.values import Buffer, Operation, View, leaves, mapped
 from einsmith.ops.array import Declined, require
+from einsmith.ops.operator import Operator
 from einsmith.runtime.layout import ALIGNMENT
 from einsmith.torch.aten.table import table
+from einsmith.torch.compile.flex import flex_call, is_flex
 from einsmith.torch.compile.masks import take_condition
+from einsmith.torch.compile.operators import ENTRIES
+from einsmith.torch.compile.positions import Positions
 from einsmith.torch.compile.reinplace import FUNCTIONAL
 from einsmith.torch.compile.rounding import is_tested, unrounded_call
 from einsmith.torch.compile.simplify import (
@@ -35,6 +39,7 @@ from einsmith.torch.compile.simplify import (
     scatters_into_packed,
 )
 from einsmith.torch.compile.tensors import buffer_like, dim_of, view_of
+from einsmith.torch.eager_ops.entry import Entry
 
 aten = torch.ops.aten
 
@@ -72,6 +77,7 @@ class Cut:
         stamp = f"{torch.__version__} {torch.get_default_dtype()}"
         self._context = LoweringContext(self._device.type, self._device.index or 0, stamp)
         self._examiner = Examiner(hints, self._context)
+        self._positions = Positions(source)
         self._functions = self.graph.placeholder("einsmith_regions")
         given = self.graph.placeholder("einsmith_inputs")
         self._copies: dict[Node, Node] = {
@@ -181,42 +187,30 @@ class Cut:
         return True
 
     def _operation(self, node: Node) -> tuple[Operation, dict[Node, Buffer]]:
-        op = FUNCTIONAL.get(node.target, node.target)
-        entry = table().get(op) if isinstance(op, OpOverload) else None
-        require(entry is not None and not is_view(node), "it has no lowering")
-        assert entry is not None
-        require(not entry.is_procedure, "it takes several programs, driven by the host")
-        is_plain = not restrides(node) or scatters_into_packed(node)
-        require(is_plain, "it depends on its argument's storage")
-        graph = self._region.graph
-        lowering, args = unrounded_call(node) or (entry, node.args)
-        operation = Operation(
-            lowering,
-            *graph.latest(mapped((args, node.kwargs if lowering is entry else {}), self._argument)),
-        )
+        op, *arguments = _call(node)
+        args, kwargs = self._region.graph.latest(mapped(arguments, self._argument))
+        operation = Operation(op, args, kwargs)
+        self._positions.replace(node, operation)
         if not is_pure(node):
             self._make_update(node, operation)
             return operation, {}
         operation.rounds = is_tested(node)
-        value: Any = node.meta.get("val")
-        is_many = isinstance(value, tuple | list)
-        operation.results = [None] * (len(value) if is_many else 1)
+        operation.results = [None] * _count(node.meta.get("val"))
         results = {}
-        for user in node.users if is_many else [node]:
+        for user, at in _results(node):
             made: Any = user.meta.get("val")
-            require(not is_many or user.target is operator.getitem, "its results are used as one")
             require(_is_plain(made), "a result is not a dense tensor")
             require(made.device == self._device, f"a result is not on {self._device}")
-            at: Any = user.args[1] if is_many else 0
             require(operation.results[at] is None, "a result is taken twice")
             results[user] = operation.results[at] = buffer_like(made)
         require(results, "nothing uses its results")
         require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
         is_packed = all(buffer.is_packed(self._hints) for buffer in results.values())
         require(is_packed, "a result has gaps in its memory")
-        if lowering.is_elementwise:
+        if operation.op.is_elementwise:
             reframe(operation, self._order)
-        take_condition(entry.op, operation, self._updated)
+        if isinstance(op, Entry):
+            take_condition(op.op, operation, self._updated)
         return operation, results
 
     def _make_update(self, node: Node, operation: Operation) -> None:
@@ -277,7 +271,7 @@ class Cut:
             if buffer is not None:
                 pick = self.graph.call_function(operator.getitem, (call, places[buffer]))
                 self._copies[node] = pick
-            elif node not in lowered:
+            elif node not in lowered and not _is_inner_tuple(node, lowered):
                 self._copy(node)
 
     def _choose_outputs(self, call: Node, region: Region, buffers: list[Buffer]) -> None:
@@ -293,6 +287,41 @@ class Cut:
 
     def _seen(self, buffer: Buffer) -> Buffer:
         return replace(buffer_like(self._roots[buffer].meta["val"]), alignment=buffer.alignment)
+
+
+def _call(node: Node) -> tuple[Operator, Any, Any]:
+    """The operator that serves it, with its positional and its named arguments."""
+    if is_flex(node):
+        return *flex_call(node), {}
+    op = FUNCTIONAL.get(node.target, node.target)
+    entry = table().get(op, ENTRIES.get(op)) if isinstance(op, OpOverload) else None
+    require(entry is not None and not is_view(node), "it has no lowering")
+    assert entry is not None
+    require(not entry.is_procedure, "it takes several programs, driven by the host")
+    is_plain = not restrides(node) or scatters_into_packed(node)
+    require(is_plain, "it depends on its argument's storage")
+    unrounded = unrounded_call(node)
+    return (*unrounded, {}) if unrounded else (entry, node.args, node.kwargs)
+
+
+def _results(node: Node, start: int = 0) -> Iterator[tuple[Node, int]]:
+    """The node of each result that is used, and its place once nested tuples are flattened."""
+    value = node.meta.get("val")
+    if not isinstance(value, tuple | list):
+        yield node, start
+        return
+    for user in node.users:
+        require(user.target is operator.getitem, "its results are used as one")
+        at: Any = user.args[1]
+        yield from _results(user, start + _count(value[:at]))
+
+
+def _count(value: Any) -> int:
+    return len([*leaves(value)])
+
+
+def _is_inner_tuple(node: Node, lowered: Container[Node]) -> bool:
+    return node.target is operator.getitem and node.all_input_nodes[0] in lowered
 
 
 def _run(functions: Sequence[Callable[..., Any]], at: int, tensors: list[Any]) -> Any:

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from einsmith.graph.sizes import packed_strides
+from einsmith.torch.compile.flex import is_flex, simplify_block_masks
+from einsmith.torch.compile.operators import NAMESPACE
 from einsmith.torch.compile.tensors import dim_of, dims_of
 
 aten = torch.ops.aten
@@ -26,19 +28,8 @@ _KEEPING_STORAGE = {
 }
 
 
-def keep_attention_whole(module: GraphModule) -> None:
-    """On a GPU, PyTorch spells attention out in float32 if its mask is broadcast along the keys."""
-    graph, attention = module.graph, torch.nn.functional.scaled_dot_product_attention
-    for node in graph.find_nodes(op="call_function", target=attention):
-        mask = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-        example = mask.meta.get("example_value") if isinstance(mask, Node) else None
-        if example is not None and example.ndim and dim_of(example.stride(-1)) != 1:
-            with graph.inserting_before(node):
-                node.replace_input_with(mask, graph.call_method("contiguous", (mask,)))
-    module.recompile()
-
-
 def simplify(graph: Graph) -> None:
+    simplify_block_masks(graph)
     graph.eliminate_dead_code()
     exposed = _exposed(graph)
     seen: dict[str, Node] = {}
@@ -116,7 +107,9 @@ def is_product(node: Node) -> bool:
 
 def is_pure(node: Node) -> bool:
     op = node.target
-    return isinstance(op, OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
+    if not isinstance(op, OpOverload):
+        return is_flex(node)
+    return op.namespace in ("aten", NAMESPACE) and not op._schema.is_mutable
 
 
 def _is_repeatable(node: Node) -> bool:

@@ -22,6 +22,12 @@ def dims_of(sizes: Iterable[Any]) -> tuple[Dim, ...]:
     return tuple(map(dim_of, sizes))
 
 
+def order_of(x: torch.Tensor) -> list[int]:
+    """Its dimensions from the widest stride down, at the sizes of the first call."""
+    steps = [step if isinstance(step, int) else step.node.hint or 0 for step in x.stride()]
+    return sorted(range(x.ndim), key=lambda dim: -steps[dim])
+
+
 def is_strided(x: object) -> TypeGuard[torch.Tensor]:
     return isinstance(x, torch.Tensor) and x.layout is torch.strided and not x.is_nested
 

@@ -16,6 +16,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from einsmith.torch.compile.aliasing import changed_inputs
 from einsmith.torch.compile.chunked_loss import chunk_losses
+from einsmith.torch.compile.dropout import draw_seeds_together
+from einsmith.torch.compile.flex import simplify_block_masks
+from einsmith.torch.compile.masks import mark_masks
 from einsmith.torch.compile.pool_indices import narrow_pool_indices
 from einsmith.torch.compile.rounding import mark_tested, round_alike
 from einsmith.torch.compile.row_statistics import expose_row_statistics
@@ -43,6 +46,9 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     mark_tested(joint.graph)  # the backward half may test what the forward one saves
     tests = (node for node in joint.graph.nodes if node.target in _EQUALITIES)
     saved = [each for test in tests for x in test.all_input_nodes for each in _exact_sources(x)]
+    simplify_block_masks(joint.graph)
+    mark_masks(joint.graph)
+    draw_seeds_together(joint.graph)
     draws = _draws(joint)
     # Under a checkpoint, PyTorch restores the generator before it draws again.
     saved += [node for node in draws if node.meta.get("recompute") not in RECOMPUTED]
