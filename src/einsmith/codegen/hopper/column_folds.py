@@ -13,7 +13,7 @@ from einsmith.codegen.simt.dialect import register_type
 from einsmith.ir.build import TRUE, apply, identity, select
 from einsmith.ir.expr import Axis, Combine, Expr
 from einsmith.ir.walk import find
-from einsmith.lower.tile import Assign, Load, Reduce, Step, Store, TileDim
+from einsmith.lower.tile import Assign, Load, Reduce, Step, Store, Tile, TileDim, operands
 
 if TYPE_CHECKING:
     from einsmith.codegen.hopper.pipeline import Pipeline
@@ -32,19 +32,20 @@ class ColumnFold:
 
 
 def with_column_folds(steps: tuple[Step, ...], rows: TileDim) -> list[Step | ColumnFold]:
-    """Joins the three steps of each, so that no thread holds all the terms or all the results."""
+    """Joins the steps of each, so that no thread holds all the terms or all the results."""
     found: list[Step | ColumnFold] = []
     for step in steps:
         found.append(step)
-        match found[-3:]:
-            case [Assign(terms, value), Reduce(total, combine, source, dim), Store() as store] if (
-                dim is rows
-                and source is terms
-                and store.value is total
-                and len(total.dims) == 1
-                and total.dtype.bits == 32
-            ):
-                found[-3:] = [ColumnFold(value, combine, store)]
+        match found[-2:]:
+            case [Reduce(total, combine, value, dim), Store() as store] if (
+                dim is rows and store.value is total and len(total.dims) == 1
+            ) and total.dtype.bits == 32:
+                del found[-2:]
+                readers = sum(value in find(Tile, *operands(each)) for each in steps)
+                if isinstance(terms := found[-1], Assign) and terms.tile is value and readers == 1:
+                    value = terms.value
+                    found.pop()
+                found.append(ColumnFold(value, combine, store))
     return found
 
 
