@@ -10,11 +10,11 @@ import torch
 from functorch.compile import default_partition, min_cut_rematerialization_partition
 from torch._functorch import config
 from torch._functorch.compile_utils import fx_graph_cse, get_aten_target, rand_ops
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from einsmith.torch.compile.aliasing import changed_inputs
+from einsmith.torch.compile.checkpoints import is_random, only_seems_random, unwrap_idle_draws
 from einsmith.torch.compile.chunked_loss import chunk_losses
 from einsmith.torch.compile.dropout import draw_seeds_together
 from einsmith.torch.compile.flex import simplify_block_masks
@@ -63,9 +63,12 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         if settings.get("cse", config.cse):  # merged later, two nodes would keep one's mark
             joint.graph = fx_graph_cse(joint.graph)
         mark_saved(joint.graph, count, changed_inputs())
+    if any(map(only_seems_random, joint.graph.nodes)):  # for a wrapper that can be undone
+        settings["graphsafe_rng_functionalization"] = False
     with config.patch(settings):
         halves = min_cut_rematerialization_partition(joint, inputs, **options)
     halves = halves if _is_sound(*halves) else default_partition(joint, inputs, **options)
+    unwrap_idle_draws(*halves)
     round_alike(*(half.graph for half in halves))
     return halves
 
@@ -78,17 +81,7 @@ def _is_sound(forward: GraphModule, backward: GraphModule) -> bool:
 
 
 def _draws(module: GraphModule) -> list[Node]:
-    return [node for node in module.graph.nodes if _is_random(node)]
-
-
-def _is_random(node: Node) -> bool:
-    """Attention is tagged so even where it has no dropout."""
-    op = node.target
-    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
-        return False
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+    return [node for node in module.graph.nodes if is_random(node.target, node.args, node.kwargs)]
 
 
 def _exact_sources(node: Node) -> Iterator[Node]:
