@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from einsmith import settings
 from einsmith.compiler.dumps import dump
@@ -14,6 +14,7 @@ from einsmith.graph.graph import Graph
 from einsmith.graph.kernels import GraphKernel
 from einsmith.graph.launches import Binder, Use, plan_launches
 from einsmith.graph.layouts import choose_layouts
+from einsmith.graph.padding import copy_shared_operands
 from einsmith.graph.partitions import cut_partitions
 from einsmith.graph.printer import print_graph
 from einsmith.graph.sizes import Values
@@ -32,24 +33,31 @@ class GraphCompiler:
         self._context, self._hints = context, hints
         self._query = FusionQuery(context, hints)
         self._by_key: dict[tuple[str, int], GraphKernel] = {}
+        self._copies: dict[Operation, Operation] = {}
         self.kernels: dict[GraphKernel, list[Operation]] = {}
         """With the operations of all of each one's uses."""
         self.declined: dict[Operation, str] = {}
         """Operations that could be lowered alone but not where they stand, with the reason."""
 
     def add(self, graph: Graph) -> list[Use]:
-        batches = cut_partitions(graph, self._query, self._hints)
+        is_gpu = self._context.device.is_gpu
+        self._copies = copy_shared_operands(graph) if is_gpu else {}
+        stored = (buffer for copy in self._copies for buffer in copy.buffers)
+        batches = cut_partitions(graph, self._query, self._hints, stored)
         partitions = [partition for batch in batches for partition in batch]
-        layouts, uses = choose_layouts(graph, partitions), list[Use]()
+        layouts, uses = choose_layouts(graph, partitions, is_gpu), list[Use]()
         if settings.debug_dir():
             dump("partitions", {"0_partitions.txt": print_graph(graph, partitions)})
         for batch in batches:
             try:
                 uses += self._uses(batch, graph, layouts)
             except Declined as declined:
-                operations = (each for partition in batch for each in partition.operations)
-                self.declined.update(dict.fromkeys(operations, str(declined)))
+                self.declined.update(dict.fromkeys(self._operations(batch), str(declined)))
         return uses
+
+    def _operations(self, partitions: Iterable[Partition]) -> list[Operation]:
+        """Those that the front end knows: a product answers for the copy of its operand."""
+        return [self._copies.get(op, op) for each in partitions for op in each.operations]
 
     def _uses(self, batch: list[Partition], graph: Graph, layouts: Layouts) -> Iterator[Use]:
         """Members whose layouts have come to differ get launches of their own."""
@@ -66,7 +74,7 @@ class GraphCompiler:
             tensors = len({*alone.program.inputs, *alone.program.outputs})
             for own in in_launches(members, tensors) if shares else ([m] for m in members):
                 kernel = self._kernel(first, partition, len(own))
-                operations = (each for member, _ in own for each in member.operations)
+                operations = self._operations(member for member, _ in own)
                 self.kernels.setdefault(kernel, []).extend(operations)
                 kernel.uses += 1
                 yield Use(own[0][1], kernel, tuple(placed for _, placed in own[1:]))

@@ -1,4 +1,4 @@
-"""Chooses channels-last for the images that pass between a graph's convolutions."""
+"""Chooses channels-last for the images that pass between a graph's convolutions, and pads rows."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from einsmith.graph.clusters import Partition
 from einsmith.graph.graph import Graph
+from einsmith.graph.padding import padded_layouts
 from einsmith.graph.sizes import packed_strides
 from einsmith.graph.subgraphs import Layouts
 from einsmith.graph.values import Buffer, View
 
 
-def choose_layouts(graph: Graph, partitions: Sequence[Partition]) -> Layouts:
+def choose_layouts(graph: Graph, partitions: Sequence[Partition], is_gpu: bool) -> Layouts:
     """A buffer keeps its strides if it leaves the graph, or a view depends on them."""
     images: set[Buffer] = set()
     for operation in graph.operations:
@@ -22,11 +23,13 @@ def choose_layouts(graph: Graph, partitions: Sequence[Partition]) -> Layouts:
         images.update(b for b in operation.buffers if is_convolution or len(b.shape) in ranks)
     free = {buffer for each in partitions for buffer in each.outputs if not buffer.overwrites}
     free -= {view.buffer for each in partitions for view in each.loads if view.dimensions is None}
-    return {
+    free.difference_update(graph.outputs)
+    channels_last = {
         buffer: packed_strides(buffer.shape, [1, *range(len(buffer.shape) - 1, 1, -1), 0])
-        for buffer in (images & free).difference(graph.outputs)
+        for buffer in images & free
         if len(buffer.shape) > 3
     }
+    return {**channels_last, **(padded_layouts(free, partitions) if is_gpu else {})}
 
 
 def _is_whole_image(view: View, images: set[Buffer]) -> bool:

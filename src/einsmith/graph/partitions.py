@@ -21,11 +21,13 @@ _MOST_JOINED = 48
 _FEW_DRAWS = 1024
 
 
-def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list[Partition]]:
+def cut_partitions(
+    graph: Graph, query: FusionQuery, hints: Values, stored: Iterable[Buffer] = ()
+) -> list[list[Partition]]:
     """In the order in which they run. Those in one list are a batch."""
     order = {each: at for at, each in enumerate(live(graph.operations, graph.outputs))}
     readers: dict[Buffer, list[Operation]] = {}
-    required = set(graph.outputs)
+    required = {*graph.outputs, *stored}
     for operation in order:
         if _is_seed(operation):
             required.update(operation.buffers)

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import math
 
-from einsmith.ir.dtypes import FLOAT32, DType
+import numpy as np
+
+from einsmith.ir.dtypes import FLOAT32, FLOAT64, DType
+from einsmith.ir.expr import ceil_div
 from einsmith.ops.array import Array, call, require, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.registry import lowers
 from einsmith.ops.types import widened
+from einsmith.ops.views import pad, unsqueeze
+
+_BLOCK = 2048
+_LOWEST = {dtype: float(np.finfo(dtype.numpy).min) for dtype in (FLOAT32, FLOAT64)}
 
 
 def _shifted(b: Builder, x: Array, dim: int, half_to_float: bool) -> Array:
@@ -37,6 +44,22 @@ def log_softmax(b: Builder, x: Array, dim: int, half_to_float: bool = False) -> 
     shifted = _shifted(b, x, dim, half_to_float)
     total = b.sum(call("exp", shifted), dim, keepdim=True)
     return (shifted - call("log", total)).to(FLOAT32 if half_to_float else x.dtype)
+
+
+def long_row_statistics(b: Builder, x: Array) -> tuple[Array, Array]:
+    """Each row's maximum, and its sum of `exp(x - maximum)`, from one read of a row too long to cache.
+
+    A block of the row fits in registers. Its own two statistics are rescaled to the whole row's.
+    """
+    *rows, width = x.shape
+    count = ceil_div(width, _BLOCK)
+    padded = pad(x, [(0, count * _BLOCK - width)], -math.inf)
+    blocks = padded.view((*rows, count, _BLOCK), lambda *at: (*at[:-2], at[-2] * _BLOCK + at[-1]))
+    tops = b.max(blocks, -1)
+    shifts = call("max", tops, _LOWEST[x.dtype])  # a block may be masked throughout
+    totals = b.sum(call("exp", blocks - unsqueeze(shifts, -1)), -1)
+    top = b.max(tops, -1, keepdim=True)
+    return top, b.sum(totals * call("exp", tops - top), -1, keepdim=True)
 
 
 @lowers("_softmax_backward_data")
