@@ -37,7 +37,7 @@ def cut_partitions(
                 required.add(view.buffer)
     hazards = update_hazards(order, readers, required)
     required |= hazards.stored
-    fusion = query.ask([*windows(order, readers, required)], graph.context)
+    fusion = query.ask([*windows(order, readers, required, hints)], graph.context)
     needed, kept = set(graph.outputs), []
     batches = gather_batches(cluster(order, fusion, hazards), graph, hints)
     for batch in reversed(_with_neighbours(batches, order)):

@@ -12,12 +12,15 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from einsmith.graph.graph import Order, cone
+from einsmith.graph.sizes import Values, value_at, volume
 from einsmith.graph.values import Buffer, Operation
 
 _SHORTEST, _LONGEST = 32, 72
 _MARGIN = 14
 """The operations on either side that are planned too, so that the core's have their neighbours."""
 _MOST_DEFERRED = 48
+_LARGER = 8
+"""No window ends across a value that is this many times as large as it need be, as scores are."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,16 @@ class GraphWindow:
 
 
 def windows(
-    order: Order, readers: Mapping[Buffer, Sequence[Operation]], required: Collection[Buffer]
+    order: Order,
+    readers: Mapping[Buffer, Sequence[Operation]],
+    required: Collection[Buffer],
+    hints: Values,
 ) -> Iterator[GraphWindow]:
     """`required` are the buffers that must be stored."""
     deferred = _deferred(order, required)
     line = [operation for operation in order if operation not in deferred]
     for segment in _segments(line, order, readers, required):
-        yield from _windows(segment, order, readers, required, deferred)
+        yield from _windows(segment, order, readers, required, deferred, hints)
 
 
 def _segments(
@@ -61,13 +67,16 @@ def _windows(
     readers: Mapping[Buffer, Sequence[Operation]],
     required: Collection[Buffer],
     deferred: Collection[Operation],
+    hints: Values,
 ) -> Iterator[GraphWindow]:
     digests, start = [*map(_digest, line)], 0
+    crossing = _largest_crossing(line, required, hints)
     while start < len(line):
         stop = len(line)
         if stop - start > _LONGEST + _MARGIN:
             stops = range(start + _LONGEST, start + _SHORTEST, -1)
-            stop = min(stops, key=lambda at: digests[at - 2 : at])
+            most = _LARGER * max(min(crossing[at] for at in stops), 1)
+            stop = min(stops, key=lambda at: (crossing[at] > most, digests[at - 2 : at]))
         own = line[max(start - _MARGIN, 0) : stop + _MARGIN]
         pulled = set(cone(own, order, lambda buffer: buffer.producer not in deferred))
         outputs = [
@@ -79,6 +88,20 @@ def _windows(
         core = {*line[start:stop], *pulled.difference(own)}
         yield GraphWindow(sorted(pulled, key=order.__getitem__), outputs, core)
         start = stop
+
+
+def _largest_crossing(
+    line: Sequence[Operation], required: Collection[Buffer], hints: Values
+) -> list[int]:
+    """Before each operation, the size of the largest result that a cut there might get stored."""
+    places, largest = {operation: at for at, operation in enumerate(line)}, [0] * len(line)
+    for at, operation in enumerate(line):
+        for buffer in {view.buffer for view in operation.operands}:
+            if buffer.producer in places and buffer not in required:
+                span = slice(max(places[buffer.producer] + 1, at - _LONGEST), at + 1)
+                size = value_at(volume(buffer.shape), hints)
+                largest[span] = [max(size, each) for each in largest[span]]
+    return largest
 
 
 def _deferred(order: Order, required: Collection[Buffer]) -> Collection[Operation]:

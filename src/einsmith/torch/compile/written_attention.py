@@ -40,6 +40,8 @@ aten = torch.ops.aten
 _DEEPEST = 256
 _LEAST_SIDES = {aten.bmm.default: 2, aten.baddbmm.default: 2, aten.mm.default: 8}
 """In multiples of the depth. A perceptron's hidden layer is no wider than the last."""
+_PROMOTING = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.where.self)
+"""These take a narrow mask or bias as it is, where a widened one might be stored."""
 _PRODUCTS = (aten.bmm.default, aten.mm.default)
 _FOLDS = (aten.amax.default, aten.sum.dim_IntList, aten.logsumexp.default, aten._softmax.default)
 
@@ -200,7 +202,8 @@ def _widened_step(write: NodeWriter, node: Node, wide: Mapping[Node, Node], prod
     """Folds are taken in the product's shape, which they must have to share its kernel."""
 
     def operand(x: Node) -> Node:
-        return wide.get(x) or (widened(write, x) if elements_of(x) and is_float(x) else x)
+        is_narrow = elements_of(x) and is_float(x) and op not in _PROMOTING
+        return wide.get(x) or (widened(write, x) if is_narrow else x)
 
     op: Any = node.target
     if op is aten._to_copy.default:
