@@ -42,8 +42,7 @@ class GraphCompiler:
     def add(self, graph: Graph) -> list[Use]:
         is_gpu = self._context.device.is_gpu
         self._copies = copy_shared_operands(graph) if is_gpu else {}
-        stored = (buffer for copy in self._copies for buffer in copy.buffers)
-        batches = cut_partitions(graph, self._query, self._hints, stored)
+        batches = cut_partitions(graph, self._query, self._hints)
         partitions = [partition for batch in batches for partition in batch]
         layouts, uses = choose_layouts(graph, partitions, is_gpu), list[Use]()
         if settings.debug_dir():

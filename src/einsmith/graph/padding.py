@@ -21,7 +21,7 @@ _LEAST_WIDTH, _LEAST_BYTES = 512, 4 << 20
 
 
 def copy_shared_operands(graph: Graph) -> dict[Operation, Operation]:
-    """Adds the copies, which must be stored. Gives each with the first product that reads it."""
+    """Adds the copies, and gives each with the first product that reads it."""
     readers: dict[View, list[Operation]] = {}
     for product in (each for each in graph.operations if each.traits.is_product):
         for rows in dict.fromkeys(filter(None, map(_odd_rows, product.operands))):
@@ -36,7 +36,7 @@ def copy_shared_operands(graph: Graph) -> dict[Operation, Operation]:
 
 
 def _copy(graph: Graph, rows: View, products: Sequence[Operation]) -> Operation:
-    copy = Operation(lookup("clone"), (rows,), {})
+    copy = Operation(lookup("clone"), (rows,), {}, is_stored=True)
     copy.results = [result := Buffer(rows.buffer.dtype, rows.shape, rows.strides, copy)]
     graph.operations.insert(graph.operations.index(products[0]), copy)
 

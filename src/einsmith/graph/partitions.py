@@ -21,12 +21,11 @@ _MOST_JOINED = 48
 _FEW_DRAWS = 1024
 
 
-def cut_partitions(
-    graph: Graph, query: FusionQuery, hints: Values, stored: Iterable[Buffer] = ()
-) -> list[list[Partition]]:
+def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list[Partition]]:
     """In the order in which they run. Those in one list are a batch."""
     order = {each: at for at, each in enumerate(live(graph.operations, graph.outputs))}
     readers: dict[Buffer, list[Operation]] = {}
+    stored = [buffer for each in order if each.is_stored for buffer in each.buffers]
     required = {*graph.outputs, *stored}
     for operation in order:
         if _is_seed(operation):
@@ -38,7 +37,7 @@ def cut_partitions(
     hazards = update_hazards(order, readers, required)
     required |= hazards.stored
     fusion = query.ask([*windows(order, readers, required, hints)], graph.context)
-    needed, kept = set(graph.outputs), []
+    needed, kept = {*graph.outputs, *stored}, []
     batches = gather_batches(cluster(order, fusion, hazards), graph, hints)
     for batch in reversed(_with_neighbours(batches, order)):
         members = []

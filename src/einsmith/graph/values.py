@@ -144,6 +144,8 @@ class Operation:
     traits: Traits = Traits()
     rounds: bool = False
     """Whether a narrow float that it gives is rounded for the readers that it is fused into."""
+    is_stored: bool = False
+    """Whether its results must reach memory, whatever the planner would choose."""
 
     @property
     def target(self) -> View | None:

@@ -1,14 +1,16 @@
 """What a training step saves, and when it lets go of it."""
 
 import copy
+import math
 import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from einsmith.torch.compile import runner
-from tests.torch.compile.support import assert_same, compiled, interpret, strict
+from einsmith.torch.compile import Report, backend, runner
+from tests.torch.compile.support import assert_same, compiled, interpret, strict, titles
 
 pytestmark = strict
 
@@ -66,6 +68,60 @@ def segment_calls(monkeypatch):
     monkeypatch.setattr(runner, "bind_plan", bind_watched)
     interpret(monkeypatch)
     return callbacks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_rows_statistics_take_one_pass(dtype, device):
+    """With an offset, blocks that are masked throughout, and a last one that is ragged."""
+    logits = torch.randn(5, 20_001, device=device) * 5 + 1000
+    logits[1, :5000], logits[2, 9000:] = -math.inf, -math.inf
+    arguments = [logits.to(dtype), torch.full((5,), 7000, device=device)]
+    ours, report = compiled(F.cross_entropy)
+    assert_near_float64(ours, F.cross_entropy, arguments)
+    assert report.served["einsmith_compile.row_statistics"] == 1
+
+
+def test_an_activation_is_computed_again_inside_its_gradient(monkeypatch):
+    def layer(x, up, down):
+        return (0.5 * (h := x @ up) * (1 + torch.tanh(h + 0.04 * h**3))) @ down
+
+    interpret(monkeypatch)
+    ours, arguments = (
+        compiled(layer)[0],
+        [torch.randn(shape) for shape in ((9, 8), (8, 32), (32, 8))],
+    )
+    assert_near_float64(ours, layer, arguments)
+    assert sum(each.numel() == 9 * 32 for each in saved_by(ours, arguments)) == 2
+
+
+def test_nothing_is_computed_again_from_an_input_that_has_changed(monkeypatch):
+    def step(x, state):
+        result = x * state.cos() * (state * 2)
+        state.add_(1)
+        return result
+
+    interpret(monkeypatch)
+    x, state = torch.randn(50, requires_grad=True), torch.randn(50)
+    expected = state.double().cos() * state * 2
+    compiled(step)[0](x, state).sum().backward()
+    assert_same(x.grad.double(), expected)
+
+
+def test_rows_of_an_odd_width_are_padded_once_for_both_gradients():
+    report = Report()
+    with torch.device("meta"):
+        layer, x = nn.Linear(256, 5001, bias=False).bfloat16(), torch.randn(2, 512, 256).bfloat16()
+    options = {"target": "cuda:sm_90", "report": report}
+    y = torch.compile(layer, backend=backend, options=options)(x.requires_grad_())
+    y.backward(torch.empty_like(y))
+    assert sorted(titles(report)) == [(1, "clone"), (1, "mm"), (1, "mm"), (1, "mm")]
+
+
+@pytest.mark.gpu
+def test_rows_of_an_odd_width_on_a_gpu():
+    shapes = (2, 512, 256), (5001, 256)
+    arguments = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes]
+    assert_near_float64(compiled(F.linear)[0], F.linear, arguments)
 
 
 def tower():

@@ -47,7 +47,7 @@ def log_softmax(b: Builder, x: Array, dim: int, half_to_float: bool = False) -> 
 
 
 def long_row_statistics(b: Builder, x: Array) -> tuple[Array, Array]:
-    """Each row's maximum, and its sum of `exp(x - maximum)`, from one read of a row too long to cache.
+    """Each row's maximum, and its sum of `exp(x - maximum)`, from one read of a long row.
 
     A block of the row fits in registers. Its own two statistics are rescaled to the whole row's.
     """

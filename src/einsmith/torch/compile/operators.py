@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from einsmith.ir.expr import Size
 from einsmith.ops.array import Array
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout, is_kept, survivor_scale
 from einsmith.ops.lowerings import attention as lowerings
+from einsmith.torch.aten.table import table
 from einsmith.torch.eager_ops.entry import Entry
 
 NAMESPACE = "einsmith_compile"
@@ -32,13 +34,18 @@ _OPERANDS = (
 ENTRIES: dict[Any, Entry] = {}
 
 
-def _define(name: str, schema: str, body: Any, fake: Any, lowering: Any) -> Any:
+def define(name: str, schema: str, body: Any, fake: Any, lowering: Any) -> Any:
     torch.library.define(f"{NAMESPACE}::{name}", schema, lib=_LIBRARY)
     torch.library.impl(f"{NAMESPACE}::{name}", "default", body, lib=_LIBRARY)
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_LIBRARY)
     op = getattr(getattr(torch.ops, NAMESPACE), name).default
     ENTRIES[op] = Entry(op, op, lowering, None)
     return op
+
+
+def entry_of(op: object) -> Entry | None:
+    """In ATen's table, or among these."""
+    return table().get(op, ENTRIES.get(op)) if isinstance(op, OpOverload) else None
 
 
 def draw_seed(like: Tensor) -> Tensor:
@@ -61,7 +68,7 @@ def _lower_kept(b: Builder, seed: Array, shape: Sequence[Size], p: float) -> Arr
     return Dropout(seed, p).kept(shape)
 
 
-dropout_mask = _define(
+dropout_mask = define(
     "dropout_mask",
     "(Tensor seed, SymInt[] shape, float p) -> Tensor",
     _kept,
@@ -132,7 +139,7 @@ def _is_bias(mask: Tensor | None) -> bool:
     return mask is not None and mask.is_floating_point()
 
 
-attention = _define(
+attention = define(
     "attention",
     f"({_OPERANDS}, int[] order) -> (Tensor, Tensor)",
     _attend,
@@ -140,7 +147,7 @@ attention = _define(
     lambda b, *arguments: lowerings.general(b, *arguments[:-1]),
 )
 """The result, whose dimensions lie in `order` in memory, and each row's logsumexp."""
-attention_backward = _define(
+attention_backward = define(
     "attention_backward",
     f"(Tensor grad, Tensor result, Tensor logsumexp, {_OPERANDS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",

@@ -24,10 +24,10 @@ from einsmith.graph.values import Buffer, Operation, View, leaves, mapped
 from einsmith.ops.array import Declined, require
 from einsmith.ops.operator import Operator
 from einsmith.runtime.layout import ALIGNMENT
-from einsmith.torch.aten.table import table
 from einsmith.torch.compile.flex import flex_call, is_flex
+from einsmith.torch.compile.long_rows import row_statistics
 from einsmith.torch.compile.masks import take_condition
-from einsmith.torch.compile.operators import ENTRIES
+from einsmith.torch.compile.operators import entry_of
 from einsmith.torch.compile.positions import Positions
 from einsmith.torch.compile.reinplace import FUNCTIONAL
 from einsmith.torch.compile.rounding import is_tested, unrounded_call
@@ -194,7 +194,7 @@ class Cut:
         if not is_pure(node):
             self._make_update(node, operation)
             return operation, {}
-        operation.rounds = is_tested(node)
+        operation.rounds, operation.is_stored = is_tested(node), node.target is row_statistics
         operation.results = [None] * _count(node.meta.get("val"))
         results = {}
         for user, at in _results(node):
@@ -294,7 +294,7 @@ def _call(node: Node) -> tuple[Operator, Any, Any]:
     if is_flex(node):
         return *flex_call(node), {}
     op = FUNCTIONAL.get(node.target, node.target)
-    entry = table().get(op, ENTRIES.get(op)) if isinstance(op, OpOverload) else None
+    entry = entry_of(op)
     require(entry is not None and not is_view(node), "it has no lowering")
     assert entry is not None
     require(not entry.is_procedure, "it takes several programs, driven by the host")

@@ -21,7 +21,6 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from einsmith.ops.registry import operators
-from einsmith.torch.aten.table import table
 from einsmith.torch.compile.editing import (
     ancestors,
     descendants,
@@ -30,6 +29,7 @@ from einsmith.torch.compile.editing import (
     tangents_of,
     value_of,
 )
+from einsmith.torch.compile.operators import entry_of
 from einsmith.torch.compile.simplify import is_product, is_pure, is_view
 
 aten = torch.ops.aten
@@ -44,6 +44,7 @@ _COPIES = frozenset(
     {"arange", "full", "ones", "zeros", "scalar_tensor", "new_full", "new_ones", "new_zeros"}
     | {"full_like", "ones_like", "zeros_like", "lift_fresh_copy", "tril", "triu", "repeat"}
     | {"cat", "constant_pad_nd", "slice_scatter", "select_scatter", "index", "masked_fill"}
+    | {"dropout_mask"}
 )
 """With the elementwise operators, those whose elements each take a few reads and no sum."""
 
@@ -117,10 +118,14 @@ def _saving_cost(node: Node, forward: Collection[Node], changed: Collection[Node
 def _recomputing_cost(node: Node, forward: Collection[Node]) -> int:
     if is_view(node):
         return 0
-    readers = (pair for pair in _readers(node) if pair[0] not in forward)
+    readers = [pair for pair in _readers(node) if pair[0] not in forward]
     is_written = any(not _fuses(node, *pair) for pair in readers if pair[0].op != "output")
     wholes = sum(elements_of(x) >= elements_of(node) for x in node.all_input_nodes)
-    return _bytes(node) * (_OPERATION + _SECOND_OPERAND * (wholes > 1) + 2 * _MOVING * is_written)
+    moving = _bytes(node) * (_SECOND_OPERAND * (wholes > 1) + 2 * _MOVING * is_written)
+    # A reader that broadcasts a float computes it for each of its own elements.
+    spread = [_bytes(each) for each, _ in _readers(node) if is_elementwise(each)]
+    is_computed = wholes and value_of(node).is_floating_point()
+    return moving + _OPERATION * max([_bytes(node), *(spread if is_computed else ())])
 
 
 def _may_recompute(node: Node) -> bool:
@@ -133,8 +138,7 @@ def _must_save(node: Node) -> bool:
 
 def is_cheap(node: Node) -> bool:
     """Whether its readers can compute its elements as they need them."""
-    op = node.target
-    entry = table().get(op) if isinstance(op, OpOverload) and is_pure(node) else None
+    entry = entry_of(node.target) if is_pure(node) else None
     if entry is None or entry.is_procedure or not elements_of(node):
         return False
     devices = {value_of(x).device for x in (node, *node.all_input_nodes) if elements_of(x)}
@@ -144,11 +148,10 @@ def is_cheap(node: Node) -> bool:
 
 def is_elementwise(node: Node) -> bool:
     """ATen's tags leave out many gradients, which the operator library knows."""
-    op = node.target
-    if not isinstance(op, OpOverload) or op not in table():
+    if (entry := entry_of(node.target)) is None:
         return False
-    own = operators().get(op.__name__.removesuffix(".default"))
-    return table()[op].is_elementwise or bool(own and own.is_elementwise)
+    own = operators().get(entry.op.__name__.removesuffix(".default"))
+    return entry.is_elementwise or bool(own and own.is_elementwise)
 
 
 def _readers(node: Node) -> Iterator[tuple[Node, Node]]:
@@ -164,7 +167,7 @@ def _fuses(node: Node, reader: Node, view: Node) -> bool:
     """Whether `node` needs no memory for this reader. Attention takes in masks and copies."""
     if reader.target is operator.getitem:
         return True
-    if reader.target not in table():
+    if entry_of(reader.target) is None:
         return False
     if "attention" in str(reader.target):
         return node.target is aten.clone.default or view is _mask_of(reader)
@@ -175,4 +178,4 @@ def _mask_of(attention: Node) -> object:
     assert isinstance(attention.target, OpOverload)
     names = (argument.name for argument in attention.target._schema.arguments)
     given = dict(zip(names, attention.args, strict=False)) | dict(attention.kwargs)
-    return given.get("attn_mask", given.get("attn_bias"))
+    return next((given[name] for name in ("mask", "attn_mask", "attn_bias") if name in given), None)

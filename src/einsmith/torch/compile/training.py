@@ -18,6 +18,7 @@ from einsmith.torch.compile.checkpoints import is_random, only_seems_random, unw
 from einsmith.torch.compile.chunked_loss import chunk_losses
 from einsmith.torch.compile.dropout import draw_seeds_together
 from einsmith.torch.compile.flex import simplify_block_masks
+from einsmith.torch.compile.long_rows import read_long_rows_once
 from einsmith.torch.compile.masks import mark_masks
 from einsmith.torch.compile.pool_indices import narrow_pool_indices
 from einsmith.torch.compile.rounding import mark_tested, round_alike
@@ -69,6 +70,8 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
         halves = min_cut_rematerialization_partition(joint, inputs, **options)
     halves = halves if _is_sound(*halves) else default_partition(joint, inputs, **options)
     unwrap_idle_draws(*halves)
+    for half in halves:
+        read_long_rows_once(half.graph)
     round_alike(*(half.graph for half in halves))
     return halves
 
