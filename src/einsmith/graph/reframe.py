@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from einsmith.graph.sizes import volume
+from einsmith.graph.sizes import packed_strides, volume
 from einsmith.graph.values import Buffer, Operation, View, mapped
+
+_ROW_FOLDS = ("sum", "mean", "amax", "amin")
 
 
 def reframe(operation: Operation, age: Mapping[Buffer, int]) -> None:
@@ -33,3 +35,23 @@ def reframe(operation: Operation, age: Mapping[Buffer, int]) -> None:
         laid = moved[result.whole]
         assert laid is not None
         result.shape, result.strides = laid.shape, laid.strides
+
+
+def reframe_fold(operation: Operation) -> None:
+    """Gives a fold of each row its producer's leading dimensions, which its readers have too."""
+    if operation.op.name not in _ROW_FOLDS or len(operation.args) != 3:
+        return
+    (view, dims, keeps), result = operation.args, operation.buffers[0]
+    source = view.buffer.whole
+    if not (keeps and view.buffer.producer and dims in ([-1], [len(view.shape) - 1])):
+        return
+    is_reshape = view.shape != source.shape and source.reshaped(view.shape) == view
+    if is_reshape and source.shape[-1:] == view.shape[-1:] and _is_row_major(result):
+        operation.args = source, [-1], True
+        result.shape = (*source.shape[:-1], 1)
+        result.strides = packed_strides(result.shape, reversed(range(len(result.shape))))
+
+
+def _is_row_major(buffer: Buffer) -> bool:
+    flat = buffer.whole.reshaped((volume(buffer.shape),))
+    return flat is not None and flat.strides == (1,)

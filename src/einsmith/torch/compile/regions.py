@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.fx.node import has_side_effect
 
 from einsmith.graph.graph import Graph, LoweringContext
-from einsmith.graph.reframe import reframe
+from einsmith.graph.reframe import reframe, reframe_fold
 from einsmith.graph.sizes import Dim, Formula, Values, symbols_in
 from einsmith.graph.traits import Examiner
 from einsmith.graph.values import Buffer, Operation, View, leaves, mapped
@@ -209,6 +209,8 @@ class Cut:
         require(is_packed, "a result has gaps in its memory")
         if operation.op.is_elementwise:
             reframe(operation, self._order)
+        else:
+            reframe_fold(operation)
         if isinstance(op, Entry):
             take_condition(op.op, operation, self._updated)
         return operation, results
