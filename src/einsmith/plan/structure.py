@@ -30,6 +30,7 @@ _MOST_PASSES = 2
 _LEAST_TILE = 16
 _FEW_TERMS = 16
 """A fold this short is cheap enough to compute again."""
+_MANY_REPEATS = 8192
 _MANY_STEPS = 1024
 """Past this, a chain with few rows is slower than storing its scores."""
 _MOST_STORED_SCORES = 1 << 26
@@ -167,7 +168,8 @@ def _rows(
     group = Group("reduce", axes, writes, reduced)
     if len(group.folds) == 1 and not group.sweeps and running_fold(group.folds[0]):
         return replace(group, kind="scan")
-    if rest and not renaming and (points(reduced) > _FEW_TERMS or any(map(has_reuse, folds))):
+    is_cheap = points(reduced) <= _FEW_TERMS and (len(folds) == 1 or points(rest) < _MANY_REPEATS)
+    if rest and not renaming and (not is_cheap or any(map(has_reuse, folds))):
         return "it is read along other axes, and would be computed again for each"
     if any(map(has_reuse, folds)) and (len(folds) > 1 or group.sweeps):
         found = contraction(group)
