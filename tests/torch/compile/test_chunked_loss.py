@@ -107,6 +107,25 @@ def test_bfloat16_is_summed_over_few_chunks_or_in_float32(length, device, monkey
     assert_near_float64(compiled(function)[0], function, arguments)
 
 
+@pytest.mark.slow
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("name", ["padded labels", "smoothed", "binary", "by hand"])
+def test_lengths_that_vary_share_one_graph(name, monkeypatch):
+    interpret(monkeypatch)
+    function = step(CHUNKED[name])
+    ours, report = compiled(function, dynamic=None)
+    for length in (LENGTH, 18, 21):
+        arguments = operands(length=length)
+        assert_near_float64(ours, function, arguments)
+        assert largest_saved(ours, arguments) < BATCH * length * CLASSES
+    assert report.graphs == 4 and not report.fallbacks
+
+
+def test_a_matrix_times_itself_is_no_loss(monkeypatch):
+    interpret(monkeypatch)
+    assert_near_float64(compiled(lambda x: x @ x)[0], lambda x: x @ x, [torch.randn(9, 9)])
+
+
 def test_float16_gradients_take_the_losses_scale_before_they_are_rounded(monkeypatch):
     interpret(monkeypatch)
     function, arguments = step(lambda z, y: entropy(z, y) * 1e-6), operands(torch.float16)

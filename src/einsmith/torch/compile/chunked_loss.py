@@ -11,8 +11,9 @@ pass. They must therefore be linear in one scalar, `g`, which is all that is not
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Container
 from contextlib import suppress
 from typing import Any
 
@@ -26,23 +27,27 @@ from einsmith.torch.compile.editing import (
     RESHAPES,
     NodeWriter,
     ancestors,
+    arguments_of,
     descendants,
     elements_of,
+    hint_of,
     results_of,
+    size_node,
     sort_nodes,
     tangents_of,
     value_of,
 )
 from einsmith.torch.compile.row_chunks import RowChunk, RowLayout, is_transpose
-from einsmith.torch.compile.row_statistics import is_float, is_zero, widened
+from einsmith.torch.compile.row_statistics import is_zero, widened
 from einsmith.torch.compile.simplify import is_pure, is_view
+from einsmith.torch.compile.tensors import dim_of, dims_of
 
 aten = torch.ops.aten
 
 _LEAST_BYTES = 128 << 20
 _LEAST_ROWS = 2048
 """With fewer in a chunk, adding to the weights' gradient takes longer than computing its terms."""
-_LEAST_WIDENING = 4
+_LEAST_WIDENING, _TILE_ROWS = 4, 128
 _MOST_NARROW_SUMS, _MOST_CHUNKS = 4, 16
 """More chunks than the first are summed in float32, since each partial sum is rounded."""
 _TYPES = (torch.bfloat16, torch.float32, torch.float64)
@@ -71,18 +76,18 @@ def barrier(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
 def _is_wide_product(node: Node) -> bool:
     if node.target not in (aten.mm.default, aten.addmm.default) or "recompute" in node.meta:
         return False
-    logits, x = value_of(node), value_of(node.all_input_nodes[-2])
-    if not all(isinstance(size, int) for size in (*logits.shape, *x.shape)):
+    logits, weights = value_of(node), value_of(arguments_of(node)[-1])
+    if not elements_of(node) or not all(isinstance(size, int) for size in weights.shape):
         return False
-    is_large = logits.numel() * logits.element_size() >= _LEAST_BYTES
-    is_wide = logits.shape[1] >= _LEAST_WIDENING * x.shape[1]
+    is_large = elements_of(node) * logits.element_size() >= _LEAST_BYTES
+    is_wide = weights.shape[1] >= _LEAST_WIDENING * weights.shape[0]
     return logits.dtype in _TYPES and is_large and is_wide and _chunk_count(node) > 1
 
 
 def _chunk_count(logits: Node) -> int:
     """With as many rows as the product is deep, a chunk takes as much memory as the weights."""
-    rows, depth = value_of(logits.all_input_nodes[-2]).shape
-    count: int = rows // max(depth, _LEAST_ROWS)
+    rows, depth = map(hint_of, value_of(arguments_of(logits)[-2]).shape)
+    count = rows // max(depth, _LEAST_ROWS)
     return min(count, max(count // 2, _MOST_NARROW_SUMS), _MOST_CHUNKS)
 
 
@@ -92,9 +97,10 @@ class _LossRegion:
     def __init__(self, logits: Node, output: Node) -> None:
         graph = logits.graph
         self._logits, self._write = logits, NodeWriter(output)
-        self._layout = RowLayout(logits)
+        _take_sizes_elsewhere(graph, descendants(graph, [logits, *tangents_of(graph)]))
         self._derived = descendants(graph, [logits])
         self._backward = descendants(graph, tangents_of(graph))
+        self._layout = RowLayout(logits, self._derived | self._backward)
         wide, exits = {logits}, []
         for node in graph.nodes:
             if wide.isdisjoint(node.all_input_nodes) or is_zero(node):
@@ -130,35 +136,40 @@ class _LossRegion:
         return found
 
     def rewrite(self) -> None:
-        write, count, rows = self._write, _chunk_count(self._logits), self._layout.rows
-        step = -(-rows // count)
-        step += -step % min(128, _LEAST_ROWS)
+        write, count = self._write, _chunk_count(self._logits)
         parts: dict[Node, list[Node]] = {node: [] for node in self._exits}
         sums: dict[Node, Node] = {}
         inner, outer = self._split()
-        for start in range(0, rows, step):
-            span = range(start, min(start + step, rows))
+        for span in itertools.pairwise(self._bounds(count)):
             chunk, made = RowChunk(self._layout, span, inner, outer, write), {}
             for node in self._exits:
                 made[node], is_term = chunk.exit(node)
                 if is_term:
                     term = widened(write, made[node]) if count > _MOST_NARROW_SUMS else made[node]
-                    made[node] = write(aten.add.Tensor, sums[node], term) if start else term
+                    made[node] = write(aten.add.Tensor, sums[node], term) if node in sums else term
                     sums[node] = made[node]
             passed = write(barrier, *made.values())
             for at, node in enumerate(made):
                 parts[node].append(write(operator.getitem, passed, at))
                 if node in sums:
                     sums[node] = parts[node][-1]
-        wholes = {
-            node: sums.get(node) or self._layout.joined(write, node, parts[node]) for node in parts
-        }
-        for node, whole in wholes.items():
+        shapes = {node: self._layout.sizes(dims_of(value_of(node).shape)) for node in parts}
+        for node, shape in shapes.items():
+            whole = sums.get(node) or self._layout.joined(write, node, parts[node])
             if node in self._gradients:
                 scale = widened(write, write.reshape(self._scale, []))
                 whole = write(aten.mul.Tensor, widened(write, whole), scale)
-            write.replace(node, write.reshape(whole, value_of(node).shape))
+            write.replace(node, write.reshape(whole, shape))
         sort_nodes(self._logits.graph)
+
+    def _bounds(self, count: int) -> list[Any]:
+        """Where each chunk starts, and where the last one ends."""
+        (rows,) = self._layout.sizes([self._layout.rows])
+        if isinstance(rows, int):
+            step = -(-rows // count)
+            return [*range(0, rows, step + -step % min(_TILE_ROWS, _LEAST_ROWS)), rows]
+        step = self._write(operator.floordiv, rows, count)
+        return [0, step, *(self._write(operator.mul, step, at) for at in range(2, count)), rows]
 
     def _split(self) -> tuple[set[Node], dict[Node, Node]]:
         """The nodes that each chunk computes, and others as they would be at a scale of 1."""
@@ -179,6 +190,15 @@ class _LossRegion:
         return inner, outer
 
 
+def _take_sizes_elsewhere(graph: Graph, avoided: Container[Node]) -> None:
+    """A size that is read off the logits or a gradient would tie its readers to them."""
+    for node in graph.find_nodes(op="call_function", target=aten.sym_size.int):
+        source = node in avoided and size_node(dim_of(value_of(node)), node, avoided)
+        if isinstance(source, Node):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
 def _is_spread(node: Node) -> bool:
     """Whether it is made by broadcasting, so that only a chunk of it need exist."""
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
@@ -193,6 +213,8 @@ def _options(node: Node) -> dict[str, Any]:
 def _is_linear(node: Node, moving: Collection[Node]) -> bool:
     """Whether scaling all of `moving` scales its result alike. A custom gradient's need not."""
     if not (isinstance(node.target, OpOverload) and is_pure(node) and elements_of(node)):
+        return False
+    if value_of(node).dtype not in _TYPES:
         return False
     name = node.target.overloadpacket.__name__
     places = [at for at, x in enumerate(node.args) if isinstance(x, Node) and x in moving]
@@ -209,4 +231,4 @@ def _is_linear(node: Node, moving: Collection[Node]) -> bool:
     if name == "masked_fill":
         return places == [0] and scales(node.args[2])
     is_unary = name in _LINEAR_IN_FIRST or is_view(node) or node.target in RESHAPES
-    return is_unary and places == [0] and is_float(node) and not node.kwargs.get("rounding_mode")
+    return is_unary and places == [0] and not node.kwargs.get("rounding_mode")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch.fx.node import map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._pytree import tree_leaves
 
-from einsmith.torch.compile.tensors import dims_of
+from einsmith.graph.sizes import Dim
+from einsmith.torch.compile.tensors import dim_of, dims_of
 
 aten = torch.ops.aten
 
@@ -143,6 +145,19 @@ def results_of(joint: Graph, count: int) -> list[Node]:
     """The forward half's, which are the first `count` of a joint graph's."""
     results = tree_leaves(joint.output_node().args)[:count]
     return [each for each in results if isinstance(each, Node)]
+
+
+def size_node(size: Dim, before: Node, avoided: Container[Node]) -> int | Node | None:
+    """A node for a run-time size, taken from one that is not `avoided`, if there is one."""
+    if isinstance(size, int):
+        return size
+    for node in itertools.takewhile(lambda each: each is not before, before.graph.nodes):
+        value = None if node in avoided else value_of(node)
+        if isinstance(value, torch.SymInt) and dim_of(value) == size:
+            return node
+        if value is not None and elements_of(node) and size in (shape := dims_of(value.shape)):
+            return NodeWriter(before).size(node, shape.index(size))
+    return None
 
 
 def sort_nodes(graph: Graph) -> None:

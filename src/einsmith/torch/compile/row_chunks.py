@@ -7,7 +7,6 @@ drops each text's last position, keeps its rows too, and their results are dropp
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +15,19 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from einsmith.graph.sizes import Dim, volume
 from einsmith.ops.array import require
 from einsmith.torch.compile.editing import (
     NodeWriter,
     arguments_of,
     elements_of,
     is_reshape,
+    size_node,
     value_of,
 )
 from einsmith.torch.compile.row_statistics import is_zero, widened
 from einsmith.torch.compile.saving import is_cheap, is_elementwise
+from einsmith.torch.compile.tensors import dims_of
 
 aten = torch.ops.aten
 
@@ -56,8 +58,8 @@ class _Slice:
 
     @staticmethod
     def of(whole: Node, dim: int = 0, start: Any = 0, stop: Any = None, step: int = 1) -> _Slice:
-        shape = tuple(value_of(whole).shape)
-        is_fixed = not any(isinstance(each, Node) for each in (start, stop, step))
+        shape = _shape(whole)
+        is_fixed = all(isinstance(each, int | None) for each in (*shape, start, stop, step))
         require(is_fixed and step == 1 and dim % len(shape) < len(shape) - 1, "it slices no rows")
         span = range(shape[dim])[start:stop]
         return _Slice(shape[:-1], dim % len(shape), span.start, span.stop)
@@ -70,40 +72,48 @@ class _Slice:
         widths = [0, 0] * (len(self.shape) - self.dim)
         widths += [self.start, self.shape[self.dim] - self.stop]
         x = write(aten.constant_pad_nd.default, write.reshape(x, [*self.kept, -1]), widths)
-        return write.reshape(x, [math.prod(self.shape), -1])
+        return write.reshape(x, [volume(self.shape), -1])
 
 
 class RowLayout:
     """Tells from a tensor's shape how it lies along the rows of `logits`."""
 
-    def __init__(self, logits: Node) -> None:
-        self.logits = logits
-        self.rows, self.width = map(int, value_of(logits).shape)
+    def __init__(self, logits: Node, avoided: Container[Node]) -> None:
+        """No run-time size is taken from the `avoided` nodes."""
+        self.logits, self._avoided = logits, avoided
+        self.rows, self.width = _shape(logits)
         self.slice: _Slice | None = None
         self._counts = {self.rows}
         pending = [logits]
         while pending and self.slice is None:
             node = pending.pop()
-            pending += [u for u in node.users if u.all_input_nodes == [node] and self.is_wide(u)]
+            pending += [u for u in node.users if u.args[:1] == (node,) and self.is_wide(u)]
             for user in node.users:
                 if user.target is aten.slice.Tensor and not self.is_wide(user):
                     self.slice = _Slice.of(*arguments_of(user))
-                    self._counts.add(math.prod(self.slice.kept))
+                    self._counts.add(volume(self.slice.kept))
+
+    def sizes(self, shape: Sequence[Dim]) -> list[Any]:
+        """As an operator's arguments."""
+        output = self.logits.graph.output_node()
+        found = [size_node(size, output, self._avoided) for size in shape]
+        require(None not in found, "a size is known only from the logits")
+        return found
 
     def is_wide(self, node: Node) -> bool:
         shape = _shape(node)
-        return shape[-1:] == (self.width,) and math.prod(shape[:-1]) in self._counts
+        return shape[-1:] == (self.width,) and volume(shape[:-1]) in self._counts
 
-    def leading(self, node: Node) -> tuple[int, ...]:
+    def leading(self, node: Node) -> tuple[Dim, ...]:
         """The dimensions that count its rows."""
         shape = _shape(node)[:-1] if self.is_wide(node) else _shape(node)
-        require(math.prod(shape) in self._counts, "it has no value for each row")
+        require(volume(shape) in self._counts, "it has no value for each row")
         return shape
 
-    def flattened(self, write: NodeWriter, x: Node, count: int) -> Node:
+    def flattened(self, write: NodeWriter, x: Node, count: Dim) -> Node:
         """With all the rows, where it has `count` of them."""
         if count == self.rows:
-            return write.reshape(x, [count, elements_of(x) // count])
+            return write.reshape(x, self.sizes([count, self.width if self.is_wide(x) else 1]))
         assert self.slice is not None
         return self.slice.padded(write, x)
 
@@ -117,9 +127,8 @@ class RowLayout:
         return write(aten.clone.default, whole, memory_format=torch.contiguous_format)
 
 
-def _shape(node: Node) -> tuple[int, ...]:
-    shape = tuple(value_of(node).shape) if elements_of(node) else (0,)
-    return shape if all(isinstance(size, int) for size in shape) else (0,)
+def _shape(node: Node) -> tuple[Dim, ...]:
+    return dims_of(value_of(node).shape) if elements_of(node) else (0,)
 
 
 class RowChunk:
@@ -131,7 +140,7 @@ class RowChunk:
     def __init__(
         self,
         layout: RowLayout,
-        span: range,
+        span: tuple[int | Node, int | Node],
         inner: Container[Node],
         outer: Mapping[Node, Node],
         write: NodeWriter,
@@ -155,8 +164,9 @@ class RowChunk:
                 require(self._is_whole(x), "it sums a slice")
                 terms = widened(write, self._rows(x))
                 total = write(aten.sum.dim_IntList, terms, [0, 1] if rank - 1 in dims else [0])
-                is_mean = node.target is aten.mean.default
-                return write(aten.div.Scalar, total, elements_of(x)) if is_mean else total, True
+                for size in layout.sizes(_shape(x)) if node.target is aten.mean.default else ():
+                    total = write(aten.div.Scalar, total, size)
+                return total, True
         return self._rows(node), False
 
     def _product(self, a: Node, b: Node) -> tuple[Node, bool]:
@@ -168,24 +178,23 @@ class RowChunk:
         require(not is_transpose(wide) and self._is_whole(wide), "it mixes rows")
         require(a not in self._inner or b not in self._inner, "it multiplies logits by logits")
         if wide is b:
-            return write(
-                aten.mm.default, self._sliced(self._outer.get(a, a), 1), self._rows(b)
-            ), True
-        left = write(aten.t.default, self._rows(wide))
-        return write(aten.mm.default, left, self._sliced(self._outer.get(b, b))), True
+            factors = self._sliced(self._outer.get(a, a), 1), self._rows(b)
+        else:
+            factors = write(aten.t.default, self._rows(wide)), self._sliced(self._outer.get(b, b))
+        return write(aten.mm.default, *factors), True
 
     def _is_whole(self, node: Node) -> bool:
-        return self._layout.is_wide(node) and math.prod(_shape(node)[:-1]) == self._layout.rows
+        return self._layout.is_wide(node) and volume(_shape(node)[:-1]) == self._layout.rows
 
     def _sliced(self, x: Node, dim: int = 0) -> Node:
-        return self._write(aten.slice.Tensor, x, dim, self._span.start, self._span.stop)
+        return self._write(aten.slice.Tensor, x, dim, *self._span)
 
     def _rows(self, node: Node) -> Node:
         if node not in self._made:
             if node in self._inner:
                 self._made[node] = self._computed(node)
             else:
-                count, whole = math.prod(self._layout.leading(node)), self._outer.get(node, node)
+                count, whole = volume(self._layout.leading(node)), self._outer.get(node, node)
                 self._made[node] = self._sliced(self._layout.flattened(self._write, whole, count))
         return self._made[node]
 
@@ -198,7 +207,7 @@ class RowChunk:
             return write(op, *bias, self._sliced(x), w, **node.kwargs)
         is_wide = layout.is_wide(node)
         require(is_wide or layout.leading(node), "it has no rows")
-        size = [len(self._span), layout.width if is_wide else 1]
+        size = [write.size(self._rows(layout.logits), 0), layout.width if is_wide else 1]
         if is_zero(node):
             return write(aten.expand.default, write.zero(node), size)
         x, *rest = arguments_of(node)
@@ -236,7 +245,7 @@ class RowChunk:
         last, dims = value_of(x).ndim - 1, args[at] if op in _FOLDS else [args[at]]
         require(layout.is_wide(x) and dims in ([-1], [last]), "it folds across rows")
         alike = (_shape(each)[:-1] == _shape(x)[:-1] for each in node.all_input_nodes)
-        counts = {math.prod(layout.leading(each)) for each in (node, *node.all_input_nodes)}
+        counts = {volume(layout.leading(each)) for each in (node, *node.all_input_nodes)}
         require(all(alike) and len(counts) == 1, "it takes several values from a row")
         args[at:] = [[1], True] if op in _FOLDS else [1, *args[at + 1 :]]
         return self._write(op, *map_arg(args, self._rows), **node.kwargs)
@@ -244,7 +253,9 @@ class RowChunk:
     def _operand(self, x: Node, reader: Node) -> Node:
         """`x` as an elementwise reader broadcasts it."""
         layout, shape = self._layout, _shape(reader)
-        require(all(_shape(x)), "an operand is not a tensor of fixed size")
+        if isinstance(value_of(x), torch.SymInt | torch.SymFloat) and x not in self._inner:
+            return x
+        require(elements_of(x), "an operand is neither a tensor nor a size")
         leading = layout.leading(reader)
         own = (*[1] * (len(shape) - len(_shape(x))), *_shape(x))
         columns = own[len(leading) :]
@@ -253,7 +264,7 @@ class RowChunk:
             return self._rows(x)
         require(x not in self._inner, "it mixes rows")
         x = self._outer.get(x, x)
-        if math.prod(own[: len(leading)]) == 1:
+        if volume(own[: len(leading)]) == 1:
             return self._write.reshape(x, columns) if value_of(x).ndim else x
-        spread = self._write(aten.expand.default, x, [*leading, *columns])
-        return self._sliced(layout.flattened(self._write, spread, math.prod(leading)))
+        spread = self._write(aten.expand.default, x, layout.sizes([*leading, *columns]))
+        return self._sliced(layout.flattened(self._write, spread, volume(leading)))
