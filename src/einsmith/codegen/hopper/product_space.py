@@ -50,6 +50,7 @@ PROMOTION = 1.0
 SHARED_GAIN = 0.193
 SHORT_ROWS = 0.107
 EXPOSED = 0.248
+REREADING = 0.15
 MOVING = 0.917
 COPYING = 2.41
 # Loads' latencies.
@@ -162,6 +163,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         store = SCATTERED_STORE if layout.store_dim is None else store
         cycles = s.m * s.n * (work.epilogue * OPERATION + store)
         ending = cycles / clock(device) + ENDING * LATENCY
+        main += self._rereading(s, layout) / turns
         if s.alternate:
             busy = main + ending + (turns - 1) * max(main + EXPOSED * ending, (main + ending) / 2)
         elif s.stream:
@@ -171,6 +173,18 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
             busy = turns * (main + ending)
         moving = MOVING * work.bytes / device.bandwidth
         return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * work.passes(s, layout)
+
+    def _rereading(self, s: HopperSchedule, layout: ProductLayout) -> float:
+        """The time to fetch again what one round of tiles leaves no room for in the cache."""
+        device, (rows, cols) = self.device, layout.grid(s)
+        row, col = (each * layout.steps(s) * s.split for each in self._fetches(s))
+        band = min(max(s.swizzle, device.units / cols), rows)
+        again = 0.0
+        if col * cols > device.cache_bytes:
+            again += col * cols * (math.ceil(rows / band) - 1)
+        if row * band > device.cache_bytes:
+            again += row * rows * max(band * cols / device.units - 1, 0)
+        return REREADING * layout.batch * again / device.bandwidth
 
     def _step(self, s: HopperSchedule, layout: ProductLayout) -> float:
         device, work = self.device, self.work
