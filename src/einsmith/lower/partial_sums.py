@@ -7,6 +7,7 @@ Moments are summed about the mean of the block's first tile, which keeps offset 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -52,8 +53,7 @@ class PartialSums:
         folded = [s for s, is_folded in zip(spans, self.parts.folds, strict=True) if is_folded]
         self.folded = [dim for span in folded[::-1] for dim in span.dims]
         self.kept = tuple(dim for dim in dims if dim not in self.folded)
-        rows, cols = spans
-        most = rows.size * rows.copies * builder.schedule.turns * cols.size
+        most = math.prod(span.size * span.copies for span in folded) * builder.schedule.turns
         self.shrink = 1 / ceil_pow2(most)
         """Keeps a sum of finite terms finite."""
 
