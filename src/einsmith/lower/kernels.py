@@ -61,7 +61,8 @@ def lower(
         return kernels + _split_scan(name, group, schedule, device)
     main, merging = _main(name, group, schedule, device)
     title = f"{name} finish" if group.partials and schedule.split == 1 else name
-    return [*kernels, main, *(helper(title, merging) if merging else ())]
+    merges = helper(title, merging) if merging else []
+    return [*kernels, main, *(replace(each, merges=True) for each in merges)]
 
 
 def main_kernel(group: Group, schedule: Schedule, device: Device) -> Kernel:

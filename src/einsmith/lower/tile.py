@@ -190,6 +190,8 @@ class Kernel:
     schedule: Schedule
     faults: tuple[str, ...] = ()
     """The message for each fault code, from 1."""
+    merges: bool = False
+    """Whether it merges the parts that the kernel before it has stored."""
     copy: Axis | None = None
     """In a batch, each tensor stands for the `copy_of` it that this axis numbers."""
 

@@ -138,7 +138,7 @@ def _needs(metadata: dict[str, Any], source: Source, device: Device) -> dict[str
     ranks = [len(a.block) for a in source.arguments if isinstance(a, Descriptor)]
     if [len(found["box"]) for found in maps] != ranks:
         raise TargetError(f"Triton changed the descriptors of {source.name}: {maps}")
-    return {"threads": threads, "shared": metadata["shared"], "maps": maps}
+    return {"threads": threads, "shared": max(metadata["shared"], source.shared), "maps": maps}
 
 
 def _check_parameters(sizes: list[int], source: Source) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import compress
 
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
-from einsmith.codegen.gpu.schedule import GpuSchedule
+from einsmith.codegen.gpu.schedule import GpuSchedule, PipelinedSchedule
 from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Stream, VectorLayout
 from einsmith.devices.device import Device
 from einsmith.plan.cost import operations, point_operations, traffic
@@ -80,7 +80,8 @@ class VectorCost:
         instructions = demand.instructions + self._arithmetic(s, shape, steps, rounds)
         instructions = instructions * s.turns + self._folding(s, shape)
         slots = max(s.warps, 6 / min(resident, turns)) / 4
-        saturation = active * max(demand.in_flight, _SECTOR) / (device.bandwidth * LATENCY)
+        ahead = max(s.stages - 1, 1) if isinstance(s, PipelinedSchedule) else 1
+        saturation = active * max(demand.in_flight * ahead, _SECTOR) / (device.bandwidth * LATENCY)
         # A later pass finds its rows in the cache only if all the rows under way fit there.
         again = 0.3 if self.bytes * active / blocks < device.cache_bytes * _USABLE_CACHE else 1
         moved = self.bytes * (1 + again * (rounds - 1)) + demand.wasted

@@ -30,10 +30,12 @@ from einsmith.ir.walk import find, hint, substitute, walk
 from einsmith.lower import tile
 from einsmith.lower.copies import copy_of
 from einsmith.lower.tile import FLOAT8_RUN, Kernel, Step, Store, Tile, TileDim, dims_of
+from einsmith.plan.cost import size_in_bytes
 
 _HEADER = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
+_WORTH_SPREADING, _MOST_SPREAD = 1 << 16, 4
 
 
 def emit(kernel: Kernel, device: Device) -> Source:
@@ -59,7 +61,18 @@ def emit(kernel: Kernel, device: Device) -> Source:
         TritonSchedule.of(kernel.schedule).warps,
         TritonSchedule.of(kernel.schedule).stages,
         overlaps,
+        _spreading_bytes(kernel, device) if overlaps and kernel.merges else 0,
     )
+
+
+def _spreading_bytes(kernel: Kernel, device: Device) -> int:
+    """Shared memory that a launch asks for and never uses, to give each multiprocessor its share.
+
+    A small grid that starts early would all go to the first multiprocessor that comes free.
+    """
+    each = -(-hint(kernel.block.extent) // device.units)
+    is_heavy = sum(map(size_in_bytes, kernel.tensors)) >= _WORTH_SPREADING
+    return device.local_bytes // (each + 1) if is_heavy and 0 < each <= _MOST_SPREAD else 0
 
 
 def takes_batch(kernel: Kernel) -> bool:

@@ -17,8 +17,12 @@ _LONG_SECONDS = 40e-6
 _FOLDED_COPIES = 1.15
 """Copies of a tile that fold along a dim share no loads, and take their turns one by one."""
 _CROWDED = 1.1
-"""A block of many warps idles at the barriers of each turn, with few others to fill in."""
-_STAGES, _UNPIPELINED = 3, 1.2
+"""A block of many warps idles at the barriers of its folds, with few others to fill in."""
+_STACKED_WARPS = 1.4
+"""Warps that take different rows, and not parts of the same ones, must fold their partial sums."""
+_STAGES, _UNPIPELINED, _PIPELINED_WARPS = 3, 1.3, 16
+_WARP_RUN = 256
+"""The 16-bit elements of a warp's widest load."""
 
 
 class TritonVectors(VectorSpace[TritonSchedule]):
@@ -27,23 +31,41 @@ class TritonVectors(VectorSpace[TritonSchedule]):
 
     def estimate(self, s: TritonSchedule) -> float:
         seconds = super().estimate(s) * (_FOLDED_COPIES if s.repeat > 1 and s.depth else 1)
-        if self.group.partials:
-            seconds *= (_CROWDED if s.warps > 8 else 1) * (_UNPIPELINED if s.stages == 1 else 1)
-        return seconds
+        if self.group.partials or self._is_long_column(s):
+            seconds *= _UNPIPELINED if s.stages == 1 else 1
+        if self.group.partials and self.group.sweeps and s.m > 1:
+            seconds *= _STACKED_WARPS if 1 < s.k // _WARP_RUN < s.warps else 1
+        return seconds * (_CROWDED if s.warps > 8 and s.m > 1 and self._has_barriers(s) else 1)
+
+    def _has_barriers(self, s: TritonSchedule) -> bool:
+        return s.turns > 1 or not self.group.is_single_pass
+
+    def _is_long_column(self, s: TritonSchedule) -> bool:
+        """Whether blocks share sums down columns, in tiles that span both."""
+        return s.split > 1 and min(s.n, s.k) > 1 and not self.scan
+
+    def _splits(self, schedule: TritonSchedule) -> Iterator[TritonSchedule]:
+        for s in super()._splits(schedule):
+            yield s
+            if self._is_long_column(s):  # fewer blocks then keep as many loads in flight
+                fewer = self.device.units * _PIPELINED_WARPS // s.warps
+                split = min(fewer // self._layout(s).blocks(schedule), s.split)
+                own = replace(s, split=max(split, 2))
+                yield replace(own, stages=self._stages(own, self._layout(s).steps(own)))
 
     def candidates(self) -> list[TritonSchedule]:
         return [replace(s, overlap=self._may_start_early(s)) for s in super().candidates()]
 
     def _turns(self, s: TritonSchedule) -> Iterator[TritonSchedule]:
-        return (replace(each, stages=self._stages(each)) for each in super()._turns(s))
+        return (replace(each, stages=self._stages(each, each.turns)) for each in super()._turns(s))
 
-    def _stages(self, s: TritonSchedule) -> int:
-        """Left to itself, the assembler waits for each few loads of a turn before the next."""
+    def _stages(self, s: TritonSchedule, steps: int) -> int:
+        """Left to itself, the assembler waits for each few loads of a loop before the next."""
         streams = self._layout(s).streams[len(self.group.writes) :]
         sides = (s.m * s.repeat, s.n, s.k)
         size = sum(each.itemsize * math.prod(compress(sides, each.moves)) for each in streams)
         fits = size * (_STAGES - 1) <= self.device.local_bytes // 2 and self.device.target == "cuda"
-        return _STAGES if s.turns >= _STAGES and fits else 1
+        return _STAGES if steps >= _STAGES and fits else 1
 
     def _may_start_early(self, s: TritonSchedule) -> bool:
         """An early launch puts all of a small grid on the first multiprocessors to come free."""
