@@ -94,8 +94,10 @@ class Consumer:
         match part:
             case Bind():
                 self.out.bind(part)
-            case Assign():
+            case Assign() if self.pipeline.is_chain:
                 self.tiles.assign(part)
+            case Assign():
+                self.tiles.assign_in_strips(part)
             case Reduce():
                 self.tiles.reduce(part)
             case Store():

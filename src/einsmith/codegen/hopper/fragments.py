@@ -26,6 +26,7 @@ Slice: TypeAlias = Mapping[str, tuple[str, int]]
 """Where `r` or `c` starts, and how many it counts, if not all."""
 
 _WHOLE: Slice = {}
+_STRIP = 64
 _CHAINS = 4
 """Independent partial folds, which hide the latency of each operation."""
 
@@ -163,21 +164,33 @@ class Fragments:
                 else f"(c % 2 ? {pair}.y : {pair}.x)"
             )
 
-    def assign(self, step: Assign) -> None:
+    def assign_in_strips(self, step: Assign) -> None:
+        """For an epilogue, whose whole tiles of loads would not fit beside the product's sums."""
+        dims = set(step.tile.dims)
+        columns = self.columns(dims)
+        if columns is None or not any(len(dims_of(each)) == 2 for each in find(Load, step.value)):
+            self.assign(step)
+            return
+        count = math.gcd(columns.extent, _STRIP) // 4
+        self.declare(step.tile)
+        with self.out.unrolled(slab=self.slabs, strip=columns.extent // 4 // count), self.scope():
+            self.assign(step, {"r": ("2 * slab", 2), "c": (f"strip * {count}", count)})
+
+    def assign(self, step: Assign, part: Slice = _WHOLE) -> None:
         tile, dims = step.tile, set(step.tile.dims)
         self.declare(tile)
-        self.fetch(find(Load, step.value))
+        self.fetch(find(Load, step.value), part)
         match step.value:
             case Apply("cast", (rounded,)) if (
                 rounded.dtype is DType.BFLOAT16 and tile.dtype is FLOAT32 and len(dims) == 2
             ):
-                with self.each_pair(dims):  # one instruction rounds two
+                with self.each_pair(dims, part):  # one instruction rounds two
                     word = self.out.variable("word", UINT32, self.pair(rounded)[0])
                     for at, bits in enumerate((f"{word} << 16", f"{word} & 0xffff0000")):
                         place = self.name(tile) + self._element(dims, f"2 * pair + {at}")
                         self.out.assign(place, f"__uint_as_float({bits})")
                 return
-        with self.each(dims, step.value):
+        with self.each(dims, step.value, part=part):
             value = self.out.value(step.value, tile.dtype)
             self.out.assign(self.name(tile) + self._element(dims), value)
 
