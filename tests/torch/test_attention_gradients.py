@@ -61,6 +61,26 @@ def test_statistics_keep_their_digits_in_16_bits(dtype, device):
     assert (arguments["v"].grad - exact).norm() <= torch.finfo(dtype).eps * exact.norm()
 
 
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [40, 333])
+def test_huge_scores_are_recomputed_to_the_bit(length, dtype, device):
+    """One unit in a score's last place would turn its weight of 1 into 0 or infinity."""
+    variant = Variant(
+        f"{PRODUCT}; s[H, I, J] = d[H, I, J] * 0.3 if J <= I else -inf; {SOFTMAX}",
+        lambda d, i, j: softmax(d * 0.3, j <= i),
+    )
+    arguments = variant.arguments(2, length, 80, dtype, device)
+    with torch.no_grad():
+        arguments["q"] *= 2**30
+    result = es.op(variant.text, dynamic=False)(arguments)
+    seed = torch.randn_like(result)
+    result.backward(seed)
+    exact = variant.exact(arguments, seed)[1]["v"]
+    assert (arguments["v"].grad - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()
+    assert all(each.grad.isfinite().all() for each in arguments.values())
+
+
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 @pytest.mark.parametrize("name", VARIANTS)

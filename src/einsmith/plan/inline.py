@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from einsmith.ir.build import apply, promote
 from einsmith.ir.dtypes import FLOAT32
@@ -77,6 +78,15 @@ class DefUseGraph:
     def statements(self) -> tuple[Statement, ...]:
         return self.prepared.statements
 
+    @cached_property
+    def scores(self) -> set[int]:
+        """The products, and their pointwise functions."""
+        found = set(self.products)
+        for at, statement in enumerate(self.statements):
+            if not statement.reduced and not found.isdisjoint(self.producers[at]):
+                found.add(at)
+        return found
+
     def storage(self, at: int) -> Tensor:
         """Where a stored statement goes. Statistics keep float32, so that a maximum stays exact."""
         statement = self.statements[at]
@@ -88,6 +98,7 @@ class DefUseGraph:
         is_statistic = bool(statement.reduced) and at not in self.products
         feeds_product = not statement.reduced and not self.products.isdisjoint(self.consumers[at])
         is_wide = (is_statistic or picks_an_operand(statement)) and not feeds_product
+        is_wide |= tensor.name in self.prepared.exact and at in self.scores
         if tensor.dtype.is_narrow_float and is_wide and tensor.name not in self.prepared.scattered:
             return replace(tensor, dtype=FLOAT32)
         return tensor

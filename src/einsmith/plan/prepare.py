@@ -16,6 +16,7 @@ from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import find, slope_hint, substitute
 from einsmith.plan.algebra import combined
+from einsmith.plan.exact_scores import exact_scores
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import points, tagged
 from einsmith.plan.means import correct_means
@@ -34,6 +35,8 @@ class Prepared:
     results: frozenset[str]
     """The tensors that must be written."""
     scattered: frozenset[str]
+    exact: frozenset[str]
+    """Those that are not to be rounded to 16 bits."""
     faults: dict[str, str]
     """For the tensor of each run-time check, its message."""
     approx_division: bool
@@ -69,6 +72,7 @@ def prepare(program: Program, device: Device) -> Prepared:
         statements=tagged_statements,
         results=frozenset(visible | set(faults)),
         scattered=scattered,
+        exact=exact_scores(statements, visible),
         faults=faults,
         approx_division=approx_division,
         tf32=program.tf32,
