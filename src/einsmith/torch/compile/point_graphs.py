@@ -5,9 +5,11 @@ Such a graph works on tensors of rank 0, and indexes the tensors that it capture
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from einsmith.ir.expr import Expr, Size
 from einsmith.ir.walk import hint, substitute
 from einsmith.language.values import Value
 from einsmith.ops import views
-from einsmith.ops.array import Array, Declined, as_array, axes_of, require
+from einsmith.ops.array import Array, Declined, Scalar, as_array, axes_of, call, require
 from einsmith.ops.builder import Builder
 from einsmith.ops.flex_attention import Contribution
 from einsmith.ops.lowerings.gathers import wrapped
@@ -32,16 +34,17 @@ aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16)
 _SCATTER = "flex_lib.zeros_and_scatter.default"
-_ON_SIZES = (
-    operator.add,
-    operator.sub,
-    operator.mul,
-    operator.floordiv,
-    operator.mod,
-    operator.neg,
-)
+_ON_SIZES = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod}
+_ON_NUMBERS: dict[Any, Callable[..., Any]] = {
+    **{each: each for each in (*_ON_SIZES, operator.truediv, operator.pow, operator.neg)},
+    torch.sym_float: lambda x: x * 1.0,
+    torch.sym_max: partial(call, "max"),
+    torch.sym_min: partial(call, "min"),
+}
+"""Python's arithmetic on the sizes that a function captures, where those vary."""
 _IDENTITIES = (aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default)
 _VIEWS: dict[Any, Callable[..., Any]] = {
+    operator.getitem: operator.getitem,
     aten.sym_size.int: lambda x, dim: x.shape[dim],
     aten.select.int: lambda x, dim, at: views.select(x, dim, _from_front(at, x.shape[dim])),
     aten.unsqueeze.default: views.unsqueeze,
@@ -94,6 +97,8 @@ class PointGraph:
         for target, *operands in self.steps:
             values.append(_call(b, target, *mapped(operands, value)))
             require(len(b.statements) == count, f"{target} cannot be worked out score by score")
+            is_pinned = any(isinstance(each, Scalar) and each.is_pinned for each in values)
+            require(not is_pinned, f"{target} needs a number that follows from sizes")
         return [*map(value, self.results)]
 
 
@@ -125,6 +130,8 @@ def _call(b: Builder, target: Any, args: Sequence[Any], kwargs: Any) -> Any:
         return _VIEWS[target](*args)
     if target in _ON_SIZES and all(isinstance(each, int | Expr) for each in args):
         return target(*args)
+    if target in _ON_NUMBERS:
+        return Scalar(_ON_NUMBERS[target](*map(as_array, args)).at(()), math.nan)
     if target is aten.index.Tensor and (args[0].tensor is None or len(args[1]) < args[0].ndim):
         return _indexed(*args)  # the lowering would store it first
     entry = table().get(target)

@@ -131,7 +131,7 @@ def _exposed(graph: Graph) -> set[Node]:
 
 
 def _is_idle_copy(node: Node) -> bool:
-    if node.target not in (aten.clone.default, aten._to_copy.default):
+    if node.target not in (aten.clone.default, aten._to_copy.default) or not node.all_input_nodes:
         return False
     return _layout(node.meta.get("val")) == _layout(node.all_input_nodes[0].meta.get("val"))
 
