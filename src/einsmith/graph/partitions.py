@@ -12,13 +12,12 @@ from einsmith.graph.batches import gather_batches
 from einsmith.graph.clusters import Partition, cluster
 from einsmith.graph.fusion import FusionQuery
 from einsmith.graph.graph import Graph, Order, live
-from einsmith.graph.sizes import Values, volume
+from einsmith.graph.sizes import Values
 from einsmith.graph.updates import update_hazards
 from einsmith.graph.values import Buffer, Operation
 from einsmith.graph.windows import windows
 
 _MOST_JOINED = 48
-_FEW_DRAWS = 1024
 
 
 def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list[Partition]]:
@@ -28,8 +27,6 @@ def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list
     stored = [buffer for each in order if each.is_stored for buffer in each.buffers]
     required = {*graph.outputs, *stored}
     for operation in order:
-        if _is_seed(operation):
-            required.update(operation.buffers)
         for view in operation.operands:
             readers.setdefault(view.buffer, []).append(operation)
             if not view.is_fusible:
@@ -47,13 +44,6 @@ def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list
                 needed.update(view.buffer for view in members[-1].loads)
         kept.append(members)
     return [batch for batch in reversed(kept) if batch]
-
-
-def _is_seed(operation: Operation) -> bool:
-    """A few random numbers. Fused into a large kernel, they would be drawn for each element."""
-    sizes = (volume(buffer.shape) for buffer in operation.buffers)
-    is_drawn = not operation.operands and not operation.traits.is_repeatable
-    return is_drawn and all(isinstance(size, int) and size <= _FEW_DRAWS for size in sizes)
 
 
 def _with_neighbours(batches: Iterable[list[Partition]], order: Order) -> list[list[Partition]]:

@@ -202,6 +202,8 @@ def select(condition: Expr, chosen: Size, otherwise: Size) -> Expr:
     assert condition.dtype is BOOL and left.dtype is right.dtype, (left.dtype, right.dtype)
     if isinstance(condition, Const):
         return left if condition.value else right
+    if left is TRUE and right is FALSE:
+        return condition
     match left:
         # A condition that reads a tensor stays under the one that guards the read.
         case Apply("select", (inner, value, fallback)) if fallback is right and inner.is_index:

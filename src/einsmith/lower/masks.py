@@ -16,7 +16,7 @@ from einsmith.ir.walk import find, substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import dims_of
-from einsmith.plan.algebra import support
+from einsmith.plan.algebra import assume, support
 from einsmith.plan.group import points
 
 _FAR = 1 << 40
@@ -42,6 +42,12 @@ def block_sides(folds: list[Fold], axis: Axis) -> dict[Axis, int]:
     """For edges that move a block at a time, as in `J // 64 <= I // 64`, each axis's period."""
     quotients = (_quotient(node) for node in find(Apply, *edges(folds, axis)))
     return {part: side for part, side in filter(None, quotients) if isinstance(part, Axis)}
+
+
+def in_full_blocks(folds: list[Fold], axis: Axis) -> list[Expr]:
+    """The folds' terms as most tiles have them under a block mask: without it."""
+    holding = [*edges(folds, axis), *_shortcuts(folds, axis)] if block_sides(folds, axis) else []
+    return [assume(fold.body, holding) for fold in folds]
 
 
 def _common(folds: list[Fold]) -> list[Expr]:

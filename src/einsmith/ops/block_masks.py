@@ -1,7 +1,7 @@
-"""FlexAttention's block masks, as conditions by which a chain skips tiles.
+"""Block masks, as FlexAttention has them, in the form of conditions by which a chain skips tiles.
 
-A block mask lists, for each row of blocks, those that are partly and those that are fully visible.
-A kernel runs from a row's first listed block to its last, and masks nothing in its first run of
+Each block of scores is hidden, partly visible or fully visible: that is its kind.
+A kernel runs from a row's first visible block to its last, and masks nothing in its first run of
 full ones. Both follow from the conditions here: see `lower.masks`.
 """
 
@@ -9,16 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Combine, Size, ceil_div
 from einsmith.ir.walk import hint
-from einsmith.ops.array import Array, coordinates, define, full, require, same, where
+from einsmith.ops.array import Array, call, coordinates, define, full, require, same, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.views import concatenate, reshape, unsqueeze
 
-_HIDDEN, _PARTIAL, _FULL = 0, 1, 2
+BLOCK_SIDE = 128
+"""Of the blocks that a mask with none of its own is cut into."""
+HIDDEN, PARTIAL, FULL = 0, 1, 2
 
 BlockList = tuple[Array, Array]
 """For each (sample, head, row of blocks): how many blocks count, and the blocks' columns."""
@@ -30,21 +31,21 @@ class BlockMask:
     condition: Array
     """For each (sample, head, query, key), whether it is visible if its block is partly so."""
     sides: tuple[int, int]
-    lists: Sequence[BlockList]
-    """The partly visible blocks, and then the fully visible ones if they are told apart."""
+    kinds: Array
+    """How much of each (sample, head, row of blocks, column of blocks) is visible."""
 
     def visible(self, along: int) -> Array:
         """The mask, spelt for a loop over the queries (2) or the keys (3)."""
-        b, kinds = self.b, self._kinds
+        b, kinds = self.b, self.kinds
         place, count = coordinates(kinds.shape)[along], kinds.shape[along]
 
         def first_where(condition: Array) -> Array:
             places = where(condition, place, count).cast(INT32)
             return b.reduce(Combine.MIN, places, along, keepdim=True)
 
-        first, first_full = first_where(kinds != _HIDDEN), first_where(kinds == _FULL)
-        stop = b.max(where(kinds != _HIDDEN, place + 1, 0).cast(INT32), along, keepdim=True)
-        stop_full = first_where((place >= first_full) & (kinds != _FULL))
+        first, first_full = first_where(kinds != HIDDEN), first_where(kinds == FULL)
+        stop = b.max(where(kinds != HIDDEN, place + 1, 0).cast(INT32), along, keepdim=True)
+        stop_full = first_where((place >= first_full) & (kinds != FULL))
 
         def element(n: Array, head: Array, i: Array, j: Array) -> Array:
             planes = zip((n, head), self.condition.shape, kinds.shape, strict=False)
@@ -58,25 +59,41 @@ class BlockMask:
                 return (of_block(low) <= block[along]) & (block[along] < of_block(high))
 
             kind = kinds[block]
-            is_listed = (kind == _FULL) | ((kind == _PARTIAL) & self.condition[n, head, i, j])
+            is_listed = (kind == FULL) | ((kind == PARTIAL) & self.condition[n, head, i, j])
             return is_between(first, stop) & (is_between(first_full, stop_full) | is_listed)
 
         return define(self.condition.shape, element)
 
-    @cached_property
-    def _kinds(self) -> Array:
-        """How much of each (sample, head, row of blocks, column of blocks) is visible."""
-        sizes = zip(self.condition.shape[2:], self.sides, strict=True)
-        rows, columns = (ceil_div(size, side) for size, side in sizes)
-        entries = [_entries(*pair, rows, kind) for kind, pair in enumerate(self.lists, _PARTIAL)]
-        planes = entries[0][0].shape[:2]
-        for column, _ in entries:
-            require(all(map(same, column.shape, planes)), "its lists of blocks differ in shape")
-        column, kind = (concatenate(parts, 3) for parts in zip(*entries, strict=True))
-        places = *coordinates(column.shape)[:3], column
-        hidden = full((*planes, rows, columns), _HIDDEN, INT32)
-        counts = (kind != _HIDDEN) & (column < columns)
-        return self.b.scatter(hidden, places, kind, Combine.MAX, only=counts)
+
+def listed_kinds(
+    b: Builder, lengths: Sequence[Size], sides: tuple[int, int], lists: Sequence[BlockList]
+) -> Array:
+    """From lists of the partly visible blocks, and of the fully visible ones if those are apart."""
+    rows, columns = (ceil_div(size, side) for size, side in zip(lengths, sides, strict=True))
+    entries = [_entries(*pair, rows, kind) for kind, pair in enumerate(lists, PARTIAL)]
+    planes = entries[0][0].shape[:2]
+    for column, _ in entries:
+        require(all(map(same, column.shape, planes)), "its lists of blocks differ in shape")
+    column, kind = (concatenate(parts, 3) for parts in zip(*entries, strict=True))
+    places = *coordinates(column.shape)[:3], column
+    hidden = full((*planes, rows, columns), HIDDEN, INT32)
+    counts = (kind != HIDDEN) & (column < columns)
+    return b.scatter(hidden, places, kind, Combine.MAX, only=counts)
+
+
+def counted_kinds(b: Builder, mask: Array) -> Array:
+    """From a mask of up to four dimensions, in one pass over it."""
+    mask = mask.expand((*[1] * (4 - mask.ndim), *mask.shape))
+    (*planes, rows, keys), side = mask.shape, BLOCK_SIDE
+
+    def element(n: Array, head: Array, r: Array, c: Array, down: Array, across: Array) -> Array:
+        # Past an edge the last element repeats, which changes no block's kind.
+        i, j = call("min", r * side + down, rows - 1), call("min", c * side + across, keys - 1)
+        return mask[n, head, i, j].cast(INT32)
+
+    blocks = define((*planes, ceil_div(rows, side), ceil_div(keys, side), side, side), element)
+    count = b.sum(blocks, (4, 5))
+    return where(count == side * side, FULL, where(count > 0, PARTIAL, HIDDEN)).cast(INT32)
 
 
 def _entries(counts: Array, columns: Array, rows: Size, kind: int) -> tuple[Array, Array]:
@@ -88,5 +105,5 @@ def _entries(counts: Array, columns: Array, rows: Size, kind: int) -> tuple[Arra
     shape = (*columns.shape[:2], rows, columns.shape[3])
     return (
         define(shape, lambda *at: columns[at].to(INT64)),
-        define(shape, lambda *at: where(at[3] < counts[at], kind, _HIDDEN)),
+        define(shape, lambda *at: where(at[3] < counts[at], kind, HIDDEN)),
     )

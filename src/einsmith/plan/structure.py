@@ -14,6 +14,7 @@ from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Expr, Fold, Read
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.walk import find, rewrite_each, slope_hint, substitute
+from einsmith.plan.algebra import support
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import Contraction, contraction
 from einsmith.plan.cost import operations
@@ -118,8 +119,22 @@ def recognise(
     strays = [fold for fold in inner if not _is_score(fold, axes, outer)]
     if strays:
         return against(strays[::-1], "it would be computed again for each use")
+    apart = _independent(outer, inner)
+    if apart and (len(inner) > _MOST_PRODUCTS or _has_own_mask(apart[0], outer[-1])):
+        return against(apart, "it shares no scores with the chain that reads it")
     found = _chain(axes, shared, outer, inner, device)
     return against(inner, found) if isinstance(found, str) else found
+
+
+def _independent(outer: list[Fold], inner: list[Fold]) -> list[Fold]:
+    """The folds that hold none of the last one's scores, as in a sum of two layers' gradients."""
+    scores = {fold: set(inner).intersection(find(Fold, fold.body)) for fold in outer}
+    return [fold for fold in outer[::-1] if scores[fold] and not scores[fold] & scores[outer[-1]]]
+
+
+def _has_own_mask(fold: Fold, last: Fold) -> bool:
+    """A chain skips only the tiles that all its folds can do without."""
+    return support(_over(fold, last.axes)) != support(last)
 
 
 def _folds_scores(fold: Fold) -> bool:

@@ -77,6 +77,41 @@ def test_padding_and_repeated_heads_match(dtype, device):
     assert not report.fallbacks and largest_stored(report) <= qkv[0].numel()
 
 
+def _documents(ids):
+    return ids[:, None, :, None] == ids[:, None, None, :]
+
+
+def test_masks_of_data_skip_tiles_by_one_table_for_all_layers():
+    def layers(q, k, v, ids, stored):
+        mask = _documents(ids)
+        triangle = torch.ones_like(stored).tril()
+        for each in (mask, mask, stored, triangle):
+            q = attend(q, k, v, each)
+        return q
+
+    function, report = compiled(layers, target="cuda:sm_90")
+    ids, stored = torch.empty(2, 1024, dtype=torch.int64), torch.empty(1024, 1024, dtype=torch.bool)
+    qkv = operands("meta", torch.bfloat16, rows=1024, width=64)
+    function(*qkv, ids.to("meta"), stored.to("meta")).sum().backward()
+    assert all(skipping_chains(report)) and report.served["einsmith_compile.block_kinds"] == 4
+    assert largest_stored(report) == stored.numel()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@devices_in_full
+def test_documents_match(dynamic, device):
+    def layer(q, k, v, ids):
+        return attend(q, k, v, _documents(ids) & (ids > 0)[:, None, None])
+
+    function, report = compiled(layer, dynamic)
+    for rows in (700, 530):
+        qkv, at = operands(device, torch.bfloat16, heads=(2, 2), rows=rows), torch.arange(rows)
+        ids = torch.stack([at // 300, 1 + at // 130 % 3]).to(device)
+        visible, wide = _documents(ids) & (ids > 0)[:, None, None], widened(qkv)
+        assert_gradients(function(*qkv, ids), qkv, written_out(*wide, visible=visible)[0], wide)
+    assert report.served["einsmith_compile.block_kinds"] and not report.fallbacks
+
+
 @pytest.mark.unsampled
 def test_heads_that_change_after_their_copy_keep_the_copy():
     def layer(q, k, v):
@@ -149,7 +184,7 @@ def test_dropout_has_one_mask_in_both_passes(call, dtype, device):
     assert not torch.equal(result, function(*qkv))
     expected = written_out(*wide, visible=visible, factor=is_kept.double() / 0.7)[0]
     assert_gradients(result, qkv, expected, wide)
-    assert call is _checkpointed or not report.fallbacks
+    assert not report.fallbacks
 
 
 def test_dropout_saves_only_its_seeds_and_draws_them_in_one_launch():
@@ -166,10 +201,30 @@ def test_dropout_saves_only_its_seeds_and_draws_them_in_one_launch():
     assert all("wgmma" in each.source for each in report.kernels if "attention" in each.title)
 
 
+@pytest.mark.gpu
+def test_a_captured_step_draws_new_masks_at_each_replay():
+    function, _ = compiled(lambda x: F.dropout(x, 0.5))
+    x, graph = torch.ones(64, 64, device="cuda", requires_grad=True), torch.cuda.CUDAGraph()
+
+    def step():
+        y = function(x)
+        return y.detach(), torch.autograd.grad(y.sum(), x)[0]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        y, gradient = step()
+    graph.replay()
+    first = y.clone()
+    graph.replay()
+    assert torch.equal(y, gradient) and 0.4 < (y != first).float().mean() < 0.6
+
+
 @pytest.mark.unsampled
 def test_the_operators_give_the_same_without_kernels():
     def layer(q, k, v, bias, seed):
-        result = operators.attention(q, k, v, bias, seed, 0.4, True, 0.3, [0, 2, 1, 3])[0]
+        result = operators.attention(q, k, v, bias, None, seed, 0.4, True, 0.3, [0, 2, 1, 3])[0]
         return result * operators.dropout_mask(seed, result.shape, 0.5)
 
     trained = operands("cpu", torch.float32, heads=(4, 2), rows=30, keys=41)

@@ -7,7 +7,7 @@ from einsmith.codegen.gpu.machine import tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
-from einsmith.lower.masks import block_sides, tile_edges, tilings
+from einsmith.lower.masks import block_sides, in_full_blocks, tile_edges, tilings
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.chain import Chain
 from einsmith.plan.cost import operations, traffic
@@ -25,11 +25,11 @@ class ChainWork:
         self.group, self.device, self.found = group, device, found
         self.depth = sum(points(fold.axes) for fold in found.scores)
         self.passes = in_passes([*found.narrow, *found.wide])
-        self.work = operations(*(fold.body for fold in self.passes[0])) / 2 + 2
         self.bytes = traffic(group)
         self.tilings = tilings(self.passes[0], found.middle)
         self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
         self._blocks = block_sides(self.passes[0], self.tilings[0][-1])
+        self.work = operations(*in_full_blocks(self.passes[0], self.tilings[0][-1])) / 2 + 2
 
     def structures(self, schedule_type: type[GpuScheduleT]) -> list[GpuScheduleT]:
         """Schedules without sizes: the innermost row axis on the dim, and all of them."""

@@ -13,6 +13,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Expr, Size, ceil_div
 from einsmith.ops.array import Array, full, require, same
 from einsmith.ops.attention import Attention, band
+from einsmith.ops.block_masks import BLOCK_SIDE, BlockMask
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout
 from einsmith.ops.registry import lowers
@@ -61,21 +62,27 @@ def _flash(
     return Attention(b, q, k, v, scale, visible, has_empty_rows=may_be_empty)
 
 
-def _general(b: Builder, *operands: Any) -> Attention:
-    q, k, v, mask, seed, p, causal, scale = operands
+def _general(b: Builder, operands: Sequence[Any]) -> Attention:
+    q, k, v, mask, blocks, seed, p, causal, scale = operands
+    by_query = None
+    if blocks is not None:
+        whole = mask.expand((*q.shape[:3], k.shape[2]))
+        block_mask = BlockMask(b, whole, (BLOCK_SIDE, BLOCK_SIDE), blocks)
+        mask = block_mask.visible(3)
+        by_query = _attention(b, (q, k, v), block_mask.visible(2), 0, causal, scale).visible
     attention = _attention(b, (q, k, v), mask, 0, causal, scale)
-    return replace(attention, dropout=Dropout(seed, p)) if p else attention
+    return replace(attention, visible_by_query=by_query, dropout=Dropout(seed, p) if p else None)
 
 
 def general(b: Builder, *operands: Any) -> Results:
-    """Takes q, k, v, a mask, dropout's seed and probability, whether it is causal, and a scale."""
-    return _general(b, *operands).forward()
+    """Of q, k, v, a mask and its blocks' kinds, dropout's seed and rate, `causal` and a scale."""
+    return _general(b, operands).forward()
 
 
 def general_backward(
     b: Builder, grad: Array, result: Array, logsumexp: Array, *operands: Any
 ) -> Results:
-    attention = _general(b, *operands)
+    attention = _general(b, operands)
     *grads, of_scores = attention.backward(grad, result, logsumexp)
     bias = attention.bias
     return *grads, None if bias is None else _summed_to(b, of_scores()[1], bias.shape)

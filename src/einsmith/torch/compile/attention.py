@@ -49,9 +49,8 @@ def attend(order: list[int], **given: Any) -> Tensor:
         tensors = [x.to(dtype) if x is not None and x.dtype in _FLOATS[:3] else x for x in tensors]
     p, causal, scale = float(given.get("dropout_p", 0)), given.get("is_causal"), given.get("scale")
     options = p, bool(causal), None if scale is None else float(scale), order
-    result: Tensor = operators.attention(*tensors, operators.draw_seed(q) if p else None, *options)[
-        0
-    ]
+    seed = operators.draw_seed(q) if p else None
+    result: Tensor = operators.attention(*tensors, None, seed, *options)[0]
     return result
 
 

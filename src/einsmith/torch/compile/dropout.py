@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,39 +13,54 @@ from torch.fx import Graph, Node
 
 from einsmith.ops.dropout import survivor_scale
 from einsmith.torch.compile import operators
+from einsmith.torch.compile.editing import NodeWriter, value_of
+from einsmith.torch.compile.simplify import is_view
 from einsmith.torch.compile.tensors import order_of
 
 aten = torch.ops.aten
 
+_MARK = "einsmith_draws_seeds"
+_SEEDED = (operators.attention, operators.dropout_mask)
 _SEEDS = ("philox_seed", "rng_state")
 """What ATen's attention calls the result that its gradient draws from again."""
 
 
-def draw_seeds_together(joint: Graph) -> None:
-    """One launch then draws for all of a forward pass. A checkpoint draws its own again."""
-    seeds: dict[torch.device, list[Node]] = {}
-    for node in joint.find_nodes(op="call_function", target=aten.randint.low):
-        is_forward = node.meta.get("partitioner_tag") != "is_backward"
-        if _is_seed(node) and is_forward and "recompute" not in node.meta:
-            seeds.setdefault(node.meta["val"].device, []).append(node)
+def draw_seeds_together(graph: Graph) -> None:
+    """One launch then draws for a whole pass. A checkpoint too saves its seeds."""
+    seeds: dict[object, list[Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=aten.randint.low):
+        if node.args == operators.SEED_WORDS and _is_seed(node):
+            is_backward = node.meta.get("partitioner_tag") == "is_backward"
+            seeds.setdefault((value_of(node).device, is_backward), []).append(node)
     low, high, shape = operators.SEED_WORDS
     for own in seeds.values():
-        first, shapes = own[0], [len(own), *shape]
-        with joint.inserting_before(first):
-            drawn = joint.call_function(aten.randint.low, (low, high, shapes), first.kwargs)
-        with first.meta["val"].fake_mode:
-            drawn.meta = first.meta | {"val": first.meta["val"].new_empty(shapes)}
-            for at, node in enumerate(own):
-                with joint.inserting_before(node):
-                    seed = joint.call_function(aten.select.int, (drawn, 0, at))
-                seed.meta = node.meta | {"val": drawn.meta["val"][at]}
-                node.replace_all_uses_with(seed)
-                joint.erase_node(node)
+        for node in own:
+            node.meta.pop("recompute", None)
+        write = NodeWriter(own[0])
+        drawn = write(aten.randint.low, low, high, [len(own), *shape], **own[0].kwargs)
+        drawn.meta[_MARK] = True
+        for node, seed in [
+            (node, write(aten.select.int, drawn, 0, at)) for at, node in enumerate(own)
+        ]:
+            node.replace_all_uses_with(seed)
+            graph.erase_node(node)
 
 
 def _is_seed(node: Node) -> bool:
-    readers = (user.target for user in node.users)
-    return node.args == operators.SEED_WORDS and any(op in operators.ENTRIES for op in readers)
+    return any(x.target in _SEEDED or (is_view(x) and _is_seed(x)) for x in node.users)
+
+
+def draws_seeds(node: Node) -> bool:
+    return _MARK in node.meta and node.target is aten.randint.low
+
+
+def run_seeds(
+    functions: Sequence[Callable[..., Any]], at: int, tensors: list[Any], **draw: Any
+) -> Any:
+    """Calls the region that draws seeds. A captured CUDA graph can replay only ATen's draws."""
+    if draw["device"].type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return [torch.randint(*operators.SEED_WORDS[:2], **draw)]
+    return functions[at](tensors)
 
 
 def _dropout(x: Tensor, p: float, training: bool | None) -> Any:
@@ -64,7 +79,7 @@ def _named(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
 def _operands(given: dict[str, Any], seed: Tensor) -> tuple[Any, ...]:
     tensors = (given.get(name) for name in ("query", "key", "value", "attn_bias"))
     options = float(given["dropout_p"]), given.get("is_causal", False), given.get("scale")
-    return *tensors, seed, *options
+    return *tensors, None, seed, *options
 
 
 def _is_served(op: OpOverload, given: dict[str, Any]) -> bool:

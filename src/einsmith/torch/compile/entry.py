@@ -30,9 +30,10 @@ from einsmith.torch.compile.aliasing import (
     writes_over_itself,
 )
 from einsmith.torch.compile.attention import route_attention
-from einsmith.torch.compile.dropout import dropout_decompositions
+from einsmith.torch.compile.dropout import draw_seeds_together, dropout_decompositions
 from einsmith.torch.compile.foreach import foreach_decompositions
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
+from einsmith.torch.compile.masks import add_block_masks
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.reinplace import reinplace
@@ -155,6 +156,8 @@ class CompiledGraph:
         trains: bool = False,
         has_data: bool = True,
     ) -> None:
+        draw_seeds_together(module.graph)
+        add_block_masks(module.graph)
         simplify(module.graph)
         mark_tested(module.graph)
         device = main_device(module.graph)

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from einsmith.ir.dtypes import BOOL
 from einsmith.ops.array import Array, full, require, where
-from einsmith.ops.block_masks import BlockMask
+from einsmith.ops.block_masks import BlockMask, listed_kinds
 from einsmith.ops.builder import Builder
 from einsmith.ops.flex_attention import Contribution, FlexAttention, captured_gradient
 from einsmith.ops.registry import run_lowering
@@ -102,7 +102,8 @@ class FlexOperator:
         visible = by_query = point.spread(self.graphs[0](b, *point.position, *of_mask)[0])
         require(visible.dtype is BOOL, "its mask_mod gives no bools")
         if pairs := [(lists[at], lists[at + 1]) for at in (0, 2) if lists[at] is not None]:
-            blocks = BlockMask(b, visible, self.sides, pairs)
+            kinds = listed_kinds(b, visible.shape[2:], self.sides, pairs)
+            blocks = BlockMask(b, visible, self.sides, kinds)
             visible = blocks.visible(3)
             by_query = blocks.visible(2) if saved else visible
         attention = FlexAttention(

@@ -17,13 +17,18 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from einsmith.graph.values import Buffer, Operation, View, mapped
+from einsmith.ops.block_masks import BLOCK_SIDE
 from einsmith.torch.compile import operators
+from einsmith.torch.compile.editing import NodeWriter, hint_of, value_of
 from einsmith.torch.compile.positions import Positions
 from einsmith.torch.compile.simplify import is_pure, is_view
+from einsmith.torch.compile.tensors import dim_of
 
 aten = torch.ops.aten
 
 _MASKS = ("attn_mask", "attn_bias")
+_LONG = 4 * BLOCK_SIDE
+_ORDERS = (aten.lt, aten.le, aten.gt, aten.ge)
 _COPIES = (aten.tril, aten.triu, aten._to_copy, aten.clone)
 _CONSTRUCTORS = (aten.arange, aten.ones, aten.zeros, aten.full, aten.scalar_tensor)
 _CONSTRUCTORS_LIKE = (aten.new_ones, aten.new_zeros, aten.ones_like, aten.zeros_like)
@@ -43,6 +48,45 @@ def mark_masks(joint: Graph) -> None:
     for node in marked:
         node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         node.meta.setdefault("ac_graph_id", 0)  # PyTorch may compare these between marked nodes
+
+
+def add_block_masks(graph: Graph) -> None:
+    """Gives attention a block mask where its mask's conditions would skip no tiles by themselves.
+
+    It takes one pass over the mask, which layers share.
+    """
+    positions = Positions(graph)
+    for op, at in ((operators.attention, 3), (operators.attention_backward, 6)):
+        for node in graph.find_nodes(op="call_function", target=op):
+            mask: Any = node.args[at]
+            if mask is None or value_of(mask).dtype is not torch.bool:
+                continue
+            if _is_pairwise(mask, _LONG) and not _bounds_loops(mask, positions):
+                write, x = NodeWriter(node), value_of(mask)
+                for dim in range(x.ndim - 2):
+                    if dim_of(x.stride(dim)) == 0:
+                        mask = write(aten.slice.Tensor, mask, dim, 0, 1)
+                node.update_arg(at + 1, write(operators.block_kinds, mask))
+
+
+def _is_pairwise(node: Node, least: int = 2) -> bool:
+    """Whether it varies with both the query and the key, of which there are that many."""
+    x = value_of(node)
+    return x.ndim > 1 and all(
+        hint_of(x.size(d)) >= least and hint_of(x.stride(d)) for d in (-2, -1)
+    )
+
+
+def _bounds_loops(node: Node, positions: Positions) -> bool:
+    """Whether each of its conjuncts that is pairwise compares positions."""
+    op = getattr(node.target, "overloadpacket", None)
+    operands = [x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor)]
+    if node in positions or op in (*_CONSTRUCTORS, *_CONSTRUCTORS_LIKE) or not _is_pairwise(node):
+        return True
+    if op in _ORDERS:
+        return all(x in positions for x in operands)
+    is_conjunction = op in (aten.bitwise_and, aten.logical_and, *_COPIES) or is_view(node)
+    return is_conjunction and all(_bounds_loops(x, positions) for x in operands)
 
 
 def _is_logic(node: Node) -> bool:

@@ -17,6 +17,7 @@ from torch._ops import OpOverload
 
 from einsmith.ir.expr import Size
 from einsmith.ops.array import Array
+from einsmith.ops.block_masks import BLOCK_SIDE, PARTIAL, counted_kinds
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout, is_kept, survivor_scale
 from einsmith.ops.lowerings import attention as lowerings
@@ -29,7 +30,8 @@ SEED_WORDS = 0, 2**32, [2]
 
 _LIBRARY = torch.library.Library(NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
 _OPERANDS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seed, float p, bool causal, float? scale"
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? blocks, Tensor? seed, "
+    "float p, bool causal, float? scale"
 )
 ENTRIES: dict[Any, Entry] = {}
 
@@ -77,11 +79,26 @@ dropout_mask = define(
 )
 
 
+def _fake_kinds(mask: Tensor) -> Tensor:
+    *planes, rows, keys = *[1] * (4 - mask.ndim), *mask.shape
+    blocks = ((size + BLOCK_SIDE - 1) // BLOCK_SIDE for size in (rows, keys))
+    return mask.new_empty((*planes, *blocks), dtype=torch.int32)
+
+
+block_kinds = define(
+    "block_kinds",
+    "(Tensor mask) -> Tensor",
+    lambda mask: _fake_kinds(mask).fill_(PARTIAL),  # which is true of any block
+    _fake_kinds,
+    counted_kinds,
+)
+
+
 class _WrittenOut:
     """Attention in ATen's operators, with all its scores in memory."""
 
     def __init__(self, *operands: Any) -> None:
-        q, k, v, mask, seed, p, causal, scale = operands
+        q, k, v, mask, _, seed, p, causal, scale = operands
         self.q = q.to(_statistics_type(q))
         self.k, self.v = (
             x.to(self.q.dtype).repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v)
@@ -158,9 +175,9 @@ attention_backward = define(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.save_for_backward(*output, *inputs[:6])
     ctx.mark_non_differentiable(output[1])
-    ctx.options = inputs[5:-1]
+    ctx.options = inputs[6:-1]
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

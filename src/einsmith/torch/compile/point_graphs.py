@@ -34,7 +34,7 @@ aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16)
 _SCATTER = "flex_lib.zeros_and_scatter.default"
-_ON_SIZES = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod}
+_ON_SIZES: set[Any] = {operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod}
 _ON_NUMBERS: dict[Any, Callable[..., Any]] = {
     **{each: each for each in (*_ON_SIZES, operator.truediv, operator.pow, operator.neg)},
     torch.sym_float: lambda x: x * 1.0,

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import Any
 
 import sympy
@@ -24,6 +25,7 @@ from einsmith.graph.values import Buffer, Operation, View, leaves, mapped
 from einsmith.ops.array import Declined, require
 from einsmith.ops.operator import Operator
 from einsmith.runtime.layout import ALIGNMENT
+from einsmith.torch.compile.dropout import draws_seeds, run_seeds
 from einsmith.torch.compile.flex import flex_call, is_flex
 from einsmith.torch.compile.long_rows import row_statistics
 from einsmith.torch.compile.masks import take_condition
@@ -94,7 +96,9 @@ class Cut:
         self._waiting: dict[Node, Buffer | None] = {}
         """The open region's results, and the views and sizes that are taken of them."""
         self._calls: list[tuple[Node, Region, list[Buffer]]] = []
-        for node in source.nodes:
+        for node in filter(draws_seeds, source.nodes):
+            self._take_seeds(node)
+        for node in filterfalse(draws_seeds, source.nodes):
             self._take(node)
         self.graph.eliminate_dead_code()
         for call, region, buffers in self._calls:
@@ -121,6 +125,15 @@ class Cut:
             if self._waits(node) or not is_pure(node) or self._reads_an_update(node):
                 self._close()
             self._copy(node)
+
+    def _take_seeds(self, node: Node) -> None:
+        """In a region of their own, so that the others do the same at each call."""
+        self._take(node)
+        if self._waiting:
+            self._close()
+            call, seeds = self._calls[-1][0], node.meta["val"]
+            call.target = run_seeds
+            call.kwargs = {"size": tuple(seeds.shape), "device": seeds.device}
 
     def _waits(self, node: Node) -> bool:
         return any(each in self._waiting for each in node.all_input_nodes)
