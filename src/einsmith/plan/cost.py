@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Apply, Expr, Fold, Read, Tensor
 from einsmith.ir.operations import COSTLY
-from einsmith.ir.walk import hint, walk
+from einsmith.ir.walk import find, hint, walk
 from einsmith.plan.group import Group, points
 
 _COSTLY = COSTLY | {"weight"}
@@ -35,6 +35,14 @@ def node_cost(node: Expr) -> int:
 def operations(*roots: Expr) -> int:
     """About how many instructions one point takes, apart from what is inside folds."""
     return sum(map(node_cost, walk(*roots, stop=lambda node: isinstance(node, Fold))))
+
+
+def addressing(value: Expr) -> int:
+    """What `operations` leaves out: the work of reads whose indices divide, as a pool's gradient
+    has. They are masked too, and their neighbours repeat or skip."""
+    indices = (find(Apply, *read.indices) for read in find(Read, value))
+    divided = sum(any(op.name in ("floordiv", "mod") for op in own) for own in indices)
+    return _COSTLY_OPERATIONS * divided
 
 
 def point_operations(group: Group) -> int:

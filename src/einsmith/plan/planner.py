@@ -20,7 +20,7 @@ from einsmith.ir.program import Program
 from einsmith.ir.walk import find
 from einsmith.plan.chain import recomputable_scores
 from einsmith.plan.contraction import contraction
-from einsmith.plan.cost import launch_seconds, operations, scalar_rate, size_in_bytes
+from einsmith.plan.cost import addressing, launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
 from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
 from einsmith.plan.limits import require_types, takes_all
@@ -373,7 +373,8 @@ class _Planner:
         reads = (read.tensor for each in cone for read in graph.statements[each].reads)
         inputs = sum(size_in_bytes(tensor) for tensor in set(reads) if tensor.name not in fused)
         tensor, bandwidth = graph.statements[at].tensor, self.device.bandwidth
-        work = elements(tensor) * sum(operations(graph.statements[each].value) for each in cone)
+        values = [graph.statements[each].value for each in cone]
+        work = elements(tensor) * sum(operations(each) + addressing(each) for each in values)
         once = max(inputs / bandwidth, work / scalar_rate(self.device))
         storing = (1 + uses) * size_in_bytes(tensor) / bandwidth + launch_seconds(self.device)
         return (uses - 1) * once > storing
