@@ -121,6 +121,16 @@ def test_lengths_that_vary_share_one_graph(name, monkeypatch):
     assert report.graphs == 4 and not report.fallbacks
 
 
+@pytest.mark.slow
+def test_a_length_that_varies_may_fall_below_the_number_of_chunks(monkeypatch):
+    interpret(monkeypatch)
+    function = step(entropy)
+    ours = compiled(function, dynamic=None)[0]
+    x, w, b, y = operands(length=40)
+    for rows in (39, 40, 5, 2):
+        assert_near_float64(ours, function, [x[0, :rows], w, b, y[0, :rows]])
+
+
 def test_a_matrix_times_itself_is_no_loss(monkeypatch):
     interpret(monkeypatch)
     assert_near_float64(compiled(lambda x: x @ x)[0], lambda x: x @ x, [torch.randn(9, 9)])

@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.torch.compile.support import compiled, interpret, strict
-from tests.torch.compile.test_memory import assert_near_float64, largest_saved
+from tests.torch.compile.test_memory import assert_near_float64, largest_saved, saved_by
 
 pytestmark = strict
 
@@ -91,15 +92,33 @@ def test_other_ranks_and_lengths_that_vary(shape, monkeypatch):
         lambda q, k, v: torch.cat([(p := (q @ k.mT).softmax(-1)) @ v, p], -1),
         lambda q, k, v: (p := (q @ k.mT).softmax(-1)) @ v + p @ k,
         lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: ((q @ k.mT).softmax(-1) * q[..., :1] * 3) @ v,
         lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
         lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v,
         lambda q, k, v: (q @ k.mT + v[0, :, :, :1].mT).softmax(-1) @ v,
     ],
-    ids=["weights", "two values", "columns", "transposed", "squared", "learnt bias"],
+    ids=["weights", "two values", "columns", "gated", "transposed", "squared", "learnt bias"],
 )
 def test_what_only_resembles_it_has_its_own_gradient(function, monkeypatch):
     interpret(monkeypatch)
     assert_near_float64(compiled(function)[0], function, operands())
+
+
+def test_dropout_saves_only_its_seed(monkeypatch):
+    """The identity among the values shows the weights that were kept."""
+    interpret(monkeypatch)
+    q, k, v = operands(shape=(3, LENGTH, DEPTH))
+    arguments = [q, k, torch.cat([v, torch.eye(LENGTH).expand(3, -1, -1)], -1)]
+    ours = compiled(attention(lambda s, q: F.dropout(s.softmax(-1), 0.25)))[0]
+
+    def seeded(*arguments):
+        torch.manual_seed(2)
+        return ours(*arguments)
+
+    kept = seeded(*(x.clone().requires_grad_() for x in arguments))[..., DEPTH:] != 0
+    assert 0.7 < kept.float().mean() < 0.8
+    assert_near_float64(seeded, attention(lambda s, q: s.softmax(-1) * kept / 0.75), arguments)
+    assert all(each.shape[-1] != LENGTH for each in saved_by(ours, arguments))
 
 
 @pytest.mark.gpu

@@ -6,7 +6,8 @@
                                               and in the backward graph:  g * dx,  g * dw
 
 To compute the logits again would take a fourth product, so the gradients are taken in the forward
-pass. They must therefore be linear in one scalar, `g`, which is all that is not yet known.
+pass. They must therefore be linear in one scalar, `g`, which is all that is not yet known. The last
+chunk's are left to the backward pass, where its product's epilogue also applies `g` to the others'.
 """
 
 from __future__ import annotations
@@ -136,30 +137,34 @@ class _LossRegion:
         return found
 
     def rewrite(self) -> None:
-        write, count = self._write, _chunk_count(self._logits)
+        write, layout, count = self._write, self._layout, _chunk_count(self._logits)
+        *spans, last_span = itertools.pairwise(self._bounds(count))
         parts: dict[Node, list[Node]] = {node: [] for node in self._exits}
-        sums: dict[Node, Node] = {}
         inner, outer = self._split()
-        for span in itertools.pairwise(self._bounds(count)):
-            chunk, made = RowChunk(self._layout, span, inner, outer, write), {}
-            for node in self._exits:
+        for span in spans:
+            chunk, made = RowChunk(layout, span, inner, outer, write), {}
+            for node, earlier in parts.items():
                 made[node], is_term = chunk.exit(node)
                 if is_term:
                     term = widened(write, made[node]) if count > _MOST_NARROW_SUMS else made[node]
-                    made[node] = write(aten.add.Tensor, sums[node], term) if node in sums else term
-                    sums[node] = made[node]
+                    made[node] = write(aten.add.Tensor, earlier.pop(), term) if earlier else term
             passed = write(barrier, *made.values())
             for at, node in enumerate(made):
                 parts[node].append(write(operator.getitem, passed, at))
-                if node in sums:
-                    sums[node] = parts[node][-1]
-        shapes = {node: self._layout.sizes(dims_of(value_of(node).shape)) for node in parts}
-        for node, shape in shapes.items():
-            whole = sums.get(node) or self._layout.joined(write, node, parts[node])
+        chunk, wholes = RowChunk(layout, last_span, inner, {}, write), {}
+        scale = widened(write, write.reshape(self._scale, []))
+        for node, earlier in parts.items():
+            last, is_term = chunk.exit(node)
             if node in self._gradients:
-                scale = widened(write, write.reshape(self._scale, []))
-                whole = write(aten.mul.Tensor, widened(write, whole), scale)
-            write.replace(node, write.reshape(whole, shape))
+                earlier = [write(aten.mul.Tensor, widened(write, each), scale) for each in earlier]
+            if is_term:
+                whole = write(aten.add.Tensor, *earlier, last)
+            else:
+                earlier = [write.cast(each, value_of(last).dtype) for each in earlier]
+                whole = layout.joined(write, node, [*earlier, last])
+            wholes[node] = write.reshape(whole, layout.sizes(dims_of(value_of(node).shape)))
+        for node, whole in wholes.items():
+            write.replace(node, whole)
         sort_nodes(self._logits.graph)
 
     def _bounds(self, count: int) -> list[Any]:
@@ -168,8 +173,8 @@ class _LossRegion:
         if isinstance(rows, int):
             step = -(-rows // count)
             return [*range(0, rows, step + -step % min(_TILE_ROWS, _LEAST_ROWS)), rows]
-        step = self._write(operator.floordiv, rows, count)
-        return [0, step, *(self._write(operator.mul, step, at) for at in range(2, count)), rows]
+        first = self._write(operator.floordiv, rows, count)
+        return [0, first, *(self._write(operator.mul, first, at) for at in range(2, count)), rows]
 
     def _split(self) -> tuple[set[Node], dict[Node, Node]]:
         """The nodes that each chunk computes, and others as they would be at a scale of 1."""

@@ -150,7 +150,7 @@ def results_of(joint: Graph, count: int) -> list[Node]:
 def size_node(size: Dim, before: Node, avoided: Container[Node]) -> int | Node | None:
     """A node for a run-time size, taken from one that is not `avoided`, if there is one."""
     if isinstance(size, int):
-        return size
+        return int(size)
     for node in itertools.takewhile(lambda each: each is not before, before.graph.nodes):
         value = None if node in avoided else value_of(node)
         if isinstance(value, torch.SymInt) and dim_of(value) == size:

@@ -10,6 +10,7 @@ throughout: if one half rounded them and the other did not, the weights would no
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
+from einsmith.graph.sizes import Dim
 from einsmith.torch.compile.editing import (
     NodeWriter,
     ancestors,
@@ -42,6 +44,7 @@ _LEAST_SIDES = {aten.bmm.default: 2, aten.baddbmm.default: 2, aten.mm.default: 8
 """In multiples of the depth. A perceptron's hidden layer is no wider than the last."""
 _PROMOTING = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.where.self)
 """These take a narrow mask or bias as it is, where a widened one might be stored."""
+_DROPPED = aten.native_dropout_backward.default
 _PRODUCTS = (aten.bmm.default, aten.mm.default)
 _FOLDS = (aten.amax.default, aten.sum.dim_IntList, aten.logsumexp.default, aten._softmax.default)
 
@@ -127,17 +130,32 @@ def _is_statistic(node: Node, product: Node) -> bool:
 
 
 def _output_of(softmax: Node, gradient: Node) -> tuple[Node, Node] | None:
-    """`o` and `dp`, if the softmax's `gradient` reads `dp = do @ v.T`, and `o = p @ v` is there."""
-    product = _source(gradient.all_input_nodes[0])
+    """`o` and `dp`, if the softmax's `gradient` reads `dp = do @ v.T`, and `o = p @ v` is there.
+
+    Both `p` and `dp` may be multiplied on their way, as by dropout, if that is by the same factors.
+    """
+    product, factors = _unscaled(gradient.all_input_nodes[0])
     if product.target not in _PRODUCTS or not _has_rows(product, softmax):
         return None
     values = _transposed(product.args[1])
-    for weights in _aliases(softmax):
-        for user in weights.users:
-            is_output = user.target in _PRODUCTS and user.args == (weights, values)
-            if is_output and _has_rows(weights, softmax):
+    for user in values.users if values else ():
+        if user.target in _PRODUCTS and user.args[1] is values:
+            weights = arguments_of(user)[0]
+            if _unscaled(weights) == (softmax, factors) and _has_rows(weights, softmax):
                 return user, product
     return None
+
+
+def _unscaled(node: Node) -> tuple[Node, Counter[object]]:
+    """What it is a multiple of, and the factors, each with the shape that it is broadcast to."""
+    factors = Counter[object]()
+    while (node := _source(node)).target in (aten.mul.Tensor, aten.mul.Scalar, _DROPPED):
+        shape, (first, *others) = _shape(node), arguments_of(node)
+        if not isinstance(first, Node) or _shape(first) != shape:
+            break
+        factors.update((_source(x), _shape(x), shape) if isinstance(x, Node) else x for x in others)
+        node = first
+    return node, factors
 
 
 def _use_output_in_gradient(softmax: Node) -> None:
@@ -146,11 +164,12 @@ def _use_output_in_gradient(softmax: Node) -> None:
         for node in [*weights.users]:
             is_gradient = node.target is aten._softmax_backward_data.default
             if is_gradient and node.args[1] is weights and (found := _output_of(softmax, node)):
-                write, (output, product) = NodeWriter(node), found
+                write, (output, product), grad = NodeWriter(node), found, node.all_input_nodes[0]
                 factors = (widened(write, each) for each in (product.all_input_nodes[0], output))
                 delta = write(aten.sum.dim_IntList, write(aten.mul.Tensor, *factors), [-1], True)
-                slopes = write(aten.sub.Tensor, _wide(write, product), delta)
-                slopes = write.reshape(slopes, write.shape(weights))
+                grad = product if _source(grad) is product else grad
+                grad = write.reshape(_wide(write, grad), write.shape(product))
+                slopes = write.reshape(write(aten.sub.Tensor, grad, delta), write.shape(weights))
                 slopes = write(aten.mul.Tensor, _wide(write, weights), slopes)
                 write.replace(node, _retyped(write, slopes, value_of(node).dtype))
 
@@ -172,10 +191,10 @@ def _source(node: Node) -> Node:
     return _source(node.all_input_nodes[0]) if _is_alias(node) else node
 
 
-def _transposed(node: object) -> object:
+def _transposed(node: object) -> Node | None:
     assert isinstance(node, Node)
     is_batch = node.target is aten.transpose.int and node.args[1:] in ((1, 2), (2, 1))
-    return node.args[0] if is_batch or node.target is aten.t.default else None
+    return node.all_input_nodes[0] if is_batch or node.target is aten.t.default else None
 
 
 def _restate(region: list[Node], forward: Collection[Node]) -> None:
@@ -237,7 +256,11 @@ def _masked(write: NodeWriter, scores: Node, weights: Node) -> Node:
 
 
 def _has_shape(node: Node, other: Node) -> bool:
-    return dims_of(value_of(node).shape) == dims_of(value_of(other).shape)
+    return _shape(node) == _shape(other)
+
+
+def _shape(node: Node) -> tuple[Dim, ...]:
+    return dims_of(value_of(node).shape) if elements_of(node) else ()
 
 
 def _wide(write: NodeWriter, x: Node) -> Node:
