@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from einsmith.ir.build import apply, const, promote
 from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Apply, Combine, Const, Expr
+from einsmith.ir.expr import Apply, Const, Expr
 from einsmith.ir.walk import rewrite
 from einsmith.language.values import Value
-from einsmith.ops.array import Array, axes_of, call, elementwise, full, same
+from einsmith.ops.array import Array, call, elementwise
 from einsmith.ops.attention import Attention, ScoreTerms
-from einsmith.ops.builder import Builder
 from einsmith.ops.types import largest, widened
-from einsmith.ops.views import permute, reshape
 
 _APPROXIMATED = frozenset({"tanh", "sigmoid", "exp", "exp2"})
 _MODERATE = 2.0**16
 """Constant factors within this of 1 may change places, as a product's scale may."""
-
-Contribution = tuple[Sequence[Array], Array]
-"""For each score, an element of a captured tensor, and what the score adds to its gradient."""
 
 
 class ScoreFunction(Protocol):
@@ -105,23 +99,3 @@ def _is_moderate(factor: float) -> bool:
 def _times(expr: Expr, factor: float) -> Expr:
     constant = const(factor, expr.dtype)
     return expr if constant.value == 1 else apply("mul", expr, constant)
-
-
-def captured_gradient(b: Builder, like: Array, contributions: Sequence[Contribution]) -> Array:
-    """Sums first along the axes on which the element does not depend, which stores no scores."""
-    total = full(like.shape, 0, like.dtype.computed)
-    for indices, values in contributions:
-        axes = axes_of(values.shape)
-        places = [index.at(axes).expr for index in indices]
-        idle = [dim for dim, axis in enumerate(axes) if not any(axis in at.free for at in places)]
-        sums = values.cast(total.dtype)
-        for dims in filter(None, (idle[-1:], idle[:-1])):
-            sums = b.sum(sums, dims, keepdim=True)
-        own = [axes.index(at) for at in places if at in axes]
-        sizes = (sums.shape[dim] for dim in own)
-        if len(set(own)) == like.ndim and all(map(same, sizes, like.shape)):
-            total = total + reshape(permute(sums, [*own, *idle]), like.shape)
-        else:
-            kept = [index.view(sums.shape, lambda *at: at) for index in indices]
-            total = b.scatter(total, kept, sums, Combine.SUM)
-    return total

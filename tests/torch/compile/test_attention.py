@@ -139,6 +139,16 @@ def test_a_learnt_bias_under_autocast_and_a_view_of_the_result(device):
     assert_gradients(result, trained, layer(*wide), wide)
 
 
+@devices_in_full
+def test_a_long_bias_is_summed_over_samples_inside_a_kernel(device):
+    trained = operands(device, torch.bfloat16, batch=4, heads=(2, 2), rows=700, keys=770)
+    trained.append(torch.randn(2, 700, 770, device=device).bfloat16().requires_grad_())
+    function, report = compiled(lambda *given: attend(*given))
+    result, wide = function(*trained), widened(trained)
+    assert_gradients(result, trained, written_out(*wide[:3], lambda s: s + wide[3])[0], wide)
+    assert largest_stored(report) < 2 * trained[3].numel()
+
+
 def _cudnn(q, k, v, p):
     return aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, p, True)[0]
 

@@ -159,6 +159,20 @@ def test_captured_tensors_get_their_gradients(name, device):
 
 
 @devices_in_full
+def test_a_long_relative_bias_stores_no_scores(device):
+    def biased(table):
+        return lambda s, b, h, i, j: s + table[h, ((i - j) // 3).clamp(-20, 99) + 20]
+
+    trained = operands(device, torch.float32, heads=(2, 2), rows=1100, keys=1030)
+    trained.append(torch.randn(2, 120, device=device, requires_grad=True))
+    mask = create_block_mask(causal, None, None, 1100, 1030, device)
+    function, report = compiled(flex.flex_attention)
+    result, wide = function(*trained[:3], biased(trained[3]), mask), widened(trained)
+    assert_gradients(result, trained, reference(*wide[:3], biased(wide[3]), causal)[0], wide)
+    assert not report.fallbacks and largest_stored(report) < 1100 * 1030
+
+
+@devices_in_full
 def test_the_logsumexp_and_its_gradient(device):
     def both(q, k, v):
         result, aux = flex.flex_attention(q, k, v, capped, return_aux=AuxRequest(lse=True))

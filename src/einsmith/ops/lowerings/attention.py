@@ -10,13 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Expr, Size, ceil_div
-from einsmith.ops.array import Array, full, require, same
+from einsmith.ir.expr import Expr, ceil_div
+from einsmith.ops.array import Array, coordinates, full, require
 from einsmith.ops.attention import Attention, band
 from einsmith.ops.block_masks import BLOCK_SIDE, BlockMask
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout
 from einsmith.ops.registry import lowers
+from einsmith.ops.score_gradients import read_gradient
 from einsmith.ops.views import narrow, pad, reshape, transpose, unsqueeze
 
 Results = tuple[Array | int | Expr | None, ...]
@@ -85,7 +86,7 @@ def general_backward(
     attention = _general(b, operands)
     *grads, of_scores = attention.backward(grad, result, logsumexp)
     bias = attention.bias
-    return *grads, None if bias is None else _summed_to(b, of_scores()[1], bias.shape)
+    return *grads, None if bias is None else _bias_gradient(b, bias, of_scores()[1])
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
@@ -170,13 +171,13 @@ def efficient_backward(b: Builder, grad: Array, *saved: Any, scale: float | None
     *grads, of_scores = attention.backward(grad, result, narrow(logsumexp, 2, 0, q.shape[2]))
     if bias is None or not wanted[3]:
         return *grads, None
-    return *grads, _summed_to(b, of_scores()[1], bias.shape)
+    return *grads, _bias_gradient(b, bias, of_scores()[1])
 
 
-def _summed_to(b: Builder, x: Array, shape: Sequence[Size]) -> Array:
-    padded = (*[1] * (x.ndim - len(shape)), *shape)
-    dims = [dim for dim, pair in enumerate(zip(x.shape, padded, strict=True)) if not same(*pair)]
-    return reshape(b.sum(x, dims, keepdim=True) if dims else x, shape)
+def _bias_gradient(b: Builder, bias: Array, of_scores: Array) -> Array:
+    own = zip(coordinates(of_scores.shape)[4 - bias.ndim :], bias.shape, strict=True)
+    indices = [at * 0 if size == 1 else at for at, size in own]
+    return read_gradient(b, bias, [(indices, of_scores)], of_scores.dtype)
 
 
 @lowers("_scaled_dot_product_cudnn_attention")

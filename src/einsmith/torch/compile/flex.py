@@ -15,8 +15,9 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ops.array import Array, full, require, where
 from einsmith.ops.block_masks import BlockMask, listed_kinds
 from einsmith.ops.builder import Builder
-from einsmith.ops.flex_attention import Contribution, FlexAttention, captured_gradient
+from einsmith.ops.flex_attention import FlexAttention
 from einsmith.ops.registry import run_lowering
+from einsmith.ops.score_gradients import read_gradient
 from einsmith.ops.types import widened
 from einsmith.torch.compile.point_graphs import PointGraph, ScorePoint
 from einsmith.torch.eager_ops.entry import follow_pytorch
@@ -153,11 +154,8 @@ class _ScoreMod:
 
     def captured_gradients(self, scores: Array, grad: Array, visible: Array) -> list[Array | None]:
         def summed(x: Array, found: Any) -> Array:
-            parts: list[Contribution] = [
-                (indices, where(visible, values, 0))
-                for indices, values in self.point.contributions(found)
-            ]
-            return captured_gradient(self.b, x, parts)
+            reads = [(at, where(visible, values, 0)) for at, values in self.point.reads(found)]
+            return read_gradient(self.b, x, reads, grad.dtype)
 
         pairs = zip(self.captured, self._joint(scores, widened(grad))[5:], strict=True)
         return [None if found is None else summed(x, found) for x, found in pairs]

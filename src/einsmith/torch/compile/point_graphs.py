@@ -21,13 +21,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 from einsmith.graph.values import mapped
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Expr, Size
-from einsmith.ir.walk import hint, substitute
-from einsmith.language.values import Value
+from einsmith.ir.walk import hint
 from einsmith.ops import views
 from einsmith.ops.array import Array, Declined, Scalar, as_array, axes_of, call, require
 from einsmith.ops.builder import Builder
-from einsmith.ops.flex_attention import Contribution
 from einsmith.ops.lowerings.gathers import wrapped
+from einsmith.ops.score_gradients import ScoreRead, over_axes
 from einsmith.torch.aten.table import table
 
 aten = torch.ops.aten
@@ -169,7 +168,7 @@ class ScorePoint:
     """One of the scores of a shape, whose position is symbolic."""
 
     def __init__(self, shape: Sequence[Size]) -> None:
-        self._shape, self._axes = tuple(shape), axes_of(shape, "P")
+        self._axes = axes_of(shape, "P")
         self.position = [as_array(axis).to(INT64) for axis in self._axes]
 
     def of(self, x: Array) -> Array:
@@ -178,11 +177,8 @@ class ScorePoint:
     def spread(self, x: Any) -> Array:
         """A value at this point, as an array with an element for every point."""
         require(not isinstance(x, _Sparse) and not as_array(x).ndim, "its function gives a vector")
-        expr = as_array(x).at(()).expr
-        return Array(
-            self._shape, lambda at: Value(substitute(expr, dict(zip(self._axes, at, strict=True))))
-        )
+        return over_axes(self._axes, as_array(x).at(()).expr)
 
-    def contributions(self, gradient: Array | _Sparse) -> list[Contribution]:
+    def reads(self, gradient: Array | _Sparse) -> list[ScoreRead]:
         terms = gradient.terms if isinstance(gradient, _Sparse) else [([], gradient)]
         return [([*map(self.spread, indices)], self.spread(value)) for indices, value in terms]
