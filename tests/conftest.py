@@ -15,6 +15,7 @@ import pytest
 import einsmith as es
 from einsmith.api.device_array import upload
 from einsmith.api.library import Location
+from einsmith.backends.cpu import build
 from einsmith.backends.registry import device_for, driver_for
 from tests.needs import DRIVERS, require
 
@@ -29,6 +30,17 @@ _USUAL = ["cpu", "cuda:interpreter", "cuda"]
 _PER_THREAD = ["opencl", "webgpu", "cuda/native", "opencl/gpu"]
 """The SIMT emitter's targets. Emulating them is slow, so only tests marked `every_target` do."""
 _ON_A_GPU = ("cuda", "cuda/native", "cuda/simt", "opencl/gpu")
+
+
+_BUILT_AS_SHIPPED = (
+    *(f"tests/{name}/" for name in ("backends", "codegen", "compiler", "export", "faults")),
+    *(f"tests/{name}/" for name in ("graph", "programs", "store")),
+    "tests/benchmarks/test_suite.py",
+    "tests/torch/bench/",
+    "tests/torch/compile/test_updates.py",
+    "tests/torch/compile/thorough.py",
+)
+"""These build with users' flags and workers. With --full, all tests do."""
 
 
 def pytest_addoption(parser):
@@ -57,6 +69,7 @@ def pytest_configure(config):
     os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
     # Tests run side by side, so a thread that spins takes its core from another test.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin from the first import
     # Hundreds of processes are started, and each would compile Einsmith's Python again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
@@ -137,6 +150,15 @@ def _own_random_data(request):
 def no_build_workers(monkeypatch):
     """A graph's kernels are built in this process. A new store would need new workers."""
     monkeypatch.setattr("einsmith.kernel_cache.batch._LEAST_JOBS", float("inf"))
+
+
+@pytest.fixture(autouse=True)
+def _cheap_builds(request, monkeypatch):
+    """Where the built C is not the subject, -Og gives the same bits in two thirds of the time."""
+    is_as_shipped = request.config.getoption("--full") or request.node.get_closest_marker("gpu")
+    if not is_as_shipped and not request.node.nodeid.startswith(_BUILT_AS_SHIPPED):
+        monkeypatch.setattr(build, "_LIBRARY", (*build._LIBRARY, "-Og"))
+        request.getfixturevalue("no_build_workers")
 
 
 class Target:

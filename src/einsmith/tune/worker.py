@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import pickle
 import queue
@@ -23,6 +24,8 @@ from einsmith.errors import Error
 from einsmith.temporary import sweep
 from einsmith.tune.device_locks import Turn
 
+_YOUNG_OBJECTS = 20_000
+"""Between two collections. At Python's 700, collecting takes a sixth of the time to start."""
 IDLE_SECONDS = 120.0
 """A worker that nobody has called for this long gives its memory back by leaving."""
 _ENDING_SECONDS = 0.1
@@ -79,6 +82,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what a compiler or a kernel prints must not reach the pipe
     faulthandler.enable()
+    gc.set_threshold(_YOUNG_OBJECTS)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
     if sys.platform == "win32":  # where only Ctrl-Break can be sent to one process
         signal.signal(signal.SIGBREAK, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -9,6 +9,7 @@ from einsmith.tune import pool
 from einsmith.tune.measure_worker import Outcome
 from einsmith.tune.measurer import Measurer
 from einsmith.tune.report import Status
+from einsmith.tune.workers import Local
 
 FOLDER = Path(os.environ["TEST_HOOKS"])
 real_trials, real_audit = Measurer.trials, Measurer.audit
@@ -42,3 +43,6 @@ Measurer.trials, Measurer.audit = trials, audit
 # These jobs are there to be stopped, so they build as cheaply as they can.
 build._LIBRARY += ("-O0",)
 pool.builder_count = lambda beside_gpus: 1
+# Starting its two workers would take most of a job's time. A cluster's are still processes, and so
+# are those of the tests that have no hooks.
+pool.Remote = Local
