@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from einsmith.api.pytorch import is_traced
 from einsmith.torch.compile import operators
+from einsmith.torch.compile.masks import is_long
 from einsmith.torch.compile.tensors import dim_of, dims_of, order_of
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -76,12 +77,11 @@ def _is_served(given: dict[str, Any], result: Any) -> bool:
 
 
 def _gains(given: dict[str, Any], result: Tensor) -> bool:
-    """In inference on a CPU, ATen's operator loses nothing: see `masks.take_condition`."""
+    """In inference on a CPU, ATen's operator keeps a short mask: see `masks.take_condition`."""
     mask = _example(given.get("attn_mask"))
-    has_condition = mask is not None and mask.dtype is torch.bool
-    return (
-        result.requires_grad or bool(given.get("dropout_p")) or (has_condition and result.is_cuda)
-    )
+    if result.requires_grad or given.get("dropout_p"):
+        return True
+    return mask is not None and mask.dtype is torch.bool and (result.is_cuda or is_long(mask))
 
 
 def _share_heads(graph: Graph, given: dict[str, Any]) -> None:

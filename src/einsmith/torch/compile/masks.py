@@ -61,7 +61,7 @@ def add_block_masks(graph: Graph) -> None:
             mask: Any = node.args[at]
             if mask is None or value_of(mask).dtype is not torch.bool:
                 continue
-            if _is_pairwise(mask, _LONG) and not _bounds_loops(mask, positions):
+            if is_long(value_of(mask)) and not _bounds_loops(mask, positions):
                 write, x = NodeWriter(node), value_of(mask)
                 for dim in range(x.ndim - 2):
                     if dim_of(x.stride(dim)) == 0:
@@ -69,19 +69,22 @@ def add_block_masks(graph: Graph) -> None:
                 node.update_arg(at + 1, write(operators.block_kinds, mask))
 
 
-def _is_pairwise(node: Node, least: int = 2) -> bool:
-    """Whether it varies with both the query and the key, of which there are that many."""
-    x = value_of(node)
-    return x.ndim > 1 and all(
-        hint_of(x.size(d)) >= least and hint_of(x.stride(d)) for d in (-2, -1)
-    )
+def is_long(mask: torch.Tensor) -> bool:
+    """Whether it has enough blocks for skipping some to repay a pass over it."""
+    return _is_pairwise(mask) and min(map(hint_of, mask.shape[-2:])) >= _LONG
+
+
+def _is_pairwise(x: torch.Tensor) -> bool:
+    """Whether it varies with both the query and the key."""
+    return x.ndim > 1 and all(hint_of(x.size(d)) > 1 and hint_of(x.stride(d)) for d in (-2, -1))
 
 
 def _bounds_loops(node: Node, positions: Positions) -> bool:
     """Whether each of its conjuncts that is pairwise compares positions."""
     op = getattr(node.target, "overloadpacket", None)
     operands = [x for x in node.all_input_nodes if isinstance(value_of(x), torch.Tensor)]
-    if node in positions or op in (*_CONSTRUCTORS, *_CONSTRUCTORS_LIKE) or not _is_pairwise(node):
+    is_constant = node in positions or op in (*_CONSTRUCTORS, *_CONSTRUCTORS_LIKE)
+    if is_constant or not _is_pairwise(value_of(node)):
         return True
     if op in _ORDERS:
         return all(x in positions for x in operands)
