@@ -7,7 +7,6 @@ import math
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils.checkpoint import CheckpointPolicy
 
 aten = torch.ops.aten
 
@@ -18,19 +17,20 @@ _RANKS = {
 
 
 def narrow_pool_indices(joint: Graph) -> None:
-    """Casts them there and back, and saves what lies between, except under a checkpoint."""
+    """Casts them there and back, so that the cut between the two passes lies between the casts."""
     for gradient in [node for node in joint.nodes if node.target in _RANKS]:
         image, indices = gradient.args[1], gradient.args[-1]
-        if not isinstance(image, Node) or not isinstance(indices, Node):
+        is_backward = gradient.meta.get("partitioner_tag") == "is_backward"
+        if not is_backward or not isinstance(image, Node) or not isinstance(indices, Node):
             continue
         places = math.prod(image.meta["val"].shape[-_RANKS[gradient.target] :])
         for dtype in (torch.int16, torch.int32):
             if statically_known_true(places <= torch.iinfo(dtype).max):
                 with joint.inserting_after(indices):
                     narrow = _cast(indices, dtype, beside=indices)
-                narrow.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                 with joint.inserting_before(gradient):
                     wide = _cast(narrow, torch.int64, beside=gradient)
+                wide.meta["partitioner_tag"] = "must_be_in_backward"
                 gradient.replace_input_with(indices, wide)
                 break
 
