@@ -7,16 +7,20 @@ Products over the same axes share the loop.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from einsmith.devices.instructions import Instruction
 from einsmith.ir.build import const, promote, select
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Expr
+from einsmith.ir.expr import Expr, as_expr, as_size
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.loop_bounds import loop_bounds
 from einsmith.lower.partial_sums import PartialSums
 from einsmith.lower.scalars import machine, narrowed
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Dot
+from einsmith.plan.algebra import assume
 from einsmith.plan.contraction import Product, oriented
 from einsmith.plan.mapping import usable
 
@@ -31,12 +35,16 @@ def lower_contract(builder: KernelBuilder) -> None:
         env = others & down & across
         zeros = (const(0, product.fold.dtype.computed) for product in found.products)
         totals = [builder.let("sum", zero, dims) for zero in zeros]
-        with builder.steps(nest, others) as terms:
+        bounds = loop_bounds(builder.group, nest.looped, rows.axes + cols.axes)
+        stops = {each.axis: as_size(builder.value(as_expr(each.stop), others)) for each in bounds}
+        holding = [each.guard for each in bounds]
+        with builder.steps(replace(nest, stops=stops), others) as terms:
             for term in terms:
                 at = IndexEnv(env.values | term.values, term.valid)
                 for product, total in zip(found.products, totals, strict=True):
                     instruction, dtype = choose_instruction(builder, product)
-                    a, b = (operand(builder, side, at, dtype) for side in (product.a, product.b))
+                    sides = (assume(side, holding) for side in (product.a, product.b))
+                    a, b = (operand(builder, side, at, dtype) for side in sides)
                     sizes = down.filled, across.filled, term.filled
                     builder.emit(Dot(total, a, b, k, instruction.name, *sizes))
         for product, total in zip(found.products, totals, strict=True):

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from einsmith.ir.build import TRUE, all_of, apply, maximum, minimum
 from einsmith.ir.expr import Axis, Expr, Size, ceil_div, product
@@ -92,6 +93,8 @@ class ReductionNest:
     looped: tuple[Axis, ...]
     written_out: tuple[Axis, ...]
     unroll: int
+    stops: Mapping[Axis, Size] = field(default_factory=dict)
+    """Where some looped axes end, if before their extents."""
 
     @staticmethod
     def of(reduced: tuple[Axis, ...], span: Span, unroll: int) -> ReductionNest:
@@ -103,7 +106,11 @@ class ReductionNest:
 
     @property
     def steps(self) -> Size:
-        return product([*(axis.extent for axis in self.looped), self.span.count])
+        return product(self._counts)
+
+    @property
+    def _counts(self) -> list[Size]:
+        return [*(self.stops.get(axis, axis.extent) for axis in self.looped), self.span.count]
 
     @property
     def terms(self) -> int:
@@ -114,7 +121,7 @@ class ReductionNest:
         return [axis.extent for axis in self.written_out if isinstance(axis.extent, int)]
 
     def envs(self, step: Size) -> list[IndexEnv]:
-        *outer, tile = digits(step, [*(axis.extent for axis in self.looped), self.span.count])
+        *outer, tile = digits(step, self._counts)
         inner = self.span.env(tile)
         values = inner.values | dict(zip(self.looped, outer, strict=True))
         return [

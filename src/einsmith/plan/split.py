@@ -29,7 +29,7 @@ from einsmith.ir.expr import (
 )
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find, hint, rewrite, rewrite_each, substitute, walk
-from einsmith.plan.algebra import assume, support
+from einsmith.plan.algebra import assume, guarded, support
 from einsmith.plan.group import Write, expressions_of, folds_in
 
 _MOST_SPLITS = 6
@@ -79,7 +79,9 @@ def _frees_a_read(writes: tuple[Write, ...], axis: Axis, base: int, shift: int) 
     if any(folds_in(fold.body) for fold in folds):
         return False
     (high, low), whole, _ = _digits(axis, base, shift)
-    trials = (rewrite(substitute(fold, {axis: whole}), _split_fold) for fold in folds)
+    trials = [rewrite(substitute(fold, {axis: whole}), _split_fold) for fold in folds]
+    if any(low in guard.free for fold in folds_in(*trials) for guard in guarded(fold.body, 0)[0]):
+        return False  # a guard around the term goes on both operands
     return any(high in read.free and low not in read.free for read in find(Read, *trials))
 
 

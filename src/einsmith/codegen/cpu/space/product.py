@@ -24,12 +24,14 @@ from einsmith.codegen.cpu.space.model import (
     walk_of,
 )
 from einsmith.codegen.cpu.space.sweep import SweepSpace, outer_reads
+from einsmith.codegen.cpu.storage import LINE
 from einsmith.codegen.sizes import round_up
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Expr, Read
 from einsmith.ir.walk import find
+from einsmith.lower.loop_bounds import loop_bounds, share_taken
 from einsmith.lower.staging import operands, plain_read
 from einsmith.plan.contraction import Contraction, contraction, oriented
 from einsmith.plan.cost import operations, size_in_bytes
@@ -39,6 +41,7 @@ from einsmith.plan.roofline import rate
 
 _KEPT = 4
 """The tilings of each mapping that become candidates."""
+_PAGE = 4096
 
 
 class _UnitCosts(NamedTuple):
@@ -48,6 +51,10 @@ class _UnitCosts(NamedTuple):
     right: float
     result: float
     restart: float
+    taken: float
+    """The share of the terms that the loops' bounds leave."""
+    spread: int
+    """Bytes of cache that each term takes, where the left operand is read down its columns."""
 
 
 def is_product(group: Group, device: Device) -> bool:
@@ -100,6 +107,14 @@ def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
     return micro[0] if min(m, rows) <= 48 else math.lcm(micro[0], 24 if m < 200 else 48)
 
 
+def _spread(a: Expr, depth: Axes) -> int:
+    """Lines that lie a large power of two apart compete for a few of a cache's sets."""
+    if not isinstance(a, Read) or a.dtype is not a.dtype.computed:
+        return 0
+    pitch = int(walk_of(a, depth)[0]) * a.dtype.itemsize
+    return max(math.gcd(pitch, _PAGE), LINE) if pitch >= LINE else 0
+
+
 class CpuProductSpace(Model):
     def __init__(self, group: Group, device: Device) -> None:
         super().__init__(group, device)
@@ -130,6 +145,9 @@ class CpuProductSpace(Model):
         orders = [in_memory_order(each, sides.cols) for each in (result, b)]
         depths = [in_memory_order(each, reduced) for each in (b, a)]
         staged = operands(self.group)
+        if bounded := {b.axis for b in loop_bounds(self.group, reduced, sides.rows + sides.cols)}:
+            shorter = (tuple(axis for axis in depth if axis not in bounded) for depth in depths[:])
+            depths += filter(None, shorter)
 
         def modes(own: Read) -> tuple[str, ...]:
             return ("", "pad") if is_padded(own) and own in staged else ("",)
@@ -163,10 +181,11 @@ class CpuProductSpace(Model):
         heights = {1920, 1056, 576, 384, 192, 96, min(max(count(height, units), micro[0]), 1920)}
         widths = {64, 96, 128, 256, 512, min(max(count(breadth, units), panel), 512)}
         deep = 64 if is_amx else self.width
+        depths = [256, 576, 1280, 4096, *[64, 128] * bool(self._costs(self.group, base).spread)]
         for m, n, k in itertools.product(
             {tile_for(rows, m, _row_unit(m, height, micro)) for m in heights},
             {fitted(tile_for(cols, n, panel), cols, micro, self.width) for n in widths},
-            {tile_for(depth, k, deep if size(depth) > k else 1) for k in (256, 576, 1280, 4096)},
+            {tile_for(depth, k, deep if size(depth) > k else 1) for k in depths},
         ):
             tile = replace(base, m=max(m, 2), n=max(n, 2), k=max(k, 2), micro=micro)
             blocks = others * count(size(rows), m) * count(size(cols), n)
@@ -181,11 +200,14 @@ class CpuProductSpace(Model):
             assert sides is not None
             a, b = sides.products[0].a, sides.products[0].b
             largest = max((size_in_bytes(read.tensor) for read in find(Read, a)), default=0)
+            looped = (axis for axis in group.reduced if axis not in depth)
             self._unit_costs[key] = _UnitCosts(
                 left=self._left(a, rows, depth),
                 right=self._copy(b, cols, depth),
                 result=self._result(group, rows, cols),
                 restart=8.0 + 40 * (largest > 2 * self.device.cache_bytes),
+                taken=share_taken(loop_bounds(group, looped, rows + cols)),
+                spread=_spread(a, depth),
             )
         return self._unit_costs[key]
 
@@ -229,12 +251,13 @@ class CpuProductSpace(Model):
     def cycles(self, group: Group, schedule: CpuSchedule) -> tuple[float, float]:
         rows, cols, depth = map(size, self.axes(schedule))
         m, n, k = min(schedule.m, rows), min(schedule.n, cols), min(schedule.k, depth)
-        left, right, out, restart = self._costs(group, schedule)
+        left, right, out, restart, taken, spread = self._costs(group, schedule)
         micro = tile_of(schedule, self.device)
         speed = self._choices.get(schedule.instruction, max(self._choices.values()))
         if speed > 1:
             left, right = max(left, 1.5 / self.width), right + 1 / self.width
-        terms, steps = size(group.reduced), size(group.reduced) // depth * count(depth, k)
+        terms = size(group.reduced) * taken
+        steps = terms / depth * count(depth, k)
         cache, item = self.device.cache_bytes, self.itemsize / min(speed, 4)
         filled = k * n * item * len(self._found.products) / cache
         slow = 1 + 0.12 * max(filled - 0.25, 0) + 0.2 * min(max(filled - 0.6, 0), 1)
@@ -243,6 +266,9 @@ class CpuProductSpace(Model):
         spilled = (m * n * self.itemsize + k * n * item) / cache > 1
         revisit = (2.5 + 1.5 * spilled * (steps > 1)) / self.width
         panel = min(micro[1], count(n, self.width)) * self.width  # an edge costs a whole one
+        # Such an operand's lines serve the next rows too, if they are still in cache by then.
+        misses = 0.4 * (k * spread > 1.5 * self.device.local_bytes) + (k * spread > cache / 2)
+        left += misses * count(n, panel)
         total = 0.0  # over the whole tiles, and those at the ragged edges
         for height, down in ((m, rows // m), (rows % m, 1)):
             for breadth, along in ((n, cols // n), (cols % n, 1)):

@@ -1,0 +1,67 @@
+"""Loop bounds from guards: a guard that is the same for a whole tile shortens a product's loop.
+
+    for R < 2: if R * 2 + phase < 3: ...   ->   for R < 2 - phase: ...
+
+The phases of a transposed convolution have different numbers of taps.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from einsmith.ir.build import maximum, minimum
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Apply, Axis, Expr, Size, as_expr
+from einsmith.ir.linear import Linear
+from einsmith.ir.walk import hint, substitute
+from einsmith.plan.algebra import guarded
+from einsmith.plan.group import Group, points
+
+_MOST_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class LoopBound:
+    axis: Axis
+    stop: Size
+    guard: Expr
+    """It holds at every step before `stop`, and at none after."""
+
+
+def loop_bounds(group: Group, looped: Iterable[Axis], tiled: Iterable[Axis]) -> list[LoopBound]:
+    """For the `looped` axes that every fold guards, by the axes of the grid alone."""
+    first, *rest = (guarded(fold.body, 0)[0] for fold in group.folds)
+    guards = [each for each in first if each.is_index and all(each in other for other in rest)]
+    grid = set(group.axes) - set(tiled)
+    found: list[LoopBound] = []
+    for axis in looped:
+        own = (_bound(axis, guard) for guard in guards if guard.free - {axis} <= grid)
+        found += itertools.islice(filter(None, own), 1)
+    return found
+
+
+def _bound(axis: Axis, guard: Expr) -> LoopBound | None:
+    match guard:
+        case Apply(("lt" | "le") as order, (left, right)) if left.dtype is INT64:
+            slack = Linear.of(right) - Linear.of(left) + -(order == "lt")
+            step = slack.terms.get(axis, 0)
+            room = (slack - Linear({axis: step})).expr()
+            if step < 0 and axis not in room.free:
+                return LoopBound(axis, maximum(minimum(room // -step + 1, axis.extent), 0), guard)
+    return None
+
+
+def share_taken(bounds: Iterable[LoopBound]) -> float:
+    """Of the loops' steps, on average over the grid. It is 1 where that is long to work out."""
+    share = 1.0
+    for bound in bounds:
+        stop = as_expr(bound.stop)
+        axes = [*stop.free]
+        if points(axes) <= _MOST_SAMPLES:
+            places = itertools.product(*(range(points([axis])) for axis in axes))
+            stops = (hint(substitute(stop, dict(zip(axes, at, strict=True)))) for at in places)
+            share *= math.fsum(stops) / points([*axes, bound.axis])
+    return share
