@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import mul
 from typing import TypeAlias
 
 from einsmith.ir.expr import Param, Size, Sym, Tensor
@@ -21,6 +22,13 @@ class Descriptor:
     strides: tuple[Size, ...]
     """In elements; the last is 1."""
     block: tuple[int, ...]
+    steps: tuple[int, ...] = ()
+    """Where a box skips elements, the distance between those that it takes along each dimension."""
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """The box's sides with the elements that it skips."""
+        return tuple(map(mul, self.block, self.steps)) if self.steps else self.block
 
 
 @dataclass(frozen=True)

@@ -147,8 +147,8 @@ def _build_inputs(source: Source) -> list[object]:
         match argument:
             case Tensor(dtype=dtype, alignment=alignment):
                 return dtype.label, alignment
-            case Descriptor(tensor, block=block):
-                return tensor.dtype.label, block
+            case Descriptor(tensor, block=block, steps=steps):
+                return tensor.dtype.label, (*block, *steps)
             case Sym(multiple=multiple):
                 return multiple, argument.limit
         return str(getattr(argument, "dtype", "error flag"))

@@ -202,7 +202,8 @@ class CudaLaunches(_GpuLaunches):
         values: _KernelValues,
     ) -> Iterator[str]:
         kind = f"{facts['element_type']}, {descriptor.tensor.dtype.itemsize}, {facts['swizzle']}"
-        layout = map(values.sizes, (descriptor.shape, descriptor.strides, facts["box"]))
+        steps = descriptor.steps or [1] * len(descriptor.block)
+        layout = map(values.sizes, (descriptor.shape, descriptor.strides, facts["box"], steps))
         yield f"es_map {name};"
         yield f"ES_TRY(es_describe(device, &{name}, {address}, {kind}, {len(descriptor.block)},"
         yield f"    {', '.join(layout)}));"

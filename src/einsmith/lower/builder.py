@@ -79,7 +79,8 @@ class KernelBuilder:
 
     def nest(self) -> ReductionNest:
         reduced, schedule = self.group.reduced, self.schedule
-        depth = self.span(tuple(reduced[at] for at in schedule.depth), schedule.k)
+        axes = tuple(reduced[at] for at in schedule.depth)
+        depth = self.span(axes, schedule.k, schedule.depth_box)
         return ReductionNest.of(reduced, depth, schedule.unroll)
 
     def value(self, expr: Expr, env: IndexEnv) -> Expr:

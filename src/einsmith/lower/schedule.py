@@ -33,6 +33,7 @@ class Schedule:
     """The sizes of the dims for `rows`, `cols` and `depth`."""
     row_box: tuple[int, ...] = ()
     col_box: tuple[int, ...] = ()
+    depth_box: tuple[int, ...] = ()
     """The tile's size along each axis of a dim. Without it the axes are flattened."""
     repeat: int = 1
     """Copies of a map's or a reduction's tile, on neighbouring rows, which share their loads."""
@@ -77,6 +78,11 @@ class Schedule:
         return self.split == 1 and not self.apart and not any(self.staged)
 
     @property
+    def boxed(self) -> tuple[bool, bool, bool]:
+        """Whether the rows, the columns and the depth are cut into boxes."""
+        return bool(self.row_box), bool(self.col_box), bool(self.depth_box)
+
+    @property
     def structure(self) -> Hashable:
         """The choices that a cost model ranks least reliably. The tuner tries each early."""
         mapping = self.skeleton, self.rows, self.cols, self.depth, self.instruction
@@ -85,7 +91,7 @@ class Schedule:
     @property
     def pattern(self) -> Hashable:
         """The schedule without its sizes. An emitter that refuses one mostly refuses them all."""
-        mapping = self.rows, self.cols, self.depth, bool(self.row_box), bool(self.col_box)
+        mapping = self.rows, self.cols, self.depth, self.boxed
         return mapping, self.staged, self.split > 1, self.apart, self.emitter
 
     def option_problem(self) -> str:

@@ -36,14 +36,17 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         if len(set(positions)) < len(positions) or not set(positions) <= set(range(len(axes))):
             return "it names axes that the kernel does not have"
     sizes = (s.m, s.n, s.k, s.repeat, s.split, s.unroll, s.swizzle, s.turns)
-    if problem := size_problem(*sizes, *s.row_box, *s.col_box, s.resident + 1):
+    if problem := size_problem(*sizes, *s.row_box, *s.col_box, *s.depth_box, s.resident + 1):
         return problem
     has_dots = s.skeleton in ("contract", "chain")
     largest = max(s.m * s.n, s.m * s.k, s.n * s.k) if has_dots else s.m * s.n * s.k
     largest //= 8 if s.skeleton == "contract" and not device.is_gpu else 1  # done in strips
     if largest > LARGEST_TILE or s.repeat * s.unroll > _MOST_COPIES:
         return "its tile is too large"
-    for box, axes_on, size in ((s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n)):
+    if s.depth_box and s.skeleton != "contract":
+        return "only a product cuts its depth into boxes"
+    dims = (s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n), (s.depth_box, s.depth, s.k)
+    for box, axes_on, size in dims:
         if box and (len(box) != len(axes_on) or math.prod(box) != size or s.repeat > 1):
             return "a box must have a side for each axis, and fill its tile dimension"
     if not set(s.staged) <= set(MODES) or len(s.staged) > len(operands(group)):

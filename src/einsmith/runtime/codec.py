@@ -133,8 +133,9 @@ def _dump_argument(argument: Argument) -> Any:
     match argument:
         case Tensor():
             return dump_tensor(argument)
-        case Descriptor(tensor, block=block):
-            return {"descriptor": dump_tensor(tensor), "block": [*block], **_dump_layout(argument)}
+        case Descriptor(tensor, block=block, steps=steps):
+            box = {"block": [*block]} | ({"steps": [*steps]} if steps else {})
+            return {"descriptor": dump_tensor(tensor), **box, **_dump_layout(argument)}
         case Param(name, dtype):
             return {"param": name, "type": dtype.label}
         case ErrorFlag():
@@ -151,7 +152,8 @@ def _load_argument(data: Any) -> Argument:
         case {"tensor": _}:
             return load_tensor(data)
         case {"descriptor": tensor, "block": block}:
-            return Descriptor(load_tensor(tensor), *_load_layout(data), tuple(block))
+            steps = tuple(data.get("steps", ()))
+            return Descriptor(load_tensor(tensor), *_load_layout(data), tuple(block), steps)
         case {"param": _}:
             return load_param(data)
         case {"fault_word": _}:

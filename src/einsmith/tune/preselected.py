@@ -21,7 +21,7 @@ from einsmith.lower.validate import validate
 VERSION = 1
 LENGTH = 8
 _PER_PROGRAM = {
-    *("skeleton", "rows", "cols", "depth", "row_box", "col_box"),
+    *("skeleton", "rows", "cols", "depth", "row_box", "col_box", "depth_box"),
     *("repeat", "split", "staged", "instruction", "unroll"),
 }
 PORTABLE = tuple(name for name in FIELDS if name not in _PER_PROGRAM)

@@ -53,6 +53,7 @@ class Case:
             "split": 1,
             "alternate": False,
             "stream": False,
+            "epilogue_stages": 0,
             "stages": 3,
         }
         own = {name: value for name, value in plain.items() if hasattr(base, name)}
@@ -169,6 +170,34 @@ def window(index, x, w, sizes, box, schedule, options=None, **peer):
     )
 
 
+def gated(sizes, schedule, **more):
+    """A product whose epilogue reads two whole tiles, of two types."""
+    m, n, k = sizes
+    return Case(
+        "p[M, N] +=! a[M, K] * b[K, N];"
+        "y[M, N] = (p[M, N] + skip[M, N]).when(gate[M, N] > 0, 0).cast(bfloat16)",
+        {"a": (m, k), "b": (k, n), "skip": (m, n), "gate": (np.float32, (m, n))},
+        lambda a, b, skip, gate: (a @ b + skip) * (gate > 0),
+        {"rows": (0,), "staged": (), **schedule},
+        **more,
+    )
+
+
+def strided(x, w):
+    """Channels-last, with a stride of 2 and a margin of 1, by PyTorch."""
+    x, w = (torch.as_tensor(each).permute(0, 3, 1, 2) for each in (x, w))
+    return torch.nn.functional.conv2d(x, w, None, 2, 1).permute(0, 2, 3, 1)
+
+
+def strided_gradients(g, x=None, w=None):
+    x = np.zeros(STRIDED["x"]) if x is None else x
+    w = np.zeros(STRIDED["w"]) if w is None else w
+    inputs = [torch.tensor(each, requires_grad=True) for each in (x, w)]
+    return [each.numpy() for each in torch.autograd.grad(strided(*inputs), inputs, torch.tensor(g))]
+
+
+STRIDED = {"x": (13, 23, 40, 72), "w": (88, 3, 3, 72), "g": (13, 12, 20, 88)}
+PIXEL = "x[N, 2 * P + R - 1, 2 * Q + S - 1, C].pad(0)"
 SMALL, LARGE = (200, 328, 136), (2536, 2008, 200)
 TWO_TEAMS = {"alternate": True}
 FULL = "d[H, I, J] / 8", lambda i, j: i + j >= 0
@@ -231,6 +260,35 @@ CASES = {
         },
         lambda x, u, w, bias, skip: np.maximum(x @ u.T + bias, 0) * (x @ w.T) / 16 + skip,
         tile(128, 96, 64, 8, rows=(0, 1)),
+    ),
+    "epilogue ring": gated(LARGE, tile(64, 128, 64, epilogue_stages=2, cluster=2, **TWO_TEAMS)),
+    "epilogue ring stream": gated(
+        (1800, 2008, 328), tile(128, 96, 32, 8, epilogue_stages=1, stream=True)
+    ),
+    "epilogue ring swapped": gated(LARGE, tile(128, 32, 64, 8, rows=(1,), epilogue_stages=3)),
+    "epilogue ring dynamic": gated(
+        LARGE, tile(128, 64, 64, 8, epilogue_stages=2), options={"dynamic": True}
+    ),
+    "strided convolution": Case(
+        f"y[N, P, Q, F] +=! {PIXEL} * w[F, R, S, C] where P in 12, Q in 20",
+        {name: STRIDED[name] for name in "xw"},
+        lambda x, w: strided(x, w).numpy(),
+        tile(128, 96, 64, 8, rows=(0, 1, 2), staged=(), row_box=(4, 4, 8)),
+    ),
+    "gradient of filters": Case(
+        f"y[F, R, S, C] +=! g[N, P, Q, F] * {PIXEL} where R in 3, S in 3",
+        {name: STRIDED[name] for name in "gx"},
+        lambda g, x: strided_gradients(g, x=x)[1],
+        tile(128, 96, 64, 8, rows=(0,), staged=(), split=5)
+        | {"cols": (3,), "col_box": (), "depth": (0, 1, 2), "depth_box": (4, 4, 4)},
+    ),
+    "gradient of a strided image": Case(
+        "d[N, H, W, C] +=! g[N, (H + 1 - R) // 2, (W + 1 - S) // 2, F].pad(0)"
+        ".when([(H + 1 - R) % 2 == 0, (W + 1 - S) % 2 == 0], 0) * w[F, R, S, C]"
+        " where H in 23, W in 40; y[N, H, W, C] = d[N, H, W, C].when(x[N, H, W, C] > 0, 0)",
+        STRIDED,
+        lambda g, w, x: strided_gradients(g, w=w)[0] * (x > 0),
+        tile(128, 96, 64, 8, rows=(0, 1, 3), staged=(), row_box=(8, 4, 4), epilogue_stages=2),
     ),
     "skinny": product(
         "MK", "NK", (5, 200, 1000), tile(32, 16, 256, rows=(1,), emitter="skinny", stages=1)

@@ -87,7 +87,7 @@ def _map_facts(descriptor: Descriptor) -> dict[str, Any]:
     return {
         "element_type": _ELEMENT_TYPES[itemsize],
         "swizzle": _SWIZZLES.get(descriptor.block[-1] * itemsize, 0),
-        "box": list(descriptor.block),
+        "box": list(descriptor.reach),
     }
 
 

@@ -40,7 +40,7 @@ class TensorMaps:
             (ctypes.c_uint64 * rank)(*self.shape[::-1]),
             (ctypes.c_uint64 * rank)(*steps, self.shape[0] * (steps[-1] if steps else itemsize)),
             (ctypes.c_uint32 * rank)(*facts["box"][::-1]),
-            (ctypes.c_uint32 * rank)(*[1] * rank),
+            (ctypes.c_uint32 * rank)(*descriptor.steps[::-1] or [1] * rank),
             Constant.CU_TENSOR_MAP_INTERLEAVE_NONE,
             facts["swizzle"],
             Constant.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

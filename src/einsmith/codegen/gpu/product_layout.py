@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from einsmith.codegen.access import FAR, accesses, is_aligned, main_read, stride, tail
 from einsmith.codegen.gpu.machine import tiles
 from einsmith.codegen.gpu.vector_layout import Axes
+from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Expr, Read, product
 from einsmith.ir.linear import known_factor
+from einsmith.lower.loop_bounds import loop_bounds, share_taken
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands, plain_read
 from einsmith.plan.contraction import oriented
@@ -46,17 +49,31 @@ class Feed:
 
 
 @dataclass(frozen=True)
+class TileRead:
+    """An operand of the epilogue that spans the whole tile, as a residual does."""
+
+    itemsize: int
+    dim: int | None
+    """0 or 1, where it is contiguous along the rows or the columns."""
+    is_boxed: bool
+
+
+@dataclass(frozen=True)
 class ProductLayout:
     rows: tuple[int, ...]
     cols: tuple[int, ...]
     depth: int
     batch: int
-    serial: int
-    """The points of the reduced axes that are not mapped."""
+    serial: float
+    """The points of the reduced axes that are not mapped, for an average tile."""
     feeds: tuple[Feed, ...]
     store_dim: int | None
     """0 or 1, where the result runs along the rows or the columns."""
     is_store_aligned: bool
+    depth_extents: tuple[int, ...]
+    is_uneven: bool
+    """Whether tiles differ in how many steps they take."""
+    tile_reads: tuple[TileRead, ...]
 
     def grid(self, s: Schedule) -> tuple[int, int]:
         rows, cols = (
@@ -69,7 +86,9 @@ class ProductLayout:
         return self.batch * math.prod(self.grid(s)) * s.split
 
     def steps(self, s: Schedule) -> int:
-        return tiles(self.serial * tiles(self.depth, s.k), s.split)
+        boxes = math.prod(map(tiles, self.depth_extents, s.depth_box))
+        along = boxes if s.depth_box else tiles(self.depth, s.k)
+        return tiles(math.ceil(self.serial * along), s.split)
 
 
 @cache
@@ -86,6 +105,18 @@ def box_sides(extents: tuple[int, ...], size: int, least: int) -> tuple[int, ...
     return min(boxes, key=cost)
 
 
+def exact_box(extents: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """Sides that multiply to `size`, of which all but the first divide their extents.
+
+    Past the end of a shifted axis a window's operand is not zero, and a mask is no box.
+    """
+    sides: list[int] = []
+    for extent in reversed(extents[1:]):
+        sides.append(math.gcd(extent, size))
+        size //= sides[-1]
+    return (size, *reversed(sides))
+
+
 def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> ProductLayout:
     rows, cols = (tuple(group.axes[at] for at in own) for own in (s.rows, s.cols))
     depth = tuple(group.reduced[at] for at in s.depth)
@@ -97,19 +128,35 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Prod
         operands(group), itertools.chain(s.staged, itertools.repeat("")), strict=False
     ):
         is_row = operand in row_sides
-        side = _OperandSide(
-            rows if is_row else cols, depth, is_row, bool(s.row_box if is_row else s.col_box)
-        )
+        is_boxed = bool(s.row_box if is_row else s.col_box)
+        side = _OperandSide(rows if is_row else cols, depth, is_row, is_boxed, bool(s.depth_box))
         feeds.append(_feed(operand, side, mode, itemsize, has_boxes, s.unroll))
+    looped = [axis for axis in group.reduced if axis not in depth]
+    bounds = loop_bounds(group, looped if s.unroll == 1 else (), rows + cols)
     return ProductLayout(
         tuple(points([axis]) for axis in rows),
         tuple(points([axis]) for axis in cols),
         points(depth),
         points(axis for axis in group.axes if axis not in rows + cols),
-        points(axis for axis in group.reduced if axis not in depth),
+        points(looped) * share_taken(bounds),
         tuple(feeds),
         *_store(accesses(group)[0], rows, cols),
+        tuple(points([axis]) for axis in depth),
+        bool(bounds),
+        tuple(_tile_reads(group, (rows, cols), s.boxed)),
     )
+
+
+def _tile_reads(group: Group, dims: tuple[Axes, Axes], boxed: Sequence[bool]) -> Iterator[TileRead]:
+    for read in group.reads:
+        if read.free.isdisjoint(group.reduced) and not any(map(read.free.isdisjoint, dims)):
+            along, is_whole = _store(read, *dims)
+            is_even = all(
+                FAR not in (stride(read, axis) for axis in dim) and (box or tail(read, dim) == dim)
+                for dim, box in zip(dims, boxed, strict=False)
+            )
+            is_boxed = is_whole and is_even and is_aligned(read.tensor) and read.dtype is not BOOL
+            yield TileRead(read.dtype.itemsize, along, is_boxed)
 
 
 def shifted_axes(read: Read) -> set[Axis]:
@@ -135,6 +182,7 @@ class _OperandSide:
     depth: Axes
     is_row: bool
     is_boxed: bool
+    has_depth_box: bool
 
 
 def _feed(
@@ -149,6 +197,7 @@ def _feed(
     is_flat = mode == "lane" or tail(read, dim) == dim
     is_even_dim = side.is_boxed or (is_flat and shifted.isdisjoint(dim[1:]))
     is_even_depth = shifted.isdisjoint(depth) and (mode == "depth" or tail(read, depth) == depth)
+    is_even_depth |= side.has_depth_box
     is_box = has_boxes and is_even_dim and is_even_depth
     if mode in ("depth", "lane"):
         along = depth if mode == "depth" else dim

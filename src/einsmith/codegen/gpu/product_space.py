@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Generic
 
-from einsmith.codegen.access import positions
+from einsmith.codegen.access import FAR, accesses, positions, stride
 from einsmith.codegen.gpu.machine import scaled, tiles
 from einsmith.codegen.gpu.product_layout import ProductLayout, layout_of, shifted_axes
 from einsmith.codegen.gpu.schedule import GpuScheduleT
@@ -28,6 +28,16 @@ _STRUCTURES = 10
 _TILES_EACH = 12
 
 
+def _in_memory_order(found: Contraction, result: Read) -> Contraction:
+    """With the axes of each side as the result has them, so that their last few are one run."""
+
+    def ordered(axes: Axes) -> Axes:
+        is_strided = all(0 < stride(result, axis) < FAR for axis in axes)
+        return tuple(sorted(axes, key=lambda axis: -stride(result, axis))) if is_strided else axes
+
+    return replace(found, rows=ordered(found.rows), cols=ordered(found.cols))
+
+
 class GpuProductSpace(ABC, Generic[GpuScheduleT]):
     """A structure is a schedule without sizes. The best few are each given many tiles."""
 
@@ -42,7 +52,7 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
         dtype: DType,
     ) -> None:
         self.group, self.device = vector.group, vector.device
-        self.found, self.vector = found, vector
+        self.found, self.vector = _in_memory_order(found, accesses(self.group)[0]), vector
         self.instruction, self.dtype = instruction, dtype
         self._layouts: dict[object, ProductLayout] = {}
 
@@ -69,7 +79,7 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
         return [each for each in self._near(s) if self.estimate(each) < 3.5 * self.estimate(s)]
 
     def _layout(self, s: GpuScheduleT) -> ProductLayout:
-        key = s.rows, s.cols, s.depth, s.staged, bool(s.row_box), bool(s.col_box), s.unroll
+        key = s.rows, s.cols, s.depth, s.staged, s.boxed, s.unroll
         if key not in self._layouts:
             self._layouts[key] = layout_of(self.group, s, self.dtype.itemsize, self.has_boxes)
         return self._layouts[key]

@@ -23,6 +23,9 @@ class ProductWork:
         self.instruction, self.dtype = usable(found.products[0], device, group.tf32)[0]
         self.epilogue = point_operations(group) + 2
         """Operations on each result."""
+        self.stores = sum(not write.partial for write in group.writes)
+        """The results that are stored whole."""
+        self.has_partials = group.partials is not None
         self.output_itemsize = accesses(group)[0].dtype.itemsize
         self.results, self.bytes = points(group.axes), traffic(group)
 

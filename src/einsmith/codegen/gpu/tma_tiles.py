@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import mul
 
 from einsmith.codegen.source import Descriptor
 from einsmith.ir.build import TRUE, conjuncts, in_range
@@ -14,6 +15,7 @@ from einsmith.lower.tile import Store, TileDim, dims_of
 
 _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256
+_LONGEST_STEP = 8
 _ALIGNMENT = 16
 
 
@@ -27,11 +29,12 @@ class TmaTile:
 
 @dataclass(frozen=True)
 class _Digit:
-    """`dim // weight % size`."""
+    """`dim // weight % size * step`."""
 
     dim: TileDim
     weight: int
     size: int
+    step: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,17 @@ class _Dimension:
     def inside(self) -> Expr:
         return in_range(self.index, self.size)
 
-    def parts(self) -> tuple[Expr, _Digit | None] | None:
+    def parts(self, longest_step: int = 1) -> tuple[Expr, _Digit | None] | None:
         """The index as a scalar corner plus at most one digit of a dim."""
         form = Linear.of(self.index)
         moving = {t: f for t, f in form.terms.items() if dims_of(t)}
-        digit = _digit(next(iter(moving))) if list(moving.values()) == [1] else None
-        if moving and digit is None:
-            return None
-        return (form - Linear(moving)).expr(), digit
+        corner = (form - Linear(moving)).expr()
+        match [*moving.items()]:
+            case []:
+                return corner, None
+            case [(term, step)] if 0 < step <= longest_step and (digit := _digit(term)):
+                return corner, replace(digit, step=step)
+        return None
 
 
 def _digit(term: Expr) -> _Digit | None:
@@ -69,16 +75,20 @@ def _digit(term: Expr) -> _Digit | None:
 
 
 def box_for(
-    tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, dims: set[TileDim]
+    tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, dims: set[TileDim], skips: bool = False
 ) -> TmaTile | None:
-    """The box whose own bounds do the work of `mask`, if layout and alignment allow one."""
+    """The box whose own bounds do the work of `mask`, if layout and alignment allow one.
+
+    One that `skips` may take every few elements of its outer dimensions, as a strided window does.
+    """
     if tensor.dtype is BOOL or tensor.alignment < _ALIGNMENT or len(dims) != 2:
         return None
     own = list(map(_Dimension, indices, tensor.shape, tensor.strides))
     live = [each for each in own if each.size != 1 or each.inside is not TRUE]
-    dimensions = _merged(sorted(live, key=lambda each: -hint(each.stride)))
+    longest_step = _LONGEST_STEP if skips else 1
+    dimensions = _merged(sorted(live, key=lambda each: -hint(each.stride)), longest_step)
     covered = {part for each in (*own, *dimensions) for part in conjuncts(each.inside)}
-    parts = [found for each in dimensions if (found := each.parts())]
+    parts = [found for each in dimensions if (found := each.parts(longest_step))]
     if (
         not set(conjuncts(mask)) <= covered
         or not 2 <= len(parts) == len(dimensions) <= _MOST_DIMENSIONS
@@ -86,19 +96,22 @@ def box_for(
         return None
     corner = tuple(start for start, _ in parts)
     block = tuple(1 if digit is None else digit.size for _, digit in parts)
+    steps = tuple(1 if digit is None else digit.step for _, digit in parts)
     order = _dim_order([digit for _, digit in parts if digit])
     aligned = (corner[-1], block[-1], *(each.stride for each in dimensions[:-1]))
     if (
         set(order) != dims
         or dimensions[-1].stride != 1
-        or max(block) > _LONGEST_SIDE
+        or steps[-1] != 1
+        or max(map(mul, block, steps)) > _LONGEST_SIDE
         or any(known_factor(size) * tensor.dtype.itemsize % _ALIGNMENT for size in aligned)
         or any(hint(each.stride) <= 0 or bounds(each.size)[1] >= 2**31 for each in dimensions)
         or not all(start.is_index and max(map(abs, bounds(start))) < 2**31 for start in corner)
     ):
         return None
     shape, strides = zip(*((each.size, each.stride) for each in dimensions), strict=True)
-    return TmaTile(Descriptor(tensor, shape, strides, block), corner, order)
+    descriptor = Descriptor(tensor, shape, strides, block, steps if max(steps) > 1 else ())
+    return TmaTile(descriptor, corner, order)
 
 
 def store_box(store: Store) -> TmaTile | None:
@@ -107,7 +120,7 @@ def store_box(store: Store) -> TmaTile | None:
     return box if box and all(bounds(start)[0] >= 0 for start in box.corner) else None
 
 
-def _merged(dimensions: list[_Dimension]) -> list[_Dimension]:
+def _merged(dimensions: list[_Dimension], longest_step: int) -> list[_Dimension]:
     """Joins dense neighbours, so that a dim over several of them is one dimension again."""
     found: list[_Dimension] = []
     for outer in reversed(dimensions):
@@ -116,7 +129,7 @@ def _merged(dimensions: list[_Dimension]) -> list[_Dimension]:
             index = as_expr(outer.index * inner.size + inner.index)
             joined = _Dimension(index, outer.size * inner.size, inner.stride)
             is_small = bounds(joined.size)[1] < 2**31
-            if is_small and (inner.parts() is None or joined.parts() is not None):
+            if is_small and (inner.parts(longest_step) is None or joined.parts() is not None):
                 found[-1] = joined
                 continue
         found.append(outer)

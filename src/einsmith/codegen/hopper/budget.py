@@ -15,6 +15,8 @@ COLUMN_REGISTERS = REGISTERS | {2: (40, 232)}
 """The same where the producer's group also reads values for each column."""
 OTHER_REGISTERS = 32
 """Those that a consumer needs beside its tiles."""
+EPILOGUE_REGISTERS = 16
+"""Those that an epilogue needs for the piece that it is working on."""
 GATHER_WARPS = 7
 """Those that gather a window's patch. With the one that copies boxes, they make two groups."""
 COLUMN_WARPS = 3

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import groupby, takewhile
 
-from einsmith.codegen.hopper.budget import OTHER_REGISTERS, TAP_REGISTERS
+from einsmith.codegen.hopper.budget import EPILOGUE_REGISTERS, OTHER_REGISTERS, TAP_REGISTERS
 from einsmith.codegen.hopper.column_folds import ColumnFold, ColumnFolds
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.pipeline import Hold, Multiply, Part, Pipeline, PipelineLoop, Ring
@@ -20,8 +20,6 @@ from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find
 from einsmith.lower import tile
 from einsmith.lower.tile import Assign, Bind, Load, Loop, Reduce, Store, Tile
-
-_EPILOGUE_REGISTERS = 16
 
 
 class Consumer:
@@ -45,7 +43,20 @@ class Consumer:
             join_shares(pipeline, self.out, [*totals])
         for fetch in pipeline.held.values():
             self.products.release(fetch.ring)
-        self._parts(body[end:])
+        with self._epilogue_slot():
+            self._parts(body[end:])
+
+    @contextmanager
+    def _epilogue_slot(self) -> Iterator[None]:
+        """Inside, the loads that TMA has made for the epilogue read shared memory."""
+        if fetch := self.pipeline.epilogue:
+            ring = fetch.ring.spelled(self.out)
+            self.out.line(f"{ring}.take();")
+            self.tiles.read_from(f"memory + ({ring}.address() - base)", fetch.operands)
+        yield
+        if fetch:
+            self.out.line("__syncwarp();")
+            self.products.release(fetch.ring)
 
     def _fetch_rows(self, opening: tuple[Part, ...]) -> None:
         """What every step of a chain reads for each row is read once."""
@@ -72,12 +83,14 @@ class Consumer:
         """The epilogue's small loads wait in spare registers while the products run."""
         pipeline = self.pipeline
         dots = {dot.tile: dot for dot in pipeline.dots}.values()
-        spare = pipeline.registers[1] - OTHER_REGISTERS - _EPILOGUE_REGISTERS
+        spare = pipeline.registers[1] - OTHER_REGISTERS - EPILOGUE_REGISTERS
         sums = sum(dot.tile.dims[1].extent // 2 for dot in dots)
         spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
         spare -= max(columns_at_once(dot) // 2 * is_float8(dot) for dot in dots)
         values = [part.value for part in epilogue if isinstance(part, Assign | Store | ColumnFold)]
-        for load in sorted(find(Load, *values), key=self.tiles.registers):
+        copied = pipeline.epilogue.operands if pipeline.epilogue else {}
+        loads = [load for load in find(Load, *values) if load not in copied]
+        for load in sorted(loads, key=self.tiles.registers):
             spare -= self.tiles.registers(load)
             if spare >= 0 and load.tensor not in pipeline.kernel.written:
                 self.tiles.fetch([load])
@@ -86,6 +99,13 @@ class Consumer:
         for delays, run in groupby(parts, key=self._delayed_ring):
             if delays:
                 self._delayed([part for part in run if isinstance(part, PipelineLoop)])
+            else:
+                self._in_order([*run])
+
+    def _in_order(self, parts: list[Part]) -> None:
+        for is_store, run in groupby(parts, key=lambda part: isinstance(part, Store)):
+            if is_store:
+                store([part for part in run if isinstance(part, Store)], self.pipeline, self.tiles)
             else:
                 for part in run:
                     self._part(part)
@@ -100,8 +120,6 @@ class Consumer:
                 self.tiles.assign_in_strips(part)
             case Reduce():
                 self.tiles.reduce(part)
-            case Store():
-                store(part, self.pipeline, self.tiles)
             case ColumnFold():
                 ColumnFolds(self.pipeline, self.tiles).fold(part)
             case Hold(fetch=fetch):

@@ -9,7 +9,13 @@ from functools import partial
 from einsmith.codegen.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WARPS, SLAB, STAGING
 from einsmith.codegen.hopper.consumer import Consumer
 from einsmith.codegen.hopper.pipeline import Pipeline, PipelineLoop
-from einsmith.codegen.hopper.producer import copy_boxes, copy_columns, gather_patch, produce
+from einsmith.codegen.hopper.producer import (
+    copy_boxes,
+    copy_columns,
+    gather_patch,
+    produce,
+    produce_epilogue,
+)
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.tile_scheduler import each_tile
 from einsmith.codegen.hopper.writer import Writer, header
@@ -91,6 +97,9 @@ def _produce(pipeline: Pipeline, out: Writer, producers: int) -> None:
         out.line(
             *(f"{ring.spelled(out)}.drain();" for ring in pipeline.rings.values() if ring.is_shared)
         )
+    if pipeline.epilogue:
+        with out.block("if (warp == -1 && es_elect())"), each_tile(pipeline, out, 1):
+            produce_epilogue(pipeline, out, pipeline.epilogue)
     if any(ring.gatherers for ring in pipeline.rings.values()):
         gather = partial(gather_patch, out, pipeline.registers[0])
         with out.block(f"if (warp > -{producers})"), each_tile(pipeline, out, 1):
@@ -127,4 +136,6 @@ def _skip_tile(pipeline: Pipeline, out: Writer) -> None:
     """Passes over the slots that the other team empties."""
     loops = [part.loop for part in pipeline.body if isinstance(part, PipelineLoop)]
     steps = out.index(loops[0].stop - loops[0].start if loops else 1)
-    out.line(*(f"{ring.spelled(out)}.skip({steps});" for ring in pipeline.rings.values()))
+    for ring in pipeline.rings.values():
+        is_once = pipeline.epilogue and ring is pipeline.epilogue.ring
+        out.line(f"{ring.spelled(out)}.skip({1 if is_once else steps});")

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TypeAlias
 
 from einsmith.codegen.hopper.budget import SLAB
+from einsmith.codegen.hopper.panels import Operand
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.names import bare
 from einsmith.codegen.simt.dialect import UINT32, register_type
@@ -53,6 +54,19 @@ class Fragments:
             self._row = f"min({self._row[1:-1]}, {rows.extent - 1})"
         self._fetched: dict[Load, str] = {}
         self._declared: set[Tile] = set()
+        self._copies: dict[Expr, tuple[str, Operand]] = {}
+
+    def read_from(self, slot: str, operands: Mapping[Expr, Operand]) -> None:
+        """From here on these loads read their copies, in the slot of shared memory at `slot`."""
+        self._copies |= {load: (slot, operand) for load, operand in operands.items()}
+
+    def _copied(self, load: Load, kind: str) -> str | None:
+        """The text that reads a `kind` at the load's element, if that is in shared memory."""
+        if load not in self._copies:
+            return None
+        slot, operand = self._copies[load]
+        offset = self.out.index(operand.element_offset)
+        return f"*(const {kind}*)({slot} + es_swizzled<{operand.width}>({offset}))"
 
     def columns(self, dims: set[TileDim]) -> TileDim | None:
         return next((dim for dim in dims if dim is not self.rows), None)
@@ -142,7 +156,9 @@ class Fragments:
                 self.declare(values)
                 text = self.name(values) + self._element(dims)
                 with self.each(dims, load, part=part):
-                    out.assign(text, out.value(load))
+                    out.assign(
+                        text, self._copied(load, out.cuda.element(load.dtype)) or out.value(load)
+                    )
                 self._fetched[load] = text
                 continue
             name, counts = out.names.fresh(f"{load.tensor.name}_pairs"), self._counts(dims)
@@ -151,11 +167,7 @@ class Fragments:
             out.line(f"{kind} {name}{shape};")
             with self.each_pair(dims, part), self.at_element(load):
                 out.line("const int c = 2 * pair;")
-                text = (
-                    f"*(const {kind}*)({out.buffer(load.tensor).name} + {out.index(load.offset)})"
-                )
-                if load.mask is not TRUE:
-                    text = f"{out.value(load.mask)} ? {text} : {kind}()"
+                text = self._copied(load, kind) or self._loaded_pair(load, kind)
                 out.line(f"{name}{self._element(dims, 'pair')} = {text};")
             pair = name + self._element(dims, "c / 2")
             self._fetched[load] = (
@@ -163,6 +175,11 @@ class Fragments:
                 if load.dtype.bits == 16
                 else f"(c % 2 ? {pair}.y : {pair}.x)"
             )
+
+    def _loaded_pair(self, load: Load, kind: str) -> str:
+        out = self.out
+        text = f"*(const {kind}*)({out.buffer(load.tensor).name} + {out.index(load.offset)})"
+        return text if load.mask is TRUE else f"{out.value(load.mask)} ? {text} : {kind}()"
 
     def assign_in_strips(self, step: Assign) -> None:
         """For an epilogue, whose whole tiles of loads would not fit beside the product's sums."""

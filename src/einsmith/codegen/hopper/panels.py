@@ -45,8 +45,9 @@ def piece(box: TmaTile, rows: int, columns: int) -> Descriptor | None:
 def corner(box: TmaTile, row: Size, column: Size) -> list[Expr]:
     """Where the part at a place in the tile starts in the tensor, innermost dimension first."""
     outer, inner = _sides(box)
-    steps = [*digits(row, [*outer]), *digits(column, [*inner])]
-    return [as_expr(start + step) for start, step in zip(box.corner, steps, strict=True)][::-1]
+    places = [*digits(row, [*outer]), *digits(column, [*inner])]
+    moves = zip(box.corner, places, box.descriptor.steps or [1] * len(places), strict=True)
+    return [as_expr(start + place * step) for start, place, step in moves][::-1]
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Operand:
     @staticmethod
     def of(load: Load, offset: int) -> Operand:
         is_zero_outside = load.other.value == 0
-        box = box_for(load.tensor, load.indices, load.mask, dims_of(load))
+        box = box_for(load.tensor, load.indices, load.mask, dims_of(load), skips=True)
         run = box.descriptor.block[-1] * load.dtype.itemsize if box and is_zero_outside else 1
         width = next((width for width in WIDTHS if run % width == 0), None)
         if box is None or width is None:
@@ -106,6 +107,13 @@ class Operand:
         row, column = (along, across) if self.is_transposed(depth) else (across, along)
         panel, inside = divmod(column, self.columns)
         return self.offset + (panel * self.rows + row) * self.width + inside * self.itemsize
+
+    @property
+    def element_offset(self) -> Size:
+        """The bytes from the slot's start to the element at the tile's dims, before swizzling."""
+        row, column = self.box.dims
+        line = column // self.columns * self.rows + row
+        return self.offset + line * self.width + column % self.columns * self.itemsize
 
     def matrix_bits(self, depth: TileDim) -> int:
         """All of wgmma's matrix descriptor but the address."""

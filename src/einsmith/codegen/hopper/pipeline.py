@@ -22,6 +22,7 @@ from einsmith.codegen.hopper.budget import (
     window_registers,
 )
 from einsmith.codegen.hopper.column_folds import ColumnFold, with_column_folds
+from einsmith.codegen.hopper.epilogue_loads import tile_operands
 from einsmith.codegen.hopper.panels import Operand, unfit
 from einsmith.codegen.hopper.patch import Patch
 from einsmith.codegen.hopper.schedule import HopperSchedule
@@ -47,6 +48,7 @@ from einsmith.lower.tile import (
 
 WINDOW = "window"
 """The emitter whose left operand is a patch."""
+_EPILOGUE = "epilogue"
 _ALIGNMENT = 1024
 _STAGES = range(2, 17)
 _MOST_STAGINGS = 8
@@ -170,6 +172,7 @@ class Pipeline:
             raise unfit("two teams need tiles of equal depth")
         if s.stream and not self._can_stream():
             raise unfit("stream-K takes one team, and a loop of products that is not split")
+        self.epilogue = self._epilogue_loads() if s.epilogue_stages else None
         self.registers = self._share_registers()
         self.stagings = self._fit()
         self.grid = device.units // s.cluster * s.cluster
@@ -184,6 +187,18 @@ class Pipeline:
         elif s.warps % GROUP_WARPS or self.consumers not in REGISTERS or s.m % (16 * s.warps):
             raise unfit("it has at most three warp groups, each with a multiple of 64 rows")
 
+    def _epilogue_loads(self) -> SlotLoads | None:
+        slots = self.schedule.epilogue_stages
+        # A team must see every use of a slot that it waits for, or it would mistake the phase.
+        if self.is_chain or self.window or slots % self.teams or slots > _STAGES[-1]:
+            raise unfit("only a product of boxes has epilogue stages, as many for each team")
+        room = ring_room(self.device, self.consumers) - self.ring_bytes
+        operands, size = tile_operands(self.kernel, room // slots)
+        if not operands:
+            return None
+        self.rings[_EPILOGUE] = Ring(_EPILOGUE, slots, size)
+        return SlotLoads(self.rings[_EPILOGUE], dict(operands.items()))
+
     def _share_registers(self) -> tuple[int, int]:
         """A producer's and a consumer's."""
         widths = [total.dims[1].extent for total in {dot.tile for dot in self.dots}]
@@ -195,7 +210,13 @@ class Pipeline:
 
     def _can_stream(self) -> bool:
         loops = [part.loop for part in self.body if isinstance(part, PipelineLoop)]
-        if self.is_chain or self.teams > 1 or self.schedule.split > 1 or not loops:
+        if (
+            self.is_chain
+            or self.teams > 1
+            or self.is_uneven
+            or self.schedule.split > 1
+            or not loops
+        ):
             return False
         tiles, steps = (bounds(size)[1] for size in (self.kernel.block.extent, loops[0].stop))
         return max(tiles, 2 * self.device.units * steps) < 2**31

@@ -15,6 +15,7 @@ from einsmith.codegen.hopper.pipeline import (
     Part,
     Pipeline,
     PipelineLoop,
+    SlotLoads,
 )
 from einsmith.codegen.hopper.runs import TermRun
 from einsmith.codegen.hopper.writer import Writer
@@ -43,10 +44,24 @@ def produce(
                     produce(pipeline, out, body, fill)
 
 
+def produce_epilogue(pipeline: Pipeline, out: Writer, fetch: SlotLoads) -> None:
+    """One tile's slot. A thread of its own fills these, so that no product waits behind one."""
+    if pipeline.schedule.stream:
+        out.line("if (share.is_unfinished()) continue;")
+    for part in pipeline.body:
+        if isinstance(part, Bind):
+            out.bind(part)
+    _copy_slot(out, fetch)
+
+
 def copy_boxes(out: Writer, part: Hold | Multiply | ColumnLoads) -> None:
     if isinstance(part, ColumnLoads) or (isinstance(part, Multiply) and part.reuses):
         return
-    fetch, rank = part.fetch, Axis("rank", 2)
+    _copy_slot(out, part.fetch)
+
+
+def _copy_slot(out: Writer, fetch: SlotLoads) -> None:
+    rank = Axis("rank", 2)
     ring = fetch.ring.spelled(out)
     out.spellings[rank] = "((int)blockIdx.x % 2)"
     out.line(f"{ring}.reserve({sum(each.bytes for each in fetch.operands.values())});")

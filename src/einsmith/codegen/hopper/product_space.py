@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from einsmith.codegen.gpu.boxed_products import BoxedProducts
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, powers, scaled, tiles
-from einsmith.codegen.gpu.product_layout import ProductLayout
+from einsmith.codegen.gpu.product_layout import ProductLayout, exact_box
 from einsmith.codegen.gpu.product_work import ProductWork
 from einsmith.codegen.gpu.vector_cost import VectorCost
 from einsmith.codegen.gpu.vector_space import VectorSpace
 from einsmith.codegen.hopper.budget import (
+    EPILOGUE_REGISTERS,
     GROUP_WARPS,
     OTHER_REGISTERS,
     REGISTERS,
@@ -34,30 +35,49 @@ _GROUPINGS = ((1, False), (2, False), (3, False), (1, True))
 _COLUMNS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 _MOST_STAGES = 8
 _BAND = 8
+_MOST_IDLE = 0.25
+"""With this share of the multiprocessors idle, the clock is at its highest."""
 
-# Fitted to an H100. A multiprocessor's bytes a cycle from the second-level cache.
-INTAKE = 42.7
+# Fitted to an H100 and an H200. A multiprocessor's bytes a cycle from the second-level cache:
+# alone, and while all the others fetch too.
+INTAKE = 64.2
+CACHE_SHARE = 52.6
 # Its cycles for a result's operation, for each way of storing one, and for a step.
 OPERATION = 0.00609
-BOXED_STORE = 0.033
+BOXED_STORE = 0.083
+PARTIAL_STORE = 0.048
 RAGGED_STORE = 0.557
 SCATTERED_STORE = 0.5
-STEP_CYCLES = 19.4
+TRANSPOSED_STORE = 0.052
+STEP_CYCLES = 5.36
+# Its cycles for each element that an epilogue reads: from TMA's copy, also transposed; from
+# memory in pairs, or alone.
+COPIED_READ = 0.0834
+TRANSPOSED_READ = 0.286
+PAIRED_READ = 0.197
+SINGLE_READ = 0.369
 # Ratios.
-MULTIPLYING = 0.95
-NARROW_COLUMNS = 9.33
+MULTIPLYING = 0.865
+NARROW_COLUMNS = 7.0
 PROMOTION = 1.0
-SHARED_GAIN = 0.193
-SHORT_ROWS = 0.107
-EXPOSED = 0.248
+SHARED_GAIN = 0.3
+SHORT_ROWS = 0.379
+OUT_OF_BOUNDS = 0.679
+IDLE_GAIN = 0.736
+EXPOSED = 0.516
+MOVING = 1.07
 REREADING = 0.15
-MOVING = 0.917
 COPYING = 2.41
+SPILLING = 1.4
+MERGING = 1.51
 # Loads' latencies.
-WAITING = 0.666
-ENDING = 0.0577
-START = 0.568
-HANDING_OVER = 12.0
+WAITING = 0.919
+ENDING = 0.0989
+LATE_READ = 0.109
+START = 1.18
+PAIRING = 0.949
+MERGE_START = 4.53
+HANDING_OVER = 8.0
 
 
 class HopperProducts(BoxedProducts[HopperSchedule]):
@@ -73,18 +93,28 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         return [s for s in self._tiled() if math.isfinite(self.estimate(s))]
 
     def _variants(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
-        for s in super()._variants(structure):
+        boxed = [replace(structure, depth_box=(1,))] if self._gains_by_depth_box(structure) else []
+        for s in itertools.chain(*map(super()._variants, (structure, *boxed))):
             needs_depth = self.instruction.needs_contiguous_depth
             feeds = self._layout(s).feeds
             if all(f.is_boxed and not f.work and not (f.is_across and needs_depth) for f in feeds):
                 yield replace(s, unroll=1)
 
+    def _gains_by_depth_box(self, s: HopperSchedule) -> bool:
+        """As a filter's gradient does, whose depth is the pixels of channels-last images."""
+        feeds = self._layout(s).feeds
+        is_flat = all(feed.is_boxed for feed in feeds)
+        return 1 < len(s.depth) <= 4 and not is_flat and all(feed.is_across for feed in feeds)
+
     def _probes(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
-        k = min(
-            self._depths(structure), key=lambda k: tiles(self._layout(structure).depth, k) * (k + 8)
-        )
+        deep = (self._deepened(structure, k) for k in self._depths(structure))
+        s = min(deep, key=lambda s: self._layout(s).steps(s) * (s.k + 8))
         for m, n, warps in ((64, 64, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8)):
-            yield replace(self._resized(structure, m, n, k), warps=warps, stages=3)
+            yield replace(self._resized(s, m, n, s.k), warps=warps, stages=3)
+
+    def _deepened(self, s: HopperSchedule, k: int) -> HopperSchedule:
+        box = exact_box(self._layout(s).depth_extents, k) if s.depth_box else ()
+        return replace(s, k=k, depth_box=box)
 
     def _depths(self, s: HopperSchedule) -> list[int]:
         itemsize = self.dtype.itemsize
@@ -111,21 +141,33 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
                 yield shape
 
     def _has_registers(self, s: HopperSchedule) -> bool:
+        is_narrow = s.n <= widest_product(_consumers(s))
+        return is_narrow and self._spare_registers(s) + EPILOGUE_REGISTERS >= 0
+
+    def _spare_registers(self, s: HopperSchedule) -> int:
+        """Those in which the epilogue's loads may wait while the products run."""
         held = s.m * s.n * len(self.found.products) // (32 * s.warps)
         held += float8_piece(s.n) // 2 * self.work.promotes
-        is_narrow = s.n <= widest_product(_consumers(s))
-        return is_narrow and held + OTHER_REGISTERS <= REGISTERS[_consumers(s)][1]
+        return REGISTERS[_consumers(s)][1] - OTHER_REGISTERS - EPILOGUE_REGISTERS - held
 
     def _sized(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         layout, units = self._layout(structure), self.device.units
         for shape, k in itertools.product(self._shapes(structure), self._depths(structure)):
-            tile = self._filled(replace(shape, k=k))
-            yield from self._orders(tile)
-            if not tile.alternate and layout.blocks(tile) > units and layout.steps(tile) >= 16:
-                yield from self._orders(replace(tile, stream=True))
-            parts = min(units // layout.blocks(tile), layout.steps(tile) // 4, 64)
+            tile = self._filled(self._deepened(shape, k))
+            streams = not tile.alternate and layout.blocks(tile) > units
+            for fed in self._epilogues(tile):
+                yield from self._orders(fed)
+                if streams and layout.steps(tile) >= 16:
+                    yield from self._orders(replace(fed, stream=True))
+            parts = min(units // layout.blocks(tile), layout.steps(tile) // 4)
             if parts > 1 and not tile.alternate:
-                yield self._filled(replace(tile, split=parts))
+                yield from self._orders(self._filled(replace(tile, split=parts)))
+
+    def _epilogues(self, s: HopperSchedule) -> Iterator[HopperSchedule]:
+        """With each useful count of slots for the tiles that the epilogue reads."""
+        has_boxes = s.split == 1 and any(read.is_boxed for read in self._layout(s).tile_reads)
+        for each_team in (0, 1, 2) if has_boxes else (0,):
+            yield self._filled(replace(s, epilogue_stages=each_team * (1 + s.alternate)))
 
     def _filled(self, s: HopperSchedule) -> HopperSchedule:
         """With as many stages as fit and can be used."""
@@ -134,7 +176,9 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         return replace(s, stages=max(min(self._room(s), steps, _MOST_STAGES), 2))
 
     def _room(self, s: HopperSchedule) -> int:
-        return int(ring_room(self.device, _consumers(s)) // sum(self._fetches(s)))
+        copied = sum(read.itemsize for read in self._layout(s).tile_reads if read.is_boxed)
+        room = ring_room(self.device, _consumers(s)) - s.epilogue_stages * copied * s.m * s.n
+        return int(room // sum(self._fetches(s)))
 
     def _orders(self, s: HopperSchedule) -> Iterator[HopperSchedule]:
         """Alone, and in clusters where neighbouring tiles pair off down a band or along a row."""
@@ -157,13 +201,12 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         device, work = self.device, self.work
         if _consumers(s) not in REGISTERS or not self._has_registers(s) or s.stages > self._room(s):
             return math.inf
+        if layout.is_uneven and (s.alternate or s.stream):
+            return math.inf
         turns = tiles(layout.blocks(s), device.units)
         main = layout.steps(s) * self._step(s, layout)
-        store = BOXED_STORE if layout.is_store_aligned or s.split > 1 else RAGGED_STORE
-        store = SCATTERED_STORE if layout.store_dim is None else store
-        cycles = s.m * s.n * (work.epilogue * OPERATION + store)
-        ending = cycles / clock(device) + ENDING * LATENCY
         main += self._rereading(s, layout) / turns
+        ending = self._ending(s, layout)
         if s.alternate:
             busy = main + ending + (turns - 1) * max(main + EXPOSED * ending, (main + ending) / 2)
         elif s.stream:
@@ -172,7 +215,32 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         else:
             busy = turns * (main + ending)
         moving = MOVING * work.bytes / device.bandwidth
-        return slowest(busy, moving) + LAUNCH + START * LATENCY + COPYING * work.passes(s, layout)
+        helpers = COPYING * work.passes(replace(s, split=1), layout)
+        helpers += MERGING * 4 * s.split * work.results / device.bandwidth * (s.split > 1)
+        start = START + PAIRING * (s.cluster > 1) + MERGE_START * (s.split > 1)
+        return slowest(busy, moving) + LAUNCH + start * LATENCY + helpers
+
+    def _ending(self, s: HopperSchedule, layout: ProductLayout) -> float:
+        """The time of one tile's epilogue."""
+        if s.split > 1:
+            return s.m * s.n * PARTIAL_STORE / clock(self.device) + ENDING * LATENCY
+        store = BOXED_STORE if layout.is_store_aligned else RAGGED_STORE
+        store = SCATTERED_STORE if layout.store_dim is None else store
+        cycles = (store + TRANSPOSED_STORE * (layout.store_dim == 0)) * self.work.stores
+        cycles += self.work.epilogue * OPERATION
+        latencies, spare = ENDING, self._spare_registers(s)
+        for read in layout.tile_reads:
+            if read.is_boxed and s.epilogue_stages:
+                cycles += COPIED_READ if read.dim == 1 else TRANSPOSED_READ
+                continue
+            cycles += PAIRED_READ if read.dim == 1 else SINGLE_READ
+            spare -= s.m * s.n * (read.itemsize if read.dim == 1 else 4) // (128 * s.warps)
+            if spare < 0:  # what does not wait in registers is waited for in each piece
+                latencies = ENDING + LATE_READ * s.m * s.n / (16 * 64 * s.warps)
+        pieces = len(layout.tile_reads) + self.work.stores + self.work.has_partials
+        if EPILOGUE_REGISTERS * (pieces - 2) > self._spare_registers(s):
+            cycles *= SPILLING
+        return s.m * s.n * cycles / clock(self.device) + latencies * LATENCY
 
     def _rereading(self, s: HopperSchedule, layout: ProductLayout) -> float:
         """The time to fetch again what one round of tiles leaves no room for in the cache."""
@@ -196,30 +264,55 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
             multiplying *= (
                 PROMOTION * (1 if s.warps > GROUP_WARPS else 1.5) * max(128 / s.k, 1) ** 0.5
             )
-        row, col = self._fetches(s)
+        row, col = (self._fetch_work(s, layout, is_row) for is_row in (True, False))
         is_across = s.swizzle == 1 and layout.grid(s)[1] > 1
         saved = SHARED_GAIN * (row if is_across else col) * (s.cluster > 1)
-        narrow = 1 + SHORT_ROWS * max(128 / (s.k * self.dtype.itemsize) - 1, 0)
-        fetching = (row + col - saved) * narrow / INTAKE / clock(device)
+        waves = layout.blocks(s) / device.units
+        at_work = min(waves, 1) if s.stream else waves / math.ceil(waves)
+        cycles = max((row + col) / INTAKE, (row + col - saved) * at_work / CACHE_SHARE)
+        fetching = cycles / clock(device)
+        # The card's power is limited, so the clock rises while some multiprocessors are idle.
+        multiplying *= 1 - IDLE_GAIN * min(1 - at_work, _MOST_IDLE)
         # A slot is given back only once the next step is under way, but for float8.
         ahead = s.stages - 1 if work.promotes else s.stages - 1.7
         waiting = WAITING * LATENCY / ahead
         return slowest(multiplying, fetching, waiting) + STEP_CYCLES / clock(device)
 
+    def _fetch_work(self, s: HopperSchedule, layout: ProductLayout, is_row: bool) -> float:
+        """A step's bytes for one side, and more where its rows are short or out of bounds."""
+        side, box = (s.m, s.row_box) if is_row else (s.n, s.col_box)
+        total = 0.0
+        for feed in (feed for feed in layout.feeds if feed.is_row is is_row):
+            run = (box[-1] if box else side) if feed.is_across else s.k
+            width = math.gcd(run * self.dtype.itemsize, 128)
+            total += feed.itemsize * side * s.k * (1 + SHORT_ROWS * (128 / width - 1))
+        extent, count = (
+            math.prod(layout.rows if is_row else layout.cols),
+            layout.grid(s)[not is_row],
+        )
+        # With one tile for each block, all wait for the one at the edge.
+        is_one_turn = layout.blocks(s) <= self.device.units and not box
+        outside = (count - extent / side) / (1 if is_one_turn else count)
+        return total * (1 + OUT_OF_BOUNDS * outside)
+
     def _near(self, s: HopperSchedule) -> list[HopperSchedule]:
         shapes = [
-            self._filled(shape)
+            fed
             for shape in self._shapes(s)
             if 0.45 <= shape.m / s.m <= 2.2 and 0.45 <= shape.n / s.n <= 2.2
+            for fed in self._epilogues(shape)
         ]
         near = [order for shape in shapes for order in self._orders(shape)]
         near = sorted(near, key=self.estimate)[:16]
         near += [
-            self._filled(each) for each in scaled(s, "k", "split") if each.k in self._depths(s)
+            self._filled(self._deepened(each, each.k))
+            for each in scaled(s, "k", "split")
+            if each.k in self._depths(s)
         ]
         near += [replace(s, stages=stages) for stages in range(max(s.stages - 2, 2), s.stages + 2)]
         near += [
             *self._orders(s),
+            *self._epilogues(s),
             *scaled(s, "swizzle"),
             replace(s, overlap=not s.overlap),
             replace(s, stream=not s.stream),

@@ -27,13 +27,15 @@ class HopperSchedule(TmaSchedule):
     """Whether persistent blocks share the last tiles' depth evenly (stream-K)."""
     delay: bool = False
     """Whether a chain's second product runs a step late, under the next step's vector work."""
+    epilogue_stages: int = 0
+    """Slots of a ring for the tiles that a product's epilogue reads. Else threads load them."""
 
     @property
     def pattern(self) -> Hashable:
         return super().pattern, self.cluster
 
     def option_problem(self) -> str:
-        return size_problem(self.cluster) or super().option_problem()
+        return size_problem(self.cluster, self.epilogue_stages + 1) or super().option_problem()
 
     def zeroed(self, name: str, device: Device) -> tuple[Tensor, ...]:
         return (self.stream_flags(name, device),) if self.stream else ()

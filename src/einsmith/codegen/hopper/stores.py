@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
-from einsmith.codegen.gpu.tma_tiles import store_box
+from einsmith.codegen.gpu.tma_tiles import TmaTile, store_box
 from einsmith.codegen.hopper.budget import SLAB, STAGING
 from einsmith.codegen.hopper.fragments import Fragments, is_run
 from einsmith.codegen.hopper.instructions import Copy
 from einsmith.codegen.hopper.panels import WIDTHS, corner, piece
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.names import bare
+from einsmith.codegen.source import Descriptor
 from einsmith.ir.build import TRUE, all_of, apply
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
@@ -21,8 +23,38 @@ _WARP_ROWS = 16
 _WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
-def store(step: Store, pipeline: Pipeline, tiles: Fragments) -> None:
-    """As boxes if it can; else in runs, which still fill whole sectors; else from registers."""
+def store(steps: Sequence[Store], pipeline: Pipeline, tiles: Fragments) -> None:
+    """As boxes if it can; else in runs, which still fill whole sectors; else from registers.
+
+    Results that are cut into the same pieces share one loop, and so the work that they have in
+    common.
+    """
+    together: dict[tuple[TileDim, int], list[_StagedStore]] = {}
+    for step in steps:
+        if way := _staged_store(step, pipeline, tiles):
+            together.setdefault((way.across, way.columns), []).append(way)
+        else:
+            _directly(step, tiles)
+    for (across, columns), ways in together.items():
+        _in_pieces(ways, tiles, across, columns)
+
+
+def _in_pieces(ways: list[_StagedStore], tiles: Fragments, across: TileDim, columns: int) -> None:
+    out, pairs = tiles.out, columns // 8
+    part = {"r": ("2 * slab", 2), "c": (f"strip * {columns // 4}", columns // 4)}
+    with out.unrolled(slab=tiles.slabs, strip=across.extent // columns), tiles.scope():
+        tiles.fetch(find(Load, *(way.step.value for way in ways)), part)
+        out.line(*(f"unsigned {way.words}[2][{pairs}][{way.itemsize // 2}];" for way in ways))
+        with tiles.each_pair({tiles.rows, across}, part):
+            for way in ways:
+                with out.block():
+                    for at, word in enumerate(tiles.pair(way.step.value)):
+                        out.line(f"{way.words}[r % 2][pair % {pairs}][{at}] = {word};")
+        for way in ways:
+            way.write()
+
+
+def _staged_store(step: Store, pipeline: Pipeline, tiles: Fragments) -> _StagedStore | None:
     itemsize, dims = step.tensor.dtype.itemsize, step.dims
     sizes = (2, 4) if dims[:1] == (tiles.rows,) else (2,)
     if (
@@ -31,16 +63,14 @@ def store(step: Store, pipeline: Pipeline, tiles: Fragments) -> None:
         or itemsize not in sizes
         or find(Tile, step.offset, step.mask)
     ):
-        _directly(step, tiles)
-        return
+        return None
     (across,) = set(dims) - {tiles.rows}
     widths = [width // itemsize for width in WIDTHS if across.extent * itemsize % width == 0]
-    ways = [_Pieces(step, pipeline, tiles, across, columns) for columns in widths]
-    if not any(way.copy_boxes() for way in ways):
-        ways[0].write_runs()
+    ways = [_StagedStore(step, pipeline, tiles, across, columns) for columns in widths]
+    return next((way for way in ways if way.box), ways[0])
 
 
-class _Pieces:
+class _StagedStore:
     """A warp's rows in pieces of some columns, each staged in the order that memory has it."""
 
     def __init__(
@@ -50,17 +80,31 @@ class _Pieces:
         self.across, self.columns, self.itemsize = across, columns, step.tensor.dtype.itemsize
         self.lines, self.length = (columns if dim is across else _WARP_ROWS for dim in step.dims)
 
-    def copy_boxes(self) -> bool:
-        """Whether TMA could take the pieces."""
-        out, step, rows = self.out, self.step, self.tiles.rows
-        box = store_box(step)
-        if box is None or box.dims != step.dims or rows.extent % _WARP_ROWS:
-            return False
+    @cached_property
+    def words(self) -> str:
+        """The array that holds a piece's bits."""
+        return self.out.names.fresh("words")
+
+    @cached_property
+    def box(self) -> tuple[TmaTile, Descriptor] | None:
+        """The whole tile's, and a piece's descriptor, if TMA can take the pieces."""
+        box = store_box(self.step)
+        if box is None or box.dims != self.step.dims or self.tiles.rows.extent % _WARP_ROWS:
+            return None
         descriptor = piece(box, self.lines, self.length)
         width = descriptor.block[-1] * self.itemsize if descriptor else 0
-        if descriptor is None or width not in (*WIDTHS, 16):
-            return False
-        with self._staged(width) as start:
+        return (box, descriptor) if descriptor and width in (*WIDTHS, 16) else None
+
+    def write(self) -> None:
+        """The piece that is in `words`."""
+        if self.box:
+            self._copy_box(*self.box)
+        else:
+            self._write_runs()
+
+    def _copy_box(self, box: TmaTile, descriptor: Descriptor) -> None:
+        out = self.out
+        with self._staged(descriptor.block[-1] * self.itemsize) as start:
             out.line("es_publish_stage();")
             with out.block("if (es_elect())"):
                 at = out.narrow_indices(corner(box, *start.values()))
@@ -70,9 +114,8 @@ class _Pieces:
                 )
                 out.line("es_commit_stores();")
             out.line(f"staging = (staging + 1) % {self.pipeline.stagings};")
-        return True
 
-    def write_runs(self) -> None:
+    def _write_runs(self) -> None:
         """Neighbouring threads write neighbouring runs, as long as alignment allows."""
         out, step = self.out, self.step
         lengths = (size // self.itemsize for size in (16, 8, 4))
@@ -113,18 +156,11 @@ class _Pieces:
 
     @contextmanager
     def _staged(self, swizzle: int) -> Iterator[dict[TileDim, Size]]:
-        """Puts each piece at `staged` in turn, and gives its place in the tile."""
+        """Puts the piece at `staged`, and gives its place in the tile."""
         out, tiles, step, columns = self.out, self.tiles, self.step, self.columns
-        strips, pairs = self.across.extent // columns, columns // 8
-        slab, strip = Axis("slab", tiles.slabs), Axis("strip", strips)
+        slab, strip = Axis("slab", tiles.slabs), Axis("strip", self.across.extent // columns)
         group, warp = Axis("group", self.pipeline.groups), Axis("warp", SLAB // _WARP_ROWS)
-        part = {"r": ("2 * slab", 2), "c": (f"strip * {columns // 4}", columns // 4)}
-        with out.unrolled(slab=tiles.slabs, strip=strips), tiles.scope():
-            tiles.fetch(find(Load, step.value), part)
-            out.line(f"unsigned words[2][{pairs}][{self.itemsize // 2}];")
-            with tiles.each_pair(set(step.dims), part):
-                for at, word in enumerate(tiles.pair(step.value)):
-                    out.line(f"words[r % 2][pair % {pairs}][{at}] = {word};")
+        with out.block():
             out.line(f"es_await_stores<{self.pipeline.stagings - 1}>();")
             out.line(f"const unsigned staged = stagings + staging * {STAGING};")
             self._stage(f"staged + es_swizzled<{swizzle}>")
@@ -137,7 +173,8 @@ class _Pieces:
         if self.itemsize == 4:
             with out.unrolled(r=2, pair=pairs):
                 offset = f"(r * 8 + lane / 4) * {width} + column * 4 + pair * 32"
-                out.line(f"es_stage({swizzled}({offset}), words[r][pair][0], words[r][pair][1]);")
+                both = ", ".join(f"{self.words}[r][pair][{at}]" for at in (0, 1))
+                out.line(f"es_stage({swizzled}({offset}), {both});")
             return
         function, offset = "es_stage", f"lane % 16 * {width} + lane / 16 * 16 + pair * 32"
         if self.step.dims[0] is self.across:
@@ -146,7 +183,7 @@ class _Pieces:
                 "(pair * 16 + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16",
             )
         with out.unrolled(pair=pairs // 2):
-            words = (f"words[{r}][2 * pair + {at}][0]" for at in (0, 1) for r in (0, 1))
+            words = (f"{self.words}[{r}][2 * pair + {at}][0]" for at in (0, 1) for r in (0, 1))
             out.line(f"{function}({swizzled}({offset}), {', '.join(words)});")
 
 

@@ -33,7 +33,7 @@ _MOST_STAGES = 4
 # Fitted to an H100. A multiprocessor's cycles for a wgmma and for each of its columns, for a read
 # and one whose address needs a division, and for a result's operation and store.
 TAP_CYCLES = 12.4
-COLUMN_CYCLES = 0.498
+COLUMN_CYCLES = 0.58
 READ_CYCLES = 0.124
 DIVIDING_READ = 0.258
 OPERATION = 0.0483
@@ -46,6 +46,8 @@ COPYING = 2.95
 # The share of an ending that the other team does not hide, and a lone group's loss.
 EXPOSED = 0.897
 LONE_GROUP = 2.89
+# How much slower the products are where a stride puts neighbouring rows in the same banks.
+CONFLICTS = 1.3
 
 
 def _taps(group: Group, read: Read | None, own: tuple[Axis, ...]) -> list[Axis]:
@@ -173,6 +175,10 @@ class WindowSpace:
             return math.gcd(factor, 8)
         return math.gcd(factor, 4) if len(s.depth) == 1 or stride(read, self.rows[-1]) == 1 else 1
 
+    def _is_strided(self) -> bool:
+        assert self.window is not None
+        return any(Linear.of(i).terms.get(self.rows[-1], 1) > 1 for i in self.window.indices)
+
     def estimate(self, s: HopperSchedule) -> float:
         device, group = self.device, self.group
         if len(s.row_box) != len(self.rows) or self.window is None or self.filters is None:
@@ -190,6 +196,7 @@ class WindowSpace:
         turns = tiles(batch * boxes * tiles(points(self.cols), s.n), device.units)
         products = s.unroll * self.products * s.k / 16 * slabs * groups
         cycles = products * (s.n * COLUMN_CYCLES + TAP_CYCLES * (1 if groups > 1 else LONE_GROUP))
+        cycles *= CONFLICTS if self._is_strided() else 1
         terms, width = self._points(s) * s.k, self._read_width(self.window, s)
         rounds = tiles(terms * 2 // min(2 * width, 4), 32 * GATHER_WARPS * 48)
         each = DIVIDING_READ if len(s.depth) > 1 and depth > s.k else READ_CYCLES

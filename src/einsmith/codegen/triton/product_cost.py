@@ -28,6 +28,9 @@ PROMOTION = 0.00497
 ALIGNED_STORE = 0.0213
 RAGGED_STORE = 0.147
 SCATTERED_STORE = 4.35
+TRANSPOSED_STORE = 0.06
+TILE_READ = 0.2
+PARTIAL_SUMS = 0.2
 # And for each step, and each box in it.
 STEP_CYCLES = 25.8
 BOX_CYCLES = 14.3
@@ -49,6 +52,7 @@ FRESH_START = 2.32
 RESIDENT_START = 0.221
 RESIDENT_GATHER = 1.21
 OVERLAP_LOSS = 0.0931
+MATRIX_OVERLAP_LOSS = 0.3
 
 
 class ProductCost(ProductWork):
@@ -87,7 +91,8 @@ class ProductCost(ProductWork):
             / device.bandwidth
             * (1 + 0.1 * device.units / min(blocks, device.units * together))
         )
-        total = max(busy, moving) + OVERLAP_LOSS * min(busy, moving) + LAUNCH
+        loss = MATRIX_OVERLAP_LOSS if self.instruction.is_matrix_unit else OVERLAP_LOSS
+        total = max(busy, moving) + loss * min(busy, moving) + LAUNCH
         total *= 3 if self.registers(s, layout) > MOST_REGISTERS else 1
         return total + self.passes(s, layout)
 
@@ -150,7 +155,9 @@ class ProductCost(ProductWork):
         is_choppy = bool(box) and math.prod(box[-1:]) * self.output_itemsize < 16
         store = SCATTERED_STORE if layout.store_dim is None else store * (3 if is_choppy else 1)
         store = 2 * ALIGNED_STORE if s.split > 1 else store
-        cycles = s.m * s.n * (self.epilogue * OPERATION + store)
+        reading = TILE_READ * len(layout.tile_reads) * (s.split == 1)
+        store += TRANSPOSED_STORE * (layout.store_dim == 0) + PARTIAL_SUMS * self.has_partials
+        cycles = s.m * s.n * (self.epilogue * OPERATION + store + reading)
         return cycles / clock(self.device) + LATENCY * (
             RESIDENT_START if s.resident else FRESH_START
         )

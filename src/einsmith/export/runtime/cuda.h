@@ -180,17 +180,19 @@ static es_status es_copy(es_device *device, void *to, const void *from, size_t b
  * innermost stride. It refuses an empty tensor, which no kernel reads: that map stays blank. */
 static inline es_status es_describe(es_device *device, es_map *map, const void *data, int type,
                                     int itemsize, int swizzle, int rank, const int64_t *shape,
-                                    const int64_t *strides, const int64_t *box) {
+                                    const int64_t *strides, const int64_t *box,
+                                    const int64_t *box_steps) {
   uint64_t extents[5], steps[5];
-  uint32_t sides[5], ones[5] = {1, 1, 1, 1, 1};
+  uint32_t sides[5], skips[5];
   memset(map, 0, sizeof *map);
   for (int i = 0, dim = rank - 1; i < rank; i++, dim--) {
     if (!shape[dim]) return ES_OK;
     extents[i] = shape[dim];
     sides[i] = box[dim];
+    skips[i] = box_steps[dim];
     steps[i] = itemsize * (dim ? strides[dim - 1] : shape[0] * strides[0]);
   }
-  ES_CALL(cuTensorMapEncodeTiled, map, type, rank, data, extents, steps, sides, ones,
+  ES_CALL(cuTensorMapEncodeTiled, map, type, rank, data, extents, steps, sides, skips,
           ES_TENSOR_MAP_INTERLEAVE_NONE, swizzle, ES_TENSOR_MAP_L2_PROMOTION_L2_128B,
           ES_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return ES_OK;
