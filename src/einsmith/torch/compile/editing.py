@@ -150,8 +150,9 @@ def results_of(joint: Graph, count: int) -> list[Node]:
 def size_node(size: Dim, before: Node, avoided: Container[Node]) -> int | Node | None:
     """A node for a run-time size, taken from one that is not `avoided`, if there is one."""
     if isinstance(size, int):
-        return int(size)
-    for node in itertools.takewhile(lambda each: each is not before, before.graph.nodes):
+        return size
+    nodes: Iterable[Node] = before.graph.nodes
+    for node in itertools.takewhile(lambda each: each is not before, nodes):
         value = None if node in avoided else value_of(node)
         if isinstance(value, torch.SymInt) and dim_of(value) == size:
             return node
