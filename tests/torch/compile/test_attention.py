@@ -1,11 +1,13 @@
 """`scaled_dot_product_attention` in training: masks, repeated heads and dropout."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from einsmith.lower.masks import edges
+from einsmith.ops.dropout import is_kept
 from einsmith.plan.chain import chain
 from einsmith.torch.compile import operators
 from tests.torch.compile.attention_cases import (
@@ -186,13 +188,13 @@ def test_dropout_has_one_mask_in_both_passes(call, dtype, device):
     qkv = operands(device, dtype, rows=64, width=64)
     probe = (qkv[0] * 0, qkv[1], torch.eye(64, device=device, dtype=dtype).expand_as(qkv[2]))
     torch.manual_seed(5)
-    is_kept = function(*(x.detach().contiguous().requires_grad_() for x in probe)) != 0
+    kept = function(*(x.detach().contiguous().requires_grad_() for x in probe)) != 0
     visible = torch.ones(64, 64, dtype=torch.bool, device=device).tril()
-    assert abs(is_kept.sum() / (8 * visible.sum()) - 0.7) < 0.02
+    assert abs(kept.sum() / (8 * visible.sum()) - 0.7) < 0.02
     torch.manual_seed(5)
     result, wide = function(*qkv), widened(qkv)
     assert not torch.equal(result, function(*qkv))
-    expected = written_out(*wide, visible=visible, factor=is_kept.double() / 0.7)[0]
+    expected = written_out(*wide, visible=visible, factor=kept.double() / 0.7)[0]
     assert_gradients(result, qkv, expected, wide)
     assert not report.fallbacks
 
@@ -209,6 +211,39 @@ def test_dropout_saves_only_its_seeds_and_draws_them_in_one_launch():
     assert sum(x.numel() for x in saved if not x.is_floating_point()) == 4
     assert report.served["randint"] == 1 and largest_stored(report) == qkv[0].numel()
     assert all("wgmma" in each.source for each in report.kernels if "attention" in each.title)
+
+
+@pytest.mark.unsampled
+def test_a_branch_keeps_atens_attention_and_dropout(monkeypatch):
+    def branch(q, k, v):
+        return F.dropout(attend(q, k, v), 0.5).contiguous()
+
+    monkeypatch.setattr(operators, "_WrittenOut", None)
+    monkeypatch.setattr(operators, "is_kept", None)
+    function, _ = compiled(lambda *x: torch.cond(x[0].sum() > 0, branch, branch, x))
+    result = function(*operands("cpu", torch.float32))
+    assert 0.45 < (result == 0).float().mean() < 0.55
+
+
+@pytest.mark.gpu
+def test_dropout_over_more_than_2_to_the_32_scores_takes_linear_memory():
+    rows, words = 32768, [123456789, 4000000000]
+    qkv = operands("cuda", torch.bfloat16, 1, (5, 5), rows, width=64)
+    seed = torch.tensor(words, device="cuda")
+    function, _ = compiled(operators.attention)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = function(*qkv, None, None, seed, 0.25, False, None, [0, 1, 2, 3])[0]
+    cotangent = torch.randn_like(result)
+    of_q = torch.autograd.grad(result, qkv, cotangent)[0]
+    assert torch.cuda.max_memory_allocated() - before < 10 * result.nbytes
+    starts = np.arange(5 * rows - 8, 5 * rows)[:, None] * rows
+    parts = (*np.array(words)[:, None], starts, starts >> 32, np.arange(rows))
+    kept = torch.from_numpy(is_kept(0.25, *(x.astype(np.uint32) for x in parts))).cuda()
+    q, k, v = widened([qkv[0][:, -1:, -8:], qkv[1][:, -1:], qkv[2][:, -1:]])
+    expected = written_out(q, k, v, factor=kept.double() / 0.75)[0]
+    (wanted,) = torch.autograd.grad(expected, q, cotangent[:, -1:, -8:].double())
+    assert_same([x[:, -1:, -8:].double() for x in (result, of_q)], [expected, wanted], 2e-2)
 
 
 @pytest.mark.gpu
@@ -263,5 +298,5 @@ def test_dropouts_masks_are_uncorrelated_at_every_shift(seed, p):
 @pytest.mark.parametrize("p", [0.0, 1.0])
 def test_dropout_at_its_extremes(p):
     x = torch.randn(5, 7, requires_grad=True)
-    result, is_kept = compiled(lambda x: torch.native_dropout(x, p, True))[0](x)
-    assert_same([result, is_kept], torch.native_dropout(x, p, True))
+    result, kept = compiled(lambda x: torch.native_dropout(x, p, True))[0](x)
+    assert_same([result, kept], torch.native_dropout(x, p, True))

@@ -25,13 +25,14 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _RESHAPES = frozenset({"reshape", "view", "flatten", "contiguous", "clone"})
 
 
-def route_attention(module: GraphModule) -> None:
+def route_attention(module: GraphModule, *, is_lowered: bool) -> None:
+    """Where no kernel of ours will run, ATen's operators are the faster."""
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_NAMES, node.args, strict=False)) | dict(node.kwargs)
         result, mask = _example(node), given.get("attn_mask")
         with graph.inserting_before(node):
-            if _is_served(given, result) and _gains(given, result):
+            if is_lowered and _is_served(given, result) and _gains(given, result):
                 _share_heads(graph, given)
                 node.target, node.args, node.kwargs = attend, (order_of(result),), given
             elif (x := _example(mask)) is not None and x.ndim and dim_of(x.stride(-1)) != 1:

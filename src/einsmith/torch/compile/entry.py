@@ -46,6 +46,7 @@ from einsmith.torch.compile.training import partition
 from einsmith.torch.compile.updates import sink_updates
 
 _MOST_BINDINGS = 256
+_INLINED = ("wrap_body", "fwd_body", "bwd_body", "score_mod", "mask_fn")
 _UNCHECKED = {torch.ops.aten.max_unpool2d.default, torch.ops.aten.max_unpool3d.default}
 """Their decompositions wrap the negative indices that ATen refuses."""
 _DECOMPOSED = {
@@ -88,7 +89,7 @@ def backend(
         fw_compiler=compile_forward,
         bw_compiler=compile_graph,
         inference_compiler=partial(compile_forward, trains=False),
-        decompositions=decompositions(),
+        decompositions=decompositions() | (dropout_decompositions() if _is_flat(module) else {}),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
@@ -117,8 +118,18 @@ def _prepare(module: GraphModule, has_data: bool) -> None:
             if has_data:
                 keep_eager_strides(part)
         keep_interpolation_exact(part)
-        route_attention(part)
+        route_attention(part, is_lowered=_is_inlined(name))
         part.recompile()
+
+
+def _is_inlined(name: str) -> bool:
+    """Whether a body becomes part of the graph, as a checkpoint's does. A branch's runs in ATen."""
+    return all(part.startswith(_INLINED) for part in name.split(".") if part)
+
+
+def _is_flat(module: GraphModule) -> bool:
+    bodies = (name for name, part in module.named_modules() if isinstance(part, GraphModule))
+    return all(map(_is_inlined, bodies))
 
 
 def _tangent_settings(module: GraphModule) -> dict[str, bool]:
@@ -137,7 +148,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
     own = {op for op, entry in table().items() if not entry.is_procedure}
     own = {op for op in own if op.overloadpacket.__name__ not in _DECOMPOSED} | _UNCHECKED
-    ours = {fma: lambda x, y, z: x * y + z, **foreach_decompositions(), **dropout_decompositions()}
+    ours = {fma: lambda x, y, z: x * y + z, **foreach_decompositions()}
     return ours | {
         op: function
         for op, function in dict(core_aten_decompositions()).items()
