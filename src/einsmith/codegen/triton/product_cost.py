@@ -52,6 +52,8 @@ FRESH_START = 2.32
 RESIDENT_START = 0.221
 RESIDENT_GATHER = 1.21
 OVERLAP_LOSS = 0.0931
+FOLDING = 1.3
+"""Partial sums cross the warps between barriers, while the block loads nothing. From an H200."""
 MATRIX_OVERLAP_LOSS = 0.3
 
 
@@ -94,6 +96,7 @@ class ProductCost(ProductWork):
         loss = MATRIX_OVERLAP_LOSS if self.instruction.is_matrix_unit else OVERLAP_LOSS
         total = max(busy, moving) + loss * min(busy, moving) + LAUNCH
         total *= 3 if self.registers(s, layout) > MOST_REGISTERS else 1
+        total *= FOLDING if self.has_partials and s.split == 1 else 1
         return total + self.passes(s, layout)
 
     def _step(self, s: TritonSchedule, layout: ProductLayout, together: int) -> float:
