@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import TRUE, promote
-from einsmith.ir.expr import Axis, Expr, Fold, Read, Tensor
+from einsmith.ir.build import TRUE
+from einsmith.ir.expr import Axis, Expr, Read, Tensor
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.walk import find, rewrite_each, slope_hint, substitute
 from einsmith.plan.alignment import align, offset_of, whole_reads, whole_writes
@@ -22,7 +22,7 @@ from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import loaded_bytes, operations
 from einsmith.plan.group import PART, Group, Partials, Write, moment_tensors, points
 from einsmith.plan.limits import takes_all
-from einsmith.plan.moments import centred_value, from_moments
+from einsmith.plan.two_stage_sums import Guest, TwoStageSums
 
 _WINDOW = 8
 """How many groups away a host is looked for."""
@@ -34,19 +34,12 @@ _MOST_OPERATIONS = 40
 
 
 @dataclass(frozen=True)
-class _Guest:
-    group: Group
-    places: dict[Axis, Expr]
-    """Each of its axes, reduced ones too, in terms of the host's."""
-
-
-@dataclass(frozen=True)
 class _Entry:
     """A group of the plan, and the guests that it has taken."""
 
     own: Group
     members: tuple[str, ...]
-    guests: tuple[_Guest, ...] = ()
+    guests: tuple[Guest, ...] = ()
     joined: Group | None = None
 
     @property
@@ -134,7 +127,7 @@ def _taken(host: _Entry, guest: _Entry, device: Device) -> tuple[int, _Entry] | 
         return None
     known = _accesses(host)
     for places in align(guest.own, known):
-        guests = (*host.guests, _Guest(guest.own, places))
+        guests = (*host.guests, Guest(guest.own, places))
         if joined := _joined(host.own, guests, device):
             theirs = {access.tensor for access in known}
             saved = loaded_bytes(read for read in guest.own.reads if read.tensor in theirs)
@@ -147,7 +140,7 @@ def _as_own_host(entry: _Entry) -> _Entry:
     """A reduction as the guest of a map that stores nothing, so that its variance can join it."""
     group, axes = entry.own, (*entry.own.reduced, *entry.own.axes)
     empty = replace(group, kind="map", axes=axes, writes=(), reduced=())
-    return _Entry(empty, entry.members, (_Guest(group, {axis: axis for axis in axes}),), group)
+    return _Entry(empty, entry.members, (Guest(group, {axis: axis for axis in axes}),), group)
 
 
 def _accesses(host: _Entry) -> list[Read]:
@@ -158,7 +151,7 @@ def _accesses(host: _Entry) -> list[Read]:
     return [*whole_writes(host.own), *whole_reads(host.own) * is_even, *theirs]
 
 
-def _joined(host: Group, guests: tuple[_Guest, ...], device: Device) -> Group | None:
+def _joined(host: Group, guests: tuple[Guest, ...], device: Device) -> Group | None:
     spaces = {frozenset().union(*(at.free for at in g.places.values())) for g in guests}
     kept_sets = {frozenset(g.places[axis] for axis in g.group.axes) for g in guests}
     if len(spaces) > 1 or len(kept_sets) > 1:
@@ -171,7 +164,7 @@ def _joined(host: Group, guests: tuple[_Guest, ...], device: Device) -> Group | 
     if not set(host.reduced * sweeps) <= set(kept) or not _folds_whole_dims(host, set(summed)):
         return None
     guards = {w.guard for w in host.writes if w.sweeps == sweeps and not w.fault} or {TRUE}
-    sums = _Sums(guests, kept, sweeps, guards.pop())
+    sums = TwoStageSums(guests, kept, sweeps, guards.pop())
     if guards or not sums.is_possible or len(sums.writes) > _MOST_PARTIALS:
         return None
     fused = [_with_stored_values(write, host) for write in sums.writes]
@@ -195,7 +188,7 @@ def _joined(host: Group, guests: tuple[_Guest, ...], device: Device) -> Group | 
     return joined if all(takes_all(device, _tensors(each)) for each in (joined, finish)) else None
 
 
-def _kept_axes(guest: _Guest) -> tuple[Axis, ...]:
+def _kept_axes(guest: Guest) -> tuple[Axis, ...]:
     """The host's axes that the results lie along, the one of least stride last."""
     read = _main_read(guest.group)
     assert read is not None
@@ -228,70 +221,3 @@ def _with_stored_values(term: Write, host: Group) -> Write:
         return write.as_read if write else None
 
     return replace(term, value=rewrite_each(Read, term.value, fused))
-
-
-class _Sums:
-    """The guests' folds as partial writes of the host, and their results as the finish's writes."""
-
-    def __init__(
-        self, guests: Sequence[_Guest], kept: tuple[Axis, ...], sweeps: bool, guard: Expr
-    ) -> None:
-        self._kept, self._sweeps, self._guard = kept, sweeps, guard
-        self._name = guests[0].group.writes[0].tensor.name
-        self._results = {w.tensor.name for guest in guests for w in guest.group.writes}
-        self._writes: dict[tuple[object, Expr], Write] = {}
-        self.is_possible = True
-        terms = [
-            {fold: substitute(fold.body, guest.places) for fold in guest.group.folds}
-            for guest in guests
-        ]
-        late = (term for own in terms for term in own.values() if self._is_late(term))
-        self._centred = [x for term in late if (x := centred_value(term, frozenset(kept)))]
-        finished: list[Write] = []
-        for guest, own in zip(guests, terms, strict=True):
-            values: dict[Expr, Expr] = {axis: guest.places[axis] for axis in guest.group.axes}
-            values |= {fold: self._merged(fold, term) for fold, term in own.items()}
-            finished += self._after(finished, guest.group.writes, values)
-        self.finished, self.writes = tuple(finished), list(self._writes.values())
-
-    def _is_late(self, term: Expr) -> bool:
-        """Whether it needs a guest's result, which only the finish knows."""
-        return any(read.tensor.name in self._results for read in find(Read, term))
-
-    def _partial(self, fold: Fold, term: Expr, is_moments: bool) -> Tensor:
-        key = is_moments or fold.combine, term
-        if key not in self._writes:
-            name, shape = f"{self._name} parts {len(self._writes)}", [a.extent for a in self._kept]
-            dtype = term.dtype.computed
-            self._writes[key] = Write(
-                Tensor.dense(name, dtype, tuple(shape)),
-                self._kept,
-                promote(term, dtype),
-                self._guard,
-                fold.combine,
-                sweeps=self._sweeps,
-                partial="moments" if is_moments else "fold",
-            )
-        self.is_possible &= not self._is_late(term) and (self._guard is TRUE or not is_moments)
-        return self._writes[key].tensor
-
-    def _merged(self, fold: Fold, term: Expr) -> Expr:
-        for value in self._centred:
-            tensor = self._partial(fold, value, is_moments=True)
-            if body := from_moments(fold.combine, term, value, Read(tensor, self._kept)):
-                return promote(Fold(fold.combine, (PART,), body), fold.dtype)
-        part = Read(self._partial(fold, term, is_moments=False), self._kept)
-        return promote(Fold(fold.combine, (PART,), part), fold.dtype)
-
-    def _after(
-        self, earlier: list[Write], writes: Sequence[Write], values: dict[Expr, Expr]
-    ) -> list[Write]:
-        """A guest's writes in the finish, computing what they read of the `earlier` ones."""
-        known = {Read(write.tensor, write.indices): write.as_read for write in earlier}
-
-        def placed(expr: Expr) -> Expr:
-            expr = substitute(substitute(expr, values), known)
-            self.is_possible &= not self._is_late(expr)
-            return expr
-
-        return [write.mapped(placed) for write in writes]
