@@ -189,8 +189,8 @@ class VectorSpace(Generic[GpuScheduleT]):
 
     def _warps(self, size: int, repeats: list[int]) -> list[int]:
         """The counts of warps to try for a tile of `size` points."""
-        shares = (1, 4, 8) if len(repeats) > 1 else (4, 16, 32)
-        shares = (4, 8, 16, 32) if self.group.sweeps else shares
+        shares = [1, 4, 8] if len(repeats) > 1 else [4, 16, 32]
+        shares = [4, 8, 16, 32] if self.group.sweeps else shares
         return sorted({min(max(size // (self.device.warp * each), 1), 16) for each in shares})
 
     def _repeats(self, mapping: GpuScheduleT) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import compress
 
 from einsmith.codegen.gpu.vector_cost import VectorCost
+from einsmith.codegen.gpu.vector_layout import COLS
 from einsmith.codegen.gpu.vector_space import VectorSpace
 from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.devices.device import Device
@@ -41,8 +42,10 @@ class TritonVectors(VectorSpace[TritonSchedule]):
         return s.turns > 1 or not self.group.is_single_pass
 
     def _is_long_column(self, s: TritonSchedule) -> bool:
-        """Whether blocks share sums down columns, in tiles that span both."""
-        return s.split > 1 and min(s.n, s.k) > 1 and not self.scan
+        """Whether blocks share sums down columns. A matrix-vector product is fitted apart."""
+        if s.split == 1 or min(s.n, s.k) == 1 or self.scan:
+            return False
+        return all(each.moves[COLS] for each in self._layout(s).streams if each.is_inside)
 
     def _splits(self, schedule: TritonSchedule) -> Iterator[TritonSchedule]:
         for s in super()._splits(schedule):
