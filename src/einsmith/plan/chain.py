@@ -10,10 +10,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
+from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Fold, Read
 from einsmith.ir.walk import find
 from einsmith.plan.contraction import Product, product_along
-from einsmith.plan.group import Group, origin, points
+from einsmith.plan.group import Group, elements, origin, points
 
 _DEEPEST_RECOMPUTED = 256
 """About here, a product on a matrix unit takes as long as writing and reading its result."""
@@ -61,8 +62,16 @@ def chain(group: Group) -> Chain | None:
     return Chain(scores, tuple(fold for fold in outer if fold not in wide), wide, rows, tiled)
 
 
-def recomputable_scores(group: Group) -> list[int]:
-    """The statements of the chain's scores that every kernel may compute anew, and none store."""
+def recomputable_scores(group: Group, device: Device) -> list[int]:
+    """The statements of the chain's scores that every kernel may compute anew, and none store.
+
+    On a CPU that only saves memory, and none to speak of if a tensor as large is read anyway.
+    """
     found = chain(group)
     scores = found.scores if found else {}
-    return [origin(fold) for fold in scores if points(fold.axes) <= _DEEPEST_RECOMPUTED]
+    large = [read.free for read in group.reads if elements(read.tensor) >= points(read.free)]
+    return [
+        origin(fold)
+        for fold in scores
+        if points(fold.axes) <= _DEEPEST_RECOMPUTED and (device.is_gpu or fold.free not in large)
+    ]

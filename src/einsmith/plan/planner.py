@@ -343,7 +343,7 @@ class _Planner:
         count, covered = len(self.stored), set[int]()
         for draft in (draft for draft in drafts if draft.group.kind == "chain"):
             covered.update(each for at in draft.inlined for each in self._mask_logic(at))
-            covered.update(recomputable_scores(draft.group))
+            covered.update(recomputable_scores(draft.group, self.device))
         for at in sorted((at for at, own in owners.items() if len(own) > 1), reverse=True):
             is_reduction = bool(self.graph.statements[at].reduced)
             if at not in covered and (is_reduction or self._is_expensive(at, len(owners[at]))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from einsmith.codegen.cpu import amx, words
@@ -23,6 +24,7 @@ from einsmith.ir.walk import substitute
 from einsmith.lower.tile import Dot, Tile, TileDim
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
+_PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,19 @@ def room(dot: Dot, schedule: CpuSchedule, device: Device) -> dict[Tile, tuple[in
     return found
 
 
+def cache_spread(pitch: int) -> int:
+    """The bytes of cache that each line takes up, of lines that lie `pitch` bytes apart.
+
+    At a large power of two they compete for a few of the cache's sets.
+    """
+    return max(math.gcd(pitch, _PAGE), LINE) if pitch >= LINE else 0
+
+
+def is_worth_copying(spread: int, depth: int, panels: int, device: Device) -> bool:
+    """For a transposed left operand. Read in place, it would leave the cache between panels."""
+    return panels > 2 and depth * spread > 1.5 * device.local_bytes
+
+
 class DotLowering:
     """One `Dot`, whose operands over arrays are `a` and `b`.
 
@@ -105,6 +120,18 @@ class DotLowering:
             self.a, b = self._into_words(a, b)
             self.right = self._packed(b)
         self.left = self._left_in_place()
+        self.is_copied_by_columns = self._thrashes()
+        """Whether the left operand is transposed, and each strip of it is copied for that."""
+        if self.is_copied_by_columns:
+            self.left = None
+
+    def _thrashes(self) -> bool:
+        if self.left is None or self.left.array.size or slope(self.left.row, self.m) != 1:
+            return False
+        step = slope(self.left.along, self.k)
+        pitch = step * self.left.array.dtype.itemsize if isinstance(step, int) else 0
+        spread = cache_spread(pitch)
+        return is_worth_copying(spread, self.k.extent, self.panels, self.nests.device)
 
     def _left_in_place(self) -> _Rows | None:
         """A plain load whose mask holds wherever it counts needs no copy."""

@@ -207,9 +207,12 @@ class Lowering:
 
 
 def _strip_height(rows: int, product: dots.DotLowering, is_transposed: bool) -> int:
-    """A divisor of `rows`. Where the stores run along them, it must make long runs."""
+    """A divisor of `rows`. Where the stores run along them, it must make long runs.
+
+    A copy of a transposed operand takes whole cache lines.
+    """
     unit = math.lcm(product.height, product.width) if is_transposed else product.height
-    wanted = max(96 if is_transposed else 24, unit)
+    wanted = max(96 if is_transposed else 48 if product.is_copied_by_columns else 24, unit)
     return next((h for h in range(wanted // unit * unit, 0, -unit) if rows % h == 0), rows)
 
 

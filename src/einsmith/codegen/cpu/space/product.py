@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from einsmith.codegen.access import accesses, main_read, run, weight
+from einsmith.codegen.cpu.dots import cache_spread, is_worth_copying
 from einsmith.codegen.cpu.micro import asked_tile
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import (
@@ -24,7 +25,6 @@ from einsmith.codegen.cpu.space.model import (
     walk_of,
 )
 from einsmith.codegen.cpu.space.sweep import SweepSpace, outer_reads
-from einsmith.codegen.cpu.storage import LINE
 from einsmith.codegen.sizes import round_up
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction
@@ -41,7 +41,8 @@ from einsmith.plan.roofline import rate
 
 _KEPT = 4
 """The tilings of each mapping that become candidates."""
-_PAGE = 4096
+_COPY_CYCLES = 0.6
+"""For each element of a transposed left operand that is copied, strip by strip."""
 
 
 class _UnitCosts(NamedTuple):
@@ -108,11 +109,9 @@ def _row_unit(m: int, rows: int, micro: tuple[int, ...]) -> int:
 
 
 def _spread(a: Expr, depth: Axes) -> int:
-    """Lines that lie a large power of two apart compete for a few of a cache's sets."""
     if not isinstance(a, Read) or a.dtype is not a.dtype.computed:
         return 0
-    pitch = int(walk_of(a, depth)[0]) * a.dtype.itemsize
-    return max(math.gcd(pitch, _PAGE), LINE) if pitch >= LINE else 0
+    return cache_spread(int(walk_of(a, depth)[0]) * a.dtype.itemsize)
 
 
 class CpuProductSpace(Model):
@@ -228,7 +227,9 @@ class CpuProductSpace(Model):
             dims = (rows, cols)
         out = self.access_cycles(result, dims[0], store=True)
         if dims[0] is rows:
-            is_aliased = walk_of(result, cols)[0] * result.dtype.itemsize % 2048 == 0
+            pitch = walk_of(result, cols)[0] * result.dtype.itemsize
+            is_aliased = pitch % 2048 == 0
+            out += 8 * (pitch % 1024 == 0)  # a strip's lines share a few sets of the nearest cache
             out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
         out += sum(self.access_cycles(r, *dims) for r in outer_reads(*values))
         out += operations(*values) / 2 + 1
@@ -268,7 +269,8 @@ class CpuProductSpace(Model):
         panel = min(micro[1], count(n, self.width)) * self.width  # an edge costs a whole one
         # Such an operand's lines serve the next rows too, if they are still in cache by then.
         misses = 0.4 * (k * spread > 1.5 * self.device.local_bytes) + (k * spread > cache / 2)
-        left += misses * count(n, panel)
+        is_copied = is_worth_copying(spread, k, count(n, panel), self.device)
+        left += _COPY_CYCLES if is_copied else misses * count(n, panel)
         total = 0.0  # over the whole tiles, and those at the ragged edges
         for height, down in ((m, rows // m), (rows % m, 1)):
             for breadth, along in ((n, cols // n), (cols % n, 1)):
