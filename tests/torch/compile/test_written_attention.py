@@ -1,6 +1,7 @@
 """The gradients of attention that is written out, against float64."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -39,12 +40,21 @@ def with_a_sink(s, q):
     return weights / (weights.sum(-1, keepdim=True) + (q[..., :1] - top).exp())
 
 
+def with_a_joined_sink(s, q):
+    """As `transformers` has it. Some sinks are far above their scores, and one row has no key."""
+    both = torch.cat([s.masked_fill(distances(s) < 1, -math.inf), q[..., :1] ** 5], dim=-1)
+    both = both - both.max(dim=-1, keepdim=True).values
+    return F.softmax(both, dim=-1, dtype=both.dtype)[..., :-1]
+
+
 WEIGHTS = {
     "causal": causal,
     "capped": in_float32,
     "hidden rows": with_hidden_rows,
     "sigmoid": lambda s, q: torch.sigmoid(s - 3),
     "sink": with_a_sink,
+    "shifted": lambda s, q: torch.softmax(s - s.amax(-1, keepdim=True), -1),
+    "joined sink": with_a_joined_sink,
 }
 
 
@@ -102,6 +112,19 @@ def test_other_ranks_and_lengths_that_vary(shape, monkeypatch):
 def test_what_only_resembles_it_has_its_own_gradient(function, monkeypatch):
     interpret(monkeypatch)
     assert_near_float64(compiled(function)[0], function, operands())
+
+
+@pytest.mark.slow
+@pytest.mark.sampled(4, first=3)
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_no_kernel_stores_scores(name, target):
+    ours, report = compiled(attention(WEIGHTS[name]), target=target)
+    qkv = operands(torch.bfloat16, "meta", (1, 2, 32768, 64))
+    result = ours(*(x.requires_grad_() for x in qkv))
+    result.backward(torch.empty_like(result))
+    texts = (kernel.title + kernel.explain() for kernel in report.kernels)
+    assert report.graphs == 2 and not any(re.search(r"32768, ?3276\d\]", text) for text in texts)
 
 
 def test_dropout_saves_only_its_seed(monkeypatch):

@@ -40,6 +40,7 @@ from einsmith.torch.compile.reinplace import reinplace
 from einsmith.torch.compile.rounding import mark_tested
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import simplify
+from einsmith.torch.compile.softmax_spellings import restate_softmaxes
 from einsmith.torch.compile.specialization import GraphSpecialization
 from einsmith.torch.compile.strides import keep_eager_strides
 from einsmith.torch.compile.training import partition
@@ -118,6 +119,8 @@ def _prepare(module: GraphModule, has_data: bool) -> None:
             if has_data:
                 keep_eager_strides(part)
         keep_interpolation_exact(part)
+        if _is_inlined(name):
+            restate_softmaxes(part.graph)
         route_attention(part, is_lowered=_is_inlined(name))
         part.recompile()
 
