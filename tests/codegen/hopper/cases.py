@@ -229,6 +229,8 @@ CASES = {
     "even columns": product("MK", "NK", (77, 134, 136), tile(128, 128, 64)),
     "odd words": product("MK", "NK", (77, 131, 160), tile(64, 48, 32), dtype=np.int8, tolerance=0),
     "swapped": product("MK", "NK", SMALL, tile(128, 32, 64, rows=(1,))),
+    "swapped teams": product("MK", "NK", LARGE, tile(128, 128, 64, rows=(1,), **TWO_TEAMS)),
+    "swapped, one staging": product("MK", "NK", LARGE, tile(256, 128, 64, 8, rows=(1,), stages=4)),
     "staged": product(
         "MK", "KN", (300, 301, 303), tile(128, 128, 64, 8, staged=("depth", "depth"))
     ),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from einsmith.codegen.hopper.pipeline import Pipeline
 
 _FIRST_BARRIER = 8
-"""Those below it are for turns at the matrix unit."""
+"""Those below it are for turns at the matrix unit, and for the stores of warp groups."""
 
 
 @dataclass(frozen=True)

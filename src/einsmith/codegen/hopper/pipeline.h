@@ -80,6 +80,10 @@ ES_INLINE void es_give_turn(int group) {
   asm volatile("bar.arrive %0, 256;" :: "r"(1 + group) : "memory");
 }
 
+ES_INLINE void es_meet_group(int group) {
+  asm volatile("bar.sync %0, 128;" :: "r"(4 + group) : "memory");
+}
+
 ES_INLINE void es_begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 ES_INLINE void es_commit_products() {

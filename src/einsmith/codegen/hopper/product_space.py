@@ -48,7 +48,7 @@ BOXED_STORE = 0.083
 PARTIAL_STORE = 0.048
 RAGGED_STORE = 0.557
 SCATTERED_STORE = 0.5
-TRANSPOSED_STORE = 0.052
+TRANSPOSED_STORE = 0.015
 STEP_CYCLES = 5.36
 # Its cycles for each element that an epilogue reads: from TMA's copy, also transposed; from
 # memory in pairs, or alone.

@@ -1,4 +1,4 @@
-"""Epilogue stores. Each warp stages its own rows in shared memory, so none waits for another."""
+"""Epilogue stores. Each warp stages its own rows in shared memory, unless they are transposed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from einsmith.codegen.gpu.tma_tiles import TmaTile, store_box
-from einsmith.codegen.hopper.budget import SLAB, STAGING
+from einsmith.codegen.hopper.budget import GROUP_WARPS, SLAB, STAGING
 from einsmith.codegen.hopper.fragments import Fragments, is_run
 from einsmith.codegen.hopper.instructions import Copy
 from einsmith.codegen.hopper.panels import WIDTHS, corner, piece
@@ -17,7 +17,8 @@ from einsmith.codegen.source import Descriptor
 from einsmith.ir.build import TRUE, all_of, apply
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Load, Store, Tile, TileDim
+from einsmith.lower import tile
+from einsmith.lower.tile import Load, Reduce, Store, Tile, TileDim
 
 _WARP_ROWS = 16
 _WORDS = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -30,13 +31,24 @@ def store(steps: Sequence[Store], pipeline: Pipeline, tiles: Fragments) -> None:
     common.
     """
     together: dict[tuple[TileDim, int], list[_StagedStore]] = {}
+    by_groups = _groups_can_share(pipeline, tiles)
     for step in steps:
         if way := _staged_store(step, pipeline, tiles):
+            way = way.for_group() if by_groups else way
             together.setdefault((way.across, way.columns), []).append(way)
         else:
             _directly(step, tiles)
     for (across, columns), ways in together.items():
         _in_pieces(ways, tiles, across, columns)
+
+
+def _groups_can_share(pipeline: Pipeline, tiles: Fragments) -> bool:
+    """Whether a group's warps may pool their staging memory: none ever uses its own alone."""
+    steps = [*tile.steps(pipeline.kernel.body)]
+    if any(isinstance(step, Reduce) and step.dim is tiles.rows for step in steps):
+        return False
+    ways = (_staged_store(step, pipeline, tiles) for step in steps if isinstance(step, Store))
+    return all(way.is_transposed and way.for_group().box for way in ways if way)
 
 
 def _in_pieces(ways: list[_StagedStore], tiles: Fragments, across: TileDim, columns: int) -> None:
@@ -73,12 +85,18 @@ def _staged_store(step: Store, pipeline: Pipeline, tiles: Fragments) -> _StagedS
 class _StagedStore:
     """A warp's rows in pieces of some columns, each staged in the order that memory has it."""
 
+    height = _WARP_ROWS
+
     def __init__(
         self, step: Store, pipeline: Pipeline, tiles: Fragments, across: TileDim, columns: int
     ) -> None:
         self.step, self.pipeline, self.tiles, self.out = step, pipeline, tiles, tiles.out
         self.across, self.columns, self.itemsize = across, columns, step.tensor.dtype.itemsize
-        self.lines, self.length = (columns if dim is across else _WARP_ROWS for dim in step.dims)
+        self.lines, self.length = (columns if dim is across else self.height for dim in step.dims)
+        self.is_transposed = step.dims[0] is across
+
+    def for_group(self) -> _GroupStore:
+        return _GroupStore(self.step, self.pipeline, self.tiles, self.across, self.columns)
 
     @cached_property
     def words(self) -> str:
@@ -89,7 +107,7 @@ class _StagedStore:
     def box(self) -> tuple[TmaTile, Descriptor] | None:
         """The whole tile's, and a piece's descriptor, if TMA can take the pieces."""
         box = store_box(self.step)
-        if box is None or box.dims != self.step.dims or self.tiles.rows.extent % _WARP_ROWS:
+        if box is None or box.dims != self.step.dims or self.tiles.rows.extent % self.height:
             return None
         descriptor = piece(box, self.lines, self.length)
         width = descriptor.block[-1] * self.itemsize if descriptor else 0
@@ -105,8 +123,7 @@ class _StagedStore:
     def _copy_box(self, box: TmaTile, descriptor: Descriptor) -> None:
         out = self.out
         with self._staged(descriptor.block[-1] * self.itemsize) as start:
-            out.line("es_publish_stage();")
-            with out.block("if (es_elect())"):
+            with out.block(f"if ({self._publish()})"):
                 at = out.narrow_indices(corner(box, *start.values()))
                 copy = out.instruction(Copy(len(descriptor.block), "store"))
                 self._guarded(
@@ -114,6 +131,16 @@ class _StagedStore:
                 )
                 out.line("es_commit_stores();")
             out.line(f"staging = (staging + 1) % {self.pipeline.stagings};")
+
+    def _reserve(self) -> None:
+        """Declares `staged`, once TMA has read what was there."""
+        self.out.line(f"es_await_stores<{self.pipeline.stagings - 1}>();")
+        self.out.line(f"const unsigned staged = stagings + staging * {STAGING};")
+
+    def _publish(self) -> str:
+        """Shows the piece to TMA, and gives the condition under which a thread starts the copy."""
+        self.out.line("es_publish_stage();")
+        return "es_elect()"
 
     def _write_runs(self) -> None:
         """Neighbouring threads write neighbouring runs, as long as alignment allows."""
@@ -161,10 +188,9 @@ class _StagedStore:
         slab, strip = Axis("slab", tiles.slabs), Axis("strip", self.across.extent // columns)
         group, warp = Axis("group", self.pipeline.groups), Axis("warp", SLAB // _WARP_ROWS)
         with out.block():
-            out.line(f"es_await_stores<{self.pipeline.stagings - 1}>();")
-            out.line(f"const unsigned staged = stagings + staging * {STAGING};")
+            self._reserve()
             self._stage(f"staged + es_swizzled<{swizzle}>")
-            row = (group * tiles.slabs + slab) * SLAB + warp * _WARP_ROWS
+            row = (group * tiles.slabs + slab) * SLAB + warp * (self.height % SLAB)
             with out.spelling({slab: "slab", strip: "strip", group: "group", warp: "(warp % 4)"}):
                 yield {dim: row if dim is tiles.rows else strip * columns for dim in step.dims}
 
@@ -177,14 +203,31 @@ class _StagedStore:
                 out.line(f"es_stage({swizzled}({offset}), {both});")
             return
         function, offset = "es_stage", f"lane % 16 * {width} + lane / 16 * 16 + pair * 32"
-        if self.step.dims[0] is self.across:
-            function, offset = (
-                "es_stage_transposed",
-                "(pair * 16 + lane / 16 * 8 + lane % 8) * 32 + lane / 8 % 2 * 16",
-            )
+        if self.is_transposed:
+            function, line = "es_stage_transposed", "(pair * 16 + lane / 16 * 8 + lane % 8)"
+            offset = f"{line} * {width} + warp * 32 % {width} + lane / 8 % 2 * 16"
         with out.unrolled(pair=pairs // 2):
             words = (f"{self.words}[{r}][2 * pair + {at}][0]" for at in (0, 1) for r in (0, 1))
             out.line(f"{function}({swizzled}({offset}), {', '.join(words)});")
+
+
+class _GroupStore(_StagedStore):
+    """A warp group's rows, transposed. One warp's alone would be runs of only 32 bytes."""
+
+    height = SLAB
+
+    def _reserve(self) -> None:
+        out, stagings = self.out, self.pipeline.stagings
+        if stagings == 1:
+            out.line("es_await_stores<0>();", "es_meet_group(warp / 4);")
+        first = f"stagings - warp % 4 * {stagings * STAGING}"
+        out.line(f"const unsigned staged = {first} + staging * {GROUP_WARPS * STAGING};")
+
+    def _publish(self) -> str:
+        if self.pipeline.stagings > 1:  # the same meeting tells all that the next place is free
+            self.out.line(f"es_await_stores<{self.pipeline.stagings - 2}>();")
+        self.out.line("es_publish_stage();", "es_meet_group(warp / 4);")
+        return "warp % 4 == 0 && es_elect()"
 
 
 def _directly(step: Store, tiles: Fragments) -> None:
