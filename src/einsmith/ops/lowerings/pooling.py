@@ -9,8 +9,9 @@ from operator import mul
 from typing import Any
 
 from einsmith.ir.build import identity, minimum
-from einsmith.ir.dtypes import BOOL
+from einsmith.ir.dtypes import BOOL, INT32, INT64
 from einsmith.ir.expr import Combine, Size, ceil_div, product
+from einsmith.ir.linear import bounds
 from einsmith.ir.walk import hint
 from einsmith.ops.array import (
     Array,
@@ -29,8 +30,6 @@ from einsmith.ops.types import widened
 from einsmith.ops.views import reshape
 
 Steps = Sequence[int]
-
-_NO_PLACE = 2**62
 
 
 @dataclass(frozen=True)
@@ -132,12 +131,14 @@ def _largest(b: Builder, x: Array, taps: Taps) -> tuple[Array, Array]:
     """The place is that of the first of ties, or of the last NaN."""
     value = x[taps.indices]
     top = b.max(where(taps.counts, value, identity(Combine.MAX, x.dtype).value), taps.dims)
-    place, is_nan = taps.flat(x), call("isnan", value)
+    is_small = bounds(product(x.shape[-len(taps.dims) :]))[1] < INT32.limits[1]
+    dtype = INT32 if is_small else INT64
+    place, is_nan = taps.flat(x).cast(dtype), call("isnan", value)
     is_top = where(taps.counts, is_nan | (value == top[taps.points]), False)
     # A NaN's place is negated, so that one minimum prefers it, and the last of several.
-    order = where(is_top, where(is_nan, -1 - place, place), _NO_PLACE)
+    order = where(is_top, where(is_nan, -1 - place, place), dtype.limits[1])
     first = b.reduce(Combine.MIN, order, taps.dims)
-    return top, where(first < 0, -1 - first, first)
+    return top, where(first < 0, -1 - first, first).cast(INT64)
 
 
 def _forward_taps(x: Array, slides: Sequence[_Slide]) -> Taps:
