@@ -115,7 +115,8 @@ class Spaces:
         if self._group.partials is None or self._group.partials.apart is None:
             return []
         own = fused if fused[0].skeleton == "contract" else self._apart[0].ranking
-        return [replace(each, apart=True, turns=1) for each in own[:_APART]]
+        apart = (replace(each, apart=True, turns=1) for each in own)
+        return sorted(dict.fromkeys(apart), key=self.estimate)[:_APART]
 
     def _rival_products(self) -> list[Schedule]:
         rivals = [emitter for emitter in self._others if emitter.is_rival]

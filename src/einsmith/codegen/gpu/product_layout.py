@@ -190,7 +190,8 @@ def _feed(
 ) -> Feed:
     read, dim, depth = main_read(operand), side.dim, side.depth
     if mode and not isinstance(operand, Read):
-        return Feed(side.is_row, itemsize, copied=points(operand.free) * itemsize)
+        copied = points(operand.free) * itemsize
+        return Feed(side.is_row, itemsize, copied=copied, is_across=mode == "lane")
     if read is None:
         return Feed(side.is_row, 0, False, False, work=operations(operand))
     shifted = shifted_axes(read)

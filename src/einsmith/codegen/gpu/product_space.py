@@ -125,7 +125,8 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
         for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
             is_transposed = feed.is_across and self.instruction.needs_contiguous_depth
             is_fine = feed.is_async and not (feed.work or feed.divides or is_transposed)
-            copies = ["depth"]
+            # A computed operand is stored as its source lies, if the instruction can take that.
+            copies = ["lane" if feed.is_across and not is_transposed else "depth"]
             if isinstance(operand, Read):
                 is_window = self.group.reduced[base.depth[-1]] in shifted_axes(operand)
                 copies = ["lane" if is_window else "depth", "pad"]

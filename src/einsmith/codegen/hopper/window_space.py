@@ -196,7 +196,7 @@ class WindowSpace:
         turns = tiles(batch * boxes * tiles(points(self.cols), s.n), device.units)
         products = s.unroll * self.products * s.k / 16 * slabs * groups
         cycles = products * (s.n * COLUMN_CYCLES + TAP_CYCLES * (1 if groups > 1 else LONE_GROUP))
-        cycles *= CONFLICTS if self._is_strided() else 1
+        cycles *= CONFLICTS if len(s.depth) == 1 and self._is_strided() else 1
         terms, width = self._points(s) * s.k, self._read_width(self.window, s)
         rounds = tiles(terms * 2 // min(2 * width, 4), 32 * GATHER_WARPS * 48)
         each = DIVIDING_READ if len(s.depth) > 1 and depth > s.k else READ_CYCLES

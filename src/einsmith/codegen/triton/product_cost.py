@@ -30,7 +30,7 @@ RAGGED_STORE = 0.147
 SCATTERED_STORE = 4.35
 TRANSPOSED_STORE = 0.06
 TILE_READ = 0.2
-PARTIAL_SUMS = 0.2
+PARTIAL_SUMS = 1.5
 # And for each step, and each box in it.
 STEP_CYCLES = 25.8
 BOX_CYCLES = 14.3
@@ -161,9 +161,9 @@ class ProductCost(ProductWork):
         reading = TILE_READ * len(layout.tile_reads) * (s.split == 1)
         store += TRANSPOSED_STORE * (layout.store_dim == 0) + PARTIAL_SUMS * self.has_partials
         cycles = s.m * s.n * (self.epilogue * OPERATION + store + reading)
-        return cycles / clock(self.device) + LATENCY * (
-            RESIDENT_START if s.resident else FRESH_START
-        )
+        # Only TMA's loads run ahead into a persistent block's next tile.
+        is_fed = s.resident and all(feed.is_boxed for feed in layout.feeds)
+        return cycles / clock(self.device) + LATENCY * (RESIDENT_START if is_fed else FRESH_START)
 
 
 def _conflicts(feed: Feed) -> float:
