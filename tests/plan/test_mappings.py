@@ -1,6 +1,7 @@
 """Loop-to-instruction mappings: how many there are, that each is right, and what gets built."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from einsmith.devices.instructions import instructions_for
 from einsmith.devices.profiles import load_profile
 from einsmith.ir.expr import Read
 from einsmith.ir.walk import find
+from einsmith.lower.tile import Loop
 from einsmith.plan.contraction import contraction
 from einsmith.plan.mapping import mappings
 from tests.plan.plans import compiler_for, launches, normal
@@ -269,3 +271,22 @@ def test_transposed_convolutions_are_right(target, stride, taps, padding):
         f" where P in {exact.shape[2]}, Q in {exact.shape[3]}"
     )
     np.testing.assert_allclose(target.call(text, x, w), exact, atol=3e-5)
+
+
+@pytest.mark.mostly_slow(2)
+@pytest.mark.parametrize("split", [1, 3])
+def test_a_guard_that_a_whole_tile_shares_ends_its_loop(target, split):
+    """The first sample has no term at all, and what the guard hides is not finite."""
+    arrays = normal(4, a=(4, 3, 20, 24), b=(4, 3, 24, 18))
+    is_kept = np.arange(3) < np.arange(4)[:, None]
+    exact = np.einsum("bj,bjmk,bjkn->bmn", is_kept, *(a.astype(float) for a in arrays.values()))
+    arrays["a"][~is_kept], arrays["b"][~is_kept] = np.inf, np.nan
+    text = "y[B, M, N] +=! (a[B, J, M, K] * b[B, J, K, N]).when(J < B, 0)"
+    compiler = compiler_for(text, target.name, **arrays)
+    (group,) = compiler.plan("full").groups
+    tiled = next(s for s in compiler.space(group).general if s.skeleton == "contract")
+    config = Config("full", (replace(tiled, depth=(1,), staged=(), unroll=1, split=split),))
+    (loop,) = (step for step in compiler.kernels(config)[0][0].body if isinstance(step, Loop))
+    assert not isinstance(loop.stop, int)
+    result = target.call(target.op(text, config=config.to_text()), **arrays)
+    np.testing.assert_allclose(result, exact, atol=2e-5)
