@@ -128,7 +128,7 @@ def recognise(
 
 def _independent(outer: list[Fold], inner: list[Fold]) -> list[Fold]:
     """The folds that hold none of the last one's scores, as in a sum of two layers' gradients."""
-    scores = {fold: set(inner).intersection(find(Fold, fold.body)) for fold in outer}
+    scores = {fold: {origin(f) for f in find(Fold, fold.body) if f in inner} for fold in outer}
     return [fold for fold in outer[::-1] if scores[fold] and not scores[fold] & scores[outer[-1]]]
 
 

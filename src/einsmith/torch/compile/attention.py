@@ -104,7 +104,8 @@ def _before_repeating(repeated: Node) -> Node | None:
         node = node.args[0]
     source: Any = node.args[0] if node.args else None
     made = _example(node)
-    if made is None or _example(source) is None or _is_written(node) or _is_written(source):
+    are_tensors = isinstance(made, Tensor) and isinstance(_example(source), Tensor)
+    if not are_tensors or _is_written(node) or _is_written(source):
         return None
     wanted, own = dims_of(_example(repeated).shape), dims_of(_example(source).shape)
     if _name(node) == "repeat_interleave":
