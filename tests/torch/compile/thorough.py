@@ -1,6 +1,6 @@
 """What is too long for every change: `python -m pytest tests/torch/compile/thorough.py`.
 
-It downloads three pretrained models, 1 GB in all.
+It downloads four pretrained models, 1.4 GB in all.
 """
 
 import copy
@@ -156,3 +156,10 @@ def test_random_updates(seed, device, monkeypatch):
     if seed % 2:
         shorten_windows(monkeypatch)
     check_random_updates(seed, device)
+
+
+def test_fine_tuning_a_pretrained_model(monkeypatch):
+    from examples.fine_tune import main
+
+    monkeypatch.setattr(sys, "argv", ["fine_tune.py"])
+    main()
