@@ -20,7 +20,7 @@ from einsmith.lower.accumulate import Accumulator, accumulating, fold_dim
 from einsmith.lower.blocking import may_drift
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.contract import choose_instruction, operand
-from einsmith.lower.masks import Segment, hoist_tile_conditions, segments, tile_edges
+from einsmith.lower.masks import StepRange, hoist_tile_conditions, segments, tile_edges
 from einsmith.lower.span import IndexEnv, ReductionNest, Span, digits
 from einsmith.lower.tile import Assign, Dot, Tile, TileDim
 from einsmith.plan.algebra import guarded, scaled
@@ -180,7 +180,7 @@ class _ChainBlock:
                 value = substitute(scaling, {bare: value})
             self.env.values[fold] = value
 
-    def _enter(self, outer: IndexEnv, segment: Segment, step: Size) -> IndexEnv:
+    def _enter(self, outer: IndexEnv, segment: StepRange, step: Size) -> IndexEnv:
         inner = self.middle.env(step)
         values = outer.values | inner.values
         if segment.holding is None:

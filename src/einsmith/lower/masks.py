@@ -25,7 +25,7 @@ _MOST_BLOCKS = 8
 
 
 @dataclass(frozen=True)
-class Segment:
+class StepRange:
     start: Size
     stop: Size
     holding: tuple[Expr, ...] | None = None
@@ -111,7 +111,9 @@ def tilings(folds: list[Fold], reduced: tuple[Axis, ...]) -> list[tuple[Axis, ..
     return list(dict.fromkeys([reduced, (longest,)]))
 
 
-def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEnv) -> list[Segment]:
+def segments(
+    builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEnv
+) -> list[StepRange]:
     """The runs of `span`'s tiles that the block's rows need, in order."""
     conditions = tile_edges(folds, span.axes)
     size, count = span.size, span.count
@@ -140,14 +142,14 @@ def segments(builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEn
     start = clamped("first", reduce(maximum, starts), 0, count)
     stop = clamped("last", reduce(minimum, stops), 0, count)
     if not builder.schedule.peel or (not holding and whole_stops == stops):
-        return [Segment(start, stop)]
+        return [StepRange(start, stop)]
     low = (
         clamped("first_whole", reduce(maximum, whole_starts), start, stop)
         if whole_starts
         else start
     )
     high = clamped("last_whole", reduce(minimum, whole_stops), low, stop)
-    runs = [Segment(start, low), Segment(low, high, holding), Segment(high, stop)]
+    runs = [StepRange(start, low), StepRange(low, high, holding), StepRange(high, stop)]
     return [run for run in runs if run.start != run.stop]
 
 

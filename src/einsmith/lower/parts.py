@@ -17,7 +17,7 @@ from einsmith.plan.group import PART, Group, folds_in, moment_tensors, part_size
 
 
 @dataclass(frozen=True)
-class _Digit:
+class _PartDigit:
     """`total` points of the summed axes, of which each part takes `each`."""
 
     total: Size
@@ -41,15 +41,15 @@ class Parts:
         """Whether the rows are folded, and whether the columns are."""
         tiles = zip(sides, (s.m * s.repeat * s.turns, s.n), (s.row_box, s.col_box), strict=True)
         self._counts: list[Size] = []
-        self._digits: list[_Digit] = []
+        self._digits: list[_PartDigit] = []
         for (axes, size, box), is_folded in zip(tiles, self.folds, strict=True):
             extents = [axis.extent for axis in axes]
-            own = [*map(_Digit, extents, box)] if box else [_Digit(product(extents), size)]
+            own = [*map(_PartDigit, extents, box)] if box else [_PartDigit(product(extents), size)]
             self._digits += own * is_folded
             self._counts += [product([digit.count for digit in own])] * is_folded
             summed = tuple(axis for axis in summed if not (is_folded and axis in axes))
         self._loose = summed
-        self._digits += [_Digit(axis.extent, 1) for axis in summed]
+        self._digits += [_PartDigit(axis.extent, 1) for axis in summed]
         self._counts += [axis.extent for axis in summed]
         self.count = product(self._counts)
         self.tensors = {

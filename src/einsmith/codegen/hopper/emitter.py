@@ -60,7 +60,7 @@ def _accepts(
 
 
 _fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
-_fits_skinny = partial(_accepts, lambda kernel, _: skinny.Parts.of(kernel).shared_bytes)
+_fits_skinny = partial(_accepts, lambda kernel, _: skinny.SkinnyParts.of(kernel).shared_bytes)
 
 _PIPELINE = Emitter(
     "hopper", "native", "cuda", HopperSchedule, _pipeline_space, emit, _fits_pipeline

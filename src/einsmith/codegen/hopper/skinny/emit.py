@@ -37,7 +37,7 @@ ES_INLINE void es_mma(float* sums, unsigned* upper, unsigned* lower, unsigned* b
 
 
 @dataclass(frozen=True)
-class Parts:
+class SkinnyParts:
     """The steps of a contraction's kernel, by what they do."""
 
     binds: list[Bind]
@@ -47,7 +47,7 @@ class Parts:
     shared_bytes: int
 
     @staticmethod
-    def of(kernel: Kernel) -> Parts:
+    def of(kernel: Kernel) -> SkinnyParts:
         s, steps = SkinnySchedule.of(kernel.schedule), list(tile.steps(kernel.body))
         dots = [step for step in steps if isinstance(step, Dot)]
         loops = [step for step in steps if isinstance(step, Loop)]
@@ -63,7 +63,7 @@ class Parts:
             raise ProgramError(
                 f"the skinny emitter takes small tiles, 16 to {4 * MOST_RUN} terms deep a warp"
             )
-        return Parts(
+        return SkinnyParts(
             [step for step in steps if isinstance(step, Bind)],
             next(iter(loops), None),
             dots,
@@ -73,7 +73,7 @@ class Parts:
 
 
 def emit(kernel: Kernel, device: Device) -> Source:
-    parts, out = Parts.of(kernel), Writer(kernel, device, _OWN_NAMES.split())
+    parts, out = SkinnyParts.of(kernel), Writer(kernel, device, _OWN_NAMES.split())
     _SkinnyBlock(kernel, parts, out).write()
     helpers = [header("runs"), _MMA.format(kind=PTX_TYPES[parts.dots[0].a.dtype])]
     return out.source(
@@ -82,7 +82,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
 
 
 class _SkinnyBlock:
-    def __init__(self, kernel: Kernel, parts: Parts, out: Writer) -> None:
+    def __init__(self, kernel: Kernel, parts: SkinnyParts, out: Writer) -> None:
         self.kernel, self.parts, self.out, self.s = (
             kernel,
             parts,
