@@ -55,7 +55,7 @@ class GraphCompiler:
         return uses
 
     def _operations(self, partitions: Iterable[Partition]) -> list[Operation]:
-        """Those that the front end knows: a product answers for the copy of its operand."""
+        """Those that the front end knows: a reader answers for the copy of its operand."""
         return [self._copies.get(op, op) for each in partitions for op in each.operations]
 
     def _uses(self, batch: list[Partition], graph: Graph, layouts: Layouts) -> Iterator[Use]:

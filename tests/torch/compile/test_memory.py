@@ -114,7 +114,7 @@ def test_rows_of_an_odd_width_are_padded_once_for_both_gradients():
     options = {"target": "cuda:sm_90", "report": report}
     y = torch.compile(layer, backend=backend, options=options)(x.requires_grad_())
     y.backward(torch.empty_like(y))
-    assert sorted(titles(report)) == [(1, "clone"), (1, "mm"), (1, "mm"), (1, "mm")]
+    assert sorted(titles(report)) == [(1, "constant_pad_nd"), (1, "mm"), (1, "mm"), (1, "mm")]
 
 
 @pytest.mark.gpu
