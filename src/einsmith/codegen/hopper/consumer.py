@@ -94,6 +94,8 @@ class Consumer:
             spare -= self.tiles.registers(load)
             if spare >= 0 and load.tensor not in pipeline.kernel.written:
                 self.tiles.fetch([load])
+            else:
+                self.tiles.prefetch(load)
 
     def _parts(self, parts: tuple[Part, ...]) -> None:
         for delays, run in groupby(parts, key=self._delayed_ring):

@@ -28,6 +28,7 @@ Slice: TypeAlias = Mapping[str, tuple[str, int]]
 
 _WHOLE: Slice = {}
 _STRIP = 64
+_LINE = 128
 _CHAINS = 4
 """Independent partial folds, which hide the latency of each operation."""
 
@@ -175,6 +176,17 @@ class Fragments:
                 if load.dtype.bits == 16
                 else f"(c % 2 ? {pair}.y : {pair}.x)"
             )
+
+    def prefetch(self, load: Load) -> None:
+        """Has the second-level cache fetch each line of a tile whose rows are contiguous."""
+        out, dims = self.out, dims_of(load)
+        if len(dims) < 2 or find(Tile, load) or not self._is_paired(load):
+            return
+        counts, step = self._counts(dims), _LINE // load.dtype.itemsize // 4
+        with out.unrolled(r=counts["r"], line=-(-counts["c"] // step)), self.at_element(load):
+            out.line(f"const int c = line * {step};")
+            call = f"es_prefetch({out.buffer(load.tensor).name} + {out.index(load.offset)});"
+            out.line(call if load.mask is TRUE else f"if ({bare(out.value(load.mask))}) {call}")
 
     def _loaded_pair(self, load: Load, kind: str) -> str:
         out = self.out

@@ -131,6 +131,10 @@ ES_INLINE void es_stage(unsigned address, unsigned a, unsigned b) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" :: "r"(address), "r"(a), "r"(b) : "memory");
 }
 
+ES_INLINE void es_prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+}
+
 ES_INLINE void es_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 template <int RUNNING>
