@@ -88,7 +88,7 @@ def step(loss):
     return run
 
 
-@pytest.mark.sampled(2, first=1)
+@pytest.mark.sampled(3, first=2)
 @pytest.mark.parametrize("name", [*CHUNKED, *WHOLE])
 def test_losses_match_and_those_of_rows_save_no_logits(name, monkeypatch):
     interpret(monkeypatch)
@@ -99,6 +99,7 @@ def test_losses_match_and_those_of_rows_save_no_logits(name, monkeypatch):
     assert not report.fallbacks
 
 
+@pytest.mark.sampled(2, first=1)
 @pytest.mark.parametrize("length", [LENGTH, 27])
 def test_bfloat16_is_summed_over_few_chunks_or_in_float32(length, device, monkeypatch):
     if device == "cpu":
@@ -121,7 +122,7 @@ def test_lengths_that_vary_share_one_graph(name, monkeypatch):
     assert report.graphs == 4 and not report.fallbacks
 
 
-@pytest.mark.slow
+@pytest.mark.unsampled
 def test_a_length_that_varies_may_fall_below_the_number_of_chunks(monkeypatch):
     interpret(monkeypatch)
     function = step(entropy)

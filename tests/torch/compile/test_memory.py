@@ -70,6 +70,7 @@ def segment_calls(monkeypatch):
     return callbacks
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_long_rows_statistics_take_one_pass(dtype, device):
     """With an offset, blocks that are masked throughout, and a last one that is ragged."""

@@ -66,7 +66,7 @@ def operands(dtype=torch.float32, device="cpu", shape=(2, 3, LENGTH, DEPTH)):
     return [torch.randn(shape, device=device).to(dtype) for _ in range(3)]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_no_scores_are_saved(name, dtype, monkeypatch):
