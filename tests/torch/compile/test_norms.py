@@ -47,6 +47,7 @@ def _step(model, call, x):
         pytest.param("cpu", {}, marks=pytest.mark.slow),
         pytest.param("cpu", {"target": "cuda:interpreter"}, marks=pytest.mark.slow),
         pytest.param("cuda", {}, marks=pytest.mark.gpu),
+        pytest.param("cuda", {"dynamic": True}, marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.sampled(2)
