@@ -200,6 +200,7 @@ class _ChainBlock:
         builder = self.builder
         for score in (f for f in find(Fold, *folds) if f in self.found.scores):
             at.values[score] = self._score(score, at.values, at.filled)
+        columns = IndexEnv(dict(at.values), at.valid)  # whose conditions must stay free of rows
         hoist_tile_conditions(builder, folds, at)
         decays: dict[Apply, Expr] = {}
         for top in (fold for fold in totals if fold not in self.found.wide):
@@ -225,7 +226,7 @@ class _ChainBlock:
                 # A weight is zero already wherever `env` is not valid.
                 left = IndexEnv(at.values, TRUE if product.a is weight else at.valid)
                 a = operand(builder, _unrounded(lefts[fold], dtype), left, dtype)
-                b = operand(builder, product.b, at, dtype)
+                b = operand(builder, product.b, columns, dtype)
                 self._dot(totals[fold], product, a, b, self.j, self.across.filled, at.filled)
 
     def _raise_top(

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
-from einsmith.ir.build import conjuncts, maximum, minimum
+from einsmith.ir.build import FALSE, TRUE, all_of, apply, conjuncts, maximum, minimum
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Read, Size, as_size, ceil_div
 from einsmith.ir.linear import Linear, bounds
@@ -154,17 +154,33 @@ def segments(
 
 
 def hoist_tile_conditions(builder: KernelBuilder, folds: list[Fold], env: IndexEnv) -> None:
-    """Tests once what a mask reads for a whole tile. Under `and`, each element would load it."""
-    pending, seen = _common(folds), set[Expr]()
-    while pending:
-        part = pending.pop()
-        if part in seen or part in env.values or not find(Read, part) or find(Fold, part):
-            continue
-        seen.add(part)
-        if not dims_of(value := builder.value(part, env)):
-            env.values[part] = builder.let("holds", value, ())
-        elif isinstance(part, Apply) and part.name in ("and", "or", "not"):
-            pending += part.args
+    """Tests once what a mask reads for a whole tile, and leaves `shown or (partly and rest)`."""
+
+    def is_uniform(part: Expr) -> bool:
+        return not find(Fold, part) and not dims_of(builder.value(part, env))
+
+    def split(part: Expr) -> tuple[Expr, Expr, Expr]:
+        if is_uniform(part):
+            return part, FALSE, TRUE
+        match part:
+            case Apply("and" | "or" as name, (left, right)):
+                (shown, partly, rest), other = split(left), split(right)
+                if name == "or" and FALSE in (partly, other[1]):
+                    rest = other[2] if partly is FALSE else rest
+                    return apply("or", shown, other[0]), apply("or", partly, other[1]), rest
+                if name == "and" and (FALSE in (partly, other[1]) or shown is other[0] is FALSE):
+                    reached = all_of([apply("or", shown, partly), apply("or", *other[:2])])
+                    return all_of([shown, other[0]]), reached, all_of([rest, other[2]])
+        return FALSE, TRUE, part
+
+    conditions = [each for each in _common(folds) if each not in env.values]
+    shown, partly, rest = split(all_of(conditions))
+    if not find(Read, shown, partly) or find(Fold, rest):
+        return
+    shown, partly = (builder.let("holds", builder.value(x, env), ()) for x in (shown, partly))
+    mask = apply("or", shown, all_of([partly, substitute(rest, env.values)]))
+    # Where any condition fails the term is idle, so each may stand for them all.
+    env.values.update(dict.fromkeys(conditions, mask))
 
 
 def _over_dims(builder: KernelBuilder, form: Linear, env: IndexEnv) -> tuple[Size, Size]:

@@ -210,6 +210,7 @@ def test_dropout_saves_only_its_seeds_and_draws_them_in_one_launch():
         function(*qkv).sum().backward()
     assert sum(x.numel() for x in saved if not x.is_floating_point()) == 4
     assert report.served["randint"] == 1 and largest_stored(report) == qkv[0].numel()
+    assert len(skipping_chains(report)) == 3
     assert all("wgmma" in each.source for each in report.kernels if "attention" in each.title)
 
 
