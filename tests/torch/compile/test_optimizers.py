@@ -192,3 +192,27 @@ def test_random_joint_updates(seed, target, monkeypatch):
     result, expected = compiled(update, target=target.name)[0](*ours), update(*theirs)
     pairs = [(result, expected)] * (result is not None) + [*zip(ours, theirs, strict=True)]
     assert_same([x.cpu().double() for x, _ in pairs], [y for _, y in pairs], 1e-5)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("shape", [(), (5,), (70, 129)])
+def test_narrow_weights_beside_wide_state(shape, target):
+    """Each type has a layout of its own on a GPU, so one element may be in several threads."""
+
+    def update(weights, masters, velocities):
+        torch._foreach_add_(velocities, [weight.float() for weight in weights], alpha=0.25)
+        torch._foreach_sub_(masters, velocities)
+        torch._foreach_copy_(weights, masters)
+
+    device = "cuda" if target.is_gpu else "cpu"
+    theirs = [
+        [torch.randint(-8, 9, shape, device=device).to(dtype) for _ in range(3)]
+        for dtype in (torch.bfloat16, torch.float32, torch.float32)
+    ]
+    ours = [[x.clone() for x in tensors] for tensors in theirs]
+    run, report = compiled(update, target=target.name)
+    for _ in range(4):
+        run(*ours)
+        update(*theirs)
+    assert_same(ours, theirs, 0)
+    assert not report.fallbacks
