@@ -216,3 +216,42 @@ def test_narrow_weights_beside_wide_state(shape, target):
         update(*theirs)
     assert_same(ours, theirs, 0)
     assert not report.fallbacks
+
+
+def _awkward_tensors():
+    torch.manual_seed(0)
+    flat = torch.randn(4 * 300 + 1)
+    return [
+        *(torch.randn(4, 6, 5, 5).to(memory_format=torch.channels_last) for _ in range(3)),
+        *(torch.randn(40, 30)[::2, 1:] for _ in range(3)),
+        *(torch.randn(0, 7) for _ in range(3)),
+        *(torch.randn(9, 31, dtype=torch.float64).T for _ in range(3)),
+        *flat[1:].split(300),
+    ]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_layouts_views_of_one_buffer_and_empty_tensors(dynamic, target):
+    def update(xs, ys):
+        torch._foreach_lerp_(ys, xs, 0.25)
+        torch._foreach_addcmul_(xs, ys, ys, [0.5] * len(xs))
+        return torch._foreach_norm(xs, 1)
+
+    if target.is_gpu:
+        pytest.skip("a copy to the GPU would lose the layouts")
+    ours, theirs = ([_awkward_tensors() for _ in range(2)] for _ in range(2))
+    run, _ = compiled(update, dynamic, target=target.name)
+    for _ in range(2):
+        assert_same([run(*ours), ours], [update(*theirs), theirs], 1e-5)
+
+
+def test_foreach_has_gradients(monkeypatch):
+    def total(xs):
+        return sum(torch._foreach_norm(torch._foreach_mul(torch._foreach_exp(xs), xs)))
+
+    interpret(monkeypatch)
+    xs = [torch.randn(5, 7, requires_grad=True) for _ in range(3)]
+    run, report = compiled(total)
+    assert_same(torch.autograd.grad(run(xs), xs), torch.autograd.grad(total(xs), xs))
+    assert not report.fallbacks

@@ -62,7 +62,8 @@ def unwrap_idle_draws(forward: GraphModule, backward: GraphModule) -> None:
 def _is_saved_state(result: object) -> bool:
     if not isinstance(result, Node) or result.target is not operator.getitem:
         return False
-    return result.all_input_nodes[0].target is run_and_save_rng_state and result.args[1] == 0
+    is_first = bool(result.args[1] == 0)
+    return is_first and result.all_input_nodes[0].target is run_and_save_rng_state
 
 
 def _restores(node: Node, state: Node) -> bool:
