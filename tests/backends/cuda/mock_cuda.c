@@ -184,7 +184,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *result, CUtensorMapDataType type, c
     REQUIRE(row % 16 == 0 && (!swizzle || row <= 16u << swizzle));
     struct map map = {(uintptr_t)address, .type = type, .rank = rank, .swizzle = swizzle};
     for (unsigned i = 0; i < rank; i++) {
-        REQUIRE(dims[i] && dims[i] <= 1ull << 32 && box[i] && box[i] <= 256 && steps[i] == 1);
+        REQUIRE(dims[i] && dims[i] <= 1ull << 32 && box[i] && box[i] <= 256);
+        REQUIRE(steps[i] && steps[i] <= (i ? 8 : 1));
         REQUIRE(!i || (strides[i - 1] % 16 == 0 && strides[i - 1] < 1ull << 40));
         map.dims[i] = dims[i];
         map.box[i] = box[i];

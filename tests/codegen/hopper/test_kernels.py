@@ -10,6 +10,7 @@ import torch
 import einsmith as es
 from einsmith.backends.cuda.nvrtc import NvrtcBuilder
 from einsmith.backends.registry import device_for
+from einsmith.runtime.codec import dump_artifact, load_artifact
 from tests.codegen.hopper.cases import CASES
 
 PRODUCT = "c[M, N] +=! a[M, K] * b[K, N]"
@@ -118,3 +119,15 @@ def test_programs_that_the_pipeline_cannot_take_get_another_emitter():
     assert "atomic" in scattered.source(
         {"a": half, "b": half, "c": es.Spec("float32", (9, 2048)), "ids": ids}
     )
+
+
+def test_a_box_that_skips_pixels_keeps_its_steps_when_stored_and_exported(tmp_path):
+    case = CASES["strided convolution"]
+    op, arrays = case.op("cuda:sm_90"), case.arrays()
+    manifest, blobs = dump_artifact(op._variant(arrays).artifact)
+    ((source, binary),) = load_artifact(json.loads(json.dumps(manifest)), blobs.get).kernels
+    image = source.arguments[0]
+    assert (image.block, image.steps) == ((4, 4, 8, 64), (1, 2, 2, 1))
+    assert binary.facts["maps"][0]["box"] == [4, 8, 16, 64]
+    text = "".join(each.read_text() for each in op.export(tmp_path / "op", arrays).glob("*.c"))
+    assert re.search(r"\{4, 8, 16, 64\}, [^{]*\{1, 2, 2, 1\}", text)
