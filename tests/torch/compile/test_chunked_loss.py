@@ -58,6 +58,7 @@ CHUNKED = {
         z.log_softmax(-1), (y[..., None] * ramp(z) / 50).softmax(-1), reduction="batchmean"
     ),
     "binary": lambda z, y: F.softplus(z * ramp(z)).mean(),
+    "with accuracy": lambda z, y: entropy(z, y) + (z.argmax(-1) == y).to(z.dtype).mean(),
     "offset": lambda z, y: entropy(z + 3000, y),
 }
 WHOLE = {

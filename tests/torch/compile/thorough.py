@@ -18,6 +18,7 @@ from einsmith.torch.bench.architectures import ARCHITECTURES
 from einsmith.torch.bench.subjects import named_model
 from einsmith.torch.compile import Report
 from tests.torch.compile.graphs import check_graph, check_random_graph
+from tests.torch.compile.joint_graphs import check_joint_graph
 from tests.torch.compile.operators import OPERATORS, with_gradient
 from tests.torch.compile.resnet import resnet18
 from tests.torch.compile.support import assert_same, devices, interpret, shorten_windows, strict
@@ -142,6 +143,11 @@ def test_random_graphs_in_kernels(seed):
 def test_random_training_in_the_reference_evaluator(seed, monkeypatch):
     interpret(monkeypatch)
     check_random_training(seed, "compile", length=6 + seed % 12)
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_random_losses_and_attention(seed):
+    check_joint_graph(seed)
 
 
 @doors

@@ -124,6 +124,9 @@ class _LossRegion:
         for node in reversed(self._logits.graph.nodes):
             if node not in frontier:
                 continue
+            if is_zero(node):  # it takes only its type from a gradient
+                frontier.remove(node)
+                continue
             if len(frontier) == 1 and elements_of(node) == 1:
                 found = node
             moving = [x for x in node.all_input_nodes if x in self._backward]
@@ -179,7 +182,8 @@ class _LossRegion:
     def _split(self) -> tuple[set[Node], dict[Node, Node]]:
         """The nodes that each chunk computes, and others as they would be at a scale of 1."""
         write, scale = self._write, self._scale
-        needed = ancestors(self._exits, [scale]) - {scale}
+        zeros = set(filter(is_zero, self._backward))
+        needed = ancestors(self._exits, {scale, *zeros}) - {scale}
         ones = write(aten.ones.default, value_of(scale).shape, **_options(scale))
         inner, outer = set[Node](), {scale: ones}
         for node in [node for node in self._logits.graph.nodes if node in needed]:
@@ -188,6 +192,9 @@ class _LossRegion:
             is_spread = self._layout.is_wide(node) and _is_spread(node)
             if is_derived or is_filled or is_spread:
                 inner.add(node)
+            elif node in zeros:
+                shape = self._layout.sizes(dims_of(value_of(node).shape))
+                outer[node] = write(aten.zeros.default, shape, **_options(node))
             elif node in self._backward:
                 require(is_pure(node), "a gradient passes through an unknown operator")
                 args, kwargs = map_arg((node.args, node.kwargs), lambda x: outer.get(x, x))

@@ -38,6 +38,7 @@ _FOLDS = (
     aten.amin.default,
     aten.logsumexp.default,
 )
+_PLACES = (aten.argmax.default, aten.argmin.default)
 _ALONG = {aten.gather.default: 1, aten._softmax.default: 1, aten._softmax_backward_data.default: 2}
 """Where each takes its dimension."""
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
@@ -223,7 +224,7 @@ class RowChunk:
             return self._rows(x)
         if op is aten.slice_scatter.default:
             return self._scattered(x, *rest)
-        if op in _FOLDS or op in _ALONG:
+        if rest and op in (*_FOLDS, *_PLACES, *_ALONG):
             return self._along_row(node, x)
         require(is_cheap(node) and (is_elementwise(node) or op in _FILLS), "it mixes rows")
         args, kwargs = map_arg((node.args, node.kwargs), lambda each: self._operand(each, node))
@@ -247,7 +248,7 @@ class RowChunk:
         alike = (_shape(each)[:-1] == _shape(x)[:-1] for each in node.all_input_nodes)
         counts = {volume(layout.leading(each)) for each in (node, *node.all_input_nodes)}
         require(all(alike) and len(counts) == 1, "it takes several values from a row")
-        args[at:] = [[1], True] if op in _FOLDS else [1, *args[at + 1 :]]
+        args[at:] = [[1] if op in _FOLDS else 1, *(args[at + 1 :] if op in _ALONG else [True])]
         return self._write(op, *map_arg(args, self._rows), **node.kwargs)
 
     def _operand(self, x: Node, reader: Node) -> Node:
