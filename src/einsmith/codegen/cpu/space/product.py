@@ -229,7 +229,8 @@ class CpuProductSpace(Model):
         if dims[0] is rows:
             pitch = walk_of(result, cols)[0] * result.dtype.itemsize
             is_aliased = pitch % 2048 == 0
-            out += 8 * (pitch % 1024 == 0)  # a strip's lines share a few sets of the nearest cache
+            # A strip's lines then share a few sets of the nearest cache, and overflow them.
+            out += 8 * (pitch % 1024 == 0 and size(cols) > 32)
             out += 2 + (1 + 20 * is_aliased) * (weight(result) > self.device.cache_bytes)
         out += sum(self.access_cycles(r, *dims) for r in outer_reads(*values))
         out += operations(*values) / 2 + 1
