@@ -270,6 +270,7 @@ class CpuProductSpace(Model):
         panel = min(micro[1], count(n, self.width)) * self.width  # an edge costs a whole one
         # Such an operand's lines serve the next rows too, if they are still in cache by then.
         misses = 0.4 * (k * spread > 1.5 * self.device.local_bytes) + (k * spread > cache / 2)
+        misses *= n >= self.width  # beside a few columns, any schedule waits for that operand
         is_copied = is_worth_copying(spread, k, count(n, panel), self.device)
         left += _COPY_CYCLES if is_copied else misses * count(n, panel)
         total = 0.0  # over the whole tiles, and those at the ragged edges
