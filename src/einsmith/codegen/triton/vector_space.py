@@ -34,9 +34,12 @@ class TritonVectors(VectorSpace[TritonSchedule]):
         seconds = super().estimate(s) * (_FOLDED_COPIES if s.repeat > 1 and s.depth else 1)
         if self.group.partials or self._is_long_column(s):
             seconds *= _UNPIPELINED if s.stages == 1 else 1
-        if self.group.partials and self.group.sweeps and s.m > 1:
-            seconds *= _STACKED_WARPS if 1 < s.k // _WARP_RUN < s.warps else 1
+        seconds *= _STACKED_WARPS if self._stacks_warps(s) else 1
         return seconds * (_CROWDED if s.warps > 8 and s.m > 1 and self._has_barriers(s) else 1)
+
+    def _stacks_warps(self, s: TritonSchedule) -> bool:
+        has_rows = self.group.partials is not None and self.group.sweeps and s.m > 1
+        return has_rows and s.warps > max(s.k // _WARP_RUN, 1)
 
     def _has_barriers(self, s: TritonSchedule) -> bool:
         return s.turns > 1 or not self.group.is_single_pass
@@ -68,7 +71,8 @@ class TritonVectors(VectorSpace[TritonSchedule]):
         sides = (s.m * s.repeat, s.n, s.k)
         size = sum(each.itemsize * math.prod(compress(sides, each.moves)) for each in streams)
         fits = size * (_STAGES - 1) <= self.device.local_bytes // 2 and self.device.target == "cuda"
-        return _STAGES if steps >= _STAGES and fits else 1
+        # With stacked warps, Triton folds pipelined rows in a layout of single elements.
+        return _STAGES if steps >= _STAGES and fits and not self._stacks_warps(s) else 1
 
     def _may_start_early(self, s: TritonSchedule) -> bool:
         """An early launch puts all of a small grid on the first multiprocessors to come free."""
