@@ -65,3 +65,9 @@ def test_stored_scores_keep_the_digits_of_a_maximum_that_is_saved(maximum, kept)
     )
     written = {write.tensor.name: write.tensor for each in groups for write in each.writes}
     assert written["s"].dtype.label == kept
+
+
+def test_a_large_product_is_not_recomputed_for_windows_that_overlap():
+    text = """p[P, Q, F] +=! x[P, Q, C] * w[F, C]
+        y[P, Q, F] >=! p[2 * P + R, 2 * Q + S, F] where R in 3, S in 3"""
+    assert kinds(compiler_for(text, x=(401, 401, 32), w=(64, 32))) == ["reduce", "reduce"]

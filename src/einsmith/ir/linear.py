@@ -271,3 +271,18 @@ def slope(size: Size, axis: Axis) -> Size | None:
             step = None if axis in fixed.free else slope(moving, axis)
             return None if step is None else step * fixed
     return None
+
+
+def is_injective(indices: tuple[Expr, ...]) -> bool:
+    """Whether the indices' values surely give each of their axes, as digits of numbers do."""
+    unknown = set().union(*(index.free for index in indices))
+    for index in sorted(indices, key=lambda each: len(each.free)):
+        terms = {term: step for term, step in Linear.of(index).terms.items() if term.free & unknown}
+        reach = 0
+        for term, step in sorted(terms.items(), key=lambda pair: abs(pair[1])):
+            if not isinstance(term, Axis) or abs(step) <= reach:
+                break
+            reach += abs(step) * bounds(term)[1]
+        else:
+            unknown -= index.free
+    return not unknown

@@ -16,6 +16,7 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Fold, Tensor
+from einsmith.ir.linear import is_injective
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
 from einsmith.plan.chain import recomputable_scores
@@ -40,8 +41,8 @@ _DEEPEST = 120
 _MOST_FUSED = 48
 _MOST_REPEATS = 1.25
 """How many times over a fused reduction may be computed: enough for a small halo."""
-_MANY_SCORES, _MOST_SCORE_REPEATS = 1 << 22, 4
-"""A sum along diagonals spans a large product's result more than once, but masks the excess."""
+_MANY_SCORES, _MOST_SKEW = 1 << 22, 4
+"""A sum along diagonals spans more points than a product has, but repeats none."""
 _TILE_REUSE = 32
 _CHEAP_OPERATIONS = 2
 """A value that takes no more than a load and one operation is never worth storing."""
@@ -211,16 +212,13 @@ class _Planner:
         if self.graph.statements[root].is_scatter:
             return "a scatter reads it"
         size = elements(self.graph.statements[at].tensor)
-        is_score = (
-            at in self.graph.products
-            and size >= _MANY_SCORES
-            and self.graph.statements[root].reduced
-        )
+        is_large = at in self.graph.products and size >= _MANY_SCORES
         for indices in copies[at]:
             if not all(index.is_index for index in indices):
                 return "it is read at indices that come from data"
             axes = frozenset().union(*(index.free for index in indices))
-            if points(axes) > size * (_MOST_SCORE_REPEATS if is_score else _MOST_REPEATS):
+            is_skewed = is_large and self.graph.statements[root].reduced and is_injective(indices)
+            if points(axes) > size * (_MOST_SKEW if is_skewed else _MOST_REPEATS):
                 return "it would be computed again for each use"
         return ""
 
