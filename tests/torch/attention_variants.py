@@ -54,6 +54,11 @@ def softmax(scores, kept):
     return scores.masked_fill(~kept, -math.inf).softmax(-1)
 
 
+def looked_up(table, places):
+    """Plain indexing has a gradient that sorts, and takes minutes on a GPU."""
+    return table.index_select(1, places.flatten()).unflatten(1, places.shape)
+
+
 def with_sinks(d, i, j, sink):
     scores = (d / 8).masked_fill(j > i, -math.inf)
     sinks = sink[:, None, None].expand(-1, len(i), 1)
@@ -96,7 +101,7 @@ VARIANTS = {
         f"""{PRODUCT}
         s[H, I, J] = d[H, I, J] / 8 + table[H, I - J] if J <= I else -inf
         {SOFTMAX}""",
-        lambda d, i, j, table: softmax(d / 8 + table[:, (i - j).clamp(min=0)], j <= i),
+        lambda d, i, j, table: softmax(d / 8 + looked_up(table, (i - j).clamp(min=0)), j <= i),
         {"table": torch.randn},
     ),
     "learnt slopes": Variant(
