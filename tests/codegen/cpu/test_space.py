@@ -1,9 +1,14 @@
 """What the CPU's cost model chooses, and that those choices are right."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import einsmith as es
+from einsmith.backends.registry import device_for
+from einsmith.compiler.pipeline import Compiler
+from tests.plan.plans import compiler_for
 
 random = np.random.default_rng(0)
 
@@ -48,3 +53,10 @@ def test_a_few_rows_share_one_pass_over_a_large_operand(target):
     schedule = default("y[M, N] +=! x[M, K] * w[K, N]", x, w, target=target)
     tiles = {schedule.rows: schedule.m, schedule.cols: schedule.n}
     assert tiles[0,] >= 4
+
+
+def test_threads_do_not_share_the_lines_that_a_norm_of_few_channels_writes():
+    text = "top[C] >=! x[P, C]; y[P, C] = x[P, C] - top[C]"
+    program = compiler_for(text, "cpu:avx512", x=(4608, 32)).program
+    compiler = Compiler(program, replace(device_for("cpu:avx512"), units=2))
+    assert all(s.n == 32 or not s.threaded for s in compiler.default().schedules)

@@ -38,6 +38,8 @@ _LATENCY = 4
 """The cycles from one addition to the next that needs its result."""
 _REFETCH = 0.2
 """The cycles for an element that another block has read, and that has left the cache since."""
+_PRIVATE_RUN, _SHARED_LINE = 256, 200
+"""A run of fewer bytes shares lines, or prefetched ones, with its neighbour, at so many cycles."""
 _GATHERS_AHEAD = 32
 """How many turns early a row that data picks is prefetched."""
 
@@ -215,7 +217,23 @@ class SweepSpace(Model):
         ragged = size(dim) % length != 0 or length % width != 0
         masking = 0.15 + (0.5 if group.folds else 2) / vectors
         total *= 1 + masking * ragged / count(size(dim), length)
+        total += self._false_sharing(group, schedule)
         return total * blocks, blocks * schedule.split
+
+    def _false_sharing(self, group: Group, schedule: CpuSchedule) -> float:
+        """A block's cycles spent on cache lines that other threads write too.
+
+        A norm of channels-last images has them, if each block takes a few of the channels.
+        """
+        rows, cols, _ = self.axes(schedule)
+        total = 0.0
+        for write in (each for each in group.writes if each.sweeps and self.device.units > 1):
+            place = Read(write.tensor, write.indices)
+            for axis in (axis for axis in group.axes if stride(place, axis) == 1):
+                side = schedule.n if axis in cols else schedule.m if axis in rows else 1
+                if side < size([axis]) and side * place.dtype.itemsize < _PRIVATE_RUN:
+                    total += _SHARED_LINE * size(group.reduced)
+        return total
 
     def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         rows, cols, depth = self.axes(schedule)
