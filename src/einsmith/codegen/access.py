@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import lru_cache
 
 from einsmith.ir.expr import Axis, Expr, Read, Tensor
@@ -70,9 +71,9 @@ def main_read(expr: Expr) -> Read | None:
     return max(find(Read, expr), key=weight, default=None)
 
 
-def is_aligned(tensor: Tensor) -> bool:
-    """Whether every row starts on a 16-byte boundary."""
+def is_aligned(tensor: Tensor, joined: Collection[int] = ()) -> bool:
+    """Whether every row starts on a 16-byte boundary. `joined` strides lie within a row."""
     pairs = zip(tensor.shape, tensor.strides, strict=True)
-    steps = [step for size, step in pairs if size != 1 and step != 1]
+    steps = [step for size, step in pairs if size != 1 and step not in (1, *joined)]
     size = tensor.dtype.itemsize
     return tensor.alignment >= 16 and all(known_factor(step) * size % 16 == 0 for step in steps)

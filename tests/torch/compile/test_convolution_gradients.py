@@ -88,13 +88,13 @@ def test_a_maximum_pool_saves_narrow_indices(side, saved, device, dtype, toleran
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["strided", "one tap, strided", "a small batch"])
-def test_on_hopper_every_pass_of_a_convolution_is_on_wgmma(name):
-    (_, *sides), filters, *steps = CONVOLUTIONS[name]
-    batch = 4 if name == "a small batch" else 64
-    shapes = (batch, sides[0], 56, 56), (128, *filters[1:])
+@pytest.mark.parametrize(("batch", "taps", "stride"), [(64, 3, 2), (64, 1, 2), (6, 3, 1)])
+def test_every_pass_of_a_wide_convolution_is_hoppers(batch, taps, stride):
+    shapes = (batch, 256, 28, 28), (512, 256, taps, taps)
     inputs = [image(shape, "meta", torch.bfloat16).requires_grad_() for shape in shapes]
-    ours, report = compiled(lambda x, w: F.conv2d(x, w, None, *steps), target="cuda:sm_90")
+    ours, report = compiled(
+        lambda x, w: F.conv2d(x, w, None, stride, taps // 2), target="cuda:sm_90"
+    )
     result = ours(*inputs)
     result.backward(torch.empty_like(result))
     source = "\n".join(kernel.source for kernel in report.kernels)

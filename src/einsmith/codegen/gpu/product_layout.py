@@ -207,7 +207,10 @@ def _feed(
         along = next((own for own in (depth, dim) if stride(read, own[-1]) == 1), ())
         walk = tail(read, along)
     length = known_factor(product([axis.extent for axis in walk])) * read.dtype.itemsize
-    is_wide = bool(walk) and walk[-1] not in shifted and (bool(mode) or is_aligned(read.tensor))
+    is_cut = side.is_boxed if along is dim else side.has_depth_box
+    joined = [stride(read, axis) for axis in walk if not is_cut and shifted.isdisjoint(walk)]
+    is_wide = bool(walk) and walk[-1] not in shifted
+    is_wide = is_wide and (bool(mode) or is_aligned(read.tensor, joined))
     is_wide = is_wide and (is_box or length % 16 == 0)
     is_plain = operand is read and exact_type(read).itemsize == itemsize
     return Feed(

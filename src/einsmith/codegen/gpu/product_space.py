@@ -121,15 +121,18 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
                     yield from self._variants(replace(base, staged=staged if any(staged) else ()))
 
     def _stagings(self, base: GpuScheduleT) -> Iterator[tuple[str, ...]]:
-        modes = []
+        modes, inner = [], self.group.reduced[base.depth[-1]]
+        slides = any(inner in shifted_axes(read) for read in find(Read, *self.group.folds))
         for feed, operand in zip(self._layout(base).feeds, operands(self.group), strict=True):
             is_transposed = feed.is_across and self.instruction.needs_contiguous_depth
             is_fine = feed.is_async and not (feed.work or feed.divides or is_transposed)
             # A computed operand is stored as its source lies, if the instruction can take that.
             copies = ["lane" if feed.is_across and not is_transposed else "depth"]
             if isinstance(operand, Read):
-                is_window = self.group.reduced[base.depth[-1]] in shifted_axes(operand)
+                is_window = inner in shifted_axes(operand)
                 copies = ["lane" if is_window else "depth", "pad"]
+                # Beside a window that is copied so, both can be boxes of several pixels.
+                copies += ["lane"] * (slides and not is_window and self.has_boxes)
             modes.append(("",) if is_fine else ("", *copies))
         return itertools.islice(itertools.product(*modes), 27)
 

@@ -47,7 +47,7 @@ OPERATION = 0.00609
 BOXED_STORE = 0.083
 PARTIAL_STORE = 0.048
 RAGGED_STORE = 0.557
-SCATTERED_STORE = 0.5
+SCATTERED_STORE = 2.5
 TRANSPOSED_STORE = 0.015
 STEP_CYCLES = 5.36
 # Its cycles for each element that an epilogue reads: from TMA's copy, also transposed; from
@@ -110,7 +110,15 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         deep = (self._deepened(structure, k) for k in self._depths(structure))
         s = min(deep, key=lambda s: self._layout(s).steps(s) * (s.k + 8))
         for m, n, warps in ((64, 64, 4), (128, 64, 8), (128, 128, 8), (128, 256, 8)):
-            yield replace(self._resized(s, m, n, s.k), warps=warps, stages=3)
+            tile = replace(self._resized(s, m, n, s.k), warps=warps, stages=3)
+            yield tile
+            if (parts := self._parts(tile)) > 1:
+                yield replace(tile, split=parts)
+
+    def _parts(self, s: HopperSchedule) -> int:
+        """How many blocks may share a tile's depth, with none left to wait for a multiprocessor."""
+        layout = self._layout(s)
+        return min(self.device.units // layout.blocks(s), layout.steps(s) // 4)
 
     def _deepened(self, s: HopperSchedule, k: int) -> HopperSchedule:
         box = exact_box(self._layout(s).depth_extents, k) if s.depth_box else ()
@@ -159,8 +167,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
                 yield from self._orders(fed)
                 if streams and layout.steps(tile) >= 16:
                     yield from self._orders(replace(fed, stream=True))
-            parts = min(units // layout.blocks(tile), layout.steps(tile) // 4)
-            if parts > 1 and not tile.alternate:
+            if (parts := self._parts(tile)) > 1 and not tile.alternate:
                 yield from self._orders(self._filled(replace(tile, split=parts)))
 
     def _epilogues(self, s: HopperSchedule) -> Iterator[HopperSchedule]:

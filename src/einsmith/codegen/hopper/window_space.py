@@ -41,6 +41,7 @@ STORE_CYCLES = 0.0794
 SCATTERED_STORE = 0.5
 # Loads' latencies.
 ROUND = 0.873
+FEW_CHANNELS_ROUND = 0.35
 START = 0.875
 COPYING = 2.95
 # The share of an ending that the other team does not hide, and a lone group's loss.
@@ -200,7 +201,8 @@ class WindowSpace:
         terms, width = self._points(s) * s.k, self._read_width(self.window, s)
         rounds = tiles(terms * 2 // min(2 * width, 4), 32 * GATHER_WARPS * 48)
         each = DIVIDING_READ if len(s.depth) > 1 and depth > s.k else READ_CYCLES
-        gathering = rounds * ROUND * LATENCY + terms / width * each / clock(device)
+        latency = ROUND if len(s.depth) == 1 else FEW_CHANNELS_ROUND
+        gathering = rounds * latency * LATENCY + terms / width * each / clock(device)
         main = steps * slowest(cycles / clock(device), gathering)
         is_dense = any(
             stride(self._output, dim[-1]) == 1 and points(dim[-1:]) >= 8
