@@ -56,6 +56,9 @@ FOLDING = 1.3
 """Partial sums cross the warps between barriers, while the block loads nothing. From an H200."""
 MATRIX_OVERLAP_LOSS = 0.3
 
+_SCATTERED_BOX = 1.1
+"""A box's short rows spread a scattered store over more cache lines than a flat tile does."""
+
 
 class ProductCost(ProductWork):
     def registers(self, s: TritonSchedule, layout: ProductLayout) -> float:
@@ -157,6 +160,8 @@ class ProductCost(ProductWork):
         box = () if layout.store_dim is None else (s.row_box, s.col_box)[layout.store_dim]
         is_choppy = bool(box) and math.prod(box[-1:]) * self.output_itemsize < 16
         store = SCATTERED_STORE if layout.store_dim is None else store * (3 if is_choppy else 1)
+        if layout.store_dim is None and (s.row_box or s.col_box):
+            store *= _SCATTERED_BOX
         store = 2 * ALIGNED_STORE if s.split > 1 else store
         reading = TILE_READ * len(layout.tile_reads) * (s.split == 1)
         store += TRANSPOSED_STORE * (layout.store_dim == 0) + PARTIAL_SUMS * self.has_partials
