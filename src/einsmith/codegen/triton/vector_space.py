@@ -45,10 +45,11 @@ class TritonVectors(VectorSpace[TritonSchedule]):
         return s.turns > 1 or not self.group.is_single_pass
 
     def _is_long_column(self, s: TritonSchedule) -> bool:
-        """Whether blocks share sums down columns. A matrix-vector product is fitted apart."""
+        """Whether blocks share sums down aligned columns. A matrix-vector product is not one."""
         if s.split == 1 or min(s.n, s.k) == 1 or self.scan:
             return False
-        return all(each.moves[COLS] for each in self._layout(s).streams if each.is_inside)
+        terms = [each for each in self._layout(s).streams if each.is_inside]
+        return all(each.moves[COLS] and each.is_aligned for each in terms)
 
     def _splits(self, schedule: TritonSchedule) -> Iterator[TritonSchedule]:
         for s in super()._splits(schedule):
