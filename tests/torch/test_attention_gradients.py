@@ -125,7 +125,7 @@ def test_saving_keeps_second_derivatives_and_tracing():
     leaves = [arguments[name] for name in op.inputs]
     assert torch.autograd.gradgradcheck(op, leaves, fast_mode=True)
     compiled = torch.compile(lambda named: op(named), fullgraph=True, backend="aot_eager")
-    assert_right(variant, arguments, 1e-12, compiled)
+    assert_right(variant, variant.arguments(1, 300, 2, torch.float64), 1e-12, compiled)
 
 
 def test_the_backward_op_takes_what_the_forward_one_saves():

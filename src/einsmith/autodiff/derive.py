@@ -9,7 +9,8 @@ from functools import partial
 
 from einsmith.autodiff.gradient import NotDifferentiable, gradient_program, saved
 from einsmith.errors import ProgramError, ShapeError
-from einsmith.ir.expr import Size, Sym, Tensor
+from einsmith.ir.expr import Size, Sym, Tensor, product
+from einsmith.ir.factors import is_product
 from einsmith.ir.program import Program, axes_over
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
@@ -17,6 +18,8 @@ from einsmith.language.equivalence import is_alike
 from einsmith.language.parse import OWN_DIALECT, Parsed, parse
 from einsmith.language.printing import TextPrinter
 from einsmith.language.source import fresh_name
+
+_FEW_SCORES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,9 @@ class Saving:
     """The forward program, with further outputs after its own."""
     outputs: Mapping[str, str]
     """For each tensor that the gradient takes, the output that holds it."""
+    is_needless: bool
+    """Whether the scores are so few that the gradient stores them. Its kernels may then sum them in
+    another order, and so it works out their statistics again."""
 
 
 def saving(
@@ -53,7 +59,10 @@ def saving(
             at = ", ".join(fresh_name(axis.name, set(names)) for axis in axes_over(tensor))
             lines.append(f"{copy}[{at}] = {tensor.name}[{at}].cast('{tensor.dtype}')")
     listed = dict.fromkeys((*parsed.outputs, *outputs.values()))
-    return Saving(parse("\n".join(lines), parsed.arguments, listed), outputs) if kept else None
+    if not kept:
+        return None
+    scores = max(hint(product(s.tensor.shape)) for s in program.statements if is_product(s))
+    return Saving(parse("\n".join(lines), parsed.arguments, listed), outputs, scores <= _FEW_SCORES)
 
 
 def symbolic(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[Sym, tuple[str, int]]]:

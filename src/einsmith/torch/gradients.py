@@ -82,6 +82,8 @@ def backward_of(
     parsed = op._parsed
     layouts = _layouts(parsed, arguments)
     kinds = tuple(scalar_kinds(parsed, arguments).items())
+    if saved and (saves := _saving(parsed, layouts, kinds)) and saves.is_needless:
+        saved = None
     # As in the forward pass, only a scalar's first value gets a kernel of its own.
     sizes, first = [pair for pair in kinds if pair[0] in parsed.sizes], _first_sizes(parsed.text)
     varies = op._options.dynamic != () and any(
