@@ -26,7 +26,7 @@ def run_share(share):
 
 def _is_clean(tool, share):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "3"]
-    command += [sys.executable, "-m", "hopper.sanitize", str(share)]
+    command += [sys.executable, "-m", __spec__.name, str(share)]
     # With PyTorch's cache, a stray access could land in memory that is allocated.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)

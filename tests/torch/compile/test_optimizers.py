@@ -85,7 +85,9 @@ def test_other_optimizers(name, foreach, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_on_a_gpu(name):
-    assert not check(name, "cuda", shapes=[(301, 1027)] * 3 + [(7,)] * 70).fallbacks
+    report = check(name, "cuda", shapes=[(301, 1027)] * 3 + [(7,)] * 70)
+    # NAdam keeps one number for each parameter on the host, and PyTorch copies it there.
+    assert report.fallbacks == ({"copy_": 73} if name == "nadam" else {}), report.reasons
 
 
 @pytest.mark.parametrize(("name", "written"), [("adamw", 3), ("sgd", 2)])
