@@ -7,16 +7,16 @@ from collections.abc import Callable
 from einsmith.codegen.hopper.budget import COLUMN_WARPS, GATHER_WARPS, OTHER_REGISTERS
 from einsmith.codegen.hopper.instructions import Copy
 from einsmith.codegen.hopper.panels import corner
-from einsmith.codegen.hopper.patch import POINT_BYTES
-from einsmith.codegen.hopper.pipeline import (
+from einsmith.codegen.hopper.parts import (
     ColumnLoads,
     Hold,
     Multiply,
     Part,
-    Pipeline,
     PipelineLoop,
     SlotLoads,
 )
+from einsmith.codegen.hopper.patch import POINT_BYTES
+from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.hopper.runs import TermRun
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.simt.dialect import register_type

@@ -1,0 +1,106 @@
+"""What a pipeline is made of: rings, the loads that fill them, and the steps that empty them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from einsmith.codegen.hopper.column_folds import ColumnFold
+from einsmith.codegen.hopper.panels import Operand
+from einsmith.codegen.hopper.patch import Patch
+from einsmith.codegen.hopper.writer import Writer
+from einsmith.ir.expr import Expr
+from einsmith.lower.tile import (
+    Assign,
+    Bind,
+    Dot,
+    Load,
+    Loop,
+    Reduce,
+    Store,
+    Tile,
+    TileDim,
+)
+
+
+@dataclass(eq=False)
+class Ring:
+    """A ring buffer in shared memory, whose slots the producer fills in turn."""
+
+    name: str
+    slots: int
+    bytes: int
+    gatherers: int = 0
+    """The warps that fill it, if TMA does not. Each thread that writes or reads it then
+    arrives at its barriers, which orders that thread's own accesses."""
+    is_shared: bool = False
+    """Whether the cluster's other block fills part of each slot."""
+
+    def spelled(self, out: Writer) -> str:
+        return out.names.of(self, f"{self.name}_ring")
+
+    @property
+    def releaser(self) -> str:
+        if self.gatherers:
+            return "es_arrive"
+        return "es_release_both" if self.is_shared else "es_release"
+
+    def arrivals(self, warps: int) -> tuple[int, int]:
+        """How many complete a slot's full barrier, and its empty one, when `warps` read it."""
+        if self.gatherers:
+            return 32 * self.gatherers, 32 * warps
+        return 1, warps * (1 + self.is_shared)
+
+
+@dataclass(frozen=True)
+class PatchWindow:
+    patch: Patch
+    ring: Ring
+
+
+@dataclass(frozen=True)
+class SlotLoads:
+    """The loads that fill one slot."""
+
+    ring: Ring
+    operands: dict[Expr, Operand]
+
+
+@dataclass(frozen=True)
+class ColumnLoads:
+    """What a step reads for each column of its scores, with each load's place in a slot."""
+
+    ring: Ring
+    dim: TileDim
+    offsets: dict[Load, int]
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Loads a tile that many products read."""
+
+    tile: Tile
+    fetch: SlotLoads
+
+
+@dataclass(frozen=True)
+class Multiply:
+    dots: tuple[Dot, ...]
+    fetch: SlotLoads
+    computed: tuple[Dot, ...]
+    """Those whose left operand is made in registers."""
+    window: PatchWindow | None
+    keeps: bool = False
+    """Whether its slot stays full for the step's second products."""
+    reuses: bool = False
+    """Whether its operands lie in the slot that the step's first products kept."""
+
+
+@dataclass(frozen=True)
+class PipelineLoop:
+    loop: Loop
+    body: tuple[Part, ...]
+    columns: ColumnLoads | None = None
+
+
+Part: TypeAlias = Bind | Assign | Reduce | Store | ColumnFold | Hold | Multiply | PipelineLoop
