@@ -9,6 +9,7 @@ from einsmith.autodiff.forward import hoisted
 from einsmith.autodiff.rules import (
     Contribution,
     Path,
+    as_type,
     formula,
     has_finite_derivatives,
     read_gradients,
@@ -22,7 +23,6 @@ from einsmith.autodiff.shifts import cancels, is_extreme
 from einsmith.autodiff.softmax import Normaliser, Softmaxes
 from einsmith.autodiff.transpose import Gather, as_gather
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range
-from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement, axes_over
@@ -257,11 +257,11 @@ class _Backward:
         ]
         value = total(terms) if terms else const(0, dtype)
         if not scatters:
-            return self.define(name, places, _as(value, dtype)).tensor
+            return self.define(name, places, as_type(value, dtype)).tensor
         updates = [self._update(name, contribution) for contribution in scatters]
-        summed = self.define(name, places, _as(value, dtype.computed))
+        summed = self.define(name, places, as_type(value, dtype.computed))
         for update in updates:
-            value = _as(update.value, summed.dtype)
+            value = as_type(update.value, summed.dtype)
             self.statements.append(replace(update, tensor=summed.tensor, value=value))
         if summed.dtype is dtype:
             return summed.tensor
@@ -301,7 +301,3 @@ def _gathered(
         if gather is None
     ]
     return [*filter(None, found)], rest
-
-
-def _as(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype is dtype else cast(value, dtype)

@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from einsmith.autodiff.gradient import NotDifferentiable, gradient_program, saved
+from einsmith.autodiff.gradient import NotDifferentiable, gradient_program
+from einsmith.autodiff.softmax import softmaxes
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.expr import Size, Sym, Tensor, product
 from einsmith.ir.factors import is_product
@@ -15,7 +16,7 @@ from einsmith.ir.program import Program, axes_over
 from einsmith.ir.walk import hint
 from einsmith.language.bind import bind
 from einsmith.language.equivalence import is_alike
-from einsmith.language.parse import OWN_DIALECT, Parsed, parse
+from einsmith.language.parse import Parsed, parse
 from einsmith.language.printing import TextPrinter
 from einsmith.language.source import fresh_name
 
@@ -48,8 +49,12 @@ def saving(
     parsed: Parsed, tensors: Mapping[str, Tensor], scalars: Mapping[str, type | int]
 ) -> Saving | None:
     """None where the gradient is better off recomputing everything."""
+    if parsed.is_antares:
+        return None
     program = bind(parsed, symbolic(tensors)[0], scalars)
-    kept = saved(program) if parsed.dialect == OWN_DIALECT else []
+    kept = softmaxes(program.statements, [each.name for each in program.outputs], set()).saved
+    if not kept:
+        return None
     own = {each.tensor.name: each.tensor for each in program.statements}
     names, lines, outputs = {*parsed.arguments, *own}, [parsed.text], {}
     for tensor in kept:
@@ -59,8 +64,6 @@ def saving(
             at = ", ".join(fresh_name(axis.name, set(names)) for axis in axes_over(tensor))
             lines.append(f"{copy}[{at}] = {tensor.name}[{at}].cast('{tensor.dtype}')")
     listed = dict.fromkeys((*parsed.outputs, *outputs.values()))
-    if not kept:
-        return None
     scores = max(hint(product(s.tensor.shape)) for s in program.statements if is_product(s))
     return Saving(parse("\n".join(lines), parsed.arguments, listed), outputs, scores <= _FEW_SCORES)
 

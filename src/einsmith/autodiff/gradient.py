@@ -34,12 +34,6 @@ class GradientProgram:
     """For each wanted input that a result depends on, the output that is its gradient."""
 
 
-def saved(program: Program) -> list[Tensor]:
-    """What a forward pass keeps for its gradient: each softmax's row statistics, and its result."""
-    found = softmaxes(program.statements, [each.name for each in program.outputs], set())
-    return [*(replace(t, dtype=t.dtype.computed) for t in found.statistics), *found.normalised]
-
-
 def gradient_program(
     program: Program,
     wanted: Collection[str],
@@ -49,7 +43,7 @@ def gradient_program(
 ) -> GradientProgram:
     """The gradients of the `wanted` inputs, from those of `results`: outputs or updated inputs.
 
-    New tensors avoid `names`, and are added to it. With `uses_saved`, it takes `saved(program)`.
+    New tensors avoid `names`, and are added to it. With `uses_saved`, it takes `Softmaxes.saved`.
     """
     if any(statement.guard is not TRUE for statement in program.statements):
         raise NotDifferentiable("a scatter that skips stores has no gradient: detach its arguments")
@@ -71,7 +65,7 @@ def gradient_program(
         names,
     )
     outputs = {name: gradient.name for name, gradient in gradients.items()}
-    given = saved(program) if uses_saved else []
+    given = prepared.saved if uses_saved else []
     statements = [each for each in statements if each.tensor.name not in {t.name for t in given}]
     wide = prepared.inverses | {each.name for each in prepared.statistics if uses_saved}
     kept = {*outputs.values(), *(each.name for each in prepared.normalised)}

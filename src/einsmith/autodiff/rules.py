@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from einsmith.ir.build import TRUE, apply, cast, const, select
-from einsmith.ir.dtypes import FLOAT32
+from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read
 from einsmith.ir.walk import walk
 from einsmith.language.expressions import Typer, TypingContext
@@ -98,6 +98,10 @@ def formula(text: str, **operands: Expr) -> Expr:
 
 def widened(value: Expr) -> Expr:
     return cast(value, FLOAT32) if value.dtype.is_float and value.dtype.bits == 8 else value
+
+
+def as_type(value: Expr, dtype: DType) -> Expr:
+    return value if value.dtype is dtype else cast(value, dtype)
 
 
 def under(path: Path, value: Expr) -> Expr:

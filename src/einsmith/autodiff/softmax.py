@@ -48,6 +48,11 @@ class Softmaxes:
     def normalised(self) -> list[Tensor]:
         return [each.tensor for each in self.statements if each.tensor.name in self.normalisers]
 
+    @property
+    def saved(self) -> list[Tensor]:
+        """What a forward pass keeps for its gradient."""
+        return [*(replace(t, dtype=t.dtype.computed) for t in self.statistics), *self.normalised]
+
 
 def softmaxes(forward: Sequence[Statement], results: Collection[str], names: set[str]) -> Softmaxes:
     """It depends on no size, so that a traced call and a real one agree on what is saved."""

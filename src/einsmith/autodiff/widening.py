@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from einsmith.autodiff.rules import as_type
 from einsmith.ir.build import apply, cast, select
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Apply, Const, Expr, Read
@@ -57,7 +58,7 @@ def _retyped(root: Expr, widened: Collection[str], points: int) -> Expr:
     for node in walk(root):
         args = [done[child] for child in node.children]
         if points and len(node.free) == points:
-            args = [_as_before(new, old) for new, old in zip(args, node.children, strict=True)]
+            args = [as_type(new, old.dtype) for new, old in zip(args, node.children, strict=True)]
         has_grown = any(
             new.dtype is not old.dtype for new, old in zip(args, node.children, strict=True)
         )
@@ -65,7 +66,7 @@ def _retyped(root: Expr, widened: Collection[str], points: int) -> Expr:
             case Read(tensor) if tensor.name in widened and tensor.dtype.is_narrow_float:
                 done[node] = Read(replace(tensor, dtype=FLOAT32), tuple(args))
             case Apply("bitcast", (source,)):
-                done[node] = with_children(node, [_as_before(args[0], source)])
+                done[node] = with_children(node, [as_type(args[0], source.dtype)])
             case Apply("select") if has_grown:
                 done[node] = select(args[0], *map(_wide, args[1:]))
             case Apply("div", (_, Const(divisor))) if has_grown and 2**-60 < abs(divisor) < 2**60:
@@ -85,7 +86,3 @@ def _wide(value: Expr) -> Expr:
         case Apply("promote", (source,)):
             return cast(source, FLOAT32)
     return cast(value, FLOAT32)
-
-
-def _as_before(new: Expr, old: Expr) -> Expr:
-    return new if new.dtype is old.dtype else cast(new, old.dtype)

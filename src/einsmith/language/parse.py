@@ -31,8 +31,8 @@ from einsmith.language.syntax import (
     descend,
 )
 
-OWN_DIALECT = "einsmith"
-DIALECTS = (OWN_DIALECT, "antares", "autort")
+_OWN_DIALECT = "einsmith"
+DIALECTS = (_OWN_DIALECT, "antares", "autort")
 CONSTANTS: Mapping[str, bool | float] = {
     "inf": math.inf,
     "nan": math.nan,
@@ -56,21 +56,21 @@ class Parsed:
     """The inputs that scatters write."""
     ranks: Mapping[str, int | None]
     """For each tensor, its number of indices; None where only its shape or type is used."""
-    dialect: str = OWN_DIALECT
+    dialect: str = _OWN_DIALECT
     listed: tuple[str, ...] | None = None
     """`inputs` as it was given. `arguments` in its place might turn an axis into a scalar."""
 
     @property
     def is_antares(self) -> bool:
         """Whether it has Antares's types and arithmetic, which AutoRT shares."""
-        return self.dialect != OWN_DIALECT
+        return self.dialect != _OWN_DIALECT
 
 
 def parse(
     text: str,
     inputs: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
-    dialect: str = OWN_DIALECT,
+    dialect: str = _OWN_DIALECT,
 ) -> Parsed:
     if not isinstance(dialect, str) or dialect not in DIALECTS:
         advice = nearest(str(dialect), DIALECTS, f"Choose from {', '.join(DIALECTS)}.")
@@ -81,7 +81,7 @@ def parse(
         raise ProgramError(f"a program may have at most {MAX_CHARACTERS:,} characters")
     source = ProgramText(text)
     listed, wanted = _names("inputs", inputs), _names("outputs", outputs)
-    is_antares = dialect != OWN_DIALECT
+    is_antares = dialect != _OWN_DIALECT
     if is_antares:
         from einsmith.language.dialects.statements import desugar
 

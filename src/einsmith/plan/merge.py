@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from einsmith.ir.build import TRUE, all_of, apply, cast, promote
+from einsmith.ir.build import TRUE, all_of, apply
 from einsmith.ir.expr import Axis, Expr, Fold, Read
 from einsmith.ir.walk import find, rewrite_each, substitute, walk
 from einsmith.plan.chain import chain
@@ -136,9 +136,8 @@ def _moved_in(guest: Draft, host: Draft, renaming: dict[Axis, Axis]) -> tuple[Wr
             return None
         write = sources[node.tensor.name]
         places = zip(write.indices, node.indices, strict=True)
-        value = substitute(write.value, {a: index for a, index in places if isinstance(a, Axis)})
         # Readers in other kernels see the stored value, so these must too.
-        return cast(value, node.dtype) if node.dtype.is_narrow_float else promote(value, node.dtype)
+        return substitute(write.as_read, {a: index for a, index in places if isinstance(a, Axis)})
 
     once = all_of(apply("lt", axis, 1) for axis in host.axes if axis not in renaming.values())
     moved = (write.mapped(lambda expr: substitute(expr, renaming)) for write in guest.writes)

@@ -26,7 +26,6 @@ class ProductWork:
         self.stores = sum(not write.partial for write in group.writes)
         """The results that are stored whole."""
         self.has_partials = group.partials is not None
-        self.has_partials = group.partials is not None
         self.output_itemsize = accesses(group)[0].dtype.itemsize
         self.results, self.bytes = points(group.axes), traffic(group)
 

@@ -27,6 +27,7 @@ TAP_REGISTERS = 9
 STAGING = 2048
 """The bytes of one piece of a result on its way out: a warp's 16 rows of 128 bytes."""
 BARRIER_BYTES = 1024
+_ALIGNMENT = 1024
 FLOAT8_COLUMNS = 128
 """The most that one short sum of float8 products spans."""
 
@@ -41,10 +42,14 @@ def ring_room(device: Device, consumers: int) -> int:
     return device.local_bytes - BARRIER_BYTES - staging_bytes(consumers)
 
 
+def aligned(size: int) -> int:
+    """Padded so that the operand after it starts where TMA's swizzle repeats."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 def column_slot_bytes(used: int) -> int:
     """Padded so that the ring after it starts on a multiple of 1,024."""
-    unit = 1024 // COLUMN_SLOTS
-    return -(-used // unit) * unit
+    return aligned(used * COLUMN_SLOTS) // COLUMN_SLOTS
 
 
 def widest_product(more_groups: int) -> int:

@@ -9,13 +9,7 @@ from itertools import groupby, takewhile
 from einsmith.codegen.hopper.budget import EPILOGUE_REGISTERS, OTHER_REGISTERS, TAP_REGISTERS
 from einsmith.codegen.hopper.column_folds import ColumnFold, ColumnFolds
 from einsmith.codegen.hopper.fragments import Fragments
-from einsmith.codegen.hopper.parts import (
-    Hold,
-    Multiply,
-    Part,
-    PipelineLoop,
-    Ring,
-)
+from einsmith.codegen.hopper.parts import Hold, Multiply, Part, PipelineLoop, Ring
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.hopper.products import WgmmaProducts, columns_at_once, is_float8
 from einsmith.codegen.hopper.stores import store

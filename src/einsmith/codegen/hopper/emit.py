@@ -8,9 +8,7 @@ from functools import partial
 
 from einsmith.codegen.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WARPS, SLAB, STAGING
 from einsmith.codegen.hopper.consumer import Consumer
-from einsmith.codegen.hopper.parts import (
-    PipelineLoop,
-)
+from einsmith.codegen.hopper.parts import PipelineLoop
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.hopper.producer import (
     copy_boxes,

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import takewhile
 
+from einsmith.codegen.hopper.budget import aligned
 from einsmith.codegen.hopper.panels import Operand
 from einsmith.errors import ProgramError
 from einsmith.ir.walk import find
 from einsmith.lower.tile import Assign, Dot, Kernel, Load, Loop, Store, Tile, dims_of
-
-_ALIGNMENT = 1024
 
 
 def tile_operands(kernel: Kernel, room: int) -> tuple[dict[Load, Operand], int]:
@@ -21,7 +20,7 @@ def tile_operands(kernel: Kernel, room: int) -> tuple[dict[Load, Operand], int]:
     for load in _tile_loads(kernel):
         with suppress(ProgramError):
             operand = Operand.of(load, size)
-            end = size + -(-operand.bytes // _ALIGNMENT) * _ALIGNMENT
+            end = size + aligned(operand.bytes)
             if operand.descriptor and end <= room:
                 operands[load], size = operand, end
     return operands, size

@@ -10,17 +10,7 @@ from einsmith.codegen.hopper.panels import Operand
 from einsmith.codegen.hopper.patch import Patch
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.ir.expr import Expr
-from einsmith.lower.tile import (
-    Assign,
-    Bind,
-    Dot,
-    Load,
-    Loop,
-    Reduce,
-    Store,
-    Tile,
-    TileDim,
-)
+from einsmith.lower.tile import Assign, Bind, Dot, Load, Loop, Reduce, Store, Tile, TileDim
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from einsmith.codegen.hopper.budget import (
     GROUP_WARPS,
     REGISTERS,
     SLAB,
+    aligned,
     column_slot_bytes,
     ring_room,
     staging_bytes,
@@ -57,15 +58,10 @@ from einsmith.lower.tile import (
 WINDOW = "window"
 """The emitter whose left operand is a patch."""
 _EPILOGUE = "epilogue"
-_ALIGNMENT = 1024
 _STAGES = range(2, 17)
 _MOST_STAGINGS = 8
 _MOST_COLUMN_LOADS = 4
 """What a producer's few registers can hold."""
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class Pipeline:
@@ -289,7 +285,7 @@ class Pipeline:
         s = self.schedule
         patch = Patch(taps, self.rows, s.row_box or (s.m,), depth)
         name = find(Load, taps[0])[0].tensor.name
-        self.rings[WINDOW] = Ring(name, s.stages, _aligned(patch.bytes), GATHER_WARPS)
+        self.rings[WINDOW] = Ring(name, s.stages, aligned(patch.bytes), GATHER_WARPS)
         return PatchWindow(patch, self.rings[WINDOW])
 
     def operand(self, side: Expr, fetch: SlotLoads) -> Operand | None:
@@ -311,7 +307,7 @@ class Pipeline:
             if operand.descriptor is None:
                 raise unfit(f"TMA cannot load {load.tensor.name} as panels")
             operands[load] = operand
-            size += _aligned(operand.bytes)
+            size += aligned(operand.bytes)
         # The loops that a mask cuts apart share their rings.
         key = held, tuple((o.box.descriptor.tensor, o.box.dims) for o in operands.values())
         name = "_".join(dict.fromkeys(o.box.descriptor.tensor.name for o in operands.values()))

@@ -7,11 +7,7 @@ from itertools import product
 from einsmith.codegen.hopper.budget import SLAB, float8_piece
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.instructions import DEPTH_BYTES, Wgmma
-from einsmith.codegen.hopper.parts import (
-    Multiply,
-    PatchWindow,
-    Ring,
-)
+from einsmith.codegen.hopper.parts import Multiply, PatchWindow, Ring
 from einsmith.codegen.hopper.patch import POINT_BYTES
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.ir.expr import Axis

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from einsmith.codegen.hopper.parts import (
-    PipelineLoop,
-)
+from einsmith.codegen.hopper.parts import PipelineLoop
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.ir.dtypes import FLOAT32, INT32, INT64
