@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Tensor
@@ -18,6 +18,9 @@ class Schedule:
 
     Axes are given by position: in the group's output axes, or for `depth` its reduced ones.
     """
+
+    is_skinny: ClassVar[bool] = False
+    """Whether a product's tile may have eight columns, and a vector may stand for them."""
 
     skeleton: str
     """map, reduce, contract, chain or scan."""
@@ -43,6 +46,8 @@ class Schedule:
     """Tiles of rows that a block takes in turn, and adds to the same partial sums."""
     apart: bool = False
     """Whether a group's partial sums are left to a kernel of their own."""
+    bundled: bool = False
+    """Whether its kernel runs the whole `Bundle` that the group leads."""
     staged: tuple[str, ...] = ()
     """For each operand, the pre-pass that copies it first: "", "pad", "depth" or "lane"."""
     instruction: str = ""

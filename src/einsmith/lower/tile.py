@@ -194,6 +194,8 @@ class Kernel:
     """Whether it merges the parts that the kernel before it has stored."""
     copy: Axis | None = None
     """In a batch, each tensor stands for the `copy_of` it that this axis numbers."""
+    local: tuple[Tensor, ...] = ()
+    """The tensors of which each block has its own, in shared memory."""
 
     @property
     def written(self) -> list[Tensor]:

@@ -75,6 +75,8 @@ def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:
         known = oriented(group, rows)
         if known is None or not set(rows) <= set(known.rows) or not set(cols) <= set(known.cols):
             return "its rows and columns are not those of a product"
+        if not (known.cols or s.is_skinny):
+            return "only the skinny emitter runs a matrix times a vector as a product"
         products = list(known.products)
     else:
         links = chain(group)
@@ -86,7 +88,8 @@ def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:
         products = [p for p in links.products if usable(p, device, group.tf32)]
     least = 16 if device.is_gpu else 2
     has_cols = s.skeleton == "contract" or bool(cols)
-    if min(s.m, s.k, s.n if has_cols else least) < least or (not has_cols and s.n > 1):
+    columns = s.n * (1 + s.is_skinny) if has_cols else least
+    if min(s.m, s.k, columns) < least or (not has_cols and s.n > 1):
         return f"a product's tile must be at least {least} each way"
     choices = [usable(product, device, group.tf32) for product in products]
     if not all(choices):

@@ -107,7 +107,24 @@ def _extended(known: Contraction, product: Product) -> Contraction | None:
     return Contraction((*known.products, product), rows, cols) if rows and cols else None
 
 
+@lru_cache(maxsize=256)
+def matrix_vector(group: Group) -> Contraction | None:
+    """Products of matrices with vectors, as a contraction that has no columns."""
+    if group.kind != "reduce" or not group.is_single_pass:
+        return None
+    products, rows = [], group.axes
+    for fold in group.folds:
+        if (product := _best_product(fold)) is None:
+            return None
+        product = product.swapped() if product.a.free < product.b.free else product
+        if product.b.free.isdisjoint(fold.axes) or not product.b.free < product.a.free:
+            return None
+        products.append(product)
+        rows = tuple(a for a in rows if a in product.a.free and a not in product.b.free)
+    return Contraction(tuple(products), rows, ()) if rows and products else None
+
+
 def oriented(group: Group, rows: tuple[Axis, ...]) -> Contraction | None:
     """The group's contraction, transposed if need be so that `rows` are among its rows."""
-    found = contraction(group)
+    found = contraction(group) or matrix_vector(group)
     return found and (found if set(rows) <= set(found.rows) else found.swapped())

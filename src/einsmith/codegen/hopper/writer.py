@@ -32,6 +32,7 @@ class Writer(ScalarPrinter):
 
     def __init__(self, kernel: Kernel, device: Device, own_names: Sequence[str]) -> None:
         self.cuda = cuda(device)
+        self.restrict = " __restrict__"
         super().__init__(self.cuda, self._leaf)
         self.kernel, self._written = kernel, kernel.written
         self._instructions: dict[Copy | Wgmma, str] = {}
@@ -59,7 +60,8 @@ class Writer(ScalarPrinter):
     def buffer(self, tensor: Tensor) -> BufferParameter:
         name, is_written = self.names.of(tensor, tensor.name), tensor in self._written
         kind = "const " * (not is_written) + self.cuda.element(tensor.dtype)
-        self.parameters[tensor] = f"{kind}* __restrict__ {name}"
+        if tensor not in self.kernel.local:
+            self.parameters[tensor] = f"{kind}*{self.restrict} {name}"
         return BufferParameter(name, tensor.dtype, written=is_written)
 
     def scratch(self, tensor: Tensor) -> str:
@@ -78,15 +80,24 @@ class Writer(ScalarPrinter):
         block = self.kernel.block
         self.spellings[block] = self.variable("block", held_type(block), text)
 
-    def source(self, helpers: Sequence[str], warps: int, blocks: Size, shared: int) -> Source:
-        """The finished kernel, whose body is `lines`."""
+    def source(
+        self,
+        helpers: Sequence[str],
+        warps: int,
+        blocks: Size,
+        shared: int,
+        functions: Sequence[str] = (),
+        resident: int = 1,
+    ) -> Source:
+        """The finished kernel, whose body is `lines` and may call `functions`."""
         kernel, name = self.kernel, self.names.fresh(f"{self.kernel.name}_kernel")
         arguments = sorted(self.parameters, key=lambda argument: isinstance(argument, Expr))
         s = HopperSchedule.of(kernel.schedule)
-        cluster = " __cluster_dims__(2)" * (s.cluster > 1)
-        heading = f'extern "C" __global__ void{cluster} __launch_bounds__({32 * warps}, 1)'
+        cluster = f" __cluster_dims__({s.cluster})" * (s.cluster > 1)
+        bounds = f"__launch_bounds__({32 * warps}, {resident})"
+        heading = f'extern "C" __global__ void{cluster} {bounds}'
         parameters = ",".join(f"\n    {self.parameters[argument]}" for argument in arguments)
-        function = "\n".join([heading, f"{name}({parameters}) {{", *self.lines, "}\n"])
+        function = "\n".join([*functions, heading, f"{name}({parameters}) {{", *self.lines, "}\n"])
         declarations, definitions = self.cuda.helper_texts(self.helpers.values(), function)
         around = (each.definition(title) for each, title in self._instructions.items())
         return Source(
@@ -95,8 +106,9 @@ class Writer(ScalarPrinter):
             "\n\n".join([header("common"), *helpers, *around, declarations + function])
             + definitions,
             tuple(arguments),
-            tuple(self._written),
+            tuple(each for each in self._written if each not in kernel.local),
             blocks,
+            kernel.faults,
             warps=warps,
             stages=s.stages,
             overlaps=s.overlap,

@@ -22,31 +22,34 @@ from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Step
 
 
-def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
+def module_of(kernel: Kernel, device: Device, dialect: Dialect) -> Module:
     out = Threads(kernel, device, dialect)
     name = out.names.fresh(f"{kernel.name}_kernel")
     for axis, text in ((out.thread, dialect.thread), (kernel.block, dialect.block)):
         value = dialect.convert(text, UINT32, held_type(axis))
         out.line(dialect.declare(out.text(axis), held_type(axis), value))
     _print_parts(out, kernel.body)
-    shared = tuple(out.shared.values())
-    taken = sum(buffer.size * buffer.dtype.itemsize for buffer in shared)
     # Buffers come before scalars.
     arguments = sorted(out.parameters, key=lambda argument: isinstance(argument, Expr))
-    module = Module(
+    return Module(
         name=name,
         parameters={argument: out.parameters[argument] for argument in arguments},
-        shared=shared,
+        shared=tuple(out.shared.values()),
         threads=out.count,
         lines=tuple(out.lines),
         helpers=tuple(out.helpers.values()),
         residents=residents(kernel, device),
     )
+
+
+def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
+    module = module_of(kernel, device, dialect)
+    taken = sum(buffer.size * buffer.dtype.itemsize for buffer in module.shared)
     source = Source(
-        name=name,
+        name=module.name,
         language=dialect.language,
         text=dialect.module(module),
-        arguments=tuple(arguments),
+        arguments=tuple(module.parameters),
         written=tuple(kernel.written),
         blocks=kernel.block.extent,
         faults=kernel.faults,
