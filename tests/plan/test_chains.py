@@ -107,15 +107,6 @@ def test_any_head_size_and_a_single_query(target, rows, depth, width):
     np.testing.assert_allclose(target.call(text, **arrays), exact, atol=1e-5)
 
 
-def test_only_a_few_queries_with_many_keys_store_their_scores():
-    def plan(heads, queries):
-        long = (heads, 4096, 64)
-        return kinds(compiler_for(CAUSAL, q=(heads, queries, 64), k=long, v=long))
-
-    assert plan(1, 200) == plan(256, 2) == ["chain"]
-    assert set(plan(4, 2)) == {"reduce"}
-
-
 def test_a_few_queries_with_many_keys_are_right(target):
     text, arrays = PLAIN.format(score="d[H, I, J] / 4"), inputs(9, rows=2, keys=1500)
     exact = softmax(products(arrays) / 4) @ arrays["v"]

@@ -25,6 +25,7 @@ class KernelBuilder:
     ) -> None:
         self.name, self.group, self.schedule, self.device = name, group, schedule, device
         self.part = part
+        self._nest_part = None if group.kind == "chain" else part  # a chain's nests are its scores'
         self._bodies: list[list[Step]] = [[]]
         self._names: set[str] = set()
         self._faults: list[str] = []
@@ -118,15 +119,15 @@ class KernelBuilder:
 
     def share(self, steps: Size, outer: IndexEnv) -> tuple[Size, Size]:
         """The steps of a reduction that this block takes."""
-        if self.part is None:
+        if self._nest_part is None:
             return 0, steps
         each = self.most_steps(steps)
-        start = outer.values[self.part] * each
+        start = outer.values[self._nest_part] * each
         return start, minimum(start + each, steps)
 
     def most_steps(self, steps: Size) -> Size:
         """How many steps of a reduction the busiest block takes."""
-        return steps if self.part is None else ceil_div(steps, self.part.extent)
+        return steps if self._nest_part is None else ceil_div(steps, self._nest_part.extent)
 
     @contextmanager
     def steps(

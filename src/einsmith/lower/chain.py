@@ -4,6 +4,9 @@ softmax(q @ k.T) @ v   ->   for J_step:  s = dot(q, k_tile);  new = max(top, s a
                                          p = exp(s - new);  decay = exp(top - new);  top = new
                                          total = total * decay + sum(p along J)
                                          o = o * decay + dot(p, v_tile)
+
+With few rows, blocks or warps each take some of the steps, and their states are merged
+(flash-decoding).
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from collections.abc import Container
 
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, const, promote, select
 from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold, Size, ceil_pow2
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Fold, Size, ceil_pow2
 from einsmith.ir.walk import find, substitute, walk, with_children
 from einsmith.lower.accumulate import Accumulator, accumulating, fold_dim
 from einsmith.lower.blocking import may_drift
@@ -22,7 +25,7 @@ from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.contract import choose_instruction, operand
 from einsmith.lower.masks import StepRange, hoist_tile_conditions, segments, tile_edges
 from einsmith.lower.span import IndexEnv, ReductionNest, Span, digits
-from einsmith.lower.tile import Assign, Dot, Tile, TileDim
+from einsmith.lower.tile import Assign, Dot, Merge, Tile, TileDim
 from einsmith.plan.algebra import guarded, scaled
 from einsmith.plan.chain import Chain, chain
 from einsmith.plan.contraction import Product
@@ -30,6 +33,7 @@ from einsmith.plan.cost import node_cost
 from einsmith.plan.group import label, points
 from einsmith.plan.mapping import exact_type, usable
 from einsmith.plan.rescale import in_passes, weight_of
+from einsmith.plan.states import merge_parts, state_of
 
 _DEEPEST_TILE = 256
 _DEEP_STEP = 64
@@ -166,10 +170,13 @@ class _ChainBlock:
                 states[fold] = Accumulator(builder, fold, self.score_dims, self.j, early=True)
                 states[fold].declare(may_drift(fold, steps // _PLAIN_STEPS))
         name = "".join(map(label, self.middle.axes)) + "_step"
+        sharers = builder.schedule.sharers
+        sharer: Size = Axis("sharer", sharers) if sharers > 1 else 0
         with builder.loop("".join(map(label, self.looped)), math.prod(extents)) as turn:
             env = self.env & IndexEnv(dict(zip(self.looped, digits(turn, extents), strict=True)))
             for segment in segments(builder, folds, self.middle, env):
-                with builder.loop(name, self.middle.count, segment.start, segment.stop) as step:
+                ends = segment.start + sharer, segment.stop
+                with builder.loop(name, self.middle.count, *ends, step=sharers) as step:
                     self._step(folds, weights, states, totals, self._enter(env, segment, step))
         for fold, state in states.items():
             self.env.values[fold] = state.result()
@@ -179,6 +186,24 @@ class _ChainBlock:
                 _, scaling, _, bare = _bare_score(fold)
                 value = substitute(scaling, {bare: value})
             self.env.values[fold] = value
+        if isinstance(sharer, Axis):
+            self._merge(sharer)
+
+    def _merge(self, sharer: Axis) -> None:
+        """Replaces each sharer's state by that of them all."""
+        builder, parts = self.builder, dict[Fold, Tile]()
+        for fold in state_of(builder.group):
+            dims = self.wide_dims if fold in self.found.wide else (self.i,)
+            parts[fold] = builder.let("own", builder.value(fold, self.env), dims)
+
+        def across(fold: Fold, combine: Combine, term: Expr) -> Expr:
+            tile = builder.tile("merged", parts[fold].dims, term.dtype)
+            value = builder.value(term, IndexEnv({}))
+            builder.emit(Merge(tile, combine, value, parts[fold], sharer))
+            return tile
+
+        for fold, tile in merge_parts(parts, across).items():
+            self.env.values[fold] = promote(tile, fold.dtype)
 
     def _enter(self, outer: IndexEnv, segment: StepRange, step: Size) -> IndexEnv:
         inner = self.middle.env(step)

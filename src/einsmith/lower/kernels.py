@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import const, promote
-from einsmith.ir.expr import Axis, Fold, Read, Tensor
+from einsmith.ir.build import all_of, apply, const, promote
+from einsmith.ir.expr import Axis, Expr, Fold, Read, Tensor
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chain import lower_chain
@@ -24,6 +24,7 @@ from einsmith.lower.tile import Kernel
 from einsmith.lower.validate import validate
 from einsmith.plan.group import Group, Write
 from einsmith.plan.scan import running_fold
+from einsmith.plan.states import merged_along, state_of
 
 _PART = "part of the reduction"
 _SKELETONS: dict[str, Callable[[KernelBuilder], None]] = {
@@ -93,17 +94,21 @@ def _parts(name: str, fold: Fold, axes: tuple[Axis, ...]) -> Tensor:
 
 
 def _halves(name: str, group: Group, schedule: Schedule, part: Axis) -> tuple[Group, Group]:
-    """One group stores each part of each fold; the other merges them, in a fixed order."""
+    """One group stores each part's state; the other merges them in a fixed order, and finishes."""
     tiled = [group.axes[at] for at in schedule.rows + schedule.cols]
     axes = (part, *(axis for axis in group.axes if axis not in tiled), *tiled)
-    writes, merged = [], {}
-    for at, fold in enumerate(group.folds):
-        parts = _parts(f"{name} parts {at}", fold, axes)
-        writes.append(Write(parts, axes, promote(fold, parts.dtype)))
-        merged[fold] = promote(Fold(fold.combine, (part,), Read(parts, axes)), fold.dtype)
+    writes, stored = [], dict[Fold, Expr]()
+    for at, fold in enumerate(state_of(group)):
+        lacking = [axis for axis in group.wide if axis not in fold.free]
+        own = tuple(axis for axis in axes if axis not in lacking)
+        parts = _parts(f"{name} parts {at}", fold, own)
+        is_first = all_of(apply("lt", axis, 1) for axis in lacking)
+        writes.append(Write(parts, own, promote(fold, parts.dtype), is_first))
+        stored[fold] = Read(parts, own)
+    merged = merged_along(part, stored)
     finished = tuple(write.mapped(lambda expr: substitute(expr, merged)) for write in group.writes)
     first = replace(group, writes=tuple(writes), partials=None)
-    return first, replace(group, writes=finished, reduced=(part,))
+    return first, replace(group, kind="reduce", writes=finished, reduced=(part,), wide=())
 
 
 def _split_scan(name: str, group: Group, schedule: Schedule, device: Device) -> list[Kernel]:

@@ -114,7 +114,10 @@ def tilings(folds: list[Fold], reduced: tuple[Axis, ...]) -> list[tuple[Axis, ..
 def segments(
     builder: KernelBuilder, folds: list[Fold], span: Span, env: IndexEnv
 ) -> list[StepRange]:
-    """The runs of `span`'s tiles that the block's rows need, in order."""
+    """The runs of `span`'s tiles that the block's rows need, in order.
+
+    The parts of a split chain share evenly what the masks leave.
+    """
     conditions = tile_edges(folds, span.axes)
     size, count = span.size, span.count
     starts: list[Size] = [0]
@@ -141,6 +144,12 @@ def segments(
 
     start = clamped("first", reduce(maximum, starts), 0, count)
     stop = clamped("last", reduce(minimum, stops), 0, count)
+    if builder.part is not None:
+        each = ceil_div(maximum(stop - start, 0), builder.part.extent)
+        start = builder.bind(
+            "own_first", minimum(start + env.values[builder.part] * each, count), count + 1
+        )
+        stop = builder.bind("own_last", minimum(start + each, stop), count + 1)
     if not builder.schedule.peel or (not holding and whole_stops == stops):
         return [StepRange(start, stop)]
     low = (

@@ -83,6 +83,11 @@ class Schedule:
         return self.split == 1 and not self.apart and not any(self.staged)
 
     @property
+    def sharers(self) -> int:
+        """The warps that take a chain's steps in turn, and merge their states in one kernel."""
+        return 1
+
+    @property
     def boxed(self) -> tuple[bool, bool, bool]:
         """Whether the rows, the columns and the depth are cut into boxes."""
         return bool(self.row_box), bool(self.col_box), bool(self.depth_box)

@@ -109,6 +109,22 @@ class Scan:
 
 
 @dataclass(frozen=True)
+class Merge:
+    """Declares `tile` as `value` folded over the warps or blocks that share a reduction.
+
+    Each has run the steps before with its own `sharer`. A run of merges joins a whole state: a
+    value uses each sharer's own tiles, and the results of earlier merges. Whoever merges in several
+    rounds takes `tile` from one round as `own` in the next. Only stores and checks follow.
+    """
+
+    tile: Tile
+    combine: Combine
+    value: Expr
+    own: Tile
+    sharer: Axis
+
+
+@dataclass(frozen=True)
 class Dot:
     """`tile[m, n] += sum over k of a[m, k] * b[k, n]`; where `fresh`, it declares the tile.
 
@@ -177,7 +193,7 @@ class If:
     body: tuple[Step, ...]
 
 
-Step: TypeAlias = Bind | Assign | Reduce | Scan | Dot | Store | Check | Loop | If
+Step: TypeAlias = Bind | Assign | Reduce | Scan | Merge | Dot | Store | Check | Loop | If
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from einsmith.plan.contraction import oriented
 from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 from einsmith.plan.scan import running_fold
+from einsmith.plan.states import state_of
 
 _MOST_COPIES = 1024
 
@@ -51,7 +52,7 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
             return "a box must have a side for each axis, and fill its tile dimension"
     if not set(s.staged) <= set(MODES) or len(s.staged) > len(operands(group)):
         return "it stages operands that the kernel does not have"
-    if s.split > 1 and not group.is_splittable:
+    if s.split * s.sharers > 1 and not state_of(group):
         return "this reduction cannot be split"
     if s.apart:
         return "it has no partial sums to leave to another kernel"

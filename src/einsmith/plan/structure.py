@@ -23,6 +23,7 @@ from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, 
 from einsmith.plan.rescale import passes, rescaled, weight_of
 from einsmith.plan.scan import running_fold
 from einsmith.plan.split import split_axes
+from einsmith.plan.states import state_of
 
 _MOST_FOLDS = 8
 _MOST_PRODUCTS = 3
@@ -33,7 +34,7 @@ _FEW_TERMS = 16
 """A fold this short is cheap enough to compute again."""
 _MANY_REPEATS = 8192
 _MANY_STEPS = 1024
-"""Past this, a chain with few rows is slower than storing its scores."""
+"""Past this, a chain with few rows and no split is slower than storing its scores."""
 _MOST_STORED_SCORES = 1 << 26
 _LARGE_SIDE, _DEEP = 512, 2048
 _LONGEST_EPILOGUE = 80
@@ -285,6 +286,8 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
     is_heavy = points(group.reduced) * points(group.wide) >= _LARGE_WEIGHTS
     if not (device.is_gpu or is_weighted) and is_heavy and points(found.rows) < _MANY_ROWS:
         return Objection(parts, "each thread would pack all the weights for its few rows")
+    if is_weighted and state_of(group):
+        return None  # blocks can share its keys
     # Attention with many queries stays whole in any case, so that its memory is linear.
     few = _LEAST_TILE if found.scores else _LEAST_TILE // 2  # one full tile of rows is enough
     may_store = not is_weighted or points(found.rows) <= few

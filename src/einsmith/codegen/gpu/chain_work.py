@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from einsmith.codegen.access import positions
-from einsmith.codegen.gpu.machine import tiles
+from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
@@ -15,9 +17,13 @@ from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
 from einsmith.plan.rescale import in_passes
 from einsmith.plan.roofline import rate
+from einsmith.plan.states import state_of
 
 _STRADDLING = 0.5
 """A tile that straddles a mask's blocks does the work of both, and looks up each element's."""
+_RESIDENT = (1, 2, 4)
+"""Blocks for each multiprocessor, in a split chain."""
+_MOST_PARTS = 128
 
 
 class ChainWork:
@@ -48,7 +54,20 @@ class ChainWork:
     def blocks(self, s: Schedule) -> int:
         group = self.group
         rows, wide = points(group.axes[at] for at in s.rows), points(group.wide)
-        return points(group.axes) // (rows * wide) * tiles(rows, s.m) * tiles(wide, s.n)
+        return points(group.axes) // (rows * wide) * tiles(rows, s.m) * tiles(wide, s.n) * s.split
+
+    def splits(self, s: GpuScheduleT) -> list[GpuScheduleT]:
+        """`s`, and where its blocks leave the device idle, with blocks that share their steps."""
+        room = self.device.units / self.blocks(s)
+        steps = tiles(points(self.group.reduced[at] for at in s.depth), s.k)
+        counts = (min(int(room * each), steps, _MOST_PARTS) for each in _RESIDENT)
+        is_open = room >= 1 and state_of(self.group)
+        return [s, *(replace(s, split=n) for n in dict.fromkeys(counts) if n > 1 and is_open)]
+
+    def merging(self, s: Schedule) -> float:
+        """The seconds of the kernel that merges the parts."""
+        stored = 4 * s.split * points(self.group.axes)
+        return (LAUNCH + LATENCY + 2 * stored / self.device.bandwidth) * (s.split > 1)
 
     def steps(self, s: Schedule) -> float:
         """The tiles of scores that a block makes, on average, once masks have skipped theirs."""
@@ -61,7 +80,7 @@ class ChainWork:
         rows = [self.group.axes[at] for at in s.rows]
         sides = [(axis, s.m) for axis in rows] + [(axis, s.k) for axis in tiled]
         straddling = sum(self._blocks.get(axis, side) % side != 0 for axis, side in sides)
-        return turns * visited * (1 + _STRADDLING * straddling)
+        return turns * max(visited / s.split, min(visited, 1)) * (1 + _STRADDLING * straddling)
 
 
 class MatrixChainWork(ChainWork):

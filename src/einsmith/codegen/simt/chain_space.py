@@ -40,7 +40,8 @@ class ThreadChains(ChainWork):
             sizes = powers(16, 128, rows), widths, powers(16, 128, points(group.reduced))
             for m, n, k in itertools.product(*sizes):
                 tile = replace(base, m=m, n=n, k=k, peel=False, instruction=self.instruction)
-                found += (replace(tile, warps=w) for w in warp_counts(m * max(n, k), self.device))
+                for warps in warp_counts(m * max(n, k), self.device):
+                    found += self.splits(replace(tile, warps=warps))
         fitting = sorted((s for s in found if self.estimate(s) < math.inf), key=self.estimate)
         return fitting[:40] or found[:1]
 
@@ -76,11 +77,12 @@ class ThreadChains(ChainWork):
         busy = tiling.seconds(
             self.blocks(s), steps * step, steps * (slices + 2) / 2, registers, shared
         )
-        return math.hypot(busy, self.bytes / self.device.bandwidth) + LAUNCH
+        return math.hypot(busy, self.bytes / self.device.bandwidth) + LAUNCH + self.merging(s)
 
     def neighbours(self, s: SimtSchedule) -> list[SimtSchedule]:
         near = [*scaled(s, "m", "k", "warps"), replace(s, peel=not s.peel)]
         near += scaled(s, "n") if s.cols else ()
+        near += scaled(s, "split") if s.split > 1 else ()
         near += [replace(s, m=s.m * 2, warps=s.warps * 2)]
         return [
             each

@@ -49,7 +49,7 @@ class TritonChains(MatrixChainWork):
             sizes = powers(16, 256, rows), widths, powers(32, 256, points(group.reduced))
             for m, n, k, stages in itertools.product(*sizes, (1, 2, 3, 4)[: self.most_stages]):
                 for warps in {4, min(max(m // 16, 4), 16), 4 if self.is_fast else 8}:
-                    found.append(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
+                    found += self.splits(replace(base, m=m, n=n, k=k, warps=warps, stages=stages))
         return sorted(found, key=self.estimate)[:60]
 
     def estimate(self, s: TritonSchedule) -> float:
@@ -78,11 +78,11 @@ class TritonChains(MatrixChainWork):
         busy = turns * (self.steps(s) * step + 3 * LATENCY / together)
         # Short of registers, the assembler runs the products one at a time.
         spills = max((registers + 30 * bool(self.edges)) / MOST_REGISTERS * 1.08, 1) ** 4
-        return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills
+        return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills + self.merging(s)
 
     def neighbours(self, s: TritonSchedule) -> list[TritonSchedule]:
         near = [
-            *scaled(s, "m", "k", "warps"),
+            *scaled(s, "m", "k", "warps", *["split"] * (s.split > 1)),
             replace(s, peel=not s.peel),
             replace(s, overlap=not s.overlap),
         ]

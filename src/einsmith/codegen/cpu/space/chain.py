@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 from einsmith.codegen.cpu.schedule import CpuSchedule
@@ -12,6 +13,7 @@ from einsmith.lower.masks import tile_edges, tilings
 from einsmith.plan.chain import chain
 from einsmith.plan.cost import operations
 from einsmith.plan.group import Group
+from einsmith.plan.states import state_of
 
 
 class ChainSpace(Model):
@@ -30,7 +32,14 @@ class ChainSpace(Model):
             options.append(
                 replace(base, m=max(m, 2), n=n, k=max(k, 2), flip=flip, micro=micro, peel=True)
             )
-        return self.with_threads(map(self._fitted, options))
+        return self.with_threads(s for each in options for s in self._split(self._fitted(each)))
+
+    def _split(self, schedule: CpuSchedule) -> list[CpuSchedule]:
+        """With the keys shared out too, where the blocks do not fill the threads evenly."""
+        units, blocks = self.device.units, round(self.cycles(self.group, schedule)[1])
+        parts = min(units // math.gcd(units, blocks), size(self.axes(schedule)[2]) // schedule.k)
+        is_worth = parts > 1 and blocks < 4 * units and state_of(self.group)
+        return [schedule, replace(schedule, split=parts)] if is_worth else [schedule]
 
     def _fitted(self, schedule: CpuSchedule) -> CpuSchedule:
         rows, _, middle = self.axes(schedule)
@@ -62,7 +71,8 @@ class ChainSpace(Model):
         if tile_edges([*found.narrow, *found.wide], self.axes(schedule)[2]):
             step *= (1 + (m + k) / middle) / 2  # tiles outside the mask are skipped
         blocks = size(group.axes) / size(group.wide) / rows * count(rows, m)
-        return blocks * (step * size(group.reduced) / k + m * (depth + wide) / width * 5), blocks
+        blocks, steps = blocks * schedule.split, size(group.reduced) / k / schedule.split
+        return blocks * (step * steps + m * (depth + wide) / width * 5), blocks
 
     def neighbours(self, schedule: CpuSchedule) -> list[CpuSchedule]:
         rows, _, middle = map(size, self.axes(schedule))
