@@ -164,7 +164,7 @@ def _statement(printer: Printer, statement: Statement) -> None:
     if statement.fault:
         printer.check(value, statement.fault)
     elif statement.indices is not None:
-        notes = "scatter, checked" if statement.checked else "scatter"
+        notes = "scatter" + ", checked" * statement.checked + ", unique" * statement.is_unique
         printer.store(tensor, statement.indices, value, statement.guard, combine, notes)
     else:
         value = Fold(combine, statement.reduced, value) if combine else value

@@ -31,6 +31,10 @@ class Statement:
     """Over `axes`. Where it is false nothing is read or written: the element keeps its value."""
     fault: str = ""
     """A message makes it a check, which nothing reads: the call fails where `value` is true."""
+    is_stored: bool = False
+    """Whether its tensor must reach memory, as between the stages of a sort."""
+    is_unique: bool = False
+    """Whether a scatter is known to write no element twice."""
 
     @property
     def is_scatter(self) -> bool:

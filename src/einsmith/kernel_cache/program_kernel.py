@@ -18,6 +18,9 @@ from einsmith.tune.budget import Budget
 from einsmith.tune.pool import WorkerPool
 from einsmith.tune.report import TuningReport
 
+_LATER_FIELDS = ("is_stored", "is_unique")
+"""They count only where they are set, so that version 1's records keep their keys."""
+
 
 class ProgramKernel(CachedKernel):
     """`outline` names its tuning records: programs that differ only in their hints share it."""
@@ -100,7 +103,8 @@ def program_key(program: Program) -> str:
             return numbers[part]
         if isinstance(part, tuple):
             return [*map(spell, part)]
-        fields = getattr(part, "__dataclass_fields__", None)
+        fields = getattr(part, "__dataclass_fields__", ())
+        fields = [name for name in fields if name not in _LATER_FIELDS or getattr(part, name)]
         return [spell(getattr(part, name)) for name in fields] if fields else repr(part)
 
     return key_of(spell(program), nodes)

@@ -95,6 +95,12 @@ class Builder:
         """`x` as a statement of its own. The planner still decides whether it reaches memory."""
         return x if x.tensor else self._copy(x, name)
 
+    def materialized(self, x: Array, name: str = "t") -> Array:
+        """`x` in memory, whatever the planner would choose."""
+        result = self._copy(x, name)
+        self.statements[-1] = replace(self.statements[-1], is_stored=True)
+        return result
+
     def reduce(self, combine: Combine, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
         """Keeps the type of `x`, but that a sum has the language's. An argmax folds one dim."""
         folded, axes = dimensions(dims, x.ndim), axes_of(x.shape)
@@ -155,10 +161,12 @@ class Builder:
         *,
         only: Operand = True,
         checked: bool = True,
+        unique: bool = False,
     ) -> Array:
         """A copy of `x` with `values` merged in at `indices`, where `only` holds. All broadcast.
 
         No copy is made where the result goes back into `x`, as it does for an in-place operator.
+        With `unique`, the caller knows that no two values go to one element.
         """
         arrays = [as_array(each) for each in (as_array(values).cast(x.dtype), only, *indices)]
         shape = broadcast_shape(*(array.shape for array in arrays))
@@ -169,9 +177,8 @@ class Builder:
         if combine and x.dtype is BOOL:
             combine = _OVER_BOOL.get(combine, combine)
         places = tuple(cast(index.expr, INT64) for index in at)
-        self.statements.append(
-            Statement(result.tensor, axes, value.expr, combine, (), places, checked, guard.truth)
-        )
+        statement = Statement(result.tensor, axes, value.expr, combine, (), places, checked)
+        self.statements.append(replace(statement, guard=guard.truth, is_unique=unique))
         return result
 
     def check(self, is_valid: Array, cause: str) -> None:

@@ -110,6 +110,8 @@ class _Planner:
             changed = {read.tensor for read in statement.reads} & next_scatter.keys()
             if statement.is_scatter or name in prepared.results or statement.guard is not TRUE:
                 self.stored.add(at)
+            elif statement.is_stored:
+                self._store(at, "its operator asks for that")
             elif name in prepared.scattered:
                 self._store(at, "a scatter updates it")
             elif any(

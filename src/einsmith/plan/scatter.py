@@ -20,7 +20,7 @@ from einsmith.plan.limits import has_64_bit_atomics
 
 def colliding(statement: Statement) -> tuple[Axis, ...]:
     """The axes along which two points may write one element."""
-    if statement.indices is None:
+    if statement.indices is None or statement.is_unique:
         return ()
     return tuple(axis for axis in statement.axes if axis not in statement.indices)
 
