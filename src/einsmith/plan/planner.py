@@ -112,6 +112,7 @@ class _Planner:
                 self.stored.add(at)
             elif statement.is_stored:
                 self._store(at, "its operator asks for that")
+                self.costly.add(at)
             elif name in prepared.scattered:
                 self._store(at, "a scatter updates it")
             elif any(

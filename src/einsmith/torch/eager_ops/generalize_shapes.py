@@ -58,7 +58,7 @@ class _Slot:
 
 
 def open_program(program: Program, loops: Loops, gpu: bool, hints: Mapping[str, int]) -> Opened:
-    return _Opener(program, loops, Symbols(loops.is_small, gpu, hints)).opened()
+    return _Opener(program, loops, Symbols(loops.is_small, gpu, hints, loops.is_staged)).opened()
 
 
 def _slots(loops: Loops) -> list[_Slot]:
@@ -141,6 +141,8 @@ class _Opener:
         length = slot.length
         is_window = slot.is_pinned and slot.loops[0].is_window and length <= STRUCTURAL
         if not self.loops.is_small and (length == 1 or is_window):
+            return length
+        if self.loops.is_staged and self.loops.visible.isdisjoint(slot.roles):
             return length
         kind = REDUCED if "reduced" in slot.roles.values() else KEPT
         is_innermost = bool(slot.loops) and 1 in slot.loops[-1].strides.values()

@@ -52,6 +52,8 @@ class Loops:
         )
         is_map = len(self.statements) == 1 and not self.statements[0].combine
         self.is_small = self.points <= (_FEW_ELEMENTS if is_map else FEW_POINTS)
+        self.is_staged = not self.is_small and any(each.is_stored for each in self.statements)
+        """Whether its lowering has sized stages of its own. Only the caller's sizes then vary."""
         self.accesses: dict[Read, Access] = {}
         self._parents: dict[Hashable, Hashable] = {}
         self._pinned: set[Hashable] = set()

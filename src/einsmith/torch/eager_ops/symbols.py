@@ -37,8 +37,8 @@ class Dimension:
 class Symbols:
     """Makes one program's symbols, and keeps the `values` that they have in this call."""
 
-    def __init__(self, is_small: bool, gpu: bool, hints: Mapping[str, int]) -> None:
-        self.is_small = is_small
+    def __init__(self, is_small: bool, gpu: bool, hints: Mapping[str, int], is_staged: bool) -> None:
+        self.is_small, self._is_staged = is_small, is_staged
         self.vectors = gpu and not is_small
         """Whether kernels gain from knowing that rows start on whole vectors."""
         self.values: dict[str, int] = {}
@@ -103,7 +103,7 @@ class Symbols:
         if self.is_small:
             is_structural = value == 0 or (abs(value) == 1 and place != _DIVISOR)
         else:
-            is_structural = abs(value) <= STRUCTURAL
+            is_structural = self._is_staged or abs(value) <= STRUCTURAL
         if is_structural:
             return value
         if (owner, place) not in self._constants:
@@ -111,7 +111,7 @@ class Symbols:
         return self._constants[owner, place]
 
     def _offset(self, owner: Expr, value: int) -> Size:
-        if abs(value) > _LIMIT:
+        if self._is_staged or abs(value) > _LIMIT:
             return value
         if (owner, _OFFSET) not in self._constants:
             self._constants[owner, _OFFSET] = self.signed(NUMBER, value)
