@@ -37,7 +37,9 @@ class Dimension:
 class Symbols:
     """Makes one program's symbols, and keeps the `values` that they have in this call."""
 
-    def __init__(self, is_small: bool, gpu: bool, hints: Mapping[str, int], is_staged: bool) -> None:
+    def __init__(
+        self, is_small: bool, gpu: bool, hints: Mapping[str, int], is_staged: bool
+    ) -> None:
         self.is_small, self._is_staged = is_small, is_staged
         self.vectors = gpu and not is_small
         """Whether kernels gain from knowing that rows start on whole vectors."""
