@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from benchmarks.figures import Row
 from benchmarks.jobs import JOBS
+from benchmarks.jobs.job import Step
 from benchmarks.timing import cpu_seconds, graph_seconds, stream_seconds
 from einsmith.torch.bench.contenders import device_name, relative_error
 from einsmith.torch.compile import Report, backend
@@ -25,6 +27,7 @@ _SAMPLES = 100_003
 _LONGEST_GRAPH_SECONDS = 0.03
 """A step whose kernels take longer is not held up by its launches."""
 _LISTED_KERNELS = 10
+_ARGUMENT_SETS, _LOOP_STEPS = 101, 40
 
 
 class Contenders:
@@ -100,6 +103,49 @@ class Contenders:
                 except Exception as error:
                     failures[who] = f"{type(error).__name__}: {error}"
         return {"us": _microseconds(best), "capture_failures": failures}
+
+
+class ReplayedLoop:
+    """An inference step under `mode="reduce-overhead"`, in a loop with no graph of its own.
+
+    Its arguments are at other addresses at each step, and each result outlives the next step.
+    """
+
+    def __init__(self, step: Step) -> None:
+        forward = torch.compile(
+            step.forward, dynamic=False, backend=backend, mode="reduce-overhead"
+        )
+        self._step = replace(step, forward=forward)
+        copies = ([each.clone() for each in step.args] for _ in range(_ARGUMENT_SETS))
+        self._arguments = cycle([*copies])
+        self._result = self._step.run()[0]
+        expected = self._result.clone()
+        for _ in range(_LOOP_STEPS):
+            self._turn()
+        self._error = None if step.varies else relative_error(self._result, expected)
+
+    def _turn(self) -> None:
+        with torch.no_grad():
+            self._result = self._step.forward(*next(self._arguments))
+
+    def time(self) -> Row:
+        """`host` is the time to queue a step, and `waiting` that of a loop that reads each result."""
+
+        def wait_for_turn() -> None:
+            self._turn()
+            torch.cuda.synchronize()
+
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(_LOOP_STEPS):
+            self._turn()
+        seconds = {"host": (time.perf_counter() - began) / _LOOP_STEPS}
+        torch.cuda.synchronize()
+        seconds["loop"] = stream_seconds(self._turn, _LOOP_STEPS)
+        seconds["waiting"] = stream_seconds(wait_for_turn, _LOOP_STEPS)
+        seconds["captured"] = graph_seconds(self._step.run, seconds["loop"] / 4)
+        ratio = seconds["loop"] / seconds["captured"]
+        return {"us": _microseconds(seconds), "ratio": ratio, "error": self._error}
 
 
 def _sample(results: Sequence[Tensor]) -> Tensor:

@@ -109,6 +109,9 @@ class _Recorder:
         launch()
         return replay
 
+    def copy(self, target, source, size):
+        raise AssertionError("so few launches are not worth a copy")
+
 
 @pytest.mark.needs("opencl")
 def test_each_call_of_a_replayed_plan_runs_once_and_a_bad_index_is_raised_later():

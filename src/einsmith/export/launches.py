@@ -93,7 +93,8 @@ class Launches:
         found = {t.name: self._addresses[number, t.name] for t in launch.artifact.scratch}
         for tensor, (buffer, offset) in launch.operands():
             address = self._addresses[buffer]
-            found[tensor.name] = f"(const char *)({address}) + {offset}" if offset else address
+            moved = f"(const char *)({address}) + {self.spelling.size(offset)}"
+            found[tensor.name] = address if offset == 0 else moved
         return found
 
 

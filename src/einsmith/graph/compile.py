@@ -12,7 +12,7 @@ from einsmith.graph.clusters import Partition
 from einsmith.graph.fusion import FusionQuery
 from einsmith.graph.graph import Graph
 from einsmith.graph.kernels import GraphKernel
-from einsmith.graph.launches import Binder, Use, plan_launches
+from einsmith.graph.launches import Use, plan_launches, tensor_of
 from einsmith.graph.layouts import choose_layouts
 from einsmith.graph.padding import copy_shared_operands
 from einsmith.graph.partitions import cut_partitions
@@ -96,9 +96,8 @@ def compile_graph(graph: Graph, context: BuildContext) -> LaunchPlan:
             raise ProgramError(f"{kernel.title} draws random numbers, which a plan has no seed for")
     for error in build_kernels([*compiler.kernels]).values():
         raise error
-    binder = Binder({})
     inputs, outputs = (
-        {b: binder.tensor(f"{prefix}{at}", b) for at, b in enumerate(buffers)}
+        {b: tensor_of(f"{prefix}{at}", b, int) for at, b in enumerate(buffers)}
         for prefix, buffers in (("x", graph.inputs), ("y", graph.outputs))
     )
-    return plan_launches(inputs, outputs, uses, binder, graph.constants)[0]
+    return plan_launches(inputs, outputs, uses, int, graph.constants)[0]

@@ -10,7 +10,8 @@ arena and no error flags it is just:
         v3(stream, 0, b0, b1, b2)
         return (array2,)
 
-Its text holds only counted names. Every size, name and function is a variable of its closure.
+Its text holds only counted names. Every size, name and function is a variable of its closure. So
+other sizes take no new text, only new values for the few variables that depend on them.
 """
 
 from __future__ import annotations
@@ -18,25 +19,25 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from einsmith.backends.driver import Driver, Memory
+from einsmith.backends.driver import Driver, Launch, Memory
 from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Param, Tensor
+from einsmith.ir.expr import Param, Size, Tensor
 from einsmith.runtime import arenas
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.executable import Executable, load
 from einsmith.runtime.launch_plan import BufferKind, BufferRef, LaunchPlan, PlanBuffer, PlanLaunch
-from einsmith.runtime.layout import Sizes, concrete, end_of
+from einsmith.runtime.layout import Sizes, concrete, end_of, span, value_of
 from einsmith.runtime.locks import Lock
-from einsmith.runtime.memory_plan import arrange
 from einsmith.runtime.replay import GraphCapture, Replayer
-from einsmith.runtime.temporaries import temporaries
+from einsmith.runtime.static_buffers import Operand, StaticBuffers
+from einsmith.runtime.temporaries import ArenaLayout
 
 PlanFunction: TypeAlias = Callable[..., tuple[Any, ...]]
 """Takes the address of each input and then each parameter's value, and gives the new outputs.
@@ -69,11 +70,7 @@ def bind_plan(
     sizes: Sizes | None = None,
 ) -> PlanFunction:
     """On a GPU it is for the caller to run `error_flags.check()` before each call."""
-    writer = _PlanWriter(plan, driver, hooks, error_flags, sizes or {})
-    text = writer.text()
-    run: PlanFunction = _compiled(text)(*writer.values)
-    vars(run).update(text=text, needs=writer.needs)
-    return run
+    return PlanWriter(plan, driver, hooks, error_flags, sizes or {}).bind(sizes or {})
 
 
 @lru_cache(maxsize=512)
@@ -84,8 +81,11 @@ def _compiled(text: str) -> Callable[..., Any]:
     return bind
 
 
-class _PlanWriter:
-    """In the text, `bN` is the address of buffer N, and `pN` the value of parameter N."""
+class PlanWriter:
+    """Writes a plan's text once, and binds it to any sizes, from one thread at a time.
+
+    In the text, `bN` is the address of buffer N, and `pN` the value of parameter N.
+    """
 
     def __init__(
         self,
@@ -95,36 +95,49 @@ class _PlanWriter:
         error_flags: ErrorFlags,
         sizes: Sizes,
     ) -> None:
-        self.values: list[object] = []
-        self.needs: list[object] = []
+        self._values: list[object] = []
+        self._sized: dict[int, Callable[[Sizes], object]] = {}
+        """How to make the values that depend on sizes, by their places."""
+        self._needs: list[object] = []
         """The executables and constants, which must live as long as the function."""
         self._plan, self._driver, self._hooks = plan, driver, hooks
         self._error_flags, self._sizes = error_flags, sizes
         self._on_host = driver.uses_host_memory
         self._replays = hooks.capture is not None and not self._on_host
         self._params = {param: f"p{number}" for number, param in enumerate(plan.params)}
-        kept = temporaries(plan, sizes)
-        offsets, self._arena_bytes = arrange([each.live for each in kept.values()])
-        self._offsets = dict(zip(kept, offsets, strict=True))
+        self._arena = ArenaLayout(plan, sizes)
+        self._offsets = {key: self._name(None) for key in self._arena.keys}
+        """They are the first variables."""
         self._users: dict[int, list[int]] = {}
         for position, launch in enumerate(plan.launches):
             for ref in filter(None, launch.arguments):
                 self._users.setdefault(ref.buffer, []).append(position)
         self._messages: list[Sequence[str]] = []
         self._launchers: dict[object, tuple[Executable, str]] = {}
+        self._text = self._write()
 
-    def text(self) -> str:
+    def bind(self, sizes: Sizes) -> PlanFunction:
+        self._arena.fit(sizes)
+        values = [*self._arena.offsets, *self._values[len(self._offsets) :]]
+        for place, make in self._sized.items():
+            values[place] = make(sizes)
+        run: PlanFunction = _compiled(self._text)(*values)
+        vars(run).update(text=self._text, needs=self._needs)
+        return run
+
+    def _write(self) -> str:
         plan, params = self._plan, [*self._params.values()]
         inputs, outputs = plan.numbers(BufferKind.INPUT), plan.numbers(BufferKind.OUTPUT)
         before, after, inner = self._allocations(outputs), [], []
         launches = self._launches()
         if self._offsets and self._on_host:
-            before.append(f"arena = {self._name(partial(arenas.borrow, self._arena_bytes))}()")
+            borrow = self._name_sized(lambda _: partial(arenas.borrow, self._arena.size))
+            before.append(f"arena = {borrow}()")
             before.append("start = arena.address")
             after.append(f"{self._name(arenas.give_back)}(arena)")
         elif self._offsets:
-            arena = Tensor.dense("", DType.UINT8, (max(self._arena_bytes, 1),))
-            before.append(f"arena = {self._name(self._hooks.allocator(arena))}()")
+            allocate = self._name_sized(lambda _: _byte_allocator(self._hooks, self._arena.size))
+            before.append(f"arena = {allocate}()")
             before.append(f"start = {self._name(self._hooks.address)}(arena)")
         if self._messages:
             blank = ctypes.c_int32 * len(self._messages)
@@ -136,30 +149,57 @@ class _PlanWriter:
             after.append(f"{self._name(self._driver.synchronize)}()")
             after.append(f"{self._name(self._error_flags.check)}(False)")
         if self._replays:
-            used = [f"b{number}" for number in (*inputs, *outputs) if number in self._users]
-            addresses = used + ["start"] * bool(self._offsets)
-            replayer = f"{self._name(Replayer)}(launch, {self._name(self._hooks.capture)})"
+            used = [number for number in (*inputs, *outputs) if number in self._users]
+            addresses = [f"b{number}" for number in used] + ["start"] * bool(self._offsets)
+            replayer = f"{self._name_sized(partial(self._replayer, used))}(launch)"
             inner = [*_function("launch", addresses + params, launches), f"replay = {replayer}.run"]
             launches = [f"replay({_tuple(addresses)}, {_tuple(params)})"]
         body = [*before, *launches, *after, f"return {_tuple(f'array{n}' for n in outputs)}"]
         run = _function("run", [f"b{number}" for number in inputs] + params, body)
-        variables = [f"v{number}" for number in range(len(self.values))]
+        variables = [f"v{number}" for number in range(len(self._values))]
         return "\n".join(_function("bind", variables, [*inner, *run, "return run"]))
 
     def _name(self, value: object) -> str:
-        self.values.append(value)
-        return f"v{len(self.values) - 1}"
+        self._values.append(value)
+        return f"v{len(self._values) - 1}"
 
-    def _plus(self, address: str, offset: int) -> str:
+    def _name_sized(self, make: Callable[[Sizes], object]) -> str:
+        self._sized[len(self._values)] = make
+        return self._name(None)
+
+    def _plus(self, address: str, offset: Size) -> str:
+        if not isinstance(offset, int):
+            return f"{address} + {self._name_sized(partial(value_of, offset))}"
         return f"{address} + {self._name(offset)}" if offset else address
 
     def _allocations(self, outputs: Sequence[int]) -> list[str]:
         lines, address = [], self._name(self._hooks.address)
+        allocators: dict[Tensor, str] = {}
         for number in outputs:
-            tensor = concrete(self._plan.buffers[number].tensor, self._sizes)
-            lines.append(f"array{number} = {self._name(self._hooks.allocator(tensor))}()")
+            tensor = replace(self._plan.buffers[number].tensor, name="")
+            if tensor not in allocators:
+                allocators[tensor] = self._name_sized(partial(self._allocator, tensor))
+            lines.append(f"array{number} = {allocators[tensor]}()")
             lines.append(f"b{number} = {address}(array{number})")
         return lines
+
+    def _allocator(self, tensor: Tensor, sizes: Sizes) -> Callable[[], Any]:
+        return self._hooks.allocator(concrete(tensor, sizes))
+
+    def _replayer(self, used: Sequence[int], sizes: Sizes) -> Callable[..., Replayer]:
+        hooks, capture = self._hooks, self._hooks.capture
+        assert capture is not None
+        arena = [Operand(self._arena.size)] * bool(self._offsets)
+
+        def operands() -> list[Operand]:
+            return [*(_operand(self._plan, number, sizes) for number in used), *arena]
+
+        def allocate(size: int) -> tuple[int, object]:
+            array = _byte_allocator(hooks, size)()
+            return hooks.address(array), array
+
+        static = StaticBuffers(operands, len(self._plan.launches), allocate, hooks.stream)
+        return partial(Replayer, capture=capture, static=static)
 
     def _launches(self) -> list[str]:
         lines = [f"stream = {self._name(self._hooks.stream)}()"]
@@ -187,9 +227,9 @@ class _PlanWriter:
     def _first_use(self, number: int) -> list[str]:
         buffer = self._plan.buffers[number]
         if buffer.kind is BufferKind.TEMPORARY:
-            return [f"b{number} = {self._plus('start', self._offsets[number])}"]
+            return [f"b{number} = start + {self._offsets[number]}"]
         if buffer.kind is BufferKind.CONSTANT:
-            self.needs.append(memory := _uploaded(buffer, self._driver))
+            self._needs.append(memory := _uploaded(buffer, self._driver))
             return [f"b{number} = {self._name(memory.address)}"]
         return []
 
@@ -197,11 +237,11 @@ class _PlanWriter:
         """The results for which the vendor library's own memory may take a buffer's place."""
         if not launch.artifact.calls_vendor:
             return {}
-        sizes, found = {**self._sizes, **launch.sizes}, {}
+        sizes, found = launch.sizes_at(self._sizes), {}
         for tensor, (number, offset) in launch.operands():
             buffer, users = self._plan.buffers[number], self._users[number]
             is_first = users[0] == position and users.count(position) == 1
-            if offset or not is_first or tensor in launch.artifact.inputs:
+            if offset != 0 or not is_first or tensor in launch.artifact.inputs:
                 continue
             ours, whole = concrete(tensor, sizes), concrete(buffer.tensor, self._sizes)
             if buffer.kind is BufferKind.TEMPORARY:
@@ -217,15 +257,15 @@ class _PlanWriter:
         artifact = launch.artifact
         key = id(artifact), movable, *launch.sizes.items()
         if key not in self._launchers:
-            self.needs.append(executable := load(artifact, self._driver))
-            bound = executable.bind({**self._sizes, **launch.sizes}, movable=movable)
-            self._launchers[key] = executable, self._name(bound.launch)
+            self._needs.append(executable := load(artifact, self._driver))
+            bound = self._name_sized(partial(_launcher, executable, launch, movable))
+            self._launchers[key] = executable, bound
         executable, launcher = self._launchers[key]
         values = [
             "stream",
             self._flags(executable),
             *map(self._address, launch.arguments),
-            *(self._plus("start", self._offsets[position, t.name]) for t in artifact.scratch),
+            *(f"start + {self._offsets[position, t.name]}" for t in artifact.scratch),
             *(self._params[p] if isinstance(p, Param) else self._name(p) for p in launch.params),
         ]
         return f"{launcher}({', '.join(values)})"
@@ -241,6 +281,23 @@ class _PlanWriter:
         offset = FAULT_BYTES * len(self._messages)
         self._messages += executable.messages
         return self._plus("flags", offset)
+
+
+def _launcher(
+    executable: Executable, launch: PlanLaunch, movable: Sequence[str], sizes: Sizes
+) -> Launch:
+    return executable.bind(launch.sizes_at(sizes), movable=movable).launch
+
+
+def _byte_allocator(hooks: ArrayHooks, size: int) -> Callable[[], Any]:
+    return hooks.allocator(Tensor.dense("", DType.UINT8, (max(size, 1),)))
+
+
+def _operand(plan: LaunchPlan, number: int, sizes: Sizes) -> Operand:
+    buffer = plan.buffers[number]
+    (low, high), is_input = span(concrete(buffer.tensor, sizes)), buffer.kind is BufferKind.INPUT
+    is_pinned = low < 0 or (is_input and number in plan.written)
+    return Operand(high - low, is_input, not is_input, is_pinned)
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

@@ -46,7 +46,7 @@ class PlanBuffer:
 
 class BufferRef(NamedTuple):
     buffer: int
-    offset: int = 0
+    offset: Size = 0
     """In bytes, from the buffer's element at index zero."""
 
 
@@ -56,8 +56,12 @@ class PlanLaunch:
     arguments: tuple[BufferRef | None, ...]
     """For each of the artifact's `arguments`. None stands for one that no kernel touches."""
     params: tuple[ParamValue, ...] = ()
-    sizes: Sizes = field(default_factory=dict)
-    """The values of the artifact's symbols. Any other is the plan's symbol of the same name."""
+    sizes: Mapping[str, Size] = field(default_factory=dict)
+    """The artifact's symbols, over the plan's. Any other is the plan's symbol of the same name."""
+
+    def sizes_at(self, sizes: Sizes) -> Sizes:
+        """The values of the artifact's symbols, given those of the plan's."""
+        return {**sizes, **{name: value_of(size, sizes) for name, size in self.sizes.items()}}
 
     def operands(self) -> Iterator[tuple[Tensor, BufferRef]]:
         pairs = zip(self.artifact.arguments, self.arguments, strict=True)
@@ -181,7 +185,7 @@ class LaunchPlan:
         """Raises unless each launch stays inside its buffers, at the hints of the symbols."""
         hints = {symbol.name: symbol.hint for symbol in self.symbols}
         for launch in self.launches:
-            sizes = {**hints, **launch.sizes}
+            sizes = launch.sizes_at(hints)
             if missing := [s.name for s in launch.artifact.symbols if s.name not in sizes]:
                 raise ShapeError(f"a launch gives no value for the size {missing[0]}")
             if not launch.artifact.allows(sizes):
@@ -190,10 +194,10 @@ class LaunchPlan:
             for tensor, ref in zip(launch.artifact.arguments, launch.arguments, strict=True):
                 if ref is None and tensor.name in touched:
                     raise ShapeError(f"a launch gives no buffer for {tensor.name}")
-            for tensor, (number, offset) in launch.operands():
+            for tensor, (number, place) in launch.operands():
                 if not 0 <= number < len(self.buffers):
                     raise ShapeError(f"a launch names buffer {number}, which the plan lacks")
-                whole = self.buffers[number].tensor
+                whole, offset = self.buffers[number].tensor, value_of(place, hints)
                 low, high = span(concrete(tensor, sizes))
                 start, stop = span(concrete(whole, hints))
                 if low < high and not start <= offset + low < offset + high <= stop:
@@ -252,7 +256,7 @@ class LaunchPlanBuilder:
         artifact: Artifact,
         arguments: Sequence[int | BufferRef | None],
         params: Sequence[ParamValue] = (),
-        sizes: Mapping[str, int] | None = None,
+        sizes: Mapping[str, Size] | None = None,
     ) -> None:
         """`arguments` and `params` follow the artifact's own."""
         if (len(arguments), len(params)) != (len(artifact.arguments), len(artifact.params)):

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from einsmith.codegen.sizes import byte_span
-from einsmith.ir.expr import Apply, Const, Expr, Param, Size, Sym, Tensor
-from einsmith.ir.walk import evaluate_size, find
+from einsmith.ir.expr import Apply, Const, Expr, Param, Size, Sym, Tensor, as_size
+from einsmith.ir.walk import evaluate_size, find, substitute
 
 Sizes: TypeAlias = Mapping[str, int]
 """The value of each symbol, by name."""
@@ -56,6 +56,19 @@ def known(extents: Iterable[Size]) -> tuple[int, ...]:
 def concrete(tensor: Tensor, sizes: Sizes) -> Tensor:
     shape, strides = values_of(tensor.shape, sizes), values_of(tensor.strides, sizes)
     return Tensor(tensor.name, tensor.dtype, shape, strides, tensor.alignment)
+
+
+def substituted(tensor: Tensor, sizes: Mapping[str, Size]) -> Tensor:
+    """With the symbols that `sizes` names replaced, by numbers or by other symbols."""
+    named = (each for each in symbols_of([tensor]) if each.name in sizes) if sizes else ()
+    values: dict[Expr, Size] = {symbol: sizes[symbol.name] for symbol in named}
+    if not values:
+        return tensor
+    shape, strides = (
+        tuple(n if isinstance(n, int) else as_size(substitute(n, values)) for n in extents)
+        for extents in (tensor.shape, tensor.strides)
+    )
+    return replace(tensor, shape=shape, strides=strides)
 
 
 def symbols_of(tensors: Iterable[Tensor]) -> list[Sym]:

@@ -17,6 +17,7 @@ from einsmith.runtime.codec import (
     dump_tensor,
     load_artifact,
     load_param,
+    load_size,
     load_tensor,
 )
 from einsmith.runtime.launch_plan import (
@@ -44,9 +45,9 @@ def dump_plan(plan: LaunchPlan) -> dict[str, Any]:
         "launches": [
             {
                 "artifact": numbers[id(each.artifact)],
-                "arguments": each.arguments,
+                "arguments": [r and (r.buffer, dump_size(r.offset)) for r in each.arguments],
                 "params": [*map(_dump_value, each.params)],
-                "sizes": dict(each.sizes),
+                "sizes": {name: dump_size(size) for name, size in each.sizes.items()},
             }
             for each in plan.launches
         ],
@@ -70,15 +71,19 @@ def load_plan(data: Any, read: Callable[[str], bytes]) -> LaunchPlan:
             for each in data["launches"]:
                 builder.launch(
                     artifacts[each["artifact"]],
-                    [None if r is None else BufferRef(*map(int, r)) for r in each["arguments"]],
+                    [None if r is None else _load_ref(*r) for r in each["arguments"]],
                     [*map(_load_value, each["params"])],
-                    {str(name): int(size) for name, size in each["sizes"].items()},
+                    {str(name): load_size(size) for name, size in each["sizes"].items()},
                 )
             plan = builder.finish()
             plan.validate()
         except ShapeError as error:
             raise FormatError(f"the launch plan is malformed: {error}") from None
     return plan
+
+
+def _load_ref(buffer: Any, offset: Any = 0) -> BufferRef:
+    return BufferRef(int(buffer), load_size(offset))
 
 
 def _dump_value(value: ParamValue) -> Any:

@@ -60,7 +60,10 @@ class _Lifetimes:
 def _spans(plan: LaunchPlan, lives: _Lifetimes, least_slack: int) -> Iterator[range]:
     """Greedy: each goes on for as long as it stays within the slack."""
     first, last, end = lives.first, lives.last, len(plan.launches)
-    scratch = [sum(end_of(t, each.sizes) for t in each.artifact.scratch) for each in plan.launches]
+    scratch = [
+        sum(end_of(tensor, each.sizes_at({})) for tensor in each.artifact.scratch)
+        for each in plan.launches
+    ]
     needed = [lives.bytes_of((first <= at) & (at <= last)) + scratch[at] for at in range(end)]
     slack = max(least_slack, _SLACK_SHARE * max(needed, default=0))
     start, arena = 0, np.array(scratch, np.int64)

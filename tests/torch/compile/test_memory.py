@@ -58,14 +58,14 @@ def largest_saved(function, arguments):
 @pytest.fixture
 def segment_calls(monkeypatch):
     """Cuts plans wherever that saves a byte. Gives a list of what to call before each segment."""
-    callbacks, bind = [], runner.bind_plan
+    callbacks, bind = [], runner.PlanWriter.bind
 
     def bind_watched(*arguments):
         run = bind(*arguments)
         return lambda *addresses: ([each() for each in callbacks], run(*addresses))[1]
 
     monkeypatch.setattr(runner, "_HOST_SLACK", 0)
-    monkeypatch.setattr(runner, "bind_plan", bind_watched)
+    monkeypatch.setattr(runner.PlanWriter, "bind", bind_watched)
     interpret(monkeypatch)
     return callbacks
 

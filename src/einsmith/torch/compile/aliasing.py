@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType, NoneType
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensor
@@ -24,7 +25,9 @@ _IN_PLACE = frozenset(
 class SharingGuard:
     """Tells whether a trace holds for the way that a call's changed inputs share memory."""
 
-    def __init__(self, examples: Sequence[Any], changed: Sequence[bool]) -> None:
+    def __init__(
+        self, examples: Sequence[Any], changed: Sequence[bool], module: GraphModule
+    ) -> None:
         """`changed` is for AOTAutograd's inputs, among which it merges those that overlap."""
         is_renumbered = len(changed) != len(examples)
         self._changed = [True] * len(examples) if is_renumbered else changed
@@ -40,13 +43,33 @@ class SharingGuard:
             _are_views(examples[group[0]], examples[at]) for group in sharing for at in group
         )
         self._foreseen = sharing if is_seen else {}
+        traced = [*map(_example, module.graph.find_nodes(op="placeholder"))]
+        self._open = [n for n, at in enumerate(self._places) if traced[at] is None]
+        """Those whose sizes vary. TorchDynamo's guards hold the others' lengths."""
+        self._lengths = np.array([_span(examples[at])[1] for at in self._places], np.int64)
+        self._written = np.flatnonzero([self._changed[at] for at in self._places])
 
     def holds(self, inputs: Sequence[Any]) -> bool:
+        if not self._foreseen and not self._is_merged and self._lie_apart(inputs):
+            return True
         sharing = self._sharing(inputs)
         if sharing == self._foreseen:
             return True
         spans = ((*_span(inputs[at]), at) for group in sharing for at in group)
         return not self._is_merged and not any(self._changed_groups(spans))
+
+    def _lie_apart(self, inputs: Sequence[Any]) -> bool:
+        """A quick test that each changed input meets only itself, as it does at most calls."""
+        tensors = [inputs[at] for at in self._places]
+        starts = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
+        ends = starts + self._lengths
+        if self._open:
+            varying = (tensors[n] for n in self._open)
+            lengths = [x.nbytes if x.is_contiguous() else _span(x)[1] for x in varying]
+            ends[self._open] = starts[self._open] + lengths
+        begun = np.sort(starts).searchsorted(ends[self._written])
+        ended = np.sort(ends).searchsorted(starts[self._written], "right")
+        return bool((begun - ended <= 1).all())
 
     def _sharing(self, inputs: Sequence[Any]) -> dict[tuple[int, ...], list[int]]:
         """The offsets of each group of inputs whose storages meet."""

@@ -32,3 +32,7 @@ class TorchGraphCapture:
         if not is_new:  # a second run would update an input twice
             graph.replay()
         return graph.replay
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        borrow = torch._C._construct_storage_from_data_pointer
+        borrow(target, self._device, size).copy_(borrow(source, self._device, size))

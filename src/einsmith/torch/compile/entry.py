@@ -98,7 +98,7 @@ def backend(
         compiled = trace(
             module, example_inputs if has_data else move_to_cpu(module, example_inputs)
         )
-    guard = SharingGuard(example_inputs, changed) if any(changed) else None
+    guard = SharingGuard(example_inputs, changed, module) if any(changed) else None
 
     def run(*inputs: Any) -> Any:
         # Kernels would drop the tangents of forward-mode gradients.

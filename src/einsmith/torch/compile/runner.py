@@ -13,12 +13,21 @@ import torch
 from einsmith.api.library import HOST, array_hooks
 from einsmith.api.pytorch import PYTORCH, place_of
 from einsmith.backends.driver import Driver
-from einsmith.graph.launches import Binder, InputElement, ParamSource, Use, plan_launches
-from einsmith.ir.expr import Tensor
-from einsmith.runtime.bind_plan import PlanFunction, bind_plan
+from einsmith.graph.launches import (
+    Binder,
+    InputElement,
+    ParamSource,
+    PlanSymbols,
+    Use,
+    plan_launches,
+    tensor_of,
+)
+from einsmith.graph.sizes import Dim, Formula
+from einsmith.ir.expr import Size, Tensor
+from einsmith.runtime.bind_plan import PlanFunction, PlanWriter
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import BufferKind, LaunchPlan
-from einsmith.runtime.layout import known
+from einsmith.runtime.layout import Sizes, concrete, known, values_of
 from einsmith.runtime.segments import cut_segments
 from einsmith.torch.compile.cuda_graphs import TorchGraphCapture
 from einsmith.torch.compile.regions import Region
@@ -31,8 +40,12 @@ _GPU_SLACK, _HOST_SLACK = 4 << 20, 128 << 20
 _address, _strides = torch.Tensor.data_ptr, torch.Tensor.stride
 
 
-class Runner:
-    """One that `frees` runs its plan in segments, and drops each tensor after its last use."""
+class RegionPlan:
+    """A region's launches. Other sizes cost little, since a growing cache has new ones each step.
+
+    One that `frees` runs in segments, which drop each tensor after its last use. They are cut for
+    the sizes of `binder`, and serve no others.
+    """
 
     def __init__(
         self,
@@ -45,29 +58,57 @@ class Runner:
         replays: bool,
         frees: bool,
     ) -> None:
-        device, graph = region.device, region.graph
-        place = place_of(device)
-        inputs = {b: binder.tensor(f"x{at}", region.seen[b]) for at, b in enumerate(graph.inputs)}
-        outputs = {b: binder.tensor(f"y{at}", region.seen[b]) for at, b in enumerate(graph.outputs)}
-        plan, sources = plan_launches(inputs, outputs, uses, binder, graph.constants)
-        self._updated = [at for at, buffer in enumerate(inputs) if buffer in graph.updated]
-        self._inputs = [*inputs.values()]
-        self._strides = [tensor.strides for tensor in self._inputs]
-        self._masks = [tensor.alignment - 1 for tensor in self._inputs]
-        self._readers = [*map(_reader, sources)]
-        self._error_flags = error_flags
-        is_steady = not any(map(callable, sources))  # random numbers differ at each call
+        device, graph, seen = region.device, region.graph, region.seen
+        place, self._symbols = place_of(device), PlanSymbols(binder)
+        size: Callable[[Dim], Size] = binder.size if frees else self._symbols.size
+        inputs = {b: tensor_of(f"x{at}", seen[b], size) for at, b in enumerate(graph.inputs)}
+        outputs = {b: tensor_of(f"y{at}", seen[b], size) for at, b in enumerate(graph.outputs)}
+        plan, self._sources = plan_launches(inputs, outputs, uses, size, graph.constants)
+        self.updated = [at for at, buffer in enumerate(inputs) if buffer in graph.updated]
+        self.inputs, self.outputs = [*inputs.values()], plan.numbers(BufferKind.OUTPUT)
+        self.masks = [tensor.alignment - 1 for tensor in self.inputs]
+        self.error_flags = error_flags
+        self._strides: dict[tuple[Size, ...], int] = {}
+        self._kinds = [self._strides.setdefault(t.strides, len(self._strides)) for t in self.inputs]
+        is_steady = not any(map(callable, self._sources))  # random numbers differ at each call
         captures = replays and is_steady and place != HOST
 
-        def bound(plan: LaunchPlan) -> PlanFunction:
+        def writer(plan: LaunchPlan) -> PlanWriter:
             capture = TorchGraphCapture(device) if captures else None
             hooks = replace(array_hooks(PYTORCH, place), adopt=None, capture=capture)
-            return bind_plan(plan, driver, hooks, error_flags)
+            return PlanWriter(plan, driver, hooks, error_flags, self._symbols.at(binder))
 
         segments = cut_segments(plan, _HOST_SLACK if place == HOST else _GPU_SLACK) if frees else []
-        self._segments = [(each, bound(each.plan)) for each in segments if len(segments) > 1]
-        self._run = None if self._segments else bound(plan)
-        self._outputs = plan.numbers(BufferKind.OUTPUT)
+        self.segments = [(each, writer(each.plan).bind({})) for each in segments if segments[1:]]
+        self._writer = None if self.segments else writer(plan)
+
+    def bind(self, binder: Binder) -> Runner:
+        sizes = self._symbols.at(binder)
+        strides = [values_of(each, sizes) for each in self._strides]
+        readers = {source: _reader(source, binder) for source in dict.fromkeys(self._sources)}
+        return Runner(
+            self,
+            sizes,
+            [strides[kind] for kind in self._kinds],
+            [readers[source] for source in self._sources],
+            self._writer.bind(sizes) if self._writer else None,
+        )
+
+
+class Runner:
+    """A region's plan at one set of sizes."""
+
+    def __init__(
+        self,
+        plan: RegionPlan,
+        sizes: Sizes,
+        strides: list[tuple[int, ...]],
+        readers: Sequence[Callable[[Tensors], Any]],
+        run: PlanFunction | None,
+    ) -> None:
+        self._plan, self._sizes, self._strides = plan, sizes, strides
+        self._readers, self._run = readers, run
+        self._error_flags, self._masks = plan.error_flags, plan.masks
 
     def __call__(self, given: list[torch.Tensor]) -> Tensors:
         """It may empty the list."""
@@ -86,28 +127,33 @@ class Runner:
     def _run_segments(self, given: list[torch.Tensor]) -> Tensors:
         params, held = [read(given) for read in self._readers], dict(enumerate(given))
         given.clear()
-        for segment, run in self._segments:
+        for segment, run in self._plan.segments:
             arguments = [_address(held[number]) for number in segment.inputs]
             arguments += [params[number] for number in segment.params]
             held.update(zip(segment.outputs, run(*arguments), strict=True))
             for number in segment.expired:
                 del held[number]
-        return [held[number] for number in self._outputs]
+        return [held[number] for number in self._plan.outputs]
 
     def _run_on_copies(self, given: Tensors) -> Tensors:
-        copies = [*map(_conformed, given, self._inputs)]
+        copies = [*map(_conformed, given, (concrete(t, self._sizes) for t in self._plan.inputs))]
         try:
             if self._run is None:
                 return self._run_segments([*copies])
             return self._run(*map(_address, copies), *(read(copies) for read in self._readers))
         finally:
-            for at in self._updated:
+            for at in self._plan.updated:
                 if copies[at] is not given[at]:
                     given[at].data.copy_(copies[at])
 
 
-def _reader(source: ParamSource) -> Callable[[Tensors], Any]:
-    return partial(_item, *source) if isinstance(source, InputElement) else lambda _: source()
+def _reader(source: ParamSource, binder: Binder) -> Callable[[Tensors], Any]:
+    if isinstance(source, InputElement):
+        return partial(_item, source.input, binder.size(source.offset))
+    if isinstance(source, Formula):
+        value = source.at(binder.values)
+        return lambda _: value
+    return lambda _: source()
 
 
 def _item(position: int, offset: int, tensors: Tensors) -> Any:

@@ -15,7 +15,7 @@ from einsmith.errors import Error, FallbackWarning
 from einsmith.graph.compile import GraphCompiler
 from einsmith.graph.kernels import GraphKernel
 from einsmith.graph.launches import Binder
-from einsmith.graph.sizes import Values
+from einsmith.graph.sizes import Formula, Values
 from einsmith.graph.tuning import tune_all
 from einsmith.kernel_cache.batch import build_kernels
 from einsmith.kernel_cache.context import BuildContext
@@ -24,7 +24,7 @@ from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.torch.compile.options import CompileOptions
 from einsmith.torch.compile.regions import Cut
 from einsmith.torch.compile.report import Report
-from einsmith.torch.compile.runner import Runner
+from einsmith.torch.compile.runner import RegionPlan, Runner
 from einsmith.torch.compile.simplify import is_product
 
 _log = logging.getLogger("einsmith.compile")
@@ -70,6 +70,12 @@ class GraphSpecialization:
             nodes = (pair for region in cut.regions for pair in region.nodes.items())
             refused |= {node: failed[operation] for operation, node in nodes if operation in failed}
         self.forward: Callable[..., Any] = GraphModule(module, cut.graph).forward
+        uses = (use for _, own in self._regions for use in own)
+        self._distinct = {
+            (use.kernel, *use.placed.symbols, *filter(_is_formula, use.placed.passed)): use
+            for use in uses
+        }.values()
+        self._plans: list[RegionPlan] = []
         _warn_of_products(cut)
         if options.report:
             self._describe(cut, options.report)
@@ -78,23 +84,23 @@ class GraphSpecialization:
 
     def bind(self, values: Values) -> list[Runner] | None:
         """What `forward` takes first, or None where these sizes need another specialization."""
-        binder = Binder(values)
-        uses = [use for _, own in self._regions for use in own]
-        distinct = {(use.kernel, *use.placed.symbols): use for use in uses}.values()
+        binder, distinct = Binder(values), self._distinct
         if not all(use.kernel.holds_at(binder.symbols(use.placed)) for use in distinct):
             return None
         try:
-            for use in uses:
+            for use in distinct:
                 use.kernel.lowered.require_of(use.placed.passed, values)
         except Declined:
             return None
         if self._is_absent:
             return []
-        driver, replays = self._context.driver, self._options.cuda_graphs
-        return [
-            Runner(*region, binder, driver, self._error_flags, replays=replays, frees=self._trains)
-            for region in self._regions
-        ]
+        driver, flags, replays = self._context.driver, self._error_flags, self._options.cuda_graphs
+        if self._trains or not self._plans:
+            self._plans = [
+                RegionPlan(*region, binder, driver, flags, replays=replays, frees=self._trains)
+                for region in self._regions
+            ]
+        return [plan.bind(binder) for plan in self._plans]
 
     def _build(self) -> Mapping[GraphKernel, Exception]:
         """A kernel that we fail to build is left to ATen. If none builds, a tool is missing."""
@@ -119,6 +125,10 @@ class GraphSpecialization:
         report.kernels += [kernel.summary() for kernel in self._kernels]
         report.absent = self._context.target if self._is_absent else report.absent
         return report
+
+
+def _is_formula(passed: object) -> bool:
+    return isinstance(passed, Formula)
 
 
 def _warn_of_products(cut: Cut) -> None:
