@@ -129,7 +129,7 @@ class ReplayedLoop:
             self._result = self._step.forward(*next(self._arguments))
 
     def time(self) -> Row:
-        """`host` is the time to queue a step, and `waiting` that of a loop that reads each result."""
+        """`host` is the time to queue a step, and `waiting` is with a wait for each result."""
 
         def wait_for_turn() -> None:
             self._turn()

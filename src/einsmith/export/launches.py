@@ -93,7 +93,7 @@ class Launches:
         found = {t.name: self._addresses[number, t.name] for t in launch.artifact.scratch}
         for tensor, (buffer, offset) in launch.operands():
             address = self._addresses[buffer]
-            moved = f"(const char *)({address}) + {self.spelling.size(offset)}"
+            moved = f"(const char *)({address}) + {self._spelling.size(offset)}"
             found[tensor.name] = address if offset == 0 else moved
         return found
 
