@@ -1,12 +1,46 @@
-"""Rows outside the suite: convolutions, which show whether its results carry over, and a product
-that no matrix unit may do."""
+"""Rows outside the suite: convolutions, which show whether its results carry over, a product
+that no matrix unit may do, and float8 products with and without scales for blocks."""
 
 from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from benchmarks.suite.workload import Peer, Scale, Workload
+
+
+def _float8_products(side: int) -> list[Workload]:
+    """DeepSeek's scales: one for 128 terms of an activation, and one for 128 by 128 weights."""
+    matrices = dict.fromkeys("xw", ("float8_e4m3fn", (side, side)))
+    blocks, x, w = side // 128, "x[M, K].cast(float32)", "w[N, K].cast(float32)"
+
+    def peer(x: Tensor, w: Tensor, sx: Tensor, sw: Tensor) -> Tensor:
+        return torch._scaled_mm(x, w.t(), sx.t(), sw.t(), out_dtype=torch.bfloat16)
+
+    def in_blocks(x: Tensor, w: Tensor, sx: Tensor, sw: Tensor) -> Tensor:
+        sx, sw = sx.t(), sw.repeat_interleave(128, 0)
+        return (x * sx.repeat_interleave(128, 1)) @ (w * sw.repeat_interleave(128, 1)).t()
+
+    return [
+        Workload(
+            "float8",
+            "mm_f8",
+            f"p[M, N] +=! {x} * {w}; y[M, N] = (p[M, N] * sx[0, 0] * sw[0, 0]).cast(bfloat16)",
+            matrices | dict.fromkeys(("sx", "sw"), ("float32", (1, 1))),
+            peer,
+            wide_peer=lambda x, w, sx, sw: x @ w.t() * sx * sw,
+        ),
+        Workload(
+            "float8",
+            "mm_f8_block_scaled",
+            f"p[M, N] +=! {x} * sx[K // 128, M] * {w} * sw[N // 128, K // 128];"
+            " y[M, N] = p[M, N].cast(bfloat16)",
+            matrices | {"sx": ("float32", (blocks, side)), "sw": ("float32", (blocks, blocks))},
+            peer,
+            wide_peer=in_blocks,
+        ),
+    ]
 
 
 def workloads(scale: Scale) -> list[Workload]:
@@ -17,6 +51,7 @@ def workloads(scale: Scale) -> list[Workload]:
 
     square = scale.fp32, (scale.pick(2048, 512, 33),) * 2
     return [
+        *(_float8_products(4096) if scale.name == "gpu" else ()),
         Workload(
             "vector_unit",
             "mm_2048_f32",

@@ -2,7 +2,7 @@
 
     y = relu(x @ w)   ->   for K_step: sum += dot(x_tile, w_tile);  y_tile = max(sum, 0)
 
-Products over the same axes share the loop.
+Products over the same axes share the loop. A block's scale multiplies each step's sum.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einsmith.devices.instructions import Instruction
-from einsmith.ir.build import const, promote, select
+from einsmith.ir.build import apply, cast, const, promote, select
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Expr, as_expr, as_size
 from einsmith.ir.walk import substitute
@@ -19,7 +19,7 @@ from einsmith.lower.loop_bounds import loop_bounds
 from einsmith.lower.partial_sums import PartialSums
 from einsmith.lower.scalars import machine, narrowed
 from einsmith.lower.span import IndexEnv
-from einsmith.lower.tile import Dot
+from einsmith.lower.tile import Assign, Dot
 from einsmith.plan.algebra import assume
 from einsmith.plan.contraction import Product, oriented
 from einsmith.plan.mapping import usable
@@ -46,7 +46,12 @@ def lower_contract(builder: KernelBuilder) -> None:
                     sides = (assume(side, holding) for side in (product.a, product.b))
                     a, b = (operand(builder, side, at, dtype) for side in sides)
                     sizes = down.filled, across.filled, term.filled
-                    builder.emit(Dot(total, a, b, k, instruction.name, *sizes))
+                    dot = Dot(total, a, b, k, instruction.name, *sizes)
+                    if product.scale:
+                        scale = builder.value(product.scale, at)
+                        _add_scaled(builder, dot, scale, instruction.accumulator or dtype)
+                    else:
+                        builder.emit(dot)
         for product, total in zip(found.products, totals, strict=True):
             env.values[product.fold] = promote(total, product.fold.dtype)
         sums = builder.group.partials and PartialSums(builder, (rows, cols), (row, col), dims)
@@ -54,6 +59,17 @@ def lower_contract(builder: KernelBuilder) -> None:
             builder.write(sums.sharing(write, env) if sums else write, env, dims)
         if sums:
             sums.store([env])
+
+
+def _add_scaled(builder: KernelBuilder, dot: Dot, scale: Expr, summed_in: DType) -> None:
+    """Adds a step's sum times `scale`: in one `Dot` where the emitter takes that, else in two."""
+    total = dot.tile
+    if builder.schedule.takes_scaled_dots:
+        builder.emit(replace(dot, scale=scale))
+        return
+    part = builder.tile("block_sum", total.dims, summed_in)
+    builder.emit(replace(dot, tile=part, fresh=True))
+    builder.emit(Assign(total, apply("fma", cast(part, total.dtype), scale, total)))
 
 
 def choose_instruction(builder: KernelBuilder, product: Product) -> tuple[Instruction, DType]:

@@ -70,6 +70,7 @@ class _TilePrinter(Printer):
             case tile.Dot():
                 left, right, along = self.values(step.a, step.b, step.k)
                 product = f"{step.instruction}({left}, {right} along {along})"
+                product += f" * ({self.values(step.scale)[0]})" if step.scale else ""
                 self._assign(step.tile, product, "=" if step.fresh else "+=")
             case tile.Store(tensor, indices, value, _, mask, combine, shared):
                 self.store(

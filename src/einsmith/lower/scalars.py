@@ -37,6 +37,8 @@ def _lowered(node: Expr, done: dict[Expr, Expr], approx: frozenset[str]) -> Expr
             return args[0]
         case Apply("promote"):
             return cast(args[0], computed)
+        case Apply("cast", (Read() as read,)) if holds(node.dtype, read.dtype):
+            return cast(args[0], computed)
         case Apply("cast") if node.dtype.is_narrow_float and not _is_small(args[0], node.dtype):
             return cast(narrowed(args[0], node.dtype), computed)
         case Apply("cast"):

@@ -21,6 +21,8 @@ class Schedule:
 
     is_skinny: ClassVar[bool] = False
     """Whether a product's tile may have eight columns, and a vector may stand for them."""
+    takes_scaled_dots: ClassVar[bool] = False
+    """Whether the emitter applies a `Dot`'s scale. Others get a fresh `Dot` and an `Assign`."""
 
     skeleton: str
     """map, reduce, contract, chain or scan."""

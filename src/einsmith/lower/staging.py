@@ -225,7 +225,9 @@ def _stage_value(
         a, b = (
             promote(copied, side.dtype) if own is side else own for own in (product.a, product.b)
         )
-        changes[product.fold] = Fold(Combine.SUM, product.fold.axes, apply("mul", a, b))
+        term = apply("mul", a, b)
+        term = apply("mul", term, product.scale) if product.scale else term
+        changes[product.fold] = Fold(Combine.SUM, product.fold.axes, term)
     writes = tuple(write.mapped(lambda expr: substitute(expr, changes)) for write in group.writes)
     return copy, replace(group, writes=writes)
 

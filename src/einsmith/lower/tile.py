@@ -141,6 +141,8 @@ class Dot:
     cols: Size
     depth: Size
     fresh: bool = False
+    scale: Expr | None = None
+    """It multiplies the sum before that is added. See `Schedule.takes_scaled_dots`."""
 
 
 @dataclass(frozen=True)
@@ -245,7 +247,8 @@ def operands(step: Step) -> tuple[Expr, ...]:
     """The expressions that `step` itself evaluates."""
     match step:
         case Dot():
-            return (step.a, step.b, *map(as_expr, (step.rows, step.cols, step.depth)))
+            sizes = map(as_expr, (step.rows, step.cols, step.depth))
+            return (step.a, step.b, *sizes, *filter(None, [step.scale]))
         case Store():
             return (*step.indices, step.value, step.mask)
         case Check():

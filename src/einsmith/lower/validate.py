@@ -78,6 +78,8 @@ def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:
             return "its rows and columns are not those of a product"
         if not (known.cols or s.is_skinny):
             return "only the skinny emitter runs a matrix times a vector as a product"
+        if known.scales and not {group.reduced[at] for at in s.depth} <= set(known.depth):
+            return "its depth spans blocks that have different scales"
         products = list(known.products)
     else:
         links = chain(group)

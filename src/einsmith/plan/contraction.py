@@ -6,13 +6,14 @@ y[B, M, N] +=! a[B, M, K] * b[B, K, N]   ->   rows M, cols N, depth K, batch B
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from einsmith.ir.build import all_of, const, select
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Combine, Expr, Fold
 from einsmith.plan.algebra import Factor, factors, guarded, multiply
+from einsmith.plan.block_scales import without_block_scales
 from einsmith.plan.group import Group, points
 
 _MOST_FACTORS = 8
@@ -20,14 +21,16 @@ _MOST_FACTORS = 8
 
 @dataclass(frozen=True)
 class Product:
-    """A fold that sums `a * b`."""
+    """A fold that sums `a * b`, times any `scale`."""
 
     fold: Fold
     a: Expr
     b: Expr
+    scale: Expr | None = None
+    """It is constant over blocks of the sum, and multiplies each block's part."""
 
     def swapped(self) -> Product:
-        return Product(self.fold, self.b, self.a)
+        return replace(self, a=self.b, b=self.a)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,16 @@ class Contraction:
     products: tuple[Product, ...]
     rows: tuple[Axis, ...]
     cols: tuple[Axis, ...]
+
+    @property
+    def scales(self) -> list[Expr]:
+        return [each.scale for each in self.products if each.scale]
+
+    @property
+    def depth(self) -> tuple[Axis, ...]:
+        """The summed axes that an instruction may take: those along which no scale varies."""
+        summed = self.products[0].fold.axes
+        return tuple(a for a in summed if not any(a in scale.free for scale in self.scales))
 
     def swapped(self) -> Contraction:
         return Contraction(tuple(each.swapped() for each in self.products), self.cols, self.rows)
@@ -74,6 +87,12 @@ def _product(fold: Fold, parts: list[Factor], in_b: list[bool]) -> Product | Non
     return Product(fold, a, b)
 
 
+def _scaled_product(fold: Fold) -> Product | None:
+    found = without_block_scales(fold)
+    product = _best_product(found[0]) if found else None
+    return replace(product, fold=fold, scale=found[1]) if found and product else None
+
+
 def _best_product(fold: Fold) -> Product | None:
     parts = _factors(fold)
     if not 2 <= len(parts) <= _MOST_FACTORS:
@@ -94,11 +113,11 @@ def contraction(group: Group) -> Contraction | None:
         return None
     found: Contraction | None = Contraction((), group.axes, group.axes)
     for fold in group.folds:
-        product = _best_product(fold)
+        product = _scaled_product(fold) or _best_product(fold)
         if found is None or product is None:
             return None
         found = _extended(found, product) or _extended(found, product.swapped())
-    return found
+    return None if found and found.scales and not found.depth else found
 
 
 def _extended(known: Contraction, product: Product) -> Contraction | None:

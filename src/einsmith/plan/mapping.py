@@ -8,14 +8,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instructions_for
-from einsmith.ir.dtypes import BOOL, DType
+from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Apply, Axis, Const, Expr
 from einsmith.ir.linear import bounds
-from einsmith.plan.contraction import Contraction, Product
 from einsmith.plan.group import label, points
+
+if TYPE_CHECKING:
+    from einsmith.plan.contraction import Contraction, Product
 
 _MOST_LOOPS = 4
 _EXACT_INTEGER_BITS = {16: 8, 32: 16, 64: 32}
@@ -45,7 +48,7 @@ class Mapping:
 
 def mappings(contraction: Contraction) -> list[Mapping]:
     """A loop may map to the axis that touches the same operands; each needs at least one."""
-    classes = (contraction.rows, contraction.cols, contraction.products[0].fold.axes)
+    classes = (contraction.rows, contraction.cols, contraction.depth)
     return list(itertools.starmap(Mapping, itertools.product(*map(_subsets, classes))))
 
 
@@ -61,12 +64,13 @@ def _subsets(axes: tuple[Axis, ...]) -> Iterator[tuple[Axis, ...]]:
 def usable(product: Product, device: Device, tf32: bool) -> list[tuple[Instruction, DType]]:
     """The instructions that can compute the product, best first, with their operand type."""
     types, total = (exact_type(product.a), exact_type(product.b)), product.fold.dtype.computed
+    totals = (total, INT32) if product.scale else (total,)  # a block's sum of integers is exact
     found = []
     for instruction in instructions_for(device):
         fitting = [
             dtype
             for dtype in instruction.operands
-            if (instruction.accumulator or dtype) is total and all(holds(dtype, t) for t in types)
+            if (instruction.accumulator or dtype) in totals and all(holds(dtype, t) for t in types)
         ]
         if fitting and (tf32 or not instruction.is_tf32):
             found.append((instruction, fitting[0]))

@@ -30,6 +30,7 @@ from einsmith.ir.expr import (
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find, hint, rewrite, rewrite_each, substitute, walk
 from einsmith.plan.algebra import assume, guarded, support
+from einsmith.plan.block_scales import joined, without_block_scales
 from einsmith.plan.group import Write, expressions_of, folds_in
 
 _MOST_SPLITS = 6
@@ -39,6 +40,8 @@ _MOST_PHASES = 8
 def split_axes(
     axes: tuple[Axis, ...], writes: tuple[Write, ...]
 ) -> tuple[tuple[Axis, ...], tuple[Write, ...]]:
+    if any(folds_in(fold.body) for fold in folds_in(*expressions_of(writes))):
+        writes = tuple(each.mapped(lambda e: rewrite_each(Fold, e, joined)) for each in writes)
     for _ in range(_MOST_SPLITS):
         found = _divided(axes, [fold.body for fold in folds_in(*expressions_of(writes))])
         if found is None:
@@ -90,7 +93,9 @@ def _replaced(write: Write, axis: Axis, whole: Size, inside: Expr) -> Write:
     return replace(write, guard=all_of([write.guard, inside]))
 
 
-def _divided(axes: tuple[Axis, ...], roots: list[Expr]) -> tuple[Axis, int] | None:
+def _divided(
+    axes: tuple[Axis, ...], roots: list[Expr], is_ragged: bool = False
+) -> tuple[Axis, int] | None:
     """An axis, and the smallest period with which it steps through a quotient."""
     found = []
     is_chain = bool(folds_in(*roots))  # whose masks skip tiles best along whole axes
@@ -103,7 +108,9 @@ def _divided(axes: tuple[Axis, ...], roots: list[Expr]) -> tuple[Axis, int] | No
                     step = Linear.of(value).terms.get(axis, divisor)
                     base = divisor // math.gcd(step, divisor)
                     is_whole = isinstance(axis.extent, int) and axis.extent % base == 0
-                    if 1 < base < hint(axis.extent) and (is_whole or base <= _MOST_PHASES):
+                    if 1 < base < hint(axis.extent) and (
+                        is_whole or is_ragged or base <= _MOST_PHASES
+                    ):
                         found.append((axis, base))
     return min(found, key=lambda pair: pair[1], default=None)
 
@@ -121,9 +128,20 @@ def _digits(axis: Axis, base: int, shift: int = 0) -> tuple[tuple[Axis, Axis], S
 def _split_fold(node: Expr) -> Expr | None:
     if not isinstance(node, Fold) or node.combine.gives_index:
         return None
-    fold = node
+    fold = _with_digits(node, is_ragged=False)
+    if (blocked := _with_digits(fold, is_ragged=True)) is not fold and without_block_scales(
+        blocked
+    ):
+        return blocked
+    for axis in fold.axes:
+        fold = _solve_phase(fold, axis)
+    return fold
+
+
+def _with_digits(fold: Fold, is_ragged: bool) -> Fold:
+    """If `is_ragged`, also for long periods of which the last is cut short."""
     for _ in range(_MOST_SPLITS):
-        found = _divided(fold.axes, [fold.body])
+        found = _divided(fold.axes, [fold.body], is_ragged)
         if found is None:
             break
         digits, whole, inside = _digits(*found)
@@ -131,8 +149,6 @@ def _split_fold(node: Expr) -> Expr | None:
         at = fold.axes.index(found[0])
         axes = (*fold.axes[:at], *digits, *fold.axes[at + 1 :])
         fold = Fold(fold.combine, axes, select(inside, body, identity(fold.combine, body.dtype)))
-    for axis in fold.axes:
-        fold = _solve_phase(fold, axis)
     return fold
 
 

@@ -90,6 +90,25 @@ def product(left, right, sizes, schedule, **more):
     )
 
 
+def block_scaled(sizes, schedule, height=128, dtype=E4M3):
+    m, n, k = sizes
+
+    def exact(a, sa, b, sb):
+        sa, sb = (each.repeat(128, 1)[:, :k] for each in (sa, sb.repeat(height, 0)[:n]))
+        return (a * sa) @ (b * sb).T
+
+    blocks = -(-k // 128)
+    scales = {"sa": (np.float32, (m, blocks)), "sb": (np.float32, (-(-n // height), blocks))}
+    return Case(
+        "y[M, N] +=! a[M, K].cast(float32) * sa[M, K // 128]"
+        f" * b[N, K].cast(float32) * sb[N // {height}, K // 128]",
+        {"a": (m, k), "b": (n, k), **scales},
+        exact,
+        schedule,
+        dtype,
+    )
+
+
 def gradients(outputs, sizes, schedule):
     """Of causal attention in documents, with groups of queries for each head of keys."""
     heads, members, length, depth = sizes
@@ -249,6 +268,15 @@ CASES = {
         lambda a, b, sa, sb: a @ b.T * sa[:, None] * sb,
         tile(128, 256, 128, 8, rows=(0,)),
         E4M3,
+    ),
+    "float8 blocks": block_scaled((200, 328, 656), tile(128, 256, 128, 8, rows=(0,))),
+    "float8 blocks, transposed": block_scaled((40, 512, 512), tile(128, 48, 64, rows=(1, 2))),
+    "float8 blocks, streamed": block_scaled(
+        (1280, 2048, 2048), tile(128, 128, 128, 8, rows=(0,), stream=True)
+    ),
+    "float8 runs": block_scaled((200, 328, 512), tile(128, 128, 128, 8, rows=(0,)), height=1),
+    "int8 blocks": block_scaled(
+        (200, 384, 512), tile(64, 128, 128, rows=(0,), alternate=True), dtype=np.int8
     ),
     "siblings and epilogue": Case(
         "g[B, M, N] +=! x[B, M, K] * u[N, K]; h[B, M, N] +=! x[B, M, K] * w[N, K];"

@@ -13,10 +13,13 @@ from einsmith.codegen.gpu.machine import tiles
 from einsmith.codegen.gpu.vector_layout import Axes
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Expr, Read, product
-from einsmith.ir.linear import known_factor
+from einsmith.ir.linear import Linear, known_factor
+from einsmith.ir.walk import substitute
 from einsmith.lower.loop_bounds import loop_bounds, share_taken
 from einsmith.lower.schedule import Schedule
+from einsmith.lower.span import Span
 from einsmith.lower.staging import operands, plain_read
+from einsmith.lower.tile import TileDim
 from einsmith.plan.contraction import oriented
 from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, points
@@ -25,6 +28,8 @@ from einsmith.plan.mapping import exact_type
 SHORT_RUNS = (2, 4, 8)
 """The lengths of a result's innermost axis that a store can weave into the next one."""
 _ONE_TILE = 64
+_LEAST_BLOCK = 32
+_RUNS = (256, 128, 64, 32, 16, 1)
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class ProductLayout:
     is_uneven: bool
     """Whether tiles differ in how many steps they take."""
     tile_reads: tuple[TileRead, ...]
+    scale_run: int
+    """How many neighbouring columns share their blocks' scales: a power of two, up to 256."""
 
     def grid(self, s: Schedule) -> tuple[int, int]:
         rows, cols = (
@@ -144,7 +151,18 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Prod
         tuple(points([axis]) for axis in depth),
         bool(bounds),
         tuple(_tile_reads(group, (rows, cols), s.boxed)),
+        next(run for run in _RUNS if _share(found.scales, cols, run)),
     )
+
+
+def _share(values: list[Expr], dim: Axes, run: int) -> bool:
+    """Whether each aligned `run` of a flat dim's points has the same values."""
+    if not values or run == 1:
+        return True
+    within = TileDim("within", run)
+    span = Span(dim, within)
+    places = span.env(Axis("run", span.count)).values
+    return not any(within in substitute(value, places).free for value in values)
 
 
 def _tile_reads(group: Group, dims: tuple[Axes, Axes], boxed: Sequence[bool]) -> Iterator[TileRead]:
@@ -161,7 +179,20 @@ def _tile_reads(group: Group, dims: tuple[Axes, Axes], boxed: Sequence[bool]) ->
 
 def shifted_axes(read: Read) -> set[Axis]:
     """The axes that share an index with another, as a window's do. No alignment survives that."""
-    return {axis for index in read.indices if len(index.free) > 1 for axis in index.free}
+    shared = (index for index in read.indices if len(index.free) > 1 and not _is_blocked(index))
+    return {axis for index in shared for axis in index.free}
+
+
+def _is_blocked(index: Expr) -> bool:
+    """Whether its axes are the digits of one number, in blocks that whole tiles divide."""
+    form, size = Linear.of(index), 1
+    digits = sorted(form.terms.items(), key=lambda term: term[1])
+    for axis, step in digits:
+        if not isinstance(axis, Axis) or step != size:
+            return False
+        size = step * axis.extent if isinstance(axis.extent, int) else 0
+    block = digits[-1][1]
+    return not form.constant and block >= _LEAST_BLOCK and block.bit_count() == 1
 
 
 def _store(output: Read, *dims: Axes) -> tuple[int | None, bool]:

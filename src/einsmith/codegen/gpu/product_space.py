@@ -142,6 +142,8 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
         shifted = {axis for read in find(Read, *self.group.folds) for axis in shifted_axes(read)}
 
         def dims(axes: Axes) -> set[Axes]:
+            if self.found.scales:  # a block of columns is no batch: all read the same rows
+                return {axes}
             suffixes = [axes[at:] for at in range(len(axes))]
             even = [own for own in suffixes if points(own) % 128 == 0]
             steady = tuple(axis for axis in axes if axis not in shifted)

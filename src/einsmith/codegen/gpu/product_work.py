@@ -25,6 +25,7 @@ class ProductWork:
         """Operations on each result."""
         self.stores = sum(not write.partial for write in group.writes)
         """The results that are stored whole."""
+        self.is_scaled = bool(found.scales)
         self.has_partials = group.partials is not None
         self.output_itemsize = accesses(group)[0].dtype.itemsize
         self.results, self.bytes = points(group.axes), traffic(group)
@@ -32,7 +33,7 @@ class ProductWork:
     @property
     def promotes(self) -> bool:
         """Whether short sums are added to the total on the vector unit, as float8's are."""
-        return self.dtype.is_float and self.dtype.bits == 8
+        return self.is_scaled or (self.dtype.is_float and self.dtype.bits == 8)
 
     def passes(self, s: Schedule, layout: ProductLayout) -> float:
         """The time of the pre-passes, and of the merge of a split."""

@@ -11,7 +11,7 @@ from einsmith.codegen.hopper.column_folds import ColumnFold, ColumnFolds
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.parts import Hold, Multiply, Part, PipelineLoop, Ring
 from einsmith.codegen.hopper.pipeline import Pipeline
-from einsmith.codegen.hopper.products import WgmmaProducts, columns_at_once, is_float8
+from einsmith.codegen.hopper.products import WgmmaProducts, columns_at_once, is_promoted
 from einsmith.codegen.hopper.stores import store
 from einsmith.codegen.hopper.tile_scheduler import join_shares
 from einsmith.codegen.hopper.writer import Writer
@@ -87,7 +87,8 @@ class Consumer:
         spare = pipeline.registers[1] - OTHER_REGISTERS - EPILOGUE_REGISTERS
         sums = sum(dot.tile.dims[1].extent // 2 for dot in dots)
         spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
-        spare -= max(columns_at_once(dot) // 2 * is_float8(dot) for dot in dots)
+        spare -= max(columns_at_once(dot) // 2 * is_promoted(dot) for dot in dots)
+        spare -= EPILOGUE_REGISTERS * any(dot.scale for dot in dots)
         values = [part.value for part in epilogue if isinstance(part, Assign | Store | ColumnFold)]
         copied = pipeline.epilogue.operands if pipeline.epilogue else {}
         loads = [load for load in find(Load, *values) if load not in copied]
@@ -154,8 +155,8 @@ class Consumer:
         out, products, ring = self.out, self.products, step.fetch.ring
         # Groups that empty the same slots must not keep each other from the matrix unit.
         turn = nullcontext() if self.pipeline.is_chain else self._turn()
-        steps = out.counting(part.loop.axis, *self.pipeline.ends(part.loop))
-        if step.window or any(map(is_float8, step.dots)):
+        steps = products.scales.steps(part.loop.axis, *self.pipeline.ends(part.loop))
+        if step.window or any(map(is_promoted, step.dots)):
             with turn, steps:
                 products.start(step)
                 products.finish(step)
@@ -178,7 +179,7 @@ class Consumer:
             ) if (
                 self.pipeline.schedule.delay
                 and all(isinstance(each, Assign | Reduce) for each in middle)
-                and all(dot.fresh and not is_float8(dot) for dot in first.dots)
+                and all(dot.fresh and not is_promoted(dot) for dot in first.dots)
                 and second.computed == second.dots
             ):
                 return second.fetch.ring

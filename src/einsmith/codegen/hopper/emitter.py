@@ -43,11 +43,11 @@ def _pipeline_space(group: Group, device: Device) -> Space[Any] | None:
 def _half_space(
     make: Callable[[Group, Device, Contraction], Space[Any]], group: Group, device: Device
 ) -> Space[Any] | None:
-    """For a contraction of 16-bit operands."""
+    """For a contraction of 16-bit operands, without scales for blocks of its depth."""
     found = contraction(group) if group.kind != "chain" else None
     choices = [usable(product, device, group.tf32) for product in found.products] if found else []
     is_half = all(own and own[0][1].bits == 16 for own in choices)
-    return make(group, device, found) if found and is_half else None
+    return make(group, device, found) if found and is_half and not found.scales else None
 
 
 def _accepts(

@@ -10,12 +10,14 @@ from einsmith.codegen.hopper.budget import (
     COLUMN_REGISTERS,
     COLUMN_SLOTS,
     COLUMN_WARPS,
+    FLOAT8_COLUMNS,
     GATHER_WARPS,
     GROUP_WARPS,
     REGISTERS,
     SLAB,
     aligned,
     column_slot_bytes,
+    float8_piece,
     ring_room,
     staging_bytes,
     widest_product,
@@ -37,6 +39,7 @@ from einsmith.codegen.hopper.parts import (
 from einsmith.codegen.hopper.patch import Patch
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.devices.device import Device
+from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.linear import bounds, known_factor
 from einsmith.ir.walk import find, substitute
@@ -279,6 +282,11 @@ class Pipeline:
                 raise unfit("an operand does not span its tile")
             if itemsize != 2 and (a is None or a.is_transposed(dot.k) or b.is_transposed(dot.k)):
                 raise unfit(f"{dot.a.dtype} operands must be contiguous along their depth")
+            is_cut = any(each.scale for each in dots) and columns.extent > FLOAT8_COLUMNS
+            if is_cut and b.is_transposed(dot.k) and float8_piece(columns.extent) % b.columns:
+                raise unfit("a scaled sum's columns must be whole panels of a transposed operand")
+            if dot.scale and (self.window or dot.tile.dtype is not FLOAT32):
+                raise unfit("only a product of boxes that sums in float32 has scales")
         return Multiply(dots, fetch, computed, self.window)
 
     def _window(self, taps: list[Expr], depth: TileDim) -> PatchWindow:

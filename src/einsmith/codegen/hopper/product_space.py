@@ -60,6 +60,7 @@ SINGLE_READ = 0.369
 MULTIPLYING = 0.865
 NARROW_COLUMNS = 7.0
 PROMOTION = 1.0
+COLUMN_SCALES = 1.5
 SHARED_GAIN = 0.3
 SHORT_ROWS = 0.379
 OUT_OF_BOUNDS = 0.679
@@ -156,7 +157,13 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         """Those in which the epilogue's loads may wait while the products run."""
         held = s.m * s.n * len(self.found.products) // (32 * s.warps)
         held += float8_piece(s.n) // 2 * self.work.promotes
+        held += self._column_scales(s)
         return REGISTERS[_consumers(s)][1] - OTHER_REGISTERS - EPILOGUE_REGISTERS - held
+
+    def _column_scales(self, s: HopperSchedule) -> int:
+        """A thread's scales for one short sum, where its columns do not share one."""
+        piece = float8_piece(s.n)
+        return piece // 4 if self.work.is_scaled and self._layout(s).scale_run % piece else 0
 
     def _sized(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         layout, units = self._layout(structure), self.device.units
@@ -271,6 +278,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
             multiplying *= (
                 PROMOTION * (1 if s.warps > GROUP_WARPS else 1.5) * max(128 / s.k, 1) ** 0.5
             )
+        multiplying *= COLUMN_SCALES if self._column_scales(s) else 1
         row, col = (self._fetch_work(s, layout, is_row) for is_row in (True, False))
         is_across = s.swizzle == 1 and layout.grid(s)[1] > 1
         saved = SHARED_GAIN * (row if is_across else col) * (s.cluster > 1)

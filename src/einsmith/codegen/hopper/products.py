@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from itertools import product
 
+from einsmith.codegen.hopper.block_scales import BlockScales
 from einsmith.codegen.hopper.budget import SLAB, float8_piece
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.instructions import DEPTH_BYTES, Wgmma
 from einsmith.codegen.hopper.parts import Multiply, PatchWindow, Ring
 from einsmith.codegen.hopper.patch import POINT_BYTES
 from einsmith.codegen.hopper.pipeline import Pipeline
+from einsmith.codegen.names import bare
 from einsmith.ir.expr import Axis
 from einsmith.lower.tile import FLOAT8_RUN, Dot
 
@@ -18,15 +20,21 @@ def is_float8(dot: Dot) -> bool:
     return dot.a.dtype.is_float and dot.a.dtype.bits == 8
 
 
+def is_promoted(dot: Dot) -> bool:
+    """Whether the vector unit adds its short sums to the total: float8's, and scaled ones."""
+    return dot.scale is not None or is_float8(dot)
+
+
 def columns_at_once(dot: Dot) -> int:
     columns = dot.tile.dims[1].extent
-    return float8_piece(columns) if is_float8(dot) else columns
+    return float8_piece(columns) if is_promoted(dot) else columns
 
 
 class WgmmaProducts:
     def __init__(self, pipeline: Pipeline, tiles: Fragments) -> None:
         self.pipeline, self.tiles, self.out = pipeline, tiles, tiles.out
         self._addresses: dict[Ring, str] = {}
+        self.scales = BlockScales(tiles, {dot: columns_at_once(dot) for dot in pipeline.dots})
 
     def take(self, ring: Ring) -> None:
         name = self._addresses[ring] = self.out.names.fresh(f"{ring.name}_at")
@@ -71,7 +79,7 @@ class WgmmaProducts:
             self.take(step.fetch.ring)
         if step.window:
             self._slide(step, step.window)
-        elif any(map(is_float8, step.dots)):
+        elif any(map(is_promoted, step.dots)):
             for dot in step.dots:
                 with out.block():
                     self._promote(step, dot)
@@ -131,23 +139,34 @@ class WgmmaProducts:
         """Short sums on the matrix unit, each added to its total in float32."""
         out, total = self.out, self.tiles.name(dot.tile)
         piece, depth, start = columns_at_once(dot), dot.k.extent, "fresh"
-        out.line(f"float parts[2][{piece // 4}];")
+        longest = FLOAT8_RUN if is_float8(dot) else depth
+        out.line(f"{'float' if dot.a.dtype.is_float else 'int'} parts[2][{piece // 4}];")
         for slab, first, run in product(
             range(self.pipeline.slabs),
             range(0, dot.tile.dims[1].extent, piece),
-            range(0, depth, FLOAT8_RUN),
+            range(0, depth, longest),
         ):
             out.line("es_begin_products();")
-            for along in range(run, min(run + FLOAT8_RUN, depth), DEPTH_BYTES):
+            for along in range(run, min(run + longest, depth), _depths(dot).step):
                 left = self._left(step, dot, slab, along)
                 self._wgmma(step, dot, "parts[0], parts[1]", left, first, along, start)
                 start = "add"
-            out.line("es_commit_products();", "es_await_products<0>();", "es_pin(parts);")
-            with out.unrolled(r=2, c=piece // 4):
-                sign = "=" if dot.fresh and not run else "+="
-                out.line(f"{total}[{2 * slab} + r][{first // 4} + c] {sign} parts[r][c];")
+            out.line("es_commit_products();")
+            with self.tiles.scope():
+                self._add_part(dot, slab, first, is_first=dot.fresh and not run)
             out.line(f"es_pin({total});")
             start = "reuse"
+
+    def _add_part(self, dot: Dot, slab: int, first: int, is_first: bool) -> None:
+        out, scale = self.out, self.scales.fetch(dot, first)
+        total, part = f"{self.tiles.name(dot.tile)}[r][{first // 4} + c]", "parts[r % 2][c]"
+        out.line("es_await_products<0>();", "es_pin(parts);")
+        with out.unrolled(r=(str(2 * slab), 2), c=columns_at_once(dot) // 4):
+            if scale is None:
+                out.line(f"{total} {'=' if is_first else '+='} {part};")
+                return
+            with self.tiles.at_element(scale):
+                out.line(f"{total} = __fmaf_rn({part}, {bare(out.value(scale))}, {total});")
 
     def locate_rows(self, window: PatchWindow) -> None:
         """Each thread names one row of a warp's 16, and one half of its depth, to `es_take`."""

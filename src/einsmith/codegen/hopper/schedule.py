@@ -18,6 +18,7 @@ class HopperSchedule(TmaSchedule):
     """`stages` counts the slots of each ring. `Pipeline` checks what depends on the kernel."""
 
     needs_powers_of_two: ClassVar[bool] = False
+    takes_scaled_dots: ClassVar[bool] = True
 
     cluster: int = 1
     """Neighbouring blocks that share one copy of an operand, by TMA multicast."""

@@ -64,7 +64,7 @@ class ProductCost(ProductWork):
     def registers(self, s: TritonSchedule, layout: ProductLayout) -> float:
         threads = s.warps * self.device.warp
         held = s.m * s.n * self.products * (2 if self.dtype.bits == 64 else 1)
-        held += 16 * s.warps * s.n * self.promotes
+        held += s.m * s.n if self.is_scaled else 16 * s.warps * s.n * self.promotes
         passing = sum(_count(s, feed) for feed in layout.feeds if feed.work or not feed.is_async)
         spare = 0 if self.instruction.is_matrix_unit else s.k * math.sqrt(s.m * s.n / threads) / 2
         return 36 + (held + 2 * passing) / threads + spare

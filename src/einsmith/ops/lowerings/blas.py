@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from einsmith.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ops.array import Array, Operand, as_array, call, full, require, same, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.registry import lowers
 from einsmith.ops.scalars import require_nonzero
 from einsmith.ops.types import promoted
-from einsmith.ops.views import select, transpose, unsqueeze
+from einsmith.ops.views import transpose, unsqueeze
 
 
 def matmul(b: Builder, x: Array, y: Array, wide: DType | None = None) -> Array:
@@ -133,31 +133,3 @@ def addr(
 @lowers("_int_mm")
 def int_mm(b: Builder, x: Array, y: Array) -> Array:
     return matmul(b, x.to(INT32), y.to(INT32))
-
-
-@lowers("_scaled_mm")
-def scaled_mm(
-    b: Builder,
-    x: Array,
-    y: Array,
-    x_scale: Array,
-    y_scale: Array,
-    bias: Array | None = None,
-    result_scale: Array | None = None,
-    dtype: DType | None = None,
-    fast_sums: bool = False,
-) -> Array:
-    result = dtype or x.dtype
-    require(result.bits > 8, "the result is of 8 bits")
-    product = matmul(b, x.to(FLOAT32), y.to(FLOAT32))
-    for scale, shape in ((x_scale, (x.shape[0], 1)), (y_scale, (1, y.shape[1]))):
-        require(scale.numel == 1 or scale.shape == shape, "its scales are for blocks")
-        while scale.numel == 1 and scale.ndim:
-            scale = select(scale, 0, 0)
-        product = product * scale
-    return (product if bias is None else product + bias.to(FLOAT32)).cast(result)
-
-
-@lowers("_weight_int8pack_mm")
-def weight_int8_mm(b: Builder, x: Array, weights: Array, scales: Array) -> Array:
-    return matmul(b, x, transpose(weights, 0, 1).to(x.dtype)) * scales.to(x.dtype)

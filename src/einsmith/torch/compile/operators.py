@@ -21,6 +21,7 @@ from einsmith.ops.block_masks import BLOCK_SIDE, PARTIAL, counted_kinds
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout, is_kept, survivor_scale
 from einsmith.ops.lowerings import attention as lowerings
+from einsmith.torch.aten.packed_weights import LIBRARY_LOWERINGS
 from einsmith.torch.aten.table import table
 from einsmith.torch.eager_ops.entry import Entry
 
@@ -46,8 +47,12 @@ def define(name: str, schema: str, body: Any, fake: Any, lowering: Any) -> Any:
 
 
 def entry_of(op: object) -> Entry | None:
-    """In ATen's table, or among these."""
-    return table().get(op, ENTRIES.get(op)) if isinstance(op, OpOverload) else None
+    """In ATen's table, among these, or among other libraries' that have a lowering."""
+    if not isinstance(op, OpOverload):
+        return None
+    if lowering := LIBRARY_LOWERINGS.get(op._name):
+        return ENTRIES.setdefault(op, Entry(op, op, lowering, None))
+    return table().get(op, ENTRIES.get(op))
 
 
 def draw_seed(like: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from einsmith.graph.sizes import packed_strides
+from einsmith.torch.aten.packed_weights import LIBRARY_LOWERINGS
 from einsmith.torch.compile.flex import is_flex, simplify_block_masks
 from einsmith.torch.compile.operators import NAMESPACE
 from einsmith.torch.compile.tensors import dim_of, dims_of
@@ -109,7 +110,8 @@ def is_pure(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
         return is_flex(node)
-    return op.namespace in ("aten", NAMESPACE) and not op._schema.is_mutable
+    is_known = op.namespace in ("aten", NAMESPACE) or op._name in LIBRARY_LOWERINGS
+    return is_known and not op._schema.is_mutable
 
 
 def _is_repeatable(node: Node) -> bool:

@@ -28,7 +28,7 @@ from einsmith.torch.nesting import inside
 Call = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 _NUMBER_TYPES = ("number", "Optional[number]", "Tensor", "Optional[Tensor]")
-_FOR_FLOAT8 = ("_scaled_mm", "_to_copy", "clone", "copy_")
+_FOR_FLOAT8 = ("_scaled_mm", "_scaled_mm_v2", "_to_copy", "clone", "copy_")
 _UNUSUAL = (
     ("layout", (None, torch.strided), "only strided tensors are supported"),
     ("pin_memory", (None, False), "it asks for pinned memory"),

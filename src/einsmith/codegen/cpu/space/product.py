@@ -142,7 +142,7 @@ class CpuProductSpace(Model):
         a, b = (main_read(side) or result for side in (sides.products[0].a, sides.products[0].b))
         rows = in_memory_order(result, sides.rows)
         orders = [in_memory_order(each, sides.cols) for each in (result, b)]
-        depths = [in_memory_order(each, reduced) for each in (b, a)]
+        depths = [in_memory_order(each, sides.depth) for each in (b, a)]
         staged = operands(self.group)
         if bounded := {b.axis for b in loop_bounds(self.group, reduced, sides.rows + sides.cols)}:
             shorter = (tuple(axis for axis in depth if axis not in bounded) for depth in depths[:])
