@@ -17,6 +17,7 @@ from einsmith.api.library import HOST
 from einsmith.api.pytorch import place_of
 from einsmith.backends.registry import driver_for, split_target
 from einsmith.errors import TargetError
+from einsmith.graph.sizes import Values
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.runtime.layout import alignment_of
 from einsmith.runtime.locks import Lock
@@ -33,6 +34,7 @@ from einsmith.torch.compile.attention import route_attention
 from einsmith.torch.compile.dropout import draw_seeds_together, dropout_decompositions
 from einsmith.torch.compile.foreach import foreach_decompositions
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
+from einsmith.torch.compile.lengths import Lengths, open_lengths
 from einsmith.torch.compile.masks import add_block_masks
 from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
@@ -76,11 +78,13 @@ def backend(
     if any(map(writes_over_itself, module.graph.nodes)):
         return module.forward  # ATen raises its error, where the traced graph would give a result
     has_data = not is_meta(example_inputs)
+    lengths = open_lengths(module) if has_data else None
     _prepare(module, has_data)
     changed: list[bool] = []
 
     def compile_graph(graph: GraphModule, _: Sequence[Any], *, trains: bool = True) -> Any:
-        return CompiledGraph(graph, checked, trains=trains, has_data=has_data).boxed()
+        made = CompiledGraph(graph, checked, trains=trains, has_data=has_data, lengths=lengths)
+        return made.boxed()
 
     def compile_forward(graph: GraphModule, inputs: Sequence[Any], *, trains: bool = True) -> Any:
         changed[:] = changed_inputs()
@@ -169,6 +173,7 @@ class CompiledGraph:
         *,
         trains: bool = False,
         has_data: bool = True,
+        lengths: Lengths | None = None,
     ) -> None:
         draw_seeds_together(module.graph)
         add_block_masks(module.graph)
@@ -177,7 +182,7 @@ class CompiledGraph:
         device = main_device(module.graph)
         reinplace(module.graph, saves_outputs=trains, placed=sink_updates(module.graph, device))
         self._module, self._options = module, options
-        self._trains, self._has_data = trains, has_data
+        self._trains, self._has_data, self._lengths = trains, has_data, lengths
         self._is_absent = not has_data or _is_absent(device, options)
         if self._is_absent:
             if options.tune:
@@ -217,27 +222,35 @@ class CompiledGraph:
                 if (runners := specialization.bind(values)) is not None:
                     break
             else:
-                alignments = {
-                    node: alignment_of(value.data_ptr())
-                    for node, value in zip(self._inputs, inputs, strict=True)
-                    if isinstance(value, torch.Tensor) and value.layout is torch.strided
-                }
-                specialization = GraphSpecialization(
-                    self._module,
-                    values,
-                    alignments,
-                    self._context,
-                    self._options,
-                    is_absent=self._is_absent,
-                    trains=self._trains,
-                )
+                specialization, runners = self._specialize(values, inputs)
                 self._specializations.append(specialization)
-                runners = specialization.bind(values)
-                assert runners is not None
             if len(self._bindings) >= _MOST_BINDINGS:
                 del self._bindings[next(iter(self._bindings))]
             self._bindings[sizes] = specialization, runners
         return specialization, runners
+
+    def _specialize(
+        self, values: Values, inputs: Sequence[Any]
+    ) -> tuple[GraphSpecialization, list[Runner]]:
+        alignments = {
+            node: alignment_of(value.data_ptr())
+            for node, value in zip(self._inputs, inputs, strict=True)
+            if isinstance(value, torch.Tensor) and value.layout is torch.strided
+        }
+        # Kernels for the usual lengths may assume something that these lengths lack.
+        for hints in (self._lengths.hints(values) if self._lengths else values, values):
+            specialization = GraphSpecialization(
+                self._module,
+                hints,
+                alignments,
+                self._context,
+                self._options,
+                is_absent=self._is_absent,
+                trains=self._trains,
+            )
+            if (runners := specialization.bind(values)) is not None:
+                return specialization, runners
+        raise AssertionError("kernels hold for the sizes that they were made for")
 
 
 def _is_absent(device: torch.device, options: CompileOptions) -> bool:
