@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 
 from einsmith.ir.build import apply, const
-from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold, Read
+from einsmith.ir.data_ranges import data_ranges
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Fold, Read
 from einsmith.ir.program import Statement
-from einsmith.ir.walk import find
+from einsmith.ir.walk import find, substitute
 
 _MAX_FACTORS = 6
 
@@ -48,7 +49,12 @@ def unwidened(value: Expr, as_operand: bool = False) -> Expr:
 
 def has_reuse(fold: Fold) -> bool:
     """Whether two of the fold's reads each lack an axis of the other, as in a matrix product."""
-    moving = [r.free for r in find(Read, fold.body) if not r.free.isdisjoint(fold.axes)]
+    reads = find(Read, fold.body)
+    if not all(index.is_index for read in reads for index in read.indices):
+        # What depends on a row only through its range is shared by the rows of that range.
+        ranges = {each.node: Axis("range", each.count) for each in data_ranges(fold.body)}
+        reads = find(Read, substitute(fold.body, ranges))
+    moving = [r.free for r in reads if not r.free.isdisjoint(fold.axes)]
     spans = {free & fold.free for free in moving}
     return any(left - right and right - left for left, right in itertools.combinations(spans, 2))
 

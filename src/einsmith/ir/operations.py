@@ -31,6 +31,7 @@ COSTLY = (UNARY_MATH | BINARY_MATH | {"pow"}) - {"floor", "ceil", "trunc", "roun
 #                            an integer; promote widens, and need not round to a narrow float.
 #   select(condition, a, b)  guards the reads in a and b.
 #   pin(x)                   is x, rounded on its own: no FMA reaches through it.
+#   range_of(t, ...)         is t, with a promise about ranges of rows: see `ir.data_ranges`.
 #   weight(s, top, c)        is exp(c * (s - top)), in a plan only: see `plan.rescale`.
 #   fma(a, b, c)             is a * b + c. Lowering alone makes it, and targets fuse nothing else,
 #                            so that a recomputed value has the same bits everywhere.

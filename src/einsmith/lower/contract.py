@@ -20,6 +20,7 @@ from einsmith.lower.partial_sums import PartialSums
 from einsmith.lower.scalars import machine, narrowed
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Assign, Dot
+from einsmith.lower.tile_scalars import DataBounds, filled, masked_load, with_tile_scalars
 from einsmith.plan.algebra import assume
 from einsmith.plan.contraction import Product, oriented
 from einsmith.plan.mapping import usable
@@ -31,13 +32,17 @@ def lower_contract(builder: KernelBuilder) -> None:
     dims, k = rows.dims + cols.dims, nest.span.dim
     assert found is not None and k is not None
     with builder.grid(rows, cols) as (others, row, col):
+        others = with_tile_scalars(builder, others)
+        if ends := DataBounds.of(builder.group, nest.span.axes, rows.axes + cols.axes):
+            nest = replace(nest, tiles=ends.steps(builder, nest.span, others))
         down, across = rows.env(row), cols.env(col)
+        used = filled(builder, rows, row, others), filled(builder, cols, col, others)
         env = others & down & across
         zeros = (const(0, product.fold.dtype.computed) for product in found.products)
         totals = [builder.let("sum", zero, dims) for zero in zeros]
         bounds = loop_bounds(builder.group, nest.looped, rows.axes + cols.axes)
         stops = {each.axis: as_size(builder.value(as_expr(each.stop), others)) for each in bounds}
-        holding = [each.guard for each in bounds]
+        holding = [*ends.gates, *(each.guard for each in bounds)]
         with builder.steps(replace(nest, stops=stops), others) as terms:
             for term in terms:
                 at = IndexEnv(env.values | term.values, term.valid)
@@ -45,8 +50,7 @@ def lower_contract(builder: KernelBuilder) -> None:
                     instruction, dtype = choose_instruction(builder, product)
                     sides = (assume(side, holding) for side in (product.a, product.b))
                     a, b = (operand(builder, side, at, dtype) for side in sides)
-                    sizes = down.filled, across.filled, term.filled
-                    dot = Dot(total, a, b, k, instruction.name, *sizes)
+                    dot = Dot(total, a, b, k, instruction.name, *used, term.filled)
                     if product.scale:
                         scale = builder.value(product.scale, at)
                         _add_scaled(builder, dot, scale, instruction.accumulator or dtype)
@@ -81,4 +85,5 @@ def choose_instruction(builder: KernelBuilder, product: Product) -> tuple[Instru
 def operand(builder: KernelBuilder, side: Expr, env: IndexEnv, dtype: DType) -> Expr:
     """One side of a product, zero where `env` is not valid."""
     value = select(env.valid, substitute(side, env.values), const(0, side.dtype))
-    return narrowed(machine(value, builder.group.approx_division), dtype)
+    value = machine(value, builder.group.approx_division)
+    return narrowed(masked_load(value) if any(not x.is_index for x in env.values) else value, dtype)

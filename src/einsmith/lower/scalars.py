@@ -33,7 +33,7 @@ def _lowered(node: Expr, done: dict[Expr, Expr], approx: frozenset[str]) -> Expr
             return Const(value, computed)
         case Read(tensor):
             return _load(tensor, tuple(args))
-        case Apply("pin"):
+        case Apply("pin" | "range_of"):
             return args[0]
         case Apply("promote"):
             return cast(args[0], computed)

@@ -95,6 +95,8 @@ class ReductionNest:
     unroll: int
     stops: Mapping[Axis, Size] = field(default_factory=dict)
     """Where some looped axes end, if before their extents."""
+    tiles: Size | None = None
+    """How many of the span's tiles it takes, if not all."""
 
     @staticmethod
     def of(reduced: tuple[Axis, ...], span: Span, unroll: int) -> ReductionNest:
@@ -110,7 +112,8 @@ class ReductionNest:
 
     @property
     def _counts(self) -> list[Size]:
-        return [*(self.stops.get(axis, axis.extent) for axis in self.looped), self.span.count]
+        tiles = self.span.count if self.tiles is None else self.tiles
+        return [*(self.stops.get(axis, axis.extent) for axis in self.looped), tiles]
 
     @property
     def terms(self) -> int:

@@ -155,7 +155,8 @@ def _is_no_worse(joined: Group, assumed: frozenset[Expr], *parts: Group) -> bool
     if any(contraction(part) for part in parts) and joined.kind != "chain":
         sizes = [len(list(walk(fold))) for part in parts for fold in part.folds]
         grew = any(len(list(walk(fold))) > max(sizes) for fold in find(Fold, *joined.expressions))
-        return contraction(joined) is not None and not grew
+        checks = any(write.fault for write in joined.writes)  # the fastest emitters have none
+        return contraction(joined) is not None and not grew and not checks
     if joined.kind != "chain":
         return True
     chains = [part for part in parts if part.kind == "chain"]

@@ -31,6 +31,8 @@ def is_worth_storing(operand: Statement, value: Expr, product: Statement, is_sha
     uses = points((*product.axes, *product.reduced)) / elements(tensor)
     growth = loaded_bytes(find(Read, value)) / max(size_in_bytes(tensor), 1)
     least = _SOME_USES if is_shared and growth >= _LARGER else _MANY_USES
+    if uses >= least and _is_gathered_in_groups(value, product):
+        return True
     if uses < least or growth <= _SMALLER or find(Fold, value):
         return False
     match [each.value for each in factors(guarded(value, 0)[1]) if each.value.free]:
@@ -48,6 +50,16 @@ def is_term_worth_storing(term: Statement, value: Expr, scores: int) -> bool:
         return False
     gathers = any(not index.is_index for read in find(Read, value) for index in read.indices)
     return scores >= _TABLE_USES * size and (gathers or operations(value) > _FEW_OPERATIONS)
+
+
+def _is_gathered_in_groups(value: Expr, product: Statement) -> bool:
+    """Stored, rows that a grouped product would gather are a box for each of its tiles."""
+    gathers = (read for read in find(Read, value) if find(Read, *read.indices))
+    is_grouped = any(find(Read, *read.indices) for read in product.reads)
+    # The range's start, or its matrix's number, may be the only index from data.
+    return is_grouped and any(
+        len(inner.free) == len(read.free) - 1 == 1 for read in gathers for inner in read.indices
+    )
 
 
 def _divides(read: Read) -> bool:

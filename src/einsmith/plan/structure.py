@@ -11,8 +11,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Axis, Expr, Fold, Read
+from einsmith.ir.data_ranges import DataRanges, data_ranges
+from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read
 from einsmith.ir.factors import has_reuse
+from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find, rewrite_each, slope_hint, substitute
 from einsmith.plan.algebra import support
 from einsmith.plan.chain import chain
@@ -20,6 +22,7 @@ from einsmith.plan.contraction import Contraction, contraction
 from einsmith.plan.cost import operations
 from einsmith.plan.factoring import factor_out
 from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
+from einsmith.plan.range_tiling import tile_by_ranges
 from einsmith.plan.rescale import passes, rescaled, weight_of
 from einsmith.plan.scan import running_fold
 from einsmith.plan.split import split_axes
@@ -64,6 +67,8 @@ def recognise(
     """An *outer* fold depends only on `axes`; an *inner* one on another fold's axes too."""
     if not folds_in(*expressions_of(writes)):
         return Group("map", axes, writes)
+    if ranges := data_ranges(*expressions_of(writes)):
+        return _grouped(axes, writes, ranges, device)
     axes, writes = split_axes(axes, writes)
     roots = expressions_of(writes)
     folds = sorted(find(Fold, *roots), key=origin)
@@ -96,7 +101,8 @@ def recognise(
         holders = holders or [fold for fold in inner if _folds_scores(fold)]
         return against(holders[::-1] or nested, "reductions would nest three deep")
     # This covers a copy inside another fold too: renamed below, its axes would capture that one's.
-    if twice := [f for f in outer if sum(origin(g) == origin(f) for g in folds) > 1]:
+    pairs = ((f, g) for f in outer for g in folds if g is not f and origin(g) == origin(f))
+    if twice := [f for f, g in pairs if inner or not _are_disjoint_parts(f, g)]:
         return against(twice, "it is read at several places, and would be computed for each")
     if len(outer) > _MOST_FOLDS:
         return against([], "too many reductions would share one kernel")
@@ -125,6 +131,30 @@ def recognise(
         return against(apart, "it shares no scores with the chain that reads it")
     found = _chain(axes, shared, outer, inner, device)
     return against(inner, found) if isinstance(found, str) else found
+
+
+def _grouped(
+    axes: tuple[Axis, ...], writes: tuple[Write, ...], ranges: list[DataRanges], device: Device
+) -> Group | Objection:
+    """Products over ranges from data, which share a kernel only with their epilogue."""
+    tiled = tile_by_ranges(axes, writes, ranges)
+    found = recognise(*tiled, device, chains=False) if tiled else None
+    if isinstance(found, Objection) or (found and contraction(found)):
+        return found
+    folds = sorted(find(Fold, *expressions_of(writes)), key=origin)
+    folds.sort(key=lambda fold: not data_ranges(fold.body))
+    return Objection(tuple(map(origin, folds)), "its tiles follow ranges that come from data")
+
+
+def _are_disjoint_parts(first: Fold, second: Fold) -> bool:
+    """Whether two copies of a product share no element, as the halves of a gated layer's do."""
+    reads = zip(find(Read, first), find(Read, second), strict=False)
+    alike = ((a, b) for a, b in reads if a.tensor == b.tensor and a.free == b.free)
+    ranges = (
+        sorted(map(bounds, p)) for a, b in alike for p in zip(a.indices, b.indices, strict=True)
+    )
+    is_product = first.combine is Combine.SUM and len(find(Read, first)) > 1
+    return is_product and any(low[1] < high[0] for low, high in ranges)
 
 
 def _independent(outer: list[Fold], inner: list[Fold]) -> list[Fold]:

@@ -74,6 +74,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "erfc": _each(math.erfc),
     "select": np.where,
     "pin": lambda x: x,
+    "range_of": lambda number, *_: number,
     "fma": lambda a, b, c: a * b + c,
 }
 

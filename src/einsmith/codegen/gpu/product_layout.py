@@ -20,6 +20,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import Span
 from einsmith.lower.staging import operands, plain_read
 from einsmith.lower.tile import TileDim
+from einsmith.lower.tile_scalars import DataBounds
 from einsmith.plan.contraction import oriented
 from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, points
@@ -81,6 +82,8 @@ class ProductLayout:
     tile_reads: tuple[TileRead, ...]
     scale_run: int
     """How many neighbouring columns share their blocks' scales: a power of two, up to 256."""
+    has_data_bounds: bool
+    """Whether data decides how many steps a tile takes."""
 
     def grid(self, s: Schedule) -> tuple[int, int]:
         rows, cols = (
@@ -140,18 +143,20 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Prod
         feeds.append(_feed(operand, side, mode, itemsize, has_boxes, s.unroll))
     looped = [axis for axis in group.reduced if axis not in depth]
     bounds = loop_bounds(group, looped if s.unroll == 1 else (), rows + cols)
+    ends = DataBounds.of(group, depth, rows + cols)
     return ProductLayout(
         tuple(points([axis]) for axis in rows),
         tuple(points([axis]) for axis in cols),
         points(depth),
         points(axis for axis in group.axes if axis not in rows + cols),
-        points(looped) * share_taken(bounds),
+        points(looped) * share_taken(bounds) * ends.share_taken(),
         tuple(feeds),
         *_store(accesses(group)[0], rows, cols),
         tuple(points([axis]) for axis in depth),
         bool(bounds),
         tuple(_tile_reads(group, (rows, cols), s.boxed)),
         next(run for run in _RUNS if _share(found.scales, cols, run)),
+        bool(ends),
     )
 
 
@@ -178,9 +183,18 @@ def _tile_reads(group: Group, dims: tuple[Axes, Axes], boxed: Sequence[bool]) ->
 
 
 def shifted_axes(read: Read) -> set[Axis]:
-    """The axes that share an index with another, as a window's do. No alignment survives that."""
-    shared = (index for index in read.indices if len(index.free) > 1 and not _is_blocked(index))
-    return {axis for index in shared for axis in index.free}
+    """The axes that share an index with another, as a window's do. No alignment survives that.
+
+    A start that comes from data moves whole rows, unless it moves along them.
+    """
+    shifted: set[Axis] = set()
+    for index, step in zip(read.indices, read.tensor.strides, strict=True):
+        form = Linear.of(index)
+        terms = {term: factor for term, factor in form.terms.items() if term.is_index}
+        own = Linear(terms, form.constant).expr() if terms and step != 1 else index
+        if len(own.free) > 1 and not _is_blocked(own):
+            shifted |= own.free
+    return shifted
 
 
 def _is_blocked(index: Expr) -> bool:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from operator import mul
 
 from einsmith.codegen.source import Descriptor
-from einsmith.ir.build import TRUE, conjuncts, in_range
+from einsmith.ir.build import TRUE, all_of, conjuncts, in_range, maximum, minimum
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Apply, Const, Expr, Size, Tensor, as_expr
 from einsmith.ir.linear import Linear, bounds, known_factor
 from einsmith.ir.walk import hint
 from einsmith.lower.tile import Store, TileDim, dims_of
+from einsmith.lower.tile_scalars import limit_of
 
 _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256
 _LONGEST_STEP = 8
 _ALIGNMENT = 16
+_RAGGED_ROWS = 2**30
 
 
 @dataclass(frozen=True)
@@ -114,9 +117,52 @@ def box_for(
     return TmaTile(descriptor, corner, order)
 
 
-def store_box(store: Store) -> TmaTile | None:
+def ragged_box_for(
+    tensor: Tensor, indices: tuple[Expr, ...], mask: Expr, dims: set[TileDim], skips: bool = False
+) -> TmaTile | None:
+    """As `box_for`, where `mask` may also end an outer dimension at a place of the block's own.
+
+    A descriptor's sizes are fixed, so that dimension is given 2^30 rows, and the box is placed so
+    that it meets their end. Two more dimensions move the address back: one by the place, and one
+    by -2^30 rows, which is a large stride that wraps at 2^64, as in Triton's ragged descriptors.
+    """
+    if box := box_for(tensor, indices, mask, dims, skips):
+        return box
+    parts = conjuncts(mask)
+    for part, (dim, index) in itertools.product(parts, enumerate(indices)):
+        stop = limit_of(part, index)
+        if stop is not None and stop.is_index and stop.free and not dims_of(stop):
+            box = box_for(tensor, indices, all_of(x for x in parts if x is not part), dims)
+            own = _Dimension(index, tensor.shape[dim], tensor.strides[dim])
+            if ragged := box and _ended_at(box, own, stop):
+                return ragged
+    return None
+
+
+def _ended_at(box: TmaTile, dimension: _Dimension, stop: Size) -> TmaTile | None:
+    whole, (first, digit) = box.descriptor, dimension.parts() or (None, None)
+    sides = [*zip(box.corner, whole.shape, whole.strides, strict=True)][:-1]
+    side = first, dimension.size, dimension.stride
+    fits = len(whole.block) + 2 <= _MOST_DIMENSIONS and bounds(dimension.size)[1] <= _RAGGED_ROWS
+    if first is None or digit is None or side not in sides or not fits or bounds(first)[0] < 0:
+        return None
+    at, stop = sides.index(side), minimum(maximum(stop, 0), dimension.size)
+    shape, corner = [*whole.shape], [*box.corner]
+    shape[at], corner[at] = _RAGGED_ROWS, as_expr(_RAGGED_ROWS - maximum(stop - first, 0))
+    wrapping = 2**64 // _RAGGED_ROWS - dimension.stride
+    descriptor = Descriptor(
+        whole.tensor,
+        (_RAGGED_ROWS + 1, _RAGGED_ROWS + 1, *shape),
+        (wrapping, dimension.stride, *whole.strides),
+        (1, 1, *whole.block),
+    )
+    return TmaTile(descriptor, (as_expr(_RAGGED_ROWS), as_expr(stop), *corner), box.dims)
+
+
+def store_box(store: Store, may_be_ragged: bool = False) -> TmaTile | None:
     """A load may start before its tensor, but a store that does is an illegal instruction."""
-    box = box_for(store.tensor, store.indices, store.mask, set(store.dims))
+    find_box = ragged_box_for if may_be_ragged else box_for
+    box = find_box(store.tensor, store.indices, store.mask, set(store.dims))
     return box if box and all(bounds(start)[0] >= 0 for start in box.corner) else None
 
 

@@ -8,7 +8,6 @@ from functools import partial
 
 from einsmith.codegen.hopper.budget import BARRIER_BYTES, GATHER_WARPS, GROUP_WARPS, SLAB, STAGING
 from einsmith.codegen.hopper.consumer import Consumer
-from einsmith.codegen.hopper.parts import PipelineLoop
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.hopper.producer import (
     copy_boxes,
@@ -18,7 +17,7 @@ from einsmith.codegen.hopper.producer import (
     produce_epilogue,
 )
 from einsmith.codegen.hopper.schedule import HopperSchedule
-from einsmith.codegen.hopper.tile_scheduler import each_tile
+from einsmith.codegen.hopper.tile_scheduler import each_tile, skip_other_team
 from einsmith.codegen.hopper.writer import Writer, header
 from einsmith.codegen.source import Descriptor, Source
 from einsmith.devices.device import Device
@@ -122,21 +121,9 @@ def _consume(pipeline: Pipeline, out: Writer) -> None:
         consumer.products.locate_rows(pipeline.window)
     if pipeline.takes_turns:
         out.line(f"if (warp / 4 == {pipeline.consumers - 1}) es_give_turn(0);")
-    if pipeline.teams > 1:
-        with out.block("if (team)"):
-            _skip_tile(pipeline, out)
     with each_tile(pipeline, out, pipeline.teams):
-        consumer.tile()
         if pipeline.teams > 1:
-            _skip_tile(pipeline, out)
+            skip_other_team(pipeline, out)
+        consumer.tile()
     if pipeline.stagings:
         out.line("es_await_stores<0>();")
-
-
-def _skip_tile(pipeline: Pipeline, out: Writer) -> None:
-    """Passes over the slots that the other team empties."""
-    loops = [part.loop for part in pipeline.body if isinstance(part, PipelineLoop)]
-    steps = out.index(loops[0].stop - loops[0].start if loops else 1)
-    for ring in pipeline.rings.values():
-        is_once = pipeline.epilogue and ring is pipeline.epilogue.ring
-        out.line(f"{ring.spelled(out)}.skip({1 if is_once else steps});")

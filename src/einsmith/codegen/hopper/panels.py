@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from einsmith.codegen.gpu.tma_tiles import TmaTile, box_for
+from einsmith.codegen.gpu.tma_tiles import TmaTile, ragged_box_for
 from einsmith.codegen.source import Descriptor
 from einsmith.errors import ProgramError
 from einsmith.ir.expr import Expr, Size, as_expr
@@ -65,7 +65,7 @@ class Operand:
     @staticmethod
     def of(load: Load, offset: int) -> Operand:
         is_zero_outside = load.other.value == 0
-        box = box_for(load.tensor, load.indices, load.mask, dims_of(load), skips=True)
+        box = ragged_box_for(load.tensor, load.indices, load.mask, dims_of(load), skips=True)
         run = box.descriptor.block[-1] * load.dtype.itemsize if box and is_zero_outside else 1
         width = next((width for width in WIDTHS if run % width == 0), None)
         if box is None or width is None:

@@ -92,8 +92,6 @@ class Pipeline:
         self.body = self._parts(kernel.body)
         if s.cluster > 1 and not any(ring.is_shared for ring in self.rings.values()):
             raise unfit("neighbouring tiles share no operand")
-        if self.is_uneven and self.teams > 1:
-            raise unfit("two teams need tiles of equal depth")
         if s.stream and not self._can_stream():
             raise unfit("stream-K takes one team, and a loop of products that is not split")
         self.epilogue = self._epilogue_loads() if s.epilogue_stages else None

@@ -215,7 +215,9 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         device, work = self.device, self.work
         if _consumers(s) not in REGISTERS or not self._has_registers(s) or s.stages > self._room(s):
             return math.inf
-        if layout.is_uneven and (s.alternate or s.stream):
+        if (layout.is_uneven and (s.alternate or s.stream)) or (
+            layout.has_data_bounds and s.stream
+        ):
             return math.inf
         turns = tiles(layout.blocks(s), device.units)
         main = layout.steps(s) * self._step(s, layout)

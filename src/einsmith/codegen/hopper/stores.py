@@ -106,7 +106,7 @@ class _StagedStore:
     @cached_property
     def box(self) -> tuple[TmaTile, Descriptor] | None:
         """The whole tile's, and a piece's descriptor, if TMA can take the pieces."""
-        box = store_box(self.step)
+        box = store_box(self.step, may_be_ragged=True)
         if box is None or box.dims != self.step.dims or self.tiles.rows.extent % self.height:
             return None
         descriptor = piece(box, self.lines, self.length)

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from einsmith.codegen.hopper.parts import PipelineLoop
 from einsmith.codegen.hopper.pipeline import Pipeline
 from einsmith.codegen.hopper.writer import Writer
+from einsmith.ir.build import maximum
 from einsmith.ir.dtypes import FLOAT32, INT32, INT64
 from einsmith.ir.expr import Tensor, as_expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import hint
+from einsmith.lower.tile import Bind
 
 
 @contextmanager
@@ -40,6 +42,21 @@ def each_tile(pipeline: Pipeline, out: Writer, teams: int) -> Iterator[None]:
     with out.block(heading):
         out.bind_block(place)
         yield
+
+
+def skip_other_team(pipeline: Pipeline, out: Writer) -> None:
+    """Passes over the slots of the block's previous tile, which the other team empties."""
+    loops = [part.loop for part in pipeline.body if isinstance(part, PipelineLoop)]
+    with out.block(f"if (turn >= {pipeline.grid})"), out.spelling({}):
+        if pipeline.is_uneven:
+            out.bind_block(f"turn - {pipeline.grid}")
+            for part in pipeline.body:
+                if isinstance(part, Bind):
+                    out.bind(part)
+        steps = out.index(maximum(loops[0].stop - loops[0].start, 0) if loops else 1)
+        for ring in pipeline.rings.values():
+            is_once = pipeline.epilogue and ring is pipeline.epilogue.ring
+            out.line(f"{ring.spelled(out)}.skip({1 if is_once else steps});")
 
 
 def join_shares(pipeline: Pipeline, out: Writer, totals: list[str]) -> None:

@@ -32,6 +32,9 @@ def move_to_cpu(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
         if isinstance(part, GraphModule):
             for node in part.graph.nodes:
                 node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
+            for node in part.graph.find_nodes(op="call_function", target=torch.histc):
+                is_integer = not node.meta["example_value"].is_floating_point()
+                node.target = _count_integers if is_integer else node.target
             part.recompile()
 
     def fake(given: Any, traced: Any) -> Any:
@@ -46,6 +49,11 @@ def move_to_cpu(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
     assert mode is not None
     with mode:
         return [*map(fake, inputs, traced)]
+
+
+def _count_integers(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`histc`, which takes integers on any device but the CPU."""
+    return torch.histc(x.double(), *args, **kwargs).to(x.dtype)
 
 
 def meta_results(module: GraphModule, values: Values) -> Any:

@@ -33,6 +33,7 @@ from einsmith.torch.compile.aliasing import (
 from einsmith.torch.compile.attention import route_attention
 from einsmith.torch.compile.dropout import draw_seeds_together, dropout_decompositions
 from einsmith.torch.compile.foreach import foreach_decompositions
+from einsmith.torch.compile.grouped_products import route_grouped_products
 from einsmith.torch.compile.interpolation import keep_interpolation_exact
 from einsmith.torch.compile.lengths import Lengths, open_lengths
 from einsmith.torch.compile.masks import add_block_masks
@@ -40,6 +41,7 @@ from einsmith.torch.compile.options import CompileOptions, read_options
 from einsmith.torch.compile.regions import main_device
 from einsmith.torch.compile.reinplace import reinplace
 from einsmith.torch.compile.rounding import mark_tested
+from einsmith.torch.compile.routing import rewrite_routing
 from einsmith.torch.compile.runner import Runner
 from einsmith.torch.compile.simplify import simplify
 from einsmith.torch.compile.softmax_spellings import restate_softmaxes
@@ -125,6 +127,7 @@ def _prepare(module: GraphModule, has_data: bool) -> None:
         keep_interpolation_exact(part)
         if _is_inlined(name):
             restate_softmaxes(part.graph)
+            route_grouped_products(part.graph)
         route_attention(part, is_lowered=_is_inlined(name))
         part.recompile()
 
@@ -176,6 +179,7 @@ class CompiledGraph:
         lengths: Lengths | None = None,
     ) -> None:
         draw_seeds_together(module.graph)
+        rewrite_routing(module.graph)
         add_block_masks(module.graph)
         simplify(module.graph)
         mark_tested(module.graph)

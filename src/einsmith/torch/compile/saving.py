@@ -44,7 +44,7 @@ _COPIES = frozenset(
     {"arange", "full", "ones", "zeros", "scalar_tensor", "new_full", "new_ones", "new_zeros"}
     | {"full_like", "ones_like", "zeros_like", "lift_fresh_copy", "tril", "triu", "repeat"}
     | {"cat", "constant_pad_nd", "slice_scatter", "select_scatter", "index", "masked_fill"}
-    | {"dropout_mask"}
+    | {"dropout_mask", "take_rows"}
 )
 """With the elementwise operators, those whose elements each take a few reads and no sum."""
 

@@ -22,6 +22,7 @@ from einsmith.torch.compile.long_rows import read_long_rows_once
 from einsmith.torch.compile.masks import mark_masks
 from einsmith.torch.compile.pool_indices import narrow_pool_indices
 from einsmith.torch.compile.rounding import mark_tested, round_alike
+from einsmith.torch.compile.routing import rewrite_routing
 from einsmith.torch.compile.row_statistics import expose_row_statistics
 from einsmith.torch.compile.saving import RECOMPUTED, mark_saved
 from einsmith.torch.compile.simplify import is_view
@@ -40,6 +41,7 @@ def partition(joint: GraphModule, inputs: Any, **options: Any) -> Any:
     way, none might, and the gradient would be 0 / 0.
     """
     narrow_pool_indices(joint.graph)
+    rewrite_routing(joint.graph)
     count = options["num_fwd_outputs"]
     expose_row_statistics(joint.graph)
     chunk_losses(joint.graph, count)

@@ -1,0 +1,147 @@
+"""Grouped matrix products, as a mixture of experts uses them.
+
+Offsets cut one dimension into groups. Kernels read them, so the host never does. Nothing is padded.
+"""
+
+from __future__ import annotations
+
+from einsmith.ir.build import minimum
+from einsmith.ir.data_ranges import range_of
+from einsmith.ir.dtypes import INT32, INT64, DType
+from einsmith.ir.expr import Combine, Expr, Size, ceil_div, ceil_pow2
+from einsmith.ir.walk import hint
+from einsmith.language.values import Value
+from einsmith.ops.array import Array, call, coordinates, require, same, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.lowerings.blas import matmul
+from einsmith.ops.registry import lowers
+from einsmith.ops.views import transpose, unsqueeze
+
+_SHORTEST_TILE, _TALLEST_TILE = 16, 128
+_MOST_ROWS = 2**30
+SPARSE = 4
+"""With this many groups for each row, few rows share a matrix, and each reads its own."""
+
+
+class _Groups:
+    """Of `length` rows. Those past the last offset are one more group, whose results are zeros."""
+
+    def __init__(self, b: Builder, offsets: Array, length: Size) -> None:
+        self._b, self._offsets, self._length = b, offsets.to(INT64), length
+        self.count, self._end = offsets.numel, b.number(length)
+        require(hint(length) <= _MOST_ROWS, "it has too many rows")
+        (group,) = coordinates([self.count])
+        before = where(group > 0, self._offsets[[group - 1]], 0)
+        is_valid = (before <= self._offsets) & (self._offsets <= self._end)
+        b.check(is_valid, "the offsets of a grouped product are negative, fall, or pass the end")
+
+    def start(self, group: Array) -> Array:
+        return self._within(where(group > 0, self._offsets[[group - 1]], 0))
+
+    def stop(self, group: Array) -> Array:
+        return self._within(where(group < self.count, self._offsets[[group]], self._end))
+
+    def _within(self, row: Array) -> Array:
+        """Bad offsets are reported later, and until then no kernel may leave its tensors."""
+        narrow = call("min", row.cast(INT32), self._end.cast(INT32))
+        return _clamped(narrow, _MOST_ROWS).to(INT64)
+
+    def of_each_row(self) -> Array:
+        row, group = coordinates((self._length, self.count))
+        return _clamped(self._total(self._offsets[[group]] <= row), self.count)
+
+    def of_each_row_by_tiles(self, height: int) -> Array:
+        """The same, through a list of tiles, none of which holds rows of two groups."""
+        (group,) = coordinates([self.count + 1])
+        counts = (call("max", self.stop(group) - self.start(group), 0) + (height - 1)) // height
+        stops = self._b.scan(Combine.SUM, counts.cast(INT32), 0)
+        firsts = stops - counts
+        tiles = minimum(self._length // height + self.count + 1, self._length)
+        if self._b.size_dynamic:  # the count stays in the kernel, which should serve other lengths
+            tiles = ceil_pow2(hint(tiles))
+
+        tile, group = coordinates((tiles, self.count + 1))
+        holds = (firsts <= tile) & (tile < stops)
+        owners = self._total(stops <= tile)
+        starts = self._total(where(holds, self.start(group) + (tile - firsts) * height, 0))
+        ends = [self._within(x) for x in (starts, self._total(where(holds, self.stop(group), 0)))]
+
+        row, group = coordinates((self._length, self.count + 1))
+        holds = (self.start(group) <= row) & (row < self.stop(group))
+        places = self._total(where(holds, firsts + (row - self.start(group)) // height, 0))
+
+        def ends_of(tile: Expr) -> tuple[Expr, Expr]:
+            return ends[0].at([tile]).expr, ends[1].at([tile]).expr
+
+        def owner(at: tuple[Expr, ...]) -> Value:
+            place = _clamped(places, tiles - 1).at(at).expr
+            return owners.at([range_of(place, at[0], ends_of, tiles, height)])
+
+        return _clamped(Array([self._length], owner), self.count)
+
+    def _total(self, terms: Array) -> Array:
+        return self._b.sum(terms.cast(INT32), -1).to(INT64)
+
+
+def _clamped(index: Array, most: Size) -> Array:
+    return call("min", call("max", index, 0), most)
+
+
+def row_products(b: Builder, x: Array, y: Array, groups: Array) -> Array:
+    """Each row of `x` times the matrix of `y` that `groups` names for it."""
+    row, column, k = coordinates((x.shape[0], y.shape[2], y.shape[1]))
+    group = _clamped(groups.to(INT64), y.shape[0] - 1)
+    return b.sum(x[row, k] * y[group[row], k, column], -1).cast(x.dtype)
+
+
+def _along_rows(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
+    require(same(offsets.numel, y.shape[0]), "the counts of offsets and of matrices differ")
+    require(same(x.shape[1], y.shape[1]), "the inner sizes differ")
+    rows, groups = x.shape[0], _Groups(b, offsets, x.shape[0])
+    if hint(rows) == 1 or b.holds("le", SPARSE * rows, groups.count):
+        group = groups.of_each_row()
+        return where(unsqueeze(group, 1) < groups.count, row_products(b, x, y, group), 0)
+    row, column, k = coordinates((rows, y.shape[2], y.shape[1]))
+    # Twice the mean, so that most groups take one tile, and read their matrix once.
+    height = ceil_pow2(hint(ceil_div(2 * rows, groups.count)))
+    group = groups.of_each_row_by_tiles(min(max(height, _SHORTEST_TILE), _TALLEST_TILE))[row]
+    return b.sum(where(group < groups.count, x[row, k] * y[group, k, column], 0), -1)
+
+
+def _along_sum(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
+    require(same(x.shape[1], y.shape[0]), "the inner sizes differ")
+    groups = _Groups(b, offsets, y.shape[0])
+    group, row, column, step = coordinates((groups.count, x.shape[0], y.shape[1], y.shape[0]))
+    k = groups.start(group) + step
+    return b.sum(where(k < groups.stop(group), x[row, k] * y[k, column], 0), -1)
+
+
+@lowers("_grouped_mm")
+def grouped_mm(
+    b: Builder,
+    x: Array,
+    y: Array,
+    offsets: Array | None = None,
+    bias: Array | None = None,
+    dtype: DType | None = None,
+) -> Array:
+    """`offsets` cut a 2-D `x`'s rows, a 2-D `y`'s columns, or with both the inner size."""
+    require(bias is None and dtype in (None, x.dtype), "it has a bias, or converts its result")
+    require(y.ndim and hint(y.shape[-1]) * y.dtype.itemsize % 16 == 0, "ATen pads its rows")
+    return grouped_product(b, x, y, offsets)
+
+
+def grouped_product(b: Builder, x: Array, y: Array, offsets: Array | None) -> Array:
+    require({x.ndim, y.ndim} <= {2, 3}, "it takes matrices, or batches of them")
+    require(x.dtype.is_float and y.dtype is x.dtype, "it takes floats of one type")
+    require((offsets is None) == (x.ndim == y.ndim == 3), "only a matrix takes offsets")
+    if offsets is None:
+        return matmul(b, x, y).cast(x.dtype)
+    require(offsets.ndim == 1 and offsets.dtype is INT32, "the offsets are not a vector of int32")
+    require(0 not in (offsets.numel, *x.shape, *y.shape), "an operand is empty")
+    if x.ndim == y.ndim:
+        return _along_sum(b, x, y, offsets).cast(x.dtype)
+    if x.ndim == 2:
+        return _along_rows(b, x, y, offsets).cast(x.dtype)
+    product = _along_rows(b, transpose(y, 0, 1), transpose(x, 1, 2), offsets)
+    return transpose(product, 0, 1).cast(x.dtype)

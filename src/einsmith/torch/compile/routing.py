@@ -1,0 +1,258 @@
+"""Rewrites a sort of small integers, and what is done with its order, as routing to experts has.
+
+    order = sort(ids).indices              ->   a counting sort, which also gives the inverse
+    histc(ids, bins)                       ->   that sort's counts
+    empty.index_put([order], rows)         ->   rows[inverse]
+    zeros.index_add(0, order // k, rows)   ->   rows[inverse].view(-1, k, ...).sum(1)
+
+Gathers fuse into their readers, and need no atomics. The last form is the gradient of a gather.
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from einsmith.ops.array import Array, coordinates
+from einsmith.ops.builder import Builder
+from einsmith.ops.counting_sort import counting_sort as lower_counting_sort
+from einsmith.ops.lowerings.grouped_products import SPARSE
+from einsmith.torch.compile.editing import NodeWriter, elements_of, hint_of, value_of
+from einsmith.torch.compile.grouped_products import grouped_mm, row_products
+from einsmith.torch.compile.operators import define
+from einsmith.torch.compile.tensors import dims_of
+from einsmith.torch.compile.value_ranges import (
+    ValueRanges,
+    floor_divisor,
+    named_arguments,
+    packet_of,
+)
+
+aten = torch.ops.aten
+
+_MOST_VALUES = 1024
+"""Each key is compared with every value."""
+_EXACT_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
+"""In these `histc` puts each of that many values in the bin of its number."""
+_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+
+
+def _sort(keys: Tensor, bound: int) -> tuple[Tensor, Tensor, Tensor]:
+    order = keys.argsort(stable=True)
+    return order.int(), order.argsort().int(), keys.bincount(minlength=bound).int()
+
+
+def _fake_sort(keys: Tensor, bound: int) -> tuple[Tensor, ...]:
+    return tuple(keys.new_empty(n, dtype=torch.int32) for n in (keys.shape, keys.shape, [bound]))
+
+
+def _lower_rows(b: Builder, x: Array, index: Array) -> Array:
+    row, *rest = coordinates((index.numel, *x.shape[1:]))
+    return x[0 if x.shape[0] == 1 else index[row], *rest].expand(row.shape)
+
+
+counting_sort = define(
+    "counting_sort",
+    "(Tensor keys, int bound) -> (Tensor, Tensor, Tensor)",
+    _sort,
+    _fake_sort,
+    lower_counting_sort,
+)
+take_rows = define(
+    "take_rows",
+    "(Tensor x, Tensor index) -> Tensor",
+    lambda x, index: x.index_select(0, index).contiguous(),
+    lambda x, index: x.new_empty((*index.shape, *x.shape[1:])),
+    _lower_rows,
+)
+"""`x[index]`, for a vector of indices that need no check."""
+
+
+@dataclass(frozen=True)
+class _Permutation:
+    own: Node
+    inverse: Node
+
+
+def rewrite_routing(graph: Graph) -> None:
+    """For a graph without mutations, but for those of its inputs at its end."""
+    if any(packet_of(node) is aten.sort for node in graph.nodes):
+        rewriter = _Rewriter()
+        for node in [*graph.nodes]:
+            rewriter.visit(node)
+        graph.eliminate_dead_code()
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self._ranges = ValueRanges()
+        self._permutations: dict[Node, _Permutation] = {}
+        self._counts: dict[Node, Node] = {}
+        """Of the keys of each counting sort, sorted or not."""
+        self._sorted: dict[Node, Node] = {}
+        """The sorted keys behind each of those counts."""
+
+    def visit(self, node: Node) -> None:
+        packet, found = packet_of(node), None
+        if packet is aten.sort:
+            self._sort(node)
+        elif not elements_of(node):
+            self._ranges.of(node)
+        elif packet is aten.histc:
+            found = self._histogram(node)
+        elif node.target in (*_PUTS, aten.index_copy.default, aten.index_add.default):
+            found = self._scatter(node)
+        elif node.target in (aten.index.Tensor, aten.index_select.default):
+            found = self._gather(node)
+        elif node.target in (aten._grouped_mm.default, grouped_mm):
+            found = self._few_rows(node)
+        elif packet is aten.masked_fill and self._ranges.of(node.args[1]) == (0, 0):
+            is_whole = _is_alike(node.all_input_nodes[0], node)
+            found = NodeWriter(node)(aten.clone.default, node.args[0]) if is_whole else None
+        else:
+            self._ranges.of(node)  # in order, so that no query recurses far
+        if found:
+            NodeWriter(node).replace(node, found)
+
+    def _sort(self, node: Node) -> None:
+        given = named_arguments(node)
+        keys, picks = given["self"], [*node.users]
+        is_picked = all(pick.target is operator.getitem for pick in picks)
+        if value_of(keys).ndim != 1 or not elements_of(keys) or not is_picked:
+            return
+        write, found = NodeWriter(node), self._ranges.of(keys)
+        known = self._permutations.get(_uncopied(keys))
+        if known and not given["descending"]:
+            order = _Permutation(known.inverse, known.own)
+        elif found and 0 <= found[0] <= found[1] < _MOST_VALUES and not given["descending"]:
+            results = write(counting_sort, keys, found[1] + 1)
+            own, inverse, counts = (write(operator.getitem, results, at) for at in range(3))
+            order = _Permutation(own, inverse)
+            self._counts[_uncopied(keys)] = counts
+        else:
+            for pick in (pick for pick in picks if pick.args[1] == 1):
+                self._add(_Permutation(pick, _inverse(pick)))
+            return
+        self._add(order)
+        values = write(take_rows, keys, order.own)
+        self._ranges.assume(values, found)
+        if counted := self._counts.get(_uncopied(keys)):
+            self._counts[values], self._sorted[counted] = counted, values
+        for pick in picks:
+            write.replace(pick, write(aten.clone.default, order.own) if pick.args[1] else values)
+
+    def _add(self, order: _Permutation) -> None:
+        self._permutations[order.own] = order
+        self._permutations[order.inverse] = _Permutation(order.inverse, order.own)
+
+    def _histogram(self, node: Node) -> Node | None:
+        x, bins, least, most = named_arguments(node).values()
+        counts = self._counts.get(_uncopied(x, _EXACT_TYPES))
+        is_each_value = isinstance(bins, int) and bins > 1 and (least, most) == (0, bins - 1)
+        if counts and is_each_value and value_of(counts).shape[0] == bins:
+            return NodeWriter(node)(aten.clone.default, counts)
+        return None
+
+    def _few_rows(self, node: Node) -> Node | None:
+        """A product whose offsets add up a sort's counts finds each row's group in its keys."""
+        x, y, offsets, *options = named_arguments(node).values()
+        if offsets is None or any(options) or (value_of(x).ndim, value_of(y).ndim) != (2, 3):
+            return None
+        ends = _uncopied(offsets)
+        is_sum = packet_of(ends) is aten.cumsum and value_of(ends).dtype in _EXACT_TYPES
+        keys = self._sorted.get(_uncopied(ends.args[0], _EXACT_TYPES)) if is_sum else None
+        rows, groups = value_of(x).shape[0], value_of(y).shape[0]
+        if keys is None or dims_of([rows, groups]) != dims_of([*map(_length, (keys, ends))]):
+            return None
+        # At run-time sizes the lowering chooses, since it can tie the program to its choice.
+        is_few = isinstance(rows, int) and SPARSE * rows <= hint_of(groups)
+        is_packed = value_of(node).is_contiguous()
+        return NodeWriter(node)(row_products, x, y, keys) if is_few and is_packed else None
+
+    def _repeats(self, index: Any, x: Node) -> tuple[_Permutation, int] | None:
+        """For an index `permutation // k` that names each row of `x` just `k` times."""
+        if not isinstance(index, Node) or not value_of(x).ndim:
+            return None
+        index = _uncopied(index)
+        times = floor_divisor(index)
+        order = self._permutations.get(_uncopied(index.all_input_nodes[0]) if times else index)
+        if order is None:
+            return None
+        length, wanted = dims_of([value_of(index).numel(), value_of(x).shape[0] * (times or 1)])
+        return (order, times or 1) if length == wanted else None
+
+    def _gather(self, node: Node) -> Node | None:
+        x = node.all_input_nodes[0]
+        if (found := self._repeats(_row_index(node), x)) is None:
+            return None
+        write, (order, times) = NodeWriter(node), found
+        index = write(aten.floor_divide.default, order.own, times) if times > 1 else order.own
+        rows = write(take_rows, x, index)
+        self._ranges.assume(rows, self._ranges.of(x))
+        return rows
+
+    def _scatter(self, node: Node) -> Node | None:
+        given = named_arguments(node)
+        x, values = given["self"], given.get("values", given.get("source"))
+        adds = given.get("accumulate") or packet_of(node) is aten.index_add
+        found = self._repeats(_row_index(node), x)
+        if found is None or (found[1] > 1 and not adds) or given.get("alpha", 1) != 1:
+            return None
+        write, (order, times) = NodeWriter(node), found
+        shape = [*value_of(order.own).shape, *value_of(x).shape[1:]]
+        is_alike = value_of(values).dtype is value_of(x).dtype is not torch.bool
+        if not is_alike or dims_of(value_of(values).shape) != dims_of(shape):
+            return None
+        if _counts_up(values) and times == 1 and not adds:
+            return write(aten.clone.default, order.inverse)
+        rows = write(take_rows, values, order.inverse)
+        if times > 1:
+            first, *rest = write.shape(x)
+            rows = write(aten.sum.dim_IntList, write.reshape(rows, [first, times, *rest]), [1])
+        return write(aten.add.Tensor, x, rows) if adds else rows
+
+
+def _inverse(order: Node) -> Node:
+    write = NodeWriter(order.next)
+    options = {"dtype": torch.int64, "device": value_of(order).device}
+    numbers = write(aten.arange.default, write.size(order, 0), **options)
+    return write(aten.index_add.default, write(aten.zeros_like.default, order), 0, order, numbers)
+
+
+def _row_index(node: Node) -> Any:
+    """Its index, if that is along the first dimension alone."""
+    given = named_arguments(node)
+    if "indices" in given:
+        return given["indices"][0] if len(given["indices"]) == 1 else None
+    return given["index"] if given["dim"] == 0 else None
+
+
+def _uncopied(node: Node, types: tuple[torch.dtype, ...] = _EXACT_TYPES[:2]) -> Node:
+    """What it is a copy of, through conversions to these types, on its own device."""
+    while packet_of(node) in (aten.clone, aten._to_copy, aten.detach, aten.alias):
+        source = node.all_input_nodes[0]
+        if value_of(node).dtype not in types or value_of(node).device != value_of(source).device:
+            break
+        node = source
+    return node
+
+
+def _length(vector: Node) -> Any:
+    return value_of(vector).numel()
+
+
+def _is_alike(x: Node, y: Node) -> bool:
+    return dims_of(value_of(x).shape) == dims_of(value_of(y).shape)
+
+
+def _counts_up(node: Node) -> bool:
+    """Whether it is 0, 1, 2 and so on, in a type that holds any index."""
+    if packet_of(node) is not aten.arange or value_of(node).dtype not in _EXACT_TYPES[:2]:
+        return False
+    given = named_arguments(node)
+    return bool(given.get("start", 0) == 0 and given.get("step", 1) == 1)
