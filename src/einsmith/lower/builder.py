@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, all_of, maximum, minimum
@@ -73,8 +74,9 @@ class KernelBuilder:
         """The schedule's rows and columns."""
         axes, schedule = self.group.axes, self.schedule
         rows, cols = (tuple(axes[at] for at in side) for side in (schedule.rows, schedule.cols))
+        tall = self.span(rows, schedule.m, schedule.row_box, schedule.repeat)
         return (
-            self.span(rows, schedule.m, schedule.row_box, schedule.repeat),
+            replace(tall, is_interleaved=schedule.interleave),
             self.span(cols, schedule.n, schedule.col_box),
         )
 

@@ -42,6 +42,8 @@ class Schedule:
     """The tile's size along each axis of a dim. Without it the axes are flattened."""
     repeat: int = 1
     """Copies of a map's or a reduction's tile, on neighbouring rows, which share their loads."""
+    interleave: bool = False
+    """Whether a reduction's tile takes one row from each of `m` equal runs of the rows."""
     split: int = 1
     """How many blocks share one reduction. A second kernel merges their parts."""
     turns: int = 1

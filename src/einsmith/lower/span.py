@@ -47,6 +47,7 @@ class Span:
     dim: TileDim | None
     box: tuple[int, ...] = ()
     copies: int = 1
+    is_interleaved: bool = False
 
     @property
     def dims(self) -> tuple[TileDim, ...]:
@@ -79,8 +80,11 @@ class Span:
             valid = all_of(apply("lt", values[axis], axis.extent) for axis in self.axes)
             return IndexEnv(values, valid, self.size)
         position = (tile * self.size + dim) * self.copies + copy
+        if self.is_interleaved:
+            position = dim * self.count + tile
         indices = digits(position, [axis.extent for axis in self.axes])
-        filled = minimum(self.total - tile * self.size, self.size)
+        left = self.size if self.is_interleaved else self.total - tile * self.size
+        filled = minimum(left, self.size)
         valid = apply("lt", position, self.total)
         return IndexEnv(dict(zip(self.axes, indices, strict=True)), valid, filled)
 

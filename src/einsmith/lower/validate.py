@@ -54,6 +54,8 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
         return "it stages operands that the kernel does not have"
     if s.split * s.sharers > 1 and not state_of(group):
         return "this reduction cannot be split"
+    if s.interleave and (s.skeleton != "reduce" or s.row_box or s.repeat > 1 or group.partials):
+        return "only the plain rows of a reduction interleave"
     if s.apart:
         return "it has no partial sums to leave to another kernel"
     if s.turns > most_turns(group, s):

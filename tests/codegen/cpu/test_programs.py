@@ -99,3 +99,17 @@ def test_a_constant_result_keeps_its_last_zeros(size, dtype):
     count, first = (each // np.dtype(dtype).itemsize for each in (size, 16))
     y = es.op(f"y[I] = const(3, '{dtype}').when(I < {first}, 0) where I in {count}")()
     assert y.tolist() == [3] * first + [0] * (count - first)
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "dtype", "dynamic"),
+    [(576, 192, np.int8, False), (203, 1501, np.float32, False), (333, 407, np.int8, True)],
+)
+def test_matrices_times_a_vector_stream_through_interleaved_rows(rows, depth, dtype, dynamic):
+    text = "a[N] +=! x[K] * u[N, K]; b[N] +=! x[K] * v[N, K]; y[N] = max(a[N], 0) + b[N] * s[N]"
+    op = es.op(text, dynamic=dynamic)
+    for count in (rows, 3) if dynamic else (rows,):
+        u, v = (fenced(whole(count, depth).astype(dtype)) for _ in range(2))
+        x, s = fenced(whole(depth)), fenced(whole(count))
+        assert (op(x, u, v, s) == np.maximum(u @ x, 0) + v @ x * s).all()
+        assert count < rows or "__builtin_prefetch(&v[" in op.source(x, u, v, s)

@@ -11,7 +11,7 @@ from einsmith.codegen.cpu.loops import Branch, CArray, For, LoopCounter, Node, P
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.nests import Folding, Nests
 from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
-from einsmith.codegen.cpu.prefetch import ahead_of_gathers
+from einsmith.codegen.cpu.prefetch import ahead_of_gathers, along_rows
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.storage import LINE, ArrayStorage
 from einsmith.devices.device import Device
@@ -199,6 +199,8 @@ class Lowering:
             if self.schedule.stages == 1 or not all(isinstance(s, tiles.Assign) for s in loop.body):
                 return (plain,)
             used = [self._flat(value, values) for value in tiles.expressions(loop.body)]
+            if self.schedule.interleave:
+                return (along_rows(plain, used, self.schedule.stages),)
             return ahead_of_gathers(plain, used, self.schedule.stages, self.grid)
         # Counting iterations shows the simplifier that the variable is a multiple of the step.
         turn = LoopCounter(axis.name, ceil_div(most - start, step), axis)

@@ -1,4 +1,4 @@
-"""Software prefetches, for memory whose order the processor cannot foresee."""
+"""Software prefetches, for memory that the processor would ask for too late."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from einsmith.codegen.cpu.loops import (
 )
 from einsmith.codegen.cpu.rolling import around
 from einsmith.codegen.cpu.storage import LINE
-from einsmith.ir.build import apply, minimum
-from einsmith.ir.expr import Axis, Expr
+from einsmith.ir.build import TRUE, apply, minimum
+from einsmith.ir.expr import Axis, Expr, Size
 from einsmith.ir.linear import slope
 from einsmith.ir.walk import find, hint, substitute
+from einsmith.lower.span import by_contiguity
 from einsmith.lower.tile import dims_of
 
 _MOST_LINES = 16
@@ -49,6 +50,27 @@ def ahead_of_gathers(
     return first, replace(loop, body=(more, *loop.body))
 
 
+def along_rows(loop: For, values: list[Expr], lines: int) -> For:
+    """`loop`, prefetching so many `lines` ahead in each row of a matrix that it walks along."""
+    asks: list[Node] = []
+    for row in find(Fetch, *values):
+        offset, dims = row.offset, sorted(dims_of(row.offset), key=lambda dim: dim.name)
+        step = slope(offset, loop.axis) if offset.is_index else None
+        if row.array.size or len(dims) < 2 or not isinstance(step, int) or step < 1:
+            continue
+        *others, along = by_contiguity(tuple(dims), offset)
+        each = LINE // row.dtype.itemsize
+        first = substitute(offset, {along: 0}) + lines * each
+        calls = around(others, tuple(_ask(row, first + at) for at in range(0, step, each)))
+        is_due = apply("eq", loop.axis % max(each // step, 1), 0)  # once for each line
+        asks += calls if is_due is TRUE else [Branch(is_due, calls)]
+    return replace(loop, body=(*asks, *loop.body))
+
+
+def _ask(row: Fetch, offset: Size) -> HelperCall:
+    return HelperCall("__builtin_prefetch", ((row.array, offset),))
+
+
 def _is_looked_up(row: Fetch, axis: Axis) -> bool:
     offset = row.offset
     is_from_tensors = not any(array.size for array in arrays_read(offset))
@@ -64,5 +86,5 @@ def _prefetch(row: Fetch, offset: Expr) -> tuple[Node, ...]:
     reach = along.extent + each * (along.extent < 4 * each)
     places = [min(at, along.extent - 1) for at in range(0, reach, each)]
     addresses = (substitute(offset, {along: at}) for at in places[:_MOST_LINES])
-    asks = tuple(HelperCall("__builtin_prefetch", ((row.array, address),)) for address in addresses)
+    asks = tuple(_ask(row, address) for address in addresses)
     return around([dim for dim in reversed(dims) if dim is not along], asks)

@@ -10,7 +10,7 @@ from einsmith.lower.schedule import Schedule, size_problem
 @dataclass(frozen=True)
 class CpuSchedule(Schedule):
     stages: int = 1
-    """How many iterations ahead gathered rows are prefetched."""
+    """How many iterations ahead gathered rows are prefetched, or lines ahead interleaved ones."""
     micro: tuple[int, ...] = ()
     """A product's register tile: rows, and vectors in each."""
     threaded: bool = True

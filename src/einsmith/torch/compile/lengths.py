@@ -1,7 +1,7 @@
 """Compiles a step of generation for every length at once.
 
-TorchDynamo fixes each size until it has seen a second value, and then traces again. The lengths of a
-prompt and of a cache are sure to change, so a model would be compiled four times where two will do.
+TorchDynamo fixes each size until it has seen a second value, and then traces again. The lengths of
+a prompt and a cache are sure to change, so a model would be compiled four times where two will do.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from einsmith.codegen.access import accesses, nearest, run, stride, weight
+from einsmith.codegen.access import accesses, main_read, nearest, run, stride, weight
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import (
     Axes,
@@ -21,10 +21,11 @@ from einsmith.codegen.cpu.space.model import (
     tile_for,
     walk_of,
 )
-from einsmith.ir.expr import Expr, Fold, Read
-from einsmith.ir.walk import find, walk
+from einsmith.ir.expr import Axis, Expr, Fold, Read, as_expr
+from einsmith.ir.walk import find, hint, substitute, walk
 from einsmith.lower.parts import most_turns
 from einsmith.lower.staging import operands
+from einsmith.plan.contraction import matrix_vector
 from einsmith.plan.cost import operations, size_in_bytes
 from einsmith.plan.group import Group, elements
 from einsmith.plan.scan import running_fold
@@ -42,15 +43,45 @@ _PRIVATE_RUN, _SHARED_LINE = 256, 200
 """A run of fewer bytes shares lines, or prefetched ones, with its neighbour, at so many cycles."""
 _GATHERS_AHEAD = 32
 """How many turns early a row that data picks is prefetched."""
+_STREAMS, _LINES_AHEAD, _LEAST_STREAMED = 8, 12, 64 << 10
+"""For a matrix of at least so many bytes: the rows in flight, and how far each is prefetched."""
+_STREAMED = 0.75
+"""The time that they take, beside neighbouring rows with no prefetch."""
 
 
 class SweepSpace(Model):
     def candidates(self) -> list[CpuSchedule]:
         if self.group.kind != "reduce":
             return self.with_threads(map(self._in_turns, [*self._summing_maps()] or self._maps()))
-        return self.with_threads(
-            map(self._in_turns, [*self._along_terms(), *self._along_results()])
-        )
+        usual = map(self._in_turns, [*self._along_terms(), *self._along_results()])
+        return [*self._streams(), *self.with_threads(usual)]
+
+    def _streams(self) -> Iterator[CpuSchedule]:
+        """A matrix times a vector, as a few long streams through the matrix for each thread.
+
+        A core keeps more reads in flight on several pages than on one. The matrix is taken to be in
+        memory whatever its size, since a model's other weights pass through the cache between uses.
+        """
+        found = matrix_vector(self.group)
+        if found is None or self.group.partials or size(found.rows) < size(self.group.axes):
+            return
+        matrices = [read for product in found.products if (read := main_read(product.a))]
+        if sum(map(weight, matrices)) < _LEAST_STREAMED:
+            return
+        height, rows = max(_STREAMS // len(matrices), 2), run(matrices[0], found.rows)
+        if size(rows) < 4 * height * self.device.units:
+            return
+        depth = run(matrices[0], self.group.reduced) or self.group.reduced[-1:]
+        if all(depth and _is_contiguous(each, depth[-1], self.width) for each in matrices):
+            base = self.placed("reduce", rows, (), depth)
+            k = self._tile(depth, self.width)
+            yield replace(base, m=height, k=k, interleave=True, stages=_LINES_AHEAD)
+
+    def estimate(self, schedule: CpuSchedule) -> float:
+        if not schedule.interleave:
+            return super().estimate(schedule)
+        plain = replace(schedule, interleave=False, stages=1)
+        return _STREAMED * min(map(super().estimate, [plain, replace(plain, threaded=False)]))
 
     def _summing_maps(self) -> Iterator[CpuSchedule]:
         """One row at a time, which is added to a row of partial sums that stays in the cache."""
@@ -249,13 +280,19 @@ class SweepSpace(Model):
             found += [replace(schedule, k=k) for k in resized(schedule.k, self.width, size(depth))]
         if cols and self._looks_up():
             found += [replace(schedule, stages=each) for each in (1, 8, 16, 64)]
+        if schedule.interleave:
+            found += [replace(schedule, stages=each) for each in (1, 6, 24)]
         if self.group.folds:
             inner = [size(self.group.reduced[at:]) for at in range(len(self.group.reduced))]
             unrolls = {1, 2, 4, *(terms for terms in inner if terms <= 64)}
             found += [replace(schedule, unroll=each) for each in sorted(unrolls)]
             if cols:
                 found += [replace(schedule, staged=each) for each in self._stagings(cols)]
-        if rows and any(read.indices[0].free for read in self.group.reads if read.indices):
+        if (
+            rows
+            and not schedule.interleave
+            and any(read.indices[0].free for read in self.group.reads if read.indices)
+        ):
             found += [replace(schedule, m=1, repeat=r) for r in (2, 4) if r <= size(rows)]
         return found
 
@@ -293,6 +330,15 @@ class ScanSpace(Model):
         else:
             found = [replace(schedule, k=k) for k in resized(schedule.k, self.width, longest)]
         return [*found, *self.common_neighbours(schedule)]
+
+
+def _is_contiguous(read: Read, axis: Axis, width: int) -> bool:
+    """Whether a vector along `axis` lies in one run of memory, where points may share a byte."""
+    offset = as_expr(read.tensor.offset(read.indices))
+    first, last = ({a: at * (a is axis) for a in offset.free} for at in (0, width - 1))
+    if not offset.is_index or size([axis]) < width:
+        return False
+    return 0 < hint(substitute(offset, last)) - hint(substitute(offset, first)) < width
 
 
 def _elements_read(read: Read) -> int:
