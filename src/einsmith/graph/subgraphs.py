@@ -24,6 +24,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT64, DType
 from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
 from einsmith.ir.program import Program
 from einsmith.ir.walk import hint, substitute
+from einsmith.lower.span import digits
 from einsmith.ops.array import Array, Condition, Number, Scalar, axes_of, full, require
 from einsmith.ops.builder import Builder
 from einsmith.ops.operator import Operator
@@ -320,6 +321,14 @@ def _indices(view: View, shape: tuple[Size, ...]) -> tuple[Size, ...]:
     axes, buffer = axes_of(shape), view.buffer
     if (dims := view.dimensions) is not None:
         return tuple(axes[dims.index(d)] if d in dims else 0 for d in range(len(buffer.shape)))
+    if runs := view.runs:
+        found: list[Size] = [0] * len(buffer.shape)
+        for run in runs:
+            place = run.start + sum(axes[dim] * step for dim, step in run.steps.items())
+            sizes = [buffer.shape[dim] for dim in reversed(run.dims)]
+            for dim, digit in zip(reversed(run.dims), digits(place, sizes), strict=True):
+                found[dim] = digit
+        return tuple(found)
     terms = zip(axes, view.strides, strict=True)
     offset = view.offset + sum(axis * step for axis, step in terms if axis.extent != 1)
     return tuple(

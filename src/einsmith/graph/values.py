@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from einsmith.graph.reshapes import Run, runs_behind
 from einsmith.graph.sizes import Dim, Values, overlaps_itself, symbols_in, value_at, volume
 from einsmith.ir.dtypes import DType
 from einsmith.ops.operator import Operator
@@ -77,7 +78,15 @@ class View:
         if self.dimensions is not None:
             return True
         sizes = (*self.sizes, *self.buffer.whole.sizes)
-        return not symbols_in(sizes) and 0 not in (*self.shape, *self.buffer.shape)
+        if 0 in (*self.shape, *self.buffer.shape):
+            return False
+        return not symbols_in(sizes) or self.runs is not None
+
+    @property
+    def runs(self) -> list[Run] | None:
+        """How it reads a buffer of run-time sizes, where it reshapes only the fixed ones."""
+        ours, theirs = ([*zip(x.shape, x.strides, strict=True)] for x in (self, self.buffer.whole))
+        return runs_behind(ours, self.offset, theirs) if symbols_in(self.buffer.shape) else None
 
     @property
     def order(self) -> list[int] | None:
