@@ -17,6 +17,7 @@ SHOWN = {
 RUN_ELSEWHERE = {
     "compile_model": "torch/bench/test_bench.py",
     "fine_tune": "torch/compile/test_loops.py",
+    "generate": "torch/compile/test_generation.py",
     "plugin": "backends/test_plugins.py",
     "train_classifier": "torch/test_training.py",
 }

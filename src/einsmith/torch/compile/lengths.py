@@ -70,6 +70,7 @@ def open_lengths(module: GraphModule) -> Lengths | None:
     config = torch._dynamo.config
     may_vary = config.automatic_dynamic_shapes and config.assume_static_by_default
     if may_vary and _mark_as_varying(step, inputs):
+        InstructionTranslator.current_tx().speculation_log.clear()  # the new trace may differ
         # The one request for a new trace that TorchDynamo takes from a back end.
         raise TensorifyScalarRestartAnalysis(restart_reason="the lengths in generation vary")
     tied = _tie([*_symbolic_lengths(step, [*map(_example, inputs)])])
