@@ -165,7 +165,7 @@ class _Rewriter:
             return None
         ends = _uncopied(offsets)
         is_sum = packet_of(ends) is aten.cumsum and value_of(ends).dtype in _EXACT_TYPES
-        keys = self._sorted.get(_uncopied(ends.args[0], _EXACT_TYPES)) if is_sum else None
+        keys = self._sorted.get(_uncopied(ends.all_input_nodes[0], _EXACT_TYPES)) if is_sum else None
         rows, groups = value_of(x).shape[0], value_of(y).shape[0]
         if keys is None or dims_of([rows, groups]) != dims_of([*map(_length, (keys, ends))]):
             return None
@@ -198,7 +198,7 @@ class _Rewriter:
 
     def _scatter(self, node: Node) -> Node | None:
         given = named_arguments(node)
-        x, values = given["self"], given.get("values", given.get("source"))
+        x, values = given["self"], given["values" if "values" in given else "source"]
         adds = given.get("accumulate") or packet_of(node) is aten.index_add
         found = self._repeats(_row_index(node), x)
         if found is None or (found[1] > 1 and not adds) or given.get("alpha", 1) != 1:
