@@ -46,11 +46,12 @@ def lower_contract(builder: KernelBuilder) -> None:
         with builder.steps(replace(nest, stops=stops), others) as terms:
             for term in terms:
                 at = IndexEnv(env.values | term.values, term.valid)
+                deep = ends.depth_left(builder, nest.span, at, term.filled)
                 for product, total in zip(found.products, totals, strict=True):
                     instruction, dtype = choose_instruction(builder, product)
                     sides = (assume(side, holding) for side in (product.a, product.b))
                     a, b = (operand(builder, side, at, dtype) for side in sides)
-                    dot = Dot(total, a, b, k, instruction.name, *used, term.filled)
+                    dot = Dot(total, a, b, k, instruction.name, *used, deep)
                     if product.scale:
                         scale = builder.value(product.scale, at)
                         _add_scaled(builder, dot, scale, instruction.accumulator or dtype)

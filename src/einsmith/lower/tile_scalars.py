@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from einsmith.ir.build import all_of, cast, conjuncts, maximum, minimum, select
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Read, Size, as_size, ceil_div
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Read, Size, as_expr, as_size, ceil_div
 from einsmith.ir.linear import Linear, bounds
-from einsmith.ir.walk import find, walk
+from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import Load, dims_of
@@ -58,7 +58,14 @@ class DataBounds:
         if self.stop is not None:
             count = minimum(ceil_div(maximum(self.stop, 0), depth.size), count)
         value = builder.value(select(all_of(self.gates), count, 0), env)
-        return builder.bind("steps", value, depth.count + 1)
+        return builder.bind("steps", value, bounds(value)[1] + 1)
+
+    def depth_left(self, builder: KernelBuilder, depth: Span, at: IndexEnv, filled: Size) -> Size:
+        """How far along its dim a step has terms."""
+        if self.stop is None or depth.dim is None:
+            return filled
+        left = builder.value(as_expr(self.stop - depth.axes[0]), at)
+        return minimum(substitute(left, {depth.dim: 0}), filled) if left.is_index else filled
 
 
 def _stop(axes: tuple[Axis, ...], guards: list[Expr], grid: set[Axis]) -> Size | None:

@@ -19,6 +19,7 @@ _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256
 _LONGEST_STEP = 8
 _ALIGNMENT = 16
+_LONGEST_DIMENSION = 2**31 - 1
 _RAGGED_ROWS = 2**30
 
 
@@ -49,6 +50,15 @@ class _Dimension:
     @property
     def inside(self) -> Expr:
         return in_range(self.index, self.size)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether 32 bits hold its size, or at least every index into it."""
+        return min(bounds(self.size)[1], bounds(self.index)[1] + 1) <= _LONGEST_DIMENSION
+
+    @property
+    def reached(self) -> Size:
+        return minimum(self.size, _LONGEST_DIMENSION)
 
     def parts(self, longest_step: int = 1) -> tuple[Expr, _Digit | None] | None:
         """The index as a scalar corner plus at most one digit of a dim."""
@@ -108,11 +118,11 @@ def box_for(
         or steps[-1] != 1
         or max(map(mul, block, steps)) > _LONGEST_SIDE
         or any(known_factor(size) * tensor.dtype.itemsize % _ALIGNMENT for size in aligned)
-        or any(hint(each.stride) <= 0 or bounds(each.size)[1] >= 2**31 for each in dimensions)
+        or any(hint(each.stride) <= 0 or not each.is_short for each in dimensions)
         or not all(start.is_index and max(map(abs, bounds(start))) < 2**31 for start in corner)
     ):
         return None
-    shape, strides = zip(*((each.size, each.stride) for each in dimensions), strict=True)
+    shape, strides = zip(*((each.reached, each.stride) for each in dimensions), strict=True)
     descriptor = Descriptor(tensor, shape, strides, block, steps if max(steps) > 1 else ())
     return TmaTile(descriptor, corner, order)
 
@@ -142,8 +152,8 @@ def ragged_box_for(
 def _ended_at(box: TmaTile, dimension: _Dimension, stop: Size) -> TmaTile | None:
     whole, (first, digit) = box.descriptor, dimension.parts() or (None, None)
     sides = [*zip(box.corner, whole.shape, whole.strides, strict=True)][:-1]
-    side = first, dimension.size, dimension.stride
-    fits = len(whole.block) + 2 <= _MOST_DIMENSIONS and bounds(dimension.size)[1] <= _RAGGED_ROWS
+    side = first, dimension.reached, dimension.stride
+    fits = len(whole.block) + 2 <= _MOST_DIMENSIONS and bounds(stop)[1] <= _RAGGED_ROWS
     if first is None or digit is None or side not in sides or not fits or bounds(first)[0] < 0:
         return None
     at, stop = sides.index(side), minimum(maximum(stop, 0), dimension.size)

@@ -18,7 +18,8 @@ from einsmith.ops.registry import lowers
 from einsmith.ops.views import transpose, unsqueeze
 
 _SHORTEST_TILE, _TALLEST_TILE = 16, 128
-_MOST_ROWS = 2**30
+_MOST_ROWS = 2**29
+"""So that a group's start and a step within it add up in 32 bits."""
 SPARSE = 4
 """With this many groups for each row, few rows share a matrix, and each reads its own."""
 
@@ -29,7 +30,7 @@ class _Groups:
     def __init__(self, b: Builder, offsets: Array, length: Size) -> None:
         self._b, self._offsets, self._length = b, offsets.to(INT64), length
         self.count, self._end = offsets.numel, b.number(length)
-        require(hint(length) <= _MOST_ROWS, "it has too many rows")
+        require(b.holds("le", length, _MOST_ROWS), "it has too many rows")
         (group,) = coordinates([self.count])
         before = where(group > 0, self._offsets[[group - 1]], 0)
         is_valid = (before <= self._offsets) & (self._offsets <= self._end)

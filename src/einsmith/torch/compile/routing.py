@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from einsmith.graph.sizes import symbols_in
 from einsmith.ops.array import Array, coordinates
 from einsmith.ops.builder import Builder
 from einsmith.ops.counting_sort import counting_sort as lower_counting_sort
@@ -52,8 +53,8 @@ def _fake_sort(keys: Tensor, bound: int) -> tuple[Tensor, ...]:
 
 
 def _lower_rows(b: Builder, x: Array, index: Array) -> Array:
-    row, *rest = coordinates((index.numel, *x.shape[1:]))
-    return x[0 if x.shape[0] == 1 else index[row], *rest].expand(row.shape)
+    at = coordinates(shape := (*index.shape, *x.shape[1:]))
+    return x[0 if x.shape[0] == 1 else index[at[: index.ndim]], *at[index.ndim :]].expand(shape)
 
 
 counting_sort = define(
@@ -66,11 +67,11 @@ counting_sort = define(
 take_rows = define(
     "take_rows",
     "(Tensor x, Tensor index) -> Tensor",
-    lambda x, index: x.index_select(0, index).contiguous(),
+    lambda x, index: x[index].contiguous(),
     lambda x, index: x.new_empty((*index.shape, *x.shape[1:])),
     _lower_rows,
 )
-"""`x[index]`, for a vector of indices that need no check."""
+"""`x[index]`, for indices that need no check."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ class _Rewriter:
             found = self._gather(node)
         elif node.target in (aten._grouped_mm.default, grouped_mm):
             found = self._few_rows(node)
+        elif node.target in (aten.view.default, aten._unsafe_view.default):
+            found = self._reshaped_gather(node)
         elif packet is aten.masked_fill and self._ranges.of(node.args[1]) == (0, 0):
             is_whole = _is_alike(node.all_input_nodes[0], node)
             found = NodeWriter(node)(aten.clone.default, node.args[0]) if is_whole else None
@@ -196,6 +199,18 @@ class _Rewriter:
         self._ranges.assume(rows, self._ranges.of(x))
         return rows
 
+    def _reshaped_gather(self, node: Node) -> Node | None:
+        """At run-time sizes a reshape would have the rows stored, so their index takes it."""
+        rows, shape = node.all_input_nodes[0], dims_of(value_of(node).shape)
+        if rows.target is not take_rows or len(rows.users) > 1 or not symbols_in(shape):
+            return None
+        x, index = rows.all_input_nodes[0], rows.all_input_nodes[-1]
+        rank, sizes = len(shape) + 1 - value_of(x).ndim, named_arguments(node)["size"]
+        if rank < 1 or shape[rank:] != dims_of(value_of(x).shape[1:]):
+            return None
+        write = NodeWriter(node)
+        return write(take_rows, x, write.reshape(index, sizes[:rank]))
+
     def _scatter(self, node: Node) -> Node | None:
         given = named_arguments(node)
         x, values = given["self"], given["values" if "values" in given else "source"]
@@ -210,10 +225,9 @@ class _Rewriter:
             return None
         if _counts_up(values) and times == 1 and not adds:
             return write(aten.clone.default, order.inverse)
-        rows = write(take_rows, values, order.inverse)
-        if times > 1:
-            first, *rest = write.shape(x)
-            rows = write(aten.sum.dim_IntList, write.reshape(rows, [first, times, *rest]), [1])
+        index = write.reshape(order.inverse, [-1, times]) if times > 1 else order.inverse
+        rows = write(take_rows, values, index)
+        rows = write(aten.sum.dim_IntList, rows, [1]) if times > 1 else rows
         return write(aten.add.Tensor, x, rows) if adds else rows
 
 
