@@ -12,6 +12,7 @@ from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.emitter import GENERATED
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
+from einsmith.codegen.simt.cluster.schedule import ClusterSchedule
 from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.errors import ProgramError
@@ -20,7 +21,14 @@ from einsmith.plan.planner import FUSION_LEVELS
 
 _VERSION = 1
 _FORM = 'the config must be an object with a list of "kernels"'
-_SCHEDULE_TYPES = (TritonSchedule, SimtSchedule, CpuSchedule, HopperSchedule, SkinnySchedule)
+_SCHEDULE_TYPES = (
+    TritonSchedule,
+    SimtSchedule,
+    CpuSchedule,
+    HopperSchedule,
+    SkinnySchedule,
+    ClusterSchedule,
+)
 FIELDS = {field.name: field for each in _SCHEDULE_TYPES for field in dataclasses.fields(each)}
 """All that a config may hold. Emitters that share an option's name share its type and default."""
 _COMMON = [field.name for field in dataclasses.fields(Schedule)]

@@ -24,6 +24,7 @@ from einsmith.plan.factoring import factor_out
 from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
 from einsmith.plan.range_tiling import tile_by_ranges
 from einsmith.plan.rescale import passes, rescaled, weight_of
+from einsmith.plan.resident_rows import fits_a_cluster
 from einsmith.plan.scan import running_fold
 from einsmith.plan.split import split_axes
 from einsmith.plan.states import state_of
@@ -224,7 +225,8 @@ def _rows(
         if _gain_nothing_together(found, reduced):
             return "deep products that share no operand need larger tiles than one kernel can give"
     few_rows = points(axes) < max(device.units // 2, 2) and device.units > 1
-    if not group.is_single_pass and few_rows and points(reduced) > _SHORT_ROW:
+    is_long = points(reduced) > _SHORT_ROW and not fits_a_cluster(group, device)
+    if not group.is_single_pass and few_rows and is_long:
         return "its rows are too few and too long to keep the device busy"
     if device.is_gpu and not group.is_single_pass and _has_few_columns(group, device):
         return "its columns are too few and too long to keep the device busy"

@@ -29,6 +29,7 @@ class CudaBackend(Backend):
         return super().profile(arch)
 
     def families(self, device: Device) -> Sequence[Emitter]:
+        from einsmith.codegen.simt.cluster.emitter import CLUSTER
         from einsmith.codegen.simt.dialects import cuda
         from einsmith.codegen.simt.emitter import simt_emitter
         from einsmith.codegen.triton.emitter import TRITON
@@ -38,11 +39,12 @@ class CudaBackend(Backend):
         if device.name == _INTERPRETER:
             return [TRITON]
         general = [TRITON, replace(simt_emitter(cuda(device)), is_rival=True)]
+        clustered = [CLUSTER] * ("cluster" in device.features)
         if "wgmma" not in device.features:
-            return general
+            return general + clustered
         from einsmith.codegen.hopper.emitter import SPECIALISTS
 
-        return [*general, *SPECIALISTS]
+        return [*general, *SPECIALISTS, *clustered]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.backends.cuda.build import IrBuilder, TritonBuilder

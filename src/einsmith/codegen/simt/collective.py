@@ -27,8 +27,8 @@ def least_bytes(threads: int) -> int:
     return 8 * threads
 
 
-def _words(value: Expr) -> list[Expr]:
-    """Splits a value into the uint32 words that threads exchange. `_joined` is the inverse."""
+def words_of(value: Expr) -> list[Expr]:
+    """Splits a value into the uint32 words that threads exchange. `joined` is the inverse."""
     dtype = value.dtype
     bits = Apply("bitcast", (value,), unsigned(dtype)) if dtype.is_float else value
     if dtype.bits < 64:
@@ -37,7 +37,7 @@ def _words(value: Expr) -> list[Expr]:
     return [cast(bits, UINT32), cast(apply("shr", bits, const(32, UINT64)), UINT32)]
 
 
-def _joined(words: list[Expr], dtype: DType) -> Expr:
+def joined(words: list[Expr], dtype: DType) -> Expr:
     bits = words[0]
     if dtype.bits == 64:
         low, high = (cast(word, UINT64) for word in words)
@@ -46,7 +46,7 @@ def _joined(words: list[Expr], dtype: DType) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Exchange:
+class Exchange:
     """An all-reduce of `totals` among a dim's threads. `before` gets the exclusive prefix."""
 
     out: Threads
@@ -77,8 +77,8 @@ class _Exchange:
         out, dialect = self.out, self.out.dialect
         with out.counting(self.totals.size) as at:
             total, by = self.totals.flat(at), out.text(flip)
-            words = [self._word(dialect.shuffle.format(out.text(w), by)) for w in _words(total)]
-            other = _joined(words, total.dtype)
+            words = [self._word(dialect.shuffle.format(out.text(w), by)) for w in words_of(total)]
+            other = joined(words, total.dtype)
             is_later, merged = cast(out.masked(flip), BOOL), self._merged(total, other)
             if self.before:
                 before = self.before.flat(at)
@@ -105,7 +105,7 @@ class _Exchange:
 
         with out.counting(self.totals.size // batch) as turn:
             with out.when(out.first_of(step - low)), out.counting(batch) as at:
-                for word, value in enumerate(_words(self.totals.flat(turn * batch + at))):
+                for word, value in enumerate(words_of(self.totals.flat(turn * batch + at))):
                     out.line(*dialect.store(buffer, place(at, word, own), out.text(value)))
             out.line(dialect.barrier)
             with out.counting(batch) as at:
@@ -117,11 +117,17 @@ class _Exchange:
                         is_own = apply("eq", part, own)
                         out.set(before, select(is_own, self._merged(total, before), before))
                     loads = [dialect.load(buffer, place(at, word, part)) for word in range(words)]
-                    out.set(total, self._merged(total, _joined([*map(self._word, loads)], dtype)))
+                    out.set(total, self._merged(total, joined([*map(self._word, loads)], dtype)))
             out.line(dialect.barrier)
 
 
 def reduce(out: Threads, step: Reduce, layout: Layout, spare: int) -> None:
+    totals = thread_totals(out, step, layout)
+    Exchange(out, step.combine, totals, None, spare).run(layout[step.dim])
+
+
+def thread_totals(out: Threads, step: Reduce, layout: Layout) -> Registers:
+    """Declares the step's tile, as the fold of each thread's own terms."""
     fetch(out, layout, step.value)
     totals = out.variable_for(step.tile, layout)
     with out.over(step.tile.dims, layout) as at:
@@ -129,7 +135,7 @@ def reduce(out: Threads, step: Reduce, layout: Layout, spare: int) -> None:
         with out.over([step.dim], layout) as along:
             term = out.local(step.value, layout, at | along)
             out.set(totals[at], apply(step.combine.value, totals[at], term))
-    _Exchange(out, step.combine, totals, None, spare).run(layout[step.dim])
+    return totals
 
 
 def scan(out: Threads, step: Scan, layout: Layout, spare: int) -> Registers:
@@ -150,7 +156,7 @@ def scan(out: Threads, step: Scan, layout: Layout, spare: int) -> Registers:
             here = at | {dim: turn * spread.run + within}
             out.set(total, apply(name, total, out.local(step.value, layout, here)))
             out.set(running[here], total)
-    _Exchange(out, step.combine, totals, before, spare).run(spread)
+    Exchange(out, step.combine, totals, before, spare).run(spread)
     whole = out.spanning("whole", dtype, outer, layout)
     with out.over(outer, layout) as at:
         out.set(whole[at], idle)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import groupby
+from typing import TypeAlias
 
 from einsmith.codegen.resources import require, threads_of
 from einsmith.codegen.simt import collective, products
 from einsmith.codegen.simt.dialect import UINT32, BufferParameter, Dialect, Module
-from einsmith.codegen.simt.layout import home, sorted_dims
+from einsmith.codegen.simt.layout import Layout, home, sorted_dims
 from einsmith.codegen.simt.limits import residents, shared_limit
 from einsmith.codegen.simt.memory import fetch, store
 from einsmith.codegen.simt.scalars import held_type
@@ -21,14 +23,22 @@ from einsmith.ir.expr import Combine, Expr
 from einsmith.lower import tile
 from einsmith.lower.tile import Kernel, Step
 
+Reducer: TypeAlias = Callable[[Threads, tile.Reduce, Layout, int], None]
+"""Prints a reduction, in so many spare bytes of shared memory."""
+
 
 def module_of(kernel: Kernel, device: Device, dialect: Dialect) -> Module:
-    out = Threads(kernel, device, dialect)
+    return print_kernel(Threads(kernel, device, dialect), collective.reduce)
+
+
+def print_kernel(out: Threads, reduce: Reducer) -> Module:
+    """The printer's kernel, after any lines that it holds already."""
+    kernel, device, dialect = out.kernel, out.device, out.dialect
     name = out.names.fresh(f"{kernel.name}_kernel")
     for axis, text in ((out.thread, dialect.thread), (kernel.block, dialect.block)):
         value = dialect.convert(text, UINT32, held_type(axis))
         out.line(dialect.declare(out.text(axis), held_type(axis), value))
-    _print_parts(out, kernel.body)
+    _print_parts(out, kernel.body, reduce)
     # Buffers come before scalars.
     arguments = sorted(out.parameters, key=lambda argument: isinstance(argument, Expr))
     return Module(
@@ -43,7 +53,10 @@ def module_of(kernel: Kernel, device: Device, dialect: Dialect) -> Module:
 
 
 def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
-    module = module_of(kernel, device, dialect)
+    return source_of(module_of(kernel, device, dialect), kernel, device, dialect)
+
+
+def source_of(module: Module, kernel: Kernel, device: Device, dialect: Dialect) -> Source:
     taken = sum(buffer.size * buffer.dtype.itemsize for buffer in module.shared)
     source = Source(
         name=module.name,
@@ -61,11 +74,11 @@ def emit(kernel: Kernel, device: Device, dialect: Dialect) -> Source:
     return source
 
 
-def _print_parts(out: Threads, body: tuple[Step, ...]) -> None:
+def _print_parts(out: Threads, body: tuple[Step, ...], reduce: Reducer) -> None:
     """Prints a kernel's body. Kernels that were joined into one launch each get their own
     layout."""
     if not all(isinstance(step, tile.If | tile.Bind) for step in body):
-        part = _Part(out, body)
+        part = _Part(out, body, reduce)
         part.body(part.steps)
         return
     for step in body:
@@ -74,14 +87,14 @@ def _print_parts(out: Threads, body: tuple[Step, ...]) -> None:
             out.bind(step.axis, step.value)
         elif isinstance(step, tile.If):
             with out.when(out.local(step.condition, {}, {}), always=True):
-                _print_parts(out, step.body)
+                _print_parts(out, step.body, reduce)
 
 
 class _Part:
     """Steps that share one layout."""
 
-    def __init__(self, out: Threads, body: tuple[Step, ...]) -> None:
-        self.out = out
+    def __init__(self, out: Threads, body: tuple[Step, ...], reduce: Reducer) -> None:
+        self.out, self._reduce = out, reduce
         limit = shared_limit(out.device)
         folds = any(isinstance(step, tile.Reduce | tile.Scan) for step in tile.steps(body))
         self.room = products.room_for(body, limit - folds * collective.least_bytes(out.count))
@@ -113,7 +126,7 @@ class _Part:
                 if whole := self._scanned.pop((value, combine, dim), None):
                     out.hold(variable, layout, whole)
                 else:
-                    collective.reduce(out, step, layout, self.spare)
+                    self._reduce(out, step, layout, self.spare)
             case tile.Scan(_, combine, value, dim):
                 whole = collective.scan(out, step, layout, self.spare)
                 is_variable = isinstance(value, tile.Tile)

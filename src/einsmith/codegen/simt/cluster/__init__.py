@@ -1,0 +1,1 @@
+"""Long rows that a cluster of blocks holds in registers, and so reads once."""

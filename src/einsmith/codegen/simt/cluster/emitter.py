@@ -1,0 +1,20 @@
+"""The cluster emitter: a specialist for dependent reductions over long rows."""
+
+from __future__ import annotations
+
+from einsmith.codegen.emitter import Emitter
+from einsmith.codegen.simt.cluster.emit import emit
+from einsmith.codegen.simt.cluster.schedule import ClusterSchedule
+from einsmith.codegen.simt.cluster.space import ClusterSpace
+from einsmith.devices.device import Device
+from einsmith.plan.group import Group, points
+from einsmith.plan.resident_rows import fits_a_cluster
+
+
+def _space(group: Group, device: Device) -> ClusterSpace | None:
+    """With one pass, a cluster only helps rows that are too few to fill the device."""
+    gains = not group.is_single_pass or 2 * points(group.axes) <= device.units
+    return ClusterSpace(group, device) if gains and fits_a_cluster(group, device) else None
+
+
+CLUSTER = Emitter("cluster", "native", "cuda", ClusterSchedule, _space, emit, lambda *_: True)

@@ -1,0 +1,36 @@
+"""Long rows that stay in the registers of a cluster of blocks through all of their passes."""
+
+from __future__ import annotations
+
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Read
+from einsmith.ir.factors import has_reuse
+from einsmith.ir.walk import find, slope_hint
+from einsmith.plan.group import Group, points
+
+_SHORTEST = 1 << 13
+"""One block reads a row of up to this length as quickly."""
+_MOST_WORDS = 8 * 40 * 1024
+"""Eight blocks, each with the part of a multiprocessor's registers that addresses leave."""
+
+
+def row_words(group: Group) -> float:
+    """The registers for each element of a row. Only what no fold has read stays packed."""
+    folded = set(find(Read, *(fold.body for fold in group.folds)))
+    along = (read for read in group.reads if not read.free.isdisjoint(group.reduced))
+    return max(sum(max(read.dtype.itemsize / 4, read in folded) for read in along), 1)
+
+
+def fits_a_cluster(group: Group, device: Device) -> bool:
+    """Whether a cluster can hold a row of a reduction that blocks could not otherwise share."""
+    if "cluster" not in device.features or group.kind != "reduce" or group.partials:
+        return False
+    if not group.folds or group.is_splittable or any(map(has_reuse, group.folds)):
+        return False
+    if not all(isinstance(axis.extent, int) for axis in group.reduced):
+        return False
+    length = points(group.reduced)
+    if length <= _SHORTEST or length * row_words(group) > _MOST_WORDS:
+        return False
+    read = max(group.reads, key=lambda each: points(each.free), default=None)
+    return read is None or slope_hint(read.tensor.offset(read.indices), group.reduced[-1]) == 1
