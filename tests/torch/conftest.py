@@ -12,3 +12,10 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def own_sorts(monkeypatch):
+    """Einsmith sorts even where ATen would be faster."""
+    for name in ("_CPU_ALLOWANCE", "_GPU_ALLOWANCE"):
+        monkeypatch.setattr(f"einsmith.torch.aten.sort_costs.{name}", float("inf"))

@@ -1,20 +1,18 @@
-"""Order along one dimension: binary search, and ranking by counting."""
+"""Binary search of a sorted sequence."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from einsmith.ir.dtypes import INT32, INT64
+from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Size
 from einsmith.ir.walk import hint
-from einsmith.ops.array import Array, call, coordinates, full, where
+from einsmith.ops.array import Array, call, full, where
 from einsmith.ops.builder import Builder
-from einsmith.ops.views import replaced
 
 
-def precedes(x: Array, y: Array, descending: bool = False) -> Array:
+def precedes(x: Array, y: Array) -> Array:
     """Strictly. NaN is the greatest number."""
-    x, y = (y, x) if descending else (x, y)
     return (x < y) | (call("isnan", y) & ~call("isnan", x))
 
 
@@ -35,20 +33,3 @@ def count_before(
         is_before = ~precedes(values, last) if ties else precedes(last, values)
         count = b.stored(where(more <= length, where(is_before, more, count), count), "count")
     return count
-
-
-def by_counting(
-    b: Builder, x: Array, dim: int, start: int, count: Size, descending: bool
-) -> tuple[Array, Array]:
-    """`count` elements from place `start` of the stable order, and their indices, in n² steps."""
-    *at, other = coordinates((*x.shape, x.shape[dim]))
-    ours, theirs = x[at], x[replaced(at, dim, other)]
-    is_ahead = where(
-        other < at[dim], ~precedes(ours, theirs, descending), precedes(theirs, ours, descending)
-    )
-    ranks = b.sum(is_ahead.to(INT32), -1)
-    *at, other = coordinates((*replaced(x.shape, dim, count), x.shape[dim]))
-    is_here = ranks[replaced(at, dim, other)] == (at[dim] + b.number(start)).to(INT32)
-    order = b.sum(where(is_here, other.to(INT32), 0), -1).to(INT64)
-    at = coordinates(order.shape)
-    return x[replaced(at, dim, order)], order

@@ -57,7 +57,11 @@ class Draw:
         stream = (generator or b.generator).stream(b.device, b.index)
         block = None if stream.block is None else b.supplied(stream.block, int, "block")
         seed = b.supplied(stream.seed, int, "seed")
-        block = b.number(0) if block is None else block
+        return Draw.at(seed, b.number(0) if block is None else block, shape)
+
+    @staticmethod
+    def at(seed: Array, block: Array, shape: Sequence[Size]) -> Draw:
+        """A function of two 64-bit scalars."""
         return Draw(
             philox(seed, block, reshape(define([product(tuple(shape))], lambda n: n), shape))
         )

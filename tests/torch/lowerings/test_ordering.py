@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import einsmith.torch
+from einsmith.torch.eager_ops.kernels import kernel_count
 
 
 def assert_same(ours, theirs):
@@ -20,8 +21,9 @@ def with_ties(shape, device):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("length", [9001, 16384, 20011])
-def test_a_long_sort_is_stable_and_puts_nan_last(device, served, length):
+def test_a_long_sort_is_stable_and_puts_nan_last(device, served, own_sorts, length):
     x = with_ties((length, 3), device)
     with served("sort"):
         ours = x.sort(dim=0, stable=True)
@@ -30,14 +32,33 @@ def test_a_long_sort_is_stable_and_puts_nan_last(device, served, length):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("k", [50, 700])
-def test_top_k_of_long_rows_takes_the_first_of_ties(device, served, k):
+def test_top_k_of_long_rows_takes_the_first_of_ties(device, served, own_sorts, k):
     x = with_ties((3, 9001), device)
     with served("topk"):
         ours = x.topk(k)
     assert_same(ours, (each[:, :k] for each in x.sort(stable=True, descending=True)))
 
 
-def test_unique_gives_groups_and_counts(device, served):
+@pytest.mark.slow
+def test_top_k_of_other_sizes_shares_its_kernels(device, served):
+    counts = []
+    for rows, length, k in [(4, 30001, 50), (6, 32000, 60), (5, 25000, 49)]:
+        x = with_ties((rows, length), device)
+        with served("topk"):
+            ours = x.topk(k, largest=False)
+        assert_same(ours, (each[:, :k] for each in x.sort(stable=True)))
+        counts.append(kernel_count())
+    assert len(set(counts)) == 1
+
+
+def test_a_sort_that_aten_does_faster_is_left_to_it(device):
+    x = torch.randn(64, 20000, device=device)
+    with einsmith.torch.use() as log:
+        x.sort()
+    assert log.fallbacks == {"sort": 1} and "faster" in log.reasons["sort"]
+
+
+def test_unique_gives_groups_and_counts(device, served, own_sorts):
     x = torch.randint(3000, (90, 101), device=device).float()
     with served("_unique2"):
         ours = x.unique(return_inverse=True, return_counts=True)
@@ -45,7 +66,7 @@ def test_unique_gives_groups_and_counts(device, served):
 
 
 @pytest.mark.slow
-def test_isin_searches_many_tests(device, served):
+def test_isin_searches_many_tests(device, served, own_sorts):
     x, tests = with_ties((20000,), device) * 3, with_ties((9500,), device) * 2
     with served("isin"):
         ours = torch.isin(x, tests)

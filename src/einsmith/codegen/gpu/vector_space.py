@@ -29,6 +29,7 @@ from einsmith.codegen.partial_cost import finish_seconds
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
 from einsmith.ir.factors import has_reuse
+from einsmith.ir.walk import find
 from einsmith.lower.parts import most_turns
 from einsmith.lower.staging import operands
 from einsmith.plan.group import Group, points
@@ -41,6 +42,15 @@ _WINDOW_OPERATIONS = 768
 _LONGEST_ROW = 1 << 15
 _FEW_SHARERS = 16
 _RESIDENT_WARPS = (16, 32)
+_LONGEST_LOOKUP = 3
+
+
+def _searches(group: Group) -> bool:
+    """Whether each of many loads decides where the next is. Copies would share none of those."""
+    steps: dict[Read, int] = {}
+    for read in group.reads:
+        steps[read] = 1 + max((steps[each] for each in find(Read, *read.indices)), default=0)
+    return max(steps.values(), default=0) > _LONGEST_LOOKUP
 
 
 class VectorSpace(Generic[GpuScheduleT]):
@@ -54,6 +64,7 @@ class VectorSpace(Generic[GpuScheduleT]):
         self.accesses = accesses(group)
         self.scan = running_fold(group.folds[0]) if group.kind == "scan" else None
         self.axes = without(group.axes, (self.scan.axis,) if self.scan else ())
+        self._is_search = _searches(group)
         self._layouts: dict[object, VectorLayout] = {}
 
     def _layout(self, s: GpuScheduleT) -> VectorLayout:
@@ -195,7 +206,7 @@ class VectorSpace(Generic[GpuScheduleT]):
 
     def _repeats(self, mapping: GpuScheduleT) -> list[int]:
         """Copies pay where neighbouring rows share loads, or the rows are too few for a dim."""
-        if not mapping.rows or self.scan:
+        if not mapping.rows or self.scan or self._is_search:
             return [1]
         last = points([self.group.axes[mapping.rows[-1]]])
         if 1 < last < 8 and len(mapping.rows) == 1:

@@ -1,51 +1,55 @@
-"""Sorting and top-k of short rows, and searches in sorted tensors."""
+"""Sorting, top-k, and searches in sorted tensors."""
 
 from __future__ import annotations
 
-from einsmith.ir.dtypes import BOOL, INT32, INT64, DType
+from einsmith.ir.dtypes import BOOL, INT32, INT64
 from einsmith.ir.expr import Size
 from einsmith.ops.array import (
     Array,
     Operand,
     call,
     coordinates,
+    full,
     require,
     same,
 )
 from einsmith.ops.builder import Builder
 from einsmith.ops.lowerings.gathers import at_least_1d
-from einsmith.ops.ordering import by_counting, count_before
+from einsmith.ops.ordering import count_before
 from einsmith.ops.registry import lowers
+from einsmith.ops.selection import first_places
 from einsmith.ops.types import rounded_to_common
-from einsmith.ops.views import dimension, reshape
-
-SHORT_ROW = 256
-"""Up to here each element counts those before it, in one program. Longer rows are merged."""
+from einsmith.ops.views import dimension, narrow, replaced, reshape
 
 
-def rank_short_rows(
+def ranked(
     b: Builder, x: Array, dim: int, start: int, count: Size, descending: bool
 ) -> tuple[Array, Array]:
-    keys = at_least_1d(x.cast(DType.UINT8) if x.dtype is BOOL else x)
-    require(b.holds("le", keys.shape[dim], SHORT_ROW), "long rows take several programs")
-    values, order = by_counting(b, keys, dim, start, count, descending)
-    shape = order.shape if x.ndim else ()
-    return reshape(values, shape).cast(x.dtype), reshape(order, shape)
+    """`count` elements from place `start` of the stable order along `dim`, and their indices."""
+    rows, dim = at_least_1d(x), dimension(dim, x.ndim)
+    is_inside = start >= 0 and b.holds("le", 0, count)
+    require(is_inside and b.holds("le", start + count, rows.shape[dim]), "it asks for too many")
+    shape = replaced(rows.shape, dim, count)
+    if 0 in shape:
+        return full(shape, 0, x.dtype), full(shape, 0, INT64)
+    order = narrow(first_places(b, rows, dim, start + count, descending), dim, start, count)
+    values = rows[replaced(coordinates(shape), dim, order)]
+    return (values, order) if x.ndim else (reshape(values, ()), reshape(order, ()))
 
 
 @lowers("sort", "sort.stable")
-def sort_short_rows(
+def sort(
     b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
 ) -> tuple[Array, Array]:
-    dim = dimension(dim, x.ndim)
-    return rank_short_rows(b, x, dim, 0, at_least_1d(x).shape[dim], descending)
+    return ranked(b, x, dim, 0, at_least_1d(x).shape[dimension(dim, x.ndim)], descending)
 
 
 @lowers("topk")
-def top_of_short_rows(
+def topk(
     b: Builder, x: Array, k: Size, dim: int = -1, largest: bool = True, ordered: bool = True
 ) -> tuple[Array, Array]:
-    return rank_short_rows(b, x, dimension(dim, x.ndim), 0, k, largest)
+    require(x.dtype is not BOOL and (x.ndim or k), "top-k takes numbers")
+    return ranked(b, x, dim, 0, k, largest)
 
 
 @lowers("searchsorted.Tensor", "searchsorted.Scalar")

@@ -1,31 +1,20 @@
-"""Sorting of rows of any length, and the order statistics and set tests that use it."""
+"""Sorting where it is as fast as ATen's, and the order statistics and set tests that use it."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import torch
 
 from einsmith.ir.dtypes import BOOL
-from einsmith.ir.expr import Combine, product
-from einsmith.ops.array import (
-    Array,
-    Operand,
-    as_array,
-    call,
-    coordinates,
-    full,
-    require,
-    where,
-)
+from einsmith.ir.expr import Combine, Size, product
+from einsmith.ops.array import Array, Operand, as_array, call, coordinates, full, require, where
 from einsmith.ops.builder import Builder
+from einsmith.ops.lowerings import sorting as lowerings
 from einsmith.ops.lowerings.gathers import at_least_1d
-from einsmith.ops.lowerings.sorting import SHORT_ROW, rank_short_rows
 from einsmith.ops.ordering import count_before
 from einsmith.ops.types import rounded_to_common
 from einsmith.ops.views import dimension, permute, replaced, reshape, select
-from einsmith.torch.aten.merging import merge_sort
-from einsmith.torch.aten.table import performs
+from einsmith.torch.aten.sort_costs import require_no_slower
+from einsmith.torch.aten.table import decomposes, performs
 from einsmith.torch.eager_ops.eager_op import EagerOp
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -35,7 +24,29 @@ _FEW_TESTS = 64
 """Up to here `isin` compares with each, and past it sorts them."""
 
 
-_counted = EagerOp(rank_short_rows)
+@decomposes("sort", "sort.stable")
+def _sort(
+    b: Builder, x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Array, Array]:
+    require_no_slower(b, x, dim)
+    return lowerings.sort(b, x, dim, descending)
+
+
+@decomposes("topk")
+def _topk(
+    b: Builder, x: Array, k: Size, dim: int = -1, largest: bool = True, ordered: bool = True
+) -> tuple[Array, Array]:
+    require_no_slower(b, x, dim, k)
+    return lowerings.topk(b, x, k, dim, largest)
+
+
+sort = EagerOp(_sort)
+
+
+@EagerOp
+def _kth(b: Builder, x: Array, dim: int, k: int) -> tuple[Array, Array]:
+    require_no_slower(b, x, dim, k)
+    return lowerings.ranked(b, x, dim, k - 1, 1, descending=False)
 
 
 @EagerOp
@@ -44,54 +55,14 @@ def as_rows(b: Builder, x: Array, dim: int) -> Array:
     return reshape(moved, [product(moved.shape[:-1]), x.shape[dim]])
 
 
-@EagerOp
-def _from_rows(b: Builder, dim: int, shape: Sequence[int], *rows: Array) -> list[Array]:
-    back = [*range(dim), len(shape) - 1, *range(dim, len(shape) - 1)]
-    return [permute(reshape(each, [*replaced(shape, dim), shape[dim]]), back) for each in rows]
-
-
 def _length(x: torch.Tensor, dim: int) -> int:
     return x.shape[dimension(dim, x.ndim)] if x.ndim else 1
-
-
-def ranked(x: torch.Tensor, dim: int, start: int, count: int, descending: bool = False) -> Pair:
-    """`count` elements from place `start` of the stable order along `dim`, and their indices."""
-    dim, length = dimension(dim, x.ndim), _length(x, dim)
-    require(0 <= start <= start + count <= length, "it asks for more than there is")
-    shape = replaced(x.shape, dim, count)
-    if 0 in shape:
-        return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
-    if length <= SHORT_ROW:
-        values, order = _counted(x, dim, start, count, descending)
-        return values, order
-    keys = x.detach().view(torch.uint8) if x.dtype == torch.bool else x.detach()
-    is_plain = x.is_contiguous() and dim == x.ndim - 1 and not x.is_neg()
-    rows = keys.view(-1, length) if is_plain else as_rows(keys, dim)
-    found = [each[:, start : start + count] for each in merge_sort(rows, start + count, descending)]
-    if is_plain and count == length:
-        values, order = (each.view(shape) for each in found)
-    else:
-        values, order = _from_rows(dim, shape, *found)
-    return values.view(x.dtype), order
-
-
-@performs("sort", "sort.stable")
-def sort(
-    x: torch.Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
-) -> Pair:
-    return ranked(x, dim, 0, _length(x, dim), descending)
-
-
-@performs("topk")
-def topk(x: torch.Tensor, k: int, dim: int, largest: bool, ordered: bool) -> Pair:
-    require(x.dtype != torch.bool and (x.ndim or k), "top-k takes numbers")
-    return ranked(x, dim, 0, k, largest)
 
 
 @performs("kthvalue")
 def kthvalue(x: torch.Tensor, k: int, dim: int, keepdim: bool) -> Pair:
     require(x.dtype != torch.bool, "an order statistic takes numbers")
-    values, indices = ranked(x, dim, k - 1, 1)
+    values, indices = _kth(x, dim, k)
     return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 

@@ -66,7 +66,8 @@ def _order_of_slices(x: Tensor) -> Tensor:
     keys, order = sort(as_rows(x, 0))
     while len(keys) > 1:
         keys, order = sort(_paired_ranks(keys, order))
-    return order[0]
+    first: Tensor = order[0]
+    return first
 
 
 def _distinct(x: Tensor, dim: int, is_sorted: bool, inverse: bool, counts: bool) -> Groups:

@@ -1,4 +1,4 @@
-"""Decomposes ATen's operators with dropout into a seed, and operators that are functions of it."""
+"""Decomposes dropout and `multinomial` into a seed, and operators that are functions of it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from torch.fx import Graph, Node
 from einsmith.ops.dropout import survivor_scale
 from einsmith.torch.compile import operators
 from einsmith.torch.compile.editing import NodeWriter, value_of
+from einsmith.torch.compile.multinomial import multinomial, seeded_multinomial
 from einsmith.torch.compile.simplify import is_view
 from einsmith.torch.compile.tensors import order_of
 
 aten = torch.ops.aten
 
 _MARK = "einsmith_draws_seeds"
-_SEEDED = (operators.attention, operators.dropout_mask)
+_SEEDED = (operators.attention, operators.dropout_mask, multinomial)
 _SEEDS = ("philox_seed", "rng_state")
 """What ATen's attention calls the result that its gradient draws from again."""
 
@@ -117,6 +118,7 @@ def _attention_backward(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def dropout_decompositions() -> dict[Any, Callable[..., Any]]:
     found: dict[Any, Callable[..., Any]] = {aten.native_dropout.default: _dropout}
+    found[aten.multinomial.default] = seeded_multinomial
     for kind in ("flash", "efficient", "cudnn"):
         for suffix, function in (("", _attention), ("_backward", _attention_backward)):
             op = getattr(aten, f"_scaled_dot_product_{kind}_attention{suffix}").default
