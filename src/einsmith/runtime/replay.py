@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -30,6 +31,12 @@ class GraphCapture(Protocol):
         """Queues a copy of bytes from one address to another, on the current stream."""
 
 
+@dataclass(slots=True)
+class _Graph:
+    replay: Callable[[], None]
+    last_call: int
+
+
 class Replayer:
     """Calls `launch`, or replays it for arguments that it has met twice before."""
 
@@ -37,40 +44,42 @@ class Replayer:
         self, launch: Callable[..., None], capture: GraphCapture, static: StaticBuffers
     ) -> None:
         self._launch, self._capture, self._static = launch, capture, static
-        self._graphs: dict[Hashable, Callable[[], None]] = {}
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._calls = 0
         self._seen: dict[Hashable, None] = {}
         self._lock = threading.Lock()
 
     def run(self, addresses: tuple[int, ...], params: tuple[Any, ...]) -> None:
         if self._capture.is_capturing():
             return self._launch(*addresses, *params)
-        spelled = repr(params)  # -0.0 is not 0.0
+        static, spelled = self._static, repr(params)  # -0.0 is not 0.0
         with self._lock:
-            if self._replay((addresses, spelled)):
-                return None
-            own = self._static.instead_of(addresses)
-            if (own, spelled) not in self._graphs and self._static.learns_from(addresses):
-                own = self._static.instead_of(addresses)
-            key = own, spelled
-            if key in self._graphs or key in self._seen:
-                self._static.copy_in(self._capture.copy, own, addresses)
-                if not self._replay(key):
-                    del self._seen[key]
-                    captured = self._capture.run_and_capture(partial(self._launch, *own, *params))
-                    _remember(self._graphs, key, captured, _MOST_GRAPHS)
-                return self._static.copy_out(self._capture.copy, own, addresses)
-            _remember(self._seen, key, None, _MOST_SIGHTINGS)
+            self._calls += 1
+            own = static.instead_of(addresses)
+            graph = self._graphs.get((own, spelled))
+            if graph is None and static.learns_from(addresses):
+                own = static.instead_of(addresses)
+            if graph or self._is_second_sighting((own, spelled)):
+                static.copy_in(self._capture.copy, own, addresses)
+                if graph:
+                    graph.last_call = self._calls
+                    graph.replay()
+                else:
+                    self._run_and_keep((own, spelled), partial(self._launch, *own, *params))
+                return static.copy_out(self._capture.copy, own, addresses)
         return self._launch(*addresses, *params)
 
-    def _replay(self, key: Hashable) -> bool:
-        replay = self._graphs.pop(key, None)
-        if replay is not None:
-            self._graphs[key] = replay
-            replay()
-        return replay is not None
+    def _is_second_sighting(self, key: Hashable) -> bool:
+        if key in self._seen:
+            del self._seen[key]
+            return True
+        self._seen[key] = None
+        if len(self._seen) > _MOST_SIGHTINGS:
+            del self._seen[next(iter(self._seen))]
+        return False
 
-
-def _remember(entries: dict[Hashable, Any], key: Hashable, value: object, most: int) -> None:
-    entries[key] = value
-    if len(entries) > most:
-        del entries[next(iter(entries))]
+    def _run_and_keep(self, key: Hashable, launch: Callable[[], None]) -> None:
+        graphs = self._graphs
+        graphs[key] = _Graph(self._capture.run_and_capture(launch), self._calls)
+        if len(graphs) > _MOST_GRAPHS:
+            del graphs[min(graphs, key=lambda each: graphs[each].last_call)]

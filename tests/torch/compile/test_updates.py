@@ -1,10 +1,13 @@
 """A compiled function changes its inputs in place, as eager mode does."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from einsmith.plan.group import points
+from einsmith.torch.compile.aliasing import _Separation
 from tests.torch.compile.support import (
     assert_same,
     compiled,
@@ -264,3 +267,20 @@ def test_random_updates_across_short_windows(seed, monkeypatch):
     interpret(monkeypatch)
     shorten_windows(monkeypatch)
     check_random_updates(seed)
+
+
+def test_the_quick_test_of_sharing_agrees_with_the_bytes():
+    """Tensors move and change their lengths, a few at a time, as in a loop."""
+    choose, memory = random.Random(0), torch.zeros(60, dtype=torch.uint8)
+    separation, spans = _Separation([3, None, 2, None, 4], {0, 3}), [(0, 3)] * 5
+    verdicts = []
+    for _ in range(3000):
+        at = choose.randrange(5)
+        spans[at] = choose.randrange(50), (3, choose.randint(1, 5), 2, choose.randint(1, 5), 4)[at]
+        if any(spans[at][1] != fixed for at, fixed in ((2, 2), (4, 4))):
+            continue
+        held = [set(range(start, start + length)) for start, length in spans]
+        is_apart = not any(held[a] & held[b] for a in (0, 3) for b in range(5) if a != b)
+        assert separation.holds([memory[start : start + n] for start, n in spans]) == is_apart
+        verdicts.append(is_apart)
+    assert 500 < sum(verdicts) < 2500

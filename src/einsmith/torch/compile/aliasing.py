@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, count
+from operator import ne
 from types import EllipsisType, NoneType
 from typing import Any, TypeGuard
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensor
@@ -44,32 +46,20 @@ class SharingGuard:
         )
         self._foreseen = sharing if is_seen else {}
         traced = [*map(_example, module.graph.find_nodes(op="placeholder"))]
-        self._open = [n for n, at in enumerate(self._places) if traced[at] is None]
-        """Those whose sizes vary. TorchDynamo's guards hold the others' lengths."""
-        self._lengths = np.array([_span(examples[at])[1] for at in self._places], np.int64)
-        self._written = np.flatnonzero([self._changed[at] for at in self._places])
+        self._separation = _Separation(
+            [None if traced[at] is None else _span(examples[at])[1] for at in self._places],
+            {n for n, at in enumerate(self._places) if self._changed[at]},
+        )
 
     def holds(self, inputs: Sequence[Any]) -> bool:
-        if not self._foreseen and not self._is_merged and self._lie_apart(inputs):
+        is_plain = not self._foreseen and not self._is_merged
+        if is_plain and self._separation.holds([inputs[at] for at in self._places]):
             return True
         sharing = self._sharing(inputs)
         if sharing == self._foreseen:
             return True
         spans = ((*_span(inputs[at]), at) for group in sharing for at in group)
         return not self._is_merged and not any(self._changed_groups(spans))
-
-    def _lie_apart(self, inputs: Sequence[Any]) -> bool:
-        """A quick test that each changed input meets only itself, as it does at most calls."""
-        tensors = [inputs[at] for at in self._places]
-        starts = np.fromiter(map(torch.Tensor.data_ptr, tensors), np.int64, len(tensors))
-        ends = starts + self._lengths
-        if self._open:
-            varying = (tensors[n] for n in self._open)
-            lengths = [x.nbytes if x.is_contiguous() else _span(x)[1] for x in varying]
-            ends[self._open] = starts[self._open] + lengths
-        begun = np.sort(starts).searchsorted(ends[self._written])
-        ended = np.sort(ends).searchsorted(starts[self._written], "right")
-        return bool((begun - ended <= 1).all())
 
     def _sharing(self, inputs: Sequence[Any]) -> dict[tuple[int, ...], list[int]]:
         """The offsets of each group of inputs whose storages meet."""
@@ -89,6 +79,37 @@ class SharingGuard:
         for group in groups:
             if len(group) > 1 and any(self._changed[at] for at in group):
                 yield tuple(sorted(group))
+
+
+class _Separation:
+    """A quick test that each changed tensor meets no other. It looks only at what has moved."""
+
+    def __init__(self, lengths: Sequence[int | None], changed: set[int]) -> None:
+        """`lengths` are in bytes, and None where they vary."""
+        self._lengths, self._changed = [length or 0 for length in lengths], changed
+        self._varying = [at for at, length in enumerate(lengths) if length is None]
+        self._passed: tuple[list[int], list[int], list[int]] = [-1] * len(lengths), [], []
+        """The starts and lengths that last passed, and the changed tensors' edges in order."""
+
+    def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
+        starts, lengths = [*map(torch.Tensor.data_ptr, tensors)], [*self._lengths]
+        for at in self._varying:
+            x = tensors[at]
+            lengths[at] = x.nbytes if x.is_contiguous() else _span(x)[1]
+        old_starts, old_lengths, edges = self._passed
+        moved = [*compress(count(), map(ne, starts, old_starts))]
+        if lengths != old_lengths or not self._changed.isdisjoint(moved):
+            spans = sorted((starts[at], starts[at] + lengths[at]) for at in self._changed)
+            edges = [*chain.from_iterable(spans)]
+            if edges != sorted(edges):
+                return False
+            moved = [at for at in range(len(starts)) if at not in self._changed]
+        for at in moved:
+            passed = bisect_right(edges, starts[at])
+            if passed % 2 or bisect_left(edges, starts[at] + lengths[at]) > passed:
+                return False
+        self._passed = starts, lengths, edges
+        return True
 
 
 def changed_inputs() -> list[bool]:

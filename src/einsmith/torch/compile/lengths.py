@@ -30,7 +30,8 @@ _ATTENTIONS = frozenset({"scaled_dot_product_attention", "flex_attention"})
 class _Step:
     """A graph that attends to keys which it also keeps, and has results for one position only."""
 
-    queries: frozenset[int]
+    counts: frozenset[tuple[int, int]]
+    """Of the queries and the keys in each attention."""
     lengths: frozenset[int]
     """Of the queries, the keys, those before this step's, and the caches, in the first call."""
     writes_in_place: bool
@@ -73,8 +74,9 @@ def open_lengths(module: GraphModule) -> Lengths | None:
         InstructionTranslator.current_tx().speculation_log.clear()  # the new trace may differ
         # The one request for a new trace that TorchDynamo takes from a back end.
         raise TensorifyScalarRestartAnalysis(restart_reason="the lengths in generation vary")
-    tied = _tie([*_symbolic_lengths(step, [*map(_example, inputs)])])
-    least = {n.node.expr: _USUAL_QUERIES if _hint(n) in step.queries else _USUAL_KEYS for n in tied}
+    tied = _tie(step, [*_symbolic_lengths(step, [*map(_example, inputs)])])
+    queries = {count for count, _ in step.counts}
+    least = {n.node.expr: _USUAL_QUERIES if _hint(n) in queries else _USUAL_KEYS for n in tied}
     return Lengths(least, tied[0].node.shape_env) if tied else None
 
 
@@ -97,7 +99,8 @@ def _as_step(module: GraphModule) -> _Step | None:
         return None
     lengths = {n for q, k, _ in found for n in (q, k, k - q)}
     lengths |= {_hint(x.size(2)) for x in caches if _hint(x.size(2)) > max(keys)}
-    return _Step(frozenset(queries), frozenset(lengths - {0, 1}), any(map(is_cache, written)))
+    counts = frozenset((q, k) for q, k, _ in found)
+    return _Step(counts, frozenset(lengths - {0, 1}), any(map(is_cache, written)))
 
 
 def _attended(module: GraphModule) -> Iterator[tuple[int, int, int]]:
@@ -162,11 +165,17 @@ def _symbolic_lengths(step: _Step, inputs: Sequence[Any]) -> Iterator[Any]:
             yield size
 
 
-def _tie(lengths: Sequence[Any]) -> list[Any]:
-    """Each layer's cache has a symbol of its own. Those that are equal now become one."""
+def _tie(step: _Step, lengths: Sequence[Any]) -> list[Any]:
+    """Each layer's cache and each mask has a symbol of its own. This leaves few, and gives them.
+
+    TorchDynamo guards each comparison from now on.
+    """
     first: dict[int, Any] = {}
     for length in lengths:
-        bool(length == first.setdefault(_hint(length), length))  # TorchDynamo guards it from now on
+        bool(length == first.setdefault(_hint(length), length))
+    for queries, keys in () if step.writes_in_place else step.counts:
+        if keys in first and keys - queries in first:
+            bool(first[keys] == first[keys - queries] + first.get(queries, queries))
     return [*filter(_is_symbol, first.values())]
 
 

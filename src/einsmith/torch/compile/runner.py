@@ -27,7 +27,7 @@ from einsmith.ir.expr import Size, Tensor
 from einsmith.runtime.bind_plan import PlanFunction, PlanWriter
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import BufferKind, LaunchPlan
-from einsmith.runtime.layout import Sizes, concrete, known, values_of
+from einsmith.runtime.layout import ALIGNMENT, Sizes, concrete, known, values_of
 from einsmith.runtime.segments import cut_segments
 from einsmith.torch.compile.cuda_graphs import TorchGraphCapture
 from einsmith.torch.compile.regions import Region
@@ -115,7 +115,8 @@ class Runner:
         if self._error_flags.pending:
             self._error_flags.check()
         arguments: list[Any] = [*map(_address, given)]
-        is_aligned = not any(map(int.__and__, arguments, self._masks))
+        is_aligned = math.gcd(ALIGNMENT, *arguments) == ALIGNMENT  # the quick way, for most calls
+        is_aligned = is_aligned or not any(map(int.__and__, arguments, self._masks))
         if not is_aligned or [*map(_strides, given)] != self._strides:
             return self._run_on_copies(given)
         if self._run is None:
