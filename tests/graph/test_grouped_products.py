@@ -17,6 +17,8 @@ from einsmith.ir.dtypes import DTYPES, INT32
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.providers.selection import read_config
 from einsmith.reference.evaluator import evaluate
+from einsmith.tune.buffers import BufferLayout
+from einsmith.tune.data import DRAWS, store_for
 from tests.conftest import Target
 
 FORMS = ("rows", "columns", "depth")
@@ -145,6 +147,14 @@ def test_the_reference_evaluates_the_program_as_it_is_written():
         given = zip(program.inputs, (x, y, np.array(offsets, np.int32)), strict=True)
         results = evaluate(program, {tensor.name: array for tensor, array in given})
         assert_allclose(results[program.outputs[0].name], exact("rows", x, y, offsets), atol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["rows", "depth"])
+def test_the_tuner_makes_up_offsets_that_rise_to_the_end(form):
+    program = kernel_of(graph_of(form, (148, 11, 20, 24), np.float32), "cpu").program
+    tensor = program.inputs[2]
+    offsets = BufferLayout.of(tensor).view(store_for(tensor, program, None, DRAWS[0]))
+    assert offsets[0] > 0 and (np.diff(offsets) > 0).all() and offsets[-1] == 148
 
 
 @pytest.mark.slow

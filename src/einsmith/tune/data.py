@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from einsmith.ir.build import cast
-from einsmith.ir.dtypes import BOOL
+from einsmith.ir.dtypes import BOOL, INT64
 from einsmith.ir.expr import Apply, Axis, Expr, Read, Sym, Tensor
 from einsmith.ir.linear import bounds
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find, hint, rewrite, substitute
+from einsmith.lower.tile_scalars import limit_of
 from einsmith.tune.buffers import Array, BufferLayout
 
 Draw = Callable[[np.random.Generator, int], Array]
@@ -52,6 +53,9 @@ def store_for(tensor: Tensor, program: Program, given: Array | None, draw: Draw)
     span = _integer_range(tensor, program)
     low, high = span or (0, 1)
     store = _repeated(random.integers(low, high, count).astype(tensor.dtype.numpy), layout.length)
+    if (end := _end_of_offsets(tensor, program)) is not None:
+        sizes = random.dirichlet(np.full(hint(tensor.shape[0]), 4.0)) * end
+        layout.view(store)[...] = np.minimum(np.ceil(sizes.cumsum()), end)
     if given is not None and (span is None or given.size < 2 or given.min() != given.max()):
         layout.view(store)[...] = given
     return store
@@ -70,20 +74,35 @@ def _integer_range(tensor: Tensor, program: Program) -> tuple[int, int] | None:
     least, most = tensor.dtype.limits
     most = min(most, 2**62)
     uses = [
-        (index, extent)
-        for index, extent in _checked_indices(program)
+        (index, extent, is_checked)
+        for index, extent, is_checked in _indices(program)
         if any(read.tensor.name == tensor.name for read in find(Read, index))
     ]
-    if not uses:
-        operations = find(
-            Apply, *(part for each in program.statements for part in each.expressions)
-        )
-        is_packed = any(op.name == "shr" for op in operations)
-        if is_packed or tensor.dtype is BOOL:
-            return max(least, -(2**62)), most + 1
-        is_checked = any(each.fault for each in program.statements)  # as a divisor is, for 0
-        return 1 if is_checked else max(least, -8), 64
+    if checked := [use[:2] for use in uses if use[2]]:
+        return _safe_range(checked, most)
+    # A lowering may know that its indices are in range. Where they are clamped, any value is.
+    if uses and (trusted := _safe_range([use[:2] for use in uses], most)) and trusted[1] <= most:
+        return trusted
+    operations = find(Apply, *(part for each in program.statements for part in each.expressions))
+    is_packed = any(op.name == "shr" for op in operations)
+    if is_packed or tensor.dtype is BOOL:
+        return max(least, -(2**62)), most + 1
+    is_checked = any(each.fault for each in program.statements)  # as a divisor is, for 0
+    return 1 if is_checked else max(least, -8), 64
 
+
+def _end_of_offsets(tensor: Tensor, program: Program) -> int | None:
+    """For a vector that a check compares with its own neighbours, the most that it allows."""
+    for check in (each for each in program.statements if each.fault and len(tensor.shape) == 1):
+        own = [read for read in check.reads if read.tensor == tensor]
+        for test in find(Apply, check.value) if len(own) == 2 else ():
+            limits = (limit_of(test, cast(read, INT64)) for read in own)
+            for limit in (each for each in limits if each is not None and each.is_index):
+                return hint(limit) - 1
+    return None
+
+
+def _safe_range(uses: list[tuple[Expr, int]], most: int) -> tuple[int, int] | None:
     def fits(low: int, high: int) -> bool:
         return all(_stays_within(index, extent, low, high) for index, extent in uses)
 
@@ -112,20 +131,21 @@ def _stays_within(index: Expr, extent: int, low: int, high: int) -> bool:
     return least >= 0 and most < extent
 
 
-def _checked_indices(program: Program) -> Iterator[tuple[Expr, int]]:
-    """Each index that is tested at run time, in terms of the inputs, and its dimension's size."""
+def _indices(program: Program) -> Iterator[tuple[Expr, int, bool]]:
+    """Each index from data, in terms of the inputs; its dimension's size; and whether it is checked."""
     defined: dict[str, Expr] = {}
 
     def inlined(expr: Expr) -> Expr:
         return rewrite(expr, lambda n: defined.get(n.tensor.name) if isinstance(n, Read) else None)
 
     for statement in program.statements:
-        accesses = [(read.tensor, read.indices) for read in statement.reads if read.checked]
-        if statement.indices is not None and statement.checked:
-            accesses.append((statement.tensor, statement.indices))
-        for tensor, indices in accesses:
+        accesses = [(read.tensor, read.indices, read.checked) for read in statement.reads]
+        if statement.indices is not None:
+            accesses.append((statement.tensor, statement.indices, statement.checked))
+        for tensor, indices, is_checked in accesses:
             for index, extent in zip(indices, tensor.shape, strict=True):
-                yield inlined(index), hint(extent)
+                if not index.is_index:
+                    yield inlined(index), hint(extent), is_checked
         is_pointwise = statement.combine is None and not statement.is_scatter
         if is_pointwise and statement.tensor.dtype.is_integer:
             defined[statement.tensor.name] = inlined(statement.value)

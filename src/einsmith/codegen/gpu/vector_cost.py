@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from itertools import compress
 
+from einsmith.codegen.access import accesses, weight
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
 from einsmith.codegen.gpu.schedule import GpuSchedule, PipelinedSchedule
 from einsmith.codegen.gpu.vector_layout import COLS, DEPTH, ROWS, Stream, VectorLayout
@@ -60,6 +61,8 @@ class VectorCost:
         self.group, self.device = group, device
         self.is_scan = group.kind == "scan"
         self.bytes = traffic(group)
+        self.major = min(self.bytes / 8, max(map(weight, accesses(group)), default=0))
+        """The least bytes of a stream that keeps memory busy. All may be a small share of them."""
         self.inner_work = sum(operations(fold.body) + 1 for fold in group.folds)
         self.outer_work = point_operations(group) + 2
         self.carried = sum(1 + (w.partial == "moments") for w in group.writes if w.partial)
@@ -165,5 +168,5 @@ class VectorCost:
         demand.wasted += stream.size * waste / (1 if stream.size * 4 > self.bytes else 8)
         if stream.size > self.device.cache_bytes * _USABLE_CACHE:
             demand.wasted += stream.size * (stream.sweeps - 1)
-        demand.in_flight += count * stream.itemsize * at_once * (stream.size * 8 >= self.bytes) / 2
+        demand.in_flight += count * stream.itemsize * at_once * (stream.size >= self.major) / 2
         demand.registers += walk.own * at_once * (stream.itemsize / 4 if walk.width > 1 else 1)

@@ -10,6 +10,7 @@ from einsmith.codegen.access import FAR, accesses, is_aligned, main_read, stride
 from einsmith.codegen.gpu.machine import tiles
 from einsmith.ir.expr import Axis, Read
 from einsmith.ir.linear import Linear
+from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.plan.cost import traffic
@@ -107,6 +108,7 @@ def _stream(
     sliding = [free for free in windows if not free.isdisjoint(dims[ROWS][-1:])]
     # A stencil reads one tensor at several offsets, which between them make a window.
     twins = [r for r in group.reads if r.tensor == access.tensor and r.free == access.free]
+    twins = [r for r in twins if find(Read, *r.indices) == find(Read, *access.indices)]
     slides = points(sliding[0] & set(group.reduced)) if sliding else math.isqrt(len(twins))
     is_shifted = any(Linear.of(r.indices[-1]).constant % 8 for r in twins if r.indices)
     is_whole = is_aligned(access.tensor) and not windows and not is_shifted
