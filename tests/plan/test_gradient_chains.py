@@ -61,7 +61,7 @@ def test_stored_scores_keep_the_digits_of_a_maximum_that_is_saved(maximum, kept)
         o[H, E] +=! exp(s[H, J] - top[H]) * v[J, E]"""
     shapes = {"q": (4, 64), "k": (8192, 64), "v": (8192, 64)}
     groups = (
-        compiler_for(text, dtype="bfloat16", outputs=["saved", "o"], **shapes).plan("full").groups
+        compiler_for(text, dtype="bfloat16", outputs=["saved", "o"], **shapes).plan("rows").groups
     )
     written = {write.tensor.name: write.tensor for each in groups for write in each.writes}
     assert written["s"].dtype.label == kept

@@ -136,7 +136,7 @@ def test_softmax_in_one_tile_or_in_several(target, k):
 def test_few_long_rows_are_not_left_to_one_block():
     assert kinds(compiler_for(SOFTMAX, x=(4096, 4096))) == ["reduce"]
     compiler = compiler_for(SOFTMAX, x=(2, 1 << 24))
-    assert kinds(compiler) == ["reduce", "reduce", "map"]
+    assert kinds(compiler) == ["reduce", "map"]
     assert compiler.default().schedules[0].split > 1
 
 

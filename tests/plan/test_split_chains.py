@@ -22,6 +22,15 @@ def test_few_queries_with_many_keys_split_one_chain(target):
     assert few.split * few.sharers >= 8 and many.split * many.sharers == 1
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.parametrize("queries", [1, 4])
+def test_a_logsumexp_beside_the_result_stores_no_scores(target, queries):
+    text = PLAIN.format(score="d[H, I, J]") + "; l[H, I] = top[H, I] + log(z[H, I])"
+    long = (2, 8192, 128)
+    shapes = {"q": (2, queries, 128), "k": long, "v": long}
+    assert kinds(compiler_for(text, target, outputs=["o", "l"], **shapes)) == ["chain"]
+
+
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_merges_its_parts(target, spelling):

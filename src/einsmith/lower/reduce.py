@@ -53,7 +53,7 @@ def _lower_tile(
     add: AddTerms | None,
 ) -> None:
     may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
-    if may_fit and not builder.group.is_single_pass:
+    if may_fit and not builder.group.is_single_pass and builder.part is None:
         # A row of run-time length that fits one tile is still read only once.
         with builder.branch(apply("lt", nest.steps, 2)):
             _lower_block(builder, copies, spans, nest, add, is_looped=False)

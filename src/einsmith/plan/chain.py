@@ -7,14 +7,16 @@ o[I, E] +=! p[I, J] * v[J, E]       wide:   the second product, which adds the a
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Axis, Fold, Read
+from einsmith.ir.expr import Axis, Combine, Fold, Read
 from einsmith.ir.walk import find
 from einsmith.plan.contraction import Product, product_along
 from einsmith.plan.group import Group, elements, origin, points
+from einsmith.plan.inline import DefUseGraph
 
 _DEEPEST_RECOMPUTED = 256
 """About here, a product on a matrix unit takes as long as writing and reading its result."""
@@ -60,6 +62,27 @@ def chain(group: Group) -> Chain | None:
         fixed.update(*(expr.free for expr in moving))
     rows = tuple(axis for axis in group.axes if axis not in fixed)
     return Chain(scores, tuple(fold for fold in outer if fold not in wide), wide, rows, tiled)
+
+
+def is_row_statistic(graph: DefUseGraph, at: int, fused: Iterable[int]) -> bool:
+    """Whether a statement, such as a logsumexp, has one value for each row of a weighted product.
+
+    Alone it may be a poor chain. But it will join that product's, which needs the same maximum.
+    """
+    statements = graph.statements
+    rows = elements(statements[at].tensor)
+    tops = (each for each in (at, *fused) if statements[each].combine is Combine.MAX)
+    pending = [top for top in tops if elements(statements[top].tensor) == rows]
+    seen, steps = set(pending), {points(statements[top].reduced) for top in pending}
+    while pending:
+        for each in set(graph.consumers[pending.pop()]) - seen:
+            seen.add(each)
+            reader = statements[each]
+            is_wide = reader.combine is Combine.SUM and elements(reader.tensor) > rows
+            if is_wide and points(reader.reduced) in steps:
+                return True
+            pending += [each] * (not reader.reduced or elements(reader.tensor) == rows)
+    return False
 
 
 def recomputable_scores(group: Group, device: Device) -> list[int]:

@@ -19,7 +19,7 @@ from einsmith.ir.expr import Axis, Fold, Tensor
 from einsmith.ir.linear import is_injective
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
-from einsmith.plan.chain import recomputable_scores
+from einsmith.plan.chain import is_row_statistic, recomputable_scores
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import addressing, launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
@@ -191,13 +191,14 @@ class _Planner:
         if (operand := self._reused_operand(at, copies)) is not None:
             self.costly.add(operand)
             return operand, "each tile of a product would compute it again"
+        is_whole = at in self.stored and not is_row_statistic(graph, at, copies)
         if statement.is_scatter:
             serial = is_serial(statement, self.device.is_gpu, graph.prepared.deterministic)
             racing = colliding(statement)
             write = replace(write, shared=bool(racing) and not serial)
             parallel = tuple(axis for axis in axes if not (serial and axis in racing))
             group = Group("map", parallel, (write,), racing if serial else ())
-        elif isinstance(found := self._recognise(axes, (write,), at in self.stored), Group):
+        elif isinstance(found := self._recognise(axes, (write,), is_whole), Group):
             group = found
         elif others := [each for each in found.statements if each != at]:
             return self._lifted(others[0], at) if found.with_epilogue else others[0], found.reason

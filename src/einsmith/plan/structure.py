@@ -224,6 +224,8 @@ def _rows(
             return "a product shares a kernel only with a few sibling products"
         if _gain_nothing_together(found, reduced):
             return "deep products that share no operand need larger tiles than one kernel can give"
+    if state_of(group):
+        return group  # blocks can share its rows
     few_rows = points(axes) < max(device.units // 2, 2) and device.units > 1
     is_long = points(reduced) > _SHORT_ROW and not fits_a_cluster(group, device)
     if not group.is_single_pass and few_rows and is_long:

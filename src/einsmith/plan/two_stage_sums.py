@@ -13,6 +13,7 @@ from einsmith.ir.expr import Axis, Expr, Fold, Read, Tensor
 from einsmith.ir.walk import find, substitute
 from einsmith.plan.group import PART, Group, Write
 from einsmith.plan.moments import centred_value, from_moments
+from einsmith.plan.states import merged_along
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class TwoStageSums:
         finished: list[Write] = []
         for guest, own in zip(guests, terms, strict=True):
             values: dict[Expr, Expr] = {axis: guest.places[axis] for axis in guest.group.axes}
-            values |= {fold: self._merged(fold, term) for fold, term in own.items()}
+            parts = {fold: self._part(fold, term) for fold, term in own.items()}
+            values |= merged_along(PART, parts)
             finished += self._after(finished, guest.group.writes, values)
         self.finished, self.writes = tuple(finished), list(self._writes.values())
 
@@ -69,13 +71,13 @@ class TwoStageSums:
         self.is_possible &= not self._is_late(term) and (self._guard is TRUE or not is_moments)
         return self._writes[key].tensor
 
-    def _merged(self, fold: Fold, term: Expr) -> Expr:
+    def _part(self, fold: Fold, term: Expr) -> Expr:
+        """One part's value of the fold, from what its block stores."""
         for value in self._centred:
             tensor = self._partial(fold, value, is_moments=True)
             if body := from_moments(fold.combine, term, value, Read(tensor, self._kept)):
-                return promote(Fold(fold.combine, (PART,), body), fold.dtype)
-        part = Read(self._partial(fold, term, is_moments=False), self._kept)
-        return promote(Fold(fold.combine, (PART,), part), fold.dtype)
+                return body
+        return Read(self._partial(fold, term, is_moments=False), self._kept)
 
     def _after(
         self, earlier: list[Write], writes: Sequence[Write], values: dict[Expr, Expr]

@@ -34,6 +34,7 @@ from einsmith.lower.parts import most_turns
 from einsmith.lower.staging import operands
 from einsmith.plan.group import Group, points
 from einsmith.plan.scan import running_fold
+from einsmith.plan.states import state_of
 
 _WINDOW = 128
 """A reduction of up to this many terms can be fully unrolled."""
@@ -223,7 +224,7 @@ class VectorSpace(Generic[GpuScheduleT]):
         layout = self._layout(schedule)
         blocks, steps = layout.blocks(schedule), layout.steps(schedule)
         wanted = self.device.units * 32 // schedule.warps
-        if self.group.is_splittable and blocks * 2 <= wanted and steps >= 8:
+        if state_of(self.group) and blocks * 2 <= wanted and steps >= 8:
             yield replace(
                 schedule, split=min(wanted // blocks, steps // 2, 256 if self.scan else 1024)
             )

@@ -17,6 +17,7 @@ from einsmith.lower.scalars import within
 from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
 from einsmith.plan.group import Group
+from einsmith.plan.states import state_of
 
 Axes = tuple[Axis, ...]
 
@@ -149,7 +150,7 @@ class Model:
     def splits(self, blocks: int, terms: int) -> list[int]:
         """Ways to share a reduction, where the blocks are too few for the threads."""
         units = self.device.units
-        if not self.group.is_splittable or units == 1 or blocks >= 2 * units or terms < 64:
+        if not state_of(self.group) or units == 1 or blocks >= 2 * units or terms < 64:
             return [1]
         return [1, min(max(count(units, blocks), 2), terms // 16)]
 
