@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.emitter import GENERATED
+from einsmith.codegen.hopper.decode.schedule import DecodeSchedule
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.codegen.simt.cluster.schedule import ClusterSchedule
@@ -28,6 +29,7 @@ _SCHEDULE_TYPES = (
     HopperSchedule,
     SkinnySchedule,
     ClusterSchedule,
+    DecodeSchedule,
 )
 FIELDS = {field.name: field for each in _SCHEDULE_TYPES for field in dataclasses.fields(each)}
 """All that a config may hold. Emitters that share an option's name share its type and default."""

@@ -42,7 +42,10 @@ def test_each_builds_with_its_products_left_asynchronous(name):
 @ON_THE_GPU
 @pytest.mark.parametrize("name", CASES)
 def test_each_is_right_and_repeats_its_bits(hopper, name):
-    case = CASES[name]
+    assert_right_and_repeatable(hopper, CASES[name])
+
+
+def assert_right_and_repeatable(hopper, case):
     op, arrays = case.op("cuda"), case.arrays()
     case.check(hopper.call(op, **arrays), arrays)
     tensors = {name: hopper.put(array) for name, array in arrays.items()}

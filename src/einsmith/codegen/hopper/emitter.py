@@ -9,6 +9,10 @@ from typing import Any
 
 from einsmith.codegen.emitter import Emitter
 from einsmith.codegen.hopper.chain_space import HopperChains
+from einsmith.codegen.hopper.decode import emit as decode
+from einsmith.codegen.hopper.decode.parts import DecodeParts
+from einsmith.codegen.hopper.decode.schedule import DecodeSchedule
+from einsmith.codegen.hopper.decode.space import decode_space
 from einsmith.codegen.hopper.emit import emit
 from einsmith.codegen.hopper.pipeline import WINDOW, Pipeline
 from einsmith.codegen.hopper.product_space import HopperProducts
@@ -61,6 +65,7 @@ def _accepts(
 
 _fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
 _fits_skinny = partial(_accepts, lambda kernel, _: skinny.SkinnyParts.of(kernel).shared_bytes)
+_fits_decode = partial(_accepts, lambda kernel, _: DecodeParts.of(kernel).shared_bytes)
 
 _PIPELINE = Emitter(
     "hopper", "native", "cuda", HopperSchedule, _pipeline_space, emit, _fits_pipeline
@@ -78,4 +83,5 @@ SPECIALISTS = (
         skinny.emit,
         _fits_skinny,
     ),
+    Emitter("decode", "native", "cuda", DecodeSchedule, decode_space, decode.emit, _fits_decode),
 )

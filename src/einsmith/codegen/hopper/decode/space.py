@@ -1,0 +1,97 @@
+"""Schedules for a chain with few rows, and what each is expected to cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from functools import cached_property
+
+from einsmith.codegen.gpu.chain_work import MatrixChainWork
+from einsmith.codegen.gpu.machine import (
+    LATENCY,
+    LAUNCH,
+    MOST_REGISTERS,
+    clock,
+    powers,
+    resident_blocks,
+    scaled,
+    tiles,
+)
+from einsmith.codegen.hopper.budget import slowest
+from einsmith.codegen.hopper.decode.parts import MOST_KEYS, PADDING, PIECE, ROWS
+from einsmith.codegen.hopper.decode.schedule import LARGEST_CLUSTER, DecodeSchedule
+from einsmith.devices.device import Device
+from einsmith.ir.expr import Read
+from einsmith.ir.walk import find
+from einsmith.plan.chain import chain
+from einsmith.plan.group import Group, points
+from einsmith.plan.states import state_of
+
+_MOST_ROWS = 4 * ROWS
+_WIDEST = 256
+
+# Fitted to an H200. The bytes that one multiprocessor reads in a cycle; the share of them all that
+# clusters of more than two blocks are sure to fill; and the memory's time against other emitters'.
+UNIT_BYTES = 27
+CLUSTERED = 0.85
+MOVING = 0.93
+# In loads' latencies: a step's wait, the merge for each warp of a block, and a cluster's.
+STEP = 0.8
+WARP_MERGE = 0.05
+CLUSTER_MERGE = 0.4
+
+
+def decode_space(group: Group, device: Device) -> DecodeSpace | None:
+    found = chain(group) if group.kind == "chain" else None
+    return DecodeSpace(group, device, found) if found else None
+
+
+class DecodeSpace(MatrixChainWork):
+    def candidates(self) -> list[DecodeSchedule]:
+        group, found = self.group, self.found
+        is_plain = len(found.scores) == len(found.wide) == len(group.reduced) == 1
+        is_half = self.is_fast and self.itemsize == 2
+        if not (is_plain and is_half and state_of(group)) or points(found.rows) > _MOST_ROWS:
+            return []
+        base = replace(self.structures(DecodeSchedule)[-1], m=ROWS, overlap=True)
+        widths, offered = powers(PIECE, _WIDEST, points(group.wide))[-2:], []
+        for n, k, warps in itertools.product(widths, (16, 32), (2, 4, 8)):
+            s = replace(base, n=n, k=k, warps=warps, early=not self._is_gathered)
+            offered += (replace(s, cluster=each) for each in range(1, LARGEST_CLUSTER + 1))
+            if (room := self.device.units // self.blocks(s)) > LARGEST_CLUSTER:
+                offered += (replace(s, cluster=each, split=room // each) for each in (1, 2))
+        return sorted((s for s in offered if self.estimate(s) < math.inf), key=self.estimate)[:24]
+
+    @cached_property
+    def _is_gathered(self) -> bool:
+        reads = find(Read, *(product.b for product in self.found.products))
+        return not all(index.is_index for read in reads for index in read.indices)
+
+    def _resident(self, s: DecodeSchedule) -> int:
+        rows = min(points(self.group.axes[at] for at in s.rows), ROWS)
+        terms = self.held + s.n
+        registers = 24 + s.k * (1.2 * terms / 64 + self._is_gathered)
+        registers += tiles(rows, ROWS // 2) * (terms / 4 + s.k)
+        shared = 4 * rows * (s.n + PADDING) * (s.warps + 3 * (s.cluster > 1))
+        fits = registers <= MOST_REGISTERS + 24 * (s.k == 16) and s.k <= MOST_KEYS
+        return resident_blocks(self.device, s.warps, registers, shared) * fits
+
+    def estimate(self, s: DecodeSchedule) -> float:
+        """Its masks may leave all of its steps."""
+        device, resident = self.device, self._resident(s)
+        if not resident:
+            return math.inf
+        keys, blocks = points(self.group.reduced), self.blocks(s) * s.cluster
+        each = tiles(blocks, int(device.units * (CLUSTERED if s.cluster > 2 else 1)))
+        turns = tiles(tiles(keys, s.k), s.sharers * s.split)
+        read = each * self.itemsize * (self.held + s.n) * min(turns * s.warps * s.k, keys)
+        fetching = read / (UNIT_BYTES * clock(device))
+        merging = LATENCY * (WARP_MERGE * s.warps + CLUSTER_MERGE * (s.cluster > 1))
+        waiting = tiles(each, resident) * (turns * STEP * LATENCY + merging)
+        moving = slowest(fetching, waiting, MOVING * self.bytes / device.bandwidth)
+        return moving + LAUNCH + merging / 2 + self.merging(s)
+
+    def neighbours(self, s: DecodeSchedule) -> list[DecodeSchedule]:
+        near = [*scaled(s, "k", "warps", "cluster", "split"), replace(s, early=not s.early)]
+        return [each for each in near if self.estimate(each) < 3 * self.estimate(s)]
