@@ -79,6 +79,24 @@ class Attention:
 
     def forward_with_maximum(self) -> tuple[Array, Array, Array]:
         """With each row's greatest score too."""
+        top, total, sums = self._fold()
+        result = sums * self._rescaled(1 / total)
+        logsumexp = widened(top) + call("log", widened(total))
+        if self.bias is not None or self.has_empty_rows or self.k.shape[2] == 0:
+            is_empty = widened(top) == -math.inf
+            result = where(is_empty, 0, result)
+            logsumexp = where(is_empty, self.empty_logsumexp, logsumexp)
+        rows = self.q.shape[:3]
+        return result.to(self.q.dtype), reshape(logsumexp, rows), reshape(widened(top), rows)
+
+    def state(self) -> tuple[Array, Array, Array]:
+        """Of the online softmax, for a merge with that of other keys. Empty rows sum to 0."""
+        top, total, sums = map(widened, self._fold())
+        total, sums = (where(top == -math.inf, 0, x) for x in (total, sums))
+        return reshape(top, self.q.shape[:3]), reshape(total, self.q.shape[:3]), sums
+
+    def _fold(self) -> tuple[Array, Array, Array]:
+        """Each row's greatest score, its sum of weights, and its weighted sum of values."""
         b = self.b
         q, k = self.q, self._shared(self.k)
         # A small call stores its weights too, and has no matrix unit to round them for.
@@ -94,15 +112,7 @@ class Attention:
         total = b.sum(weights, -1, keepdim=True)
         if self.dropout:  # under a guard, a weight would take a fold more for empty rows
             weights = weights * self._dropped(as_array(1).to(dtype))
-        values = transpose(self._shared(self.v), 2, 3)
-        result = self._product(weights, values) * self._rescaled(1 / total)
-        logsumexp = widened(top) + call("log", widened(total))
-        if self.bias is not None or self.has_empty_rows or self.k.shape[2] == 0:
-            is_empty = widened(top) == -math.inf
-            result = where(is_empty, 0, result)
-            logsumexp = where(is_empty, self.empty_logsumexp, logsumexp)
-        rows = q.shape[:3]
-        return result.to(q.dtype), reshape(logsumexp, rows), reshape(widened(top), rows)
+        return top, total, self._product(weights, transpose(self._shared(self.v), 2, 3))
 
     def backward(
         self, grad: Array, result: Array, logsumexp: Array, logsumexp_grad: Array | None = None

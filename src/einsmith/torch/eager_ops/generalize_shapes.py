@@ -24,6 +24,8 @@ from einsmith.torch.eager_ops.symbols import KEPT, REDUCED, STRUCTURAL, Dimensio
 _Roles = tuple[str, ...]
 _OWN = as_expr(-1)
 """The extent of an opaque dimension, until its view gives it a symbol."""
+_HEAD_SIZES = ([True, False, False], [False, False, True])
+"""The loops that just one of a chain's products has. A tile holds each whole, so they are fixed."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class _Opener:
         if not self.loops.is_small and (length == 1 or is_window):
             return length
         if self.loops.is_staged and self.loops.visible.isdisjoint(slot.roles):
+            return length
+        if [number in slot.roles for number in self.loops.chain] in _HEAD_SIZES:
             return length
         kind = REDUCED if "reduced" in slot.roles.values() else KEPT
         is_innermost = bool(slot.loops) and 1 in slot.loops[-1].strides.values()

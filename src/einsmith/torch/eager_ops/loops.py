@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from math import prod
 
 from einsmith.ir.build import TRUE, in_range
-from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, Tensor
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read, Size, Tensor
+from einsmith.ir.factors import factors_of
 from einsmith.ir.linear import Linear
 from einsmith.ir.program import Program, Statement, live
 from einsmith.ir.walk import walk
@@ -54,6 +55,7 @@ class Loops:
         self.is_small = self.points <= (_FEW_ELEMENTS if is_map else FEW_POINTS)
         self.is_staged = not self.is_small and any(each.is_stored for each in self.statements)
         """Whether its lowering has sized stages of its own. Only the caller's sizes then vary."""
+        self.chain = [] if self.is_small else _softmax_chain(self.statements)
         self.accesses: dict[Read, Access] = {}
         self._parents: dict[Hashable, Hashable] = {}
         self._pinned: set[Hashable] = set()
@@ -151,6 +153,17 @@ class Loops:
         for _, key, steps in self._strides:
             for member, step in steps.items():
                 self._loops[self._root(member)].strides[key] = step
+
+
+def _softmax_chain(statements: Sequence[Statement]) -> list[int]:
+    """The numbers of a sum of products, a maximum and a second such sum, if they come in turn."""
+    found: list[int] = []
+    for number, each in enumerate(statements):
+        is_maximum = each.combine is Combine.MAX
+        is_product = each.combine is Combine.SUM and len(factors_of(each.value)) > 1
+        if each.reduced and len(found) < 3 and (is_maximum if len(found) == 1 else is_product):
+            found.append(number)
+    return found if len(found) == 3 else []
 
 
 def _extent(axis: Axis) -> int:

@@ -13,11 +13,14 @@ from torch import Tensor
 
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ops.array import require
-from einsmith.ops.ragged_attention import RaggedAttention
+from einsmith.ops.ragged_attention import RaggedAttention, cut_for
 from einsmith.torch.eager_ops.eager_op import EagerOp
 from einsmith.torch.ops.inference import inference
 
 _forward = EagerOp(lambda b, *call: RaggedAttention(b, *call).forward())
+_plan = EagerOp(lambda b, cut, *call: RaggedAttention(b, *call).plan(cut))
+_attend = EagerOp(lambda b, items, *call: RaggedAttention(b, *call).attend(*items))
+_finish = EagerOp(lambda b, parts, *call: RaggedAttention(b, *call).finish(*parts))
 _backward = EagerOp(lambda b, saved, *call: RaggedAttention(b, *call).backward(*saved))
 
 
@@ -93,7 +96,14 @@ def _attention(
     require(min(longest) >= 0, "a length is negative")
     sequences = (q_starts, k_starts), used, pages
     rest = empty, sinks, skipped, (q_descale, k_descale, v_descale)
-    result, logsumexp = _forward((q, k, v), *sequences, slopes, longest, window, scale, cap, *rest)
+    call = (q, k, v), *sequences, slopes, longest, window, scale, cap, *rest
+    count, tokens = (len(q), None) if q_starts is None else (q_starts.numel() - 1, len(q))
+    cut = cut_for(count, tokens, longest, k_starts is not None or used is not None)
+    if cut or q_starts is not None:
+        items, queries = _plan(cut, *call)
+        result, logsumexp = _finish((queries, _attend((cut, items), *call)), *call)
+    else:
+        result, logsumexp = _forward(*call)
     return result, logsumexp
 
 
