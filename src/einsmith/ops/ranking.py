@@ -55,9 +55,10 @@ class Costs:
     """Storing an entry out of order."""
 
     @staticmethod
-    def of(device: str, rows: int) -> Costs:
+    def of(device: str, rows: int, bits: int = 32) -> Costs:
+        """An entry of a 64-bit key is two words."""
         launch, build, *steps = _CPU if device == "cpu" else _GPU
-        return Costs(launch, build, *(each * rows for each in steps))
+        return Costs(launch, build, *(each * rows * -(-bits // 32) for each in steps))
 
     def seconds(self, work: Work) -> float:
         return work.launches * self.launch + work.seconds

@@ -79,7 +79,7 @@ def first_places(b: Builder, x: Array, dim: int, count: Size, descending: bool) 
     """The indices of the stable order along `dim`: the first `count`, and perhaps some more."""
     usual = max(hint(product(replaced(x.shape, dim))), 1)
     usual = _ROW_STEP ** round(math.log(usual, _ROW_STEP)) if b.size_dynamic else usual
-    levels = selection_for(b, x, dim, count, Costs.of(b.device, usual)).levels
+    levels = selection_for(b, x, dim, count, Costs.of(b.device, usual, x.dtype.bits)).levels
     length, count = (_shared(b, size) for size in (x.shape[dim], count))
     limit, wide, bits = ceil_pow2(hint(length)), levels[0].width, key_bits(x.dtype)
     require(limit <= _LONGEST, "the rows are too long")
