@@ -40,6 +40,7 @@ FALLBACKS = [
     ("logspace", "truncates to an integer", "ATen's integers follow the last digit of its `pow`"),
     ("pixel_unshuffle", "no elements", "ATen's CPU kernel and its meta kernel differ in shape"),
     (".*", "the type complex", "complex types are not supported"),
+    (".*", "ATen is faster", "a long sort is left to it; `test_ordering.py` checks ours"),
 ]
 """An operator, the reason that the log gives for leaving it to ATen, and why that is right."""
 
