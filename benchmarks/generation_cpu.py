@@ -33,15 +33,17 @@ class Comparison:
         torch.compiler.reset()
         models = {"eager": model, "ours": copy.deepcopy(model), "int8": copy.deepcopy(model)}
         quantise(models["int8"])
-        self._count, report = count, Report()
+        report = Report()
         self._row: dict[str, Any] = {"cache": cache, "first_calls_s": {}, "same_tokens": {}}
+        self._counts: dict[str, int] = {}
         self._calls: dict[str, Callable[[], Any]] = {}
         for who, own in models.items():
-            run = partial(generate, own, cache=cache, count=count, min_new_tokens=count)
+            run = partial(generate, own, cache=cache, count=count)
             self._calls[who] = partial(run, prompts[1])
+            expected, options = run(prompts[1]), {"report": report}
+            self._counts[who] = len(expected)
             if who == "eager":
                 continue
-            expected, options = run(prompts[1]), {"report": report}
             own.forward = torch.compile(own.forward, backend=backend, options=dict(options))
             self._row["first_calls_s"][who] = [_seconds(partial(run, each)) for each in prompts]
             self._row["same_tokens"][who] = torch.equal(run(prompts[1]), expected)
@@ -50,11 +52,12 @@ class Comparison:
     def time(self, rounds: int) -> dict[str, Any]:
         """Ratios are medians over rounds, in each of which the contenders take turns."""
         laps = [cpu_seconds(self._calls, is_brief=False) for _ in range(rounds)]
-        seconds = {who: statistics.median(lap[who] for lap in laps) for who in self._calls}
+        rates = [{who: self._counts[who] / lap[who] for who in lap} for lap in laps]
         return self._row | {
-            "tokens_per_s": {who: self._count / each for who, each in seconds.items()},
-            "over_eager": statistics.median(lap["eager"] / lap["ours"] for lap in laps),
-            "int8_over_ours": statistics.median(lap["ours"] / lap["int8"] for lap in laps),
+            "tokens": self._counts,
+            "tokens_per_s": {who: statistics.median(r[who] for r in rates) for who in self._calls},
+            "over_eager": statistics.median(r["ours"] / r["eager"] for r in rates),
+            "int8_over_ours": statistics.median(r["int8"] / r["ours"] for r in rates),
         }
 
 

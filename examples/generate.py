@@ -53,7 +53,7 @@ def tokens_of(tokenizer: Any, prompt: str) -> Tensor:
     return torch.tensor([tokenizer.encode(prompt, add_special_tokens=False)])
 
 
-def generate(model: Any, prompt: Tensor, cache: str, count: int, **settings: Any) -> Tensor:
+def generate(model: Any, prompt: Tensor, cache: str, count: int) -> Tensor:
     """The new tokens, each the likeliest."""
     tokens: Tensor = model.generate(
         prompt,
@@ -62,7 +62,6 @@ def generate(model: Any, prompt: Tensor, cache: str, count: int, **settings: Any
         do_sample=False,
         cache_implementation=cache,
         disable_compile=True,  # or else, on a GPU, a static cache's steps go to Inductor
-        **settings,
     )
     return tokens[0, prompt.size(1) :].cpu()
 

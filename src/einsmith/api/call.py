@@ -16,11 +16,11 @@ from einsmith.backends.driver import Driver
 from einsmith.errors import ShapeError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Tensor
-from einsmith.ir.walk import find
+from einsmith.ir.walk import find, value_of
 from einsmith.runtime.bind_plan import ArrayHooks, PlanFunction, bind_plan
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import LaunchPlan
-from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
+from einsmith.runtime.layout import ALIGNMENT, Sizes
 
 Run: TypeAlias = Callable[[Values, bool], Any]
 """`run(values, known)` gives the result. Unless the values are `known` to fit, it tests them

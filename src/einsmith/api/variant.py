@@ -8,11 +8,12 @@ from functools import cached_property
 from einsmith.api.options import Options
 from einsmith.devices.device import Device
 from einsmith.ir.program import Program
+from einsmith.ir.walk import value_of
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.kernel_cache.kernel import CachedKernel
 from einsmith.language.parse import Parsed
 from einsmith.runtime.codec import dump_signature
-from einsmith.runtime.layout import ALIGNMENT, Sizes, value_of
+from einsmith.runtime.layout import ALIGNMENT, Sizes
 from einsmith.runtime.signature import SCALAR_KINDS, Signature
 from einsmith.store.records import Record
 

@@ -10,12 +10,13 @@ from einsmith.compiler.pipeline import Compiler
 from einsmith.graph.report import KernelDetails, KernelSummary
 from einsmith.graph.subgraphs import CanonicalSubgraph
 from einsmith.ir.program import Program
+from einsmith.ir.walk import value_of
 from einsmith.kernel_cache.building import BuildJob
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.kernel_cache.program_kernel import ProgramKernel, program_key
 from einsmith.providers.selection import Providers, read_config, without_libraries
 from einsmith.runtime.codec import key_of
-from einsmith.runtime.layout import Sizes, value_of
+from einsmith.runtime.layout import Sizes
 
 _OUTGROWN = 32
 """A schedule for tiny sizes can be very slow on ones that are this many times as large."""

@@ -5,6 +5,7 @@ SymPy comes with such a front end, so a graph of fixed sizes does not import it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -38,7 +39,15 @@ def symbols_in(sizes: Iterable[Dim]) -> set[Any]:
 
 
 def value_at(size: Dim, values: Values) -> int:
-    return size if isinstance(size, int) else int(_substituted(size, values))
+    """SymPy takes long to substitute, so a polynomial is worked out here."""
+    if isinstance(size, int):
+        return size
+    if size.is_Symbol:
+        return values[size]
+    if (size.is_Add or size.is_Mul) and all(each.is_integer for each in size.args):
+        parts = [value_at(each, values) for each in size.args]
+        return sum(parts) if size.is_Add else math.prod(parts)
+    return int(size if size.is_Integer else _substituted(size, values))
 
 
 def _substituted(formula: Any, values: Values) -> Any:

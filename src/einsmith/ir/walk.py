@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -10,6 +11,20 @@ from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Param, Read, Size, 
 from einsmith.ir.linear import slope
 
 Node = TypeVar("Node", bound=Expr)
+
+_QUICK: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "max": max,
+    "min": min,
+    "lt": operator.lt,
+    "le": operator.le,
+    "eq": operator.eq,
+    "and": operator.and_,
+}
+"""What most sizes are made of. A growing cache has them evaluated at each step."""
 
 
 def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
@@ -118,6 +133,20 @@ def evaluate_size(size: Size, values: Mapping[str, int] | None = None) -> int:
     result = substitute(size, given)
     assert isinstance(result, Const), result
     return int(result.value)
+
+
+def value_of(size: Size, values: Mapping[str, int]) -> int:
+    """As `evaluate_size`, but quick enough for a new shape on every call."""
+    match size:
+        case int():
+            return size
+        case Sym(name) | Param(name):
+            return values[name]
+        case Const(value):
+            return int(value)
+        case Apply(name, (left, right)) if name in _QUICK:
+            return _QUICK[name](value_of(left, values), value_of(right, values))
+    return evaluate_size(size, values)
 
 
 def hint(size: Size) -> int:

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from einsmith.backends.registry import driver_for
 from einsmith.errors import Error, TargetError
 from einsmith.ir.program import Program
+from einsmith.ir.walk import value_of
 from einsmith.kernel_cache.context import BuildContext
-from einsmith.runtime.layout import value_of
 from einsmith.runtime.signature import Signature
 from einsmith.store.records import Record, family_key
 from einsmith.store.store import default_store

@@ -10,7 +10,8 @@ from einsmith.backends.driver import Binary
 from einsmith.codegen.source import Descriptor, Source
 from einsmith.ir.expr import Expr, Param, Sym, Tensor
 from einsmith.ir.program import Limit
-from einsmith.runtime.layout import Sizes, symbols_of, value_of
+from einsmith.ir.walk import value_of
+from einsmith.runtime.layout import Sizes, symbols_of
 
 VENDOR_LANGUAGE = "aten"
 """That of a source which is a call of the vendor library."""

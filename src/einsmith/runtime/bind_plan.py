@@ -29,11 +29,12 @@ from einsmith.backends.driver import Driver, Launch, Memory
 from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Size, Tensor
+from einsmith.ir.walk import value_of
 from einsmith.runtime import arenas
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.executable import Executable, load
 from einsmith.runtime.launch_plan import BufferKind, BufferRef, LaunchPlan, PlanBuffer, PlanLaunch
-from einsmith.runtime.layout import Sizes, concrete, end_of, span, value_of
+from einsmith.runtime.layout import Sizes, concrete, end_of, span
 from einsmith.runtime.locks import Lock
 from einsmith.runtime.replay import GraphCapture, Replayer
 from einsmith.runtime.static_buffers import Operand, StaticBuffers
@@ -258,7 +259,8 @@ class PlanWriter:
         key = id(artifact), movable, *launch.sizes.items()
         if key not in self._launchers:
             self._needs.append(executable := load(artifact, self._driver))
-            bound = self._name_sized(partial(_launcher, executable, launch, movable))
+            make = partial(_launcher, executable, launch, movable)
+            bound = self._name_sized(make) if artifact.symbols else self._name(make(self._sizes))
             self._launchers[key] = executable, bound
         executable, launcher = self._launchers[key]
         values = [

@@ -18,9 +18,9 @@ from einsmith.errors import ShapeError
 from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Limit
-from einsmith.ir.walk import find, substitute
+from einsmith.ir.walk import find, substitute, value_of
 from einsmith.runtime.artifact import Artifact
-from einsmith.runtime.layout import Sizes, concrete, known, span, symbols_of, value_of
+from einsmith.runtime.layout import Sizes, concrete, known, span, symbols_of
 
 ParamValue: TypeAlias = Param | bool | int | float
 """One of the plan's parameters, or a fixed number."""

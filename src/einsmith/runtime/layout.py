@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
 from einsmith.codegen.sizes import byte_span
-from einsmith.ir.expr import Apply, Const, Expr, Param, Size, Sym, Tensor, as_size
-from einsmith.ir.walk import evaluate_size, find, substitute
+from einsmith.ir.expr import Expr, Size, Sym, Tensor, as_size
+from einsmith.ir.walk import find, substitute, value_of
 
 Sizes: TypeAlias = Mapping[str, int]
 """The value of each symbol, by name."""
 
 ALIGNMENT = 16
 """No kernel gains from more."""
-
-_COMMON: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "max": max,
-    "min": min,
-    "lt": operator.lt,
-    "le": operator.le,
-    "eq": operator.eq,
-    "and": operator.and_,
-}
-
-
-def value_of(size: Size, sizes: Sizes) -> int:
-    """As `evaluate_size`, but quick enough for a new shape on every call."""
-    match size:
-        case int():
-            return size
-        case Sym(name) | Param(name):
-            return sizes[name]
-        case Const(value):
-            return int(value)
-        case Apply(name, (left, right)) if name in _COMMON:
-            return _COMMON[name](value_of(left, sizes), value_of(right, sizes))
-    return evaluate_size(size, sizes)
 
 
 def values_of(extents: Iterable[Size], sizes: Sizes) -> tuple[int, ...]:

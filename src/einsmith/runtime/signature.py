@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from einsmith.ir.expr import Expr, Size, Sym, Tensor, as_size
-from einsmith.ir.walk import find, substitute
-from einsmith.runtime.layout import ALIGNMENT, concrete, is_dense, known, symbols_of, value_of
+from einsmith.ir.walk import find, substitute, value_of
+from einsmith.runtime.layout import ALIGNMENT, concrete, is_dense, known, symbols_of
 
 SCALAR_KINDS: dict[str, type] = {"bool": bool, "int": int, "float": float}
 

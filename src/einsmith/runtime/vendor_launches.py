@@ -18,9 +18,10 @@ from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.codegen.source import Source
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param
+from einsmith.ir.walk import value_of
 from einsmith.runtime.artifact import VENDOR_LANGUAGE
 from einsmith.runtime.aten import OPERATORS
-from einsmith.runtime.layout import ALIGNMENT, Sizes, concrete, is_dense, known, value_of, values_of
+from einsmith.runtime.layout import ALIGNMENT, Sizes, concrete, is_dense, known, values_of
 from einsmith.runtime.vendor import VendorCall, VendorView
 
 _KEPT_VIEWS = 256

@@ -20,7 +20,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.ir.walk import evaluate_size
+from einsmith.ir.walk import value_of
 
 _FAULTS, _FIRST_TENSOR = 1, 2
 """Places among a launch's arguments, after the stream."""
@@ -39,7 +39,7 @@ class _LinkedCpu:
         live = [
             (number, source, entry)
             for number, (source, entry) in enumerate(self.kernels)
-            if evaluate_size(source.blocks, sizes) > 0
+            if value_of(source.blocks, sizes) > 0
         ]
         if not live:
             return lambda *_: None

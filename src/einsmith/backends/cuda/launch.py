@@ -20,7 +20,7 @@ from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.source import Descriptor, Source
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from einsmith.ir.expr import Param, Sym, Tensor
-from einsmith.ir.walk import evaluate_size
+from einsmith.ir.walk import value_of
 
 _SLOT = 8
 _FORMATS = {BOOL: "?7x", INT32: "i4x", INT64: "q", FLOAT32: "f4x", FLOAT64: "d"}
@@ -128,7 +128,7 @@ class _Frame:
         self._kept: list[Any] = []
         self._start = self._keep(c_uint64.from_buffer(self.values))
         for position, kernel in enumerate(linked.kernels):
-            name, blocks = kernel.source.name, evaluate_size(kernel.source.blocks, sizes)
+            name, blocks = kernel.source.name, value_of(kernel.source.blocks, sizes)
             if blocks > _MOST_BLOCKS:
                 raise ResourceError(f"{name} needs {blocks} blocks; the limit is {_MOST_BLOCKS}")
             if blocks > 0:

@@ -11,7 +11,7 @@ from einsmith.backends.cuda.library import Constant
 from einsmith.backends.cuda.signature import MAP_BYTES
 from einsmith.codegen.sizes import round_up
 from einsmith.codegen.source import Descriptor
-from einsmith.ir.walk import evaluate_size
+from einsmith.ir.walk import value_of
 
 _KEPT = 256
 _Storage = ctypes.c_char * (2 * MAP_BYTES)
@@ -28,8 +28,8 @@ class TensorMaps:
         facts: Mapping[str, Any],
         sizes: Mapping[str, int],
     ) -> None:
-        self.shape = [evaluate_size(size, sizes) for size in descriptor.shape]
-        self.strides = [evaluate_size(size, sizes) for size in descriptor.strides]
+        self.shape = [value_of(size, sizes) for size in descriptor.shape]
+        self.strides = [value_of(size, sizes) for size in descriptor.strides]
         self._name, self._facts = descriptor.tensor.name, facts
         self._library = context.library
         self._known: dict[int, tuple[int, object]] = {}
