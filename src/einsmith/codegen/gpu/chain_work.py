@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einsmith.codegen.access import positions
-from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, tiles
+from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
 from einsmith.lower.chain import score_depth
@@ -24,6 +24,9 @@ _STRADDLING = 0.5
 _RESIDENT = (1, 2, 4)
 """Blocks for each multiprocessor, in a split chain."""
 _MOST_PARTS = 128
+_FEW_ROWS = 64
+_UNIT_BYTES = 27
+"""What one multiprocessor reads from memory in a cycle, as measured on an H200."""
 
 
 class ChainWork:
@@ -32,6 +35,7 @@ class ChainWork:
         self.depth = sum(points(fold.axes) for fold in found.scores)
         self.passes = in_passes([*found.narrow, *found.wide])
         self.bytes = traffic(group)
+        self.has_few_rows = points(found.rows) <= _FEW_ROWS
         self.tilings = tilings(self.passes[0], found.middle)
         self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
         self._blocks = block_sides(self.passes[0], self.tilings[0][-1])
@@ -64,6 +68,10 @@ class ChainWork:
         is_open = room >= 1 and state_of(self.group)
         return [s, *(replace(s, split=n) for n in dict.fromkeys(counts) if n > 1 and is_open)]
 
+    def streaming(self, count: float) -> float:
+        """The seconds in which one multiprocessor reads so many bytes that no other one does."""
+        return count / (_UNIT_BYTES * clock(self.device))
+
     def merging(self, s: Schedule) -> float:
         """The seconds of the kernel that merges the parts."""
         stored = 4 * s.split * points(self.group.axes)
@@ -73,7 +81,8 @@ class ChainWork:
         """The tiles of scores that a block makes, on average, once masks have skipped theirs."""
         reduced = self.group.reduced
         tiled = tuple(reduced[at] for at in s.depth)
-        edges = self.edges * (tiled == self.tilings[0])
+        # A few rows have no triangle to skip, and a cache's length may leave all of its steps.
+        edges = self.edges * (tiled == self.tilings[0] and not self.has_few_rows)
         steps = tiles(points(tiled), s.k) * len(self.passes)
         turns = points(reduced) // points(tiled)
         visited = steps / (1 << edges) + (0.5 + s.m / s.k / 2) * edges

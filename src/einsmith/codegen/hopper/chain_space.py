@@ -122,6 +122,8 @@ class HopperChains(MatrixChainWork):
         exposed = min((EXPOSED_IF_DELAYED if is_delayed else prompt) + 0.6 * (groups == 1), 1)
         step = max(multiplying, vector) + exposed * min(multiplying, vector)
         step += STEP_CYCLES / clock(device) * (1 + 0.1 / s.stages)
+        if self.has_few_rows:
+            step = max(step, self.streaming(self.itemsize * s.k * (self.depth + wide)))
         # A mask's edge cuts more tiles where they do not line up with the rows'.
         steps = self.steps(s) + 0.5 * self.edges * bool(s.m % s.k)
         busy = tiles(self.blocks(s), device.units) * (steps * step + ENDING * LATENCY)

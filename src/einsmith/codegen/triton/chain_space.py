@@ -69,6 +69,8 @@ class TritonChains(MatrixChainWork):
         fetching = (
             self.itemsize * s.k * (self.depth + wide) * device.units / (3.2 * device.bandwidth)
         )
+        if self.has_few_rows:
+            fetching = self.streaming(self.itemsize * s.k * (self.depth + wide))
         # Warps of one block move in step, so only another block hides a softmax behind a product.
         overlap = 0.25 if together > 1 else 0.75 if s.warps > 4 else 1
         waiting = LATENCY / together / max(s.stages - 1, 0.5) * (0.2 if s.stages > 1 else 0.5)

@@ -12,7 +12,6 @@ from einsmith.codegen.gpu.machine import (
     LATENCY,
     LAUNCH,
     MOST_REGISTERS,
-    clock,
     powers,
     resident_blocks,
     scaled,
@@ -28,12 +27,10 @@ from einsmith.plan.chain import chain
 from einsmith.plan.group import Group, points
 from einsmith.plan.states import state_of
 
-_MOST_ROWS = 4 * ROWS
 _WIDEST = 256
 
-# Fitted to an H200. The bytes that one multiprocessor reads in a cycle; the share of them all that
-# clusters of more than two blocks are sure to fill; and the memory's time against other emitters'.
-UNIT_BYTES = 27
+# Fitted to an H200. The share of the multiprocessors that clusters of more than two blocks are sure
+# to fill, and the memory's time against other emitters'.
 CLUSTERED = 0.85
 MOVING = 0.93
 # In loads' latencies: a step's wait, the merge for each warp of a block, and a cluster's.
@@ -52,7 +49,7 @@ class DecodeSpace(MatrixChainWork):
         group, found = self.group, self.found
         is_plain = len(found.scores) == len(found.wide) == len(group.reduced) == 1
         is_half = self.is_fast and self.itemsize == 2
-        if not (is_plain and is_half and state_of(group)) or points(found.rows) > _MOST_ROWS:
+        if not (is_plain and is_half and self.has_few_rows and state_of(group)):
             return []
         base = replace(self.structures(DecodeSchedule)[-1], m=ROWS, overlap=True)
         widths, offered = powers(PIECE, _WIDEST, points(group.wide))[-2:], []
@@ -85,11 +82,13 @@ class DecodeSpace(MatrixChainWork):
         keys, blocks = points(self.group.reduced), self.blocks(s) * s.cluster
         each = tiles(blocks, int(device.units * (CLUSTERED if s.cluster > 2 else 1)))
         turns = tiles(tiles(keys, s.k), s.sharers * s.split)
-        read = each * self.itemsize * (self.held + s.n) * min(turns * s.warps * s.k, keys)
-        fetching = read / (UNIT_BYTES * clock(device))
+        read = self.itemsize * (self.held + s.n) * min(turns * s.warps * s.k, keys)
+        fetching = self.streaming(each * read)
         merging = LATENCY * (WARP_MERGE * s.warps + CLUSTER_MERGE * (s.cluster > 1))
         waiting = tiles(each, resident) * (turns * STEP * LATENCY + merging)
-        moving = slowest(fetching, waiting, MOVING * self.bytes / device.bandwidth)
+        moving = slowest(
+            fetching, waiting, MOVING * max(self.bytes, read * blocks) / device.bandwidth
+        )
         return moving + LAUNCH + merging / 2 + self.merging(s)
 
     def neighbours(self, s: DecodeSchedule) -> list[DecodeSchedule]:
