@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.jobs.architectures import llama
-from benchmarks.jobs.job import Group, Step
+from benchmarks.jobs.architectures import (
+    SMALL_ENCODER,
+    SMALL_VOCABULARY,
+    llama,
+    transformers_model,
+)
+from benchmarks.jobs.job import Group, Step, float_type
+from benchmarks.jobs.quantised import Int4Linear, Int8Linear, quantise
 
 group = Group("decode")
 
@@ -38,29 +44,41 @@ def decode_8b_quarter(full: bool) -> Step:
 @group.job
 def decode_8b_quarter_int8(full: bool) -> Step:
     model = llama("LlamaForCausalLM", full, layers=8, width=4096)
-    for parent in list(model.model.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, Int8Linear(child))
+    quantise(model.model, Int8Linear)
     return _decode_step(model, 1, 1024 if full else _SMALL_CONTEXT)
 
 
-class Int8Linear(nn.Module):
-    """Weight-only quantisation, with a scale for each output."""
+@group.job
+def decode_8b_quarter_int4(full: bool) -> Step:
+    model = llama("LlamaForCausalLM", full, layers=8, width=4096)
+    quantise(model.model, Int4Linear)
+    return _decode_step(model, 1, 1024 if full else _SMALL_CONTEXT)
 
-    scale: Tensor
-    codes: Tensor
 
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        weight = linear.weight.detach()
-        scale = weight.abs().amax(1) / 127
-        codes = (weight / scale[:, None]).round().clamp(-127, 127).to(torch.int8)
-        self.register_buffer("scale", scale)
-        self.register_buffer("codes", codes)
+@group.job
+def decode_gemma(full: bool) -> Step:
+    """Gemma 3's 1B. Five layers in six have a full sliding window, which each step rolls on."""
+    sizes = {
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "vocab_size": 262144,
+    }
+    small = SMALL_ENCODER | {"head_dim": 16, "vocab_size": SMALL_VOCABULARY}
+    settings = (sizes if full else small) | {"num_key_value_heads": 1}
+    model = transformers_model("Gemma3ForCausalLM", float_type(full), **settings)
+    return replace(_decode_step(model, 1, 1024 if full else _SMALL_CONTEXT), varies=full)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.codes.to(x.dtype)) * self.scale
+
+@group.job
+def decode_phi(full: bool) -> Step:
+    """Phi 1.5: layer norms, biases, and a rotary embedding on half of each head."""
+    small = SMALL_ENCODER | {"vocab_size": SMALL_VOCABULARY}
+    model = transformers_model("PhiForCausalLM", float_type(full), **({} if full else small))
+    return _decode_step(model, 1, 1024 if full else _SMALL_CONTEXT)
 
 
 def _decode_step(model: Any, batch: int, context: int) -> Step:
@@ -74,6 +92,8 @@ def _decode_step(model: Any, batch: int, context: int) -> Step:
     def forward(token: Tensor, position: Tensor) -> Any:
         for layer in cache.layers:  # each call writes the same slot, so that it can be repeated
             layer.cumulative_length.fill_(filled)
+            if layer.is_sliding:
+                layer.cumulative_length_int = filled
         return model(token, position_ids=position, past_key_values=cache, use_cache=True).logits
 
     return Step(forward, [torch.randint(words, (batch, 1)), torch.full((batch, 1), filled)])

@@ -110,7 +110,7 @@ def assert_close(results, exact, floor=0.0):
 
 
 def test_the_groups_have_their_jobs():
-    sizes = {"train": 5, "gradients": 8, "decode": 4, "models": 8, "blocks": 7, "cliffs": 13}
+    sizes = {"train": 5, "gradients": 8, "decode": 7, "models": 8, "blocks": 7, "cliffs": 13}
     assert Counter(job.group for job in JOBS.values()) == sizes
 
 
