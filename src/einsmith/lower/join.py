@@ -10,7 +10,7 @@ from dataclasses import replace
 from einsmith.ir.build import in_range
 from einsmith.ir.expr import Axis, as_expr
 from einsmith.ir.walk import hint
-from einsmith.lower.tile import Bind, If, Kernel
+from einsmith.lower.tile import Bind, Check, If, Kernel, Loop, Step
 from einsmith.plan.group import elements
 
 _SMALL_GRID = 1 << 13
@@ -36,8 +36,6 @@ def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
         return False
     if any(k.schedule.skeleton not in ("map", "reduce") for k in pair):
         return False
-    if first.faults and second.faults:
-        return False
     if not (first.schedule.can_join(second.schedule) and second.schedule.can_join(first.schedule)):
         return False
     if min(hint(k.block.extent) for k in pair) > _SMALL_GRID or len(first.tensors) > _LONG_KERNEL:
@@ -50,6 +48,7 @@ def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
 def _join(first: Kernel, second: Kernel) -> Kernel:
     block = Axis(f"{first.block.name} of {second.name}", first.block.extent + second.block.extent)
     branches = []
+    second = replace(second, body=with_later_codes(second.body, len(first.faults)))
     for kernel, start in ((first, 0), (second, first.block.extent)):
         own = as_expr(block - start)
         branches.append(
@@ -57,6 +56,17 @@ def _join(first: Kernel, second: Kernel) -> Kernel:
         )
     larger = max(first, second, key=_elements)
     return replace(larger, block=block, body=tuple(branches), faults=first.faults + second.faults)
+
+
+def with_later_codes(body: tuple[Step, ...], count: int) -> tuple[Step, ...]:
+    """For a kernel in which `count` other faults come first."""
+
+    def changed(step: Step) -> Step:
+        if isinstance(step, If | Loop):
+            return replace(step, body=with_later_codes(step.body, count))
+        return replace(step, code=step.code + count) if isinstance(step, Check) else step
+
+    return tuple(map(changed, body)) if count else body
 
 
 def _elements(kernel: Kernel) -> int:

@@ -21,6 +21,7 @@ from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import points, tagged
 from einsmith.plan.means import correct_means
 from einsmith.plan.scatter import expand_scatter
+from einsmith.plan.slice_updates import slices_as_selects
 
 _FEW_TERMS = 8
 _DEEPEST_TERM = 20
@@ -52,7 +53,8 @@ def prepare(program: Program, device: Device) -> Prepared:
     checked, faults = separate_checks(live(program.statements, visible))
     # Decided first: the comparisons that the rewrites below add are not discontinuities.
     approx_division = not any(_has_steps(statement, inputs) for statement in checked)
-    checked = live(correct_means(list(map(_without_trivial_axes, checked))), {*visible, *faults})
+    checked = slices_as_selects(list(map(_without_trivial_axes, checked)))
+    checked = live(correct_means(checked), {*visible, *faults})
     read = {read.tensor.name for statement in checked for read in statement.reads}
     statements: list[Statement] = []
     for tag, statement in enumerate(checked):
