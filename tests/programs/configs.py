@@ -22,6 +22,8 @@ def random_config(compiler, chance, specialists=False):
         for schedule in compiler.ranking(group) + compiler.space(group).outsiders():
             if not (specialists and compiler.emitter(schedule).is_general):
                 rankings.setdefault(schedule.emitter, []).append(schedule)
+        if config.fusion == "full" and compiler.space(group).bundled and chance.random() < 0.8:
+            rankings = {"bundled": compiler.space(group).bundled}
         for _ in range(_ATTEMPTS if rankings else 0):
             schedule = chance.choice(chance.choice([*rankings.values()]))
             if moved := _moved(compiler, config, Move(config.fusion, at, schedule)):

@@ -24,6 +24,7 @@ from einsmith.backends.registry import device_for
 from einsmith.plan.limits import require_types
 from tests.programs import toolchain
 from tests.programs.corners import CornerWriter
+from tests.programs.decoding import DecodingWriter
 from tests.programs.generator import random_case
 from tests.programs.hard import HardWriter
 from tests.programs.layers import LargeLayerWriter, LayerWriter
@@ -55,6 +56,7 @@ def _parser():
     add("--corners", type=float, default=0.5, help="the share of the others that use rare forms")
     add("--hard", type=float, default=0.1, help="the share of the others that take hard data")
     add("--sums", type=float, default=0, help="the share of all that sum across blocks")
+    add("--decoding", type=float, default=0, help="the share of all that are skinny products")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
     add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
@@ -70,6 +72,7 @@ def _job(options, target, seed, announce):
     writer = HardWriter if chance.random() < options.hard else CornerWriter if is_corner else None
     writer = LargeLayerWriter if options.large else LayerWriter if is_layer else writer
     writer = SumWriter if chance.random() < options.sums else writer
+    writer = DecodingWriter if chance.random() < options.decoding else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}

@@ -90,6 +90,7 @@ class Trial:
         self.counts["configs"] += 1
         kernels = Config.from_text(artifact.config).schedules
         self.counts.update(f"{s.emitter} {s.skeleton}".strip() for s in kernels)
+        self.counts.update("bundle" for s in kernels if s.bundled)
 
     def _resized(self):
         """For a kernel with run-time sizes, sizes that it was not made for."""

@@ -8,12 +8,15 @@ from functools import cached_property
 from typing import Any
 
 from einsmith.codegen.partial_cost import finish_seconds
+from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.source import Source
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
+from einsmith.lower.bundles import lower_bundle
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
+from einsmith.plan.bundles import Bundle
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
@@ -43,6 +46,7 @@ class Emitter:
     """Whether its products are ranked with the leading emitter's, where no matrix unit serves."""
     takes_batch: Callable[[Kernel], bool] | None = None
     """Whether it can print this kernel with a `copy` axis."""
+    bundle_space_for: Callable[[Bundle, Device], Space[Any] | None] | None = None
 
     @property
     def is_general(self) -> bool:
@@ -55,8 +59,15 @@ class Emitter:
 class Spaces:
     """One group's schedules in several emitters. The first general one leads."""
 
-    def __init__(self, group: Group, device: Device, emitters: Sequence[Emitter]) -> None:
-        self._group, self._device = group, device
+    def __init__(
+        self,
+        group: Group,
+        device: Device,
+        emitters: Sequence[Emitter],
+        bundle: Bundle | None = None,
+    ) -> None:
+        """`bundle` is the one that the group leads."""
+        self._group, self._device, self._bundle = group, device, bundle
         self._emitters = {emitter.name: emitter for emitter in emitters}
         self._spaces: dict[str, Space[Any] | None] = {}
         self._leader, *self._others = (emitter for emitter in emitters if emitter.is_general)
@@ -68,8 +79,27 @@ class Spaces:
             )
         return self._spaces[name]
 
-    def _of(self, name: str) -> Space[Any]:
-        if (space := self._find(name)) is None:
+    @cached_property
+    def _bundle_spaces(self) -> dict[str, Space[Any]]:
+        makers = ((name, each.bundle_space_for) for name, each in self._emitters.items())
+        bundle, device = self._bundle, self._device
+        return {
+            n: space for n, make in makers if bundle and make and (space := make(bundle, device))
+        }
+
+    @cached_property
+    def bundled(self) -> list[Schedule]:
+        """The schedules that run the whole bundle, the best estimate first."""
+        spaces = self._bundle_spaces.items()
+        offered = (replace(s, emitter=name) for name, space in spaces for s in space.candidates())
+        ranking = sorted(offered, key=self.estimate)
+        return ranking if ranking and self.accepts(ranking[0]) else []
+
+    def _of(self, schedule: Schedule) -> Space[Any]:
+        name = schedule.emitter
+        if (
+            space := self._bundle_spaces.get(name) if schedule.bundled else self._find(name)
+        ) is None:
             raise ProgramError(f"the config needs the {name} emitter, which cannot run this kernel")
         return space
 
@@ -86,8 +116,16 @@ class Spaces:
     def accepts(self, schedule: Schedule) -> bool:
         if schedule.apart:
             return self._apart[0].accepts(replace(schedule, apart=False))
-        test = emitter_named(schedule.emitter, self._emitters).accepts
-        return test is None or test(self._group, schedule, self._device)
+        emitter, device = emitter_named(schedule.emitter, self._emitters), self._device
+        if not schedule.bundled:
+            return emitter.accepts is None or emitter.accepts(self._group, schedule, device)
+        if self._bundle is None or schedule.emitter not in self._bundle_spaces:
+            return False
+        try:
+            source = emitter.emit(lower_bundle("main", self._bundle, schedule, device), device)
+        except (ProgramError, ResourceError):
+            return False
+        return source.shared + source.static_shared <= device.local_bytes
 
     def _ranking(self, emitter: Emitter) -> list[Schedule]:
         space = self._find(emitter.name)
@@ -139,13 +177,13 @@ class Spaces:
             own, sums = self._apart
             return own.estimate(replace(schedule, apart=False)) + sums
         finish = finish_seconds(self._group, schedule, self._device)
-        return self._of(schedule.emitter).estimate(schedule) + finish
+        return self._of(schedule).estimate(schedule) + finish
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         if schedule.apart:
             near = self._apart[0].neighbours(replace(schedule, apart=False))
             return [replace(each, apart=True) for each in near]
-        near = self._of(schedule.emitter).neighbours(schedule)
+        near = self._of(schedule).neighbours(schedule)
         return [replace(each, emitter=schedule.emitter) for each in near]
 
 

@@ -36,7 +36,17 @@ class ErrorFlag:
     """The address of an int32, zero until the kernel writes a fault's code to it."""
 
 
-Argument: TypeAlias = Tensor | Descriptor | Sym | Param | ErrorFlag
+@dataclass(frozen=True)
+class Settled:
+    """An int32 that is 1 only if no kernel that may still be running writes the named tensors."""
+
+    tensors: tuple[str, ...]
+
+
+SETTLED = "settled launch"
+"""Its value's key among the sizes of a launch. Without one it is 0."""
+
+Argument: TypeAlias = Tensor | Descriptor | Sym | Param | ErrorFlag | Settled
 """A tensor is passed as the address of its first element. In C a symbol is an int64; in Triton it
 is an int32 where its limit allows, and a bool parameter is an int32."""
 

@@ -11,6 +11,7 @@ from einsmith.ir.walk import hint
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.staging import operands
 from einsmith.lower.tile import Dot, Kernel, steps
+from einsmith.plan.bundles import Bundle
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
 from einsmith.plan.cost import size_in_bytes
@@ -51,10 +52,19 @@ def describe(
     count = sum(map(len, kernels))
     lines = [f"{device.target}:{device.arch} ({device.name}): {count} kernel{'s' * (count != 1)}"]
     parts = zip(plan.groups, plan.members, config.schedules, kernels, estimates, strict=True)
-    for group, members, schedule, own, estimate in parts:
-        written = ", ".join("an index check" if w.fault else w.tensor.name for w in group.stores)
-        lines += ["", f"{schedule.skeleton} -> {written}, estimated at {_time(estimate)}"]
+    bundles = [each for each in plan.bundles if config.schedules[each.leader].bundled]
+    for at, (group, members, schedule, own, estimate) in enumerate(parts):
+        bundle = next((each for each in bundles if at in each.span), None)
+        if bundle and at != bundle.leader:
+            continue
+        if bundle:
+            members = tuple(dict.fromkeys(name for i in bundle.span for name in plan.members[i]))
+        lines += [
+            "",
+            f"{schedule.skeleton} -> {_written(group, bundle)}, estimated at {_time(estimate)}",
+        ]
         details = [f"fused: {', '.join(members)}"] if len(members) > 1 else []
+        details += _phases(bundle) if bundle else []
         details += [*_tiles(group, schedule, own), *_algebra(group), *_helpers(group, schedule)]
         details += _instructions(group, schedule, own, device)
         lines += [f"  {line}" for line in details]
@@ -67,6 +77,20 @@ def describe(
         f"roofline: {_time(roofline.seconds)} ({work}); the estimate reaches {share:.0%} of it",
     ]
     return "\n".join(lines)
+
+
+def _written(group: Group, bundle: Bundle | None = None) -> str:
+    writes = [write for each in (bundle.groups if bundle else [group]) for write in each.stores]
+    kept = (write for write in writes if bundle is None or write.tensor.name in bundle.kept)
+    return ", ".join("an index check" if write.fault else write.tensor.name for write in kept)
+
+
+def _phases(bundle: Bundle) -> list[str]:
+    lines = [f"bundle: each block first computes {_written(each)}" for each in bundle.prologues]
+    for member in bundle.members:
+        after = "".join(f", then {_written(each.group)}" for each in member.epilogues)
+        lines.append(f"bundle: tiles of {_written(member.product)}{after}")
+    return lines
 
 
 def _stored(plan: Plan) -> list[str]:

@@ -20,12 +20,14 @@ from einsmith.compiler.missing_tools import missing_tools, warn_if_matrix_unit_i
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
+from einsmith.lower.bundles import lower_bundle
 from einsmith.lower.copies import batched_signature
 from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.tile import Kernel
 from einsmith.lower.validate import misfit, validate
+from einsmith.plan.bundles import Bundle
 from einsmith.plan.group import Group
 from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
 from einsmith.plan.roofline import Roofline, roofline
@@ -118,18 +120,38 @@ class Compiler:
         return self._plans[fusion]
 
     def kernels(self, config: Config) -> list[list[Kernel]]:
-        """The kernels of each group."""
-        found, names = [], set[str]()
-        for group, schedule in self._pairs(config):
+        """The kernels of each group. A bundle's is its leader's."""
+        found: list[list[Kernel]] = []
+        names, bundles, led = set[str](), self._bundles(config), self._led(config)
+        for at, (group, schedule) in enumerate(self._pairs(config)):
             name = (group.without_partials.writes or group.stores)[-1].tensor.name
             name = f"{name} {len(names)}" if name in names else name
             names.add(name)
             key = name, group, schedule
-            if key not in self._kernels:
+            if at in bundles:
+                self._kernels[key] = [lower_bundle(name, bundles[at], schedule, self.device)]
+            elif key not in self._kernels and at not in led:
                 validate(group, schedule, self.device)
                 self._kernels[key] = lower(*key, self.device, self._plain)
-            found.append(self._kernels[key])
+            found.append([] if at in led else self._kernels[key])
         return found
+
+    def _bundles(self, config: Config) -> dict[int, Bundle]:
+        """Those that the config uses, by their leaders."""
+        known = {each.leader: each for each in self.plan(config.fusion).bundles}
+        pairs = enumerate(self._pairs(config))
+        wanted = {at: schedule for at, (_, schedule) in pairs if schedule.bundled}
+        if not all(at in known and self.emitter(s).bundle_space_for for at, s in wanted.items()):
+            raise misfit(self.device, "a kernel that is `bundled` leads no bundle")
+        return {at: known[at] for at in wanted}
+
+    def _led(self, config: Config) -> set[int]:
+        """The groups that run in another's kernel, so that their own schedules do not count."""
+        return {at for b in self._bundles(config).values() for at in b.span if at != b.leader}
+
+    def _estimates(self, config: Config) -> list[float]:
+        led, pairs = self._led(config), enumerate(self._pairs(config))
+        return [0 if at in led else self.space(group).estimate(s) for at, (group, s) in pairs]
 
     def _pairs(self, config: Config) -> list[tuple[Group, Schedule]]:
         groups = self.plan(config.fusion).groups
@@ -142,7 +164,9 @@ class Compiler:
 
     def space(self, group: Group) -> Spaces:
         if group not in self._spaces:
-            self._spaces[group] = Spaces(group, self.device, [*self.emitters.values()])
+            full = self.plan(FUSION_LEVELS[0])
+            bundle = next((b for b in full.bundles if full.groups[b.leader] == group), None)
+            self._spaces[group] = Spaces(group, self.device, [*self.emitters.values()], bundle)
         return self._spaces[group]
 
     def ranking(self, group: Group) -> list[Schedule]:
@@ -152,7 +176,13 @@ class Compiler:
         return next(s for s in self.space(group).general if s.is_one_kernel)
 
     def default(self, fusion: str = FUSION_LEVELS[0]) -> Config:
-        return Config(fusion, tuple(self.ranking(group)[0] for group in self.plan(fusion).groups))
+        groups = self.plan(fusion).groups
+        config = Config(fusion, tuple(self.ranking(group)[0] for group in groups))
+        for bundle in self.plan(fusion).bundles:
+            for schedule in self.space(groups[bundle.leader]).bundled[:1]:
+                bundled = self.apply(config, Move(fusion, bundle.leader, schedule))
+                config = min(config, bundled or config, key=self.estimate)
+        return config
 
     def last_resorts(self) -> Iterator[Config]:
         """Configs for when one compiler fails: the leading emitter's alone, then one without it."""
@@ -164,11 +194,17 @@ class Compiler:
             yield Config(fusion, tuple(filter(None, others)))
 
     def estimate(self, config: Config) -> float:
-        return sum(self.space(group).estimate(schedule) for group, schedule in self._pairs(config))
+        return sum(self._estimates(config))
 
     def ranked(self, config: Config) -> list[Move]:
         """The model's rivals, taking the groups in turn, with other fusion levels early."""
-        moves = self._in_turn(config, lambda group, _: _varied(self.ranking(group)))
+
+        def rivals(group: Group, _: Schedule) -> list[Schedule]:
+            bundled = self.space(group).bundled if config.fusion == FUSION_LEVELS[0] else []
+            turns = zip_longest(bundled, _varied(self.ranking(group)))
+            return [each for turn in turns for each in turn if each]
+
+        moves = self._in_turn(config, rivals)
         outsiders = self._in_turn(config, lambda group, _: self.space(group).outsiders())
         moves[_OUTSIDERS_AFTER:_OUTSIDERS_AFTER] = outsiders
         limit, seen = _HOPELESS * self.estimate(config), [self.plan(config.fusion).groups]
@@ -200,10 +236,8 @@ class Compiler:
     def _in_turn(
         self, config: Config, offers: Callable[[Group, Schedule], list[Schedule]]
     ) -> list[Move]:
-        pairs = self._pairs(config)
-        slowest = sorted(
-            range(len(pairs)), key=lambda at: -self.space(pairs[at][0]).estimate(pairs[at][1])
-        )
+        pairs, estimates = self._pairs(config), self._estimates(config)
+        slowest = sorted(set(range(len(pairs))) - self._led(config), key=lambda at: -estimates[at])
         queues = [
             [Move(config.fusion, at, s) for s in offers(*pairs[at]) if s != pairs[at][1]]
             for at in slowest
@@ -233,13 +267,12 @@ class Compiler:
         return self._roofline.seconds
 
     def explain(self, config: Config) -> str:
-        pairs = self._pairs(config)
         return describe(
             self.device,
             self.plan(config.fusion),
             config,
             self.kernels(config),
-            [self.space(group).estimate(schedule) for group, schedule in pairs],
+            self._estimates(config),
             self._roofline,
         )
 

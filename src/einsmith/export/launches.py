@@ -9,10 +9,11 @@ from typing import Any
 
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.codegen.arguments import scalar_type
-from einsmith.codegen.source import Argument, Descriptor
+from einsmith.codegen.source import Argument, Descriptor, Settled
 from einsmith.export.spelling import Spelling, comment, element_type, literal, string
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Size, Sym, Tensor
+from einsmith.runtime.early_loads import settled_launches
 from einsmith.runtime.launch_plan import BufferKind, PlanLaunch
 
 
@@ -23,6 +24,7 @@ class _KernelValues:
     spelling: Spelling
     launch: PlanLaunch
     addresses: Mapping[str, str]
+    is_settled: bool
 
     def size(self, size: Size) -> str:
         return self.spelling.size(self.launch.in_plan(size))
@@ -77,8 +79,10 @@ class Launches:
         plan = self._spelling.package.plan
         starts = accumulate((len(each.kernels) for each in plan.artifacts), initial=0)
         firsts = dict(zip(map(id, plan.artifacts), starts, strict=False))
+        settled = settled_launches(plan)
         for number, launch in enumerate(plan.launches):
-            values = _KernelValues(self._spelling, launch, self._tensors(number, launch))
+            tensors = self._tensors(number, launch)
+            values = _KernelValues(self._spelling, launch, tensors, number in settled)
             first = firsts[id(launch.artifact)]
             for position, (source, _) in enumerate(launch.artifact.kernels, first):
                 yield comment(source.name)
@@ -188,6 +192,8 @@ class CudaLaunches(_GpuLaunches):
                 ]
             elif isinstance(argument, Sym | Param):
                 parameters.append(values.scalar(argument, position))
+            elif isinstance(argument, Settled):
+                parameters.append(f"&(int32_t){{{int(values.is_settled)}}}")
             else:
                 parameters.append(f"&(const void *){{{value}}}")
         parameters += [", ".join(["&(void *){NULL}"] * SCRATCH_POINTERS)] * is_triton

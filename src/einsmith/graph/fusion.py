@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 from einsmith.devices.device import Device
 from einsmith.errors import Error, FallbackWarning
@@ -97,6 +98,11 @@ class FusionQuery:
 def planned_writes(
     program: Program, device: Device, owners: Mapping[str, tuple[int, int | None]]
 ) -> _Writes:
-    groups = plan(program, device).groups
-    names = ([original_name(write.tensor.name) for write in group.stores] for group in groups)
-    return [[owners[name] for name in own if name in owners] for own in names]
+    """A bundle is listed as pairs of neighbours, both ways round: a window may see only part."""
+    found = plan(program, device)
+    names = ([original_name(w.tensor.name) for w in group.stores] for group in found.groups)
+    kernels = [[owners[name] for name in own if name in owners] for own in names]
+    for bundle in found.bundles:
+        parts = [kernels[at] for at in bundle.span if kernels[at]]
+        kernels += [pair for a, b in pairwise(parts) for pair in (a + b, b + a)]
+    return kernels

@@ -8,7 +8,7 @@ read speculatively, and no skeleton has to know what guards it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, in_range
@@ -64,16 +64,23 @@ def _checked_reads(statement: Statement) -> dict[Read, Expr]:
     """Each checked read, and the condition under which the program uses its value."""
     if not any(read.checked for read in statement.reads):
         return {}
-    order = list(walk(*statement.expressions))
+    roots = dict.fromkeys(statement.expressions, statement.guard) | {statement.guard: TRUE}
+    return read_conditions(roots, lambda read: read.checked)
+
+
+def read_conditions(
+    roots: Mapping[Expr, Expr], is_wanted: Callable[[Read], bool]
+) -> dict[Read, Expr]:
+    """The conditions under which some reads count, given those under which each root does."""
+    order, counts = list(walk(*roots)), dict(roots)
     holders: set[Expr] = set()
     for node in order:
-        if (isinstance(node, Read) and node.checked) or not holders.isdisjoint(node.children):
+        if (isinstance(node, Read) and is_wanted(node)) or not holders.isdisjoint(node.children):
             holders.add(node)
-    counts = dict.fromkeys(statement.expressions, statement.guard) | {statement.guard: TRUE}
     for node in (node for node in reversed(order) if node in holders):
         branches: list[Expr] = [TRUE] * len(node.children)
         if isinstance(node, Apply) and node.name == "select":
             branches[1:] = node.args[0], apply("not", node.args[0])
         for child, branch in zip(node.children, branches, strict=True):
             counts[child] = apply("or", counts.get(child, FALSE), all_of([counts[node], branch]))
-    return {node: counts[node] for node in order if isinstance(node, Read) and node.checked}
+    return {node: counts[node] for node in order if isinstance(node, Read) and is_wanted(node)}

@@ -19,6 +19,7 @@ from einsmith.ir.expr import Axis, Fold, Tensor
 from einsmith.ir.linear import is_injective
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find
+from einsmith.plan.bundles import Bundle, find_bundles
 from einsmith.plan.chain import is_row_statistic, recomputable_scores
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import addressing, launch_seconds, operations, scalar_rate, size_in_bytes
@@ -58,10 +59,11 @@ class Plan:
     """For each group, the tensors that it computes."""
     reasons: dict[str, str]
     """Why each stored intermediate was not fused."""
+    bundles: tuple[Bundle, ...] = ()
 
 
 def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
-    """The order of passes: prepare, cut, recognise, merge, partial sums."""
+    """The order of passes: prepare, cut, recognise, merge, partial sums, bundles."""
     require_types(program, device)
     return _Planner(DefUseGraph.of(prepare(program, device)), device, fusion).run()
 
@@ -403,9 +405,11 @@ class _Planner:
         named = {statements[at].tensor.name: why for at, why in sorted(self.reasons.items())}
         reasons = {name: why for name, why in named.items() if name in written}
         groups, members = groups[::-1], members[::-1]
-        if self.fusion == "full":
-            groups, members = fuse_partial_sums(groups, members, self.device)
-        return Plan(tuple(groups), tuple(members), reasons)
+        if self.fusion != "full":
+            return Plan(tuple(groups), tuple(members), reasons)
+        groups, members = fuse_partial_sums(groups, members, self.device)
+        bundles = find_bundles(groups, prepared.results, self.device)
+        return Plan(tuple(groups), tuple(members), reasons, tuple(bundles))
 
 
 def _post_dominators(graph: DefUseGraph) -> list[int]:

@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from einsmith.backends.driver import Binary
-from einsmith.codegen.source import Argument, Descriptor, ErrorFlag, Source
+from einsmith.codegen.source import Argument, Descriptor, ErrorFlag, Settled, Source
 from einsmith.errors import Error
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor, as_expr
@@ -140,6 +140,8 @@ def _dump_argument(argument: Argument) -> Any:
             return {"param": name, "type": dtype.label}
         case ErrorFlag():
             return {"fault_word": True}
+        case Settled(tensors):
+            return {"settled": [*tensors]}
     return dump_size(argument)
 
 
@@ -158,6 +160,8 @@ def _load_argument(data: Any) -> Argument:
             return load_param(data)
         case {"fault_word": _}:
             return ErrorFlag()
+        case {"settled": tensors}:
+            return Settled(tuple(map(str, tensors)))
     symbol = load_size(data)
     if not isinstance(symbol, Sym):
         raise ValueError(f"not an argument: {data!r}")

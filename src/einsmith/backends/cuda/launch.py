@@ -17,7 +17,7 @@ from einsmith.backends.cuda.tensor_maps import TensorMaps
 from einsmith.backends.driver import Launch
 from einsmith.codegen.arguments import FAULT_BYTES, scalar_type
 from einsmith.codegen.resources import ResourceError
-from einsmith.codegen.source import Descriptor, Source
+from einsmith.codegen.source import SETTLED, Descriptor, Settled, Source
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from einsmith.ir.expr import Param, Sym, Tensor
 from einsmith.ir.walk import value_of
@@ -174,6 +174,8 @@ class _Frame:
                 case Sym(name):
                     kind = c_int32 if scalar_type(argument) is INT32 else c_int64
                     places.append(self._keep(kind(sizes[name])))
+                case Settled():
+                    places.append(self._keep(c_int32(sizes.get(SETTLED, 0))))
                 case Descriptor(tensor):
                     facts = kernel.facts["maps"][len(described)]
                     maps = TensorMaps(linked.context, argument, facts, sizes)

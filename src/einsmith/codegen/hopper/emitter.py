@@ -18,8 +18,9 @@ from einsmith.codegen.hopper.pipeline import WINDOW, Pipeline
 from einsmith.codegen.hopper.product_space import HopperProducts
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.skinny import emit as skinny
+from einsmith.codegen.hopper.skinny.parts import SkinnyParts
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
-from einsmith.codegen.hopper.skinny.space import SkinnySpace
+from einsmith.codegen.hopper.skinny.space import bundle_space, product_space
 from einsmith.codegen.hopper.window_space import WindowSpace
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
@@ -64,8 +65,8 @@ def _accepts(
 
 
 _fits_pipeline = partial(_accepts, lambda kernel, device: Pipeline(kernel, device).shared_bytes)
-_fits_skinny = partial(_accepts, lambda kernel, _: skinny.SkinnyParts.of(kernel).shared_bytes)
 _fits_decode = partial(_accepts, lambda kernel, _: DecodeParts.of(kernel).shared_bytes)
+_fits_skinny = partial(_accepts, lambda kernel, _: SkinnyParts(kernel).shared_bytes)
 
 _PIPELINE = Emitter(
     "hopper", "native", "cuda", HopperSchedule, _pipeline_space, emit, _fits_pipeline
@@ -79,9 +80,10 @@ SPECIALISTS = (
         "native",
         "cuda",
         SkinnySchedule,
-        partial(_half_space, SkinnySpace),
+        product_space,
         skinny.emit,
         _fits_skinny,
+        bundle_space_for=bundle_space,
     ),
     Emitter("decode", "native", "cuda", DecodeSchedule, decode_space, decode.emit, _fits_decode),
 )

@@ -22,9 +22,26 @@ ES_INLINE void es_stream(unsigned (&words)[WORDS], const void* address, bool ok)
   }
 }
 
-// The float32 whose exponent is in `one` and whose mantissa is the word's bits under `mask`.
-ES_INLINE float es_field(unsigned word, unsigned mask, unsigned one) {
+// (word & mask) ^ one, which the compiler would make two instructions.
+ES_INLINE unsigned es_bits(unsigned word, unsigned mask, unsigned one) {
   unsigned bits;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(word), "r"(mask), "r"(one));
-  return __uint_as_float(bits);
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(bits) : "r"(word), "r"(mask), "r"(one));
+  return bits;
 }
+
+// Arithmetic on pairs of 16-bit floats.
+#define ES_PAIRS(type, suffix)                                                       \
+  ES_INLINE unsigned es_sub_##type(unsigned a, unsigned b) {                         \
+    asm("sub.rn." suffix " %0, %0, %1;" : "+r"(a) : "r"(b));                         \
+    return a;                                                                        \
+  }                                                                                  \
+  ES_INLINE unsigned es_mul_##type(unsigned a, unsigned b) {                         \
+    asm("mul.rn." suffix " %0, %0, %1;" : "+r"(a) : "r"(b));                         \
+    return a;                                                                        \
+  }                                                                                  \
+  ES_INLINE unsigned es_fma_##type(unsigned a, unsigned b, unsigned c) {             \
+    asm("fma.rn." suffix " %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));             \
+    return a;                                                                        \
+  }
+ES_PAIRS(bfloat16, "bf16x2")
+ES_PAIRS(float16, "f16x2")

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 
+from einsmith.codegen.hopper.fields import Field, FieldPair, float_field
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.simt.dialect import register_type
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Apply, Const, Expr
+from einsmith.ir.expr import Apply, Axis, Expr, as_expr
 from einsmith.ir.linear import Linear, known_factor
-from einsmith.ir.walk import find, rewrite, substitute
+from einsmith.ir.walk import find, substitute, walk
 from einsmith.lower.tile import Load, Tile
-
-_MANTISSA = 23
 
 
 class TermRun:
@@ -22,6 +22,7 @@ class TermRun:
 
     def __init__(self, out: Writer, terms: Sequence[Expr], lines: int, is_streamed: bool) -> None:
         self.out, self.terms, self.is_streamed = out, terms, is_streamed
+        self.size = lines * self.registers(terms)
         self._pieces: dict[str, list[Load]] = {}
         for piece in _pieces(terms):
             name, first = out.names.fresh(f"{piece[0].tensor.name}_run"), piece[0]
@@ -36,13 +37,25 @@ class TermRun:
         """How many one line's reads fill."""
         return sum(-(-len(piece) * piece[0].dtype.itemsize // 4) for piece in _pieces(terms))
 
+    @staticmethod
+    def widest_read(terms: Sequence[Expr]) -> int:
+        """In bytes."""
+        return max((len(piece) * piece[0].dtype.itemsize for piece in _pieces(terms)), default=0)
+
+    @staticmethod
+    def is_paired(terms: Sequence[Expr]) -> bool:
+        """Whether each two neighbours are unpacked by one set of instructions."""
+        fields = _fields({str(at): piece for at, piece in enumerate(_pieces(terms))})
+        return all(map(FieldPair.of, terms[::2], terms[1::2], repeat(fields)))
+
     def read(self, line: str, wanted: str = "") -> None:
         out = self.out
         for name, (first, *more) in self._pieces.items():
             if more:
                 conditions = [wanted, "" if first.mask is TRUE else out.value(first.mask)]
                 address = f"{out.buffer(first.tensor).name} + {out.index(first.offset)}"
-                function = "es_stream" if self.is_streamed else "es_read"
+                is_streamed = self.is_streamed and first.tensor not in out.kernel.local
+                function = "es_stream" if is_streamed else "es_read"
                 ok = " && ".join(filter(None, conditions)) or "true"
                 out.line(f"{function}({name}[{line}], {address}, {ok});")
             else:
@@ -57,26 +70,30 @@ class TermRun:
             texts[variable := Tile(f"term {len(texts)}", (), node.dtype)] = text
             return variable
 
-        def unpacked(node: Expr) -> Expr | None:
-            text = _field(node, texts)
-            return named(node, text) if text else None
-
-        loaded: dict[Expr, Expr] = {}
-        for name, piece in self._pieces.items():
+        pieces = {f"{name}[{line}]": piece for name, piece in self._pieces.items()}
+        fields, loaded = _fields(pieces), dict[Expr, Expr]()
+        for words, piece in pieces.items():
             for at, load in enumerate(piece):
-                words = f"{name}[{line}]"
-                loaded[load] = named(
-                    load, self._element(words, at, load.dtype) if piece[1:] else words
-                )
-        terms = [rewrite(substitute(term, loaded), unpacked) for term in self.terms]
+                text = self._element(words, at, load.dtype) if piece[1:] else words
+                loaded[load] = named(load, text)
+        for node in walk(*self.terms) if fields else ():
+            if field := float_field(node, fields):
+                loaded[node] = named(node, field.as_float())
         with out.spelling(texts):
-            for at in range(0, len(terms), 2):
-                pair = terms[at : at + 2]
-                if all(map(_is_rounding, pair)):
-                    low, high = out.texts(*(term.children[0] for term in pair))
-                    out.line(f"{target}[{at // 2}] = es_pack_{pair[0].dtype}({low}, {high});")
+            for at, terms in enumerate(zip(self.terms[::2], self.terms[1::2], strict=True)):
+                if fields and (both := FieldPair.of(*terms, fields)):
+                    word = both.text(
+                        out.texts(*(substitute(each, loaded) for each in both.factors))
+                    )
                 else:
-                    out.line("{}[{}] = {} | {} << 16;".format(target, at // 2, *out.texts(*pair)))
+                    word = self._rounded([substitute(term, loaded) for term in terms])
+                out.line(f"{target}[{at}] = {word};")
+
+    def _rounded(self, pair: Sequence[Expr]) -> str:
+        if not all(map(_is_rounding, pair)):
+            return "{} | {} << 16".format(*self.out.texts(*pair))
+        low, high = self.out.texts(*(term.children[0] for term in pair))
+        return f"es_pack_{pair[0].dtype}({low}, {high})"
 
     def _element(self, words: str, at: int, dtype: DType) -> str:
         cuda, (word, shift) = self.out.cuda, divmod(at * dtype.bits, 32)
@@ -91,13 +108,28 @@ def _is_rounding(term: Expr) -> bool:
     return isinstance(term, Apply) and term.name == "cast" and term.args[0].dtype is FLOAT32
 
 
+def _fields(pieces: Mapping[str, list[Load]]) -> dict[Expr, Field]:
+    """Where each integer lies in the registers that its piece is read into."""
+    found: dict[Expr, Field] = {}
+    for words, piece in pieces.items():
+        dtype = piece[0].dtype
+        for at, load in enumerate(piece if dtype.is_integer and dtype.bits <= 32 else ()):
+            word, shift = divmod(at * dtype.bits, 32)
+            text = f"{words}[{word}]" if piece[1:] else f"(unsigned){words}"
+            found[load] = Field(text, shift, dtype.bits, dtype.kind == "int")
+    return found
+
+
 def _pieces(terms: Sequence[Expr]) -> list[list[Load]]:
     """The loads, as few reads as alignment and masks allow. One inside another's index is left."""
     neighbours: dict[object, dict[int, Load]] = defaultdict(dict)
+    common = {*walk(terms[0])} & {*walk(terms[-1])}
     for load in find(Load, *terms):
-        if load.offset.is_index and load.mask.is_index:
-            form = Linear.of(load.offset)
-            key = load.tensor, load.mask, load.other, Linear(form.terms).expr()
+        # Data may pick a whole run, as an expert's number does.
+        data = tuple(each for each in (*load.indices, load.mask) if not each.is_index)
+        if common.issuperset(data):
+            form = Linear.of(_offset_within(load))
+            key = load.tensor, load.mask, load.other, data, Linear(form.terms).expr()
             neighbours[key][form.constant] = load
     pieces = []
     for loads in neighbours.values():
@@ -108,36 +140,16 @@ def _pieces(terms: Sequence[Expr]) -> list[list[Load]]:
     return pieces
 
 
+def _offset_within(load: Load) -> Expr:
+    """Its offset, with an axis of unknown value for each index that comes from data."""
+    pairs = enumerate(zip(load.indices, load.tensor.shape, strict=True))
+    indices = (index if index.is_index else Axis(f"data {dim}", n) for dim, (index, n) in pairs)
+    return as_expr(load.tensor.offset(tuple(indices)))
+
+
 def _longest(first: Load, are_wanted: list[bool]) -> int:
     itemsize = first.dtype.itemsize
-    aligned = min(first.tensor.alignment, 16), known_factor(first.offset) * itemsize
+    aligned = min(first.tensor.alignment, 16), known_factor(_offset_within(first)) * itemsize
     counts = (size // itemsize for size in (16, 8, 4) if not any(each % size for each in aligned))
     is_plain = first.other.value == 0 and first.dtype is not DType.BOOL and itemsize <= 4
     return next((count for count in counts if is_plain and all(are_wanted[:count])), 1)
-
-
-def _field(node: Expr, texts: dict[Expr, str]) -> str | None:
-    """A bit field plus a constant as a float32, with no shift and no conversion.
-
-    The field is left where it lies in a mantissa, under the exponent that makes its last bit 1.
-    """
-    if not (isinstance(node, Apply) and node.name == "cast" and node.dtype is FLOAT32):
-        return None
-    value, bias, shift = node.args[0], 0, 0
-    match value:
-        case Apply("add" | "sub" as name, (inner, Const(int(number)))) if value.dtype.kind == "int":
-            value, bias = inner, number if name == "add" else -number
-    match value:
-        case Apply("and", (word, Const(int(mask)))) if 0 < mask < 256 and abs(bias) < 64:
-            match word:
-                case Apply("shr", (whole, Const(int(distance)))):
-                    word, shift = whole, distance
-            is_inside = shift >= 0 and shift + mask.bit_length() <= min(word.dtype.bits, 32)
-            if word in texts and is_inside and mask + bias <= value.dtype.limits[1]:
-                text = f"(unsigned){texts[word]}"
-                if shift >= 16:
-                    text, shift = f"{text} >> 16", shift - 16
-                one = (127 + _MANTISSA - shift) << _MANTISSA
-                field = f"es_field({text}, {mask << shift:#x}, {one:#x})"
-                return f"({field} - {2 ** (_MANTISSA - shift) - bias}.0f)"
-    return None

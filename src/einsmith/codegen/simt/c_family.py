@@ -189,7 +189,11 @@ class CDialect(Dialect):
             "} while (es_seen != es_guess);",
         ]
 
-    def _parameter(self, parameter: BufferParameter | ScalarParameter) -> str:
+    def shared_array(self, buffer: BufferParameter) -> str:
+        kind = self.type_name(buffer.dtype)
+        return self.shared.format(type=kind, name=buffer.name, size=buffer.size)
+
+    def parameter(self, parameter: BufferParameter | ScalarParameter) -> str:
         if isinstance(parameter, ScalarParameter):
             return f"{self.type_name(parameter.dtype)} {parameter.name}"
         return self._about(parameter, self.pointer)
@@ -203,7 +207,7 @@ class CDialect(Dialect):
         that they or the text `user` call."""
         bodies = {}
         for each in helpers:
-            parameters = ", ".join(map(self._parameter, each.parameters))
+            parameters = ", ".join(map(self.parameter, each.parameters))
             signature = f"{self.type_name(each.result)} {each.name}({parameters})"
             bodies[signature] = "\n".join(each.lines)
         called = set(re.findall(r"\bes_\w+", " ".join([user, *bodies.values()])))
@@ -220,15 +224,12 @@ class CDialect(Dialect):
 
     def module(self, module: Module) -> str:
         """Helpers are defined after the kernel, whose body is then the first in the text."""
-        shared = [
-            INDENT + self.shared.format(type=self.type_name(b.dtype), name=b.name, size=b.size)
-            for b in module.shared
-        ]
+        shared = [INDENT + self.shared_array(each) for each in module.shared]
         buffers = (each for each in module.parameters.values() if isinstance(each, BufferParameter))
         shared += (INDENT + self._about(each, self.opening) for each in buffers if self.opening)
         bounds = f"{module.threads}, {module.residents}".removesuffix(", 1")
         heading = self.heading.format(threads=module.threads, bounds=bounds)
-        parameters = ", ".join(map(self._parameter, module.parameters.values()))
+        parameters = ", ".join(map(self.parameter, module.parameters.values()))
         kernel = "\n".join(
             [f"{heading} {module.name}({parameters}) {{", *shared, *module.lines, "}\n"]
         )

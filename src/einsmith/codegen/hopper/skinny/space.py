@@ -1,103 +1,212 @@
-"""Schedules for a product with few columns, and what each is expected to cost."""
+"""Schedules for skinny products, alone or in a bundle, and what each is expected to cost."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from einsmith.codegen.access import main_read, positions, stride
-from einsmith.codegen.gpu.machine import (
-    LATENCY,
-    LAUNCH,
-    MOST_REGISTERS,
-    clock,
-    resident_blocks,
-    scaled,
-    tiles,
-)
+from einsmith.codegen.access import main_read, stride
+from einsmith.codegen.gpu.machine import LATENCY, clock, resident_blocks, scaled, tiles
 from einsmith.codegen.hopper.budget import slowest
-from einsmith.codegen.hopper.skinny.emit import MOST_POINTS, MOST_RUN
+from einsmith.codegen.hopper.skinny.parts import MOST_POINTS, MOST_RUN, USUAL_REGISTERS
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.devices.device import Device
-from einsmith.plan.contraction import Contraction
-from einsmith.plan.cost import operations, traffic
+from einsmith.ir.expr import Read, ceil_pow2
+from einsmith.ir.walk import find
+from einsmith.lower.bundles import member_schedule
+from einsmith.plan.bundles import Bundle
+from einsmith.plan.cost import loaded_bytes, operations, size_in_bytes, traffic
 from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import usable
+from einsmith.plan.skinny import skinny_product
 
-MOST_COLUMNS = 32
+_OFFERED = 24
+_HEIGHTS = (16, 32, 48, 64, 96, 128)
+_OTHER_REGISTERS = 20
+_MOST_UNPACKING = 2
+"""Fields are unpacked in pairs, however many operations spell that."""
+_FEW_WAVES, _CLUSTERED = 3, 0.91
+_CACHE_SPARED = 1 << 16
+"""Loads in flight take room in the first-level cache, so shared memory beyond this slows them."""
 
-# Fitted to an H100. A multiprocessor's cycles for an operation on a term of the long side, for a
-# read of that side, and for a term of the short one.
-OPERATION = 0.00518
-READ = 0.34
-SHORT_TERM = 0.0365
-# The warps at which half of the issue slots are used; a step's and the ending's waits, in loads'
-# latencies; and the loss against TMA where there is nothing to unpack.
-HALF_BUSY = 3.54
-WAITING = 1.09
-ENDING = 0.102
-MOVING = 1.08
+# Fitted to an H200, in chains of launches. The loss against a copy; the bytes that a multiprocessor
+# takes in a cycle; and the loss for short reads. What a term of the short side costs, against one
+# of the long side, once and for each warp that reads it.
+MOVING = 0.984
+UNIT_BYTES = 30.8
+NARROW = 0.021
+SHORT = 0.24
+SHORT_AGAIN = 0.0661
+# A multiprocessor's cycles to multiply a term, and to unpack one; and the warps at which half of
+# the issue slots are used.
+MULTIPLYING = 0.0276
+UNPACKING = 0.00662
+HALF_BUSY = 10.4
+# In loads' latencies: a turn of the ring, the start, and for each block its ending, a cluster's
+# meeting, a phase, and a thread's sum.
+WAITING = 1.21
+START = 1.39
+ENDING = 0.4
+CLUSTER = 0.699
+PHASE = 0.15
+ADDING = 0.383
+# The registers that the compiler takes if it may; how blocks crowd; and the losses from spills and
+# from a small cache.
+SPARE = 20.0
+CROWDING = 1.25
+SPILLING = 0.391
+SMALL_CACHE = 1.2
+
+
+@dataclass(frozen=True)
+class _Work:
+    """One group's products."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    count: int
+    term_bytes: float
+    """For each term of a row of the long side, over all its products."""
+    unpacks: int
+    """The operations on a term of the long side, beside its loads."""
+
+    @staticmethod
+    def of(group: Group, device: Device) -> _Work | None:
+        """None unless they are 16-bit products, whose operands lie along their depth."""
+        found = skinny_product(group)
+        choices = [usable(each, device, group.tf32) for each in found.products] if found else []
+        if (
+            found is None
+            or found.scales
+            or not all(own and own[0][1].bits == 16 for own in choices)
+        ):
+            return None
+        sides = (side for each in found.products for side in (each.a, each.b))
+        reads = [read for side in sides if (read := main_read(side))]
+        indices = (index.free for read in reads for index in read.indices)
+        slides = any(own & {*group.reduced} and own & {*group.axes} for own in indices)
+        if slides or any(stride(read, group.reduced[-1]) > 1 for read in reads):
+            return None
+        rows, columns, depth = map(points, (found.rows, found.cols, group.reduced))
+        long = [each.a for each in found.products]
+        term_bytes = loaded_bytes(find(Read, *long)) / points(long[0].free)
+        batch = points(group.axes) // (rows * columns)
+        work = min(operations(long[0]) - len(find(Read, long[0])), _MOST_UNPACKING)
+        return _Work(batch, rows, columns, depth, len(long), term_bytes, work)
+
+
+def product_space(group: Group, device: Device) -> SkinnySpace | None:
+    work = _Work.of(group, device)
+    return SkinnySpace(group, device, [work], traffic(group)) if work else None
+
+
+def bundle_space(bundle: Bundle, device: Device) -> SkinnySpace | None:
+    groups = [member.product for member in bundle.members]
+    works = [work for group in groups if (work := _Work.of(group, device))]
+    moved = sum(map(traffic, groups))
+    return (
+        SkinnySpace(groups[0], device, works, moved, bundle) if len(works) == len(groups) else None
+    )
 
 
 class SkinnySpace:
-    def __init__(self, group: Group, device: Device, found: Contraction) -> None:
-        self.group, self.device, self.products = group, device, len(found.products)
-        is_transposed = points(found.rows) < points(found.cols)
-        self.rows, self.cols = (
-            (found.cols, found.rows) if is_transposed else (found.rows, found.cols)
-        )
-        sides = found.products[0].a, found.products[0].b
-        long, short = sides[::-1] if is_transposed else sides
-        self.work, self.bytes = min(operations(long), 12) / 1.5, traffic(group)
-        reads = [read for side in (long, short) if (read := main_read(side))]
-        self.is_contiguous = all(stride(read, group.reduced[-1]) in (0, 1) for read in reads)
-        indices = (index.free for read in reads for index in read.indices)
-        self.slides = any(
-            not (own.isdisjoint(group.reduced) or own.isdisjoint(group.axes)) for own in indices
-        )
+    def __init__(
+        self,
+        group: Group,
+        device: Device,
+        works: Sequence[_Work],
+        moved: int,
+        bundle: Bundle | None = None,
+    ) -> None:
+        self.group, self.device, self.works, self.bytes = group, device, works, moved
+        self.bundle, self.heaviest = bundle, max(works, key=lambda each: each.term_bytes)
+        prologues = bundle.prologues if bundle else ()
+        self.phases = len(prologues) + bool(bundle and bundle.rows)
+        self.local_bytes = sum(size_in_bytes(w.tensor) for each in prologues for w in each.writes)
 
     def candidates(self) -> list[SkinnySchedule]:
-        group, columns = self.group, points(self.cols)
-        if columns > MOST_COLUMNS or self.slides or not self.is_contiguous:
-            return []
+        bundled, work = self.bundle is not None, self.heaviest
         base = SkinnySchedule(
             "contract",
-            positions(self.rows, group.axes),
-            positions(self.cols, group.axes),
-            positions(group.reduced, group.reduced),
-            n=16 if columns <= 16 else 32,
+            n=8 * tiles(work.columns, 8),
             instruction="mma",
             overlap=True,
+            bundled=bundled,
         )
-        found = [
-            replace(base, m=m, k=4 * run * warps, warps=warps, stages=stages)
-            for m, run, warps, stages in itertools.product(
-                (16, 32, 64), (8, 16, 32), (2, 4, 8, 16), (1, 2)
-            )
+        base = SkinnySchedule.of(member_schedule(self.group, base))
+        heights = (self.bundle.rows,) if self.bundle and self.bundle.rows else _HEIGHTS
+        least = ceil_pow2(math.ceil(16 * work.count / work.term_bytes))
+        runs = {min(max(run, 8), MOST_RUN) for run in (least, 2 * least)}
+        teams = [
+            (warps, rows) for warps in (4, 8, 16) for rows in (1, 2, 4, 8, 16) if rows <= warps
         ]
-        return sorted((s for s in found if math.isfinite(self.estimate(s))), key=self.estimate)[:24]
+        shaped = (
+            replace(base, m=m, k=4 * run * warps // rows, warps=warps, row_warps=rows)
+            for m, run, (warps, rows) in itertools.product(heights, sorted(runs), teams)
+            if m % (16 * rows) == 0
+        )
+        found = (
+            replace(each, stages=stages, cluster=cluster)
+            for each in shaped
+            if self._registers(replace(each, stages=2)) <= USUAL_REGISTERS
+            for stages, cluster in itertools.product((2, 3, 4), (1, 2, 4, 8))
+        )
+        ranked = sorted(((self.estimate(s), s) for s in found), key=lambda pair: pair[0])
+        return [s for seconds, s in ranked[:_OFFERED] if math.isfinite(seconds)]
+
+    def _registers(self, s: SkinnySchedule) -> float:
+        work, is_local = self.heaviest, self.bundle and self.bundle.prologues
+        left = s.slabs * s.run * work.term_bytes / 2 * s.stages
+        right = s.n * s.run / 16 * (1 if is_local else s.stages)
+        return _OTHER_REGISTERS + left + right + s.slabs * s.n / 2 * work.count
+
+    def _shared_bytes(self, s: SkinnySchedule) -> int:
+        work, copies = self.heaviest, s.depth_warps + s.cluster * (s.cluster > 1)
+        return self.local_bytes + 4 * copies * work.count * work.columns * (s.m + 4)
 
     def estimate(self, s: SkinnySchedule) -> float:
-        device, group, run = self.device, self.group, s.k // (4 * s.warps)
-        ahead = s.n / 16 * s.stages + 0.5 + s.m / (48 if self.work else 16)
-        registers = 56 + s.m * s.n * self.products / 32 + run * ahead
-        shared = 4 * self.products * s.warps * s.m * (s.n + 1)
-        resident = resident_blocks(device, s.warps, registers, shared)
-        fits = resident and registers <= MOST_REGISTERS and s.m * s.n <= MOST_POINTS
-        if self.slides or not fits or not 4 <= run <= MOST_RUN:
+        device, work = self.device, self.heaviest
+        if s.option_problem() or s.run > MOST_RUN or 16 * s.slabs * s.n > MOST_POINTS:
             return math.inf
-        batch = points(group.axes) // max(points(self.rows) * points(self.cols), 1)
-        turns = tiles(batch * tiles(points(self.rows), s.m) * s.split, device.units)
-        steps = tiles(tiles(points(group.reduced), s.k), s.split)
-        # A packed word's terms come in one read only where the run is long.
-        each = OPERATION * (self.work + s.n / 32) + READ / run * (self.work > 0)
-        cycles = turns * steps * s.k * self.products * (s.m * each + s.n * SHORT_TERM)
-        computing = cycles / clock(device) * (1 + HALF_BUSY / (min(resident, turns) * s.warps))
-        waiting = tiles(turns, resident) * steps * WAITING * LATENCY / (1 + s.stages)
-        ending = LATENCY * (1 + ENDING * s.warps * s.m / 64 + 3 * (s.split > 1))
-        return slowest(computing, waiting, MOVING * self.bytes / device.bandwidth) + LAUNCH + ending
+        registers, shared = self._registers(s), self._shared_bytes(s)
+        resident = resident_blocks(device, s.warps, min(registers + SPARE, USUAL_REGISTERS), shared)
+        if not resident:
+            return math.inf
+        parts = s.cluster * s.split
+        blocks = parts * sum(each.batch * tiles(each.rows, s.m) for each in self.works)
+        # Large clusters leave over some multiprocessors of each processing cluster.
+        units = device.units * (1 if s.cluster <= 2 else _CLUSTERED)
+        waves = blocks / (units * resident)
+        waves = math.ceil(waves) if waves < _FEW_WAVES else waves + 0.5
+        # Blocks that start early crowd onto the first multiprocessors to come free.
+        turns = min(max(CROWDING * blocks / units, math.ceil(blocks / units)), waves * resident)
+        steps = tiles(tiles(work.depth, s.k), parts)
+        terms = turns * steps * s.k
+        read = s.m * work.term_bytes + 2 * work.columns * (SHORT + SHORT_AGAIN * s.row_warps)
+        narrow = 1 + NARROW * max(32 / (s.run * work.term_bytes / work.count) - 1, 0) ** 2
+        loading = terms * read * narrow / (UNIT_BYTES * clock(device))
+        each = work.count * (MULTIPLYING * s.n / 8 + UNPACKING * work.unpacks)
+        idle = 1 + HALF_BUSY / (min(resident, turns) * s.warps)
+        computing = terms * s.m * each * idle / clock(device)
+        waiting = waves * max(steps / s.stages, 1) * WAITING * LATENCY
+        moving = MOVING * self.bytes / device.bandwidth
+        each_block = ENDING + CLUSTER * (s.cluster > 1) + PHASE * self.phases
+        each_block += ADDING * s.m * work.columns * work.count / (32 * s.warps)
+        seconds = slowest(computing, loading, waiting, moving) + LATENCY * (
+            START + each_block * waves / (1 if waves < _FEW_WAVES else resident) + 3 * (s.split > 1)
+        )
+        seconds *= 1 + SPILLING * max(registers / USUAL_REGISTERS - 1, 0)
+        return seconds * (SMALL_CACHE if (shared + 1024) * resident > _CACHE_SPARED else 1)
 
     def neighbours(self, s: SkinnySchedule) -> list[SkinnySchedule]:
-        near = [*scaled(s, "m", "k", "split"), replace(s, stages=3 - s.stages)]
+        near = [*scaled(s, "k", "stages", "cluster")]
+        near += [] if self.bundle and self.bundle.rows else [*scaled(s, "m")]
         near += [replace(each, k=s.k * each.warps // s.warps) for each in scaled(s, "warps")]
+        near += [
+            replace(each, k=s.k * s.row_warps // each.row_warps) for each in scaled(s, "row_warps")
+        ]
         return [each for each in near if self.estimate(each) < 3 * self.estimate(s)]
