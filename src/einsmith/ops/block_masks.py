@@ -96,6 +96,21 @@ def counted_kinds(b: Builder, mask: Array) -> Array:
     return where(count == side * side, FULL, where(count > 0, PARTIAL, HIDDEN)).cast(INT32)
 
 
+def key_reach(b: Builder, mask: Array) -> Array:
+    """For each sample, how far its visible keys reach: back from the end, and on from the start."""
+    mask = mask.expand((*[1] * (4 - mask.ndim), *mask.shape))
+    n, side, head, i, j = coordinates((mask.shape[0], 2, *mask.shape[1:]))
+    reach = where(side == 0, mask.shape[3] - j, j + 1)
+    return b.max(where(mask[n, head, i, j], reach, 0).cast(INT32), (2, 3, 4))
+
+
+def within_reach(mask: Array, reach: Array) -> Array:
+    """The same mask of four dimensions, with conditions that bound a loop over its keys."""
+    n, _, _, j = coordinates(mask.shape)
+    reach = reach.expand((mask.shape[0], 2)).to(INT64)
+    return (j >= mask.shape[3] - reach[n, 0]) & (j < reach[n, 1]) & mask
+
+
 def _entries(counts: Array, columns: Array, rows: Size, kind: int) -> tuple[Array, Array]:
     """For each entry of a list, its column, and `kind` if it counts."""
     require(2 <= columns.ndim == counts.ndim + 1 <= 4, "a list of blocks has the wrong rank")

@@ -13,7 +13,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Expr, ceil_div
 from einsmith.ops.array import Array, coordinates, full, require
 from einsmith.ops.attention import Attention, band
-from einsmith.ops.block_masks import BLOCK_SIDE, BlockMask
+from einsmith.ops.block_masks import BLOCK_SIDE, BlockMask, within_reach
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout
 from einsmith.ops.registry import lowers
@@ -66,7 +66,9 @@ def _flash(
 def _general(b: Builder, operands: Sequence[Any]) -> Attention:
     q, k, v, mask, blocks, seed, p, causal, scale = operands
     by_query = None
-    if blocks is not None:
+    if blocks is not None and blocks.ndim == 2:
+        mask = within_reach(mask.expand((*q.shape[:3], k.shape[2])), blocks)
+    elif blocks is not None:
         whole = mask.expand((*q.shape[:3], k.shape[2]))
         block_mask = BlockMask(b, whole, (BLOCK_SIDE, BLOCK_SIDE), blocks)
         mask = block_mask.visible(3)
@@ -76,7 +78,7 @@ def _general(b: Builder, operands: Sequence[Any]) -> Attention:
 
 
 def general(b: Builder, *operands: Any) -> Results:
-    """Of q, k, v, a mask and its blocks' kinds, dropout's seed and rate, `causal` and a scale."""
+    """Of q, k, v, a mask, its blocks' kinds or its reach, a seed and a rate, `causal`, a scale."""
     return _general(b, operands).forward()
 
 

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from einsmith.api.pytorch import is_traced
 from einsmith.torch.compile import operators
-from einsmith.torch.compile.masks import is_long
+from einsmith.torch.compile.masks import is_long, is_over_cache
 from einsmith.torch.compile.tensors import dim_of, dims_of, order_of
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
@@ -82,7 +82,9 @@ def _gains(given: dict[str, Any], result: Tensor) -> bool:
     mask = _example(given.get("attn_mask"))
     if result.requires_grad or given.get("dropout_p"):
         return True
-    return mask is not None and mask.dtype is torch.bool and (result.is_cuda or is_long(mask))
+    if mask is None or mask.dtype is not torch.bool:
+        return False
+    return result.is_cuda or is_long(mask) or is_over_cache(mask, result)
 
 
 def _share_heads(graph: Graph, given: dict[str, Any]) -> None:

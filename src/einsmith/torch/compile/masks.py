@@ -28,6 +28,7 @@ aten = torch.ops.aten
 
 _MASKS = ("attn_mask", "attn_bias")
 _LONG = 4 * BLOCK_SIDE
+_FEW_QUERIES = 16
 _ORDERS = (aten.lt, aten.le, aten.gt, aten.ge)
 _COPIES = (aten.tril, aten.triu, aten._to_copy, aten.clone)
 _CONSTRUCTORS = (aten.arange, aten.ones, aten.zeros, aten.full, aten.scalar_tensor)
@@ -53,6 +54,7 @@ def mark_masks(joint: Graph) -> None:
 def add_block_masks(graph: Graph) -> None:
     """Gives attention a block mask where its mask's conditions would skip no tiles by themselves.
 
+    For a few queries, that is just the range of keys that they see, as in a cache partly filled.
     It takes one pass over the mask, which layers share.
     """
     positions = Positions(graph)
@@ -61,17 +63,38 @@ def add_block_masks(graph: Graph) -> None:
             mask: Any = node.args[at]
             if mask is None or value_of(mask).dtype is not torch.bool:
                 continue
-            if is_long(value_of(mask)) and not _bounds_loops(mask, positions):
-                write, x = NodeWriter(node), value_of(mask)
-                for dim in range(x.ndim - 2):
-                    if dim_of(x.stride(dim)) == 0:
-                        mask = write(aten.slice.Tensor, mask, dim, 0, 1)
-                node.update_arg(at + 1, write(operators.block_kinds, mask))
+            x, queries = value_of(mask), value_of(node.all_input_nodes[0])
+            if is_long(x) and not _bounds_loops(mask, positions):
+                summary = operators.block_kinds
+            elif is_over_cache(x, queries) and not _compares_positions(mask, positions):
+                summary = operators.mask_reach
+            else:
+                continue
+            write = NodeWriter(node)
+            for dim in range(x.ndim - 2):
+                if dim_of(x.stride(dim)) == 0:
+                    mask = write(aten.slice.Tensor, mask, dim, 0, 1)
+            node.update_arg(at + 1, write(summary, mask))
 
 
 def is_long(mask: torch.Tensor) -> bool:
     """Whether it has enough blocks for skipping some to repay a pass over it."""
     return _is_pairwise(mask) and min(map(hint_of, mask.shape[-2:])) >= _LONG
+
+
+def is_over_cache(mask: torch.Tensor, queries: torch.Tensor) -> bool:
+    """Whether it chooses among many keys for a few queries."""
+    is_along_keys = mask.ndim > 0 and hint_of(mask.size(-1)) >= _LONG and hint_of(mask.stride(-1))
+    return bool(is_along_keys) and hint_of(queries.size(-2)) <= _FEW_QUERIES
+
+
+def _compares_positions(node: Node, positions: Positions) -> bool:
+    """Whether one of its conjuncts compares positions with something, which bounds a loop."""
+    op = getattr(node.target, "overloadpacket", None)
+    if op in _ORDERS:
+        return any(x in positions for x in node.all_input_nodes)
+    is_conjunction = op in (aten.bitwise_and, aten.logical_and, *_COPIES) or is_view(node)
+    return is_conjunction and any(_compares_positions(x, positions) for x in node.all_input_nodes)
 
 
 def _is_pairwise(x: torch.Tensor) -> bool:

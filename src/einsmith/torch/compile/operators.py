@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 
 from einsmith.ir.expr import Size
 from einsmith.ops.array import Array
-from einsmith.ops.block_masks import BLOCK_SIDE, PARTIAL, counted_kinds
+from einsmith.ops.block_masks import BLOCK_SIDE, PARTIAL, counted_kinds, key_reach
 from einsmith.ops.builder import Builder
 from einsmith.ops.dropout import Dropout, is_kept, survivor_scale
 from einsmith.ops.lowerings import attention as lowerings
@@ -96,6 +96,19 @@ block_kinds = define(
     lambda mask: _fake_kinds(mask).fill_(PARTIAL),  # which is true of any block
     _fake_kinds,
     counted_kinds,
+)
+
+
+def _fake_reach(mask: Tensor) -> Tensor:
+    return mask.new_empty((mask.size(0) if mask.ndim == 4 else 1, 2), dtype=torch.int32)
+
+
+mask_reach = define(
+    "mask_reach",
+    "(Tensor mask) -> Tensor",
+    lambda mask: _fake_reach(mask).fill_(mask.size(-1)),  # which leaves out no key
+    _fake_reach,
+    key_reach,
 )
 
 

@@ -91,6 +91,7 @@ class _DecodeWarp:
         out.line("#pragma unroll 1")
         heading = f"for (; {step} < stop; {step} += {loop.step})"
         with out.block(heading), out.spelling({loop.axis: step}), self.tiles.scope():
+            self.tiles.fetch(self._score_loads())
             self._steps(loop.body)
         self._steps(parts.closing)
         merger.finish()
@@ -119,6 +120,11 @@ class _DecodeWarp:
         for load in find(Load, *expressions(self.loop.body)):
             if not dims_of(load) and self.loop.axis not in load.free:
                 out.spellings[load] = out.variable("held", held_type(load), out.index(load))
+
+    def _score_loads(self) -> list[Load]:
+        """Such as a bias. They start before the next step's keys, so as not to wait for those."""
+        steps = (step for step in self.loop.body if isinstance(step, Assign))
+        return find(Load, *(step.value for step in steps))
 
     def _bound_loop(self) -> None:
         first, stop = map(self.out.index, (self.loop.start, self.loop.stop))
