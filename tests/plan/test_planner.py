@@ -188,7 +188,7 @@ def test_a_scan_down_columns_and_a_consumer_of_it(target):
 
 def test_argmax_of_one_long_row_is_split_and_takes_the_first(target):
     x = np.random.default_rng(8).integers(0, 1000, 70_000).astype(np.float32)
-    assert len(kinds(compiler_for("y[] argmax=! x[I]", x=x))) == 2
+    assert len(kinds(compiler_for("y[] argmax=! x[I]", x=x))) == 1
     assert target.call("y[] argmax=! x[I]", x) == x.argmax()
     x[[40_000, 60_000]] = np.nan
     assert target.call("y[] argmax=! x[I]", x) == 40_000

@@ -30,7 +30,7 @@ def split(target, text, parts, **arrays):
     return run(target, text, arrays, split=parts, depth=(0,), k=64, unroll=1)
 
 
-@pytest.mark.parametrize("text", [LOGSUMEXP, GUARDED, MEAN])
+@pytest.mark.parametrize("text", [LOGSUMEXP, GUARDED, MEAN, ARGMAX])
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
 def test_one_long_row_is_one_split_group(target, text):
     shapes = {"x": (1, 1 << 23)} | ({"w": (1 << 23,)} if text is MEAN else {})

@@ -9,7 +9,7 @@ import itertools
 from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import TRUE, apply, const, identity, select
+from einsmith.ir.build import TRUE, const, identity
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Apply, Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.operations import COMPARISONS
@@ -25,7 +25,6 @@ from einsmith.plan.slice_updates import slices_as_selects
 
 _FEW_TERMS = 8
 _DEEPEST_TERM = 20
-_LONG_ROW = 1 << 16
 _STEPS = COMPARISONS | frozenset({"floor", "ceil", "trunc", "round", "floordiv", "mod", "fmod"})
 
 
@@ -61,8 +60,6 @@ def prepare(program: Program, device: Device) -> Prepared:
         if statement.is_scatter:
             parts = expand_scatter(statement, tag, device, program.deterministic)
             statements += map(_without_trivial_axes, parts)
-        elif statement.combine and statement.combine.gives_index:
-            statements += map(_without_trivial_axes, _splittable_argmax(statement, device))
         elif statement.tensor.name in read - outputs:
             statements.append(_unrolled(statement))
         else:
@@ -110,28 +107,15 @@ def _unrolled(statement: Statement) -> Statement:
     """A reduction of a few terms as a pointwise statement, which fuses into anything."""
     extents = [axis.extent for axis in statement.reduced if isinstance(axis.extent, int)]
     is_short = len(extents) == len(statement.reduced) and points(statement.reduced) <= _FEW_TERMS
-    if statement.combine is None or not is_short or statement.value.depth > _DEEPEST_TERM:
+    if statement.combine is None or statement.combine.gives_index:
+        return statement
+    if not is_short or statement.value.depth > _DEEPEST_TERM:
         return statement
     terms = (
         substitute(statement.value, dict(zip(statement.reduced, at, strict=True)))
         for at in itertools.product(*map(range, extents))
     )
     return replace(statement, value=combined(statement.combine, terms), combine=None, reduced=())
-
-
-def _splittable_argmax(statement: Statement, device: Device) -> list[Statement]:
-    """An argmax of a few long rows as a max and then a min of indices, which can both be split."""
-    if points(statement.axes) >= device.units or points(statement.reduced) < _LONG_ROW:
-        return [statement]
-    value, (axis,) = statement.value, statement.reduced
-    extreme = Tensor.dense(f"{statement.tensor.name} extreme", value.dtype, statement.tensor.shape)
-    combine = Combine.MAX if statement.combine is Combine.ARGMAX else Combine.MIN
-    is_best = apply("eq", value, Read(extreme, statement.axes))
-    place = select(apply("or", is_best, apply("ne", value, value)), axis, axis.extent)
-    return [
-        replace(statement, tensor=extreme, combine=combine),
-        replace(statement, value=place, combine=Combine.MIN),
-    ]
 
 
 def picks_an_operand(statement: Statement) -> bool:
