@@ -13,6 +13,7 @@ pytestmark = strict
 
 def routed(scores, rows):
     ids = scores.topk(2).indices.reshape(-1)
+    early = torch.histc(ids.view(-1, 2).float(), scores.size(1), 0, scores.size(1))
     keys, order = ids.sort(stable=True)
     inverse = torch.empty_like(order)
     inverse[order] = torch.arange(len(order), device=order.device)
@@ -20,7 +21,7 @@ def routed(scores, rows):
     spread = rows[order // 2].masked_fill((keys >= scores.size(1))[:, None], 0) * keys[:, None]
     back = torch.empty_like(spread).index_copy(0, order, spread)
     summed = rows.index_add(0, order // 2, spread)
-    return keys, order, inverse, order.argsort(), counts, back, summed
+    return keys, order, inverse, order.argsort(), early, counts, back, summed
 
 
 @devices

@@ -23,7 +23,7 @@ from einsmith.ops.array import Array, coordinates
 from einsmith.ops.builder import Builder
 from einsmith.ops.counting_sort import counting_sort as lower_counting_sort
 from einsmith.ops.lowerings.grouped_products import SPARSE
-from einsmith.torch.compile.editing import NodeWriter, elements_of, hint_of, value_of
+from einsmith.torch.compile.editing import NodeWriter, elements_of, hint_of, is_reshape, value_of
 from einsmith.torch.compile.grouped_products import grouped_mm, row_products
 from einsmith.torch.compile.operators import define
 from einsmith.torch.compile.tensors import dims_of
@@ -36,7 +36,7 @@ from einsmith.torch.compile.value_ranges import (
 
 aten = torch.ops.aten
 
-_MOST_VALUES = 1024
+_MOST_VALUES, _MOST_COMPARISONS = 1024, 2**29
 """Each key is compared with every value."""
 _EXACT_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 """In these `histc` puts each of that many values in the bin of its number."""
@@ -80,23 +80,30 @@ class _Permutation:
     inverse: Node
 
 
+@dataclass(frozen=True)
+class _CountingSort:
+    order: _Permutation
+    values: Node
+    counts: Node
+
+
 def rewrite_routing(graph: Graph) -> None:
     """For a graph without mutations, but for those of its inputs at its end."""
-    if any(packet_of(node) is aten.sort for node in graph.nodes):
-        rewriter = _Rewriter()
+    if sorts := [node for node in graph.nodes if packet_of(node) is aten.sort]:
+        rewriter = _Rewriter({_source(node.all_input_nodes[0]) for node in sorts})
         for node in [*graph.nodes]:
             rewriter.visit(node)
         graph.eliminate_dead_code()
 
 
 class _Rewriter:
-    def __init__(self) -> None:
-        self._ranges = ValueRanges()
+    def __init__(self, sorted_keys: set[Node]) -> None:
+        self._sorted_keys, self._ranges = sorted_keys, ValueRanges()
         self._permutations: dict[Node, _Permutation] = {}
-        self._counts: dict[Node, Node] = {}
-        """Of the keys of each counting sort, sorted or not."""
-        self._sorted: dict[Node, Node] = {}
-        """The sorted keys behind each of those counts."""
+        self._sorts: dict[Node, _CountingSort] = {}
+        """By their keys."""
+        self._by_values: dict[Node, _CountingSort] = {}
+        self._by_counts: dict[Node, _CountingSort] = {}
 
     def visit(self, node: Node) -> None:
         packet, found = packet_of(node), None
@@ -122,55 +129,70 @@ class _Rewriter:
         if found:
             NodeWriter(node).replace(node, found)
 
+    def _counted(self, keys: Node, write: NodeWriter) -> _CountingSort | None:
+        """The counting sort of these keys, in row-major order, if they are surely small."""
+        found, source = self._ranges.of(keys), _source(keys)
+        if found is None or found[0] < 0 or found[1] >= _MOST_VALUES:
+            return None
+        if source not in self._sorts and elements_of(keys) * found[1] <= _MOST_COMPARISONS:
+            keys = write.reshape(keys, [-1])
+            results = write(counting_sort, keys, found[1] + 1)
+            own, inverse, counts = (write(operator.getitem, results, at) for at in range(3))
+            values = write(take_rows, keys, own)
+            self._ranges.assume(values, found)
+            self._add(order := _Permutation(own, inverse))
+            self._sorts[source] = _CountingSort(order, values, counts)
+            self._by_values[values] = self._by_counts[counts] = self._sorts[source]
+        return self._sorts.get(source)
+
     def _sort(self, node: Node) -> None:
         given = named_arguments(node)
         keys, picks = given["self"], [*node.users]
         is_picked = all(pick.target is operator.getitem for pick in picks)
         if value_of(keys).ndim != 1 or not elements_of(keys) or not is_picked:
             return
-        write, found = NodeWriter(node), self._ranges.of(keys)
-        known = self._permutations.get(_uncopied(keys))
-        if known and not given["descending"]:
-            order = _Permutation(known.inverse, known.own)
-        elif found and 0 <= found[0] <= found[1] < _MOST_VALUES and not given["descending"]:
-            results = write(counting_sort, keys, found[1] + 1)
-            own, inverse, counts = (write(operator.getitem, results, at) for at in range(3))
-            order = _Permutation(own, inverse)
-            self._counts[_uncopied(keys)] = counts
+        write, is_ascending = NodeWriter(node), not given["descending"]
+        if is_ascending and (known := self._permutations.get(_source(keys))):
+            results = write(take_rows, keys, known.inverse), known.inverse
+        elif is_ascending and (counted := self._counted(keys, write)):
+            results = counted.values, counted.order.own
         else:
             for pick in (pick for pick in picks if pick.args[1] == 1):
                 self._add(_Permutation(pick, _inverse(pick)))
             return
-        self._add(order)
-        values = write(take_rows, keys, order.own)
-        self._ranges.assume(values, found)
-        if counted := self._counts.get(_uncopied(keys)):
-            self._counts[values], self._sorted[counted] = counted, values
         for pick in picks:
-            write.replace(pick, write(aten.clone.default, order.own) if pick.args[1] else values)
+            write.replace(pick, write(aten.clone.default, results[pick.args[1] == 1]))
 
     def _add(self, order: _Permutation) -> None:
         self._permutations[order.own] = order
         self._permutations[order.inverse] = _Permutation(order.inverse, order.own)
 
     def _histogram(self, node: Node) -> Node | None:
+        """Where each value of some keys has the bin of its own number."""
         x, bins, least, most = named_arguments(node).values()
-        counts = self._counts.get(_uncopied(x, _EXACT_TYPES))
-        is_each_value = isinstance(bins, int) and bins > 1 and (least, most) == (0, bins - 1)
-        if counts and is_each_value and value_of(counts).shape[0] == bins:
-            return NodeWriter(node)(aten.clone.default, counts)
-        return None
+        keys, write = _source(x, _EXACT_TYPES), NodeWriter(node)
+        if not isinstance(bins, int) or bins < 2 or least != 0 or most not in (bins - 1, bins):
+            return None
+        if value_of(x).dtype not in _EXACT_TYPES or not elements_of(x):
+            return None
+        is_sorted = keys in self._sorted_keys  # perhaps further down
+        counted = self._counted(keys, write) if is_sorted else self._by_values.get(keys)
+        is_whole = counted and _length(counted.counts) == bins
+        return write(aten.clone.default, counted.counts) if counted and is_whole else None
 
     def _few_rows(self, node: Node) -> Node | None:
         """A product whose offsets add up a sort's counts finds each row's group in its keys."""
         x, y, offsets, *options = named_arguments(node).values()
         if offsets is None or any(options) or (value_of(x).ndim, value_of(y).ndim) != (2, 3):
             return None
-        ends = _uncopied(offsets)
-        is_sum = packet_of(ends) is aten.cumsum and value_of(ends).dtype in _EXACT_TYPES
-        keys = self._sorted.get(_uncopied(ends.all_input_nodes[0], _EXACT_TYPES)) if is_sum else None
-        rows, groups = value_of(x).shape[0], value_of(y).shape[0]
-        if keys is None or dims_of([rows, groups]) != dims_of([*map(_length, (keys, ends))]):
+        ends = _source(offsets)
+        if packet_of(ends) is not aten.cumsum or value_of(ends).ndim != 1:
+            return None
+        counted = self._by_counts.get(_source(ends.all_input_nodes[0], _EXACT_TYPES))
+        if counted is None or value_of(ends).dtype not in _EXACT_TYPES:
+            return None
+        keys, rows, groups = counted.values, value_of(x).shape[0], value_of(y).shape[0]
+        if dims_of([rows, groups]) != dims_of([_length(keys), _length(ends)]):
             return None
         # At run-time sizes the lowering chooses, since it can tie the program to its choice.
         is_few = isinstance(rows, int) and SPARSE * rows <= hint_of(groups)
@@ -179,11 +201,11 @@ class _Rewriter:
 
     def _repeats(self, index: Any, x: Node) -> tuple[_Permutation, int] | None:
         """For an index `permutation // k` that names each row of `x` just `k` times."""
-        if not isinstance(index, Node) or not value_of(x).ndim:
+        if not isinstance(index, Node) or value_of(index).ndim != 1 or not value_of(x).ndim:
             return None
-        index = _uncopied(index)
+        index = _source(index)
         times = floor_divisor(index)
-        order = self._permutations.get(_uncopied(index.all_input_nodes[0]) if times else index)
+        order = self._permutations.get(_source(index.all_input_nodes[0]) if times else index)
         if order is None:
             return None
         length, wanted = dims_of([value_of(index).numel(), value_of(x).shape[0] * (times or 1)])
@@ -246,11 +268,12 @@ def _row_index(node: Node) -> Any:
     return given["index"] if given["dim"] == 0 else None
 
 
-def _uncopied(node: Node, types: tuple[torch.dtype, ...] = _EXACT_TYPES[:2]) -> Node:
-    """What it is a copy of, through conversions to these types, on its own device."""
-    while packet_of(node) in (aten.clone, aten._to_copy, aten.detach, aten.alias):
+def _source(node: Node, types: tuple[torch.dtype, ...] = _EXACT_TYPES[:2]) -> Node:
+    """What it holds the elements of, in their order, through conversions among these types."""
+    while is_reshape(node) or packet_of(node) is aten._to_copy:
         source = node.all_input_nodes[0]
-        if value_of(node).dtype not in types or value_of(node).device != value_of(source).device:
+        ours, theirs = value_of(node), value_of(source)
+        if not {ours.dtype, theirs.dtype} <= {*types} or ours.device != theirs.device:
             break
         node = source
     return node
