@@ -1,6 +1,7 @@
 """Products over groups whose ends come from data."""
 
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import ml_dtypes
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose
 from einsmith.api.plan_function import PlanCallable
 from einsmith.backends.cuda.nvrtc import NvrtcBuilder
 from einsmith.backends.registry import device_for
+from einsmith.codegen.gpu.product_space import GpuProductSpace
 from einsmith.graph.builder import GraphBuilder
 from einsmith.graph.compile import GraphCompiler, compile_graph
 from einsmith.ir.dtypes import DTYPES, INT32
@@ -116,10 +118,20 @@ def test_on_the_portable_targets(name, form):
 
 @pytest.mark.parametrize("target", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("sizes", [(5000, 12, 520, 328), (200, 40, 1024, 512)])
+@pytest.mark.parametrize(
+    "sizes", [(5000, 12, 520, 328), (200, 40, 1024, 512), (600, 3, 8192, 2048)]
+)
 @pytest.mark.parametrize("form", FORMS)
 def test_on_the_matrix_unit(target, form, sizes, transposed):
     check(target, form, sizes, ml_dtypes.bfloat16, 2**-7, transposed)
+
+
+@pytest.mark.parametrize("form", ["rows", "columns"])
+def test_tiles_in_bands_that_cross_the_ranges(monkeypatch, form):
+    monkeypatch.setattr(
+        GpuProductSpace, "_in_bands", lambda _, s: replace(s, n=16, m=16, swizzle=2)
+    )
+    check(Target("cuda:interpreter"), form, (72, 3, 40, 16), np.float16, 2e-3)
 
 
 @pytest.mark.parametrize("form", ["rows", "depth"])

@@ -16,6 +16,7 @@ from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import IndexEnv, ReductionNest, Span, by_contiguity, digits
 from einsmith.lower.tile import Assign, Bind, Check, If, Kernel, Loop, Step, Store, Tile, TileDim
 from einsmith.plan.group import Group, Write, label
+from einsmith.plan.range_tiling import range_axes
 
 
 class KernelBuilder:
@@ -160,17 +161,22 @@ class KernelBuilder:
         others = [a for a in (self.part, *self.group.axes) if a is not None and a not in taken]
         extents = [*(axis.extent for axis in others), rows.count * cols.count]
         total, resident = product(extents), self.schedule.resident * self.device.units
+        band = self.schedule.swizzle
         is_persistent = resident > 0 and (not isinstance(total, int) or total > resident)
         self._block = Axis(
             self._fresh("block"), minimum(total, resident) if is_persistent else total
         )
         with self._turns(total, resident if is_persistent else 0) as position:
             *indices, plane = digits(position, extents)
+            row, col = _swizzled(plane, rows.count, cols.count, band)
+            if band > 1 and (ranges := range_axes(self.group)) and others[-1:] == [ranges[0]]:
+                *indices, plane = digits(position, [*extents[:-2], product(extents[-2:])])
+                number, row, col = _across_ranges(plane, ranges, rows, cols, band)
+                indices.append(number)
             values: dict[Expr, Size] = {
                 axis: self.bind(label(axis), index, axis.extent)
                 for axis, index in zip(others, indices, strict=True)
             }
-            row, col = _swizzled(plane, rows.count, cols.count, self.schedule.swizzle)
             yield (
                 IndexEnv(values),
                 self.bind(f"{_labels(rows.axes)}_tile", row, rows.count),
@@ -210,6 +216,16 @@ def _may_stray(index: Expr) -> bool:
 
 def _labels(axes: tuple[Axis, ...]) -> str:
     return "".join(map(label, axes)) or "one"
+
+
+def _across_ranges(
+    position: Size, ranges: tuple[Axis, Axis], rows: Span, cols: Span, band: int
+) -> tuple[Size, Size, Size]:
+    """A range, a row and a column: a band of the matrices stays in L2 while the ranges pass."""
+    short, long = (rows, cols) if ranges[1] in rows.axes else (cols, rows)
+    along, rest = _swizzled(position, long.count, ranges[0].extent * short.count, band)
+    number, within = digits(rest, [ranges[0].extent, short.count])
+    return (number, within, along) if short is rows else (number, along, within)
 
 
 def _swizzled(position: Size, rows: Size, cols: Size, band: int) -> tuple[Size, Size]:

@@ -14,7 +14,15 @@ from einsmith.ir.build import all_of, apply
 from einsmith.ir.data_ranges import DataRanges
 from einsmith.ir.expr import Axis, Expr
 from einsmith.ir.walk import substitute
-from einsmith.plan.group import Write
+from einsmith.plan.group import Group, Write
+
+_WITHIN = ".within"
+
+
+def range_axes(group: Group) -> tuple[Axis, Axis] | None:
+    """In a group that is so tiled, the axis over the ranges and the one within each."""
+    inner = next((axis for axis in group.axes if axis.name.endswith(_WITHIN)), None)
+    return inner and (group.axes[0], inner)
 
 
 def tile_by_ranges(
@@ -24,7 +32,7 @@ def tile_by_ranges(
     first, row = found[0], found[0].row
     if not isinstance(row, Axis) or row not in axes:
         return None
-    number, inner = Axis(f"{row.name}.range", first.count), Axis(f"{row.name}.lo", first.length)
+    number, inner = Axis(f"{row.name}.range", first.count), Axis(row.name + _WITHIN, first.length)
     start, stop = first.ends(number)
     cuts = {(each.row, each.count, each.length, each.ends(number)) for each in found}
     if len(cuts) > 1 or not start.free | stop.free <= {number}:

@@ -132,7 +132,7 @@ def _stays_within(index: Expr, extent: int, low: int, high: int) -> bool:
 
 
 def _indices(program: Program) -> Iterator[tuple[Expr, int, bool]]:
-    """Each index from data, in terms of the inputs; its dimension's size; and whether it is checked."""
+    """Each index from data in terms of the inputs, its dimension's size, and if it is checked."""
     defined: dict[str, Expr] = {}
 
     def inlined(expr: Expr) -> Expr:

@@ -23,9 +23,14 @@ from einsmith.lower.staging import operands
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.group import points
 from einsmith.plan.mapping import Mapping, mappings
+from einsmith.plan.range_tiling import range_axes
 
 _STRUCTURES = 10
 _TILES_EACH = 12
+_SHARING_RANGE = 128
+"""Groups are cut into shorter ranges only where most then have one."""
+_BANDS = (16, 14, 12, 10, 8, 6)
+"""Even, so that the two blocks of a cluster stay in one range."""
 
 
 def _in_memory_order(found: Contraction, result: Read) -> Contraction:
@@ -54,6 +59,7 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
         self.group, self.device = vector.group, vector.device
         self.found, self.vector = _in_memory_order(found, accesses(self.group)[0]), vector
         self.instruction, self.dtype = instruction, dtype
+        self._ranges = range_axes(self.group)
         self._layouts: dict[object, ProductLayout] = {}
 
     @abstractmethod
@@ -87,7 +93,7 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
     def estimate(self, s: GpuScheduleT) -> float:
         if s.skeleton != "contract":
             return self.vector.estimate(s)
-        return self._seconds(s, self._layout(s))
+        return self._seconds(replace(s, swizzle=1) if self._ranges else s, self._layout(s))
 
     def candidates(self) -> list[GpuScheduleT]:
         narrowest = min(map(points, (self.found.rows, self.found.cols, self.group.reduced)))
@@ -104,7 +110,18 @@ class GpuProductSpace(ABC, Generic[GpuScheduleT]):
             best = sorted(self._sized(structure), key=self.estimate)
             found += best[: _TILES_EACH * (3 if place == 0 else 1)]
             found += [s for s in best if s.split == 1][:1]
-        return found
+        return [*map(self._in_bands, found)]
+
+    def _in_bands(self, s: GpuScheduleT) -> GpuScheduleT:
+        """Where too few ranges run at once to share a matrix, and the cache cannot keep it."""
+        if not self._ranges or points(self._ranges[1:]) < _SHARING_RANGE:
+            return s
+        layout, side = self._layout(s), self.group.axes.index(self._ranges[1]) in s.rows
+        count, width = layout.grid(s)[side], math.prod(layout.cols if side else layout.rows)
+        is_kept = 2 * width * layout.depth * self.dtype.itemsize <= self.device.cache_bytes
+        if is_kept or count <= _BANDS[0]:
+            return s
+        return replace(s, swizzle=next((b for b in _BANDS if count % b == 0), _BANDS[1]))
 
     def _structures(self) -> Iterator[GpuScheduleT]:
         group = self.group
