@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -135,12 +136,13 @@ class ReplayedLoop:
             self._turn()
             torch.cuda.synchronize()
 
-        torch.cuda.synchronize()
-        began = time.perf_counter()
+        laps = []
         for _ in range(_LOOP_STEPS):
+            torch.cuda.synchronize()
+            began = time.perf_counter()
             self._turn()
-        seconds = {"host": (time.perf_counter() - began) / _LOOP_STEPS}
-        torch.cuda.synchronize()
+            laps.append(time.perf_counter() - began)
+        seconds = {"host": statistics.median(laps)}
         seconds["loop"] = stream_seconds(self._turn, _LOOP_STEPS)
         seconds["waiting"] = stream_seconds(wait_for_turn, _LOOP_STEPS)
         seconds["captured"] = graph_seconds(self._step.run, seconds["loop"] / 4)

@@ -34,6 +34,8 @@ class _Step:
     """Of the queries and the keys in each attention."""
     lengths: frozenset[int]
     """Of the queries, the keys, those before this step's, and the caches, in the first call."""
+    numbers: frozenset[int]
+    """The lengths that the function may also take as integers."""
     writes_in_place: bool
 
     def dims_of(self, x: Tensor) -> list[int]:
@@ -45,21 +47,26 @@ class _Step:
 
 @dataclass(frozen=True)
 class Lengths:
-    """The symbols of a step's lengths, each with the least value to choose schedules for."""
+    """The symbols of a step's lengths."""
 
-    least: Mapping[sympy.Symbol, int]
+    queries: frozenset[sympy.Symbol]
+    keys: frozenset[sympy.Symbol]
     shape_env: Any
 
     def hints(self, values: Values) -> Values:
         """Powers of two, so that prompts of other lengths find the same kernels in the store."""
         env, hints = self.shape_env, dict(values)
-        for symbol in self.least.keys() & values.keys():
-            usual = max(self.least[symbol], 1 << (values[symbol] - 1).bit_length())
-            hints[symbol] = int(min(usual, env.var_to_range[symbol].upper))
+        for symbols, least in ((self.queries, _USUAL_QUERIES), (self.keys, _USUAL_KEYS)):
+            own = {symbol: values[symbol] for symbol in symbols & values.keys()}
+            longest = max(own.values(), default=1)
+            room = (env.var_to_range[symbol].upper - n for symbol, n in own.items())
+            # All move alike, since an operator may rely on a difference that no guard states.
+            shift = int(min([max(least, 1 << (longest - 1).bit_length()) - longest, *room]))
+            hints |= {symbol: n + shift for symbol, n in own.items()}
         numbers = {symbol: sympy.Integer(hint) for symbol, hint in hints.items()}
         guards = (env.replace(guard.expr) for guard in env.guards)
-        own = (guard for guard in guards if not guard.free_symbols.isdisjoint(self.least))
-        return hints if all(guard.xreplace(numbers) is sympy.true for guard in own) else values
+        touched = (guard for guard in guards if guard.free_symbols & (self.queries | self.keys))
+        return hints if all(each.xreplace(numbers) is sympy.true for each in touched) else values
 
 
 def open_lengths(module: GraphModule) -> Lengths | None:
@@ -74,17 +81,22 @@ def open_lengths(module: GraphModule) -> Lengths | None:
         InstructionTranslator.current_tx().speculation_log.clear()  # the new trace may differ
         # The one request for a new trace that TorchDynamo takes from a back end.
         raise TensorifyScalarRestartAnalysis(restart_reason="the lengths in generation vary")
+    for _, operands in _attentions(module):
+        for values in operands[2:3]:  # PyTorch does not note that they are as many as the keys
+            bool(values.size(2) == operands[1].size(2))
     tied = _tie(step, [*_symbolic_lengths(step, [*map(_example, inputs)])])
-    queries = {count for count, _ in step.counts}
-    least = {n.node.expr: _USUAL_QUERIES if _hint(n) in queries else _USUAL_KEYS for n in tied}
-    return Lengths(least, tied[0].node.shape_env) if tied else None
+    if not tied:
+        return None
+    counts = {count for count, _ in step.counts}
+    queries = frozenset(each.node.expr for each in tied if _hint(each) in counts)
+    return Lengths(queries, frozenset(n.node.expr for n in tied) - queries, tied[0].node.shape_env)
 
 
 def _as_step(module: GraphModule) -> _Step | None:
     found = {*_attended(module)}
     queries, keys, widths = ({each[at] for each in found} for at in range(3))
     results = [*filter(is_strided, map(_example, module.graph.output_node().all_input_nodes))]
-    inputs = filter(is_strided, map(_example, module.graph.find_nodes(op="placeholder")))
+    inputs = [*filter(is_strided, map(_example, module.graph.find_nodes(op="placeholder")))]
     written = [x for x in inputs if not x.is_inference() and x._version > 0]
 
     def is_cache(x: Tensor) -> bool:
@@ -100,21 +112,31 @@ def _as_step(module: GraphModule) -> _Step | None:
     lengths = {n for q, k, _ in found for n in (q, k, k - q)}
     lengths |= {_hint(x.size(2)) for x in caches if _hint(x.size(2)) > max(keys)}
     counts = frozenset((q, k) for q, k, _ in found)
-    return _Step(counts, frozenset(lengths - {0, 1}), any(map(is_cache, written)))
+    if any(map(is_cache, inputs)):
+        numbers = {k - q for q, k in counts}
+    else:  # the graph allocates the cache
+        numbers = {_hint(x.size(2)) for x in caches} - queries
+    lengths -= {0, 1}
+    is_in_place = any(map(is_cache, written))
+    return _Step(counts, frozenset(lengths), frozenset(numbers & lengths), is_in_place)
+
+
+def _attentions(module: GraphModule) -> Iterator[tuple[bool, list[Tensor]]]:
+    """Whether each is spelled out, and then its scores, or else its queries, keys and values."""
+    for node in module.graph.nodes:
+        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+        if name in _ATTENTIONS or name == "softmax":
+            given = [*node.args[:3], *map(node.kwargs.get, ("query", "key", "value", "input"))]
+            tensors = [x for x in map(_example, given) if is_strided(x) and x.ndim == 4]
+            if len(tensors) == (1 if name == "softmax" else 3):
+                yield name == "softmax", tensors
 
 
 def _attended(module: GraphModule) -> Iterator[tuple[int, int, int]]:
     """Each attention's counts of queries and keys, and its keys' width: 0 if it is spelled out."""
-    for node in module.graph.nodes:
-        name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-        if name not in _ATTENTIONS and name != "softmax":
-            continue
-        given = [*node.args, *map(node.kwargs.get, ("query", "key", "input"))]
-        tensors = [x for x in map(_example, given) if is_strided(x) and x.ndim == 4]
-        if name == "softmax" and tensors:
-            yield _hint(tensors[0].size(2)), _hint(tensors[0].size(3)), 0
-        elif len(tensors) > 1:
-            yield _hint(tensors[0].size(2)), _hint(tensors[1].size(2)), _hint(tensors[1].size(3))
+    for is_spelled, (x, *others) in _attentions(module):
+        keys, width = (x.size(3), 0) if is_spelled else others[0].shape[2:]
+        yield _hint(x.size(2)), _hint(keys), _hint(width)
 
 
 def _mark_as_varying(step: _Step, inputs: Sequence[Node]) -> bool:
@@ -131,8 +153,8 @@ def _mark_as_varying(step: _Step, inputs: Sequence[Node]) -> bool:
             dims, before = step.dims_of(x), entry.size
             entry.size = tuple(pgo.auto_dynamic if d in dims else n for d, n in enumerate(before))
             is_news |= entry.size != before
-    for entry in seen.values():  # such as the size of a cache that the graph allocates
-        if entry.scalar in step.lengths:
+    for entry in seen.values():
+        if entry.scalar in step.numbers:
             entry.scalar, is_news = pgo.auto_dynamic, True
     return is_news
 
@@ -168,14 +190,19 @@ def _symbolic_lengths(step: _Step, inputs: Sequence[Any]) -> Iterator[Any]:
 def _tie(step: _Step, lengths: Sequence[Any]) -> list[Any]:
     """Each layer's cache and each mask has a symbol of its own. This leaves few, and gives them.
 
-    TorchDynamo guards each comparison from now on.
+    TorchDynamo guards each comparison from now on. A length with bounds of its own, as a sliding
+    window's has, may equal another only for the moment.
     """
-    first: dict[int, Any] = {}
-    for length in lengths:
-        bool(length == first.setdefault(_hint(length), length))
-    for queries, keys in () if step.writes_in_place else step.counts:
-        if keys in first and keys - queries in first:
-            bool(first[keys] == first[keys - queries] + first.get(queries, queries))
+    first: dict[tuple[int, object], Any] = {}
+    for length in (each for each in lengths if _is_symbol(each)):
+        bounds = length.node.shape_env.var_to_range[length.node.expr]
+        is_free = bounds.lower <= 3 and not bounds.upper.is_Integer  # after 0, 1 and a first token
+        bool(length == first.setdefault((_hint(length), None if is_free else bounds), length))
+    free = {hint: length for (hint, bounds), length in first.items() if bounds is None}
+    if step.counts and not step.writes_in_place:
+        queries, keys = max(step.counts, key=lambda pair: pair[1])
+        if keys in free and keys - queries in free:
+            bool(free[keys] == free[keys - queries] + free.get(queries, queries))
     return [*filter(_is_symbol, first.values())]
 
 
