@@ -140,7 +140,7 @@ class SkinnySpace:
         base = SkinnySchedule.of(member_schedule(self.group, base))
         heights = (self.bundle.rows,) if self.bundle and self.bundle.rows else _HEIGHTS
         least = ceil_pow2(math.ceil(16 * work.count / work.term_bytes))
-        runs = {min(max(run, 8), MOST_RUN) for run in (least, 2 * least)}
+        runs = {min(max(run, 8), MOST_RUN) for run in (least // 2, least, 2 * least)}
         teams = [
             (warps, rows) for warps in (4, 8, 16) for rows in (1, 2, 4, 8, 16) if rows <= warps
         ]
@@ -152,8 +152,8 @@ class SkinnySpace:
         found = (
             replace(each, stages=stages, cluster=cluster)
             for each in shaped
-            if self._registers(replace(each, stages=2)) <= USUAL_REGISTERS
-            for stages, cluster in itertools.product((2, 3, 4), (1, 2, 4, 8))
+            if self._registers(replace(each, stages=1)) <= USUAL_REGISTERS
+            for stages, cluster in itertools.product((1, 2, 3, 4), (1, 2, 4, 8))
         )
         ranked = sorted(((self.estimate(s), s) for s in found), key=lambda pair: pair[0])
         return [s for seconds, s in ranked[:_OFFERED] if math.isfinite(seconds)]
