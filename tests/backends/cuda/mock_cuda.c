@@ -142,10 +142,6 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     function->shared_limit = value;
     return 0;
 }
-CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) {
-    REQUIRE(config == CU_FUNC_CACHE_PREFER_SHARED);
-    return 0;
-}
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
                           void **extra) {

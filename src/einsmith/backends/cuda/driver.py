@@ -88,7 +88,7 @@ class CudaDriver:
                 )
             if shared + static > _DEFAULT_SHARED:
                 attribute = Constant.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                cuda.call("cuFuncSetCacheConfig", function, Constant.CU_FUNC_CACHE_PREFER_SHARED)
+                # To prefer shared memory would shrink the cache for overlapped successors too.
                 cuda.call("cuFuncSetAttribute", function, attribute, available)
         return function
 

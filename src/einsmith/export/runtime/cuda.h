@@ -19,7 +19,6 @@ enum {
   ES_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
   ES_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
   ES_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
-  ES_FUNC_CACHE_PREFER_SHARED = 1,
   ES_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
   ES_MEMHOSTALLOC_PORTABLE = 1,
   ES_MEMHOSTALLOC_DEVICEMAP = 2,
@@ -54,7 +53,6 @@ typedef struct {
   X(cuModuleUnload, void *) \
   X(cuModuleGetFunction, void **, void *, const char *) \
   X(cuFuncSetAttribute, void *, int, int) \
-  X(cuFuncSetCacheConfig, void *, int) \
   X(cuLaunchKernelEx, const es_config *, void *, void **, void **) \
   X(cuTensorMapEncodeTiled, es_map *, int, uint32_t, const void *, const uint64_t *, \
     const uint64_t *, const uint32_t *, const uint32_t *, int, int, int, int) \
@@ -108,8 +106,6 @@ static es_status es_load(es_device *device, int count) {
     device->loaded++;
     ES_CALL(cuModuleGetFunction, &device->code[i].function, device->code[i].module, kernel->entry);
     void *function = device->code[i].function;
-    if (kernel->shared > 48 * 1024)
-      ES_CALL(cuFuncSetCacheConfig, function, ES_FUNC_CACHE_PREFER_SHARED);
     if (kernel->shared)
       ES_CALL(cuFuncSetAttribute, function, ES_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
               kernel->shared);
