@@ -1,6 +1,6 @@
 """What is too long for every change: `python -m pytest tests/torch/compile/thorough.py`.
 
-It downloads four pretrained models, 1.4 GB in all.
+It downloads five pretrained models, 1.7 GB in all.
 """
 
 import copy
@@ -162,6 +162,15 @@ def test_random_updates(seed, device, monkeypatch):
     if seed % 2:
         shorten_windows(monkeypatch)
     check_random_updates(seed, device)
+
+
+@pytest.mark.parametrize("options", [[], ["--int8"]])
+def test_generating_with_a_pretrained_model(options, monkeypatch, capsys):
+    from examples.generate import main
+
+    monkeypatch.setattr(sys, "argv", ["generate.py", *options])
+    main()
+    assert "light" in capsys.readouterr().out.partition("sky blue?")[2].partition(">")[0]
 
 
 def test_fine_tuning_a_pretrained_model(monkeypatch):
