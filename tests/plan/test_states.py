@@ -53,6 +53,16 @@ def test_sums_of_exponentials_give_what_the_whole_row_does(target, text):
     np.testing.assert_allclose(found, exact, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.parametrize("parts", [1, 3])
+def test_a_sum_ends_its_loop_at_a_length_from_data(target, parts):
+    text, x = "y[I, C] +=! x[I, K, C].when(K < n[I], 0)", normal(2, x=(5, 150, 24))["x"]
+    n = np.array([0, 1, 77, 400, -(2**63)])
+    exact = np.where(np.arange(150)[:, None] < n[:, None, None], x.astype(float), 0).sum(1)
+    tile = {"rows": (), "cols": (1,), "depth": (), "m": 1, "n": 32, "k": 1, "repeat": 1}
+    found = run(target, text, {"x": x, "n": n}, split=parts, unroll=4, **tile)
+    np.testing.assert_allclose(found, exact, atol=1e-5)
+
+
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize(("text", "exact"), [(ARGMAX, np.argmax), (ARGMIN, np.argmin)])
 def test_the_first_extreme_or_nan_wins(target, text, exact):

@@ -139,8 +139,9 @@ class KernelBuilder:
         """This block's steps, or only those `within` an offset and a count."""
         name = f"{_labels((*nest.looped, *nest.span.axes))}_step"
         start, stop = self.share(nest.steps, outer)
+        most = replace(nest, stops={}).steps
         if within is None:
-            with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
+            with self.loop(name, most, start, stop, unroll=nest.unroll) as step:
                 yield nest.envs(step)
             return
         start, count = start + within[0], within[1]
@@ -149,7 +150,7 @@ class KernelBuilder:
                 yield nest.envs(start + step)
             return
         stop = minimum(start + count, stop)
-        with self.loop(name, nest.steps, start, stop, unroll=nest.unroll) as step:
+        with self.loop(name, most, start, stop, unroll=nest.unroll) as step:
             yield nest.envs(step)
 
     @contextmanager

@@ -16,6 +16,7 @@ from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import hint, walk
 from einsmith.lower.accumulate import Accumulator, accumulating
 from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.loop_bounds import ended_by_lengths
 from einsmith.lower.partial_sums import AddTerms, PartialSums
 from einsmith.lower.span import IndexEnv, ReductionNest, Span
 from einsmith.lower.tile import TileDim
@@ -27,6 +28,7 @@ def lower_reduce(builder: KernelBuilder) -> None:
     (rows, cols), nest, turns = builder.spans(), builder.nest(), builder.schedule.turns
     with builder.grid(replace(rows, copies=rows.copies * turns), cols) as (others, row, col):
         across, sums = others & cols.env(col), None
+        nest = ended_by_lengths(builder, nest, rows.axes + cols.axes, others)
         if partials := [write for write in builder.group.writes if write.partial]:
             dims = rows.dims + nest.span.dims * partials[0].sweeps + cols.dims
             sums = PartialSums(builder, (rows, cols), (row, col), dims)
@@ -52,7 +54,7 @@ def _lower_tile(
     nest: ReductionNest,
     add: AddTerms | None,
 ) -> None:
-    may_fit = isinstance(nest.steps, Expr) and hint(nest.steps) == 1 and not nest.looped
+    may_fit = not nest.looped and isinstance(nest.steps, Expr) and hint(nest.steps) == 1
     if may_fit and not builder.group.is_single_pass and builder.part is None:
         # A row of run-time length that fits one tile is still read only once.
         with builder.branch(apply("lt", nest.steps, 2)):

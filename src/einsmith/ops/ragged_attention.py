@@ -348,7 +348,7 @@ def _merged(
     *query, part = coordinates((*firsts.shape, _MOST_KEY_RUNS))
     # An index out of range loads nothing.
     item, i = where(part < counts[query], firsts[query] + part, -1), i[query]
-    is_used = unsqueeze(item >= 0, -1)
+    is_used = unsqueeze(part < counts[query], -1)
     tops, totals, sums = (_by_query(x, item, i) for x in state)
     tops = b.stored(where(is_used, tops, -math.inf), "tops")
     top = b.max(tops, -2, keepdim=True)

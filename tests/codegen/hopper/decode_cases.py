@@ -70,6 +70,15 @@ DECODE_CASES = {
         k="k[pages[H, J // 8] % 50, J % 8, D] where J in 560",
         v="v[pages[H, J // 8] % 50, J % 8, E]",
     ),
+    "an int8 cache with a scale for each key": attention(
+        (2, 4, 300, 128, 64),
+        {"cluster": 2},
+        lambda q, k, v, c: (q @ k.swapaxes(1, 2) / 512, v * c[..., None]),
+        shapes={"k": (np.int8, (2, 300, 128)), "v": (np.int8, (2, 300, 64)), "c": (2, 300)},
+        k="k[H, J, D].cast(bfloat16)",
+        v="(v[H, J, E].cast(bfloat16) * c[H, J]).cast(bfloat16)",
+        score="d[H, I, J] / 512",
+    ),
     "a float8 cache and a transposed query": attention(
         (3, 6, 900, 64, 64),
         {"warps": 16},

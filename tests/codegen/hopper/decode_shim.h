@@ -17,6 +17,11 @@ inline void __syncthreads() {
 inline float __shfl_sync(unsigned, float value, unsigned lane) {
   return __uint_as_float(shim_exchange(__float_as_uint(value), shim_thread / 32 * 32 + lane));
 }
+inline long long __shfl_sync(unsigned, long long value, unsigned lane) {
+  const unsigned from = shim_thread / 32 * 32 + lane;
+  const unsigned long long low = shim_exchange(value, from);
+  return low | (unsigned long long)shim_exchange(value >> 32, from) << 32;
+}
 inline float __shfl_xor_sync(unsigned mask, float value, unsigned by) {
   return __shfl_sync(mask, value, shim_thread % 32 ^ by);
 }
@@ -60,11 +65,16 @@ void shim_mma(float* sums, const unsigned (&a)[4], const unsigned (&b)[2]) {
   }
 SHIM_TYPE(float16) SHIM_TYPE(bfloat16)
 
+inline float es_float8_e4m3fn(unsigned word, int at) {  // without its NaN
+  const unsigned code = word >> 8 * at;
+  return shim_from_float16((code & 0x80) << 8 | (code & 0x7f) << 7) * 256;
+}
+
 template <int HALF> unsigned es_pair(unsigned first, unsigned second) {
   return (first >> 16 * HALF & 0xffff) | second >> 16 * HALF << 16;
 }
 
-template <int WORDS> void es_stream(unsigned (&words)[WORDS], const void* address, bool ok) {
+template <int WORDS> void es_read_once(unsigned (&words)[WORDS], const void* address, bool ok) {
   struct alignas(4 * WORDS) Run { unsigned at[WORDS]; };
   for (int at = 0; at < WORDS; at++) words[at] = ok ? ((const Run*)address)->at[at] : 0;
 }

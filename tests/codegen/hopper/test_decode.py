@@ -44,7 +44,7 @@ class EmulatingBuilder(Builder):
     def build(self, source, device):
         if "es_mma" not in (text := source.text):
             return super().build(source, device)
-        for name in ("common", "runs", "decode"):
+        for name in ("common", "decode"):
             text = text.replace(header(name), "")
         text = re.sub(r".*griddepcontrol.*", "", text)
         text = re.sub(r"extern __shared__.*", f"static float memory[{source.shared // 4}];", text)

@@ -8,6 +8,8 @@ from einsmith.codegen.access import positions
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
+from einsmith.ir.expr import Read
+from einsmith.ir.walk import find
 from einsmith.lower.chain import score_depth
 from einsmith.lower.masks import block_sides, in_full_blocks, tile_edges, tilings
 from einsmith.lower.schedule import Schedule
@@ -36,6 +38,9 @@ class ChainWork:
         self.passes = in_passes([*found.narrow, *found.wide])
         self.bytes = traffic(group)
         self.has_few_rows = points(found.rows) <= _FEW_ROWS
+        indices = (i for read in find(Read, *(p.b for p in found.products)) for i in read.indices)
+        self.is_gathered = not all(index.is_index for index in indices)
+        """Whether data says where the keys lie, as in a paged cache."""
         self.tilings = tilings(self.passes[0], found.middle)
         self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
         self._blocks = block_sides(self.passes[0], self.tilings[0][-1])
@@ -103,3 +108,6 @@ class MatrixChainWork(ChainWork):
         self.itemsize = max((dtype.itemsize for _, dtype in choices), default=4)
         self.held = sum(score_depth(fold, 16, gpu=True) for fold in found.scores)
         """The depth of the rows' operands, which stay in shared memory."""
+        if self.has_few_rows and self.is_gathered:  # each tile has keys of its own
+            keys = points(group.axes) // points((*found.rows, *group.wide)) * points(group.reduced)
+            self.bytes = max(self.bytes, keys * (self.depth + points(group.wide)) * self.itemsize)

@@ -15,6 +15,34 @@ ES_INLINE unsigned es_pair(unsigned first, unsigned second) {
   return __byte_perm(first, second, HALF ? 0x7632 : 0x5410);
 }
 
+// Byte `at` of a word of float8 codes.
+#define ES_FLOAT8(NAME, KIND)                                                                   \
+  ES_INLINE float es_float8_##NAME(unsigned word, int at) {                                     \
+    unsigned pair;                                                                              \
+    float value;                                                                                \
+    asm("cvt.rn.f16x2." KIND " %0, %1;" : "=r"(pair) : "h"((short)(word >> at / 2 * 16)));      \
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((short)(pair >> at % 2 * 16)));               \
+    return value;                                                                               \
+  }
+ES_FLOAT8(e4m3fn, "e4m3x2")
+ES_FLOAT8(e5m2, "e5m2x2")
+
+// Zeros unless `ok`. A hint to fetch more than the line cost 6% of an H200's bandwidth.
+ES_INLINE void es_read_once(unsigned (&words)[4], const void* address, bool ok) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0;"
+               " @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(address), "r"((unsigned)ok));
+}
+
+ES_INLINE void es_read_once(unsigned (&words)[2], const void* address, bool ok) {
+  words[0] = words[1] = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2]; }"
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(address), "r"((unsigned)ok));
+}
+
 ES_INLINE void es_prefetch_line(const volatile void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -22,6 +22,9 @@ from einsmith.devices.device import Device
 from einsmith.plan.chain import Chain
 from einsmith.plan.group import Group, points
 
+_GATHERING = 1.6
+"""Triton does not pipeline the loads of a paged cache. Measured on an H200."""
+
 
 class TritonChains(MatrixChainWork):
     def __init__(self, group: Group, device: Device, found: Chain) -> None:
@@ -78,6 +81,7 @@ class TritonChains(MatrixChainWork):
             max(max(multiplying, vector) + overlap * min(multiplying, vector), fetching) + waiting
         )
         busy = turns * (self.steps(s) * step + 3 * LATENCY / together)
+        busy *= _GATHERING if self.has_few_rows and self.is_gathered else 1
         # Short of registers, the assembler runs the products one at a time.
         spills = max((registers + 30 * bool(self.edges)) / MOST_REGISTERS * 1.08, 1) ** 4
         return (math.hypot(busy, self.bytes / device.bandwidth) + LAUNCH) * spills + self.merging(s)

@@ -34,7 +34,7 @@ from einsmith.lower.tile import (
 )
 
 _OWN_NAMES = """memory warp lane row column rank part at r c t j u pair both parts term piece query
-    weights words sums wanted coming stop"""
+    weights words sums wanted coming stop own start"""
 
 
 def emit(kernel: Kernel, device: Device) -> Source:
@@ -43,7 +43,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
     out.restrict = ""  # or a load might be moved before the wait for the launch that fills it
     _DecodeWarp(parts, out).write()
     blocks = kernel.block.extent * s.cluster
-    return out.source([header("runs"), header("decode")], s.warps, blocks, parts.shared_bytes)
+    return out.source([header("decode")], s.warps, blocks, parts.shared_bytes)
 
 
 class _SpeculatingWriter(Writer):

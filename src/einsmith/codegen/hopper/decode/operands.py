@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.codegen.hopper.writer import Writer
-from einsmith.ir.build import all_of, conjuncts
-from einsmith.ir.dtypes import FLOAT32, INT64
+from einsmith.codegen.simt.dialect import register_type
+from einsmith.ir.build import all_of, cast, conjuncts
+from einsmith.ir.dtypes import FLOAT32, INT64, DType
 from einsmith.ir.expr import Apply, Const, Expr
 from einsmith.ir.linear import Linear, known_factor, slope
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Load, Tile, TileDim
 
 RUN = 8
+_CONVERTED = (DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2)
+"""An instruction converts two of them."""
 
 
 @dataclass(frozen=True)
@@ -48,24 +51,35 @@ class Runs:
     def read(self, out: Writer, words: str, wanted: str) -> None:
         """The dim is spelled as the run's first term."""
         address, mask = self.address(out), out.value(self.load.mask)
-        out.line(f"es_stream({words}, {address}, {wanted} && {mask});")
+        out.line(f"es_read_once({words}, {address}, {wanted} && {mask});")
 
     def unpack(self, out: Writer, words: str, target: str) -> None:
         """Fills `target` with the run's terms, two to a word, from the `words` that were read."""
         if self.source is None:
             out.line(*(f"{target}[{at}] = {words}[{at}];" for at in range(RUN // 2)))
             return
-        bits, element = self.load.dtype.bits, Tile("element", (), self.load.dtype)
-        text = f"({words}[term * {bits} / 32] >> term * {bits} % 32 & {2**bits - 1})"
-        with out.spelling({element: text}):
-            pack_terms(out, substitute(self.value, {self.source: element}), self.along, target)
+        dtype, bits = self.load.dtype, self.load.dtype.bits
+        code, wide = Tile("code", (), dtype), Tile("wide", (), FLOAT32)
+        word, known = f"{words}[term * {bits} / 32]", dict[Expr, Expr]({self.source: code})
+        text = f"({out.cuda.element(dtype)})({word} >> term * {bits} % 32)"
+        texts: dict[Expr, str] = {code: out.cuda.convert(text, dtype, register_type(dtype))}
+        if dtype in _CONVERTED:
+            known[cast(self.source, FLOAT32)], texts[wide] = wide, f"es_{dtype}({word}, term % 4)"
+        with out.spelling(texts):
+            pack_terms(out, substitute(self.value, known), self.along, target)
 
 
 def pack_terms(out: Writer, value: Expr, along: TileDim, target: str) -> None:
     """Fills `target` with a run of `value`, computed term by term."""
-    with out.unrolled(term=RUN), out.spelling({along: f"({out.spellings[along]} + term)"}):
-        bits, word = out.value(value), f"{target}[term / 2]"
-        out.line(f"{word} = term % 2 ? {word} | {bits} << 16 : {bits};")
+    is_rounded = isinstance(value, Apply) and value.name == "cast"
+    is_rounded = is_rounded and value.children[0].dtype is FLOAT32
+    exact = cast(value.children[0] if is_rounded else value, FLOAT32)
+    with out.unrolled(pair=RUN // 2):
+        out.line("float both[2];")
+        place = f"({out.spellings[along]} + term)"
+        with out.unrolled(term=("2 * pair", 2)), out.spelling({along: place}):
+            out.assign("both[term % 2]", out.value(exact))
+        out.line(f"{target}[pair] = es_pack_{value.dtype}(both[0], both[1]);")
 
 
 def _unguarded(value: Expr) -> tuple[list[Expr], Expr]:

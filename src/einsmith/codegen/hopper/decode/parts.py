@@ -29,7 +29,8 @@ ROWS = 16
 """Those of one `mma.sync`."""
 PIECE = 8 * RUN
 """The terms of one key or value that a warp's read covers."""
-MOST_KEYS = 64
+MOST_KEYS = 32
+"""In a step: one for each lane."""
 PADDING = 4
 """Floats after each row of a state in shared memory, which spread the rows over the banks."""
 

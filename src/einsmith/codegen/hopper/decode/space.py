@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import replace
-from functools import cached_property
 
 from einsmith.codegen.gpu.chain_work import MatrixChainWork
 from einsmith.codegen.gpu.machine import (
@@ -21,21 +20,20 @@ from einsmith.codegen.hopper.budget import slowest
 from einsmith.codegen.hopper.decode.parts import MOST_KEYS, PADDING, PIECE, ROWS
 from einsmith.codegen.hopper.decode.schedule import LARGEST_CLUSTER, DecodeSchedule
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Read
-from einsmith.ir.walk import find
 from einsmith.plan.chain import chain
 from einsmith.plan.group import Group, points
 from einsmith.plan.states import state_of
 
 _WIDEST = 256
 
-# Fitted to an H200. The share of the multiprocessors that clusters of more than two blocks are sure
-# to fill, and the memory's time against other emitters'.
-CLUSTERED = 0.85
+_GROUP_UNITS, _SURE_UNITS = 18, 16
+"""A cluster lies within one group of multiprocessors. Groups differ in size from card to card."""
+
+# Fitted to an H200. The memory's time against other emitters'.
 MOVING = 0.93
 # In loads' latencies: a step's wait, the merge for each warp of a block, and a cluster's.
 STEP = 0.8
-WARP_MERGE = 0.05
+WARP_MERGE = 0.03
 CLUSTER_MERGE = 0.4
 
 
@@ -54,21 +52,16 @@ class DecodeSpace(MatrixChainWork):
         base = replace(self.structures(DecodeSchedule)[-1], m=ROWS, overlap=True)
         widths, offered = powers(PIECE, _WIDEST, points(group.wide))[-2:], []
         for n, k, warps in itertools.product(widths, (16, 32), (2, 4, 8)):
-            s = replace(base, n=n, k=k, warps=warps, early=not self._is_gathered)
+            s = replace(base, n=n, k=k, warps=warps, early=not self.is_gathered)
             offered += (replace(s, cluster=each) for each in range(1, LARGEST_CLUSTER + 1))
             if (room := self.device.units // self.blocks(s)) > LARGEST_CLUSTER:
                 offered += (replace(s, cluster=each, split=room // each) for each in (1, 2))
         return sorted((s for s in offered if self.estimate(s) < math.inf), key=self.estimate)[:24]
 
-    @cached_property
-    def _is_gathered(self) -> bool:
-        reads = find(Read, *(product.b for product in self.found.products))
-        return not all(index.is_index for read in reads for index in read.indices)
-
     def _resident(self, s: DecodeSchedule) -> int:
         rows = min(points(self.group.axes[at] for at in s.rows), ROWS)
         terms = self.held + s.n
-        registers = 24 + s.k * (1.2 * terms / 64 + self._is_gathered)
+        registers = 24 + s.k * (1.2 * terms / 64 + self.is_gathered / 2)
         registers += tiles(rows, ROWS // 2) * (terms / 4 + s.k)
         shared = 4 * rows * (s.n + PADDING) * (s.warps + 3 * (s.cluster > 1))
         fits = registers <= MOST_REGISTERS + 24 * (s.k == 16) and s.k <= MOST_KEYS
@@ -80,7 +73,8 @@ class DecodeSpace(MatrixChainWork):
         if not resident:
             return math.inf
         keys, blocks = points(self.group.reduced), self.blocks(s) * s.cluster
-        each = tiles(blocks, int(device.units * (CLUSTERED if s.cluster > 2 else 1)))
+        clustered = max(device.units // _GROUP_UNITS, 1) * (_SURE_UNITS // s.cluster) * s.cluster
+        each = tiles(blocks, clustered if s.cluster > 2 else device.units)
         turns = tiles(tiles(keys, s.k), s.sharers * s.split)
         read = self.itemsize * (self.held + s.n) * min(turns * s.warps * s.k, keys)
         fetching = self.streaming(each * read)

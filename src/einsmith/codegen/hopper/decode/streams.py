@@ -6,11 +6,13 @@ from einsmith.codegen.hopper.decode.operands import RUN, Runs
 from einsmith.codegen.hopper.decode.parts import PIECE, DecodeParts
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.simt.scalars import held_type
+from einsmith.ir.build import all_of, conjuncts
 from einsmith.ir.expr import Expr
-from einsmith.ir.walk import walk
+from einsmith.ir.walk import substitute, walk
 from einsmith.lower.tile import Load
 
 _LINE = 128
+_MASKED = "(1LL << 62)"
 
 
 class Stream:
@@ -26,9 +28,10 @@ class Stream:
             self.key: f"(c / 2 * 8 + {pair} * 2 + c % 2)",
             runs.along: f"(piece * {PIECE} + {run} * {RUN})",
         }
+        self._own_key = f"(lane % {self.key.extent})"
         self._name = out.names.fresh(f"{runs.load.tensor.name}_runs")
         inner = walk(*runs.load.children, stop=lambda node: isinstance(node, Load))
-        self._lookups = {
+        self._lookups: dict[Expr, str] = {
             node: out.names.fresh(f"{node.tensor.name}_ahead")
             for node in inner
             if isinstance(node, Load) and parts.loop.axis in node.free
@@ -38,7 +41,7 @@ class Stream:
         out, count = self.out, self.key.extent // 4
         out.line(f"unsigned {self._name}[{count}][{self.pieces}][{self.runs.words}];")
         for load, name in self._lookups.items():
-            out.line(out.cuda.array(name, held_type(load), count))
+            out.line(f"{out.cuda.type_name(held_type(load))} {name};")
 
     def look_up(self) -> None:
         """Loads what its addresses come from, such as pages, a step before they are needed.
@@ -47,16 +50,36 @@ class Stream:
         """
         out = self.out
         for load, name in self._lookups.items():
-            with out.unrolled(c=self.key.extent // 4), out.spelling(self._places):
-                out.assign(f"{name}[c]", out.index(load))
+            with out.spelling({self.key: self._own_key}):
+                out.assign(name, out.index(load))
 
     def read(self) -> None:
         out, along = self.out, self.runs.along
-        known: dict[Expr, str] = {load: f"{name}[c]" for load, name in self._lookups.items()}
-        is_inside = f" && {self._places[along]} < {along.extent}" * (along.extent < PIECE)
-        places = self._places | known
-        with out.unrolled(c=self.key.extent // 4, piece=self.pieces), out.spelling(places):
-            self.runs.read(out, f"{self._name}[c][piece]", "wanted" + is_inside)
+        words, wanted = f"{self._name}[c][piece]", "wanted"
+        wanted += f" && {self._places[along]} < {along.extent}" * (along.extent < PIECE)
+        if self._lookups:
+            self._gather(words, wanted)
+            return
+        with out.unrolled(c=self.key.extent // 4, piece=self.pieces), out.spelling(self._places):
+            self.runs.read(out, words, wanted)
+
+    def _gather(self, words: str, wanted: str) -> None:
+        """Such an address takes long to work out. So each lane does one key's, for the warp."""
+        out, load, along = self.out, self.runs.load, self.runs.along
+        of_run = [each for each in conjuncts(load.mask) if along in each.free]
+        of_key = all_of(each for each in conjuncts(load.mask) if each not in of_run)
+        known: dict[Expr, str] = {self.key: self._own_key, **self._lookups}
+        with out.block():
+            with out.spelling(known):
+                start = out.value(substitute(load.offset, {along: 0}))
+                out.line(f"const long long own = {out.value(of_key)} ? {start} : {_MASKED};")
+            with out.unrolled(c=self.key.extent // 4):
+                key = self._places[self.key]
+                out.line(f"const long long start = __shfl_sync(~0u, own, {key});")
+                with out.unrolled(piece=self.pieces), out.spelling(self._places):
+                    address = f"{out.buffer(load.tensor).name} + start + {self._places[along]}"
+                    mask = f"{wanted} && start != {_MASKED} && {out.value(all_of(of_run))}"
+                    out.line(f"es_read_once({words}, {address}, {mask});")
 
     def unpack(self, words: str) -> None:
         """Fills `words` with the terms of the run `[c][piece]`."""
