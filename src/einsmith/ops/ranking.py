@@ -14,19 +14,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from einsmith.ir.dtypes import INT32
+from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Combine, Size, ceil_div, ceil_pow2
 from einsmith.ir.walk import hint
 from einsmith.ops.array import Array, Shape, coordinates, full, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.sort_keys import Entries, last_word
-from einsmith.ops.views import concatenate, select, unsqueeze
+from einsmith.ops.views import narrow, select, unsqueeze
 
 _MOST_EXTRACTED = 8
 """The planner fuses no more dependent reductions than this."""
 _LONGEST_EXTRACTED = 4096
-_RUNS = (32, 64, 128, 256, 512, 1024)
-_WAYS = (2, 4, 8, 16, 32)
+_RUNS = (32, 64, 256, 512, 1024)
+"""A GPU would unroll a run of 128, which takes seconds to build."""
+_WAYS = (2, 4, 8)
+"""The planner unrolls so many searches, and then fuses them with their scatter."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Costs:
         return self.seconds(work) + work.launches * self.build
 
 
-_GPU = 1.5e-6, 0.7e-6, 0.25e-12, 0.5e-12, 1.1e-12, 8e-12
+_GPU = 1.5e-6, 0.7e-6, 0.3e-12, 0.4e-12, 1.1e-12, 14e-12
 """Of an H200."""
 _CPU = 3e-6, 17e-6, 0.07e-9, 0.7e-9, 0.1e-9, 1.4e-9
 """Of two cores with AVX-512."""
@@ -114,30 +116,34 @@ def _merging(
     return tuple(rounds), work
 
 
-def first_entries(b: Builder, entries: Entries, count: Size, method: Method) -> Entries:
-    """The least `count` along the last dimension, which has at least so many, in order."""
+def first_numbers(b: Builder, entries: Entries, count: Size, method: Method) -> Array:
+    """Of the least `count` entries along the last dimension, which has so many, in order."""
     if method.extracts:
-        keep = b.materialized if b.size_dynamic else b.stored  # a stage's sizes stay fixed
-        return _extracted(b, keep(entries.words[0], "entries"), hint(count))
+        return _extracted(b, entries, hint(count))
     if not method.run:
-        return _counted(b, entries, count)
-    most = ceil_pow2(hint(count))
+        return _counted(b, entries, count).numbers
+    length, most = entries.words[0].shape[-1], ceil_pow2(hint(count))
     b.holds("le", count, most)
-    b.holds("le", entries.words[0].shape[-1], ceil_pow2(hint(entries.words[0].shape[-1])))
+    b.holds("le", length, ceil_pow2(hint(length)))
     runs = _counted(b, entries.map(partial(_grouped, size=method.run)), min(method.run, most))
     for ways in method.ways:
         runs = _merged(b, runs, ways, most)
-    shape = (*runs.words[0].shape[:-2], count)
-    return runs.map(lambda word: select(word, -2, 0).view(shape, lambda *at: at))
+    return narrow(select(runs.numbers, -2, 0), -1, 0, count)
 
 
-def _extracted(b: Builder, entries: Array, count: int) -> Entries:
-    """Each is the least of those after the last. The row is read once, into one kernel."""
-    found = [b.reduce(Combine.MIN, entries, -1, keepdim=True)]
-    for _ in range(count - 1):
-        rest = where(entries > found[-1], entries, last_word(entries))
-        found.append(b.reduce(Combine.MIN, rest, -1, keepdim=True))
-    return Entries((concatenate(found, entries.ndim - 1),))
+def _extracted(b: Builder, entries: Entries, count: int) -> Array:
+    """Each is the least of those after the last.
+
+    The result is stored as a whole row, as a softmax's is, so that it takes only one kernel.
+    """
+    (word,) = entries.words
+    word, place = b.stored(word, "entries"), coordinates(word.shape)[-1]
+    found = result = b.reduce(Combine.MIN, word, -1, keepdim=True)
+    for rank in range(1, count):
+        found = b.reduce(Combine.MIN, where(word > found, word, last_word(word)), -1, keepdim=True)
+        result = where(place < rank, result, found)
+    numbers = b.materialized(Entries((result,)).numbers.cast(INT32), "extracted")
+    return narrow(numbers, -1, 0, count).cast(INT64)
 
 
 def _counted(b: Builder, entries: Entries, count: Size) -> Entries:

@@ -17,7 +17,7 @@ from einsmith.ir.expr import Combine, Size, ceil_div, ceil_pow2, product
 from einsmith.ir.walk import hint
 from einsmith.ops.array import Array, coordinates, require, where
 from einsmith.ops.builder import Builder
-from einsmith.ops.ranking import Costs, Method, Work, best_method, first_entries
+from einsmith.ops.ranking import Costs, Method, Work, best_method, first_numbers
 from einsmith.ops.sort_keys import Entries, key_bits, sort_keys
 from einsmith.ops.views import permute, replaced
 
@@ -49,8 +49,10 @@ def plan_selection(costs: Costs, length: int, count: int, may_extract: bool) -> 
         work += Work(1, blocks * width * costs.element) + rest.work
         return Selection((Level(width, method), *rest.levels), work)
 
+    last = Selection((), Work(1, count * costs.placement))  # gathers the values
+
     def best(options: Iterable[Selection]) -> Selection:
-        return min(options, key=lambda each: costs.score(each.work), default=Selection((), Work()))
+        return min(options, key=lambda each: costs.score(each.work), default=last)
 
     @cache
     def within(wide: int) -> Selection:
@@ -94,7 +96,7 @@ def first_places(b: Builder, x: Array, dim: int, count: Size, descending: bool) 
             *row, place = coordinates((*rows, count * parts))
             blocks = blocks[*row, place // parts] * parts + place % parts
         entries = Entries.of(_least(b, keys, blocks, wide, bits), blocks, bits, limit)
-        blocks = first_entries(b, entries, count, level.method).numbers
+        blocks = first_numbers(b, entries, count, level.method)
     return permute(blocks, [*range(dim), x.ndim - 1, *range(dim, x.ndim - 1)])
 
 

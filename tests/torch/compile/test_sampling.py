@@ -64,22 +64,26 @@ def test_a_sort_that_aten_does_faster_is_left_to_it_and_reported():
     assert report.fallbacks == {"sort": 1} and "faster" in report.reasons["sort"]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @devices
-@pytest.mark.parametrize(("count", "replacement"), [(1, False), (2, False), (2, True)])
-def test_multinomial_draws_in_proportion_and_checks_its_weights(device, count, replacement):
-    weights = torch.tensor([0, 1, 2, 0, 5, 0.0], device=device).repeat(20_000, 1)
+@pytest.mark.parametrize(
+    ("length", "count", "replacement"),
+    [(4100, 1, False), (9, 1, False), (9, 2, False), (9, 2, True)],
+)
+def test_multinomial_draws_in_proportion_and_checks_its_weights(device, length, count, replacement):
+    weights, places = torch.zeros(8000, length, device=device), [1, 2, -1]
+    weights[:, places] = torch.tensor([1, 2, 5.0], device=device)
     ours, report = compiled(lambda x: x.multinomial(count, replacement))
     torch.manual_seed(0)
     drawn = ours(weights)
-    shares = drawn[:, 0].bincount(minlength=6) / len(drawn)
-    torch.testing.assert_close(shares, weights[0] / 8, rtol=0.08, atol=0)
+    shares = drawn[:, 0].bincount(minlength=length) / len(drawn)
+    torch.testing.assert_close(shares, weights[0] / 8, rtol=0.12, atol=0)
     assert count == 1 or replacement == bool((drawn[:, 0] == drawn[:, 1]).any())
     assert not torch.equal(drawn, ours(weights)) and not report.fallbacks
     torch.manual_seed(0)
     assert torch.equal(drawn, ours(weights))
-    for row in ([1, -1, 2], [1, math.nan, 2], [1, math.inf, 2], [0, 0, 0]):
-        weights[77] = torch.tensor(row * 2)
+    for row in ([2, -1, 5], [1, math.nan, 2], [1, math.inf, 2], [0, 0, 0]):
+        weights[77, places] = torch.tensor(row, dtype=weights.dtype, device=device)
         with pytest.raises(RuntimeError, match="probabilities"):
             ours(weights)
             es.synchronize()

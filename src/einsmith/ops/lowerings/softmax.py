@@ -27,7 +27,9 @@ def _shifted(b: Builder, x: Array, dim: int, half_to_float: bool) -> Array:
 @lowers("_softmax")
 def softmax(b: Builder, x: Array, dim: int, half_to_float: bool = False) -> Array:
     weights = call("exp", _shifted(b, x, dim, half_to_float))
-    return (weights / b.sum(weights, dim, keepdim=True)).to(FLOAT32 if half_to_float else x.dtype)
+    # A row's one reciprocal spares each element a division, which is slowest for a masked zero.
+    shares = weights * (1 / b.sum(weights, dim, keepdim=True))
+    return shares.to(FLOAT32 if half_to_float else x.dtype)
 
 
 @lowers("_safe_softmax")

@@ -10,10 +10,13 @@ from einsmith.devices.device import Device
 from einsmith.plan.group import Group, points
 from einsmith.plan.resident_rows import fits_a_cluster
 
+_ONE_BLOCK = 1 << 14
+
 
 def _space(group: Group, device: Device) -> ClusterSpace | None:
-    """With one pass, a cluster only helps rows that are too few to fill the device."""
-    gains = not group.is_single_pass or 2 * points(group.axes) <= device.units
+    """Many rows gain only where a block would read each again, from beyond its own cache."""
+    is_reread = not group.is_single_pass and points(group.reduced) > _ONE_BLOCK
+    gains = is_reread or 2 * points(group.axes) <= device.units
     return ClusterSpace(group, device) if gains and fits_a_cluster(group, device) else None
 
 

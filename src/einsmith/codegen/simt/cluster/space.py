@@ -22,8 +22,8 @@ _EXCHANGE, _ISSUE = 800, 0.2
 """Cycles: of a reduction across the cluster, and for one of four warps to issue an operation."""
 _SHORT_SHARE = 12
 """With this few elements for each thread, the exchanges take as long as the memory does."""
-_FEW_WARPS, _STARVED = 16, 1.25
-"""Fewer resident warps, or a single block, leave the memory idle while they compute."""
+_FEW_WARPS, _ENOUGH_WARPS, _ALONE = 4, 32, 1.2
+"""Few resident warps, or a block with no other beside it, leave the memory idle as they compute."""
 
 
 class ClusterSpace:
@@ -55,7 +55,8 @@ class ClusterSpace:
         first = max(issue, 1) * (work + _EXCHANGE * len(self._group.folds))
         first += self._bytes / blocks / _UNIT_BYTES
         memory = self._bytes / device.bandwidth * (1 + (_SHORT_SHARE / s.share) ** 2)
-        memory *= _STARVED ** ((s.occupancy == 1) + (s.occupancy * s.warps < _FEW_WARPS))
+        memory *= 1 + _FEW_WARPS * max(1 / (s.occupancy * s.warps) - 1 / _ENOUGH_WARPS, 0)
+        memory *= _ALONE if s.occupancy == 1 else 1
         arithmetic = (tiles(blocks, device.units) - 1) * issue * work / clock(device)
         return LAUNCH + first / clock(device) + max(memory, arithmetic)
 
