@@ -51,20 +51,33 @@ class LayerWriter(Writer):
         kept, siblings = batch + self.turned("M", "N", 0.1), []
         for _ in range(self.pick((1, 1, 1, 1, 2, 3))):
             right = self.operand(self.some(batch) + self.turned("N", "K", 0.4), dtype)
-            if dtype == self.dtype and self.maybe(0.4 if rows <= 32 else 0.05):
+            if dtype == self.dtype and self.maybe(0.4 if rows <= 32 else 0.15):
                 right = self.quantised()
             wide = ".cast(float32)" * dtype.startswith("float8")
-            siblings.append(self.finish(kept, "+=!", f"({left}){wide} * {right}{wide}", False))
+            term = f"({left}){wide} * {right}{wide}"
+            if dtype in _TYPES[-2:] and self.maybe(0.5):
+                term = self.block_scaled(left, right)
+            siblings.append(self.finish(kept, "+=!", term, False))
         if len(siblings) > 1 or dtype != self.dtype:
             del self.axes["K"]
             joined = self.pick((" + ", " * ")).join(f"({each} / 16)" for each in siblings)
             self.finish(kept, "=", joined, False)
 
+    def blocks(self, axis, side):
+        return f"{axis} // {side}", -(-self.axes[axis] // side)
+
+    def block_scaled(self, left, right):
+        depth = self.blocks("K", self.pick((32, 128, 128)))
+        sides = (self.blocks(axis, self.pick((1, 128))) for axis in "MN")
+        first, second = (self.operand(self.turned(s, depth, 0.3), "float32") for s in sides)
+        return f"{left}.cast(float32) * {first} * {right}.cast(float32) * {second}"
+
     def quantised(self):
-        depth, group = self.axes["K"], self.pick((32, 64, 128))
-        scale = self.operand(["N", (f"K // {group}", -(-depth // group))])
+        depth = self.axes["K"]
+        scale = self.operand(["N", self.blocks("K", self.pick((32, 64, 128)))])
         if self.maybe(0.5):
-            return f"({self.operand('NK', 'int8')}.cast({self.dtype}) * {scale})"
+            weights = self.operand(self.turned("N", "K", 0.2), self.pick(_TYPES[-2:]))
+            return f"({weights}.cast({self.dtype}) * {scale})"
         packed = self.operand(["N", ("K // 8", -(-depth // 8))], "int32")
         return f"(((({packed} >> (K % 8 * 4)) & 15) - 8).cast({self.dtype}) * {scale})"
 

@@ -278,6 +278,41 @@ CASES = {
     "int8 blocks": block_scaled(
         (200, 384, 512), tile(64, 128, 128, rows=(0,), alternate=True), dtype=np.int8
     ),
+    "unpacked int8 siblings": Case(
+        "g[M, N] +=! x[M, K] * u[N, K].cast(bfloat16);"
+        "h[M, N] +=! x[M, K] * w[N, K].cast(bfloat16);"
+        "y[M, N] = (g[M, N] + h[M, N] / 2) * s[N]",
+        {"x": (200, 656), "u": (np.int8, (328, 656)), "w": (np.int8, (328, 656)), "s": (328,)},
+        lambda x, u, w, s: x @ (u + w / 2).T * s,
+        tile(128, 96, 64, 8, rows=(1,), staged=()),
+    ),
+    "unpacked int4": Case(
+        "w[N, K] = (q[N, K // 8] >> K % 8 * 4 & 15) - 8 where K in 768;"
+        "y[M, N] +=! x[M, K] * (w[N, K].cast(bfloat16) * s[N, K // 32])",
+        {"x": (200, 768), "q": (np.int32, (328, 96)), "s": (328, 24)},
+        lambda x, q, s: x @ ((nibbles(q) - 8) * s.repeat(32, 1)).T,
+        tile(256, 64, 128, 8, rows=(1,), staged=()),
+        tolerance=2**-6,  # the weights are rounded too
+    ),
+    "skinny signed int4": Case(
+        "w[N, K] = ((q[N, K // 8] >> K % 8 * 4 & 15) ^ 8) - 8 where K in 2048;"
+        "y[M, N] +=! x[M, K] * w[N, K].cast(bfloat16)",
+        {"x": (5, 2048), "q": (np.int32, (200, 256))},
+        lambda x, q: x @ np.where(nibbles(q) > 7, nibbles(q) - 16, nibbles(q)).T,
+        {"emitter": "skinny", "stages": 2},
+    ),
+    "skinny float8": Case(
+        "y[M, N] +=! x[M, K] * (u[N, K].cast(bfloat16) + w[N, K].cast(bfloat16))",
+        {"x": (5, 2048), "u": (E4M3, (200, 2048)), "w": (ml_dtypes.float8_e5m2, (200, 2048))},
+        lambda x, u, w: x @ (u + w).T,
+        {"emitter": "skinny", "stages": 2},
+    ),
+    "unpacked float8, transposed": Case(
+        "y[M, N] +=! x[M, K] * w[K, N].cast(bfloat16)",
+        {"x": (256, 1000), "w": (E4M3, (1000, 512))},
+        lambda x, w: x @ w,
+        tile(128, 128, 128, 8, rows=(1,), staged=(), cluster=2, swizzle=2, split=2),
+    ),
     "siblings and epilogue": Case(
         "g[B, M, N] +=! x[B, M, K] * u[N, K]; h[B, M, N] +=! x[B, M, K] * w[N, K];"
         "y[B, M, N] = max(g[B, M, N] + bias[N], 0) * h[B, M, N] / 16 + skip[B, M, N]",

@@ -14,7 +14,7 @@ from einsmith.codegen.gpu.vector_layout import Axes
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Expr, Read, product
 from einsmith.ir.linear import Linear, known_factor
-from einsmith.ir.walk import substitute
+from einsmith.ir.walk import find, substitute
 from einsmith.lower.loop_bounds import loop_bounds, share_taken
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import Span
@@ -52,6 +52,8 @@ class Feed:
     """Operations that make each element."""
     is_across: bool = False
     """Whether it is contiguous along its rows or columns, and not its depth."""
+    lookups: int = 0
+    """Its other reads that vary along the depth, as the scales of groups do."""
 
 
 @dataclass(frozen=True)
@@ -269,4 +271,5 @@ def _feed(
         is_masked=not mode and not shifted.isdisjoint(depth),
         work=0 if is_plain else operations(operand) + 2,
         is_across=along is dim,
+        lookups=sum(r is not read and not r.free.isdisjoint(depth) for r in find(Read, operand)),
     )

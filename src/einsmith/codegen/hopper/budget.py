@@ -24,6 +24,8 @@ COLUMN_WARPS = 3
 COLUMN_SLOTS = 4
 TAP_REGISTERS = 9
 """For each slab of a window: two taps' operands, and its place in the patch."""
+UNPACK_REGISTERS = 40
+"""For each slab of packed weights: two chunks, their words, addresses and scales."""
 STAGING = 2048
 """The bytes of one piece of a result on its way out: a warp's 16 rows of 128 bytes."""
 BARRIER_BYTES = 1024

@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import groupby, takewhile
 
-from einsmith.codegen.hopper.budget import EPILOGUE_REGISTERS, OTHER_REGISTERS, TAP_REGISTERS
+from einsmith.codegen.hopper.budget import (
+    EPILOGUE_REGISTERS,
+    OTHER_REGISTERS,
+    TAP_REGISTERS,
+    UNPACK_REGISTERS,
+)
 from einsmith.codegen.hopper.column_folds import ColumnFold, ColumnFolds
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.parts import Hold, Multiply, Part, PipelineLoop, Ring
@@ -89,6 +94,7 @@ class Consumer:
         spare -= pipeline.slabs * (sums + TAP_REGISTERS * bool(pipeline.window))
         spare -= max(columns_at_once(dot) // 2 * is_promoted(dot) for dot in dots)
         spare -= EPILOGUE_REGISTERS * any(dot.scale for dot in dots)
+        spare -= UNPACK_REGISTERS * pipeline.slabs * bool(pipeline.packed)
         values = [part.value for part in epilogue if isinstance(part, Assign | Store | ColumnFold)]
         copied = pipeline.epilogue.operands if pipeline.epilogue else {}
         loads = [load for load in find(Load, *values) if load not in copied]
@@ -155,8 +161,8 @@ class Consumer:
         out, products, ring = self.out, self.products, step.fetch.ring
         # Groups that empty the same slots must not keep each other from the matrix unit.
         turn = nullcontext() if self.pipeline.is_chain else self._turn()
-        steps = products.scales.steps(part.loop.axis, *self.pipeline.ends(part.loop))
-        if step.window or any(map(is_promoted, step.dots)):
+        steps = products.early.steps(part.loop.axis, *self.pipeline.ends(part.loop))
+        if step.window or step.packed or any(map(is_promoted, step.dots)):
             with turn, steps:
                 products.start(step)
                 products.finish(step)

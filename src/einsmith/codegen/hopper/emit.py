@@ -41,7 +41,8 @@ def emit(kernel: Kernel, device: Device) -> Source:
     names = [
         "pipeline",
         *["stream"] * HopperSchedule.of(kernel.schedule).stream,
-        *["runs", "patch"] * bool(pipeline.window),
+        *["runs"] * bool(pipeline.window or pipeline.packed),
+        *["patch"] * bool(pipeline.window),
     ]
     warps, blocks = (
         producers + GROUP_WARPS * pipeline.consumers,

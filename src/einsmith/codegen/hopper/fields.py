@@ -129,6 +129,10 @@ def _field(node: Expr, words: Mapping[Expr, Field]) -> Field | None:
             if mask & (mask + 1) or (found.is_signed and mask.bit_length() > found.width):
                 return None
             found = replace(found, width=min(mask.bit_length(), found.width), is_signed=False)
+        case Apply("xor", (_, Const(int(sign)))) if sign == 1 << found.width - 1:
+            if found.is_signed or found.bias:
+                return None
+            found = replace(found, is_signed=True, bias=sign)  # as in `(nibble ^ 8) - 8`
         case _:
             return None
     least, most = found.limits

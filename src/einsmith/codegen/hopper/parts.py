@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from einsmith.codegen.hopper.column_folds import ColumnFold
+from einsmith.codegen.hopper.packed import PackedOperand
 from einsmith.codegen.hopper.panels import Operand
 from einsmith.codegen.hopper.patch import Patch
 from einsmith.codegen.hopper.writer import Writer
@@ -84,6 +85,8 @@ class Multiply:
     """Whether its slot stays full for the step's second products."""
     reuses: bool = False
     """Whether its operands lie in the slot that the step's first products kept."""
+    packed: tuple[PackedOperand, ...] = ()
+    """The left operands that are unpacked from the slot: none, or one for each product."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from einsmith.codegen.hopper.budget import (
 )
 from einsmith.codegen.hopper.column_folds import ColumnFold, with_column_folds
 from einsmith.codegen.hopper.epilogue_loads import tile_operands
+from einsmith.codegen.hopper.packed import PackedOperand
 from einsmith.codegen.hopper.panels import Operand, unfit
 from einsmith.codegen.hopper.parts import (
     ColumnLoads,
@@ -86,6 +87,7 @@ class Pipeline:
         self.window: PatchWindow | None = None
         self.rings: dict[object, Ring] = {}
         self.held: dict[Expr, SlotLoads] = {}
+        self.packed: list[PackedOperand] = []
         self._bound: dict[Expr, Expr] = {}
         self.is_uneven = False
         """Whether tiles differ in how many steps they take."""
@@ -267,6 +269,11 @@ class Pipeline:
         lefts = [dot.a for dot in dots if dot.a not in self.held and dot not in computed]
         if self.schedule.emitter == WINDOW:
             self.window, lefts = self._window([*dict.fromkeys(lefts)], dots[0].k), []
+        packed: tuple[PackedOperand, ...] = ()
+        if not self.is_chain and not all(isinstance(left, Load) for left in lefts):
+            packed = tuple(map(PackedOperand.of, dots))
+            self.packed += packed
+            lefts = [each.box for operand in packed for each in operand.footprints.values()]
         fetch = kept or self._fetch([*dict.fromkeys([*lefts, *(dot.b for dot in dots)])])
         for dot in dots:
             self._require_fragments(dot.tile.dims)
@@ -285,7 +292,7 @@ class Pipeline:
                 raise unfit("a scaled sum's columns must be whole panels of a transposed operand")
             if dot.scale and (self.window or dot.tile.dtype is not FLOAT32):
                 raise unfit("only a product of boxes that sums in float32 has scales")
-        return Multiply(dots, fetch, computed, self.window)
+        return Multiply(dots, fetch, computed, self.window, packed=packed)
 
     def _window(self, taps: list[Expr], depth: TileDim) -> PatchWindow:
         s = self.schedule
@@ -298,7 +305,7 @@ class Pipeline:
         """Where a product's left side lies. With none, it is computed in registers."""
         if side in self.held:
             return next(iter(self.held[side].operands.values()))
-        return fetch.operands.get(side)
+        return None if self.packed else fetch.operands.get(side)
 
     def _fetch(self, loads: list[Expr], held: Tile | None = None) -> SlotLoads:
         operands: dict[Expr, Operand] = {}

@@ -19,13 +19,16 @@ from einsmith.codegen.hopper.budget import (
     OTHER_REGISTERS,
     REGISTERS,
     SLAB,
+    UNPACK_REGISTERS,
     float8_piece,
     ring_room,
     slowest,
     widest_product,
 )
+from einsmith.codegen.hopper.packed import packed_bytes, scale_loads
 from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.devices.device import Device
+from einsmith.ir.expr import Expr
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.group import Group
 from einsmith.plan.roofline import rate
@@ -56,10 +59,15 @@ COPIED_READ = 0.0834
 TRANSPOSED_READ = 0.286
 PAIRED_READ = 0.197
 SINGLE_READ = 0.369
+# Its cycles to unpack a weight, to load a scale for some, and to end a step of them.
+UNPACKING = 0.058
+SCALE_LOAD = 1.2
+DRAINING = 60.0
 # Ratios.
 MULTIPLYING = 0.865
 NARROW_COLUMNS = 7.0
 PROMOTION = 1.0
+LONE_GROUP = 1.5
 COLUMN_SCALES = 1.5
 SHARED_GAIN = 0.3
 SHORT_ROWS = 0.379
@@ -86,6 +94,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
 
     def __init__(self, group: Group, device: Device, found: Contraction) -> None:
         self.work = ProductWork(group, device, found)
+        self._packings: dict[object, float] = {}
         super().__init__(
             found, VectorSpace(group, device, VectorCost(group, device), HopperSchedule), self.work
         )
@@ -96,10 +105,35 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
     def _variants(self, structure: HopperSchedule) -> Iterator[HopperSchedule]:
         boxed = [replace(structure, depth_box=(1,))] if self._gains_by_depth_box(structure) else []
         for s in itertools.chain(*map(super()._variants, (structure, *boxed))):
-            needs_depth = self.instruction.needs_contiguous_depth
-            feeds = self._layout(s).feeds
+            needs_depth, plain = self.instruction.needs_contiguous_depth, replace(s, unroll=1)
+            is_packed = bool(self._packing(plain))
+            feeds = [f for f in self._layout(s).feeds if not (is_packed and f.is_row)]
             if all(f.is_boxed and not f.work and not (f.is_across and needs_depth) for f in feeds):
-                yield replace(s, unroll=1)
+                yield plain
+
+    def _lefts(self, s: HopperSchedule) -> list[Expr]:
+        is_swapped = self.group.axes[s.rows[0]] not in self.found.rows
+        return [each.b if is_swapped else each.a for each in self.found.products]
+
+    def _packing(self, s: HopperSchedule) -> float:
+        """The bytes that each left element is read from, where threads unpack them; else 0."""
+        key = s.rows, s.depth, s.staged, s.boxed
+        if key not in self._packings:
+            is_flat = len(s.depth) == len(self.group.reduced) and not (s.row_box or s.depth_box)
+            is_half = self.dtype.bits == 16 and not self.work.is_scaled
+            sizes = [*map(packed_bytes, self._lefts(s))]
+            is_packed = is_flat and is_half and not any(s.staged) and all(sizes)
+            self._packings[key] = min(sizes) * is_packed
+        return self._packings[key]
+
+    def _layout(self, s: HopperSchedule) -> ProductLayout:
+        layout = super()._layout(s)
+        if not (size := self._packing(s)):
+            return layout
+        feeds = (
+            replace(f, itemsize=size, is_across=False) if f.is_row else f for f in layout.feeds
+        )
+        return replace(layout, feeds=tuple(feeds))
 
     def _gains_by_depth_box(self, s: HopperSchedule) -> bool:
         """As a filter's gradient does, whose depth is the pixels of channels-last images."""
@@ -127,6 +161,8 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
 
     def _depths(self, s: HopperSchedule) -> list[int]:
         itemsize = self.dtype.itemsize
+        if size := self._packing(s):  # a line of words is at least 64 bytes
+            return [64, 128] if size == 1 else [128]
         return powers(32 // itemsize, 256 // itemsize, self._layout(s).depth)[-3:]
 
     def _shapes(self, s: HopperSchedule) -> Iterator[HopperSchedule]:
@@ -158,6 +194,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         held = s.m * s.n * len(self.found.products) // (32 * s.warps)
         held += float8_piece(s.n) // 2 * self.work.promotes
         held += self._column_scales(s)
+        held += UNPACK_REGISTERS * s.m // (16 * s.warps) if self._packing(s) else 0
         return REGISTERS[_consumers(s)][1] - OTHER_REGISTERS - EPILOGUE_REGISTERS - held
 
     def _column_scales(self, s: HopperSchedule) -> int:
@@ -170,6 +207,7 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         for shape, k in itertools.product(self._shapes(structure), self._depths(structure)):
             tile = self._filled(self._deepened(shape, k))
             streams = not tile.alternate and layout.blocks(tile) > units
+            streams &= not self.work.is_scaled  # it measured 13% slower there
             for fed in self._epilogues(tile):
                 yield from self._orders(fed)
                 if streams and layout.steps(tile) >= 16:
@@ -281,6 +319,11 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
                 PROMOTION * (1 if s.warps > GROUP_WARPS else 1.5) * max(128 / s.k, 1) ** 0.5
             )
         multiplying *= COLUMN_SCALES if self._column_scales(s) else 1
+        if self._packing(s):
+            each = sum(UNPACKING + SCALE_LOAD * scale_loads(left) for left in self._lefts(s))
+            unpacking = each * s.m * s.k * (1 if s.warps > GROUP_WARPS else LONE_GROUP)
+            multiplying = math.hypot(multiplying, unpacking / clock(device))
+            multiplying += DRAINING / clock(device)
         row, col = (self._fetch_work(s, layout, is_row) for is_row in (True, False))
         is_across = s.swizzle == 1 and layout.grid(s)[1] > 1
         saved = SHARED_GAIN * (row if is_across else col) * (s.cluster > 1)
@@ -290,8 +333,8 @@ class HopperProducts(BoxedProducts[HopperSchedule]):
         fetching = cycles / clock(device)
         # The card's power is limited, so the clock rises while some multiprocessors are idle.
         multiplying *= 1 - IDLE_GAIN * min(1 - at_work, _MOST_IDLE)
-        # A slot is given back only once the next step is under way, but for float8.
-        ahead = s.stages - 1 if work.promotes else s.stages - 1.7
+        # A slot is given back only once the next step is under way, but for short sums.
+        ahead = s.stages - 1 if work.promotes or self._packing(s) else s.stages - 1.7
         waiting = WAITING * LATENCY / ahead
         return slowest(multiplying, fetching, waiting) + STEP_CYCLES / clock(device)
 

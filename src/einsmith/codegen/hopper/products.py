@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from itertools import product
 
-from einsmith.codegen.hopper.block_scales import BlockScales
 from einsmith.codegen.hopper.budget import SLAB, float8_piece
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.hopper.instructions import DEPTH_BYTES, Wgmma
+from einsmith.codegen.hopper.packed import CHUNK, QUAD, PackedOperand
 from einsmith.codegen.hopper.parts import Multiply, PatchWindow, Ring
 from einsmith.codegen.hopper.patch import POINT_BYTES
 from einsmith.codegen.hopper.pipeline import Pipeline
+from einsmith.codegen.hopper.slot_terms import SlotTerms
+from einsmith.codegen.hopper.step_loads import StepLoads
 from einsmith.codegen.names import bare
-from einsmith.ir.expr import Axis
-from einsmith.lower.tile import FLOAT8_RUN, Dot
+from einsmith.ir.expr import Axis, Expr
+from einsmith.ir.walk import find, substitute
+from einsmith.lower.tile import FLOAT8_RUN, Dot, Load, TileDim
 
 
 def is_float8(dot: Dot) -> bool:
@@ -34,7 +37,11 @@ class WgmmaProducts:
     def __init__(self, pipeline: Pipeline, tiles: Fragments) -> None:
         self.pipeline, self.tiles, self.out = pipeline, tiles, tiles.out
         self._addresses: dict[Ring, str] = {}
-        self.scales = BlockScales(tiles, {dot: columns_at_once(dot) for dot in pipeline.dots})
+        scales = [scale for dot in pipeline.dots for scale in _scales(dot).values()]
+        others = [load for each in pipeline.packed for load in each.others()]
+        self.early = StepLoads(tiles, [*scales, *others])
+        if pipeline.packed:
+            self.out.spellings[QUAD] = "(lane % 4)"
 
     def take(self, ring: Ring) -> None:
         name = self._addresses[ring] = self.out.names.fresh(f"{ring.name}_at")
@@ -79,6 +86,8 @@ class WgmmaProducts:
             self.take(step.fetch.ring)
         if step.window:
             self._slide(step, step.window)
+        elif step.packed:
+            self._unpack(step)
         elif any(map(is_promoted, step.dots)):
             for dot in step.dots:
                 with out.block():
@@ -112,8 +121,7 @@ class WgmmaProducts:
         pipeline = self.pipeline
         a = pipeline.operand(dot.a, step.fetch)
         if a is None:
-            words = ((2 * slab + r, along // 8 + pair) for pair in (0, 1) for r in (0, 1))
-            return ", ".join(f"{self._packed(dot)}[{r}][{pair}]" for r, pair in words)
+            return _registers(self._packed(dot), slab, along)
         ring = pipeline.held.get(dot.a, step.fetch).ring
         text = f"{self._addresses[ring]} + {a.place(dot.k, along, slab * SLAB) >> 4}"
         apart = a.place(dot.k, 0, pipeline.slabs * SLAB) - a.offset
@@ -158,7 +166,8 @@ class WgmmaProducts:
             start = "reuse"
 
     def _add_part(self, dot: Dot, slab: int, first: int, is_first: bool) -> None:
-        out, scale = self.out, self.scales.fetch(dot, first)
+        out, scale = self.out, dot.scale and self.early.loaded(_scales(dot)[first])
+        self.tiles.fetch(find(Load, scale) if scale else [])
         total, part = f"{self.tiles.name(dot.tile)}[r][{first // 4} + c]", "parts[r % 2][c]"
         out.line("es_await_products<0>();", "es_pin(parts);")
         with out.unrolled(r=(str(2 * slab), 2), c=columns_at_once(dot) // 4):
@@ -167,6 +176,30 @@ class WgmmaProducts:
                 return
             with self.tiles.at_element(scale):
                 out.line(f"{total} = __fmaf_rn({part}, {bare(out.value(scale))}, {total});")
+
+    def _unpack(self, step: Multiply) -> None:
+        """Unpacks each chunk of the left operands while the one before is being multiplied."""
+        out, slabs = self.out, self.pipeline.slabs
+        slot = f"memory + ({step.fetch.ring.spelled(out)}.address() - base)"
+        turns = list(product(range(0, step.dots[0].k.extent, CHUNK), step.packed))
+
+        def read(start: int, packed: PackedOperand) -> SlotTerms:
+            value, widths = packed.from_slot(step.fetch.operands)
+            terms = [self.early.loaded(term) for term in packed.terms(value, start)]
+            return SlotTerms(self.tiles, terms, slot, widths)
+
+        out.line(f"unsigned taps[2][{2 * slabs}][{CHUNK // 8}];")
+        self.pin(step)
+        terms = read(*turns[0])
+        for turn, (start, packed) in enumerate(turns):
+            taps, dot = f"taps[{turn % 2}]", packed.dot
+            terms.pack(taps)
+            terms = read(*turns[turn + 1]) if turn + 1 < len(turns) else terms
+            out.line("es_begin_products();")
+            for along, slab in product(range(0, CHUNK, 16), range(slabs)):
+                left = _registers(taps, slab, along)
+                self._wgmma(step, dot, self._rows(dot, slab), left, 0, start + along, "add")
+            out.line("es_commit_products();", "es_await_products<1>();")
 
     def locate_rows(self, window: PatchWindow) -> None:
         """Each thread names one row of a warp's 16, and one half of its depth, to `es_take`."""
@@ -194,6 +227,21 @@ class WgmmaProducts:
                 self._wgmma(step, dot, self._rows(dot, slab), left, 0, along, "add")
             out.line("es_commit_products();", "es_await_products<1>();")
         self.release(window.ring)
+
+
+def _registers(name: str, slab: int, along: int) -> str:
+    """A left operand's four, out of `name[r][pair]`."""
+    words = ((2 * slab + r, along // 8 + pair) for pair in (0, 1) for r in (0, 1))
+    return ", ".join(f"{name}[{r}][{pair}]" for r, pair in words)
+
+
+def _scales(dot: Dot) -> dict[int, Expr]:
+    """The scale of each short sum, by its first column."""
+    if dot.scale is None:
+        return {}
+    columns, piece = dot.tile.dims[1], TileDim("piece", columns_at_once(dot))
+    firsts = range(0, columns.extent, piece.extent)
+    return {first: substitute(dot.scale, {columns: piece + first}) for first in firsts}
 
 
 def _depths(dot: Dot) -> range:

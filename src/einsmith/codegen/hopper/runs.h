@@ -45,3 +45,21 @@ ES_INLINE unsigned es_bits(unsigned word, unsigned mask, unsigned one) {
   }
 ES_PAIRS(bfloat16, "bf16x2")
 ES_PAIRS(float16, "f16x2")
+
+// Two float8 values as two float16 ones, which hold them exactly.
+ES_INLINE unsigned es_halves_of_e4m3(unsigned short pair) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+ES_INLINE unsigned es_halves_of_e5m2(unsigned short pair) {
+  return __byte_perm(pair, 0, 0x1404);
+}
+
+template <int AT>
+ES_INLINE float es_half(unsigned halves) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)(halves >> 16 * AT)));
+  return value;
+}

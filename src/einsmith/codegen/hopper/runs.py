@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import repeat
 
-from einsmith.codegen.hopper.fields import Field, FieldPair, float_field
+from einsmith.codegen.hopper.fields import FieldPair
+from einsmith.codegen.hopper.unpack import fields_of, pack_terms
 from einsmith.codegen.hopper.writer import Writer
 from einsmith.codegen.simt.dialect import register_type
 from einsmith.ir.build import TRUE
-from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Apply, Axis, Expr, as_expr
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Axis, Expr, as_expr
 from einsmith.ir.linear import Linear, known_factor
-from einsmith.ir.walk import find, substitute, walk
-from einsmith.lower.tile import Load, Tile
+from einsmith.ir.walk import find, walk
+from einsmith.lower.tile import Load
 
 
 class TermRun:
@@ -45,7 +46,7 @@ class TermRun:
     @staticmethod
     def is_paired(terms: Sequence[Expr]) -> bool:
         """Whether each two neighbours are unpacked by one set of instructions."""
-        fields = _fields({str(at): piece for at, piece in enumerate(_pieces(terms))})
+        fields = fields_of(*_places({str(at): own for at, own in enumerate(_pieces(terms))}))
         return all(map(FieldPair.of, terms[::2], terms[1::2], repeat(fields)))
 
     def read(self, line: str, wanted: str = "") -> None:
@@ -63,61 +64,20 @@ class TermRun:
 
     def pack(self, line: str, target: str) -> None:
         """Fills the array `target` with the terms, two to a word."""
-        out = self.out
-        texts: dict[Expr, str] = {}
-
-        def named(node: Expr, text: str) -> Expr:
-            texts[variable := Tile(f"term {len(texts)}", (), node.dtype)] = text
-            return variable
-
         pieces = {f"{name}[{line}]": piece for name, piece in self._pieces.items()}
-        fields, loaded = _fields(pieces), dict[Expr, Expr]()
-        for words, piece in pieces.items():
-            for at, load in enumerate(piece):
-                text = self._element(words, at, load.dtype) if piece[1:] else words
-                loaded[load] = named(load, text)
-        for node in walk(*self.terms) if fields else ():
-            if field := float_field(node, fields):
-                loaded[node] = named(node, field.as_float())
-        with out.spelling(texts):
-            for at, terms in enumerate(zip(self.terms[::2], self.terms[1::2], strict=True)):
-                if fields and (both := FieldPair.of(*terms, fields)):
-                    word = both.text(
-                        out.texts(*(substitute(each, loaded) for each in both.factors))
-                    )
-                else:
-                    word = self._rounded([substitute(term, loaded) for term in terms])
-                out.line(f"{target}[{at}] = {word};")
-
-    def _rounded(self, pair: Sequence[Expr]) -> str:
-        if not all(map(_is_rounding, pair)):
-            return "{} | {} << 16".format(*self.out.texts(*pair))
-        low, high = self.out.texts(*(term.children[0] for term in pair))
-        return f"es_pack_{pair[0].dtype}({low}, {high})"
-
-    def _element(self, words: str, at: int, dtype: DType) -> str:
-        cuda, (word, shift) = self.out.cuda, divmod(at * dtype.bits, 32)
-        text = f"{words}[{word}]"
-        if dtype.bits == 32:
-            return text if dtype is DType.UINT32 else cuda.bitcast(text, DType.UINT32, dtype)
-        text = f"({text} >> {shift})" if shift else text
-        return cuda.convert(f"({cuda.element(dtype)}){text}", dtype, register_type(dtype))
+        pack_terms(self.out, self.terms, *_places(pieces), target)
 
 
-def _is_rounding(term: Expr) -> bool:
-    return isinstance(term, Apply) and term.name == "cast" and term.args[0].dtype is FLOAT32
-
-
-def _fields(pieces: Mapping[str, list[Load]]) -> dict[Expr, Field]:
-    """Where each integer lies in the registers that its piece is read into."""
-    found: dict[Expr, Field] = {}
-    for words, piece in pieces.items():
-        dtype = piece[0].dtype
-        for at, load in enumerate(piece if dtype.is_integer and dtype.bits <= 32 else ()):
-            word, shift = divmod(at * dtype.bits, 32)
-            text = f"{words}[{word}]" if piece[1:] else f"(unsigned){words}"
-            found[load] = Field(text, shift, dtype.bits, dtype.kind == "int")
-    return found
+def _places(
+    pieces: Mapping[str, list[Load]],
+) -> tuple[dict[Load, tuple[str, int]], dict[Load, str]]:
+    """The word and the first bit of each load that shares a read, and the others' registers."""
+    words = {
+        load: (f"{name}[{at * load.dtype.bits // 32}]", at * load.dtype.bits % 32)
+        for name, piece in pieces.items()
+        for at, load in enumerate(piece if piece[1:] else ())
+    }
+    return words, {piece[0]: name for name, piece in pieces.items() if not piece[1:]}
 
 
 def _pieces(terms: Sequence[Expr]) -> list[list[Load]]:

@@ -128,7 +128,7 @@ class ProductCost(ProductWork):
         )
 
     def _handling(self, feed: Feed) -> float:
-        cycles = feed.work * OPERATION * (1 if feed.is_row else 1.5)
+        cycles = feed.work * OPERATION * (1 if feed.is_row else 1.5) + GATHER * feed.lookups
         if not feed.is_async:
             cycles += GATHER * min(max(feed.spacing / 2, 1), 8) + GATHER_MASK * feed.is_masked
             return cycles + GATHER_DIVISION * feed.divides

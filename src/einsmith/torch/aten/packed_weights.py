@@ -88,7 +88,7 @@ def row_packed_mm(b: Builder, x: Array, packed: Array, scales: Array, zeros: Arr
     require(same(packed.shape[0], scales.shape[1]), "its scales are not one for each row")
 
     def level(n: Array, k: Array) -> Array:
-        return _nibble(packed[n, k // 2].to(INT32) ^ 0x88, k % 2) - _MIDDLE
+        return (_nibble(packed[n, k // 2], k % 2) ^ _MIDDLE) - _MIDDLE
 
     return int4_mm(b, x, level, scales, zeros, x.shape[-1] // scales.shape[0])
 

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from einsmith.graph.sizes import packed_strides
+from einsmith.graph.values import leaves
 from einsmith.torch.aten.packed_weights import LIBRARY_LOWERINGS
 from einsmith.torch.compile.flex import is_flex, simplify_block_masks
 from einsmith.torch.compile.operators import NAMESPACE
@@ -133,7 +134,9 @@ def _exposed(graph: Graph) -> set[Node]:
 
 
 def _is_idle_copy(node: Node) -> bool:
-    if node.target not in (aten.clone.default, aten._to_copy.default) or not node.all_input_nodes:
+    is_copy = node.target in (aten.clone.default, aten._to_copy.default)
+    is_copy |= node.target is aten.constant_pad_nd.default and not any(leaves(node.args[1]))
+    if not is_copy or not node.all_input_nodes:
         return False
     return _layout(node.meta.get("val")) == _layout(node.all_input_nodes[0].meta.get("val"))
 

@@ -14,6 +14,7 @@ from einsmith.codegen.hopper.skinny.parts import MOST_POINTS, MOST_RUN, USUAL_RE
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
+from einsmith.ir.linear import is_injective
 from einsmith.ir.walk import find
 from einsmith.lower.bundles import member_schedule
 from einsmith.plan.bundles import Bundle
@@ -87,7 +88,7 @@ class _Work:
             return None
         sides = (side for each in found.products for side in (each.a, each.b))
         reads = [read for side in sides if (read := main_read(side))]
-        indices = (index.free for read in reads for index in read.indices)
+        indices = (i.free for read in reads for i in read.indices if not is_injective((i,)))
         slides = any(own & {*group.reduced} and own & {*group.axes} for own in indices)
         if slides or any(stride(read, group.reduced[-1]) > 1 for read in reads):
             return None

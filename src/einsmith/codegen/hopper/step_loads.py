@@ -1,38 +1,32 @@
-"""The scales of a product's short sums. A thread loads its few a step before it needs them."""
+"""The few values that a thread reads in each step, such as scales. It loads them a step early."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from einsmith.codegen.hopper.fragments import Fragments
 from einsmith.codegen.simt.scalars import held_type
 from einsmith.ir.expr import Axis, Expr, Size, as_expr
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Dot, Load, Tile, TileDim, dims_of
+from einsmith.lower.tile import Load, Tile, dims_of
 
 _FEW_REGISTERS = 8
 
 
-class BlockScales:
-    """`widths` gives the columns of each product's short sums."""
+class StepLoads:
+    """For those loads of `values` that take few registers."""
 
-    def __init__(self, tiles: Fragments, widths: Mapping[Dot, int]) -> None:
+    def __init__(self, tiles: Fragments, values: Iterable[Expr]) -> None:
         self.tiles, self.out = tiles, tiles.out
-        self._pieces = {
-            (dot, first): substitute(dot.scale, {dot.tile.dims[1]: TileDim("piece", width) + first})
-            for dot, width in widths.items()
-            if dot.scale
-            for first in range(0, dot.tile.dims[1].extent, width)
-        }
+        self._loads = [x for x in find(Load, *values) if tiles.registers(x) <= _FEW_REGISTERS]
         self._current: dict[Load, Tile] = {}
 
     @contextmanager
     def steps(self, axis: Axis, *ends: Size | str) -> Iterator[None]:
         """The loop over the steps, each of which starts the next one's loads."""
-        out, tiles = self.out, self.tiles
-        loads = [x for x in find(Load, *self._pieces.values()) if self._is_small(x)]
-        if not loads:
+        out = self.out
+        if not self._loads:
             with out.counting(axis, *ends):
                 yield
             return
@@ -40,25 +34,18 @@ class BlockScales:
             end if isinstance(end, str) else out.value(as_expr(end), held_type(axis))
             for end in ends
         )
-        ahead = {load: self._declared(load, "next") for load in loads}
+        ahead = {load: self._declared(load, "next") for load in self._loads}
         self._load(ahead, axis, start, stop)
-        with out.counting(axis, start, stop), tiles.scope():
-            self._current = {load: self._declared(load, "now") for load in loads}
-            for load in loads:
-                self._assign(self._current[load], ahead[load])
+        with out.counting(axis, start, stop), self.tiles.scope():
+            self._current = {load: self._declared(load, "now") for load in ahead}
+            for load, values in ahead.items():
+                self._assign(self._current[load], values)
             self._load(ahead, axis, f"({out.spellings[axis]} + 1)", stop)
             yield
 
-    def fetch(self, dot: Dot, first: int) -> Expr | None:
-        """The scale of the columns from `first` on, with any loads that it still needs started."""
-        if not dot.scale:
-            return None
-        scale = substitute(self._pieces[dot, first], self._current)
-        self.tiles.fetch(find(Load, scale))
-        return scale
-
-    def _is_small(self, load: Load) -> bool:
-        return self.tiles.registers(load) <= _FEW_REGISTERS
+    def loaded(self, value: Expr) -> Expr:
+        """`value`, with the registers of this step in place of those loads."""
+        return substitute(value, self._current)
 
     def _declared(self, load: Load, role: str) -> Tile:
         name = self.out.names.fresh(f"{load.tensor.name} {role}")
