@@ -21,7 +21,8 @@ def routed(scores, rows):
     spread = rows[order // 2].masked_fill((keys >= scores.size(1))[:, None], 0) * keys[:, None]
     back = torch.empty_like(spread).index_copy(0, order, spread)
     summed = rows.index_add(0, order // 2, spread)
-    return keys, order, inverse, order.argsort(), early, counts, back, summed
+    biases = rows.new_zeros(scores.size(1), 3).index_add(0, keys.clamp(min=0), spread)
+    return biases, keys, order, inverse, order.argsort(), early, counts, back, summed
 
 
 @devices

@@ -40,7 +40,9 @@ _MOST_VALUES, _MOST_COMPARISONS = 1024, 2**29
 """Each key is compared with every value."""
 _EXACT_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 """In these `histc` puts each of that many values in the bin of its number."""
-_PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
+_SCATTERS = {aten.index_put, aten._unsafe_index_put, aten.index_copy, aten.index_add}
+_LEAST_TILE = 16
+"""With fewer rows a product is not tiled, and its loop does not end with its group."""
 
 
 def _sort(keys: Tensor, bound: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,6 +89,29 @@ class _CountingSort:
     counts: Node
 
 
+@dataclass(frozen=True)
+class _RowScatter:
+    """`x[index] = rows`, or with `adds` `x[index] += rows`, where nothing is broadcast."""
+
+    x: Node
+    index: Node
+    rows: Node
+    adds: bool
+
+    @staticmethod
+    def of(node: Node) -> _RowScatter | None:
+        if packet_of(node) not in _SCATTERS or not isinstance(index := _row_index(node), Node):
+            return None
+        given = named_arguments(node)
+        x, rows = given["self"], given["values" if "values" in given else "source"]
+        shape = [_length(index), *value_of(x).shape[1:]]
+        is_whole = value_of(index).ndim == 1 and dims_of(value_of(rows).shape) == dims_of(shape)
+        is_alike = value_of(rows).dtype is value_of(x).dtype is not torch.bool
+        if not (is_whole and is_alike and value_of(x).ndim) or given.get("alpha", 1) != 1:
+            return None
+        return _RowScatter(x, index, rows, given.get("accumulate", "alpha" in given))
+
+
 def rewrite_routing(graph: Graph) -> None:
     """For a graph without mutations, but for those of its inputs at its end."""
     if sorts := [node for node in graph.nodes if packet_of(node) is aten.sort]:
@@ -113,21 +138,32 @@ class _Rewriter:
             self._ranges.of(node)
         elif packet is aten.histc:
             found = self._histogram(node)
-        elif node.target in (*_PUTS, aten.index_copy.default, aten.index_add.default):
-            found = self._scatter(node)
+        elif scatter := _RowScatter.of(node):
+            write = NodeWriter(node)
+            found = self._by_inverse(scatter, write) or self._sums_of_groups(scatter, write)
         elif node.target in (aten.index.Tensor, aten.index_select.default):
             found = self._gather(node)
         elif node.target in (aten._grouped_mm.default, grouped_mm):
             found = self._few_rows(node)
         elif node.target in (aten.view.default, aten._unsafe_view.default):
             found = self._reshaped_gather(node)
-        elif packet is aten.masked_fill and self._ranges.of(node.args[1]) == (0, 0):
-            is_whole = _is_alike(node.all_input_nodes[0], node)
-            found = NodeWriter(node)(aten.clone.default, node.args[0]) if is_whole else None
+        elif self._changes_nothing(node):
+            found = NodeWriter(node)(aten.clone.default, node.args[0])
         else:
             self._ranges.of(node)  # in order, so that no query recurses far
         if found:
             NodeWriter(node).replace(node, found)
+
+    def _changes_nothing(self, node: Node) -> bool:
+        """As the guards do against an expert's number that is out of range."""
+        if packet_of(node) is aten.masked_fill:
+            is_idle = self._ranges.of(node.args[1]) == (0, 0)
+            return is_idle and _is_alike(node.all_input_nodes[0], node)
+        if node.target is not aten.clamp.default or not (found := self._ranges.of(node.args[0])):
+            return False
+        _, least, most = named_arguments(node).values()
+        is_above = least is None or (isinstance(least, int) and least <= found[0])
+        return is_above and (most is None or (isinstance(most, int) and most >= found[1]))
 
     def _counted(self, keys: Node, write: NodeWriter) -> _CountingSort | None:
         """The counting sort of these keys, in row-major order, if they are surely small."""
@@ -233,19 +269,27 @@ class _Rewriter:
         write = NodeWriter(node)
         return write(take_rows, x, write.reshape(index, sizes[:rank]))
 
-    def _scatter(self, node: Node) -> Node | None:
-        given = named_arguments(node)
-        x, values = given["self"], given["values" if "values" in given else "source"]
-        adds = given.get("accumulate") or packet_of(node) is aten.index_add
-        found = self._repeats(_row_index(node), x)
-        if found is None or (found[1] > 1 and not adds) or given.get("alpha", 1) != 1:
+    def _sums_of_groups(self, scatter: _RowScatter, write: NodeWriter) -> Node | None:
+        """By sorted keys, as for an expert's bias, it is a grouped product with ones."""
+        counted, rows = self._by_values.get(_source(scatter.index)), value_of(scatter.rows)
+        if counted is None or not scatter.adds or rows.ndim != 2 or not rows.is_floating_point():
             return None
-        write, (order, times) = NodeWriter(node), found
-        shape = [*value_of(order.own).shape, *value_of(x).shape[1:]]
-        is_alike = value_of(values).dtype is value_of(x).dtype is not torch.bool
-        if not is_alike or dims_of(value_of(values).shape) != dims_of(shape):
+        if dims_of([_length(counted.counts)]) != dims_of(value_of(scatter.x).shape[:1]):
             return None
-        if _counts_up(values) and times == 1 and not adds:
+        offsets = write(aten.cumsum.default, counted.counts, 0, dtype=torch.int32)
+        ones = write(
+            aten.new_ones.default, scatter.rows, [_LEAST_TILE, write.size(scatter.rows, 0)]
+        )
+        sums = write(aten.select.int, write(grouped_mm, ones, scatter.rows, offsets), 1, 0)
+        return write(aten.add.Tensor, scatter.x, sums)
+
+    def _by_inverse(self, scatter: _RowScatter, write: NodeWriter) -> Node | None:
+        x, values, adds = scatter.x, scatter.rows, scatter.adds
+        found = self._repeats(scatter.index, x)
+        if found is None or (found[1] > 1 and not adds):
+            return None
+        order, times = found
+        if _counts_up(_source(values)) and times == 1 and not adds:
             return write(aten.clone.default, order.inverse)
         index = write.reshape(order.inverse, [-1, times]) if times > 1 else order.inverse
         rows = write(take_rows, values, index)
