@@ -35,6 +35,8 @@ MOVING = 0.93
 STEP = 0.8
 WARP_MERGE = 0.03
 CLUSTER_MERGE = 0.4
+SECOND_LAUNCH = 2
+"""In a model, a merging kernel's loads queue behind the weights that the next one prefetches."""
 
 
 def decode_space(group: Group, device: Device) -> DecodeSpace | None:
@@ -83,7 +85,7 @@ class DecodeSpace(MatrixChainWork):
         moving = slowest(
             fetching, waiting, MOVING * max(self.bytes, read * blocks) / device.bandwidth
         )
-        return moving + LAUNCH + merging / 2 + self.merging(s)
+        return moving + LAUNCH + merging / 2 + SECOND_LAUNCH * self.merging(s)
 
     def neighbours(self, s: DecodeSchedule) -> list[DecodeSchedule]:
         near = [*scaled(s, "k", "warps", "cluster", "split"), replace(s, early=not s.early)]
