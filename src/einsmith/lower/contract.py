@@ -12,17 +12,18 @@ from dataclasses import replace
 from einsmith.devices.instructions import Instruction
 from einsmith.ir.build import apply, cast, const, promote, select
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Expr, as_expr, as_size
+from einsmith.ir.expr import Axis, Expr, Size, as_expr, as_size
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.loop_bounds import loop_bounds
 from einsmith.lower.partial_sums import PartialSums
 from einsmith.lower.scalars import machine, narrowed
-from einsmith.lower.span import IndexEnv
+from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import Assign, Dot
-from einsmith.lower.tile_scalars import DataBounds, filled, masked_load, with_tile_scalars
+from einsmith.lower.tile_scalars import filled, masked_load, steps_within, with_tile_scalars
 from einsmith.plan.algebra import assume
 from einsmith.plan.contraction import Product, oriented
+from einsmith.plan.data_bounds import DataBounds, stored_until
 from einsmith.plan.mapping import usable
 
 
@@ -34,9 +35,9 @@ def lower_contract(builder: KernelBuilder) -> None:
     with builder.grid(rows, cols) as (others, row, col):
         others = with_tile_scalars(builder, others)
         if ends := DataBounds.of(builder.group, nest.span.axes, rows.axes + cols.axes):
-            nest = replace(nest, tiles=ends.steps(builder, nest.span, others))
+            nest = replace(nest, tiles=steps_within(builder, ends, nest.span, others))
         down, across = rows.env(row), cols.env(col)
-        used = filled(builder, rows, row, others), filled(builder, cols, col, others)
+        used = _used(builder, rows, down, others), _used(builder, cols, across, others)
         env = others & down & across
         zeros = (const(0, product.fold.dtype.computed) for product in found.products)
         totals = [builder.let("sum", zero, dims) for zero in zeros]
@@ -46,7 +47,7 @@ def lower_contract(builder: KernelBuilder) -> None:
         with builder.steps(replace(nest, stops=stops), others) as terms:
             for term in terms:
                 at = IndexEnv(env.values | term.values, term.valid)
-                deep = ends.depth_left(builder, nest.span, at, term.filled)
+                deep = filled(builder, nest.span, ends.stop, replace(at, filled=term.filled))
                 for product, total in zip(found.products, totals, strict=True):
                     instruction, dtype = choose_instruction(builder, product)
                     sides = (assume(side, holding) for side in (product.a, product.b))
@@ -64,6 +65,12 @@ def lower_contract(builder: KernelBuilder) -> None:
             builder.write(sums.sharing(write, env) if sums else write, env, dims)
         if sums:
             sums.store([env])
+
+
+def _used(builder: KernelBuilder, span: Span, tile: IndexEnv, grid: IndexEnv) -> Size:
+    """How far along its dim a tile has points that are stored."""
+    stop = stored_until(builder.group, span.axes, {x for x in grid.values if isinstance(x, Axis)})
+    return filled(builder, span, stop, replace(tile, values=grid.values | tile.values))
 
 
 def _add_scaled(builder: KernelBuilder, dot: Dot, scale: Expr, summed_in: DType) -> None:

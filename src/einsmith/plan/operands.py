@@ -54,12 +54,9 @@ def is_term_worth_storing(term: Statement, value: Expr, scores: int) -> bool:
 
 def _is_gathered_in_groups(value: Expr, product: Statement) -> bool:
     """Stored, rows that a grouped product would gather are a box for each of its tiles."""
-    gathers = (read for read in find(Read, value) if find(Read, *read.indices))
     is_grouped = any(find(Read, *read.indices) for read in product.reads)
-    # The range's start, or its matrix's number, may be the only index from data.
-    return is_grouped and any(
-        len(inner.free) == len(read.free) - 1 == 1 for read in gathers for inner in read.indices
-    )
+    matrices = (read.indices for read in find(Read, value) if len(read.indices) > 1)
+    return is_grouped and any(not at[0].is_index and at[-1].is_index for at in matrices)
 
 
 def _divides(read: Read) -> bool:

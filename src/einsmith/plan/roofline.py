@@ -11,6 +11,7 @@ from einsmith.ir.program import Program
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import Product, contraction
 from einsmith.plan.cost import loaded_bytes, operations, size_in_bytes
+from einsmith.plan.data_bounds import DataBounds
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
 from einsmith.plan.planner import Plan
@@ -40,6 +41,7 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
         products = {product.fold: product for product in products_of(group)}
         for fold in group.folds:
             terms = points(fold.free) * (1 if group.kind == "scan" else points(fold.axes))
+            terms = round(terms * DataBounds.of(group, fold.axes, ()).share_taken())
             choices = usable(products[fold], device, group.tf32) if fold in products else []
             peak = device.peak("float64" if fold.body.dtype is FLOAT64 else "float32")
             # A term with arithmetic of its own counts as two operations, like a product.

@@ -14,7 +14,7 @@ from einsmith.ir.expr import Apply, Axis, Expr, Read, Sym, Tensor
 from einsmith.ir.linear import bounds
 from einsmith.ir.program import Program
 from einsmith.ir.walk import find, hint, rewrite, substitute
-from einsmith.lower.tile_scalars import limit_of
+from einsmith.plan.data_bounds import limit_of
 from einsmith.tune.buffers import Array, BufferLayout
 
 Draw = Callable[[np.random.Generator, int], Array]

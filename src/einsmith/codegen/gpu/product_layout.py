@@ -20,9 +20,9 @@ from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import Span
 from einsmith.lower.staging import operands, plain_read
 from einsmith.lower.tile import TileDim
-from einsmith.lower.tile_scalars import DataBounds
 from einsmith.plan.contraction import oriented
 from einsmith.plan.cost import operations, size_in_bytes
+from einsmith.plan.data_bounds import DataBounds
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import exact_type
 

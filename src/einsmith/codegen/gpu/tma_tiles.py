@@ -13,7 +13,7 @@ from einsmith.ir.expr import Apply, Const, Expr, Size, Tensor, as_expr
 from einsmith.ir.linear import Linear, bounds, known_factor
 from einsmith.ir.walk import hint
 from einsmith.lower.tile import Store, TileDim, dims_of
-from einsmith.lower.tile_scalars import limit_of
+from einsmith.plan.data_bounds import limit_of
 
 _MOST_DIMENSIONS = 5
 _LONGEST_SIDE = 256

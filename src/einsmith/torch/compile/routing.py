@@ -107,6 +107,7 @@ class _RowScatter:
         shape = [_length(index), *value_of(x).shape[1:]]
         is_whole = value_of(index).ndim == 1 and dims_of(value_of(rows).shape) == dims_of(shape)
         is_alike = value_of(rows).dtype is value_of(x).dtype is not torch.bool
+        is_alike &= len({value_of(each).device for each in (x, index, rows)}) == 1
         if not (is_whole and is_alike and value_of(x).ndim) or given.get("alpha", 1) != 1:
             return None
         return _RowScatter(x, index, rows, given.get("accumulate", "alpha" in given))

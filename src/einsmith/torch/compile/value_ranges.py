@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from einsmith.torch.compile.editing import value_of
 from einsmith.torch.compile.simplify import is_view, restrides
@@ -122,18 +123,23 @@ class ValueRanges:
         return _corners(function, *map(self.of, node.args)) if self._is_exact(node) else None
 
     def _is_exact(self, node: Node) -> bool:
-        """Whether its second operand keeps its value in the first one's type."""
-        first, second = node.args[0], self.of(node.args[1])
-        limits = _limits(value_of(first)) if isinstance(first, Node) else None
-        return bool(limits and second and limits[0] <= second[0] and second[1] <= limits[1])
+        """Whether its operands keep their values in the type that they are brought to."""
+        ranges = [self.of(each) for each in node.args]
+        if not all(ranges) or not node.all_input_nodes:
+            return False
+        operands: Any = map_arg(node.args, value_of)
+        least, most = _type_limits(torch.result_type(*operands))
+        return all(each and least <= each[0] and each[1] <= most for each in ranges)
 
 
 def _limits(value: Any) -> Range | None:
     if not isinstance(value, torch.Tensor) or value.is_floating_point() or value.is_complex():
         return None
-    if value.dtype is torch.bool or value.is_quantized:
-        return None if value.is_quantized else (0, 1)
-    return torch.iinfo(value.dtype).min, torch.iinfo(value.dtype).max
+    return None if value.is_quantized else _type_limits(value.dtype)
+
+
+def _type_limits(dtype: torch.dtype) -> Range:
+    return (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _indices(node: Node) -> Range | None:
