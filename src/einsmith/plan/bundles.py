@@ -12,10 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Axis, Read
+from einsmith.ir.expr import Axis, Expr, Read, Size, as_expr
+from einsmith.ir.linear import bounds, is_injective
 from einsmith.ir.walk import find
 from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import loaded_bytes
@@ -266,21 +268,31 @@ def _is_prologue(group: Group) -> bool:
 
 
 def _is_whole(write: Write) -> bool:
-    """Whether it writes every element of its tensor, each at its own axes."""
+    """Whether it writes every element of its tensor, each once."""
     pairs = zip(write.indices, write.tensor.shape, strict=True)
-    axes = [i for i, size in pairs if size != 1 and isinstance(i, Axis) and i.extent == size]
-    spans = len(set(axes)) == sum(size != 1 for size in write.tensor.shape)
-    return spans and not write.fault and write.guard is TRUE
+    spans = all(size == 1 or _is_digits(index, size) for index, size in pairs)
+    axes = [axis for index in write.indices for axis in index.free]
+    return spans and len(set(axes)) == len(axes) and not write.fault and write.guard is TRUE
+
+
+def _is_digits(index: Expr, size: Size) -> bool:
+    """Whether it takes each value below `size` once: as an axis, or as a split one's digits."""
+    if isinstance(index, Axis):
+        return index.extent == size
+    is_dense = points(index.free) == size and bounds(index) == (0, points(index.free) - 1)
+    return is_dense and _is_fixed(index.free) and is_injective((index,))
 
 
 def _row_dims(product: Group) -> dict[str, tuple[int, ...]]:
     """For each tensor that the product writes whole, the dimensions that are its rows."""
-    found = _product(product)
-    return {
-        write.tensor.name: tuple(map(write.indices.index, found.rows))
-        for write in product.writes
-        if _is_whole(write) and set(found.rows) <= set(write.indices)
-    }
+    rows, found = _product(product).rows, {}
+    flat = reduce(lambda high, axis: as_expr(high * axis.extent + axis), rows, as_expr(0))
+    for write in filter(_is_whole, product.writes):
+        places = (dim for axis in rows for dim, i in enumerate(write.indices) if axis in i.free)
+        dims = tuple(dict.fromkeys(places))
+        if Tiling(dims, 1).position(write.tensor, write.indices) is flat:
+            found[write.tensor.name] = dims
+    return found
 
 
 def _separated(group: Group) -> Iterator[Group]:

@@ -56,6 +56,13 @@ def test_a_norm_three_products_rotations_and_cache_writes_are_one_launch(batch):
     assert "bundle: each block first computes n" in compiler.explain(compiler.default())
 
 
+def test_rows_that_are_split_for_their_scales_keep_their_epilogues():
+    text = LAYER.replace("wk[N, K]", "(wk[N, K] * scales[N // 16, K // 128])")
+    compiler = compiler_for(text, "cuda:sm_90", "bfloat16", ["y"], **shapes(1), scales=(4, 4))
+    (source,) = launches(compiler)
+    assert {each.name for each in source.written} == {"y", "keys", "values"}
+
+
 def test_what_is_asked_for_reaches_memory_too():
     (source,) = launches(layer(2, outputs=["y", "n", "k"]))
     assert {each.name for each in source.written} == {"y", "n", "k", "keys", "values"}
