@@ -226,3 +226,10 @@ def test_a_logsumexp_joins_its_chain_once_a_dynamic_width_is_known_not_to_be_emp
     assert len(kinds(compiler)) > 1
     program = replace(compiler.program, assumptions=(apply("lt", 0, width),))
     assert kinds(Compiler(program, compiler.device)) == ["chain"]
+
+
+def test_a_short_attention_stores_its_projected_queries_and_not_its_scores():
+    text = "q[H, I, D] +=! x[I, C] * w[H, D, C];" + PLAIN.format(score="d[H, I, J] / 8")
+    heads = (16, 128, 64)
+    compiler = compiler_for(text, x=(128, 1024), w=(16, 64, 1024), k=heads, v=heads)
+    assert [*compiler.plan("full").reasons] == ["q"]

@@ -99,7 +99,10 @@ def recognise(
             for fold in inner
             if any(f in held and f.free <= fold.free for f in folds_in(fold.body))
         ]
-        holders = holders or [fold for fold in inner if _folds_scores(fold)]
+        # A softmax's own scores stay in its chain, or they would take quadratic memory.
+        tops = (fold.body for fold in outer if fold.combine is Combine.MAX)
+        scores = set(map(origin, folds_in(*tops)))
+        holders = holders or [f for f in inner if _folds_scores(f) and origin(f) not in scores]
         return against(holders[::-1] or nested, "reductions would nest three deep")
     # This covers a copy inside another fold too: renamed below, its axes would capture that one's.
     pairs = ((f, g) for f in outer for g in folds if g is not f and origin(g) == origin(f))
