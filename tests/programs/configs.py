@@ -1,10 +1,12 @@
 """Random configs, among those that a tuner could reach."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import einsmith as es
 from einsmith.compiler.pipeline import Move
 from einsmith.plan.planner import FUSION_LEVELS
+from einsmith.plan.states import state_of
 
 _ATTEMPTS = 4
 
@@ -35,6 +37,12 @@ def random_config(compiler, chance, specialists=False):
     for _ in range(chance.choice((0, 0, 1, 2, 4))):
         if moves := [move for move in compiler.neighbours(config) if move.group in drawn]:
             config = _moved(compiler, config, chance.choice(moves)) or config
+    for at, group in enumerate(compiler.plan(config.fusion).groups):
+        schedule = config.schedules[at]  # few programs are long enough for a space to split them
+        is_general = compiler.emitter(schedule).is_general and not group.is_splittable
+        if is_general and state_of(group) and chance.random() < 0.5:
+            split = replace(schedule, split=chance.choice((2, 3, 7)))
+            config = _moved(compiler, config, Move(config.fusion, at, split)) or config
     return config
 
 
