@@ -46,7 +46,7 @@ class TwoStageSums:
         for guest, own in zip(guests, terms, strict=True):
             values: dict[Expr, Expr] = {axis: guest.places[axis] for axis in guest.group.axes}
             parts = {fold: self._part(fold, term) for fold, term in own.items()}
-            values |= merged_along(PART, parts)
+            values.update(merged_along(PART, parts).items())
             finished += self._after(finished, guest.group.writes, values)
         self.finished, self.writes = tuple(finished), list(self._writes.values())
 

@@ -15,10 +15,10 @@ _SHARES = 5
 
 def run_share(share):
     from tests.codegen.hopper.cases import CASES
+    from tests.codegen.hopper.decode_cases import DECODE_CASES
     from tests.conftest import Target
 
-    for name in [*CASES][share::_SHARES]:
-        case = CASES[name]
+    for name, case in [*CASES.items(), *DECODE_CASES.items()][share::_SHARES]:
         arrays = case.arrays()
         case.check(Target("cuda").call(case.op("cuda"), **arrays), arrays)
         print(f"{name} is right", flush=True)

@@ -94,6 +94,12 @@ def test_few_rows_get_it_in_one_launch_and_many_do_not():
     assert many.get("emitter") != "decode"
 
 
+def test_a_cache_of_run_time_length_is_shared_out_though_it_starts_short():
+    op = es.op(PLAIN, target="cuda:sm_90", outputs=["o"], dynamic={"k": [1], "v": [1]})
+    (schedule,) = op._variant(specs(keys=40)).plan[0].schedules
+    assert schedule.sharers >= 16
+
+
 @pytest.mark.parametrize(
     ("change", "depth", "cause"),
     [

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.codegen.access import positions
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, tiles
 from einsmith.codegen.gpu.schedule import GpuScheduleT
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Read
+from einsmith.ir.expr import Axis, Read
 from einsmith.ir.walk import find
 from einsmith.lower.chain import score_depth
 from einsmith.lower.masks import block_sides, in_full_blocks, tile_edges, tilings
@@ -26,7 +27,7 @@ _STRADDLING = 0.5
 _RESIDENT = (1, 2, 4)
 """Blocks for each multiprocessor, in a split chain."""
 _MOST_PARTS = 128
-_FEW_ROWS = 64
+_FEW_ROWS, _GROWN_CACHE = 64, 1024
 _UNIT_BYTES = 27
 """What one multiprocessor reads from memory in a cycle, as measured on an H200."""
 
@@ -60,6 +61,10 @@ class ChainWork:
             for depth in self.tilings
         ]
 
+    def length(self, tiled: Sequence[Axis]) -> int:
+        """The points of these reduced axes that a schedule is chosen for."""
+        return points(tiled)
+
     def blocks(self, s: Schedule) -> int:
         group = self.group
         rows, wide = points(group.axes[at] for at in s.rows), points(group.wide)
@@ -68,7 +73,7 @@ class ChainWork:
     def splits(self, s: GpuScheduleT) -> list[GpuScheduleT]:
         """`s`, and where its blocks leave the device idle, with blocks that share their steps."""
         room = self.device.units / self.blocks(s)
-        steps = tiles(points(self.group.reduced[at] for at in s.depth), s.k)
+        steps = tiles(self.length([self.group.reduced[at] for at in s.depth]), s.k)
         counts = (min(int(room * each), steps, _MOST_PARTS) for each in _RESIDENT)
         is_open = room >= 1 and state_of(self.group)
         return [s, *(replace(s, split=n) for n in dict.fromkeys(counts) if n > 1 and is_open)]
@@ -88,7 +93,7 @@ class ChainWork:
         tiled = tuple(reduced[at] for at in s.depth)
         # A few rows have no triangle to skip, and a cache's length may leave all of its steps.
         edges = self.edges * (tiled == self.tilings[0] and not self.has_few_rows)
-        steps = tiles(points(tiled), s.k) * len(self.passes)
+        steps = tiles(self.length(tiled), s.k) * len(self.passes)
         turns = points(reduced) // points(tiled)
         visited = steps / (1 << edges) + (0.5 + s.m / s.k / 2) * edges
         rows = [self.group.axes[at] for at in s.rows]
@@ -111,3 +116,9 @@ class MatrixChainWork(ChainWork):
         if self.has_few_rows and self.is_gathered:  # each tile has keys of its own
             keys = points(group.axes) // points((*found.rows, *group.wide)) * points(group.reduced)
             self.bytes = max(self.bytes, keys * (self.depth + points(group.wide)) * self.itemsize)
+
+    def length(self, tiled: Sequence[Axis]) -> int:
+        """A few queries' keys of run-time length are a cache, which will outgrow its hint."""
+        may_grow = self.has_few_rows and not all(isinstance(a.extent, int) for a in tiled)
+        is_cache = may_grow and all(isinstance(a.extent, int) for a in self.found.rows)
+        return max(points(tiled), _GROWN_CACHE * is_cache)

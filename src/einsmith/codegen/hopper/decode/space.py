@@ -52,7 +52,7 @@ class DecodeSpace(MatrixChainWork):
         if not (is_plain and is_half and self.has_few_rows and state_of(group)):
             return []
         base = replace(self.structures(DecodeSchedule)[-1], m=ROWS, overlap=True)
-        widths, offered = powers(PIECE, _WIDEST, points(group.wide))[-2:], []
+        widths, offered = powers(PIECE, _WIDEST, points(group.wide))[-2:], list[DecodeSchedule]()
         for n, k, warps in itertools.product(widths, (16, 32), (2, 4, 8)):
             s = replace(base, n=n, k=k, warps=warps, early=not self.is_gathered)
             offered += (replace(s, cluster=each) for each in range(1, LARGEST_CLUSTER + 1))
@@ -74,7 +74,7 @@ class DecodeSpace(MatrixChainWork):
         device, resident = self.device, self._resident(s)
         if not resident:
             return math.inf
-        keys, blocks = points(self.group.reduced), self.blocks(s) * s.cluster
+        keys, blocks = self.length(self.group.reduced), self.blocks(s) * s.cluster
         clustered = max(device.units // _GROUP_UNITS, 1) * (_SURE_UNITS // s.cluster) * s.cluster
         each = tiles(blocks, clustered if s.cluster > 2 else device.units)
         turns = tiles(tiles(keys, s.k), s.sharers * s.split)
