@@ -77,11 +77,21 @@ def _shared(b: Builder, size: Size) -> Size:
     return most * 3 // 4 if size <= most * 3 // 4 else most
 
 
-def first_places(b: Builder, x: Array, dim: int, count: Size, descending: bool) -> Array:
-    """The indices of the stable order along `dim`: the first `count`, and perhaps some more."""
-    usual = max(hint(product(replaced(x.shape, dim))), 1)
+def _levels(b: Builder, x: Array, dim: int, count: Size) -> tuple[Level, ...]:
+    rows = product(replaced(x.shape, dim))
+    usual = max(hint(rows), 1)
     usual = _ROW_STEP ** round(math.log(usual, _ROW_STEP)) if b.size_dynamic else usual
     levels = selection_for(b, x, dim, count, Costs.of(b.device, usual, x.dtype.bits)).levels
+    if not all(level.method.extracts for level in levels):
+        # Few rows spend comparisons to save launches, so far larger sizes need a new plan.
+        b.holds("le", rows, _ROW_STEP * ceil_pow2(usual))
+        b.holds("le", count, 2 * ceil_pow2(hint(count)))
+    return levels
+
+
+def first_places(b: Builder, x: Array, dim: int, count: Size, descending: bool) -> Array:
+    """The indices of the stable order along `dim`: the first `count`, and perhaps some more."""
+    levels = _levels(b, x, dim, count)
     length, count = (_shared(b, size) for size in (x.shape[dim], count))
     limit, wide, bits = ceil_pow2(hint(length)), levels[0].width, key_bits(x.dtype)
     require(limit <= _LONGEST, "the rows are too long")

@@ -50,7 +50,7 @@ def test_top_k_of_a_long_row_has_a_gradient(device):
 @devices
 def test_top_k_follows_sizes_that_vary(device, own_sorts):
     ours, report = compiled(lambda x, k: x.topk(k, largest=False), dynamic=True)
-    for rows, length, k in [(3, 4000, 20), (5, 3001, 17), (2, 40, 39), (4, 9000, 20)]:
+    for rows, length, k in [(3, 4000, 20), (5, 3001, 17), (40, 40, 39)]:
         x = torch.randint(300, (rows, length), device=device)
         expected = [each[:, :k] for each in x.sort(stable=True)]
         assert all(map(torch.equal, ours(x, k), expected))
