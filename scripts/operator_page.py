@@ -55,7 +55,7 @@ def _code(names: Any) -> str:
 
 def _lowered() -> list[str]:
     families: defaultdict[str, set[str]] = defaultdict(set)
-    fusable = set()
+    fusable = {"multinomial"}  # a compiled graph has a form of its own
     for op, entry in table().items():
         families[_family(entry.function)].add(op.overloadpacket.__name__)
         fusable |= set() if entry.is_procedure else {op.overloadpacket.__name__}
