@@ -27,7 +27,7 @@ _QUERY_RUN = 128
 _FEW_QUERIES, _MANY_KEYS = 8, 2048
 """Sequences with no more queries, and perhaps with more keys, are split along their keys."""
 _SHORTEST_KEY_RUN, _KEY_STEP = 256, 32
-_KEY_RUNS = {"cuda": 1024, "cpu": 64}
+_KEY_RUNS = {"cuda": 512, "cpu": 64}
 """For all heads of keys together: a few for each block or thread that runs at once."""
 _MOST_KEY_RUNS = 32
 """Of one sequence. Each of its results is a sum over this many."""

@@ -58,6 +58,9 @@ class DecodeSpace(MatrixChainWork):
             offered += (replace(s, cluster=each) for each in range(1, LARGEST_CLUSTER + 1))
             if (room := self.device.units // self.blocks(s)) > LARGEST_CLUSTER:
                 offered += (replace(s, cluster=each, split=room // each) for each in (1, 2))
+        if self.is_gathered and self.blocks(replace(base, n=widths[-1])) > 2 * self.device.units:
+            # Most of a ragged batch's blocks are far shorter than their bound, and some are not.
+            offered = [s for s in offered if (s.warps, s.sharers * s.split) == (4, 4)]
         return sorted((s for s in offered if self.estimate(s) < math.inf), key=self.estimate)[:24]
 
     def _resident(self, s: DecodeSchedule) -> int:
