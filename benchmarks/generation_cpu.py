@@ -21,9 +21,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.jobs.quantised import Int8Linear, quantise
 from benchmarks.timing import cpu_seconds
 from einsmith.torch.compile import Report, backend
-from examples.generate import CACHES, MODEL, PROMPTS, generate, quantise, tokens_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHES = ("dynamic", "static")
+_PROMPTS = ("Name a river.", "Write a short story about a lighthouse keeper and her cat.")
 
 
 class Comparison:
@@ -32,19 +36,20 @@ class Comparison:
     def __init__(self, model: Any, prompts: list[torch.Tensor], cache: str, count: int) -> None:
         torch.compiler.reset()
         models = {"eager": model, "ours": copy.deepcopy(model), "int8": copy.deepcopy(model)}
-        quantise(models["int8"])
+        quantise(models["int8"], Int8Linear)
         report = Report()
+        options: dict[str, Any] = {"report": report}
         self._row: dict[str, Any] = {"cache": cache, "first_calls_s": {}, "same_tokens": {}}
         self._counts: dict[str, int] = {}
         self._calls: dict[str, Callable[[], Any]] = {}
         for who, own in models.items():
-            run = partial(generate, own, cache=cache, count=count)
+            run = partial(_generate, own, cache=cache, count=count)
             self._calls[who] = partial(run, prompts[1])
-            expected, options = run(prompts[1]), {"report": report}
+            expected = run(prompts[1])
             self._counts[who] = len(expected)
             if who == "eager":
                 continue
-            own.forward = torch.compile(own.forward, backend=backend, options=dict(options))
+            own.forward = torch.compile(own.forward, backend=backend, options=options)
             self._row["first_calls_s"][who] = [_seconds(partial(run, each)) for each in prompts]
             self._row["same_tokens"][who] = torch.equal(run(prompts[1]), expected)
         self._row |= {"graphs": report.graphs, "fallbacks": dict(report.fallbacks)}
@@ -59,6 +64,21 @@ class Comparison:
             "over_eager": statistics.median(r["ours"] / r["eager"] for r in rates),
             "int8_over_ours": statistics.median(r["int8"] / r["ours"] for r in rates),
         }
+
+
+def load(name: str) -> tuple[Any, list[torch.Tensor]]:
+    """The model, and the prompts as its tokens."""
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    chats = ([{"role": "user", "content": prompt}] for prompt in _PROMPTS)
+    encode = partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_tensors="pt")
+    prompts = [encode(chat).input_ids for chat in chats]
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), prompts
+
+
+def _generate(model: Any, prompt: torch.Tensor, cache: str, count: int) -> Any:
+    settings = {"max_new_tokens": count, "do_sample": False, "cache_implementation": cache}
+    tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+    return tokens[0, prompt.size(1) :]
 
 
 def _seconds(call: Callable[[], object]) -> float:
@@ -81,7 +101,7 @@ def _line(row: dict[str, Any]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("caches", nargs="*", metavar="CACHE", help=", ".join(CACHES))
-    parser.add_argument("--model", default=MODEL, help="a name or a folder")
+    parser.add_argument("--model", default=MODEL, help="a chat model's name or folder")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=1)
@@ -93,9 +113,7 @@ def main() -> None:
         parser.error("--threads, --tokens and --rounds must be positive")
     torch.set_num_threads(options.threads)
     os.environ["EINSMITH_NUM_THREADS"] = str(options.threads)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    prompts = [tokens_of(tokenizer, prompt) for prompt in PROMPTS]
+    model, prompts = load(options.model)
     for cache in options.caches or CACHES:
         row = Comparison(model, prompts, cache, options.tokens).time(options.rounds)
         print(json.dumps(row) if options.json else _line(row), flush=True)

@@ -34,5 +34,5 @@ class TorchGraphCapture:
         return graph.replay
 
     def copy(self, target: int, source: int, size: int) -> None:
-        borrow = torch._C._construct_storage_from_data_pointer
+        borrow: Any = torch._C._construct_storage_from_data_pointer
         borrow(target, self._device, size).copy_(borrow(source, self._device, size))
