@@ -18,6 +18,7 @@ Function = Callable[..., Any]
 Inputs = Sequence[torch.Tensor]
 
 _ROTATED_BYTES = 200e6
+_COPIED_BYTES = 1 << 32
 _MOST_SETS = 1024
 _GPU_ROUNDS, _GPU_SECONDS, _GPU_PAUSE_SECONDS, _SLOW_REPLAY = 5, 0.006, 0.015, 0.05
 _STREAM_SECONDS, _REPLAY_SECONDS, _MOST_REPLAYS = 0.3, 0.005, 20
@@ -72,6 +73,13 @@ def graph_seconds(call: Callable[[], object], estimate: float) -> float:
         call()
     graph.replay()
     return stream_seconds(graph.replay, min(max(int(_REPLAY_SECONDS / estimate), 1), _MOST_REPLAYS))
+
+
+def copy_bandwidth() -> float:
+    """The bytes a second that a large copy on the GPU reads and writes."""
+    source = torch.randint(256, (_COPIED_BYTES,), dtype=torch.uint8, device="cuda")
+    copy = partial(source.clone().copy_, source)
+    return 2 * _COPIED_BYTES / stream_seconds(copy, count=4)
 
 
 def queue_seconds(

@@ -96,4 +96,14 @@ def _decode_step(model: Any, batch: int, context: int) -> Step:
                 layer.cumulative_length_int = filled
         return model(token, position_ids=position, past_key_values=cache, use_cache=True).logits
 
-    return Step(forward, [torch.randint(words, (batch, 1)), torch.full((batch, 1), filled)])
+    arguments = [torch.randint(words, (batch, 1)), torch.full((batch, 1), filled)]
+    return Step(forward, arguments, least_bytes=_least_bytes(model, cache))
+
+
+def _least_bytes(model: Any, cache: Any) -> int:
+    """A step reads only a row of the embedding, unless that is also the last layer's weights."""
+    weights = {id(each): each for each in (*model.parameters(), *model.buffers())}
+    del weights[id(model.get_input_embeddings().weight)]
+    last = model.get_output_embeddings().weight
+    cached = (each for layer in cache.layers for each in (layer.keys, layer.values))
+    return sum(each.nbytes for each in (*(weights | {id(last): last}).values(), *cached))

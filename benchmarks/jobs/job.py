@@ -18,6 +18,8 @@ class Step:
     """The tensors whose gradients a step also takes."""
     varies: bool = False
     """Whether two calls give different results."""
+    least_bytes: int = 0
+    """Those of its weights and its cache, where reading them is all that a step must do."""
 
     def run(self, cotangent: Tensor | None = None) -> list[Tensor]:
         """The result, then the gradient of each trained tensor that it depends on."""

@@ -20,7 +20,7 @@ from torch import Tensor
 from benchmarks.figures import Row
 from benchmarks.jobs import JOBS
 from benchmarks.jobs.job import Step
-from benchmarks.timing import cpu_seconds, graph_seconds, stream_seconds
+from benchmarks.timing import copy_bandwidth, cpu_seconds, graph_seconds, stream_seconds
 from einsmith.torch.bench.contenders import device_name, relative_error
 from einsmith.torch.compile import Report, backend
 
@@ -39,6 +39,7 @@ class Contenders:
         self._calls: dict[str, Callable[[], list[Tensor]]] = {}
         self._seconds: dict[str, float] = {}
         self._busy_seconds: dict[str, float] = {}
+        self._least_bytes = 0
 
     def compile(self) -> Row:
         """Inductor's failure leaves eager as the peer; ours fails the job."""
@@ -46,7 +47,7 @@ class Contenders:
         torch.manual_seed(0)
         with torch.device(target):
             step = self._job.build(self._on_gpu)
-        cotangent = step.cotangent()
+        cotangent, self._least_bytes = step.cotangent(), step.least_bytes
         self._calls["eager"] = partial(step.run, cotangent)
         expected = _sample(self._calls["eager"]())
         report = Report()
@@ -103,7 +104,10 @@ class Contenders:
                     best[who] = min(seconds, graph_seconds(self._calls[who], seconds))
                 except Exception as error:
                     failures[who] = f"{type(error).__name__}: {error}"
-        return {"us": _microseconds(best), "capture_failures": failures}
+        row: Row = {"us": _microseconds(best), "capture_failures": failures}
+        if self._least_bytes:
+            row["bytes"], row["bandwidth"] = self._least_bytes, copy_bandwidth()
+        return row
 
 
 class ReplayedLoop:

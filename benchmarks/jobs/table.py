@@ -13,6 +13,8 @@ _JOB_HEADS = (
     *("job", "ratio", "ours", "eager", "Inductor"),
     *("our MB", "Inductor's MB", "our error", "Inductor's error", "left to ATen"),
 )
+_SHARE_HEADS = "job", "MB to read", "a copy's TB/s", "our share of it", "Inductor's"
+_COMPILED = "ours", "inductor"
 
 
 def progress_line(row: Row) -> str:
@@ -32,7 +34,17 @@ def markdown(results: Results) -> str:
         lines += [f"{machine['device']}; {versions}. Times are in µs.", ""]
     lines += _table(_GROUP_HEADS, [_group_columns(*group) for group in groups.items()])
     jobs = [_job_columns(row) for rows in groups.values() for row in rows]
-    return "\n".join([*lines, "", *_table(_JOB_HEADS, jobs)])
+    lines += ["", *_table(_JOB_HEADS, jobs)]
+    if shares := [_share_columns(row) for row in results.rows.values() if "bandwidth" in row]:
+        lines += ["", *_table(_SHARE_HEADS, shares)]
+    return "\n".join(lines)
+
+
+def _share_columns(row: Row) -> list[str]:
+    least_us = row["bytes"] / row["bandwidth"] * 1e6
+    shares = (f"{least_us / row['us'][who]:.0%}" if who in row["us"] else "" for who in _COMPILED)
+    sizes = f"{row['bytes'] / 1e6:.0f}", f"{row['bandwidth'] / 1e12:.2f}"
+    return [f"`{row['name']}`", *sizes, *shares]
 
 
 def _table(heads: Sequence[str], body: Sequence[list[str]]) -> list[str]:
@@ -61,13 +73,12 @@ def _job_columns(row: Row) -> list[str]:
     if "ratio" not in row:
         return [name, "failed" if "failure" in row else "unfinished"]
     times, peaks, errors = row["us"], row.get("peak_mb", {}), row["error"]
-    compiled = "ours", "inductor"
     return [
         name,
         f"{row['ratio']:.3f}",
         *(microseconds(times[who]) for who in ("ours", "eager")),
         microseconds(times["inductor"]) if "inductor" in times else "failed",
-        *(str(peaks.get(who, "")) for who in compiled),
-        *(f"{errors[who]:.1e}" if who in errors else "" for who in compiled),
+        *(str(peaks.get(who, "")) for who in _COMPILED),
+        *(f"{errors[who]:.1e}" if who in errors else "" for who in _COMPILED),
         ", ".join(f"`{operator}`" for operator in row["fallbacks"]),
     ]
