@@ -101,9 +101,11 @@ class _Planner:
         graph, prepared = self.graph, self.graph.prepared
         next_scatter: dict[Tensor, int] = {}
         sink: dict[int, int] = {}  # the scatter that alone needs a statement, element for element
+        latest: dict[int, int] = {}  # the last statement that one might be fused into
         for at, statement in reversed(list(enumerate(graph.statements))):
             name = statement.tensor.name
             readers = graph.consumers[at]
+            latest[at] = max((r if r in self.stored else latest[r] for r in readers), default=at)
             sinks = {sink.get(reader) for reader in readers}
             only = sinks.pop() if len(sinks) == 1 else None
             in_step = (reads_in_step(graph.statements[r], statement.tensor) for r in readers)
@@ -120,6 +122,7 @@ class _Planner:
             elif any(
                 sink.get(at) != next_scatter[tensor] or not reads_in_step(statement, tensor)
                 for tensor in changed
+                if latest[at] >= next_scatter[tensor]
             ):
                 self._store(at, "it reads a tensor that a later scatter changes")
             elif self.fusion == "none":

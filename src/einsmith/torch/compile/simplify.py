@@ -41,6 +41,8 @@ def simplify(graph: Graph) -> None:
             node.args, node.kwargs = node.args[:1], {"dtype": node.args[1]}
         elif node.target is aten.lift_fresh_copy.default:
             node.target = aten.clone.default
+        elif node.target is aten.cat.default:
+            _drop_empty_slices(node)
         if node in exposed or not _is_repeatable(node):
             continue
         key = repr((node.target, node.args, node.kwargs))
@@ -48,6 +50,18 @@ def simplify(graph: Graph) -> None:
         if twin is not node:
             node.replace_all_uses_with(twin)
             graph.erase_node(node)
+
+
+def _drop_empty_slices(cat: Node) -> None:
+    """An empty view cannot be fused, so it would have its whole base stored."""
+
+    def counts(part: Node) -> bool:
+        value = part.meta["val"]
+        is_alike = is_view(part) and value.dtype == cat.meta["val"].dtype
+        return not is_alike or 0 not in dims_of(value.shape)
+
+    parts = [each for each in leaves(cat.args[0]) if counts(each)]
+    cat.update_arg(0, parts or cat.args[0])
 
 
 def is_view(node: Node) -> bool:
