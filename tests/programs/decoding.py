@@ -16,7 +16,7 @@ class DecodingWriter(LayerWriter):
     def statements(self):
         self.batch, self.head = self.pick((1, 1, 1, 2, 3, 8, 13, 32)), self.pick(self.head_sizes)
         depth = self.pick((256, 320, 512, 1024, 1152, 2304, 300 + self.size(300)))
-        self.axes = {"M": self.batch, "K": depth}
+        self.axes, self.layout = {"M": self.batch, "K": depth}, self.turned("N", "K", 0.25)
         short = self.operand("MK")
         for _ in range(self.pick((0, 1, 1, 1, 2))):
             short = self.norm(short, "MK")
@@ -42,7 +42,7 @@ class DecodingWriter(LayerWriter):
         self.axes = {"M": self.batch, "N": count * self.head, "K": depth}
 
         def product():
-            weights = self.quantised() if self.maybe(0.3) else self.operand("NK")
+            weights = self.quantised() if self.maybe(0.3) else self.operand(self.layout)
             return self.finish("MN", "+=!", f"{short} * {weights}", False)
 
         sums = [product() for _ in range(self.pick((1, 1, 1, 2)))]

@@ -102,7 +102,12 @@ def planned_writes(
     found = plan(program, device)
     names = ([original_name(w.tensor.name) for w in group.stores] for group in found.groups)
     kernels = [[owners[name] for name in own if name in owners] for own in names]
+    # Where a window cuts a group short, its reductions are still those of the whole one.
+    sums = {each.tensor.name for each in program.statements if each.reduced} & owners.keys()
     for bundle in found.bundles:
-        parts = [kernels[at] for at in bundle.span if kernels[at]]
-        kernels += [pair for a, b in pairwise(parts) for pair in (a + b, b + a)]
+        inner = (
+            [(owners[n][0], None) for n in found.members[at] if n in sums] for at in bundle.span
+        )
+        parts = [[*own, *kernels[at]] for at, own in zip(bundle.span, inner, strict=True)]
+        kernels += [pair for a, b in pairwise(filter(None, parts)) for pair in (a + b, b + a)]
     return kernels

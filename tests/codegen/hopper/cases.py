@@ -49,6 +49,7 @@ class Case:
         base = next(s for s in ours if all(getattr(s, n) == v for n, v in wanted.items()))
         plain = {
             "cluster": 1,
+            "row_warps": 1,
             "swizzle": 1,
             "split": 1,
             "alternate": False,
@@ -231,6 +232,11 @@ NHWC = (
     convolution,
 )
 
+INT8 = (
+    "y[M, N] +=! x[M, K] * (q[N, K] * s[N])",
+    {"x": (2, 1040), "q": (np.int8, (72, 1040)), "s": (72,)},
+    lambda x, q, s: x @ q.T * s,
+)
 CASES = {
     "plain": product("MK", "NK", SMALL, tile(64, 64, 64)),
     "right turned": product("MK", "KN", SMALL, tile(128, 256, 64, 8)),
@@ -367,6 +373,26 @@ CASES = {
         {"packed": (np.int32, (200, 296)), "s": (200, 37), "x": (13, 2368), "bias": (200,)},
         lambda packed, s, x, bias: x @ ((nibbles(packed) - 8) * s.repeat(64, 1)).T + bias,
         tile(32, 16, 1024, 8, emitter="skinny", stages=2),
+    ),
+    "skinny cluster": Case(
+        "y[N] +=! w[N, K] * x[K]",
+        {"w": (200, 3000), "x": (3000,)},
+        lambda w, x: w @ x,
+        tile(96, 8, 128, 8, emitter="skinny", row_warps=2, cluster=4),
+    ),
+    "skinny transposed": product(
+        "MK", "KN", (3, 200, 1000), tile(64, 8, 64, rows=(1,), emitter="skinny", cluster=2)
+    ),
+    "int8 in bfloat16": Case(*INT8, tile(32, 8, 256, emitter="skinny")),
+    "int8 in float16": Case(*INT8, tile(32, 8, 256, emitter="skinny"), np.float16),
+    "int4 in bytes, with zeros": Case(
+        "c[N, K] = (q[N, K // 2] >> 4).when(K % 2 == 0, q[N, K // 2] & 15) where K in 1024;"
+        "w[N, K] = c[N, K].cast(bfloat16) * s[N, K // 32] + z[N, K // 32]; y[N] +=! w[N, K] * x[K]",
+        {"q": (np.int8, (72, 512)), "s": (72, 32), "z": (72, 32), "x": (1024,)},
+        lambda q, s, z, x: (
+            (np.stack([q // 16, q % 16], 2).reshape(72, -1) * s.repeat(32, 1) + z.repeat(32, 1)) @ x
+        ),
+        tile(16, 8, 512, emitter="skinny", stages=2),
     ),
     "convolution": Case(*NHWC, tile(128, 96, 64, 8, rows=(0, 1, 2), row_box=(2, 8, 8))),
     "window channels last": Case(

@@ -87,7 +87,7 @@ def _write(parts: SkinnyParts, product: SkinnyProduct, out: Writer, phases: Phas
     loop.read_first_rights()
     sums.load_early()
     loop.run()
-    sums.store()
+    sums.store(loop.row("j / 2"))
     for phase in product.epilogues:
         out.line("__syncthreads();")
         phases.call(phase)

@@ -19,6 +19,8 @@ MOST_POINTS = 4096
 """Of the part of a tile whose sums one warp holds."""
 USUAL_REGISTERS = 128
 """With so many for each thread, 16 warps fill a multiprocessor."""
+OTHER_REGISTERS = 20
+"""Those that a thread needs beside its operands and its sums."""
 _MOST_STAGES = 8
 
 

@@ -10,7 +10,12 @@ from dataclasses import dataclass, replace
 from einsmith.codegen.access import main_read, stride
 from einsmith.codegen.gpu.machine import LATENCY, clock, resident_blocks, scaled, tiles
 from einsmith.codegen.hopper.budget import slowest
-from einsmith.codegen.hopper.skinny.parts import MOST_POINTS, MOST_RUN, USUAL_REGISTERS
+from einsmith.codegen.hopper.skinny.parts import (
+    MOST_POINTS,
+    MOST_RUN,
+    OTHER_REGISTERS,
+    USUAL_REGISTERS,
+)
 from einsmith.codegen.hopper.skinny.schedule import SkinnySchedule
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Read, ceil_pow2
@@ -25,40 +30,39 @@ from einsmith.plan.skinny import skinny_product
 
 _OFFERED = 24
 _HEIGHTS = (16, 32, 48, 64, 96, 128)
-_OTHER_REGISTERS = 20
 _MOST_UNPACKING = 2
 """Fields are unpacked in pairs, however many operations spell that."""
 _FEW_WAVES, _CLUSTERED = 3, 0.91
-_CACHE_SPARED = 1 << 16
+_CACHE_SPARED, _SMALL_CACHE = 100 << 10, 1.4
 """Loads in flight take room in the first-level cache, so shared memory beyond this slows them."""
 
 # Fitted to an H200, in chains of launches. The loss against a copy; the bytes that a multiprocessor
 # takes in a cycle; and the loss for short reads. What a term of the short side costs, against one
 # of the long side, once and for each warp that reads it.
-MOVING = 0.984
-UNIT_BYTES = 30.8
-NARROW = 0.021
-SHORT = 0.24
-SHORT_AGAIN = 0.0661
-# A multiprocessor's cycles to multiply a term, and to unpack one; and the warps at which half of
-# the issue slots are used.
-MULTIPLYING = 0.0276
-UNPACKING = 0.00662
-HALF_BUSY = 10.4
+MOVING = 0.992
+UNIT_BYTES = 27.6
+NARROW = 0.0361
+SHORT = 0.629
+SHORT_AGAIN = 0.143
+# A multiprocessor's cycles to multiply a term, to unpack one, and for a prologue's operation; and
+# the warps at which half of the issue slots are used.
+MULTIPLYING = 0.0197
+UNPACKING = 0.0134
+PROLOGUE = 0.0076
+HALF_BUSY = 2.92
 # In loads' latencies: a turn of the ring, the start, and for each block its ending, a cluster's
-# meeting, a phase, and a thread's sum.
-WAITING = 1.21
-START = 1.39
-ENDING = 0.4
-CLUSTER = 0.699
-PHASE = 0.15
-ADDING = 0.383
-# The registers that the compiler takes if it may; how blocks crowd; and the losses from spills and
-# from a small cache.
+# meeting, a phase, a thread's sum, and a thread's operation in a prologue.
+WAITING = 1.36
+START = 1.42
+ENDING = 0.114
+CLUSTER = 0.82
+PHASE = 0.0547
+ADDING = 0.129
+SERIAL = 0.000664
+# The registers that the compiler takes if it may; how blocks crowd; and the loss from spills.
 SPARE = 20.0
-CROWDING = 1.25
-SPILLING = 0.391
-SMALL_CACHE = 1.2
+CROWDING = 1.72
+SPILLING = 0.858
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,12 @@ class _Work:
     """For each term of a row of the long side, over all its products."""
     unpacks: int
     """The operations on a term of the long side, beside its loads."""
+    is_transposed: bool
+    """Whether the long side is contiguous along its rows, and not along its depth."""
 
     @staticmethod
     def of(group: Group, device: Device) -> _Work | None:
-        """None unless they are 16-bit products, whose operands lie along their depth."""
+        """None unless they are 16-bit products, whose operands can be read in runs."""
         found = skinny_product(group)
         choices = [usable(each, device, group.tf32) for each in found.products] if found else []
         if (
@@ -90,14 +96,26 @@ class _Work:
         reads = [read for side in sides if (read := main_read(side))]
         indices = (i.free for read in reads for i in read.indices if not is_injective((i,)))
         slides = any(own & {*group.reduced} and own & {*group.axes} for own in indices)
-        if slides or any(stride(read, group.reduced[-1]) > 1 for read in reads):
+        across = [read for read in reads if stride(read, group.reduced[-1]) > 1]
+        is_transposed = len(across) == len(found.products)
+        is_transposed &= all(stride(read, found.rows[-1]) == 1 for read in across)
+        if slides or (across and not is_transposed):
             return None
         rows, columns, depth = map(points, (found.rows, found.cols, group.reduced))
         long = [each.a for each in found.products]
         term_bytes = loaded_bytes(find(Read, *long)) / points(long[0].free)
         batch = points(group.axes) // (rows * columns)
         work = min(operations(long[0]) - len(find(Read, long[0])), _MOST_UNPACKING)
-        return _Work(batch, rows, columns, depth, len(long), term_bytes, work)
+        return _Work(batch, rows, columns, depth, len(long), term_bytes, work, is_transposed)
+
+    def read_bytes(self, s: SkinnySchedule) -> float:
+        """Those of the long side that lie together, of all that a thread takes in a step."""
+        return (2 * s.slabs if self.is_transposed else s.run) * self.term_bytes / self.count
+
+
+def _operations(group: Group) -> int:
+    terms = sum(operations(fold.body) + 1 for fold in group.folds)
+    return points((*group.axes, *group.reduced)) * (operations(*group.expressions) + terms)
 
 
 def product_space(group: Group, device: Device) -> SkinnySpace | None:
@@ -126,7 +144,8 @@ class SkinnySpace:
         self.group, self.device, self.works, self.bytes = group, device, works, moved
         self.bundle, self.heaviest = bundle, max(works, key=lambda each: each.term_bytes)
         prologues = bundle.prologues if bundle else ()
-        self.phases = len(prologues) + bool(bundle and bundle.rows)
+        self.phases = sum(len(each.folds) + 1 for each in prologues) + bool(bundle and bundle.rows)
+        self.prologue_operations = sum(map(_operations, prologues))
         self.local_bytes = sum(size_in_bytes(w.tensor) for each in prologues for w in each.writes)
 
     def candidates(self) -> list[SkinnySchedule]:
@@ -142,6 +161,7 @@ class SkinnySpace:
         heights = (self.bundle.rows,) if self.bundle and self.bundle.rows else _HEIGHTS
         least = ceil_pow2(math.ceil(16 * work.count / work.term_bytes))
         runs = {min(max(run, 8), MOST_RUN) for run in (least // 2, least, 2 * least)}
+        runs = {4, 8} if work.is_transposed else runs
         teams = [
             (warps, rows) for warps in (4, 8, 16) for rows in (1, 2, 4, 8, 16) if rows <= warps
         ]
@@ -163,7 +183,7 @@ class SkinnySpace:
         work, is_local = self.heaviest, self.bundle and self.bundle.prologues
         left = s.slabs * s.run * work.term_bytes / 2 * s.stages
         right = s.n * s.run / 16 * (1 if is_local else s.stages)
-        return _OTHER_REGISTERS + left + right + s.slabs * s.n / 2 * work.count
+        return OTHER_REGISTERS + left + right + s.slabs * s.n / 2 * work.count
 
     def _shared_bytes(self, s: SkinnySchedule) -> int:
         work, copies = self.heaviest, s.depth_warps + s.cluster * (s.cluster > 1)
@@ -188,20 +208,22 @@ class SkinnySpace:
         steps = tiles(tiles(work.depth, s.k), parts)
         terms = turns * steps * s.k
         read = s.m * work.term_bytes + 2 * work.columns * (SHORT + SHORT_AGAIN * s.row_warps)
-        narrow = 1 + NARROW * max(32 / (s.run * work.term_bytes / work.count) - 1, 0) ** 2
+        narrow = 1 + NARROW * max(32 / work.read_bytes(s) - 1, 0) ** 2
         loading = terms * read * narrow / (UNIT_BYTES * clock(device))
         each = work.count * (MULTIPLYING * s.n / 8 + UNPACKING * work.unpacks)
         idle = 1 + HALF_BUSY / (min(resident, turns) * s.warps)
-        computing = terms * s.m * each * idle / clock(device)
+        cycles = terms * s.m * each + turns * PROLOGUE * self.prologue_operations
+        computing = cycles * idle / clock(device)
         waiting = waves * max(steps / s.stages, 1) * WAITING * LATENCY
         moving = MOVING * self.bytes / device.bandwidth
         each_block = ENDING + CLUSTER * (s.cluster > 1) + PHASE * self.phases
-        each_block += ADDING * s.m * work.columns * work.count / (32 * s.warps)
+        own = ADDING * s.m * work.columns * work.count + SERIAL * self.prologue_operations
+        each_block += own / (32 * s.warps)
         seconds = slowest(computing, loading, waiting, moving) + LATENCY * (
             START + each_block * waves / (1 if waves < _FEW_WAVES else resident) + 3 * (s.split > 1)
         )
         seconds *= 1 + SPILLING * max(registers / USUAL_REGISTERS - 1, 0)
-        return seconds * (SMALL_CACHE if (shared + 1024) * resident > _CACHE_SPARED else 1)
+        return seconds * (_SMALL_CACHE if (shared + 1024) * resident > _CACHE_SPARED else 1)
 
     def neighbours(self, s: SkinnySchedule) -> list[SkinnySchedule]:
         near = [*scaled(s, "k", "stages", "cluster")]

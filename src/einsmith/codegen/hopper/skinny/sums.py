@@ -42,9 +42,9 @@ class SumWriter:
                 for load in (each for each in loads if not find(tile.Tile, each)):
                     early[load] = out.variable("early", held_type(load), out.texts(load)[0])
 
-    def store(self) -> None:
-        out, s, dots = self.out, self.s, self.product.dots
-        row, column = "top + t * 16 + j / 2 * 8 + line", "c * 8 + lane * 2 + j % 2"
+    def store(self, row: str) -> None:
+        """`row` is where the thread's sum `j` of slab `t` belongs."""
+        out, s, dots, column = self.out, self.s, self.product.dots, "c * 8 + lane * 2 + j % 2"
         with (
             out.unrolled(t=s.slabs, c=s.n // 8, j=4),
             out.block(f"if ({column} < {self.product.columns})"),
