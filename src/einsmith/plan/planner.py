@@ -24,12 +24,13 @@ from einsmith.plan.chain import is_row_statistic, recomputable_scores
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import addressing, launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.group import Group, Write, elements, points
-from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies
+from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies, whole_value
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
 from einsmith.plan.partial_sums import fuse_partial_sums
 from einsmith.plan.prepare import prepare
+from einsmith.plan.scan import running_fold
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
 from einsmith.plan.structure import Objection, recognise, unprofitable
 from einsmith.plan.updates import join_updates, joint_updates
@@ -44,6 +45,7 @@ _MOST_REPEATS = 1.25
 """How many times over a fused reduction may be computed: enough for a small halo."""
 _MANY_SCORES, _MOST_SKEW = 1 << 22, 4
 """A sum along diagonals spans more points than a product has, but repeats none."""
+_FEW_PREFIXES = 4
 _TILE_REUSE = 32
 _CHEAP_OPERATIONS = 2
 """A value that takes no more than a load and one operation is never worth storing."""
@@ -229,7 +231,21 @@ class _Planner:
             is_skewed = is_large and self.graph.statements[root].reduced and is_injective(indices)
             if points(axes) > size * (_MOST_SKEW if is_skewed else _MOST_REPEATS):
                 return "it would be computed again for each use"
+        if self._stops_running(at, copies):
+            return "fused at these indices, the scan would take quadratic time"
         return ""
+
+    def _stops_running(self, at: int, copies: Copies) -> bool:
+        """Whether it is a scan, but is read at many places that no scan visits in order."""
+        whole = whole_value(self.graph.statements[at])
+        if not isinstance(whole, Fold) or (found := running_fold(whole)) is None:
+            return False
+        place = self.graph.statements[at].axes.index(found.axis)
+        return any(
+            points(indices[place].free) > _FEW_PREFIXES
+            and not (isinstance(value, Fold) and running_fold(value))
+            for indices, value in copies[at].items()
+        )
 
     def _enclosing(self, at: int, root: int, copies: Copies) -> int:
         """The last reduction that all of `root`'s uses of `at` flow through, or else `at`.
