@@ -127,7 +127,7 @@ def test_scores_that_are_stored_are_float32(rows, fusion):
     groups = plan(lowered(b, FLASH, q, k, v), device_for("cuda:sm_90", 0), fusion).groups
     stored = (write.tensor for group in groups for write in group.writes)
     rounded = {each.name for each in stored if 4096 in each.shape and each.dtype.is_narrow_float}
-    assert len(groups) > 1 and rounded <= {"weights"}
+    assert (len(groups) == 1) == (fusion == "full") and rounded <= {"weights"}
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from einsmith.codegen.hopper.decode.fragments import WarpFragments
 from einsmith.codegen.hopper.decode.merge import StateMerger
 from einsmith.codegen.hopper.decode.operands import RUN, Runs, pack_terms
 from einsmith.codegen.hopper.decode.parts import PIECE, DecodeParts
-from einsmith.codegen.hopper.decode.streams import Stream
+from einsmith.codegen.hopper.decode.streams import OperandStream
 from einsmith.codegen.hopper.writer import Writer, header
 from einsmith.codegen.simt.dialect import BufferParameter
 from einsmith.codegen.simt.scalars import held_type
@@ -60,8 +60,8 @@ class _DecodeWarp:
     def __init__(self, parts: DecodeParts, out: _SpeculatingWriter) -> None:
         self.parts, self.out, self.s, self.loop = parts, out, parts.schedule, parts.loop
         self.tiles = WarpFragments(out, parts)
-        self.keys = Stream(out, parts, parts.keys, "lane / 8", "lane % 8")
-        self.values = Stream(out, parts, parts.values, "lane % 4", "lane / 4")
+        self.keys = OperandStream(out, parts, parts.keys, "lane / 8", "lane % 8")
+        self.values = OperandStream(out, parts, parts.values, "lane % 4", "lane / 4")
         self.step = out.names.of(self.loop.axis, self.loop.axis.name)
 
     def write(self) -> None:
@@ -140,7 +140,7 @@ class _DecodeWarp:
             with out.spelling({self.loop.axis: "coming"}):
                 yield
 
-    def _read(self, turns: int, *streams: Stream) -> None:
+    def _read(self, turns: int, *streams: OperandStream) -> None:
         with self._coming(turns):
             for stream in streams:
                 stream.read()

@@ -15,7 +15,7 @@ _LINE = 128
 _MASKED = "(1LL << 62)"
 
 
-class Stream:
+class OperandStream:
     """A thread has a run `[c][piece]` for each of its keys. Each read covers whole cache lines.
 
     `pair` is which two of each eight keys are the thread's, and `run` which run of each piece.
