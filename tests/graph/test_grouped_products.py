@@ -96,18 +96,20 @@ def check(target, form, sizes, dtype, tolerance, transposed=False):
         assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("form", FORMS)
 def test_empty_huge_and_uneven_groups(target, form):
     check(target, form, (148, 11, 20, 24), np.float32, 1e-5)
 
 
-@pytest.mark.mostly_slow(3)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("sizes", [(1, 3, 8, 24), (3, 16, 8, 24), (40, 1, 8, 5), (300, 3, 8, 2)])
 def test_few_rows_or_groups(target, sizes):
     check(target, "rows", sizes, np.float16, 2e-3, transposed=True)
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.needs(name)) for name in ("opencl", "webgpu")]
@@ -126,6 +128,7 @@ def test_on_the_matrix_unit(target, form, sizes, transposed):
     check(target, form, sizes, ml_dtypes.bfloat16, 2**-7, transposed)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("form", ["rows", "columns"])
 def test_tiles_in_bands_that_cross_the_ranges(monkeypatch, form):
     monkeypatch.setattr(
@@ -134,6 +137,18 @@ def test_tiles_in_bands_that_cross_the_ranges(monkeypatch, form):
     check(Target("cuda:interpreter"), form, (72, 3, 40, 16), np.float16, 2e-3)
 
 
+def test_a_length_from_data_ends_the_loop_of_a_written_product(target):
+    text = "y[B, M, N] +=! (a[B, M, K] * b[B, K, N]).when(K < lengths[B], 0)"
+    rng, lengths = np.random.default_rng(0), np.array([-5, 0, 1, 64, 70, 2**31 - 1], np.int32)
+    a, b = (rng.standard_normal(shape).astype(np.float32) for shape in ((6, 20, 90), (6, 90, 24)))
+    wanted = [
+        a[at, :, : max(n, 0)].astype(float) @ b[at, : max(n, 0)] for at, n in enumerate(lengths)
+    ]
+    b[:5, 70:] = np.nan
+    assert_allclose(target.call(text, a=a, b=b, lengths=lengths), wanted, atol=1e-4)
+
+
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("form", ["rows", "depth"])
 def test_bad_offsets_are_reported(target, form):
     sizes = 148, 11, 20, 24

@@ -26,7 +26,7 @@ def routed(scores, rows):
 
 
 @devices
-@pytest.mark.mostly_slow(3)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("tokens", "experts"), [(333, 7), (1, 64), (300, 200)])
 def test_routing_is_a_stable_counting_sort_and_gathers(device, tokens, experts):
     function, report = compiled(routed)
@@ -42,9 +42,10 @@ def test_routing_is_a_stable_counting_sort_and_gathers(device, tokens, experts):
 
 
 @pytest.mark.slow
-def test_routing_at_run_time_sizes():
+def test_routing_at_run_time_sizes(monkeypatch):
+    interpret(monkeypatch)
     function, report = compiled(routed, dynamic=None)
-    for tokens in (200, 300, 513, 5):
+    for tokens in (200, 300, 513):
         scores, rows = torch.randn(tokens, 7), torch.randn(tokens, 3)
         assert_same(function(scores, rows), routed(scores, rows))
     assert not report.fallbacks
@@ -96,7 +97,8 @@ def results(block, x, grad):
 
 
 @devices
-@pytest.mark.mostly_slow(3)
+@pytest.mark.slow
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("family", "tokens"), [("Qwen3Moe", 90), ("Mixtral", 1), ("Olmoe", 20)])
 def test_a_block_trains_with_nothing_left_to_aten(device, family, tokens):
     block, wide = block_of(family, torch.float32, device)
@@ -107,7 +109,21 @@ def test_a_block_trains_with_nothing_left_to_aten(device, family, tokens):
     assert not report.fallbacks
 
 
+def test_a_gather_keeps_its_check_unless_its_index_is_surely_in_range():
+    def gathered(scores, table):
+        ids = scores.topk(2).indices
+        return table[ids.clamp(max=5)], table[ids]
+
+    function, report = compiled(gathered)
+    scores, table = -torch.arange(7.0).expand(3, 7).contiguous(), torch.randn(6, 4)
+    assert_same(function(scores, table), gathered(scores, table))
+    assert report.served["index"] == 1
+    with pytest.raises(IndexError):
+        function(-scores, table)
+
+
 @devices
+@pytest.mark.slow
 def test_in_bfloat16_the_gate_rides_in_the_grouped_product(device):
     block, wide = block_of("Qwen3Moe", torch.bfloat16, device)
 

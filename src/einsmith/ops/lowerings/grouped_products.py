@@ -11,13 +11,13 @@ from einsmith.ir.dtypes import INT32, INT64, DType
 from einsmith.ir.expr import Combine, Expr, Size, ceil_div, ceil_pow2
 from einsmith.ir.walk import hint
 from einsmith.language.values import Value
-from einsmith.ops.array import Array, call, coordinates, require, same, where
+from einsmith.ops.array import Array, Indices, call, coordinates, require, same, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.lowerings.blas import matmul
 from einsmith.ops.registry import lowers
 from einsmith.ops.views import transpose, unsqueeze
 
-_SHORTEST_TILE, _TALLEST_TILE = 16, 128
+_SHORTEST_RANGE, _LONGEST_RANGE = 16, 128
 _MOST_ROWS = 2**29
 """So that a group's start and a step within it add up in 32 bits."""
 SPARSE = 4
@@ -28,7 +28,7 @@ class _Groups:
     """Of `length` rows. Those past the last offset are one more group, whose results are zeros."""
 
     def __init__(self, b: Builder, offsets: Array, length: Size) -> None:
-        self._b, self._offsets, self._length = b, offsets.to(INT64), length
+        self._b, self._offsets, self.length = b, offsets.to(INT64), length
         self.count, self._end = offsets.numel, b.number(length)
         require(b.holds("le", length, _MOST_ROWS), "it has too many rows")
         (group,) = coordinates([self.count])
@@ -37,51 +37,65 @@ class _Groups:
         b.check(is_valid, "the offsets of a grouped product are negative, fall, or pass the end")
 
     def start(self, group: Array) -> Array:
-        return self._within(where(group > 0, self._offsets[[group - 1]], 0))
+        return self.within(where(group > 0, self._offsets[[group - 1]], 0))
 
     def stop(self, group: Array) -> Array:
-        return self._within(where(group < self.count, self._offsets[[group]], self._end))
+        return self.within(where(group < self.count, self._offsets[[group]], self._end))
 
-    def _within(self, row: Array) -> Array:
+    def within(self, row: Array) -> Array:
         """Bad offsets are reported later, and until then no kernel may leave its tensors."""
         narrow = call("min", row.cast(INT32), self._end.cast(INT32))
         return _clamped(narrow, _MOST_ROWS).to(INT64)
 
     def of_each_row(self) -> Array:
-        row, group = coordinates((self._length, self.count))
-        return _clamped(self._total(self._offsets[[group]] <= row), self.count)
+        row, group = coordinates((self.length, self.count))
+        return _clamped(_total(self._b, self._offsets[[group]] <= row), self.count)
 
-    def of_each_row_by_tiles(self, height: int) -> Array:
-        """The same, through a list of tiles, none of which holds rows of two groups."""
-        (group,) = coordinates([self.count + 1])
-        counts = (call("max", self.stop(group) - self.start(group), 0) + (height - 1)) // height
-        stops = self._b.scan(Combine.SUM, counts.cast(INT32), 0)
-        firsts = stops - counts
-        tiles = minimum(self._length // height + self.count + 1, self._length)
-        if self._b.size_dynamic:  # the count stays in the kernel, which should serve other lengths
-            tiles = ceil_pow2(hint(tiles))
 
-        tile, group = coordinates((tiles, self.count + 1))
-        holds = (firsts <= tile) & (tile < stops)
-        owners = self._total(stops <= tile)
-        starts = self._total(where(holds, self.start(group) + (tile - firsts) * height, 0))
-        ends = [self._within(x) for x in (starts, self._total(where(holds, self.stop(group), 0)))]
+class _Ranges:
+    """The groups, cut into one list of short ranges. It has room for the worst case."""
 
-        row, group = coordinates((self._length, self.count + 1))
-        holds = (self.start(group) <= row) & (row < self.stop(group))
-        places = self._total(where(holds, firsts + (row - self.start(group)) // height, 0))
+    def __init__(self, b: Builder, groups: _Groups) -> None:
+        self._b, self._groups = b, groups
+        # Twice the mean, so that most groups are one range, and read their matrix once.
+        length = ceil_pow2(hint(ceil_div(2 * groups.length, groups.count)))
+        length = self.length = min(max(length, _SHORTEST_RANGE), _LONGEST_RANGE)
+        self.count = minimum(groups.length // length + groups.count + 1, groups.length)
+        if b.size_dynamic:  # the count stays in the kernel, which should serve other lengths
+            self.count = ceil_pow2(hint(self.count))
 
-        def ends_of(tile: Expr) -> tuple[Expr, Expr]:
-            return ends[0].at([tile]).expr, ends[1].at([tile]).expr
+        (group,) = coordinates([groups.count + 1])
+        counts = (call("max", groups.stop(group) - groups.start(group), 0) + (length - 1)) // length
+        so_far = b.scan(Combine.SUM, counts.cast(INT32), 0)
+        first = self._first = so_far - counts
 
-        def owner(at: tuple[Expr, ...]) -> Value:
-            place = _clamped(places, tiles - 1).at(at).expr
-            return owners.at([range_of(place, at[0], ends_of, tiles, height)])
+        number, group = coordinates((self.count, groups.count + 1))
+        holds, start = (first <= number) & (number < so_far), groups.start(group)
+        self.groups = _total(b, so_far <= number)
+        self.starts = groups.within(_total(b, where(holds, start + (number - first) * length, 0)))
+        self.stops = groups.within(_total(b, where(holds, groups.stop(group), 0)))
+        """Where each range's group stops, which the range may do before."""
 
-        return _clamped(Array([self._length], owner), self.count)
+    def group_of_each_row(self) -> Array:
+        """Through `range_of`, so that a product takes its tiles from the ranges."""
+        groups = self._groups
+        row, group = coordinates((groups.length, groups.count + 1))
+        holds = (groups.start(group) <= row) & (row < groups.stop(group))
+        own = self._first + (row - groups.start(group)) // self.length
+        numbers = _clamped(_total(self._b, where(holds, own, 0)), self.count - 1)
 
-    def _total(self, terms: Array) -> Array:
-        return self._b.sum(terms.cast(INT32), -1).to(INT64)
+        def ends(number: Expr) -> tuple[Expr, Expr]:
+            return self.starts.at([number]).expr, self.stops.at([number]).expr
+
+        def group_at(at: Indices) -> Value:
+            number = range_of(numbers.at(at).expr, at[0], ends, self.count, self.length)
+            return self.groups.at([number])
+
+        return _clamped(Array([groups.length], group_at), groups.count)
+
+
+def _total(b: Builder, terms: Array) -> Array:
+    return b.sum(terms.cast(INT32), -1).to(INT64)
 
 
 def _clamped(index: Array, most: Size) -> Array:
@@ -95,6 +109,17 @@ def row_products(b: Builder, x: Array, y: Array, groups: Array) -> Array:
     return b.sum(x[row, k] * y[group[row], k, column], -1).cast(x.dtype)
 
 
+def group_sums(b: Builder, x: Array, offsets: Array) -> Array:
+    """The sum of each group's rows of a matrix: of each range first, so that the work is even."""
+    ranges = _Ranges(b, _Groups(b, offsets, x.shape[0]))
+    number, column, step = coordinates((ranges.count, x.shape[1], ranges.length))
+    row = ranges.starts[number] + step
+    parts = b.sum(where(row < ranges.stops[number], x[row, column].to(x.dtype.computed), 0), -1)
+    group, column, number = coordinates((offsets.numel, x.shape[1], ranges.count))
+    terms = where(ranges.groups[number] == group, b.materialized(parts)[number, column], 0)
+    return b.sum(terms, -1).cast(x.dtype)
+
+
 def _along_rows(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
     require(same(offsets.numel, y.shape[0]), "the counts of offsets and of matrices differ")
     require(same(x.shape[1], y.shape[1]), "the inner sizes differ")
@@ -103,9 +128,7 @@ def _along_rows(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
         group = groups.of_each_row()
         return where(unsqueeze(group, 1) < groups.count, row_products(b, x, y, group), 0)
     row, column, k = coordinates((rows, y.shape[2], y.shape[1]))
-    # Twice the mean, so that most groups take one tile, and read their matrix once.
-    height = ceil_pow2(hint(ceil_div(2 * rows, groups.count)))
-    group = groups.of_each_row_by_tiles(min(max(height, _SHORTEST_TILE), _TALLEST_TILE))[row]
+    group = _Ranges(b, groups).group_of_each_row()[row]
     return b.sum(where(group < groups.count, x[row, k] * y[group, k, column], 0), -1)
 
 

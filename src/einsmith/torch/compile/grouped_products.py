@@ -49,6 +49,14 @@ row_products = define(
     lowerings.row_products,
 )
 """The same, given the group of each row in place of the offsets. It has no gradient."""
+group_sums = define(
+    "group_sums",
+    "(Tensor x, Tensor offsets) -> Tensor",
+    lambda x, offsets: _by_groups(x.new_ones(1, len(x)), x, offsets)[:, 0],
+    lambda x, offsets: x.new_empty((*offsets.shape, x.size(1))),
+    lowerings.group_sums,
+)
+"""The sum of each group's rows. It has no gradient."""
 
 
 def _remember(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

@@ -24,7 +24,7 @@ from einsmith.ops.builder import Builder
 from einsmith.ops.counting_sort import counting_sort as lower_counting_sort
 from einsmith.ops.lowerings.grouped_products import SPARSE
 from einsmith.torch.compile.editing import NodeWriter, elements_of, hint_of, is_reshape, value_of
-from einsmith.torch.compile.grouped_products import grouped_mm, row_products
+from einsmith.torch.compile.grouped_products import group_sums, grouped_mm, row_products
 from einsmith.torch.compile.operators import define
 from einsmith.torch.compile.tensors import dims_of
 from einsmith.torch.compile.value_ranges import (
@@ -41,8 +41,6 @@ _MOST_VALUES, _MOST_COMPARISONS = 1024, 2**29
 _EXACT_TYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 """In these `histc` puts each of that many values in the bin of its number."""
 _SCATTERS = {aten.index_put, aten._unsafe_index_put, aten.index_copy, aten.index_add}
-_LEAST_TILE = 16
-"""With fewer rows a product is not tiled, and its loop does not end with its group."""
 
 
 def _sort(keys: Tensor, bound: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,7 +113,8 @@ class _RowScatter:
 
 def rewrite_routing(graph: Graph) -> None:
     """For a graph without mutations, but for those of its inputs at its end."""
-    if sorts := [node for node in graph.nodes if packet_of(node) is aten.sort]:
+    if any(packet_of(node) in (aten.sort, aten.topk) for node in graph.nodes):
+        sorts = (node for node in graph.nodes if packet_of(node) is aten.sort)
         rewriter = _Rewriter({_source(node.all_input_nodes[0]) for node in sorts})
         for node in [*graph.nodes]:
             rewriter.visit(node)
@@ -249,14 +248,23 @@ class _Rewriter:
         return (order, times or 1) if length == wanted else None
 
     def _gather(self, node: Node) -> Node | None:
-        x = node.all_input_nodes[0]
-        if (found := self._repeats(_row_index(node), x)) is None:
+        """Without its check, where the index cannot fail that."""
+        x, index, write = node.all_input_nodes[0], _row_index(node), NodeWriter(node)
+        if found := self._repeats(index, x):
+            order, times = found
+            index = write(aten.floor_divide.default, order.own, times) if times > 1 else order.own
+        elif not self._is_within(index, x):
             return None
-        write, (order, times) = NodeWriter(node), found
-        index = write(aten.floor_divide.default, order.own, times) if times > 1 else order.own
         rows = write(take_rows, x, index)
         self._ranges.assume(rows, self._ranges.of(x))
         return rows
+
+    def _is_within(self, index: Any, x: Node) -> bool:
+        found = self._ranges.of(index)
+        if not found or value_of(index).dtype not in _EXACT_TYPES or not value_of(index).ndim:
+            return False
+        size = value_of(x).shape[0] if value_of(x).ndim else None
+        return isinstance(size, int) and 0 <= found[0] <= found[1] < size
 
     def _reshaped_gather(self, node: Node) -> Node | None:
         """At run-time sizes a reshape would have the rows stored, so their index takes it."""
@@ -271,18 +279,14 @@ class _Rewriter:
         return write(take_rows, x, write.reshape(index, sizes[:rank]))
 
     def _sums_of_groups(self, scatter: _RowScatter, write: NodeWriter) -> Node | None:
-        """By sorted keys, as for an expert's bias, it is a grouped product with ones."""
+        """By sorted keys, as for an expert's bias, it sums runs of rows."""
         counted, rows = self._by_values.get(_source(scatter.index)), value_of(scatter.rows)
         if counted is None or not scatter.adds or rows.ndim != 2 or not rows.is_floating_point():
             return None
         if dims_of([_length(counted.counts)]) != dims_of(value_of(scatter.x).shape[:1]):
             return None
         offsets = write(aten.cumsum.default, counted.counts, 0, dtype=torch.int32)
-        ones = write(
-            aten.new_ones.default, scatter.rows, [_LEAST_TILE, write.size(scatter.rows, 0)]
-        )
-        sums = write(aten.select.int, write(grouped_mm, ones, scatter.rows, offsets), 1, 0)
-        return write(aten.add.Tensor, scatter.x, sums)
+        return write(aten.add.Tensor, scatter.x, write(group_sums, scatter.rows, offsets))
 
     def _by_inverse(self, scatter: _RowScatter, write: NodeWriter) -> Node | None:
         x, values, adds = scatter.x, scatter.rows, scatter.adds
