@@ -46,7 +46,8 @@ class Int4Linear(nn.Module):
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        groups = linear.weight.detach().unflatten(1, (-1, math.gcd(linear.in_features, _GROUP)))
+        size = math.gcd(linear.in_features, _GROUP)
+        groups = linear.weight.detach().view(linear.out_features, -1, size)
         scale = groups.abs().amax(2, keepdim=True) / 7
         codes = ((groups / scale).round().clamp(-8, 7) + 8).to(torch.uint8)
         self.register_buffer("scale", scale)
