@@ -100,7 +100,9 @@ def results(block, x, grad):
 @pytest.mark.slow
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize(("family", "tokens"), [("Qwen3Moe", 90), ("Mixtral", 1), ("Olmoe", 20)])
-def test_a_block_trains_with_nothing_left_to_aten(device, family, tokens):
+def test_a_block_trains_with_nothing_left_to_aten(monkeypatch, device, family, tokens):
+    if device == "cpu":
+        interpret(monkeypatch)
     block, wide = block_of(family, torch.float32, device)
     function, report = compiled(block)
     x, grad = torch.randn(2, 1, tokens, 32, device=device)
