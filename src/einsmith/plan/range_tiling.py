@@ -22,7 +22,7 @@ _WITHIN = ".within"
 def range_axes(group: Group) -> tuple[Axis, Axis] | None:
     """In a group that is so tiled, the axis over the ranges and the one within each."""
     inner = next((axis for axis in group.axes if axis.name.endswith(_WITHIN)), None)
-    return inner and (group.axes[0], inner)
+    return (group.axes[0], inner) if inner else None
 
 
 def tile_by_ranges(

@@ -269,7 +269,7 @@ class _Rewriter:
     def _reshaped_gather(self, node: Node) -> Node | None:
         """At run-time sizes a reshape would have the rows stored, so their index takes it."""
         rows, shape = node.all_input_nodes[0], dims_of(value_of(node).shape)
-        if rows.target is not take_rows or len(rows.users) > 1 or not symbols_in(shape):
+        if rows.target != take_rows or len(rows.users) > 1 or not symbols_in(shape):
             return None
         x, index = rows.all_input_nodes[0], rows.all_input_nodes[-1]
         rank, sizes = len(shape) + 1 - value_of(x).ndim, named_arguments(node)["size"]
