@@ -103,6 +103,15 @@ def test_a_cluster_is_right(clustered, text, dtype, length, cluster, warps, k, t
     np.testing.assert_allclose(found, exact, tolerance, tolerance * (text is STANDARDISED))
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.int8])
+def test_a_share_that_is_no_multiple_of_the_widest_vector_covers_the_row(clustered, dtype):
+    """Sixteen bytes of the result are 16 elements, and each thread has 40."""
+    x = random.integers(-100, 100, (3, 10000)).astype(dtype)
+    text = "top[I] >=! x[I, J]\ny[I, J] = (x[I, J] > top[I] - 50).cast('int8') + 1"
+    found = clustered.call(clustered.op(text, config=config(cluster=2, warps=4, k=10240)), x)
+    np.testing.assert_array_equal(found, (x.max(1)[:, None].astype(int) - x < 50) + 1)
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("text", EXACT, ids=["softmax", "norm", "argmax"])

@@ -48,7 +48,8 @@ class Spread:
     @staticmethod
     def of(extent: int, threads: int, stride: int, run: int) -> Spread:
         threads = min(threads, extent)
-        return Spread(threads, stride, min(run, extent // threads), extent // threads)
+        count = extent // threads  # in a cluster it need not be a power of two
+        return Spread(threads, stride, math.gcd(run, count), count)
 
     @property
     def bits(self) -> int:
