@@ -1,11 +1,13 @@
 """A launch may load early only what no kernel that is still running can write."""
 
+from dataclasses import replace
+
 import pytest
 
 import einsmith as es
-from einsmith.codegen.source import Settled
+from einsmith.codegen.source import DRAINS, SETTLED, Settled
 from einsmith.runtime.codec import dump_artifact, load_artifact
-from einsmith.runtime.early_loads import settled_launches
+from einsmith.runtime.early_loads import overlap_flags
 from einsmith.runtime.launch_plan import LaunchPlanBuilder
 from tests.runtime.plans import artifact
 
@@ -33,5 +35,16 @@ def test_only_later_launches_with_unwritten_weights_are_settled(product, last):
         builder.launch(product, [weights, read, written])
     if last == "an input that is written":
         builder.launch(product, [fixed, vector, other])
-    found = settled_launches(builder.finish()) - {3}
-    assert found == ({1, 2} if last == "an input" else {1})
+    found = [SETTLED in flags for flags in overlap_flags(builder.finish())]
+    assert found[:3] == [False, True, last == "an input"]
+
+
+def test_the_first_one_after_much_shared_memory_waits_for_an_idle_device(product):
+    ((source, binary),) = product.kernels
+    large = replace(source, arguments=()), replace(binary, facts={"shared": 200_000})
+    builder = LaunchPlanBuilder()
+    buffers = [builder.input(each) for each in product.arguments]
+    for each in (product, replace(product, kernels=(large,)), product, product):
+        builder.launch(each, buffers)
+    found = [DRAINS in flags for flags in overlap_flags(builder.finish())]
+    assert found == [False, False, True, False]

@@ -45,6 +45,9 @@ class Settled:
 
 SETTLED = "settled launch"
 """Its value's key among the sizes of a launch. Without one it is 0."""
+DRAINS = "draining launch"
+"""With this key there, such a kernel starts only on an idle device. Only then does a multiprocessor
+take back for its cache what an earlier kernel needed as shared memory."""
 
 Argument: TypeAlias = Tensor | Descriptor | Sym | Param | ErrorFlag | Settled
 """A tensor is passed as the address of its first element. In C a symbol is an int64; in Triton it

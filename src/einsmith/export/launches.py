@@ -9,11 +9,11 @@ from typing import Any
 
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.codegen.arguments import scalar_type
-from einsmith.codegen.source import Argument, Descriptor, Settled
+from einsmith.codegen.source import SETTLED, Argument, Descriptor, Settled
 from einsmith.export.spelling import Spelling, comment, element_type, literal, string
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Size, Sym, Tensor
-from einsmith.runtime.early_loads import settled_launches
+from einsmith.runtime.early_loads import overlap_flags
 from einsmith.runtime.launch_plan import BufferKind, PlanLaunch
 
 
@@ -79,10 +79,11 @@ class Launches:
         plan = self._spelling.package.plan
         starts = accumulate((len(each.kernels) for each in plan.artifacts), initial=0)
         firsts = dict(zip(map(id, plan.artifacts), starts, strict=False))
-        settled = settled_launches(plan)
-        for number, launch in enumerate(plan.launches):
+        for number, (launch, flags) in enumerate(
+            zip(plan.launches, overlap_flags(plan), strict=True)
+        ):
             tensors = self._tensors(number, launch)
-            values = _KernelValues(self._spelling, launch, tensors, number in settled)
+            values = _KernelValues(self._spelling, launch, tensors, SETTLED in flags)
             first = firsts[id(launch.artifact)]
             for position, (source, _) in enumerate(launch.artifact.kernels, first):
                 yield comment(source.name)

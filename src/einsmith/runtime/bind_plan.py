@@ -27,12 +27,11 @@ import numpy as np
 
 from einsmith.backends.driver import Driver, Launch, Memory
 from einsmith.codegen.arguments import FAULT_BYTES
-from einsmith.codegen.source import SETTLED
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Size, Tensor
 from einsmith.ir.walk import value_of
 from einsmith.runtime import arenas
-from einsmith.runtime.early_loads import settled_launches
+from einsmith.runtime.early_loads import overlap_flags
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.executable import Executable, load
 from einsmith.runtime.launch_plan import BufferKind, BufferRef, LaunchPlan, PlanBuffer, PlanLaunch
@@ -111,7 +110,7 @@ class PlanWriter:
         self._arena = ArenaLayout(plan, sizes)
         self._offsets = {key: self._name(None) for key in self._arena.keys}
         """They are the first variables."""
-        self._settled = settled_launches(plan)
+        self._overlaps = overlap_flags(plan)
         self._users: dict[int, list[int]] = {}
         for position, launch in enumerate(plan.launches):
             for ref in filter(None, launch.arguments):
@@ -259,8 +258,8 @@ class PlanWriter:
 
     def _call(self, position: int, launch: PlanLaunch, movable: tuple[str, ...]) -> str:
         artifact = launch.artifact
-        if position in self._settled:
-            launch = replace(launch, sizes={**launch.sizes, SETTLED: 1})
+        if flags := self._overlaps[position]:
+            launch = replace(launch, sizes={**launch.sizes, **flags})
         key = id(artifact), movable, *launch.sizes.items()
         if key not in self._launchers:
             self._needs.append(executable := load(artifact, self._driver))

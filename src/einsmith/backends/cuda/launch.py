@@ -17,7 +17,7 @@ from einsmith.backends.cuda.tensor_maps import TensorMaps
 from einsmith.backends.driver import Launch
 from einsmith.codegen.arguments import FAULT_BYTES, scalar_type
 from einsmith.codegen.resources import ResourceError
-from einsmith.codegen.source import SETTLED, Descriptor, Settled, Source
+from einsmith.codegen.source import DRAINS, SETTLED, Descriptor, Settled, Source
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from einsmith.ir.expr import Param, Sym, Tensor
 from einsmith.ir.walk import value_of
@@ -132,7 +132,9 @@ class _Frame:
             if blocks > _MOST_BLOCKS:
                 raise ResourceError(f"{name} needs {blocks} blocks; the limit is {_MOST_BLOCKS}")
             if blocks > 0:
-                config, fault = self._config(kernel.facts, blocks), c_uint64()
+                is_early = any(isinstance(each, Settled) for each in kernel.source.arguments)
+                overlaps = kernel.facts["overlaps"] and not (is_early and DRAINS in sizes)
+                config, fault = self._config(kernel.facts, blocks, overlaps), c_uint64()
                 parameters = ctypes.byref(self._parameters(linked, kernel, sizes, fault))
                 function = c_void_p.from_param(kernel.function)
                 self._aimed.append((config, fault, FAULT_BYTES * position))
@@ -148,9 +150,9 @@ class _Frame:
         self._kept.append(value)
         return addressof(value)
 
-    def _config(self, facts: Mapping[str, Any], blocks: int) -> CUlaunchConfig:
+    def _config(self, facts: Mapping[str, Any], blocks: int, overlaps: bool) -> CUlaunchConfig:
         config = CUlaunchConfig(blocks, 1, 1, facts["threads"], 1, 1, facts["shared"])
-        if facts["overlaps"]:
+        if overlaps:
             early = CUlaunchAttribute(
                 Constant.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             )

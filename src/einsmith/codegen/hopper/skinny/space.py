@@ -39,30 +39,30 @@ _CACHE_SPARED, _SMALL_CACHE = 100 << 10, 1.4
 # Fitted to an H200, in chains of launches. The loss against a copy; the bytes that a multiprocessor
 # takes in a cycle; and the loss for short reads. What a term of the short side costs, against one
 # of the long side, once and for each warp that reads it.
-MOVING = 0.992
-UNIT_BYTES = 27.6
-NARROW = 0.0361
-SHORT = 0.629
-SHORT_AGAIN = 0.143
+MOVING = 1.01
+UNIT_BYTES = 31.4
+NARROW = 0.0226
+SHORT = 0.715
+SHORT_AGAIN = 0.278
 # A multiprocessor's cycles to multiply a term, to unpack one, and for a prologue's operation; and
 # the warps at which half of the issue slots are used.
-MULTIPLYING = 0.0197
-UNPACKING = 0.0134
-PROLOGUE = 0.0076
-HALF_BUSY = 2.92
+MULTIPLYING = 0.0163
+UNPACKING = 0.0107
+PROLOGUE = 0.00747
+HALF_BUSY = 0.546
 # In loads' latencies: a turn of the ring, the start, and for each block its ending, a cluster's
 # meeting, a phase, a thread's sum, and a thread's operation in a prologue.
-WAITING = 1.36
-START = 1.42
-ENDING = 0.114
-CLUSTER = 0.82
-PHASE = 0.0547
-ADDING = 0.129
-SERIAL = 0.000664
+WAITING = 1.14
+START = 1.53
+ENDING = 0.0749
+CLUSTER = 0.32
+PHASE = 0.00299
+ADDING = 0.253
+SERIAL = 0.00187
 # The registers that the compiler takes if it may; how blocks crowd; and the loss from spills.
 SPARE = 20.0
-CROWDING = 1.72
-SPILLING = 0.858
+CROWDING = 2.28
+SPILLING = 0.837
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ class _Work:
 
     def read_bytes(self, s: SkinnySchedule) -> float:
         """Those of the long side that lie together, of all that a thread takes in a step."""
-        return (2 * s.slabs if self.is_transposed else s.run) * self.term_bytes / self.count
+        terms = math.gcd(2 * s.slabs, 16) if self.is_transposed else s.run
+        return terms * self.term_bytes / self.count
 
 
 def _operations(group: Group) -> int:
@@ -216,7 +217,7 @@ class SkinnySpace:
         computing = cycles * idle / clock(device)
         waiting = waves * max(steps / s.stages, 1) * WAITING * LATENCY
         moving = MOVING * self.bytes / device.bandwidth
-        each_block = ENDING + CLUSTER * (s.cluster > 1) + PHASE * self.phases
+        each_block = ENDING + CLUSTER * math.log2(s.cluster) + PHASE * self.phases
         own = ADDING * s.m * work.columns * work.count + SERIAL * self.prologue_operations
         each_block += own / (32 * s.warps)
         seconds = slowest(computing, loading, waiting, moving) + LATENCY * (
