@@ -91,7 +91,9 @@ def in_tiles(q, tiles):
     return words.flatten(2, 3).int().contiguous()
 
 
-@pytest.mark.parametrize(("rows", "tiles", "group"), [(1, 8, 128), (5, 2, 32), (70, 4, 256)])
+@pytest.mark.parametrize(
+    ("rows", "tiles", "group"), [(1, 8, 128), (3, 4, 128), (2, 8, 32), (70, 2, 256)]
+)
 def test_tile_packed_weights(device, rows, tiles, group):
     q, pairs, weights = levels(40, 1024, group, device)
     x = torch.randn(rows, 1024, device=device).bfloat16()
@@ -154,3 +156,21 @@ def test_torchao_weight_only(device, form):
     with torch.no_grad():
         assert_same(function(x), model(x), 2**-6)
     assert report.served and not report.fallbacks
+
+
+@pytest.mark.parametrize("form", ["int8", "tile-packed"])
+def test_many_rows_unpack_their_weights_in_the_one_kernel(form):
+    def linear(x, q, words, pairs):
+        x = F.pad(x, (0, 0))  # as torchao does
+        if form == "int8":
+            return aten._weight_int8pack_mm(x, q, pairs[0, :, 0])
+        return aten._weight_int4pack_mm(x, words, 128, pairs)
+
+    with torch.device("meta"):
+        x, pairs = torch.empty(512, 2048).bfloat16(), torch.empty(16, 4096, 2).bfloat16()
+        q, words = torch.empty(4096, 2048).char(), torch.empty(512, 16, 32, 4).int()
+    function, report = compiled(linear, target="cuda:sm_90")
+    function(x, q, words, pairs)
+    (kernel,) = report.kernels
+    assert kernel.launches == 1 and "wgmma.mma_async" in kernel.source
+    assert report.served.total() == 1 and not report.fallbacks

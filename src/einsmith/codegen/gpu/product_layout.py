@@ -53,7 +53,7 @@ class Feed:
     is_across: bool = False
     """Whether it is contiguous along its rows or columns, and not its depth."""
     lookups: int = 0
-    """Its other reads that vary along the depth, as the scales of groups do."""
+    """Its other reads that vary along the sum, as the scales of groups do."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,8 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Prod
     ):
         is_row = operand in row_sides
         is_boxed = bool(s.row_box if is_row else s.col_box)
-        side = _OperandSide(rows if is_row else cols, depth, is_row, is_boxed, bool(s.depth_box))
+        dim, summed = rows if is_row else cols, frozenset(group.reduced)
+        side = _OperandSide(dim, depth, is_row, is_boxed, bool(s.depth_box), summed)
         feeds.append(_feed(operand, side, mode, itemsize, has_boxes, s.unroll))
     looped = [axis for axis in group.reduced if axis not in depth]
     bounds = loop_bounds(group, looped if s.unroll == 1 else (), rows + cols)
@@ -230,6 +231,7 @@ class _OperandSide:
     is_row: bool
     is_boxed: bool
     has_depth_box: bool
+    summed: frozenset[Axis]
 
 
 def _feed(
@@ -271,5 +273,5 @@ def _feed(
         is_masked=not mode and not shifted.isdisjoint(depth),
         work=0 if is_plain else operations(operand) + 2,
         is_across=along is dim,
-        lookups=sum(r is not read and not r.free.isdisjoint(depth) for r in find(Read, operand)),
+        lookups=sum(r is not read and bool(r.free & side.summed) for r in find(Read, operand)),
     )

@@ -21,6 +21,7 @@ from einsmith.torch.aten.table import decomposes
 
 _MIDDLE = 8
 """ATen stores a level from -8 to 7 with this added."""
+_FEW_ROWS = 4
 _INTERLEAVED_ROWS = {"AVX512": 64, "AVX2": 32}
 
 
@@ -44,14 +45,28 @@ def tile_packed_mm(b: Builder, x: Array, words: Array, group: int, pairs: Array)
     """
     require(not torch.version.hip, "ROCm packs for other matrix instructions")
     require(words.ndim == 4 and words.shape[2] == 32, "its weights are not packed in tiles")
-    deep = 32 * words.shape[3]
+    run = 8 * words.shape[3]
+    deep = 4 * run
     require(same(x.shape[-1], words.shape[1] * deep), "the inner sizes differ")
 
     def level(n: Array, k: Array) -> Array:
         word = words[n // 8, k // deep, n % 8 * 4 + k % 8 // 2, k % deep // 32]
         return _nibble(word, k % 32 // 8 + k % 2 * 4) - _MIDDLE
 
-    return int4_mm(b, x, level, *_paired(pairs, 8 * words.shape[0]), group)
+    def level_as_stored(n: Array, at: Array) -> Array:
+        word = words[n // 8, at // deep, n % 8 * 4 + at % deep // run, at % run // 8]
+        return _nibble(word, at % 8 // 2 + at % 2 * 4) - _MIDDLE
+
+    def term_as_stored(row: Size, at: Size) -> tuple[Size, Size]:
+        word, lane = at % run // 8, at % deep // run
+        return row, at // deep * deep + word * 32 + at % 8 // 2 * 8 + lane * 2 + at % 2
+
+    scales, zeros = _paired(pairs, 8 * words.shape[0])
+    has_few_rows = x.ndim == 2 and isinstance(x.shape[0], int) and x.shape[0] <= _FEW_ROWS
+    if has_few_rows and group % deep == 0:
+        # Memory bounds such a product, so it sums in the weights' order, and `x` is permuted.
+        return int4_mm(b, x.view(x.shape, term_as_stored), level_as_stored, scales, zeros, group)
+    return int4_mm(b, x, level, scales, zeros, group)
 
 
 @decomposes("_weight_int4pack_mm_for_cpu")
