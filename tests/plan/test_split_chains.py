@@ -31,6 +31,15 @@ def test_a_logsumexp_beside_the_result_stores_no_scores(target, queries):
     assert kinds(compiler_for(text, target, outputs=["o", "l"], **shapes)) == ["chain"]
 
 
+def test_one_float32_query_stores_its_scores_on_a_gpu_unless_a_mask_skips_some():
+    long = (256, 2048, 128)
+    shapes = {"q": (256, 1, 128), "k": long, "v": long}
+    plain, masked = (PLAIN.format(score=f"d[H, I, J]{x}") for x in ("", ".when(J < n[H], -inf)"))
+    assert "chain" not in kinds(compiler_for(plain, **shapes))
+    assert kinds(compiler_for(plain, dtype="float16", **shapes)) == ["chain"]
+    assert kinds(compiler_for(masked, n=("int64", (256,)), **shapes)) == ["chain"]
+
+
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_merges_its_parts(target, spelling):

@@ -14,12 +14,15 @@ from functools import lru_cache
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Combine, Fold, Read
 from einsmith.ir.walk import find
+from einsmith.plan.algebra import support
 from einsmith.plan.contraction import Product, product_along
 from einsmith.plan.group import Group, elements, origin, points
 from einsmith.plan.inline import DefUseGraph
+from einsmith.plan.mapping import usable
 
 _DEEPEST_RECOMPUTED = 256
 """About here, a product on a matrix unit takes as long as writing and reading its result."""
+_THIN_ROWS, _MANY_TERMS = 2, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,20 @@ def is_row_statistic(graph: DefUseGraph, at: int, fused: Iterable[int]) -> bool:
                 return True
             pending += [each] * (not reader.reduced or elements(reader.tensor) == rows)
     return False
+
+
+def wastes_its_tiles(group: Group, device: Device) -> bool:
+    """Whether a GPU's vector unit would multiply whole tiles for a row or two, and many of them.
+
+    Stored, such scores are few beside their operands. But a mask would then skip nothing.
+    """
+    found = chain(group)
+    assert found is not None
+    choices = (usable(product, device, group.tf32) for product in found.products)
+    if any(own and own[0][0].is_matrix_unit for own in choices) or any(map(support, found.wide)):
+        return False
+    terms = points(group.axes) * points(group.reduced)
+    return points(found.rows) <= _THIN_ROWS and terms >= _MANY_TERMS
 
 
 def recomputable_scores(group: Group, device: Device) -> list[int]:

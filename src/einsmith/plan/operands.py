@@ -31,7 +31,7 @@ def is_worth_storing(operand: Statement, value: Expr, product: Statement, is_sha
     uses = points((*product.axes, *product.reduced)) / elements(tensor)
     growth = loaded_bytes(find(Read, value)) / max(size_in_bytes(tensor), 1)
     least = _SOME_USES if is_shared and growth >= _LARGER else _MANY_USES
-    if uses >= least and _is_gathered_in_groups(value, product):
+    if uses >= least and not find(Fold, value) and _is_gathered_in_groups(value, product):
         return True
     if uses < least or growth <= _SMALLER or find(Fold, value):
         return False

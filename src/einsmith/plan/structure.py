@@ -17,7 +17,7 @@ from einsmith.ir.factors import has_reuse
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find, rewrite_each, slope_hint, substitute
 from einsmith.plan.algebra import support
-from einsmith.plan.chain import chain
+from einsmith.plan.chain import chain, wastes_its_tiles
 from einsmith.plan.contraction import Contraction, contraction
 from einsmith.plan.cost import operations
 from einsmith.plan.factoring import factor_out
@@ -324,7 +324,9 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
     if not (device.is_gpu or is_weighted) and is_heavy and points(found.rows) < _MANY_ROWS:
         return Objection(parts, "each thread would pack all the weights for its few rows")
     if is_weighted and state_of(group):
-        return None  # blocks can share its keys
+        is_wasteful = device.is_gpu and wastes_its_tiles(group, device)
+        reason = "without a matrix unit, a tile for so few rows is mostly wasted"
+        return Objection(parts, reason) if is_wasteful else None  # blocks can share its keys
     # Attention with many queries stays whole in any case, so that its memory is linear.
     few = _LEAST_TILE if found.scores else _LEAST_TILE // 2  # one full tile of rows is enough
     may_store = not is_weighted or points(found.rows) <= few
