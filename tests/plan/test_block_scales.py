@@ -103,3 +103,12 @@ def test_scales_stay_with_their_operands(term):
 def test_a_depth_across_blocks_is_refused(target):
     with pytest.raises(es.ProgramError, match="blocks that have different scales"):
         run(target, SPELLINGS["in order"], operands(20, 40, 256), depth=(0, 1))
+
+
+def test_run_time_sizes(target):
+    op = target.op(SPELLINGS["in order"], dynamic=True)
+    for sizes in [(24, 144, 400), (40, 272, 256)]:
+        arrays = operands(*sizes)
+        assert_right(target.call(op, **arrays), **arrays)
+    large = es.op(SPELLINGS["in order"], target="cuda:sm_90", dynamic=True)
+    assert "wgmma_fp8" in large.explain(operands(1024, 1280, 2048))

@@ -10,13 +10,14 @@ axis of its own, out of an index such as `K // 128`.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
-from einsmith.ir.build import TRUE, all_of, cast, const, select
-from einsmith.ir.expr import Apply, Combine, Expr, Fold
+from einsmith.ir.build import TRUE, all_of, apply, cast, const, select
+from einsmith.ir.expr import Apply, Combine, Const, Expr, Fold
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find, substitute
-from einsmith.plan.algebra import factors, guarded, multiply, unpinned, without
+from einsmith.plan.algebra import assume, factors, guarded, multiply, unpinned, without
 from einsmith.plan.group import points
 from einsmith.plan.mapping import exact_type, holds
 
@@ -43,10 +44,19 @@ def without_block_scales(fold: Fold) -> tuple[Fold, Expr] | None:
         return None
     guard, most = all_of(conditions), math.prod(bounds(axis.extent)[1] for axis in block)
     # A guard may cut a block short. If it hid a whole one, it would have to hide its scale too.
-    if most > _LARGEST_BLOCK or substitute(guard, dict.fromkeys(block, 0)) is not TRUE:
+    at_start = substitute(guard, dict.fromkeys(block, 0))
+    if most > _LARGEST_BLOCK or assume(at_start, _starts_in_range(fold)) is not TRUE:
         return None
     body = select(guard, without(term, moved), const(0, fold.dtype))
     return Fold(Combine.SUM, fold.axes, body), scale
+
+
+def _starts_in_range(fold: Fold) -> Iterator[Expr]:
+    """That each block of a run-time size starts within it, which bounds alone do not show."""
+    for axis in fold.axes:
+        match axis.extent:
+            case Apply("floordiv", (padded, Const(int(size)))):
+                yield apply("lt", axis * size, padded - size + 1)
 
 
 def joined(outer: Fold) -> Fold | None:

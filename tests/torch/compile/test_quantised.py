@@ -102,6 +102,15 @@ def test_tile_packed_weights(device, rows, tiles, group):
     assert not report.fallbacks
 
 
+def test_tile_packed_weights_of_run_time_sizes(device):
+    function, report = compiled(lambda *a: aten._weight_int4pack_mm(*a[:2], 128, a[2]), True)
+    for rows, width, tiles in [(3, 40, 8), (70, 56, 8), (9, 40, 4)]:
+        q, pairs, weights = levels(width, 1024, 128, device)
+        x = torch.randn(rows, 1024, device=device).bfloat16()
+        assert_same(function(x, in_tiles(q, tiles), pairs).double(), x.double() @ weights.T, 2**-7)
+    assert not report.fallbacks
+
+
 @pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX"
 )

@@ -13,6 +13,7 @@ import torch
 
 from einsmith.ir.dtypes import INT32, DType
 from einsmith.ir.expr import Size
+from einsmith.ir.walk import hint
 from einsmith.ops.array import Array, require, same, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.lowerings.quantised import int4_mm
@@ -31,7 +32,7 @@ def _nibble(word: Array, place: Array) -> Array:
 
 def _paired(pairs: Array, width: Size) -> tuple[Array, Array]:
     """The scales and the zeros, which ATen keeps side by side."""
-    fits = pairs.ndim == 3 and same(pairs.shape[1], width) and pairs.shape[2] == 2
+    fits = pairs.ndim == 3 and same(pairs.shape[1], width) and same(pairs.shape[2], 2)
     require(fits, "its scales and zeros are not pairs for each row")
     return select(pairs, 2, 0), select(pairs, 2, 1)
 
@@ -44,8 +45,9 @@ def tile_packed_mm(b: Builder, x: Array, words: Array, group: int, pairs: Array)
     their first terms in its low half, and their second ones in its high half.
     """
     require(not torch.version.hip, "ROCm packs for other matrix instructions")
-    require(words.ndim == 4 and words.shape[2] == 32, "its weights are not packed in tiles")
-    run = 8 * words.shape[3]
+    require(words.ndim == 4 and same(words.shape[2], 32), "its weights are not packed in tiles")
+    run = 8 * hint(words.shape[3])
+    b.holds("eq", 8 * words.shape[3], run)  # the layout is fixed, though other sizes may vary
     deep = 4 * run
     require(same(x.shape[-1], words.shape[1] * deep), "the inner sizes differ")
 
