@@ -1,5 +1,7 @@
 """Chains split along their keys, whose parts' states are merged."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,16 @@ def test_parts_share_a_window_whose_end_comes_from_data(target, peel):
     found = run(target, text, arrays | {"at": at.ravel()}, split=4, k=32, peel=peel)
     np.testing.assert_allclose(found, exact, atol=1e-5)
     assert np.isnan(found[4]).all()
+
+
+@pytest.mark.parametrize("keys", [256, 301])
+def test_a_cpu_multiplies_dense_values_where_they_lie(keys):
+    text = PLAIN.format(score="d[H, I, J] / 4")
+    arrays = inputs(6, rows=3, keys=keys, depth=16, width=128)
+    op = es.op(text, target="cpu")
+    exact = softmax(products(arrays) / 4) @ arrays["v"]
+    np.testing.assert_allclose(op(**arrays), exact, atol=1e-5)
+    assert re.search(r"es_total_dot\w*\([^;]*\bv\b", op.source(arrays))
 
 
 def test_parts_with_far_apart_maxima_infinities_and_nan(target):

@@ -22,7 +22,7 @@ from einsmith.plan.mapping import usable
 
 _DEEPEST_RECOMPUTED = 256
 """About here, a product on a matrix unit takes as long as writing and reading its result."""
-_THIN_ROWS, _MANY_TERMS = 2, 1 << 22
+_MANY_TERMS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def is_row_statistic(graph: DefUseGraph, at: int, fused: Iterable[int]) -> bool:
 
 
 def wastes_its_tiles(group: Group, device: Device) -> bool:
-    """Whether a GPU's vector unit would multiply whole tiles for a row or two, and many of them.
+    """Whether the vector unit would multiply whole tiles for a row or two, and many of them.
 
     Stored, such scores are few beside their operands. But a mask would then skip nothing.
     """
@@ -99,7 +99,7 @@ def wastes_its_tiles(group: Group, device: Device) -> bool:
     if any(own and own[0][0].is_matrix_unit for own in choices) or any(map(support, found.wide)):
         return False
     terms = points(group.axes) * points(group.reduced)
-    return points(found.rows) <= _THIN_ROWS and terms >= _MANY_TERMS
+    return points(found.rows) <= (2 if device.is_gpu else 1) and terms >= _MANY_TERMS
 
 
 def recomputable_scores(group: Group, device: Device) -> list[int]:

@@ -324,7 +324,7 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
     if not (device.is_gpu or is_weighted) and is_heavy and points(found.rows) < _MANY_ROWS:
         return Objection(parts, "each thread would pack all the weights for its few rows")
     if is_weighted and state_of(group):
-        is_wasteful = device.is_gpu and wastes_its_tiles(group, device)
+        is_wasteful = wastes_its_tiles(group, device)
         reason = "without a matrix unit, a tile for so few rows is mostly wasted"
         return Objection(parts, reason) if is_wasteful else None  # blocks can share its keys
     # Attention with many queries stays whole in any case, so that its memory is linear.

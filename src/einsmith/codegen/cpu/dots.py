@@ -43,6 +43,7 @@ class _Panels:
     array: CArray
     pitch: int
     apart: int
+    start: Size = 0
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ class DotLowering:
         """Where `k` counts words, the dim over the terms that they hold."""
         if dot.instruction == "fma" or a.dtype.itemsize >= 4:
             self.a = cast(a, dot.tile.dtype)
-            self.right = self._right_in_place() or self._packed(cast(b, dot.tile.dtype))
+            self.right = (
+                self._right_in_place() or self._unpacked(b) or self._packed(cast(b, dot.tile.dtype))
+            )
         else:
             self.a, b = self._into_words(a, b)
             self.right = self._packed(b)
@@ -146,6 +149,18 @@ class DotLowering:
             place = self.storage.tile(b)
             return _Panels(place.array, place.strides[0], self.vectors * self.width)
         return None
+
+    def _unpacked(self, b: Expr) -> _Panels | None:
+        """A dense tile that only a few rows use, as a cache's values are, repays no copy."""
+        k, n, panel = self.k, self.n, self.vectors * self.width
+        if not isinstance(b, Fetch) or b.dtype is not self.dot.tile.dtype:
+            return None
+        is_dense = (slope(b.offset, k), slope(b.offset, n)) == (n.extent, 1)
+        is_whole = self.cols == n.extent and n.extent % panel == 0
+        is_plain = b.array.alignment >= b.dtype.itemsize and is_implied(b.mask, {k: self.dot.depth})
+        if not (is_dense and is_whole and is_plain) or self.m.extent > 2 * self.height:
+            return None
+        return _Panels(b.array, n.extent, panel, substitute(b.offset, {k: 0, n: 0}))
 
     def _packed(self, b: Expr) -> _Panels:
         k, n, panel = self.k, self.n, self.vectors * self.width
@@ -229,7 +244,8 @@ class DotLowering:
             arrays += [result.array, storage.local("lines", INT64, line.extent)]
             offset = substitute(result.offset, {result.line: minimum(line, result.count - 1)})
             body += (For(line, line.extent, (Put(arrays[-1], line, offset),)),)
-        addresses = ((c.array, start), *((array, 0) for array in arrays))
+        starts = [0, self.right.start, *[0] * (len(arrays) - 2)]
+        addresses = ((c.array, start), *zip(arrays, starts, strict=True))
         return (*body, HelperCall(function, addresses, tuple(scalars)))
 
     def _is_streamed(self) -> bool:
