@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from einsmith.runtime.replay import Replayer
-from einsmith.runtime.static_buffers import Operand, StaticBuffers
+from einsmith.runtime.static_buffers import PlanOperand, StaticBuffers
 
 WIDTH = 8
 
@@ -24,10 +24,10 @@ class Loop:
         self.kept, self.cache, self.expected = [], np.zeros(WIDTH), np.zeros(WIDTH)
         self.random = np.random.default_rng(0)
         operands = [
-            Operand(token_bytes, is_input=True),
-            Operand(8 * WIDTH, is_input=True, is_pinned=True),
-            Operand(8 * WIDTH, is_output=True),
-            Operand(8 * WIDTH),
+            PlanOperand(token_bytes, is_input=True),
+            PlanOperand(8 * WIDTH, is_input=True, is_pinned=True),
+            PlanOperand(8 * WIDTH, is_output=True),
+            PlanOperand(8 * WIDTH),
         ]
         static = StaticBuffers(lambda: operands, launches, self.allocate, lambda: self.stream)
         self.replayer = Replayer(self.launch, self, static)

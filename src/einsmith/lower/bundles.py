@@ -32,7 +32,7 @@ from einsmith.lower.tile import (
     operands,
 )
 from einsmith.lower.validate import misfit, validate
-from einsmith.plan.bundles import Bundle, Epilogue, Member
+from einsmith.plan.bundles import Bundle, Member, TileEpilogue
 from einsmith.plan.group import Group, Write, label, points
 from einsmith.plan.skinny import skinny_product
 
@@ -114,7 +114,7 @@ class _BundleLowering:
         steps = (Bind(product.block, as_expr(tile)), *product.body, *epilogues)
         return If(in_range(tile, count), steps)
 
-    def _epilogue(self, epilogue: Epilogue, tile: Size) -> If:
+    def _epilogue(self, epilogue: TileEpilogue, tile: Size) -> If:
         axis, own = epilogue.axis, tile - epilogue.first
         group = self._localised(epilogue.group, epilogue.first + (0 if axis.extent == 1 else axis))
         return self._phase(group, in_range(own, axis.extent), axis, own)

@@ -23,7 +23,7 @@ from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import loaded_bytes
 from einsmith.plan.group import Group, Write, folds_in, points
 from einsmith.plan.skinny import skinny_product
-from einsmith.plan.tile_locality import Tiling, first_tile, tile_size
+from einsmith.plan.tile_locality import TensorTiling, first_tile, tile_size
 
 _MOST_POINTS = 1 << 14
 """Of a prologue, or of an epilogue on one tile."""
@@ -38,7 +38,7 @@ _LEAST_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class TileEpilogue:
     """At each value of `axis`, the group runs on its product's tile `first + axis`."""
 
     group: Group
@@ -49,7 +49,7 @@ class Epilogue:
 @dataclass(frozen=True)
 class Member:
     product: Group
-    epilogues: tuple[Epilogue, ...] = ()
+    epilogues: tuple[TileEpilogue, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Bundle:
     """The index checks of its scatters, which one block runs."""
     rows: int
     """Of each tile, if epilogues decide that; else 0."""
-    tilings: tuple[tuple[str, Tiling], ...] = ()
+    tilings: tuple[tuple[str, TensorTiling], ...] = ()
     """The tensors that epilogues read tile by tile."""
     kept: frozenset[str] = frozenset()
     """The tensors that must also reach memory."""
@@ -105,7 +105,7 @@ class _Run:
         self.members: list[Member] = []
         self.checks: list[Group] = []
         self.rows = 0
-        self.tilings: dict[str, Tiling] = {}
+        self.tilings: dict[str, TensorTiling] = {}
         self.owners: dict[str, int] = {}
         """For each tensor that a product or its epilogue writes, that member's position."""
         self._add_product(free[leader])
@@ -213,16 +213,16 @@ class _Run:
             rows = self.rows or (whole if axis is _ONE_TILE else max(sizes, default=0))
             if rows not in _TILE_ROWS or not _is_small(group, {*group.axes} - {axis}):
                 continue
-            tilings = self.tilings | {name: Tiling(own, rows) for name, own in dims.items()}
+            tilings = self.tilings | {name: TensorTiling(own, rows) for name, own in dims.items()}
             if (first := first_tile(group, axis, tilings)) is None or first < 0:
                 continue
             self.rows, self.tilings = rows, tilings
             for write in filter(_is_whole, group.writes):
                 along = tuple(dim for dim, index in enumerate(write.indices) if index is axis)
                 if (along or axis is _ONE_TILE) and write.tensor.name not in _names_read([group]):
-                    self.tilings[write.tensor.name] = Tiling(along, 1, first)
+                    self.tilings[write.tensor.name] = TensorTiling(along, 1, first)
             self.owners |= dict.fromkeys(_names_written([group]), owner)
-            epilogues = (*member.epilogues, Epilogue(group, axis, first))
+            epilogues = (*member.epilogues, TileEpilogue(group, axis, first))
             self.members[owner] = replace(member, epilogues=epilogues)
             return True
         return False
@@ -290,7 +290,7 @@ def _row_dims(product: Group) -> dict[str, tuple[int, ...]]:
     for write in filter(_is_whole, product.writes):
         places = (dim for axis in rows for dim, i in enumerate(write.indices) if axis in i.free)
         dims = tuple(dict.fromkeys(places))
-        if Tiling(dims, 1).position(write.tensor, write.indices) is flat:
+        if TensorTiling(dims, 1).position(write.tensor, write.indices) is flat:
             found[write.tensor.name] = dims
     return found
 

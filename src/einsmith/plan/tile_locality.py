@@ -20,7 +20,7 @@ _MOST_TRIALS = 1024
 
 
 @dataclass(frozen=True)
-class Tiling:
+class TensorTiling:
     """Tile `first + t` holds the `size` elements from `t * size` along a tensor's flat `dims`."""
 
     dims: tuple[int, ...]
@@ -36,11 +36,11 @@ class Tiling:
 
 def tile_size(read: Read, dims: tuple[int, ...], axis: Axis) -> int:
     """How far along the flat `dims` the read moves with each step of `axis`; 0 if that varies."""
-    step = slope(Tiling(dims, 1).position(read.tensor, read.indices), axis)
+    step = slope(TensorTiling(dims, 1).position(read.tensor, read.indices), axis)
     return step if isinstance(step, int) else 0
 
 
-def first_tile(group: Group, axis: Axis, tilings: Mapping[str, Tiling]) -> int | None:
+def first_tile(group: Group, axis: Axis, tilings: Mapping[str, TensorTiling]) -> int | None:
     """The number n for which the group, at `axis`, reads only tile n + `axis` of those tensors."""
     found: set[int] = set()
     roots = dict.fromkeys(group.expressions, TRUE)

@@ -38,7 +38,7 @@ from einsmith.runtime.launch_plan import BufferKind, BufferRef, LaunchPlan, Plan
 from einsmith.runtime.layout import Sizes, concrete, end_of, span
 from einsmith.runtime.locks import Lock
 from einsmith.runtime.replay import GraphCapture, Replayer
-from einsmith.runtime.static_buffers import Operand, StaticBuffers
+from einsmith.runtime.static_buffers import PlanOperand, StaticBuffers
 from einsmith.runtime.temporaries import ArenaLayout
 
 PlanFunction: TypeAlias = Callable[..., tuple[Any, ...]]
@@ -192,9 +192,9 @@ class PlanWriter:
     def _replayer(self, used: Sequence[int], sizes: Sizes) -> Callable[..., Replayer]:
         hooks, capture = self._hooks, self._hooks.capture
         assert capture is not None
-        arena = [Operand(self._arena.size)] * bool(self._offsets)
+        arena = [PlanOperand(self._arena.size)] * bool(self._offsets)
 
-        def operands() -> list[Operand]:
+        def operands() -> list[PlanOperand]:
             return [*(_operand(self._plan, number, sizes) for number in used), *arena]
 
         def allocate(size: int) -> tuple[int, object]:
@@ -299,11 +299,11 @@ def _byte_allocator(hooks: ArrayHooks, size: int) -> Callable[[], Any]:
     return hooks.allocator(Tensor.dense("", DType.UINT8, (max(size, 1),)))
 
 
-def _operand(plan: LaunchPlan, number: int, sizes: Sizes) -> Operand:
+def _operand(plan: LaunchPlan, number: int, sizes: Sizes) -> PlanOperand:
     buffer = plan.buffers[number]
     (low, high), is_input = span(concrete(buffer.tensor, sizes)), buffer.kind is BufferKind.INPUT
     is_pinned = low < 0 or (is_input and number in plan.written)
-    return Operand(high - low, is_input, not is_input, is_pinned)
+    return PlanOperand(high - low, is_input, not is_input, is_pinned)
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

@@ -19,7 +19,8 @@ def overlap_flags(plan: LaunchPlan) -> list[dict[str, int]]:
     found: list[dict[str, int]] = []
     is_ordered = is_cache_small = False
     for launch in plan.launches:
-        found.append(flags := {})
+        flags: dict[str, int] = {}
+        found.append(flags)
         early = [source for source, _ in launch.artifact.kernels if _weights(source)]
         if early and is_ordered:
             ours = {tensor.name for tensor, ref in launch.operands() if ref.buffer in final}

@@ -21,7 +21,7 @@ _LAUNCHES_PER_COPY = 2
 """With fewer, launching directly is as quick."""
 
 
-class Operand(NamedTuple):
+class PlanOperand(NamedTuple):
     """What lies at one of a call's addresses. Scratch is neither an input nor an output."""
 
     size: int
@@ -36,7 +36,7 @@ class StaticBuffers:
 
     def __init__(
         self,
-        operands: Callable[[], Sequence[Operand]],
+        operands: Callable[[], Sequence[PlanOperand]],
         launches: int,
         allocate: Callable[[int], tuple[int, object]],
         stream: Callable[[], int],
@@ -51,7 +51,7 @@ class StaticBuffers:
         self._buffers: dict[tuple[int, int], tuple[int, object]] = {}
 
     @cached_property
-    def _operands(self) -> Sequence[Operand]:
+    def _operands(self) -> Sequence[PlanOperand]:
         return self._describe()
 
     def instead_of(self, addresses: Addresses) -> Addresses:

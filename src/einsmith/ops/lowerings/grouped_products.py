@@ -24,7 +24,7 @@ SPARSE = 4
 """With this many groups for each row, few rows share a matrix, and each reads its own."""
 
 
-class _Groups:
+class _RowGroups:
     """Of `length` rows. Those past the last offset are one more group, whose results are zeros."""
 
     def __init__(self, b: Builder, offsets: Array, length: Size) -> None:
@@ -55,7 +55,7 @@ class _Groups:
 class _Ranges:
     """The groups, cut into one list of short ranges. It has room for the worst case."""
 
-    def __init__(self, b: Builder, groups: _Groups) -> None:
+    def __init__(self, b: Builder, groups: _RowGroups) -> None:
         self._b, self._groups = b, groups
         # Twice the mean, so that most groups are one range, and read their matrix once.
         length = ceil_pow2(hint(ceil_div(2 * groups.length, groups.count)))
@@ -111,7 +111,7 @@ def row_products(b: Builder, x: Array, y: Array, groups: Array) -> Array:
 
 def group_sums(b: Builder, x: Array, offsets: Array) -> Array:
     """The sum of each group's rows of a matrix: of each range first, so that the work is even."""
-    ranges = _Ranges(b, _Groups(b, offsets, x.shape[0]))
+    ranges = _Ranges(b, _RowGroups(b, offsets, x.shape[0]))
     number, column, step = coordinates((ranges.count, x.shape[1], ranges.length))
     row = ranges.starts[number] + step
     parts = b.sum(where(row < ranges.stops[number], x[row, column].to(x.dtype.computed), 0), -1)
@@ -123,7 +123,7 @@ def group_sums(b: Builder, x: Array, offsets: Array) -> Array:
 def _along_rows(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
     require(same(offsets.numel, y.shape[0]), "the counts of offsets and of matrices differ")
     require(same(x.shape[1], y.shape[1]), "the inner sizes differ")
-    rows, groups = x.shape[0], _Groups(b, offsets, x.shape[0])
+    rows, groups = x.shape[0], _RowGroups(b, offsets, x.shape[0])
     if hint(rows) == 1 or b.holds("le", SPARSE * rows, groups.count):
         group = groups.of_each_row()
         return where(unsqueeze(group, 1) < groups.count, row_products(b, x, y, group), 0)
@@ -134,7 +134,7 @@ def _along_rows(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
 
 def _along_sum(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
     require(same(x.shape[1], y.shape[0]), "the inner sizes differ")
-    groups = _Groups(b, offsets, y.shape[0])
+    groups = _RowGroups(b, offsets, y.shape[0])
     group, row, column, step = coordinates((groups.count, x.shape[0], y.shape[1], y.shape[0]))
     k = groups.start(group) + step
     return b.sum(where(k < groups.stop(group), x[row, k] * y[k, column], 0), -1)

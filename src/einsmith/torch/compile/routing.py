@@ -115,13 +115,13 @@ def rewrite_routing(graph: Graph) -> None:
     """For a graph without mutations, but for those of its inputs at its end."""
     if any(packet_of(node) in (aten.sort, aten.topk) for node in graph.nodes):
         sorts = (node for node in graph.nodes if packet_of(node) is aten.sort)
-        rewriter = _Rewriter({_source(node.all_input_nodes[0]) for node in sorts})
+        rewriter = _RoutingRewriter({_source(node.all_input_nodes[0]) for node in sorts})
         for node in [*graph.nodes]:
             rewriter.visit(node)
         graph.eliminate_dead_code()
 
 
-class _Rewriter:
+class _RoutingRewriter:
     def __init__(self, sorted_keys: set[Node]) -> None:
         self._sorted_keys, self._ranges = sorted_keys, ValueRanges()
         self._permutations: dict[Node, _Permutation] = {}
