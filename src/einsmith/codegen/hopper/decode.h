@@ -49,11 +49,14 @@ ES_INLINE void es_prefetch_line(const volatile void* address) {
 
 // An inbox is shared memory that a cluster's blocks write. Its barrier counts their bytes.
 ES_INLINE void es_open_inbox(float* barrier, unsigned bytes) {
+  const unsigned at = __cvta_generic_to_shared(barrier);
   if (threadIdx.x == 0)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;"
-                 " mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 " fence.mbarrier_init.release.cluster;"
-                 ::"r"((unsigned)__cvta_generic_to_shared(barrier)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+                 ::"r"(at) : "memory");
+  __syncwarp();  // without it, racecheck warns of the arrival, though one thread does both
+  if (threadIdx.x == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 ::"r"(at), "r"(bytes) : "memory");
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
