@@ -18,7 +18,7 @@ from einsmith.plan.algebra import support
 from einsmith.plan.contraction import Product, product_along
 from einsmith.plan.group import Group, elements, origin, points
 from einsmith.plan.inline import DefUseGraph
-from einsmith.plan.mapping import usable
+from einsmith.plan.mapping import exact_type, usable
 
 _DEEPEST_RECOMPUTED = 256
 """About here, a product on a matrix unit takes as long as writing and reading its result."""
@@ -100,6 +100,14 @@ def wastes_its_tiles(group: Group, device: Device) -> bool:
         return False
     terms = points(group.axes) * points(group.reduced)
     return points(found.rows) <= (2 if device.is_gpu else 1) and terms >= _MANY_TERMS
+
+
+def has_costly_scores(found: Chain) -> bool:
+    """Whether a first product, of 32 bits or more, takes far longer than storing its result."""
+    return any(
+        points(each.fold.axes) > _DEEPEST_RECOMPUTED and exact_type(each.b).bits >= 32
+        for each in filter(None, found.scores.values())
+    )
 
 
 def recomputable_scores(group: Group, device: Device) -> list[int]:
