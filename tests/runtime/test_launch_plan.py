@@ -16,6 +16,7 @@ from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import BufferRef, LaunchPlanBuilder
 from einsmith.runtime.memory_plan import LiveRange, arrange, stacking
 from tests.runtime.plans import ROWS, WIDTH, artifact, cache_update, floats, perceptron, whole
+from tests.runtime.recorder import Recorder
 
 targets = pytest.mark.parametrize(
     "name",
@@ -91,31 +92,9 @@ def test_a_plan_that_would_leave_its_buffers_is_refused(arguments, message):
         PlanCallable(builder.finish(), "cpu")
 
 
-class _Recorder:
-    """Stands in for CUDA graphs: what it replays has the arguments that it was captured with."""
-
-    def __init__(self):
-        self.captures = self.replays = 0
-
-    def is_capturing(self):
-        return False
-
-    def run_and_capture(self, launch):
-        def replay():
-            self.replays += 1
-            launch()
-
-        self.captures += 1
-        launch()
-        return replay
-
-    def copy(self, target, source, size):
-        raise AssertionError("so few launches are not worth a copy")
-
-
 @pytest.mark.needs("opencl")
 def test_each_call_of_a_replayed_plan_runs_once_and_a_bad_index_is_raised_later():
-    recorder, flags = _Recorder(), ErrorFlags()
+    recorder, flags = Recorder(), ErrorFlags()
     hooks = replace(array_hooks(DEVICE_ARRAYS, Location("opencl")), capture=recorder)
     run = bind_plan(cache_update("opencl"), driver_for("opencl"), hooks, flags)
     expected, new = whole(8, WIDTH), whole(2, WIDTH)
@@ -134,7 +113,7 @@ def test_each_call_of_a_replayed_plan_runs_once_and_a_bad_index_is_raised_later(
 
 @pytest.mark.needs("opencl")
 def test_a_replay_is_for_the_parameters_that_it_was_captured_with():
-    (plan, expected), recorder, x = perceptron("opencl"), _Recorder(), whole(ROWS, WIDTH)
+    (plan, expected), recorder, x = perceptron("opencl"), Recorder(), whole(ROWS, WIDTH)
     hooks = replace(array_hooks(DEVICE_ARRAYS, Location("opencl")), capture=recorder)
     run = bind_plan(plan, driver_for("opencl"), hooks, ErrorFlags())
     on_device = es.to_device(x, "opencl")

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from einsmith.runtime.replay import Replayer
 from einsmith.runtime.static_buffers import PlanOperand, StaticBuffers
+from tests.runtime.recorder import Recorder
 
 WIDTH = 8
 
@@ -16,11 +17,12 @@ def _at(address):
     return np.ctypeslib.as_array((ctypes.c_double * WIDTH).from_address(address))
 
 
-class Loop:
+class Loop(Recorder):
     """Each step adds a new token to a cache in place, and gives a new result through scratch."""
 
     def __init__(self, token_bytes=8 * WIDTH, launches=10):
-        self.captures = self.replays = self.copies = self.stream = 0
+        super().__init__()
+        self.copies = self.stream = 0
         self.kept, self.cache, self.expected = [], np.zeros(WIDTH), np.zeros(WIDTH)
         self.random = np.random.default_rng(0)
         operands = [
@@ -41,18 +43,6 @@ class Loop:
     def allocate(self, size):
         array = np.full(size // 8, np.nan)
         return array.ctypes.data, array
-
-    def is_capturing(self):
-        return False
-
-    def run_and_capture(self, launch):
-        def replay():
-            self.replays += 1
-            launch()
-
-        self.captures += 1
-        launch()
-        return replay
 
     def copy(self, target, source, size):
         self.copies += 1
