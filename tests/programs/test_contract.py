@@ -210,7 +210,7 @@ def test_bits_and_logic(target):
 def test_every_function_against_pytorch(target, dtype):
     specials = [0.0, -0.0, 1, -1, 0.5, 2.5, np.inf, -np.inf, np.nan, 1e-20, 30, -30]
     a, b, c = (np.array([*random.permutation(specials), *normal(52) * 2], dtype) for _ in "abc")
-    names = sorted(set(FUNCTIONS) - {"normcdf"})
+    names = sorted(set(FUNCTIONS) - {"normcdf", "gelu", "gelu_tanh", "silu", "softplus"})
     counts = [FUNCTIONS[name].arity or 2 for name in names]
     values = [
         f"{n}({', '.join(f'{x}[I]' for x in 'abc'[:k])})"

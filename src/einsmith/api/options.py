@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,8 +9,10 @@ from numbers import Integral
 import numpy as np
 
 from einsmith.errors import ProgramError
+from einsmith.text import likely
 
 PROVIDERS = ("generated", "triton", "native", "simt", "standalone", "aten", "ck")
+_MOST_LISTED = 60
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,10 @@ def names_in(value: str | Iterable[str] | None, option: str) -> tuple[str, ...] 
 
 
 def suggestion(name: object, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(str(name), choices, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+    close = likely(str(name), choices)
+    if close is None and len(choices) > _MOST_LISTED:
+        return "no name is like it"
+    return f"did you mean {close!r}?" if close else f"choose from {', '.join(choices)}"
 
 
 def _providers(providers: str | Iterable[str] | None) -> tuple[str, ...]:

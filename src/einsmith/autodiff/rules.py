@@ -73,7 +73,7 @@ _DERIVATIVES: dict[str, tuple[str, ...]] = {
     "atanh": ("g / (1 - a * a)",),
     "erf": ("g * (2 / sqrt(pi) * exp(-a * a))",),
     "erfc": ("g * (-2 / sqrt(pi) * exp(-a * a))",),
-    **dict.fromkeys(("floor", "ceil", "trunc", "round", "floordiv"), ()),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "floordiv", "uniform"), ()),
 }
 _AGAINST_A_CONSTANT = {
     # As with relu, the gradient at the kink is zero.
@@ -174,5 +174,8 @@ def read_gradients(
 
 
 def _rules(node: Apply) -> tuple[str, ...]:
+    match node:
+        case Apply("pow", (_, Const(exponent))) if exponent:
+            return (f"g * b * a ** {exponent - 1!r}",)  # a constant power is cheaper
     has_constant = any(isinstance(arg, Const) for arg in node.args)
     return (has_constant and _AGAINST_A_CONSTANT.get(node.name)) or _DERIVATIVES[node.name]

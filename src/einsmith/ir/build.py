@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from einsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Apply, Combine, Const, Expr, Size, as_expr, as_size, joined
 from einsmith.ir.linear import Linear, bounds, is_nonnegative, quotient, remainder
 from einsmith.ir.operations import COMPARISONS
@@ -79,6 +79,8 @@ def apply(name: str, *operands: Size) -> Expr:
     args = tuple(as_expr(operand) for operand in operands)
     if name == "select":
         return select(*args)
+    if name == "uniform":
+        return Apply(name, args, FLOAT32)
     dtype = args[0].dtype
     assert all(arg.dtype is dtype for arg in args), (name, [arg.dtype for arg in args])
     if dtype is BOOL:

@@ -16,7 +16,8 @@ UNARY_MATH = frozenset(
 BINARY_MATH = frozenset({"div", "atan2", "fmod", "hypot", "copysign"})
 """Floats."""
 
-COSTLY = (UNARY_MATH | BINARY_MATH | {"pow"}) - {"floor", "ceil", "trunc", "round", "copysign"}
+_CHEAP = frozenset({"floor", "ceil", "trunc", "round", "copysign"})
+COSTLY = (UNARY_MATH | BINARY_MATH | {"pow", "uniform"}) - _CHEAP
 """Worth keeping a result of, rather than computing it twice."""
 
 # The others:
@@ -30,6 +31,7 @@ COSTLY = (UNARY_MATH | BINARY_MATH | {"pow"}) - {"floor", "ceil", "trunc", "roun
 #   cast, promote, bitcast   give the node's own type. cast rounds to nearest even, or truncates to
 #                            an integer; promote widens, and need not round to a narrow float.
 #   select(condition, a, b)  guards the reads in a and b.
+#   uniform(a, ...)          is a float32 in [0, 1), a hash of int64 operands: see `ir.philox`.
 #   pin(x)                   is x, rounded on its own: no FMA reaches through it.
 #   range_of(t, ...)         is t, with a promise about ranges of rows: see `ir.data_ranges`.
 #   weight(s, top, c)        is exp(c * (s - top)), in a plan only: see `plan.rescale`.

@@ -20,6 +20,7 @@ from einsmith.language.parse import CONSTANTS
 from einsmith.language.sizes import Assumptions
 from einsmith.language.source import ProgramText, UnlocatedError
 from einsmith.language.syntax import (
+    FIRST,
     Call,
     Cast,
     Choice,
@@ -212,6 +213,12 @@ class Typer:
                 return Value(as_expr(context.size(name, dim)), weak=True)
             case Element():
                 return self._element(node)
+            case Call(_, "uniform", args):
+                role = "an argument of `uniform`"
+                return Value(apply("uniform", *[self.integer(arg, role) for arg in args]))
+            case Call(_, function, (used, ignored)) if function == FIRST:
+                self.value(ignored)
+                return self.value(used)
             case Call(_, function, args):
                 return self._call(function, *[self.value(arg) for arg in args])
             case Cast(_, operand, StringLiteral(_, label)):

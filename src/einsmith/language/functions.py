@@ -14,6 +14,8 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Const, Expr
 from einsmith.ir.linear import bounds
 from einsmith.ir.operations import UNARY_MATH
+from einsmith.ir.terms import Term
+from einsmith.language.activations import ACTIVATIONS
 from einsmith.language.source import UnlocatedError
 from einsmith.language.values import Value, common_type, literal, sum_type
 from einsmith.reference.pointwise import evaluate_pure
@@ -40,10 +42,6 @@ def _op(name: str, arity: int = 1, domain: str = "float") -> Function:
 
 def _like(value: float, other: Expr) -> Const:
     return const(value, other.dtype)
-
-
-def _scaled(x: Expr, factor: float) -> Expr:
-    return apply("mul", x, _like(factor, x))
 
 
 def _abs(x: Expr) -> Expr:
@@ -114,8 +112,8 @@ def _isinf(x: Expr) -> Expr:
     return apply("eq", apply("abs", x), _like(math.inf, x)) if x.dtype.is_float else FALSE
 
 
-def _normcdf(x: Expr) -> Expr:
-    return _scaled(apply("erfc", _scaled(x, -math.sqrt(0.5))), 0.5)
+def _formula(formula: Callable[[Term], Term], x: Expr) -> Expr:
+    return formula(Term(x)).expr
 
 
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
@@ -132,7 +130,7 @@ FUNCTIONS: dict[str, Function] = {
     "sign": Function(_sign, 1, "number"),
     "clamp": Function(lambda x, low, high: apply("min", apply("max", x, low), high), 3, "any"),
     "relu": Function(lambda x: apply("max", x, _like(0, x)), 1, "number"),
-    "normcdf": Function(_normcdf),
+    **{each.__name__: Function(partial(_formula, each)) for each in ACTIVATIONS},
     "isnan": Function(_isnan, 1, "any"),
     "isinf": Function(_isinf, 1, "any"),
     "isfinite": Function(lambda x: apply("not", apply("or", _isnan(x), _isinf(x))), 1, "any"),

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
+
 from einsmith.errors import Error
+from einsmith.language.ellipsis import ELLIPSIS, check_ellipsis, expanded, is_ellipsis
+from einsmith.language.inlining import Definitions, check_hygiene
 from einsmith.language.lexer import KEYWORDS, Token, tokenize
 from einsmith.language.methods import function_call, method_call
 from einsmith.language.source import MAX_NESTING, TOO_DEEP, ProgramText, Span
@@ -42,11 +46,22 @@ _ADVICE = {
     "&": "Write `and` for a logical and.",
     "|": "Write `or` for a logical or.",
     "[": "Only a tensor's name takes indices. Give the expression a statement of its own.",
+    "...": "It stands only for whole indices, as in `x[..., K]`.",
 }
+_DEFINITION = "A function looks like `def swish(v, beta) = v * sigmoid(beta * v)`."
 
 
-def read_statements(source: ProgramText) -> list[Assignment]:
-    return Parser(source, tokenize(source)).statements()
+def read_statements(
+    source: ProgramText, listed: Collection[str] = (), ranks: Mapping[str, int] | None = None
+) -> list[Assignment]:
+    """With functions inlined. The inputs' `ranks` turn each `...` into axes."""
+    parser = Parser(source, tokenize(source))
+    assignments = parser.statements()
+    for assignment in assignments if parser.definitions.ready else ():
+        check_hygiene(source, assignment, listed)
+    for assignment in assignments if parser.has_ellipsis else ():
+        check_ellipsis(source, assignment)
+    return assignments if ranks is None else expanded(source, assignments, ranks)
 
 
 class Parser:
@@ -57,6 +72,10 @@ class Parser:
         self.tokens = tokens
         self.position = 0
         self.nesting = 0
+        self.has_ellipsis = False
+        self.is_own_dialect = type(self) is Parser
+        starts = filter(self.starts_definition, range(len(tokens)))
+        self.definitions = Definitions(source, {tokens[at + 1].text for at in starts})
 
     @property
     def next(self) -> Token:
@@ -92,8 +111,40 @@ class Parser:
     def statements(self) -> list[Assignment]:
         statements: list[Assignment] = []
         while self.position < len(self.tokens):
-            statements.append(self.statement())
+            if self.starts_definition(self.position):
+                self.definition()
+            else:
+                statements.append(self.statement())
+        if self.definitions.ready and not statements:
+            advice = "Add a statement that calls one, such as `y[I] = f(x[I])`."
+            raise self.source.error(self.tokens[0].span, "the program has only functions", advice)
         return statements
+
+    def starts_definition(self, at: int) -> bool:
+        """`def` is no reserved word: `def[I] = ...` assigns a tensor."""
+        tokens = self.tokens
+        is_first = tokens[at].text == "def" and (at == 0 or tokens[at - 1].kind == "end")
+        return is_first and self.is_own_dialect and tokens[at + 1].kind in ("name", *KEYWORDS)
+
+    def definition(self) -> None:
+        self.take()
+        name = self.required("name", "a function's name")
+        self.required("(", "`(`")
+        parameters = []
+        while not self.accept(")"):
+            parameters.append(self.required("name", "a parameter's name"))
+            if self.next.kind != ")":
+                self.required(",", "`,` or `)`")
+        self.required("=", "`=`")
+        self.definitions.begin(name, parameters)
+        self.definitions.finish(parameters, self.expression())
+        self.required("end", "an operator or the end of the function")
+
+    def required(self, kind: str, wanted: str) -> Token:
+        """A token of a definition, where the advice for expressions would mislead."""
+        if self.next.kind != kind:
+            raise self.source.error(self.next.span, f"expected {wanted}", _DEFINITION)
+        return self.take()
 
     def statement(self) -> Assignment:
         advice = "A statement looks like `y[I] = x[I] + 1`."
@@ -153,7 +204,24 @@ class Parser:
         return limits
 
     def indices(self) -> tuple[Node, ...]:
-        return self.items("]")
+        indices: list[Node] = []
+        while not self.accept("]"):
+            if self.next.kind == ELLIPSIS and self.is_own_dialect:
+                indices.append(self.ellipsis(indices))
+            else:
+                indices.append(self.expression())
+                self.separator("]")
+        return tuple(indices)
+
+    def ellipsis(self, earlier: list[Node]) -> Name:
+        span = self.take().span
+        if any(map(is_ellipsis, earlier)):
+            message = "`...` may stand only once among a tensor's indices"
+            raise self.source.error(span, message, "Name the other axes.")
+        if self.next.kind != "]" and not self.accept(","):
+            raise self.source.error(self.next.span, "expected `,` or `]`", _ADVICE[ELLIPSIS])
+        self.has_ellipsis = True
+        return Name(span, ELLIPSIS)
 
     def items(self, closer: str) -> tuple[Node, ...]:
         items: list[Node] = []
@@ -214,11 +282,12 @@ class Parser:
 
     def method(self, start: int, value: Node, name: Token) -> Node:
         args = self.items(")") if self.accept("(") else None
-        return method_call(self.source, self.since(start), value, name, args)
+        return method_call(self.source, self.since(start), value, name, args, self.definitions)
 
     def function(self, name: Token) -> Node:
         args = self.items(")")
-        return function_call(self.source, self.since(name.span[0]), name.text, name.span, args)
+        span = self.since(name.span[0])
+        return function_call(self.source, span, name.text, name.span, args, self.definitions)
 
     def atom(self) -> Node:
         token, start = self.next, self.next.span[0]

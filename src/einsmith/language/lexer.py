@@ -28,7 +28,7 @@ _TOKEN = re.compile(
                    (?:{_EXPONENT})? )
     | (?P<name>    [^\W\d]\w* )
     | (?P<string>  `[^`\r\n]*` | "[^"\r\n]*" | '[^'\r\n]*' )
-    | (?P<symbol>  \*\* | // | << | >> | [-+*/&|<>=!]= | [-+*/%&|^~<>=!.,;:@()\[\]] )
+    | (?P<symbol>  \*\* | // | << | >> | \.\.\. | [-+*/&|<>=!]= | [-+*/%&|^~<>=!.,;:@()\[\]] )
     """,
     re.VERBOSE,
 )
@@ -40,6 +40,7 @@ _STRAY = {
     **dict.fromkeys("\u2018\u2019\u201c\u201d\u00b4", "An editor has curled it: type ' or `."),
     **dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "It is a dash: type a plain `-`."),
     **dict.fromkeys("\u00d7\u00b7\u22c5\u2217", "Type `*` for a product."),
+    "\u2026": "An editor has joined them: type three dots.",
     "\ufffd": "The file was saved in an encoding that lost this letter.",
     "?": "Write a choice as `a if condition else b`.",
 }

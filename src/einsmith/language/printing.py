@@ -137,7 +137,7 @@ def _operation(node: Apply, pieces: Mapping[Expr, _Piece]) -> _Piece:
         text = f"{first}.when({condition}, {otherwise.text})"
         return _Piece(text, _ATOM, node.dtype, chosen.weak and otherwise.weak)
     args = _settled(args, node.args[0].dtype)
-    weak = all(arg.weak for arg in args)
+    weak = name != "uniform" and all(arg.weak for arg in args)
     if name in ("neg", "not"):
         return _Piece(("-" if name == "neg" else "~") + args[0].at(_ATOM), _UNARY, node.dtype, weak)
     if name not in _INFIX:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from einsmith.errors import Error, ProgramError
+from einsmith.text import likely
 
 Span = tuple[int, int]
 """Where a piece of text starts, and where it stops."""
@@ -17,6 +17,7 @@ MAX_TOKENS = 200_000
 MAX_STATEMENTS = 5_000
 MAX_NESTING = 100
 MAX_AXES = 32
+MAX_INLINED = 50_000
 
 TOO_DEEP = (
     f"an expression may be nested at most {MAX_NESTING} deep",
@@ -25,6 +26,18 @@ TOO_DEEP = (
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _SHOWN = 60
+
+
+class InlinedSpan(tuple[int, int]):
+    """A place in a function's body, which the statement reaches through a `call` of `function`."""
+
+    function: str
+    call: Span
+
+    def __new__(cls, span: Span, function: str = "", call: Span = (0, 0)) -> InlinedSpan:
+        self = super().__new__(cls, span)
+        self.function, self.call = function, call
+        return self
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,12 @@ class ProgramText:
     def error(
         self, span: Span, message: str, suggestion: str = "", kind: type[Error] = ProgramError
     ) -> Error:
+        lines = [self._located(span, message)]
+        if isinstance(span, InlinedSpan):
+            lines.append(self._located(span.call, f"in this call of `{span.function}`"))
+        return kind("\n".join([*lines, suggestion]).rstrip())
+
+    def _located(self, span: Span, message: str) -> str:
         earlier = _LINE_END.split(self.text[: span[0]])
         before = earlier[-1].replace("\ufeff", "")
         after = _LINE_END.split(self.text[span[0] :], maxsplit=1)[0]
@@ -46,7 +65,7 @@ class ProgramText:
         after = after[:_SHOWN] + "..." if len(after) > 2 * _SHOWN else after
         line = "".join(letter if letter.isprintable() else " " for letter in before + after)
         carets = " " * len(before) + "^" * max(1, min(span[1] - span[0], len(after)))
-        return kind(f"{heading}\n    {line.rstrip()}\n    {carets}\n{suggestion}".rstrip())
+        return f"{heading}\n    {line.rstrip()}\n    {carets}"
 
 
 class UnlocatedError(Exception):
@@ -70,6 +89,5 @@ def fresh_name(wanted: str, taken: set[str]) -> str:
 
 def nearest(word: str, choices: Iterable[str], otherwise: str = "") -> str:
     """A suggestion of the choice that `word` may be a typo for."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word[:_SHOWN].lower(), by_lower, n=1)
-    return f"Did you mean `{by_lower[close[0]]}`?" if close else otherwise
+    close = likely(word, choices)
+    return f"Did you mean `{close}`?" if close else otherwise

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from einsmith.language.source import Span
+
+FIRST = "first_of"
+"""The `Call` that gives the first of two values, for a function that ignores an argument."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,3 +182,25 @@ def rewritten(root: Node, rule: Callable[[Node], Node]) -> Node:
         else:
             done[node] = rule(node)
     return done[root]
+
+
+def with_nodes(assignment: Assignment, rule: Callable[[Node], Node]) -> Assignment:
+    """Applies `rule` to each node of a statement's sides and limits, after its children."""
+    target = rewritten(assignment.target, rule)
+    assert isinstance(target, Element), target
+    clauses = tuple(
+        replace(clause, limits=tuple(rewritten(limit, rule) for limit in clause.limits))
+        for clause in assignment.clauses
+    )
+    value = rewritten(assignment.value, rule)
+    return replace(assignment, target=target, value=value, clauses=clauses)
+
+
+def bare_names(assignments: Iterable[Assignment]) -> set[str]:
+    """Those of axes, scalar arguments and constants."""
+    roots = (
+        root
+        for each in assignments
+        for root in (each.target, each.value, *each.limits, *(c.axis for c in each.clauses))
+    )
+    return {node.name for node in descend(*roots) if isinstance(node, Name)}

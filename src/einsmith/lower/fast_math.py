@@ -14,6 +14,7 @@ from einsmith.devices.device import Device
 from einsmith.ir.dtypes import FLOAT32, FLOAT64
 from einsmith.ir.expr import Apply, Const, Expr
 from einsmith.ir.terms import Term, call, horner, where
+from einsmith.lower.powers import small_power
 from einsmith.plan.algebra import unpinned
 
 _LOG1P_NARROW = (1.0, -0.497774478, 0.309224661, -0.161362879, 0.04310617)
@@ -25,6 +26,12 @@ _LOG1P = (
 _NORMAL_TAIL = (-1.0, -1.14935913, -0.464520606, -0.0476165844, 0.00557746874, -0.000290229298)
 """log2 of the normal distribution's share above a. The share is good to 2e-4 up to 4, and to
 2e-3 until it leaves float16's range. The fit goes on falling from there."""
+_HALF_ERFC = (
+    *(-1.0, -1.62236204, -0.935536976, -0.132499293),
+    *(0.023985082, -0.00270881369, 0.00016890415, -4.40417525e-06),
+)
+"""log2 of erfc(a) / 2. That is good to 4e-4 up to 3, and to 2e-3 until it leaves bfloat16's range.
+The fit goes on falling from there."""
 _SEAMLESS = 17
 """Above this, softplus is its operand in float32, and its tanh is 1."""
 _EXP_OVERFLOWS = 88.72284
@@ -35,10 +42,13 @@ _LN_2 = math.log(2)
 
 def cheaper(node: Apply, lowered: Mapping[Expr, Expr], device: Device) -> Expr | None:
     """`node` in the tile IR, if it has a cheaper formula. `lowered` has everything under it."""
-    if not node.dtype.is_float or node.dtype is FLOAT64:
+    if not node.dtype.is_float:
         return None
     formulas = _Formulas(lowered, node.dtype.is_narrow_float, device)
-    found = formulas.activation(node)
+    found = formulas.constant_power(node)
+    if node.dtype is FLOAT64:
+        return found and found.expr
+    found = found or formulas.activation(node)
     if found is None and formulas.is_nvidia:
         found = formulas.on_special_function_unit(node)
     return None if found is None else found.expr
@@ -86,6 +96,12 @@ class _Formulas:
     def _exp(self, x: Term) -> Term:
         return call("approx_exp" if self._is_narrow else "exp", x)
 
+    def constant_power(self, node: Apply) -> Term | None:
+        match _operands(node, "pow") if node.name == "pow" else ():
+            case base, Const(exponent):
+                return small_power(self._term(base), exponent, self._is_narrow, self.is_nvidia)
+        return None
+
     def activation(self, node: Apply) -> Term | None:
         """The formulas that pay on every target."""
         first, last = unpinned(node.args[0]), unpinned(node.args[-1])
@@ -98,7 +114,17 @@ class _Formulas:
                 return self._log1p_of_exp(first, *exponents)
             case "add" if self._is_narrow:
                 return self._distribution(first, last) or self._distribution(last, first)
+            case "mul" if self._is_narrow and isinstance(last, Const) and last.value == 0.5:
+                return self._half_erfc(*found) if (found := _operands(first, "erfc")) else None
         return None
+
+    def _half_erfc(self, operand: Expr) -> Term:
+        """As in `normcdf` and `gelu`."""
+        slope, rest = _scaled(operand)
+        slope, rest = (slope, rest) if 2**-8 < abs(slope) < 2**8 else (1.0, operand)
+        x, fit = self._term(rest), (c * abs(slope) ** n for n, c in enumerate(_HALF_ERFC))
+        tail = call("approx_exp2", horner(abs(x), fit))
+        return where(x > 0 if slope > 0 else x < 0, tail, 1 - tail)
 
     def _log1p_of_fraction(self, t: Term) -> tuple[Term, Term]:
         """Two factors of log1p(t), for t from 0 to 1."""

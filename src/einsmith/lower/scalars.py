@@ -12,6 +12,7 @@ from einsmith.ir.build import FALSE, all_of, apply, cast, const, in_range, selec
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Const, Expr, Read, Tensor
 from einsmith.ir.linear import bounds
+from einsmith.ir.philox import uniform
 from einsmith.ir.walk import walk, with_children
 from einsmith.lower.fast_math import by_constant, cheaper
 from einsmith.lower.tile import APPROX, Load
@@ -40,6 +41,8 @@ def _lowered(node: Expr, done: dict[Expr, Expr], approx: frozenset[str], device:
             return _load(tensor, tuple(args))
         case Apply("pin" | "range_of"):
             return args[0]
+        case Apply("uniform"):
+            return uniform(args)
         case Apply("promote"):
             return cast(args[0], computed)
         case Apply("cast", (Read() as read,)) if holds(node.dtype, read.dtype):

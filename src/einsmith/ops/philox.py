@@ -1,4 +1,4 @@
-"""Random bits as integer arithmetic: Philox 4x32-10 (Salmon et al., SC 2011).
+"""Random numbers for operators, from Philox's bits.
 
 Element `n` of a call takes the block whose counter is the call's offset and `n`, as thread `n` does
 in ATen's CUDA kernels. The two therefore share a generator without ever sharing a block.
@@ -12,33 +12,13 @@ from dataclasses import dataclass
 
 from einsmith.ir.dtypes import FLOAT64, INT64, DType
 from einsmith.ir.expr import Size, product
+from einsmith.ir.philox import PAIR, philox
 from einsmith.ops.array import Array, call, define
 from einsmith.ops.builder import Builder
 from einsmith.ops.generators import Generator
 from einsmith.ops.views import reshape
 
-_WORD, _PAIR = DType.UINT32, DType.UINT64
-_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
-_ROUNDS = 10
 DIGITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, DType.FLOAT32: 24, FLOAT64: 53}
-
-
-def _halves(x: Array) -> tuple[Array, Array]:
-    return x.cast(_WORD), (x.cast(_PAIR) >> 32).cast(_WORD)
-
-
-def philox(seed: Array, block: Array, stream: Array) -> list[Array]:
-    """Four words. The arguments are of 64 bits; the last two are the counter's halves."""
-    keys, words = _halves(seed), [*_halves(block), *_halves(stream)]
-    for turn in range(_ROUNDS):
-        first, second = (
-            key + step * turn % 2**32 for key, step in zip(keys, _KEY_STEPS, strict=True)
-        )
-        low0, high0 = _halves(words[0].cast(_PAIR) * _MULTIPLIERS[0])
-        low2, high2 = _halves(words[2].cast(_PAIR) * _MULTIPLIERS[1])
-        words = [high2 ^ words[1] ^ first, low2, high0 ^ words[3] ^ second, low0]
-    return words
 
 
 def signed(bits: int) -> int:
@@ -67,7 +47,7 @@ class Draw:
         )
 
     def _pair(self, first: int = 0) -> Array:
-        return self.words[first].cast(_PAIR) << 32 | self.words[first + 1].cast(_PAIR)
+        return self.words[first].cast(PAIR) << 32 | self.words[first + 1].cast(PAIR)
 
     def _fraction(self, digits: int, dtype: DType, first: int) -> Array:
         bits, width = (self._pair(first), 64) if digits > 32 else (self.words[first], 32)
@@ -92,5 +72,5 @@ class Draw:
 
     def integer(self, low: Array, count: Array | None) -> Array:
         """`count` is taken as unsigned. None stands for 2**64."""
-        offset = self._pair() if count is None else self._pair() % count.cast(_PAIR)
+        offset = self._pair() if count is None else self._pair() % count.cast(PAIR)
         return offset.cast(INT64) + low

@@ -20,7 +20,7 @@ _EXACT = frozenset(
 )
 _CORRECTLY_ROUNDED = frozenset({"add", "sub", "mul", "promote"})
 _EXPONENTIAL = frozenset({"exp", "exp2", "expm1", "sigmoid", "sinh", "cosh", "erfc", "pow"})
-_APPROXIMATED = frozenset({"tanh", "erf"})
+_APPROXIMATED = frozenset({"tanh", "erf", "erfc"})
 _APPROXIMATE_ROUNDOFFS = 2
 """On 16-bit floats these use a GPU's tanh instruction, good to a unit in float16's last place."""
 _DIVISIONS = frozenset({"div", "floordiv", "mod", "fmod"})
@@ -97,7 +97,7 @@ def bounded_operation(node: Apply, args: Sequence[Bounded]) -> Bounded:
     value = operate(node, *(arg.value for arg in args))
     if node.name == "select":
         return _selection(value, *args)
-    if node.name in ("cast", "bitcast") or not node.dtype.is_float:
+    if node.name in ("cast", "bitcast", "uniform") or not node.dtype.is_float:
         return Bounded(value, _discrete_error(node, value, args))
     if not node.args[0].dtype.is_float:
         return after_rounding(Bounded(value, args[0].error), FLOAT32)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from einsmith.ir.dtypes import BOOL, FLOAT64, DType
-from einsmith.ir.expr import Apply, Const, Expr
+from einsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
+from einsmith.ir.expr import Apply, Const, Expr, Param
+from einsmith.ir.philox import uniform
 from einsmith.ir.walk import walk
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
@@ -38,6 +40,23 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where(negative & (base != 1) & (base != -1), np.zeros_like(result), result)
 
 
+@cache
+def _uniform_formula(count: int) -> tuple[Expr, list[Expr]]:
+    operands: list[Expr] = [Param(f"operand {at}", INT64) for at in range(count)]
+    return uniform(operands), operands
+
+
+def _uniform(*args: Array) -> Any:
+    formula, operands = _uniform_formula(len(args))
+    # A step at a time, the formula's 200 values would each be held at the whole size.
+    flat = [each.ravel() for each in np.broadcast_arrays(*args)]
+    starts = range(0, max(flat[0].size, 1), _RUN)
+    runs = ([each[start : start + _RUN] for each in flat] for start in starts)
+    parts: list[Any] = [evaluate_pure(formula, dict(zip(operands, r, strict=True))) for r in runs]
+    return np.concatenate(parts).reshape(np.broadcast_shapes(*(each.shape for each in args)))
+
+
+_RUN = 1 << 14
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -72,6 +91,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": _each(math.erf),
     "erfc": _each(math.erfc),
+    "uniform": _uniform,
     "select": np.where,
     "pin": lambda x: x,
     "range_of": lambda number, *_: number,

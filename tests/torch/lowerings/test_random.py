@@ -5,7 +5,8 @@ import torch
 from scipy import stats
 
 import einsmith.torch
-from einsmith.ops.philox import philox, signed
+from einsmith.ir.philox import philox
+from einsmith.ops.philox import signed
 from einsmith.torch.eager_ops.eager_op import EagerOp
 
 COUNT = 200_000

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from einsmith.ir.dtypes import BOOL
+from einsmith.language.activations import GELU_CUBIC, GELU_SLOPE
 from einsmith.ops.array import (
     Array,
     Operand,
@@ -22,9 +23,6 @@ from einsmith.ops.lowerings.arithmetic import clamp
 from einsmith.ops.registry import lowers, lowers_elementwise
 from einsmith.ops.types import fitted, promoted, widened
 from einsmith.ops.views import concatenate, dimension, narrow
-
-_CUBIC = 0.044715
-_SLOPE = math.sqrt(2 / math.pi)
 
 
 def _of_floats(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
@@ -50,7 +48,7 @@ def _normal_share(x: Array) -> Array:
 
 def _gelu_tanh(x: Array, approximate: str) -> Array:
     require(approximate == "tanh", "there is no such approximation")
-    return call("tanh", _SLOPE * (x + _CUBIC * x * x * x))
+    return call("tanh", GELU_SLOPE * (x + GELU_CUBIC * x * x * x))
 
 
 @_of_floats("gelu")
@@ -65,13 +63,13 @@ def gelu_backward(grad: Array, x: Array, approximate: str = "none") -> Array:
     if approximate == "none":
         density = call("exp", -0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
         return grad * (_normal_share(x) + x * density)
-    tanh, inner = _gelu_tanh(x, approximate), _SLOPE * (1 + 3 * _CUBIC * x * x)
+    tanh, inner = _gelu_tanh(x, approximate), GELU_SLOPE * (1 + 3 * GELU_CUBIC * x * x)
     return grad * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * inner)
 
 
 @_of_floats("silu")
 def silu(x: Array) -> Array:
-    return x * call("sigmoid", x)
+    return call("silu", x)
 
 
 @_of_floats("silu_backward")
