@@ -7,6 +7,7 @@ Every other module is internal, and may change in any release.
 from einsmith.api.device_array import DeviceArray, to_device
 from einsmith.api.einsum import einsum
 from einsmith.api.exported import load
+from einsmith.api.model import Model, model
 from einsmith.api.op import Op, op
 from einsmith.api.spec import Spec
 from einsmith.backends.cpu.fork import guard_forks as _guard_forks
@@ -19,6 +20,7 @@ __version__ = _VERSION
 __all__ = [
     "DeviceArray",
     "Error",
+    "Model",
     "Op",
     "ProgramError",
     "ShapeError",
@@ -27,6 +29,7 @@ __all__ = [
     "TargetError",
     "einsum",
     "load",
+    "model",
     "op",
     "synchronize",
     "to_device",

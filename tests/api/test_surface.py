@@ -37,6 +37,7 @@ RETURNED = {
 """Classes that users meet only as results."""
 NEVER_CONSTRUCTED = {
     "Op",
+    "Model",
     "DeviceArray",
     "Exported",
     "Report",

@@ -25,6 +25,8 @@ class Parameters:
     """The inputs that scatters write."""
     outputs: tuple[str, ...]
     gives_tuple: bool
+    owner: str = "op"
+    """What messages call it."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -93,4 +95,4 @@ class Parameters:
         return tuple(arrays)
 
     def _misfit(self, problem: str) -> ShapeError:
-        return ShapeError(f"{problem}; the op takes ({', '.join(self.arguments)})")
+        return ShapeError(f"{problem}; the {self.owner} takes ({', '.join(self.arguments)})")

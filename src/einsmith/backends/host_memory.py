@@ -7,13 +7,17 @@ import numpy as np
 from einsmith.backends.driver import ALIGNMENT, Bytes
 
 
+def aligned_empty(size: int) -> Bytes:
+    array = np.empty(size + ALIGNMENT, np.uint8)
+    return array[-array.ctypes.data % ALIGNMENT :][:size]
+
+
 class HostMemory:
     """`size` bytes of its own, or the bytes of `array`."""
 
     def __init__(self, size: int, array: Bytes | None = None) -> None:
         if array is None:
-            array = np.empty(size + ALIGNMENT, np.uint8)
-            array = array[-array.ctypes.data % ALIGNMENT :]
+            array = aligned_empty(max(size, 1))
         self.address: int = array.ctypes.data
         self._bytes = array[:size]
 

@@ -63,6 +63,19 @@ class GraphCompiler:
                 self.declined.update(dict.fromkeys(self._operations(batch), str(declined)))
         return uses
 
+    def require_all(self) -> None:
+        """For a plan with no framework behind it, which could run an operation or give a seed."""
+        declined = (f"{op.op.name} cannot be compiled: {why}" for op, why in self.declined.items())
+        drawing = (kernel.title for kernel in self.kernels if kernel.lowered.is_random)
+        seedless = (f"{t} draws random numbers, which a plan has no seed for" for t in drawing)
+        if problems := dict.fromkeys([*declined, *seedless]):
+            raise ProgramError("; ".join(problems))
+
+    def build(self) -> None:
+        self.require_all()
+        for error in build_kernels([*self.kernels]).values():
+            raise error
+
     def _operations(self, partitions: Iterable[Partition]) -> list[Operation]:
         """Those that the front end knows: a reader answers for the copy of its operand."""
         return [self._copies.get(op, op) for each in partitions for op in each.operations]
@@ -99,15 +112,12 @@ def compile_graph(graph: Graph, context: BuildContext) -> LaunchPlan:
     """For a graph of fixed sizes. The plan takes its inputs, and gives its outputs, in order."""
     compiler = GraphCompiler(context, {})
     uses = compiler.add(graph)
-    for operation, reason in compiler.declined.items():
-        raise ProgramError(f"{operation.op.name} cannot be compiled: {reason}")
-    for kernel in compiler.kernels:
-        if kernel.lowered.is_random:
-            raise ProgramError(f"{kernel.title} draws random numbers, which a plan has no seed for")
-    for error in build_kernels([*compiler.kernels]).values():
-        raise error
+    compiler.build()
     inputs, outputs = (
-        {b: tensor_of(f"{prefix}{at}", b, int) for at, b in enumerate(buffers)}
+        {
+            b: tensor_of(f"{prefix}{at}", graph.returned.get(b, b), int)
+            for at, b in enumerate(buffers)
+        }
         for prefix, buffers in (("x", graph.inputs), ("y", graph.outputs))
     )
     return plan_launches(inputs, outputs, uses, int, graph.constants)[0]

@@ -32,6 +32,8 @@ class Graph:
     constants: dict[Buffer, np.ndarray[Any, Any]] = field(default_factory=dict)
     updated: dict[Buffer, Buffer] = field(default_factory=dict)
     """For each input that the operations change, its last values."""
+    returned: dict[Buffer, Buffer] = field(default_factory=dict)
+    """How a caller sees the outputs, which may be in another shape over the same bytes."""
 
     def append(self, operation: Operation) -> None:
         self.operations.append(operation)

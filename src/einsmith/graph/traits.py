@@ -38,7 +38,8 @@ class Examiner:
 def _traits(lowered: Lowered) -> Traits:
     statements = lowered.program.statements
     is_pointwise = not any(each.combine or each.is_scatter for each in statements)
-    return Traits(any(map(_is_product, statements)), is_pointwise and not lowered.is_random)
+    is_repeatable = is_pointwise and not lowered.is_random
+    return Traits(any(map(_is_product, statements)), is_repeatable, lowered.is_random)
 
 
 def _is_product(statement: Statement) -> bool:

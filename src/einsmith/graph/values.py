@@ -8,7 +8,16 @@ from functools import cached_property
 from typing import Any
 
 from einsmith.graph.reshapes import Run, runs_behind
-from einsmith.graph.sizes import Dim, Values, overlaps_itself, symbols_in, value_at, volume
+from einsmith.graph.sizes import (
+    Dim,
+    Formula,
+    Values,
+    is_symbolic,
+    overlaps_itself,
+    symbols_in,
+    value_at,
+    volume,
+)
 from einsmith.ir.dtypes import DType
 from einsmith.ops.operator import Operator
 from einsmith.runtime.layout import ALIGNMENT
@@ -139,6 +148,7 @@ class Traits:
     is_product: bool = False
     is_repeatable: bool = True
     """Whether each reader may compute it again: it neither reduces, scatters nor is random."""
+    is_random: bool = False
 
 
 @dataclass(eq=False)
@@ -173,6 +183,19 @@ class Operation:
     @property
     def buffers(self) -> list[Buffer]:
         return [result for result in self.results if result is not None]
+
+    @property
+    def symbols(self) -> set[Any]:
+        """The run-time sizes that its operands, results and numbers depend on."""
+        sizes: list[Dim] = [size for buffer in self.buffers for size in buffer.whole.sizes]
+        for leaf in leaves((self.args, self.kwargs)):
+            if isinstance(leaf, View):
+                sizes += [*leaf.sizes, *leaf.buffer.whole.sizes]
+            elif isinstance(leaf, Formula):
+                sizes.append(leaf.expr)
+            elif is_symbolic(leaf):
+                sizes.append(leaf)
+        return symbols_in(sizes)
 
 
 def leaves(tree: Any) -> Iterator[Any]:

@@ -6,7 +6,9 @@ arguments are weak. Nothing is stored until a builder is asked to, so a view cos
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
@@ -190,9 +192,27 @@ def axes_of(shape: Sequence[Size], prefix: str = "I") -> tuple[Axis, ...]:
     return tuple(Axis(f"{prefix}{dim}", size) for dim, size in enumerate(shape))
 
 
+_equal_sizes: ContextVar[list[tuple[Size, Size]] | None] = ContextVar("equal_sizes", default=None)
+
+
 def same(left: Size, right: Size) -> bool:
     """Whether sizes that PyTorch requires to be equal are so, however they are spelt."""
-    return left == right or hint(left) == hint(right)
+    if left == right or hint(left) != hint(right):
+        return left == right
+    if (noted := _equal_sizes.get()) is not None:
+        noted.append((left, right))
+    return True
+
+
+@contextmanager
+def noting_equal_sizes() -> Iterator[list[tuple[Size, Size]]]:
+    """The pairs that `same` takes as equal by their hints, for a front end that must check them."""
+    pairs: list[tuple[Size, Size]] = []
+    token = _equal_sizes.set(pairs)
+    try:
+        yield pairs
+    finally:
+        _equal_sizes.reset(token)
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

@@ -26,6 +26,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from einsmith.backends.driver import Driver, Launch, Memory
+from einsmith.backends.host_memory import HostMemory
 from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Size, Tensor
@@ -231,7 +232,7 @@ class PlanWriter:
         buffer = self._plan.buffers[number]
         if buffer.kind is BufferKind.TEMPORARY:
             return [f"b{number} = start + {self._offsets[number]}"]
-        if buffer.kind is BufferKind.CONSTANT:
+        if buffer.kind in (BufferKind.CONSTANT, BufferKind.STATE):
             self._needs.append(memory := _uploaded(buffer, self._driver))
             return [f"b{number} = {self._name(memory.address)}"]
         return []
@@ -318,6 +319,7 @@ def _tuple(items: Iterable[str]) -> str:
     return f"({''.join(f'{item},' for item in items)})"
 
 
+_CACHE_LINE = 64
 _constants: weakref.WeakKeyDictionary[PlanBuffer, dict[int, Memory]] = weakref.WeakKeyDictionary()
 _constants_lock = Lock()
 
@@ -327,7 +329,18 @@ def _uploaded(constant: PlanBuffer, driver: Driver) -> Memory:
     with _constants_lock:
         copies = _constants.setdefault(constant, {})
         if id(driver) not in copies:
-            memory = driver.allocate(max(len(constant.data), 1))
-            memory.write(np.frombuffer(constant.data, np.uint8))
-            copies[id(driver)] = memory
+            data = np.frombuffer(constant.data, np.uint8)
+            is_usable = constant.kind is BufferKind.CONSTANT and data.ctypes.data % _CACHE_LINE == 0
+            if is_usable and driver.uses_host_memory:
+                copies[id(driver)] = HostMemory(data.size, data)
+            else:
+                copies[id(driver)] = driver.allocate(max(data.size, 1))
+                copies[id(driver)].write(data)
         return copies[id(driver)]
+
+
+def reset_state(state: PlanBuffer) -> None:
+    """Gives each device's copy its first values again. No call may be running."""
+    with _constants_lock:
+        for memory in _constants.get(state, {}).values():
+            memory.write(np.frombuffer(state.data, np.uint8))

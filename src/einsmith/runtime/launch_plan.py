@@ -32,6 +32,8 @@ class BufferKind(Enum):
     OUTPUT = "output"
     """Allocated by each call, and returned."""
     CONSTANT = "constant"
+    STATE = "state"
+    """As a constant, but launches write it, and the next call finds what they wrote."""
     TEMPORARY = "temporary"
     """A part of the call's arena."""
 
@@ -40,8 +42,8 @@ class BufferKind(Enum):
 class PlanBuffer:
     kind: BufferKind
     tensor: Tensor
-    data: bytes = field(default=b"", repr=False)
-    """A constant's bytes, laid out as `tensor` says."""
+    data: bytes | memoryview = field(default=b"", repr=False)
+    """A constant's bytes, or a state's first ones, laid out as `tensor` says."""
 
 
 class BufferRef(NamedTuple):
@@ -87,6 +89,8 @@ class LaunchPlan:
     buffers: tuple[PlanBuffer, ...]
     params: tuple[Param, ...]
     launches: tuple[PlanLaunch, ...]
+    guards: tuple[Expr, ...] = ()
+    """What the plan requires of its symbols, beside what its kernels do."""
 
     @staticmethod
     def of(artifact: Artifact) -> LaunchPlan:
@@ -161,13 +165,13 @@ class LaunchPlan:
 
     @cached_property
     def assumptions(self) -> tuple[Expr, ...]:
-        """What the kernels require of the plan's symbols."""
+        """All that is required of the plan's symbols."""
         found = (
             as_expr(each.in_plan(condition))
             for each in self.launches
             for condition in each.artifact.assumptions
         )
-        return tuple(condition for condition in dict.fromkeys(found) if condition is not TRUE)
+        return tuple(each for each in dict.fromkeys((*self.guards, *found)) if each is not TRUE)
 
     @cached_property
     def limits(self) -> tuple[Limit, ...]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any
 
-import sympy
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph as FxGraph
@@ -19,7 +18,7 @@ from torch.fx.node import has_side_effect
 
 from einsmith.graph.graph import Graph, LoweringContext
 from einsmith.graph.reframe import reframe, reframe_fold
-from einsmith.graph.sizes import Dim, Formula, Values, symbols_in
+from einsmith.graph.sizes import Formula, Values
 from einsmith.graph.traits import Examiner
 from einsmith.graph.values import Buffer, Operation, View, leaves, mapped
 from einsmith.ops.array import Declined, require
@@ -217,7 +216,7 @@ class Cut:
             require(operation.results[at] is None, "a result is taken twice")
             results[user] = operation.results[at] = buffer_like(made)
         require(results, "nothing uses its results")
-        require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
+        require(operation.symbols <= self._hints.keys(), "a size depends on data")
         is_packed = all(buffer.is_packed(self._hints) for buffer in results.values())
         require(is_packed, "a result has gaps in its memory")
         if operation.op.is_elementwise:
@@ -239,7 +238,7 @@ class Cut:
         require(all(each.buffer is not target.buffer for each in others), "it reads what it writes")
         self._updated.add(target.buffer.memory)
         operation.update_in_place()
-        require(_symbols(operation) <= self._hints.keys(), "a size depends on data")
+        require(operation.symbols <= self._hints.keys(), "a size depends on data")
         require(not target.buffer.whole.may_overlap(self._hints), "its target's elements overlap")
 
     def _argument(self, argument: Any) -> Any:
@@ -380,15 +379,3 @@ def _is_free(node: Node) -> bool:
     if isinstance(node.target, OpOverload):
         return node.target.overloadpacket in _SIZE_QUERIES
     return node.target is operator.getitem or isinstance(node.meta.get("val"), _SYMBOLIC)
-
-
-def _symbols(operation: Operation) -> set[sympy.Symbol]:
-    sizes: list[Dim] = [size for buffer in operation.buffers for size in buffer.whole.sizes]
-    for leaf in leaves((operation.args, operation.kwargs)):
-        if isinstance(leaf, View):
-            sizes += [*leaf.sizes, *leaf.buffer.whole.sizes]
-        elif isinstance(leaf, sympy.Expr):
-            sizes.append(leaf)
-        elif isinstance(leaf, Formula):
-            sizes.append(leaf.expr)
-    return symbols_in(sizes)

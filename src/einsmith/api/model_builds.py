@@ -1,0 +1,158 @@
+"""A model's builds on one device, and which sizes each new one leaves until run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
+
+from einsmith.api.model_build import BuildRequest, ModelBuild, SharedBuffers
+from einsmith.api.options import Options
+from einsmith.codegen.names import Names
+from einsmith.errors import Error, ProgramError, ShapeError
+from einsmith.graph.folding import Elements
+from einsmith.graph.sizes import Dim
+from einsmith.graph.source import ModelSource, Port, TracedSource
+from einsmith.graph.symbols import new_symbol
+from einsmith.ir.expr import Tensor
+from einsmith.kernel_cache.context import BuildContext
+from einsmith.runtime.layout import Sizes, known
+
+_MOST_BUILDS = 64
+_LEAST_SIZE = 2
+"""A size of 0 or 1 gets a build of its own: its loops vanish, and it broadcasts."""
+
+_Key: TypeAlias = str | tuple[str, int]
+"""A size that may vary: its name, or else its input and dimension."""
+_Read: TypeAlias = Callable[[str], Elements]
+
+
+class ModelBuilds:
+    """Its caller holds a lock."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        ports: Mapping[str, Port],
+        outputs: Sequence[str],
+        options: Options,
+        context: BuildContext,
+        shared: SharedBuffers,
+    ) -> None:
+        self._source, self._ports, self._outputs = source, ports, outputs
+        self._dynamic, self._context, self._shared = options.dynamic, context, shared
+        self._resizes = isinstance(source, TracedSource) and source.resizes
+        self._first: dict[_Key, int] = {}
+        self._changed: set[_Key] = set()
+        self.builds: list[ModelBuild] = []
+
+    def for_call(self, inputs: Sequence[Tensor], read: _Read) -> tuple[ModelBuild, Sizes]:
+        sizes = self._sizes(inputs)
+        for build in self.builds:
+            found = build.sizes_for(inputs, read)
+            if found is not None and min(found.values(), default=_LEAST_SIZE) >= _LEAST_SIZE:
+                return build, found
+        changed = {key for key, size in sizes.items() if self._first.get(key, size) != size}
+        changed |= self._changed
+        if self._dynamic is not None:
+            opened = self._asked(inputs, sizes)
+        else:  # a model that declares its sizes varies them all, and needs only one more build
+            opened = changed if self._resizes or not changed else set(sizes)
+        hints = {key: size for key, size in sizes.items() if key in opened and size >= _LEAST_SIZE}
+        build = self._build(inputs, hints, read)
+        self._first, self._changed = sizes | self._first, changed
+        return build, build.hints
+
+    def for_export(self, inputs: Sequence[Tensor], read: _Read) -> list[ModelBuild]:
+        """The build that these arguments call, and then one for all sizes that may vary."""
+        sizes, (own, _) = self._sizes(inputs), self.for_call(inputs, read)
+        if self._dynamic is not None:
+            opened = self._asked(inputs, sizes)
+        else:
+            opened = set() if self._resizes else set(sizes)
+        hints = {key: max(size, _LEAST_SIZE) for key, size in sizes.items() if key in opened}
+        if own.pinned:
+            raise ProgramError(
+                f"the model's shapes depend on the values of {', '.join(map(repr, own.pinned))},"
+                " so no one export serves it; make that a constant in the model"
+            )
+        if len(own.symbols) >= len(hints):
+            return [own]
+        try:
+            general = self._build(inputs, hints, read)
+        except Error:
+            # At a size of 1, a dimension may broadcast that could not at any other.
+            hints = {key: size for key, size in hints.items() if size == sizes[key]}
+            if len(own.symbols) >= len(hints):
+                return [own]
+            general = self._build(inputs, hints, read)
+        return [own, general] if general.inputs != own.inputs else [own]
+
+    def _build(
+        self, inputs: Sequence[Tensor], hints: Mapping[_Key, int], read: _Read
+    ) -> ModelBuild:
+        names = Names(())
+        symbols = {
+            key: new_symbol(names.fresh(key if isinstance(key, str) else f"{key[0]}_{key[1]}"))
+            for key in hints
+        }
+
+        def shape(tensor: Tensor) -> tuple[Dim, ...]:
+            pairs = zip(self._keys(tensor), known(tensor.shape), strict=True)
+            return tuple(symbols.get(key, size) if key else size for key, size in pairs)
+
+        request = BuildRequest(
+            {tensor.name: (tensor.dtype, shape(tensor)) for tensor in inputs},
+            {symbols[key]: hint for key, hint in hints.items()},
+            read,
+        )
+        build = ModelBuild(self._source, request, self._outputs, self._context, self._shared)
+        self.builds = [*self.builds[1 - _MOST_BUILDS :], build]
+        return build
+
+    def _keys(self, tensor: Tensor) -> list[_Key | None]:
+        """For each dimension, or None where the model fixes it."""
+        declared = self._ports[tensor.name].shape
+        if declared is None or self._resizes:
+            return [(tensor.name, dim) for dim in range(len(tensor.shape))]
+        return [
+            None if isinstance(size, int) else size or (tensor.name, dim)
+            for dim, size in enumerate(declared)
+        ]
+
+    def _sizes(self, inputs: Sequence[Tensor]) -> dict[_Key, int]:
+        """Those that may vary. Raises for arguments that the model does not declare."""
+        sizes: dict[_Key, tuple[int, str]] = {}
+        for tensor in inputs:
+            port, shape = self._ports[tensor.name], known(tensor.shape)
+            declared = shape if port.shape is None else port.shape
+            fixed = zip(declared, shape, strict=False)
+            fits = self._resizes or all(a == b for a, b in fixed if isinstance(a, int))
+            if tensor.dtype.label != port.dtype or len(declared) != len(shape) or not fits:
+                raise ShapeError(
+                    f"the model takes {port}, but was given {tensor.dtype}{list(shape)}"
+                )
+            for key, size in zip(self._keys(tensor), shape, strict=True):
+                first, owner = sizes.setdefault(key, (size, tensor.name)) if key else (size, "")
+                if first != size:
+                    raise ShapeError(
+                        f"the size {key!r} is {first} in {owner}, but {size} in {tensor.name}"
+                    )
+        return {key: size for key, (size, _) in sizes.items()}
+
+    def _asked(self, inputs: Sequence[Tensor], sizes: Collection[_Key]) -> set[_Key]:
+        """The sizes that `dynamic=` lists."""
+        if not isinstance(self._dynamic, tuple):
+            return set(sizes)
+        keys, found = {tensor.name: self._keys(tensor) for tensor in inputs}, set()
+        for name, dim in self._dynamic:
+            if not -len(keys[name]) <= dim < len(keys[name]):
+                raise ShapeError(
+                    f"dynamic names dimension {dim} of {name}, which has {len(keys[name])}"
+                )
+            if (key := keys[name][dim]) is None:
+                raise ShapeError(
+                    f"dynamic names dimension {dim} of {name}, which the model fixes:"
+                    f" {self._ports[name]}"
+                )
+            found.add(key)
+        return found
