@@ -28,7 +28,8 @@ class TuningRecords:
 
     def __init__(self, context: OpContext, call: Signature) -> None:
         self._context = context
-        self._outline, order = outline(context.parsed)
+        ranks = {tensor.name: len(tensor.shape) for tensor in call.inputs}
+        self._outline, order = outline(context.parsed.for_ranks(ranks))
         # An output that is also an argument keeps its place among the arguments.
         self._order = {name: place for place, name in enumerate((*order, *context.parsed.outputs))}
         self._order.update((name, place) for place, name in enumerate(order))

@@ -56,6 +56,7 @@ def bind(
             kind = "a scalar" if name in parsed.scalars else "a tensor"
             raise ShapeError(f"the argument `{name}`, {kind}, is missing")
     inputs = {name: tensors[name] for name in parsed.arguments if name not in parsed.scalars}
+    parsed = parsed.for_ranks({name: len(tensor.shape) for name, tensor in inputs.items()})
     values = {name: _scalar(parsed, name, scalars[name]) for name in parsed.scalars}
     context = TypingContext(
         ProgramText(parsed.text), dict(inputs), values, is_antares=parsed.is_antares

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from einsmith.errors import ProgramError
+from einsmith.language.ellipsis import ELLIPSIS, has_ellipsis
 from einsmith.language.grammar import read_statements
 from einsmith.language.scope import Scope, scope_of
 from einsmith.language.source import (
@@ -55,7 +57,7 @@ class Parsed:
     updated: tuple[str, ...]
     """The inputs that scatters write."""
     ranks: Mapping[str, int | None]
-    """For each tensor, its number of indices; None where only its shape or type is used."""
+    """For each tensor, its number of indices; None under `...`, or where no element is used."""
     dialect: str = _OWN_DIALECT
     listed: tuple[str, ...] | None = None
     """`inputs` as it was given. `arguments` in its place might turn an axis into a scalar."""
@@ -65,12 +67,24 @@ class Parsed:
         """Whether it has Antares's types and arithmetic, which AutoRT shares."""
         return self.dialect != _OWN_DIALECT
 
+    def for_ranks(self, ranks: Mapping[str, int]) -> Parsed:
+        """With axes in place of each `...`, for input tensors of these ranks."""
+        if not any(ELLIPSIS in scope.axes for scope in self.statements):
+            return self
+        return _for_ranks(self, tuple(ranks.items()))
+
+
+@lru_cache(maxsize=256)
+def _for_ranks(parsed: Parsed, ranks: tuple[tuple[str, int], ...]) -> Parsed:
+    return parse(parsed.text, parsed.listed, parsed.outputs, input_ranks=dict(ranks))
+
 
 def parse(
     text: str,
     inputs: Iterable[str] | None = None,
     outputs: Iterable[str] | None = None,
     dialect: str = _OWN_DIALECT,
+    input_ranks: Mapping[str, int] | None = None,
 ) -> Parsed:
     if not isinstance(dialect, str) or dialect not in DIALECTS:
         advice = nearest(str(dialect), DIALECTS, f"Choose from {', '.join(DIALECTS)}.")
@@ -88,7 +102,7 @@ def parse(
         assignments, latest = desugar(source, dialect == "autort", listed)
         wanted = wanted and _names("outputs", [latest.get(name, name) for name in wanted])
     else:
-        assignments = read_statements(source)
+        assignments = read_statements(source, listed or (), input_ranks)
     if not assignments:
         advice = "Write a statement such as `y[I] = x[I] + 1`."
         raise source.error((0, 0), "the program is empty", advice)
@@ -178,7 +192,7 @@ def _check_form(source: ProgramText, assignment: Assignment) -> None:
 def _ranks(source: ProgramText, assignments: list[Assignment]) -> dict[str, int | None]:
     ranks: dict[str, int | None] = {}
     for node in (node for assignment in assignments for node in _nodes(assignment)):
-        if isinstance(node, ShapeOf | TypeOf):
+        if isinstance(node, ShapeOf | TypeOf) or (isinstance(node, Element) and has_ellipsis(node)):
             ranks.setdefault(node.tensor, None)
         elif isinstance(node, Element):
             rank, earlier = len(node.indices), ranks.get(node.tensor)
