@@ -21,7 +21,6 @@ from einsmith.runtime.error_flags import synchronize
 from einsmith.runtime.locks import Lock
 
 if TYPE_CHECKING:
-
     from einsmith.api.model_build import ModelBuild
     from einsmith.api.model_builds import ModelBuilds
     from einsmith.api.model_report import ModelReport

@@ -21,11 +21,12 @@ from einsmith.autodiff.rules import (
 from einsmith.autodiff.score_sums import Sides, score_sides, summed_in_tiles
 from einsmith.autodiff.shifts import cancels, is_extreme
 from einsmith.autodiff.softmax import Normaliser, Softmaxes
-from einsmith.autodiff.transpose import Gather, as_gather
+from einsmith.autodiff.transpose import Gather, as_gather, as_search
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement, axes_over
+from einsmith.ir.recurrences import Recurrence, ordered, recurrences, recurrent_names, sections
 from einsmith.ir.walk import hint
 from einsmith.language.source import fresh_name
 
@@ -43,32 +44,46 @@ def differentiate(
     forward, inverses = prepared.statements, prepared.inverses
     active, results = {tensor.name for tensor in wanted}, [tensor.name for tensor in seeds]
     statements: list[Statement] = []
+    cycles = {each.statements[0].tensor: each for each in recurrences(forward)}
     for at, whole in enumerate(forward):
+        if whole.tensor in cycles:
+            _activate(cycles[whole.tensor], active)
         if whole.tensor.name in inverses or (is_extreme(whole) and cancels(forward, at, results)):
             statements.append(whole)
             continue
         for statement in hoisted(whole, active, names):
             statements.append(statement)
-            if statement.tensor.dtype.is_float and statement.value in varying(
-                statement.value, active
-            ):
+            if _varies(statement, active):
                 active.add(statement.tensor.name)
-    backward = _Backward(
-        names, active, _fragile(statements, active), prepared.normalisers, score_sides(statements)
-    )
+    statements = ordered(statements)
+    recurrent = recurrent_names(statements)
+    sides = score_sides([each for each in statements if each.tensor.name not in recurrent])
+    backward = _Backward(names, active, _fragile(statements, active), prepared.normalisers, sides)
     for tensor, seed in seeds.items():
         axes = axes_over(tensor)
         backward.add(Contribution(Read(tensor, axes), axes, (), widened(Read(seed, axes))))
     defined = {each.tensor.name: each.value for each in statements if not each.is_scatter}
-    for statement in reversed(statements):
-        if statement.tensor.name in active:
-            backward.through(statement, defined[statement.tensor.name])
+    for section in reversed(sections(statements)):
+        if isinstance(section, Recurrence):
+            backward.through_time(section)
+        elif section.tensor.name in active:
+            backward.through(section, defined[section.tensor.name])
     gradients = {
         tensor.name: gradient
         for tensor in wanted
         if (gradient := backward.collect(tensor, _named_axes(tensor, forward), is_result=True))
     }
-    return statements + backward.statements, gradients
+    return ordered(statements + backward.statements), gradients
+
+
+def _varies(statement: Statement, active: Collection[str]) -> bool:
+    return statement.tensor.dtype.is_float and statement.value in varying(statement.value, active)
+
+
+def _activate(cycle: Recurrence, active: set[str]) -> None:
+    """Adds the members that depend on an active tensor, by any way round the cycle."""
+    while fresh := {s.tensor.name for s in cycle.statements if _varies(s, active)} - active:
+        active |= fresh
 
 
 def _fragile(statements: Sequence[Statement], active: Collection[str]) -> set[str]:
@@ -145,7 +160,12 @@ class _Backward:
             path, term = self._into_fold(statement, Read(gradient, places))
         if used:
             path = (Read(used, places if statement.indices is None else statement.indices), *path)
-        axes = (*statement.axes, *statement.reduced)
+        self._into_reads(statement, path, term)
+        for normaliser in self.normalisers.get(tensor.name, ()):
+            self._into_normaliser(statement, normaliser, path, Read(gradient, places))
+
+    def _into_reads(self, statement: Statement, path: Path, term: Expr) -> None:
+        tensor, axes = statement.tensor, (*statement.axes, *statement.reduced)
         for read, conditions, contribution in read_gradients(
             statement.value, term, path, self.active
         ):
@@ -153,8 +173,48 @@ class _Backward:
             if tensor.name in self.sides and read.tensor.name not in self.sides:
                 found = summed_in_tiles(found, self.sides[tensor.name], self.define)
             self.add(found)
-        for normaliser in self.normalisers.get(tensor.name, ()):
-            self._into_normaliser(statement, normaliser, path, Read(gradient, places))
+
+    def through_time(self, cycle: Recurrence) -> None:
+        """The members' gradients form a recurrence that runs the other way.
+
+        Each is named first, passed on, and then defined as the sum of all that it has received.
+        """
+        members = [each for each in cycle.statements if each.tensor.name in self.active]
+        if not any(self.contributions.get(each.tensor.name) for each in members):
+            return
+        gradients = []
+        for statement in members:
+            tensor, places = statement.tensor, statement.axes
+            # No scatter may stand inside a cycle, so those from later statements are summed first.
+            is_scattered = _gathered(self.contributions.get(tensor.name, ()), places)[1]
+            if is_scattered and (outside := self.collect(tensor, places)):
+                self.add(Contribution(Read(tensor, places), places, (), Read(outside, places)))
+            name, dtype = (
+                fresh_name(f"d_{tensor.name}", self.names),
+                widened(Read(tensor, places)).dtype,
+            )
+            gradients.append(Tensor.dense(name, dtype, tensor.shape))
+        for statement, gradient in zip(members, gradients, strict=True):
+            self._into_reads(statement, *self._into_fold(statement, Read(gradient, statement.axes)))
+        for statement, gradient in zip(members, gradients, strict=True):
+            tensor, places = statement.tensor, statement.axes
+            received = self.contributions.pop(tensor.name, [])
+            gathers, scatters = _gathered(received, places)
+            gathers += [as_search(each, places, cycle.dim_of[tensor.name]) for each in scatters]
+            values = [under(gather.path, gather.term) for gather in gathers]
+            value = total(
+                self._summed(gradient.name, places, gathers, values) or [const(0, gradient.dtype)]
+            )
+            self.statements.append(Statement(gradient, places, as_type(value, gradient.dtype)))
+
+    def _summed(
+        self, name: str, places: tuple[Axis, ...], gathers: list[Gather], values: list[Expr]
+    ) -> list[Expr]:
+        """Each gather's value at `places`, through a statement of its own if it has a sum."""
+        return [
+            self.define(f"{name}_sum", places, value, gather.reduced) if gather.reduced else value
+            for gather, value in zip(gathers, values, strict=True)
+        ]
 
     def _into_normaliser(
         self, statement: Statement, normaliser: Normaliser, path: Path, gradient: Read
@@ -251,10 +311,7 @@ class _Backward:
                     return same
                 case value, reduced:
                     return self.define(name, places, value, reduced).tensor
-        terms = [
-            self.define(f"{name}_sum", places, value, gather.reduced) if gather.reduced else value
-            for gather, value in zip(gathers, values, strict=True)
-        ]
+        terms = self._summed(name, places, gathers, values)
         value = total(terms) if terms else const(0, dtype)
         if not scatters:
             return self.define(name, places, as_type(value, dtype)).tensor

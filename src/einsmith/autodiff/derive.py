@@ -132,7 +132,7 @@ def _derive(
     try:
         found = gradient_program(program, wanted, results, names, uses_saved)
         printer = TextPrinter(names, dimensions, scalars)
-        text = "\n".join(map(printer.statement, found.program.statements))
+        text = printer.program(found.program.statements)
         arguments = dict.fromkeys((*parsed.arguments, *(t.name for t in found.program.inputs)))
         inputs = [name for name in arguments if name in printer.mentioned]
         backward = parse(text, inputs, list(found.outputs.values())) if found.outputs else None

@@ -17,7 +17,9 @@ def versioned(program: Program, names: set[str]) -> tuple[list[Statement], dict[
     latest = {tensor.name: tensor for tensor in program.inputs}
 
     def current(node: Expr) -> Expr | None:
-        return Read(latest[node.tensor.name], node.indices) if isinstance(node, Read) else None
+        if not isinstance(node, Read):
+            return None
+        return Read(latest.get(node.tensor.name, node.tensor), node.indices)
 
     statements = []
     for statement in program.statements:

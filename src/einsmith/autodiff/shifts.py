@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read
 from einsmith.ir.program import Statement
+from einsmith.ir.recurrences import recurrent_names
 from einsmith.ir.walk import substitute, walk
 
 
@@ -67,7 +68,9 @@ def _responses(
     statements: Sequence[Statement], at: int, scales: bool
 ) -> Iterator[tuple[int, _Response]]:
     """The statements that change with the one `at`, that one first."""
-    first = statements[at]
+    first, recurrent = statements[at], recurrent_names(statements)
+    if first.tensor.name in recurrent:
+        raise _OtherDependence
     tensors = {first.tensor.name: (first, _Response(first.axes, 1.0, scales))}
     yield at, tensors[first.tensor.name][1]
     for place, statement in enumerate(statements[at + 1 :], at + 1):
@@ -75,7 +78,7 @@ def _responses(
         for node in walk(*statement.expressions):
             responses[node] = _response(node, responses, tensors)
         response = responses[statement.value]
-        if statement.is_scatter and any(responses.values()):
+        if (statement.is_scatter or statement.tensor.name in recurrent) and any(responses.values()):
             raise _OtherDependence
         if response:
             same_row = all(index.free.isdisjoint(statement.reduced) for index in response.row)

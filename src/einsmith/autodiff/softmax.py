@@ -16,6 +16,7 @@ from einsmith.ir.build import all_of, apply, conjuncts, const, select
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Tensor
 from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement
+from einsmith.ir.recurrences import recurrent_names
 from einsmith.ir.walk import rewrite, substitute
 from einsmith.language.source import fresh_name
 
@@ -61,7 +62,7 @@ def softmaxes(forward: Sequence[Statement], results: Collection[str], names: set
         return found
     matrices, folded = _classes(forward)
     tops: set[str] = set()
-    after: set[str] = set()
+    after, recurrent = set[str](), recurrent_names(forward)
     for at, statement in enumerate(forward):
         name = statement.tensor.name
         if folded[name] and is_extreme(statement) and cancels(forward, at, results):
@@ -69,11 +70,12 @@ def softmaxes(forward: Sequence[Statement], results: Collection[str], names: set
         elif after.isdisjoint(read.tensor.name for read in statement.reads):
             continue
         after.add(name)
-        if folded[name] and statement.tensor.dtype.is_float:
+        if folded[name] and statement.tensor.dtype.is_float and name not in recurrent:
             found.statistics += [statement.tensor] * (name in tops or bool(statement.reduced))
             others = {each for each, own in matrices.items() if own and not own & folded[name]}
             _divide_once(found, statement.tensor, others, results, names)
-    defined = {each.tensor.name: each for each in forward if not each.reduced}
+    pointwise = (each for each in forward if not each.reduced)
+    defined = {each.tensor.name: each for each in pointwise if each.tensor.name not in recurrent}
     found.statements = [
         replace(each, value=rewrite(each.value, lambda node: _masked(node, tops, defined)))
         for each in found.statements

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from functools import partial, reduce
 
-from einsmith.autodiff.rules import Path
+from einsmith.autodiff.rules import Contribution, Path
 from einsmith.ir.build import all_of, apply, conjuncts, const, in_range, select
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, as_expr
@@ -60,6 +60,22 @@ def as_gather(
     if is_plain and (product := _guarding_factors(guards, solver.term)):
         return Gather(tuple(solver.unknown), rest, product)
     return Gather(tuple(solver.unknown), (all_of(guards), *rest), solver.term)
+
+
+def as_search(contribution: Contribution, places: tuple[Axis, ...], dim: int) -> Gather:
+    """A gather for a read that has none: each place sums the terms whose indices equal its own.
+
+    The index in `dim` must be one that can be inverted. So the time is linear in that dimension.
+    """
+    read, axes, path = contribution.read, contribution.axes, contribution.path
+    names, indices = {axis.name for axis in axes}, list(read.indices)
+    for at, (index, place) in enumerate(zip(read.indices, places, strict=True)):
+        if at != dim and not isinstance(index, Axis):
+            indices[at] = probe = Axis(fresh_name(place.name, names), place.extent)
+            axes, path = (*axes, probe), (*path, apply("eq", index, probe))
+    found = as_gather(Read(read.tensor, tuple(indices)), axes, path, contribution.term, places)
+    assert found is not None
+    return found
 
 
 def _needed(conditions: list[Expr], given: list[Expr]) -> list[Expr]:

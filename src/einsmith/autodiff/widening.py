@@ -14,6 +14,7 @@ from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Apply, Const, Expr, Read
 from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement
+from einsmith.ir.recurrences import Recurrence, members, sections
 from einsmith.ir.walk import walk, with_children
 from einsmith.language.source import fresh_name
 
@@ -22,6 +23,13 @@ def with_wide(
     statements: Sequence[Statement], wide: Collection[str], kept: Collection[str], names: set[str]
 ) -> list[Statement]:
     """The `wide` tensors become float32, and so does what follows from them, but for the `kept`."""
+    # A recurrence reads its tensors before they are defined, so they widen together.
+    follows = set(wide)
+    for section in sections(statements) if wide else ():
+        own = members(section)
+        if any(read.tensor.name in follows for each in own for read in each.reads):
+            follows.update(each.tensor.name for each in own)
+            wide = {*wide, *section.dim_of} if isinstance(section, Recurrence) else wide
     widened, done = set(wide), []
     kept = {*kept, *(each.tensor.name for each in statements if each.is_scatter)}
     # An operand that the planner stores is then stored as the matrix unit takes it.

@@ -7,7 +7,7 @@ from operator import mul
 from typing import TypeAlias
 
 from einsmith.ir.expr import Param, Size, Sym, Tensor
-from einsmith.ir.program import Program
+from einsmith.ir.program import Program, Repeat
 
 HOSTED_LANGUAGE = "ck"
 """That of a vendor's C++ which launches its own kernels. See `rocm/hosted.py`."""
@@ -78,6 +78,8 @@ class Source:
     """Bytes of shared memory that its launch provides, beyond any arrays of fixed size."""
     static_shared: int = 0
     """Bytes in those arrays, where the emitter knows."""
+    repeat: Repeat | None = None
+    """The loop that it is launched in. The runtime gives that loop's symbol its values."""
 
 
 @dataclass(frozen=True)

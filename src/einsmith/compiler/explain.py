@@ -65,6 +65,7 @@ def describe(
             f"{schedule.skeleton} -> {_written(group, bundle)}, estimated at {_time(estimate)}",
         ]
         details = [f"fused: {', '.join(members)}"] if len(members) > 1 else []
+        details += [f"launched for each of {group.launches:,} steps"] * bool(group.repeat)
         details += _phases(bundle) if bundle else []
         details += [*_tiles(group, schedule, own), *_algebra(group), *_helpers(group, schedule)]
         details += _instructions(group, schedule, own, device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 
@@ -93,7 +93,8 @@ class Compiler:
         device, copies = self.device, self.copies
         pairs = [(self.emitter(kernel.schedule), kernel) for kernel in kernels]
         if copies == 1:
-            return SourceModule(self.program, tuple(e.emit(kernel, device) for e, kernel in pairs))
+            own = (replace(e.emit(kernel, device), repeat=kernel.repeat) for e, kernel in pairs)
+            return SourceModule(self.program, tuple(own))
         sources = (source for pair in pairs for source in emit_batch(*pair, device, copies))
         return SourceModule(batched_signature(self.program, copies), tuple(sources))
 
@@ -138,7 +139,8 @@ class Compiler:
                 self._kernels[key] = [lower_bundle(name, bundles[at], schedule, self.device)]
             elif key not in self._kernels and at not in led:
                 validate(group, schedule, self.device)
-                self._kernels[key] = lower(*key, self.device, self._plain)
+                own = lower(*key, self.device, self._plain)
+                self._kernels[key] = [replace(each, repeat=group.repeat) for each in own]
             found.append([] if at in led else self._kernels[key])
         return found
 
@@ -158,7 +160,7 @@ class Compiler:
 
     def _estimates(self, config: Config) -> list[float]:
         led, pairs = self._led(config), enumerate(self._pairs(config))
-        return [0 if at in led else self.space(group).estimate(s) for at, (group, s) in pairs]
+        return [0 if at in led else g.launches * self.space(g).estimate(s) for at, (g, s) in pairs]
 
     def _pairs(self, config: Config) -> list[tuple[Group, Schedule]]:
         groups = self.plan(config.fusion).groups

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.codegen.arguments import scalar_type
-from einsmith.codegen.source import SETTLED, Argument, Descriptor, Settled
+from einsmith.codegen.source import SETTLED, Argument, Descriptor, Settled, Source
 from einsmith.export.spelling import Spelling, comment, element_type, literal, string
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Size, Sym, Tensor
@@ -37,7 +37,10 @@ class _KernelValues:
             case Tensor(name) | Descriptor(Tensor(name)):
                 return self.addresses[name]
             case Sym():
-                return self.size(argument)
+                is_step = any(
+                    s.repeat and s.repeat.step is argument for s, _ in self.launch.artifact.kernels
+                )
+                return "es_step" if is_step else self.size(argument)
             case Param(_, dtype):
                 given = self.launch.params[self.launch.artifact.params.index(argument)]
                 text = self.spelling.size(given) if isinstance(given, Param) else literal(given)
@@ -85,11 +88,19 @@ class Launches:
             tensors = self._tensors(number, launch)
             values = _KernelValues(self._spelling, launch, tensors, SETTLED in flags)
             first = firsts[id(launch.artifact)]
-            for position, (source, _) in enumerate(launch.artifact.kernels, first):
-                yield comment(source.name)
-                yield f"if ({values.size(source.blocks)} > 0) {{"
-                yield from (f"  {line}" for line in self._launch(position, values))
-                yield "}"
+            kernels = enumerate((source for source, _ in launch.artifact.kernels), first)
+            for repeat, run in groupby(kernels, lambda kernel: kernel[1].repeat):
+                lines = [line for at, source in run for line in self._guarded(at, source, values)]
+                if repeat:
+                    count = values.size(repeat.count)
+                    yield f"for (int64_t es_step = 0; es_step < {count}; es_step++) {{"
+                yield from [*(f"  {line}" for line in lines), "}"] if repeat else lines
+
+    def _guarded(self, position: int, source: Source, values: _KernelValues) -> Iterator[str]:
+        yield comment(source.name)
+        yield f"if ({values.size(source.blocks)} > 0) {{"
+        yield from (f"  {line}" for line in self._launch(position, values))
+        yield "}"
 
     def _launch(self, position: int, values: _KernelValues) -> Iterator[str]:
         raise NotImplementedError

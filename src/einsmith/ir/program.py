@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE
-from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Tensor, as_expr
+from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Sym, Tensor, as_expr
 from einsmith.ir.walk import find
 
 
@@ -63,8 +63,18 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """Neighbouring kernels that share one run `count` times in turn, with `step` from 0 up."""
+
+    step: Sym
+    count: Size
+
+
+@dataclass(frozen=True)
 class Program:
     """Statements in order. No two tensors share a name, and only a scatter writes one again.
+
+    Only the statements of a recurrence read what is defined later: see `ir.recurrences`.
 
     An output that is also an input is a scatter's target. Each `Sym` is a whole dimension or
     stride of an input or of an output that the caller supplies, or the magnitude of a scalar
@@ -84,12 +94,19 @@ class Program:
 
 def live(statements: Sequence[Statement], results: Iterable[str]) -> list[Statement]:
     """The checks, and the statements that they or the tensors named in `results` depend on."""
-    needed, kept = set(results), []
-    for statement in reversed(statements):
-        if statement.tensor.name in needed or statement.fault:
-            kept.append(statement)
-            needed.update(read.tensor.name for read in statement.reads)
-    return kept[::-1]
+    needed, kept = set(results), set[int]()
+    passed: dict[str, int] = {}  # the definitions left out so far, which a recurrence may yet read
+    for at in reversed(range(len(statements))):
+        statement = statements[at]
+        pending = [at] if statement.tensor.name in needed or statement.fault else []
+        if not pending and not statement.is_scatter:
+            passed[statement.tensor.name] = at
+        while pending:
+            kept.add(each := pending.pop())
+            names = {read.tensor.name for read in statements[each].reads}
+            needed |= names
+            pending += [passed.pop(name) for name in names if name in passed]
+    return [statements[at] for at in sorted(kept)]
 
 
 def axes_over(tensor: Tensor) -> tuple[Axis, ...]:

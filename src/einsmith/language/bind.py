@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 from einsmith.errors import ShapeError
 from einsmith.ir.build import TRUE, all_of, apply, const, identity, select
 from einsmith.ir.dtypes import BOOL, INT64, DType
 from einsmith.ir.expr import Axis, Combine, Expr, Param, Read, Size, Tensor
 from einsmith.ir.program import Program, Statement
+from einsmith.ir.recurrences import ordered
 from einsmith.ir.walk import find, hint, substitute
+from einsmith.language.cycle_types import declare_cycle
 from einsmith.language.expressions import NamedAxis, Typer, TypingContext
 from einsmith.language.extents import infer_loops
 from einsmith.language.parse import Parsed
@@ -63,7 +66,7 @@ def bind(
     )
     binder = _Binder(context, given or {}, {*parsed.ranks, *parsed.scalars})
     _check_ranks(parsed, context)
-    statements = tuple(each for scope in parsed.statements for each in binder.statements(scope))
+    statements = binder.program(parsed)
     params = find(Param, *(expr for each in statements for expr in each.expressions))
     return Program(
         inputs=tuple(inputs.values()),
@@ -118,6 +121,36 @@ class _Binder:
     given: Mapping[str, Tensor]
     names: set[str]
     """Those that a new tensor may not have."""
+    declared: dict[str, Tensor] = field(default_factory=dict)
+    """The tensors of recurrences, which are known before their statements are typed."""
+
+    def program(self, parsed: Parsed) -> tuple[Statement, ...]:
+        cycle_of = {name: cycle for cycle in parsed.cycles for name in cycle}
+
+        def cycle(scope: Scope) -> Mapping[str, int] | None:
+            assignment = scope.assignment
+            return None if assignment.is_scatter else cycle_of.get(assignment.target.tensor)
+
+        statements: list[Statement] = []
+        for dims, run in groupby(parsed.statements, cycle):
+            for scope in self._declare([*run], dims) if dims else run:
+                statements += self.statements(scope)
+                if dims and statements[-1].guard is not TRUE:
+                    target = scope.assignment.target
+                    message = f"a recurrence cannot keep values of `out` in `{target.tensor}`"
+                    advice = "Write all of its elements, and give the initial state with `.pad`."
+                    raise self.context.source.error(target.span, message, advice)
+        return tuple(ordered(statements) if cycle_of else statements)
+
+    def _declare(self, scopes: Sequence[Scope], dims: Mapping[str, int]) -> list[Scope]:
+        def type_of(context: TypingContext, scope: Scope) -> DType:
+            return [*_Binder(context, {}, set(self.names)).statements(scope)][-1].tensor.dtype
+
+        sized = declare_cycle(self.context, scopes, dims, type_of)
+        for target in (scope.assignment.target for scope in scopes):
+            tensor = self.context.tensors[target.tensor]
+            self.declared[tensor.name] = self._output(target, tensor.dtype, tensor.shape)
+        return sized
 
     def statements(self, scope: Scope) -> Iterator[Statement]:
         loops = infer_loops(self.context, scope)
@@ -207,8 +240,15 @@ class _Binder:
 
     def _output(self, target: Element, dtype: DType, shape: tuple[Size, ...]) -> Tensor:
         name, context = target.tensor, self.context
-        tensor = self.given.get(name) or Tensor.dense(name, dtype, shape)
-        if name in self.given:
+        tensor = self.declared.get(name) or self.given.get(name) or Tensor.dense(name, dtype, shape)
+        if name in self.declared:
+            if not all(map(context.assumptions.equate, shape, tensor.shape)):
+                message = (
+                    f"`{name}` has shape {_shown(shape)} here, "
+                    f"but {_shown(tensor.shape)} in the rest of its recurrence"
+                )
+                raise context.source.error(target.span, message, "Check its extents.", ShapeError)
+        elif name in self.given:
             same_rank = len(tensor.shape) == len(shape)
             fits = same_rank and all(map(context.assumptions.equate, shape, tensor.shape))
             if tensor.dtype is not dtype or not fits:

@@ -46,10 +46,24 @@ _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16", "in
 _TYPE_ALIASES |= {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _TYPE_ALIASES |= {"f16": "float16", "f32": "float32", "f64": "float64", "long": "int64"}
 _SYNONYMS = {
-    "maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min", "clip": "clamp",
-    "power": "pow", "ln": "log", "fabs": "abs", "absolute": "abs", "sgn": "sign",
-    "logistic": "sigmoid", "expit": "sigmoid", "swish": "silu", "ndtr": "normcdf",
-    "mod": "remainder", "rint": "round", "rand": "uniform", "random": "uniform",
+    "maximum": "max",
+    "minimum": "min",
+    "fmax": "max",
+    "fmin": "min",
+    "clip": "clamp",
+    "power": "pow",
+    "ln": "log",
+    "fabs": "abs",
+    "absolute": "abs",
+    "sgn": "sign",
+    "logistic": "sigmoid",
+    "expit": "sigmoid",
+    "swish": "silu",
+    "ndtr": "normcdf",
+    "mod": "remainder",
+    "rint": "round",
+    "rand": "uniform",
+    "random": "uniform",
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 """What other libraries call our functions."""

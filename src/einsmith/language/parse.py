@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from einsmith.errors import ProgramError
+from einsmith.language.cycles import ordering
 from einsmith.language.ellipsis import ELLIPSIS, has_ellipsis
 from einsmith.language.grammar import read_statements
 from einsmith.language.scope import Scope, scope_of
@@ -61,6 +62,8 @@ class Parsed:
     dialect: str = _OWN_DIALECT
     listed: tuple[str, ...] | None = None
     """`inputs` as it was given. `arguments` in its place might turn an axis into a scalar."""
+    cycles: tuple[Mapping[str, int], ...] = ()
+    """For each recurrence, its tensors, each with the dimension that the steps run along."""
 
     @property
     def is_antares(self) -> bool:
@@ -108,9 +111,14 @@ def parse(
         raise source.error((0, 0), "the program is empty", advice)
     for assignment in assignments:
         _check_form(source, assignment)
-    scopes = tuple(scope_of(source, each, listed or (), is_antares) for each in assignments)
+    scopes = [scope_of(source, each, listed or (), is_antares) for each in assignments]
     ranks = _ranks(source, assignments)
-    defined = _definitions(source, assignments)
+    order = ordering(source, assignments)
+    cycle_of = {name: cycle for cycle in order.cycles for name in cycle}
+    for at, each in enumerate(assignments):
+        if each.target.tensor in cycle_of and not each.is_scatter:
+            scopes[at] = scope_of(source, each, listed or (), unsized=cycle_of[each.target.tensor])
+    defined = {each.target.tensor for each in assignments if not each.is_scatter}
     found = dict.fromkeys(
         name
         for scope in scopes
@@ -130,7 +138,7 @@ def parse(
         _check_outputs(wanted, written)
     return Parsed(
         text,
-        scopes,
+        tuple(scopes[at] for at in order.places),
         arguments,
         scalars,
         sizes=tuple(name for name in scalars if name in deciding),
@@ -139,6 +147,7 @@ def parse(
         ranks=ranks,
         dialect=dialect,
         listed=listed,
+        cycles=order.cycles,
     )
 
 
@@ -204,29 +213,6 @@ def _ranks(source: ProgramText, assignments: list[Assignment]) -> dict[str, int 
                 raise source.error(node.span, message, "Merge some of them.")
             ranks[node.tensor] = rank
     return ranks
-
-
-def _definitions(source: ProgramText, assignments: list[Assignment]) -> set[str]:
-    """The tensors that statements make. Each is made once, before any use."""
-    made = {each.target.tensor for each in assignments if not each.is_scatter}
-    ready: set[str] = set()
-    for assignment in assignments:
-        target = assignment.target
-        for node in _nodes(assignment):
-            if not isinstance(node, Element | ShapeOf | TypeOf):
-                continue
-            name = node.tensor
-            if node is target and not assignment.is_scatter:
-                if name in ready:
-                    advice = "Give this one a new name, or update it with a scatter such as `+=.`."
-                    raise source.error(node.span, f"`{name}` is assigned twice", advice)
-            elif name in made and name not in ready:
-                advice = "Move the statement that assigns it above this one, or rename one of them."
-                if name == target.tensor:
-                    advice = "Give the result a new name, or update in place with `=.` or `+=.`."
-                raise source.error(node.span, f"`{name}` is used before it is assigned", advice)
-        ready.add(target.tensor)
-    return made
 
 
 def _mentions(

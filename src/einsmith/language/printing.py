@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from einsmith.errors import ProgramError
@@ -10,6 +10,7 @@ from einsmith.ir.build import conjuncts
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Param, Read, Sym, as_expr
 from einsmith.ir.program import Statement
+from einsmith.ir.recurrences import Recurrence, members, sections
 from einsmith.ir.walk import hint, walk
 from einsmith.language.source import MAX_CHARACTERS, fresh_name
 from einsmith.language.values import category
@@ -70,7 +71,15 @@ class TextPrinter:
     mentioned: dict[str, None] = field(default_factory=dict)
     """The tensors and scalar arguments printed so far."""
 
-    def statement(self, statement: Statement) -> str:
+    def program(self, statements: Sequence[Statement]) -> str:
+        lines: list[str] = []
+        for section in sections(statements):
+            cycle = section if isinstance(section, Recurrence) else None
+            lines += (self.statement(each, cycle) for each in members(section))
+        return "\n".join(lines)
+
+    def statement(self, statement: Statement, cycle: Recurrence | None = None) -> str:
+        """A member of a `cycle` names the extents and types that only the cycle would give it."""
         taken = set(self.taken)
         axes = (*statement.axes, *statement.reduced)
         pieces: dict[Expr, _Piece] = {
@@ -78,6 +87,8 @@ class TextPrinter:
         }
         indices = statement.axes if statement.indices is None else statement.indices
         target = self._piece(Read(statement.tensor, indices), pieces).text
+        for read in _untyped_reads(statement, cycle) if cycle else ():
+            pieces[read] = self._piece(read, pieces).cast(read.dtype)
         value = self._piece(statement.value, pieces)
         if value.dtype is not statement.value.dtype:
             value = value.cast(statement.value.dtype)
@@ -85,7 +96,8 @@ class TextPrinter:
         clauses = [
             f"{pieces[axis].text} in {self._piece(as_expr(axis.extent), pieces).text}"
             for axis in axes
-            if _lone_sizes(statement, axis) != {hint(axis.extent)}
+            if _lone_sizes(statement, axis, ()) != {hint(axis.extent)}
+            or (cycle and not _lone_sizes(statement, axis, cycle.dim_of))
         ]
         where = " where " + ", ".join(clauses) if clauses else ""
         return f"{target} {_OPERATORS[statement.combine]}{suffix} {value.text}{where}"
@@ -166,8 +178,16 @@ def _settled(operands: list[_Piece], dtype: DType) -> list[_Piece]:
     return settled
 
 
-def _lone_sizes(statement: Statement, axis: Axis) -> set[int]:
-    reads: Iterable[Read] = statement.reads
+def _untyped_reads(statement: Statement, cycle: Recurrence) -> list[Read]:
+    """Its reads of earlier steps, but for floats whose type an input of the statement has."""
+    own = [read for read in statement.reads if read.tensor.name in cycle.dim_of]
+    given = {read.dtype for read in statement.reads if read not in own and read.dtype.is_float}
+    earlier = (read for read in own if cycle.lag(statement, read))
+    return [r for r in earlier if r.dtype not in given and not r.dtype.is_narrow_float]
+
+
+def _lone_sizes(statement: Statement, axis: Axis, skipped: Collection[str]) -> set[int]:
+    reads: Iterable[Read] = (read for read in statement.reads if read.tensor.name not in skipped)
     if statement.indices is not None:
         reads = (*reads, Read(statement.tensor, statement.indices))
     return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from einsmith.language.source import MAX_AXES, ProgramText
@@ -58,9 +58,13 @@ def names_in(*roots: Node) -> set[str]:
 
 
 def scope_of(
-    source: ProgramText, assignment: Assignment, listed: tuple[str, ...], is_antares: bool = False
+    source: ProgramText,
+    assignment: Assignment,
+    listed: tuple[str, ...],
+    is_antares: bool = False,
+    unsized: Collection[str] = (),
 ) -> Scope:
-    """`listed` holds the names that are never axes."""
+    """`listed` holds the names that are never axes. Reads of the `unsized` tensors bound none."""
     target = assignment.target
     uses = list(_uses(assignment.value, guarded=False))
     if assignment.is_scatter:
@@ -81,6 +85,7 @@ def scope_of(
     if len(axes) > MAX_AXES:
         message = f"a statement may have at most {MAX_AXES} axes"
         raise source.error(target.span, message, "Split it into several statements.")
+    uses = [use for use in uses if use.element.tensor not in unsized]
     lone: dict[str, list[IndexUse]] = {}
     for use in uses:
         if isinstance(use.index, Name) and use.index.name in axes:

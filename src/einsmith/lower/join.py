@@ -32,6 +32,8 @@ def join_independent(kernels: list[Kernel], most_tensors: int = 0) -> list[Kerne
 
 def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
     pair = (first, second)
+    if first.repeat != second.repeat:
+        return False
     if most_tensors and len({*first.tensors, *second.tensors}) > most_tensors:
         return False
     if any(k.schedule.skeleton not in ("map", "reduce") for k in pair):

@@ -20,6 +20,7 @@ from typing import Any, TypeAlias
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Const, Expr, Param, Size, Sym, Tensor, as_expr
+from einsmith.ir.program import Repeat
 from einsmith.ir.walk import find
 from einsmith.lower.schedule import Schedule
 
@@ -220,6 +221,7 @@ class Kernel:
     """In a batch, each tensor stands for the `copy_of` it that this axis numbers."""
     local: tuple[Tensor, ...] = ()
     """The tensors of which each block has its own, in shared memory."""
+    repeat: Repeat | None = None
 
     @property
     def written(self) -> list[Tensor]:

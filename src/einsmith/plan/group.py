@@ -11,6 +11,7 @@ from typing import Literal
 from einsmith.ir.build import TRUE, cast, promote
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Tensor
+from einsmith.ir.program import Repeat
 from einsmith.ir.walk import find, hint, walk
 
 
@@ -94,6 +95,12 @@ class Group:
     or compares one."""
     tf32: bool = False
     partials: Partials | None = None
+    repeat: Repeat | None = None
+    """Set where it is part of one step of a recurrence, and launched for each."""
+
+    @property
+    def launches(self) -> int:
+        return hint(self.repeat.count) if self.repeat else 1
 
     @cached_property
     def without_partials(self) -> Group:

@@ -18,6 +18,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Tensor
 from einsmith.ir.linear import is_injective
 from einsmith.ir.program import Program
+from einsmith.ir.recurrences import has_recurrence
 from einsmith.ir.walk import find
 from einsmith.plan.bundles import Bundle, find_bundles
 from einsmith.plan.chain import is_row_statistic, recomputable_scores
@@ -29,9 +30,11 @@ from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
 from einsmith.plan.partial_sums import fuse_partial_sums
-from einsmith.plan.prepare import prepare
+from einsmith.plan.prepare import original_name, prepare
 from einsmith.plan.scan import running_fold
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
+from einsmith.plan.stages import Sweep, stages
+from einsmith.plan.steps import StepProgram
 from einsmith.plan.structure import Objection, recognise, unprofitable
 from einsmith.plan.updates import join_updates, joint_updates
 
@@ -70,7 +73,29 @@ class Plan:
 def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
     """The order of passes: prepare, cut, recognise, merge, partial sums, bundles."""
     require_types(program, device)
-    return _Planner(DefUseGraph.of(prepare(program, device)), device, fusion).run()
+    if not has_recurrence(program.statements):
+        return _Planner(DefUseGraph.of(prepare(program, device)), device, fusion).run()
+    whole = Plan((), (), {})
+    for stage in stages(program):
+        is_sweep = isinstance(stage, Sweep)
+        own = (
+            _plan_sweep(stage, program, device, fusion) if is_sweep else plan(stage, device, fusion)
+        )
+        start = len(whole.groups)
+        moved = (
+            replace(each, span=tuple(start + at for at in each.span), leader=start + each.leader)
+            for each in own.bundles
+        )
+        groups, members = whole.groups + own.groups, whole.members + own.members
+        whole = Plan(groups, members, whole.reasons | own.reasons, (*whole.bundles, *moved))
+    return whole
+
+
+def _plan_sweep(sweep: Sweep, program: Program, device: Device, fusion: str) -> Plan:
+    step = StepProgram(sweep, program)
+    own = plan(step.program, device, fusion)
+    members = tuple(tuple(dict.fromkeys(map(original_name, names))) for names in own.members)
+    return Plan(tuple(map(step.placed, own.groups)), members, own.reasons)
 
 
 class _Planner:

@@ -23,6 +23,9 @@ def print_plan(plan: Plan) -> str:
 def _print_group(printer: Printer, group: Group, comment: str) -> None:
     parts = [f"for {printer.ranges(group.axes)}"] * bool(group.axes)
     parts += [f"over {printer.ranges(group.reduced)}"] * bool(group.reduced)
+    if group.repeat:
+        step, count = printer.values(group.repeat.step, group.repeat.count)
+        parts.append(f"at each {step} < {count}")
     printer.line(f"{' '.join([group.kind, *parts])}:  # {comment}")
     printer.depth += 1
     for write in group.writes:

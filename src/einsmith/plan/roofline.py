@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import FLOAT64
+from einsmith.ir.expr import Axis, Read
 from einsmith.ir.program import Program
+from einsmith.ir.walk import substitute
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import Product, contraction
 from einsmith.plan.cost import loaded_bytes, operations, size_in_bytes
@@ -35,6 +37,7 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
         products = {product.fold: product for product in products_of(group)}
         for fold in group.folds:
             terms = points(fold.free) * (1 if group.kind == "scan" else points(fold.axes))
+            terms *= group.launches
             terms = round(terms * DataBounds.of(group, fold.axes, ()).share_taken())
             choices = usable(products[fold], device, group.tf32) if fold in products else []
             peak = device.peak("float64" if fold.body.dtype is FLOAT64 else "float32")
@@ -45,9 +48,12 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
                 own = choices[:1] + [each for each in choices if each[0].is_split]
                 seconds += count / max((rate(*each, device) for each in own), default=peak)
         if not group.folds:
-            total += points(group.axes) * max(operations(*group.expressions) - len(group.reads), 0)
+            each = max(operations(*group.expressions) - len(group.reads), 0)
+            total += group.launches * points(group.axes) * each
     given = set(program.inputs) - set(program.outputs)
     finishes = [group.partials.finish for group in plan.groups if group.partials]
     reads = (r for group in (*plan.groups, *finishes) for r in group.reads if r.tensor in given)
+    loops = {g.repeat.step: Axis("step", g.repeat.count) for g in plan.groups if g.repeat}
+    reads = (Read(r.tensor, tuple(substitute(i, loops) for i in r.indices)) for r in reads)
     moved = loaded_bytes(reads) + sum(map(size_in_bytes, set(program.outputs)))
     return Roofline(total, moved, max(seconds, moved / device.bandwidth))

@@ -14,6 +14,7 @@ from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Combine, Const, Expr, Read, Size, Sym, Tensor
 from einsmith.ir.factors import factors_of, is_product, unwidened
 from einsmith.ir.program import Program, Statement
+from einsmith.ir.recurrences import Recurrence, sections
 from einsmith.ir.walk import evaluate_size, walk
 from einsmith.reference.accuracy import Bounded, after_rounding, distance, precision
 from einsmith.reference.folds import (
@@ -33,6 +34,7 @@ _TF32_LARGEST = (2 - 2.0**-10) * 2.0**127
 _IN_A_ROW = 256
 _NARROW_IN_A_ROW = 4096
 """A sum may drift as so many terms in a row do, unless a matrix unit could take it."""
+_POSITION = Sym("position of the step", 2**31)
 
 
 def evaluate(program: Program, values: Mapping[str, Any]) -> dict[str, Array]:
@@ -42,8 +44,7 @@ def evaluate(program: Program, values: Mapping[str, Any]) -> dict[str, Array]:
     only partly written. None of them is changed.
     """
     run = Evaluation(program, values)
-    for statement in program.statements:
-        run.execute(statement)
+    run.execute_all()
     return {
         each.tensor.name: run.tensors[each.tensor.name].value[0, ...] for each in program.statements
     }
@@ -99,6 +100,44 @@ class Evaluation:
 
     def evaluator(self, frame: Frame) -> Evaluator:
         return Evaluator(frame, self.tensors, self.values, self.symbols, self.tracks)
+
+    def execute_all(self) -> None:
+        for section in sections(self.program.statements):
+            if isinstance(section, Recurrence):
+                self.execute_steps(section)
+            else:
+                self.execute(section)
+
+    def execute_steps(
+        self, recurrence: Recurrence, regions: Mapping[str, SampledRegion] | None = None
+    ) -> None:
+        """A region may sample only dimensions along which the recurrence is independent."""
+        length, members = self.size(recurrence.length), []
+        for statement, dim in zip(recurrence.statements, recurrence.dims, strict=True):
+            tensor, part = statement.tensor, recurrence.at(statement, _POSITION)
+            region = (regions or {}).get(tensor.name) or SampledRegion(self.shape(tensor))
+            shape = (len(region.keys), *(region.shape[each] for each in region.whole))
+            value = np.zeros(shape, held_as(tensor.dtype))
+            held = Held(region, value, np.zeros(shape) if self.tracks else None)
+            self.tensors[tensor.name] = held
+            before = (slice(None),) * (1 + region.whole.index(dim))
+            members.append((part, self.frame(part, region.without(dim)), held, before))
+        with np.errstate(all="ignore"):
+            for position in range(length)[:: -1 if recurrence.is_reversed else 1]:
+                self.symbols[_POSITION.name] = position
+                for part, frame, held, before in members:
+                    result = self._define(part, frame)
+                    held.value[*before, position] = result.value
+                    if held.error is not None:
+                        held.error[*before, position] = _after_a_step(result, part).slack
+            for part, _, held, _ in members if self.tracks else ():
+                name, result = part.tensor.name, Bounded(held.value, held.error)
+                if part.tensor.dtype.is_narrow_float and (
+                    self.stored is None or name in self.stored
+                ):
+                    result = after_rounding(result, part.tensor.dtype)
+                error = result.error if result.slack.any() else None
+                self.tensors[name] = Held(held.region, held.value, error)
 
     def execute(self, statement: Statement, region: SampledRegion | None = None) -> None:
         tensor = statement.tensor
@@ -284,6 +323,14 @@ class _Scattered:
                 added = added + steps * (limits.roundoff * self.magnitude + limits.tiny)
             error = error + np.where((self.count > 0) & np.isfinite(self.value), added, 0.0)
         return Bounded(value, (error if self.is_known else error + np.inf).reshape(self.shape))
+
+
+def _after_a_step(result: Bounded, statement: Statement) -> Bounded:
+    """A reduction may be stored. A parallel scan composes steps, and so rounds other products."""
+    dtype = statement.tensor.dtype
+    if statement.reduced and dtype.is_narrow_float:
+        return after_rounding(result, dtype)
+    return after_rounding(result, dtype.computed, 2) if dtype.is_float else result
 
 
 def _as_tf32(term: Bounded) -> Bounded:

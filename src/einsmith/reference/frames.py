@@ -34,6 +34,11 @@ class SampledRegion:
     def whole(self) -> list[int]:
         return [dim for dim in range(len(self.shape)) if dim not in self.sampled]
 
+    def without(self, dim: int) -> SampledRegion:
+        """The same points, in the tensor that lacks one of the whole dimensions."""
+        sampled = tuple(each - (each > dim) for each in self.sampled)
+        return SampledRegion(self.shape[:dim] + self.shape[dim + 1 :], sampled, self.keys)
+
     def points(self) -> dict[int, Array]:
         sizes = [self.shape[dim] for dim in self.sampled]
         coordinates = np.unravel_index(self.keys, sizes) if sizes else ()

@@ -12,6 +12,7 @@ import numpy as np
 from einsmith.ir.expr import Axis, Combine, Expr, Read
 from einsmith.ir.factors import factors_of
 from einsmith.ir.program import Program, Statement
+from einsmith.ir.recurrences import Recurrence, members, recurrences, sections
 from einsmith.ir.walk import hint, walk
 from einsmith.reference.accuracy import distance
 from einsmith.reference.evaluator import Evaluation
@@ -44,8 +45,7 @@ class Expected:
 def expect(program: Program, values: Mapping[str, Any]) -> dict[str, Expected]:
     """Every output and scatter target, whole."""
     run = Evaluation(program, values, tracks=True)
-    for statement in program.statements:
-        run.execute(statement)
+    run.execute_all()
     scattered = [each.tensor for each in program.statements if each.is_scatter]
     names = [tensor.name for tensor in (*program.outputs, *scattered)]
     return {name: _expected(run.tensors[name], (0, ...)) for name in names}
@@ -76,19 +76,30 @@ def sample(
     wanted: dict[str, list[dict[int, Array]]] = {name: [columns]}
     scattered = _scattered(program)
     produced = {each.tensor.name for each in program.statements} - scattered - set(known)
-    steps: list[tuple[Statement, SampledRegion]] = []
-    for statement in reversed(program.statements):
-        target = statement.tensor.name
-        if target in wanted and target not in known:
-            requests = [{}] if target in scattered else wanted[target]
-            region = _covering(run.shape(statement.tensor), requests)
-            steps.append((statement, region))
-            frame = run.frame(statement, region)
+    steps: list[tuple[Statement | Recurrence, dict[str, SampledRegion]]] = []
+    for section in reversed(sections(program.statements)):
+        own = [each.tensor for each in members(section)]
+        requests = {
+            each.name: [{}] if each.name in scattered else wanted[each.name]
+            for each in own
+            if each.name in wanted and each.name not in known
+        }
+        if not requests:
+            continue
+        if isinstance(section, Recurrence):
+            requests = _independent_requests(section, requests)
+        regions = {each.name: _covering(run.shape(each), requests[each.name]) for each in own}
+        steps.append((section, regions))
+        for statement in members(section):
+            frame = run.frame(statement, regions[statement.tensor.name])
             for read in statement.reads:
                 request = _request(run, frame, read) if read.tensor.name in produced else {}
                 wanted.setdefault(read.tensor.name, []).append(request)
-    for statement, region in reversed(steps):
-        run.execute(statement, region)
+    for section, regions in reversed(steps):
+        if isinstance(section, Recurrence):
+            run.execute_steps(section, regions)
+        else:
+            run.execute(section, regions[section.tensor.name])
     held = run.tensors[name]
     rows = np.searchsorted(held.region.keys, held.region.key(columns))
     rows = np.broadcast_to(rows, len(points))
@@ -100,8 +111,11 @@ def sample_cost(program: Program, name: str, count: int, known: Collection[str] 
     cuts, seconds = _cuts(program, name, known), 0.0
     scattered = _scattered(program)
     boxes: dict[str, dict[int, int]] = {name: {}}
+    cycles = {name: each for each in recurrences(program.statements) for name in each.dim_of}
     for statement in reversed(program.statements):
         target = statement.tensor.name
+        if (cycle := cycles.get(target)) and statement is cycle.statements[-1]:
+            seconds += _widen_boxes(cycle, boxes, cuts)
         if target not in boxes or target in cuts:
             continue
         extents = {axis: hint(axis.extent) for axis in (*statement.axes, *statement.reduced)}
@@ -127,13 +141,42 @@ def sample_cost(program: Program, name: str, count: int, known: Collection[str] 
     return seconds
 
 
+def _widen_boxes(cycle: Recurrence, boxes: dict[str, dict[int, int]], cuts: set[str]) -> float:
+    """Makes each member's box whole where values move. Gives the seconds that the steps add."""
+    wanted = [name for name in cycle.dim_of if name in boxes and name not in cuts]
+    if not wanted:
+        return 0.0
+    widths = [max(boxes[name].get(dims[name], 1) for name in wanted) for dims in cycle.independent]
+    for tensor in (each.tensor for each in cycle.statements):
+        boxes[tensor.name] = dict(enumerate(map(hint, tensor.shape)))
+        for dims, width in zip(cycle.independent, widths, strict=True):
+            boxes[tensor.name][dims[tensor.name]] = width
+    return _SECONDS_PER_STATEMENT * hint(cycle.length) * len(cycle.statements)
+
+
+def _independent_requests(
+    cycle: Recurrence, requests: Mapping[str, list[dict[int, Array]]]
+) -> dict[str, list[dict[int, Array]]]:
+    """What every member must give: the same points along the independent axes, and all else."""
+    asked = [(name, request) for name, own in requests.items() for request in own]
+    thin = [dims for dims in cycle.independent if all(dims[n] in request for n, request in asked)]
+    return {
+        member: [{dims[member]: request[dims[name]] for dims in thin} for name, request in asked]
+        for member in cycle.dim_of
+    }
+
+
 def _scattered(program: Program) -> set[str]:
     return {each.tensor.name for each in program.statements if each.is_scatter}
 
 
 def _cuts(program: Program, name: str, known: Collection[str]) -> set[str]:
-    """The known tensors at which evaluation may start. A scatter's target has several values."""
-    return set(known) - _scattered(program) - {name}
+    """The known tensors at which evaluation may start. A scatter's target has several values, and
+    a recurrence is worked out whole."""
+    cuts = set(known) - _scattered(program) - {name}
+    for cycle in recurrences(program.statements) if cuts else ():
+        cuts -= set() if cuts.issuperset(cycle.dim_of) else set(cycle.dim_of)
+    return cuts
 
 
 def _expected(held: Held, key: tuple[Any, ...]) -> Expected:

@@ -52,6 +52,11 @@ class Artifact:
         """Whether the vendor library does part of the work."""
         return any(source.language == VENDOR_LANGUAGE for source, _ in self.kernels)
 
+    @cached_property
+    def repeats(self) -> bool:
+        """Whether some kernels are launched in a loop."""
+        return any(source.repeat for source, _ in self.kernels)
+
     @property
     def hints(self) -> dict[str, int]:
         return {symbol.name: symbol.hint for symbol in self.symbols}
@@ -72,11 +77,17 @@ class Artifact:
 
     @cached_property
     def lifetimes(self) -> dict[str, tuple[int, int]]:
-        """The first and last launch that touch each scratch tensor."""
+        """The first and last launch that touch each scratch tensor. A loop counts as a whole."""
         uses: dict[str, list[int]] = {}
+        repeats = [source.repeat for source, _ in self.kernels]
         for position, (source, _) in enumerate(self.kernels):
+            loop = (
+                [at for at, each in enumerate(repeats) if each == source.repeat]
+                if source.repeat
+                else []
+            )
             for tensor in _tensors(source):
-                uses.setdefault(tensor.name, []).append(position)
+                uses.setdefault(tensor.name, []).extend(loop or [position])
         return {t.name: (uses[t.name][0], uses[t.name][-1]) for t in self.scratch}
 
 

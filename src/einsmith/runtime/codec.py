@@ -14,7 +14,7 @@ from einsmith.codegen.source import Argument, Descriptor, ErrorFlag, Settled, So
 from einsmith.errors import Error
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor, as_expr
-from einsmith.ir.program import Limit
+from einsmith.ir.program import Limit, Repeat
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.signature import Signature
 
@@ -170,7 +170,18 @@ def _load_argument(data: Any) -> Argument:
     return symbol
 
 
-_STRUCTURED = ("text", "arguments", "written", "blocks", "faults")
+def _dump_repeat(repeat: Repeat | None) -> dict[str, Any]:
+    return {"repeat": [dump_size(repeat.step), dump_size(repeat.count)]} if repeat else {}
+
+
+def _load_repeat(data: Any) -> Repeat:
+    step, count = map(load_size, data)
+    if not isinstance(step, Sym):
+        raise ValueError(f"not a loop: {data!r}")
+    return Repeat(step, count)
+
+
+_STRUCTURED = ("text", "arguments", "written", "blocks", "faults", "repeat")
 _PLAIN = [field.name for field in fields(Source) if field.name not in _STRUCTURED]
 """Stored under their own names, so renaming one of these fields changes the format."""
 
@@ -193,6 +204,7 @@ def dump_artifact(artifact: Artifact) -> tuple[dict[str, Any], dict[str, bytes]]
             "written": [*map(dump_tensor, source.written)],
             "blocks": dump_size(source.blocks),
             "faults": [*source.faults],
+            **_dump_repeat(source.repeat),
         }
         for source, binary in artifact.kernels
     ]
@@ -227,6 +239,7 @@ def load_artifact(manifest: Any, read: Callable[[str], bytes]) -> Artifact:
             written=tuple(map(load_tensor, data["written"])),
             blocks=load_size(data["blocks"]),
             faults=tuple(data["faults"]),
+            repeat=_load_repeat(data["repeat"]) if "repeat" in data else None,
             **{name: data[name] for name in _PLAIN if name in data},
         )
         return source, Binary(checked_blob(data["binary"], read), data["facts"])

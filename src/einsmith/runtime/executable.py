@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from einsmith.backends.driver import Driver, Launch
@@ -13,6 +13,7 @@ from einsmith.ir.expr import Tensor
 from einsmith.runtime.artifact import Artifact
 from einsmith.runtime.layout import Sizes, concrete, end_of
 from einsmith.runtime.memory_plan import LiveRange, arrange
+from einsmith.runtime.repeats import RepeatedLaunches
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ class Executable:
 
             self._bind = VendorLaunches(artifact.kernels, names, artifact.params, driver).bind
         else:
-            linked = driver.link(artifact.kernels, names, artifact.params)
+            link = partial(RepeatedLaunches, driver=driver) if artifact.repeats else driver.link
+            linked = link(artifact.kernels, names, artifact.params)
             self._bind = lambda sizes, _: linked.bind(sizes)
 
     def bind(

@@ -14,6 +14,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.expr import Combine, Param, Tensor
 from einsmith.ir.program import Program, Statement
+from einsmith.ir.recurrences import has_recurrence
 from einsmith.ir.walk import find
 from einsmith.providers.aten.attention import as_attention
 from einsmith.providers.aten.convolutions import as_convolution
@@ -73,6 +74,8 @@ def _steps(program: Program, device: Device, config: AtenConfig, vet: _Vet) -> l
     """From the last statement back, so that what a call makes needless is dropped."""
     if any(statement.fault for statement in program.statements):
         raise Unfit("the program checks its values at run time")
+    if has_recurrence(program.statements):
+        raise Unfit("the program has a recurrence")
     needed = set(program.outputs)
     steps: list[Step] = []
     reasons = []
