@@ -27,14 +27,17 @@ _RESHAPES = frozenset({"reshape", "view", "flatten", "contiguous", "clone"})
 _HEAD_MULTIPLE = 8
 
 
-def route_attention(module: GraphModule, *, is_lowered: bool) -> None:
-    """Where no kernel of ours will run, ATen's operators are the faster."""
+def route_attention(module: GraphModule, *, is_lowered: bool, for_gpu: bool = False) -> None:
+    """Where no kernel of ours will run, ATen's operators are the faster.
+
+    A graph that is traced on the CPU `for_gpu` has no use for the CPU's operator.
+    """
     graph = module.graph
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         given: dict[str, Any] = dict(zip(_NAMES, node.args, strict=False)) | dict(node.kwargs)
         result, mask = _example(node), given.get("attn_mask")
         with graph.inserting_before(node):
-            if is_lowered and _is_served(given, result) and _gains(given, result):
+            if is_lowered and _is_served(given, result) and (for_gpu or _gains(given, result)):
                 _share_heads(graph, given)
                 node.target, node.args, node.kwargs = attend, (order_of(result),), given
             elif (x := _example(mask)) is not None and x.ndim and dim_of(x.stride(-1)) != 1:
@@ -149,7 +152,8 @@ def _before_repeating(repeated: Node) -> Node | None:
 def _name(node: Node) -> str:
     if node.op not in ("call_method", "call_function"):
         return ""
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return name.partition(".")[0]
 
 
 def _is_written(node: Node) -> bool:

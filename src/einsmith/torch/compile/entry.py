@@ -11,7 +11,7 @@ import torch
 from torch._decomp import core_aten_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from einsmith.api.library import HOST
 from einsmith.api.pytorch import place_of
@@ -170,6 +170,17 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
+def rewrite(graph: Graph, *, trains: bool) -> None:
+    """What a graph of ATen's operators goes through before it is imported."""
+    rewrite_routing(graph)
+    if not trains:
+        streamline_attention(graph)
+    add_block_masks(graph)
+    simplify(graph)
+    mark_tested(graph)
+    reinplace(graph, saves_outputs=trains, placed=sink_updates(graph, main_device(graph)))
+
+
 class CompiledGraph:
     """It builds at its first call, which shows how its inputs are aligned."""
 
@@ -183,14 +194,8 @@ class CompiledGraph:
         lengths: Lengths | None = None,
     ) -> None:
         draw_seeds_together(module.graph)
-        rewrite_routing(module.graph)
-        if not trains:
-            streamline_attention(module.graph)
-        add_block_masks(module.graph)
-        simplify(module.graph)
-        mark_tested(module.graph)
+        rewrite(module.graph, trains=trains)
         device = main_device(module.graph)
-        reinplace(module.graph, saves_outputs=trains, placed=sink_updates(module.graph, device))
         self._module, self._options = module, options
         self._trains, self._has_data, self._lengths = trains, has_data, lengths
         self._is_absent = not has_data or _is_absent(device, options)
