@@ -22,7 +22,7 @@ class BuildContext:
     providers: tuple[str, ...] = _GENERATED
     tf32: bool = False
     deterministic: bool = False
-    front_ends: ClassVar[tuple[str, ...]] = ("ops", "graph", "torch")
+    front_ends: ClassVar[tuple[str, ...]] = ("ops", "graph", "torch", "onnx")
     """The packages that make its programs."""
 
     @staticmethod
