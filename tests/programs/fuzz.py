@@ -28,6 +28,7 @@ from tests.programs.decoding import DecodingWriter
 from tests.programs.generator import random_case
 from tests.programs.hard import HardWriter
 from tests.programs.layers import LargeLayerWriter, LayerWriter, WideLayerWriter
+from tests.programs.recurrences import RecurrenceWriter
 from tests.programs.sums import SumWriter
 from tests.programs.trial import Trial
 from tests.programs.workers import outcomes
@@ -58,6 +59,7 @@ def _parser():
     add("--sums", type=float, default=0, help="the share of all that sum across blocks")
     add("--decoding", type=float, default=0, help="the share of all that are skinny products")
     add("--wide", type=float, default=0, help="the share of float32 and float64 layers")
+    add("--recurrences", type=float, default=0, help="the share of all that are recurrences")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
     add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
@@ -75,6 +77,7 @@ def _job(options, target, seed, announce):
     writer = SumWriter if chance.random() < options.sums else writer
     writer = DecodingWriter if chance.random() < options.decoding else writer
     writer = WideLayerWriter if options.wide and chance.random() < options.wide else writer
+    writer = RecurrenceWriter if chance.random() < options.recurrences else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from einsmith.ir.build import minimum, promote
+from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Expr, Read, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Program, Repeat, Statement
 from einsmith.ir.walk import hint, rewrite_each
@@ -100,15 +101,17 @@ class StepProgram:
         homes = [slot.tensor(f"{slot.whole.name} step") for slot in slots]
         self._slots |= {home.name: slot for home, slot in zip(homes, slots, strict=True)}
         homes += [sweep.finals[name]] if name in sweep.finals else []
-        if not homes or homes[0].dtype is not tensor.dtype:
+        if tensor.dtype.is_narrow_float and not part.reduced:
+            # Were it stored on its way to the state, that would be rounded at each step.
+            wide = replace(part.tensor, dtype=FLOAT32)
+            part = replace(part, tensor=wide, value=promote(part.value, FLOAT32))
+        if not homes or homes[0].dtype is not part.tensor.dtype:
             homes.insert(0, replace(part.tensor, name=f"{name} now"))
         self._statements.append(replace(part, tensor=homes[0]))
         self._current[name] = homes[0]
         for home in homes[1:]:
             value = promote(Read(self._current[name], part.axes), home.dtype)
             self._statements.append(Statement(home, part.axes, value))
-            if home.dtype.bits > tensor.dtype.bits:
-                self._current[name] = home
 
     def placed(self, group: Group) -> Group:
         def moved(read: Read) -> Expr | None:
