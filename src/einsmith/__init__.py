@@ -5,7 +5,7 @@ Every other module is internal, and may change in any release.
 """
 
 from einsmith.api.device_array import DeviceArray, to_device
-from einsmith.api.einsum import einsum
+from einsmith.api.einsum import einsum, tensordot, transpose
 from einsmith.api.exported import load
 from einsmith.api.model import Model, model
 from einsmith.api.op import Op, op
@@ -32,7 +32,9 @@ __all__ = [
     "model",
     "op",
     "synchronize",
+    "tensordot",
     "to_device",
+    "transpose",
 ]
 
 _guard_forks()

@@ -227,10 +227,9 @@ def test_no_transform_silently_misses_a_warm_op(torch):
     op, x, forward_ad = es.op(DOUBLE), torch.randn(2, 2), torch.autograd.forward_ad
     op(x)
     assert torch.equal(torch.jit.trace(lambda value: op(value) + 1, x)(-x), 1 - 2 * x)
-    with forward_ad.dual_level(), pytest.raises(es.ProgramError, match="forward-mode"):
-        op(forward_ad.make_dual(x, x))
-    with pytest.raises(es.ShapeError, match="vmap"):
-        torch.vmap(op)(x[None])
+    with forward_ad.dual_level():
+        assert torch.equal(forward_ad.unpack_dual(op(forward_ad.make_dual(x, -x))).tangent, -2 * x)
+    assert torch.equal(torch.vmap(op)(x[None]), 2 * x[None])
     assert op(x.to("meta")).shape == (2, 2)
 
 

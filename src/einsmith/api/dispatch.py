@@ -214,7 +214,6 @@ def _library(name: str, array: Any) -> Library:
         raise ShapeError(f"{name} is a Spec, which has no data: a call needs arrays")
     if not library.has_data(array):
         raise ShapeError(
-            f"{name} has no memory of its own: it is a meta or fake tensor, or a transform"
-            " such as torch.vmap has wrapped it. For a batch, give the program another axis"
+            f"{name} has no memory of its own: it is a meta or fake tensor, or wraps another"
         )
     return library

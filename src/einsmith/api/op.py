@@ -17,6 +17,7 @@ from einsmith.errors import ProgramError, TargetError
 from einsmith.language.parse import Parsed, parse
 from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.locks import Lock
+from einsmith.text import Listing
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -149,12 +150,12 @@ class Op(CallDispatcher):
         """The kernels that a call would run, and why: fusion, mappings, tiles and the roofline."""
         from einsmith.api.explanation import explain
 
-        return explain(self._variant_for(*self._inspect("explain", args, out, unknown)))
+        return Listing(explain(self._variant_for(*self._inspect("explain", args, out, unknown))))
 
     def source(self, /, *args: Any, out: Any = None, **unknown: Any) -> str:
         """The generated source of every kernel that a call would run."""
         _, source_module = self._variant_for(*self._inspect("source", args, out, unknown)).plan
-        return "\n\n".join(launch.text for launch in source_module.launches)
+        return Listing("\n\n".join(launch.text for launch in source_module.launches))
 
     def export(
         self,

@@ -166,11 +166,24 @@ def is_traced(values: Sequence[object]) -> bool:
     return any(isinstance(value, torch.Tensor) and value.is_meta for value in values)
 
 
+def is_wrapped(value: object) -> bool:
+    """Whether it is a tensor of one of `torch.func`'s transforms, which may have ended."""
+    is_tensor = isinstance(value, torch.Tensor)
+    return is_tensor and bool(torch._C._functorch.is_functorch_wrapped_tensor(value))
+
+
+def is_transformed(values: Sequence[object]) -> bool:
+    """Whether any is wrapped, or has a tangent."""
+    unpack: Callable[[torch.Tensor], Any] = forward_ad.unpack_dual
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return any(is_wrapped(each) or unpack(each).tangent is not None for each in tensors)
+
+
 def refuse_tangents(values: Sequence[object]) -> None:
     unpack: Callable[[torch.Tensor], Any] = forward_ad.unpack_dual
     for value in values:
         if isinstance(value, torch.Tensor) and unpack(value).tangent is not None:
-            raise ProgramError("an op has no forward-mode derivative: use backward mode")
+            raise ProgramError("this function has no forward-mode derivative: use backward mode")
 
 
 def _native_guard(*arrays: torch.Tensor) -> Callable[..., bool]:

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from einsmith.api.options import Options
 from einsmith.errors import ProgramError
+from einsmith.language.einsum import EinsumPath
 from einsmith.runtime.codec import as_tuples, require_version
 
 _VERSION = 1
@@ -23,14 +24,18 @@ class OpRecipe:
     options: Options
     is_einsum: bool = False
     """Whether `text` holds subscripts, whose program depends on the operands' shapes."""
+    path: EinsumPath = None
 
     def to_text(self) -> str:
-        return json.dumps({"version": _VERSION, **asdict(self)})
+        fields = asdict(self)
+        if self.path is None:
+            del fields["path"]
+        return json.dumps({"version": _VERSION, **fields})
 
 
-def einsum_recipe(subscripts: str, target: str | None, tf32: bool) -> str:
+def einsum_recipe(subscripts: str, target: str | None, tf32: bool, path: EinsumPath = None) -> str:
     options = Options(target=target, tf32=tf32)
-    return OpRecipe(subscripts, (), (), options, is_einsum=True).to_text()
+    return OpRecipe(subscripts, (), (), options, is_einsum=True, path=path).to_text()
 
 
 # What `torch.compiler.assume_constant_result` does, without importing PyTorch.

@@ -9,6 +9,7 @@ from einsmith.compiler.config import Config
 from einsmith.ir.printer import print_program
 from einsmith.kernel_cache.building import BuildJob
 from einsmith.providers.selection import Providers, read_config
+from einsmith.text import Listing
 
 
 class KernelDetails:
@@ -38,12 +39,12 @@ class KernelSummary:
 
     @property
     def program(self) -> str:
-        return print_program(self._details.job.program)
+        return Listing(print_program(self._details.job.program))
 
     @property
     def source(self) -> str:
         module = self._details.providers.generate(read_config(self.config))
-        return "\n\n".join(launch.text for launch in module.launches)
+        return Listing("\n\n".join(launch.text for launch in module.launches))
 
     @property
     def estimate(self) -> float | None:
@@ -67,4 +68,4 @@ class KernelSummary:
 
     def explain(self) -> str:
         """As `op.explain`: what is fused, what is stored, and each kernel's schedule."""
-        return self._details.providers.explain(read_config(self.config))
+        return Listing(self._details.providers.explain(read_config(self.config)))

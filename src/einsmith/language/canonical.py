@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 from einsmith.language.parse import Parsed
 from einsmith.language.scope import Scope
 from einsmith.language.syntax import (
+    Assignment,
     Call,
     Cast,
     Choice,
@@ -60,6 +62,19 @@ def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
     return "\n".join(lines), tuple(name for name in names if name in parsed.arguments)
 
 
+def statement_text(assignment: Assignment) -> str:
+    """Under its own names."""
+    nodes = list(descend(assignment.target, assignment.value, *assignment.limits))
+    names = {n.tensor: n.tensor for n in nodes if isinstance(n, Element | ShapeOf | TypeOf)}
+    text = partial(_text, names=names, bare={})
+    clauses = ", ".join(
+        f"{clause.axis.name} in range({', '.join(map(text, clause.limits))})"
+        for clause in assignment.clauses
+    )
+    sides = f"{text(assignment.target)} {assignment.operator} {text(assignment.value)}"
+    return f"{sides} where {clauses}" if clauses else sides
+
+
 def _limits(scope: Scope) -> list[Node]:
     clauses = (scope.clauses[name] for name in scope.axes if name in scope.clauses)
     return [limit for clause in clauses for limit in clause.limits]
@@ -78,7 +93,7 @@ def _text(node: Node, names: Mapping[str, str], bare: Mapping[str, str]) -> str:
         case Name(_, name):
             return bare.get(name, name)
         case Extent(_, axis):
-            return f"{bare[axis]}.val()"
+            return f"{bare.get(axis, axis)}.val()"
         case ShapeOf(_, tensor, dim):
             return f"{names[tensor]}.shape[{dim}]"
         case TypeOf(_, tensor):

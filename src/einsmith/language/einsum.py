@@ -8,13 +8,16 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.language.source import MAX_AXES, ProgramText
 
 Labels = frozenset[str]
-Tree = int | tuple["Tree", "Tree"]
-"""An operand's position, or two trees to contract."""
+Tree = int | tuple["Tree", ...]
+"""An operand's position, or trees to contract in one statement."""
+EinsumPath = Literal["greedy"] | tuple[tuple[int, ...], ...] | None
+"""How to order the contractions, or the steps as in `np.einsum_path`. None finds the best order."""
 
 MAX_OPERANDS = 128
 _MAX_EXHAUSTIVE = 9
@@ -30,7 +33,10 @@ class _Factor:
 
 
 def einsum_program(
-    spec: str, shapes: Sequence[Sequence[int]], dtypes: Sequence[object] = ()
+    spec: str,
+    shapes: Sequence[Sequence[int]],
+    dtypes: Sequence[object] = (),
+    path: EinsumPath = None,
 ) -> str:
     """A program for NumPy's `einsum(spec, ...)`, whose inputs are x0, x1 and so on.
 
@@ -44,9 +50,9 @@ def einsum_program(
         )
     terms, result = _subscripts(ProgramText(spec), [len(shape) for shape in shapes])
     sizes = _sizes(terms, shapes)
-    text = _program(terms, result, shapes, sizes, {})
-    has_partial_sums = "\n" in text
-    return _program(terms, result, shapes, sizes, _casts(dtypes)) if has_partial_sums else text
+    program = functools.partial(_program, terms, result, shapes, sizes, path)
+    has_partial_sums = "\n" in (text := program({}))
+    return program(_casts(dtypes)) if has_partial_sums else text
 
 
 def _casts(dtypes: Sequence[object]) -> dict[int, tuple[str, str]]:
@@ -67,6 +73,7 @@ def _program(
     result: list[str],
     shapes: Sequence[Sequence[int]],
     sizes: Mapping[str, int],
+    path: EinsumPath,
     casts: Mapping[int, tuple[str, str]],
 ) -> str:
     factors = []
@@ -89,13 +96,18 @@ def _program(
     def product(tree: Tree) -> _Factor:
         if isinstance(tree, int):
             return factors[tree]
-        left, right = (summed(product(part), outside(part)) for part in tree)
-        return _Factor(f"{left.text} * {right.text}", left.labels | right.labels)
+        parts = [summed(product(part), outside(part)) for part in tree]
+        labels = frozenset[str]().union(*(part.labels for part in parts))
+        return _Factor(" * ".join(part.text for part in parts), labels)
 
     def outside(tree: Tree) -> Labels:
         return _outside([factor.labels for factor in factors], frozenset(result), _leaves(tree))
 
-    whole = product(_order([factor.labels for factor in factors], frozenset(result), sizes))
+    if isinstance(path, tuple):
+        whole = product(_followed(path, len(factors)))
+    else:
+        labelled = [factor.labels for factor in factors]
+        whole = product(_order(labelled, frozenset(result), sizes, path == "greedy"))
     operator = "=" if whole.labels <= set(result) else "+=!"
     return "\n".join([*lines, f"y[{', '.join(result)}] {operator} {whole.text}"])
 
@@ -154,14 +166,32 @@ def _sizes(terms: list[list[str]], shapes: Sequence[Sequence[int]]) -> dict[str,
 
 
 def _leaves(tree: Tree) -> frozenset[int]:
-    return frozenset([tree]) if isinstance(tree, int) else _leaves(tree[0]) | _leaves(tree[1])
+    if isinstance(tree, int):
+        return frozenset([tree])
+    return frozenset[int]().union(*map(_leaves, tree))
+
+
+def _followed(path: Sequence[Sequence[int]], count: int) -> Tree:
+    """Each step takes some of the operands that are left, and puts their product last."""
+    trees: list[Tree] = list(range(count))
+    for step in path:
+        if not step or len(set(step)) < len(step) or not all(0 <= at < len(trees) for at in step):
+            raise ProgramError(
+                f"the path's step {step} must name different operands, of the {len(trees)} left"
+            )
+        taken = tuple(trees[at] for at in sorted(step))
+        trees = [tree for at, tree in enumerate(trees) if at not in step]
+        trees.append(taken if len(taken) > 1 else taken[0])
+    if len(trees) > 1:
+        raise ProgramError(f"the path leaves {len(trees)} operands, and must end with one")
+    return trees[0]
 
 
 def _outside(terms: list[Labels], result: Labels, members: frozenset[int]) -> Labels:
     return result.union(*(labels for at, labels in enumerate(terms) if at not in members))
 
 
-def _order(terms: list[Labels], result: Labels, sizes: Mapping[str, int]) -> Tree:
+def _order(terms: list[Labels], result: Labels, sizes: Mapping[str, int], is_greedy: bool) -> Tree:
     """The order with the fewest products; for many operands, the cheapest next step each time."""
 
     def volume(labels: Iterable[str]) -> int:
@@ -184,7 +214,7 @@ def _order(terms: list[Labels], result: Labels, sizes: Mapping[str, int]) -> Tre
                 options.append((cost, (left_tree, right_tree)))
         return min(options, key=lambda option: option[0], default=(0, first))
 
-    if len(terms) <= _MAX_EXHAUSTIVE:
+    if len(terms) <= _MAX_EXHAUSTIVE and not is_greedy:
         return best(frozenset(range(len(terms))))[1]
     trees: dict[frozenset[int], Tree] = {frozenset([at]): at for at in range(len(terms))}
 

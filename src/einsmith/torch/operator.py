@@ -6,7 +6,7 @@ graph stands alone, and runs in any process that has imported `einsmith.torch`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,14 +16,17 @@ from torch.utils.dlpack import from_dlpack
 
 from einsmith.api.op import Op
 from einsmith.api.parameters import Parameters, Values
-from einsmith.api.pytorch import is_traced
+from einsmith.api.pytorch import is_traced, is_transformed
 from einsmith.api.recipe import read_recipe
+from einsmith.api.transforms import SavingOp, result_names, saving_op, shared_op
 from einsmith.errors import ShapeError
 from einsmith.language.einsum import einsum_program
-from einsmith.torch.gradients import backward_of, saving_op, shared_op
-from einsmith.torch.shapes import empty_results, guessed
+from einsmith.torch.gradients import backward_of
+from einsmith.torch.shapes import call_types, empty_results, guessed
 
 _Tensors = Sequence[torch.Tensor]
+_Transformed = Callable[[str, Sequence[Any]], _Tensors] | None
+"""What gives the results in the operator's place, from the recipe and the arguments."""
 
 _LIBRARY = torch.library.Library("einsmith", "DEF")  # type: ignore[no-untyped-call]
 _ARGUMENTS = "str recipe, Tensor[] tensors, str kinds, float[] floats, SymInt[] ints"
@@ -33,25 +36,28 @@ _SEEDS = "int[] wanted, int[] seeded, Tensor[] seeds"
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 
 
-def call(recipe: str, parameters: Parameters, values: Values) -> Any:
+def call(recipe: str, parameters: Parameters, values: Values, transformed: _Transformed) -> Any:
     """Calls an op through the operator. `torch.compile` traces this function itself."""
     named = dict(zip(parameters.arguments, values, strict=False))
     # The operator changes no argument, and its backward pass may need a scatter's old values.
-    tensors = [
-        _tensor(name, value).clone() if name in parameters.updated else _tensor(name, value)
+    tensors = {
+        name: _tensor(name, value).clone() if name in parameters.updated else _tensor(name, value)
         for name, value in named.items()
         if name not in parameters.scalars
-    ]
-    scalars = [_scalar(name, value) for name, value in named.items() if name in parameters.scalars]
+    }
     if any(value is not None for value in values[len(named) :]):
         raise ShapeError(
-            "out= cannot be used while PyTorch records gradients or traces the call:"
+            "out= cannot be used while PyTorch records gradients, or traces or transforms the call:"
             " use the result, or call under torch.no_grad()"
         )
     updated = [name for name in named if name in parameters.updated]
     names = [*parameters.outputs, *(name for name in updated if name not in parameters.outputs)]
-    saves = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    given = torch.ops.einsmith.call(recipe, *_packed(tensors, scalars), saves=saves)
+    if transformed is not None:
+        given = transformed(recipe, [tensors.get(name, value) for name, value in named.items()])
+    else:
+        scalars = [as_scalar(name, value) for name, value in named.items() if name not in tensors]
+        saves = torch.is_grad_enabled() and any(each.requires_grad for each in tensors.values())
+        given = operator_results(recipe, list(tensors.values()), scalars, saves)
     results = dict(zip(names, given[: len(names)], strict=True))
     for name in updated:
         results[name] = named[name].copy_(results[name])
@@ -59,9 +65,19 @@ def call(recipe: str, parameters: Parameters, values: Values) -> Any:
     return chosen if parameters.gives_tuple else chosen[0]
 
 
-def call_einsum(recipe: str, operands: Sequence[Any]) -> Any:
+def call_einsum(recipe: str, operands: Sequence[Any], transformed: _Transformed) -> Any:
     tensors = [_tensor(f"operand {at}", operand) for at, operand in enumerate(operands)]
-    return torch.ops.einsmith.call(recipe, tensors, "", [], [])[0]
+    if transformed is not None:
+        return transformed(recipe, tensors)[0]
+    return operator_results(recipe, tensors, [])[0]
+
+
+def operator_results(
+    recipe: str, tensors: list[torch.Tensor], scalars: list[Any], saves: bool = False
+) -> _Tensors:
+    """The tensors that `result_names` lists. With `saves`, others may follow."""
+    results: _Tensors = torch.ops.einsmith.call(recipe, *_packed(tensors, scalars), saves=saves)
+    return results
 
 
 def _tensor(name: str, value: Any) -> torch.Tensor:
@@ -76,7 +92,7 @@ def _tensor(name: str, value: Any) -> torch.Tensor:
     raise ShapeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def _scalar(name: str, value: Any) -> Any:
+def as_scalar(name: str, value: Any) -> Any:
     if isinstance(value, bool | int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
         return value
     if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
@@ -117,9 +133,7 @@ def _bound(
     recipe: str, tensors: _Tensors, kinds: str, floats: Sequence[Any], ints: Sequence[Any]
 ) -> tuple[Op, dict[str, Any]]:
     """The op of a recipe, and its arguments by name."""
-    operands = tensors if read_recipe(recipe).is_einsum else ()
-    shapes = tuple(tuple(map(guessed, each.shape)) for each in operands)
-    op = _op(recipe, shapes, tuple(each.dtype for each in operands))
+    op = recipe_op(recipe, tensors)
     count, whole = len(op.inputs) - len(op._parsed.scalars), iter(ints)
     arrays, boxed = iter(tensors[:count]), tensors[count:]
     sources = {
@@ -135,24 +149,30 @@ def _bound(
     return op, arguments
 
 
+def recipe_op(recipe: str, arguments: Sequence[Any]) -> Op:
+    operands = arguments if read_recipe(recipe).is_einsum else ()
+    shapes = tuple(tuple(map(guessed, each.shape)) for each in operands)
+    return _op(recipe, shapes, tuple(each.dtype for each in operands))
+
+
 @lru_cache(maxsize=1024)
 def _op(recipe: str, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[torch.dtype, ...]) -> Op:
     read = read_recipe(recipe)
     if read.is_einsum:
         inputs = tuple(f"x{at}" for at in range(len(shapes)))
-        return shared_op(einsum_program(read.text, shapes, dtypes), inputs, ("y",), read.options)
+        text = einsum_program(read.text, shapes, dtypes, read.path)
+        return shared_op(text, inputs, ("y",), read.options)
     return shared_op(read.text, read.inputs, read.outputs, read.options)
 
 
-def _result_names(op: Op) -> list[str]:
-    updated = (name for name in op.inputs if name in op._parsed.updated)
-    return list(dict.fromkeys((*op.outputs, *updated)))
+def _saving(op: Op, arguments: dict[str, Any]) -> SavingOp | None:
+    return saving_op(op, call_types(op._parsed, arguments))
 
 
 def _forward(call: Sequence[Any], saves: bool) -> tuple[Op, dict[str, Any]]:
     """With `saves`, what the backward pass takes comes after the op's own results."""
     op, arguments = _bound(*call)
-    saving = saving_op(op, arguments) if saves else None
+    saving = _saving(op, arguments) if saves else None
     return saving.op if saving else op, arguments
 
 
@@ -161,7 +181,7 @@ def _run(*call: Any, saves: bool = False) -> list[torch.Tensor]:
     for name in op._parsed.updated:
         arguments[name] = arguments[name].clone(memory_format=torch.contiguous_format)
     results = arguments | dict(zip(op.outputs, _plain_call(op, arguments), strict=True))
-    return [torch.as_tensor(results[name]) for name in _result_names(op)]
+    return [torch.as_tensor(results[name]) for name in result_names(op)]
 
 
 def _plain_call(op: Op, arguments: dict[str, Any]) -> Any:
@@ -172,7 +192,7 @@ def _plain_call(op: Op, arguments: dict[str, Any]) -> Any:
 def _fake(*call: Any, saves: bool = False) -> list[torch.Tensor]:
     op, arguments = _forward(call, saves)
     results = empty_results(op._parsed, arguments)
-    return [results[name] for name in _result_names(op)]
+    return [results[name] for name in result_names(op)]
 
 
 def _gradients(
@@ -184,9 +204,9 @@ def _gradients(
     """
     op, arguments = _bound(*call)
     inputs = [name for name in op.inputs if name not in op._parsed.scalars]
-    results = _result_names(op)
+    results = result_names(op)
     named_seeds = {results[at]: seed for at, seed in zip(seeded, seeds, strict=False)}
-    saving = saving_op(op, arguments) if len(seeds) > len(seeded) else None
+    saving = _saving(op, arguments) if len(seeds) > len(seeded) else None
     saved = dict(zip(saving.outputs, seeds[len(seeded) :], strict=True)) if saving else None
     found = {}
     if backward := backward_of(op, arguments, [inputs[at] for at in wanted], named_seeds, saved):
@@ -209,7 +229,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, outpu
     ctx.recipe, tensors, *ctx.scalars = inputs
     ctx.count, saved = len(tensors), []
     op, arguments = _bound(*inputs)
-    if keyword_only_inputs["saves"] and (saving := saving_op(op, arguments)):
+    if keyword_only_inputs["saves"] and (saving := _saving(op, arguments)):
         saved = [output[saving.op.outputs.index(name)] for name in saving.outputs.values()]
         ctx.mark_non_differentiable(*output[len(op.outputs) :])
     ctx.wanted = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
@@ -228,7 +248,8 @@ def _backward(ctx: Any, gradients: Sequence[torch.Tensor | None]) -> tuple[Any, 
         # The backward program depends on the sizes, which a trace may leave open.
         found = torch.ops.einsmith.gradients(*arguments)
     else:
-        found = _gradients(*arguments, records=torch.is_grad_enabled())
+        is_seen = torch.is_grad_enabled() or is_transformed([*seeds.values()])
+        found = _gradients(*arguments, records=is_seen)
     by_place = dict(zip(ctx.wanted, found, strict=True))
     # PyTorch takes an empty list of scalars for a list of tensors.
     nothing: list[Any] = [[] if numbers == [] else None for numbers in ctx.scalars]

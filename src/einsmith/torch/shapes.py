@@ -10,6 +10,7 @@ import torch
 
 from einsmith.api.pytorch import torch_type
 from einsmith.api.spec import element_type
+from einsmith.api.transforms import CallTypes
 from einsmith.errors import ShapeError
 from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, Tensor
 from einsmith.ir.walk import evaluate_size, find, walk
@@ -53,6 +54,12 @@ def scalar_kinds(parsed: Parsed, arguments: Mapping[str, Any]) -> dict[str, type
         else:
             kinds[name] = float
     return kinds
+
+
+def call_types(parsed: Parsed, arguments: Mapping[str, Any]) -> CallTypes:
+    arrays = ((name, value) for name, value in arguments.items() if name not in parsed.scalars)
+    layouts = tuple((name, value.dtype, tuple(map(guessed, value.shape))) for name, value in arrays)
+    return CallTypes(layouts, tuple(scalar_kinds(parsed, arguments).items()))
 
 
 def empty_results(parsed: Parsed, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from typing import Any
 
+from einsmith.text import Shown
+
 
 class Status(StrEnum):
     TIMED = "timed"
@@ -50,7 +52,7 @@ class Trial:
 
 
 @dataclass(frozen=True, repr=False)
-class TuningReport:
+class TuningReport(Shown):
     """Times are those of one call's kernels, in seconds."""
 
     config: str

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from einsmith.graph.report import KernelSummary
+from einsmith.text import Shown
 from einsmith.torch.eager.sessions import Counts
 from einsmith.tune.report import duration
 
 
 @dataclass(eq=False)
-class Report:
+class Report(Shown):
     """Pass one as `options={"report": report}`. It counts the operators in graphs, not runs."""
 
     graphs: int = 0

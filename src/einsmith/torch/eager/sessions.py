@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from einsmith.text import Shown
 from einsmith.torch.eager.names import plain_name
 
 
@@ -20,7 +21,7 @@ class Counts(Counter[str]):
         return super().__contains__(key) or super().__contains__(plain_name(key))
 
 
-class Log:
+class Log(Shown):
     """What became of each call. Views and allocations compute nothing, and are not counted."""
 
     def __init__(self) -> None:
