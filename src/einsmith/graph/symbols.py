@@ -83,6 +83,8 @@ class SizeTable:
         kind, args = type(dim).__name__, dim.args
         if dim.is_Integer:
             return int(dim)
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return int(bool(dim))
         if dim.is_Add and all(each.is_integer for each in args):
             return sum(map(self.size, dim.as_ordered_terms()))
         if dim.is_Mul and all(each.is_integer for each in args):
