@@ -9,8 +9,7 @@ reductions, so the time is linear in the length of the program.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
@@ -20,23 +19,26 @@ from einsmith.ir.linear import is_injective
 from einsmith.ir.program import Program
 from einsmith.ir.recurrences import has_recurrence
 from einsmith.ir.walk import find
-from einsmith.plan.bundles import Bundle, find_bundles
+from einsmith.plan.bundles import find_bundles
 from einsmith.plan.chain import is_row_statistic, recomputable_scores
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import addressing, launch_seconds, operations, scalar_rate, size_in_bytes
+from einsmith.plan.cuts import CutPoints
 from einsmith.plan.group import Group, Write, elements, points
 from einsmith.plan.inline import Copies, DefUseGraph, Expansion, TooManyCopies, whole_value
 from einsmith.plan.limits import require_types, takes_all
 from einsmith.plan.merge import Draft, merge
 from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
 from einsmith.plan.partial_sums import fuse_partial_sums
-from einsmith.plan.prepare import original_name, prepare
+from einsmith.plan.prepare import prepare
+from einsmith.plan.result import Plan
 from einsmith.plan.scan import running_fold
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
-from einsmith.plan.stages import Sweep, stages
-from einsmith.plan.steps import StepProgram
+from einsmith.plan.staged import plan_stages
 from einsmith.plan.structure import Objection, recognise, unprofitable
 from einsmith.plan.updates import join_updates, joint_updates
+
+__all__ = ["FUSION_LEVELS", "Plan", "plan"]
 
 FUSION_LEVELS = ("full", "rows", "none")
 """Everything; all but chains and joined groups; a kernel for each statement."""
@@ -49,9 +51,6 @@ _MOST_REPEATS = 1.25
 _MANY_SCORES, _MOST_SKEW = 1 << 22, 4
 """A sum along diagonals spans more points than a product has, but repeats none."""
 _FEW_PREFIXES = 4
-_MANY_TERMS, _SHORT_ROW, _LONG_ROW = 1 << 18, 48, 129
-_SPARSE = 8
-"""A tensor of which under one element in so many is read is not stored in a reduction's place."""
 _TILE_REUSE = 32
 _CHEAP_OPERATIONS = 2
 """A value that takes no more than a load and one operation is never worth storing."""
@@ -60,42 +59,16 @@ _STORING_MARGIN = 2
 """Recomputing must cost this many times what storing does, before a value is stored."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    groups: tuple[Group, ...]
-    members: tuple[tuple[str, ...], ...]
-    """For each group, the tensors that it computes."""
-    reasons: dict[str, str]
-    """Why each stored intermediate was not fused."""
-    bundles: tuple[Bundle, ...] = ()
-
-
 def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
     """The order of passes: prepare, cut, recognise, merge, partial sums, bundles."""
     require_types(program, device)
-    if not has_recurrence(program.statements):
-        return _Planner(DefUseGraph.of(prepare(program, device)), device, fusion).run()
-    whole = Plan((), (), {})
-    for stage in stages(program):
-        is_sweep = isinstance(stage, Sweep)
-        own = (
-            _plan_sweep(stage, program, device, fusion) if is_sweep else plan(stage, device, fusion)
-        )
-        start = len(whole.groups)
-        moved = (
-            replace(each, span=tuple(start + at for at in each.span), leader=start + each.leader)
-            for each in own.bundles
-        )
-        groups, members = whole.groups + own.groups, whole.members + own.members
-        whole = Plan(groups, members, whole.reasons | own.reasons, (*whole.bundles, *moved))
-    return whole
 
+    def plain(own: Program) -> Plan:
+        return _Planner(DefUseGraph.of(prepare(own, device)), device, fusion).run()
 
-def _plan_sweep(sweep: Sweep, program: Program, device: Device, fusion: str) -> Plan:
-    step = StepProgram(sweep, program)
-    own = plan(step.program, device, fusion)
-    members = tuple(tuple(dict.fromkeys(map(original_name, names))) for names in own.members)
-    return Plan(tuple(map(step.placed, own.groups)), members, own.reasons)
+    if has_recurrence(program.statements):
+        return plan_stages(program, device, fusion, plain)
+    return plain(program)
 
 
 class _Planner:
@@ -108,7 +81,7 @@ class _Planner:
         self.costly: set[int] = set()
         self.drafts: dict[int, Draft] = {}
         self.recognised: dict[tuple[tuple[Axis, ...], tuple[Write, ...]], Group | Objection] = {}
-        self.dominator = _post_dominators(graph)
+        self.cuts = CutPoints(graph, device, self.stored)
         self.joint = joint_updates(graph) if fusion == "full" and not device.max_buffers else {}
 
     def run(self) -> Plan:
@@ -164,38 +137,21 @@ class _Planner:
         self.stored.add(at)
         self.reasons[at] = reason
 
-    def _cone(self, at: int) -> list[int]:
-        """The statements that would be fused into this one."""
-        seen, pending = {at}, [at]
-        while pending:
-            fresh = [p for p in self.graph.producers[pending.pop()] if p not in self.stored]
-            pending += [producer for producer in fresh if producer not in seen]
-            seen.update(fresh)
-        return sorted(seen - {at})
-
     def _bound_size(self, at: int) -> None:
         """Stores a statement's deepest producers until its kernel is of a size to compile."""
         graph = self.graph
-        while cone := self._cone(at):
+        while cone := self.cuts.cone(at):
             depths: dict[int, int] = {}
             for each in (*cone, at):
                 below = max((depths.get(p, 0) for p in graph.producers[each]), default=0)
                 depths[each] = graph.statements[each].value.depth + below
             nodes = sum(graph.sizes[each] for each in (*cone, at))
             is_small = nodes <= _MOST_NODES and depths[at] <= _DEEPEST and len(cone) <= _MOST_FUSED
-            if is_small and takes_all(self.device, self._operands(at, cone)):
+            if is_small and takes_all(self.device, self.cuts.operands(at, cone)):
                 return
             deepest = max((p for p in graph.producers[at] if p in depths), key=depths.__getitem__)
             self._store(deepest, "its consumer's kernel would grow too large")
             self._settle(deepest)
-
-    def _operands(self, at: int, cone: list[int]) -> Iterator[Tensor]:
-        """The tensors that a statement's kernel takes, with `cone` fused into it."""
-        statements = self.graph.statements
-        fused = {statements[each].tensor.name for each in cone}
-        yield statements[at].tensor
-        for each in (*cone, at):
-            yield from (r.tensor for r in statements[each].reads if r.tensor.name not in fused)
 
     def _settle(self, at: int) -> Draft:
         """The group of one statement, after storing whatever keeps it from being a good one."""
@@ -218,13 +174,13 @@ class _Planner:
         try:
             axes, write = expansion.write(at)
         except TooManyCopies as error:
-            pool = self._first_pool(error.statement, at)
+            pool = self.cuts.first_pool(error.statement, at)
             reason = "it is read at too many places"
-            return (error.statement if pool is None else self._narrowed(pool, at)), reason
+            return (error.statement if pool is None else self.cuts.narrowed(pool, at)), reason
         copies = expansion.copies
         for each in sorted(copies, reverse=True):
             if graph.statements[each].reduced and (reason := self._misplaced(each, at, copies)):
-                return self._lifted(self._enclosing(each, at, copies), at), reason
+                return self.cuts.lifted(self._enclosing(each, at, copies), at), reason
         if (operand := self._reused_operand(at, copies)) is not None:
             self.costly.add(operand)
             return operand, "each tile of a product would compute it again"
@@ -238,11 +194,13 @@ class _Planner:
         elif isinstance(found := self._recognise(axes, (write,), is_whole), Group):
             group = found
         elif others := [each for each in found.statements if each != at]:
-            return self._lifted(others[0], at) if found.with_epilogue else others[0], found.reason
+            return self.cuts.lifted(others[0], at) if found.with_epilogue else others[
+                0
+            ], found.reason
         else:
             group = Group("reduce", axes, (write,), statement.reduced)
-        if group.folds and (pool := self._pool_to_store(group, copies)) is not None:
-            self.costly.add(pool := self._narrowed(pool, at))
+        if group.folds and (pool := self.cuts.pool_to_store(group, copies)) is not None:
+            self.costly.add(pool := self.cuts.narrowed(pool, at))
             return pool, "it is much smaller than what it reads"
         if (wasteful := self._recomputed(group, copies)) is not None:
             self.costly.add(wasteful)
@@ -307,27 +265,6 @@ class _Planner:
                     return at
         return None
 
-    def _first_pool(self, at: int, root: int) -> int | None:
-        """The first on the way from `at` to `root`, which is less to store."""
-        pools = (each for each in self._cone(root) if each > at and each in self.graph.pools)
-        return next((each for each in pools if at in self._cone(each)), None)
-
-    def _narrowed(self, at: int, root: int) -> int:
-        """The first statement of its epilogue that takes the fewest bytes."""
-        return min(
-            self._epilogue(at, root), key=lambda each: size_in_bytes(self.graph.storage(each))
-        )
-
-    def _pool_to_store(self, group: Group, copies: Copies) -> int | None:
-        """One that each pass would make again, or that a product's kernel can run as its tail."""
-        graph = self.graph
-        for at in sorted(graph.pools.intersection(copies), reverse=True):
-            sources = {p for each in (at, *self._cone(at)) for p in graph.producers[each]}
-            has_tail = self.device.is_gpu and not graph.scores.isdisjoint(sources & self.stored)
-            if has_tail or not group.is_single_pass:
-                return at
-        return None
-
     def _recomputed(self, group: Group, copies: Copies) -> int | None:
         """A pointwise statement that costs the group more to compute than to load, if any."""
         if group.kind == "chain":
@@ -354,7 +291,7 @@ class _Planner:
         """A term of a chain's scores, such as a bias from a table, that is better stored."""
         graph, operands = self.graph, set[int]()
         for product in graph.products.intersection(copies):
-            operands.update(self._cone(product))
+            operands.update(self.cuts.cone(product))
         scores = points(group.axes) // points(group.wide) * points(group.reduced)
         for at in sorted(copies.keys() - operands, reverse=True):
             statement = graph.statements[at]
@@ -383,86 +320,6 @@ class _Planner:
         tensors = [*(write.tensor for write in writes), *(read.tensor for read in found.reads)]
         return found if takes_all(self.device, tensors) else None
 
-    def _lifted(self, at: int, root: int) -> int:
-        """The statement of the reduction's epilogue that is stored instead of it.
-
-        It is the last, unless a narrower one of the same size comes before.
-        """
-        tensors = {each: self.graph.statements[each].tensor for each in self._epilogue(at, root)}
-        last = max(tensors)
-        alike = (each for each in tensors if elements(tensors[each]) == elements(tensors[last]))
-        return min(alike, key=lambda each: (tensors[each].dtype.itemsize, -each))
-
-    def _epilogue(self, at: int, root: int) -> Iterator[int]:
-        """The reduction, and then each pointwise statement that all its uses flow through."""
-        graph, statements = self.graph, self.graph.statements
-        is_product = at in graph.products
-        own = [
-            statements[at].tensor,
-            *(() if is_product else (r.tensor for r in statements[at].reads)),
-        ]
-        largest = max(map(elements, own[:1] if self._is_read_in_passing(at, root) else own))
-        while True:
-            yield at
-            readers = [each for each in graph.consumers[at] if statements[each].reduced]
-            ends = bool(readers) if is_product else not graph.products.isdisjoint(readers)
-            above = self.dominator[at]
-            if ends or above >= root or above in self.stored or statements[above].reduced:
-                return
-            if elements(statements[above].tensor) > largest or not self._is_lone(at, above):
-                return
-            if elements(statements[above].tensor) > _SPARSE * self._taken(above) and not is_product:
-                return
-            at = above
-
-    def _taken(self, at: int) -> int:
-        """How many of its elements are needed at most. A loss picks one from each row."""
-        graph, tensor = self.graph, self.graph.statements[at].tensor
-        if tensor.name in graph.prepared.results:
-            return elements(tensor)
-        reads = (read for each in graph.consumers[at] for read in graph.statements[each].reads)
-        return sum(points(read.free) for read in reads if read.tensor == tensor)
-
-    def _is_read_in_passing(self, at: int, root: int) -> bool:
-        """Whether a statistic should be stored and not what it scales, as before a pool.
-
-        The root then reads the statistic's terms again, where it would have read as much anyway.
-        """
-        graph, statements = self.graph, self.graph.statements
-        if root == len(statements) or at in graph.products:
-            return False
-        own = statements[at]
-        terms = points((*own.axes, *own.reduced))
-        # The statistics of short rows are large, and a product's kernel may take those rows whole.
-        widest = max(own.reads, key=lambda read: points(read.free), default=None)
-        last = widest.indices[-1].free if widest and widest.indices else frozenset()
-        if not last.isdisjoint(own.axes) and last & set(own.reduced):
-            return False  # a row of short groups would look up the statistics of each element
-        is_tail = self.device.is_gpu and not graph.scores.isdisjoint(graph.producers[at])
-        is_tail &= last.isdisjoint(own.reduced)
-        if terms < _MANY_TERMS or points(own.reduced) < (_LONG_ROW if is_tail else _SHORT_ROW):
-            return False
-        later = [each for each in (*self._cone(root), root) if each > at]
-        if elements(statements[root].tensor) >= terms or not graph.products.isdisjoint(later):
-            return False
-        itemsize = statements[root].tensor.dtype.itemsize
-        work = sum(operations(statements[each].value) for each in self._cone(at))
-        again = self._loaded(at) / self.device.bandwidth + terms * work / scalar_rate(self.device)
-        return again < 2 * terms * itemsize / self.device.bandwidth
-
-    def _loaded(self, at: int) -> int:
-        """The bytes that a statement's kernel reads."""
-        _, *operands = self._operands(at, self._cone(at))
-        stored = (self.graph.definer.get(tensor.name) for tensor in operands)
-        pairs = zip(operands, stored, strict=True)
-        return sum(
-            map(size_in_bytes, {t if s is None else self.graph.storage(s) for t, s in pairs})
-        )
-
-    def _is_lone(self, at: int, above: int) -> bool:
-        """Whether nothing between the two is stored, so that storing `above` cuts `at` off."""
-        return at in self._cone(above)
-
     def _store_shared(self, drafts: list[Draft]) -> bool:
         """Stores what several groups would each compute, where that costs more."""
         owners: dict[int, list[int]] = {}
@@ -476,8 +333,8 @@ class _Planner:
         for at in sorted((at for at, own in owners.items() if len(own) > 1), reverse=True):
             is_reduction = bool(self.graph.statements[at].reduced)
             if at not in covered and (is_reduction or self._is_expensive(at, len(owners[at]))):
-                at = self._lifted(at, len(self.graph.statements)) if is_reduction else at
-                covered.update(self._cone(at))
+                at = self.cuts.lifted(at, len(self.graph.statements)) if is_reduction else at
+                covered.update(self.cuts.cone(at))
                 self._store(at, "several kernels read it")
         return len(self.stored) > count
 
@@ -486,7 +343,7 @@ class _Planner:
         statements = self.graph.statements
         if statements[at].tensor.dtype is not BOOL:
             return []
-        cone = [*self._cone(at), at]
+        cone = [*self.cuts.cone(at), at]
         is_logic = not any(
             statements[i].reduced or statements[i].tensor.dtype.is_float for i in cone
         )
@@ -495,7 +352,7 @@ class _Planner:
     def _is_expensive(self, at: int, uses: int) -> bool:
         """Whether computing a pointwise statement in `uses` kernels costs more than storing it."""
         graph = self.graph
-        cone = [at, *self._cone(at)]
+        cone = [at, *self.cuts.cone(at)]
         if any(graph.statements[each].reduced for each in cone):
             return False  # decided when the reduction's own turn comes
         fused = {graph.statements[each].tensor.name for each in cone}
@@ -551,18 +408,3 @@ def _run_length(indices: tuple[Expr, ...]) -> int:
                 is_only = sum(axis in other.free for other in indices) == 1
                 length *= run if is_only and run > 0 and extent % run == 0 else 1
     return length
-
-
-def _post_dominators(graph: DefUseGraph) -> list[int]:
-    """For each statement, the first later one that all its uses flow through, or the end."""
-    end = len(graph.statements)
-    dominator = [end] * (end + 1)
-    for at in reversed(range(end)):
-        uses = graph.consumers[at]
-        if uses and graph.statements[at].tensor.name not in graph.prepared.results:
-            meeting = uses[0]
-            for use in uses[1:]:
-                while use != meeting:
-                    use, meeting = sorted((dominator[min(use, meeting)], max(use, meeting)))
-            dominator[at] = meeting
-    return dominator
