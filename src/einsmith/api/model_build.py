@@ -15,6 +15,7 @@ from einsmith.graph.compile import GraphCompiler
 from einsmith.graph.folding import Elements, fold_constants, laid_out
 from einsmith.graph.graph import Graph, LoweringContext
 from einsmith.graph.launches import Binder, plan_launches, tensor_of
+from einsmith.graph.packing import mark_constants, pack_constants
 from einsmith.graph.sizes import Dim, Formula, Values, expanded
 from einsmith.graph.source import ModelSource
 from einsmith.graph.symbols import SizeTable
@@ -33,11 +34,7 @@ from einsmith.runtime.signature import match_tensors
 def _optimise(graph: Graph, context: BuildContext) -> None:
     """The passes that only a model has, since only its weights are constants."""
     fold_constants(graph)
-
-
-def _specialise(plan: LaunchPlan, context: BuildContext) -> LaunchPlan:
-    """The passes on its launch plan."""
-    return plan
+    mark_constants(graph)
 
 
 @dataclass(frozen=True)
@@ -196,7 +193,7 @@ class ModelBuild:
         plan, sources = plan_launches(inputs, self._outputs, self._uses, self._sizes.size, {})
         buffers = [*plan.buffers]
         buffers[len(self._inputs) : len(inputs)] = kept.values()
-        plan = _specialise(replace(plan, buffers=tuple(buffers)), self.context)
+        plan = pack_constants(replace(plan, buffers=tuple(buffers)), self.kernels)
         formulas = [each for each in sources if isinstance(each, Formula)]
         return replace(plan, guards=self.guards), formulas
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -55,6 +55,14 @@ class Linked(Protocol):
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
         """Fixes the symbols. Callers keep the result, which may be called from any thread."""
+
+
+@runtime_checkable
+class JoinsLaunches(Protocol):
+    """A driver that can run several launches in one call, with nothing between them."""
+
+    def join(self, launches: Sequence[Launch]) -> Launch:
+        """It takes the arguments of each in turn."""
 
 
 class Memory(Protocol):

@@ -11,6 +11,8 @@ from einsmith.ir.program import Program, Repeat
 
 HOSTED_LANGUAGE = "ck"
 """That of a vendor's C++ which launches its own kernels. See `rocm/hosted.py`."""
+SHARED_BLOCKS = "es_shared_blocks"
+"""In a CPU kernel that a team of threads can run block by block, the function that counts them."""
 
 
 @dataclass(frozen=True)

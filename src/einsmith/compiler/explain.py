@@ -6,6 +6,7 @@ from einsmith.codegen.access import main_read
 from einsmith.compiler.config import Config, schedule_fields
 from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instruction_named
+from einsmith.ir.constants import is_constant
 from einsmith.ir.expr import Axis, Tensor
 from einsmith.ir.walk import hint
 from einsmith.lower.schedule import Schedule
@@ -27,6 +28,7 @@ _LAYOUTS = {
     "depth": "with its depth innermost",
     "lane": "with the tile's dimension innermost",
     "guarded": "with the depth innermost and no padding",
+    "panels": "in the micro-kernel's panels",
 }
 _SPELLED_OUT = {
     "skeleton",
@@ -151,7 +153,10 @@ def _helpers(group: Group, schedule: Schedule) -> list[str]:
             read = main_read(operand)
             name = "an operand" if read is None else read.tensor.name
             name = name if read is operand else f"the operand made from {name}"
-            lines.append(f"pre-pass: copies {name}, {_LAYOUTS[mode]}")
+            when = "packed once" if is_constant(operand) else "pre-pass"
+            lines.append(f"{when}: copies {name}, {_LAYOUTS[mode]}")
+    if side := schedule.winograd_side:
+        lines.append(f"Winograd F({side}x{side}, 3x3): the tile's rows count patches")
     if schedule.split > 1:
         lines.append(f"split: {schedule.split} parts, merged in a fixed order")
     if group.partials:

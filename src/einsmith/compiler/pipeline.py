@@ -25,6 +25,7 @@ from einsmith.lower.copies import batched_signature
 from einsmith.lower.join import join_independent
 from einsmith.lower.kernels import lower
 from einsmith.lower.schedule import Schedule
+from einsmith.lower.split_floats import stage_in_parts
 from einsmith.lower.tile import Kernel
 from einsmith.lower.validate import misfit, validate
 from einsmith.plan.bundles import Bundle
@@ -126,12 +127,9 @@ class Compiler:
     def kernels(self, config: Config) -> list[list[Kernel]]:
         """The kernels of each group. A bundle's is its leader's."""
         found: list[list[Kernel]] = []
-        names, bundles, led = set[str](), self._bundles(config), self._led(config)
+        names, bundles, led = self._names(config), self._bundles(config), self._led(config)
         for at, (group, schedule) in enumerate(self._pairs(config)):
-            name = (group.without_partials.writes or group.stores)[-1].tensor.name
-            name = f"{name} {len(names)}" if name in names else name
-            names.add(name)
-            key = name, group, schedule
+            key = (name := names[at]), group, schedule
             if at in bundles and (tail := bundles[at].tail):
                 validate(group, schedule, self.device)
                 self._kernels[key] = lower(*key, self.device, self._plain, tail)
@@ -143,6 +141,17 @@ class Compiler:
                 self._kernels[key] = [replace(each, repeat=group.repeat) for each in own]
             found.append([] if at in led else self._kernels[key])
         return found
+
+    def _names(self, config: Config) -> list[str]:
+        names: dict[str, None] = {}
+        for group in self.plan(config.fusion).groups:
+            name = (group.without_partials.writes or group.stores)[-1].tensor.name
+            names[f"{name} {len(names)}" if name in names else name] = None
+        return [*names]
+
+    def pre_passes(self, config: Config) -> Iterator[Group]:
+        for name, (group, schedule) in zip(self._names(config), self._pairs(config), strict=True):
+            yield from stage_in_parts(group, schedule, self.device, name)[0]
 
     def _bundles(self, config: Config) -> dict[int, Bundle]:
         """Those that the config uses, by their leaders."""

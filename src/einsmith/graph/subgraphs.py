@@ -20,6 +20,7 @@ from einsmith.graph.sizes import (
     value_at,
 )
 from einsmith.graph.values import Buffer, Operation, View, mapped
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.dtypes import BOOL, FLOAT64, DType
 from einsmith.ir.expr import Size, Sym, Tensor, as_expr, product
 from einsmith.ir.program import Program
@@ -285,7 +286,9 @@ class Placed:
             )
         )
         alignment = math.gcd(common_factor(view.offset) * dtype.itemsize, view.buffer.alignment)
-        return replace(dense, strides=own, alignment=alignment)
+        tensor = replace(dense, strides=own, alignment=alignment)
+        is_fixed = view.buffer.is_constant and not any(map(is_symbolic, view.sizes))
+        return ConstantTensor.like(tensor) if is_fixed else tensor
 
     def _sizes(self, sizes: Sequence[Dim]) -> tuple[Size, ...]:
         return tuple(map(self._size, sizes))

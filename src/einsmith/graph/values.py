@@ -37,6 +37,8 @@ class Buffer:
     """Whether it is on the host beside a GPU's buffers, so that an element is a parameter."""
     overwrites: Buffer | None = None
     """After an update, the input's earlier values, whose memory this takes."""
+    is_constant: bool = False
+    """Whether kernels may count on its being packed for them once: see `packing.py`."""
 
     @cached_property
     def memory(self) -> Buffer:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.expr import Expr
 from einsmith.ir.program import Program
 from einsmith.kernel_cache.context import BuildContext
@@ -105,6 +106,7 @@ def program_key(program: Program) -> str:
             return [*map(spell, part)]
         fields = getattr(part, "__dataclass_fields__", ())
         fields = [name for name in fields if name not in _LATER_FIELDS or getattr(part, name)]
-        return [spell(getattr(part, name)) for name in fields] if fields else repr(part)
+        marks = ["constant"] * isinstance(part, ConstantTensor)
+        return [*(spell(getattr(part, name)) for name in fields), *marks] if fields else repr(part)
 
     return key_of(spell(program), nodes)

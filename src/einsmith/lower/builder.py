@@ -9,7 +9,7 @@ from dataclasses import replace
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, TRUE, all_of, maximum, minimum
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Axis, Expr, Size, as_expr, as_size, ceil_div, product
+from einsmith.ir.expr import Axis, Expr, Size, Tensor, as_expr, as_size, ceil_div, product
 from einsmith.ir.walk import substitute
 from einsmith.lower.aligned_tiles import row_origin
 from einsmith.lower.peeling import peeled
@@ -34,10 +34,11 @@ class KernelBuilder:
         self._names: set[str] = set()
         self._faults: list[str] = []
         self._block = Axis("block", 1)
+        self._local: list[Tensor] = []
 
     def kernel(self) -> Kernel:
-        body = tuple(self._bodies[0])
-        kernel = Kernel(self.name, self._block, body, self.schedule, tuple(self._faults))
+        body, faults, local = tuple(self._bodies[0]), tuple(self._faults), tuple(self._local)
+        kernel = Kernel(self.name, self._block, body, self.schedule, faults, local=local)
         has_dots = self.schedule.skeleton in ("contract", "chain")
         return peeled(kernel) if self.schedule.peel and not has_dots else kernel
 
@@ -54,6 +55,11 @@ class KernelBuilder:
 
     def tile(self, name: str, dims: tuple[TileDim, ...], dtype: DType) -> Tile:
         return Tile(self._fresh(name), dims, dtype)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """Gives each block one of its own."""
+        self._local.append(tensor)
+        return tensor
 
     def let(self, name: str, value: Expr, dims: tuple[TileDim, ...]) -> Tile:
         tile = self.tile(name, dims, value.dtype)

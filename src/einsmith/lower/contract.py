@@ -31,6 +31,7 @@ from einsmith.lower.split_floats import (
 )
 from einsmith.lower.tile import Assign, Dot, Tile
 from einsmith.lower.tile_scalars import filled, masked_load, steps_within, with_tile_scalars
+from einsmith.lower.winograd import lower_winograd
 from einsmith.plan.algebra import assume
 from einsmith.plan.contraction import Product, oriented
 from einsmith.plan.data_bounds import DataBounds, stored_until
@@ -38,6 +39,9 @@ from einsmith.plan.mapping import usable
 
 
 def lower_contract(builder: KernelBuilder) -> None:
+    if builder.schedule.winograd_side:
+        lower_winograd(builder)
+        return
     (rows, cols), nest = builder.spans(), builder.nest()
     found = oriented(builder.group, rows.axes)
     dims, k = rows.dims + cols.dims, nest.span.dim

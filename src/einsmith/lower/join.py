@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from einsmith.ir.build import in_range
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.expr import Axis, as_expr
 from einsmith.ir.walk import hint
 from einsmith.lower.tile import Bind, Check, If, Kernel, Loop, Step
@@ -36,6 +37,8 @@ def _can_join(first: Kernel, second: Kernel, most_tensors: int) -> bool:
         return False
     if most_tensors and len({*first.tensors, *second.tensors}) > most_tensors:
         return False
+    if len({isinstance(tensor, ConstantTensor) for k in pair for tensor in k.written}) > 1:
+        return False  # one of them runs only once
     if any(k.schedule.skeleton not in ("map", "reduce") for k in pair):
         return False
     if not (first.schedule.can_join(second.schedule) and second.schedule.can_join(first.schedule)):

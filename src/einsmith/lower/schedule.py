@@ -98,12 +98,22 @@ class Schedule:
     @property
     def is_one_kernel(self) -> bool:
         """Whether it needs no pre-pass, and no kernel that merges parts."""
-        return self.split == 1 and not self.apart and not any(self.staged)
+        return self.split == 1 and not (self.apart or any(self.staged) or self.winograd_side)
 
     @property
     def has_dense_copies(self) -> bool:
         """Whether the pre-passes leave no gaps to align their rows, since gaps would be read."""
         return False
+
+    @property
+    def panel_shape(self) -> tuple[int, ...]:
+        """For the `panels` pre-pass: a panel's columns, and the terms in each of its words."""
+        return ()
+
+    @property
+    def winograd_side(self) -> int:
+        """The side of a patch of results, for a convolution by Winograd's transforms."""
+        return 0
 
     @property
     def may_copy_parts(self) -> bool:

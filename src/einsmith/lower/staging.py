@@ -26,17 +26,19 @@ from einsmith.ir.expr import (
 )
 from einsmith.ir.linear import Linear, bounds
 from einsmith.ir.walk import find, hint, substitute
+from einsmith.lower.panels import in_panels, pre_pass
 from einsmith.lower.scalars import within
 from einsmith.lower.schedule import Schedule
+from einsmith.lower.winograd import filter_copies
 from einsmith.plan.algebra import guarded
 from einsmith.plan.contraction import contraction
-from einsmith.plan.group import Group, Write
+from einsmith.plan.group import Group
 from einsmith.plan.mapping import exact_type, holds
 from einsmith.plan.score_terms import chain_sides, mask_tests
 
-MODES = ("", "pad", "depth", "lane", "guarded")
+MODES = ("", "pad", "depth", "lane", "guarded", "panels")
 """None; the same order; the depth axes innermost; the tile's row or column axes innermost; as
-`depth`, but with no margins, so that a kernel can still skip its padding."""
+`depth`, but with no margins, so that a kernel can still skip its padding; see `lower.panels`."""
 
 _MOST_PHASES = 4
 _LEAST_MARGIN = 1024
@@ -74,7 +76,7 @@ def plain_read(side: Expr) -> Read | None:
 
 def stage(group: Group, schedule: Schedule, name: str) -> tuple[list[Group], Group]:
     """The pre-passes, and the group reading from them."""
-    copies, staged = [], group
+    copies, staged = filter_copies(group, schedule, name) if schedule.winograd_side else [], group
     for at, (operand, mode) in enumerate(zip(operands(group), schedule.staged, strict=False)):
         if not mode:
             continue
@@ -83,7 +85,10 @@ def stage(group: Group, schedule: Schedule, name: str) -> tuple[list[Group], Gro
             pool, positions = group.axes, schedule.rows + schedule.cols
         inner = () if mode == "pad" else tuple(pool[position] for position in positions)
         title = f"{name} copy {at}"
-        if isinstance(operand, Read) and mode == "guarded":
+        if mode == "panels":
+            copy, copied = in_panels(staged, operand, schedule, title)
+            staged = _reading(staged, operand, copied)
+        elif isinstance(operand, Read) and mode == "guarded":
             copy, staged = _stage_whole(staged, operand, inner, title, schedule)
         elif isinstance(operand, Read):
             copy, staged = _stage_read(staged, operand, inner, title, schedule)
@@ -235,10 +240,15 @@ def _ends(form: Linear) -> tuple[Size, Size]:
 def _stage_value(
     group: Group, side: Expr, inner: tuple[Axis, ...], name: str, s: Schedule
 ) -> tuple[Group, Group]:
-    found, dtype = contraction(group), exact_type(side)
     every = dict.fromkeys([*group.axes, *group.reduced, *(a for f in group.folds for a in f.axes)])
-    axes = [axis for axis in every if axis in side.free]
-    copy, copied = _copy([_Coordinate(a, a) for a in axes], inner, cast(side, dtype), name, s)
+    coordinates = [_Coordinate(axis, axis) for axis in every if axis in side.free]
+    copy, copied = _copy(coordinates, inner, cast(side, exact_type(side)), name, s)
+    return copy, _reading(group, side, copied)
+
+
+def _reading(group: Group, side: Expr, copied: Read) -> Group:
+    """The group with `copied` in place of an operand."""
+    found = None if isinstance(side, Read) else contraction(group)
     changes: dict[Expr, Expr] = {} if found else {side: promote(copied, side.dtype)}
     for product in (each for each in (found.products if found else ()) if side in (each.a, each.b)):
         a, b = (
@@ -248,7 +258,7 @@ def _stage_value(
         term = apply("mul", term, product.scale) if product.scale else term
         changes[product.fold] = Fold(Combine.SUM, product.fold.axes, term)
     writes = tuple(write.mapped(lambda expr: substitute(expr, changes)) for write in group.writes)
-    return copy, replace(group, writes=writes)
+    return replace(group, writes=writes)
 
 
 def _copy(
@@ -266,11 +276,8 @@ def _copy(
     flat = len(shape) if s.has_dense_copies else max(flat, 1)
     narrowest = DType.BFLOAT16 if s.may_copy_parts and value.dtype.bits > 16 else value.dtype
     strides = _aligned_strides(shape, flat, narrowest, s)
-    tensor = Tensor(name, value.dtype, shape, strides)
-    units = {axis: 0 for axis in axes if axis.extent == 1}
-    write = Write(tensor, axes, value).mapped(lambda expr: substitute(expr, units))
-    copy = Group("map", tuple(axis for axis in axes if axis not in units), (write,))
-    return copy, Read(tensor, tuple(coordinate.index for coordinate in ordered))
+    copy = pre_pass(Tensor(name, value.dtype, shape, strides), axes, value)
+    return copy, Read(copy.writes[0].tensor, tuple(coordinate.index for coordinate in ordered))
 
 
 def _aligned_strides(

@@ -11,7 +11,8 @@ from einsmith.lower.parts import most_turns
 from einsmith.lower.phases import MOST_PHASES
 from einsmith.lower.schedule import LARGEST_TILE, Schedule, size_problem
 from einsmith.lower.split_floats import is_split
-from einsmith.lower.staging import MODES, operands
+from einsmith.lower.staging import MODES, operands, plain_read
+from einsmith.lower.winograd import winograd_problem
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
 from einsmith.plan.group import Group
@@ -26,12 +27,30 @@ def validate(group: Group, schedule: Schedule, device: Device) -> None:
     if schedule.apart and group.partials and group.partials.apart:
         group, schedule = group.without_partials, replace(schedule, apart=False)
     problem = _shape_problem(group, schedule, device) or _skeleton_problem(group, schedule, device)
-    if problem := problem or schedule.option_problem():
+    if problem := problem or schedule.option_problem() or _packing_problem(group, schedule):
         raise misfit(device, problem)
 
 
 def misfit(device: Device, problem: str) -> ProgramError:
     return ProgramError(f"the config does not fit this program on {device.target}: {problem}")
+
+
+def _packing_problem(group: Group, s: Schedule) -> str:
+    if s.winograd_side:
+        return winograd_problem(group, s)
+    if "panels" not in s.staged and not s.panel_shape:
+        return ""
+    found = oriented(group, tuple(group.axes[at] for at in s.rows))
+    if found is None or s.skeleton != "contract" or s.col_box or s.depth_box:
+        return "only the plain tiles of a product are packed in panels"
+    rights = {plain_read(each.b) or each.b for each in found.products}
+    if rights != {
+        x for x, mode in zip(operands(group), s.staged, strict=False) if mode == "panels"
+    }:
+        return "`panel` goes with `panels` for each right operand, and for no other"
+    if len(s.panel_shape) != 2 or s.n % s.panel_shape[0] or s.k % s.panel_shape[1]:
+        return "`panel` is a count of columns that divides `n`, and one of terms that divides `k`"
+    return ""
 
 
 def _shape_problem(group: Group, s: Schedule, device: Device) -> str:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from einsmith.backends.driver import Binary
 from einsmith.codegen.source import Descriptor, Source
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.expr import Expr, Param, Sym, Tensor
 from einsmith.ir.program import Limit
 from einsmith.ir.walk import value_of
@@ -88,7 +89,20 @@ class Artifact:
             )
             for tensor in _tensors(source):
                 uses.setdefault(tensor.name, []).extend(loop or [position])
+        uses |= {tensor.name: [0, len(self.kernels) - 1] for tensor in self.packed}
         return {t.name: (uses[t.name][0], uses[t.name][-1]) for t in self.scratch}
+
+    @cached_property
+    def packed(self) -> tuple[Tensor, ...]:
+        """The scratch that pre-passes make of constants alone."""
+        return tuple(tensor for tensor in self.scratch if isinstance(tensor, ConstantTensor))
+
+    @cached_property
+    def without_packing(self) -> Artifact:
+        """Without those pre-passes. It takes what they made, after its other inputs."""
+        packed = {tensor.name for tensor in self.packed}
+        kernels = (k for k in self.kernels if packed.isdisjoint(t.name for t in k[0].written))
+        return replace(self, inputs=self.inputs + self.packed, kernels=tuple(kernels))
 
 
 def _tensors(source: Source) -> Iterator[Tensor]:

@@ -21,11 +21,11 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from einsmith.backends.driver import Driver, Launch, Memory
+from einsmith.backends.driver import Driver, JoinsLaunches, Launch, Memory
 from einsmith.backends.host_memory import HostMemory
 from einsmith.codegen.arguments import FAULT_BYTES
 from einsmith.ir.dtypes import DType
@@ -47,6 +47,8 @@ PlanFunction: TypeAlias = Callable[..., tuple[Any, ...]]
 
 It checks nothing, and may be called from any thread.
 """
+_MOST_JOINED = 128
+"""The launches in one call, whose arguments then fit a small stack."""
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,14 @@ class PlanWriter:
         self._values: list[object] = []
         self._sized: dict[int, Callable[[Sizes], object]] = {}
         """How to make the values that depend on sizes, by their places."""
+        self._joined: dict[int, list[int]] = {}
+        """The places of the launchers that each joined one is made of."""
         self._needs: list[object] = []
         """The executables and constants, which must live as long as the function."""
         self._plan, self._driver, self._hooks = plan, driver, hooks
         self._error_flags, self._sizes = error_flags, sizes
         self._on_host = driver.uses_host_memory
+        self._may_join = len(plan.launches) > 1 and isinstance(driver, JoinsLaunches)
         self._replays = hooks.capture is not None and not self._on_host
         self._params = {param: f"p{number}" for number, param in enumerate(plan.params)}
         self._arena = ArenaLayout(plan, sizes)
@@ -117,7 +122,7 @@ class PlanWriter:
             for ref in filter(None, launch.arguments):
                 self._users.setdefault(ref.buffer, []).append(position)
         self._messages: list[Sequence[str]] = []
-        self._launchers: dict[object, tuple[Executable, str]] = {}
+        self._launchers: dict[object, tuple[Executable, int]] = {}
         self._text = self._write()
 
     def bind(self, sizes: Sizes) -> PlanFunction:
@@ -125,6 +130,9 @@ class PlanWriter:
         values = [*self._arena.offsets, *self._values[len(self._offsets) :]]
         for place, make in self._sized.items():
             values[place] = make(sizes)
+        for place, parts in self._joined.items():
+            assert isinstance(self._driver, JoinsLaunches)
+            values[place] = self._driver.join([cast("Launch", values[part]) for part in parts])
         run: PlanFunction = _compiled(self._text)(*values)
         vars(run).update(text=self._text, needs=self._needs)
         return run
@@ -208,12 +216,17 @@ class PlanWriter:
     def _launches(self) -> list[str]:
         lines = [f"stream = {self._name(self._hooks.stream)}()"]
         releases: dict[int, list[str]] = {}
+        waiting: list[tuple[int, list[str]]] = []
         for position, launch in enumerate(self._plan.launches):
             for number in {ref.buffer: None for ref in launch.arguments if ref}:
                 if self._users[number][0] == position:
                     lines += self._first_use(number)
             movable = self._movable(position, launch)
-            call = self._call(position, launch, tuple(movable))
+            waiting.append(self._call(position, launch, tuple(movable)))
+            is_short = len(waiting) < _MOST_JOINED and position not in releases
+            if is_short and self._joins(position) and self._joins(position + 1):
+                continue
+            call, waiting = self._in_one_call(waiting), []
             lines.append(f"moved{position} = {call}" if movable else call)
             for name, number in movable.items():
                 key = self._name(name)
@@ -227,6 +240,22 @@ class PlanWriter:
                 releases.setdefault(last, []).append(f"del moved{position}")
             lines += releases.pop(position, ())
         return lines
+
+    def _joins(self, position: int) -> bool:
+        """Whether there is a launch there, and the driver's own function runs it."""
+        if not self._may_join or position == len(self._plan.launches):
+            return False
+        artifact = self._plan.launches[position].artifact
+        repeats = any(source.repeat for source, _ in artifact.kernels)
+        return bool(artifact.kernels) and not artifact.calls_vendor and not repeats
+
+    def _in_one_call(self, calls: Sequence[tuple[int, list[str]]]) -> str:
+        """Each is the place of a launcher, and its arguments."""
+        launcher = f"v{calls[0][0]}"
+        if len(calls) > 1:
+            self._joined[len(self._values)] = [place for place, _ in calls]
+            launcher = self._name(None)
+        return f"{launcher}({', '.join(value for _, values in calls for value in values)})"
 
     def _first_use(self, number: int) -> list[str]:
         buffer = self._plan.buffers[number]
@@ -257,7 +286,9 @@ class PlanWriter:
                 found[tensor.name] = number
         return found
 
-    def _call(self, position: int, launch: PlanLaunch, movable: tuple[str, ...]) -> str:
+    def _call(
+        self, position: int, launch: PlanLaunch, movable: tuple[str, ...]
+    ) -> tuple[int, list[str]]:
         artifact = launch.artifact
         if flags := self._overlaps[position]:
             launch = replace(launch, sizes={**launch.sizes, **flags})
@@ -265,8 +296,8 @@ class PlanWriter:
         if key not in self._launchers:
             self._needs.append(executable := load(artifact, self._driver))
             make = partial(_launcher, executable, launch, movable)
-            bound = self._name_sized(make) if artifact.symbols else self._name(make(self._sizes))
-            self._launchers[key] = executable, bound
+            self._launchers[key] = executable, len(self._values)
+            _ = self._name_sized(make) if artifact.symbols else self._name(make(self._sizes))
         executable, launcher = self._launchers[key]
         values = [
             "stream",
@@ -275,7 +306,7 @@ class PlanWriter:
             *(f"start + {self._offsets[position, t.name]}" for t in artifact.scratch),
             *(self._params[p] if isinstance(p, Param) else self._name(p) for p in launch.params),
         ]
-        return f"{launcher}({', '.join(values)})"
+        return launcher, values
 
     def _address(self, ref: BufferRef | None) -> str:
         return "0" if ref is None else self._plus(f"b{ref.buffer}", ref.offset)

@@ -12,6 +12,7 @@ from typing import Any
 from einsmith.backends.driver import Binary
 from einsmith.codegen.source import Argument, Descriptor, ErrorFlag, Settled, Source
 from einsmith.errors import Error
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.dtypes import DTYPES
 from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Limit, Repeat
@@ -102,12 +103,14 @@ def _load_layout(data: Any) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
 
 def dump_tensor(tensor: Tensor) -> dict[str, Any]:
     head = {"tensor": tensor.name, "type": tensor.dtype.label, "alignment": tensor.alignment}
-    return head | _dump_layout(tensor)
+    marks = {"constant": True} if isinstance(tensor, ConstantTensor) else {}
+    return head | marks | _dump_layout(tensor)
 
 
 def load_tensor(data: Any) -> Tensor:
     name, dtype = str(data["tensor"]), DTYPES[data["type"]]
-    return Tensor(name, dtype, *_load_layout(data), int(data["alignment"]))
+    kind = ConstantTensor if data.get("constant") else Tensor
+    return kind(name, dtype, *_load_layout(data), int(data["alignment"]))
 
 
 def dump_signature(signature: Signature) -> dict[str, Any]:

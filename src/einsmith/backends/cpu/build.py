@@ -21,7 +21,7 @@ from einsmith.backends.tools import (
     tool_output,
     zig_program,
 )
-from einsmith.codegen.source import Argument, Source
+from einsmith.codegen.source import SHARED_BLOCKS, Argument, Source
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.ir.expr import Param, Sym
@@ -39,6 +39,7 @@ _FLAGS = (
     "-flax-vector-conversions",
     "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )
+_GLUE = "launch.c", "together.c", "team.h", "threads.c"
 _NEEDED = "gcc 12 or later, or clang"
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
 _ZIG_SYSTEMS = {"win32": "windows-gnu", "darwin": "macos"}
@@ -55,7 +56,7 @@ class CBuilder:
         command = compiler_command(device)
         # Behind a launcher, as in `ccache cc`, the compiler is a later word.
         stamps = [file_stamp(path) for path in map(shutil.which, command) if path]
-        glue = zlib.crc32("".join(map(glue_text, ("launch.c", "team.h", "threads.c"))).encode())
+        glue = zlib.crc32("".join(map(glue_text, _GLUE)).encode())
         return " ".join([*stamps, str(glue), *command[1:], *compiler_flags(device)])
 
     def build(self, source: Source, device: Device) -> Binary:
@@ -64,10 +65,12 @@ class CBuilder:
         text = source.text + glue_text("launch.c") + _entry(source)
         flags = [*compiler_flags(device, is_zig), *_LIBRARY]
         if "#pragma omp" in source.text:
+            for_teams = _for_teams(source) if SHARED_BLOCKS in source.text else ""
             if not is_zig and not _is_clang(*command):
+                text += for_teams
                 flags.append("-fopenmp")
             elif suits_own_threads(source):
-                text = glue_text("team.h") + text + glue_text("threads.c")
+                text = glue_text("team.h") + text + for_teams + glue_text("threads.c")
                 flags += ["-Xclang", "-fopenmp"]
         # zig would first spend minutes building libraries that the process has loaded already.
         libraries = "-nostdlib" if is_zig and sys.platform == "linux" else "-lm"
@@ -149,9 +152,16 @@ def glue_text(file: str) -> str:
 
 
 def _entry(source: Source) -> str:
-    words = [f"w[{place}].{_field(each)}" for place, each in enumerate(source.arguments)]
-    call = f"{source.name}({', '.join([*words, 'threads'])})"
+    call = f"{source.name}({', '.join([*_words(source), 'threads'])})"
     return f"int {ENTRY}(const es_word *w, int threads) {{ return {call}; }}\n"
+
+
+def _for_teams(source: Source) -> str:
+    return f"#define ES_ARGUMENTS(w) {', '.join(_words(source))}\n{glue_text('together.c')}"
+
+
+def _words(source: Source) -> list[str]:
+    return [f"w[{place}].{_field(each)}" for place, each in enumerate(source.arguments)]
 
 
 def _field(argument: Argument) -> str:

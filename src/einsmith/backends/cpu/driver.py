@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 from einsmith.backends.cpu.detect import host_device
 from einsmith.backends.cpu.fork import guard_forks
@@ -25,6 +26,7 @@ from einsmith.ir.walk import value_of
 _FAULTS, _FIRST_TENSOR = 1, 2
 """Places among a launch's arguments, after the stream."""
 _CONSTANT = -1
+_END = bytes(8)
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,19 @@ class _LinkedCpu:
             for number, (source, entry) in enumerate(self.kernels)
             if value_of(source.blocks, sizes) > 0
         ]
-        if not live:
+        if not self.kernels:  # no library is loaded that could hold the function
             return lambda *_: None
         kinds = ["-", "i", *("i" for _ in self.tensors)]
         kinds += map(_kind, self.params)
         plan = [self.threads, len(kinds), *map(ord, kinds), len(live)]
         for number, source, entry in live:
-            plan += [int(entry), len(source.arguments)]
+            run, sharing = entry.tolist()
+            plan += [run, len(source.arguments) + 1]
             for argument in source.arguments:
                 plan += self._recipe(argument, number, sizes)
-        return launcher(struct.pack(f"{len(plan)}q", *plan), [entry for _, _, entry in live])
+            plan += [_CONSTANT, sharing]
+        words = struct.pack(f"{len(plan)}q", *plan)
+        return launcher(words + _END, [entry for _, _, entry in live])
 
     def _recipe(self, argument: Argument, kernel: int, sizes: Mapping[str, int]) -> tuple[int, int]:
         """Which of a launch's arguments gives this one, and what to add to it."""
@@ -90,6 +95,10 @@ class CpuDriver:
                 )
         loaded = tuple((source, _load(binary.code)) for source, binary in kernels)
         return _LinkedCpu(loaded, tuple(tensors), tuple(params), device.units)
+
+    def join(self, launches: Sequence[Launch]) -> Launch:
+        plans = (cast("Any", each).__self__[: -len(_END)] for each in launches)
+        return launcher(b"".join([*plans, _END]), launches)
 
     def allocate(self, size: int) -> HostMemory:
         return HostMemory(size)

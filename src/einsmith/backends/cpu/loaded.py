@@ -15,7 +15,7 @@ from einsmith.backends.driver import Launch
 from einsmith.backends.loading import open_library
 
 Entry: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
-"""The address of a library's entry point, in a 0-d array. The library lives as long as the array.
+"""The addresses of a library's entry point and of any `es_sharing`. It lives as long as the array.
 
 The garbage collector does not track arrays. It would finalise any other object before it calls the
 `__del__` methods in the same cycle, which may still run the kernel.
@@ -34,6 +34,8 @@ _PYTHON_API = (
     "PyEval_RestoreThread",
     "Py_BuildValue",
 )
+_METHODS = "es_plans_method", "es_method"
+"""The second is in version 1's exports, and takes only one plan."""
 _new_function = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object
 )(("PyCFunction_NewEx", ctypes.pythonapi))
@@ -48,11 +50,12 @@ def load(code: bytes) -> Entry:
     if (known := _entries.get(digest)) is not None:
         return known
     library, close = open_library(code, digest.hex())
-    entry = np.array(_address(library, ENTRY), np.int64)
+    sharing = _address(library, "es_sharing") if hasattr(library, "es_sharing") else 0
+    entry = np.array([_address(library, ENTRY), sharing], np.int64)
     table = (ctypes.c_void_p * len(_PYTHON_API)).in_dll(library, "es_python")
     for place, name in enumerate(_PYTHON_API):
         table[place] = _address(ctypes.pythonapi, name)
-    _lasting.setdefault("launcher", (library, entry))
+    _lasting.setdefault(next(each for each in _METHODS if hasattr(library, each)), (library, entry))
     if hasattr(library, "es_share"):  # a process has one pool of threads: see threads.c
         first, _ = _lasting.setdefault("pool", (library, entry))
         ours, theirs = (ctypes.c_void_p.in_dll(each, "es_share") for each in (library, first))
@@ -66,10 +69,11 @@ def load(code: bytes) -> Entry:
     return entry
 
 
-def launcher(plan: bytes, entries: Sequence[Entry]) -> Launch:
-    """The function of `launch.c`, bound to a plan. It keeps the plan's `entries` alive."""
-    method = _address(_lasting["launcher"][0], "es_method")
-    launch: Launch = _new_function(method, plan, tuple(entries))  # they become its `__module__`
+def launcher(plans: bytes, needs: Sequence[object]) -> Launch:
+    """The function of `launch.c`, bound to plans. It keeps what it `needs` alive."""
+    name = next(each for each in _METHODS if each in _lasting)
+    method = _address(_lasting[name][0], name)
+    launch: Launch = _new_function(method, plans, tuple(needs))  # they become its `__module__`
     return launch
 
 

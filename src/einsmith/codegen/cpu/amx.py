@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from einsmith.codegen.cpu.library import HelperLibrary
-from einsmith.codegen.cpu.micro import Micro
+from einsmith.codegen.cpu.micro import Micro, prefetches
 
 OPCODES = {"amx_int8": "tdpbssd", "amx_bf16": "tdpbf16ps"}
 SIDE = 16
@@ -42,7 +42,7 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro, a_pitch: i
         *(f"  {load(2 * i + j, out, micro.c_pitch)}" for i, j, out in corners),
         "}",
     ]
-    step = []
+    step = prefetches(micro, SIDE)
     for i, j, _ in corners:
         step += [load(4 + i, f"a + (i + {i * SIDE}) * {a_pitch} + k", a_pitch)] * (j == 0)
         step += [load(6 + j, f"panel + k * {micro.b_pitch} + {j * SIDE}", micro.b_pitch)] * (i == 0)
@@ -54,6 +54,7 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro, a_pitch: i
     lines = [
         f"static __attribute__((noinline)) void {name}(",
         f"    {element} *c, const int32_t *a, const int32_t *b,"
+        f"{' const void *following,' * bool(micro.fetches)}"
         " int64_t rows, int64_t cols, int64_t depth, int fresh) {",
         '  __asm__ volatile("ldtilecfg %0" :: "m"(es_tiles));',
         f"  for (int64_t i = 0; i < rows; i += {2 * SIDE})",

@@ -18,11 +18,11 @@ from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instructions_for
 from einsmith.errors import TargetError
 from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, const, maximum, minimum
-from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, as_expr, ceil_div
+from einsmith.ir.dtypes import INT32, INT64
+from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, as_expr, ceil_div, product
 from einsmith.ir.linear import Linear, bounds, slope
 from einsmith.ir.walk import find, substitute
-from einsmith.lower.tile import Dot, Tile, TileDim
+from einsmith.lower.tile import Dot, Load, Tile, TileDim
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
 _PAGE = 4096
@@ -49,6 +49,8 @@ class _Panels:
     start: Size = 0
     terms: CArray | None = None
     """Each term's offset, where no pitch gives it. Nothing past the last column may be read."""
+    following: Size | None = None
+    """Where a pre-pass has put the panels that are used next."""
 
 
 @dataclass(frozen=True)
@@ -126,12 +128,14 @@ class DotLowering:
         """Where `k` counts words, the dim over the terms that they hold."""
         if dot.instruction == "fma" or a.dtype.itemsize >= 4:
             self.a = cast(a, dot.tile.dtype)
-            found = self._direct(b) if schedule.direct and is_whole else None
+            found = self._prepacked(b, schedule, 1) if b.dtype is dot.tile.dtype else None
+            found = found or (self._direct(b) if schedule.direct and is_whole else None)
             found = found or self._right_in_place() or self._unpacked(b)
             self.right: _Panels = found or self._packed(cast(b, dot.tile.dtype))
         else:
-            self.a, b = self._into_words(a, b)
-            self.right = self._packed(b)
+            self.a = self._left_in_words(a)
+            found = self._prepacked(b, schedule, 4 // a.dtype.itemsize)
+            self.right = found or self._packed(self._right_in_words(b))
         self.left = self._left_in_place(may_skip=is_whole)
         self.is_copied_by_columns = self._thrashes()
         """Whether the left operand is transposed, and each strip of it is copied for that."""
@@ -163,6 +167,26 @@ class DotLowering:
     @property
     def skips_rows(self) -> bool:
         return self.left is not None and self.left.counts is not TRUE
+
+    def _prepacked(self, b: Expr, schedule: CpuSchedule, each: int) -> _Panels | None:
+        """The tile as `lower.panels` stored it, if in the panels and words that are needed here."""
+        dot, panel, load = self.dot, self.vectors * self.width, self.dot.b
+        if (
+            schedule.panel != (panel, each)
+            or not isinstance(b, Fetch)
+            or not isinstance(load, Load)
+        ):
+            return None
+        is_whole = dot.k.extent == self.k.extent * each and as_expr(dot.depth).is_index
+        if not is_whole or not is_implied(b.mask, {self.n: dot.cols, dot.k: dot.depth}):
+            return None
+        array, apart = b.array, self.k.extent * panel
+        if each > 1:
+            array = replace(array, name=f"((const int32_t *){array.name})", dtype=INT32)
+        start = substitute(b.offset, {self.n: 0, dot.k: 0}) // each
+        size, whole = self.panels * apart, product(load.tensor.shape) // each
+        following = None if size == whole else (start + size) % whole
+        return _Panels(array, panel, apart, start, following=following)
 
     def _direct(self, b: Expr) -> _Panels | None:
         k, n, panel = self.k, self.n, self.vectors * self.width
@@ -225,21 +249,25 @@ class DotLowering:
                 tabled[node] = node.rebuilt((as_expr(parts.row + fetch(table, k)), node.mask))
         return substitute(b, tabled)
 
-    def _into_words(self, a: Expr, b: Expr) -> tuple[Expr, Expr]:
-        """Makes `k` and `depth` count 32-bit words, and gives `a` as terms and `b` as words."""
-        dot, nests, n = self.dot, self.nests, self.n
+    def _left_in_words(self, a: Expr) -> Expr:
+        """Makes `k` and `depth` count 32-bit words, and gives `a` over the terms that they hold."""
+        dot = self.dot
         each, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
         self.k = word = TileDim("word", round_up(-(-dot.k.extent // each), step))
         self.terms = terms = TileDim("term", word.extent * each)
         self.depth = ceil_div(self.depth, each * step) * step
-        a, b = words.lengthened(a, dot.k, terms), words.lengthened(b, dot.k, terms)
-        if dot.instruction == "vnni" and not self.builtin:
-            a = words.offset_by_128(a)
+        a = words.lengthened(a, dot.k, terms)
+        return words.offset_by_128(a) if dot.instruction == "vnni" and not self.builtin else a
+
+    def _right_in_words(self, b: Expr) -> Expr:
+        nests, n, terms, word = self.nests, self.n, self.terms, self.k
+        assert terms is not None
+        b = words.lengthened(b, self.dot.k, terms)
         if nests.contiguity(b, terms) <= nests.contiguity(b, n):
-            return a, words.interleaved(b, terms, word)
+            return words.interleaved(b, terms, word)
         copy, b = words.as_words(b, n, terms, word, (self.cols, self.depth), n.extent, nests)
         self.prepared += copy
-        return a, b
+        return b
 
     def multiply(
         self, c: TileArray, start: Size, top: Size, is_first: Expr, result: Lines | None = None
@@ -275,6 +303,7 @@ class DotLowering:
             b_pitch=self.right.pitch,
             is_direct=self.right.terms is not None,
             panel_pitch=self.right.apart,
+            fetches=self._fetched_ahead(),
         )
         stem = storage.names.fresh(f"{self.dot.tile.name}_dot")
         arrays = [left.array, self.right.array]
@@ -310,7 +339,17 @@ class DotLowering:
             body += (For(line, line.extent, (Put(arrays[-1], line, offset),)),)
         starts = [0, self.right.start, *[0] * (len(arrays) - 2)]
         addresses = ((c.array, start), *zip(arrays, starts, strict=True))
+        if self.right.following is not None:
+            share = micro.fetches * self.panels * k.extent // self.right.array.dtype.itemsize
+            addresses += ((self.right.array, self.right.following + top // self.height * share),)
         return (*body, HelperCall(function, addresses, tuple(scalars)))
+
+    def _fetched_ahead(self) -> int:
+        """The bytes for each term of a register tile that bring in the next panels just in time."""
+        if self.right.following is None:
+            return 0
+        tiles = max(bounds(minimum(self.dot.rows, self.m.extent))[1] // self.height, 1)
+        return -(-self.right.pitch * self.right.array.dtype.itemsize // tiles)
 
     def _listed(
         self, left: _Rows, c: TileArray, rows: Size
@@ -340,7 +379,9 @@ class DotLowering:
 
     def _is_streamed(self) -> bool:
         """Whether each row of `a` is a new run of a tensor, which no prefetcher can foresee."""
-        if self.left is None or self.left.array.size or slope(self.left.along, self.k) != 1:
+        if self.left is None or slope(self.left.along, self.k) != 1:
+            return False
+        if 0 < self.left.array.size * self.a.dtype.itemsize < self.nests.device.cache_bytes // 2:
             return False
         return 64 <= self.k.extent <= 768 and not self.skips_rows  # a long run needs no help
 

@@ -13,12 +13,12 @@ from einsmith.codegen.cpu.nests import Folding, Nests
 from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
 from einsmith.codegen.cpu.prefetch import ahead_of_gathers, along_rows
 from einsmith.codegen.cpu.schedule import CpuSchedule
-from einsmith.codegen.cpu.storage import LINE, ArrayStorage
+from einsmith.codegen.cpu.storage import LINE, ArrayStorage, TileArray
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, minimum
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Combine, Const, Expr, Size, as_expr, as_size, ceil_div
-from einsmith.ir.linear import bounds
+from einsmith.ir.linear import bounds, slope
 from einsmith.ir.walk import substitute
 from einsmith.lower import tile as tiles
 from einsmith.plan.cost import size_in_bytes
@@ -43,7 +43,7 @@ class Lowering:
         self.schedule = CpuSchedule.of(kernel.schedule)
         self.grid = [step.axis for step in kernel.body if isinstance(step, tiles.Bind)]
         self.library = HelperLibrary(device)
-        self.storage = ArrayStorage(device, names, room, shared)
+        self.storage = ArrayStorage(device, names, room, shared, kernel.local)
         self.nests = Nests(self.storage, self.library)
 
     def body(self, body: tuple[tiles.Step, ...], values: _Values, hot: bool) -> tuple[Node, ...]:
@@ -54,12 +54,35 @@ class Lowering:
             step = body[at]
             if isinstance(step, tiles.Assign) and not hot and (whole := contraction_at(body[at:])):
                 return (*found, *self._contraction(whole, values))
+            if stored := self._stored_product(body[at:], values):
+                found += stored
+                at += 2
+                continue
             if siblings := sibling_folds(body[at:]):
                 found += self._reductions(siblings, values)
             else:
                 found += self._step(step, values, hot)
             at += len(siblings) or 1
         return tuple(found)
+
+    def _stored_product(self, body: tuple[tiles.Step, ...], values: _Values) -> tuple[Node, ...]:
+        """A product whose tile is only copied to a block's own tensor is summed there."""
+        match body:
+            case (tiles.Dot(fresh=True) as dot, tiles.Store() as store) if store.value is dot.tile:
+                (m, n), array = dot.tile.dims, self.storage.tensor(store.tensor)
+                pitch = slope(store.offset, m)
+                is_dense = slope(store.offset, n) == 1 and store.mask is TRUE and not store.combine
+                room = dots.room(dot, self.schedule, self.storage.device)[dot.tile]
+                fits = room == (m.extent, n.extent) and array.dtype is dot.tile.dtype
+                if array.size and isinstance(pitch, int) and is_dense and fits:
+                    product, place = (
+                        self._product(dot, values),
+                        TileArray(array, (m, n), (pitch, 1)),
+                    )
+                    start = self._flat(store.offset, {**values, m: 0, n: 0})
+                    work = product.multiply(place, start, 0, TRUE)
+                    return (*product.prepared, *work)
+        return ()
 
     def _reductions(self, steps: list[tiles.Reduce], values: _Values) -> tuple[Node, ...]:
         folds = []

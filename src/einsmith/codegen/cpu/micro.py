@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.operations import wrapping
 from einsmith.codegen.cpu.schedule import CpuSchedule
+from einsmith.codegen.cpu.storage import LINE
 from einsmith.errors import ProgramError
 from einsmith.ir.dtypes import INT32, DType
 
@@ -42,6 +43,8 @@ class Micro:
     """Whether to prefetch the next rows of `a`, for which `starts` has entries too."""
     warms: int = 0
     """The lines of the result's tensor to prefetch with each register tile."""
+    fetches: int = 0
+    """The bytes of the `following` panels to prefetch with each term of a register tile."""
 
     @property
     def vectors(self) -> int:
@@ -74,6 +77,7 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     parameters += ["const int64_t *steps"] * (micro.a_step == "table")
     parameters += ["const int64_t *terms"] * micro.is_direct
     parameters += ["const void *result", "const int64_t *lines"] * bool(micro.warms)
+    parameters += ["const void *following"] * bool(micro.fetches)
     parameters += ["int64_t rows", "int64_t cols", "int64_t depth", "int fresh"]
     parameters += ["int64_t step"] * (micro.a_step == "argument")
     tallest = micro.heights[0]
@@ -86,6 +90,13 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     body = "".join(f"  {line}\n" for line in [*lines, "}"])
     heading = f"static __attribute__((noinline)) void {name}(\n    {', '.join(parameters)})"
     return library.define(name, f"{heading} {{\n{body}}}")
+
+
+def prefetches(micro: Micro, terms: int) -> list[str]:
+    """Of the following panels, for so many terms."""
+    size = micro.fetches * terms
+    asks = (f"__builtin_prefetch(following + {at}, 0, 2);" for at in range(0, size, LINE))
+    return [*asks, f"following += {size};"] if size else []
 
 
 def _corrections(library: HelperLibrary, micro: Micro) -> list[str]:
@@ -184,13 +195,14 @@ def _register_tile(
         term += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
     advance = "k++" if micro.is_direct else f"k++, panel += {micro.b_pitch}"
     lines.append("  int64_t k = 0;")
-    if micro.looks_ahead and height == micro.heights[0]:
-        ahead = range(-(-height // micro.panels))
+    if (micro.looks_ahead or micro.fetches) and height == micro.heights[0]:
+        ahead = range(-(-height // micro.panels) * micro.looks_ahead)
         for i in ahead:
             row = f"{height} + (j * {len(ahead)} + {i}) % {height}"
             lines.append(f"  const {left} *next{i} = a + starts[{row}];")
         lines.append(f"  while (k + {_TURN} <= depth) {{")
         lines += [f"    __builtin_prefetch(&next{i}[{at}], 0, 2);" for i in ahead]
+        lines += [f"    {line}" for line in prefetches(micro, _TURN)]
         lines.append(f"    #pragma GCC unroll {_TURN}")
         lines.append(f"    for (int turn = 0; turn < {_TURN}; turn++, {advance}) {{")
         lines += [*(f"  {line}" for line in term), "    }", "  }"]

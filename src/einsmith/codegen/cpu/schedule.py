@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from einsmith.lower.schedule import Schedule, size_problem
@@ -17,10 +18,28 @@ class CpuSchedule(Schedule):
     """Whether a product reads its right operand where it lies, if its layout allows that."""
     threaded: bool = True
     """Whether the blocks are shared among threads."""
+    panel: tuple[int, ...] = ()
+    """Of an operand that is packed ahead: a panel's columns, and the terms in each of its words."""
+    winograd: int = 0
+    """The side of a convolution's patches of results, if it runs by Winograd's transforms."""
+
+    @property
+    def panel_shape(self) -> tuple[int, ...]:
+        return self.panel
+
+    @property
+    def winograd_side(self) -> int:
+        return self.winograd
+
+    @property
+    def structure(self) -> Hashable:
+        return super().structure, self.winograd
 
     @property
     def has_dense_copies(self) -> bool:
         return self.direct
 
     def option_problem(self) -> str:
-        return size_problem(self.stages, *self.micro)
+        if self.winograd and self.m % (self.micro or (6,))[0]:
+            return "`winograd` takes whole register tiles"
+        return size_problem(self.stages, *self.micro, *self.panel)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from einsmith.codegen.cpu.loops import CArray, Fetch
@@ -12,7 +12,7 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, cast
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Const, Expr, Size, Tensor, as_expr, ceil_pow2
-from einsmith.ir.walk import rewrite
+from einsmith.ir.walk import hint, rewrite
 from einsmith.lower.tile import Load, Tile, TileDim
 
 LINE = 64
@@ -48,8 +48,12 @@ class ArrayStorage:
         names: CNames,
         room: Mapping[Tile, tuple[int, ...]],
         shared: Mapping[Tile, Tile],
+        local: Iterable[Tensor] = (),
     ) -> None:
-        """`room` gives the extents of tiles that need more, and `shared` whose array one takes."""
+        """`room` gives the extents of tiles that need more, and `shared` whose array one takes.
+
+        Each block has the `local` tensors to itself.
+        """
         self.device = device
         self.names = names
         self.arrays: list[CArray] = []
@@ -57,8 +61,14 @@ class ArrayStorage:
         """Those that are worked on whole but only partly written. Subnormal litter is slow."""
         self._room, self._shared = room, shared
         self._places: dict[Tile, TileArray] = {}
+        self._local = {
+            each: self.local(each.name, each.dtype, hint(each.shape[0] * each.strides[0]))
+            for each in local
+        }
 
     def tensor(self, tensor: Tensor) -> CArray:
+        if tensor in self._local:
+            return self._local[tensor]
         dtype = DType.UINT8 if tensor.dtype is BOOL else tensor.dtype
         return CArray(self.names.of(tensor.name, tensor.name), dtype, 0, tensor.alignment)
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from einsmith.codegen.access import FAR, accesses, is_aligned, main_read, stride, tail
 from einsmith.codegen.gpu.machine import tiles
 from einsmith.codegen.gpu.vector_layout import Axes
+from einsmith.ir.constants import is_constant
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Axis, Expr, Read, product
 from einsmith.ir.linear import Linear, known_factor
@@ -43,6 +44,8 @@ class Feed:
     """Copied in wide, pipelined pieces; else gathered element by element through registers."""
     is_boxed: bool = True
     """Whether TMA can load it."""
+    is_packed_once: bool = field(default=False, kw_only=True)
+    """Whether its pre-pass reads only constants, and so costs a call nothing."""
     copied: int = 0
     """Bytes that a pre-pass writes."""
     spacing: int = 1
@@ -147,7 +150,8 @@ def layout_of(group: Group, s: Schedule, itemsize: int, has_boxes: bool) -> Prod
         is_boxed = bool(s.row_box if is_row else s.col_box)
         dim, summed = rows if is_row else cols, frozenset(group.reduced)
         side = _OperandSide(dim, depth, is_row, is_boxed, bool(s.depth_box), summed)
-        feeds.append(_feed(operand, side, mode, itemsize, has_boxes, s.unroll))
+        feed = _feed(operand, side, mode, itemsize, has_boxes, s.unroll)
+        feeds.append(replace(feed, is_packed_once=True) if mode and is_constant(operand) else feed)
     looped = [axis for axis in group.reduced if axis not in depth]
     bounds = loop_bounds(group, looped if s.unroll == 1 else (), rows + cols)
     ends = DataBounds.of(group, depth, rows + cols)

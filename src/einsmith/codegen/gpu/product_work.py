@@ -52,7 +52,7 @@ class ProductWork:
     def passes(self, s: Schedule, layout: ProductLayout) -> float:
         """The time of the pre-passes, of the merge of a split, and of stores' ragged ends."""
         copies = [
-            sum(feed.copied for feed in layout.feeds),
+            sum(feed.copied for feed in layout.feeds if not feed.is_packed_once),
             4 * s.split * self.results * (s.split > 1),
         ]
         return self._mending(s, layout) + sum(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from einsmith.codegen.access import FAR, accesses, is_aligned, main_read, stride, tail, weight
 from einsmith.codegen.gpu.machine import tiles
+from einsmith.ir.constants import is_constant
 from einsmith.ir.expr import Axis, Expr, Read
 from einsmith.ir.linear import Linear
 from einsmith.ir.walk import find
@@ -88,7 +89,7 @@ def layout_of(group: Group, s: Schedule, scanned: Axis | None) -> VectorLayout:
         points(others),
         points(without(group.reduced, depth)),
         tuple(streams),
-        sum(map(weight, copies)),
+        sum(weight(read) for read in copies if not is_constant(read)),
         operations(*(index for index in computed_indices(group) if index.free.isdisjoint(rows))),
     )
 

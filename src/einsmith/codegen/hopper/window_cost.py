@@ -24,6 +24,7 @@ from einsmith.codegen.hopper.schedule import HopperSchedule
 from einsmith.codegen.hopper.window import crew_count
 from einsmith.codegen.hopper.window_shapes import ATOM_BYTES, WindowShape
 from einsmith.devices.device import Device
+from einsmith.ir.constants import is_constant
 from einsmith.ir.expr import Read
 from einsmith.plan.cost import point_operations, size_in_bytes, traffic
 from einsmith.plan.group import Group, points
@@ -76,6 +77,7 @@ class WindowCost:
         self.group, self.device, self.itemsize = group, device, itemsize
         self.bytes, self.epilogue = traffic(group), point_operations(group)
         self.filter_bytes = size_in_bytes(filters.tensor)
+        self._is_packed_once = is_constant(filters)
         self.stores = len(group.plain_writes)
         self.tile_reads = sum(read.free == set(group.axes) for read in group.reads)
 
@@ -127,7 +129,7 @@ class WindowCost:
         first = max(whole, steps * gathering, tile if not s.alternate else 0) + gathering
         busy = (first + (turns - 1) * tile) / clock(device)
         copying = COPYING * LATENCY + 2 * self.filter_bytes / device.bandwidth
-        start = LAUNCH + START * LATENCY + copying * any(s.staged)
+        start = LAUNCH + START * LATENCY + copying * (any(s.staged) and not self._is_packed_once)
         moving = MOVING * self.bytes + count * self._mending(s, shape)
         return slowest(busy, moving / device.bandwidth) + start
 

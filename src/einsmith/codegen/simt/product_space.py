@@ -69,7 +69,7 @@ class ThreadProducts(GpuProductSpace[SimtSchedule]):
         work *= 1 + 0.1 * (slices > 1)
         busy = tiling.seconds(layout.blocks(s), work, waits, registers, shared // slices)
         copies = (
-            sum(feed.copied for feed in layout.feeds),
+            sum(feed.copied for feed in layout.feeds if not feed.is_packed_once),
             4 * s.split * points(self.group.axes) * (s.split > 1),
         )
         copying = sum(

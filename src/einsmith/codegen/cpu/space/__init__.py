@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.chain import ChainSpace
+from einsmith.codegen.cpu.space.packed import PackedSpace, constant_sides
 from einsmith.codegen.cpu.space.product import CpuProductSpace, is_product
 from einsmith.codegen.cpu.space.sweep import ScanSpace, SweepSpace
 from einsmith.codegen.space import Space
@@ -16,4 +17,6 @@ def space_for(group: Group, device: Device) -> Space[CpuSchedule]:
         return ChainSpace(group, device)
     if group.kind == "scan":
         return ScanSpace(group, device)
-    return (CpuProductSpace if is_product(group, device) else SweepSpace)(group, device)
+    if not is_product(group, device):
+        return SweepSpace(group, device)
+    return (PackedSpace if constant_sides(group) else CpuProductSpace)(group, device)

@@ -15,6 +15,7 @@ from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Axis, Expr, Read
 from einsmith.ir.walk import hint
+from einsmith.lower.panels import runs_once
 from einsmith.lower.scalars import within
 from einsmith.lower.staging import stage
 from einsmith.plan.cost import traffic
@@ -119,6 +120,7 @@ class Model:
         key = schedule.staged, schedule.rows, schedule.cols, schedule.depth, schedule.direct
         if key not in self._staged:
             copies, group = stage(self.group, schedule, "staged")
+            copies = [copy for copy in copies if not runs_once(copy)]
             moved: float = sum(map(traffic, copies))
             reordered = 1.5 if set(schedule.staged) - {"", "pad"} else 1
             moved *= 1.7 if moved > 8 * self.device.cache_bytes else 1  # a store reads its line too
