@@ -36,6 +36,8 @@ PROGRAMS = {
         "y[I] argmax=! (i[I] << 2 & ~K) / I.val() if 0 < K <= n or i[K] else s ** 2 where K in n",
         "y[I, I, 0] = v[-I + 2] + v[I // 2 + I % 2].call('exp') + v[I * n >> 1]",
         "t[I] |=! x[I, J] > z[]\ny[I] = clamp(b[I] ^ t[I], -1, 2 ** 3) where I in range(1, 3)",
+        "def f(a, n) = a * gelu(a + n) ** -1.5 * s\ndef g(j) = v[j] + f(j, 2); y[I] = g(I)",
+        "y[..., N] +=! x[..., K] * x[N, K]; t[...] = y[...] if uniform(n, i[0]) < s else silu(s)",
     ],
     "antares": [
         "t[N] >=! x[N, K]; t[N] += (x[N, K] - t[N]).call(`exp`); y[N, K] = x[N, K] / t[N]",

@@ -25,6 +25,7 @@ from einsmith.plan.limits import require_types
 from tests.programs import toolchain
 from tests.programs.corners import CornerWriter
 from tests.programs.decoding import DecodingWriter
+from tests.programs.functions import FunctionWriter
 from tests.programs.generator import random_case
 from tests.programs.hard import HardWriter
 from tests.programs.layers import LargeLayerWriter, LayerWriter, WideLayerWriter
@@ -60,6 +61,7 @@ def _parser():
     add("--decoding", type=float, default=0, help="the share of all that are skinny products")
     add("--wide", type=float, default=0, help="the share of float32 and float64 layers")
     add("--recurrences", type=float, default=0, help="the share of all that are recurrences")
+    add("--functions", type=float, default=0, help="the share with def, ..., uniform and powers")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
     add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
@@ -78,6 +80,7 @@ def _job(options, target, seed, announce):
     writer = DecodingWriter if chance.random() < options.decoding else writer
     writer = WideLayerWriter if options.wide and chance.random() < options.wide else writer
     writer = RecurrenceWriter if chance.random() < options.recurrences else writer
+    writer = FunctionWriter if options.functions and chance.random() < options.functions else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}

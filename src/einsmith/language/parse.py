@@ -119,12 +119,8 @@ def parse(
         if each.target.tensor in cycle_of and not each.is_scatter:
             scopes[at] = scope_of(source, each, listed or (), unsized=cycle_of[each.target.tensor])
     defined = {each.target.tensor for each in assignments if not each.is_scatter}
-    found = dict.fromkeys(
-        name
-        for scope in scopes
-        for name in _mentions(source, scope, ranks, listed or ())
-        if name not in defined
-    )
+    mentions = (each for scope in scopes for each in _mentions(source, scope, ranks, listed or ()))
+    found = dict.fromkeys(name for _, name in sorted(mentions) if name not in defined)
     if is_antares:
         # Antares lets a program declare inputs that it does not use.
         unused = [name for name in listed or () if name not in found and name not in defined]
@@ -217,12 +213,12 @@ def _ranks(source: ProgramText, assignments: list[Assignment]) -> dict[str, int 
 
 def _mentions(
     source: ProgramText, scope: Scope, tensors: Mapping[str, object], listed: tuple[str, ...]
-) -> Iterator[str]:
-    """The tensors and scalar arguments of a statement, in the order of the text."""
+) -> Iterator[tuple[int, str]]:
+    """The tensors and scalar arguments of a statement, each with its place in the text."""
     for node in sorted(_nodes(scope.assignment), key=lambda node: node.span[0]):
         match node:
             case Element(_, name) | ShapeOf(_, name) | TypeOf(_, name):
-                yield name
+                yield node.span[0], name
             case Extent(span, name) if name not in scope.axes:
                 advice = f"Axes are local to a statement. Write `x.shape[0]`, not `{name}.val()`."
                 raise source.error(span, f"`{name}` is not an axis of this statement", advice)
@@ -230,9 +226,9 @@ def _mentions(
                 if name in CONSTANTS and (name not in listed or name in tensors):
                     continue
                 if name in tensors:
-                    advice = f"Write `{name}[...]` with its indices, or `{name}[]` if it has none."
+                    advice = f"Write `{name}[I]` with its indices, or `{name}[]` if it has none."
                     raise source.error(span, f"`{name}` is a tensor, and needs indices", advice)
-                yield name
+                yield span[0], name
 
 
 def _arguments(
