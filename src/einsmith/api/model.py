@@ -19,6 +19,7 @@ from einsmith.language.source import fresh_name
 from einsmith.runtime.bind_plan import reset_state
 from einsmith.runtime.error_flags import synchronize
 from einsmith.runtime.locks import Lock
+from einsmith.text import Listing
 
 if TYPE_CHECKING:
     from einsmith.api.model_build import ModelBuild
@@ -161,12 +162,12 @@ class Model:
         """The kernels that a call would run, and why: fusion, mappings, tiles and the roofline."""
         from einsmith.api.model_report import explain
 
-        return explain(self._build_for(*self._inspect("explain", args, named))[0])
+        return Listing(explain(self._build_for(*self._inspect("explain", args, named))[0]))
 
     def source(self, /, *args: Any, **named: Any) -> str:
         """The generated source of each distinct kernel that a call would run."""
         build, _ = self._build_for(*self._inspect("source", args, named))
-        return "\n\n".join(kernel.summary().source for kernel in build.kernels)
+        return Listing("\n\n".join(kernel.summary().source for kernel in build.kernels))
 
     def reset(self) -> None:
         """Gives the state, such as a cache, the values that it had when the model was read."""

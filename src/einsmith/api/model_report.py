@@ -10,11 +10,12 @@ from einsmith.api.model_build import ModelBuild
 from einsmith.export.spelling import readable
 from einsmith.graph.report import KernelSummary
 from einsmith.ir.expr import Tensor
+from einsmith.text import Shown
 from einsmith.tune.report import duration
 
 
 @dataclass(frozen=True)
-class ModelReport:
+class ModelReport(Shown):
     """The distinct programs of one build. Equal layers share one."""
 
     kernels: tuple[KernelSummary, ...]
