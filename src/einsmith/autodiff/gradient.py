@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.autodiff.adjoint import differentiate
 from einsmith.autodiff.forward import versioned
+from einsmith.autodiff.ranks import as_gathers
 from einsmith.autodiff.softmax import softmaxes
 from einsmith.autodiff.widening import with_wide
 from einsmith.errors import ProgramError
@@ -52,6 +53,7 @@ def gradient_program(
     names |= {*inputs, *(param.name for param in program.params)}
     names |= {statement.tensor.name for statement in program.statements}
     forward, latest = versioned(program, names)
+    forward = as_gathers(forward, names)
     seeds = {
         name: Tensor.dense(fresh_name(f"d_{name}", names), result.dtype, result.shape)
         for name in results

@@ -9,6 +9,7 @@ from typing import Any
 
 from einsmith.codegen.partial_cost import finish_seconds
 from einsmith.codegen.resources import ResourceError
+from einsmith.codegen.sort_space import SortSpace
 from einsmith.codegen.source import Source
 from einsmith.codegen.space import Space
 from einsmith.devices.device import Device
@@ -80,9 +81,12 @@ class Spaces:
 
     def _find(self, name: str) -> Space[Any] | None:
         if name not in self._spaces:
-            self._spaces[name] = emitter_named(name, self._emitters).space_for(
-                self._group, self._device
-            )
+            emitter, group, device = emitter_named(name, self._emitters), self._group, self._device
+            if group.kind == "sort":
+                space = SortSpace(group, device, emitter.schedule_type, emitter.language)
+                self._spaces[name] = space if emitter.is_general else None
+            else:
+                self._spaces[name] = emitter.space_for(group, device)
         return self._spaces[name]
 
     @cached_property
@@ -172,6 +176,8 @@ class Spaces:
         return sorted(dict.fromkeys(apart), key=self.estimate)[:_APART]
 
     def _rival_products(self) -> list[Schedule]:
+        if self._group.kind == "sort":
+            return [schedule for emitter in self._others for schedule in self._ranking(emitter)]
         rivals = [emitter for emitter in self._others if emitter.is_rival]
         if not rivals or not _has_only_vector_products(self._group, self._device):
             return []

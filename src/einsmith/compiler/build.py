@@ -27,6 +27,7 @@ _COMPILER_STAGES = (
     "reference",
     "language",
     "autodiff",
+    "ops",
     "devices",
     "plan",
     "lower",

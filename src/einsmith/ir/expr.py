@@ -257,10 +257,13 @@ class Combine(Enum):
     MIN = "min"
     ARGMAX = "argmax"
     ARGMIN = "argmin"
+    TOP = "top"
+    ARGTOP = "argtop"
+    """These two give several results: see `Statement.rank`. No plan has them."""
 
     @property
     def gives_index(self) -> bool:
-        return self in (Combine.ARGMAX, Combine.ARGMIN)
+        return self in (Combine.ARGMAX, Combine.ARGMIN, Combine.ARGTOP)
 
 
 @dataclass(frozen=True, eq=False)

@@ -168,5 +168,6 @@ def _statement(printer: Printer, statement: Statement) -> None:
         printer.store(tensor, statement.indices, value, statement.guard, combine, notes)
     else:
         value = Fold(combine, statement.reduced, value) if combine else value
-        printer.store(tensor, statement.axes, value, statement.guard, notes=str(tensor.dtype))
+        rank = "" if statement.rank is None else f", ranked along dimension {statement.rank}"
+        printer.store(tensor, statement.axes, value, statement.guard, notes=f"{tensor.dtype}{rank}")
     printer.depth -= 1

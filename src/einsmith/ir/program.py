@@ -35,6 +35,8 @@ class Statement:
     """Whether its tensor must reach memory, as between the stages of a sort."""
     is_unique: bool = False
     """Whether a scatter is known to write no element twice."""
+    rank: int | None = None
+    """Of a top-k: the dimension along which its results fall. `value` lacks that axis."""
 
     @property
     def is_scatter(self) -> bool:

@@ -74,7 +74,8 @@ class Recurrence:
         axes = tuple(each for each in statement.axes if each is not axis)
         part = Tensor.dense(tensor.name, tensor.dtype, tuple(each.extent for each in axes))
         value = substitute(statement.value, {axis: position})
-        return replace(statement, tensor=part, axes=axes, value=value)
+        rank = statement.rank and axes.index(statement.axes[statement.rank])
+        return replace(statement, tensor=part, axes=axes, value=value, rank=rank)
 
 
 def has_recurrence(statements: Sequence[Statement]) -> bool:

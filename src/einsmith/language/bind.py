@@ -19,6 +19,7 @@ from einsmith.language.cycle_types import declare_cycle
 from einsmith.language.expressions import NamedAxis, Typer, TypingContext
 from einsmith.language.extents import infer_loops
 from einsmith.language.parse import Parsed
+from einsmith.language.ranks import RANKINGS, rank_dimension, without_rank
 from einsmith.language.scope import Scope
 from einsmith.language.source import ProgramText, fresh_name
 from einsmith.language.syntax import Choice, Element, Name, Node, Skip, descend
@@ -33,6 +34,8 @@ _COMBINES = {
     "&": Combine.MIN,
     "argmax": Combine.ARGMAX,
     "argmin": Combine.ARGMIN,
+    "top": Combine.TOP,
+    "argtop": Combine.ARGTOP,
 }
 _BITS = ((BOOL, 0), (BOOL, 1))
 """The literals that a bool tensor takes."""
@@ -200,8 +203,12 @@ class _Binder:
         axes, member = _left_side(scope, typer.loops)
         guard, right = _guarded(typer, assignment.value)
         value = typer.term(right, assignment.operator)
-        dtype = value.dtype
-        if combine and combine.gives_index:
+        dtype, rank = value.dtype, None
+        if assignment.operator in RANKINGS:
+            source, assumptions = self.context.source, self.context.assumptions
+            rank = rank_dimension(source, assumptions, assignment, axes, folded[0].axis)
+            dtype = INT64 if combine is Combine.ARGTOP else dtype
+        elif combine and combine.gives_index:
             dtype = INT64
             self._require_members(scope, folded[0])
         elif combine and dtype is BOOL:
@@ -212,16 +219,17 @@ class _Binder:
             member = all_of([member, guard])
         tensor = self._output(assignment.target, dtype, tuple(axis.extent for axis in axes))
         reduced = tuple(loop.axis for loop in folded)
-        statement = Statement(tensor, axes, value, combine if reduced else None, reduced)
+        statement = Statement(tensor, axes, value, combine if reduced else None, reduced, rank=rank)
         keeps_values = tensor.name in self.given
         # Two things need a statement after the fold: an argmax over a range gives a position, which
         # must become the member there; and only a sum of masked terms is 0 outside `member`.
         renumbered = bool(combine and combine.gives_index and folded[0].value is not reduced[0])
         masks_after = member is not TRUE and reduced and combine is not Combine.SUM
-        if renumbered or (masks_after and not keeps_values):
+        if renumbered or (masks_after and (rank is not None or not keeps_values)):
             name = fresh_name(f"{tensor.name}_whole", self.names)
             whole = Tensor.dense(name, dtype, tuple(axis.extent for axis in axes))
-            yield replace(statement, tensor=whole, value=_masked(member, value))
+            counted = member if rank is None else without_rank(member, axes[rank])
+            yield replace(statement, tensor=whole, value=_masked(counted, value))
             value = Read(whole, axes)
             value = substitute(folded[0].value, {reduced[0]: value}) if renumbered else value
             statement = Statement(tensor, axes, value)

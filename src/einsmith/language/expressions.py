@@ -115,6 +115,8 @@ class Typer:
             return self.truth(value)
         if assignment.startswith("arg"):
             return promote(value.expr, INT32) if value.dtype is BOOL else self.rounded(value).expr
+        if assignment == "top=!":
+            return self.rounded(value).expr
         return self._accumulated(value, assignment)
 
     def _accumulated(self, value: Value, assignment: str) -> Expr:

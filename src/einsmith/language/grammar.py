@@ -28,7 +28,7 @@ from einsmith.language.syntax import (
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 ASSIGNMENTS = (
     *("=", "+=!", "*=!", ">=!", "<=!", "&=!", "|=!", "argmax=!", "argmin=!"),
-    *("=.", "+=.", ">=.", "<=."),
+    *("top=!", "argtop=!", "=.", "+=.", ">=.", "<=."),
 )
 
 _LEVELS = (

@@ -39,6 +39,8 @@ _OPERATORS = {
     Combine.MIN: "<=",
     Combine.ARGMAX: "argmax=",
     Combine.ARGMIN: "argmin=",
+    Combine.TOP: "top=",
+    Combine.ARGTOP: "argtop=",
 }
 
 

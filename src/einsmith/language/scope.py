@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from einsmith.language.ranks import RANKINGS, rank_name
 from einsmith.language.source import MAX_AXES, ProgramText
 from einsmith.language.syntax import (
     Assignment,
@@ -177,7 +178,9 @@ def _check_folded(source: ProgramText, scope: Scope) -> None:
         name = folded[0].name
         advice = f"Write `+=!` to sum over `{name}`, or add it to the left side."
         raise source.error(folded[0].span, f"the axis `{name}` is absent on the left", advice)
-    if assignment.operator.startswith("arg") and len(folded) != 1:
+    if assignment.operator in RANKINGS:
+        rank_name(source, assignment, scope.kept)
+    if assignment.operator.startswith(("arg", "top")) and len(folded) != 1:
         message = f"`{assignment.operator}` folds exactly one axis, not {len(folded)}"
         advice = "Leave exactly one axis off the left side."
         raise source.error(assignment.operator_span, message, advice)

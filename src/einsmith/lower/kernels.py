@@ -19,6 +19,7 @@ from einsmith.lower.parts import Parts
 from einsmith.lower.reduce import lower_reduce
 from einsmith.lower.scan import lower_scan
 from einsmith.lower.schedule import Schedule
+from einsmith.lower.sort import lower_sort
 from einsmith.lower.split_floats import stage_in_parts
 from einsmith.lower.tails import with_tail
 from einsmith.lower.tile import Kernel
@@ -35,6 +36,7 @@ _SKELETONS: dict[str, Callable[[KernelBuilder], None]] = {
     "contract": lower_contract,
     "chain": lower_chain,
     "scan": lower_scan,
+    "sort": lower_sort,
 }
 
 

@@ -64,6 +64,8 @@ class _TilePrinter(Printer):
                 name = "running_" * isinstance(step, tile.Scan) + fold_name(step.combine)
                 term, along = self.values(step.value, step.dim)
                 self._assign(step.tile, f"{name}({term} along {along})")
+            case tile.Sort(variable, value, dim):
+                self._assign(variable, "sorted({} along {})".format(*self.values(value, dim)))
             case tile.Merge(variable, combine, value, _, sharer):
                 term, among = self.values(value, sharer)
                 self._assign(variable, f"{fold_name(combine)}({term} for each {among})")

@@ -110,6 +110,18 @@ class Scan:
 
 
 @dataclass(frozen=True)
+class Sort:
+    """Declares `tile` as `value`, a signed integer of 32 or 64 bits, falling along `dim`.
+
+    On a GPU that is the tile's last dim, and on a CPU its first. A body has at most one.
+    """
+
+    tile: Tile
+    value: Expr
+    dim: TileDim
+
+
+@dataclass(frozen=True)
 class Merge:
     """Declares `tile` as `value` folded over the warps or blocks that share a reduction.
 
@@ -202,7 +214,7 @@ class If:
     body: tuple[Step, ...]
 
 
-Step: TypeAlias = Bind | Assign | Reduce | Scan | Merge | Dot | Store | Check | Loop | If
+Step: TypeAlias = Bind | Assign | Reduce | Scan | Sort | Merge | Dot | Store | Check | Loop | If
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from einsmith.lower.staging import MODES, operands, plain_read
 from einsmith.lower.winograd import winograd_problem
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
-from einsmith.plan.group import Group
+from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
 from einsmith.plan.scan import running_fold
 from einsmith.plan.states import state_of
@@ -107,6 +107,14 @@ def _skeleton_problem(group: Group, s: Schedule, device: Device) -> str:
         return "a map has no depth" if s.skeleton == "map" and (s.depth or s.k > 1) else ""
     if s.repeat > 1:
         return f"a {s.skeleton} does not repeat its tile"
+    if s.skeleton == "sort":
+        is_plain = s.is_one_kernel and not (s.cols or s.n > 1 or s.row_box or s.resident or s.peel)
+        is_laid_out = s.flip != device.is_gpu and not s.m & (s.m - 1) and s.align == 1
+        is_whole = s.depth and s.k >= points(group.reduced)
+        is_even = not (device.is_gpu and s.k & (s.k - 1))
+        return (
+            "" if is_plain and is_laid_out and is_whole and is_even else "a sort takes whole rows"
+        )
     if s.skeleton == "scan":
         found = running_fold(group.folds[0])
         return "the scanned axis is no row" if found and found.axis in rows + cols else ""

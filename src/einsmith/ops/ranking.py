@@ -2,6 +2,7 @@
 
 | method | for | each entry costs |
 | --- | --- | --- |
+| a sorting network | rows that fit a tile | a comparison in each of (log n)² / 2 passes |
 | extraction | a few | a comparison for each that is wanted |
 | counting | short rows | a comparison with every other |
 | merging | the rest | a binary search of each neighbouring run, in each of a few rounds |
@@ -9,15 +10,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from einsmith.ir.dtypes import INT32, INT64
-from einsmith.ir.expr import Combine, Size, ceil_div, ceil_pow2
+from einsmith.ir.expr import Axis, Combine, Size, Tensor, ceil_div, ceil_pow2
+from einsmith.ir.program import Statement
 from einsmith.ir.walk import hint
-from einsmith.ops.array import Array, Shape, coordinates, full, where
+from einsmith.ops.array import Array, Shape, axes_of, coordinates, full, where
 from einsmith.ops.builder import Builder
 from einsmith.ops.sort_keys import Entries, last_word
 from einsmith.ops.views import narrow, select, unsqueeze
@@ -27,6 +28,10 @@ _MOST_EXTRACTED = 8
 _LONGEST_EXTRACTED = 4096
 _RUNS = (32, 64, 256, 512, 1024)
 """A GPU would unroll a run of 128, which takes seconds to build."""
+_LONGEST_NETWORK = {"cuda": 8192, "cpu": 4096}
+_USUAL_NETWORK = 2048
+_NETWORK_ENDS = 8
+"""Loading and storing an entry, in passes."""
 _WAYS = (2, 4, 8)
 """The planner unrolls so many searches, and then fuses them with their scatter."""
 
@@ -55,12 +60,23 @@ class Costs:
     """Reading one in order."""
     placement: float
     """Storing an entry out of order."""
+    exchange: float
+    """An entry's part in one pass of a network."""
+    idle: float
+    """How many runs each row needs before networks keep the device busy."""
+    longest_network: int
 
     @staticmethod
-    def of(device: str, rows: int, bits: int = 32) -> Costs:
-        """An entry of a 64-bit key is two words."""
-        launch, build, *steps = _CPU if device == "cpu" else _GPU
-        return Costs(launch, build, *(each * rows * -(-bits // 32) for each in steps))
+    def of(device: str, rows: int, bits: int = 32, size_dynamic: bool = False) -> Costs:
+        """An entry of a 64-bit key is two words. A network takes one, at a fixed length."""
+        launch, build, *steps, busy = _CPU if device == "cpu" else _GPU
+        comparison, probe, element, placement, exchange = (
+            each * rows * -(-bits // 32) for each in steps
+        )
+        longest = 0 if size_dynamic or bits == 64 else longest_network(device)
+        return Costs(
+            launch, build, comparison, probe, element, placement, exchange, busy / rows, longest
+        )
 
     def seconds(self, work: Work) -> float:
         return work.launches * self.launch + work.seconds
@@ -69,10 +85,19 @@ class Costs:
         return self.seconds(work) + work.launches * self.build
 
 
-_GPU = 1.5e-6, 0.7e-6, 0.3e-12, 0.4e-12, 1.1e-12, 14e-12
+_GPU = 1.5e-6, 0.7e-6, 0.3e-12, 0.4e-12, 1.1e-12, 14e-12, 0.22e-12, 132
 """Of an H200."""
-_CPU = 3e-6, 17e-6, 0.07e-9, 0.7e-9, 0.1e-9, 1.4e-9
+_CPU = 3e-6, 17e-6, 0.07e-9, 0.7e-9, 0.1e-9, 1.4e-9, 0.05e-9, 16
 """Of two cores with AVX-512."""
+
+
+def longest_network(device: str) -> int:
+    return _LONGEST_NETWORK.get(device, _USUAL_NETWORK)
+
+
+def network_passes(length: int) -> int:
+    levels = (length - 1).bit_length()
+    return levels * (levels + 1) // 2
 
 
 @dataclass(frozen=True)
@@ -81,9 +106,16 @@ class Method:
 
     extracts: bool = False
     run: int = 0
-    """The length of the runs that are counted, and then merged."""
+    """The length of the runs that are put in order, and then merged."""
     ways: tuple[int, ...] = ()
-    """How many runs become one, in each round of merging."""
+    """How many runs become one, in each round of merging. 0 stands for all."""
+    has_network: bool = False
+    """Whether a sorting network orders the runs, or else counting."""
+
+    def opened(self) -> Method:
+        """For rows that may be far longer than those that it was chosen for."""
+        run, ways = max(self.run, _RUNS[0]), (*self.ways[:-1], 0)
+        return self if self.extracts else replace(self, run=run, ways=ways)
 
 
 def best_method(costs: Costs, length: int, count: int, may_extract: bool) -> tuple[Method, Work]:
@@ -92,14 +124,27 @@ def best_method(costs: Costs, length: int, count: int, may_extract: bool) -> tup
     def counting(run: int) -> Work:
         return Work(2, length * (run * costs.comparison + costs.placement * min(count / run, 1)))
 
+    def network(run: int) -> Work:
+        runs = max(-(-length // run), costs.idle)
+        return Work(1, runs * run * (network_passes(run) + _NETWORK_ENDS) * costs.exchange)
+
+    def merged(run: int, work: Work, has_network: bool) -> Iterator[tuple[Method, Work]]:
+        for most in _WAYS if run < length else ():
+            ways, merging = _merging(costs, ceil_pow2(-(-length // run)), run, count, most)
+            yield Method(False, run, ways, has_network), work + merging
+
     def methods() -> Iterator[tuple[Method, Work]]:
-        yield Method(), counting(length)
+        if 1 < length <= costs.longest_network:
+            yield Method(run=ceil_pow2(length), has_network=True), network(ceil_pow2(length))
+        for run in (costs.longest_network >> shift for shift in range(3) if costs.longest_network):
+            yield from merged(run, network(run), True)
+        yield Method(), counting(length) + filling
         if may_extract and count <= _MOST_EXTRACTED and length <= _LONGEST_EXTRACTED:
             yield Method(extracts=True), Work(1, 2 * length * count * costs.comparison)
-        for run, most in itertools.product(_RUNS, _WAYS):
-            if run < length:
-                ways, work = _merging(costs, ceil_pow2(-(-length // run)), run, count, most)
-                yield Method(run=run, ways=ways), counting(run) + work
+        for run in _RUNS:
+            yield from merged(run, counting(run) + filling, False)
+
+    filling = Work(1 if costs.longest_network else 0)  # a kernel that only the network saves
 
     return min(methods(), key=lambda option: costs.score(option[1]))
 
@@ -125,10 +170,28 @@ def first_numbers(b: Builder, entries: Entries, count: Size, method: Method) -> 
     length, most = entries.words[0].shape[-1], ceil_pow2(hint(count))
     b.holds("le", count, most)
     b.holds("le", length, ceil_pow2(hint(length)))
-    runs = _counted(b, entries.map(partial(_grouped, size=method.run)), min(method.run, most))
+    if method.has_network and not method.ways and isinstance(length, int):
+        return narrow(_sorted(b, entries, min(most, length)).numbers, -1, 0, count)
+    in_order = _sorted if method.has_network else _counted
+    runs = in_order(b, entries.map(partial(_grouped, size=method.run)), min(method.run, most))
     for ways in method.ways:
         runs = _merged(b, runs, ways, most)
     return narrow(select(runs.numbers, -2, 0), -1, 0, count)
+
+
+def least_in_order(b: Builder, x: Array, count: Size) -> Array:
+    """Of integers of 32 or 64 bits, along the last dimension, whose fixed length fits a network."""
+    *rows, along = axes = axes_of(x.shape)
+    tensor = Tensor.dense(b.name("sorted"), x.dtype, (*x.shape[:-1], count))
+    ranked = (*rows, Axis("R", count))
+    value, dim = (~x).at(axes).expr, len(rows)
+    sort = Statement(tensor, ranked, value, Combine.TOP, (along,), is_stored=True, rank=dim)
+    b.statements.append(sort)
+    return ~Array.of(tensor)
+
+
+def _sorted(b: Builder, entries: Entries, count: Size) -> Entries:
+    return entries.map(lambda word: least_in_order(b, word, count))
 
 
 def _extracted(b: Builder, entries: Entries, count: int) -> Array:
@@ -175,8 +238,12 @@ def _merged(b: Builder, runs: Entries, ways: int, most: int) -> Entries:
     """
     *rows, total, length = runs.words[0].shape
     ways = min(ways, total) if isinstance(total, int) else ways
-    *row, run, place, way = coordinates((*rows, total, length, ways))
-    other, ours = run // ways * ways + way, runs.map(lambda word: word[*row, run, place])
+
+    def merged_into(run: Array) -> Array:
+        return run // ways if ways else full(run.shape, 0, INT64)
+
+    *row, run, place, way = coordinates((*rows, total, length, ways or total))
+    other, ours = merged_into(run) * ways + way, runs.map(lambda word: word[*row, run, place])
 
     def is_before(at: Array) -> Array:
         return runs.map(lambda word: word[*row, other, at]) < ours
@@ -185,6 +252,9 @@ def _merged(b: Builder, runs: Entries, ways: int, most: int) -> Entries:
     for step in (1 << shift for shift in reversed(range(hint(length).bit_length() - 1))):
         before = b.stored(where(is_before(before + (step - 1)), before + step, before), "before")
     before = where(other < total, before + is_before(before).to(INT32), 0)
-    ranks, kept = b.sum(before, -1), min(ceil_pow2(ways) * hint(length), most)
+    ranks = b.sum(before, -1)
+    shape = (
+        (ceil_div(total, ways), min(ceil_pow2(ways) * hint(length), most)) if ways else (1, most)
+    )
     *row, run, _ = coordinates(ranks.shape)
-    return _placed(b, runs, (*rows, ceil_div(total, ways), kept), (*row, run // ways, ranks))
+    return _placed(b, runs, (*rows, *shape), (*row, merged_into(run), ranks))

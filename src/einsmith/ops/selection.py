@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
+from einsmith.ir.build import maximum
 from einsmith.ir.expr import Combine, Size, ceil_div, ceil_pow2, product
 from einsmith.ir.walk import hint
 from einsmith.ops.array import Array, coordinates, require, where
@@ -81,7 +82,8 @@ def _levels(b: Builder, x: Array, dim: int, count: Size) -> tuple[Level, ...]:
     rows = product(replaced(x.shape, dim))
     usual = max(hint(rows), 1)
     usual = _ROW_STEP ** round(math.log(usual, _ROW_STEP)) if b.size_dynamic else usual
-    levels = selection_for(b, x, dim, count, Costs.of(b.device, usual, x.dtype.bits)).levels
+    costs = Costs.of(b.device, usual, x.dtype.bits, b.size_dynamic)
+    levels = selection_for(b, x, dim, count, costs).levels
     if not all(level.method.extracts for level in levels):
         # Few rows spend comparisons to save launches, so far larger sizes need a new plan.
         b.holds("le", rows, _ROW_STEP * ceil_pow2(usual))
@@ -89,17 +91,26 @@ def _levels(b: Builder, x: Array, dim: int, count: Size) -> tuple[Level, ...]:
     return levels
 
 
-def first_places(b: Builder, x: Array, dim: int, count: Size, descending: bool) -> Array:
-    """The indices of the stable order along `dim`: the first `count`, and perhaps some more."""
+def first_places(
+    b: Builder, x: Array, dim: int, count: Size, descending: bool, *, any_length: bool = False
+) -> Array:
+    """The indices of the stable order along `dim`: the first `count`, and perhaps some more.
+
+    With `any_length` and a fixed count, it is right even where `b.assumptions` do not hold.
+    """
     levels = _levels(b, x, dim, count)
     length, count = (_shared(b, size) for size in (x.shape[dim], count))
     limit, wide, bits = ceil_pow2(hint(length)), levels[0].width, key_bits(x.dtype)
     require(limit <= _LONGEST, "the rows are too long")
+    total = ceil_div(length, wide)
+    if any_length and not isinstance(length, int):
+        limit, total = _LONGEST, maximum(total, count)
+        levels = (replace(levels[0], method=levels[0].method.opened()), *levels[1:])
     b.holds("le", length, limit)
-    b.holds("le", count, ceil_div(length, wide))
+    b.holds("le", count, total)
     keys = sort_keys(permute(x, [*replaced(range(x.ndim), dim), dim]), descending)
     rows = keys.shape[:-1]
-    blocks = coordinates((*rows, ceil_div(length, wide)))[-1]
+    blocks = coordinates((*rows, total))[-1]
     for at, level in enumerate(levels):
         if at:
             parts, wide = wide // level.width, level.width

@@ -34,6 +34,7 @@ from einsmith.plan.prepare import prepare
 from einsmith.plan.result import Plan
 from einsmith.plan.scan import running_fold
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
+from einsmith.plan.sorts import sort_group
 from einsmith.plan.staged import plan_stages
 from einsmith.plan.structure import Objection, recognise, unprofitable
 from einsmith.plan.updates import join_updates, joint_updates
@@ -191,6 +192,8 @@ class _Planner:
             write = replace(write, shared=bool(racing) and not serial)
             parallel = tuple(axis for axis in axes if not (serial and axis in racing))
             group = Group("map", parallel, (write,), racing if serial else ())
+        elif statement.rank is not None:
+            group = sort_group(statement, write)
         elif isinstance(found := self._recognise(axes, (write,), is_whole), Group):
             group = found
         elif others := [each for each in found.statements if each != at]:
@@ -206,7 +209,7 @@ class _Planner:
             self.costly.add(wasteful)
             return wasteful, "computing it again for each use would cost more than storing it"
         inlined = {each: list(places) for each, places in copies.items()}
-        is_fixed = statement.is_scatter or statement.guard is not TRUE
+        is_fixed = statement.is_scatter or statement.guard is not TRUE or group.kind == "sort"
         has_pool = self.device.is_gpu and not graph.pools.isdisjoint([at, *copies])
         return Draft(group, axes, (write,), (at,), inlined, is_fixed, has_pool=has_pool)
 
@@ -214,6 +217,8 @@ class _Planner:
         """Why the reduction `at` should not be fused into `root`; empty if it may be."""
         if self.graph.statements[root].is_scatter:
             return "a scatter reads it"
+        if self.graph.statements[root].rank is not None:
+            return "a sort reads it"
         size = elements(self.graph.statements[at].tensor)
         is_large = at in self.graph.products and size >= _MANY_SCORES
         for indices in copies[at]:

@@ -21,6 +21,7 @@ from einsmith.plan.exact_scores import exact_scores
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import points, tagged
 from einsmith.plan.means import correct_means
+from einsmith.plan.ranks import expand_ranks
 from einsmith.plan.scatter import expand_scatter
 from einsmith.plan.slice_updates import slices_as_selects
 
@@ -52,6 +53,7 @@ def prepare(program: Program, device: Device) -> Prepared:
     inputs = {tensor.name for tensor in program.inputs}
     visible = outputs | inputs
     checked, faults = separate_checks(live(program.statements, visible))
+    checked = live(expand_ranks(checked, visible, device, program.tf32), {*visible, *faults})
     # Decided first: the comparisons that the rewrites below add are not discontinuities.
     approx_division = not any(_has_steps(statement, inputs) for statement in checked)
     checked = slices_as_selects(list(map(_without_trivial_axes, checked)))
@@ -143,7 +145,7 @@ def _unrolled(statement: Statement) -> Statement:
     """A reduction of a few terms as a pointwise statement, which fuses into anything."""
     extents = [axis.extent for axis in statement.reduced if isinstance(axis.extent, int)]
     is_short = len(extents) == len(statement.reduced) and points(statement.reduced) <= _FEW_TERMS
-    if statement.combine is None or statement.combine.gives_index:
+    if statement.combine is None or statement.combine.gives_index or statement.rank is not None:
         return statement
     if not is_short or statement.value.depth > _DEEPEST_TERM:
         return statement

@@ -28,6 +28,7 @@ from einsmith.reference.folds import (
 )
 from einsmith.reference.frames import Evaluator, Frame, Held, SampledRegion, clipped, out_of_bounds
 from einsmith.reference.pointwise import Array, held_as
+from einsmith.reference.ranks import ranked
 
 _TF32_ROUNDOFF = 2.0**-11
 _TF32_LARGEST = (2 - 2.0**-10) * 2.0**127
@@ -164,13 +165,18 @@ class Evaluation:
         most = _NARROW_IN_A_ROW if dtype.is_narrow_float else _IN_A_ROW
         is_blocked = not is_product(statement) and not self._reads_outer_product(statement)
         in_a_row = min(length, most) if is_blocked else length
-        for piece in frame.pieces(roots, kept, splits_rest=not (combine and combine.gives_index)):
+        takes_rows = statement.rank is not None or bool(combine and combine.gives_index)
+        for piece in frame.pieces(roots, kept, splits_rest=not takes_rows):
             evaluator, block = self.evaluator(piece), FoldBlock(piece.shape, kept, length, in_a_row)
             live = evaluator(statement.guard).value
             terms = [evaluator(root, live) for root in roots]
             place = piece.slices[:kept]
             if combine is None:
                 part = terms[0]
+            elif statement.rank is not None:
+                part = ranked(
+                    combine, terms[0], length, piece.values(statement.axes[statement.rank])
+                )
             elif combine is not Combine.SUM:
                 part = fold(block, combine, terms[0], dtype, self.tracks)
             elif self.tracks:

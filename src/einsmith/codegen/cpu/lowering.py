@@ -13,6 +13,7 @@ from einsmith.codegen.cpu.nests import Folding, Nests
 from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
 from einsmith.codegen.cpu.prefetch import ahead_of_gathers, along_rows
 from einsmith.codegen.cpu.schedule import CpuSchedule
+from einsmith.codegen.cpu.sorting import sorted_in_place
 from einsmith.codegen.cpu.storage import LINE, ArrayStorage, TileArray
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, TRUE, apply, cast, const, minimum
@@ -110,6 +111,9 @@ class Lowering:
                 place = storage.tile(tile)
                 term = self._flat(value, values, place.array.dtype)
                 return nests.scan(place, _merging(combine, tile.dtype), term)
+            case tiles.Sort(tile, value, dim):
+                loaded = self._step(tiles.Assign(tile, value), values, hot)
+                return (*loaded, *sorted_in_place(self.library, storage.tile(tile), dim))
             case tiles.Dot(tile=tile, fresh=fresh):
                 product = self._product(step, values)
                 work = product.multiply(storage.tile(tile), 0, 0, const(fresh, BOOL))

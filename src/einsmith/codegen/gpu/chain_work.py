@@ -54,7 +54,11 @@ class ChainWork:
         self.is_gathered = not all(index.is_index for index in indices)
         """Whether data says where the keys lie, as in a paged cache."""
         self.tilings = tilings(self.passes[0], found.middle)
-        self.edges = len(tile_edges(self.passes[0], self.tilings[0]))
+        slacks = tile_edges(self.passes[0], self.tilings[0]).values()
+        self.edges = len(slacks)
+        self._ends_evenly = not found.wide and all(
+            slack.terms.keys().isdisjoint(found.rows) for slack in slacks
+        )
         self._blocks = block_sides(self.passes[0], self.tilings[0][-1])
         self.work = operations(*in_full_blocks(self.passes[0], self.tilings[0][-1])) / 2 + 2
 
@@ -107,6 +111,7 @@ class ChainWork:
         steps = tiles(self.length(tiled), s.k) * len(self.passes)
         turns = points(reduced) // points(tiled)
         visited = steps / (1 << edges) + (0.5 + s.m / s.k / 2) * edges
+        visited = min(visited, steps) if self._ends_evenly else visited
         rows = [self.group.axes[at] for at in s.rows]
         if self._blocks and self.score_reads:
             visited = steps * _STORED_SHARE

@@ -17,6 +17,7 @@ from einsmith.codegen.simt.memory import fetch, store
 from einsmith.codegen.simt.overlap import overlaps, printer_for
 from einsmith.codegen.simt.scalars import held_type
 from einsmith.codegen.simt.schedule import SimtSchedule
+from einsmith.codegen.simt.sorting import BitonicSort, sort_layout
 from einsmith.codegen.simt.stretches import at_run_ends
 from einsmith.codegen.simt.threads import Registers, Threads
 from einsmith.codegen.source import ErrorFlag, Source
@@ -112,6 +113,8 @@ class _Part:
         self.spare = limit - products.bytes_taken(self.steps, self.room)
         s = SimtSchedule.of(out.kernel.schedule)
         self.layout = home(self.steps, out.count, out.dialect.run_bytes, Lead(s.run, s.lanes))
+        for step in (step for step in body if isinstance(step, tile.Sort)):
+            self.layout = sort_layout(step, out.count)
         if s.run > 1:
             self.steps = mapped(self.steps, partial(at_run_ends, layout=self.layout))
         self._totals: Totals = {}
@@ -156,6 +159,8 @@ class _Part:
                 whole = collective.scan(out, step, layout, self.spare)
                 is_variable = isinstance(value, tile.Tile)
                 self._scanned = {(value, combine, dim): whole} if is_variable else {}
+            case tile.Sort():
+                BitonicSort(out, step, layout, self.spare).run()
             case tile.Dot():
                 products.FmaProducts(out, [step], layout).once()
             case tile.Store():

@@ -148,6 +148,9 @@ class _Printer(Values):
                 self._set(variable, self.whole(value, variable.dims))
             case tile.Reduce() | tile.Scan():
                 self._fold(step)
+            case tile.Sort(variable, value):
+                terms = bare(self.whole(value, variable.dims))
+                self._set(variable, f"tl.sort({terms}, descending=True)")
             case tile.Dot():
                 self._dot(step)
             case tile.Store():

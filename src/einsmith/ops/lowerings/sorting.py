@@ -14,6 +14,7 @@ from einsmith.ops.array import (
     same,
 )
 from einsmith.ops.builder import Builder
+from einsmith.ops.fused_selection import places_to_fuse
 from einsmith.ops.lowerings.gathers import at_least_1d
 from einsmith.ops.ordering import count_before
 from einsmith.ops.registry import lowers
@@ -32,7 +33,10 @@ def ranked(
     shape = replaced(rows.shape, dim, count)
     if 0 in shape:
         return full(shape, 0, x.dtype), full(shape, 0, INT64)
-    order = narrow(first_places(b, rows, dim, start + count, descending), dim, start, count)
+    places = places_to_fuse(b, rows, dim, start + count, descending)
+    if places is None:
+        places = first_places(b, rows, dim, start + count, descending)
+    order = narrow(places, dim, start, count)
     values = rows[replaced(coordinates(shape), dim, order)]
     return (values, order) if x.ndim else (reshape(values, ()), reshape(order, ()))
 

@@ -27,7 +27,7 @@ def require_no_slower(b: Builder, x: Array, dim: int, count: Size | None = None)
     if not x.ndim or not hint(x.numel):
         return
     rows, length = hint(product(replaced(x.shape, dim))), hint(x.shape[dim])
-    costs = Costs.of(b.device, rows, x.dtype.bits)
+    costs = Costs.of(b.device, rows, x.dtype.bits, b.size_dynamic)
     wanted = x.shape[dim] if count is None else count
     ours = costs.seconds(selection_for(b, x, dim, wanted, costs).work)
     kept = None if count is None else max(hint(count), 1)

@@ -1,0 +1,66 @@
+"""A top-k as a gather at its places, so that only the chosen scores get a gradient.
+
+s[I, J] +=! q[I, D] * x[J, D];  v[I, R] top=! s[I, J]
+->   v_places[I, R] argtop=! s[I, J];  v[I, R] +=! q[I, D] * x[v_places[I, R], D]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from einsmith.ir.dtypes import INT64
+from einsmith.ir.expr import Combine, Expr, Read, Tensor
+from einsmith.ir.program import Statement
+from einsmith.ir.scores import ScoreCopies, ScoreMakers, read_at_places
+from einsmith.ir.walk import hint, rewrite_each, substitute
+from einsmith.language.source import fresh_name
+
+_SPARSE = 128
+"""With fewer scores for each result, a product with all their gradients beats a scatter."""
+
+
+def as_gathers(statements: Sequence[Statement], names: set[str]) -> list[Statement]:
+    """Without any `top=!`."""
+    done: list[Statement] = []
+    for statement in statements:
+        if statement.combine is Combine.TOP:
+            name = fresh_name(f"{statement.tensor.name}_places", names)
+            places = Tensor.dense(name, INT64, statement.tensor.shape)
+            done.append(replace(statement, tensor=places, combine=Combine.ARGTOP))
+            value = substitute(
+                statement.value, {statement.reduced[0]: Read(places, statement.axes)}
+            )
+            statement = Statement(statement.tensor, statement.axes, value)
+        done.append(statement)
+    for top in [each for each in done if _is_sparse(each)]:
+        done = _with_chosen_scores(done, top, names)
+    return done
+
+
+def _is_sparse(top: Statement) -> bool:
+    if top.rank is None:
+        return False
+    return hint(top.reduced[0].extent) >= _SPARSE * hint(top.axes[top.rank].extent)
+
+
+def _with_chosen_scores(
+    statements: list[Statement], top: Statement, names: set[str]
+) -> list[Statement]:
+    """Reads of scores at the places that `top` gives are computed there."""
+    done: list[Statement] = []
+    makers = ScoreMakers.of(top, statements)
+    copies = ScoreCopies(makers, done, lambda name: fresh_name(f"{name}_chosen", names))
+
+    def chosen(read: Read) -> Expr | None:
+        found = read_at_places(read, top) if read.tensor in makers.defined else None
+        if found is None:
+            return None
+        general, places = found
+        own = substitute(general, {top.reduced[0]: Read(top.tensor, top.axes)})
+        moves = dict(zip(top.axes, places.indices, strict=True))
+        return substitute(copies.of(own, top.axes), moves)
+
+    for statement in statements:
+        done.append(replace(statement, value=rewrite_each(Read, statement.value, chosen)))
+    return done
