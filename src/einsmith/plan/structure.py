@@ -31,6 +31,7 @@ from einsmith.plan.cost import gpu_operations, loaded_bytes
 from einsmith.plan.factoring import factor_out
 from einsmith.plan.group import Group, Write, expressions_of, folds_in, origin, points
 from einsmith.plan.moments import centred_value
+from einsmith.plan.packed_chains import gains_packed_weights
 from einsmith.plan.range_tiling import tile_by_ranges
 from einsmith.plan.rescale import passes, rescaled, weight_of
 from einsmith.plan.resident_rows import SHORT_ROW, fits_a_cluster
@@ -393,6 +394,8 @@ def unprofitable(group: Group, writes: tuple[Write, ...], device: Device) -> Obj
         return Objection(parts, reason)
     if not device.is_gpu and _is_cheap_to_store(group, found):
         return Objection(parts, "a deep product gains more from tiles of its own")
+    if not (device.is_gpu or is_weighted) and gains_packed_weights(group, found):
+        return Objection(parts, "in a kernel of its own, the product's weights are packed once")
     is_heavy = points(group.reduced) * points(group.wide) >= _LARGE_WEIGHTS
     if not (device.is_gpu or is_weighted) and is_heavy and points(found.rows) < _MANY_ROWS:
         return Objection(parts, "each thread would pack all the weights for its few rows")
