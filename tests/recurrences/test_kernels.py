@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import einsmith as es
+from tests.export.caller import Bench
 from tests.recurrences.cases import EXAMPLES, looped
 
 random = np.random.default_rng(0)
@@ -78,3 +79,40 @@ def test_out_takes_a_strided_state():
     arguments, out = example.arguments(random), np.zeros((6, 38), np.float32).T[::2]
     es.op(example.text)(**arguments, out=out)
     assert_near(out, looped(example, arguments))
+
+
+def test_leading_axes_and_functions():
+    op = es.op(
+        "def mix(old, new) = old / 2 + new; h[..., T] = mix(h[..., T - 1].pad(0), x[..., T])"
+    )
+    x = random.standard_normal((2, 3, 9))
+    weights = np.tril(0.5 ** np.subtract.outer(np.arange(9.0), np.arange(9)))
+    assert_near(op(x), x @ weights.T)
+    assert_near(op(x[0, 0]), weights @ x[0, 0])
+
+
+@pytest.mark.slow
+def test_a_tuning_finds_every_candidate_right():
+    example = EXAMPLES["rnn"]
+    op, arguments = es.op(example.text), example.arguments(random, k=40)
+    report = op.tune(arguments, trials=4, progress=False)
+    assert all(trial.is_right for trial in report.trials)
+    assert_near(op(**arguments), looped(example, arguments))
+
+
+def test_a_tuning_that_could_not_be_checked_is_refused():
+    with pytest.raises(es.ShapeError, match="at most 200,000 steps"):
+        es.op(EXAMPLES["second_order"].text).tune(np.zeros(10**6, np.float32), trials=2)
+
+
+@pytest.mark.slow
+def test_an_export_runs_its_steps_from_c_and_from_python(tmp_path):
+    example = EXAMPLES["heat"]
+    arguments = example.arguments(random, k=3000)
+    bench = Bench("cpu", tmp_path)
+    folder = bench.export(example.text, arguments, dynamic={"f": [0]})
+    arguments, last = example.arguments(random, k=3000, t=4), np.zeros(3000, np.float32)
+    wanted = looped(example, arguments)
+    assert_near(es.load(folder)(**arguments), wanted)
+    bench.call(folder, **arguments, last=last)
+    assert_near(last, wanted)

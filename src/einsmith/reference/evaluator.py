@@ -121,7 +121,7 @@ class Evaluation:
             value = np.zeros(shape, held_as(tensor.dtype))
             held = Held(region, value, np.zeros(shape) if self.tracks else None)
             self.tensors[tensor.name] = held
-            before = (slice(None),) * (1 + region.whole.index(dim))
+            before: list[Any] = [slice(None)] * (1 + region.whole.index(dim))
             members.append((part, self.frame(part, region.without(dim)), held, before))
         with np.errstate(all="ignore"):
             for position in range(length)[:: -1 if recurrence.is_reversed else 1]:

@@ -79,7 +79,7 @@ def sample(
     steps: list[tuple[Statement | Recurrence, dict[str, SampledRegion]]] = []
     for section in reversed(sections(program.statements)):
         own = [each.tensor for each in members(section)]
-        requests = {
+        requests: dict[str, list[dict[int, Array]]] = {
             each.name: [{}] if each.name in scattered else wanted[each.name]
             for each in own
             if each.name in wanted and each.name not in known
@@ -107,7 +107,7 @@ def sample(
 
 
 def sample_cost(program: Program, name: str, count: int, known: Collection[str] = ()) -> float:
-    """About how many seconds `sample` takes for `count` points."""
+    """About how many seconds `sample` takes for `count` points, beside `stepping_cost`."""
     cuts, seconds = _cuts(program, name, known), 0.0
     scattered = _scattered(program)
     boxes: dict[str, dict[int, int]] = {name: {}}
@@ -115,7 +115,7 @@ def sample_cost(program: Program, name: str, count: int, known: Collection[str] 
     for statement in reversed(program.statements):
         target = statement.tensor.name
         if (cycle := cycles.get(target)) and statement is cycle.statements[-1]:
-            seconds += _widen_boxes(cycle, boxes, cuts)
+            _widen_boxes(cycle, boxes, cuts)
         if target not in boxes or target in cuts:
             continue
         extents = {axis: hint(axis.extent) for axis in (*statement.axes, *statement.reduced)}
@@ -141,17 +141,26 @@ def sample_cost(program: Program, name: str, count: int, known: Collection[str] 
     return seconds
 
 
-def _widen_boxes(cycle: Recurrence, boxes: dict[str, dict[int, int]], cuts: set[str]) -> float:
-    """Makes each member's box whole where values move. Gives the seconds that the steps add."""
+def step_count(program: Program) -> int:
+    """The steps of its recurrences, times their statements. The reference takes each in turn."""
+    return sum(hint(each.length) * len(each.statements) for each in recurrences(program.statements))
+
+
+def stepping_cost(program: Program) -> float:
+    """About how many seconds those add to a sample of any size."""
+    return _SECONDS_PER_STATEMENT * step_count(program)
+
+
+def _widen_boxes(cycle: Recurrence, boxes: dict[str, dict[int, int]], cuts: set[str]) -> None:
+    """Makes each member's box whole where values move."""
     wanted = [name for name in cycle.dim_of if name in boxes and name not in cuts]
     if not wanted:
-        return 0.0
+        return
     widths = [max(boxes[name].get(dims[name], 1) for name in wanted) for dims in cycle.independent]
     for tensor in (each.tensor for each in cycle.statements):
         boxes[tensor.name] = dict(enumerate(map(hint, tensor.shape)))
         for dims, width in zip(cycle.independent, widths, strict=True):
             boxes[tensor.name][dims[tensor.name]] = width
-    return _SECONDS_PER_STATEMENT * hint(cycle.length) * len(cycle.statements)
 
 
 def _independent_requests(

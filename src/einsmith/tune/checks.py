@@ -9,6 +9,7 @@ import numpy as np
 
 from einsmith.ir.expr import Tensor
 from einsmith.ir.walk import hint
+from einsmith.reference.sampling import stepping_cost
 from einsmith.tune.benchmark_inputs import POISON, BenchmarkInputs, LoadedCandidate
 from einsmith.tune.buffers import GUARD_BYTES, Array, RotatingBuffer
 from einsmith.tune.oracle import Sample, affordable_count, choose_points
@@ -65,7 +66,8 @@ class Checker:
         self._points: dict[str, Array] = {}
         self._samples: dict[tuple[str, frozenset[str]], Sample] = {}
         self._passed: set[object] = set()
-        share = _REFERENCE_SECONDS / max(len(bench_inputs.results), 1)
+        seconds = _REFERENCE_SECONDS + stepping_cost(bench_inputs.program)
+        share = seconds / max(len(bench_inputs.results), 1)
         self._counts = {
             t.name: affordable_count(bench_inputs.program, t.name, share)
             for t in bench_inputs.results

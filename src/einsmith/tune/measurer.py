@@ -11,6 +11,7 @@ from typing import Any
 
 from einsmith.codegen.resources import ResourceError
 from einsmith.errors import TargetError
+from einsmith.reference.sampling import stepping_cost
 from einsmith.runtime.artifact import Artifact
 from einsmith.tune.measure_worker import MeasureSetup, MeasureWorker, Outcome
 from einsmith.tune.pool import WorkerPool
@@ -36,6 +37,8 @@ class Measurer:
         )
         self._threads = ThreadPoolExecutor(self._worker_group.size, "einsmith-measure")
         self._limit = _FIRST_LIMIT
+        # A disputed element sends the reference through every step of a recurrence again.
+        self._dispute_seconds = stepping_cost(problem.program)
         self.baseline: Artifact | None = None
         """The first right candidate, whose output the others' are compared with."""
         self._with_baseline: set[Worker] = set()
@@ -86,7 +89,8 @@ class Measurer:
         limit = _FIRST_LIMIT if artifact.calls_vendor else self._limit
         outcome: Outcome = self._judge(worker, "trial", (artifact, best), limit)
         if outcome.seconds is not None and self.baseline is None:
-            self._limit = _LEAST_LIMIT + _PATIENCE * (time.monotonic() - began)
+            seconds = time.monotonic() - began + self._dispute_seconds
+            self._limit = _LEAST_LIMIT + _PATIENCE * seconds
             self.baseline = artifact
             self._with_baseline.add(worker)
         return outcome, worker.role

@@ -10,10 +10,11 @@ from typing import Any
 
 from einsmith.compiler.build import keep_binaries
 from einsmith.compiler.pipeline import Compiler
-from einsmith.errors import ProgramError
+from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.program import Program
 from einsmith.providers.provider import AnyConfig
 from einsmith.providers.selection import Providers, read_config
+from einsmith.reference.sampling import step_count
 from einsmith.store.store import default_store
 from einsmith.tune.audit import last_check
 from einsmith.tune.budget import Budget
@@ -26,6 +27,7 @@ from einsmith.tune.report import Trial, TuningReport
 from einsmith.tune.search import Search
 from einsmith.tune.session import Hear, TuningSession
 
+_MOST_STEPS = 200_000
 _REVIVED = 3
 """How many of a stopped search's fastest are measured again, so that they can reach the final."""
 
@@ -50,6 +52,11 @@ def tune(
     search that was stopped, which count towards the budget and can win. With `is_stopped` no more
     are tried, and the best of them gets the last check.
     """
+    if (steps := step_count(program)) > _MOST_STEPS:
+        raise ShapeError(
+            f"a tuning checks recurrences of at most {_MOST_STEPS:,} steps, counting each of their"
+            f" statements, and this has {steps:,}. Tune a shorter one, with that size in `dynamic`."
+        )
     provider_set = Providers(Compiler(program, pool.device, providers), providers)
     provider_set.require_one()
     search, settled = _resumed(provider_set, start, preselected, earlier)
