@@ -159,7 +159,7 @@ def test_mistakes_are_explained(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "has version 3, and this Einsmith reads version 2"),
+        ({"version": 4}, "has version 4, and this Einsmith reads version 3"),
         ({"files": {"../outside": "0"}}, "outside its folder"),
         ({"arguments": ["a"]}, "malformed"),
         ({"artifact": []}, "malformed"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -39,6 +39,8 @@ class CallBinding:
     error_flags: ErrorFlags
 
     def bind(self, hooks: ArrayHooks) -> PlanFunction:
+        if self.parameters.is_model and self.driver.device.target == "cuda":
+            hooks = _replaying(hooks, self.plan, self.driver)
         return bind_plan(self.plan, self.driver, hooks, self.error_flags, self.sizes)
 
     @property
@@ -85,6 +87,14 @@ class CallBinding:
         positions.update(self.inspection.positions)
         chosen = [positions[name] for name in self.parameters.outputs]
         return picker(chosen) if self.parameters.gives_tuple else itemgetter(*chosen)
+
+
+def _replaying(hooks: ArrayHooks, plan: LaunchPlan, driver: Any) -> ArrayHooks:
+    """A vendor library's calls allocate through PyTorch, which the driver's capture would miss."""
+    if driver.uses_host_memory or any(each.calls_vendor for each in plan.artifacts):
+        return hooks
+    capture = driver.graph_capture(hooks.stream)
+    return replace(hooks, stream=capture.stream, capture=capture)
 
 
 def direct_call(binding: CallBinding, library: Library, sample: Values) -> Run:

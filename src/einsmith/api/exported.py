@@ -19,6 +19,7 @@ from einsmith.runtime.layout import Sizes
 from einsmith.runtime.signature import SCALAR_KINDS, Signature, match_tensors
 
 if TYPE_CHECKING:
+    from einsmith.api.exported_model import ExportedModel
     from einsmith.api.variant import Variant
 
 
@@ -26,7 +27,7 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
     from einsmith.export.folder import require_exportable, write_package
     from einsmith.export.spelling import check_name
 
-    path, context = _path(folder), variant.context
+    path, context = folder_path(folder), variant.context
     require_exportable(context.target)
     package = Package(
         name=check_name(name),
@@ -57,12 +58,15 @@ def _zeroed(variant: Variant) -> tuple[str, ...]:
     )
 
 
-def load(folder: str | os.PathLike[str]) -> Exported:
-    """Opens what `op.export` wrote. It holds machine code, so load only what you trust."""
-    return Exported(read_package(_path(folder)))
+def load(folder: str | os.PathLike[str]) -> Exported | ExportedModel:
+    """Opens an op's or a model's export. It holds machine code, so load only what you trust."""
+    from einsmith.api.exported_model import ExportedModel
+
+    package = read_package(folder_path(folder))
+    return ExportedModel(package) if package.is_model else Exported(package)
 
 
-def _path(folder: object) -> Path:
+def folder_path(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise ProgramError(f"the first argument is the folder's path, not {type(folder).__name__}")
     if "\0" in str(folder):
@@ -151,12 +155,16 @@ class Exported(CallDispatcher):
         )
 
     def _driver(self, place: Location) -> Driver:
-        from einsmith.backends.registry import backend_named, driver_for
+        return exported_driver(self.target, place)
 
-        kind, _, arch = self.target.partition(":")
-        if place != HOST and place.kind != kind:
-            raise TargetError(f"the arguments are on {place}, but the export is for {self.target}")
-        driver = driver_for(kind, place.index)
-        made_for = replace(driver.device, arch=arch)  # a detected GPU may have no profile
-        backend_named(kind).require_runnable(made_for, driver.device)
-        return driver
+
+def exported_driver(target: str, place: Location) -> Driver:
+    from einsmith.backends.registry import backend_named, driver_for
+
+    kind, _, arch = target.partition(":")
+    if place != HOST and place.kind != kind:
+        raise TargetError(f"the arguments are on {place}, but the export is for {target}")
+    driver = driver_for(kind, place.index)
+    made_for = replace(driver.device, arch=arch)  # a detected GPU may have no profile
+    backend_named(kind).require_runnable(made_for, driver.device)
+    return driver

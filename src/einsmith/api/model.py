@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,9 @@ from einsmith.runtime.locks import Lock
 from einsmith.text import Listing
 
 if TYPE_CHECKING:
+    from os import PathLike
+    from pathlib import Path
+
     from einsmith.api.model_build import ModelBuild
     from einsmith.api.model_builds import ModelBuilds
     from einsmith.api.model_report import ModelReport
@@ -65,6 +69,19 @@ def model(
 
 class _NeedsValues(Exception):
     """A build has turned out to depend on an input's values, which calls must be told apart by."""
+
+
+class _BuildingCalls(ModelCalls):
+    """The calls that name the same optional inputs, and agree in the values of those `pinned`."""
+
+    def __init__(self, owner: Model, parameters: Parameters, pinned: Sequence[str]) -> None:
+        super().__init__(parameters, owner._dtypes)
+        # With no cycle, a model that is dropped frees its weights at once.
+        self._owner, self._pinned = weakref.proxy(owner), pinned
+
+    def _find(self, inspection: Inspection, values: Values) -> Loaded:
+        found: Loaded = self._owner._load(self._pinned, inspection, values)
+        return found
 
 
 class Model:
@@ -120,8 +137,7 @@ class Model:
             if (calls := self._dispatchers.get(key)) is None:
                 if len(self._dispatchers) >= _MOST_DISPATCHERS:
                     self._dispatchers = {}
-                load = partial(self._load, pinned)
-                calls = self._dispatchers[key] = ModelCalls(parameters, self._dtypes, load)
+                calls = self._dispatchers[key] = _BuildingCalls(self, parameters, pinned)
             try:
                 return calls(*values, out=out)
             except _NeedsValues:
@@ -146,16 +162,16 @@ class Model:
 
         Budget.start(seconds, None)
         options = ("seconds", "retune", "progress")
-        build, sizes = self._build_for(*self._inspect("tune", args, named, options))
+        build, _ = self._build_for(*self._inspect("tune", args, named, options))
         _ = build.context.driver  # an absent device is refused before anything is built
         with self._lock:
-            build.plan_at(sizes)
+            build.compile()
             try:
                 tune_all(build.kernels, float(seconds or 60), bool(retune), progress)
             finally:
                 build.forget_plan()
                 self._dispatchers = {}
-            build.plan_at(sizes)
+            build.compile()
         return ModelReport.of(build)
 
     def explain(self, /, *args: Any, **named: Any) -> str:
@@ -168,6 +184,27 @@ class Model:
         """The generated source of each distinct kernel that a call would run."""
         build, _ = self._build_for(*self._inspect("source", args, named))
         return Listing("\n\n".join(kernel.summary().source for kernel in build.kernels))
+
+    def export(
+        self, folder: str | PathLike[str], /, *args: Any, name: str = "model", **named: Any
+    ) -> Path:
+        """Writes a C library and a file of weights, which `es.load` can open too.
+
+        It takes arguments like these, with any sizes that the model declares or `dynamic` lists.
+        """
+        from einsmith.api.exported import folder_path
+        from einsmith.api.exported_model import package_of
+        from einsmith.export.folder import require_exportable, write_package
+        from einsmith.export.spelling import check_name
+
+        path, name = folder_path(folder), check_name(name)
+        inspection, values = self._inspect("export", args, named, ("name",))
+        with self._lock:
+            builds = self._builds(inspection.place)
+            require_exportable(builds.context.target)
+            package = package_of(builds.for_export(*_request(inspection, values)), name)
+        write_package(path, package, builds.context.device)
+        return path
 
     def reset(self) -> None:
         """Gives the state, such as a cache, the values that it had when the model was read."""
@@ -220,7 +257,7 @@ class Model:
             )
         driver = context.driver
         with self._lock:
-            return build.plan_at(sizes), driver, sizes
+            return build.plan.at(sizes), driver, sizes
 
     def _build_for(self, inspection: Inspection, values: Values) -> tuple[ModelBuild, Sizes]:
         with self._lock:

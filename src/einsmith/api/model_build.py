@@ -22,7 +22,7 @@ from einsmith.graph.symbols import SizeTable
 from einsmith.graph.values import Buffer
 from einsmith.ir.build import TRUE, apply
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Apply, Expr, Param, Sym, Tensor
+from einsmith.ir.expr import Apply, Expr, Sym, Tensor
 from einsmith.ir.walk import value_of
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.ops.array import Declined
@@ -134,10 +134,16 @@ class ModelBuild:
     def states(self) -> list[Tensor]:
         return [self._tensor(name, buffer) for buffer, (name, _) in self._states.items()]
 
-    @property
-    def has_formulas(self) -> bool:
-        """Whether a kernel takes a float that follows from the run-time sizes."""
-        return any(use.placed.passed for use in self._uses)
+    def allows(self, sizes: Sizes) -> bool:
+        """Whether its results are right at these sizes, however its schedules suit them."""
+        if not all(value_of(guard, sizes) for guard in self.guards):
+            return False
+        binder = self._binder(sizes)
+        return all(
+            value_of(condition, binder.symbols(use.placed))
+            for use in self._distinct
+            for condition in use.kernel.program.assumptions
+        )
 
     def sizes_for(self, inputs: Sequence[Tensor], read: Callable[[str], Elements]) -> Sizes | None:
         """The run-time sizes of a call, or None where it needs another build."""
@@ -158,28 +164,30 @@ class ModelBuild:
             return None
         return sizes
 
-    def plan_at(self, sizes: Sizes) -> LaunchPlan:
-        """With the floats that follow from these sizes as fixed numbers."""
-        plan, formulas = self._plan
-        if not formulas:
-            return plan
-        values = self._binder(sizes).values
-        numbers = {p: each.at(values) for p, each in zip(plan.params, formulas, strict=True)}
-        launches = (
-            replace(
-                each, params=tuple(numbers[p] if isinstance(p, Param) else p for p in each.params)
-            )
-            for each in plan.launches
-        )
-        return replace(plan, params=(), launches=tuple(launches))
+    def compile(self) -> None:
+        """Gives each kernel an artifact, from the store or by building it."""
+        self._compiler.build()
 
     def forget_plan(self) -> None:
         """After its kernels have new records."""
-        vars(self).pop("_plan", None)
+        vars(self).pop("plan", None)
+
+    @property
+    def exported_plan(self) -> LaunchPlan:
+        """C cannot ask a lowering about a float, so the sizes behind such a float are fixed."""
+        fixed: list[Expr] = []
+        for use in self._distinct:
+            for position, _ in use.kernel.lowered.conditions:
+                if isinstance(formula := use.placed.passed[position], Formula):
+                    symbols = (s for s in self._sizes.hints if s in formula.expr.free_symbols)
+                    fixed += [
+                        apply("eq", self._sizes.size(s), self._sizes.hints[s]) for s in symbols
+                    ]
+        return replace(self.plan, guards=(*self.guards, *fixed))
 
     @cached_property
-    def _plan(self) -> tuple[LaunchPlan, list[Formula]]:
-        self._compiler.build()
+    def plan(self) -> LaunchPlan:
+        self.compile()
         shared, constants = self._shared, self._graph.constants
         members = (placed for use in self._uses for placed in use.members)
         loaded = dict.fromkeys(view.buffer for placed in members for view in placed.inputs)
@@ -194,8 +202,12 @@ class ModelBuild:
         buffers = [*plan.buffers]
         buffers[len(self._inputs) : len(inputs)] = kept.values()
         plan = pack_constants(replace(plan, buffers=tuple(buffers)), self.kernels)
-        formulas = [each for each in sources if isinstance(each, Formula)]
-        return replace(plan, guards=self.guards), formulas
+        formulas = {
+            param: self._sizes.formula(source.expr)
+            for param, source in zip(plan.params, sources, strict=True)
+            if isinstance(source, Formula)
+        }
+        return replace(plan, guards=self.guards).deriving(formulas)
 
     def _tensor(self, name: str, buffer: Buffer) -> Tensor:
         return tensor_of(name, buffer, self._sizes.size)
@@ -212,7 +224,9 @@ class ModelBuild:
                     ranges += [apply("le", 0, own), apply("le", own, symbol.limit)]
         for use in self._uses:
             for view in (view for placed in use.members for view in placed.inputs):
-                size(view.offset)  # which may add a guard
+                size(view.offset)  # which may add a guard, as a formula may
+            for formula in (each for each in use.placed.passed if isinstance(each, Formula)):
+                self._sizes.formula(formula.expr)
         found = dict.fromkeys([*self._sizes.guards, *ranges])
         return tuple(guard for guard in found if guard is not TRUE)
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 from einsmith.api.model_build import BuildRequest, ModelBuild, SharedBuffers
 from einsmith.api.options import Options
 from einsmith.codegen.names import Names
-from einsmith.errors import Error, ProgramError, ShapeError
+from einsmith.errors import ProgramError, ShapeError
 from einsmith.graph.folding import Elements
 from einsmith.graph.sizes import Dim
 from einsmith.graph.source import ModelSource, Port, TracedSource
@@ -20,6 +21,9 @@ from einsmith.runtime.layout import Sizes, known
 _MOST_BUILDS = 64
 _LEAST_SIZE = 2
 """A size of 0 or 1 gets a build of its own: its loops vanish, and it broadcasts."""
+
+_FEW = 16
+"""Schedules for a smaller size would be slow on the others that an export must serve."""
 
 _Key: TypeAlias = str | tuple[str, int]
 """A size that may vary: its name, or else its input and dimension."""
@@ -39,7 +43,7 @@ class ModelBuilds:
         shared: SharedBuffers,
     ) -> None:
         self._source, self._ports, self._outputs = source, ports, outputs
-        self._dynamic, self._context, self._shared = options.dynamic, context, shared
+        self._dynamic, self.context, self._shared = options.dynamic, context, shared
         self._resizes = isinstance(source, TracedSource) and source.resizes
         self._first: dict[_Key, int] = {}
         self._changed: set[_Key] = set()
@@ -69,32 +73,34 @@ class ModelBuilds:
             opened = self._asked(inputs, sizes)
         else:
             opened = set() if self._resizes else set(sizes)
-        hints = {key: max(size, _LEAST_SIZE) for key, size in sizes.items() if key in opened}
         if own.pinned:
             raise ProgramError(
                 f"the model's shapes depend on the values of {', '.join(map(repr, own.pinned))},"
                 " so no one export serves it; make that a constant in the model"
             )
-        if len(own.symbols) >= len(hints):
+        if len(own.symbols) >= len(opened):
             return [own]
-        try:
-            general = self._build(inputs, hints, read)
-        except Error:
-            # At a size of 1, a dimension may broadcast that could not at any other.
-            hints = {key: size for key, size in hints.items() if size == sizes[key]}
-            if len(own.symbols) >= len(hints):
-                return [own]
-            general = self._build(inputs, hints, read)
-        return [own, general] if general.inputs != own.inputs else [own]
+        near = {key: max(size, _LEAST_SIZE) for key, size in sizes.items() if key in opened}
+        usual = {key: n + _FEW * (n < _FEW) for key, n in near.items()}
+        # At a size of 1, a dimension may broadcast that could not at any other.
+        larger = {key: size for key, size in near.items() if size == sizes[key]}
+        for hints in (usual, near, larger):
+            with suppress(ProgramError, ShapeError):
+                general = self._build(inputs, hints, read)
+                names = _names(hints)
+                if not general.allows({names[key]: near[key] for key in hints}):
+                    self.builds.remove(general)
+                    continue
+                if general.symbols and general.inputs != own.inputs:
+                    return [own, general]
+                if hints == near:
+                    break
+        return [own]
 
     def _build(
         self, inputs: Sequence[Tensor], hints: Mapping[_Key, int], read: _Read
     ) -> ModelBuild:
-        names = Names(())
-        symbols = {
-            key: new_symbol(names.fresh(key if isinstance(key, str) else f"{key[0]}_{key[1]}"))
-            for key in hints
-        }
+        symbols = {key: new_symbol(name) for key, name in _names(hints).items()}
 
         def shape(tensor: Tensor) -> tuple[Dim, ...]:
             pairs = zip(self._keys(tensor), known(tensor.shape), strict=True)
@@ -105,7 +111,7 @@ class ModelBuilds:
             {symbols[key]: hint for key, hint in hints.items()},
             read,
         )
-        build = ModelBuild(self._source, request, self._outputs, self._context, self._shared)
+        build = ModelBuild(self._source, request, self._outputs, self.context, self._shared)
         self.builds = [*self.builds[1 - _MOST_BUILDS :], build]
         return build
 
@@ -156,3 +162,9 @@ class ModelBuilds:
                 )
             found.add(key)
         return found
+
+
+def _names(keys: Iterable[_Key]) -> dict[_Key, str]:
+    """Those of the symbols. A model's own text is kept only as far as it is an identifier."""
+    names = Names(())
+    return {key: names.fresh(key if isinstance(key, str) else f"{key[0]}_{key[1]}") for key in keys}

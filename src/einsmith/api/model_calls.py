@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -26,20 +26,18 @@ Loaded: TypeAlias = tuple[LaunchPlan, Driver, Sizes]
 
 def model_parameters(inputs: Sequence[str], outputs: Sequence[str]) -> Parameters:
     none: frozenset[str] = frozenset()
-    return Parameters(tuple(inputs), none, none, none, tuple(outputs), len(outputs) != 1, "model")
+    return Parameters(tuple(inputs), none, none, none, tuple(outputs), len(outputs) != 1, True)
 
 
 class ModelCalls(CallDispatcher):
-    """`load` finds the plan for a call's values. `dtypes` has the type of each input."""
+    """`dtypes` has the type of each input."""
 
-    def __init__(
-        self,
-        parameters: Parameters,
-        dtypes: Mapping[str, str],
-        load: Callable[[Inspection, Values], Loaded],
-    ) -> None:
+    def __init__(self, parameters: Parameters, dtypes: Mapping[str, str]) -> None:
         super().__init__(parameters)
-        self._dtypes, self._find = dtypes, load
+        self._dtypes = dtypes
+
+    def _find(self, inspection: Inspection, values: Values) -> Loaded:
+        raise NotImplementedError
 
     def _load(self, inspection: Inspection, values: Values) -> Loaded:
         plan, driver, sizes = self._find(inspection, values)

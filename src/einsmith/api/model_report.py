@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from textwrap import indent
 
 from einsmith.api.model_build import ModelBuild
-from einsmith.export.spelling import readable
+from einsmith.export.spelling import listed
 from einsmith.graph.report import KernelSummary
-from einsmith.ir.expr import Tensor
 from einsmith.text import Shown
 from einsmith.tune.report import duration
 
@@ -42,11 +40,11 @@ def explain(build: ModelBuild) -> str:
     device, report = build.context.device, ModelReport.of(build)
     facts = {
         "target": f"{device.target}:{device.arch} ({device.name})",
-        "inputs": _listed(build.inputs),
-        "outputs": _listed(build.outputs),
+        "inputs": listed(build.inputs),
+        "outputs": listed(build.outputs),
         "dynamic": ", ".join(f"{s.name} (scheduled for {s.hint})" for s in build.symbols),
         "built for the values of": ", ".join(build.pinned),
-        "state": _listed(build.states),
+        "state": listed(build.states),
         "weights": f"{build.weight_bytes:,} bytes",
     }
     lines = [*(f"{name}: {text}" for name, text in facts.items() if text), str(report)]
@@ -55,7 +53,3 @@ def explain(build: ModelBuild) -> str:
         lines += ["", f"program {number}: {kernel.title}, used {kernel.uses} time(s)"]
         lines.append(indent(f"schedule: {origin}\n{kernel.explain()}", "  "))
     return "\n".join(lines)
-
-
-def _listed(tensors: Iterable[Tensor]) -> str:
-    return ", ".join(f"{t.name}={t.dtype}[{','.join(map(readable, t.shape))}]" for t in tensors)

@@ -25,8 +25,7 @@ class Parameters:
     """The inputs that scatters write."""
     outputs: tuple[str, ...]
     gives_tuple: bool
-    owner: str = "op"
-    """What messages call it."""
+    is_model: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -95,4 +94,5 @@ class Parameters:
         return tuple(arrays)
 
     def _misfit(self, problem: str) -> ShapeError:
-        return ShapeError(f"{problem}; the {self.owner} takes ({', '.join(self.arguments)})")
+        owner = "model" if self.is_model else "op"
+        return ShapeError(f"{problem}; the {owner} takes ({', '.join(self.arguments)})")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,17 +16,25 @@ from einsmith.backends.driver import ALIGNMENT, Driver
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.bind_plan import ArrayHooks
 from einsmith.runtime.layout import known, span
+from einsmith.runtime.pool import MemoryPool
+
+_pool = cache(MemoryPool)
 
 
 class _DeviceCopy:
     """Room on the device for a tensor, with its strides and the alignment of the address `like`."""
 
-    def __init__(self, driver: Driver, tensor: Tensor, like: int = 0) -> None:
+    def __init__(self, pool: Driver | MemoryPool, tensor: Tensor, like: int = 0) -> None:
         self._tensor = tensor
         self._low, high = span(tensor)
         self._size = high - self._low
         self._skip = (like + self._low) % ALIGNMENT
-        self._memory = driver.allocate(max(self._skip + self._size, 1))
+        size = max(self._skip + self._size, 1)
+        if isinstance(pool, MemoryPool):
+            self._block = pool.take(size)
+            self._memory = self._block.memory
+        else:
+            self._memory = pool.allocate(size)
         self.address = self._memory.address + self._skip - self._low
 
     def upload(self, array: Array) -> None:
@@ -48,7 +56,9 @@ def staged_call(binding: CallBinding, count: int) -> Run:
     supplied, written = binding.supplied, binding.written
     check_overlap = binding.overlap_check()
     params, results, check_limits = binding.params(), binding.results(count), binding.limit_check()
-    allocator = partial(partial, _DeviceCopy, driver)
+    # A model's arena is large, and its CUDA graph needs the same addresses again.
+    pool = _pool(driver) if binding.parameters.is_model else driver
+    allocator = partial(partial, _DeviceCopy, pool)
     launch = binding.bind(ArrayHooks(allocator, attrgetter("address"), waits=True))
 
     def run(values: Values, known: bool) -> Any:
@@ -61,7 +71,7 @@ def staged_call(binding: CallBinding, count: int) -> Run:
         for name in written:
             NUMPY.will_write(name, arrays[name])
         scalars = [convert(values[position]) for position, convert in params]
-        copies = {t.name: _DeviceCopy(driver, t, NUMPY.address(arrays[t.name])) for t in supplied}
+        copies = {t.name: _DeviceCopy(pool, t, NUMPY.address(arrays[t.name])) for t in supplied}
         for name, copy in copies.items():
             copy.upload(arrays[name])
         outputs = launch(*(copy.address for copy in copies.values()), *scalars)

@@ -27,7 +27,7 @@ def example(spelling: Spelling) -> str:
         *_layouts(spelling),
         *(f"arguments.{spelling.field(scalar)} = 1;" for scalar in spelling.scalars),
         f"check({name}_prepare(&arguments, NULL));",
-        f"check({name}_create(&op, 0));",
+        *(_opening(spelling) if package.is_model else [f"check({name}_create(&op, 0));"]),
         "",
         f"buffer buffers[{len(buffers)}];",
         *(line for tensor, buffer in pairs for line in _fill(spelling, tensor, buffer)),
@@ -49,9 +49,19 @@ def example(spelling: Spelling) -> str:
     )
 
 
+def _opening(spelling: Spelling) -> Iterator[str]:
+    file = string(spelling.package.weights_name)
+    yield "/* The weights lie beside this program. */"
+    yield "char weights[4096];"
+    yield "int folder = strlen(words[0]);"
+    yield 'while (folder && !strchr("/\\\\", words[0][folder - 1])) folder--;'
+    yield f'snprintf(weights, sizeof weights, "%.*s%s", folder, words[0], {file});'
+    yield f"check({spelling.name}_open(&op, 0, weights));"
+
+
 def _sizes(spelling: Spelling, chosen: list[Sym]) -> Iterator[str]:
     """Dimensions come from the command line. A stride stays as it was in the sample."""
-    symbols = spelling.package.plan.symbols
+    symbols = spelling.plan.symbols
     if not symbols:
         return
     yield f"struct {{ int64_t {', '.join(map(spelling.symbol, symbols))}; }} size;"
@@ -65,7 +75,7 @@ def _sizes(spelling: Spelling, chosen: list[Sym]) -> Iterator[str]:
 
 def _layouts(spelling: Spelling) -> Iterator[str]:
     for tensor in spelling.tensors:
-        if tensor not in spelling.package.fresh:
+        if tensor not in spelling.fresh:
             given = f"arguments.{spelling.field(tensor.name)}"
             for part, sizes in (("shape", tensor.shape), ("strides", tensor.strides)):
                 for dim, size in enumerate(sizes):
@@ -89,7 +99,7 @@ def _fill(spelling: Spelling, tensor: Tensor, buffer: str) -> Iterator[str]:
 
 def _pattern(spelling: Spelling, tensor: Tensor) -> list[str]:
     dtype = tensor.dtype
-    if tensor in spelling.package.fresh or (dtype.is_integer and spelling.package.can_fail):
+    if tensor in spelling.fresh or (dtype.is_integer and spelling.package.can_fail):
         return ["0"]  # an integer may be an index
     if dtype.is_narrow_float:
         bits = np.array(_FRACTIONS).astype(dtype.numpy).view(f"u{dtype.itemsize}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from einsmith.backends.cpu.build import LIBRARY_SUFFIX, glue_text
@@ -46,12 +47,16 @@ def export_plan(
 def write_package(folder: Path, package: Package, device: Device) -> None:
     require_exportable(package.target)
     if {source.language for source, _ in package.kernels} & {VENDOR_LANGUAGE, HOSTED_LANGUAGE}:
+        what = "model" if package.is_model else "op"
         raise TargetError(
-            "for these arguments the op calls a vendor's library, which an export cannot hold;"
-            " export an op made without providers="
+            f"for these arguments the {what} calls a vendor's library, which an export cannot hold;"
+            f" export {'a model' if package.is_model else 'an op'} made without providers="
         )
-    files = _files(Spelling(package), device)
-    hashes = {name: digest(data) for name, data in files.items()}
+    files: dict[str, Sequence[bytes | memoryview]]
+    files = {name: [data] for name, data in _files(Spelling(package), device).items()}
+    if package.weights:
+        files[package.weights_name] = [*package.weights.pieces()]
+    hashes = {name: digest(*pieces) for name, pieces in files.items()}
     try:
         earlier = _earlier(folder)
         for name, wanted in hashes.items():
@@ -62,8 +67,8 @@ def write_package(folder: Path, package: Package, device: Device) -> None:
                     " move it away, or export to another folder"
                 )
         folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            write_by_rename(folder / name, data)
+        for name, pieces in files.items():
+            write_by_rename(folder / name, *pieces)
         write_by_rename(folder / MANIFEST, dump_manifest(package, hashes).encode())
         for name in earlier.keys() - files.keys():
             if _hash(folder / name) == earlier[name]:
@@ -87,7 +92,8 @@ def _files(spelling: Spelling, device: Device) -> dict[str, bytes]:
 def _library(spelling: Spelling, device: Device) -> dict[str, str]:
     """What builds the kernels into a C library."""
     name, launches = spelling.name, LAUNCHES[device.target](spelling)
-    headers = ("guards.h", "sizes.h", f"{launches.device}.h", *launches.shared)
+    headers = ["guards.h", "sizes.h", f"{launches.device}.h", *launches.shared]
+    headers += ["weights.h"] * spelling.package.is_model + ["cuda_graphs.h"] * launches.replays
     parts = {f"runtime/{file}": shared_text(file) for file in headers}
     if device.is_gpu:
         for position, (_, binary) in enumerate(spelling.package.kernels):
@@ -106,9 +112,9 @@ def _library(spelling: Spelling, device: Device) -> dict[str, str]:
 
 
 def _constants(spelling: Spelling) -> dict[str, bytes]:
-    plan = spelling.package.plan
-    numbers = plan.numbers(BufferKind.CONSTANT)
-    return {spelling.constant_stem(number): plan.buffers[number].data for number in numbers}
+    plan = spelling.plan
+    numbers = [] if spelling.package.is_model else plan.numbers(BufferKind.CONSTANT)
+    return {spelling.constant_stem(number): bytes(plan.buffers[number].data) for number in numbers}
 
 
 def _earlier(folder: Path) -> Mapping[str, str]:
@@ -122,4 +128,7 @@ def _earlier(folder: Path) -> Mapping[str, str]:
 
 
 def _hash(path: Path) -> str | None:
-    return digest(path.read_bytes()) if path.exists() else None
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

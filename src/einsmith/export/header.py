@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
-from einsmith.export.spelling import Spelling, comment, element_type, readable
+from einsmith.export.spelling import Spelling, comment, element_type, listed, readable
 from einsmith.export.templates import template
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.launch_plan import LaunchPlan
+
+_MODEL_ERRORS = """\
+/* The file of weights is absent, truncated, damaged, or another export's. */
+#define ES_ERROR_WEIGHTS ((es_status)9)
+"""
+_MODEL_FUNCTIONS = """
+/* As `create`, with the path of {file}. `create`, and a path of NULL, look for that in the
+ * working directory. The file is mapped, and must not be written while the handle lives. */
+es_status {name}_open({name}_handle **handle, int {setting}, const char *weights);
+
+/* Gives the handle's state, such as a cache, its first values again. It waits for the device. */
+es_status {name}_reset({name}_handle *handle);
+"""
 
 
 def header(spelling: Spelling) -> str:
@@ -15,14 +28,22 @@ def header(spelling: Spelling) -> str:
     fixed = [f"{n} == {kind}" for n, kind in package.signature.scalars if isinstance(kind, int)]
     if demands := conditions(package.plan) + fixed:
         about += "\n\nIt holds where:\n" + "\n".join(f"    {demand}" for demand in demands)
+    for plan in package.preferred:
+        about += f"\n\nThese arguments have kernels of their own:\n    {listed(plan.inputs)}"
     fields = [_tensor(spelling, tensor) for tensor in spelling.tensors]
     fields += [f"  {kind} {spelling.field(name)};" for name, kind in spelling.scalars.items()]
+    setting = "device" if package.is_gpu else "threads"
+    functions = _MODEL_FUNCTIONS.format(
+        name=package.name, file=package.weights_name, setting=setting
+    )
     return template(
         "header.h",
         name=package.name,
         about=comment(about),
         fields="\n".join(fields),
-        setting="device" if package.is_gpu else "threads",
+        setting=setting,
+        errors=_MODEL_ERRORS * package.is_model,
+        functions=functions * package.is_model,
         meaning="the GPU's index" if package.is_gpu else "how many to use, or 0 for all",
     )
 
@@ -41,7 +62,7 @@ def _tensor(spelling: Spelling, tensor: Tensor) -> str:
     package, rank = spelling.package, len(tensor.shape)
     role = "read"
     if package.writes(tensor):
-        role = "written" if tensor in package.fresh else "updated"
+        role = "written" if tensor in spelling.fresh else "updated"
     layout = f"{tensor.dtype}[{', '.join(map(readable, tensor.shape))}]"
     if tensor.strides != Tensor.dense(tensor.name, tensor.dtype, tensor.shape).strides:
         layout += f" with strides ({', '.join(map(readable, tensor.strides))})"

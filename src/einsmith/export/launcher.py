@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 
 from einsmith.errors import TargetError
 from einsmith.export import constants
@@ -13,11 +14,18 @@ from einsmith.export.templates import template
 from einsmith.ir.expr import Sym, Tensor
 from einsmith.runtime.memory_plan import arrange, stacking
 
+_LAUNCHES_IN_A_FUNCTION = 32
+"""A compiler's time grows faster than a function's length."""
+_PARTS = ("measure", "check", "prepare", "kernels")
+
 
 def launcher(spelling: Spelling, launches: Launches) -> str:
-    plan = spelling.package.plan
-    members = [spelling.symbol(symbol) for symbol in plan.symbols]
-    members += [f"es_starts[{len(spelling.temporaries) + 1}]", "es_bytes"]
+    package = spelling.package
+    plans = [*(Spelling(package, plan) for plan in package.preferred), spelling]
+    members = [*dict.fromkeys(each.symbol(s) for each in plans for s in each.plan.symbols)]
+    most = max(len(each.temporaries) for each in plans)
+    members += ["es_plan", f"es_starts[{most + 1}]", "es_bytes"]
+    rows = (", ".join(f"es_{part}_{number}" for part in _PARTS) for number in range(len(plans)))
     return template(
         "launcher.c",
         name=spelling.name,
@@ -27,13 +35,34 @@ def launcher(spelling: Spelling, launches: Launches) -> str:
         constants="\n".join(constants.declarations(spelling)),
         kernels="\n".join(launches.declarations()),
         open=launches.opening(),
-        launches=_body(launches.statements()),
+        replays=str(int(launches.replays)),
+        holding=constants.functions(spelling),
         symbols=_body(f"int64_t {member};" for member in members),
         views=_body(_views(spelling)),
+        plans="\n".join(_plan(at, each, type(launches)(each)) for at, each in enumerate(plans)),
+        table=_body(f"{{{row}}}," for row in rows),
+        messages=_body(_error_messages(spelling)),
+    )
+
+
+def _plan(number: int, spelling: Spelling, launches: Launches) -> str:
+    statements, step = [*launches.statements()], _LAUNCHES_IN_A_FUNCTION
+    runs = [[*chain(*statements[at : at + step])] for at in range(0, len(statements), step)]
+    bodies = {f"es_kernels_{number}_{at}": run for at, run in enumerate(runs) if runs[1:]}
+    calls = [f"ES_TRY({name}(ES_GIVEN));" for name in bodies]
+    bodies[f"es_kernels_{number}"] = calls or [*chain(*runs)]
+    functions = (
+        f"ES_LAUNCHES({name}) {{\n{_body(['ES_MAY_IGNORE;', *lines, 'return ES_OK;'])}\n}}"
+        for name, lines in bodies.items()
+    )
+    return template(
+        "plan.c",
+        name=spelling.name,
+        number=str(number),
+        launches="\n\n".join(functions),
         measure=_body([*_symbols(spelling), *_guards(spelling), *_workspace(spelling)]),
         check=_body(_checks(spelling)),
         prepare=_body(_layouts(spelling)),
-        messages=_body(_error_messages(spelling)),
     )
 
 
@@ -53,7 +82,7 @@ def _views(spelling: Spelling) -> Iterator[str]:
 
 def _symbols(spelling: Spelling) -> Iterator[str]:
     """Reads each symbol from the first dimension, or else the first stride, that it stands for."""
-    fresh, found = spelling.package.fresh, dict[Sym, tuple[str, str]]()
+    fresh, found = spelling.fresh, dict[Sym, tuple[str, str]]()
     supplied = [(n, tensor) for n, tensor in enumerate(spelling.tensors) if tensor not in fresh]
     for n, tensor in supplied:
         for dim, size in enumerate(tensor.shape):
@@ -64,7 +93,7 @@ def _symbols(spelling: Spelling) -> Iterator[str]:
             if isinstance(size, Sym):
                 read = f"es_stride(&tensors[{n}], {dim}, {size.hint})"
                 found.setdefault(size, ("ES_ERROR_STRIDE", read))
-    if missing := [s.name for s in spelling.package.plan.symbols if s not in found]:
+    if missing := [s.name for s in spelling.plan.symbols if s not in found]:
         raise TargetError(f"export cannot find {missing[0]} among the arguments' sizes")
     yield "(void)tensors;"
     for symbol, (failure, read) in found.items():
@@ -76,16 +105,16 @@ def _symbols(spelling: Spelling) -> Iterator[str]:
 
 def _guards(spelling: Spelling) -> Iterator[str]:
     for position, tensor in enumerate(spelling.tensors):
-        if tensor not in spelling.package.fresh:
+        if tensor not in spelling.fresh:
             yield _layout_check(spelling, position, tensor)
-    for condition in spelling.package.plan.assumptions:
+    for condition in spelling.plan.assumptions:
         message = string(f"the kernels need {readable(condition)}")
         yield f'ES_REQUIRE({spelling.size(condition)}, ES_ERROR_SHAPE, "%s", {message});'
 
 
 def _workspace(spelling: Spelling) -> Iterator[str]:
     """Sets where each temporary starts, and the bytes that they all take."""
-    plan, kept = spelling.package.plan, [*spelling.temporaries.items()]
+    plan, kept = spelling.plan, [*spelling.temporaries.items()]
     ranges = [each.live for _, each in kept]
     if not plan.symbols:
         offsets, total = arrange(ranges)
@@ -107,17 +136,17 @@ def _workspace(spelling: Spelling) -> Iterator[str]:
 
 
 def _checks(spelling: Spelling) -> Iterator[str]:
-    for limit in spelling.package.plan.limits:
+    for limit in spelling.plan.limits:
         test, message = spelling.size(limit.condition), string(limit.message)
         yield f'ES_REQUIRE({test}, ES_ERROR_SHAPE, "%s", {message});'
     for position, tensor in enumerate(spelling.tensors):
-        if tensor in spelling.package.fresh:
+        if tensor in spelling.fresh:
             yield _layout_check(spelling, position, tensor)
         yield f"spans[{position}] = {_span(spelling, tensor)};"
 
 
 def _layouts(spelling: Spelling) -> Iterator[str]:
-    for tensor in spelling.package.fresh:
+    for tensor in spelling.fresh:
         given = f"arguments->{spelling.field(tensor.name)}"
         for part, sizes in (("shape", tensor.shape), ("strides", tensor.strides)):
             for dim, size in enumerate(sizes):

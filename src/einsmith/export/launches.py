@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.source import SETTLED, Argument, Descriptor, Settled, Source
+from einsmith.export import constants
 from einsmith.export.spelling import Spelling, comment, element_type, literal, string
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Size, Sym, Tensor
@@ -58,16 +59,20 @@ class Launches:
     shared: tuple[str, ...] = ()
     """The headers that this one includes."""
 
+    @property
+    def replays(self) -> bool:
+        """Whether its launches become a CUDA graph."""
+        return self.device == "cuda" and self._spelling.package.is_model
+
     def __init__(self, spelling: Spelling) -> None:
         self._spelling = spelling
         self._kernels = spelling.package.kernels
-        plan = spelling.package.plan
+        plan = spelling.plan
         self._addresses: dict[object, str] = {
             key: f"workspace + size->es_starts[{number}]"
             for number, key in enumerate(spelling.temporaries)
         }
-        for place, number in enumerate(plan.numbers(BufferKind.CONSTANT)):
-            self._addresses[number] = f"constants[{place}]"
+        self._addresses.update(constants.addresses(spelling).items())
         for number in plan.numbers(BufferKind.INPUT, BufferKind.OUTPUT):
             field = spelling.field(plan.buffers[number].tensor.name)
             self._addresses[number] = f"arguments->{field}.data"
@@ -78,23 +83,23 @@ class Launches:
     def opening(self) -> str:
         raise NotImplementedError
 
-    def statements(self) -> Iterator[str]:
-        plan = self._spelling.package.plan
-        starts = accumulate((len(each.kernels) for each in plan.artifacts), initial=0)
-        firsts = dict(zip(map(id, plan.artifacts), starts, strict=False))
+    def statements(self) -> Iterator[list[str]]:
+        """Those of each launch."""
+        plan, positions = self._spelling.plan, self._spelling.package.positions
         for number, (launch, flags) in enumerate(
             zip(plan.launches, overlap_flags(plan), strict=True)
         ):
             tensors = self._tensors(number, launch)
             values = _KernelValues(self._spelling, launch, tensors, SETTLED in flags)
-            first = firsts[id(launch.artifact)]
-            kernels = enumerate((source for source, _ in launch.artifact.kernels), first)
+            sources = (source for source, _ in launch.artifact.kernels)
+            kernels, found = enumerate(sources, positions[id(launch.artifact)]), []
             for repeat, run in groupby(kernels, lambda kernel: kernel[1].repeat):
                 lines = [line for at, source in run for line in self._guarded(at, source, values)]
                 if repeat:
                     count = values.size(repeat.count)
-                    yield f"for (int64_t es_step = 0; es_step < {count}; es_step++) {{"
-                yield from [*(f"  {line}" for line in lines), "}"] if repeat else lines
+                    found.append(f"for (int64_t es_step = 0; es_step < {count}; es_step++) {{")
+                found += [*(f"  {line}" for line in lines), "}"] if repeat else lines
+            yield found
 
     def _guarded(self, position: int, source: Source, values: _KernelValues) -> Iterator[str]:
         yield comment(source.name)

@@ -13,6 +13,7 @@ from typing import Any
 from einsmith.backends.driver import Binary
 from einsmith.codegen.source import Source
 from einsmith.errors import ShapeError
+from einsmith.export.weights import MappedWeights, WeightsFile
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Tensor
 from einsmith.runtime.codec import (
@@ -29,9 +30,10 @@ from einsmith.runtime.plan_codec import dump_plan, load_plan
 from einsmith.runtime.signature import Signature
 
 MANIFEST = "manifest.json"
-FORMAT, VERSION = "einsmith-export", 2
-_ONE_ARTIFACT = 1
-"""The version of an op's export, which holds an artifact where the other holds a launch plan."""
+FORMAT, VERSION = "einsmith-export", 3
+"""That of a model's export, which holds launch plans and a file of weights."""
+_ONE_ARTIFACT, _ONE_PLAN = 1, 2
+"""The versions of an op's export, and of one that has a plan's constants in its library."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Package:
     plan: LaunchPlan
     target: str
     """With its architecture, as in `cuda:sm_90`."""
+    preferred: tuple[LaunchPlan, ...] = ()
+    """Plans for fewer sizes, with the same arguments, which a call tries first."""
+    is_model: bool = False
 
     @staticmethod
     def of(plan: LaunchPlan, target: str, name: str = "op", text: str = "") -> Package:
@@ -84,20 +89,44 @@ class Package:
             target=target,
         )
 
+    @property
+    def plans(self) -> tuple[LaunchPlan, ...]:
+        return (*self.preferred, self.plan)
+
     @cached_property
     def kernels(self) -> tuple[tuple[Source, Binary], ...]:
-        """Those of each artifact in turn."""
-        return tuple(kernel for artifact in self.plan.artifacts for kernel in artifact.kernels)
+        """Those of each artifact in turn. Artifacts that were built alike share theirs."""
+        return self._kernels[0]
+
+    @property
+    def positions(self) -> Mapping[int, int]:
+        """Where each artifact's first kernel is among them, by its `id`."""
+        return self._kernels[1]
+
+    @cached_property
+    def _kernels(self) -> tuple[tuple[tuple[Source, Binary], ...], dict[int, int]]:
+        kernels: list[tuple[Source, Binary]] = []
+        firsts: dict[object, int] = {}
+        positions = {}
+        for artifact in (artifact for plan in self.plans for artifact in plan.artifacts):
+            key = tuple((source, binary.code) for source, binary in artifact.kernels)
+            if key not in firsts:
+                firsts[key] = len(kernels)
+                kernels += artifact.kernels
+            positions[id(artifact)] = firsts[key]
+        return tuple(kernels), positions
+
+    @cached_property
+    def weights(self) -> WeightsFile | None:
+        return WeightsFile(self.plans) if self.is_model else None
+
+    @property
+    def weights_name(self) -> str:
+        return f"{self.name}.weights"
 
     @property
     def is_gpu(self) -> bool:
         return not self.target.startswith("cpu")
-
-    @property
-    def fresh(self) -> list[Tensor]:
-        """The outputs whose layout follows from the other arguments."""
-        supplied = {tensor.name for tensor in self.signature.tensors}
-        return [tensor for tensor in self.plan.arguments if tensor.name not in supplied]
 
     @property
     def can_fail(self) -> bool:
@@ -109,15 +138,17 @@ class Package:
 
 def dump_manifest(package: Package, hashes: Mapping[str, str]) -> str:
     """`hashes` has the SHA-256 of each of the folder's other files, by its path."""
-    plan = package.plan
-    kernels = (
-        {"artifact": dump_artifact(plan.artifacts[0])[0]}
-        if plan.is_of_one_artifact
-        else {"target": package.target, "plan": dump_plan(plan)}
-    )
+    plan, kernels = package.plan, dict[str, Any](target=package.target)
+    if weights := package.weights:
+        version, plans = VERSION, [dump_plan(each, weights.place) for each in package.plans]
+        kernels |= {"weights": package.weights_name, "plans": plans}
+    elif plan.is_of_one_artifact:
+        version, kernels = _ONE_ARTIFACT, {"artifact": dump_artifact(plan.artifacts[0])[0]}
+    else:
+        version, kernels["plan"] = _ONE_PLAN, dump_plan(plan)
     manifest = {
         "format": FORMAT,
-        "version": _ONE_ARTIFACT if plan.is_of_one_artifact else VERSION,
+        "version": version,
         "name": package.name,
         "program": package.text,
         "arguments": package.arguments,
@@ -129,7 +160,7 @@ def dump_manifest(package: Package, hashes: Mapping[str, str]) -> str:
         **kernels,
         "files": dict(hashes),
     }
-    return json.dumps(manifest, indent=1) + "\n"
+    return json.dumps(manifest, indent=None if package.is_model else 1) + "\n"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -138,7 +169,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(_read(path))
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise FormatError(f"{path} is not the manifest of an Einsmith export")
-        if manifest["version"] != _ONE_ARTIFACT:
+        if manifest["version"] not in (_ONE_ARTIFACT, _ONE_PLAN):
             require_version(manifest["version"], VERSION, str(path))
         for name, _ in manifest["files"].items():
             # Windows has every way out of a folder that other systems have, and more.
@@ -151,8 +182,12 @@ def read_package(folder: Path) -> Package:
     manifest = read_manifest(folder)
     with decoding(str(folder / MANIFEST)):
         paths = {digest: folder / name for name, digest in manifest["files"].items()}
+        weights = None
+        if manifest["version"] == VERSION:
+            sha256 = manifest["files"][manifest["weights"]]
+            weights = MappedWeights(folder / manifest["weights"], sha256)
         try:
-            plan, target = _load_kernels(manifest, lambda digest: _read(paths[digest]))
+            plans, target = _load_plans(manifest, lambda digest: _read(paths[digest]), weights)
         except FormatError as error:
             named = [str(path) for digest, path in paths.items() if digest in str(error)]
             raise FormatError(
@@ -167,22 +202,29 @@ def read_package(folder: Path) -> Package:
             text=str(manifest["program"]),
             gives_tuple=bool(manifest["gives_tuple"]),
             signature=load_signature(manifest["signature"]),
-            plan=plan,
+            plan=plans[-1],
             target=target,
+            preferred=tuple(plans[:-1]),
+            is_model=weights is not None,
             **names,
         )
-        taken = {tensor.name for tensor in plan.inputs} | dict(package.signature.scalars).keys()
-        made = {tensor.name for tensor in plan.outputs}
-        if taken != set(package.arguments) or made != set(package.outputs) - taken:
-            raise ValueError("its arguments are not those of its kernels")
+        for plan in plans:
+            taken = {tensor.name for tensor in plan.inputs} | dict(package.signature.scalars).keys()
+            made = {tensor.name for tensor in plan.outputs}
+            if taken != set(package.arguments) or made != set(package.outputs) - taken:
+                raise ValueError("its arguments are not those of its kernels")
     return package
 
 
-def _load_kernels(manifest: Any, read: Callable[[str], bytes]) -> tuple[LaunchPlan, str]:
-    if manifest["version"] != _ONE_ARTIFACT:
-        return load_plan(manifest["plan"], read), str(manifest["target"])
-    artifact = load_artifact(manifest["artifact"], read)
-    return LaunchPlan.of(artifact), artifact.target
+def _load_plans(
+    manifest: Any, read: Callable[[str], bytes], weights: MappedWeights | None
+) -> tuple[list[LaunchPlan], str]:
+    if manifest["version"] == _ONE_ARTIFACT:
+        artifact = load_artifact(manifest["artifact"], read)
+        return [LaunchPlan.of(artifact)], artifact.target
+    listed = manifest["plans"] if weights else [manifest["plan"]]
+    held = weights.buffer if weights else None
+    return [load_plan(each, read, held) for each in listed], str(manifest["target"])
 
 
 def _read(path: Path) -> bytes:

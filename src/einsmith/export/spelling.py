@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from functools import cached_property
 
 from einsmith.codegen.names import Names
 from einsmith.errors import ProgramError, TargetError
 from einsmith.export.package import Package
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from einsmith.ir.expr import Apply, Const, Param, Size, Sym, Tensor
+from einsmith.ir.expr import Apply, Const, Expr, Param, Size, Sym, Tensor
+from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.temporaries import temporaries
 
 _RESERVED = """
@@ -53,12 +55,14 @@ def check_name(name: object) -> str:
 
 
 class Spelling:
-    def __init__(self, package: Package) -> None:
-        self.package = package
+    """For one of the package's plans, and by default for its most general."""
+
+    def __init__(self, package: Package, plan: LaunchPlan | None = None) -> None:
+        self.package, self.plan = package, plan or package.plan
         self.name = package.name
         self._fields, self._symbols = Names(_RESERVED.split()), Names(_RESERVED.split())
-        hints = {symbol.name: symbol.hint for symbol in package.plan.symbols}
-        self.temporaries = temporaries(package.plan, hints)
+        hints = {symbol.name: symbol.hint for symbol in self.plan.symbols}
+        self.temporaries = temporaries(self.plan, hints)
         """The parts of the workspace, in the order of `es_starts`."""
         names = (*package.arguments, *package.outputs)
         for name in sorted(names, key=lambda name: Names(()).fresh(name) != name):
@@ -66,7 +70,13 @@ class Spelling:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.package.plan.arguments
+        return self.plan.arguments
+
+    @cached_property
+    def fresh(self) -> list[Tensor]:
+        """The outputs whose layout follows from the other arguments."""
+        supplied = {tensor.name for tensor in self.package.signature.tensors}
+        return [tensor for tensor in self.tensors if tensor.name not in supplied]
 
     @property
     def scalars(self) -> dict[str, str]:
@@ -90,11 +100,27 @@ class Spelling:
                 return str(int(value))
             case Sym():
                 return holder + self.symbol(size)
+            case Param() if size in self.plan.formulas:
+                return self._formula(self.plan.formulas[size])
             case Param(name):
                 return f"arguments->{self.field(name)}"
             case Apply(name, args) if not size.dtype.is_float:
                 return _operation(name, [self.size(arg, holder) for arg in args], size.dtype)
         raise TargetError(f"export cannot write the size {size} in C")
+
+    def _formula(self, formula: Expr) -> str:
+        match formula:
+            case Const(value):
+                return literal(float(value))
+            case Apply("cast", (size,)):
+                return f"(double)({self.size(size)})"
+        assert isinstance(formula, Apply)
+        args = [*map(self._formula, formula.args)]
+        if sign := {"add": "+", "mul": "*", "div": "/"}.get(formula.name):
+            return f"({args[0]} {sign} {args[1]})"
+        return (
+            f"__builtin_{'f' * (formula.name in ('min', 'max'))}{formula.name}({', '.join(args)})"
+        )
 
     def sizes(self, sizes: Iterable[Size]) -> str:
         listed = ", ".join(map(self.size, sizes))
@@ -105,9 +131,7 @@ class Spelling:
         return f"kernels/{position}_{Names(()).fresh(source.name)}"
 
     def constant_stem(self, number: int) -> str:
-        return (
-            f"constants/{number}_{Names(()).fresh(self.package.plan.buffers[number].tensor.name)}"
-        )
+        return f"constants/{number}_{Names(()).fresh(self.plan.buffers[number].tensor.name)}"
 
     def kernel_symbol(self, position: int) -> str:
         return f"{self.name}_kernel_{position}"
@@ -143,6 +167,10 @@ def readable(size: Size) -> str:
                 return f" {sign} ".join(wrapped)
             return f"{name}({', '.join(parts)})"
     return str(size.value if isinstance(size, Const) else size)
+
+
+def listed(tensors: Iterable[Tensor]) -> str:
+    return ", ".join(f"{t.name}={t.dtype}[{','.join(map(readable, t.shape))}]" for t in tensors)
 
 
 def string(text: str) -> str:

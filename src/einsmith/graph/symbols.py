@@ -10,8 +10,10 @@ from typing import Any
 from einsmith.errors import ProgramError
 from einsmith.graph.sizes import Dim, Values, expanded
 from einsmith.ir.build import apply
-from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, as_size, ceil_div, product
+from einsmith.ir.dtypes import FLOAT64
+from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, as_expr, as_size, ceil_div, product
 from einsmith.ir.walk import find, hint
+from einsmith.runtime.formulas import FUNCTIONS
 
 _FOLDED = {"Max": "max", "Min": "min", "And": "and", "Or": "or"}
 _PAIRED = {
@@ -24,6 +26,7 @@ _PAIRED = {
 }
 """By the names of SymPy's classes, and of those that PyTorch adds."""
 _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
+_FLOATING = {"FloatPow": "pow", "IntTrueDiv": "div", "FloatTrueDiv": "div", "ceiling": "ceil"}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod", "abs")
 }
@@ -78,6 +81,22 @@ class SizeTable:
             self.holds(apply("eq", self.size(symbol), self.hints[symbol]))
         value = dim.xreplace({each: sympy.Integer(self.hints[each]) for each in dim.free_symbols})
         return int(value) if value.is_Integer else value
+
+    def formula(self, expr: Any) -> Expr:
+        """A float that follows from sizes, as `runtime.formulas` has it."""
+        if not expr.free_symbols:
+            return Const(float(expr), FLOAT64)
+        if expr.is_integer:
+            return Apply("cast", (as_expr(self.size(expanded(expr))),), FLOAT64)
+        kind = type(expr).__name__.removeprefix("OpaqueUnaryFn_")
+        if kind in ("ToFloat", "Identity"):
+            return self.formula(expr.args[0])
+        if (name := _FLOATING.get(kind, kind.lower())) not in FUNCTIONS:
+            return Const(float(self.fixed(expr)), FLOAT64)
+        first, *others = map(self.formula, expr.args)
+        if not others:
+            return Apply(name, (first,), FLOAT64)
+        return reduce(lambda left, right: Apply(name, (left, right), FLOAT64), others, first)
 
     def _size(self, dim: Any) -> Size:
         kind, args = type(dim).__name__, dim.args

@@ -20,6 +20,7 @@ from einsmith.ir.expr import Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.program import Limit
 from einsmith.ir.walk import find, substitute, value_of
 from einsmith.runtime.artifact import Artifact
+from einsmith.runtime.formulas import float_of
 from einsmith.runtime.layout import Sizes, concrete, known, span, symbols_of
 
 ParamValue: TypeAlias = Param | bool | int | float
@@ -91,6 +92,8 @@ class LaunchPlan:
     launches: tuple[PlanLaunch, ...]
     guards: tuple[Expr, ...] = ()
     """What the plan requires of its symbols, beside what its kernels do."""
+    formulas: Mapping[Param, Expr] = field(default_factory=dict)
+    """Parameters of its launches that follow from its symbols. Only `at` makes it fit to bind."""
 
     @staticmethod
     def of(artifact: Artifact) -> LaunchPlan:
@@ -124,6 +127,22 @@ class LaunchPlan:
             for each in self.buffers
         )
         return replace(self, buffers=buffers)
+
+    def deriving(self, formulas: Mapping[Param, Expr]) -> LaunchPlan:
+        """With these parameters no longer given by the caller."""
+        params = tuple(param for param in self.params if param not in formulas)
+        return replace(self, params=params, formulas=formulas)
+
+    def at(self, sizes: Sizes) -> LaunchPlan:
+        """With the values of its formulas as fixed numbers."""
+        if not self.formulas:
+            return self
+        numbers: dict[ParamValue, float] = {p: float_of(f, sizes) for p, f in self.formulas.items()}
+        launches = tuple(
+            replace(each, params=tuple(numbers.get(param, param) for param in each.params))
+            for each in self.launches
+        )
+        return replace(self, launches=launches, formulas={})
 
     def numbers(self, *kinds: BufferKind) -> list[int]:
         return [number for number, each in enumerate(self.buffers) if each.kind in kinds]

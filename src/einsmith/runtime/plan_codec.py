@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from einsmith.errors import ShapeError
-from einsmith.ir.expr import Param
+from einsmith.ir.expr import Param, Tensor, as_expr
 from einsmith.runtime.codec import (
     FormatError,
     checked_blob,
@@ -30,17 +31,27 @@ from einsmith.runtime.launch_plan import (
 )
 from einsmith.runtime.layout import end_of
 
+_HELD = (BufferKind.CONSTANT, BufferKind.STATE)
 
-def dump_plan(plan: LaunchPlan) -> dict[str, Any]:
-    """Sources, binaries and constants are named by their hashes."""
+
+def _by_hash(buffer: PlanBuffer) -> dict[str, Any]:
+    return {"data": digest(buffer.data)}
+
+
+def dump_plan(
+    plan: LaunchPlan, place: Callable[[PlanBuffer], dict[str, Any]] = _by_hash
+) -> dict[str, Any]:
+    """Sources and binaries are named by their hashes. `place` says where a buffer's bytes are."""
     numbers = {id(artifact): number for number, artifact in enumerate(plan.artifacts)}
     return {
         "buffers": [
             {"kind": each.kind.value, **dump_tensor(each.tensor)}
-            | ({"data": digest(each.data)} if each.kind is BufferKind.CONSTANT else {})
+            | (place(each) if each.kind in _HELD else {})
             for each in plan.buffers
         ],
         "params": [*map(dump_size, plan.params)],
+        "guards": [*map(dump_size, plan.guards)],
+        "formulas": [[*map(dump_size, pair)] for pair in plan.formulas.items()],
         "artifacts": [dump_artifact(artifact)[0] for artifact in plan.artifacts],
         "launches": [
             {
@@ -54,14 +65,24 @@ def dump_plan(plan: LaunchPlan) -> dict[str, Any]:
     }
 
 
-def load_plan(data: Any, read: Callable[[str], bytes]) -> LaunchPlan:
-    """`read` gives the file that has a hash; what it gives is checked here."""
+def load_plan(
+    data: Any,
+    read: Callable[[str], bytes],
+    held: Callable[[BufferKind, Tensor, Any], PlanBuffer] | None = None,
+) -> LaunchPlan:
+    """`read` gives the file that has a hash; what it gives is checked here.
+
+    `held` gives the buffers of a plan that was dumped with a `place`.
+    """
     builder = LaunchPlanBuilder()
     with decoding("the launch plan"):
         for each in data["buffers"]:
             kind, tensor = BufferKind(each["kind"]), load_tensor(each)
-            values = checked_blob(each["data"], read) if kind is BufferKind.CONSTANT else b""
-            if kind is BufferKind.CONSTANT and len(values) != end_of(tensor, {}):
+            if held and kind in _HELD:
+                builder.add(held(kind, tensor, each))
+                continue
+            values = checked_blob(each["data"], read) if kind in _HELD else b""
+            if kind in _HELD and len(values) != end_of(tensor, {}):
                 raise ValueError(f"the constant {tensor.name} has {len(values)} bytes")
             builder.add(PlanBuffer(kind, tensor, values))
         for each in data["params"]:
@@ -75,7 +96,9 @@ def load_plan(data: Any, read: Callable[[str], bytes]) -> LaunchPlan:
                     [*map(_load_value, each["params"])],
                     {str(name): load_size(size) for name, size in each["sizes"].items()},
                 )
-            plan = builder.finish()
+            formulas = {load_param(p): as_expr(load_size(f)) for p, f in data.get("formulas", ())}
+            guards = tuple(as_expr(load_size(each)) for each in data.get("guards", ()))
+            plan = replace(builder.finish(), guards=guards).deriving(formulas)
             plan.validate()
         except ShapeError as error:
             raise FormatError(f"the launch plan is malformed: {error}") from None

@@ -231,12 +231,15 @@ class DiskStore:
             )
 
 
-def write_by_rename(path: Path, data: bytes) -> None:
+def write_by_rename(path: Path, data: bytes | memoryview, *more: bytes | memoryview) -> None:
     """No reader sees a part of the file, and a process that has the old one mapped keeps it."""
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{os.urandom(4).hex()}")
     try:
         partial.write_bytes(data)
+        if more:
+            with partial.open("ab") as file:
+                file.writelines(more)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

@@ -240,6 +240,12 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     *stream = calloc(1, sizeof **stream);
     return 0;
 }
+CUresult cuStreamDestroy(CUstream stream) { IN_CONTEXT(); free(stream); return 0; }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    IN_CONTEXT();
+    *status = stream && stream->capturing;
+    return 0;
+}
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     REQUIRE(stream && !stream->capturing);
     *stream = (struct CUstream_st){1, mode, 0};

@@ -61,17 +61,23 @@ def _intervals(cuda: SharedLibrary, stream: int, calls: Sequence[Call]) -> list[
 
 @contextmanager
 def _graph(cuda: SharedLibrary, stream: int, calls: Sequence[Call]) -> Iterator[Call]:
+    executable = captured(cuda, stream, lambda: [call(stream) for call in calls])
+    try:
+        yield partial(cuda.call, "cuGraphLaunch", executable)
+    finally:
+        cuda.attempt("cuGraphExecDestroy", executable)
+
+
+def captured(cuda: SharedLibrary, stream: int, launch: Callable[[], object]) -> int:
+    """An executable graph of what `launch` puts on the stream, for the caller to destroy."""
     graph = ctypes.c_void_p()
     with ExitStack() as stack:
         stack.callback(cuda.attempt, "cuGraphDestroy", graph)  # refused while it is null
         cuda.call("cuStreamBeginCapture_v2", stream, Constant.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            for call in calls:
-                call(stream)
+            launch()
         except BaseException:
             cuda.attempt("cuStreamEndCapture", stream, ctypes.byref(graph))
             raise
         cuda.call("cuStreamEndCapture", stream, ctypes.byref(graph))
-        executable = cuda.handle("cuGraphInstantiateWithFlags", graph, 0)
-        stack.callback(cuda.attempt, "cuGraphExecDestroy", executable)
-        yield partial(cuda.call, "cuGraphLaunch", executable)
+        return cuda.handle("cuGraphInstantiateWithFlags", graph, 0)

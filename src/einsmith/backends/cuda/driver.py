@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from einsmith.backends.cuda.clock import median_seconds
 from einsmith.backends.cuda.context import CudaContext
+from einsmith.backends.cuda.graphs import DriverGraphCapture
 from einsmith.backends.cuda.launch import LinkedKernels, LoadedKernel
 from einsmith.backends.cuda.library import Constant, SharedLibrary
 from einsmith.backends.cuda.memory import DeviceMemory, SharedPool
@@ -66,6 +67,9 @@ class CudaDriver:
                 flags = Constant.CU_STREAM_NON_BLOCKING
                 self._timing_stream = cuda.handle("cuStreamCreate", flags)
             return median_seconds(cuda, self._timing_stream, calls, budget)
+
+    def graph_capture(self, stream: Callable[[], int]) -> DriverGraphCapture:
+        return DriverGraphCapture(self._context, stream)
 
     def _function(self, binary: Binary) -> int:
         """Loads a binary once and for good, since a captured graph may outlive its op."""

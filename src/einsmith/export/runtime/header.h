@@ -21,7 +21,7 @@ typedef enum {
   ES_ERROR_DEVICE = 8     /* the device is absent, is of another kind, or has failed */
 } es_status;
 #endif
-
+$errors
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -37,7 +37,7 @@ typedef struct ${name}_handle ${name}_handle;
 /* `$setting` is $meaning. */
 es_status ${name}_create(${name}_handle **handle, int $setting);
 void ${name}_destroy(${name}_handle *handle);
-
+$functions
 /* Checks the shapes and strides of the tensors that are read or updated, and sets those of the
  * tensors that are written. Gives the size of the workspace, unless `workspace_bytes` is NULL. */
 es_status ${name}_prepare(${name}_arguments *arguments, size_t *workspace_bytes);

@@ -10,18 +10,11 @@
 #include "runtime/$device.h"
 
 enum { ES_KERNELS = $kernel_count, ES_TENSORS = $tensor_count };
+#define ES_REPLAYS $replays
 
 $kernels
 
-typedef struct { const void *data; size_t bytes; } es_constant;
 $constants
-
-struct ${name}_handle {
-  es_device device;
-  void *workspace;
-  int64_t workspace_bytes;
-  void *constants[sizeof es_constants / sizeof *es_constants];
-};
 
 /* What a call's shapes decide: each run-time size, and where each part of the workspace starts. */
 typedef struct {
@@ -32,28 +25,68 @@ static void es_view(const ${name}_arguments *arguments, es_tensor *tensors) {
 $views
 }
 
-/* Checks the tensors whose layout the caller chooses. */
+#define ES_LAUNCHES(function) __attribute__((noinline)) \
+  static es_status function(es_device *device, const ${name}_arguments *arguments, \
+                            const es_sizes *size, char *workspace, void *const *constants, \
+                            void *stream)
+#define ES_GIVEN device, arguments, size, workspace, constants, stream
+#define ES_MAY_IGNORE \
+  (void)device, (void)arguments, (void)size, (void)workspace, (void)constants, (void)stream
+
+$plans
+/* A call runs the first that holds for its sizes. */
+static const struct {
+  es_status (*measure)(const es_tensor *, es_sizes *);
+  es_status (*check)(const ${name}_arguments *, const es_tensor *, const es_sizes *);
+  void (*prepare)(${name}_arguments *, const es_sizes *);
+  es_status (*launch)(es_device *, const ${name}_arguments *, const es_sizes *, char *,
+                      void *const *, void *);
+} es_plans[] = {
+$table
+};
+
 static es_status es_measure(const es_tensor *tensors, es_sizes *size) {
-$measure
+  es_status status = ES_OK;
+  for (size_t plan = 0; plan < sizeof es_plans / sizeof *es_plans; plan++) {
+    memset(size, 0, offsetof(es_sizes, es_starts));
+    size->es_plan = plan;
+    if (!(status = es_plans[plan].measure(tensors, size))) break;
+  }
+  ES_TRY(status);
   ES_REQUIRE(size->es_bytes < ES_HUGE, ES_ERROR_SHAPE, "the workspace is too large");
   return ES_OK;
 }
 
-static es_status es_check(const ${name}_arguments *arguments, const es_tensor *tensors,
-                          const es_sizes *size) {
-  es_span spans[ES_TENSORS];
-  (void)arguments, (void)size;
-$check
-  return es_check_memory(ES_TENSORS, tensors, spans);
+typedef struct {
+  const ${name}_arguments *arguments;
+  const es_sizes *size;
+  char *workspace;
+  void *const *constants;
+} es_work;
+
+static es_status es_perform(es_device *device, const es_work *work, void *stream) {
+  return es_plans[work->size->es_plan].launch(device, work->arguments, work->size,
+                                              work->workspace, work->constants, stream);
 }
 
-static es_status es_kernels(es_device *device, const ${name}_arguments *arguments,
-                            const es_sizes *size, char *workspace, void *const *constants,
-                            void *stream) {
-  (void)device, (void)arguments, (void)size, (void)workspace, (void)constants, (void)stream;
-$launches
-  return ES_OK;
-}
+#if ES_REPLAYS
+/* All that decides a call's launches. */
+typedef struct {
+  char sizes[offsetof(es_sizes, es_starts)];
+  const void *addresses[ES_TENSORS + 1];
+} es_call;
+#include "runtime/cuda_graphs.h"
+#endif
+
+struct ${name}_handle {
+  es_device device;
+  void *workspace;
+  int64_t workspace_bytes;
+  es_held held;
+#if ES_REPLAYS
+  es_graphs graphs;
+#endif
+};
 
 /* Reports the first bad index that the kernels have met since the last report. */
 static es_status es_report_flags(es_device *device) {
@@ -71,7 +104,8 @@ $messages
 }
 
 static es_status es_start(${name}_handle *handle, const ${name}_arguments *arguments,
-                          const es_sizes *size, void *workspace, void *stream) {
+                          const es_tensor *tensors, const es_sizes *size, void *workspace,
+                          void *stream) {
   int64_t bytes = size->es_bytes;
   if (!workspace && bytes > handle->workspace_bytes) {
     es_release(&handle->device, handle->workspace);
@@ -80,30 +114,27 @@ static es_status es_start(${name}_handle *handle, const ${name}_arguments *argum
     ES_TRY(es_allocate(&handle->device, bytes, &handle->workspace));
     handle->workspace_bytes = bytes;
   }
-  return es_kernels(&handle->device, arguments, size, workspace ? workspace : handle->workspace,
-                    handle->constants, stream);
+  es_work work = {arguments, size, workspace ? workspace : handle->workspace,
+                  handle->held.addresses};
+#if ES_REPLAYS
+  es_call call = {{0}, {work.workspace}};
+  memcpy(call.sizes, size, sizeof call.sizes);
+  for (int i = 0; i < ES_TENSORS; i++) call.addresses[i + 1] = tensors[i].data;
+  return es_replay(&handle->device, &handle->graphs, &call, &work, stream);
+#else
+  (void)tensors;
+  return es_perform(&handle->device, &work, stream);
+#endif
 }
 
-/* A GPU gets a copy of each constant. A CPU reads it where it is. */
-static es_status es_place_constants(${name}_handle *handle) {
-  for (int i = 0; es_constants[i].data; i++) {
-    const es_constant *constant = &es_constants[i];
-    if (!ES_RUNS_AHEAD) {
-      handle->constants[i] = (void *)constant->data;
-      continue;
-    }
-    ES_TRY(${name}_allocate(handle, constant->bytes, &handle->constants[i]));
-    ES_TRY(${name}_upload(handle, handle->constants[i], constant->data, constant->bytes));
-  }
-  return ES_OK;
-}
+static es_status es_hold(${name}_handle *handle, const char *path);
 
-es_status ${name}_create(${name}_handle **handle, int setting) {
+static es_status es_create(${name}_handle **handle, int setting, const char *path) {
   ES_REQUIRE(handle, ES_ERROR_ARGUMENT, "the place for the handle is NULL");
   *handle = calloc(1, sizeof **handle);
   ES_REQUIRE(*handle, ES_ERROR_MEMORY, "out of memory");
   es_status status = $open;
-  if (!status) status = es_place_constants(*handle);
+  if (!status) status = es_hold(*handle, path);
   if (status) {
     ${name}_destroy(*handle);
     *handle = NULL;
@@ -111,11 +142,14 @@ es_status ${name}_create(${name}_handle **handle, int setting) {
   return status;
 }
 
+$holding
 void ${name}_destroy(${name}_handle *handle) {
   if (!handle) return;
+#if ES_REPLAYS
+  es_close_graphs(&handle->device, &handle->graphs);
+#endif
   ${name}_release(handle, handle->workspace);
-  for (int i = 0; ES_RUNS_AHEAD && es_constants[i].data; i++)
-    ${name}_release(handle, handle->constants[i]);
+  es_let_go(handle);
   es_close(&handle->device);
   free(handle);
 }
@@ -126,7 +160,7 @@ es_status ${name}_prepare(${name}_arguments *arguments, size_t *workspace_bytes)
   ES_REQUIRE(arguments, ES_ERROR_ARGUMENT, "the arguments are NULL");
   es_view(arguments, tensors);
   ES_TRY(es_measure(tensors, size));
-$prepare
+  es_plans[size->es_plan].prepare(arguments, size);
   if (workspace_bytes) *workspace_bytes = size->es_bytes;
   return ES_OK;
 }
@@ -140,10 +174,11 @@ es_status ${name}_run(${name}_handle *handle, const ${name}_arguments *arguments
              "the workspace must lie at a multiple of %d bytes", ES_ALIGNMENT);
   es_view(arguments, tensors);
   ES_TRY(es_measure(tensors, &size));
-  ES_TRY(es_check(arguments, tensors, &size));
+  ES_TRY(es_plans[size.es_plan].check(arguments, tensors, &size));
   ES_TRY(es_report_flags(&handle->device));
   ES_TRY(es_enter(&handle->device));
-  ES_TRY(es_leave(&handle->device, es_start(handle, arguments, &size, workspace, stream)));
+  es_status status = es_start(handle, arguments, tensors, &size, workspace, stream);
+  ES_TRY(es_leave(&handle->device, status));
   return ES_RUNS_AHEAD ? ES_OK : es_report_flags(&handle->device);
 }
 

@@ -1,0 +1,90 @@
+"""`model.export`, and what `es.load` makes of its folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from einsmith.api.exported import exported_driver
+from einsmith.api.inspection import Inspection
+from einsmith.api.model_calls import Loaded, ModelCalls, dense_like, model_parameters
+from einsmith.api.parameters import Values
+from einsmith.errors import ShapeError
+from einsmith.export.header import conditions
+from einsmith.export.package import Package
+from einsmith.export.spelling import listed
+from einsmith.runtime.bind_plan import reset_state
+from einsmith.runtime.error_flags import synchronize
+from einsmith.runtime.launch_plan import BufferKind
+from einsmith.runtime.signature import Signature, match_tensors
+
+if TYPE_CHECKING:
+    from einsmith.api.model_build import ModelBuild
+
+
+def package_of(builds: Sequence[ModelBuild], name: str) -> Package:
+    """The last build is the most general."""
+    *preferred, plan = (build.exported_plan for build in builds)
+    device, states = builds[-1].context.device, plan.tensors(BufferKind.STATE)
+    text = f"({listed(plan.inputs)}) -> ({listed(plan.outputs)})"
+    text += f"\nwith the state {listed(states)}" * bool(states)
+    for each in preferred:
+        each.validate()
+    return replace(
+        Package.of(plan, f"{device.target}:{device.arch}", name, text),
+        gives_tuple=len(plan.outputs) != 1,
+        updated=tuple(sorted({name for build in builds for name in build.updated})),
+        preferred=tuple(preferred),
+        is_model=True,
+    )
+
+
+class ExportedModel(ModelCalls):
+    """Called as its model was, on arguments that fit the exported kernels. It never compiles."""
+
+    def __init__(self, package: Package) -> None:
+        dtypes = {tensor.name: tensor.dtype.label for tensor in package.plan.inputs}
+        super().__init__(model_parameters(package.arguments, package.outputs), dtypes)
+        self._package = package
+
+    @property
+    def text(self) -> str:
+        return self._package.text
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self._package.arguments
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self._package.outputs
+
+    @property
+    def target(self) -> str:
+        """With its architecture, as in `cuda:sm_90`."""
+        return self._package.target
+
+    def reset(self) -> None:
+        """Gives the state, such as a cache, its first values again."""
+        synchronize()
+        for plan in self._package.plans:
+            for number in plan.numbers(BufferKind.STATE):
+                reset_state(plan.buffers[number])
+
+    def __repr__(self) -> str:
+        return f"<exported model for {self.target}: {self.text.splitlines()[0]}>"
+
+    def _find(self, inspection: Inspection, values: Values) -> Loaded:
+        given = [*map(dense_like, inspection.signature.inputs)]
+        for plan in self._package.plans:
+            pairs = [*zip(plan.inputs, given, strict=True)]
+            if all(a.dtype is b.dtype and len(a.shape) == len(b.shape) for a, b in pairs):
+                sizes = match_tensors(pairs, plan.symbols)
+                if sizes is not None and plan.allows(sizes):
+                    return plan.at(sizes), exported_driver(self.target, inspection.place), sizes
+        rules = "".join(f"; {rule}" for rule in conditions(plan))
+        raise ShapeError(
+            f"the model was exported for {listed(plan.inputs)}, and cannot take"
+            f" {Signature(tuple(given))}{rules}"
+        )
