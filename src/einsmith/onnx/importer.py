@@ -14,6 +14,7 @@ from einsmith.graph.sizes import volume
 from einsmith.onnx.checks import Refusals, converter_of, reasons_against
 from einsmith.onnx.context import NodeContext, TensorGraph
 from einsmith.onnx.folding import folded
+from einsmith.onnx.idioms import cheaper
 from einsmith.onnx.legacy import upgraded
 from einsmith.onnx.limits import (
     MAX_ELEMENTS,
@@ -89,7 +90,7 @@ class Importer:
                 self._run_node(node, frame)
             except Declined as error:
                 raise Declined(f"in {node.title}, {error}") from None
-        return [frame.names[name] if name else None for name in graph.outputs]
+        return [frame.names.get(name) for name in graph.outputs]  # a body may omit optional ones
 
     def _spend(self) -> None:
         self._count += 1
@@ -146,7 +147,7 @@ class Importer:
             values, keywords = upgraded(c, node.op, inputs, attributes)
             results = folded(c, node.op, values, keywords)
             if results is None:
-                results = converter.function(c, *values, **keywords)
+                results = cheaper(c, node.op, values) or converter.function(c, *values, **keywords)
                 if isinstance(results, OnnxTensor) and not any(results is x for x in values):
                     results = replace(results, origin=Origin(node.op, values, keywords))
         if results is NotImplemented:  # a converter may leave rare forms to the schema's body

@@ -113,12 +113,13 @@ def _load(path: Path) -> ModelProto:
         if path.exists() and not path.is_file():
             raise ProgramError(f"{quoted(str(path))} is not a regular file")
         within(path.stat().st_size, MAX_FILE_BYTES, "the number of bytes in its file")
-        return ModelProto.FromString(path.read_bytes())
+        proto: ModelProto = ModelProto.FromString(path.read_bytes())
     except OSError as error:
         raise ProgramError(f"the model {str(path)!r} cannot be read: {error.strerror}") from None
     except DecodeError:
         causes = "is truncated or damaged, nests too deeply, or is no ONNX model"
         raise ProgramError(f"{quoted(path.name)} {causes}") from None
+    return proto
 
 
 def _reason_against(info: ValueInfoProto, side: str) -> str | None:

@@ -80,7 +80,8 @@ class OnnxTensor:
         known = self.small
         if known is None or known.size != 1 or self.has_sizes:
             return None
-        return (float if self.dtype.is_float else np.generic.item)(known.flat[0])  # type: ignore[no-any-return,operator]
+        number: bool | int | float = float(known.item()) if self.dtype.is_float else known.item()
+        return number
 
     def holding(self, content: Any) -> OnnxTensor:
         """Other values of its type."""

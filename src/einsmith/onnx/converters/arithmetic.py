@@ -72,13 +72,13 @@ def _applied(formula: Callable[..., Array], b: Builder, *xs: Array) -> Array:
     return formula(*xs)
 
 
+_EXTREMES: dict[str, Callable[..., Array]] = {
+    "Max": partial(call, "max"),
+    "Min": partial(call, "min"),
+}
 OPERATORS = {
     name: named_operator(name.lower(), partial(_applied, formula), elementwise=True)
-    for name, formula in {
-        **_FORMULAS,
-        "Max": partial(call, "max"),
-        "Min": partial(call, "min"),
-    }.items()
+    for name, formula in (_FORMULAS | _EXTREMES).items()
 }
 for _name in _FORMULAS:
     implements(_name)(OPERATORS[_name])

@@ -62,6 +62,9 @@ def converted(x: Array, to: Element, saturate: bool = True, round_mode: str = "u
     dtype = to.dtype
     if to.is_widened and dtype.is_integer:
         low, high = to.limits
+        if x.dtype.is_float:  # ONNX leaves one that does not fit undefined, and ml_dtypes gives 0
+            whole = call("trunc", x)
+            return where((whole >= low) & (whole <= high), whole, 0).cast(dtype)
         return (((x.cast(INT64 if x.dtype.bits > 32 else INT32) - low) & (high - low)) + low).cast(
             dtype
         )

@@ -46,8 +46,9 @@ def constant_of_shape(
 ) -> OnnxTensor:
     like, sizes = value or OnnxTensor.of(np.float32(0)), c.sizes(shape)
     require(like.number is not None, "its value is not one number")
+    assert like.number is not None
     require(all(c.holds("le", 0, size) for size in sizes), "a size is negative")
-    return c.full(sizes, like.number or like.dtype.numpy.type(like.number).item(), like)
+    return c.full(sizes, like.number, like)
 
 
 @converts("Shape")

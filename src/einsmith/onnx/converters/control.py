@@ -1,4 +1,4 @@
-"""Branches and loops. A graph has neither, so a branch is chosen or both run, and a loop unrolls."""
+"""Branches and loops. A graph has neither: a branch is chosen or both run, and a loop unrolls."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _truth(c: NodeContext, x: OnnxValue) -> bool:
 
 
 def _is_from_data(c: NodeContext, condition: OnnxTensor) -> bool:
-    """A condition that is itself an input, such as a flag for a cache, gets a build for each value."""
+    """One that is itself an input, such as a flag for a cache, gets a build for each value."""
     view = condition.content
     if not isinstance(view, View) or view.buffer.producer is None:
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -111,7 +112,7 @@ def col2im(b: Builder, x: Array, sizes: Sequence[Size], steps: Sequence[Sequence
     windows, rank = [SlidingWindow(*each) for each in steps], len(sizes)
     counts = [w.room(size) // w.stride + 1 for w, size in zip(windows, sizes, strict=True)]
     widths = [window.width for window in windows]
-    block = product(widths)
+    block = math.prod(widths)
     fits = x.ndim == 3 and same(x.shape[1] % block, 0) and same(x.shape[2], product(counts))
     require(fits, "its input does not hold those blocks")
 

@@ -48,7 +48,7 @@ def take(c: NodeContext, x: OnnxTensor, indices: OnnxTensor, *, axis: int) -> An
         if x.small is not None and is_foldable(shape):
             return x.holding(x.small.take(known, dim))
         if (low >= 0 or high < 0) and np.all(np.diff(known.ravel()) == 1):
-            return c.reshape(c.narrow(x, dim, low + size * (low < 0), known.size), shape)
+            return c.reshape(c.narrow(x, dim, low + size if low < 0 else low, known.size), shape)
     elif known is not None and known.size == 1 and x.small is None:
         index = c.size(indices)
         index = index + size if c.holds("lt", index, 0) else index

@@ -115,7 +115,7 @@ def einsum(b: Builder, *xs: Array, equation: str) -> Array:
 
 @operator
 def eliminate(b: Builder, x: Array, total: Array) -> tuple[Array, Array]:
-    """A step of Gaussian elimination with partial pivoting: what is left, and the pivots' product."""
+    """A step of Gaussian elimination with pivoting: what is left, and the pivots' product."""
     *batch, size, _ = x.shape
     column = x.view((*batch, size), lambda *at: (*at, 0))
     row = call("clamp", b.reduce(Combine.ARGMAX, abs(column), -1), 0, size - 1)

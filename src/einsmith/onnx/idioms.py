@@ -1,0 +1,83 @@
+"""Cheaper forms for what exporters write out. The planner fuses these chains either way.
+
+    x / sqrt(variance)                    ->   x * rsqrt(variance), one root and no division a row
+    erf(x / c),  (q @ k) / c              ->   a product with 1 / c
+    where(isnan(p), 0, p), p = softmax    ->   a test of each row's sum, so that attention fuses
+
+Each looks back from the chain's last node. Those that it passes over stay only if they are read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from einsmith.graph.sizes import volume
+from einsmith.onnx.context import NodeContext, axis_of
+from einsmith.onnx.converters.arithmetic import OPERATORS
+from einsmith.onnx.registry import elementwise_operator, operator
+from einsmith.onnx.values import OnnxTensor
+from einsmith.ops.array import Array, call, where
+from einsmith.ops.builder import Builder
+from einsmith.ops.types import widened
+
+_TAME = 2.0**14
+"""A divisor and its reciprocal are normal numbers of every float type of 16 bits or more."""
+
+
+@elementwise_operator
+def scale(b: Builder, x: Array, factor: float) -> Array:
+    return x * factor
+
+
+@elementwise_operator
+def rsqrt(b: Builder, x: Array) -> Array:
+    return call("rsqrt", x)
+
+
+@operator
+def safe_softmax(b: Builder, x: Array, dim: int) -> Array:
+    """A row of a softmax is NaN throughout or nowhere, and its sum says which."""
+    weights = call("exp", widened(x) - b.max(widened(x), dim, keepdim=True))
+    total = b.sum(weights, dim, keepdim=True)
+    return where(total > 0, weights / total, 0).to(x.dtype)
+
+
+def _by_reciprocal(c: NodeContext, x: OnnxTensor, y: OnnxTensor) -> Any:
+    divisor = y.number
+    if divisor is None or y.is_weight or y.ndim > x.ndim or not x.dtype.is_float:
+        return None
+    return c.call(scale, x, 1 / divisor) if 1 / _TAME <= abs(divisor) <= _TAME else None
+
+
+def _quotient(c: NodeContext, x: OnnxTensor, y: OnnxTensor) -> Any:
+    root = y.made_by("Sqrt")
+    if root and y.dtype.bits >= 32 and x.ndim and volume(y.shape) != volume(x.shape):
+        return c.apply(OPERATORS["Mul"], x, c.apply(rsqrt, *root.inputs))
+    return _by_reciprocal(c, x, y) if x.made_by("MatMul") else None
+
+
+def _erf(c: NodeContext, x: OnnxTensor) -> Any:
+    quotient = x.made_by("Div")
+    product = quotient and _by_reciprocal(c, *quotient.inputs)
+    return product and c.call(OPERATORS["Erf"], product)
+
+
+def _choice(c: NodeContext, condition: OnnxTensor, chosen: OnnxTensor, x: OnnxTensor) -> Any:
+    test, softmax = condition.made_by("IsNaN"), x.made_by("Softmax")
+    is_zero = (
+        isinstance(chosen.content, np.ndarray) and chosen.number == 0 and chosen.ndim <= x.ndim
+    )
+    if not (test and softmax and is_zero and test.inputs[0] is x):
+        return None
+    dim = axis_of(softmax.attributes["axis"], x.ndim)
+    return c.call(safe_softmax, softmax.inputs[0], dim) if dim == x.ndim - 1 else None
+
+
+_IDIOMS: Mapping[str, Callable[..., Any]] = {"Div": _quotient, "Erf": _erf, "Where": _choice}
+
+
+def cheaper(c: NodeContext, op: str, inputs: Sequence[Any]) -> OnnxTensor | None:
+    return _IDIOMS[op](c, *inputs) if op in _IDIOMS else None
