@@ -155,7 +155,7 @@ def _helpers(group: Group, schedule: Schedule) -> list[str]:
             name = name if read is operand else f"the operand made from {name}"
             when = "packed once" if is_constant(operand) else "pre-pass"
             lines.append(f"{when}: copies {name}, {_LAYOUTS[mode]}")
-    if side := schedule.winograd_side:
+    if side := schedule.chosen().get("winograd"):
         lines.append(f"Winograd F({side}x{side}, 3x3): the tile's rows count patches")
     if schedule.split > 1:
         lines.append(f"split: {schedule.split} parts, merged in a fixed order")

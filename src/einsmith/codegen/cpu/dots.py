@@ -285,6 +285,7 @@ class DotLowering:
         step = slope(left.along, k)
         cols = substitute(self.column, {self.n: self.cols - 1}) + 1
         filled = None if self.skips_rows else _ends(self.dot.rows, self.m.extent)
+        pitch = slope(left.row, m) if filled else None
         micro = Micro(
             instruction=self.dot.instruction,
             builtin=self.builtin,
@@ -304,13 +305,16 @@ class DotLowering:
             is_direct=self.right.terms is not None,
             panel_pitch=self.right.apart,
             fetches=self._fetched_ahead(),
+            a_pitch=pitch if isinstance(pitch, int) else None,
         )
         stem = storage.names.fresh(f"{self.dot.tile.name}_dot")
         arrays = [left.array, self.right.array]
-        scalars = [rows, cols, self.depth, is_first]
+        scalars, origin = [rows, cols, self.depth, is_first], as_expr(0)
         if self.dot.instruction in amx.OPCODES:
-            pitch = Linear.of(left.row).terms.get(m, k.extent)
-            function = amx.product_function(library, stem, micro, pitch)
+            apart = Linear.of(left.row).terms.get(m, k.extent)
+            function = amx.product_function(library, stem, micro, apart)
+        elif micro.a_pitch is not None:
+            function, origin = product_function(library, stem, micro), substitute(left.row, {m: 0})
         elif self.skips_rows:
             function = product_function(library, stem, micro)
             listing, tables, count = self._listed(left, c, rows)
@@ -337,7 +341,7 @@ class DotLowering:
             arrays += [result.array, storage.local("lines", INT64, line.extent)]
             offset = substitute(result.offset, {result.line: minimum(line, result.count - 1)})
             body += (For(line, line.extent, (Put(arrays[-1], line, offset),)),)
-        starts = [0, self.right.start, *[0] * (len(arrays) - 2)]
+        starts = [origin, self.right.start, *[0] * (len(arrays) - 2)]
         addresses = ((c.array, start), *zip(arrays, starts, strict=True))
         if self.right.following is not None:
             share = micro.fetches * self.panels * k.extent // self.right.array.dtype.itemsize

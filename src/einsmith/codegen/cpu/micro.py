@@ -45,6 +45,11 @@ class Micro:
     """The lines of the result's tensor to prefetch with each register tile."""
     fetches: int = 0
     """The bytes of the `following` panels to prefetch with each term of a register tile."""
+    a_pitch: int | None = None
+    """From row to row of `a`, where `heights` fit the rows exactly. Otherwise `starts` lists them.
+
+    A tall register tile would run out of registers for its rows' addresses.
+    """
 
     @property
     def vectors(self) -> int:
@@ -73,7 +78,8 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     name, right = f"es_{stem}", library.type(micro.operand)
     left = right if micro.a_aligned else library.unaligned(micro.operand)
     parameters = [f"{library.type(micro.dtype)} *c", f"const {left} *a", f"const {right} *b"]
-    parameters += ["const int64_t *starts", *["const int64_t *targets"] * micro.skips_rows]
+    parameters += ["const int64_t *starts"] * (micro.a_pitch is None)
+    parameters += ["const int64_t *targets"] * micro.skips_rows
     parameters += ["const int64_t *steps"] * (micro.a_step == "table")
     parameters += ["const int64_t *terms"] * micro.is_direct
     parameters += ["const void *result", "const int64_t *lines"] * bool(micro.warms)
@@ -82,7 +88,8 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     parameters += ["int64_t step"] * (micro.a_step == "argument")
     tallest = micro.heights[0]
     onward = f"targets += {tallest}" if micro.skips_rows else f"c += {tallest * micro.c_pitch}"
-    advance = f"rows -= {tallest}, starts += {tallest}, {onward}"
+    down = f"starts += {tallest}" if micro.a_pitch is None else f"a += {tallest * micro.a_pitch}"
+    advance = f"rows -= {tallest}, {down}, {onward}"
     lines = _corrections(library, micro) if micro.is_offset else []
     lines.append(f"for (; rows > 0; {advance}) {{")
     strips = {height: _strip(library, micro, left, height) for height in micro.heights}
@@ -97,6 +104,10 @@ def prefetches(micro: Micro, terms: int) -> list[str]:
     size = micro.fetches * terms
     asks = (f"__builtin_prefetch(following + {at}, 0, 2);" for at in range(0, size, LINE))
     return [*asks, f"following += {size};"] if size else []
+
+
+def _row(micro: Micro, row: int | str) -> str:
+    return f"a + starts[{row}]" if micro.a_pitch is None else f"a + ({row}) * {micro.a_pitch}LL"
 
 
 def _corrections(library: HelperLibrary, micro: Micro) -> list[str]:
@@ -118,7 +129,7 @@ def _strip(library: HelperLibrary, micro: Micro, left: str, height: int) -> list
     """`height` rows against each panel in turn. `left` is the C type of `a`'s elements."""
     panel = micro.vectors * micro.width
     lines = [
-        f"const {left} {', '.join(f'*a{i} = a + starts[{i}]' for i in range(height))};",
+        f"const {left} {', '.join(f'*a{i} = {_row(micro, i)}' for i in range(height))};",
         f"for (int64_t j = 0; j * {panel} < cols; j++) {{",
         f"  const {library.type(micro.operand)} *panel = b + j * {micro.panel_pitch};",
         f"  {library.type(micro.dtype)} *out = c + j * {panel};",
@@ -199,7 +210,7 @@ def _register_tile(
         ahead = range(-(-height // micro.panels) * micro.looks_ahead)
         for i in ahead:
             row = f"{height} + (j * {len(ahead)} + {i}) % {height}"
-            lines.append(f"  const {left} *next{i} = a + starts[{row}];")
+            lines.append(f"  const {left} *next{i} = {_row(micro, row)};")
         lines.append(f"  while (k + {_TURN} <= depth) {{")
         lines += [f"    __builtin_prefetch(&next{i}[{at}], 0, 2);" for i in ahead]
         lines += [f"    {line}" for line in prefetches(micro, _TURN)]

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from einsmith.codegen.cpu.schedule import CpuSchedule
-from einsmith.codegen.cpu.space.model import Model, count, resized, size, tile_for
+from einsmith.codegen.cpu.space.model import CpuCostModel, count, resized, size, tile_for
 from einsmith.codegen.cpu.space.product import fitted, micro_cycles, register_tiles, tile_of
 from einsmith.lower.masks import tile_edges, tilings
 from einsmith.plan.chain import chain
@@ -16,7 +16,7 @@ from einsmith.plan.group import Group
 from einsmith.plan.states import state_of
 
 
-class ChainSpace(Model):
+class ChainSpace(CpuCostModel):
     def candidates(self) -> list[CpuSchedule]:
         group, found = self.group, chain(self.group)
         assert found is not None

@@ -79,7 +79,7 @@ def resized(value: int, unit: int, whole: int) -> list[int]:
     return [each for each in near if each != value]
 
 
-class Model:
+class CpuCostModel:
     """A subclass gives `candidates`, `neighbours`, and the `cycles` that `estimate` starts from."""
 
     def __init__(self, group: Group, device: Device) -> None:

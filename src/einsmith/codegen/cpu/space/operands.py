@@ -12,7 +12,7 @@ from einsmith.codegen.cpu.pieces import LONGEST_CUT_RUN, SHORTEST_RUN
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import (
     Axes,
-    Model,
+    CpuCostModel,
     is_fixed,
     is_padded,
     size,
@@ -120,7 +120,7 @@ def _spread(a: Expr, depth: Axes) -> int:
     return cache_spread(int(walk_of(a, depth)[0]) * a.dtype.itemsize)
 
 
-class OperandModel(Model):
+class OperandModel(CpuCostModel):
     def __init__(self, group: Group, device: Device) -> None:
         super().__init__(group, device)
         self._unit_costs: dict[object, UnitCosts] = {}

@@ -193,7 +193,10 @@ class PackedSpace(CpuProductSpace):
         item = self._stored.itemsize * products
         tile = min(s.k, depth) * min(s.n, cols) * item
         is_near = min(s.k, depth) * min(s.n, cols) * item <= 0.7 * self.device.local_bytes
-        slow = 1 + (not is_near) * 0.2 / micro[0] + 0.3 * max(2 * tile / cache - 0.7, 0)
+        slow = 1 + 0.015 * (not is_near) + 0.3 * max(2 * tile / cache - 0.7, 0)
+        is_listed = costs.inside < 1 or not is_fixed(self.axes(s)[0])
+        is_listed |= walk_of(self._left_read, self.axes(s)[0])[1] < rows
+        slow *= _slowness(micro, is_listed) if speed < 8 else 1
 
         def block(height: int, breadth: int) -> float:
             padded = round_up(height, 32) if micro[0] == 32 else height
@@ -218,10 +221,11 @@ class PackedSpace(CpuProductSpace):
         patches, cols = self._patch_count(s.winograd), size(self.axes(s)[1])
         points, results, panel = (s.winograd + 2) ** 2, s.winograd**2, s.panel[0]
         out, micro = self.costs(group, s).result, tile_of(s, self.device)
+        slow = _slowness(micro, is_listed=not is_fixed(self.axes(s)[0]))
 
         def block(height: int, breadth: int) -> float:
             inward = height * points * (6 * s.k / self.width + 8)
-            sums = micro_cycles(height, panel, micro, self.width) * s.k * (1 + 0.2 / micro[0])
+            sums = micro_cycles(height, panel, micro, self.width) * s.k * slow
             sums += height * (2 * panel / self.width + 2) + 60
             outward = height * (points * 3 * panel / self.width + results * (panel * out + 8) + 40)
             return inward + count(breadth, panel) * (points * sums + outward)
@@ -248,6 +252,11 @@ class PackedSpace(CpuProductSpace):
         reshaped = (each for each in others if each.micro != schedule.micro)
         near += sorted(reshaped, key=self.estimate)[:_KEPT]
         return [*near, *(x for x in self.common_neighbours(schedule) if x.split == 1)]
+
+
+def _slowness(micro: tuple[int, int], is_listed: bool) -> float:
+    """A tall register tile reads many streams. Listed rows also take a register each."""
+    return 1 + max(micro[0] - 6, 0) * (0.04 if is_listed and micro[0] > 8 else 0.008)
 
 
 def _busiest(

@@ -11,7 +11,7 @@ from einsmith.codegen.cpu.nests import UNROLL_BUDGET
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.space.model import (
     Axes,
-    Model,
+    CpuCostModel,
     count,
     in_memory_order,
     is_fixed,
@@ -54,7 +54,7 @@ _STREAMED = 0.75
 """The time that they take, beside neighbouring rows with no prefetch."""
 
 
-class SweepSpace(Model):
+class SweepSpace(CpuCostModel):
     def candidates(self) -> list[CpuSchedule]:
         if self.group.kind != "reduce":
             return self.with_threads(map(self._in_turns, [*self._summing_maps()] or self._maps()))
@@ -324,7 +324,7 @@ class SweepSpace(Model):
         return found
 
 
-class ScanSpace(Model):
+class ScanSpace(CpuCostModel):
     def candidates(self) -> list[CpuSchedule]:
         found = running_fold(self.group.folds[0])
         assert found is not None
