@@ -23,3 +23,8 @@ class FallbackWarning(UserWarning):
 
 class StoreWarning(UserWarning):
     """The store is damaged or cannot be written, and Einsmith goes on without that part of it."""
+
+
+def is_bad_index(message: str) -> bool:
+    """Whether a failed run-time check with this message is an `IndexError`."""
+    return "out of range" in message or "out of bounds" in message

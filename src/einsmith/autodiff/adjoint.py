@@ -22,10 +22,11 @@ from einsmith.autodiff.score_sums import Sides, score_sides, summed_in_tiles
 from einsmith.autodiff.shifts import cancels, is_extreme
 from einsmith.autodiff.softmax import Normaliser, Softmaxes
 from einsmith.autodiff.transpose import Gather, as_gather, as_search
-from einsmith.ir.build import FALSE, TRUE, apply, cast, const, in_range
+from einsmith.ir.build import FALSE, TRUE, apply, cast, const, identity, in_range
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement, axes_over
+from einsmith.ir.ragged import GuardedTerm, conditions_of, guarded_by, has_memberships, is_ragged
 from einsmith.ir.recurrences import Recurrence, ordered, recurrences, recurrent_names, sections
 from einsmith.ir.walk import hint
 from einsmith.language.source import fresh_name
@@ -160,6 +161,7 @@ class _Backward:
             path, term = self._into_fold(statement, Read(gradient, places))
         if used:
             path = (Read(used, places if statement.indices is None else statement.indices), *path)
+        path = (*conditions_of(statement.guard, FALSE)[0], *path)
         self._into_reads(statement, path, term)
         for normaliser in self.normalisers.get(tensor.name, ()):
             self._into_normaliser(statement, normaliser, path, Read(gradient, places))
@@ -255,19 +257,26 @@ class _Backward:
         name, value = statement.tensor.name, statement.value
         if combine in (None, Combine.SUM):
             return (), gradient
-        value = cast(value, value.dtype.computed)
+        assert combine is not None
+        members = GuardedTerm.of(statement) if is_ragged(statement) else GuardedTerm((), value)
+        value = cast(members.term, value.dtype.computed)
+
+        def fold(role: str, term: Expr, how: Combine = Combine.SUM) -> Read:
+            term = guarded_by(members.conditions, term, identity(how, term.dtype))
+            return self.define(f"{name}_{role}", axes, term, reduced, how)
+
         if combine is Combine.PRODUCT:
             factor = formula("1 if x == 0 else x", x=value)
-            rest = self.define(f"{name}_nonzero", axes, factor, reduced, combine)
-            zeros = self.define(f"{name}_zeros", axes, formula("(x == 0) * 1", x=value), reduced)
-            path = (formula("zeros == (x == 0)", zeros=zeros, x=value),)
+            rest = fold("nonzero", factor, combine)
+            zeros = fold("zeros", formula("(x == 0) * 1", x=value))
+            path = (*members.conditions, formula("zeros == (x == 0)", zeros=zeros, x=value))
             return path, formula("g * (rest / x)", g=gradient, rest=rest, x=factor)
         # Ties share the gradient evenly.
-        assert combine is not None
-        best = self.define(f"{name}_best", axes, value, reduced, combine)
+        best = fold("best", value, combine)
         is_best = formula("not x < y" if combine is Combine.MAX else "not x > y", x=value, y=best)
-        ties = self.define(f"{name}_ties", axes, cast(is_best, value.dtype), reduced)
-        return (is_best,), self.define(f"d_{name}_each", axes, formula("g / n", g=gradient, n=ties))
+        ties = fold("ties", cast(is_best, value.dtype))
+        each = self.define(f"d_{name}_each", axes, formula("g / n", g=gradient, n=ties))
+        return (*members.conditions, is_best), each
 
     def _into_scatter(self, statement: Statement, old: Expr, gradient: Tensor) -> tuple[Path, Expr]:
         """The gradient of one update. That of the `old` values goes to the copy before it."""
@@ -337,6 +346,8 @@ class _Backward:
             for index, size in zip(read.indices, read.tensor.shape, strict=True)
         )
         used = frozenset().union(*(index.free for index in indices))
+        if has_memberships(*contribution.path):  # a row for each range and member is too large
+            used = frozenset(contribution.axes)
         axes = tuple(axis for axis in contribution.axes if axis in used)
         reduced = tuple(axis for axis in contribution.axes if axis not in used)
         value = under(contribution.path, contribution.term)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from einsmith.autodiff.rules import varying
+from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Tensor
 from einsmith.ir.program import Program, Statement, axes_over
 from einsmith.ir.walk import find, rewrite, substitute, walk
@@ -24,8 +25,8 @@ def versioned(program: Program, names: set[str]) -> tuple[list[Statement], dict[
     statements = []
     for statement in program.statements:
         tensor = statement.tensor
-        value, _, *indices = (rewrite(expr, current) for expr in statement.expressions)
-        statement = replace(statement, value=value)
+        value, guard, *indices = (rewrite(expr, current) for expr in statement.expressions)
+        statement = replace(statement, value=value, guard=guard)
         if statement.is_scatter:
             copy = replace(tensor, name=fresh_name(tensor.name, names))
             axes = axes_over(tensor)
@@ -48,7 +49,7 @@ def hoisted(statement: Statement, active: Collection[str], names: set[str]) -> I
     def is_boundary(node: Expr) -> bool:
         return len(node.free) < len(axes) or (isinstance(node, Apply) and node.name == "select")
 
-    for node in walk(statement.value, stop=is_boundary):
+    for node in walk(statement.value, stop=is_boundary) if statement.guard is TRUE else ():
         if len(node.free) < len(axes) and node in moving and _is_worth_hoisting(node):
             own = tuple(axis for axis in axes if axis in node.free)
             name = fresh_name(f"{statement.tensor.name}_part", names)

@@ -14,9 +14,10 @@ from einsmith.autodiff.ranks import as_gathers
 from einsmith.autodiff.softmax import softmaxes
 from einsmith.autodiff.widening import with_wide
 from einsmith.errors import ProgramError
-from einsmith.ir.build import TRUE
+from einsmith.ir.build import FALSE
 from einsmith.ir.expr import Tensor
 from einsmith.ir.program import Program, live
+from einsmith.ir.ragged import AxisRange, conditions_of
 from einsmith.language.source import fresh_name
 
 
@@ -46,7 +47,9 @@ def gradient_program(
 
     New tensors avoid `names`, and are added to it. With `uses_saved`, it takes `Softmaxes.saved`.
     """
-    if any(statement.guard is not TRUE for statement in program.statements):
+    program = replace(program, statements=tuple(s for s in program.statements if not s.fault))
+    tests = (each for s in program.statements for each in conditions_of(s.guard, FALSE)[0])
+    if not all(map(AxisRange.of, tests)):
         raise NotDifferentiable("a scatter that skips stores has no gradient: detach its arguments")
     inputs = {tensor.name: tensor for tensor in program.inputs}
     names = set() if names is None else names

@@ -12,6 +12,7 @@ from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, as_expr
 from einsmith.ir.factors import factors_of
 from einsmith.ir.linear import Linear
+from einsmith.ir.ragged import ranges_in
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.bounds import Inside, check_index
 from einsmith.language.prover import Claim, refute
@@ -34,7 +35,8 @@ def as_gather(
     read: Read, axes: tuple[Axis, ...], path: Path, term: Expr, places: tuple[Axis, ...]
 ) -> Gather | None:
     """What the points of `axes` add to the element of the read tensor at `places`."""
-    if find(Read, *read.indices):
+    ranged = {each.axis for each in ranges_in(c for each in path for c in conjuncts(each))}
+    if find(Read, *read.indices) or any(len(i.free) > 1 and i.free & ranged for i in read.indices):
         return None
     names = {place.name for place in places}
     own = {axis: Axis(fresh_name(axis.name, names), axis.extent) for axis in axes}

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from einsmith.codegen.partial_cost import finish_seconds
+from einsmith.codegen.ragged_space import RaggedSpace
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.sort_space import SortSpace
 from einsmith.codegen.source import Source
@@ -85,6 +86,9 @@ class Spaces:
             if group.kind == "sort":
                 space = SortSpace(group, device, emitter.schedule_type, emitter.language)
                 self._spaces[name] = space if emitter.is_general else None
+            elif group.kind == "ragged":
+                ragged = RaggedSpace(group, device, emitter.schedule_type)
+                self._spaces[name] = ragged if emitter.is_general else None
             else:
                 self._spaces[name] = emitter.space_for(group, device)
         return self._spaces[name]

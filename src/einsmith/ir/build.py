@@ -13,7 +13,7 @@ import numpy as np
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from einsmith.ir.expr import Apply, Combine, Const, Expr, Size, as_expr, as_size, joined
 from einsmith.ir.linear import Linear, bounds, is_nonnegative, quotient, remainder
-from einsmith.ir.operations import COMPARISONS
+from einsmith.ir.operations import COMPARISONS, MEMBERSHIPS
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 
@@ -51,6 +51,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "le": operator.le,
     "eq": operator.eq,
     "ne": operator.ne,
+    **dict.fromkeys(MEMBERSHIPS, lambda index, start, stop: start <= index < stop),
 }
 _OVER_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
@@ -85,7 +86,7 @@ def apply(name: str, *operands: Size) -> Expr:
     assert all(arg.dtype is dtype for arg in args), (name, [arg.dtype for arg in args])
     if dtype is BOOL:
         name = _OVER_BOOL.get(name, name)
-    result = BOOL if name in COMPARISONS else dtype
+    result = BOOL if name in COMPARISONS or name in MEMBERSHIPS else dtype
     if dtype.is_float:
         if name == "neg" and isinstance(args[0], Const):
             return const(-args[0].value, dtype)

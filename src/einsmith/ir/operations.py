@@ -6,6 +6,10 @@ Integers wrap. A narrow float is computed in float32 and rounded only by `cast` 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 """Give bool."""
 
+MEMBERSHIPS = ("member", "sole_member", "owner")
+"""`start <= index < stop` of `(index, start, stop)`, which `ir.ragged` makes a loop of. The second
+promises that no index is in two of the ranges, and the third that most ranges have one member."""
+
 UNARY_MATH = frozenset(
     {"exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "sigmoid"}
     | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"}

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 
 from einsmith.errors import ShapeError
@@ -19,6 +20,8 @@ from einsmith.language.cycle_types import declare_cycle
 from einsmith.language.expressions import NamedAxis, Typer, TypingContext
 from einsmith.language.extents import infer_loops
 from einsmith.language.parse import Parsed
+from einsmith.language.ragged_axes import tests_of
+from einsmith.language.ragged_statements import RaggedBinder
 from einsmith.language.ranks import RANKINGS, rank_dimension, without_rank
 from einsmith.language.scope import Scope
 from einsmith.language.source import ProgramText, fresh_name
@@ -127,6 +130,10 @@ class _Binder:
     declared: dict[str, Tensor] = field(default_factory=dict)
     """The tensors of recurrences, which are known before their statements are typed."""
 
+    @cached_property
+    def _ragged(self) -> RaggedBinder:
+        return RaggedBinder(self.names)
+
     def program(self, parsed: Parsed) -> tuple[Statement, ...]:
         cycle_of = {name: cycle for cycle in parsed.cycles for name in cycle}
 
@@ -158,14 +165,16 @@ class _Binder:
     def statements(self, scope: Scope) -> Iterator[Statement]:
         loops = infer_loops(self.context, scope)
         typer = self.context.typer(loops)
-        typer.conditions += [loop.member for loop in loops.values()]
+        typer.conditions += tests_of(loops, scope, set(loops))
         combine = _COMBINES.get(scope.assignment.operator.partition("=")[0])
-        if math.prod(hint(loop.axis.extent) for loop in loops.values()) >= 2**62:
+        dense = (loop.axis for name, loop in loops.items() if not scope.follows_range(name))
+        if math.prod(hint(axis.extent) for axis in dense) >= 2**62:
             message = "this statement visits 2**62 points or more"
             span = scope.assignment.target.span
             raise self.context.source.error(span, message, "Check its extents.", ShapeError)
+        yield from self._ragged.checks(scope, loops)
         if scope.assignment.is_scatter:
-            yield self._scatter(scope, typer, combine)
+            yield self._ragged.scatter(scope, loops, self._scatter(scope, typer, combine))
         else:
             yield from self._definition(scope, typer, combine)
 
@@ -210,7 +219,8 @@ class _Binder:
             dtype = INT64 if combine is Combine.ARGTOP else dtype
         elif combine and combine.gives_index:
             dtype = INT64
-            self._require_members(scope, folded[0])
+            if not scope.ranges:
+                self._require_members(scope, folded[0])
         elif combine and dtype is BOOL:
             combine = _OVER_BOOL.get(combine, combine)
         if combine:
@@ -221,6 +231,10 @@ class _Binder:
         reduced = tuple(loop.axis for loop in folded)
         statement = Statement(tensor, axes, value, combine if reduced else None, reduced, rank=rank)
         keeps_values = tensor.name in self.given
+        if scope.ranges:
+            *before, last = self._ragged.definition(scope, typer.loops, statement, member)
+            yield from (*before, replace(last, guard=member) if keeps_values else last)
+            return
         # Two things need a statement after the fold: an argmax over a range gives a position, which
         # must become the member there; and only a sum of masked terms is 0 outside `member`.
         renumbered = bool(combine and combine.gives_index and folded[0].value is not reduced[0])

@@ -12,6 +12,7 @@ from einsmith.ir.build import all_of, conjuncts, in_range
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Axis, Const, Expr, Read, Size, Sym, as_expr
 from einsmith.ir.linear import bounds
+from einsmith.ir.ragged import as_comparisons
 from einsmith.ir.walk import find, hint
 from einsmith.language.prover import Claim, form_of, refute
 from einsmith.reference.pointwise import Array, evaluate_pure
@@ -36,7 +37,8 @@ def check_index(
     index: Expr, size: Size, conditions: Sequence[Expr] = (), axes: Sequence[Axis] = ()
 ) -> Inside | Outside | None:
     """None where only running can tell. `axes` are all that the read is repeated over."""
-    held = list(dict.fromkeys(part for each in conditions for part in conjuncts(each)))
+    parts = (part for each in conditions for part in conjuncts(as_comparisons(each)))
+    held = list(dict.fromkeys(parts))
     goals = [goal for goal in conjuncts(in_range(index, size)) if goal not in held]
     if not goals or any(axis.extent == 0 for axis in axes):
         return Inside()

@@ -8,6 +8,7 @@ from functools import partial
 from einsmith.language.parse import Parsed
 from einsmith.language.scope import Scope
 from einsmith.language.syntax import (
+    IN_RANGE,
     Assignment,
     Call,
     Cast,
@@ -47,11 +48,11 @@ def outline(parsed: Parsed) -> tuple[str, tuple[str, ...]]:
             axes.setdefault(name, f"I{len(axes)}")
         bare |= axes
         target, value = (_text(each, names, bare) for each in (assignment.target, assignment.value))
-        limits = {
-            axes[name]: ", ".join(_text(each, names, bare) for each in clause.limits)
-            for name, clause in scope.clauses.items()
-        }
-        clauses = [f"{axis} in range({limits[axis]})" for axis in sorted(limits)]
+        limits = sorted(
+            (axes[clause.axis.name], ", ".join(_text(each, names, bare) for each in clause.limits))
+            for clause in assignment.clauses
+        )
+        clauses = [f"{axis} in range({ends})" for axis, ends in limits]
         where = " where " + ", ".join(clauses) if clauses else ""
         lines.append(f"{target} {assignment.operator} {value}{where}")
     for name in parsed.arguments:
@@ -76,7 +77,7 @@ def statement_text(assignment: Assignment) -> str:
 
 
 def _limits(scope: Scope) -> list[Node]:
-    clauses = (scope.clauses[name] for name in scope.axes if name in scope.clauses)
+    clauses = (own[n] for own in (scope.clauses, scope.ranges) for n in scope.axes if n in own)
     return [limit for clause in clauses for limit in clause.limits]
 
 
@@ -105,6 +106,8 @@ def _text(node: Node, names: Mapping[str, str], bare: Mapping[str, str]) -> str:
             return f"const({parts[0]}, {parts[1]})"
         case Choice():
             return f"({parts[1]} if {parts[0]} else {parts[2]})"
+        case Call(_, function) if function == IN_RANGE:
+            return f"({parts[0]} in range({parts[1]}, {parts[2]}))"
         case Call(_, "**"):
             return f"pow({', '.join(parts)})"
         case Call(_, "+" | "-" | "~" | "not" as symbol):

@@ -18,7 +18,9 @@ from einsmith.ir.expr import Axis, Read, Size, Tensor
 from einsmith.ir.walk import hint
 from einsmith.language.expressions import NamedAxis, Typer, TypingContext
 from einsmith.language.extents import infer_loops
-from einsmith.language.scope import IndexUse, Scope, names_in
+from einsmith.language.ragged_axes import tests_of
+from einsmith.language.range_clauses import names_in
+from einsmith.language.scope import IndexUse, Scope
 from einsmith.language.syntax import Element, Extent, Name, descend
 from einsmith.language.values import Value
 
@@ -203,7 +205,7 @@ def _first_types(
         count = len(trial.untyped)
         for scope in (scope for scope in scopes if _name(scope) in trial.untyped):
             name, typer = _name(scope), trial.typer(infer_loops(trial, scope))
-            typer.conditions += [loop.member for loop in typer.loops.values()]
+            typer.conditions += tests_of(typer.loops, scope, set(typer.loops))
             is_weak = typer.stored(scope.assignment.value).weak
             dtypes[name] = type_of(_trial(trial), scope)
             trial.tensors[name] = Tensor.dense(name, dtypes[name], shapes[name])

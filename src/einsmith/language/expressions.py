@@ -11,6 +11,7 @@ from einsmith.errors import ShapeError
 from einsmith.ir.build import FALSE, TRUE, all_of, apply, cast, in_range, promote, select
 from einsmith.ir.dtypes import BOOL, DTYPES, INT32, INT64, DType
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, Tensor, as_expr
+from einsmith.ir.ragged import member
 from einsmith.ir.walk import hint
 from einsmith.language.bounds import Inside, Outside, check_index
 from einsmith.language.functions import chain, compare, shallow
@@ -21,6 +22,7 @@ from einsmith.language.sizes import Assumptions
 from einsmith.language.source import ProgramText, UnlocatedError
 from einsmith.language.syntax import (
     FIRST,
+    IN_RANGE,
     Call,
     Cast,
     Choice,
@@ -218,6 +220,9 @@ class Typer:
             case Call(_, "uniform", args):
                 role = "an argument of `uniform`"
                 return Value(apply("uniform", *[self.integer(arg, role) for arg in args]))
+            case Call(_, function, args) if function == IN_RANGE:
+                role = "an operand of `in range`"
+                return Value(member(*[self.integer(arg, role) for arg in args]))
             case Call(_, function, (used, ignored)) if function == FIRST:
                 self.value(ignored)
                 return self.value(used)

@@ -11,7 +11,9 @@ from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.bounds import Inside, Outside, check_index
 from einsmith.language.expressions import NamedAxis, Typer, TypingContext
-from einsmith.language.scope import IndexUse, Scope, names_in
+from einsmith.language.ragged_axes import ragged_axis
+from einsmith.language.range_clauses import names_in, owners_of
+from einsmith.language.scope import IndexUse, Scope
 from einsmith.language.sizes import Assumptions, extremes
 from einsmith.language.syntax import Call, Clause, Extent, Node, Number, descend
 
@@ -20,10 +22,10 @@ _FAR = 2**40
 
 
 def infer_loops(context: TypingContext, scope: Scope) -> dict[str, NamedAxis]:
-    lone = [name for name in scope.lone if name not in scope.clauses]
+    lone = [n for n in scope.lone if n not in scope.clauses and not scope.follows_range(n)]
     agreed = {name: _agreed(context, name, scope.lone[name]) for name in lone}
     loops = {name: _plain(name, context.assumptions.resolve(agreed[name])) for name in lone}
-    while len(loops) < len(scope.axes):
+    while unknown := [name for name in scope.axes if name not in loops]:
         found = {
             name: _from_clause(context.typer(loops), clause, name in scope.kept)
             for name, clause in scope.clauses.items()
@@ -34,9 +36,15 @@ def infer_loops(context: TypingContext, scope: Scope) -> dict[str, NamedAxis]:
             if name not in loops and (extent := _largest(context, scope, loops, name)) is not None
         }
         if not found:
-            raise _unbounded(context, scope, [name for name in scope.axes if name not in loops])
+            if plain := [n for n in unknown if n not in scope.ranges or n in scope.clauses]:
+                raise _unbounded(context, scope, plain)
+            break
         loops |= found
-    return {name: loops[name] for name in scope.axes}
+    for name in scope.ranges:
+        # While a recurrence's shapes are sought, a scope may lack some of the axes.
+        if name in scope.axes and owners_of(name, scope.ranges, scope.every_axis) <= set(loops):
+            loops[name] = ragged_axis(context, scope, loops, name)
+    return {name: loops[name] for name in scope.axes if name in loops}
 
 
 def _plain(name: str, extent: Size) -> NamedAxis:

@@ -11,6 +11,7 @@ from einsmith.language.lexer import KEYWORDS, Token, tokenize
 from einsmith.language.methods import function_call, method_call
 from einsmith.language.source import MAX_NESTING, TOO_DEEP, ProgramText, Span
 from einsmith.language.syntax import (
+    IN_RANGE,
     Assignment,
     Call,
     Choice,
@@ -241,8 +242,10 @@ class Parser:
             raise self.source.error(self.next.span, *TOO_DEEP)
         start = self.next.span[0]
         node = self.operand(least)
-        while (level := _INFIX.get(self.next.kind, -1)) >= least:
-            if self.accept("if"):
+        while (level := self.level()) >= least:
+            if self.accept("in"):
+                node = self.membership(node, start)
+            elif self.accept("if"):
                 condition = self.expression(level + 1)
                 self.expect("else", "`else`", "Write `a if condition else b`.")
                 otherwise = self.expression()
@@ -258,6 +261,21 @@ class Parser:
                 node = self.chain(self.since(start), tuple(operands), tuple(operators))
         self.nesting -= 1
         return node
+
+    def level(self) -> int:
+        """That of the next token, if it is an operator between two values."""
+        if self.next.kind == "in" and self.is_own_dialect:
+            words = [token.text for token in self.tokens[self.position + 1 : self.position + 3]]
+            return _LEVEL["<"] if words == ["range", "("] else -1
+        return _INFIX.get(self.next.kind, -1)
+
+    def membership(self, index: Node, start: int) -> Node:
+        limits = self.limits()
+        if len(limits) > 2:
+            advice = "Test the step with `%`."
+            raise self.source.error(limits[2].span, "a range in a condition has no step", advice)
+        ends = limits if len(limits) == 2 else (Number(index.span, 0), *limits)
+        return Call(self.since(start), IN_RANGE, (index, *ends))
 
     def chain(self, span: Span, operands: tuple[Node, ...], operators: tuple[str, ...]) -> Node:
         return OperatorChain(span, operands, operators)

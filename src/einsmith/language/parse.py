@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from einsmith.errors import ProgramError
 from einsmith.language.cycles import ordering
 from einsmith.language.ellipsis import ELLIPSIS, has_ellipsis
 from einsmith.language.grammar import read_statements
+from einsmith.language.range_clauses import offset_tensors
 from einsmith.language.scope import Scope, scope_of
 from einsmith.language.source import (
     MAX_AXES,
@@ -111,13 +112,14 @@ def parse(
         raise source.error((0, 0), "the program is empty", advice)
     for assignment in assignments:
         _check_form(source, assignment)
-    scopes = [scope_of(source, each, listed or (), is_antares) for each in assignments]
+    scope_for = partial(scope_of, source, listed=listed or (), offsets=offset_tensors(assignments))
+    scopes = [scope_for(each, is_antares=is_antares) for each in assignments]
     ranks = _ranks(source, assignments)
     order = ordering(source, assignments)
     cycle_of = {name: cycle for cycle in order.cycles for name in cycle}
     for at, each in enumerate(assignments):
         if each.target.tensor in cycle_of and not each.is_scatter:
-            scopes[at] = scope_of(source, each, listed or (), unsized=cycle_of[each.target.tensor])
+            scopes[at] = scope_for(each, unsized=cycle_of[each.target.tensor])
     defined = {each.target.tensor for each in assignments if not each.is_scatter}
     mentions = (each for scope in scopes for each in _mentions(source, scope, ranks, listed or ()))
     found = dict.fromkeys(name for _, name in sorted(mentions) if name not in defined)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from einsmith.errors import ProgramError
-from einsmith.ir.build import conjuncts
+from einsmith.ir.build import FALSE, conjuncts
 from einsmith.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Param, Read, Sym, as_expr
+from einsmith.ir.operations import MEMBERSHIPS
 from einsmith.ir.program import Statement
+from einsmith.ir.ragged import AxisRange, GuardedTerm, conditions_of, has_memberships, ranges_in
 from einsmith.ir.recurrences import Recurrence, members, sections
 from einsmith.ir.walk import hint, walk
 from einsmith.language.source import MAX_CHARACTERS, fresh_name
@@ -91,6 +93,7 @@ class TextPrinter:
         target = self._piece(Read(statement.tensor, indices), pieces).text
         for read in _untyped_reads(statement, cycle) if cycle else ():
             pieces[read] = self._piece(read, pieces).cast(read.dtype)
+        ranges, statement = _without_clauses(statement)
         value = self._piece(statement.value, pieces)
         if value.dtype is not statement.value.dtype:
             value = value.cast(statement.value.dtype)
@@ -100,7 +103,11 @@ class TextPrinter:
             for axis in axes
             if _lone_sizes(statement, axis, ()) != {hint(axis.extent)}
             or (cycle and not _lone_sizes(statement, axis, cycle.dim_of))
+            or ranges
         ]
+        for each in ranges:
+            start, stop = (self._piece(end, pieces).text for end in (each.start, each.stop))
+            clauses.append(f"{pieces[each.axis].text} in range({start}, {stop})")
         where = " where " + ", ".join(clauses) if clauses else ""
         return f"{target} {_OPERATORS[statement.combine]}{suffix} {value.text}{where}"
 
@@ -137,10 +144,32 @@ class TextPrinter:
         return _operation(node, pieces)
 
 
+def _without_clauses(statement: Statement) -> tuple[list[AxisRange], Statement]:
+    """The ranges that only a `where` can say, and the statement without them.
+
+    They are a scatter's, and those on an output axis that must not overlap.
+    """
+    if statement.is_scatter:
+        return ranges_in(conditions_of(statement.guard, FALSE)[0]), statement
+    is_any = statement.combine is Combine.MAX and statement.tensor.dtype is BOOL
+    if not (is_any or statement.combine is Combine.SUM) or not has_memberships(statement.value):
+        return [], statement
+    guarded, kept = GuardedTerm.of(statement), set(statement.axes)
+    cuts = (r for r in guarded.ranges if r.is_sole and r.axis in kept and r.axis is r.test.args[0])
+    if (cut := next((each for each in cuts if not each.owners <= kept), None)) is None:
+        return [], statement
+    ranges = cut.with_outer(guarded.ranges)
+    statement = guarded.within(ranges).into(statement)
+    is_lone = set(statement.reduced) <= {axis for each in ranges for axis in each.owners}
+    return ranges, replace(statement, combine=None) if is_lone else statement
+
+
 def _operation(node: Apply, pieces: Mapping[Expr, _Piece]) -> _Piece:
     name, args = node.name, [pieces[arg] for arg in node.args]
     if name == "promote":
         return args[0]
+    if name in MEMBERSHIPS:
+        return _Piece(f"{args[0].at(_SUM)} in range({args[1].text}, {args[2].text})", _LOOSE, BOOL)
     if name == "cast":
         return _settled(args, node.args[0].dtype)[0].cast(node.dtype)
     if name == "select":

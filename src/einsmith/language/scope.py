@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from einsmith.language.range_clauses import (
+    at_last_member,
+    names_in,
+    owners_of,
+    reads_data,
+    sorted_clauses,
+)
 from einsmith.language.ranks import RANKINGS, rank_name
 from einsmith.language.source import MAX_AXES, ProgramText
 from einsmith.language.syntax import (
@@ -47,15 +54,35 @@ class Scope:
     """For each axis, the indices that are that axis alone."""
     limiting: Mapping[str, list[IndexUse]]
     """For each axis with no clause and no lone use, the unguarded indices that could bound it."""
+    ranges: Mapping[str, Clause]
+    """The clauses whose ends vary, which `clauses` lacks. Each follows those that it uses."""
+    uses: tuple[IndexUse, ...]
+    every_axis: frozenset[str]
+    """`axes`, also where a copy of the scope has only some."""
+
+    def follows_range(self, name: str) -> bool:
+        """Whether only a range that varies says how far the axis runs."""
+        return name in self.ranges and name not in self.kept and name not in self.clauses
+
+    @property
+    def choices(self) -> list[str]:
+        """The axes that an argmax chooses along: not those that only cut an output axis."""
+        folded = [name for name in self.axes if name not in self.kept]
+        return [name for name in folded if name not in self.cutting] or folded
+
+    @property
+    def cutting(self) -> set[str]:
+        """The axes that the ranges of output axes vary with."""
+        cut = (name for name in self.kept if name in self.ranges)
+        return {each for name in cut for each in owners_of(name, self.ranges, self.axes)}
 
     def deciding_names(self) -> set[str]:
         """The names other than axes that extents depend on."""
         indices = [use.index for uses in self.limiting.values() for use in uses]
-        return names_in(*self.assignment.limits, *indices) - set(self.axes)
-
-
-def names_in(*roots: Node) -> set[str]:
-    return {node.name for node in descend(*roots) if isinstance(node, Name)}
+        for clause in self.assignment.clauses:
+            # Beside data, a scalar in a range's ends is a plain argument.
+            indices += clause.limits[2:] if reads_data(*clause.limits) else clause.limits
+        return names_in(*indices) - set(self.axes)
 
 
 def scope_of(
@@ -64,22 +91,32 @@ def scope_of(
     listed: tuple[str, ...],
     is_antares: bool = False,
     unsized: Collection[str] = (),
+    offsets: Collection[str] = (),
 ) -> Scope:
-    """`listed` holds the names that are never axes. Reads of the `unsized` tensors bound none."""
+    """`listed` holds the names that are never axes. Reads of the `unsized` tensors bound none.
+
+    A read of `offsets` only limits an axis, since those have an entry more than there are ranges.
+    """
     target = assignment.target
     uses = list(_uses(assignment.value, guarded=False))
     if assignment.is_scatter:
         uses = [*_uses(target, guarded=False), *uses]
     else:
         _check_left(source, target, listed)
-    clauses = _clauses(source, assignment, listed)
+    for clause in assignment.clauses:
+        _require_unlisted(source, clause.axis, listed)
+    uses += [use for limit in assignment.limits for use in _uses(limit, guarded=False)]
     names = names_in(target) | {use.index.name for use in uses if isinstance(use.index, Name)}
     if is_antares:
         names |= {name for name in names_in(assignment.value) if name[0].isupper()} - _TRUTHS
         uses.sort(key=lambda use: use.element.span[1])  # the order in which Antares meets them
-    names = (names - set(listed)) | set(clauses)
+    names = (names - set(listed)) | {clause.axis.name for clause in assignment.clauses}
+    if is_antares:
+        _require_fixed(source, assignment, names)
+    clauses, ranges = sorted_clauses(source, assignment, names)
     axes: dict[str, Name] = {}
-    mentions = [*descend(target, assignment.value), *(each.axis for each in clauses.values())]
+    mentions = [*descend(target, assignment.value), *(each.axis for each in assignment.clauses)]
+    mentions += descend(*(limit for each in ranges.values() for limit in each.limits))
     for node in sorted(mentions, key=lambda node: node.span[0]):
         if isinstance(node, Name) and node.name in names:
             axes.setdefault(node.name, node)
@@ -87,25 +124,30 @@ def scope_of(
         message = f"a statement may have at most {MAX_AXES} axes"
         raise source.error(target.span, message, "Split it into several statements.")
     uses = [use for use in uses if use.element.tensor not in unsized]
+    kept = () if assignment.is_scatter else tuple(n for n in axes if n in names_in(target))
+    moving = {name: each for name, each in ranges.items() if name not in (*kept, *clauses)}
     lone: dict[str, list[IndexUse]] = {}
-    for use in uses:
-        if isinstance(use.index, Name) and use.index.name in axes:
+    for use in (use for use in uses if use.element.tensor not in offsets):
+        if isinstance(use.index, Name) and use.index.name in axes and use.index.name not in moving:
             lone.setdefault(use.index.name, []).append(use)
     limiting: dict[str, list[IndexUse]] = {
-        name: [] for name in axes if name not in lone and name not in clauses
+        name: [] for name in axes if name not in (*lone, *clauses, *moving)
     }
-    for use in uses if limiting else ():
-        if not use.guarded and not _reads_data(use.index):
-            for name in names_in(use.index) & set(limiting):
-                limiting[name].append(use)
-    kept = () if assignment.is_scatter else tuple(n for n in axes if n in names_in(target))
-    scope = Scope(assignment, axes, kept, clauses, lone, limiting)
+    for name, own in limiting.items():
+        placed = (_at_last_member(use, moving, name) for use in uses if not use.guarded)
+        own += [use for use in placed if not reads_data(use.index) and name in names_in(use.index)]
+    scope = Scope(
+        assignment, axes, kept, clauses, lone, limiting, ranges, tuple(uses), frozenset(axes)
+    )
     _check_folded(source, scope)
     return scope
 
 
-def _reads_data(node: Node) -> bool:
-    return any(isinstance(part, Element) for part in descend(node))
+def _at_last_member(use: IndexUse, ranges: Mapping[str, Clause], name: str) -> IndexUse:
+    if not ranges:
+        return use
+    indices = tuple(at_last_member(index, ranges, name) for index in use.element.indices)
+    return replace(use, element=replace(use.element, indices=indices))
 
 
 def _uses(node: Node, guarded: bool) -> Iterator[IndexUse]:
@@ -124,7 +166,7 @@ def _uses(node: Node, guarded: bool) -> Iterator[IndexUse]:
             # A test of data cannot keep a later index in bounds, so that index still limits.
             for operand in operands:
                 yield from _uses(operand, guarded)
-                guarded = guarded or not _reads_data(operand)
+                guarded = guarded or not reads_data(operand)
         case _:
             for child in node.children:
                 yield from _uses(child, guarded)
@@ -149,38 +191,33 @@ def _check_left(source: ProgramText, target: Element, listed: tuple[str, ...]) -
                 raise source.error(index.span, message, advice)
 
 
-def _clauses(
-    source: ProgramText, assignment: Assignment, listed: tuple[str, ...]
-) -> dict[str, Clause]:
-    clauses: dict[str, Clause] = {}
-    for clause in assignment.clauses:
-        name, span = clause.axis.name, clause.axis.span
-        _require_unlisted(source, clause.axis, listed)
-        if name in clauses:
-            raise source.error(span, f"`{name}` is given two extents", "Remove one of them.")
-        clauses[name] = clause
+def _require_fixed(source: ProgramText, assignment: Assignment, axes: Collection[str]) -> None:
+    """Antares has no ranges that vary."""
     for node in descend(*assignment.limits):
         if isinstance(node, Element):
             advice = "Use numbers, `x.shape[0]`, `I.val()` or scalar arguments."
             raise source.error(node.span, "an extent cannot depend on a tensor's values", advice)
-    return clauses
-
-
-def _check_folded(source: ProgramText, scope: Scope) -> None:
-    assignment = scope.assignment
-    for node in descend(*assignment.limits):
-        if isinstance(node, Name) and node.name in scope.axes:
+        if isinstance(node, Name) and node.name in axes:
             advice = f"Write `{node.name}.val()` for its extent, or mask with `.when(...)`."
             message = f"an extent cannot vary with the axis `{node.name}`"
             raise source.error(node.span, message, advice)
-    folded = [node for name, node in scope.axes.items() if name not in scope.kept]
+
+
+def _check_folded(source: ProgramText, scope: Scope) -> None:
+    assignment, placed = scope.assignment, {*scope.kept, *scope.cutting}
+    folded = [node for name, node in scope.axes.items() if name not in placed]
     if assignment.operator == "=" and folded:
         name = folded[0].name
         advice = f"Write `+=!` to sum over `{name}`, or add it to the left side."
         raise source.error(folded[0].span, f"the axis `{name}` is absent on the left", advice)
+    if assignment.operator in RANKINGS and scope.ranges:
+        name, clause = next(iter(scope.ranges.items()))
+        advice = f"Mask the scores, as in `s[I, {name}].when({name} in range(a[I], b[I]), -inf)`."
+        message = f"`{assignment.operator}` takes no range that varies"
+        raise source.error(clause.axis.span, message, advice)
     if assignment.operator in RANKINGS:
         rank_name(source, assignment, scope.kept)
-    if assignment.operator.startswith(("arg", "top")) and len(folded) != 1:
-        message = f"`{assignment.operator}` folds exactly one axis, not {len(folded)}"
+    if assignment.operator.startswith(("arg", "top")) and len(scope.choices) != 1:
+        message = f"`{assignment.operator}` folds exactly one axis, not {len(scope.choices)}"
         advice = "Leave exactly one axis off the left side."
         raise source.error(assignment.operator_span, message, advice)

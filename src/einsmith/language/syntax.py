@@ -8,6 +8,8 @@ from typing import Any
 
 from einsmith.language.source import Span
 
+IN_RANGE = "in range"
+"""The `Call` for the condition `index in range(start, stop)`."""
 FIRST = "first_of"
 """The `Call` that gives the first of two values, for a function that ignores an argument."""
 

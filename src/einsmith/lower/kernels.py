@@ -16,6 +16,7 @@ from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chain import lower_chain
 from einsmith.lower.contract import lower_contract
 from einsmith.lower.parts import Parts
+from einsmith.lower.ragged import lower_ragged
 from einsmith.lower.reduce import lower_reduce
 from einsmith.lower.scan import lower_scan
 from einsmith.lower.schedule import Schedule
@@ -58,6 +59,8 @@ def lower(
     def helper(title: str, own: Group) -> list[Kernel]:
         return lower(title, own, plain(own).as_helper_of(schedule), device, plain)
 
+    if group.kind == "ragged":
+        return lower_ragged(name, group, schedule, device, helper)
     if schedule.apart and group.partials and group.partials.apart:
         own = lower(name, group.without_partials, replace(schedule, apart=False), device, plain)
         return own + helper(f"{name} sums", group.partials.apart)

@@ -9,6 +9,7 @@ from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.lower.parts import most_turns
 from einsmith.lower.phases import MOST_PHASES
+from einsmith.lower.ragged import ragged_problem
 from einsmith.lower.schedule import LARGEST_TILE, Schedule, size_problem
 from einsmith.lower.split_floats import is_split
 from einsmith.lower.staging import MODES, operands, plain_read
@@ -26,7 +27,11 @@ _MOST_COPIES = 1024
 def validate(group: Group, schedule: Schedule, device: Device) -> None:
     if schedule.apart and group.partials and group.partials.apart:
         group, schedule = group.without_partials, replace(schedule, apart=False)
-    problem = _shape_problem(group, schedule, device) or _skeleton_problem(group, schedule, device)
+    if group.kind == "ragged":
+        problem = ragged_problem(group, schedule, device)
+    else:
+        problem = _shape_problem(group, schedule, device)
+        problem = problem or _skeleton_problem(group, schedule, device)
     if problem := problem or schedule.option_problem() or _packing_problem(group, schedule):
         raise misfit(device, problem)
 

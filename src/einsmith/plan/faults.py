@@ -15,7 +15,8 @@ from einsmith.ir.build import FALSE, TRUE, all_of, apply, in_range
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Apply, Expr, Read, Tensor
 from einsmith.ir.program import Statement
-from einsmith.ir.walk import rewrite_each, walk
+from einsmith.ir.ragged import is_ragged, unchecked
+from einsmith.ir.walk import walk
 
 
 def separate_checks(statements: list[Statement]) -> tuple[list[Statement], dict[str, str]]:
@@ -25,18 +26,21 @@ def separate_checks(statements: list[Statement]) -> tuple[list[Statement], dict[
     for statement in statements:
         if statement.fault:
             messages[statement.tensor.name] = statement.fault
-        for tensor, dim, failed in _failures(statement):
+        if is_ragged(statement):  # its own loop has the checks: see `ragged_group`
+            result.append(statement)
+            continue
+        for message, failed in index_checks(statement):
             domain = (*statement.axes, *statement.reduced)
             axes = tuple(axis for axis in domain if axis in failed.free)
             visited = (apply("lt", 0, axis.extent) for axis in domain if axis not in axes)
-            value = _unchecked(all_of([failed, *visited]))
+            value = unchecked(all_of([failed, *visited]))
             if value is not FALSE:
                 name = f"check {len(messages)}"
-                messages[name] = _message(tensor, dim)
+                messages[name] = message
                 flags = Tensor.dense(name, BOOL, tuple(axis.extent for axis in axes))
                 result.append(Statement(flags, axes, value))
-        indices = statement.indices and tuple(map(_unchecked, statement.indices))
-        value, guard = _unchecked(statement.value), _unchecked(statement.guard)
+        indices = statement.indices and tuple(map(unchecked, statement.indices))
+        value, guard = unchecked(statement.value), unchecked(statement.guard)
         result.append(replace(statement, value=value, guard=guard, indices=indices, checked=False))
     return result, messages
 
@@ -47,17 +51,14 @@ def _message(tensor: Tensor, dim: int) -> str:
     return f"an index is out of range for dimension {dim} of {tensor.name!r}{extent}"
 
 
-def _unchecked(expr: Expr) -> Expr:
-    return rewrite_each(Read, expr, lambda n: Read(n.tensor, n.indices) if n.checked else None)
-
-
-def _failures(statement: Statement) -> Iterator[tuple[Tensor, int, Expr]]:
+def index_checks(statement: Statement) -> Iterator[tuple[str, Expr]]:
+    """Each message, with the condition over the statement's axes under which it is raised."""
     accesses = [(r.tensor, r.indices, counts) for r, counts in _checked_reads(statement).items()]
     if statement.checked and statement.indices:
         accesses.append((statement.tensor, statement.indices, statement.guard))
     for tensor, indices, counts in accesses:
         for dim, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
-            yield tensor, dim, all_of([counts, apply("not", in_range(index, size))])
+            yield _message(tensor, dim), all_of([counts, apply("not", in_range(index, size))])
 
 
 def _checked_reads(statement: Statement) -> dict[Read, Expr]:

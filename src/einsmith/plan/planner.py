@@ -17,6 +17,7 @@ from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Fold, Tensor
 from einsmith.ir.linear import is_injective
 from einsmith.ir.program import Program
+from einsmith.ir.ragged import is_ragged
 from einsmith.ir.recurrences import has_recurrence
 from einsmith.ir.walk import find
 from einsmith.plan.bundles import find_bundles
@@ -31,6 +32,7 @@ from einsmith.plan.merge import Draft, merge
 from einsmith.plan.operands import is_term_worth_storing, is_worth_storing
 from einsmith.plan.partial_sums import fuse_partial_sums
 from einsmith.plan.prepare import prepare
+from einsmith.plan.ragged_group import ragged_draft
 from einsmith.plan.result import Plan
 from einsmith.plan.scan import running_fold
 from einsmith.plan.scatter import colliding, is_serial, reads_in_step
@@ -118,6 +120,8 @@ class _Planner:
             changed = {read.tensor for read in statement.reads} & next_scatter.keys()
             if statement.is_scatter or name in prepared.results or statement.guard is not TRUE:
                 self.stored.add(at)
+            elif is_ragged(statement):
+                self._store(at, "its ranges have a kernel of their own")
             elif statement.is_stored:
                 self._store(at, "its operator asks for that")
                 self.costly.add(at)
@@ -178,6 +182,8 @@ class _Planner:
             pool = self.cuts.first_pool(error.statement, at)
             reason = "it is read at too many places"
             return (error.statement if pool is None else self.cuts.narrowed(pool, at)), reason
+        if is_ragged(statement):
+            return ragged_draft(graph, at, expansion, self.device)
         copies = expansion.copies
         for each in sorted(copies, reverse=True):
             if graph.statements[each].reduced and (reason := self._misplaced(each, at, copies)):

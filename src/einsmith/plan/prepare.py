@@ -15,12 +15,14 @@ from einsmith.ir.expr import Apply, Axis, Combine, Expr, Read, Tensor, as_expr
 from einsmith.ir.factors import is_product
 from einsmith.ir.operations import COMPARISONS
 from einsmith.ir.program import Program, Statement, live
+from einsmith.ir.ragged import is_ragged
 from einsmith.ir.walk import find, slope_hint, substitute
 from einsmith.plan.algebra import combined
 from einsmith.plan.exact_scores import exact_scores
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import points, tagged
 from einsmith.plan.means import correct_means
+from einsmith.plan.ragged import plan_ranges
 from einsmith.plan.ranks import expand_ranks
 from einsmith.plan.scatter import expand_scatter
 from einsmith.plan.slice_updates import slices_as_selects
@@ -52,7 +54,8 @@ def prepare(program: Program, device: Device) -> Prepared:
     outputs = {tensor.name for tensor in program.outputs}
     inputs = {tensor.name for tensor in program.inputs}
     visible = outputs | inputs
-    checked, faults = separate_checks(live(program.statements, visible))
+    ragged = plan_ranges(live(program.statements, visible), visible, device)
+    checked, faults = separate_checks(live(ragged, visible))
     checked = live(expand_ranks(checked, visible, device, program.tf32), {*visible, *faults})
     # Decided first: the comparisons that the rewrites below add are not discontinuities.
     approx_division = not any(_has_steps(statement, inputs) for statement in checked)
@@ -65,7 +68,7 @@ def prepare(program: Program, device: Device) -> Prepared:
         if statement.is_scatter:
             parts = expand_scatter(statement, tag, device, program.deterministic)
             statements += map(_without_trivial_axes, parts)
-        elif keeps_rows and _folds_dense_rows(statement):
+        elif is_ragged(statement) or (keeps_rows and _folds_dense_rows(statement)):
             statements.append(statement)
         elif statement.tensor.name in read - outputs and not _is_a_groups(statement, checked):
             statements.append(_unrolled(statement))

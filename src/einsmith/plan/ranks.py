@@ -23,7 +23,7 @@ from einsmith.ops.selection import first_places
 from einsmith.ops.views import unsqueeze
 
 
-class _OwnedBuilder(Builder):
+class OwnedBuilder(Builder):
     """Names its tensors after the one that they serve: see `prepare.original_name`."""
 
     def __init__(self, device: Device, owner: Tensor) -> None:
@@ -86,7 +86,7 @@ def _expanded(
     first = replace(first, value=substitute(first.value, units))
     if not count or any(axis.extent == 0 for axis in row_axes(first)):
         return [_empty(each) if each in tops else each for each in statements]
-    b, makers = _OwnedBuilder(device, first.tensor), _private(first, statements, tops, visible)
+    b, makers = OwnedBuilder(device, first.tensor), _private(first, statements, tops, visible)
     if width := block_width(makers, count, b.device):
         fused = FusedSelection(b, makers, count, width, tf32)
         values, places = fused.values, fused.places

@@ -16,6 +16,7 @@ from einsmith.plan.data_bounds import DataBounds
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import rate, usable
 from einsmith.plan.planner import Plan
+from einsmith.plan.ragged_group import ragged_nest
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
     """Reads what it needs of each input, and writes each output, once. Masks save nothing."""
     total, seconds = 0, 0.0
     for group in plan.groups:
+        if group.kind == "ragged":
+            count = 2 * group.launches * ragged_nest(group).terms(group)
+            total, seconds = total + count, seconds + count / device.peak("float32")
+            continue
         products = {product.fold: product for product in products_of(group)}
         for fold in group.folds:
             terms = points(fold.free) * (1 if group.kind == "scan" else points(fold.axes))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from einsmith.errors import is_bad_index
 from einsmith.ir.build import TRUE, identity, select
 from einsmith.ir.dtypes import FLOAT32, DType
 from einsmith.ir.expr import Apply, Combine, Const, Expr, Read, Size, Sym, Tensor
@@ -28,6 +29,7 @@ from einsmith.reference.folds import (
 )
 from einsmith.reference.frames import Evaluator, Frame, Held, SampledRegion, clipped, out_of_bounds
 from einsmith.reference.pointwise import Array, held_as
+from einsmith.reference.ragged import fold_members, ragged_loops, scatter_points
 from einsmith.reference.ranks import ranked
 
 _TF32_ROUNDOFF = 2.0**-11
@@ -151,10 +153,14 @@ class Evaluation:
                 result = after_rounding(result, tensor.dtype)
             if statement.guard is not TRUE and not statement.is_scatter:
                 result = self._guarded(statement, frame, result)
+        if is_bad_index(statement.fault) and result.value.any():
+            raise IndexError(statement.fault)
         error = result.error if result.slack.any() else None
         self.tensors[tensor.name] = Held(region, result.value, error)
 
     def _define(self, statement: Statement, frame: Frame) -> Bounded:
+        if loops := ragged_loops(statement):
+            return fold_members(self, statement, frame, loops, self._define)
         combine, dtype = statement.combine, statement.tensor.dtype
         kept = len(frame.ranges) - len(statement.reduced)
         shape, length = frame.shape[:kept], math.prod(frame.shape[kept:])
@@ -268,6 +274,8 @@ class Evaluation:
         tensor, combine = statement.tensor, statement.combine
         held = self.tensors[tensor.name]
         state = _Scattered(held, tensor.dtype, combine, self.tracks)
+        if loops := ragged_loops(statement):
+            frame, state.is_known = scatter_points(self, statement, loops)
         for piece in frame.pieces(statement.expressions, len(frame.ranges), splits_rest=True):
             evaluator = self.evaluator(piece)
             live = np.broadcast_to(evaluator(statement.guard).value, piece.shape)

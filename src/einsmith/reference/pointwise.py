@@ -11,6 +11,7 @@ import numpy as np
 
 from einsmith.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from einsmith.ir.expr import Apply, Const, Expr, Param
+from einsmith.ir.operations import MEMBERSHIPS
 from einsmith.ir.philox import uniform
 from einsmith.ir.walk import walk
 
@@ -95,6 +96,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "select": np.where,
     "pin": lambda x: x,
     "range_of": lambda number, *_: number,
+    **dict.fromkeys(MEMBERSHIPS, lambda index, start, stop: (start <= index) & (index < stop)),
     "fma": lambda a, b, c: a * b + c,
 }
 

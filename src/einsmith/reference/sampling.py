@@ -18,6 +18,7 @@ from einsmith.reference.accuracy import distance
 from einsmith.reference.evaluator import Evaluation
 from einsmith.reference.frames import Frame, Held, SampledRegion, clipped
 from einsmith.reference.pointwise import Array, held_as
+from einsmith.reference.ragged import usual_extents
 
 _SECONDS_PER_STATEMENT = 5e-4
 _SECONDS_PER_READ = 1e-8
@@ -118,7 +119,7 @@ def sample_cost(program: Program, name: str, count: int, known: Collection[str] 
             _widen_boxes(cycle, boxes, cuts)
         if target not in boxes or target in cuts:
             continue
-        extents = {axis: hint(axis.extent) for axis in (*statement.axes, *statement.reduced)}
+        extents = usual_extents(statement)
         widths = dict(extents)
         if target not in scattered:
             widths |= {axis: boxes[target].get(dim, 1) for dim, axis in enumerate(statement.axes)}

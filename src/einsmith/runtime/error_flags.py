@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from einsmith.backends.driver import Driver, Memory
 from einsmith.codegen.arguments import FAULT_BYTES
+from einsmith.errors import is_bad_index
 from einsmith.runtime.executable import Executable, flagged_message
 from einsmith.runtime.locks import Lock
 
@@ -21,10 +22,6 @@ _SLAB_BYTES = 16384
 
 MakeError: TypeAlias = Callable[[str, bool], Exception]
 """Takes a message, and whether it is about an earlier call."""
-
-
-def is_bad_index(message: str) -> bool:
-    return "out of range" in message or "out of bounds" in message
 
 
 def error_for(message: str, is_late: bool = False) -> Exception:

@@ -5,6 +5,8 @@ Offsets cut one dimension into groups. Kernels read them, so the host never does
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from einsmith.ir.build import minimum
 from einsmith.ir.data_ranges import range_of
 from einsmith.ir.dtypes import INT32, INT64, DType
@@ -18,10 +20,24 @@ from einsmith.ops.registry import lowers
 from einsmith.ops.views import transpose, unsqueeze
 
 _SHORTEST_RANGE, _LONGEST_RANGE = 16, 128
-_MOST_ROWS = 2**29
+MOST_ROWS = 2**29
 """So that a group's start and a step within it add up in 32 bits."""
 SPARSE = 4
 """With this many groups for each row, few rows share a matrix, and each reads its own."""
+
+
+class RowPartition(Protocol):
+    """Groups that hold each of `length` rows once. They number `count`, and one more."""
+
+    count: Size
+    length: Size
+
+    def start(self, group: Array) -> Array: ...
+
+    def stop(self, group: Array) -> Array: ...
+
+    def within(self, row: Array) -> Array:
+        """The row, clamped to bounds that the compiler can prove."""
 
 
 class _RowGroups:
@@ -30,7 +46,7 @@ class _RowGroups:
     def __init__(self, b: Builder, offsets: Array, length: Size) -> None:
         self._b, self._offsets, self.length = b, offsets.to(INT64), length
         self.count, self._end = offsets.numel, b.number(length)
-        require(b.holds("le", length, _MOST_ROWS), "it has too many rows")
+        require(b.holds("le", length, MOST_ROWS), "it has too many rows")
         (group,) = coordinates([self.count])
         before = where(group > 0, self._offsets[[group - 1]], 0)
         is_valid = (before <= self._offsets) & (self._offsets <= self._end)
@@ -45,17 +61,17 @@ class _RowGroups:
     def within(self, row: Array) -> Array:
         """Bad offsets are reported later, and until then no kernel may leave its tensors."""
         narrow = call("min", row.cast(INT32), self._end.cast(INT32))
-        return _clamped(narrow, _MOST_ROWS).to(INT64)
+        return _clamped(narrow, MOST_ROWS).to(INT64)
 
     def of_each_row(self) -> Array:
         row, group = coordinates((self.length, self.count))
         return _clamped(_total(self._b, self._offsets[[group]] <= row), self.count)
 
 
-class _Ranges:
+class TiledGroups:
     """The groups, cut into one list of short ranges. It has room for the worst case."""
 
-    def __init__(self, b: Builder, groups: _RowGroups) -> None:
+    def __init__(self, b: Builder, groups: RowPartition) -> None:
         self._b, self._groups = b, groups
         # Twice the mean, so that most groups are one range, and read their matrix once.
         length = ceil_pow2(hint(ceil_div(2 * groups.length, groups.count)))
@@ -111,7 +127,7 @@ def row_products(b: Builder, x: Array, y: Array, groups: Array) -> Array:
 
 def group_sums(b: Builder, x: Array, offsets: Array) -> Array:
     """The sum of each group's rows of a matrix: of each range first, so that the work is even."""
-    ranges = _Ranges(b, _RowGroups(b, offsets, x.shape[0]))
+    ranges = TiledGroups(b, _RowGroups(b, offsets, x.shape[0]))
     number, column, step = coordinates((ranges.count, x.shape[1], ranges.length))
     row = ranges.starts[number] + step
     parts = b.sum(where(row < ranges.stops[number], x[row, column].to(x.dtype.computed), 0), -1)
@@ -128,7 +144,7 @@ def _along_rows(b: Builder, x: Array, y: Array, offsets: Array) -> Array:
         group = groups.of_each_row()
         return where(unsqueeze(group, 1) < groups.count, row_products(b, x, y, group), 0)
     row, column, k = coordinates((rows, y.shape[2], y.shape[1]))
-    group = _Ranges(b, groups).group_of_each_row()[row]
+    group = TiledGroups(b, groups).group_of_each_row()[row]
     return b.sum(where(group < groups.count, x[row, k] * y[group, k, column], 0), -1)
 
 

@@ -1,0 +1,208 @@
+"""Folds of a product's scores over ranges, as in packed attention, become masks for a chain.
+
+    z[I] +=! exp(s[I, J] - m[I]) where J in range(a[I], b[I])
+    ->   raw[I] +=! exp(s[I, J].when(a[I] <= J < b[I], -inf) - m[I]);  z = raw.when(a[I] < b[I], 0)
+
+That is the online softmax's spelling. The chain then visits only the tiles that its rows reach.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+from einsmith.ir.build import TRUE, apply, conjuncts, const, identity, is_finite, select
+from einsmith.ir.expr import Apply, Axis, Combine, Expr, Fold, Read, Tensor
+from einsmith.ir.factors import has_reuse
+from einsmith.ir.program import Statement
+from einsmith.ir.ragged import (
+    AxisRange,
+    GuardedTerm,
+    as_comparisons,
+    conditions_of,
+    guarded_by,
+    unchecked,
+)
+from einsmith.ir.walk import find, rewrite_each, substitute, walk
+from einsmith.language.source import fresh_name
+from einsmith.plan.algebra import Factor, assume, factors, multiply
+from einsmith.plan.group import points
+
+_DEEPEST_INLINED = 40
+_LEAST_SIDE = 8
+
+
+class RaggedScores:
+    def __init__(
+        self, statements: Sequence[Statement], names: set[str], add: Callable[[Statement], None]
+    ) -> None:
+        self._names, self._add = names, add
+        self._changed = {each.tensor for each in statements if each.is_scatter}
+        self._scores: set[Tensor] = set()
+        """The products, and their pointwise functions."""
+        self._inlined: dict[Tensor, Statement] = {}
+        """Those functions, and the statements that only mask a tensor."""
+        self._tops: dict[Tensor, Statement] = {}
+        """The maxima of masked scores."""
+
+    def note(self, statement: Statement) -> None:
+        """Takes each statement that has no ragged loop."""
+        tensor, reads = statement.tensor, [read.tensor for read in statement.reads]
+        if statement.guard is not TRUE or not self._changed.isdisjoint([tensor, *reads]):
+            return
+        if statement.combine and not statement.is_scatter:
+            if has_reuse(Fold(statement.combine, statement.reduced, statement.value)):
+                self._scores.add(tensor)
+            return
+        is_score = not self._scores.isdisjoint(reads)
+        self._scores |= {tensor} if is_score else set()
+        conditions, rest = conditions_of(statement.value, const(0, tensor.dtype))
+        only_masks = bool(conditions) and (isinstance(rest, Read) or rest is TRUE)
+        if (is_score or only_masks) and not statement.is_scatter:
+            value = self._inline(statement.value)
+            if value.depth <= _DEEPEST_INLINED:
+                self._inlined[tensor] = replace(statement, value=unchecked(value))
+
+    def _inline(self, value: Expr) -> Expr:
+        return rewrite_each(Read, value, lambda read: _at(self._inlined.get(read.tensor), read))
+
+    def add_masked(
+        self, statement: Statement, guarded: GuardedTerm, loops: Sequence[AxisRange]
+    ) -> bool:
+        """Adds the statement with masks for its ranges, if it makes or folds scores."""
+        if any(read.checked for read in find(Read, guarded.term)):
+            return False
+        masks = [part for each in guarded.conditions for part in conjuncts(as_comparisons(each))]
+        if not loops and all(each.free <= set(statement.axes) for each in masks):
+            return self._add_product(statement, masks, guarded.term)
+        along = (r for r in guarded.ranges if r.axis in statement.reduced)
+        ranges = [r for r in along if r.owners <= set(statement.axes)]
+        if not any(self._reads_scores(guarded.term, each) for each in ranges):
+            return False
+        rows = [each for each in masks if each.free <= set(statement.axes)]
+        rows += [apply("lt", each.start, each.stop) for each in ranges]
+        term = assume(self._inline(as_comparisons(guarded.term)), [*masks, *rows])
+        term = assume(term, [*map(unchecked, (*masks, *rows))])
+        if statement.combine is not Combine.SUM:
+            masked = GuardedTerm(tuple(masks), term).into(statement)
+            if statement.combine is Combine.MAX and statement.tensor not in self._changed:
+                self._tops[statement.tensor] = masked
+            self._add(masked)
+        else:
+            self._add_sum(statement, _Masked(masks, rows, term), guarded.conditions)
+        return True
+
+    def _reads_scores(self, term: Expr, along: AxisRange) -> bool:
+        reads = (read for read in find(Read, term) if read.tensor in self._scores)
+        spans = ({a for i in read.indices if i.is_index for a in i.free} for read in reads)
+        return any(along.axis in span and along.owners & span for span in spans)
+
+    def _add_product(self, statement: Statement, masks: list[Expr], term: Expr) -> bool:
+        """A mask on a product's result is applied afterwards, which leaves it the matrix unit."""
+        combine, depth = statement.combine, set(statement.reduced)
+        spans = [read.free - depth for read in find(Read, term) if read.free & depth]
+        is_wide = any(
+            min(points(a - b), points(b - a)) >= _LEAST_SIDE for a in spans for b in spans
+        )
+        if not (masks and is_wide and combine is Combine.SUM):
+            return False
+        raw = self._define(statement, "unmasked", as_comparisons(term))
+        self._add_result(statement, guarded_by(masks, raw, const(0, raw.dtype)))
+        return True
+
+    def _add_sum(self, statement: Statement, masked: _Masked, conditions: Sequence[Expr]) -> None:
+        zero, depth = const(0, statement.tensor.dtype), set(statement.reduced)
+        spanned = frozenset().union(*(each.free for each in masked.masks))
+        parts = factors(masked.term)
+        values = [p for p in parts if p.value.free & depth and not spanned <= p.value.free]
+        weights = [part for part in parts if part not in values]
+        is_simple = len(values) <= 1 and not any(each.divides for each in values)
+        if not weights or not is_simple:
+            self._add(GuardedTerm(tuple(masked.masks), masked.term).into(statement))
+            return
+        online = [
+            Factor(self._with_masked_score(p.value, masked.masks), p.divides) for p in weights
+        ]
+        is_online = any(a != b and not a.divides for a, b in zip(weights, online, strict=True))
+        if not is_online:
+            online = [Factor(guarded_by(masked.masks, multiply(weights, zero.dtype), zero))]
+        spills: list[Expr] = []
+        if values and zero.dtype.is_float:
+            operand = values[0].value
+            spills = [self._non_finite(statement, operand, conditions, is_online)]
+            values = [
+                Factor(self._stored(statement, "finite", select(is_finite(operand), operand, zero)))
+            ]
+        raw = self._define(statement, "unmasked", multiply([*online, *values], zero.dtype))
+        total = reduce(partial(apply, "add"), spills, raw)
+        self._add_result(statement, guarded_by(masked.rows, total, zero))
+
+    def _with_masked_score(self, factor: Expr, masks: list[Expr]) -> Expr:
+        """An exponential less its row's maximum, over the masked scores that this was taken of."""
+        match factor:
+            case Apply("exp" | "exp2", (Apply("sub", (score, Read(tensor) as top)),)):
+                if (source := self._tops.get(tensor)) and len(source.reduced) == 1:
+                    neutral = identity(Combine.MAX, score.dtype)
+                    wanted = unchecked(guarded_by(masks, score, neutral))
+                    own = unchecked(_at(source, top) or top)
+                    for axis in wanted.free - top.free:
+                        if substitute(own, {source.reduced[0]: axis}) is wanted:
+                            return apply(factor.name, apply("sub", wanted, top))
+        return factor
+
+    def _non_finite(
+        self, statement: Statement, operand: Expr, conditions: Sequence[Expr], is_positive: bool
+    ) -> Expr:
+        """What the operand's infinities and NaNs add to each result.
+
+        On the matrix unit a masked weight of 0 would carry them to the rows of other ranges. So the
+        product takes them as 0, and a ragged sum adds them, which has no terms if there are none.
+        """
+        zero, is_odd = const(0, operand.dtype), apply("not", is_finite(operand))
+        every = (*statement.axes, *statement.reduced)
+        flag = Statement(
+            self._tensor(statement, "has non-finite", is_odd, ()),
+            (),
+            is_odd,
+            Combine.MAX,
+            tuple(axis for axis in every if axis in operand.free),
+        )
+        self._add(flag)
+        term = select(is_odd, operand if is_positive else apply("mul", operand, zero), zero)
+        tests = [Read(flag.tensor, ()), *map(unchecked, conditions)]
+        return self._define(statement, "non-finite", guarded_by(tests, term, zero))
+
+    def _tensor(self, statement: Statement, role: str, value: Expr, axes: Sequence[Axis]) -> Tensor:
+        name = fresh_name(f"{statement.tensor.name} {role}", self._names)
+        return Tensor.dense(name, value.dtype, tuple(axis.extent for axis in axes))
+
+    def _stored(self, statement: Statement, role: str, value: Expr) -> Read:
+        order = (i for read in find(Read, value) for index in read.indices for i in walk(index))
+        axes = tuple(dict.fromkeys(i for i in (*order, *value.free) if isinstance(i, Axis)))
+        tensor = self._tensor(statement, role, value, axes)
+        self._add(Statement(tensor, axes, value, is_stored=True))
+        return Read(tensor, axes)
+
+    def _define(self, statement: Statement, role: str, value: Expr) -> Read:
+        tensor = self._tensor(statement, role, value, statement.axes)
+        self._add(Statement(tensor, statement.axes, value, statement.combine, statement.reduced))
+        return Read(tensor, statement.axes)
+
+    def _add_result(self, statement: Statement, value: Expr) -> None:
+        self._add(replace(statement, value=value, combine=None, reduced=()))
+
+
+@dataclass(frozen=True)
+class _Masked:
+    masks: list[Expr]
+    rows: list[Expr]
+    """Over the result's axes: outside these it has no terms."""
+    term: Expr
+
+
+def _at(statement: Statement | None, read: Read) -> Expr | None:
+    """The statement's value at the read's indices."""
+    if statement is None:
+        return None
+    return substitute(statement.value, dict(zip(statement.axes, read.indices, strict=True)))
