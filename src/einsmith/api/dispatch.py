@@ -27,7 +27,7 @@ from einsmith.api.parameters import Parameters, Values
 from einsmith.api.spec import Spec
 from einsmith.api.staging import staged_call
 from einsmith.backends.driver import Driver
-from einsmith.errors import ProgramError, ShapeError
+from einsmith.errors import ShapeError
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.layout import ALIGNMENT, Sizes
@@ -100,7 +100,7 @@ class CallDispatcher:
 
     def _through(self, tracer: Framework, values: Values) -> Any:
         """Runs a call that a framework traces, or whose gradients it records."""
-        raise ProgramError("this op cannot record gradients or be traced: use torch.no_grad()")
+        return tracer.run_eagerly(self._run_directly, values)
 
     def _dispatch(self, values: Values) -> Any:
         if tracer := intercepting(values):

@@ -29,9 +29,14 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
 
     path, context = folder_path(folder), variant.context
     require_exportable(context.target)
-    package = Package(
-        name=check_name(name),
-        text=context.parsed.text,
+    write_package(path, package_of(check_name(name), variant, parameters), context.device)
+    return path
+
+
+def package_of(name: str, variant: Variant, parameters: Parameters) -> Package:
+    return Package(
+        name=name,
+        text=variant.context.parsed.text,
         arguments=parameters.arguments,
         outputs=parameters.outputs,
         gives_tuple=parameters.gives_tuple,
@@ -41,8 +46,6 @@ def export(folder: object, name: object, variant: Variant, parameters: Parameter
         plan=LaunchPlan.of(variant.artifact),
         target=variant.artifact.target,
     )
-    write_package(path, package, context.device)
-    return path
 
 
 def _zeroed(variant: Variant) -> tuple[str, ...]:

@@ -6,14 +6,19 @@ recipe, one string that it can keep in a graph, and from which `read_recipe` mak
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pkgutil import resolve_name
 from typing import Any, Protocol
 
 from einsmith.api.parameters import Parameters, Values
 
-ADAPTERS = {"torch": "einsmith.frameworks.pytorch"}
+ADAPTERS = {
+    "torch": "einsmith.frameworks.pytorch",
+    "jax": "einsmith.frameworks.jax",
+    "jaxlib": "einsmith.frameworks.jax",
+    "tensorflow": "einsmith.frameworks.tensorflow",
+}
 """Where the adapter is for the classes of each package. None is imported until one is met."""
 
 
@@ -25,7 +30,10 @@ class Framework(Protocol):
         """Gives what the op would, as one of the framework's own operations."""
 
     def einsum(self, recipe: str, operands: Sequence[Any]) -> Any:
-        """As `call`, for subscripts whose operands' shapes may not be known yet."""
+        """As `call`, for subscripts under `torch.compile`. No other framework needs it."""
+
+    def run_eagerly(self, run: Callable[[Values], Any], values: Values) -> Any:
+        """For kernels with no recipe, as an export's: runs them unseen, or refuses to."""
 
 
 _loaded: dict[str, Framework] = {}

@@ -84,6 +84,8 @@ def imported(name: str, value: Any) -> Any:
             try:
                 return np.from_dlpack(value)
             except (RuntimeError, BufferError):  # a type that NumPy lacks
+                if hasattr(value, "__array_namespace__"):  # as JAX's, which `ml_dtypes` has
+                    return np.asarray(value)
                 if find_spec("torch") is None:
                     raise
         elif find_spec("torch") is None:
@@ -145,6 +147,15 @@ def scalar_kind(value: object) -> str:
     if isinstance(value, bool | np.bool_):
         return "bool"
     return "int" if isinstance(value, Integral) else "float"
+
+
+def plain_scalar(name: str, value: Any) -> bool | int | float:
+    """A scalar argument as one of Python's own numbers."""
+    number = _scalar(name, value)
+    plain: bool | int | float = SCALAR_KINDS[scalar_kind(number)](number)
+    if isinstance(plain, int) and not -(2**63) <= plain < 2**63:
+        raise ShapeError(f"the scalar {name} does not fit in int64")
+    return plain
 
 
 def _scalar(name: str, value: Any) -> Any:

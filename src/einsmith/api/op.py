@@ -40,6 +40,7 @@ _TUNING_OPTIONS = (
 _ops: weakref.WeakSet[Op] = weakref.WeakSet()
 """Every live op, so that each hears of a new winner."""
 _ops_lock = Lock()
+_tunings = 0
 
 
 def op(
@@ -169,12 +170,19 @@ class Op(CallDispatcher):
         """Writes a C library for arguments like these, which `es.load` can open too."""
         from einsmith.api.exported import export
 
+        variant = self._exported_variant(*args, out=out, **unknown)
+        return export(folder, name, variant, self._parameters)
+
+    def _exported_variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
+        """For a launcher in C: only the sizes that `dynamic=` names are left to run time."""
         inspection, values = self._inspect("export", args, out, unknown, ("name", "out"))
         with self._lock:
             variant, _ = self._choose(inspection, values, opens_scalars=False)
             if self._options.dynamic is None and variant.signature.symbols:
                 variant = self._family(inspection).fixed(inspection.signature)
-        return export(folder, name, variant, self._parameters)
+            elif self._options.dynamic:
+                self._family(inspection).keep(variant, inspection.signature)
+        return variant
 
     def _variant(self, /, *args: Any, out: Any = None, **unknown: Any) -> Variant:
         """For Einsmith's own tools: the program, plan and artifact that a call would use."""
@@ -275,9 +283,15 @@ class Op(CallDispatcher):
                     self._forget_calls()
 
 
+def tuning_count() -> int:
+    """How many new records this process has made, for those who keep kernels of their own."""
+    return _tunings
+
+
 def _announce(family: str) -> None:
+    global _tunings
     with _ops_lock:
-        everyone = list(_ops)
+        everyone, _tunings = list(_ops), _tunings + 1
     for each in everyone:
         each._hear_of(family)
 

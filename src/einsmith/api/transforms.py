@@ -9,6 +9,7 @@ from typing import Any
 
 from einsmith.api.op import Op
 from einsmith.api.options import Options
+from einsmith.api.recipe import read_recipe
 from einsmith.api.spec import element_type
 from einsmith.autodiff.derive import Gradient, Saving, derive, saving
 from einsmith.ir.expr import Tensor
@@ -72,6 +73,12 @@ def shared_op(
 ) -> Op:
     """One op for all the calls that give one text, whose sizes can then turn dynamic."""
     return Op(parse(text, inputs, outputs, options.dialect), options, gives_tuple=True)
+
+
+@lru_cache(maxsize=1024)
+def op_of(recipe: str) -> Op:
+    read = read_recipe(recipe)
+    return shared_op(read.text, read.inputs, read.outputs, read.options)
 
 
 def result_names(op: Op) -> list[str]:

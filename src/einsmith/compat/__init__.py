@@ -1,1 +1,1 @@
-"""What users of Antares and AutoRT call: `compat.antares.CustomOp`, and `compat.autort`."""
+"""What users of Antares and AutoRT call: `compat.antares` and `compat.autort`."""

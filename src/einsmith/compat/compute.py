@@ -188,3 +188,12 @@ def _names(given: object) -> list[str]:
     if isinstance(names, Iterable) and all(isinstance(name, str) for name in names):
         return list(dict.fromkeys(names))
     raise ProgramError(f"extra_outputs must be a list of names, not {brief(given)}")
+
+
+def tune_in_steps(
+    op: Op, samples: Mapping[str, object], step: int, use_cache: bool, timeout: float
+) -> None:
+    """What `tune` means in Antares's bindings."""
+    variant = op._variant(samples)
+    if step > 0 and not (use_cache and variant.record and not variant.borrowed):
+        op.tune(samples, trials=step, seconds=timeout if timeout > 0 else None)

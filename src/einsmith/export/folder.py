@@ -85,11 +85,11 @@ def _files(spelling: Spelling, device: Device) -> dict[str, bytes]:
         if binary.code != text:  # a portable API's own driver compiles the source
             files[f"{stem}.{_BINARIES.get(device.target, 'bin')}"] = binary.code
     files |= {f"{stem}.bin": data for stem, data in _constants(spelling).items()}
-    library = _library(spelling, device) if device.target in LAUNCHES else {}
+    library = library_files(spelling, device) if device.target in LAUNCHES else {}
     return files | {path: text.encode() for path, text in library.items()}
 
 
-def _library(spelling: Spelling, device: Device) -> dict[str, str]:
+def library_files(spelling: Spelling, device: Device) -> dict[str, str]:
     """What builds the kernels into a C library."""
     name, launches = spelling.name, LAUNCHES[device.target](spelling)
     headers = ["guards.h", "sizes.h", f"{launches.device}.h", *launches.shared]

@@ -119,6 +119,11 @@ class Launches:
         return found
 
 
+def parameter_type(argument: Argument) -> str:
+    """In a CPU kernel's C."""
+    return element_type(argument.dtype) if isinstance(argument, Sym | Param) else "const void *"
+
+
 class CpuLaunches(Launches):
     device = "cpu"
 
@@ -127,10 +132,7 @@ class CpuLaunches(Launches):
         listed = ", ".join([*map(string, needed), "NULL"])
         yield f"static const char *const es_features[] = {{{listed}}};"
         for position, (source, _) in enumerate(self._kernels):
-            kinds = [
-                element_type(each.dtype) if isinstance(each, Sym | Param) else "const void *"
-                for each in source.arguments
-            ]
+            kinds = map(parameter_type, source.arguments)
             yield f"int {self._spelling.kernel_symbol(position)}({', '.join([*kinds, 'int'])});"
 
     def opening(self) -> str:

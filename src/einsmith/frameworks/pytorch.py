@@ -9,6 +9,7 @@ import torch
 
 from einsmith.api.parameters import Parameters, Values
 from einsmith.api.pytorch import is_traced, is_transformed, records_gradients
+from einsmith.errors import ProgramError
 
 
 def intercepts(values: Values) -> bool:
@@ -27,6 +28,10 @@ def einsum(recipe: str, operands: Sequence[Any]) -> Any:
     from einsmith.torch import operator
 
     return operator.call_einsum(recipe, operands, _transformed(operands))
+
+
+def run_eagerly(run: Callable[[Values], Any], values: Values) -> Any:
+    raise ProgramError("this op cannot record gradients or be traced: use torch.no_grad()")
 
 
 def _transformed(values: Sequence[Any]) -> Callable[..., Any] | None:

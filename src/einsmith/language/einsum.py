@@ -49,6 +49,7 @@ def einsum_program(
             f"einsum takes at most {MAX_OPERANDS} operands, of at most {MAX_AXES} dimensions"
         )
     terms, result = _subscripts(ProgramText(spec), [len(shape) for shape in shapes])
+    shapes = _with_guesses(terms, shapes)
     sizes = _sizes(terms, shapes)
     program = functools.partial(_program, terms, result, shapes, sizes, path)
     has_partial_sums = "\n" in (text := program({}))
@@ -148,6 +149,15 @@ def _subscripts(source: ProgramText, ranks: list[int]) -> tuple[list[list[str]],
         return [label for token in group for label in (under if token == "..." else [token])]
 
     return list(map(expanded, groups, hidden)), expanded(result, len(batch))
+
+
+def _with_guesses(
+    terms: list[list[str]], shapes: Sequence[Sequence[int | None]]
+) -> list[list[int]]:
+    """A graph may leave a size open. It is taken to be its label's size elsewhere, and not 1."""
+    pairs = [list(zip(*operand, strict=True)) for operand in zip(terms, shapes, strict=True)]
+    known = {label: size for own in pairs for label, size in own if size not in (None, 1)}
+    return [[known.get(label) or 64 if n is None else n for label, n in own] for own in pairs]
 
 
 def _sizes(terms: list[list[str]], shapes: Sequence[Sequence[int]]) -> dict[str, int]:

@@ -47,7 +47,7 @@ def cheaper(node: Apply, lowered: Mapping[Expr, Expr], device: Device) -> Expr |
     formulas = _Formulas(lowered, node.dtype.is_narrow_float, device)
     found = formulas.constant_power(node)
     if node.dtype is FLOAT64:
-        return found and found.expr
+        return None if found is None else found.expr
     found = found or formulas.activation(node)
     if found is None and formulas.is_nvidia:
         found = formulas.on_special_function_unit(node)

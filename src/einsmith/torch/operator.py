@@ -18,7 +18,7 @@ from einsmith.api.op import Op
 from einsmith.api.parameters import Parameters, Values
 from einsmith.api.pytorch import is_traced, is_transformed
 from einsmith.api.recipe import read_recipe
-from einsmith.api.transforms import SavingOp, result_names, saving_op, shared_op
+from einsmith.api.transforms import SavingOp, op_of, result_names, saving_op, shared_op
 from einsmith.errors import ShapeError
 from einsmith.language.einsum import einsum_program
 from einsmith.torch.gradients import backward_of
@@ -162,7 +162,7 @@ def _op(recipe: str, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[torch.dt
         inputs = tuple(f"x{at}" for at in range(len(shapes)))
         text = einsum_program(read.text, shapes, dtypes, read.path)
         return shared_op(text, inputs, ("y",), read.options)
-    return shared_op(read.text, read.inputs, read.outputs, read.options)
+    return op_of(recipe)
 
 
 def _saving(op: Op, arguments: dict[str, Any]) -> SavingOp | None:

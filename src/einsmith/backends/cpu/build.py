@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import zlib
+from collections.abc import Mapping
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -88,6 +89,16 @@ class CBuilder:
         return Binary(code, {"features": list(device.features), "system": sys.platform})
 
 
+def build_library(files: Mapping[str, str], main: str, device: Device, headers: str) -> bytes:
+    """A shared library of C that computes little. `headers` is a further folder of those."""
+    command = compiler_command(device)
+    libraries = ["-nostdlib"] if _is_zig(command) and sys.platform == "linux" else []
+    arguments = [*command, "-std=gnu11", "-O1", *_LIBRARY, "-I", headers, main, *libraries]
+    with build_folder(files) as folder:
+        failure = f"{command[0]} could not build {main}; it needs {_NEEDED}"
+        return tool_output(arguments, folder, f"library.{LIBRARY_SUFFIX}", failure)
+
+
 def suits_own_threads(source: Source) -> bool:
     """Whether team.h can stand in for an OpenMP runtime. Otherwise clang's build is serial."""
     return len(source.arguments) <= _MOST_SHARED
@@ -161,10 +172,10 @@ def _for_teams(source: Source) -> str:
 
 
 def _words(source: Source) -> list[str]:
-    return [f"w[{place}].{_field(each)}" for place, each in enumerate(source.arguments)]
+    return [f"w[{place}].{word_field(each)}" for place, each in enumerate(source.arguments)]
 
 
-def _field(argument: Argument) -> str:
+def word_field(argument: Argument) -> str:
     if isinstance(argument, Sym | Param):
         return "real" if argument.dtype.is_float else "integer"
     return "address"
