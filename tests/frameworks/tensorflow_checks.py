@@ -109,10 +109,11 @@ def test_errors():
     x = normal(4)
     with pytest.raises(IndexError):
         es.op("y[I] = x[i[I]]")(x, tf.constant([4]))
+    with pytest.raises(tf.errors.OpError, match="extent 4"):
+        opened([None, None], [2, 3])(ours)(normal(1, 4), normal(2, 3))
     for call, message in [
         (lambda: ours(x, normal(2, 3)), "extent 4"),
         (lambda: tf.function(ours)(x, normal(2, 3)), "extent 4"),
-        (lambda: opened([None, 4], [2, 3])(ours)(normal(1, 4), normal(2, 3)), "extent 4"),
         (lambda: opened(None, [4, 4])(ours)(x, normal(4, 4)), "rank of x is unknown"),
         (lambda: LAYER(x, normal(2, 4), 1, out=x[:2]), "out="),
         (lambda: ours(x, tf.ragged.constant([[1.0], []])), "w must be a dense tensor"),

@@ -66,7 +66,8 @@ def _argument(op: Op, name: str, value: Any) -> Any:
 
 
 def _tensor(name: str, value: Any) -> Any:
-    if not isinstance(value, tf.Tensor | tf.Variable | tf.IndexedSlices | np.ndarray | np.generic):
+    kinds = tf.Tensor, tf.Variable, tf.IndexedSlices, np.ndarray, np.generic
+    if not isinstance(value, kinds) and not hasattr(value, "__tf_tensor__"):  # as Keras's weights
         raise ShapeError(f"{name} must be a dense tensor, not {type(value).__name__}")
     tensor = tf.convert_to_tensor(value)
     element_type(tensor.dtype.name, name)
