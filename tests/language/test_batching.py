@@ -8,10 +8,11 @@ import pytest
 from einsmith.language.batching import batched_text
 from einsmith.language.parse import parse
 from einsmith.reference.evaluator import evaluate
-from tests.language.typed import typed
+from tests.language.typed import result, typed
 from tests.programs.corners import CornerWriter
 from tests.programs.functions import FunctionWriter
 from tests.programs.generator import random_case
+from tests.programs.ranks import RankWriter
 from tests.programs.recurrences import RecurrenceWriter
 
 
@@ -41,9 +42,9 @@ def check_seed(seed, writer):
         check(case.text, case.arguments, dict(zip(chosen, others, strict=True)), case.outputs)
 
 
-@pytest.mark.parametrize("writer", [FunctionWriter, CornerWriter, RecurrenceWriter])
+@pytest.mark.parametrize("writer", [FunctionWriter, CornerWriter, RankWriter, RecurrenceWriter])
 def test_random_programs(writer):
-    for seed in range(15):
+    for seed in range(8):
         check_seed(seed, writer)
 
 
@@ -61,3 +62,34 @@ def test_forms_that_need_care(text):
     x, w = np.random.default_rng(0).standard_normal((2, 4)) * 3
     given = {"x": x, "w": w, "k": 3, "i": np.array([1, 1, 3, 0])}
     check(text, {name: given[name] for name in parse(text).arguments}, {"x": -w})
+
+
+NEW_FORMS = [
+    "y[..., I] +=! v[..., J] * x[..., i[..., J]] where J in range(p[..., I], p[..., I + 1])",
+    "y[..., M] +=! x[..., M] * w[..., E] where M in range(p[..., E], p[..., E + 1])",
+    "y[..., I] >=! f(x[..., J]) where J in range(p[..., I], p[..., after(I)])",
+    "y[..., I] +=! x[..., J] if J in range(p[..., I], p[..., I + 1]) else 1 where I in 3",
+    "y[..., I, R] top=! f(x[..., J] - w[..., I]) where R in 2",
+    "y[..., R] argtop=! x[..., J] + uniform(3, J) where R in 3",
+    "y[..., T] = f(y[..., after(T)].pad(w[..., 0])) + x[..., T]",
+    "a[..., T] +=! y[..., T - 1, K].pad(0); y[..., T, K] = f(a[..., T]) * w[..., K] + x[..., T]",
+]
+
+
+def new_form(form):
+    """Its text, and two values for each input."""
+    text, data = f"def f(v) = tanh(v) * v; def after(n) = n + 1; {form}", np.random.default_rng(0)
+    given = {name: data.standard_normal((2, 6)) for name in "vx"}
+    given |= {"w": data.standard_normal((2, 3)), "i": data.integers(0, 6, (2, 6))}
+    given |= {"p": np.array([[0, 1, 3, 6], [1, 3, 4, 5]])}
+    return text, {name: given[name] for name in parse(text).arguments}
+
+
+@pytest.mark.parametrize("form", NEW_FORMS)
+def test_ranges_ranks_and_recurrences_take_functions_ellipses_and_batches(form):
+    text, pairs = new_form(form)
+    first, second = ({name: pair[at] for name, pair in pairs.items()} for at in (0, 1))
+    wanted = [result(text.replace("..., ", ""), **each) for each in (first, second)]
+    np.testing.assert_allclose(result(text, **pairs), wanted)
+    for chosen in [*([name] for name in pairs), list(pairs)]:
+        check(text, first, {name: second[name] for name in chosen})

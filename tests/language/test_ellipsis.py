@@ -64,7 +64,7 @@ def test_its_misuse_is_refused_before_any_call(text, column, message):
         (LINEAR, (), (2, 3), "`x` has rank 0, but 1 index beside `...`"),
         (LINEAR, (3,), (1, 2, 3), "`w` is indexed in 2 dimensions"),
         ("y[...] = x[...] + w[...]", (2, 3), (3,), "`...` is 1 axis of `w`, but 2 of `x`"),
-        ("y[...] = x[...] + w[...]", (2, 3), (1, 3), "has extent 2 in dimension 0 of `x`"),
+        ("y[...] = x[...] + w[...]", (2, 3), (1, 3), "an axis of `...` has extent 2"),
     ],
 )
 def test_arguments_that_do_not_fit_it(text, x, w, message):

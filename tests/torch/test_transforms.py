@@ -124,3 +124,17 @@ def test_transforms_compile_without_a_break(name):
     for f in (ours, lambda x, w: es.einsum("...k,nk->...n", x, w, optimize="greedy").tanh() * 1.5):
         compiled = torch.compile(TRANSFORMS[name], fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(compiled(f, x, w), TRANSFORMS[name](theirs, x, w))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "gelu(x[..., I]) + gelu_tanh(x[..., I]) * silu(x[..., I]) - softplus(x[..., I] * 30)",
+        "f(x[..., I]) ** -1.5 + f(x[..., I]) ** 0.75 + f(x[..., I]) ** -3 + f(x[..., I]) ** 1.1",
+        "f(x[..., I]) * uniform(seed, I) if uniform(seed, 1, I) > 0.3 else 0",
+    ],
+)
+def test_gradcheck_of_functions_activations_powers_and_dropout(value):
+    op = es.op(f"def f(v) = v * v + 0.5; y[..., I] = {value}")
+    x, scalars = normal(2, 2, 5).requires_grad_(), [7] * ("seed" in value)
+    assert torch.autograd.gradcheck(lambda x: op(x, *scalars), x)

@@ -168,8 +168,8 @@ def is_traced(values: Sequence[object]) -> bool:
 
 def is_wrapped(value: object) -> bool:
     """Whether it is a tensor of one of `torch.func`'s transforms, which may have ended."""
-    is_tensor = isinstance(value, torch.Tensor)
-    return is_tensor and bool(torch._C._functorch.is_functorch_wrapped_tensor(value))
+    functorch = torch._C._functorch
+    return isinstance(value, torch.Tensor) and functorch.is_functorch_wrapped_tensor(value)
 
 
 def is_transformed(values: Sequence[object]) -> bool:

@@ -23,6 +23,7 @@ from einsmith.language.syntax import (
     Call,
     Clause,
     Element,
+    Extent,
     Name,
     Node,
     ShapeOf,
@@ -67,8 +68,9 @@ def scalars_as_tensors(parsed: Parsed, names: Collection[str]) -> str:
             raise ShapeError(f"{name} sets an extent, so it must be a Python int under a transform")
 
     def rule(node: Node) -> Node:
-        is_named = isinstance(node, Name) and node.name in names
-        return Element(node.span, node.name, ()) if isinstance(node, Name) and is_named else node
+        if isinstance(node, Name) and node.name in names:
+            return Element(node.span, node.name, ())
+        return node
 
     return _text(with_nodes(each, rule) for each in _assignments(parsed))
 
@@ -89,9 +91,12 @@ def _apart(scope: Scope, arguments: Collection[str]) -> Assignment:
     names = {axis: fresh_name(axis, taken) for axis in scope.axes if axis in arguments}
 
     def rule(node: Node) -> Node:
-        field = "name" if isinstance(node, Name) else "axis"
-        name = names.get(getattr(node, field, ""))
-        return type(node)(**vars(node) | {field: name}) if name else node
+        match node:
+            case Name(span, axis) if axis in names:
+                return Name(span, names[axis])
+            case Extent(span, axis) if axis in names:
+                return Extent(span, names[axis])
+        return node
 
     assignment = with_nodes(scope.assignment, rule)
     clauses = (

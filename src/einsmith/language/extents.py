@@ -10,6 +10,7 @@ from einsmith.ir.expr import Apply, Axis, Const, Expr, Size, Sym, as_expr, as_si
 from einsmith.ir.linear import Linear, slope
 from einsmith.ir.walk import find, hint, substitute
 from einsmith.language.bounds import Inside, Outside, check_index
+from einsmith.language.ellipsis import ELLIPSIS
 from einsmith.language.expressions import NamedAxis, Typer, TypingContext
 from einsmith.language.ragged_axes import ragged_axis
 from einsmith.language.range_clauses import names_in, owners_of
@@ -66,12 +67,15 @@ def _agreed(context: TypingContext, name: str, uses: list[IndexUse]) -> Size:
         if not context.assumptions.equate(extent, size):
             if context.is_antares:
                 continue  # The first use decides, and the others need only stay in bounds.
+            is_named = context.source.quote(use.index.span) != ELLIPSIS
+            axis = f"the axis `{name}`" if is_named else "an axis of `...`"
             message = (
-                f"the axis `{name}` has extent {hint(extent)} in dimension {first.dim} of "
+                f"{axis} has extent {hint(extent)} in dimension {first.dim} of "
                 f"`{first.element.tensor}`, but {hint(size)} in dimension {use.dim} of "
                 f"`{use.element.tensor}`"
             )
-            advice = f"Check the arguments' shapes and order, or choose with `where {name} in ...`."
+            advice = "Check the arguments' shapes and order"
+            advice += f", or choose with `where {name} in ...`." if is_named else "."
             if 1 in (hint(extent), hint(size)):
                 advice += " Nothing is broadcast: index a dimension of size 1 with 0."
             raise context.source.error(use.index.span, message, advice, ShapeError)
