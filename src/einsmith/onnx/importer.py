@@ -14,7 +14,7 @@ from einsmith.graph.sizes import volume
 from einsmith.onnx.checks import Refusals, converter_of, reasons_against
 from einsmith.onnx.context import NodeContext, TensorGraph
 from einsmith.onnx.folding import folded
-from einsmith.onnx.idioms import cheaper
+from einsmith.onnx.idioms import rewritten
 from einsmith.onnx.legacy import upgraded
 from einsmith.onnx.limits import (
     MAX_ELEMENTS,
@@ -147,7 +147,9 @@ class Importer:
             values, keywords = upgraded(c, node.op, inputs, attributes)
             results = folded(c, node.op, values, keywords)
             if results is None:
-                results = cheaper(c, node.op, values) or converter.function(c, *values, **keywords)
+                results = rewritten(c, node.op, values, keywords) or converter.function(
+                    c, *values, **keywords
+                )
                 if isinstance(results, OnnxTensor) and not any(results is x for x in values):
                     results = replace(results, origin=Origin(node.op, values, keywords))
         if results is NotImplemented:  # a converter may leave rare forms to the schema's body

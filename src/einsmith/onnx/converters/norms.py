@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,20 @@ def hardmax(b: Builder, x: Array, dim: int) -> Array:
     return (coordinates(x.shape)[dim] == first).cast(x.dtype)
 
 
+def log_total(b: Builder, gaps: Array, dims: Sequence[int], keepdim: bool) -> Array:
+    """`log(sum(exp(gaps)))`, for gaps below a maximum. Terms far under its own 1 still count."""
+    is_top = gaps == 0
+    ties = b.sum(is_top.cast(gaps.dtype), dims, keepdim)
+    rest = b.sum(where(is_top, 0, call("exp", gaps)), dims, keepdim)
+    return where(ties > 0, call("log1p", rest + (ties - 1)), call("log", rest))
+
+
+@operator
+def log_softmax(b: Builder, x: Array, dim: int) -> Array:
+    gaps = widened(x) - b.max(widened(x), dim, keepdim=True)
+    return (gaps - log_total(b, gaps, [dim], keepdim=True)).to(x.dtype)
+
+
 def _over_rows(op: Any, c: NodeContext, x: OnnxTensor, *, axis: int) -> Any:
     """Before opset 13, a row is all the dimensions from the axis on."""
     dim = axis_of(axis, x.ndim)
@@ -39,7 +53,7 @@ def _over_rows(op: Any, c: NodeContext, x: OnnxTensor, *, axis: int) -> Any:
     return c.reshape(c.call(op, rows, dim), x.shape)
 
 
-for _name, _op in {"Softmax": "_softmax", "LogSoftmax": "_log_softmax", "Hardmax": hardmax}.items():
+for _name, _op in {"Softmax": "_softmax", "LogSoftmax": log_softmax, "Hardmax": hardmax}.items():
     converts(_name)(partial(_over_rows, _op))
 
 

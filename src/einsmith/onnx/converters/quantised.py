@@ -46,8 +46,8 @@ def _spread(c: NodeContext, given: OnnxTensor, x: OnnxTensor, axis: int, block: 
 
 def unless_zero(zero: Zero) -> Zero:
     """None for zero points that are known to be 0."""
-    is_known = zero and isinstance(zero.content, np.ndarray) and not zero.has_sizes
-    return None if zero and is_known and not np.any(zero.content) else zero
+    known = zero.content if zero and not zero.has_sizes else None
+    return None if isinstance(known, np.ndarray) and not known.any() else zero
 
 
 def _levels(steps: Array, zero: Array | None, to: Element, saturate: bool = True) -> Array:
@@ -90,9 +90,9 @@ def quantize_linear(
     require(to.bits <= 16 and to.dtype.kind != "bool", f"it cannot give the type {to}")
     within = element_of(precision).dtype if precision else scale.dtype
     zero = unless_zero(zero) if to.dtype.is_integer or not to.is_widened else zero
-    scale, zero = (each and _spread(c, each, x, axis, block_size) for each in (scale, zero))
+    scales, zeros = (each and _spread(c, each, x, axis, block_size) for each in (scale, zero))
     within = within if within.is_float else FLOAT32
-    return OnnxTensor(c.call(quantize, x, scale, zero, to, within, bool(saturate)).content, to)
+    return OnnxTensor(c.call(quantize, x, scales, zeros, to, within, bool(saturate)).content, to)
 
 
 def _centred(x: Array, zero: Array | None, dtype: DType) -> Array:

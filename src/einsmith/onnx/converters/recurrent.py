@@ -20,18 +20,19 @@ from einsmith.ops.types import widened
 from einsmith.ops.views import narrow
 
 Activation = tuple[str, float, float]
-_ACTIVATIONS: Mapping[str, tuple[tuple[float, ...], Callable[..., Array]]] = {
-    "relu": ((), lambda b, x, *_: call("relu", x)),
-    "tanh": ((), lambda b, x, *_: call("tanh", x)),
-    "sigmoid": ((), lambda b, x, *_: call("sigmoid", x)),
+_Formula = Callable[[Builder, Array, float, float], Array]
+_ACTIVATIONS: Mapping[str, tuple[tuple[float, ...], _Formula]] = {
+    "relu": ((), lambda b, x, p, q: call("relu", x)),
+    "tanh": ((), lambda b, x, p, q: call("tanh", x)),
+    "sigmoid": ((), lambda b, x, p, q: call("sigmoid", x)),
     "affine": ((1, 0), lambda b, x, p, q: x * p + q),
-    "leakyrelu": ((0.01,), lambda b, x, p, _: functions.leaky_relu.function(b, x, alpha=p)),
-    "thresholdedrelu": ((1,), lambda b, x, p, _: where(x > p, x, 0)),
+    "leakyrelu": ((0.01,), lambda b, x, p, q: functions.leaky_relu.function(b, x, alpha=p)),
+    "thresholdedrelu": ((1,), lambda b, x, p, q: where(x > p, x, 0)),
     "scaledtanh": ((1, 1), lambda b, x, p, q: call("tanh", x * q) * p),
     "hardsigmoid": ((0.2, 0.5), lambda b, x, p, q: call("clamp", x * p + q, 0, 1)),
-    "elu": ((1,), lambda b, x, p, _: functions.elu.function(b, x, alpha=p)),
-    "softsign": ((), lambda b, x, *_: functions.softsign.function(b, x)),
-    "softplus": ((), lambda b, x, *_: functions.softplus.function(b, x)),
+    "elu": ((1,), lambda b, x, p, q: functions.elu.function(b, x, alpha=p)),
+    "softsign": ((), lambda b, x, p, q: functions.softsign.function(b, x)),
+    "softplus": ((), lambda b, x, p, q: functions.softplus.function(b, x)),
 }
 """With the defaults of the parameters that each takes."""
 _CELLS = {
@@ -52,9 +53,9 @@ class RecurrentCell:
     """`linear_before_reset` or `input_forget`."""
 
     def activate(self, b: Builder, at: int, x: Array, clips: bool = True) -> Array:
-        name, *parameters = self.activations[at]
+        name, p, q = self.activations[at]
         x = call("clamp", x, -self.clip, self.clip) if clips and self.clip is not None else x
-        return _ACTIVATIONS[name][1](b, x, *parameters)
+        return _ACTIVATIONS[name][1](b, x, p, q)
 
 
 class _State:

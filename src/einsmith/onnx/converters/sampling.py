@@ -89,7 +89,8 @@ def grid_sample(
         )
         if width == 1:
             return _pixel(x, [n, k], indices).cast(x.dtype)
-        return _pixel(x.cast(wide), [n, k], indices) * reduce(mul, weights).cast(wide)
+        weight: Array = reduce(mul, weights)
+        return _pixel(x.cast(wide), [n, k], indices) * weight.cast(wide)
 
     shape = (*x.shape[:2], *grid.shape[1:-1])
     return (
