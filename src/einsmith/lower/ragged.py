@@ -15,11 +15,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from einsmith.devices.device import Device
-from einsmith.ir.build import all_of, apply, cast, const, minimum, select
+from einsmith.ir.build import TRUE, apply, cast, const, minimum, select
 from einsmith.ir.dtypes import INT32, INT64
-from einsmith.ir.expr import Combine, Size, ceil_div
+from einsmith.ir.expr import Combine, Expr, Size, ceil_div
 from einsmith.ir.linear import bounds
-from einsmith.lower.ragged_loops import Ends, MemberLoops, RaggedBuilder, width
+from einsmith.lower.ragged_loops import MemberLoops, RaggedBuilder, TileRanges, width
 from einsmith.lower.ragged_pieces import MOST_PIECES, LongRows
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import IndexEnv, Span
@@ -75,7 +75,11 @@ def ragged_problem(group: Group, s: Schedule, device: Device) -> str:
         return f"a ragged loop has no {min(unused)!r}"
     if min(s.m, s.n, s.k, s.turns, s.split, s.unroll) < 1 or s.m * s.n * s.k * s.unroll > 1 << 16:
         return "its sizes must be positive, and its tile small"
-    if (s.n > 1 and not s.cols) or (s.m > 1 and s.turns > 1) or s.split > MOST_PIECES:
+    if (
+        (s.n > 1 and not s.cols)
+        or (s.m > 1 and (s.turns > 1 or not s.rows))
+        or s.split > MOST_PIECES
+    ):
         return "its tile does not fit a ragged loop"
     is_spread = s.m > 1 or s.split > 1 or (s.k > 1 and not has_lanes_in_order(group, s, device))
     return "a scatter without atomics takes its points in order" * (nest.is_serial and is_spread)
@@ -96,6 +100,7 @@ class _RowBlock:
         self.lanes = builder.span((loop.axis,), schedule.k if is_along else 1).dims
         self.inner = builder.span(self.nest.inner, 1 if is_along else schedule.k)
         builder.order = self.rows.dims + self.lanes + self.inner.dims + self.cols.dims
+        builder.columns = self.cols.dims
         self.longest = bounds(loop.axis.extent)[1]
         usual = -(-_USUAL_LENGTHS * self.nest.usual_lengths[0] // width(self.lanes))
         steps = min(max(_SHORT_STEPS, usual), _LONE_STEPS) if self.rows.dims else _LONE_STEPS
@@ -117,16 +122,18 @@ class _RowBlock:
     def _tile(self, across: IndexEnv, tile: Size, down: IndexEnv) -> None:
         builder, nest = self.builder, self.nest
         env, outer = across & down, Span(nest.outer, None)
-        builder.check(env, (), ())
+        for check in builder.checks((), ()):
+            builder.fail(check, builder.failure(check, env))
         with builder.loop("owner", outer.count) if nest.outer else nullcontext(0) as owner:
             if nest.outer:
                 env &= outer.env(owner)
-                builder.check(env, (), nest.outer)
-            ends = builder.ends(nest.loops[0], env, nest.gate)
+                for check in builder.checks(nest.outer, ()):
+                    builder.fail(check, builder.failure(check, env))
+            ends = builder.ranges(nest.loops[0], env, nest.gate)
             is_short = apply("le", ends.length, self.limit)
             if self.limit >= self.longest:
                 self._short_rows(env, ends)
-            elif not builder.dims(ends.length) and not self.rows.dims:
+            elif not self.rows.dims:
                 with builder.branch(is_short):
                     self._short_rows(env, ends, minimum(ends.length, self.limit))
                 with builder.branch(apply("not", is_short)):
@@ -134,18 +141,23 @@ class _RowBlock:
             else:
                 self._mixed_rows(across, env, ends, tile)
 
-    def _short_rows(self, env: IndexEnv, ends: Ends, longest: Size | None = None) -> None:
+    def _short_rows(
+        self, env: IndexEnv, ends: TileRanges, longest: Size | None = None, is_short: Expr = TRUE
+    ) -> None:
         kept = self.rows.dims + self.cols.dims
         loops = MemberLoops(self.builder, self.lanes, self.inner, kept, self.limit)
         loops.add(env, ends, None if longest is None else ceil_div(longest, width(self.lanes)))
-        loops.store(self.nest.write, env)
+        loops.store(self.nest.write, env & IndexEnv({}, is_short))
 
-    def _mixed_rows(self, across: IndexEnv, env: IndexEnv, ends: Ends, tile: Size) -> None:
+    def _mixed_rows(self, across: IndexEnv, env: IndexEnv, ends: TileRanges, tile: Size) -> None:
         builder, (dim,) = self.builder, self.rows.dims
-        is_long = all_of([self.rows.env(tile).valid, apply("lt", self.limit, ends.length)])
+        is_long, is_short = (
+            apply("lt", self.limit, ends.length),
+            apply("le", ends.length, self.limit),
+        )
         longest = builder.total("longest", Combine.MAX, ends.length, self.longest)
-        short = IndexEnv(env.values, all_of([env.valid, apply("not", is_long)]))
-        self._short_rows(short, ends, minimum(longest, self.limit))
+        length = builder.index("short_length", select(is_short, ends.length, 0), self.limit)
+        self._short_rows(env, replace(ends, length=length), minimum(longest, self.limit), is_short)
         with builder.branch(apply("lt", self.limit, longest)):
             none = const(dim.extent, INT32)
             waiting = builder.let("waiting", select(is_long, cast(dim, INT32), none), (dim,))
@@ -157,9 +169,9 @@ class _RowBlock:
                 builder.emit(Assign(waiting, select(is_taken, none, waiting)))
                 row = builder.bind("row", tile * dim.extent + lane, self.rows.total)
                 own = across & Span(self.rows.axes, None).env(row)
-                self._long_row(own, builder.ends(self.nest.loops[0], own, self.nest.gate), row)
+                self._long_row(own, builder.ranges(self.nest.loops[0], own, self.nest.gate), row)
 
-    def _long_row(self, env: IndexEnv, ends: Ends, row: Size) -> None:
+    def _long_row(self, env: IndexEnv, ends: TileRanges, row: Size) -> None:
         lanes = self.rows.dims + self.lanes
         loops = MemberLoops(self.builder, lanes, self.inner, self.cols.dims, self.longest)
         if self.long_rows:

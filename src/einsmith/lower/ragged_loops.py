@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import (
+    FALSE,
     TRUE,
     all_of,
     apply,
@@ -36,7 +37,7 @@ from einsmith.lower.blocking import block_length, may_drift
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import IndexEnv, Span
-from einsmith.lower.tile import Load, TileDim, dims_of
+from einsmith.lower.tile import Assign, Load, TileDim, dims_of
 from einsmith.plan.group import Group, Write, label
 from einsmith.plan.ragged_group import RaggedNest
 
@@ -44,24 +45,19 @@ Dims = tuple[TileDim, ...]
 
 
 @dataclass(frozen=True)
-class Ends:
-    """Of a tile's ranges, inside the axis's extent. No range is longer than `longest`."""
+class TileRanges:
+    """A tile's ranges, inside the axis's extent. None is longer than `longest`."""
 
     start: Size
-    stop: Size
+    length: Size
     longest: int
 
-    @property
-    def length(self) -> Size:
-        return self.stop - self.start
 
-
-def range_ends(loop: AxisRange, gate: Expr) -> tuple[Expr, Expr]:
-    """Inside the extent, whatever the data, and in order. Both are 0 where `gate` fails."""
+def clamped_range(loop: AxisRange, gate: Expr) -> tuple[Expr, Expr]:
+    """A start and a length inside the extent, whatever the data. It is empty where `gate` fails."""
     extent = loop.axis.extent
-    start = maximum(minimum(loop.start, extent), 0)
-    stop = maximum(minimum(loop.stop, extent), start)
-    return as_expr(start), select(gate, stop, start)
+    start, stop = (maximum(minimum(end, extent), 0) for end in (loop.start, loop.stop))
+    return as_expr(start), select(gate, maximum(stop - start, 0), 0)
 
 
 def flat(dims: Sequence[TileDim]) -> Size:
@@ -85,6 +81,7 @@ class RaggedBuilder(KernelBuilder):
         self.ragged = nest
         self.order: Dims = ()
         """All of the kernel's dims."""
+        self.columns: Dims = ()
         self._implied: dict[Expr, list[Expr]] = {}
         """For the condition that a lane has a member, the bounds that follow."""
 
@@ -123,18 +120,21 @@ class RaggedBuilder(KernelBuilder):
         narrow = cast(value, INT32 if most < 2**31 and dims else INT64)
         return self.bind(name, cast(self.folded(combine, narrow, dims, dims), INT64), most + 1)
 
-    def ends(self, loop: AxisRange, env: IndexEnv, gate: Expr = TRUE) -> Ends:
-        most = bounds(loop.axis.extent)[1]
-        start, stop = (self.value(end, env) for end in range_ends(loop, gate))
-        own = (each for each in conjuncts(env.valid) if dims_of(each) <= dims_of(start, stop))
-        stop = select(all_of(own), stop, start)
-        name = label(loop.axis)
+    def without_columns(self, valid: Expr, *values: Expr) -> Expr:
+        """The conditions in `valid` that matter to the values: on the columns only if they are."""
+        idle = set(self.columns) - dims_of(*values)
+        return all_of(each for each in conjuncts(valid) if idle.isdisjoint(each.free))
+
+    def ranges(self, loop: AxisRange, env: IndexEnv, gate: Expr = TRUE) -> TileRanges:
+        most, name = bounds(loop.axis.extent)[1], label(loop.axis)
+        start, length = (self.value(each, env) for each in clamped_range(loop, gate))
+        length = select(self.without_columns(env.valid, start, length), length, 0)
         first = self.index(f"{name}_start", start, most)
-        return Ends(first, self.index(f"{name}_stop", stop, most), most)
+        return TileRanges(first, self.index(f"{name}_length", length, most), most)
 
     @contextmanager
     def positions(
-        self, name: str, ends: Ends, lanes: Dims, unroll: int = 1
+        self, name: str, ends: TileRanges, lanes: Dims, unroll: int = 1
     ) -> Iterator[tuple[Expr, Expr]]:
         """A plain loop over a range: each lane's position, and whether that is in the range."""
         most = ceil_div(ends.longest, width(lanes))
@@ -143,27 +143,33 @@ class RaggedBuilder(KernelBuilder):
         ) as step:
             yield self.place(ends, lanes, step)
 
-    def trips(self, name: str, ends: Ends, lanes: Dims) -> Size:
-        longest = self.total(f"{name}_count", Combine.MAX, maximum(ends.length, 0), ends.longest)
+    def trips(self, name: str, ends: TileRanges, lanes: Dims) -> Size:
+        longest = self.total(f"{name}_count", Combine.MAX, ends.length, ends.longest)
         return ceil_div(longest, width(lanes))
 
-    def place(self, ends: Ends, lanes: Dims, step: Size) -> tuple[Expr, Expr]:
-        position = as_expr(ends.start + step * width(lanes) + flat(lanes))
-        is_exact = not lanes and not self.dims(ends.start, ends.stop)
-        return position, TRUE if is_exact else apply("lt", position, ends.stop)
+    def place(self, ends: TileRanges, lanes: Dims, step: Size) -> tuple[Expr, Expr]:
+        offset = step * width(lanes) + flat(lanes)
+        is_exact = not lanes and not self.dims(ends.length)
+        return as_expr(ends.start + offset), TRUE if is_exact else apply("lt", offset, ends.length)
 
     def imply(self, condition: Expr, position: Expr, extent: Size) -> None:
         self._implied.setdefault(condition, []).extend(conjuncts(in_range(position, extent)))
 
-    def check(self, env: IndexEnv, entered: Sequence[AxisRange], newest: Sequence[Axis]) -> None:
-        """The index checks that `newest` completes; with none, those of no reduced axis."""
-        reduced = set(self.group.reduced)
-        for write in self.ragged.checks:
-            own = write.value.free & reduced
-            if own <= set(env.values) and (own & set(newest) if newest else not own):
-                failed = substitute(write.value, {each.test: TRUE for each in entered})
-                dims = self.dims(self.value(failed, env), env.valid)
-                self.write(replace(write, value=failed), env, dims)
+    def checks(self, axes: Sequence[Axis], known: Sequence[Axis]) -> list[Write]:
+        """The index checks that need some of `axes`, or none at all, and no axis but `known`."""
+        looped = [
+            (write, write.value.free & set(self.group.reduced)) for write in self.ragged.checks
+        ]
+        ready = ((write, own) for write, own in looped if own <= {*axes, *known})
+        return [write for write, own in ready if (own & set(axes) if axes else not own)]
+
+    def failure(self, check: Write, env: IndexEnv) -> Expr:
+        entered = {each.test: TRUE for each in self.ragged.loops if each.axis in env.values}
+        failed = self.value(substitute(check.value, entered), env)
+        return all_of([self.without_columns(env.valid, failed), failed])
+
+    def fail(self, check: Write, failed: Expr) -> None:
+        self.write(replace(check, value=failed), IndexEnv({}), self.dims(failed))
 
 
 @dataclass
@@ -192,28 +198,50 @@ class MemberLoops:
         if self.state:
             self.state.declare(may_drift(self.state.fold, math.prod(self._steps)))
 
-    def add(self, env: IndexEnv, ends: Ends, trips: Size | None = None) -> None:
+    def add(self, env: IndexEnv, ends: TileRanges, trips: Size | None = None) -> None:
+        """Failed checks are gathered in flags, since a branch in the loop would hold up loads."""
         builder, nest = self.builder, self.builder.ragged
+        ranged = [each.axis for each in nest.loops]
+        flags = {
+            check: builder.let("failed", FALSE, self._dims_of(check, env))
+            for check in builder.checks([*ranged, *nest.inner], nest.outer)
+        }
+
+        def note(axes: Sequence[Axis]) -> None:
+            for check in builder.checks(
+                axes, [a for a in builder.group.reduced if a in env.values]
+            ):
+                builder.emit(
+                    Assign(flags[check], apply("or", flags[check], builder.failure(check, env)))
+                )
+
         with ExitStack() as stack:
             for level, loop in enumerate(nest.loops):
+                if level:
+                    note([ranged[level - 1]])
+                    ends, trips = builder.ranges(loop, env), None
                 lanes, name = () if level else self.lanes, label(loop.axis)
-                ends = builder.ends(loop, env) if level else ends
-                count = builder.trips(name, ends, lanes) if level or trips is None else trips
+                count = builder.trips(name, ends, lanes) if trips is None else trips
                 step = stack.enter_context(self._loop(f"{name}_step", count, level))
                 position, is_member = builder.place(ends, lanes, step)
                 builder.imply(is_member, position, loop.axis.extent)
                 env &= IndexEnv({loop.axis: position}, is_member)
-                builder.check(env, nest.loops[: level + 1], [loop.axis])
             if self.inner.axes:
-                level = len(nest.loops)
-                env &= self.inner.env(
-                    stack.enter_context(self._loop("step", self.inner.count, level))
-                )
-                builder.check(env, nest.loops, self.inner.axes)
+                note(ranged[-1:])
+                step = stack.enter_context(self._loop("step", self.inner.count, len(ranged)))
+                env &= self.inner.env(step)
             if self.state:
                 self.state.add([env])
             else:
                 builder.write(nest.write, env, self.dims)
+            note(self.inner.axes or ranged[-1:])
+        for check, flag in flags.items():
+            builder.fail(check, flag)
+
+    def _dims_of(self, check: Write, env: IndexEnv) -> Dims:
+        free = check.value.free.union(*(each.owners for each in self.builder.ragged.loops))
+        used = dims_of(*(as_expr(env.values[axis]) for axis in free if axis in env.values))
+        return tuple(dim for dim in self.dims if dim in used or dim not in self.builder.columns)
 
     @contextmanager
     def _loop(self, name: str, count: Size, level: int) -> Iterator[Size]:

@@ -20,7 +20,7 @@ from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Size, Tensor, as_expr, ceil_div
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import hint, substitute
-from einsmith.lower.ragged_loops import Ends, MemberLoops, RaggedBuilder, range_ends, width
+from einsmith.lower.ragged_loops import MemberLoops, RaggedBuilder, TileRanges, clamped_range, width
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import Assign, Kernel, Scan, Tile, TileDim
@@ -57,7 +57,7 @@ class LongRows:
         self.most_rows = bounds(self.rows.total)[1]
         dtype = INT32 if max(self.longest, self.most_rows) < 2**31 else INT64
         self.table = Tensor.dense(f"{name} pieces", dtype, (3, self.piece.extent))
-        """Each piece's row, start and stop. A spare one's row is past the last."""
+        """Each piece's row, start and length. A spare one's row is past the last."""
         fold, shape = self.nest.fold, tuple(a.extent for a in (self.piece, *self.others))
         self.parts = fold and Tensor.dense(f"{name} parts", fold.dtype.computed, shape)
         is_direct = hint(self.rows.total) <= _DIRECT_STEPS * _SEARCH_LANES[device.is_gpu]
@@ -76,6 +76,7 @@ class LongRows:
             builder.span(cols, s.n),
         )
         builder.order = lanes + inner.dims + across.dims
+        builder.columns = across.dims
         # With lanes enough and none of another kind, a piece's block can do the search itself.
         searches = builder.order == lanes and not self.others and width(lanes) >= 64
         with builder.grid(Span((), None), across) as (others, _, col):
@@ -99,16 +100,14 @@ class LongRows:
         group = replace(self.group, axes=(self.piece, *axes))
         return RaggedBuilder(f"{self.name} {role}", group, self.schedule, self.device, self.nest)
 
-    def _ends(self, row: Size) -> tuple[Expr, Expr]:
-        """Those of a row past the last are equal."""
+    def _range(self, row: Size) -> tuple[Expr, Expr]:
+        """That of a row past the last is empty."""
         env = self.rows.env(row)
-        gate = all_of([env.valid, self.nest.gate])
-        start, stop = (substitute(end, env.values) for end in range_ends(self.nest.loops[0], gate))
-        return start, stop
+        start, length = clamped_range(self.nest.loops[0], all_of([env.valid, self.nest.gate]))
+        return substitute(start, env.values), substitute(length, env.values)
 
     def _units(self, row: Size) -> Expr:
-        start, stop = self._ends(row)
-        return as_expr(maximum(stop - start, 0) // self.unit)
+        return as_expr(self._range(row)[1] // self.unit)
 
     def _cell_rows(self, cells: Tensor) -> Size:
         return ceil_div(self.rows.total, cells.shape[0])
@@ -125,15 +124,15 @@ class LongRows:
             self._search(builder, builder.order[0], others.values[self.piece])
         return builder.kernel()
 
-    def _look_up(self, builder: RaggedBuilder, piece: Size) -> tuple[Size, Ends]:
+    def _look_up(self, builder: RaggedBuilder, piece: Size) -> tuple[Size, TileRanges]:
         def entry(name: str, at: int, most: int) -> Size:
             read = cast(Read(self.table, (as_expr(at), as_expr(piece))), INT64)
             return builder.bind(name, builder.value(read, IndexEnv({})), most + 1)
 
-        start, stop = entry("start", 1, self.longest), entry("stop", 2, self.longest)
-        return entry("row", 0, self.most_rows), Ends(start, stop, self.longest)
+        start, length = entry("start", 1, self.longest), entry("length", 2, self.longest)
+        return entry("row", 0, self.most_rows), TileRanges(start, length, self.longest)
 
-    def _search(self, builder: RaggedBuilder, dim: TileDim, piece: Size) -> tuple[Size, Ends]:
+    def _search(self, builder: RaggedBuilder, dim: TileDim, piece: Size) -> tuple[Size, TileRanges]:
         """Finds a piece, and enters it in the table."""
         plain, cells = IndexEnv({}), self.cells
 
@@ -163,30 +162,31 @@ class LongRows:
             row, before = _holder(builder, dim, each, cell_units, mark - skipped, is_used)
             row, before = first + row, skipped + before
         row = builder.bind("row", select(is_used, row, self.rows.total), self.most_rows + 1)
-        start, stop = (
-            builder.bind(name, builder.value(end, plain), self.longest + 1)
-            for name, end in zip(("row_start", "row_stop"), self._ends(row), strict=True)
+        start, length = (
+            builder.bind(name, builder.value(each, plain), self.longest + 1)
+            for name, each in zip(("row_start", "row_length"), self._range(row), strict=True)
         )
-        length = maximum(stop - start, 0)
         earlier = ceil_div(before, gap)
         marks = maximum(ceil_div(before + length // self.unit, gap) - earlier, 1)
         share = builder.bind("share", ceil_div(length, marks), self.longest + 1)
-        begin = minimum(start + select(is_used, piece - earlier, 0) * share, stop)
-        begin = builder.bind("start", begin, self.longest + 1)
-        end = builder.bind("stop", minimum(begin + share, stop), self.longest + 1)
-        for at, value in enumerate((row, begin, end)):
+        offset = minimum(select(is_used, piece - earlier, 0) * share, length)
+        begin = builder.bind("start", start + offset, self.longest + 1)
+        own = builder.bind("length", minimum(share, length - offset), self.longest + 1)
+        for at, value in enumerate((row, begin, own)):
             place = (as_expr(at), as_expr(piece))
             builder.write(Write(self.table, place, cast(value, self.table.dtype)), plain, ())
-        return row, Ends(begin, end, self.longest)
+        return row, TileRanges(begin, own, self.longest)
 
-    def add_pieces(self, loops: MemberLoops, env: IndexEnv, ends: Ends, row: Size) -> Ends:
+    def add_pieces(
+        self, loops: MemberLoops, env: IndexEnv, ends: TileRanges, row: Size
+    ) -> TileRanges:
         """Merges a row's pieces, and gives what is left of its range: all of it, if it has none."""
         builder, count = loops.builder, self.schedule.split
         lanes = tuple(dim for dim in loops.dims if dim not in loops.kept)
         is_cut = apply("le", self.unit, ends.length)
         # One sum counts the pieces of earlier rows, in the high digits, and this row's.
         counts = builder.let("pieces", const(0, INT32), lanes)
-        every = Ends(0, builder.bind("searched", select(is_cut, count, 0), count + 1), count)
+        every = TileRanges(0, builder.bind("searched", select(is_cut, count, 0), count + 1), count)
         with builder.positions("piece", every, lanes, _UNIT_STEPS) as (piece, is_inside):
             entry = Read(self.table, (as_expr(0), piece))
             owner = cast(builder.value(entry, IndexEnv({}, is_inside)), INT64)
@@ -197,7 +197,7 @@ class LongRows:
         both = builder.total("pieces", Combine.SUM, cast(counts, INT64), count * (count + 1))
         first, own = both // (count + 1), both % (count + 1)
         if self.parts and (state := loops.state) and isinstance(state.total, Tile):
-            taken = Ends(first, first + own, count)
+            taken = TileRanges(first, own, count)
             with builder.positions("part", taken, lanes, _UNIT_STEPS) as (piece, is_inside):
                 at = env & IndexEnv({}, is_inside)
                 part = builder.value(Read(self.parts, (piece, *self.others)), at)
@@ -205,8 +205,8 @@ class LongRows:
                     state.combine.value, state.total, select(at.valid, part, state.neutral)
                 )
                 builder.emit(Assign(state.total, merged))
-        stop = select(apply("lt", 0, own), ends.start, ends.stop)
-        return replace(ends, stop=builder.bind("left", stop, self.longest + 1))
+        left = select(apply("lt", 0, own), 0, ends.length)
+        return replace(ends, length=builder.bind("left", left, self.longest + 1))
 
 
 def _holder(

@@ -12,11 +12,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from einsmith.ir.build import TRUE, apply, conjuncts, const, identity, is_finite, select
+from einsmith.ir.build import (
+    TRUE,
+    apply,
+    conjuncts,
+    const,
+    identity,
+    is_finite,
+    select,
+)
 from einsmith.ir.expr import Apply, Axis, Combine, Expr, Fold, Read, Tensor
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
 from einsmith.ir.ragged import (
+    LONGEST_RANGE,
+    OWNER,
     AxisRange,
     GuardedTerm,
     as_comparisons,
@@ -24,10 +34,11 @@ from einsmith.ir.ragged import (
     guarded_by,
     unchecked,
 )
-from einsmith.ir.walk import find, rewrite_each, substitute, walk
+from einsmith.ir.walk import find, hint, rewrite_each, substitute, walk
 from einsmith.language.source import fresh_name
-from einsmith.plan.algebra import Factor, assume, factors, multiply
+from einsmith.plan.algebra import Factor, assume, factors, multiply, scaled
 from einsmith.plan.group import points
+from einsmith.plan.range_blocks import RangeBlocks
 
 _DEEPEST_INLINED = 40
 _LEAST_SIDE = 8
@@ -39,6 +50,9 @@ class RaggedScores:
     ) -> None:
         self._names, self._add = names, add
         self._changed = {each.tensor for each in statements if each.is_scatter}
+        self._blocks = RangeBlocks(names, add, self._changed)
+        self._products: dict[Tensor, set[int]] = {}
+        """For each product, the dimensions that only one of its operands has."""
         self._scores: set[Tensor] = set()
         """The products, and their pointwise functions."""
         self._inlined: dict[Tensor, Statement] = {}
@@ -53,6 +67,9 @@ class RaggedScores:
             return
         if statement.combine and not statement.is_scatter:
             if has_reuse(Fold(statement.combine, statement.reduced, statement.value)):
+                operands = [r.free for r in statement.reads if r.free & set(statement.reduced)]
+                batch = frozenset.intersection(*operands)
+                self._products[tensor] = {d for d, a in enumerate(statement.axes) if a not in batch}
                 self._scores.add(tensor)
             return
         is_score = not self._scores.isdisjoint(reads)
@@ -84,6 +101,8 @@ class RaggedScores:
         rows += [apply("lt", each.start, each.stop) for each in ranges]
         term = assume(self._inline(as_comparisons(guarded.term)), [*masks, *rows])
         term = assume(term, [*map(unchecked, (*masks, *rows))])
+        if row := self._moving_row(term, ranges[0]):
+            masks, rows = self._blocks.masks(ranges[0], row, masks, rows)
         if statement.combine is not Combine.SUM:
             masked = GuardedTerm(tuple(masks), term).into(statement)
             if statement.combine is Combine.MAX and statement.tensor not in self._changed:
@@ -92,6 +111,14 @@ class RaggedScores:
         else:
             self._add_sum(statement, _Masked(masks, rows, term), guarded.conditions)
         return True
+
+    def _moving_row(self, term: Expr, along: AxisRange) -> Axis | None:
+        """The axis of a product's rows, if each of those has ends of its own from data."""
+        products = (read for read in find(Read, term) if read.tensor in self._products)
+        tiled = {read.indices[dim] for read in products for dim in self._products[read.tensor]}
+        moving = [axis for axis in along.owners if axis in tiled]
+        fits = not along.is_static and hint(along.axis.extent) < LONGEST_RANGE
+        return moving[0] if len(moving) == 1 and fits else None
 
     def _reads_scores(self, term: Expr, along: AxisRange) -> bool:
         reads = (read for read in find(Read, term) if read.tensor in self._scores)
@@ -140,15 +167,16 @@ class RaggedScores:
 
     def _with_masked_score(self, factor: Expr, masks: list[Expr]) -> Expr:
         """An exponential less its row's maximum, over the masked scores that this was taken of."""
-        match factor:
-            case Apply("exp" | "exp2", (Apply("sub", (score, Read(tensor) as top)),)):
-                if (source := self._tops.get(tensor)) and len(source.reduced) == 1:
-                    neutral = identity(Combine.MAX, score.dtype)
-                    wanted = unchecked(guarded_by(masks, score, neutral))
-                    own = unchecked(_at(source, top) or top)
-                    for axis in wanted.free - top.free:
-                        if substitute(own, {source.reduced[0]: axis}) is wanted:
-                            return apply(factor.name, apply("sub", wanted, top))
+        if not (isinstance(factor, Apply) and factor.name in ("exp", "exp2")):
+            return factor
+        match gap := scaled(factor.args[0])[1]:
+            case Apply("sub", (score, Read(tensor) as top)) if tensor in self._tops:
+                source, neutral = self._tops[tensor], identity(Combine.MAX, score.dtype)
+                wanted = unchecked(guarded_by(masks, score, neutral))
+                own = unchecked(_at(source, top) or top)
+                for axis in wanted.free - top.free if len(source.reduced) == 1 else ():
+                    if substitute(own, {source.reduced[0]: axis}) is wanted:
+                        return substitute(factor, {gap: apply("sub", wanted, top)})
         return factor
 
     def _non_finite(
@@ -170,8 +198,13 @@ class RaggedScores:
         )
         self._add(flag)
         term = select(is_odd, operand if is_positive else apply("mul", operand, zero), zero)
-        tests = [Read(flag.tensor, ()), *map(unchecked, conditions)]
-        return self._define(statement, "non-finite", guarded_by(tests, term, zero))
+        is_any, axes = Read(flag.tensor, ()), statement.axes
+        tests = (r.as_kind(OWNER) if (r := AxisRange.of(each)) else each for each in conditions)
+        value = guarded_by([is_any, *map(unchecked, tests)], term, zero)
+        sums = self._tensor(statement, "non-finite", value, axes)
+        self._add(Statement(sums, axes, value, Combine.SUM, statement.reduced, guard=is_any))
+        # A read outside the tensor loads nothing, and gives 0.
+        return Read(sums, (select(is_any, axes[0], -1), *axes[1:]))
 
     def _tensor(self, statement: Statement, role: str, value: Expr, axes: Sequence[Axis]) -> Tensor:
         name = fresh_name(f"{statement.tensor.name} {role}", self._names)

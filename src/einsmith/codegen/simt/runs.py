@@ -65,6 +65,8 @@ def is_shared_by_run(expr: Expr, dim: TileDim, width: int) -> bool:
 @lru_cache(maxsize=4096)
 def run_along(access: MemoryAccess, dim: TileDim, most: int, most_bytes: int) -> VectorRun:
     """The widest vector, of up to `most` elements."""
+    if any(dim in tile.free for tile in find(Tile, access.offset, access.mask)):
+        return VectorRun()  # a variable may differ from each element to the next
     width = min(most_bytes, access.alignment) // access.itemsize
     width = min(width, most & -most, dim.extent & -dim.extent)
     while width > 1 and dim in access.offset.free:
