@@ -19,6 +19,7 @@ RUN_ELSEWHERE = {
     "fine_tune": "torch/compile/test_loops.py",
     "generate": "torch/compile/test_generation.py",
     "plugin": "backends/test_plugins.py",
+    "smollm": "model/test_language_model.py",
     "train_classifier": "torch/test_training.py",
 }
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("[a-z]*"))
@@ -35,4 +36,4 @@ def test_an_example(name, new_user, capfd, monkeypatch):
 @pytest.mark.parametrize(("name", "test"), RUN_ELSEWHERE.items())
 def test_another_test_runs_the_example(name, test):
     source = read(ROOT / "tests" / test)
-    assert f"from examples.{name} import" in source or f'"examples" / "{name}"' in source
+    assert f"from examples.{name}" in source or f'"examples" / "{name}"' in source

@@ -1,6 +1,7 @@
 """PyTorch's front end: exported programs, their files, and modules."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -109,6 +110,19 @@ def test_buffers_that_change_are_the_models_own_state(is_functional):
     model.reset()
     assert_close(model(rows[:3]), rows[:3].sum(0))
     assert not module.rows.any()
+
+
+def test_state_outside_the_buffers_is_not_changed_by_tracing():
+    cache = SimpleNamespace(count=torch.tensor(0), totals=torch.zeros(3))
+
+    def step(x):
+        cache.count.add_(1)
+        cache.totals[1:] += 2
+        return x * cache.count + cache.totals.sum()
+
+    model = es.model(Function(step), torch.ones(2))
+    assert [model(torch.ones(size))[0] for size in (2, 2, 3)] == [5, 10, 15]
+    assert not cache.count and not cache.totals.any()
 
 
 def test_nested_arguments_constants_and_an_input_that_is_written():

@@ -48,6 +48,7 @@ class WholeGraph(Cut):
             for node in self._inputs
         ]
         """For each input, whether the graph writes it."""
+        self.used = [bool(node.users) for node in self._inputs]
 
     def _take(self, node: Node) -> None:
         if not (is_view(node) and restrides(node)):

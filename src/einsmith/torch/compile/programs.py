@@ -14,13 +14,12 @@ import numpy as np
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from einsmith.api.pytorch import PYTORCH, from_numpy, torch_type
 from einsmith.api.spec import Spec
-from einsmith.backends.host_memory import aligned_empty
 from einsmith.errors import Error, ProgramError, ShapeError
 from einsmith.graph.builder import GraphBuilder
 from einsmith.graph.folding import Elements
@@ -31,6 +30,7 @@ from einsmith.ir.dtypes import DTYPES
 from einsmith.torch.compile.editing import hint_of
 from einsmith.torch.compile.program_import import WholeGraph, refuse
 from einsmith.torch.compile.program_trace import StandIn, number_type, sizes_from_one, trace
+from einsmith.torch.compile.program_weights import ProgramWeights, undoing_writes, weight_of
 from einsmith.torch.compile.tensors import dim_of, is_strided
 
 _VARYING = (torch.Tensor, torch.SymInt)
@@ -69,8 +69,7 @@ class ProgramSource:
 
     def __init__(self, program: ExportedProgram) -> None:
         self.defaults: Mapping[str, Elements] = {}
-        self._copies: dict[Hashable, tuple[torch.Tensor, Elements]] = {}
-        self._named: dict[Hashable, Elements] = {}
+        self._weights = ProgramWeights()
         self._program = program = _plain(program)
         self._arguments = _user_inputs(program)
         self.inputs = tuple(
@@ -87,10 +86,10 @@ class ProgramSource:
         with _failing(ProgramError, "PyTorch cannot trace the program"):
             whole = self._import(program, stand_ins, {}, False, lacking)
         self._last = (program, stand_ins, False), whole
-        self._states = _states(program, whole)
         for spec in program.graph_signature.input_specs:
-            if spec.kind is not InputKind.USER_INPUT and _label(_weight(program, spec)) in DTYPES:
-                self._weight(program, spec)
+            if spec.kind is not InputKind.USER_INPUT and _label(weight_of(program, spec)) in DTYPES:
+                self._weights.values(program, spec)
+        self._states = self._changed(program, whole)
 
     def flatten(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any] | None:
         spec, signature = (
@@ -139,7 +138,7 @@ class ProgramSource:
                 whole = self._import(program, stand_ins, hints, for_gpu)
                 self._last = (program, stand_ins, for_gpu), whole
         whole, specs = self._last[1], _tensor_specs(program)
-        for name in _states(program, whole) - self._states:
+        for name in self._changed(program, whole) - self._states:
             raise ProgramError(
                 f"the model changes {name} for these sizes, but not for its example's"
             )
@@ -148,11 +147,12 @@ class ProgramSource:
 
         def given(place: int) -> View:
             if place not in found:
-                name, values = specs[place].target, self._weight(program, specs[place])
+                spec, weights = specs[place], self._weights
+                name, values = weights.name(program, spec), weights.values(program, spec)
                 found[place] = b.state(name, values) if name in self._states else b.constant(values)
             return found[place]
 
-        return whole.copy_to(b, given, lambda tensor: b.constant(self._copy(tensor)))
+        return whole.copy_to(b, given, lambda tensor: b.constant(self._weights.copy(tensor)))
 
     def _program_for(self, inputs: Sequence[Any], hints: Values) -> ExportedProgram:
         return self._program
@@ -168,7 +168,7 @@ class ProgramSource:
         specs, given = program.graph_signature.input_specs, iter(inputs)
         held = (next(given) if isinstance(x, _VARYING) else x for _, x in _user_inputs(program))
         values = [
-            next(held) if spec.kind is InputKind.USER_INPUT else _at_hints(_weight(program, spec))
+            next(held) if spec.kind is InputKind.USER_INPUT else _at_hints(weight_of(program, spec))
             for spec in specs
         ]
 
@@ -178,24 +178,20 @@ class ProgramSource:
 
         return WholeGraph(trace(program, values, hints, check, for_gpu=for_gpu), hints, problems)
 
-    def _weight(self, program: ExportedProgram, spec: Any) -> Elements:
-        """A parameter or a buffer keeps its first values, even if the module is given another."""
-        tensor = _weight(program, spec)
-        if spec.kind is InputKind.CONSTANT_TENSOR:
-            return self._copy(tensor)
-        if (key := (spec.target, tensor.dtype, tensor.shape)) not in self._named:
-            self._named[key] = self._copy(tensor)
-        return self._named[key]
-
-    def _copy(self, tensor: torch.Tensor) -> Elements:
-        """Tied weights share one. The tensor is kept, so that no other takes its address."""
-        key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if key not in self._copies:
-            values = PYTORCH.to_numpy(tensor)
-            copy = aligned_empty(values.nbytes).view(values.dtype).reshape(values.shape)
-            copy[...] = values
-            self._copies[key] = tensor, copy
-        return self._copies[key][1]
+    def _changed(self, program: ExportedProgram, whole: WholeGraph) -> set[str]:
+        """The names of the weights that it writes, which are the model's state."""
+        facts = zip(_tensor_specs(program), whole.changed, whole.used, strict=True)
+        held = [(s, changed) for s, changed, used in facts if used and s.target]
+        sharing: dict[int, list[InputSpec]] = {}
+        for spec, _ in held:
+            storage = weight_of(program, spec).untyped_storage()
+            sharing.setdefault(storage.data_ptr() or id(spec), []).append(spec)
+        changed = {spec.target: spec for spec, is_changed in held if is_changed}
+        for specs in sharing.values():
+            if specs[1:] and any(spec.target in changed for spec in specs):
+                names = " and ".join(str(spec.target) for spec in specs)
+                raise ProgramError(f"{names} share memory, and the model changes it")
+        return {self._weights.name(program, spec) for spec in changed.values()}
 
 
 class ModuleSource(ProgramSource):
@@ -243,7 +239,7 @@ class ModuleSource(ProgramSource):
             leaves.append(leaf)
         args, kwargs = pytree.tree_unflatten(leaves, self._layout)
         is_dynamic = any(varies for shape in shapes for _, varies in shape)
-        with sizes_from_one(), torch.no_grad():
+        with sizes_from_one(), torch.no_grad(), undoing_writes():
             return torch.export.export(
                 self._module, args, kwargs, dynamic_shapes=varying if is_dynamic else None
             )
@@ -265,16 +261,12 @@ def _plain(program: ExportedProgram) -> ExportedProgram:
         if spec.kind in (InputKind.CUSTOM_OBJ, InputKind.TOKEN):
             problems.append(f"{spec.target or spec.arg.name}: it is an object, and no tensor")
         elif spec.kind is not InputKind.USER_INPUT:
-            if not is_strided(weight := _weight(program, spec)) or weight.is_quantized:
+            if not is_strided(weight := weight_of(program, spec)) or weight.is_quantized:
                 problems.append(f"{spec.target}: it is not a dense tensor of plain numbers")
             elif not PYTORCH.has_data(weight):
                 raise ProgramError(f"the weight {spec.target} has no data: it is a meta tensor")
     refuse(problems)
     return program
-
-
-def _weight(program: ExportedProgram, spec: Any) -> Any:
-    return program.state_dict.get(spec.target, program.constants.get(spec.target))
 
 
 def _placeholders(program: ExportedProgram) -> Iterator[tuple[Any, Any]]:
@@ -290,11 +282,6 @@ def _user_inputs(program: ExportedProgram) -> list[tuple[str, Any]]:
 
 def _tensor_specs(program: ExportedProgram) -> list[Any]:
     return [spec for spec, value in _placeholders(program) if isinstance(value, torch.Tensor)]
-
-
-def _states(program: ExportedProgram, whole: WholeGraph) -> set[str]:
-    pairs = zip(_tensor_specs(program), whole.changed, strict=True)
-    return {spec.target for spec, is_changed in pairs if is_changed and spec.target}
 
 
 def _at_hints(value: Any) -> Any:
