@@ -123,3 +123,34 @@ def test_a_float_that_follows_from_a_size():
     model = model_of(Written(build, [("x", "float32", ("n",))]), dynamic=True)
     for x in (normal(4), normal(9)):
         assert_allclose(model(x), x / len(x) ** 0.5, rtol=1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["torch", "device", "numpy"])
+def test_replayed_calls_keep_their_results_and_update_the_state_once(kind):
+    import torch
+
+    put = {
+        "torch": lambda x: torch.from_numpy(x).cuda(),
+        "device": lambda x: es.to_device(x, "cuda"),
+        "numpy": lambda x: x,
+    }[kind]
+    layers, totals = model_of(perceptron(), target="cuda"), model_of(accumulator(), target="cuda")
+    xs = normal(24, 2, 7, 16)
+    kept = [layers(put(x)) for x in xs]
+    for at, x in enumerate(xs):
+        found = [layers(put(x)), kept[at], totals(put(x[0, :, :4].copy()))]
+        found = [np.asarray(each.cpu() if kind == "torch" else each) for each in found]
+        assert_allclose(found[:2], [perceptron_in_numpy(x)] * 2, rtol=1e-4, atol=1e-4)
+        total = np.arange(4) + xs[: at + 1, 0, :, :4].sum((0, 1))
+        assert_allclose(found[2], 2 * total, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_tuning_serves_later_calls_and_other_models():
+    model, x = model_of(perceptron()), normal(4, 32, 16)
+    check(model, x)
+    report = model.tune(x, seconds=1)
+    assert report.seconds > 0 and "distinct programs" in str(report)
+    check(model, x)
+    assert "schedule: tuned" in model_of(perceptron()).explain(x)

@@ -12,6 +12,8 @@ import typer
 import einsmith as es
 from einsmith.cli import models
 from einsmith.cli.job import make_job
+from einsmith.cli.model_job import is_model_file
+from einsmith.cli.onnx_bench import bench_onnx
 from einsmith.cli.options import (
     AsJson,
     Deterministic,
@@ -60,7 +62,17 @@ def bench(
     layers: models.Layers = None,
     chart: models.Chart = None,
 ) -> None:
-    """Time a program's untuned default beside its tuned kernels, or a model beside PyTorch's."""
+    """Time a program's untuned default beside its tuned kernels, or a model beside its peers."""
+    if model is None and program is not None and is_model_file(program):
+        model, program = program, None
+    if model is not None and model.lower().endswith(".onnx"):
+        if small or any(each is not None for each in (program, dtype, layers, chart)):
+            raise es.Error("an .onnx file takes no program, --dtype, --small, --layers or --chart")
+        options = JobOptions(
+            model, inputs, outputs, target, None, providers, precision, deterministic
+        )
+        bench_onnx(options, TuningOptions(tune, trials), batch, length, as_json)
+        return
     if model is not None:
         if program is not None or inputs or outputs or trials:
             raise es.Error("--model takes no program, -i, --outputs or --trials")

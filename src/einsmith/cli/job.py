@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,7 @@ def make_job(options: JobOptions) -> CommandJob:
         text,
         outputs=outputs,
         target=options.target,
-        dynamic=_dynamic(options.dynamic or []),
+        dynamic=dynamic_in(options.dynamic or []),
         providers=names_in(options.providers),
         precision=options.precision,
         deterministic=options.deterministic,
@@ -48,35 +49,45 @@ def make_job(options: JobOptions) -> CommandJob:
     return CommandJob(op, parsed, _arguments(parsed, options.inputs or []))
 
 
-def _arguments(parsed: Parsed, entries: list[str]) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
+def named_entries(entries: list[str]) -> Iterator[tuple[str, str]]:
+    """The name and the value of each `-i`."""
+    seen = set()
     for entry in entries:
         name, equals, value = (part.strip() for part in entry.partition("="))
         if not (name and equals and value):
             raise es.Error(f"-i {entry} is not NAME=VALUE, as in a=float32[64,64] or a=data.npy")
+        if name in seen:
+            raise es.Error(f"{name} is given twice")
+        seen.add(name)
+        yield name, value
+
+
+def _arguments(parsed: Parsed, entries: list[str]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for name, value in named_entries(entries):
         if name not in parsed.arguments:
             raise es.Error(
                 f"the program has no argument {name!r}; {suggestion(name, parsed.arguments)}"
             )
-        if name in arguments:
-            raise es.Error(f"{name} is given twice")
-        arguments[name] = (_scalar if name in parsed.scalars else _tensor)(name, value)
+        arguments[name] = (scalar_in if name in parsed.scalars else tensor_in)(name, value)
     if missing := [name for name in parsed.arguments if name not in arguments]:
         examples = " ".join(f"-i {name}={_example(parsed, name)}" for name in missing)
         raise es.Error(f"no value was given for {', '.join(missing)}; add, for example, {examples}")
     return arguments
 
 
-def _dynamic(entries: list[str]) -> bool | dict[str, list[int]] | None:
+def dynamic_in(entries: list[str]) -> bool | dict[str, list[int]] | None:
     if not entries:
         return None
-    if "all" in entries:
-        return True
+    if "all" in entries or "none" in entries:
+        return "all" in entries
     dimensions: dict[str, list[int]] = {}
     for entry in entries:
-        found = re.fullmatch(r"(\w+)[:=](-?\d+(?:,-?\d+)*)", entry.replace(" ", ""))
+        found = re.fullmatch(r"(.+)[:=](-?\d+(?:,-?\d+)*)", entry.replace(" ", ""))
         if found is None:
-            raise es.Error(f"--dynamic takes NAME:DIMS, as in a:0 or a:0,1, or all; not {entry!r}")
+            raise es.Error(
+                f"--dynamic takes NAME:DIMS, as in a:0 or a:0,1, or all, or none; not {entry!r}"
+            )
         dimensions.setdefault(found[1], []).extend(map(int, found[2].split(",")))
     return dimensions
 
@@ -88,7 +99,7 @@ def _example(parsed: Parsed, name: str) -> str:
     return f"float32[{','.join(['64'] * (1 if rank is None else rank))}]"
 
 
-def _scalar(name: str, text: str) -> bool | int | float:
+def scalar_in(name: str, text: str) -> bool | int | float:
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     for kind in (int, float):
@@ -97,7 +108,7 @@ def _scalar(name: str, text: str) -> bool | int | float:
     raise es.Error(f"{name} is a scalar argument: give a number, true or false, not {text!r}")
 
 
-def _tensor(name: str, text: str) -> Any:
+def tensor_in(name: str, text: str) -> Any:
     if found := _SPEC.fullmatch(text):
         sizes = [size for size in re.split(r"[\s,x]+", found[2]) if size]
         if not all(size.isdecimal() and len(size) < 19 for size in sizes):

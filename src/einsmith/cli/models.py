@@ -20,7 +20,8 @@ Model = Annotated[
     typer.Option(
         metavar="NAME",
         help="Time a model beside eager PyTorch and Inductor: an architecture such as resnet or"
-        " bert, a hub name such as owner/model, or an exported program's .pt2 file.",
+        " bert, a hub name such as owner/model, or an exported program's .pt2 file."
+        " An .onnx file is timed beside ONNX Runtime.",
     ),
 ]
 Batch = Annotated[int | None, typer.Option(min=1, help="The model's batch size; 1 by default.")]

@@ -15,7 +15,10 @@ from einsmith.errors import Error
 
 ProgramText = Annotated[
     str,
-    typer.Argument(metavar="PROGRAM", help="The program, a file that holds it, or - for stdin."),
+    typer.Argument(
+        metavar="PROGRAM",
+        help="The program, a file that holds it, or - for stdin; or a model's .onnx or .pt2 file.",
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -41,7 +44,7 @@ Providers = Annotated[
 ]
 Dynamic = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME:DIMS", help="Run-time sizes, as in a:0 or a:0,1, or all."),
+    typer.Option(metavar="NAME:DIMS", help="Run-time sizes, as in a:0 or a:0,1; all or none."),
 ]
 Dialect = Annotated[str, typer.Option(help="The language: einsmith, antares or autort.")]
 Precision = Annotated[str | None, typer.Option(help="tf32 lets float32 products use TF32.")]

@@ -51,5 +51,9 @@ class TracedSource(Protocol):
     def resizes(self) -> bool:
         """Whether it can be traced again, for other sizes than its ports have."""
 
+    @property
+    def example_shapes(self) -> Mapping[str, Sequence[int]]:
+        """Those that its inputs were traced with."""
+
     def flatten(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any] | None:
         """The values of its inputs, for a call that is laid out as the function's are."""

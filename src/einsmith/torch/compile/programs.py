@@ -83,6 +83,8 @@ class ProgramSource:
             if port.dtype not in DTYPES
         ]
         stand_ins = [_at_hints(x) for _, x in self._arguments if isinstance(x, _VARYING)]
+        pairs = zip(self.inputs, stand_ins, strict=True)
+        self.example_shapes = {port.name: getattr(x, "shape", ()) for port, x in pairs}
         with _failing(ProgramError, "PyTorch cannot trace the program"):
             whole = self._import(program, stand_ins, {}, False, lacking)
         self._last = (program, stand_ins, False), whole
