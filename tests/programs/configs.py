@@ -40,7 +40,7 @@ def random_config(compiler, chance, specialists=False):
     for at, group in enumerate(compiler.plan(config.fusion).groups):
         schedule = config.schedules[at]  # few programs are long enough for a space to split them
         is_general = compiler.emitter(schedule).is_general and not group.is_splittable
-        if is_general and state_of(group) and chance.random() < 0.5:
+        if is_general and (group.kind == "ragged" or state_of(group)) and chance.random() < 0.5:
             split = replace(schedule, split=chance.choice((2, 3, 7)))
             config = _moved(compiler, config, Move(config.fusion, at, split)) or config
     return config

@@ -29,6 +29,7 @@ from tests.programs.functions import FunctionWriter
 from tests.programs.generator import random_case
 from tests.programs.hard import HardWriter
 from tests.programs.layers import LargeLayerWriter, LayerWriter, WideLayerWriter
+from tests.programs.ranges import RangeWriter
 from tests.programs.ranks import RankWriter
 from tests.programs.recurrences import RecurrenceWriter
 from tests.programs.sums import SumWriter
@@ -62,6 +63,7 @@ def _parser():
     add("--decoding", type=float, default=0, help="the share of all that are skinny products")
     add("--wide", type=float, default=0, help="the share of float32 and float64 layers")
     add("--recurrences", type=float, default=0, help="the share of all that are recurrences")
+    add("--ranges", type=float, default=0, help="the share of all that have ranges from data")
     add("--ranks", type=float, default=0, help="the share of all that take a top-k")
     add("--functions", type=float, default=0, help="the share with def, ..., uniform and powers")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
@@ -84,6 +86,7 @@ def _job(options, target, seed, announce):
     writer = RecurrenceWriter if chance.random() < options.recurrences else writer
     writer = FunctionWriter if options.functions and chance.random() < options.functions else writer
     writer = RankWriter if options.ranks and chance.random() < options.ranks else writer
+    writer = RangeWriter if options.ranges and chance.random() < options.ranges else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}
