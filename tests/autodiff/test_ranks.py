@@ -1,0 +1,56 @@
+"""Gradients of `top=!`, and of scores that are read at the places of `argtop=!`."""
+
+import numpy as np
+import pytest
+import torch
+
+import einsmith as es
+from einsmith.autodiff.derive import derive
+from einsmith.ir.dtypes import FLOAT32
+from einsmith.ir.expr import Tensor
+from einsmith.language.parse import parse
+
+NEAREST = """
+    d[I, J] +=! (q[I, D] - x[J, D]) ** 2
+    at[I, R] argtop=! -d[I, J] where R in 2
+    y[I, R] = sqrt(d[I, at[I, R]])
+"""
+ROUTING = """
+    s[I, J] +=! q[I, D] * x[J, D]
+    v[R, I] top=! s[I, J] where R in 2
+    z[I] +=! exp(v[R, I])
+    y[I, R] = exp(v[R, I]) / z[I]
+"""
+
+
+def points(*shape, dtype=torch.float64):
+    values = np.random.default_rng(shape).normal(size=shape)
+    return torch.tensor(values, dtype=dtype, requires_grad=True)
+
+
+@pytest.mark.mostly_slow(2)
+@pytest.mark.parametrize("length", [5, 260])
+@pytest.mark.parametrize("text", [NEAREST, ROUTING], ids=["nearest", "routing"])
+def test_gradcheck_passes(text, length):
+    assert torch.autograd.gradcheck(es.op(text), (points(3, 2), points(length, 2)), fast_mode=True)
+
+
+def test_the_first_of_ties_takes_the_gradient():
+    s = torch.tensor([[1.0, 3, 3, 3, 7]], requires_grad=True)
+    values = es.op("v[I, R] top=! s[I, J] where R in 3")(s)
+    values.backward(torch.tensor([[1.0, 2, 4]]))
+    assert s.grad.tolist() == [[0, 2, 4, 0, 1]]
+
+
+def test_a_score_that_is_not_chosen_gives_no_nan():
+    s = torch.tensor([0.0, 4, 16], requires_grad=True)
+    es.op("r[J] = sqrt(s[J]); v[R] top=! r[J] where R in 2")(s).sum().backward()
+    assert s.grad.tolist() == [0, 0.25, 0.125]
+
+
+def test_a_search_has_no_gradient_for_each_pair():
+    parsed = parse(NEAREST)
+    tensors = {name: Tensor.dense(name, FLOAT32, (n, 8)) for name, n in (("q", 99), ("x", 9999))}
+    text = derive(parsed, tensors, {}, ["q", "x"], ["y"]).parsed.text
+    pairs = [line for line in text.splitlines() if "J]" in line.partition("=")[0]]
+    assert [line.partition("[")[0] for line in pairs] == ["d"]
