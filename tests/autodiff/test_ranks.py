@@ -42,6 +42,13 @@ def test_the_first_of_ties_takes_the_gradient():
     assert s.grad.tolist() == [[0, 2, 4, 0, 1]]
 
 
+def test_ties_in_a_range_from_data_do_not_share_a_gradient():
+    s = torch.tensor([3.0, 3, 1, 7], requires_grad=True)
+    op = es.op("v[I, R] top=! s[J] where J in range(ptr[I], ptr[I + 1]), R in 2")
+    op(s, torch.tensor([0, 3, 4])).backward(torch.tensor([[1.0, 2], [4, 8]]))
+    assert s.grad.tolist() == [1, 2, 0, 4]
+
+
 def test_a_score_that_is_not_chosen_gives_no_nan():
     s = torch.tensor([0.0, 4, 16], requires_grad=True)
     es.op("r[J] = sqrt(s[J]); v[R] top=! r[J] where R in 2")(s).sum().backward()
@@ -52,5 +59,5 @@ def test_a_search_has_no_gradient_for_each_pair():
     parsed = parse(NEAREST)
     tensors = {name: Tensor.dense(name, FLOAT32, (n, 8)) for name, n in (("q", 99), ("x", 9999))}
     text = derive(parsed, tensors, {}, ["q", "x"], ["y"]).parsed.text
-    pairs = [line for line in text.splitlines() if "J]" in line.partition("=")[0]]
-    assert [line.partition("[")[0] for line in pairs] == ["d"]
+    pairs = [line for line in text.splitlines() if "I, J" in line.partition("=")[0]]
+    assert pairs and not any(line.startswith("d_") for line in pairs)

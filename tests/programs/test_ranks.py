@@ -87,8 +87,10 @@ def test_many_are_taken_from_long_rows(target, length, count):
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "dtype",
-    [np.float64, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.int64, np.uint64]
-    + [np.uint32, np.int16, np.uint8, np.int8],
+    [
+        *(np.float64, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2),
+        *(np.int64, np.uint64, np.uint32, np.int16, np.uint8, np.int8),
+    ],
 )
 def test_each_type_keeps_its_order(dtype):
     s = hard_rows(dtype, 130)
@@ -121,11 +123,13 @@ def test_a_scalar_argument_may_give_the_count():
 
 def test_one_build_serves_rows_of_any_length():
     op = es.op(both("s[I, J]", 10), outputs=["v", "at"], dynamic=True)
-    variant = op._variant({"s": grid(3, 301)})
+    variants = set()
     for length in (301, 11, 1999):
         s = grid(3, length)
         check(op(s), s, 10)
-        assert op._variant({"s": s}) is variant
+        variants.add(op._variant(s))
+    assert len(variants) == 1
+    assert op._variant(np.zeros((3, 1 << 20), np.float32)) not in variants
     with pytest.raises(es.ShapeError, match="whose extent is 9"):
         op(grid(3, 9))
 
@@ -210,6 +214,15 @@ def test_a_scatter_between_two_rankings_counts():
     assert before.tolist() == [8, 7] and after.tolist() == [99, 8]
 
 
+@pytest.mark.mostly_slow(2)
+def test_each_range_from_data_has_its_own_greatest(target):
+    s = np.array([3, np.nan, 3, 7, 5, -np.inf, 2, 2, 2, 2, 9], np.float32)
+    text = both("s[J]", "3, J in range(ptr[I], ptr[I + 1])")
+    values, places = run(target, text, s, np.array([0, 4, 6, 6, 11]))
+    assert places.tolist() == [[1, 3, 0], [4, 5, -1], [-1, -1, -1], [10, 6, 7]]
+    np.testing.assert_array_equal(values, np.where(places < 0, -np.inf, s[places]))
+
+
 def test_a_recurrence_may_keep_a_beam():
     text = "beam[T, R] top=! beam[T - 1, J // 5].pad(0) + gain[T, J] where R in 3"
     gain, beam = grid(4, 15), np.zeros(3, np.float32)
@@ -227,6 +240,7 @@ def test_a_recurrence_may_keep_a_beam():
         ("v[R] top=! s[I, J] where R in 2", "folds exactly one axis, not 2"),
         ("v[I, J, R] argtop=! s[I, J] where R in 2", "folds exactly one axis, not 0"),
         ("v[I, R] top=! s[I, J]", "the axis `R` has no extent"),
+        ("v[I, R] top=! s[I, J] where R in range(I)", "the count of `top=!` cannot vary"),
         ("v[I, R] top= s[I, J] where R in 2", "Did you mean `top=!`"),
         ("v[I, R] topk=! s[I, J] where R in 2", "Did you mean `top=!`"),
     ],

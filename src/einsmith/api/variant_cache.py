@@ -104,7 +104,9 @@ class VariantCache:
 
     def _outgrows(self, call: Signature, variant: Variant) -> bool:
         """A schedule for a tiny size can be very slow on a large one. Nobody asked to keep it."""
-        if self.context.options.dynamic is not None:
+        operators = (scope.assignment.operator for scope in self.context.parsed.statements)
+        # A top-k that was planned for short rows would take quadratic time or memory.
+        if self.context.options.dynamic is not None and not any("top" in o for o in operators):
             return False
         return _is_outgrown(_volume(call), _volume(variant.signature.at_hints()))
 

@@ -22,7 +22,7 @@ from einsmith.language.extents import infer_loops
 from einsmith.language.parse import Parsed
 from einsmith.language.ragged_axes import tests_of
 from einsmith.language.ragged_statements import RaggedBinder
-from einsmith.language.ranks import RANKINGS, rank_dimension, without_rank
+from einsmith.language.ranks import RANKINGS, rank_dimension, refuse_in_a_cycle, without_rank
 from einsmith.language.scope import Scope
 from einsmith.language.source import ProgramText, fresh_name
 from einsmith.language.syntax import Choice, Element, Name, Node, Skip, descend
@@ -144,6 +144,8 @@ class _Binder:
         statements: list[Statement] = []
         for dims, run in groupby(parsed.statements, cycle):
             for scope in self._declare([*run], dims) if dims else run:
+                if dims and scope.ranges and scope.assignment.operator in RANKINGS:
+                    refuse_in_a_cycle(self.context.source, scope.assignment)
                 statements += self.statements(scope)
                 if dims and statements[-1].guard is not TRUE:
                     target = scope.assignment.target
@@ -215,7 +217,8 @@ class _Binder:
         dtype, rank = value.dtype, None
         if assignment.operator in RANKINGS:
             source, assumptions = self.context.source, self.context.assumptions
-            rank = rank_dimension(source, assumptions, assignment, axes, folded[0].axis)
+            along = None if scope.choices[0] in scope.ranges else typer.loops[scope.choices[0]].axis
+            rank = rank_dimension(source, assumptions, assignment, axes, along)
             dtype = INT64 if combine is Combine.ARGTOP else dtype
         elif combine and combine.gives_index:
             dtype = INT64

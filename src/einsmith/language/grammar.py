@@ -39,6 +39,7 @@ _LEVELS = (
 _LEVEL = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols}
 _INFIX = {symbol: level for symbol, level in _LEVEL.items() if symbol not in ("not", "~")}
 _MEANT = {"max=!": ">=!", "min=!": "<=!", "sum=!": "+=!", "=!": "+=!", "==": "="}
+_MEANT |= {"topk=!": "top=!", "argtopk=!": "argtop=!", "argsort=!": "argtop=!"}
 _ADVICE = {
     ":": "There are no slices: index with an axis, as in `x[I + 1]`.",
     "@": "Write a matrix product as `c[M, N] +=! a[M, K] * b[K, N]`.",

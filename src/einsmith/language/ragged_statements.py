@@ -13,7 +13,9 @@ from einsmith.ir.ragged import MEMBER, SOLE_MEMBER, AxisRange, GuardedTerm, guar
 from einsmith.ir.walk import substitute
 from einsmith.language.expressions import NamedAxis
 from einsmith.language.ragged_axes import RaggedAxis, must_be_disjoint, tests_of
+from einsmith.language.ragged_ranks import ranked_members
 from einsmith.language.range_clauses import owners_of
+from einsmith.language.ranks import without_rank
 from einsmith.language.scope import Scope
 from einsmith.language.source import fresh_name
 
@@ -105,7 +107,7 @@ class RaggedBinder:
         cut = {name for name in scope.kept if name in scope.ranges}
         cut |= scope.cutting
         covering, (kept, folded) = tests_of(loops, scope, cut), _sides(scope, loops, cut)
-        if not combine.gives_index and not covering and written is TRUE:
+        if not combine.gives_index and statement.rank is None and not covering and written is TRUE:
             return [GuardedTerm(tests, statement.value).into(statement)]
         found: list[Statement] = []
 
@@ -119,7 +121,11 @@ class RaggedBinder:
             terms = guarded_by(tests, value, identity(how, value.dtype))
             return define(role, axes, terms, reduced, how)
 
-        if combine.gives_index:
+        if statement.rank is not None:
+            tests = (without_rank(written, axes[statement.rank]), *tests[1:])
+            own, value = ranked_members(statement, tests, loops[scope.choices[0]].value, self.names)
+            found += own
+        elif combine.gives_index:
             term, is_max = statement.value, combine is Combine.ARGMAX
             best = fold("best", term, Combine.MAX if is_max else Combine.MIN)
             wins = apply("not", apply("lt", *((term, best) if is_max else (best, term))))

@@ -35,16 +35,37 @@ def rank_name(source: ProgramText, assignment: Assignment, kept: Collection[str]
     raise source.error(assignment.target.span, message, advice)
 
 
+def require_plain_rank(
+    source: ProgramText, assignment: Assignment, kept: Collection[str], ragged: Collection[str]
+) -> None:
+    """`ragged` names the axes whose ranges vary."""
+    if (name := rank_name(source, assignment, kept)) in ragged:
+        message = f"the count of `{assignment.operator}` cannot vary, as the range of `{name}` does"
+        advice = "Take the most that any row needs, and mask the others in a later statement."
+        raise source.error(assignment.operator_span, message, advice)
+
+
+def refuse_in_a_cycle(source: ProgramText, assignment: Assignment) -> None:
+    message = f"in a recurrence, `{assignment.operator}` takes no range that varies"
+    advice = "Mask the scores, as in `s[I, J].when(J in range(a[I], b[I]), -inf)`."
+    raise source.error(assignment.operator_span, message, advice)
+
+
 def rank_dimension(
     source: ProgramText,
     assumptions: Assumptions,
     assignment: Assignment,
     axes: Sequence[Axis],
-    along: Axis,
+    along: Axis | None,
 ) -> int:
-    """Which of the left side's `axes` counts the results. A row must have a score for each."""
+    """Which of the left side's `axes` counts the results.
+
+    A row must have a score for each, unless its length varies: then there is no `along`.
+    """
     left = [index.name if isinstance(index, Name) else "" for index in assignment.target.indices]
     dim = left.index(rank_name(source, assignment, dict.fromkeys(filter(None, left))))
+    if along is None:
+        return dim
     rank = axes[dim]
     count, length, operator = hint(rank.extent), hint(along.extent), assignment.operator
     if count > length:

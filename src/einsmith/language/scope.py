@@ -12,7 +12,7 @@ from einsmith.language.range_clauses import (
     reads_data,
     sorted_clauses,
 )
-from einsmith.language.ranks import RANKINGS, rank_name
+from einsmith.language.ranks import RANKINGS, require_plain_rank
 from einsmith.language.source import MAX_AXES, ProgramText
 from einsmith.language.syntax import (
     Assignment,
@@ -210,13 +210,8 @@ def _check_folded(source: ProgramText, scope: Scope) -> None:
         name = folded[0].name
         advice = f"Write `+=!` to sum over `{name}`, or add it to the left side."
         raise source.error(folded[0].span, f"the axis `{name}` is absent on the left", advice)
-    if assignment.operator in RANKINGS and scope.ranges:
-        name, clause = next(iter(scope.ranges.items()))
-        advice = f"Mask the scores, as in `s[I, {name}].when({name} in range(a[I], b[I]), -inf)`."
-        message = f"`{assignment.operator}` takes no range that varies"
-        raise source.error(clause.axis.span, message, advice)
     if assignment.operator in RANKINGS:
-        rank_name(source, assignment, scope.kept)
+        require_plain_rank(source, assignment, scope.kept, scope.ranges)
     if assignment.operator.startswith(("arg", "top")) and len(scope.choices) != 1:
         message = f"`{assignment.operator}` folds exactly one axis, not {len(scope.choices)}"
         advice = "Leave exactly one axis off the left side."

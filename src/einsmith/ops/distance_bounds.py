@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from einsmith.ir.build import apply, cast, const, select
+from einsmith.ir.distances import Difference
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Read, Size
+from einsmith.ir.expr import Apply, Axis, Combine, Expr, Read, Size
 from einsmith.ir.scores import ScoreMakers, row_axes
 from einsmith.ir.walk import find, hint, rewrite_each, substitute
 from einsmith.language.values import Value
@@ -64,13 +65,15 @@ class Distances:
             return None
         depth = Axis("depth of a distance", total.reduced[0].extent)
         places = dict(zip((*total.axes, *total.reduced), (*reads[0].indices, depth), strict=True))
-        sides = _sides(_inlined(substitute(total.value, places), makers))
-        if not sides or any(read.tensor in makers.defined for read in find(Read, *sides)):
+        term = Difference.of(_inlined(substitute(total.value, places), makers), frozenset([along]))
+        if term is None or term.power != 2 or total.tensor.dtype is not FLOAT32:
             return None
-        query, point = sorted(sides, key=lambda side: along in side.free)
+        query, point = term.a, term.b
+        if any(read.tensor in makers.defined for read in find(Read, query, point)):
+            return None
         lacking = (axis for axis in row_axes(top) if axis in query.free - point.free)
         queries = max(lacking, key=lambda axis: hint(axis.extent), default=None)
-        if queries is None or along in query.free or depth not in query.free & point.free:
+        if queries is None or depth not in query.free & point.free:
             return None
         terms = math.prod(hint(axis.extent) for axis in query.free | point.free)
         length, rows = hint(depth.extent), hint(queries.extent)
@@ -128,17 +131,6 @@ def _inlined(value: Expr, makers: ScoreMakers) -> Expr:
         return rewrite_each(Read, substitute(maker.value, places), defined)
 
     return rewrite_each(Read, value, defined)
-
-
-def _sides(term: Expr) -> tuple[Expr, ...]:
-    match term:
-        case Apply("mul", (first, second)) if first is second and term.dtype is FLOAT32:
-            difference = first
-        case Apply("pow", (difference, Const(2))) if term.dtype is FLOAT32:
-            pass
-        case _:
-            return ()
-    return difference.args if isinstance(difference, Apply) and difference.name == "sub" else ()
 
 
 def _is_monotone(value: Expr, read: Read) -> bool:
