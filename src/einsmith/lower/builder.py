@@ -42,6 +42,11 @@ class KernelBuilder:
         has_dots = self.schedule.skeleton in ("contract", "chain")
         return peeled(kernel) if self.schedule.peel and not has_dots else kernel
 
+    @property
+    def block(self) -> Axis:
+        """Only within `grid`."""
+        return self._block
+
     def emit(self, step: Step) -> None:
         self._bodies[-1].append(step)
 

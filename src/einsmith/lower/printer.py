@@ -80,6 +80,8 @@ class _TilePrinter(Printer):
                 )
             case tile.Check(failed, _, code):
                 self.check(failed, self._faults[code - 1])
+            case tile.Barrier():
+                self.line("barrier")
             case tile.If(condition, body):
                 self.block(f"if {self.values(condition)[0]}", body)
             case tile.Loop(axis, start, stop, body):

@@ -31,6 +31,8 @@ class Schedule:
     """Whether the emitter prints a product whose epilogue is a loop over `phases`."""
     takes_split_dots: ClassVar[bool] = False
     """Whether the emitter does all that `lower.split_floats` does for a `Dot` that has parts."""
+    has_local_memory: ClassVar[bool] = False
+    """Whether the emitter keeps any `Kernel.local`. For others a recurrence takes scratch."""
 
     skeleton: str
     """map, reduce, contract, chain or scan."""
@@ -79,6 +81,14 @@ class Schedule:
     """How many tile rows neighbouring blocks cover before they move to the next column."""
     resident: int = 0
     """Persistent blocks for each multiprocessor; 0 gives each tile a block."""
+    threads: tuple[int, ...] = field(default=(), kw_only=True)
+    """In per-thread code for a recurrence: the threads along each of `rows`."""
+    buffers: int = field(default=0, kw_only=True)
+    """With 1, a recurrence's turn of `k` steps is loaded and stored as a whole, through the block's
+    own memory. With 2, each turn's loads are issued before the steps of the turn before."""
+    shuffled: int = field(default=1, kw_only=True)
+    """So many neighbouring threads merge their parts of a follower's fold at each step. The
+    epilogue of the turn merges the rest."""
     emitter: str = ""
     """The name of the emitter that prints it. With none, Triton does on a GPU and C on a CPU."""
 
@@ -123,6 +133,9 @@ class Schedule:
     @property
     def sharers(self) -> int:
         """The warps that take a chain's steps in turn, and merge their states in one kernel."""
+        return 1
+
+    def block_threads(self, device: Device) -> int:
         return 1
 
     def run_alignment(self, size: int) -> int:

@@ -38,6 +38,22 @@ class TileDim(Axis):
 
 
 @dataclass(frozen=True, eq=False)
+class PlacedDim(TileDim):
+    """A dim whose skeleton has dealt it to threads: `run` neighbours at a time, to each of
+    `threads` threads whose indices are `stride` apart. A body has only such dims, or none."""
+
+    threads: int
+    stride: int
+    run: int
+
+
+@dataclass(frozen=True)
+class PrivateTensor(Tensor):
+    """A local tensor that is indexed by a scalar, and then by `PlacedDim`s alone. So each thread
+    can keep its own elements."""
+
+
+@dataclass(frozen=True, eq=False)
 class Tile(Expr):
     """A variable. Its last dim is the one to keep contiguous; with none it is a scalar."""
 
@@ -191,6 +207,11 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Barrier:
+    """After it, the block's threads see what any of them has stored before."""
+
+
+@dataclass(frozen=True)
 class Loop:
     """Runs `body` with `axis` at `start`, `start + step`, ... below `stop`, in order."""
 
@@ -214,7 +235,9 @@ class If:
     body: tuple[Step, ...]
 
 
-Step: TypeAlias = Bind | Assign | Reduce | Scan | Sort | Merge | Dot | Store | Check | Loop | If
+Step: TypeAlias = (
+    Bind | Assign | Reduce | Scan | Sort | Merge | Dot | Store | Check | Barrier | Loop | If
+)
 
 
 @dataclass(frozen=True)
@@ -277,6 +300,8 @@ def operands(step: Step) -> tuple[Expr, ...]:
             return as_expr(step.start), as_expr(step.stop)
         case If():
             return (step.condition,)
+        case Barrier():
+            return ()
     return (step.value,)
 
 

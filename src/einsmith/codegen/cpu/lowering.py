@@ -120,6 +120,8 @@ class Lowering:
                 return (*product.prepared, *work)
             case tiles.Store() | tiles.Check():
                 return self._write(step, values)
+            case tiles.Barrier():
+                return ()
             case tiles.If(condition, body):
                 test = self._flat(condition, values)
                 inner = () if test is FALSE else self.body(body, values, hot)

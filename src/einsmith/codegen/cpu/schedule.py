@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from einsmith.lower.schedule import Schedule, size_problem
 
 
 @dataclass(frozen=True)
 class CpuSchedule(Schedule):
+    has_local_memory: ClassVar[bool] = True
+
     stages: int = 1
     """How many iterations ahead gathered rows are prefetched, or lines ahead interleaved ones."""
     micro: tuple[int, ...] = ()

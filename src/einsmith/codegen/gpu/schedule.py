@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self, TypeVar
 
+from einsmith.devices.device import Device
 from einsmith.lower.schedule import Schedule, size_problem
 
 TMA_USES = ("", "loads", "all", "halves")
@@ -18,6 +19,9 @@ class GpuSchedule(Schedule):
 
     warps: int = 4
     """The warps that work on one tile."""
+
+    def block_threads(self, device: Device) -> int:
+        return self.warps * device.warp
 
     def option_problem(self) -> str:
         sizes = (self.m, self.n, self.k, self.warps)

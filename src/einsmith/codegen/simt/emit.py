@@ -73,7 +73,7 @@ def source_of(module: Module, kernel: Kernel, device: Device, dialect: Dialect) 
         language=dialect.language,
         text=dialect.module(module),
         arguments=tuple(module.parameters),
-        written=tuple(kernel.written),
+        written=tuple(tensor for tensor in kernel.written if tensor not in kernel.local),
         blocks=kernel.block.extent,
         faults=kernel.faults,
         warps=SimtSchedule.of(kernel.schedule).warps,
@@ -110,7 +110,7 @@ class _Part:
         folds = any(isinstance(step, tile.Reduce | tile.Scan) for step in tile.steps(body))
         self.room = products.room_for(body, limit - folds * collective.least_bytes(out.count))
         self.steps = products.in_slices(body, self.room)
-        self.spare = limit - products.bytes_taken(self.steps, self.room)
+        self.spare = limit - products.bytes_taken(self.steps, self.room) - out.local_bytes
         s = SimtSchedule.of(out.kernel.schedule)
         self.layout = home(self.steps, out.count, out.dialect.run_bytes, Lead(s.run, s.lanes))
         for step in (step for step in body if isinstance(step, tile.Sort)):
@@ -165,6 +165,8 @@ class _Part:
                 products.FmaProducts(out, [step], layout).once()
             case tile.Store():
                 store(out, step, layout)
+            case tile.Barrier():
+                out.line(out.dialect.barrier)
             case tile.Check():
                 self._check(step)
             case tile.Loop() if dots := products.pipelined(step, self.room):

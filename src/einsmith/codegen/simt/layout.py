@@ -19,6 +19,7 @@ from einsmith.lower.tile import (
     Check,
     Dot,
     Load,
+    PlacedDim,
     Scan,
     Step,
     Store,
@@ -171,6 +172,8 @@ def home(body: tuple[Step, ...], threads: int, run_bytes: int, lead: Lead) -> La
     if dots := [step for step in every if isinstance(step, Dot)]:
         return _around(dots, shapes, stores, threads, run_bytes)
     dims = dict.fromkeys([*(dim for shape in shapes for dim in shape), *sorted_dims(*roots)])
+    if placed := [dim for dim in dims if isinstance(dim, PlacedDim)]:
+        return {dim: Spread.of(dim.extent, dim.threads, dim.stride, dim.run) for dim in placed}
     accesses = [*map(MemoryAccess.of, find(Load, *roots)), *map(MemoryAccess.of, stores)]
     layout = arrange(list(dims), accesses, threads, run_bytes, lead)
     for dim in (step.dim for step in every if isinstance(step, Scan)):

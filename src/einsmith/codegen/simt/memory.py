@@ -16,7 +16,7 @@ from einsmith.ir.build import FALSE, TRUE, all_of, apply, cast, conjuncts, in_ra
 from einsmith.ir.dtypes import BOOL, FLOAT32
 from einsmith.ir.expr import Apply, Const, Expr, Size
 from einsmith.ir.walk import find
-from einsmith.lower.tile import Kernel, Load, Store, TileDim, operands, steps
+from einsmith.lower.tile import Kernel, Load, PrivateTensor, Store, TileDim, operands, steps
 
 _ZEROS = ("0", "0.0", "False")
 """Constants whose bits are all zero, as text, since -0.0 == 0.0."""
@@ -205,7 +205,9 @@ def fetch(out: Threads, layout: Layout, *roots: Expr) -> None:
         for window in windows_of((x for x in loads if not out.held(x, layout)), out, layout):
             fetch_window(out, window, layout)
     for load in loads:
-        if out.held(load, layout) is None:
+        if isinstance(load.tensor, PrivateTensor):
+            out.hold(load, layout, out.private(load.tensor, load.indices, layout))
+        elif out.held(load, layout) is None:
             buffer = out.buffer(load.tensor)
             span = 0 if buffer.written or s.align == 1 else readable(load.tensor)
             transfer = Transfer(
@@ -220,6 +222,11 @@ def fetch(out: Threads, layout: Layout, *roots: Expr) -> None:
 
 
 def store(out: Threads, step: Store, layout: Layout) -> None:
+    if isinstance(step.tensor, PrivateTensor):
+        registers = out.private(step.tensor, step.indices, layout)
+        with out.over(step.dims, layout) as at:
+            out.set(registers[at], out.local(step.value, layout, at))
+        return
     buffer, dialect, dtype = out.buffer(step.tensor), out.dialect, step.tensor.dtype
     transfer = Transfer(out, buffer, MemoryAccess.of(step), layout)
     fetch(out, layout, step.offset, step.mask, step.value)

@@ -15,6 +15,7 @@ class SimtSchedule(PipelinedSchedule):
     overlaps its launches."""
 
     needs_powers_of_two: ClassVar[bool] = False
+    has_local_memory: ClassVar[bool] = True
 
     occupancy: int = 1
     """The blocks that must fit on a multiprocessor, which limits a thread's registers."""

@@ -12,7 +12,13 @@ from typing import TypeAlias
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.names import bare
 from einsmith.codegen.resources import ResourceError
-from einsmith.codegen.simt.dialect import BufferParameter, Dialect, ScalarParameter, register_type
+from einsmith.codegen.simt.dialect import (
+    INDENT,
+    BufferParameter,
+    Dialect,
+    ScalarParameter,
+    register_type,
+)
 from einsmith.codegen.simt.layout import Layout, Spread, sorted_dims
 from einsmith.codegen.simt.narrowing import narrowed
 from einsmith.codegen.simt.runs import is_shared_by_run
@@ -24,9 +30,9 @@ from einsmith.ir.build import TRUE, apply, cast, const
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Apply, Axis, Expr, Param, Size, Sym, Tensor, as_expr
 from einsmith.ir.operations import COSTLY
-from einsmith.ir.walk import find, substitute, walk
+from einsmith.ir.walk import find, hint, substitute, walk
 from einsmith.lower.peeling import comparisons
-from einsmith.lower.tile import Kernel, Load, Store, Tile, TileDim, dims_of, steps
+from einsmith.lower.tile import Kernel, Load, PrivateTensor, Store, Tile, TileDim, dims_of, steps
 
 At: TypeAlias = Mapping[TileDim, Size]
 """One of a thread's elements, as its register index along each dim."""
@@ -67,12 +73,16 @@ class Registers:
     counts: tuple[tuple[TileDim, int], ...]
     shared: Mapping[TileDim, int] = field(default_factory=dict)
     """Along some dims, how many neighbouring elements have one register."""
+    row: Size | None = None
+    """Which of an array's tiles it is, if that has several."""
 
     @property
     def size(self) -> int:
         return math.prod(count for _, count in self.counts)
 
     def flat(self, index: Size) -> Cell:
+        if self.row is not None:
+            return Cell(self.name, self.dtype, (as_expr(self.row * self.size + index),))
         return Cell(self.name, self.dtype, (as_expr(index),) * (self.size > 1))
 
     def __getitem__(self, at: At) -> Cell:
@@ -80,6 +90,10 @@ class Registers:
         for dim, count in self.counts:
             index = index * count + at[dim] // self.shared.get(dim, 1)
         return self.flat(index)
+
+
+def _span(tensor: Tensor) -> int:
+    return hint(tensor.shape[0] * tensor.strides[0])
 
 
 class Threads(ScalarPrinter):
@@ -98,13 +112,33 @@ class Threads(ScalarPrinter):
         self._depth = 0
         written = kernel.written
         racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
-        for tensor in kernel.tensors:
+        self._private: dict[Tensor, Registers] = {}
+        for tensor in (tensor for tensor in kernel.tensors if tensor not in kernel.local):
             name = self.names.fresh(tensor.name)
             self.parameters[tensor] = BufferParameter(
                 name, tensor.dtype, written=tensor in written, atomic=tensor in racing
             )
 
+    @property
+    def local_bytes(self) -> int:
+        """The shared memory that the kernel's local tensors take."""
+        own = (each for each in self.kernel.local if not isinstance(each, PrivateTensor))
+        return sum(_span(each) * each.dtype.itemsize for each in own)
+
+    def private(self, tensor: Tensor, indices: Sequence[Expr], layout: Layout) -> Registers:
+        """The tile of a `PrivateTensor` at `indices`. Its first use declares the whole array."""
+        if tensor not in self._private:
+            counts = tuple((d, layout[d].count) for d in indices[1:] if isinstance(d, TileDim))
+            made = self._private[tensor] = Registers(
+                self.names.fresh(tensor.name), tensor.dtype, counts
+            )
+            size = hint(tensor.shape[0]) * made.size
+            self.lines.insert(0, INDENT + self.dialect.array(made.name, tensor.dtype, size))
+        return replace(self._private[tensor], row=indices[0])
+
     def buffer(self, tensor: Tensor) -> BufferParameter:
+        if tensor in self.kernel.local:
+            return self.scratch(tensor.name, tensor.dtype, _span(tensor))
         found = self.parameters[tensor]
         assert isinstance(found, BufferParameter)
         return found

@@ -159,6 +159,8 @@ class _Printer(Values):
                 word = self.argument(ErrorFlag(), "faults")
                 word += f" + tl.zeros({shape_of(dims)}, tl.int32)" * bool(dims)
                 self.line(f"tl.store({word}, {code}, mask={bare(self.whole(failed, dims))})")
+            case tile.Barrier():
+                self.line("tl.debug_barrier()")
             case tile.Loop():
                 self._loop(step)
             case tile.If(condition, steps):
