@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from einsmith.devices.instructions import instructions_for
 from einsmith.errors import ProgramError
 from einsmith.graph.builder import GraphBuilder
 from einsmith.graph.compile import GraphCompiler
@@ -238,6 +239,7 @@ def _import(
     builder = GraphBuilder(
         request.hints, LoweringContext("cuda" if context.device.is_gpu else "cpu")
     )
+    builder.matrix_types = {t for each in instructions_for(context.device) for t in each.operands}
     views = {
         name: builder.input(dtype, shape, lambda name=name: request.read(name))  # type: ignore[misc]
         for name, (dtype, shape) in request.inputs.items()

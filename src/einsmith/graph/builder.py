@@ -51,6 +51,8 @@ class GraphBuilder:
     def __init__(self, hints: Values | None = None, context: LoweringContext | None = None) -> None:
         self.sizes = SizeTable(hints or {})
         self.context = context or LoweringContext()
+        self.matrix_types: set[DType] = set()
+        """The operands that the device's matrix instructions take, where the device is known."""
         self.pinned: set[Buffer] = set()
         """The inputs whose values the graph holds for."""
         self.states: dict[Buffer, tuple[str, Elements]] = {}
