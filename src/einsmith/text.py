@@ -46,14 +46,20 @@ def likely(word: str, choices: Iterable[str]) -> str | None:
 
 
 def _cost(word: str, choice: str) -> tuple[int, int] | None:
+    """Lower is likelier. Among equal slips, a word that was cut short or ran on comes first."""
     gap, shorter = abs(len(word) - len(choice)), min(len(word), len(choice))
     if word.replace("_", "") == choice.replace("_", ""):
         return 0, gap
-    allowed = int(gap == 1) if shorter < 3 else 1 if len(choice) < 7 else 2
+    is_cut, runs_on = choice.startswith(word), word.startswith(choice)
+    ours, theirs = (sorted(filter(str.isdigit, each)) for each in (word, choice))
+    if ours and theirs and ours != theirs and not is_cut:
+        return None  # `int4` is another type than `int8`
+    ends_alike = word[:2] + word[-1:] == choice[:2] + choice[-1:]
+    allowed = int(gap == 1) if shorter < 3 else 1 + (len(choice) > (4 if ends_alike else 6))
     starts_alike = word[:1] == choice[:1] or word[1::-1] == choice[:2] or shorter > 4
     if gap <= allowed and starts_alike and (slips := _slips(word, choice)) <= allowed:
-        return slips, gap
-    is_part = word.startswith(choice) or choice.startswith(word)
+        return slips, 0 if is_cut else 1 if runs_on else 2
+    is_part = is_cut or (runs_on and "_" not in word[shorter:])
     return (3, gap) if is_part and shorter >= max(3, gap) else None
 
 

@@ -133,3 +133,5 @@ def test_a_hint_is_offered_only_when_it_is_likely(name, meant):
 def test_short_names_are_not_slips_for_each_other():
     assert likely("gelu", ["relu"]) is likely("z", ["x", "y"]) is likely("w1", ["w2"]) is None
     assert (likely("bb", ["a", "b"]), likely("Y", ["x", "y"])) == ("b", "y")
+    assert likely("int4", ["int8"]) is likely("floor_div", ["floor"]) is None
+    assert (likely("sine", ["sinh", "sin"]), likely("alfa", ["alpha"])) == ("sin", "alpha")

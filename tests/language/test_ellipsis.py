@@ -45,6 +45,8 @@ def test_it_is_any_number_of_axes(text, function, leading):
     [
         ("y[I] = x[..., I]", 10, "the axis `...` is absent on the left"),
         ("y[..., I] = x[I]", 3, "nothing says how many axes `...` is"),
+        ("y[I] = x[I] * uniform(1, ...)", 26, "nothing says how many axes `...` is"),
+        ("y[...] = x[...] * uniform(...)", 19, "`uniform` takes 1 to 32 integers, not 0"),
         ("y[...] = x[..., ...]", 17, "`...` may stand only once"),
         ("y[...] = x[... + 1]", 16, "expected `,` or `]`"),
         ("y[...] = x[...] * ...", 19, "expected a value, but found `...`"),
@@ -70,6 +72,12 @@ def test_its_misuse_is_refused_before_any_call(text, column, message):
 def test_arguments_that_do_not_fit_it(text, x, w, message):
     with pytest.raises(es.ShapeError, match=message):
         typed(text, x=x, w=w)
+
+
+def test_uniform_takes_it_for_its_axes():
+    x = np.ones((2, 3, 4))
+    named = result("y[A, B, C] = x[A, B, C] * uniform(5, A, B, C)", x=x)
+    np.testing.assert_array_equal(result("y[...] = x[...] * uniform(5, ...)", x=x), named)
 
 
 def test_one_op_serves_every_rank_and_size(target):

@@ -14,6 +14,7 @@ from einsmith.errors import ShapeError
 from einsmith.language.source import ProgramText, fresh_name
 from einsmith.language.syntax import (
     Assignment,
+    Call,
     Element,
     Name,
     Node,
@@ -39,14 +40,15 @@ def _elements(assignment: Assignment) -> list[Element]:
 
 
 def check_ellipsis(source: ProgramText, assignment: Assignment) -> None:
-    target = assignment.target
     tensors = {each.tensor for each in _elements(assignment) if has_ellipsis(each)}
-    if tensors == {target.tensor} and not assignment.is_scatter and has_ellipsis(target):
-        raise _unknown(source, target)
+    own = set() if assignment.is_scatter else {assignment.target.tensor}
+    nodes = descend(assignment.target, assignment.value, *assignment.limits)
+    if tensors <= own and (first := next(filter(is_ellipsis, nodes), None)):
+        raise _unknown(source, first)
 
 
-def _unknown(source: ProgramText, element: Element) -> Exception:
-    span = next(filter(is_ellipsis, element.indices)).span
+def _unknown(source: ProgramText, holder: Node) -> Exception:
+    span = next(filter(is_ellipsis, descend(holder))).span
     advice = "Read an argument with it too, as in `y[..., N] = x[..., N] + b[N]`."
     return source.error(span, "nothing says how many axes `...` is", advice)
 
@@ -105,10 +107,14 @@ def _check_agreement(
 
 def _spelled_out(assignment: Assignment, names: Sequence[str]) -> Assignment:
     def rule(node: Node) -> Node:
-        if not (isinstance(node, Element) and has_ellipsis(node)):
-            return node
-        at = next(at for at, index in enumerate(node.indices) if is_ellipsis(index))
-        axes = (Name(node.indices[at].span, name) for name in names)
-        return replace(node, indices=(*node.indices[:at], *axes, *node.indices[at + 1 :]))
+        if isinstance(node, Element) and has_ellipsis(node):
+            return replace(node, indices=spliced(node.indices))
+        if isinstance(node, Call) and any(map(is_ellipsis, node.args)):
+            return replace(node, args=spliced(node.args))
+        return node
+
+    def spliced(items: tuple[Node, ...]) -> tuple[Node, ...]:
+        at = next(at for at, each in enumerate(items) if is_ellipsis(each))
+        return (*items[:at], *(Name(items[at].span, name) for name in names), *items[at + 1 :])
 
     return with_nodes(assignment, rule)

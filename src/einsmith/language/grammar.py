@@ -48,7 +48,7 @@ _ADVICE = {
     "&": "Write `and` for a logical and.",
     "|": "Write `or` for a logical or.",
     "[": "Only a tensor's name takes indices. Give the expression a statement of its own.",
-    "...": "It stands only for whole indices, as in `x[..., K]`.",
+    "...": "It stands only for whole indices, as in `x[..., K]` and `uniform(seed, ...)`.",
 }
 _DEFINITION = "A function looks like `def swish(v, beta) = v * sigmoid(beta * v)`."
 
@@ -206,29 +206,25 @@ class Parser:
         return limits
 
     def indices(self) -> tuple[Node, ...]:
-        indices: list[Node] = []
-        while not self.accept("]"):
-            if self.next.kind == ELLIPSIS and self.is_own_dialect:
-                indices.append(self.ellipsis(indices))
-            else:
-                indices.append(self.expression())
-                self.separator("]")
-        return tuple(indices)
+        return self.items("]", takes_ellipsis=self.is_own_dialect)
 
-    def ellipsis(self, earlier: list[Node]) -> Name:
+    def ellipsis(self, earlier: list[Node], closer: str) -> Name:
         span = self.take().span
         if any(map(is_ellipsis, earlier)):
-            message = "`...` may stand only once among a tensor's indices"
+            message = "`...` may stand only once in a list of indices"
             raise self.source.error(span, message, "Name the other axes.")
-        if self.next.kind != "]" and not self.accept(","):
-            raise self.source.error(self.next.span, "expected `,` or `]`", _ADVICE[ELLIPSIS])
+        if self.next.kind not in (closer, ","):
+            raise self.source.error(
+                self.next.span, f"expected `,` or `{closer}`", _ADVICE[ELLIPSIS]
+            )
         self.has_ellipsis = True
         return Name(span, ELLIPSIS)
 
-    def items(self, closer: str) -> tuple[Node, ...]:
+    def items(self, closer: str, takes_ellipsis: bool = False) -> tuple[Node, ...]:
         items: list[Node] = []
         while not self.accept(closer):
-            items.append(self.expression())
+            is_dots = takes_ellipsis and self.next.kind == ELLIPSIS
+            items.append(self.ellipsis(items, closer) if is_dots else self.expression())
             self.separator(closer)
         return tuple(items)
 
@@ -304,7 +300,9 @@ class Parser:
         return method_call(self.source, self.since(start), value, name, args, self.definitions)
 
     def function(self, name: Token) -> Node:
-        args = self.items(")")
+        args = self.items(
+            ")", name.text == "uniform" and name.text not in self.definitions.declared
+        )
         span = self.since(name.span[0])
         return function_call(self.source, span, name.text, name.span, args, self.definitions)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from einsmith.ir.dtypes import DTYPES
+from einsmith.language.ellipsis import is_ellipsis
 from einsmith.language.functions import FUNCTIONS
 from einsmith.language.inlining import Definitions
 from einsmith.language.lexer import Token
@@ -138,8 +139,8 @@ def function_call(
             raise source.error(span, "`const` takes a value and a type", advice)
         return Cast(span, args[0], named_type(source, args[1]))
     if name == "uniform" and own:
-        if not 1 <= len(args) <= MAX_AXES:
-            message = f"`uniform` takes 1 to {MAX_AXES} integers, not {len(args)}"
+        if not 1 <= (count := sum(not is_ellipsis(arg) for arg in args)) <= MAX_AXES:
+            message = f"`uniform` takes 1 to {MAX_AXES} integers, not {count}"
             raise source.error(span, message, "Write `uniform(seed, I, J)`.")
         return Call(span, name, args)
     if name not in FUNCTIONS:
