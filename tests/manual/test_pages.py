@@ -24,6 +24,7 @@ LEFT_OUT = {
     "export DASK_DISTRIBUTED__COMM__TLS__": "for that cluster's clients",
     "python -m benchmarks": "minutes of timing, often on a GPU, and it rewrites published results",
     "python -m tests.torch.eager.opinfo ": "an hour; tests/torch/eager/test_opinfo.py runs a share",
+    "python -m scripts.check_tensorflow": "an install of TensorFlow",
     "python -m tests.codegen.hopper.sanitize": "a Hopper GPU",
     "python -m tests.language.fuzz ": "tests/language/test_fuzz.py runs a share",
     "python -m tests.programs.fuzz ": "tests/programs/test_random.py runs a share",
