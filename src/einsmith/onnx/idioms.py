@@ -23,6 +23,7 @@ from einsmith.onnx.converters.arithmetic import OPERATORS
 from einsmith.onnx.converters.norms import log_total
 from einsmith.onnx.converters.products import matmul
 from einsmith.onnx.converters.shapes import reshape
+from einsmith.onnx.qdq import quantised_convolution, quantised_product
 from einsmith.onnx.registry import elementwise_operator, operator
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, call, where
@@ -81,7 +82,7 @@ def _product(c: NodeContext, x: OnnxTensor, y: OnnxTensor) -> Any:
     """float16 keeps the exporter's form, which is there to stay within its range."""
     (left, p), (right, q) = _unscaled(x), _unscaled(y)
     if 1 in (p, q) or x.dtype not in (DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64):
-        return None
+        return quantised_product(c, x, y)
     return c.call(scale, matmul(c, left, right), p * q)
 
 
@@ -126,6 +127,8 @@ def _log(c: NodeContext, total: OnnxTensor) -> Any:
 
 
 _IDIOMS: Mapping[str, Callable[..., Any]] = {
+    "Conv": quantised_convolution,
+    "Gemm": quantised_product,
     "Div": _quotient,
     "Erf": _erf,
     "Log": _log,

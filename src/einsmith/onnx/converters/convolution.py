@@ -17,7 +17,7 @@ from einsmith.onnx.converters.windows import (
     given_windows,
     windows_over,
 )
-from einsmith.onnx.registry import converts, operator
+from einsmith.onnx.registry import OnnxOperator, converts, operator
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, require, same, where
 from einsmith.ops.builder import Builder
@@ -37,6 +37,7 @@ def convolved(
     bias: OnnxTensor | None,
     windows: Sequence[SlidingWindow],
     group: int,
+    op: str | OnnxOperator = "convolution",
 ) -> Any:
     rooms = (window.room(size) for window, size in zip(windows, x.shape[2:], strict=True))
     require(all(c.holds("le", 0, room) for room in rooms), "its window is larger than its input")
@@ -45,7 +46,7 @@ def convolved(
     if any(map(any, more)):
         x = c.call(pad, x, None, [(0, 0), (0, 0), *more], "constant")
     _, strides, dilations, *_ = map(list, zip(*windows, strict=True))
-    return c.call("convolution", x, filters, bias, strides, both, dilations, False, [0], group)
+    return c.call(op, x, filters, bias, strides, both, dilations, False, [0], group)
 
 
 @converts("Conv", auto_pad=AUTO_PADS)
