@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from einsmith.codegen.chunked_space import chunked_space
 from einsmith.codegen.partial_cost import finish_seconds
 from einsmith.codegen.ragged_space import RaggedSpace
 from einsmith.codegen.resources import ResourceError
@@ -89,6 +90,9 @@ class Spaces:
             elif group.kind == "ragged":
                 ragged = RaggedSpace(group, device, emitter.schedule_type)
                 self._spaces[name] = ragged if emitter.is_general else None
+            elif group.kind == "chunked":
+                chunks = chunked_space(group, device, emitter.schedule_type, emitter.language)
+                self._spaces[name] = chunks if emitter.is_general else None
             else:
                 self._spaces[name] = emitter.space_for(group, device)
         return self._spaces[name]

@@ -135,6 +135,11 @@ def _tiles(group: Group, schedule: Schedule, kernels: list[Kernel]) -> list[str]
 
 
 def _algebra(group: Group) -> list[str]:
+    if form := group.chunked:
+        sides = f"{label(form.depth)}, {label(form.width)}"
+        return [
+            f"matrix products over chunks of {label(form.time)}; the state ({sides}) stays on chip"
+        ]
     links = chain(group) if group.kind == "chain" else None
     if links is None:
         return []

@@ -14,6 +14,7 @@ from einsmith.ir.expr import Axis, Expr, Fold, Read, Tensor
 from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chain import lower_chain
+from einsmith.lower.chunked.kernels import lower_chunked
 from einsmith.lower.contract import lower_contract
 from einsmith.lower.parts import Parts
 from einsmith.lower.ragged import lower_ragged
@@ -59,6 +60,8 @@ def lower(
     def helper(title: str, own: Group) -> list[Kernel]:
         return lower(title, own, plain(own).as_helper_of(schedule), device, plain)
 
+    if group.kind == "chunked":
+        return lower_chunked(name, group, schedule, device)
     if group.kind == "ragged":
         return lower_ragged(name, group, schedule, device, helper)
     if schedule.apart and group.partials and group.partials.apart:

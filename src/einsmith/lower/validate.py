@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
+from einsmith.lower.chunked.kernels import chunked_problem
 from einsmith.lower.parts import most_turns
 from einsmith.lower.phases import MOST_PHASES
 from einsmith.lower.ragged import ragged_problem
@@ -29,6 +30,8 @@ def validate(group: Group, schedule: Schedule, device: Device) -> None:
         group, schedule = group.without_partials, replace(schedule, apart=False)
     if group.kind == "ragged":
         problem = ragged_problem(group, schedule, device)
+    elif group.kind == "chunked":
+        problem = chunked_problem(group, schedule, device)
     else:
         problem = _shape_problem(group, schedule, device)
         problem = problem or _skeleton_problem(group, schedule, device)

@@ -13,6 +13,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Tensor
 from einsmith.ir.program import Repeat
 from einsmith.ir.walk import find, hint, walk
+from einsmith.plan.chunked.form import ChunkedForm
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def part_size(dtype: DType) -> Read:
 class Group:
     """Its writes happen at every point of `axes`. No axis has a fixed extent of 1."""
 
-    kind: Literal["map", "reduce", "chain", "scan", "ragged", "sort"]
+    kind: Literal["map", "reduce", "chain", "scan", "ragged", "sort", "chunked"]
     axes: tuple[Axis, ...]
     writes: tuple[Write, ...]
     reduced: tuple[Axis, ...] = ()
@@ -97,6 +98,8 @@ class Group:
     partials: Partials | None = None
     repeat: Repeat | None = None
     """Set where it is part of one step of a recurrence, and launched for each."""
+    chunked: ChunkedForm | None = None
+    """A chunked group's. Its axes then end with the form's time and width."""
 
     @property
     def launches(self) -> int:

@@ -22,6 +22,7 @@ from einsmith.ir.recurrences import has_recurrence
 from einsmith.ir.walk import find
 from einsmith.plan.bundles import find_bundles
 from einsmith.plan.chain import is_row_statistic, recomputable_scores
+from einsmith.plan.chunked.planning import plan_chunked
 from einsmith.plan.contraction import contraction
 from einsmith.plan.cost import addressing, launch_seconds, operations, scalar_rate, size_in_bytes
 from einsmith.plan.cuts import CutPoints
@@ -69,8 +70,12 @@ def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
     def plain(own: Program) -> Plan:
         return _Planner(DefUseGraph.of(prepare(own, device)), device, fusion).run()
 
+    def staged(own: Program) -> Plan:
+        is_plain = not has_recurrence(own.statements)
+        return plain(own) if is_plain else plan_stages(own, device, fusion, plain)
+
     if has_recurrence(program.statements):
-        return plan_stages(program, device, fusion, plain)
+        return (plan_chunked(program, staged) if fusion == "full" else None) or staged(program)
     return plain(program)
 
 

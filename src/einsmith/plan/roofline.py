@@ -52,7 +52,11 @@ def roofline(program: Program, plan: Plan, device: Device) -> Roofline:
                 total += count
                 own = choices[:1] + [each for each in choices if each[0].is_split]
                 seconds += count / max((rate(*each, device) for each in own), default=peak)
-        if not group.folds:
+        if form := group.chunked:
+            count = 2 * points((*group.axes, *group.reduced)) * (2 if form.query else 1)
+            total += count
+            seconds += count / max(device.peak(each) for each in (form.dtype.label, "bfloat16"))
+        elif not group.folds:
             each = max(operations(*group.expressions) - len(group.reads), 0)
             total += group.launches * points(group.axes) * each
     given = set(program.inputs) - set(program.outputs)

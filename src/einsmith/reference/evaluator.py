@@ -28,6 +28,7 @@ from einsmith.reference.folds import (
     merge,
 )
 from einsmith.reference.frames import Evaluator, Frame, Held, SampledRegion, clipped, out_of_bounds
+from einsmith.reference.outer_products import OPERAND_ROUNDINGS, new_terms, operand_type
 from einsmith.reference.pointwise import Array, held_as
 from einsmith.reference.ragged import fold_members, ragged_loops, scatter_points
 from einsmith.reference.ranks import ranked
@@ -125,6 +126,8 @@ class Evaluation:
             self.tensors[tensor.name] = held
             before: list[Any] = [slice(None)] * (1 + region.whole.index(dim))
             members.append((part, self.frame(part, region.without(dim)), held, before))
+        rounded = operand_type(recurrence, self._outer, self.program.tf32)
+        sources = {part: new_terms(recurrence, part) for part, *_ in members if rounded}
         with np.errstate(all="ignore"):
             for position in range(length)[:: -1 if recurrence.is_reversed else 1]:
                 self.symbols[_POSITION.name] = position
@@ -132,7 +135,10 @@ class Evaluation:
                     result = self._define(part, frame)
                     held.value[*before, position] = result.value
                     if held.error is not None:
-                        held.error[*before, position] = _after_a_step(result, part).slack
+                        slack = _after_a_step(result, part).slack
+                        if rounded and part.tensor.dtype.is_float:
+                            slack = slack + _as_operand(self._define(sources[part], frame), rounded)
+                        held.error[*before, position] = slack
             for part, _, held, _ in members if self.tracks else ():
                 name, result = part.tensor.name, Bounded(held.value, held.error)
                 if part.tensor.dtype.is_narrow_float and (
@@ -345,6 +351,11 @@ def _after_a_step(result: Bounded, statement: Statement) -> Bounded:
     if statement.reduced and dtype.is_narrow_float:
         return after_rounding(result, dtype)
     return after_rounding(result, dtype.computed, 2) if dtype.is_float else result
+
+
+def _as_operand(terms: Bounded, dtype: DType) -> Array:
+    limits, size = precision(dtype), np.nan_to_num(np.abs(terms.value), posinf=0.0)
+    return np.asarray(OPERAND_ROUNDINGS * (limits.roundoff * size + limits.tiny * (size > 0)))
 
 
 def _as_tf32(term: Bounded) -> Bounded:

@@ -1,0 +1,233 @@
+"""The schedules of a chunked recurrence, for any general emitter."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from einsmith.codegen.cpu.schedule import CpuSchedule
+from einsmith.codegen.gpu.machine import (
+    LATENCY,
+    MOST_REGISTERS,
+    clock,
+    powers,
+    resident_blocks,
+    tiles,
+)
+from einsmith.codegen.gpu.schedule import PipelinedSchedule
+from einsmith.codegen.simt.collective import least_bytes
+from einsmith.codegen.simt.limits import most_warps, shared_limit
+from einsmith.codegen.simt.products import panel_bytes
+from einsmith.codegen.sizes import round_up
+from einsmith.codegen.triton.split_space import builds_splits
+from einsmith.devices.device import Device
+from einsmith.devices.instructions import Instruction
+from einsmith.ir.dtypes import DType
+from einsmith.lower.chunked.products import instructions, part_count
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.split_floats import PAIRS, PARTS
+from einsmith.plan.cost import launch_seconds, loaded_bytes, traffic
+from einsmith.plan.group import Group, points
+from einsmith.plan.mapping import exact_type
+
+_SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_OFFERED = 24
+_UNFIT = 1.0
+"""Seconds, for a tile that the model finds no room for."""
+
+
+class ChunkedSpace:
+    """A subclass gives the tiles, and the seconds of a round of blocks for one chunk."""
+
+    def __init__(self, group: Group, device: Device, schedule_type: type[Schedule]) -> None:
+        assert group.chunked is not None
+        self.group, self.device, self.form = group, device, group.chunked
+        count = len(group.axes)
+        self.base = schedule_type("chunked", (count - 2,), (count - 1,), (0,))
+        self.length, self.width = points([self.form.time]), points([self.form.width])
+        self.depth, self.batch = points(group.reduced), points(group.axes[:-2])
+        self.choices = {each.name: (each, dtype) for each, dtype in instructions(group, device)}
+        self._traffic = traffic(group)
+        self._sources = loaded_bytes(group.reads) * (2 / 3 if self.form.query else 1)
+
+    def tilings(self) -> Iterator[Schedule]:
+        raise NotImplementedError
+
+    def chunk_seconds(self, s: Schedule, blocks: int, reads: bool) -> float:
+        """For one chunk of each of so many blocks, with the read or only the state."""
+        raise NotImplementedError
+
+    def terms(self, s: Schedule, reads: bool) -> int:
+        """The multiplications of one chunk, with those of parts."""
+        form, instruction = self.form, self.choices[s.instruction][0]
+        depth, made = round_up(self.depth, s.k), len(PARTS) if instruction.is_split else 1
+        key, value = (part_count(each, instruction) for each in (form.key, form.value))
+
+        def pairs(left: int, right: int) -> int:
+            return sum(a < left and b < right for a, b in PAIRS)
+
+        each = depth * s.n * pairs(key, made if form.has_decays else value)
+        if reads and form.query:
+            query = part_count(form.query, instruction)
+            each += depth * (s.m * pairs(query, key) + s.n * pairs(query, made))
+            each += s.m * s.n * pairs(made, value)
+        return s.m * each
+
+    def candidates(self) -> list[Schedule]:
+        found = [min(self._segmented(each), key=self.estimate) for each in self.tilings()]
+        found = sorted(found, key=self.estimate)[:_OFFERED]
+        return [*found, replace(found[0], split=1)]
+
+    def _segmented(self, s: Schedule) -> Iterator[Schedule]:
+        counts = (each for each in _SEGMENTS if each == 1 or 2 * each <= self.length // s.m)
+        return (replace(s, split=each) for each in counts)
+
+    def estimate(self, s: Schedule) -> float:
+        device, form, itemsize = self.device, self.form, self.form.dtype.itemsize
+        blocks, chunks = (
+            self.batch * tiles(self.width, s.n),
+            tiles(tiles(self.length, s.m), s.split),
+        )
+        held = min(self.choices[s.instruction][1].itemsize, itemsize)
+        table = self.batch * self.length * s.m * held * bool(form.has_decays and form.query)
+        busy = chunks * self.chunk_seconds(s, blocks * s.split, reads=True)
+        seconds = _overlapped(busy, (self._traffic + table) / device.bandwidth)
+        seconds += table / device.bandwidth + launch_seconds(device) * (1 + form.has_decays)
+        if s.split > 1:
+            busy = chunks * self.chunk_seconds(s, blocks * (s.split - 1), reads=False)
+            seconds += _overlapped(busy, self._sources * (1 - 1 / s.split) / device.bandwidth)
+            states = self.batch * self.depth * self.width * itemsize * s.split
+            seconds += launch_seconds(device) + states * (1 + s.split / 6) / device.bandwidth
+            seconds += s.split * LATENCY * device.is_gpu
+        return seconds
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        def distance(other: Schedule) -> int:
+            return len(other.chosen().items() - s.chosen().items())
+
+        near = [replace(each, split=s.split) for each in self.tilings()]
+        near = [each for each in near if distance(each) <= 2]
+        near += [each for each in self._segmented(s) if s.split / 2 <= each.split <= s.split * 2]
+        return [each for each in near if each != s and self.estimate(each) < 3 * self.estimate(s)]
+
+
+def _overlapped(first: float, second: float) -> float:
+    return max(first, second) + 0.15 * min(first, second)
+
+
+class _CpuChunks(ChunkedSpace):
+    _SHARE_OF_PEAK, _POINTWISE, _CHUNK_CYCLES = 0.7, 40, 500
+
+    def tilings(self) -> Iterator[Schedule]:
+        lanes = self.device.vector_bytes // self.form.dtype.itemsize
+        widths = {round_up(tiles(self.width, tiles(self.width, most)), lanes) for most in (64, 128)}
+        for name, m, n in itertools.product(self.choices, (16, 32, 64), sorted(widths)):
+            yield replace(CpuSchedule.of(self.base), m=m, n=n, k=self.depth, instruction=name)
+
+    def chunk_seconds(self, s: Schedule, blocks: int, reads: bool) -> float:
+        device, (_, dtype) = self.device, self.choices[s.instruction]
+        multiplying = 2 * self.terms(s, reads) / device.peak(dtype.label) / self._SHARE_OF_PEAK
+        copied = s.k * s.n * (0.5 if dtype is self.form.dtype else 2) + s.m * (2 * s.k + 4 * s.n)
+        other = copied * self._POINTWISE / 2 + self._CHUNK_CYCLES * device.vector_bytes
+        each = (multiplying + other / device.peak(self.form.dtype.label)) * device.units
+        return tiles(blocks, device.units) * each
+
+
+class _ThreadChunks(ChunkedSpace):
+    """On FMAs, with each product's operands in shared memory."""
+
+    _SHARE_OF_PEAK, _HELD = 0.4, 96
+
+    def tilings(self) -> Iterator[Schedule]:
+        device, base = self.device, self.base
+        name = next(name for name, (each, _) in self.choices.items() if not each.is_matrix_unit)
+        assert isinstance(base, PipelinedSchedule)
+        sizes = powers(16, 32, self.length), powers(16, 64, self.width), powers(16, 128, self.depth)
+        for m, n, k, threads in itertools.product(*sizes, (64, 128, 256)):
+            warps = min(max(threads // device.warp, 1), most_warps(device))
+            if tiles(self.depth, k) <= 8 and threads <= m * m:
+                yield replace(base, m=m, n=n, k=k, warps=warps, instruction=name)
+
+    def chunk_seconds(self, s: Schedule, blocks: int, reads: bool) -> float:
+        assert isinstance(s, PipelinedSchedule)
+        device, itemsize = self.device, self.form.dtype.itemsize
+        threads, depth = s.warps * device.warp, round_up(self.depth, s.k)
+        shapes = ((s.m, s.n, s.k), (s.m, s.n, s.m), (s.k, s.n, s.m), (s.m, s.m, s.k))
+        shared = max(
+            panel_bytes(a, k, itemsize) + panel_bytes(b, k, itemsize) for a, b, k in shapes
+        )
+        shared += least_bytes(threads)
+        held = (depth * s.n + s.m * (s.m + s.n)) * itemsize / 4 / threads
+        if shared > shared_limit(device):
+            return _UNFIT * shared
+        together = max(resident_blocks(device, s.warps, 64 + 1.5 * held, shared), 1)
+        turns = tiles(blocks, device.units)
+        rate = device.peak(self.form.dtype.label) / device.units * self._SHARE_OF_PEAK
+        multiplying = 2 * self.terms(s, reads) / rate * (1 + threads * 4 / (s.m * s.n))
+        waiting = LATENCY * (1 + 2 * reads) * depth / s.k
+        seconds = max(turns * multiplying, tiles(turns, together) * (multiplying + waiting))
+        return seconds * max(held / self._HELD, 1) ** 2
+
+
+class _TritonChunks(ChunkedSpace):
+    _PRODUCT_CYCLES, _SHARE_OF_PEAK, _POINTWISE = 230, 0.75, 7
+    """Fitted to an H200: the wait for a product, and the operations on each element of a tile."""
+
+    def _offered(self) -> tuple[Instruction, DType]:
+        own = self.choices.values()
+        return next(each for each in own if not each[0].is_split or builds_splits(self.device))
+
+    def tilings(self) -> Iterator[Schedule]:
+        device, base, (instruction, _) = self.device, self.base, self._offered()
+        assert isinstance(base, PipelinedSchedule)
+        base = replace(base, instruction=instruction.name, overlap="pdl" in device.features)
+        is_fast = instruction.is_matrix_unit
+        depths = [k for k in powers(16, 256, self.depth) if tiles(self.depth, k) <= 4]
+        sizes = powers(16, 64, self.length), powers(16, 128, self.width), depths
+        stages = (1, 2, 3) if is_fast and device.target == "cuda" else (1,)
+        for m, n, k, warps, count in itertools.product(*sizes, (4, 8), stages):
+            for flip in (False, True)[: 1 + (is_fast and n >= 16 * warps)]:
+                yield replace(base, m=m, n=n, k=k, warps=warps, stages=count, flip=flip)
+
+    def chunk_seconds(self, s: Schedule, blocks: int, reads: bool) -> float:
+        assert isinstance(s, PipelinedSchedule)
+        device, form, (instruction, dtype) = self.device, self.form, self.choices[s.instruction]
+        reads &= form.query is not None
+        threads, depth = s.warps * device.warp, round_up(self.depth, s.k)
+        made = len(PARTS) if instruction.is_split else 1
+        sides = [(form.key, depth), (form.value, s.n), *[(form.query, depth)] * reads]
+        loaded = s.m * sum(size * exact_type(side).itemsize for side, size in sides if side)
+        loaded += s.m * s.m * (2 if dtype is DType.BFLOAT16 and made == 1 else 4) * reads
+        written = s.m * sum(
+            size * dtype.itemsize * part_count(side, instruction)
+            for side, size in sides
+            if side and exact_type(side) is not dtype
+        )
+        written += made * dtype.itemsize * (s.m * s.m if s.flip else (depth + s.m) * s.n)
+        shared = s.stages * loaded + written + s.m * s.n * 2
+        held = (depth * s.n * (1 + made / 2) + s.m * (s.m + s.n) * (1 + made) * reads) / threads
+        registers = 50 + held * form.dtype.itemsize / 4 * (1 if instruction.is_matrix_unit else 3)
+        if not (together := resident_blocks(device, s.warps, registers + 40, shared)):
+            return _UNFIT * shared
+        rate = device.peak(instruction.rate if instruction.is_tf32 else dtype.label) / device.units
+        multiplying = 2 * self.terms(s, reads) / rate / self._SHARE_OF_PEAK
+        rows = min(s.n if s.flip else min(s.m, s.k), 64)
+        multiplying *= 2 if rows < instruction.shape[0] or not instruction.is_matrix_unit else 1
+        elements = made * (depth * s.n * (0.4 + 0.6 * reads) + s.m * (s.n + s.m * reads))
+        vector = (elements * self._POINTWISE + written / 2) / 128 / clock(device)
+        vector *= 1.3 if s.warps > 4 and not s.flip else 1
+        waiting = self._PRODUCT_CYCLES * (1 + reads * 2) * math.sqrt(depth / s.k) / clock(device)
+        waiting += LATENCY * (2, 0.7, 0)[min(s.stages, 3) - 1]
+        turns = tiles(blocks, device.units)
+        own = multiplying + vector
+        seconds = max(turns * own * 0.85, tiles(turns, together) * (own + waiting))
+        return seconds * max(registers / MOST_REGISTERS * 1.08, 1) ** 3
+
+
+def chunked_space(
+    group: Group, device: Device, schedule_type: type[Schedule], language: str
+) -> ChunkedSpace:
+    on_gpu = _TritonChunks if language == "triton" else _ThreadChunks
+    return (on_gpu if device.is_gpu else _CpuChunks)(group, device, schedule_type)

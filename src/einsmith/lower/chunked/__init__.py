@@ -1,0 +1,1 @@
+"""The chunked skeleton: linear attention as matrix products over chunks of steps."""

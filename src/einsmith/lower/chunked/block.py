@@ -1,0 +1,246 @@
+"""One block of a chunked kernel: a tile of the state's width, through some of the chunks.
+
+    for chunk:  read = from_start * dot(query, state) + dot(dot(query, key) * within, value)
+                state = whole * state + dot(key, to_end * value)
+
+The zeros of `within` would not hide a later step's NaN. So a block that meets anything not finite
+does its steps again, one at a time, as the program states them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.ir.build import TRUE, apply, cast, const, is_finite, minimum, select
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, ceil_div
+from einsmith.ir.walk import substitute
+from einsmith.lower.accumulate import fold_dim
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.chunked.decays import Decays
+from einsmith.lower.chunked.products import ChunkProducts, Operand, part_count
+from einsmith.lower.chunked.steps import ChunkSteps, writes_of
+from einsmith.lower.span import IndexEnv, Span
+from einsmith.lower.tile import Assign, Tile, TileDim
+from einsmith.plan.chunked.form import ENTRY_STEPS, gated
+from einsmith.plan.group import Write, label
+
+
+@dataclass(frozen=True)
+class Segments:
+    """For blocks that share the steps out: what each run of chunks does to a state."""
+
+    axis: Axis
+    added: Read
+    """Over `axis`, the batch, the depth and the width."""
+    decay: Read
+    """Over `axis` and the batch."""
+
+
+class ChunkedBlock:
+    def __init__(
+        self,
+        products: ChunkProducts,
+        steps: ChunkSteps,
+        decays: Decays | None,
+        grid: IndexEnv,
+        columns: Span,
+        column: Size,
+    ) -> None:
+        builder: KernelBuilder = products.builder
+        self.builder, self.products, self.steps, self.decays = builder, products, steps, decays
+        self.form = form = steps.form
+        self.grid, self.env = grid, grid & columns.env(column)
+        schedule, name = builder.schedule, label(form.time)
+        (self.v,), self.k = columns.dims, TileDim(f"{label(form.depth)}_slice", schedule.k)
+        self.i, self.j = (TileDim(f"{name}_{side}", steps.size) for side in ("row", "column"))
+        assert isinstance(form.depth.extent, int)
+        places = (start + self.k for start in range(0, form.depth.extent, schedule.k))
+        self.slices = [
+            IndexEnv({form.depth: at}, apply("lt", at, form.depth.extent)) for at in places
+        ]
+        """The state is a tile for each of these parts of the depth."""
+        self.state_dims, self.read_dims = (self._ordered(dim) for dim in (self.k, self.i))
+        self.zero = const(0, form.dtype)
+
+    def _ordered(self, dim: TileDim) -> tuple[TileDim, TileDim]:
+        return (self.v, dim) if self.builder.schedule.flip else (dim, self.v)
+
+    def _value(self, expr: Expr, env: IndexEnv) -> Expr:
+        """Zero outside the state."""
+        return self.builder.value(select(env.valid, expr, self.zero), env)
+
+    def _states(self, value: Expr) -> list[Tile]:
+        own = (self._value(value, self.env & each) for each in self.slices)
+        return [self.builder.let("state", each, self.state_dims) for each in own]
+
+    def _chunks(self, segment: Size) -> tuple[Size, Size]:
+        each = ceil_div(self.steps.count, self.builder.schedule.split)
+        return segment * each, minimum((segment + 1) * each, self.steps.count)
+
+    def summarise(self, segments: Segments) -> None:
+        """Stores what this block's segment adds to a state, and how much of the state it keeps."""
+        builder, states = self.builder, self._states(self.zero)
+        decay = builder.let("decay", const(1, self.form.dtype), ())
+        with builder.loop(
+            "chunk", self.steps.count, *self._chunks(self.grid.values[segments.axis])
+        ) as chunk:
+            builder.emit(Assign(decay, apply("mul", decay, self._whole(chunk))))
+            self._advance(states, chunk, self._keys(chunk), self._values(chunk))
+        added, kept = segments.added, segments.decay
+        for state, part in zip(states, self.slices, strict=True):
+            builder.write(Write(added.tensor, added.indices, state), self.env & part, state.dims)
+        is_first = builder.value(apply("lt", self.form.width, 1), self.env)
+        env = self.grid & IndexEnv({}, substitute(is_first, {self.v: 0}))
+        builder.write(Write(kept.tensor, kept.indices, decay), env, ())
+
+    def run(self, segments: Segments | None) -> None:
+        builder, form = self.builder, self.form
+        segment = self.grid.values[builder.part] if builder.part else 0
+        states = self._states(form.initial)
+        if segments:
+            with builder.loop("earlier", segments.axis.extent, 0, segment) as earlier:
+                at = IndexEnv({segments.axis: earlier})
+                decay = builder.value(segments.decay, self.grid & at)
+                for state, part in zip(states, self.slices, strict=True):
+                    added = self._value(segments.added, self.env & part & at)
+                    builder.emit(Assign(state, apply("fma", state, decay, added)))
+        start, stop = self._chunks(segment)
+        seen = builder.let("seen", self.zero, self.read_dims[:1])
+        with builder.loop("chunk", self.steps.count, start, stop) as chunk:
+            self._store_entry(states, chunk * self.steps.size)
+            keys, values = self._keys(chunk), self._values(chunk)
+            if form.query:
+                read = self._read(states, chunk, form.query, keys, values)
+                self._store_read(read, chunk * self.steps.size + self.i, read.dims)
+                sums = fold_dim(builder, Combine.SUM, read, read.dims, read.dims[1])
+                builder.emit(Assign(seen, apply("add", seen, sums)))
+            self._advance(states, chunk, keys, values)
+        is_last = apply("eq", segment, builder.schedule.split - 1)
+        self._store_states(form.final, states, IndexEnv({}, is_last))
+        total = self._total(seen)
+        for state in states:
+            total = apply("add", total, self._total(state))
+        with builder.branch(apply("not", is_finite(total))):
+            self._repair(start * self.steps.size, stop * self.steps.size, is_last)
+
+    def _total(self, tile: Tile) -> Expr:
+        total: Expr = tile
+        for count in range(len(tile.dims), 0, -1):
+            total = fold_dim(
+                self.builder, Combine.SUM, total, tile.dims[:count], tile.dims[count - 1]
+            )
+        return total
+
+    def _loaded(self, side: Expr, position: Size, env: IndexEnv, dims: tuple[TileDim, ...]) -> Expr:
+        """On a GPU's matrix unit it is loaded once, for two products."""
+        value = self._value(self.steps.at(side, position), env)
+        instruction = self.products.instruction
+        if not (self.builder.device.is_gpu and instruction.is_matrix_unit):
+            return value
+        is_narrow = part_count(side, instruction) == 1 and not instruction.is_tf32
+        held = self.products.operand(value, 1)[0] if is_narrow else value
+        return cast(self.builder.let("held", held, dims), value.dtype)
+
+    def _sliced(self, side: Expr, position: Size, dim: TileDim) -> list[Operand]:
+        count = part_count(side, self.products.instruction)
+        own = (self._loaded(side, position, self.grid & at, (dim, self.k)) for at in self.slices)
+        return [self.products.operand(each, count) for each in own]
+
+    def _keys(self, chunk: Size) -> list[Operand]:
+        return self._sliced(self.form.key, chunk * self.steps.size + self.j, self.j)
+
+    def _values(self, chunk: Size) -> Expr:
+        position = chunk * self.steps.size + self.j
+        return self._loaded(self.form.value, position, self.env, (self.j, self.v))
+
+    def _table(self, table: Read, chunk: Size, row: Size) -> Expr:
+        decays = self.decays
+        assert decays is not None
+        at = IndexEnv({decays.chunk: chunk, decays.row: row, decays.column: self.j})
+        return self.builder.value(table, self.grid & at)
+
+    def _whole(self, chunk: Size) -> Expr:
+        if self.decays is None:
+            return const(1, self.form.dtype)
+        return self._table(self.decays.from_start, chunk, self.steps.size - 1)
+
+    def _read(
+        self, states: list[Tile], chunk: Size, query: Expr, keys: list[Operand], values: Expr
+    ) -> Tile:
+        builder, products, dtype = self.builder, self.products, self.form.dtype
+        queries = self._sliced(query, chunk * self.steps.size + self.i, self.i)
+        scores = builder.tile("scores", (self.i, self.j), dtype)
+        read = builder.tile("read", self.read_dims, dtype)
+        for at, pair in enumerate(zip(queries, keys, strict=True)):
+            products.add(scores, *pair, self.k, fresh=not at)
+        if self.decays:
+            masked = apply("mul", scores, self._table(self.decays.within, chunk, self.i))
+        else:
+            masked = select(apply("le", self.j, self.i), scores, self.zero)
+        weights = products.operand(builder.let("weights", masked, scores.dims))
+        for at, (own, state) in enumerate(zip(queries, states, strict=True)):
+            products.add(read, own, products.operand(state), self.k, fresh=not at)
+        if self.decays:
+            decay = self._table(self.decays.from_start, chunk, self.i)
+            builder.emit(Assign(read, apply("mul", read, decay)))
+        count = part_count(self.form.value, products.instruction)
+        products.add(read, weights, products.operand(values, count), self.j)
+        return read
+
+    def _advance(self, states: list[Tile], chunk: Size, keys: list[Operand], values: Expr) -> None:
+        products = self.products
+        if self.decays:
+            decayed = apply("mul", values, self._table(self.decays.to_end, chunk, 0))
+            right = products.operand(decayed)
+        else:
+            right = products.operand(values, part_count(self.form.value, products.instruction))
+        for state, key in zip(states, keys, strict=True):
+            if self.decays:
+                self.builder.emit(Assign(state, apply("mul", state, self._whole(chunk))))
+            products.add(state, key, right, self.j)
+
+    def _store_read(self, read: Expr, position: Size, dims: tuple[TileDim, ...]) -> None:
+        form, steps = self.form, self.steps
+        at = IndexEnv({form.time: steps.time(position), form.read: read}, steps.is_real(position))
+        for write in writes_of(self.builder.group, form.read):
+            self.builder.write(write, self.env & at, dims)
+
+    def _store_states(self, result: Expr, states: list[Tile], env: IndexEnv) -> None:
+        for write in writes_of(self.builder.group, result):
+            for state, part in zip(states, self.slices, strict=True):
+                at = self.env & part & env & IndexEnv({result: state})
+                self.builder.write(write, at, state.dims)
+
+    def _store_entry(self, states: list[Tile], position: Size) -> None:
+        form, begins = self.form, apply("eq", position % ENTRY_STEPS, 0)
+        at = IndexEnv({form.entries: self.steps.time(position) // ENTRY_STEPS})
+        if begins is TRUE:
+            self._store_states(form.entry, states, at)
+        elif writes_of(self.builder.group, form.entry):
+            with self.builder.branch(begins):
+                self._store_states(form.entry, states, at)
+
+    def _repair(self, start: Size, stop: Size, is_last: Expr) -> None:
+        """From the very first step, since what earlier segments stored may be at fault."""
+        builder, form, steps = self.builder, self.form, self.steps
+        states = self._states(form.initial)
+        with builder.loop("step", steps.count * steps.size, 0, stop) as step:
+            is_own = apply("le", start, step)
+            if writes_of(builder.group, form.entry):
+                with builder.branch(is_own):
+                    self._store_entry(states, step)
+            gate = steps.at(form.gate, step, 1)
+            source = apply("mul", apply("mul", form.weight, form.key), form.value)
+            read: Expr = self.zero
+            for state, part in zip(states, self.slices, strict=True):
+                new = apply("add", gated(gate, state), steps.at(source, step))
+                builder.emit(Assign(state, self._value(new, self.env & part)))
+                if form.query:
+                    query = self._value(steps.at(form.query, step), self.grid & part)
+                    terms = builder.let("terms", apply("mul", query, state), state.dims)
+                    sums = fold_dim(builder, Combine.SUM, terms, state.dims, self.k)
+                    read = apply("add", read, sums)
+            if form.query:
+                with builder.branch(is_own):
+                    self._store_read(read, step, (self.v,))
+        self._store_states(form.final, states, IndexEnv({}, is_last))

@@ -1,0 +1,94 @@
+"""A pre-pass that stores the products of each chunk's gates.
+
+    within[I, J] = weight[J] * gate[J + 1] * ... * gate[I], or 0 where I < J
+
+They are running products, so a gate may be zero, negative or large.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from einsmith.devices.device import Device
+from einsmith.ir.build import apply, const, promote, select
+from einsmith.ir.dtypes import DType
+from einsmith.ir.expr import Axis, Expr, Read, Tensor
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.chunked.steps import ChunkSteps
+from einsmith.lower.schedule import Schedule
+from einsmith.lower.span import IndexEnv
+from einsmith.lower.tile import Assign, Kernel
+from einsmith.plan.group import Group, Write
+
+_GPU_TILE = 1024
+"""It gives a thread a whole vector to store, and so many columns for each gate that it computes."""
+_UNROLL = 8
+
+
+@dataclass(frozen=True)
+class Decays:
+    """Reads of tables over `chunk`, `row`, `column` and the batch that the gates vary along."""
+
+    chunk: Axis
+    row: Axis
+    column: Axis
+    within: Read
+    from_start: Read
+    """The product of the gates up to the row's own."""
+    to_end: Read
+    """The last row of `within`, unrounded."""
+
+    @staticmethod
+    def of(name: str, group: Group, steps: ChunkSteps, operand: DType) -> Decays:
+        form = steps.form
+        chunk = Axis("chunk", steps.count)
+        row, column = (Axis(f"{side} of the chunk", steps.size) for side in ("row", "column"))
+        varying = (form.gate.free | form.weight.free) - {form.time}
+        outer = (chunk, *(axis for axis in group.axes if axis in varying))
+
+        def table(role: str, dtype: DType, *inner: Axis) -> Read:
+            axes = (*outer, *inner)
+            return Read(Tensor.dense(f"{name} {role}", dtype, tuple(a.extent for a in axes)), axes)
+
+        # float16 would lose the products that are small.
+        held = operand if operand is DType.BFLOAT16 else form.dtype
+        tables = (
+            table("decays", held, row, column),
+            table("decays from start", form.dtype, row),
+            table("decays to end", form.dtype, column),
+        )
+        return Decays(chunk, row, column, *tables)
+
+    def kernel(self, steps: ChunkSteps, main: Schedule, device: Device) -> Kernel:
+        form, size = steps.form, steps.size
+        axes = tuple(index for index in self.to_end.indices if isinstance(index, Axis))
+        *rows, last = range(len(axes))
+        height = max(_GPU_TILE // size, 1) if device.is_gpu else 1
+        schedule = type(main)("map", (*rows,), (last,), m=height, n=size, emitter=main.emitter)
+        name, group = self.within.tensor.name, Group("map", axes, ())
+        builder = KernelBuilder(name, group, schedule.as_helper_of(main), device)
+        chunks, columns = builder.spans()
+        dims, zero = chunks.dims + columns.dims, const(0, form.dtype)
+        start = self.chunk * size
+        with builder.grid(chunks, columns) as (others, down, across):
+            env = others & chunks.env(down) & columns.env(across)
+            weight = builder.value(steps.at(form.weight, start + self.column), env)
+            weight = builder.let("weight", weight, dims)
+            product = builder.let("product", zero, dims)
+            whole = builder.let("whole", const(1, form.dtype), chunks.dims)
+            with builder.loop("row", size, unroll=_UNROLL * device.is_gpu or 1) as row:
+                at = env & IndexEnv({self.row: row})
+                gate = builder.value(steps.at(form.gate, start + self.row, 1), at)
+                gate = builder.let("gate", gate, chunks.dims)
+                is_own = builder.value(apply("eq", self.row, self.column), at)
+                builder.emit(Assign(product, select(is_own, weight, apply("mul", product, gate))))
+                builder.emit(Assign(whole, apply("mul", whole, gate)))
+                if form.query:
+                    builder.write(_write(self.within, product), at, dims)
+                builder.write(_write(self.from_start, whole), at, chunks.dims)
+            builder.write(_write(self.to_end, product), env, dims)
+        return builder.kernel()
+
+
+def _write(table: Read, value: Expr) -> Write:
+    return Write(table.tensor, table.indices, promote(value, table.dtype))

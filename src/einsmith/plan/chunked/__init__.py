@@ -1,0 +1,1 @@
+"""The chunked form of recurrences whose state is a sum of outer products."""
