@@ -91,8 +91,10 @@ class Spaces:
                 ragged = RaggedSpace(group, device, emitter.schedule_type)
                 self._spaces[name] = ragged if emitter.is_general else None
             elif group.kind == "chunked":
-                chunks = chunked_space(group, device, emitter.schedule_type, emitter.language)
-                self._spaces[name] = chunks if emitter.is_general else None
+                own = emitter.schedule_type, emitter.language
+                self._spaces[name] = (
+                    chunked_space(group, device, *own) if emitter.is_general else None
+                )
             else:
                 self._spaces[name] = emitter.space_for(group, device)
         return self._spaces[name]
