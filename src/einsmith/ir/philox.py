@@ -23,6 +23,7 @@ class Bits(Protocol):
     def to(self, dtype: DType) -> Self: ...
     def __add__(self, other: Any, /) -> Self: ...
     def __mul__(self, other: Any, /) -> Self: ...
+    def __and__(self, other: Any, /) -> Self: ...
     def __xor__(self, other: Any, /) -> Self: ...
     def __rshift__(self, other: Any, /) -> Self: ...
 
@@ -30,24 +31,31 @@ class Bits(Protocol):
 B = TypeVar("B", bound=Bits)
 
 
-def _halves(x: B) -> tuple[B, B]:
-    return x.to(WORD), (x.to(PAIR) >> 32).to(WORD)
+def philox(seed: B, block: B, stream: B, held: DType = WORD) -> list[B]:
+    """Four words. The arguments are of 64 bits; the last two are the counter's halves.
 
+    Between rounds a word is `held` in 32 bits, or in the low half of 64. That spares a CPU's
+    vectors their conversions.
+    """
 
-def philox(seed: B, block: B, stream: B) -> list[B]:
-    """Four words. The arguments are of 64 bits; the last two are the counter's halves."""
-    keys, words = _halves(seed), [*_halves(block), *_halves(stream)]
+    def halves(x: B) -> tuple[B, B]:
+        return x.to(held), (x.to(PAIR) >> 32).to(held)
+
+    def widened(word: B) -> B:
+        return word.to(PAIR) if held is WORD else word & 2**32 - 1
+
+    keys, words = halves(seed), [*halves(block), *halves(stream)]
     for turn in range(_ROUNDS):
         first, second = (
             key + step * turn % 2**32 for key, step in zip(keys, _KEY_STEPS, strict=True)
         )
-        low0, high0 = _halves(words[0].to(PAIR) * _MULTIPLIERS[0])
-        low2, high2 = _halves(words[2].to(PAIR) * _MULTIPLIERS[1])
+        low0, high0 = halves(widened(words[0]) * _MULTIPLIERS[0])
+        low2, high2 = halves(widened(words[2]) * _MULTIPLIERS[1])
         words = [high2 ^ words[1] ^ first, low2, high0 ^ words[3] ^ second, low0]
-    return words
+    return [word.to(WORD) for word in words]
 
 
-def uniform(arguments: Sequence[Expr]) -> Expr:
+def uniform(arguments: Sequence[Expr], held: DType = WORD) -> Expr:
     """The operation `uniform` of int64 `arguments`. Users keep seeds, so its bits never change.
 
     The first is the key and the last two are the counter. Any between them change the key, two
@@ -60,11 +68,11 @@ def uniform(arguments: Sequence[Expr]) -> Expr:
     stream = between.pop() if between else zero
     between += [zero + 2**63] * (len(between) % 2)
     for first, second in zip(between[::2], between[1::2], strict=True):
-        low, high, _, _ = philox(key, first, second)
+        low, high, _, _ = philox(key, first, second, held)
         key = high.to(PAIR) << 32 | low.to(PAIR)
     # The two bits that the division frees keep apart the calls with 1, 2 and more arguments.
     block = Term(cast(apply("floordiv", last, 4), PAIR)) + (min(len(leading), 2) << 62)
-    words, place = philox(key, block, stream), Term(apply("mod", last, 4))
+    words, place = philox(key, block, stream, held), Term(apply("mod", last, 4))
     is_even = Term(apply("mod", last, 2)).equals(0)
     word = where(place < 2, where(is_even, *words[:2]), where(is_even, *words[2:]))
     return ((word >> (32 - _DIGITS)).to(INT32).to(FLOAT32) * 2.0**-_DIGITS).expr

@@ -65,6 +65,8 @@ _SYNONYMS = {
     "rint": "round",
     "rand": "uniform",
     "random": "uniform",
+    "gelu_erf": "gelu",
+    "gelu_new": "gelu_tanh",
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 """What other libraries call our functions."""

@@ -32,6 +32,11 @@ _HALF_ERFC = (
 )
 """log2 of erfc(a) / 2. That is good to 4e-4 up to 3, and to 2e-3 until it leaves bfloat16's range.
 The fit goes on falling from there."""
+_SCALED_ERFC = (
+    *(0.141039133, 0.141269669, 0.12087138, 0.104392126, -0.0214043502),
+    *(0.152111799, -0.256222665, 0.148966178, -0.0310233589),
+)
+"""exp(a * a) * erfc(a) / (2 * t) in t = 2 / (2 + a), good to 2e-7 until erfc leaves float32."""
 _SEAMLESS = 17
 """Above this, softplus is its operand in float32, and its tanh is 1."""
 _EXP_OVERFLOWS = 88.72284
@@ -114,16 +119,21 @@ class _Formulas:
                 return self._log1p_of_exp(first, *exponents)
             case "add" if self._is_narrow:
                 return self._distribution(first, last) or self._distribution(last, first)
-            case "mul" if self._is_narrow and isinstance(last, Const) and last.value == 0.5:
+            case "mul" if isinstance(last, Const) and last.value == 0.5:
                 return self._half_erfc(*found) if (found := _operands(first, "erfc")) else None
         return None
 
-    def _half_erfc(self, operand: Expr) -> Term:
-        """As in `normcdf` and `gelu`."""
+    def _half_erfc(self, operand: Expr) -> Term | None:
+        """As in `normcdf` and `gelu`, whose scaling has rounded the operand already."""
         slope, rest = _scaled(operand)
-        slope, rest = (slope, rest) if 2**-8 < abs(slope) < 2**8 else (1.0, operand)
+        if abs(slope) == 1 or not 2**-8 < abs(slope) < 2**8:
+            return None
         x, fit = self._term(rest), (c * abs(slope) ** n for n, c in enumerate(_HALF_ERFC))
-        tail = call("approx_exp2", horner(abs(x), fit))
+        if self._is_narrow:
+            tail = call("approx_exp2", horner(abs(x), fit))
+        else:
+            t = 1 / call("fma", abs(x), abs(slope) / 2, 1)
+            tail = horner(t, _SCALED_ERFC) * t * call("exp", x * x * -(slope * slope))
         return where(x > 0 if slope > 0 else x < 0, tail, 1 - tail)
 
     def _log1p_of_fraction(self, t: Term) -> tuple[Term, Term]:

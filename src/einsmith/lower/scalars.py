@@ -42,7 +42,7 @@ def _lowered(node: Expr, done: dict[Expr, Expr], approx: frozenset[str], device:
         case Apply("pin" | "range_of"):
             return args[0]
         case Apply("uniform"):
-            return uniform(args)
+            return uniform(args, DType.UINT32 if device.is_gpu else DType.UINT64)
         case Apply("promote"):
             return cast(args[0], computed)
         case Apply("cast", (Read() as read,)) if holds(node.dtype, read.dtype):

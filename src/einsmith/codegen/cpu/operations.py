@@ -6,7 +6,7 @@ import re
 
 from einsmith.codegen.cpu.library import HelperLibrary, signed, unsigned
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from einsmith.ir.expr import Apply, Const, Sym
+from einsmith.ir.expr import Apply, Const, Expr, Sym
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import find
 
@@ -99,6 +99,8 @@ def operation(library: HelperLibrary, node: Apply, width: int, args: list[str]) 
         case "neg":
             zero = "0" if width == 1 else f"({library.type(dtype, width)}){{0}}"
             return wrapping(library, "-", zero, args[0], dtype, width)
+        case "mul" if width > 1 and dtype is DType.UINT64 and all(map(_is_word, node.args)):
+            return library.call("mul_words", dtype, width, *args)
         case "add" | "sub" | "mul" if bounds(node) == dtype.limits and not _is_size(node):
             return wrapping(library, _INFIX[name], args[0], args[1], dtype, width)
         case "add" | "sub" | "mul":
@@ -107,6 +109,10 @@ def operation(library: HelperLibrary, node: Apply, width: int, args: list[str]) 
             if plain := _plain(library, node, width, args):
                 return plain
     return library.call(name, dtype, width, *args)
+
+
+def _is_word(value: Expr) -> bool:
+    return bounds(value)[1] < 2**32
 
 
 def _is_size(node: Apply) -> bool:

@@ -25,6 +25,13 @@ static inline $V $name($V a, $V b, $V c) { return ($V){[[__builtin_fma$f(a[#], b
 //: fma either
 static inline $V $name($V a, $V b, $V c) { return a * b + c; }
 
+//: mul_words bytes32|bytes64 native avx2
+/* Of operands under 2^32, as in Philox. gcc would make a constant's product of shifts and sums. */
+static inline $V $name($V a, $V b) { __asm__("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b)); return a; }
+
+//: mul_words
+static inline $V $name($V a, $V b) { return a * b; }
+
 //: above bytes16|bytes32 sse2
 /* The greater operand, or b where they are unordered. */
 static inline $V $name($V a, $V b) { return __builtin_ia32_max$x86(a, b); }
