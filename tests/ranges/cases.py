@@ -1,4 +1,4 @@
-"""Programs with ranges from data, each with its arguments and a plain Python loop for its result."""
+"""Programs with ranges from data, each with its arguments and a plain loop for its result."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -84,6 +84,7 @@ def _cases():
         yield name, f"y[I] {name}=! x[J] where {ROW}", {"x": odd, "p": p}, places
     mean = f"s[I] +=! x[J] where {ROW}; y[I] = s[I] / max(p[I + 1] - p[I], 1).cast(x.dtype)"
     yield "mean", mean, base, sums / np.maximum(np.diff(p), 1)
+    yield "count", f"y[I] +=! x[J] / J.val() where {ROW}", base, folded(np.mean, x, rows)
     yield "total", f"y[] +=! x[J] * g[I] where {ROW}", base | {"g": g}, sums @ g
     stops = "y[I] +=! x[J] where J in range(p[I - 1].pad(0), p[I])"
     yield "stops", stops, base, folded(np.sum, x, pairs(np.r_[0, p]))
@@ -112,12 +113,22 @@ def _cases():
     yield "lengths", "y[B] +=! x[B, T] where T in range(n[B])", lengths, (batch * mask).sum(1)
     yield "masked", "y[B, T] = x[B, T] + 1 where T in range(n[B])", lengths, (batch + 1) * mask
     unpack = "y[B, T] = x[a[B] + T] where T in 11, T in range(n[B])"
-    yield "unpack", unpack, loose, filled((7, 11), (((i, slice(b - a)), x[a:b]) for i, a, b in some))
+    yield (
+        "unpack",
+        unpack,
+        loose,
+        filled((7, 11), (((i, slice(b - a)), x[a:b]) for i, a, b in some)),
+    )
     yield "prefix", "y[I] +=! x[J] where J in range(I + 1)", {"x": x}, x.cumsum()
     long = f(90)
     window = [long[max(i - 3, 0) : i + 1].max() for i in range(90)]
     yield "window", "y[I] >=! x[J] where J in range(max(I - 3, 0), I + 1)", {"x": long}, window
-    yield "even_window", "y[I] +=! x[J] where J in range(I, I + 3)", {"x": x}, np.convolve(x, [1] * 3, "valid")
+    yield (
+        "even_window",
+        "y[I] +=! x[J] where J in range(I, I + 3)",
+        {"x": x},
+        np.convolve(x, [1] * 3, "valid"),
+    )
     outer = np.array([0, 3, 3, 7])
     nested = f"y[B] +=! x[J] * g[I] where {ROW}, I in range(o[B], o[B + 1])"
     yield "nested", nested, base | {"g": g, "o": outer}, folded(np.sum, sums * g, pairs(outer))
@@ -128,10 +139,14 @@ def _cases():
     yield "softmax", SOFTMAX, base, weights
     added = filled(23, ((slice(a, b), x[a:b] * g[i]) for i, a, b in some))
     yield "overlap_add", f"y[J] +=! x[J] * g[I] where J in {span}", loose | {"g": g}, added
-    tops = [max((x[j] - 9 * g[i] ** 2 for i, a, b in some if a <= j < b), default=0) for j in range(23)]
+    tops = [
+        max((x[j] - 9 * g[i] ** 2 for i, a, b in some if a <= j < b), default=0) for j in range(23)
+    ]
     yield "overlap_max", f"y[J] >=! x[J] - 9 * g[I] ** 2 where J in {span}", loose | {"g": g}, tops
     before = f(23)
-    scattered = before + filled(23, ((col[j], x[j] * g[i]) for i, a, b in full for j in range(a, b)))
+    scattered = before + filled(
+        23, ((col[j], x[j] * g[i]) for i, a, b in full for j in range(a, b))
+    )
     transposed = f"y[col[J]] +=. x[J] * g[I] where {ROW}"
     yield "scatter", transposed, base | {"y": before, "col": col, "g": g}, scattered
     written = np.where(repeats != 0, repeats, before[:22])

@@ -42,7 +42,9 @@ def test_gradcheck(name):
     def call(*values):
         return op(given | {n: each.clone() for n, each in zip(floats, values, strict=True)})
 
-    assert torch.autograd.gradcheck(call, [given[n].requires_grad_() for n in floats], fast_mode=True)
+    assert torch.autograd.gradcheck(
+        call, [given[n].requires_grad_() for n in floats], fast_mode=True
+    )
 
 
 def backward_plan(text, **shapes):
@@ -61,7 +63,12 @@ def backward_plan(text, **shapes):
 
 @pytest.mark.parametrize("name", ["csr_matrix", "softmax", "max"])
 def test_no_kernel_spans_rows_times_members(name):
-    shapes = {"v": 10**7, "col": 10**7, "p": 10**6, "x": (10**5, 8) if name == "csr_matrix" else 10**7}
+    shapes = {
+        "v": 10**7,
+        "col": 10**7,
+        "p": 10**6,
+        "x": (10**5, 8) if name == "csr_matrix" else 10**7,
+    }
     plan = backward_plan(CASES[name].text, **{n: shapes[n] for n in CASES[name].arguments})
     for group in (each for each in plan.groups if each.kind != "ragged"):
         assert np.prod([float(axis.extent) for axis in (*group.axes, *group.reduced)]) < 1e9

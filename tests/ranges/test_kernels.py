@@ -83,7 +83,12 @@ def test_what_lies_in_no_range_is_not_read(target):
 def test_a_nan_stays_in_its_own_sequence(target):
     case = CASES["packed"]
     given, expected = case.narrowed(), case.expected.copy()
-    given["v"][3, 0], given["v"][85, 1], given["v"][141:], given["k"][141:] = np.nan, np.inf, np.nan, np.nan
+    given["v"][3, 0], given["v"][85, 1], given["v"][141:], given["k"][141:] = (
+        np.nan,
+        np.inf,
+        np.nan,
+        np.nan,
+    )
     expected[:9, 0], expected[80:141, 1] = np.nan, np.inf
     np.testing.assert_allclose(target.call(case.text, **given), expected, rtol=2e-5, atol=2e-5)
 
@@ -167,7 +172,16 @@ def test_tuning(is_real):
     p = np.r_[0, rng.integers(0, 20, 3000).cumsum()]
     given = {"x": randn(p[-1]), "g": randn(3000), "p": p}
     op = es.op(f"y[J] = x[J] * g[I] where {ROW}")
-    report = op.tune(given if is_real else {n: es.Spec(a.dtype.name, a.shape) for n, a in given.items()}, trials=2)
+    report = op.tune(
+        given if is_real else {n: es.Spec(a.dtype.name, a.shape) for n, a in given.items()},
+        trials=2,
+    )
     assert report.config
-    expected = filled(p[-1], ((slice(a, b), given["x"][a:b] * g) for (a, b), g in zip(pairs(p), given["g"], strict=True)))
+    expected = filled(
+        p[-1],
+        (
+            (slice(a, b), given["x"][a:b] * g)
+            for (a, b), g in zip(pairs(p), given["g"], strict=True)
+        ),
+    )
     np.testing.assert_allclose(op(given), expected, rtol=1e-6)

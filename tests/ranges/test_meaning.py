@@ -64,10 +64,10 @@ def test_a_scalar_beside_data_sets_no_extent():
         ("y[I] +=! x[J] where J in range(p[I]), J in range(1, 5)", "two ranges"),
         ("y[I] +=! x[J] where J in range(x[I])", "must be an integer"),
         ("y[I] +=! x[J] where J in range(0, p[I], 0)", "step of `J` cannot be 0"),
-        (f"y[J] = x[I] where {ROW}", "`J` has no extent, and data cannot"),
+        (f"y[J] = I where {ROW}", "`J` has no extent, and data cannot"),
         (f"y[I] = x[J] where {ROW}", "`J` is absent on the left"),
         (f"y[I] argmax=! x[J] * x[K] where {ROW}", "exactly one axis"),
-        (f"y[I] +=! x[J] / J.val() where {ROW}", "range of `J` varies"),
+        (f"y[I] +=! x[J] * K where {ROW}, K in J.val()", "range of `J` varies"),
         ("y[I] = x[I].when(I in range(0, 4, 2), 0)", "no step"),
     ],
 )
@@ -80,14 +80,20 @@ def test_a_bad_program_is_refused(text, words):
 @pytest.mark.parametrize(
     ("text", "shapes", "words"),
     [
-        ("y[I] +=! x[J] where I in 4, J in range(I + 2)", {"x": 4}, "the size is 4, and it reaches 4"),
+        (
+            "y[I] +=! x[J] where I in 4, J in range(I + 2)",
+            {"x": 4},
+            "the size is 4, and it reaches 4",
+        ),
         ("y[I] +=! x[J] * x[I] where J in range(I - 1, 3)", {"x": 4}, "reaches -1"),
         (GROUPED, {"x": (8, 4), "w": (3, 4, 4), "p": 3}, "`p` is read out of bounds"),
         ("y[B] +=! x[B, T] where T in range(p[B])", {"x": (3, 4), "p": 2}, "`B` has extent 3"),
     ],
 )
 def test_what_sizes_alone_show_is_a_shape_error(text, shapes, words):
-    arrays = {n: np.zeros(shape, np.int32 if n == "p" else np.float32) for n, shape in shapes.items()}
+    arrays = {
+        n: np.zeros(shape, np.int32 if n == "p" else np.float32) for n, shape in shapes.items()
+    }
     with pytest.raises(es.ShapeError, match=words):
         typed(text, **arrays)
 

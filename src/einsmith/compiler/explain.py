@@ -19,6 +19,7 @@ from einsmith.plan.cost import size_in_bytes
 from einsmith.plan.group import Group, label
 from einsmith.plan.mapping import Mapping, mappings
 from einsmith.plan.planner import Plan
+from einsmith.plan.ragged_group import ragged_nest
 from einsmith.plan.rescale import in_passes, weight_of
 from einsmith.plan.roofline import Roofline
 
@@ -162,7 +163,11 @@ def _helpers(group: Group, schedule: Schedule) -> list[str]:
             lines.append(f"{when}: copies {name}, {_LAYOUTS[mode]}")
     if side := schedule.chosen().get("winograd"):
         lines.append(f"Winograd F({side}x{side}, 3x3): the tile's rows count patches")
-    if schedule.split > 1:
+    if group.kind == "ragged":
+        loops = (label(each.axis) for each in ragged_nest(group).loops)
+        cut = f"; long rows are cut into up to {schedule.split} pieces" * (schedule.split > 1)
+        lines.append(f"ranges from data: over ({', '.join(loops)}){cut}")
+    elif schedule.split > 1:
         lines.append(f"split: {schedule.split} parts, merged in a fixed order")
     if group.partials:
         where = "in a kernel of their own" if schedule.apart else "by each block"

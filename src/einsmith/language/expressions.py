@@ -87,6 +87,8 @@ class NamedAxis:
     """What its name stands for: the axis itself, or the members of a range."""
     member: Expr = TRUE
     """Whether an output's element is written."""
+    count: Expr | None = None
+    """The number of its members, where that varies."""
 
 
 @dataclass
@@ -208,7 +210,7 @@ class Typer:
                 return context.scalars.get(name) or literal(CONSTANTS[name])
             case Extent(_, name):
                 extent = context.assumptions.resolve(self.loops[name].axis.extent)
-                return Value(as_expr(extent), weak=True)
+                return Value(self.loops[name].count or as_expr(extent), weak=True)
             case ShapeOf(span, name, dim):
                 rank = len(context.shape(name))
                 if not -rank <= dim < rank:

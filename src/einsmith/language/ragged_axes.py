@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from einsmith.errors import ShapeError
@@ -52,7 +52,9 @@ def ragged_axis(
     context: TypingContext, scope: Scope, loops: Mapping[str, NamedAxis], name: str
 ) -> NamedAxis:
     """`loops` has the axes that its range varies with, and itself if it has an extent already."""
-    return _RangeTyper(context, scope, loops, name).typed()
+    typer = _RangeTyper(context, scope, loops, name)
+    found = typer.typed()
+    return found if name in scope.kept else replace(found, count=as_expr(maximum(typer.count(), 0)))
 
 
 class _RangeTyper:
@@ -89,7 +91,7 @@ class _RangeTyper:
             return self._within(self.known.axis.extent, "its extent")
         if self.name in self.scope.kept:
             return self._output_without_extent()
-        count = self._count()
+        count = self.count()
         if count.is_index and not count.free:
             axis = Axis(self.name, maximum(count, 0))
             return NamedAxis(axis, as_expr(self.start + axis * self.step))
@@ -117,7 +119,7 @@ class _RangeTyper:
         advice = f"Give both, as in `where {self.name} in n, {self.name} in range(...)`."
         raise self.context.source.error(self.clause.axis.span, message, advice)
 
-    def _count(self) -> Expr:
+    def count(self) -> Expr:
         """The number of members; 0 or less where there are none."""
         low, high = (self.start, self.stop) if self.step > 0 else (self.stop, self.start)
         gap = Linear.of(high) - Linear.of(low)
@@ -140,7 +142,7 @@ class _RangeTyper:
         complaint = f"a range of `{self.name}` is out of bounds for {room}"
         complaint += f", whose size is {extent}" * isinstance(extent, int)
         return RaggedAxis(
-            axis, axis, TRUE, tuple(tests), self._checking(strays, all(are_inside)), complaint
+            axis, axis, TRUE, None, tuple(tests), self._checking(strays, all(are_inside)), complaint
         )
 
     def _is_inside(self, end: Expr, extent: Size, has_members: Expr, room: str) -> bool:
@@ -187,7 +189,7 @@ class _RangeTyper:
         value = as_expr(self.start + axis * self.step)
         tests = (member(axis, 0, count),)
         return RaggedAxis(
-            axis, value, TRUE, tests, self._checking(strays, self.is_static), complaint
+            axis, value, TRUE, None, tests, self._checking(strays, self.is_static), complaint
         )
 
 

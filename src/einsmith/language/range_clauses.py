@@ -48,8 +48,8 @@ def sorted_clauses(
             advice = f"Beside a range that varies, give only its extent, as in `{name} in 8`."
             raise source.error(fixed[name].axis.span, f"`{name}` is given two ranges", advice)
     for node in descend(*assignment.limits):
-        if isinstance(node, Extent) and node.axis in varying and node.axis not in fixed:
-            advice = f"Use a tensor's `.shape`, or give it an extent too, as in `{node.axis} in 8`."
+        if isinstance(node, Extent) and node.axis in varying:
+            advice = "In a `where`, use a tensor's `.shape`, or the difference of the range's ends."
             raise source.error(node.span, f"the range of `{node.axis}` varies", advice)
     needs = {name: sorted(names_in(*each.limits) & {*varying}) for name, each in varying.items()}
     try:

@@ -16,6 +16,7 @@ from einsmith.ir.program import Program
 from einsmith.ir.walk import find, hint, rewrite, substitute
 from einsmith.plan.data_bounds import limit_of
 from einsmith.tune.buffers import Array, BufferLayout
+from einsmith.tune.range_data import range_ends
 
 Draw = Callable[[np.random.Generator, int], Array]
 
@@ -53,7 +54,9 @@ def store_for(tensor: Tensor, program: Program, given: Array | None, draw: Draw)
     span = _integer_range(tensor, program)
     low, high = span or (0, 1)
     store = _repeated(random.integers(low, high, count).astype(tensor.dtype.numpy), layout.length)
-    if (end := _end_of_offsets(tensor, program)) is not None:
+    if (ends := range_ends(tensor, program, random)) is not None:
+        layout.view(store)[...], span = ends, None
+    elif (end := _end_of_offsets(tensor, program)) is not None:
         sizes = random.dirichlet(np.full(hint(tensor.shape[0]), 4.0)) * end
         layout.view(store)[...] = np.minimum(np.ceil(sizes.cumsum()), end)
     if given is not None and (span is None or given.size < 2 or given.min() != given.max()):
