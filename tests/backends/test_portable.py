@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import einsmith as es
 from einsmith.backends.opencl.backend import OpenClBackend
-from einsmith.backends.registry import device_for
+from einsmith.backends.registry import device_for, driver_for
 from einsmith.backends.webgpu.backend import WebGpuBackend
 from einsmith.conformance import check
 from einsmith.ir.expr import Tensor
@@ -73,11 +73,23 @@ def test_fusion_stops_at_the_buffers_that_a_kernel_may_bind():
 
 
 @pytest.mark.needs("webgpu")
-def test_a_tensor_too_large_to_bind_is_refused():
-    limit = device_for("webgpu").max_buffer_bytes
-    x = np.zeros(limit + 1, np.int8)[::limit]
-    with pytest.raises(es.TargetError, match=f"x spans {limit + 1} bytes"):
-        es.op("y[I] = x[I]", target="webgpu")(x)
+def test_a_tensor_too_large_for_the_device_is_refused(monkeypatch):
+    monkeypatch.setattr(driver_for("webgpu"), "largest_tensor", 4096)
+    with pytest.raises(es.TargetError, match="x spans 4097 bytes"):
+        es.op("y[I] = x[I]", target="webgpu")(np.zeros(4097, np.int8)[::4096])
+
+
+@pytest.mark.needs("webgpu")
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_tensor_larger_than_a_binding_takes_several(monkeypatch, dtype):
+    monkeypatch.setattr(driver_for("webgpu"), "_segment_bytes", 1024)
+    count = 3500 // np.dtype(dtype).itemsize
+    x, ids = random.integers(-9, 9, count).astype(dtype), random.integers(0, count, count)
+    op = es.op("y[I] = x[ids[I]] + x[I]", target="webgpu")
+    assert_array_equal(op(x, ids.astype(np.int16)), x[ids] + x)
+    wanted = x.copy()
+    np.add.at(wanted, ids, 1)
+    assert_array_equal(es.op("x[ids[I]] +=. 1", target="webgpu")(x, ids.astype(np.int16)), wanted)
 
 
 @pytest.mark.needs("webgpu")

@@ -21,6 +21,8 @@ from einsmith.runtime.layout import ALIGNMENT, alignment_of, known, span
 
 _FAST = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+PRIVATE_TYPE, PRIVATE_TARGETS = "einsmith", ("webgpu", "opencl")
+"""The type of `einsmith.torch.device`. Its indices take these targets' devices in turn."""
 
 
 class PyTorch:
@@ -45,7 +47,7 @@ class PyTorch:
             kind = "nested" if array.is_nested else str(array.layout).removeprefix("torch.")
             raise ShapeError(f"{name} is a {kind} tensor, and only dense ones are supported")
         dtype, device = element_type(array.dtype, name), array.device
-        if device.type not in ("cpu", "cuda", "meta"):
+        if device.type not in ("cpu", "cuda", "meta", PRIVATE_TYPE):
             raise TargetError(f"{name} is on {device}, and no target runs there")
         alignment = alignment_of(int(array.storage_offset()) * dtype.itemsize)
         if self.has_data(array):
@@ -107,7 +109,7 @@ class PyTorch:
         return allocate_huge
 
     def stream(self, place: Location) -> Callable[[], int]:
-        if place == HOST:
+        if place == HOST or place.kind in PRIVATE_TARGETS:
             return int
         if raw := getattr(torch._C, "_cuda_getCurrentRawStream", None):
             return partial(raw, place.index)
@@ -133,12 +135,18 @@ PYTORCH = PyTorch()
 
 def place_of(device: torch.device) -> Location:
     """A build of PyTorch for ROCm calls AMD's GPUs cuda too."""
+    if device.type == PRIVATE_TYPE:
+        index, target = divmod(device.index or 0, len(PRIVATE_TARGETS))
+        return Location(PRIVATE_TARGETS[target], index)
     if device.type != "cuda":
         return HOST
     return Location("rocm" if torch.version.hip else "cuda", device.index)
 
 
 def device_at(place: Location) -> torch.device:
+    if place.kind in PRIVATE_TARGETS:
+        index = place.index * len(PRIVATE_TARGETS) + PRIVATE_TARGETS.index(place.kind)
+        return torch.device(PRIVATE_TYPE, index)
     return torch.device("cpu") if place == HOST else torch.device("cuda", place.index)
 
 

@@ -52,6 +52,8 @@ class BufferDriver(ABC):
         self.device = device
         self.lock = threading.RLock()
         self.is_timing = False
+        self.largest_tensor = device.max_buffer_bytes or 1 << _OFFSET_BITS
+        """In bytes."""
         self._numbers = (1 + count % _NUMBERS for count in itertools.count())
         self._memories: weakref.WeakValueDictionary[int, _Memory] = weakref.WeakValueDictionary()
 
@@ -74,6 +76,9 @@ class BufferDriver(ABC):
     @abstractmethod
     def measure(self, calls: Sequence[Callable[[int], None]], budget: float) -> float:
         """As `Driver.time`."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drops whatever keeps buffers alive, since one has been freed. Any thread may call it."""
 
     def time(self, calls: Sequence[Callable[[int], None]], budget: float) -> float:
         with self.lock:
@@ -103,12 +108,17 @@ class BufferDriver(ABC):
         """A launch that may fault waits for its kernels, and then copies their words here."""
         return HostMemory.zeroed(size)
 
-    def window(self, address: int, low: int, high: int) -> Window:
-        """The bytes from `low` to `high`, counted from `address`."""
+    def locate(self, address: int, low: int, high: int) -> tuple[_Memory, int]:
+        """The allocation that holds the bytes from `low` to `high`, counted from `address`, and
+        that address's offset in it."""
         memory = self._memories.get(address >> _OFFSET_BITS)
         origin = address & ((1 << _OFFSET_BITS) - 1)
         if memory is None or origin + low < 0 or origin + high > memory.size:
             raise TargetError(f"an argument is not in the memory of {self.device.name}")
+        return memory, origin
+
+    def window(self, address: int, low: int, high: int) -> Window:
+        memory, origin = self.locate(address, low, high)
         return Window(memory.buffer, origin, origin + low, origin + high)
 
 
@@ -116,6 +126,9 @@ class _Memory:
     def __init__(self, driver: BufferDriver, address: int, size: int) -> None:
         self._driver, self.address, self.size = driver, address, size
         self.buffer = driver.create(round_up(max(size, 1), GRAIN))
+
+    def __del__(self) -> None:
+        self._driver.forget()
 
     def write(self, data: Bytes, offset: int = 0) -> None:
         require_inside(offset, data.size, self.size)
@@ -174,6 +187,8 @@ class _LinkedBuffers:
         match argument:
             case Tensor(name):
                 slot, (low, high) = self._tensors.index(name), self._span(argument, sizes)
+                if low == high:  # PyTorch gives an empty tensor no address
+                    return lambda _: window(self._words.address, 0, 0)
                 return lambda values: window(values[slot], low, high)
             case Param():
                 slot = len(self._tensors) + self._params.index(argument)
@@ -187,11 +202,10 @@ class _LinkedBuffers:
 
     def _span(self, tensor: Tensor, sizes: Mapping[str, int]) -> tuple[int, int]:
         low, high = byte_span(tensor, sizes)
-        device = self._driver.device
-        if 0 < device.max_buffer_bytes < high - low:
+        if (most := self._driver.largest_tensor) < high - low:
             raise TargetError(
                 f"{tensor.name} spans {high - low} bytes, and the limit for one tensor on"
-                f" {device.name} is {device.max_buffer_bytes}"
+                f" {self._driver.device.name} is {most}"
             )
         return low, high
 

@@ -197,7 +197,8 @@ class RaggedAttention:
 
     @property
     def _key_runs(self) -> int:
-        return max(_KEY_RUNS[self._b.device] // hint(self._operands[1].shape[-2]), _MOST_KEY_RUNS)
+        runs = _KEY_RUNS["cpu" if self._b.device == "cpu" else "cuda"]
+        return max(runs // hint(self._operands[1].shape[-2]), _MOST_KEY_RUNS)
 
     def attend(self, cut: Cut, table: Array) -> tuple[Array, ...]:
         """The second: each item's result and logsumexp, or its state if it has some of the keys."""

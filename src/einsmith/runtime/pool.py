@@ -7,38 +7,54 @@ from contextlib import suppress
 from einsmith.backends.driver import Driver, Memory
 from einsmith.errors import TargetError
 
-_KEPT_BYTES, _KEPT_BLOCKS = 512 << 20, 64
+_KEPT_BYTES = 512 << 20
 
 
 class MemoryPool:
-    """All work on its memory is on one stream, so a block may be reused while that is queued."""
+    """All work on its memory is on one stream, so a block may be reused while that is queued.
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
-        self._spare: list[tuple[int, Memory]] = []  # no lock: the collector may call at any time
-        self.lent: dict[int, Memory] = {}
+    It takes no lock, since the collector may give a block back at any time.
+    """
+
+    def __init__(self, driver: Driver, most_kept: int = _KEPT_BYTES) -> None:
+        self.driver, self._most_kept = driver, most_kept
+        self._spare: dict[int, list[Memory]] = {}
+        """By size, the size that was given back longest ago first."""
+        self._kept = 0
+        self.lent: dict[int, tuple[int, Memory]] = {}
         """Memory in use, by id. The cycle collector would otherwise finalise, and so free, the
         memory of an array in a reference cycle, just as that returns to the pool."""
 
+    @property
+    def lent_bytes(self) -> int:
+        return sum(size for size, _ in [*self.lent.values()])
+
     def take(self, size: int) -> PooledMemory:
-        for entry in self._spare[::-1]:
-            if entry[0] == size:
-                with suppress(ValueError):  # another thread has taken it
-                    self._spare.remove(entry)
-                    return PooledMemory(self, *entry)
+        with suppress(KeyError, IndexError):
+            memory = self._spare[size].pop()
+            self._kept -= size
+            return PooledMemory(self, size, memory)
         try:
             return PooledMemory(self, size, self.driver.allocate(size))
         except TargetError:
-            self._spare.clear()
+            self.clear()
             return PooledMemory(self, size, self.driver.allocate(size))
 
+    def clear(self) -> None:
+        self._spare, self._kept = {}, 0
+
     def give_back(self, size: int, memory: Memory) -> None:
-        spare = self._spare
         del self.lent[id(memory)]
-        if size <= _KEPT_BYTES:
-            spare.append((size, memory))
-        while len(spare) > _KEPT_BLOCKS or sum(kept for kept, _ in spare[:]) > _KEPT_BYTES:
-            del spare[:1]
+        if size > self._most_kept:
+            return
+        spare = self._spare
+        spare[size] = blocks = spare.pop(size, [])
+        blocks.append(memory)
+        self._kept += size
+        for oldest in [*spare] if self._kept > self._most_kept else ():
+            self._kept -= oldest * len(spare.pop(oldest, ()))
+            if self._kept <= self._most_kept:
+                break
 
 
 class PooledMemory:
@@ -46,7 +62,7 @@ class PooledMemory:
 
     def __init__(self, pool: MemoryPool, size: int, memory: Memory) -> None:
         self.pool, self.size, self.memory = pool, size, memory
-        pool.lent[id(memory)] = memory
+        pool.lent[id(memory)] = size, memory
 
     def __del__(self) -> None:
         self.pool.give_back(self.size, self.memory)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from einsmith.api.pytorch import PRIVATE_TYPE
 from einsmith.ops.array import require
 from einsmith.ops.generators import RandomStream
 from einsmith.ops.philox import signed
@@ -22,6 +23,7 @@ class TorchGenerator:
 
     def stream(self, device: str, index: int) -> RandomStream:
         generator = self.generator
+        device = "cpu" if device == PRIVATE_TYPE else device  # which has no generator of its own
         if generator is not None:
             is_local = isinstance(generator, torch.Generator) and generator.device.type == device
             require(is_local, "the generator is another device's")

@@ -25,14 +25,14 @@ def test_a_wrong_kernel_or_a_silent_fallback_would_fail(monkeypatch):
     def declining(args, kwargs):
         raise Declined("on purpose")
 
-    served = dispatch._served
+    served = dispatch.served_call
     for stand_in, complaint in (
         (lambda args, kwargs: args[0].detach(), "not close"),
         (declining, "ATen ran cos"),
     ):
         monkeypatch.setattr(
             dispatch,
-            "_served",
+            "served_call",
             lambda op, f=stand_in: f if op.name() == "aten::cos" else served(op),
         )
         assert complaint in opinfo.run_case("cos", "float16").failures[0]

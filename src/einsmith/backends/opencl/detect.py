@@ -121,3 +121,8 @@ def _as_cuda_knows_it(device: Device, handle: Any) -> Device:
         cache_bytes=known.cache_bytes,
         registers=handle.registers_per_block_nv,
     )
+
+
+def is_emulated(index: int) -> bool:
+    """Whether the device is no GPU."""
+    return not handle_at(index).type & opencl().device_type.GPU

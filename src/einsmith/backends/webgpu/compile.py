@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from einsmith.backends.driver import Binary
 from einsmith.backends.portable import handle_of
 from einsmith.backends.webgpu.detect import adapters, name_of, opened, wgpu
 from einsmith.backends.webgpu.lavapipe import cuts_loops, with_probe
 from einsmith.codegen.resources import require, threads_of
+from einsmith.codegen.simt.wgsl_segments import segmented
 from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
@@ -34,9 +36,23 @@ class WgslBuilder:
         return Binary(source.text.encode(), {})
 
 
-def pipeline_for(source: Source, adapter: Any) -> tuple[Any, Any]:
-    """The compute pipeline and its bind group layout."""
+class Segments(NamedTuple):
+    """A tensor that goes on past its `binding`, in `more` of so many `elements` each."""
+
+    binding: int
+    elements: int
+    more: int
+
+
+Pipeline: TypeAlias = tuple[Any, Any]
+"""A compute pipeline and its bind group layout."""
+
+
+def pipeline_for(source: Source, adapter: Any, segments: Sequence[Segments] = ()) -> Pipeline:
     text, buffers = source.text, _buffers(source)
+    for binding, elements, more in segments:
+        text = segmented(text, binding, elements, range(buffers + 1, buffers + 1 + more))
+        buffers += more
     if cuts_loops(adapter):
         text, buffers = with_probe(text, buffers + 1), buffers + 1
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -78,7 +80,7 @@ def opened(adapter: Any) -> Any:
 
 
 def profile_of(adapter: Any) -> Device:
-    """WebGPU reports a device's limits, but not its size or speed, which stay the generic ones."""
+    """WebGPU reports a device's limits. Its size and speed are its model's, or generic ones."""
     features, limits = _features(adapter), adapter.limits
     generic = load_profile("webgpu", "generic" if _INTEGERS in features else "standard")
     has_double = _DOUBLES in features
@@ -98,7 +100,23 @@ def profile_of(adapter: Any) -> Device:
         max_buffer_bytes=largest - BINDING_ALIGNMENT,
     )
     if adapter.info["adapter_type"] != "CPU":
-        return device
+        return _with_speeds_of(device, adapter.info["device"])
     cores = settings.usable_cores()
     rate = cores * _SOFTWARE_FLOPS
     return replace(device, units=cores, bandwidth=rate / 4, flops=(("float32", rate),))
+
+
+def _with_speeds_of(device: Device, name: str) -> Device:
+    """Drivers add words to a model's name, as in `NVIDIA H100 80GB HBM3` or `... (RADV NAVI31)`."""
+    words = re.sub(r"\(.*?\)|\W", " ", name).split()
+    for count in range(len(words), 0, -1):
+        with suppress(TargetError):
+            known = load_profile("webgpu", " ".join(words[:count]))
+            speeds = ("units", "bandwidth", "flops", "cache_bytes")
+            return replace(device, **{each: getattr(known, each) for each in speeds})
+    return device
+
+
+def is_emulated(index: int) -> bool:
+    """Whether the device is the CPU."""
+    return bool(adapter_at(index).info["adapter_type"] == "CPU")

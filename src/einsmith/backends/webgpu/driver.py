@@ -13,7 +13,7 @@ import numpy as np
 
 from einsmith.backends.buffers import GRAIN, BufferDriver, Dispatch, Window
 from einsmith.backends.driver import Binary, Bytes
-from einsmith.backends.webgpu.compile import pipeline_for
+from einsmith.backends.webgpu.compile import Pipeline, Segments, pipeline_for
 from einsmith.backends.webgpu.detect import BINDING_ALIGNMENT, opened, wgpu
 from einsmith.backends.webgpu.lavapipe import OVERRUN, cuts_loops
 from einsmith.codegen.resources import ResourceError, require
@@ -29,6 +29,11 @@ _GRID_SIDE = 65535
 _BATCH_SECONDS = 2e-3
 """A timed batch should run this long, to hide the cost of submitting it."""
 _MOST_CALLS, _MOST_BATCHES = 64, 9
+_BATCH = 24
+"""The dispatches that are submitted together, unless a copy or a wait comes first."""
+_MOST_BOUND = 8192
+_MOST_SEGMENTS, _MOST_BYTES = 8, 2**31 - 2 * BINDING_ALIGNMENT
+"""Of one tensor, whose elements a kernel counts in 32 bits."""
 
 
 class WebGpuDriver(BufferDriver):
@@ -37,7 +42,15 @@ class WebGpuDriver(BufferDriver):
     def __init__(self, adapter: Any, device: Device) -> None:
         super().__init__(device)
         self._adapter, self._gpu, self._usage = adapter, opened(adapter), wgpu().BufferUsage
-        self._batch: list[Any] = []
+        self._encoder: Any = None
+        self._pass: Any = None
+        self._queued = 0
+        self._bound: dict[tuple[Any, ...], tuple[Any, Any, tuple[int, int]]] = {}
+        """What `_bind` gave for each launch: a bind group is slow to make, and quick to use."""
+        most = device.max_buffer_bytes or _MOST_BYTES
+        self._segment_bytes = round_up(most + 1, BINDING_ALIGNMENT)
+        whole = adapter.limits["max-buffer-size"] // GRAIN * GRAIN
+        self.largest_tensor = min(_MOST_SEGMENTS * most, whole, _MOST_BYTES)
         self._flag = self.create(GRAIN)
         """Set by a kernel that hit lavapipe's limit on loop iterations."""
 
@@ -53,6 +66,7 @@ class WebGpuDriver(BufferDriver):
         after = self.read(buffer, stop, -stop % _WORD)
         if before.size or after.size:
             data = np.concatenate([before, data, after])
+        self._submit()
         with self._doing("copy to"):
             self._gpu.queue.write_buffer(buffer, start, data)
 
@@ -61,29 +75,39 @@ class WebGpuDriver(BufferDriver):
             return np.empty(0, np.uint8)
         skipped = offset % _WORD
         length = round_up(skipped + size, _WORD)
+        self._submit()
         with self._doing("copy from"):
             words = self._gpu.queue.read_buffer(buffer, offset - skipped, length)
         return np.frombuffer(words, np.uint8)[skipped : skipped + size].copy()
 
     def load(self, source: Source, binary: Binary) -> Dispatch:
-        pipeline, layout = pipeline_for(source, self._adapter)
+        usual = pipeline_for(source, self._adapter)
 
         def dispatch(blocks: int, values: Sequence[Window | np.generic]) -> None:
-            require(source, self.device, "blocks", blocks, 2**31 - _GRID_SIDE)
-            rows = -(-blocks // _GRID_SIDE)
-            with self._doing(f"launch {source.name} on"):
-                entries = self._entries(source, blocks, values)
-                encoder = self._gpu.create_command_encoder()
-                run = encoder.begin_compute_pass()
-                run.set_pipeline(pipeline)
-                run.set_bind_group(0, self._gpu.create_bind_group(layout=layout, entries=entries))
-                run.dispatch_workgroups(-(-blocks // rows), rows)
-                run.end()
-                self._batch.append(encoder.finish())
-                if not self.is_timing:
-                    self._submit()
+            key = dispatch_id, blocks, *[v if type(v) is Window else v.tobytes() for v in values]
+            try:
+                if (bound := self._bound.get(key)) is None:
+                    if len(self._bound) >= _MOST_BOUND:
+                        self._bound.clear()
+                    bound = self._bound[key] = self._bind(source, usual, blocks, values)
+                if self._pass is None:
+                    self._encoder = self._gpu.create_command_encoder()
+                    self._pass = self._encoder.begin_compute_pass()
+                pipeline, group, grid = bound
+                self._pass.set_pipeline(pipeline)
+                self._pass.set_bind_group(0, group)
+                self._pass.dispatch_workgroups(*grid)
+            except (RuntimeError, wgpu().GPUError) as error:
+                raise self._failure(f"launch {source.name} on", error) from None
+            self._queued += 1
+            if self._queued >= _BATCH and not self.is_timing:
+                self._submit()
 
+        dispatch_id = object()
         return dispatch
+
+    def forget(self) -> None:
+        self._bound.clear()  # a bind group keeps its buffers
 
     def synchronize(self) -> None:
         with self.lock:
@@ -114,38 +138,61 @@ class WebGpuDriver(BufferDriver):
         return time.perf_counter() - began
 
     def _submit(self) -> None:
-        batch, self._batch = self._batch, []
-        self._gpu.queue.submit(batch)
+        if (run := self._pass) is not None:
+            self._pass, self._queued = None, 0
+            with self._doing("launch kernels on"):
+                run.end()
+                self._gpu.queue.submit([self._encoder.finish()])
 
-    def _entries(
-        self, source: Source, blocks: int, values: Sequence[Window | np.generic]
-    ) -> list[dict[str, Any]]:
-        """The bind group: a uniform buffer of scalars and tensor offsets, and then the tensors."""
+    def _bind(
+        self, source: Source, usual: Pipeline, blocks: int, values: Sequence[Window | np.generic]
+    ) -> tuple[Any, Any, tuple[int, int]]:
+        """The pipeline and its grid, and its bind group: a uniform buffer of scalars and tensor
+        offsets, the tensors, and then the further segments of those that are too large."""
+        require(source, self.device, "blocks", blocks, 2**31 - _GRID_SIDE)
         fields: list[np.generic] = [np.uint32(blocks), np.uint32(0)]
-        bindings = []
+        bindings: list[dict[str, Any]] = []
+        further: list[dict[str, Any]] = []
+        segments: list[Segments] = []
         for argument, value in zip(source.arguments, values, strict=True):
-            if isinstance(value, Window):
-                start = max(min(value.start, value.stop - 1), 0)
-                start -= start % BINDING_ALIGNMENT
-                size = round_up(max(value.stop - start, 1), GRAIN)
-                bindings.append({"buffer": value.buffer, "offset": start, "size": size})
-                itemsize = argument.dtype.itemsize if isinstance(argument, Tensor) else _WORD
-                fields.append(np.int32((value.origin - start) // itemsize))
-            else:
+            if not isinstance(value, Window):
                 fields.append(value)
+                continue
+            start = max(min(value.start, value.stop - 1), 0)
+            start -= start % BINDING_ALIGNMENT
+            stop, most = start + round_up(max(value.stop - start, 1), GRAIN), self._segment_bytes
+            first, *others = (
+                {"buffer": value.buffer, "offset": at, "size": min(stop - at, most)}
+                for at in range(start, stop, most)
+            )
+            bindings.append(first)
+            further += others
+            itemsize = argument.dtype.itemsize if isinstance(argument, Tensor) else _WORD
+            fields.append(np.int32((value.origin - start) // itemsize))
+            segments += [Segments(len(bindings), most // itemsize, len(others))] * bool(others)
+        require(
+            source, self.device, "buffers", len(bindings + further), self.device.max_buffers + 1
+        )
+        pipeline, layout = pipeline_for(source, self._adapter, segments) if segments else usual
         if cuts_loops(self._adapter):
-            bindings.append({"buffer": self._flag, "offset": 0, "size": _WORD})
+            further.append({"buffer": self._flag, "offset": 0, "size": _WORD})
         packed = b""
         for field in fields:
             packed = packed.ljust(round_up(len(packed), field.itemsize), b"\0") + field.tobytes()
         data = packed.ljust(round_up(len(packed), GRAIN), b"\0")
         scalars = self._gpu.create_buffer_with_data(data=data, usage=self._usage.UNIFORM)
-        resources = [{"buffer": scalars, "offset": 0, "size": len(data)}, *bindings]
-        return [{"binding": place, "resource": each} for place, each in enumerate(resources)]
+        resources = [{"buffer": scalars, "offset": 0, "size": len(data)}, *bindings, *further]
+        entries = [{"binding": place, "resource": each} for place, each in enumerate(resources)]
+        rows = -(-blocks // _GRID_SIDE)
+        group = self._gpu.create_bind_group(layout=layout, entries=entries)
+        return pipeline, group, (-(-blocks // rows), rows)
 
     @contextmanager
     def _doing(self, action: str) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, wgpu().GPUError) as error:
-            raise TargetError(f"wgpu could not {action} {self.device.name}: {error}") from None
+            raise self._failure(action, error) from None
+
+    def _failure(self, action: str, error: Exception) -> TargetError:
+        return TargetError(f"wgpu could not {action} {self.device.name}: {error}")

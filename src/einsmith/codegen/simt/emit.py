@@ -112,7 +112,9 @@ class _Part:
         self.steps = products.in_slices(body, self.room)
         self.spare = limit - products.bytes_taken(self.steps, self.room) - out.local_bytes
         s = SimtSchedule.of(out.kernel.schedule)
-        self.layout = home(self.steps, out.count, out.dialect.run_bytes, Lead(s.run, s.lanes))
+        multiplies = any(isinstance(step, tile.Dot) for step in tile.steps(body))
+        run_bytes = out.dialect.product_run_bytes if multiplies else out.dialect.run_bytes
+        self.layout = home(self.steps, out.count, run_bytes, Lead(s.run, s.lanes))
         for step in (step for step in body if isinstance(step, tile.Sort)):
             self.layout = sort_layout(step, out.count)
         if s.run > 1:

@@ -48,7 +48,8 @@ class Transfer:
     is_fill_unused: bool = False
 
     def _vectors(self, dims: Sequence[TileDim]) -> _Vectors | None:
-        most = self.out.dialect.run_bytes
+        dialect = self.out.dialect
+        most = dialect.product_run_bytes if self.buffer.is_panel else dialect.run_bytes
         found = [_Vectors(e, run_along(self.access, e, self.layout[e].run, most)) for e in dims]
         best = max(found, key=lambda each: each.run.width, default=None)
         return best if best and best.run.width > 1 else None

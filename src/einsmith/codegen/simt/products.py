@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from einsmith.codegen.simt.layout import Layout, arrange, sorted_dims
+from einsmith.codegen.simt.layout import Layout, Lead, arrange, sorted_dims
 from einsmith.codegen.simt.memory import Transfer, fetch
 from einsmith.codegen.simt.runs import MemoryAccess
 from einsmith.codegen.simt.threads import Threads
@@ -141,7 +143,7 @@ class FmaProducts:
             self._starts[panel] = self._sizes[panel.value.dtype]
             self._sizes[panel.value.dtype] += panel.size
         self._buffers = {
-            dtype: out.scratch("panels", dtype, size * copies)
+            dtype: out.scratch("panels", dtype, size * copies, is_panel=True)
             for dtype, size in self._sizes.items()
         }
         self._layouts = {panel: self._layout(panel) for panel in self._starts}
@@ -150,7 +152,17 @@ class FmaProducts:
         if not panel.is_loaded:
             return self.home
         accesses = [MemoryAccess.of(load) for load in find(Load, panel.value)]
-        return arrange((panel.k, panel.side), accesses, self.out.count, self.out.dialect.run_bytes)
+        dialect = self.out.dialect
+        arranged = partial(
+            arrange, (panel.k, panel.side), accesses, self.out.count, dialect.run_bytes
+        )
+        if not (run := dialect.panel_run_bytes // panel.value.dtype.itemsize):
+            return arranged()
+        # Its loads are single, so its runs can suit the stores to the panel.
+        layout = arranged()
+        layout = arranged(Lead(run)) if layout[panel.side].stride == 1 else layout
+        side = layout[panel.side]
+        return layout | {panel.side: replace(side, run=math.gcd(run, side.count))}
 
     def _place(self, panel: _Panel, copy: Size, k: Size, layout: Layout) -> Transfer:
         dtype = panel.value.dtype

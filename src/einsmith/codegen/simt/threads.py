@@ -39,6 +39,8 @@ At: TypeAlias = Mapping[TileDim, Size]
 
 _MOST_VALUES = 1024
 """The most values of one tile in a thread. With more, compilers take too long."""
+_MOST_WRITTEN_OUT = 6000
+"""The lines that one loop may become."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,13 +145,16 @@ class Threads(ScalarPrinter):
         assert isinstance(found, BufferParameter)
         return found
 
-    def scratch(self, title: str, dtype: DType, size: int) -> BufferParameter:
+    def scratch(
+        self, title: str, dtype: DType, size: int, is_panel: bool = False
+    ) -> BufferParameter:
         """A buffer in shared memory, reused by every request with this title and type."""
         known = self.shared.get((title, dtype))
         name = known.name if known else self.names.fresh(title)
         size = max(size, known.size if known else 0)
-        self.shared[title, dtype] = BufferParameter(name, dtype, "shared", written=True, size=size)
-        return self.shared[title, dtype]
+        made = BufferParameter(name, dtype, "shared", written=True, size=size, is_panel=is_panel)
+        self.shared[title, dtype] = made
+        return made
 
     def _leaf(self, node: Expr) -> str:
         match node:
@@ -217,9 +222,16 @@ class Threads(ScalarPrinter):
             self.line(self.dialect.unroll)
         start, stop = (self.dialect.literal(end, INT32) for end in (0, count))
         self._depth += 1
+        first = len(self.lines)
         with self.scope(self.dialect.loop(self._leaf(counter), INT32, start, stop, 1)):
             yield counter
         self._depth -= 1
+        if self.dialect.writes_out and count * (len(self.lines) - first) <= _MOST_WRITTEN_OUT:
+            body = self.lines[first + 1 :]
+            del self.lines[first:]
+            for turn in (self.dialect.literal(each, INT32) for each in range(count)):
+                self.line(f"{{ {self.dialect.declare(self._leaf(counter), INT32, turn)}")
+                self.lines += body
 
     @contextmanager
     def over(

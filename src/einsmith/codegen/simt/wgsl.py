@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from einsmith.codegen.names import bare
@@ -29,8 +29,10 @@ from einsmith.codegen.simt.wgsl_memory import (
     TYPES,
     StorageBinding,
     accessor,
+    is_in_vectors,
     is_nan,
     is_plain,
+    panel_storage,
 )
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
@@ -131,6 +133,20 @@ class Wgsl(Dialect):
     def array(self, name: str, dtype: DType, size: int) -> str:
         return f"var {name}: array<{self.type_name(dtype)}, {size}>;"
 
+    def load_run(
+        self, buffer: BufferParameter, offset: str, count: int, name: str, mask: str
+    ) -> tuple[list[str], list[str]]:
+        if not is_in_vectors(buffer, count):
+            return [], [self.load(buffer, f"{offset} + {at}") for at in range(count)]
+        line = f"let {name} = {accessor('load4', buffer)}({_narrowed(offset)});"
+        return [line], [f"{name}.{part}" for part in "xyzw"]
+
+    def store_run(self, buffer: BufferParameter, offset: str, values: Sequence[str]) -> list[str]:
+        if not is_in_vectors(buffer, len(values)):
+            own = (self.store(buffer, f"{offset} + {at}", each) for at, each in enumerate(values))
+            return [line for lines in own for line in lines]
+        return [f"{accessor('store4', buffer)}({_narrowed(offset)}, vec4({', '.join(values)}));"]
+
     def load(self, buffer: BufferParameter, offset: str) -> str:
         if is_plain(buffer):
             return _element(buffer, offset)
@@ -168,6 +184,9 @@ class Wgsl(Dialect):
             functions += storage.functions()
         for buffer in module.shared:
             kind = f"array<{self.type_name(buffer.dtype)}, {buffer.size}>"
+            if is_in_vectors(buffer):
+                kind, accessors = panel_storage(buffer, called)
+                functions += accessors
             variables.append(f"var<workgroup> {buffer.name}: {kind};")
         functions += (f"fn {n}{text}\n" for n, text in self.definitions.items() if n in called)
         return "\n".join([self._launch(module), *variables, "", *functions])
@@ -221,6 +240,10 @@ def wgsl(device: Device) -> Wgsl:
         block="es_block",
         barrier="workgroupBarrier();",
         unroll="",
+        # wgpu adds a counter to every loop, so no compiler unrolls one, and arrays leave the
+        # registers. On a CPU that costs less than compiling the longer text.
+        writes_out="llvmpipe" not in device.name,
+        panel_run_bytes=16,
         suffixes=_SUFFIXES,
         definitions=_DEFINITIONS,
         has_wide_atomics="int64_atomics" in device.features,

@@ -32,7 +32,35 @@ atomicAdd(&{name}[2 * es_at + 1], {high} + carry);"""
 
 
 def is_plain(buffer: BufferParameter) -> bool:
-    return buffer.dtype.bits >= 32 and not buffer.atomic
+    return buffer.dtype.bits >= 32 and not buffer.atomic and not is_in_vectors(buffer)
+
+
+def is_in_vectors(buffer: BufferParameter, count: int = 4) -> bool:
+    return buffer.is_panel and buffer.dtype is FLOAT32 and count == 4
+
+
+def panel_storage(buffer: BufferParameter, called: Collection[str]) -> tuple[str, list[str]]:
+    """The type of a product's panels, and their accessors.
+
+    It is an array of vectors only if all stores are whole: one to a component may write them all.
+    """
+    name = buffer.name
+    if accessor("store", buffer) in called:
+        kind, one = f"array<f32, {buffer.size}>", f"{name}[offset]"
+        places = [f"{name}[offset + {at}]" for at in range(4)]
+        four = f"vec4({', '.join(places)})"
+        stores = " ".join(f"{place} = value[{at}];" for at, place in enumerate(places))
+    else:
+        kind, four = f"array<vec4<f32>, {-(-buffer.size // 4)}>", f"{name}[offset >> 2u]"
+        one, stores = f"{four}[offset & 3]", f"{four} = value;"
+    texts = {
+        "load": f") -> f32 {{\n  return {one};",
+        "load4": f") -> vec4<f32> {{\n  return {four};",
+        "store": f", value: f32) {{\n  {one} = value;",
+        "store4": f", value: vec4<f32>) {{\n  {stores}",
+    }
+    named = ((accessor(access, buffer), text) for access, text in texts.items())
+    return kind, [f"fn {each}(offset: i32{text}\n}}\n" for each, text in named if each in called]
 
 
 def accessor(access: str, buffer: BufferParameter) -> str:

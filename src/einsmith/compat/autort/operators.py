@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Sequence
-from importlib.util import find_spec
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from einsmith.api.op import Op, op
+from einsmith.compat.autort.builtins import BUILT_IN
+from einsmith.compat.autort.devices import default_target
 from einsmith.compat.compute import run_time_dimensions, typed
 from einsmith.compat.declarations import (
     Declaration,
@@ -19,38 +20,18 @@ from einsmith.compat.declarations import (
     with_sizes_bound,
 )
 from einsmith.compat.text_folder import TextFolder
-from einsmith.errors import ProgramError, ShapeError, TargetError
+from einsmith.errors import ProgramError, ShapeError
 from einsmith.language.parse import parse
 from einsmith.language.source import nearest
 from einsmith.runtime.codec import FormatError, decoding
 
 if TYPE_CHECKING:
-    import torch
-
     from einsmith.tune.report import TuningReport
 
 _VERSION = 1
 _MOST_LAYOUTS = 256
 _EXPORTS = TextFolder("autort")
 _NAME = re.compile(r"[^\W\d_]\w{0,63}")
-
-
-def device() -> torch.device:
-    """The GPU where PyTorch has one, or else the CPU."""
-    if find_spec("torch") is None:
-        raise TargetError("autort.device() needs PyTorch: pip install 'einsmith[torch]'")
-    import torch
-
-    is_gpu = torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
-
-
-def default_target() -> str:
-    if find_spec("torch") is None or device().type == "cpu":
-        return "cpu"
-    import torch
-
-    return "rocm" if torch.version.hip else "cuda"
 
 
 class AutoRtOperator:
@@ -138,10 +119,13 @@ def _declarations(inputs: Iterable[str]) -> dict[str, Declaration]:
 
 
 class _Namespace:
-    """Every op that any process has exported into this store."""
+    """Every op that any process has exported into this store, and the built-in ones."""
 
-    def __getattr__(self, name: str) -> AutoRtOperator:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         text = _EXPORTS.read(f"{name}.json") if _NAME.fullmatch(name) else None
+        if text is None and name in BUILT_IN:
+            vars(self)[name] = BUILT_IN[name]
+            return BUILT_IN[name]
         if text is None:
             advice = nearest(name, dir(self), "Make it with autort.export, or the autort command.")
             raise AttributeError(f"no op has been exported as {name!r}. {advice}")
@@ -153,7 +137,8 @@ class _Namespace:
         return found
 
     def __dir__(self) -> list[str]:
-        return sorted({*vars(self), *(name.removesuffix(".json") for name in _EXPORTS.names())})
+        exported = (name.removesuffix(".json") for name in _EXPORTS.names())
+        return sorted({*vars(self), *BUILT_IN, *exported})
 
 
 ops = _Namespace()

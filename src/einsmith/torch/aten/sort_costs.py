@@ -24,7 +24,7 @@ _ONE_BLOCK = 32, 128, 1024, 2048, 4096
 def require_no_slower(b: Builder, x: Array, dim: int, count: Size | None = None) -> None:
     """Without `count`, for a whole sort."""
     dim = dimension(dim, x.ndim)
-    if not x.ndim or not hint(x.numel):
+    if not x.ndim or not hint(x.numel) or b.device not in ("cpu", "cuda"):
         return
     rows, length = hint(product(replaced(x.shape, dim))), hint(x.shape[dim])
     costs = Costs.of(b.device, rows, x.dtype.bits, b.size_dynamic)

@@ -16,6 +16,8 @@ from torch.fx import Graph as FxGraph
 from torch.fx import Node
 from torch.fx.node import has_side_effect
 
+from einsmith.api.library import HOST
+from einsmith.api.pytorch import place_of
 from einsmith.graph.graph import Graph, LoweringContext
 from einsmith.graph.reframe import reframe, reframe_fold
 from einsmith.graph.sizes import Formula, Values
@@ -355,7 +357,8 @@ def _clear(inputs: list[Any]) -> None:
 def main_device(graph: FxGraph) -> torch.device:
     """The GPU that most results are on, if any is."""
     values = leaves([node.meta.get("val") for node in graph.nodes])
-    gpus = Counter(v.device for v in values if isinstance(v, torch.Tensor) and v.is_cuda)
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    gpus = Counter(device for device in devices if place_of(device) != HOST)
     return gpus.most_common(1)[0][0] if gpus else torch.device("cpu")
 
 

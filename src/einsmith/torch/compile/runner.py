@@ -71,7 +71,7 @@ class RegionPlan:
         self._strides: dict[tuple[Size, ...], int] = {}
         self._kinds = [self._strides.setdefault(t.strides, len(self._strides)) for t in self.inputs]
         is_steady = not any(map(callable, self._sources))  # random numbers differ at each call
-        captures = replays and is_steady and place != HOST
+        captures = replays and is_steady and device.type == "cuda"
 
         def writer(plan: LaunchPlan) -> PlanWriter:
             capture = TorchGraphCapture(device) if captures else None

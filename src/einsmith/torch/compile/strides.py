@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from einsmith.torch.eager_ops.strides import Layout, observed
+from einsmith.torch.eager_ops.strides import Layout, aten_device, observed
 
 _HARMLESS_MODULES = frozenset(
     {"_operator", "torch", "torch.functional", "torch.nn.functional"}
@@ -122,4 +122,4 @@ def _concrete(value: Any) -> Any:
     shape, strides = (tuple(map(_concrete, each)) for each in (value.shape, value.stride()))
     if _UNKNOWN in (*shape, *strides):
         return _UNKNOWN
-    return Layout(value.dtype, value.device, shape, strides)
+    return Layout(value.dtype, aten_device(value.device), shape, strides)

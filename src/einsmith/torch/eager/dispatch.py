@@ -93,7 +93,7 @@ def _places() -> tuple[tuple[OpOverload, str], ...]:
 
 
 @cache
-def _served(op: OpOverload) -> Call | None:
+def served_call(op: OpOverload) -> Call | None:
     return served(table()[op]) if op in table() else None
 
 
@@ -113,21 +113,23 @@ def _before_devices(op: OpOverload) -> Callable[..., Any]:
             original = partial(op.redispatch, rest)
             if rest.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA):
                 route = _stand_in(op, original)
+            elif rest.highestPriorityTypeId() == DispatchKey.PrivateUse1:
+                route = partial(_with_tensors, op, original)  # our device counts its own calls
             else:
-                route = partial(_pass_on, op, original)
+                route = partial(pass_on, op, original)
             routes[keys.raw_repr()] = route
         return route(*args, **kwargs)
 
-    return _untraced(kernel)
+    return untraced(kernel)
 
 
 def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any]:
-    name, ours = op.overloadpacket.__name__, _served(op)
+    name, ours = op.overloadpacket.__name__, served_call(op)
     is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         if thread.is_inside or not (active := sessions.own or sessions.shared):
-            return _pass_on(op, original, *args, **kwargs)
+            return pass_on(op, original, *args, **kwargs)
         if ours is None:
             reason = "it has no lowering"
         elif name in active[-1].excluded:
@@ -148,14 +150,13 @@ def _stand_in(op: OpOverload, original: Callable[..., Any]) -> Callable[..., Any
                 reason = str(fault)
             else:
                 for session in active:
-                    session.log._served[name] += 1
+                    session.log.ran(name)
                 return result
         for session in active:
-            session.log._fallbacks[name] += 1
-            session.log.reasons[name] = reason
-        return _pass_on(op, original, *args, **kwargs)
+            session.log.left(name, reason)
+        return pass_on(op, original, *args, **kwargs)
 
-    return _untraced(kernel)
+    return untraced(kernel)
 
 
 def _may_be_replayed() -> bool:
@@ -178,10 +179,10 @@ def _try_on_copies(
 
     with inside():
         positional = [spared(each.name, x) for each, x in zip(arguments, args, strict=False)]
-        _pass_on(op, original, *positional, **{name: spared(name, x) for name, x in kwargs.items()})
+        pass_on(op, original, *positional, **{name: spared(name, x) for name, x in kwargs.items()})
 
 
-def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """TorchDynamo would otherwise compile the stand-in of an operator that runs between graphs."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -189,16 +190,20 @@ def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return kernel
 
 
-def _pass_on(op: OpOverload, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def pass_on(op: OpOverload, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The operators that ATen's kernel calls are ATen's too."""
     before, thread.is_inside = thread.is_inside, True
     try:
-        for place in _tensor_places(op):
-            if place < len(args) and type(args[place]) in _EXACT_TYPES:
-                args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
-        return original(*args, **kwargs)
+        return _with_tensors(op, original, *args, **kwargs)
     finally:
         thread.is_inside = before
+
+
+def _with_tensors(op: OpOverload, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for place in _tensor_places(op):
+        if place < len(args) and type(args[place]) in _EXACT_TYPES:
+            args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
+    return call(*args, **kwargs)
 
 
 @cache

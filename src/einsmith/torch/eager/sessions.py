@@ -41,6 +41,13 @@ class Log(Shown):
         """The calls so far that ATen ran."""
         return Counts(self._fallbacks.copy())
 
+    def ran(self, name: str) -> None:
+        self._served[name] += 1
+
+    def left(self, name: str, reason: str) -> None:
+        self._fallbacks[name] += 1
+        self.reasons[name] = reason
+
     def clear(self) -> None:
         for each in (self._served, self._fallbacks, self.reasons):
             each.clear()

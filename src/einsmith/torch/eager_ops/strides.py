@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from einsmith.api.pytorch import PRIVATE_TYPE
 from einsmith.torch.nesting import inside
 
 _NOT_RUN = re.compile(
@@ -36,7 +37,7 @@ class Layout:
 
     @staticmethod
     def of(x: torch.Tensor, is_new: bool = False) -> Layout:
-        return Layout(x.dtype, x.device, tuple(x.shape), x.stride(), is_new)
+        return Layout(x.dtype, aten_device(x.device), tuple(x.shape), x.stride(), is_new)
 
     @property
     def is_usual(self) -> bool:
@@ -59,6 +60,11 @@ class Layout:
         return memory.as_strided(self.shape, self.strides)
 
 
+def aten_device(device: torch.device) -> torch.device:
+    """ATen has no kernels for our own device, whose results are laid out as the CPU's."""
+    return torch.device("cpu") if device.type == PRIVATE_TYPE else device
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
 
@@ -75,6 +81,7 @@ def observed(
     with inside(), torch.no_grad():
         try:
             args, kwargs = tree_map_only(Layout, Layout.stand_in, (args, kwargs))
+            args, kwargs = tree_map_only(torch.device, aten_device, (args, kwargs))
             given = {_memory(x) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
             return tree_map_only(
                 torch.Tensor,
@@ -115,7 +122,8 @@ def _result_layouts(
 ) -> list[Layout | None]:
     devices = (each.device for each in tree_leaves(args) if isinstance(each, Layout))
     gpus = {each.index for each in devices if each.type == "cuda"}
-    with torch.random.fork_rng(gpus, enabled=torch.Tag.nondeterministic_seeded in op.tags):
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    with torch.random.fork_rng(gpus, enabled=is_random, device_type="cuda"):
         results = observed(op.overloadpacket.__name__, op, args, dict(named))
     listed = results if isinstance(results, tuple | list) else [results]
     return [each if isinstance(each, Layout) and each.is_new else None for each in listed]

@@ -11,7 +11,7 @@ import torch
 
 from einsmith.api.library import HOST, Location
 from einsmith.api.overlap import overlap_check
-from einsmith.api.pytorch import PYTORCH, place_of
+from einsmith.api.pytorch import PRIVATE_TYPE, PYTORCH, device_at, place_of
 from einsmith.errors import Error, ShapeError
 from einsmith.ir.expr import Tensor
 from einsmith.language.values import parameter
@@ -63,7 +63,7 @@ class Trace:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], dict[str, Any]]:
         self.place = _place([*args, *kwargs.values()], kwargs.get("device"))
-        self.builder.device = "cpu" if self.place == HOST else "cuda"
+        self.builder.device = device_at(self.place).type
         self.builder.index = self.place.index
         given = by_key(args, kwargs)
         values = {key: self._symbol(key, value) for key, value in given.items()}
@@ -177,10 +177,9 @@ def _place(values: Sequence[Any], wanted: Any) -> Location:
             wanted = torch.device("cuda", 0)
         require(not devices or wanted == device, "it moves data between devices")
         device = wanted
-    require(device.type in ("cpu", "cuda"), f"no target runs on {device}")
-    if device.type == "cpu":
-        return HOST
-    torch.cuda.init()  # type: ignore[no-untyped-call]
+    require(device.type in ("cpu", "cuda", PRIVATE_TYPE), f"no target runs on {device}")
+    if device.type == "cuda":
+        torch.cuda.init()  # type: ignore[no-untyped-call]
     return place_of(device)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from einsmith.api.op import op
 from einsmith.api.spec import Spec
 from einsmith.backends.registry import device_for
-from einsmith.compat.autort.operators import default_target
+from einsmith.compat.autort.devices import default_target
 
 __all__ = ["fp32test", "memtest", "mmtest"]
 
