@@ -3,6 +3,7 @@
 import os
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -83,6 +84,7 @@ def test_outside_jit_too():
     for name in ("call", "vmap", "grad"):
         assert_close(TRANSFORMS[name](ours, x, w), TRANSFORMS[name](theirs, x, w))
     assert_close(ours(x, np.asarray(w)), theirs(x, w))
+    assert_close(ours(x, SimpleNamespace(__jax_array__=lambda: w)), theirs(x, w))
 
 
 def test_a_compiled_call_copies_nothing_and_runs_no_python():

@@ -67,7 +67,7 @@ def _is_boxed(value: Any) -> bool:
 
 
 def _array(name: str, value: Any) -> jax.Array:
-    if hasattr(value, "__jax_array__"):  # as the weights of Flax and Keras
+    if getattr(value, "__jax_array__", None):  # as the weights of Flax and Keras
         value = value.__jax_array__()
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise ShapeError(f"{name} must be a JAX or NumPy array, not {type(value).__name__}")
