@@ -23,6 +23,7 @@ from einsmith import settings
 from einsmith.backends.registry import device_for
 from einsmith.plan.limits import require_types
 from tests.programs import toolchain
+from tests.programs.chunked import ChunkedWriter
 from tests.programs.corners import CornerWriter
 from tests.programs.decoding import DecodingWriter
 from tests.programs.functions import FunctionWriter
@@ -64,6 +65,7 @@ def _parser():
     add("--wide", type=float, default=0, help="the share of float32 and float64 layers")
     add("--recurrences", type=float, default=0, help="the share of all that are recurrences")
     add("--ranges", type=float, default=0, help="the share of all that have ranges from data")
+    add("--chunked", type=float, default=0, help="the share of all that are linear attention")
     add("--ranks", type=float, default=0, help="the share of all that take a top-k")
     add("--functions", type=float, default=0, help="the share with def, ..., uniform and powers")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
@@ -87,6 +89,7 @@ def _job(options, target, seed, announce):
     writer = FunctionWriter if options.functions and chance.random() < options.functions else writer
     writer = RankWriter if options.ranks and chance.random() < options.ranks else writer
     writer = RangeWriter if options.ranges and chance.random() < options.ranges else writer
+    writer = ChunkedWriter if options.chunked and chance.random() < options.chunked else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}
