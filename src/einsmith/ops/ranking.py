@@ -30,6 +30,8 @@ _RUNS = (32, 64, 256, 512, 1024)
 """A GPU would unroll a run of 128, which takes seconds to build."""
 _LONGEST_NETWORK = {"cuda": 8192, "cpu": 4096}
 _USUAL_NETWORK = 2048
+_SLOT_BITS, _LOW_BITS = 13, 19
+"""A place in a network, and the bits of a key that fit a word beside that and a number."""
 _NETWORK_ENDS = 8
 """Loading and storing an entry, in passes."""
 _WAYS = (2, 4, 8)
@@ -68,12 +70,12 @@ class Costs:
 
     @staticmethod
     def of(device: str, rows: int, bits: int = 32, size_dynamic: bool = False) -> Costs:
-        """An entry of a 64-bit key is two words. A network takes one, at a fixed length."""
+        """An entry of a 64-bit key is two words. A network needs a fixed length."""
         launch, build, *steps, busy = _CPU if device == "cpu" else _GPU
         comparison, probe, element, placement, exchange = (
             each * rows * -(-bits // 32) for each in steps
         )
-        longest = 0 if size_dynamic or bits == 64 else longest_network(device)
+        longest = 0 if size_dynamic else longest_network(device)
         return Costs(
             launch, build, comparison, probe, element, placement, exchange, busy / rows, longest
         )
@@ -85,7 +87,7 @@ class Costs:
         return self.seconds(work) + work.launches * self.build
 
 
-_GPU = 1.5e-6, 0.7e-6, 0.3e-12, 0.4e-12, 1.1e-12, 14e-12, 0.22e-12, 132
+_GPU = 1.5e-6, 0.7e-6, 0.3e-12, 0.4e-12, 1.1e-12, 14e-12, 0.28e-12, 132
 """Of an H200."""
 _CPU = 3e-6, 17e-6, 0.07e-9, 0.7e-9, 0.1e-9, 1.4e-9, 0.05e-9, 16
 """Of two cores with AVX-512."""
@@ -191,7 +193,17 @@ def least_in_order(b: Builder, x: Array, count: Size) -> Array:
 
 
 def _sorted(b: Builder, entries: Entries, count: Size) -> Entries:
-    return entries.map(lambda word: least_in_order(b, word, count))
+    if not entries.is_wide:
+        return entries.map(lambda word: least_in_order(b, word, count))
+    # A radix sort of two digits: the first ends in an entry's place, and the second in its rank.
+    entries = entries.map(partial(b.stored, name="entries"))
+    keys, low, slots = entries.words[0], 2**_LOW_BITS - 1, 2**_SLOT_BITS - 1
+    *row, place = coordinates(keys.shape)
+    first = (keys & low) << (63 - _LOW_BITS) | entries.numbers << _SLOT_BITS | place
+    by_low = least_in_order(b, first, keys.shape[-1]) & slots
+    by_high = least_in_order(b, keys[*row, by_low] & ~low | place, count) & slots
+    *row, _ = coordinates(by_high.shape)
+    return entries.map(lambda word: b.stored(word[*row, by_low[*row, by_high]], "entries"))
 
 
 def _extracted(b: Builder, entries: Entries, count: int) -> Array:
