@@ -9,6 +9,10 @@ from einsmith.autodiff.derive import derive
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Tensor
 from einsmith.language.parse import parse
+from einsmith.torch.gradients import backward
+from tests.autodiff.test_gradient import check
+from tests.programs.generator import random_case
+from tests.programs.ranks import RankWriter
 
 NEAREST = """
     d[I, J] +=! (q[I, D] - x[J, D]) ** 2
@@ -33,6 +37,36 @@ def points(*shape, dtype=torch.float64):
 @pytest.mark.parametrize("text", [NEAREST, ROUTING], ids=["nearest", "routing"])
 def test_gradcheck_passes(text, length):
     assert torch.autograd.gradcheck(es.op(text), (points(3, 2), points(length, 2)), fast_mode=True)
+
+
+@pytest.mark.mostly_slow(2)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "beam[T, R] top=! beam[T - 1, J // 2].pad(0) * 0.5 + g[T, J] where R in 3",
+        "v[I, R] top=! g[I, J] ** 2 where J in range(1, 6, 2), R in range(1, 3)",
+    ],
+    ids=["beam", "ranges"],
+)
+def test_other_forms_pass_gradcheck(text):
+    assert torch.autograd.gradcheck(es.op(text), (points(4, 6),), fast_mode=True)
+
+
+def test_the_backward_pass_does_not_search_again():
+    op, arguments = es.op(ROUTING), (points(3, 2), points(260, 2))
+    found = backward(op, *arguments)
+    assert "top=!" not in found.op.text
+    assert found.forward.explain(*arguments).count("sort ->") == op.explain(*arguments).count(
+        "sort ->"
+    )
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_random_programs(seed):
+    case = random_case(seed, points=200, smooth=True, writer=RankWriter)
+    check(case.text, case.arguments, case.outputs)
 
 
 def test_the_first_of_ties_takes_the_gradient():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from einsmith.autodiff.gradient import NotDifferentiable, gradient_program
+from einsmith.autodiff.ranks import as_gathers, saved_tensors, with_places
 from einsmith.autodiff.softmax import softmaxes
 from einsmith.errors import ProgramError, ShapeError
 from einsmith.ir.expr import Size, Sym, Tensor, product
@@ -51,21 +52,28 @@ def saving(
     """None where the gradient is better off recomputing everything."""
     if parsed.is_antares:
         return None
-    program = bind(parsed, symbolic(tensors)[0], scalars)
-    kept = softmaxes(program.statements, [each.name for each in program.outputs], set()).saved
-    if not kept:
-        return None
+    opened, dimensions = symbolic(tensors)
+    program = bind(parsed, opened, scalars)
     own = {each.tensor.name: each.tensor for each in program.statements}
     names, lines, outputs = {*parsed.arguments, *own}, [parsed.text], {}
+    tops = (each for each in with_places(program.statements, set(names)) if each.rank is not None)
+    unwritten = {each.tensor.name: each for each in tops if each.tensor.name not in parsed.ranks}
+    forward = as_gathers(program.statements, names)
+    prepared = softmaxes(forward, [each.name for each in program.outputs], set())
+    if not (kept := saved_tensors(program, prepared)):
+        return None
     for tensor in kept:
         outputs[tensor.name] = tensor.name
-        if tensor.dtype is not own[tensor.name].dtype:
+        if tensor.name in unwritten:
+            lines.append(TextPrinter(names, dimensions).statement(unwritten[tensor.name]))
+        elif tensor.dtype is not own[tensor.name].dtype:
             copy = outputs[tensor.name] = fresh_name(f"{tensor.name}_saved", names)
             at = ", ".join(fresh_name(axis.name, set(names)) for axis in axes_over(tensor))
             lines.append(f"{copy}[{at}] = {tensor.name}[{at}].cast('{tensor.dtype}')")
     listed = dict.fromkeys((*parsed.outputs, *outputs.values()))
-    scores = max(hint(product(s.tensor.shape)) for s in program.statements if is_product(s))
-    return Saving(parse("\n".join(lines), parsed.arguments, listed), outputs, scores <= _FEW_SCORES)
+    scores = (hint(product(s.tensor.shape)) for s in program.statements if is_product(s))
+    is_needless = bool(prepared.saved) and max(scores) <= _FEW_SCORES
+    return Saving(parse("\n".join(lines), parsed.arguments, listed), outputs, is_needless)
 
 
 def symbolic(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[Sym, tuple[str, int]]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from einsmith.autodiff.adjoint import differentiate
 from einsmith.autodiff.forward import versioned
-from einsmith.autodiff.ranks import as_gathers
+from einsmith.autodiff.ranks import as_gathers, saved_tensors
 from einsmith.autodiff.softmax import softmaxes
 from einsmith.autodiff.widening import with_wide
 from einsmith.errors import ProgramError
@@ -45,7 +45,7 @@ def gradient_program(
 ) -> GradientProgram:
     """The gradients of the `wanted` inputs, from those of `results`: outputs or updated inputs.
 
-    New tensors avoid `names`, and are added to it. With `uses_saved`, it takes `Softmaxes.saved`.
+    New tensors avoid `names`, and are added to it. With `uses_saved`, it takes `saved_tensors`.
     """
     program = replace(program, statements=tuple(s for s in program.statements if not s.fault))
     tests = (each for s in program.statements for each in conditions_of(s.guard, FALSE)[0])
@@ -70,7 +70,7 @@ def gradient_program(
         names,
     )
     outputs = {name: gradient.name for name, gradient in gradients.items()}
-    given = prepared.saved if uses_saved else []
+    given = saved_tensors(program, prepared) if uses_saved else []
     statements = [each for each in statements if each.tensor.name not in {t.name for t in given}]
     wide = prepared.inverses | {each.name for each in prepared.statistics if uses_saved}
     kept = {*outputs.values(), *(each.name for each in prepared.normalised)}

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from einsmith.autodiff.softmax import Softmaxes
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Combine, Expr, Read, Tensor
-from einsmith.ir.program import Statement
+from einsmith.ir.program import Program, Statement, live
+from einsmith.ir.recurrences import has_recurrence
 from einsmith.ir.scores import ScoreCopies, ScoreMakers, read_at_places
 from einsmith.ir.walk import hint, rewrite_each, substitute
 from einsmith.language.source import fresh_name
@@ -21,7 +23,15 @@ _SPARSE = 128
 
 
 def as_gathers(statements: Sequence[Statement], names: set[str]) -> list[Statement]:
-    """Without any `top=!`."""
+    """Without any `top=!`, and with the chosen scores computed apart where they are few."""
+    done = with_places(statements, names)
+    for name in [each.tensor.name for each in done if _is_sparse(each)]:
+        done = _with_chosen_scores(done, next(s for s in done if s.tensor.name == name), names)
+    return done
+
+
+def with_places(statements: Sequence[Statement], names: set[str]) -> list[Statement]:
+    """Each `top=!` as an `argtop=!` and a gather."""
     done: list[Statement] = []
     for statement in statements:
         if statement.combine is Combine.TOP:
@@ -33,9 +43,17 @@ def as_gathers(statements: Sequence[Statement], names: set[str]) -> list[Stateme
             )
             statement = Statement(statement.tensor, statement.axes, value)
         done.append(statement)
-    for top in [each for each in done if _is_sparse(each)]:
-        done = _with_chosen_scores(done, top, names)
     return done
+
+
+def saved_tensors(program: Program, prepared: Softmaxes) -> list[Tensor]:
+    """What a forward pass keeps: its softmaxes' statistics, and the places that it chose."""
+    own, statements = {each.tensor.name for each in program.statements}, prepared.statements
+    saved = [tensor for tensor in prepared.saved if tensor.name in own]
+    if any(each.is_scatter for each in statements) or has_recurrence(statements):
+        return saved
+    results = [each.name for each in program.outputs if each.dtype.is_float]
+    return saved + [each.tensor for each in live(statements, results) if each.rank is not None]
 
 
 def _is_sparse(top: Statement) -> bool:
