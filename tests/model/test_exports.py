@@ -147,6 +147,31 @@ def test_names_are_never_code_and_floats_follow_from_sizes(tmp_path, monkeypatch
     assert_allclose(es.load(folder)({name: x}), [x / 3, x], rtol=1e-6)
 
 
+def test_a_size_of_one_that_the_general_graph_excludes_gets_a_plan(tmp_path):
+    def build(b, x):
+        return b.call("neg" if b.holds("eq", x.shape[1], 1) else "abs", x)
+
+    source = Written(build, [("x", "float32", ("m", "n"))])
+    loaded = es.load(model_of(source, dynamic=True).export(tmp_path, normal(2, 3)))
+    for x in (normal(1, 1), normal(4, 1), normal(1, 4), normal(5, 4)):
+        assert_allclose(loaded(x), -x if x.shape[1] == 1 else abs(x))
+    assert source.builds == 2
+
+
+def test_a_weight_is_not_held_twice_for_one_row_and_for_many(tmp_path):
+    weight = normal(640, 512)
+
+    def build(b, x):
+        return b.call("mm", x, b.constant(weight).permuted([1, 0]))
+
+    folder = model_of(Written(build, [("x", "float32", ("rows", 512))])).export(
+        tmp_path, weight[:1]
+    )
+    assert (folder / "model.weights").stat().st_size < 1.25 * weight.nbytes
+    for x in (normal(1, 512), normal(50, 512)):
+        assert_allclose(es.load(folder)(x), x.astype(np.float64) @ weight.T, atol=1e-3)
+
+
 def test_equal_weights_are_held_once_and_a_users_file_is_kept(tmp_path):
     def build(b, x):
         return tuple(b.call("mul.Tensor", x, b.constant(W1.copy())) for _ in range(2))

@@ -13,22 +13,25 @@ from einsmith.api.parameters import Values
 from einsmith.errors import ShapeError
 from einsmith.export.header import conditions
 from einsmith.export.package import Package
-from einsmith.export.spelling import listed
+from einsmith.export.spelling import listed, summed
+from einsmith.export.weights import WeightsFile
 from einsmith.runtime.bind_plan import reset_state
 from einsmith.runtime.error_flags import synchronize
-from einsmith.runtime.launch_plan import BufferKind
+from einsmith.runtime.launch_plan import BufferKind, LaunchPlan
 from einsmith.runtime.signature import Signature, match_tensors
 
 if TYPE_CHECKING:
     from einsmith.api.model_build import ModelBuild
 
+_MOST_GROWTH, _SPARE_BYTES = 1.25, 1 << 20
+
 
 def package_of(builds: Sequence[ModelBuild], name: str) -> Package:
     """The last build is the most general."""
-    *preferred, plan = (build.exported_plan for build in builds)
+    *preferred, plan = _plans(builds)
     device, states = builds[-1].context.device, plan.tensors(BufferKind.STATE)
     text = f"({listed(plan.inputs)}) -> ({listed(plan.outputs)})"
-    text += f"\nwith the state {listed(states)}" * bool(states)
+    text += f"\nwith {summed(states)} of state" * bool(states)
     for each in preferred:
         each.validate()
     return replace(
@@ -38,6 +41,25 @@ def package_of(builds: Sequence[ModelBuild], name: str) -> Package:
         preferred=tuple(preferred),
         is_model=True,
     )
+
+
+def _plans(builds: Sequence[ModelBuild]) -> list[LaunchPlan]:
+    """Builds may pack a weight in different ways, and the file should not hold it twice.
+
+    So the others may pack at each call what the first reads as it is. Or the first is left out, if
+    nothing but its speed would be lost and it was not tuned.
+    """
+    own, *others = builds
+    choices = [[build.exported_plan() for build in builds]]
+    if not others:
+        return choices[0]
+    choices.append([choices[0][0], *(build.exported_plan(packs=False) for build in others)])
+    is_covered = not own.symbols and builds[-1].sizes_of(own.inputs) is not None
+    if is_covered and not any(kernel.record for kernel in own.kernels):
+        choices.append(choices[0][1:])
+    sizes = [WeightsFile(plans).size for plans in choices]
+    most = max(_MOST_GROWTH * min(sizes), min(sizes) + _SPARE_BYTES)
+    return next(plans for plans, size in zip(choices, sizes, strict=True) if size <= most)
 
 
 class ExportedModel(ModelCalls):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from einsmith.graph.folding import Elements, fold_constants, laid_out
 from einsmith.graph.graph import Graph, LoweringContext
 from einsmith.graph.launches import Binder, plan_launches, tensor_of
 from einsmith.graph.packing import mark_constants, pack_constants
-from einsmith.graph.sizes import Dim, Formula, Values, expanded
+from einsmith.graph.sizes import Dim, Formula, Values, expanded, symbols_in
 from einsmith.graph.source import ModelSource
 from einsmith.graph.symbols import SizeTable
 from einsmith.graph.values import Buffer
@@ -47,7 +47,15 @@ class BuildRequest:
     read: Callable[[str], Elements]
     """Gives an input's values, should a shape depend on them."""
 
-    def substituted(self, symbol: Dim, value: Dim) -> BuildRequest:
+    def given(self, equalities: Iterable[tuple[Dim, Dim]]) -> BuildRequest:
+        """With each symbol replaced by its equal, unless either side has been replaced by then."""
+        request = self
+        for symbol, value in equalities:
+            if symbols_in([symbol, value]) <= request.hints.keys():
+                request = request._substituted(symbol, value)
+        return request
+
+    def _substituted(self, symbol: Dim, value: Dim) -> BuildRequest:
         def changed(size: Dim) -> Dim:
             return size if isinstance(size, int) else expanded(size.subs(symbol, value))
 
@@ -94,9 +102,9 @@ class ModelBuild:
         self.context, self._shared = context, shared
         while True:
             builder, graph = _import(source, request, context)
-            if (equal := next(_equalities(builder.sizes), None)) is None:
+            if (tied := request.given(_equalities(builder.sizes))) is request:
                 break
-            request = request.substituted(*equal)
+            request = tied
         if len(graph.outputs) != len(outputs):
             raise ProgramError(
                 f"for these inputs the model gives {len(graph.outputs)} outputs, not {len(outputs)}"
@@ -135,23 +143,24 @@ class ModelBuild:
     def states(self) -> list[Tensor]:
         return [self._tensor(name, buffer) for buffer, (name, _) in self._states.items()]
 
-    def allows(self, sizes: Sizes) -> bool:
-        """Whether its results are right at these sizes, however its schedules suit them."""
-        if not all(value_of(guard, sizes) for guard in self.guards):
-            return False
-        binder = self._binder(sizes)
-        return all(
-            value_of(condition, binder.symbols(use.placed))
-            for use in self._distinct
-            for condition in use.kernel.program.assumptions
-        )
-
-    def sizes_for(self, inputs: Sequence[Tensor], read: Callable[[str], Elements]) -> Sizes | None:
-        """The run-time sizes of a call, or None where it needs another build."""
+    def sizes_of(self, inputs: Sequence[Tensor]) -> Sizes | None:
+        """The run-time sizes, if its results are right for such inputs, however slow it may be."""
         if [_kind(each) for each in inputs] != [_kind(each) for each in self.inputs]:
             return None
         sizes = match_tensors(zip(self.inputs, inputs, strict=True), self.symbols)
         if sizes is None or not all(value_of(guard, sizes) for guard in self.guards):
+            return None
+        binder = self._binder(sizes)
+        assumed = (
+            value_of(condition, binder.symbols(use.placed))
+            for use in self._distinct
+            for condition in use.kernel.program.assumptions
+        )
+        return sizes if all(assumed) else None
+
+    def sizes_for(self, inputs: Sequence[Tensor], read: Callable[[str], Elements]) -> Sizes | None:
+        """The run-time sizes of a call, or None where it needs another build."""
+        if (sizes := self.sizes_of(inputs)) is None:
             return None
         if any(read(name).tobytes() != values.tobytes() for name, values in self.pinned.items()):
             return None
@@ -173,8 +182,7 @@ class ModelBuild:
         """After its kernels have new records."""
         vars(self).pop("plan", None)
 
-    @property
-    def exported_plan(self) -> LaunchPlan:
+    def exported_plan(self, *, packs: bool = True) -> LaunchPlan:
         """C cannot ask a lowering about a float, so the sizes behind such a float are fixed."""
         fixed: list[Expr] = []
         for use in self._distinct:
@@ -184,10 +192,14 @@ class ModelBuild:
                     fixed += [
                         apply("eq", self._sizes.size(s), self._sizes.hints[s]) for s in symbols
                     ]
-        return replace(self.plan, guards=(*self.guards, *fixed))
+        return replace(self.plan if packs else self._unpacked(), guards=(*self.guards, *fixed))
 
     @cached_property
     def plan(self) -> LaunchPlan:
+        return pack_constants(self._unpacked(), self.kernels)
+
+    def _unpacked(self) -> LaunchPlan:
+        """Its kernels pack their weights at each call."""
         self.compile()
         shared, constants = self._shared, self._graph.constants
         members = (placed for use in self._uses for placed in use.members)
@@ -202,7 +214,7 @@ class ModelBuild:
         plan, sources = plan_launches(inputs, self._outputs, self._uses, self._sizes.size, {})
         buffers = [*plan.buffers]
         buffers[len(self._inputs) : len(inputs)] = kept.values()
-        plan = pack_constants(replace(plan, buffers=tuple(buffers)), self.kernels)
+        plan = replace(plan, buffers=tuple(buffers))
         formulas = {
             param: self._sizes.formula(source.expr)
             for param, source in zip(plan.params, sources, strict=True)
@@ -256,7 +268,7 @@ def _equalities(sizes: SizeTable) -> Iterator[tuple[Dim, Dim]]:
         if isinstance(guard, Apply) and guard.name == "eq" and guard.args[0].dtype is DType.INT64:
             left, right = map(sizes.dim, guard.args)
             difference = expanded(left - right)
-            symbols = getattr(difference, "free_symbols", set())
+            symbols = symbols_in([difference])
             order = [*sizes.hints]
             for symbol in sorted(symbols, key=lambda s: (-sizes.hints[s], -order.index(s))):
                 factor = difference.coeff(symbol)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TypeAlias
+from itertools import combinations, islice
+from typing import Any, TypeAlias
 
 from einsmith.api.model_build import BuildRequest, ModelBuild, SharedBuffers
 from einsmith.api.options import Options
@@ -22,6 +24,7 @@ _MOST_BUILDS = 64
 _LEAST_SIZE = 2
 """A size of 0 or 1 gets a build of its own: its loops vanish, and it broadcasts."""
 
+_MOST_SUBSETS = 7
 _FEW = 16
 """Schedules for a smaller size would be slow on the others that an export must serve."""
 
@@ -48,6 +51,7 @@ class ModelBuilds:
         self._first: dict[_Key, int] = {}
         self._changed: set[_Key] = set()
         self.builds: list[ModelBuild] = []
+        self._opened = weakref.WeakKeyDictionary[ModelBuild, set[_Key]]()
 
     def for_call(self, inputs: Sequence[Tensor], read: _Read) -> tuple[ModelBuild, Sizes]:
         sizes = self._sizes(inputs)
@@ -67,52 +71,69 @@ class ModelBuilds:
         return build, build.hints
 
     def for_export(self, inputs: Sequence[Tensor], read: _Read) -> list[ModelBuild]:
-        """The build that these arguments call, and then one for all sizes that may vary."""
+        """The build that these arguments call, and others for all sizes that may vary.
+
+        The last is the most general.
+        """
         sizes, (own, _) = self._sizes(inputs), self.for_call(inputs, read)
-        if self._dynamic is not None:
-            opened = self._asked(inputs, sizes)
-        else:
-            opened = set() if self._resizes else set(sizes)
         if own.pinned:
             raise ProgramError(
                 f"the model's shapes depend on the values of {', '.join(map(repr, own.pinned))},"
                 " so no one export serves it; make that a constant in the model"
             )
-        if len(own.symbols) >= len(opened):
-            return [own]
+        if self._dynamic is not None:
+            opened = self._asked(inputs, sizes)
+        else:
+            opened = set() if self._resizes else set(sizes)
         near = {key: max(size, _LEAST_SIZE) for key, size in sizes.items() if key in opened}
-        usual = {key: n + _FEW * (n < _FEW) for key, n in near.items()}
+        general = own if opened <= self._opened[own] else self._general(inputs, near, read) or own
+        builds = [own] if general is not own else []
+        # A graph may hold only where a size is not 1, as when its code branches on that.
+        subsets = (each for count in range(len(near)) for each in combinations(near, count + 1))
+        for ones in islice(subsets, _MOST_SUBSETS) if general.symbols else ():
+            hints = {key: size for key, size in near.items() if key not in ones}
+            smaller = self._resized(inputs, near | dict.fromkeys(ones, 1))
+            if all(each.sizes_of(smaller) is None for each in (*builds, general)):
+                with suppress(ProgramError, ShapeError):
+                    builds.append(self._build(smaller, hints, read))
+        return [*builds, general]
+
+    def _general(
+        self, inputs: Sequence[Tensor], near: Mapping[_Key, int], read: _Read
+    ) -> ModelBuild | None:
+        """One whose run-time sizes may be `near`, and whose schedules suit larger ones."""
+        sizes = self._sizes(inputs)
+        usual = {key: size + _FEW * (size < _FEW) for key, size in near.items()}
         # At a size of 1, a dimension may broadcast that could not at any other.
         larger = {key: size for key, size in near.items() if size == sizes[key]}
         for hints in (usual, near, larger):
             with suppress(ProgramError, ShapeError):
-                general = self._build(inputs, hints, read)
-                names = _names(hints)
-                if not general.allows({names[key]: near[key] for key in hints}):
-                    self.builds.remove(general)
-                    continue
-                if general.symbols and general.inputs != own.inputs:
-                    return [own, general]
-                if hints == near:
-                    break
-        return [own]
+                build = self._build(inputs, hints, read)
+                wanted = self._resized(inputs, {key: near[key] for key in hints})
+                if build.symbols and build.sizes_of(wanted) is not None:
+                    return build
+                self.builds.remove(build)
+        return None
+
+    def _resized(self, inputs: Sequence[Tensor], sizes: Mapping[_Key, Any]) -> list[Tensor]:
+        return [Tensor.dense(each.name, each.dtype, self._shape(each, sizes)) for each in inputs]
+
+    def _shape(self, tensor: Tensor, sizes: Mapping[_Key, Dim]) -> tuple[Dim, ...]:
+        pairs = zip(self._keys(tensor), known(tensor.shape), strict=True)
+        return tuple(sizes.get(key, size) if key else size for key, size in pairs)
 
     def _build(
         self, inputs: Sequence[Tensor], hints: Mapping[_Key, int], read: _Read
     ) -> ModelBuild:
         symbols = {key: new_symbol(name) for key, name in _names(hints).items()}
-
-        def shape(tensor: Tensor) -> tuple[Dim, ...]:
-            pairs = zip(self._keys(tensor), known(tensor.shape), strict=True)
-            return tuple(symbols.get(key, size) if key else size for key, size in pairs)
-
         request = BuildRequest(
-            {tensor.name: (tensor.dtype, shape(tensor)) for tensor in inputs},
+            {tensor.name: (tensor.dtype, self._shape(tensor, symbols)) for tensor in inputs},
             {symbols[key]: hint for key, hint in hints.items()},
             read,
         )
         build = ModelBuild(self._source, request, self._outputs, self.context, self._shared)
         self.builds = [*self.builds[1 - _MOST_BUILDS :], build]
+        self._opened[build] = set(hints)
         return build
 
     def _keys(self, tensor: Tensor) -> list[_Key | None]:

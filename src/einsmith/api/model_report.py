@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from textwrap import indent
 
 from einsmith.api.model_build import ModelBuild
-from einsmith.export.spelling import listed
+from einsmith.export.spelling import listed, summed
 from einsmith.graph.report import KernelSummary
 from einsmith.text import Shown
 from einsmith.tune.report import duration
@@ -44,7 +44,7 @@ def explain(build: ModelBuild) -> str:
         "outputs": listed(build.outputs),
         "dynamic": ", ".join(f"{s.name} (scheduled for {s.hint})" for s in build.symbols),
         "built for the values of": ", ".join(build.pinned),
-        "state": listed(build.states),
+        "state": summed(states) if (states := build.states) else "",
         "weights": f"{build.weight_bytes:,} bytes",
     }
     lines = [*(f"{name}: {text}" for name, text in facts.items() if text), str(report)]

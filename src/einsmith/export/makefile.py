@@ -34,7 +34,7 @@ def makefile(spelling: Spelling, device: Device, included: list[str]) -> str:
         machine = (" ".join(f for f in flags if f not in common) for flags in (zig, plain))
         settings = (
             f"MACHINE = $(if $(IS_ZIG),{','.join(machine)})\n"
-            f"KERNEL_FLAGS = {' '.join(common)} $(MACHINE) -w\n\n{_THREADS}"
+            f"KERNEL_FLAGS = {' '.join(common)} $(MACHINE) -w -Wno-psabi\n\n{_THREADS}"
         )
         rules.append(_rule("runtime/threads", "$(THREADS) -w"))
         for position, (source, _) in enumerate(spelling.package.kernels):

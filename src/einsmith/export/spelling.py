@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from einsmith.codegen.names import Names
@@ -13,6 +13,7 @@ from einsmith.export.package import Package
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from einsmith.ir.expr import Apply, Const, Expr, Param, Size, Sym, Tensor
 from einsmith.runtime.launch_plan import LaunchPlan
+from einsmith.runtime.layout import end_of
 from einsmith.runtime.temporaries import temporaries
 
 _RESERVED = """
@@ -171,6 +172,11 @@ def readable(size: Size) -> str:
 
 def listed(tensors: Iterable[Tensor]) -> str:
     return ", ".join(f"{t.name}={t.dtype}[{','.join(map(readable, t.shape))}]" for t in tensors)
+
+
+def summed(tensors: Sequence[Tensor]) -> str:
+    """Of tensors of fixed sizes."""
+    return f"{sum(end_of(tensor, {}) for tensor in tensors):,} bytes in {len(tensors)} tensor(s)"
 
 
 def string(text: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import mmap
 import struct
+import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +28,8 @@ _HEADER = struct.Struct("<8sQQQQ")
 """The magic, the version, the file's size and its two sums. Zeros follow, to `ALIGNMENT`."""
 _WORDS_AT_ONCE = 1 << 16
 
+_digests = weakref.WeakKeyDictionary[PlanBuffer, bytes]()
+
 
 class WeightsFile:
     """Equal bytes are held once, whichever plans read them."""
@@ -44,7 +47,9 @@ class WeightsFile:
                 self.state_bytes += round_up(len(buffer.data), ALIGNMENT)
             is_set = buffer in self.states and np.frombuffer(buffer.data, np.uint8).any()
             if is_set or buffer.kind is BufferKind.CONSTANT:
-                key = hashlib.sha256(buffer.data).digest()
+                if buffer not in _digests:
+                    _digests[buffer] = hashlib.sha256(buffer.data).digest()
+                key = _digests[buffer]
                 if key not in self._parts:
                     self._parts[key] = self.size, buffer.data
                     self.size += round_up(len(buffer.data), ALIGNMENT)

@@ -90,15 +90,13 @@ class GraphBuilder:
     def call(self, op: str | Operator, *args: Any, **kwargs: Any) -> Any:
         """A view, or a tuple of them for an operator of several results."""
         operation, is_single = self._operation(op, args, kwargs)
-        made = [buffer and replace(buffer).whole for buffer in operation.results]
-        if operation.op.is_elementwise:
+        made = [buffer.whole if buffer else None for buffer in operation.results]
+        if operation.op.is_elementwise:  # a buffer may get another shape, and its view keeps this
             reframe(operation, self._ages)
         else:
             reframe_fold(operation)
         self.append(operation)
-        pairs = zip(made, operation.results, strict=True)
-        views = tuple(view and buffer and replace(view, buffer=buffer) for view, buffer in pairs)
-        return views[0] if is_single else views
+        return made[0] if is_single else tuple(made)
 
     def update(self, op: str | Operator, target: View, *args: Any, **kwargs: Any) -> None:
         """Writes `op(target, ...)` over `target`, which is a view of an input."""

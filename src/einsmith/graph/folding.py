@@ -92,16 +92,14 @@ def _identity(values: Elements) -> str:
 
 
 def _recall(buffers: Sequence[Buffer], keys: Mapping[Buffer, str], graph: Graph) -> list[Elements]:
-    found = {
-        key: each.values() for key in map(keys.get, buffers) if (each := _folded.get(key or ""))
-    }
+    found = {keys[b]: kept.values() for b in buffers if (kept := _folded.get(keys[b]))}
     missing = {keys[b]: b.whole for b in buffers if found.get(keys[b]) is None}
     made = evaluate([*missing.values()], graph.constants, {}, graph.context)
     for (key, view), values in zip(missing.items(), made, strict=True):
         origins = [graph.constants[b] for b in leaves_of([view], graph.constants)[1]]
         forget = weakref.ref(values, lambda _, key=key: _folded.pop(key, None))  # type: ignore[misc]
         found[key], _folded[key] = values, _Folded(forget, origins)
-    return [values for buffer in buffers if (values := found[keys[buffer]]) is not None]
+    return [each for buffer in buffers if (each := found[keys[buffer]]) is not None]
 
 
 def leaves_of(
@@ -179,7 +177,8 @@ def laid_out(values: Elements, tensor: Tensor) -> Elements:
     steps = zip(shape, strides, values.strides, strict=True)
     is_alike = all(n == 1 or ours * values.itemsize == theirs for n, ours, theirs in steps)
     if size and is_alike and values.dtype.isnative and values.ctypes.data % ALIGNMENT == 0:
-        first = values[(*[slice(1)] * values.ndim, ...)].reshape(1).view(np.uint8)
+        corner: Any = (*[slice(1)] * values.ndim, ...)
+        first = values[corner].reshape(1).view(np.uint8)
         return np.lib.stride_tricks.as_strided(first, (size,), (1,))
     memory = aligned_empty(size)
     if size != values.nbytes:

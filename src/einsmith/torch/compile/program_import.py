@@ -126,7 +126,7 @@ class WholeGraph(Cut):
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """Views were traced on its own strides, which the constant must keep."""
-    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim)))
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim]))
 
 
 def _described(unserved: Iterable[tuple[Node, str]]) -> list[str]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_settings
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from einsmith.graph.sizes import Dim, Values, value_at
 from einsmith.torch.compile.attention import route_attention
@@ -74,6 +75,17 @@ def sizes_from_one() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _no_libraries() -> Iterator[None]:
+    """A recurrent layer would be traced as one call of oneDNN."""
+    set_flags: Any = torch.backends.mkldnn.set_flags
+    was_enabled, *_ = set_flags(False, _fp32_precision=None)
+    try:
+        yield
+    finally:
+        set_flags(was_enabled, _fp32_precision=None)
+
+
 def trace(
     program: ExportedProgram, inputs: Sequence[Any], hints: Values, check: Any, *, for_gpu: bool
 ) -> ProgramTrace:
@@ -83,7 +95,7 @@ def trace(
     """
     env = ShapeEnv(duck_shape=False)
     mode = FakeTensorMode(shape_env=env, allow_non_fake_inputs=True)
-    made: dict[Dim, torch.SymInt] = {}
+    made: dict[Dim, Any] = {}
     sizes: dict[sympy.Symbol, Dim] = {}
 
     def size(dim: Dim) -> Any:
@@ -96,7 +108,7 @@ def trace(
             made[dim], sizes[symbol] = env.create_symintnode(symbol, hint=hint), dim
         return made.get(dim, dim)
 
-    with sizes_from_one(), torch.no_grad(), torch._guards.tracing(None):
+    with sizes_from_one(), torch.no_grad(), torch._guards.tracing(None), _no_libraries():
         with mode:
             fakes = [
                 torch.empty([*map(size, x.shape)], dtype=x.dtype, device=_CPU)
@@ -107,6 +119,7 @@ def trace(
             check(fakes)
         module, written = _prepared(program, fakes, for_gpu)
         tensors = [x for x in fakes if isinstance(x, torch.Tensor)]
+        traced: Any
         traced, signature = aot_export_module(
             module, tensors, decompositions=decompositions(), trace_joint=False
         )
@@ -133,10 +146,7 @@ def _prepared(
             places[spec.target or spec.arg.name] = next(counter)
             continue
         for user in [*node.users]:
-            user.args, user.kwargs = torch.fx.node.map_arg(
-                (user.args, user.kwargs),
-                lambda x, node=node, value=value: value if x is node else x,
-            )
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), partial(_held, node, value))
         graph.erase_node(node)
     output, results, written = graph.output_node(), [], []
     for result, out in zip(output.args[0], signature.output_specs, strict=True):  # type: ignore[arg-type]
@@ -147,12 +157,16 @@ def _prepared(
         value = result.meta.get("val") if isinstance(result, Node) else result
         with graph.inserting_before(output):
             if not isinstance(value, torch.Tensor):
-                options = {"dtype": number_type(value), "device": _CPU}
+                options: dict[str, Any] = {"dtype": number_type(value), "device": _CPU}
                 result = graph.call_function(aten.scalar_tensor.default, (result,), options)
         results.append(result)
     output.args = (tuple(results),)
     module.recompile()
     return module, written
+
+
+def _held(placeholder: Node, value: Any, argument: Node) -> Any:
+    return value if argument is placeholder else argument
 
 
 def number_type(value: object) -> torch.dtype:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import zipfile
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -205,15 +205,15 @@ class ModuleSource(ProgramSource):
         self, module: torch.nn.Module, examples: Sequence[Any], named: Mapping[str, Any]
     ) -> None:
         parameters = inspect.signature(module.forward).parameters
-        is_mapping = len(examples) == 1 and isinstance(examples[0], Mapping) and not named
-        if is_mapping and examples[0].keys() <= parameters.keys():
-            examples, named = (), examples[0]
+        if len(examples) == 1 and isinstance(given := examples[0], Mapping) and not named:
+            examples, named = ((), given) if given.keys() <= parameters.keys() else (examples, {})
         leaves, self._layout = pytree.tree_flatten((tuple(examples), dict(named)))
         first = next(module.parameters(), torch.empty(0))
         leaves = [_as_tensor(leaf, first.device) for leaf in leaves]
         if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
             raise ProgramError("a module needs examples of its tensors, as in es.model(module, x)")
-        self._module, self._exported = module, dict[Hashable, ExportedProgram]()
+        self._module = module
+        self._exported: tuple[list[tuple[int, bool]], ExportedProgram] | None = None
         self._modes = [(part, part.training) for part in module.modules()]
         self._leaves = [x.new_empty(0) if isinstance(x, torch.Tensor) else x for x in leaves]
         stand_ins = [_at_hints(x) for x in leaves if isinstance(x, torch.Tensor)]
@@ -223,16 +223,21 @@ class ModuleSource(ProgramSource):
 
     def _program_for(self, inputs: Sequence[Any], hints: Values) -> ExportedProgram:
         shapes = [[(value_at(n, hints), not isinstance(n, int)) for n in x.shape] for x in inputs]
-        if (key := repr(shapes)) not in self._exported:
-            if any(part.training != was_training for part, was_training in self._modes):
-                raise ProgramError(
-                    "train() or eval() has changed the module since es.model read it"
-                )
-            self._exported = {key: _plain(self._export(shapes))}
-        return self._exported[key]
+        sizes = [size for shape in shapes for size in shape]
+        if self._exported:  # one with more run-time sizes serves too
+            earlier, program = self._exported
+            if all(
+                a == b and was >= now for (a, was), (b, now) in zip(earlier, sizes, strict=True)
+            ):
+                return program
+        if any(part.training != was_training for part, was_training in self._modes):
+            raise ProgramError("train() or eval() has changed the module since es.model read it")
+        self._exported = sizes, _plain(self._export(shapes))
+        return self._exported[1]
 
     def _export(self, shapes: Sequence[Sequence[tuple[int, bool]]]) -> ExportedProgram:
-        varying, leaves, waiting = torch.export.ShapesCollection(), [], iter(shapes)
+        varying: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        leaves, waiting = [], iter(shapes)
         for leaf in self._leaves:
             if isinstance(leaf, torch.Tensor):
                 shape = next(waiting)
