@@ -33,6 +33,7 @@ LEFT_OUT = {
 """By how a shell command starts, why it is not run."""
 
 NEEDS = {
+    "any-gpu.md": "webgpu",
     "backends.md": "opencl",
     "python.md": "webgpu",
     "service.md": "curl",
