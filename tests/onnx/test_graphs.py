@@ -86,6 +86,23 @@ def test_a_size_as_a_float_stays_a_run_time_size(builds):
     assert len(builds) == 1
 
 
+@pytest.mark.parametrize(
+    ("formula", "is_exact"),
+    [
+        ("q = Div(f, three) r = Ceil(q)", True),
+        ("q = Mul(f, half) r = Add(q, three)", True),
+        ("r = Sqrt(f)", False),
+    ],
+)
+def test_a_size_that_is_rounded_from_a_float(builds, formula, is_exact):
+    text = f"""g (float[n] x) => (float[?] y) {{
+        n = Shape(x) f = Cast<to = 1>(n) {formula} m = Cast<to = 7>(r) y = Slice(x, zero, m)
+    }}"""
+    model = parsed(text, three=np.float32(3), half=np.float32(0.5), zero=[0])
+    check(model, *({"x": normal(n)} for n in (9, 10, 17)), dynamic=True)
+    assert (len(builds) == 1) == is_exact
+
+
 BRANCHES = """y = If(test) <then_branch = t () => (float[?] a) { a = Neg(x) },
                             else_branch = e () => (float[?] b) { b = %s }>"""
 
@@ -102,6 +119,12 @@ def test_if_on_data_chooses_between_both_results(builds):
     model = parsed(f"g (float[5000] x) => (float[?] y) {{ {body} }}", one=np.float32(1))
     check(model, {"x": normal(5000)}, {"x": -abs(normal(5000))})
     assert len(builds) == 1
+
+
+def test_a_branch_that_is_not_taken_raises_nothing():
+    body = "top = ReduceMax(i) test = Greater(top, two) " + BRANCHES % "Gather(x, i)"
+    model = parsed(f"g (float[3] x, int64[3] i) => (float[?] y) {{ {body} }}", **NUMBERS)
+    check(model, *({"x": normal(3), "i": np.array([1, top, 0])} for top in (2, 50)))
 
 
 def test_if_on_a_flag_may_change_the_shape():
@@ -122,6 +145,15 @@ def test_a_loop_over_a_size_with_a_sequence():
     }"""
     model = parsed(text, first=0, yes=True, start=normal(3))
     check(model, {"x": normal(4, 3)}, {"x": normal(2, 3)})
+
+
+def test_a_join_of_many_tensors():
+    names = [f"x{at}" for at in range(70)]
+    inputs = ", ".join(f"float[2, {1 + at % 3}] {name}" for at, name in enumerate(names))
+    model = parsed(
+        f"g ({inputs}) => (float[2, ?] y) {{ y = Concat<axis = 1>({', '.join(names)}) }}"
+    )
+    check(model, {name: normal(2, 1 + at % 3) for at, name in enumerate(names)})
 
 
 def test_a_scan_in_both_directions():

@@ -87,6 +87,8 @@ def test_an_operator_of_a_later_opset_is_refused(monkeypatch):
     monkeypatch.setattr("einsmith.onnx.checks.NEWEST_OPSET", 12)
     model = parsed("g (float[2] x) => (float[2] y) { y = Abs(x) }")
     assert "Abs of opset 13 is not supported" in refusal(model)
+    model.opset_import[0].version = 999
+    assert "opset 999 is not supported" in refusal(model)
 
 
 def test_a_shape_from_much_data_is_refused(no_builds):

@@ -42,7 +42,7 @@ class Refusals:
 
     def raise_any(self) -> None:
         lines = [
-            f"  {reason} (at {places[0]}{f' and {len(places) - 1} more' * (len(places) > 1)})"
+            f"  {reason} (at {places[0]}{f', and {len(places) - 1} more' * (len(places) > 1)})"
             for reason, places in self._places.items()
         ]
         if len(lines) > _MOST_LINES:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from operator import eq, le, lt, ne
 from typing import Any
 
@@ -22,12 +24,19 @@ from einsmith.ops import views
 from einsmith.ops.array import Array, full, require
 from einsmith.ops.builder import Builder
 
+_MOST_PARTS = 32
+"""That one kernel joins. Each is an argument, and a branch for every element."""
 _RELATIONS = {"lt": lt, "le": le, "eq": eq, "ne": ne}
 
 
 @operator
 def listed_sizes(b: Builder, sizes: Sequence[Size], shape: Sequence[int], dtype: DType) -> Array:
     return views.reshape(views.concatenate([full([1], n, dtype) for n in sizes], 0), shape)
+
+
+@operator
+def stored_cat(b: Builder, parts: Sequence[Array], dim: int) -> Array:
+    return b.materialized(views.concatenate(parts, dim), "cat")
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -48,6 +57,9 @@ class TensorGraph:
         self.builder = builder
         self._constants: dict[int, tuple[NumpyArray, View]] = {}
         """By the array's identity, which the entry keeps alive."""
+        self.values: Callable[[View], NumpyArray] = cache(builder.values)
+        self.calls = Counter[str]()
+        """How many operations of each name there are so far."""
 
     def view(self, x: OnnxTensor) -> View:
         content = x.content
@@ -81,6 +93,7 @@ class NodeContext:
 
         args, kwargs = mapped((args, kwargs), operand)
         results = self.graph.builder.call(name, *args, **kwargs)
+        self.graph.calls[name if isinstance(name, str) else name.name] += 1
         return mapped(results, lambda view: view and OnnxTensor.of(view))
 
     def apply(self, op: OnnxOperator, *args: Any, **kwargs: Any) -> Any:
@@ -142,7 +155,7 @@ class NodeContext:
     def array(self, x: OnnxTensor) -> NumpyArray:
         content = x.content
         if isinstance(content, View):
-            return self.graph.builder.values(content)
+            return self.graph.values(content)
         if x.has_sizes:
             return np.array([*map(self.fixed, content.flat)], x.dtype.numpy).reshape(x.shape)
         return content
@@ -243,6 +256,10 @@ class NodeContext:
         if len(known) == len(parts):
             like = next((x for x in parts if x.has_sizes), first)
             return like.holding(np.concatenate(known, dim))
+        if len(parts) > _MOST_PARTS:
+            starts = range(0, len(parts), _MOST_PARTS)
+            runs = (self.call(stored_cat, parts[at : at + _MOST_PARTS], dim) for at in starts)
+            return first.holding(self.concatenate([*runs], dim).content)
         return first.holding(self.call("cat", parts, dim).content)
 
     def stack(self, parts: Sequence[OnnxTensor], dim: int) -> OnnxTensor:

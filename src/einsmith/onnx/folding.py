@@ -107,6 +107,11 @@ def folded(
     given = [x for x in inputs if x is not None]
     if not given or not all(isinstance(x, OnnxTensor) and x.small is not None for x in given):
         return None
+    if op == "Clip" and given[0].dtype.is_integer:
+        x: OnnxTensor | None = given[0]
+        for name, limit in zip(("Max", "Min"), inputs[1:], strict=False):
+            x = folded(c, name, [x, c.scalar(limit)], {}) if x and limit else x
+        return x
     if op in _REDUCTIONS:
         return _reduced(c, _REDUCTIONS[op], *inputs, **attributes)
     if op not in _OF_NUMBERS or not is_foldable(c.broadcast_shape(*(x.shape for x in given))):

@@ -25,6 +25,7 @@ from einsmith.onnx.converters.products import matmul
 from einsmith.onnx.converters.shapes import reshape
 from einsmith.onnx.qdq import quantised_convolution, quantised_product
 from einsmith.onnx.registry import elementwise_operator, operator
+from einsmith.onnx.rounded_sizes import rounded_size
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, call, where
 from einsmith.ops.builder import Builder
@@ -127,6 +128,7 @@ def _log(c: NodeContext, total: OnnxTensor) -> Any:
 
 
 _IDIOMS: Mapping[str, Callable[..., Any]] = {
+    "Cast": rounded_size,
     "Conv": quantised_convolution,
     "Gemm": quantised_product,
     "Div": _quotient,

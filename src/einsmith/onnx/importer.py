@@ -36,6 +36,7 @@ from einsmith.onnx.structure import (
 from einsmith.onnx.values import OnnxTensor, OnnxValue, Origin
 from einsmith.ops.array import Declined, require
 
+_SHOWN_INPUTS = 4
 _MALFORMED = (ValueError, IndexError, TypeError, AttributeError, ArithmeticError)
 """What arithmetic on attributes and shapes raises where they do not fit each other."""
 
@@ -70,12 +71,18 @@ class Importer:
                     raise
                 except (Declined, ProgramError, ShapeError) as error:
                     are_shapes &= isinstance(error, ShapeError)
-                    refusals.add(f"{node.operator}: {error}", quoted(node.name))
+                    refusals.add(f"{node.operator}: {error}", self._place(node, frame))
         try:
             refusals.raise_any()
         except ProgramError as error:
             raise (ShapeError(str(error)) if are_shapes else error) from None
         return [frame.names[name] for name in graph.outputs]
+
+    def _place(self, node: OnnxNode, frame: _Frame) -> str:
+        given = (frame.names.get(name) for name in node.inputs[:_SHOWN_INPUTS])
+        hint = self.graph.builder.hint
+        shown = [f"{x.element}{[*map(hint, x.shape)]}" for x in given if isinstance(x, OnnxTensor)]
+        return quoted(node.name) + f", of {', '.join(shown)}" * bool(shown)
 
     def _run_graph(self, outer: _Frame, graph: OnnxGraph, inputs: Sequence[OnnxValue]) -> Any:
         count = len(graph.inputs)

@@ -61,6 +61,8 @@ def upgraded(
         x, y = values
         trailing = x.ndim - attributes["axis"] % max(x.ndim, 1) - y.ndim
         values[1] = c.reshape(y, (*y.shape, *[1] * trailing))
+    if op == "PRelu" and c.opset < 7 and values[1].ndim == 1:  # a slope for each channel
+        values[1] = c.reshape(values[1], (*values[1].shape, *[1] * (values[0].ndim - 2)))
     return values, {name: each for name, each in attributes.items() if not is_upgraded(op, name)}
 
 

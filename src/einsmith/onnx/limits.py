@@ -16,6 +16,8 @@ MAX_SPARSE_ELEMENTS = 2**28
 """Of all sparse tensors together, which are made dense."""
 MAX_STEPS = 4096
 """Of a loop or a recurrent layer, and the members of a sequence."""
+MAX_TESTED_STEPS = 32
+"""Of a loop whose condition is computed from inputs, by kernels that are built for each step."""
 MAX_FOLDED = 1024
 """The elements of a value that NumPy works out while the graph is read."""
 

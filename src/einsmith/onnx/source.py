@@ -8,6 +8,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, ValueInfoProto
+from onnx.defs import onnx_opset_version
 
 from einsmith.errors import ProgramError
 from einsmith.graph.builder import GraphBuilder
@@ -74,6 +75,9 @@ def read(model: Path | ModelProto) -> OnnxSource:
         (domain_of(each.domain), each.name, each.overload): parser.function(each)
         for each in proto.functions
     }
+    if opsets.get("", 0) > (newest := onnx_opset_version()):
+        reason = f"opset {opsets['']} is not supported: the onnx package here knows up to {newest}"
+        refusals.add(reason, "the model")
     checker = ModelChecker(functions, refusals)
     checker.check(graph, opsets)
     checker.check_closed(graph)

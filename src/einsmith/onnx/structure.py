@@ -126,7 +126,9 @@ class GraphParser:
         match proto.type:
             case AttributeProto.GRAPH:
                 graph = self.graph(proto.g, depth + 1)
-                return replace(graph, encoded=proto.g.SerializeToString() * keeps_source)
+                return (
+                    replace(graph, encoded=proto.g.SerializeToString()) if keeps_source else graph
+                )
             case AttributeProto.TENSOR:
                 return _attempt(self._tensors.dense, proto.t)
             case AttributeProto.SPARSE_TENSOR:

@@ -100,7 +100,7 @@ def shrink(b: Builder, x: Array, *, bias: float, lambd: float) -> Array:
     return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0)).cast(x.dtype)
 
 
-@converts("Dropout")
+@converts("Dropout", is_test=(1,))
 def dropout(
     c: NodeContext,
     x: OnnxTensor,

@@ -12,12 +12,17 @@ from einsmith.errors import ProgramError, ShapeError
 from einsmith.graph.values import View
 from einsmith.onnx.context import NodeContext, axis_of
 from einsmith.onnx.converters.arithmetic import OPERATORS
+from einsmith.onnx.limits import MAX_TESTED_STEPS, LimitError, within
 from einsmith.onnx.registry import converts
 from einsmith.onnx.structure import OnnxGraph
 from einsmith.onnx.values import OnnxTensor, OnnxValue
 from einsmith.ops.array import Declined, require
 
 Axes = Sequence[int] | None
+_CHECKING = (
+    *("gather", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd", "write_cache"),
+    *("reverse_sequence", "max_unpool", "roi_align"),
+)
 
 
 def _truth(c: NodeContext, x: OnnxValue) -> bool:
@@ -39,13 +44,21 @@ def branch(
     c: NodeContext, condition: OnnxTensor, *, then_branch: OnnxGraph, else_branch: OnnxGraph
 ) -> Any:
     if _is_from_data(c, condition):
+        checks = _checks(c)
         try:
             pairs = [*zip(c.subgraph(then_branch, []), c.subgraph(else_branch, []), strict=True)]
-        except (Declined, ShapeError):  # perhaps only the branch that is not taken
+        except LimitError:
+            raise
+        except (Declined, ProgramError, ShapeError):  # perhaps only the branch that is not taken
             pairs = []
-        if pairs and all(_are_alike(c, *pair) for pair in pairs):
+        if pairs and checks == _checks(c) and all(_are_alike(c, *pair) for pair in pairs):
             return [c.apply(OPERATORS["Where"], c.scalar(condition), *pair) for pair in pairs]
     return c.subgraph(then_branch if _truth(c, condition) else else_branch, [])
+
+
+def _checks(c: NodeContext) -> int:
+    """How many operations can fail at run time. A branch that is not taken must not."""
+    return sum(c.graph.calls[name] for name in _CHECKING)
 
 
 def _are_alike(c: NodeContext, x: OnnxValue, y: OnnxValue) -> bool:
@@ -79,7 +92,11 @@ def loop(
     require(trips or condition, "it has neither a count nor a condition, and never ends")
     most, state, rows = c.fixed(c.size(trips)) if trips else None, list(initial), []
     going: OnnxValue = condition or OnnxTensor.of(np.True_)
+    tested: set[View] = set()
     for step in count():
+        if condition and isinstance(going, OnnxTensor) and isinstance(going.content, View):
+            tested.add(going.content)
+            within(len(tested), MAX_TESTED_STEPS, "the number of a loop's tests of data")
         try:
             is_over = (most is not None and step >= most) or (condition and not _truth(c, going))
         except ProgramError as error:

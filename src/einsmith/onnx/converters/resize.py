@@ -228,11 +228,11 @@ def resized(
         crop = crops[at :: len(dims)]
         if u != v or m != n or crop != [0, 1]:
             narrowing = min(c.fixed(u) / c.fixed(v), 1) if antialias else 1
-            lines.append((dim, m, *_position(c, transform, n, m, u, v, crop), narrowing))
-    if not nearest_mode:
-        nearest_mode = "ceil" if any(u < v for u, v in ratios) else "floor"
+            a, start, d = _position(c, transform, n, m, u, v, crop)
+            rounds_up = mode == "nearest" and not nearest_mode and u < v
+            lines.append((dim, m, a, start + d - 1 if rounds_up else start, d, narrowing))
     filler = extrapolation_value if is_cropped else None
-    how = Interpolation(mode, nearest_mode, cubic_coeff_a, bool(exclude_outside), filler)
+    how = Interpolation(mode, nearest_mode or "floor", cubic_coeff_a, bool(exclude_outside), filler)
     return c.call(resize, x, lines, how) if lines else x
 
 
