@@ -71,7 +71,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.mostly_slow(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_and_their_nestings(name):
     x, w = normal(5, 4), normal(4, 4) / 2
@@ -187,6 +187,11 @@ def test_a_tuning_s_winner_and_an_export(device, tmp_path):
     assert_close(loaded(x), x.sum(0) * 3)
     with pytest.raises(es.ProgramError, match="outside jit"):
         jax.jit(loaded)(x)
+
+
+def test_subnormals_are_kept_on_every_thread():
+    x = np.full(1 << 18, 1e-40, np.float32)
+    np.testing.assert_array_equal(jax.jit(es.op("y[I] = x[I] * 3"))(x), x * 3)
 
 
 def test_an_op_for_another_target_goes_through_the_host():

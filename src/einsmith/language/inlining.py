@@ -74,6 +74,7 @@ class Definitions:
                 advice = f"Index the tensor in the call, as in `{self.current}(x[I])`."
                 raise self.source.error(node.span, message, advice)
         uses = Counter(node.name for node in own if isinstance(node, Name))
+        uses.update(node.axis for node in own if isinstance(node, Extent))
         self.ready[self.current] = Definition(tuple(names), body, len(nodes), uses)
         self.current = ""
 

@@ -29,6 +29,21 @@ int (*es_entries[ES_KERNELS + 1])(const es_word *, int);
 int es_threads;
 
 $kernels
+
+/* XLA's threads flush subnormals, and the kernels' other threads may not. Gives the old mode. */
+static uint64_t es_set_flushing(uint64_t wanted) {
+#ifdef __x86_64__
+  const uint32_t bits = 0x8040;  /* MXCSR's flush-to-zero and denormals-are-zero */
+  uint32_t old = __builtin_ia32_stmxcsr();
+  __builtin_ia32_ldmxcsr((old & ~bits) | (wanted & bits));
+#else
+  const uint64_t bits = 1 << 24;  /* FPCR's flush-to-zero */
+  uint64_t old;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(old));
+  __asm__ volatile("msr fpcr, %0" : : "r"((old & ~bits) | (wanted & bits)));
+#endif
+  return old;
+}
 #endif
 
 static void es_fill(op_arguments *arguments, XLA_FFI_Buffer *const *operands) {
@@ -75,6 +90,8 @@ XLA_FFI_Error *es_handler(XLA_FFI_CallFrame *frame) {
   (void)scalars;
   es_fill(arguments, (XLA_FFI_Buffer *const *)frame->args.args);
 $others
+  es_status status = op_prepare(arguments, NULL);
+  if (status) return es_outcome(api, status);
   uintptr_t start = (uintptr_t)results[frame->rets.size - 1]->data;
   void *workspace = (void *)((start + ES_ALIGNMENT - 1) / ES_ALIGNMENT * ES_ALIGNMENT);
   /* XLA may call from several threads, and a handle serves one: each call has its own copy. */
@@ -85,16 +102,15 @@ $others
   XLA_FFI_Error *error = api->XLA_FFI_Stream_Get(&stream);
   if (error || (error = api->XLA_FFI_DeviceOrdinal_Get(&device))) return error;
   op_handle *shared;
-  es_status status = es_handle_of(device.device_ordinal, &shared);
-  if (status) return es_outcome(api, status);
+  if ((status = es_handle_of(device.device_ordinal, &shared))) return es_outcome(api, status);
   op_handle handle = *shared;
-  void *queue = stream.stream;
+  status = op_run(&handle, arguments, workspace, stream.stream);
 #else
   int32_t flags[ES_KERNELS + 1] = {0};
   op_handle handle = {.device = {es_threads, flags}};
-  es_status status;
-  void *queue = NULL;
+  uint64_t mode = es_set_flushing(0);
+  status = op_run(&handle, arguments, workspace, NULL);
+  es_set_flushing(mode);
 #endif
-  status = op_prepare(arguments, NULL);
-  return es_outcome(api, status ? status : op_run(&handle, arguments, workspace, queue));
+  return es_outcome(api, status);
 }
