@@ -1,6 +1,7 @@
 """Bad models are refused by name, at once, and before anything is built."""
 
 import os
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -10,6 +11,8 @@ from onnx import TensorProto, helper
 
 import einsmith as es
 from einsmith.onnx import limits
+from einsmith.onnx.registry import converters
+from einsmith.onnx.schemas import NEWEST_OPSET
 from tests.onnx.models import assembled, check, parsed, port
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -294,3 +297,15 @@ def test_a_tensor_that_only_claims_to_be_huge():
     model = weighted()
     model.graph.initializer[0].CopyFrom(TensorProto(name="w", data_type=1, dims=[2**40, 2**40]))
     assert "past a limit" in refusal(model)
+
+
+def test_the_manual_names_each_operator_that_is_lacking():
+    page = (Path(__file__).parents[2] / "docs/reference/onnx.md").read_text("utf-8")
+    table = page.partition("| not supported |")[2].partition("\n\n")[0]
+    schemas = (s for s in onnx.defs.get_all_schemas() if s.since_version <= NEWEST_OPSET)
+    bare = {
+        s.name
+        for s in schemas
+        if not (s.domain or s.has_function or s.has_context_dependent_function)
+    }
+    assert [name for name in bare - {*converters()} if f"`{name}`" not in table] == []
