@@ -22,6 +22,7 @@ MODULES = (
     "einsmith.torch",
     "einsmith.torch.compile",
     "einsmith.torch.ops",
+    "einsmith.onnx.backend",
     "einsmith.compat.antares",
     "einsmith.compat.autort",
     "einsmith.compat.autort.utils",

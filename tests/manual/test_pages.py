@@ -27,6 +27,7 @@ LEFT_OUT = {
     "python -m scripts.check_tensorflow": "an install of TensorFlow",
     "python -m tests.codegen.hopper.sanitize": "a Hopper GPU",
     "python -m tests.language.fuzz ": "tests/language/test_fuzz.py runs a share",
+    "python -m tests.onnx.": "minutes each; tests/onnx/test_nodes.py runs shares",
     "python -m tests.programs.fuzz ": "tests/programs/test_random.py runs a share",
     "python -m tests.programs.replay ": "tests/programs/test_replay.py runs a share",
 }

@@ -14,6 +14,8 @@ from einsmith.backends.registry import driver_for
 from einsmith.errors import Error, ProgramError, TargetError
 from einsmith.onnx.source import OnnxSource, read
 
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 _TARGETS = {"CPU": "cpu", "CUDA": "cuda"}
 
 
