@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import einsmith as es
 from einsmith.graph.sizes import Formula
 from tests.backends.rocm.mock_gpu import MockHip
-from tests.export.caller import Bench, Refused, run
+from tests.export.caller import Bench, OtherSystem, Refused, run
 from tests.export.conftest import bench  # noqa: F401
 from tests.model.sources import (
     W1,
@@ -21,6 +21,7 @@ from tests.model.sources import (
     perceptron,
     perceptron_in_numpy,
 )
+from tests.needs import require
 
 RUN = "TRY(model_run(handle, &arguments, NULL, NULL));"
 
@@ -130,6 +131,29 @@ def test_an_export_for_opencl(tmp_path, monkeypatch):
 
 def test_an_export_for_rocm(tmp_path, monkeypatch):
     check_perceptron(Bench("rocm:mi300x", tmp_path, MockHip(tmp_path), "triton"), monkeypatch)
+
+
+def check_layers(bench, monkeypatch):  # noqa: F811
+    """They are large enough for a team of threads."""
+    folder = exported(bench, perceptron(), es.Spec("float32", (64, 256, 16)), dynamic=False)
+    monkeypatch.chdir(folder)
+    x, y = normal(64, 256, 16), np.zeros((64, 256, 5), np.float32)
+    bench.call(folder, "model", x=x, y=y)
+    assert_allclose(y, perceptron_in_numpy(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [(), ("OPENMP=",), ("CC=clang-19",)])
+def test_each_kind_of_threads(tmp_path, monkeypatch, settings):
+    require(*(each.removeprefix("CC=") for each in settings if "CC" in each))
+    check_layers(OtherSystem("cpu", tmp_path, settings=settings), monkeypatch)
+
+
+@pytest.mark.slow
+def test_an_export_for_arm(tmp_path, monkeypatch):
+    require("qemu-aarch64", "aarch64-linux-gnu-gcc")
+    emulator = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
+    check_layers(OtherSystem("cpu:aarch64", tmp_path, emulator=emulator), monkeypatch)
 
 
 def test_names_are_never_code_and_floats_follow_from_sizes(tmp_path, monkeypatch):

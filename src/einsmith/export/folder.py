@@ -14,7 +14,7 @@ from einsmith.export.constants import string_literal
 from einsmith.export.example import example
 from einsmith.export.header import header
 from einsmith.export.launcher import launcher
-from einsmith.export.launches import LAUNCHES, byte_list
+from einsmith.export.launches import LAUNCHES, byte_list, launches_for
 from einsmith.export.makefile import makefile
 from einsmith.export.package import MANIFEST, Package, dump_manifest, read_manifest
 from einsmith.export.spelling import Spelling, check_name
@@ -91,7 +91,7 @@ def _files(spelling: Spelling, device: Device) -> dict[str, bytes]:
 
 def library_files(spelling: Spelling, device: Device) -> dict[str, str]:
     """What builds the kernels into a C library."""
-    name, launches = spelling.name, LAUNCHES[device.target](spelling)
+    name, launches = spelling.name, launches_for(spelling, device.target)
     headers = ["guards.h", "sizes.h", f"{launches.device}.h", *launches.shared]
     headers += ["weights.h"] * spelling.package.is_model + ["cuda_graphs.h"] * launches.replays
     parts = {f"runtime/{file}": shared_text(file) for file in headers}
@@ -108,7 +108,7 @@ def library_files(spelling: Spelling, device: Device) -> dict[str, str]:
     }
     if not device.is_gpu:
         texts |= {f"runtime/{file}": glue_text(file) for file in ("team.h", "threads.c")}
-    return texts | parts
+    return texts | parts | launches.files()
 
 
 def _constants(spelling: Spelling) -> dict[str, bytes]:

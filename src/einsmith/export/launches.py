@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from einsmith.backends.cpu.build import entry_text, glue_text, teams_text, word_field
 from einsmith.backends.cuda.signature import SCRATCH_POINTERS
 from einsmith.codegen.arguments import scalar_type
 from einsmith.codegen.source import SETTLED, Argument, Descriptor, Settled, Source
 from einsmith.export import constants
 from einsmith.export.spelling import Spelling, comment, element_type, literal, string
+from einsmith.export.templates import template
 from einsmith.ir.dtypes import BOOL
 from einsmith.ir.expr import Param, Size, Sym, Tensor
 from einsmith.runtime.early_loads import overlap_flags
@@ -83,6 +85,10 @@ class Launches:
     def opening(self) -> str:
         raise NotImplementedError
 
+    def files(self) -> dict[str, str]:
+        """Any more that it needs, by their paths."""
+        return {}
+
     def statements(self) -> Iterator[list[str]]:
         """Those of each launch."""
         plan, positions = self._spelling.plan, self._spelling.package.positions
@@ -127,10 +133,13 @@ def parameter_type(argument: Argument) -> str:
 class CpuLaunches(Launches):
     device = "cpu"
 
-    def declarations(self) -> Iterator[str]:
+    def _features(self) -> Iterator[str]:
         needed = dict.fromkeys(f for _, binary in self._kernels for f in binary.facts["features"])
         listed = ", ".join([*map(string, needed), "NULL"])
         yield f"static const char *const es_features[] = {{{listed}}};"
+
+    def declarations(self) -> Iterator[str]:
+        yield from self._features()
         for position, (source, _) in enumerate(self._kernels):
             kinds = map(parameter_type, source.arguments)
             yield f"int {self._spelling.kernel_symbol(position)}({', '.join([*kinds, 'int'])});"
@@ -144,6 +153,51 @@ class CpuLaunches(Launches):
         yield from (f"    {values.value(argument, position)}," for argument in source.arguments)
         yield "    device->threads);"
         yield 'ES_REQUIRE(!failed, ES_ERROR_MEMORY, "out of memory");'
+
+
+class CpuTeamLaunches(CpuLaunches):
+    """A model's kernels are listed, and one team of threads then runs them all, as in Python."""
+
+    shared = ("queue.h",)
+
+    def declarations(self) -> Iterator[str]:
+        yield from self._features()
+        yield '#include "runtime/queue.h"'
+        for symbol in map(self._spelling.kernel_symbol, range(len(self._kernels))):
+            yield f"int {symbol}_entry(const es_word *, int);"
+            yield f"extern const es_shared *const {symbol}_shared;"
+
+    def statements(self) -> Iterator[list[str]]:
+        yield from super().statements()
+        yield ["ES_TRY(es_flush(device));"]
+
+    def files(self) -> dict[str, str]:
+        found = {f"runtime/{file}": glue_text(file) for file in ("calls.h", "together.c")}
+        for position, (source, _) in enumerate(self._kernels):
+            stem, symbol = (
+                self._spelling.kernel_stem(position),
+                self._spelling.kernel_symbol(position),
+            )
+            teams = teams_text(source, '#include "../runtime/together.c"')
+            found[f"{stem}.team.c"] = template(
+                "team.c",
+                kernel=stem.removeprefix("kernels/"),
+                symbol=symbol,
+                entry=entry_text(source, f"{symbol}_entry"),
+                shares=str(int(bool(teams))),
+                teams=teams,
+            )
+        return found
+
+    def _launch(self, position: int, values: _KernelValues) -> Iterator[str]:
+        (source, _), symbol = self._kernels[position], self._spelling.kernel_symbol(position)
+        yield "const es_word words[] = {"
+        for argument in source.arguments:
+            field = word_field(argument)
+            cast = "(void *)" * (field == "address")
+            yield f"  {{.{field} = {cast}({values.value(argument, position)})}},"
+        yield f"  {{.address = (void *){symbol}_shared}}}};"
+        yield f"ES_TRY(es_enqueue(device, {symbol}_entry, words, {len(source.arguments) + 1}));"
 
 
 class _GpuLaunches(Launches):
@@ -244,6 +298,11 @@ class RocmLaunches(CudaLaunches):
 
 LAUNCHES = {each.device: each for each in (CpuLaunches, CudaLaunches, RocmLaunches, OpenClLaunches)}
 """The targets that have a launcher in C."""
+
+
+def launches_for(spelling: Spelling, target: str) -> Launches:
+    kind = CpuTeamLaunches if target == "cpu" and spelling.package.is_model else LAUNCHES[target]
+    return kind(spelling)
 
 
 def byte_list(code: bytes) -> str:

@@ -41,7 +41,9 @@ def makefile(spelling: Spelling, device: Device, included: list[str]) -> str:
             stem, symbol = spelling.kernel_stem(position), spelling.kernel_symbol(position)
             loops = "$(LOOPS)" if suits_own_threads(source) else "$(filter $(OPENMP),$(THREADS))"
             objects.append(f"{stem}.o")
-            rules.append(_rule(stem, f"$(KERNEL_FLAGS) {loops} -D{source.name}={symbol}"))
+            flags = f"$(KERNEL_FLAGS) {loops} -D{source.name}={symbol}"
+            sources = f"{stem}.team.c {stem}.c" if spelling.package.is_model else None
+            rules.append(_rule(stem, flags, sources))
     return f"""\
 # Builds lib{name}.a, a shared library and the example. Link the static library with $(LIBS).
 # For another operating system, run `make clean`, and then `make SYSTEM=windows` (or linux, android
@@ -78,5 +80,5 @@ $(EXAMPLE): example.c {name}.h lib{name}.a
 """
 
 
-def _rule(stem: str, flags: str) -> str:
-    return f"{stem}.o: {stem}.c\n\t$(CC) $(CFLAGS) {flags} -fPIC -c $< -o $@\n\n"
+def _rule(stem: str, flags: str, sources: str | None = None) -> str:
+    return f"{stem}.o: {sources or f'{stem}.c'}\n\t$(CC) $(CFLAGS) {flags} -fPIC -c $< -o $@\n\n"

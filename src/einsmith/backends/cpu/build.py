@@ -40,7 +40,7 @@ _FLAGS = (
     "-flax-vector-conversions",
     "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )
-_GLUE = "launch.c", "together.c", "team.h", "threads.c"
+_GLUE = "calls.h", "launch.c", "together.c", "team.h", "threads.c"
 _NEEDED = "gcc 12 or later, or clang"
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
 _ZIG_SYSTEMS = {"win32": "windows-gnu", "darwin": "macos"}
@@ -63,10 +63,10 @@ class CBuilder:
     def build(self, source: Source, device: Device) -> Binary:
         command = compiler_command(device)
         is_zig = _is_zig(command)
-        text = source.text + glue_text("launch.c") + _entry(source)
+        text = source.text + glue_text("calls.h") + glue_text("launch.c") + entry_text(source)
         flags = [*compiler_flags(device, is_zig), *_LIBRARY]
         if "#pragma omp" in source.text:
-            for_teams = _for_teams(source) if SHARED_BLOCKS in source.text else ""
+            for_teams = teams_text(source)
             if not is_zig and not _is_clang(*command):
                 text += for_teams
                 flags.append("-fopenmp")
@@ -162,13 +162,16 @@ def glue_text(file: str) -> str:
     return Path(__file__).with_name(file).read_text(encoding="utf-8")
 
 
-def _entry(source: Source) -> str:
+def entry_text(source: Source, name: str = ENTRY) -> str:
     call = f"{source.name}({', '.join([*_words(source), 'threads'])})"
-    return f"int {ENTRY}(const es_word *w, int threads) {{ return {call}; }}\n"
+    return f"int {name}(const es_word *w, int threads) {{ return {call}; }}\n"
 
 
-def _for_teams(source: Source) -> str:
-    return f"#define ES_ARGUMENTS(w) {', '.join(_words(source))}\n{glue_text('together.c')}"
+def teams_text(source: Source, glue: str | None = None) -> str:
+    """What lets a team of threads share the kernel's blocks, if they can be shared."""
+    if SHARED_BLOCKS not in source.text or "#pragma omp" not in source.text:
+        return ""
+    return f"#define ES_ARGUMENTS(w) {', '.join(_words(source))}\n{glue or glue_text('together.c')}"
 
 
 def _words(source: Source) -> list[str]:

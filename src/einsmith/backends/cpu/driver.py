@@ -37,7 +37,7 @@ class _LinkedCpu:
     threads: int
 
     def bind(self, sizes: Mapping[str, int]) -> Launch:
-        """A C function that holds a plan of the calls to make. `launch.c` gives its layout."""
+        """A C function that holds a plan of the calls to make. `calls.h` gives its layout."""
         live = [
             (number, source, entry)
             for number, (source, entry) in enumerate(self.kernels)

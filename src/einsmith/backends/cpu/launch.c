@@ -1,9 +1,6 @@
 /* A CPython fast-call function that runs a list of kernels. It reaches the interpreter through
    pointers, so it builds without Python's headers and the library loads in any process. */
 
-typedef union { int64_t integer; double real; void *address; } es_word;
-typedef int (*es_entry)(const es_word *, int);
-
 struct {
   char *(*bytes)(void *);
   long long (*integer)(void *);
@@ -16,55 +13,6 @@ struct {
   void (*acquire)(void *);
   void *(*build)(const char *, ...);
 } es_python;
-
-/* Plans, one after the other, and the arguments of each in turn. A plan is: threads, argument count,
-   each argument's kind, kernel count, and for each kernel its entry, its parameter count and a pair
-   for each: an argument or -1, and a constant to add. The last parameter is its `es_shared` or 0.
-   A zero follows the last plan. */
-typedef struct { const int64_t *plans; const es_word *given, *end; } es_calls;
-
-/* How a team of threads runs a kernel: see together.c. */
-typedef struct {
-  int64_t (*count)(const es_word *);
-  void (*run)(const es_word *, int64_t first, int64_t stop, char *workspace);
-  int (*together)(es_calls, int threads, int64_t workspace);
-  int64_t workspace, cleared;
-} es_shared;
-
-typedef int (*es_visitor)(es_entry, const es_word *, const es_shared *, void *state);
-
-/* Visits the kernels in order, until a visit gives other than 0. */
-static int es_each_call(es_calls calls, es_visitor visit, void *state) {
-  const int64_t *plan = calls.plans;
-  for (const es_word *given = calls.given; given < calls.end;) {
-    int64_t count = plan[1];
-    plan += 2 + count;
-    for (int64_t kernels = *plan++; kernels; kernels--) {
-      es_entry entry = (es_entry)*plan++;
-      int64_t size = *plan++;
-      es_word words[size];
-      for (int64_t i = 0; i < size; i++, plan += 2)
-        words[i].integer = (plan[0] < 0 ? 0 : given[plan[0]].integer) + plan[1];
-      if (visit(entry, words, words[size - 1].address, state)) return 1;
-    }
-    given += count;
-  }
-  return 0;
-}
-
-typedef struct { const es_shared *last; int64_t count, workspace; } es_survey;
-
-static int es_look(es_entry entry, const es_word *words, const es_shared *shared, void *state) {
-  es_survey *survey = state;
-  if (!shared || !shared->count(words)) return 0;
-  survey->last = shared, survey->count++;
-  if (shared->workspace > survey->workspace) survey->workspace = shared->workspace;
-  return 0;
-}
-
-static int es_alone(es_entry entry, const es_word *words, const es_shared *shared, void *threads) {
-  return entry(words, *(int *)threads);
-}
 
 static void *es_launch(void *self, void *const *objects, intptr_t count) {
   const int64_t *plans = (const int64_t *)es_python.bytes(self), *plan = plans;
@@ -84,11 +32,7 @@ static void *es_launch(void *self, void *const *objects, intptr_t count) {
   }
   if (es_python.failed()) return 0;
   void *state = es_python.release();
-  es_calls calls = {plans, given, given + count};
-  es_survey survey = {0};
-  if (threads > 1 && all_kernels > 1) es_each_call(calls, es_look, &survey);
-  int failed = survey.count > 1 ? survey.last->together(calls, threads, survey.workspace)
-                                : es_each_call(calls, es_alone, &threads);
+  int failed = es_run_calls((es_calls){plans, given, given + count}, threads, all_kernels);
   es_python.acquire(state);
   return failed ? es_python.no_memory() : es_python.build("");
 }

@@ -31,6 +31,7 @@ void es_dismiss(void);
 typedef struct {
   int threads;
   int32_t *flags;
+  int64_t *queue, queued, room;  /* for queue.h */
 } es_device;
 
 static int es_has(const char *feature) {
@@ -91,7 +92,7 @@ static void es_close(es_device *device) {
 #ifdef ES_OWN_THREADS
   es_dismiss();
 #endif
-  free(device->flags);
+  free(device->flags), free(device->queue);
 }
 
 static es_status es_enter(es_device *device) { (void)device; return ES_OK; }
