@@ -301,6 +301,19 @@ def test_quantised_layers_that_differ_in_their_scales_share_kernels():
     assert int(re.search(r"(\d+) distinct programs", text)[1]) <= 4
 
 
+def test_layers_that_differ_in_one_number_share_kernels():
+    layers = (
+        f"c{i} = Constant<value_float = {0.3 + i / 99}>() "
+        f"m{i} = MatMul(x{i}, w) x{i + 1} = Mul(m{i}, c{i})"
+        for i in range(20)
+    )
+    text = f"g (float[32, 64] x0) => (float[32, 64] x20) {{ {' '.join(layers)} }}"
+    x = normal(32, 64)
+    assert "\n1 distinct programs" in check(parsed(text, w=normal(64, 64) / 4), {"x0": x}).explain(
+        x
+    )
+
+
 @pytest.mark.slow
 def test_it_needs_no_pytorch(tmp_path):
     onnx.save(parsed("g (float[n] x) => (float[n] y) { y = Relu(x) }"), tmp_path / "m.onnx")

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from einsmith.errors import ProgramError
-from einsmith.onnx.elements import Element, element_of
+from einsmith.onnx.elements import OnnxType, element_of
 from einsmith.onnx.limits import MAX_ELEMENTS, MAX_RANK, MAX_SPARSE_ELEMENTS, quoted, within
 from einsmith.onnx.values import NumpyArray, OnnxTensor
 
@@ -54,7 +54,7 @@ class TensorReader:
             raise ProgramError(f"the sparse tensor {quoted(name)} is damaged: {error}") from None
         return values.holding(array.reshape(proto.dims))
 
-    def _external(self, proto: TensorProto, element: Element, count: int) -> NumpyArray:
+    def _external(self, proto: TensorProto, element: OnnxType, count: int) -> NumpyArray:
         fields = {entry.key: entry.value for entry in proto.external_data}
         location, size = fields.get("location", ""), -(-count * element.bits // 8)
         start, length = int(fields.get("offset", 0)), int(fields.get("length", size))

@@ -26,7 +26,7 @@ _NAMES: dict[int, str] = {number: name for name, number in TensorProto.DataType.
 
 
 @dataclass(frozen=True, repr=False)
-class Element:
+class OnnxType:
     number: int
     """In `TensorProto.DataType`."""
     dtype: DType
@@ -55,19 +55,19 @@ def type_name(number: int) -> str:
     return _NAMES.get(number, f"number {number}").lower()
 
 
-def _element(number: int, name: str) -> Element | None:
+def _element(number: int, name: str) -> OnnxType | None:
     if name in _HELD_IN:
         label, bits = _HELD_IN[name]
-        return Element(number, DTYPES[label], bits)
+        return OnnxType(number, DTYPES[label], bits)
     dtype = DTYPES.get(_RENAMED.get(name, name.lower().replace("float8", "float8_")))
-    return dtype and Element(number, dtype, dtype.bits)
+    return dtype and OnnxType(number, dtype, dtype.bits)
 
 
 ELEMENTS = {number: each for number, name in _NAMES.items() if (each := _element(number, name))}
 OWN_ELEMENTS = {each.dtype: each for each in ELEMENTS.values() if not each.is_widened}
 
 
-def element_of(number: int) -> Element:
+def element_of(number: int) -> OnnxType:
     if number not in ELEMENTS:
         raise Declined(f"the type {type_name(number)} is not supported")
     return ELEMENTS[number]

@@ -42,7 +42,7 @@ _MALFORMED = (ValueError, IndexError, TypeError, AttributeError, ArithmeticError
 
 
 @dataclass(frozen=True)
-class _Frame:
+class _CallFrame:
     """Where nodes run: in the model's graph, or in a call of a function."""
 
     names: MutableMapping[str, OnnxValue]
@@ -61,7 +61,7 @@ class Importer:
         self, graph: OnnxGraph, opsets: Mapping[str, int], inputs: Mapping[str, OnnxValue]
     ) -> list[OnnxValue]:
         """After a node is refused, those that do not need it are still tried, for one message."""
-        frame, refusals = _Frame({**graph.initializers, **inputs}, opsets), Refusals()  # type: ignore[dict-item]
+        frame, refusals = _CallFrame({**graph.initializers, **inputs}, opsets), Refusals()  # type: ignore[dict-item]
         are_shapes = True
         for node in graph.nodes:
             if all(name in frame.names for name in node.reads):
@@ -78,13 +78,13 @@ class Importer:
             raise (ShapeError(str(error)) if are_shapes else error) from None
         return [frame.names[name] for name in graph.outputs]
 
-    def _place(self, node: OnnxNode, frame: _Frame) -> str:
+    def _place(self, node: OnnxNode, frame: _CallFrame) -> str:
         given = (frame.names.get(name) for name in node.inputs[:_SHOWN_INPUTS])
         hint = self.graph.builder.hint
         shown = [f"{x.element}{[*map(hint, x.shape)]}" for x in given if isinstance(x, OnnxTensor)]
         return quoted(node.name) + f", of {', '.join(shown)}" * bool(shown)
 
-    def _run_graph(self, outer: _Frame, graph: OnnxGraph, inputs: Sequence[OnnxValue]) -> Any:
+    def _run_graph(self, outer: _CallFrame, graph: OnnxGraph, inputs: Sequence[OnnxValue]) -> Any:
         count = len(graph.inputs)
         is_given = len(inputs) <= count and {*graph.inputs[len(inputs) :]} <= {*graph.initializers}
         require(is_given, f"its subgraph takes {count} inputs, and is given {len(inputs)}")
@@ -103,7 +103,7 @@ class Importer:
         self._count += 1
         within(self._count, MAX_NODES, "the number of nodes, with loops unrolled,")
 
-    def _run_node(self, node: OnnxNode, frame: _Frame) -> None:
+    def _run_node(self, node: OnnxNode, frame: _CallFrame) -> None:
         self._spend()
         for name in node.inputs:
             require(not name or name in frame.names, f"nothing assigns {quoted(name)}")
@@ -119,6 +119,8 @@ class Importer:
             assert schema is not None
             try:
                 results = self._convert(node, schema, attributes, inputs, frame)
+            except RecursionError:
+                raise LimitError(f"the sizes at {node.title} nest too deeply") from None
             except _MALFORMED as error:
                 raise Declined(f"its inputs and attributes do not fit ({error})") from error
         for at, name in enumerate(node.outputs):
@@ -131,7 +133,7 @@ class Importer:
         function: OnnxFunction,
         attributes: Mapping[str, Any],
         inputs: Sequence[OnnxValue],
-        caller: _Frame,
+        caller: _CallFrame,
     ) -> Any:
         opsets, given = {**caller.opsets, **function.opsets}, {**function.defaults, **attributes}
         absent = [None] * (len(function.body.inputs) - len(inputs))
@@ -144,7 +146,7 @@ class Importer:
         schema: OnnxSchema,
         given: Mapping[str, Any],
         inputs: Sequence[OnnxValue],
-        frame: _Frame,
+        frame: _CallFrame,
     ) -> Sequence[OnnxValue]:
         types, attributes = schema.bind_types(inputs), {**schema.defaults, **given}
         results: Any = NotImplemented

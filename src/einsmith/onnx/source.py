@@ -16,7 +16,7 @@ from einsmith.graph.source import Port
 from einsmith.graph.values import View
 from einsmith.onnx.checks import ModelChecker, Refusals
 from einsmith.onnx.data import TensorReader
-from einsmith.onnx.elements import ELEMENTS, Element, type_name
+from einsmith.onnx.elements import ELEMENTS, OnnxType, type_name
 from einsmith.onnx.importer import Importer
 from einsmith.onnx.limits import MAX_FILE_BYTES, MAX_RANK, quoted, within
 from einsmith.onnx.structure import (
@@ -36,7 +36,7 @@ class OnnxSource:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     defaults: Mapping[str, NumpyArray]
-    elements: Mapping[str, Element]
+    elements: Mapping[str, OnnxType]
     """Of the inputs and outputs that declare one. A port has the type that it is held in."""
     graph: OnnxGraph
     functions: Mapping[FunctionKey, OnnxFunction]
@@ -85,7 +85,7 @@ def read(model: Path | ModelProto) -> OnnxSource:
         refusals.add("an input's name is repeated, or a name is empty", "the graph")
     if not graph.outputs:
         refusals.add("it has no outputs", "the graph")
-    ports, elements = dict[tuple[str, str], Port](), dict[str, Element]()
+    ports, elements = dict[tuple[str, str], Port](), dict[str, OnnxType]()
     for side, names, infos in (
         ("input", graph.inputs, proto.graph.input),
         ("output", graph.outputs, proto.graph.output),

@@ -11,7 +11,7 @@ import numpy as np
 from einsmith.graph.sizes import Dim, expanded
 from einsmith.graph.values import View
 from einsmith.ir.dtypes import DTYPES, INT64, DType
-from einsmith.onnx.elements import OWN_ELEMENTS, Element
+from einsmith.onnx.elements import OWN_ELEMENTS, OnnxType
 from einsmith.onnx.limits import MAX_FOLDED
 
 NumpyArray: TypeAlias = np.ndarray[Any, Any]
@@ -29,7 +29,7 @@ class Origin(NamedTuple):
 class OnnxTensor:
     content: View | NumpyArray
     """An array is known while the graph is built. One of objects holds run-time sizes."""
-    element: Element
+    element: OnnxType
     origin: Origin | None = field(default=None, repr=False)
     is_weight: bool = False
     """Whether even a single number is read from memory, so that equal layers share kernels."""

@@ -13,7 +13,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.expr import Apply
 from einsmith.language.values import Value
 from einsmith.onnx.context import NodeContext
-from einsmith.onnx.elements import Element, element_of
+from einsmith.onnx.elements import OnnxType, element_of
 from einsmith.onnx.registry import converts, elementwise_operator
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, call, elementwise, require, where
@@ -46,7 +46,7 @@ def _power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     return where(is_nan, math.nan, reinterpreted(power, FLOAT32))
 
 
-def _minifloat(x: Array, to: Element) -> Array:
+def _minifloat(x: Array, to: OnnxType) -> Array:
     """Rounds to a float of 4 or 6 bits, which has no infinity and no NaN."""
     info = ml_dtypes.finfo(to.numpy)
     wide = x.cast(FLOAT64 if x.dtype is FLOAT64 else FLOAT32)
@@ -58,7 +58,7 @@ def _minifloat(x: Array, to: Element) -> Array:
     return where(call("isnan", wide), -0.0, nearest).cast(to.dtype)
 
 
-def converted(x: Array, to: Element, saturate: bool = True, round_mode: str = "up") -> Array:
+def converted(x: Array, to: OnnxType, saturate: bool = True, round_mode: str = "up") -> Array:
     dtype = to.dtype
     if to.is_widened and dtype.is_integer:
         low, high = to.limits
@@ -80,12 +80,12 @@ def converted(x: Array, to: Element, saturate: bool = True, round_mode: str = "u
 
 
 @elementwise_operator
-def cast(b: Builder, x: Array, to: Element, saturate: bool, round_mode: str) -> Array:
+def cast(b: Builder, x: Array, to: OnnxType, saturate: bool, round_mode: str) -> Array:
     return converted(x, to, saturate, round_mode)
 
 
 def cast_to(
-    c: NodeContext, x: OnnxTensor, to: Element, saturate: int = 1, round_mode: str = "up"
+    c: NodeContext, x: OnnxTensor, to: OnnxType, saturate: int = 1, round_mode: str = "up"
 ) -> OnnxTensor:
     if x.element == to:
         return x

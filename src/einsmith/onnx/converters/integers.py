@@ -22,7 +22,7 @@ from einsmith.onnx.converters.products import as_matrices, without_added_dimensi
 from einsmith.onnx.converters.quantised import Zero, centred, levels, spread, unless_zero
 from einsmith.onnx.converters.shapes import pad
 from einsmith.onnx.converters.windows import AUTO_PADS, SlidingWindow, Steps, windows_over
-from einsmith.onnx.elements import Element
+from einsmith.onnx.elements import OnnxType
 from einsmith.onnx.registry import converts, elementwise_operator, operator
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, require
@@ -140,7 +140,7 @@ def matmul_integer(
 
 @elementwise_operator
 def requantize(
-    b: Builder, total: Array, bias: Array | None, zero: Array, to: Element, *scales: Array
+    b: Builder, total: Array, bias: Array | None, zero: Array, to: OnnxType, *scales: Array
 ) -> Array:
     left, right, own = (each.cast(FLOAT32) for each in scales)
     total = total if bias is None else total + bias

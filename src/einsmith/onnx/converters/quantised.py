@@ -12,7 +12,7 @@ from einsmith.ir.expr import Combine, Size
 from einsmith.onnx.context import NodeContext, axis_of
 from einsmith.onnx.converters.casts import converted
 from einsmith.onnx.converters.shapes import divided
-from einsmith.onnx.elements import OWN_ELEMENTS, Element, element_of
+from einsmith.onnx.elements import OWN_ELEMENTS, OnnxType, element_of
 from einsmith.onnx.registry import converts, elementwise_operator, operator
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, call, require, where
@@ -47,7 +47,7 @@ def unless_zero(zero: Zero) -> Zero:
     return None if isinstance(known, np.ndarray) and not known.any() else zero
 
 
-def levels(steps: Array, zero: Array | None, to: Element, saturate: bool = True) -> Array:
+def levels(steps: Array, zero: Array | None, to: OnnxType, saturate: bool = True) -> Array:
     """From a value in units of the scale."""
     if to.dtype.is_float:
         return converted(steps if zero is None else steps + zero.cast(steps.dtype), to, saturate)
@@ -62,7 +62,7 @@ def quantize(
     x: Array,
     scale: Array,
     zero: Array | None,
-    to: Element,
+    to: OnnxType,
     within: DType,
     saturate: bool,
 ) -> Array:
