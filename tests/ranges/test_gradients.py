@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import einsmith as es
-from einsmith.autodiff.derive import derive
+from einsmith.autodiff.derive import derive, saving
 from einsmith.language.parse import parse
+from einsmith.plan.group import elements
 from tests.autodiff.test_gradient import check
 from tests.language.typed import describe, typed
 from tests.programs.generator import random_case
@@ -48,14 +49,17 @@ def test_gradcheck(name):
 
 
 def backward_plan(text, **shapes):
-    """The plan of all gradients, for integer arguments named `p`, `col` or `cu`."""
-    kinds = {name: np.int32 if name in ("p", "col", "cu") else np.float16 for name in shapes}
-    arrays = {name: np.broadcast_to(kinds[name](0), shape) for name, shape in shapes.items()}
+    """The plan of all gradients, from whatever the forward pass saves."""
+    kinds = {name: "int32" if name in ("p", "col", "cu", "a") else "float16" for name in shapes}
+    arrays = {name: (kinds[name], *np.atleast_1d(shape).tolist()) for name, shape in shapes.items()}
     tensors = {name: describe(name, array) for name, array in arrays.items()}
-    wanted = [name for name in shapes if kinds[name] is np.float16]
-    gradient = derive(parse(text), tensors, {}, wanted, ["y"])
-    (result,) = typed(text, **arrays).outputs
-    arrays[gradient.seeds["y"]] = np.broadcast_to(np.float16(0), result.shape)
+    wanted = [name for name in shapes if kinds[name] == "float16"]
+    gradient = derive(parse(text), tensors, {}, wanted, ["y"], uses_saved=True)
+    saved = saving(parse(text), tensors, {})
+    forward, names = (saved.parsed, saved.outputs) if saved else (parse(text), {})
+    made = {t.name: t for t in typed(forward.text, outputs=forward.outputs, **arrays).outputs}
+    for name, source in {**names, gradient.seeds["y"]: "y"}.items():
+        arrays[name] = (made[source].dtype.label, *made[source].shape)
     backward = gradient.parsed
     own = {name: arrays[name] for name in backward.arguments}
     return planned(backward.text, own, inputs=backward.arguments, outputs=backward.outputs)
@@ -72,6 +76,14 @@ def test_no_kernel_spans_rows_times_members(name):
     plan = backward_plan(CASES[name].text, **{n: shapes[n] for n in CASES[name].arguments})
     for group in (each for each in plan.groups if each.kind != "ragged"):
         assert np.prod([float(axis.extent) for axis in (*group.axes, *group.reduced)]) < 1e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["packed", "causal"])
+def test_attention_stores_no_scores(name):
+    x, ends = (2**15, 64), {"cu": 65} if name == "packed" else {"a": 2**15}
+    plan = backward_plan(CASES[name].text, q=x, k=x, v=x, **ends)
+    assert max(elements(write.tensor) for group in plan.groups for write in group.writes) < 2**23
 
 
 def test_a_grouped_products_gradients_are_grouped_products():

@@ -32,6 +32,9 @@ class _OtherDependence(Exception):
 def is_extreme(statement: Statement) -> bool:
     value = statement.value
     picks = not statement.combine and isinstance(value, Apply) and value.name in ("max", "min")
+    match value:
+        case Apply("select", (Read(), Read(), Const(0))) if not statement.combine:
+            picks = True  # as over ranges on an output axis, where it is 0 outside them
     return not statement.is_scatter and (picks or statement.combine in (Combine.MAX, Combine.MIN))
 
 

@@ -14,6 +14,7 @@ from einsmith.ir.dtypes import FLOAT32
 from einsmith.ir.expr import Apply, Const, Expr, Read
 from einsmith.ir.factors import is_product
 from einsmith.ir.program import Statement
+from einsmith.ir.ragged import GuardedTerm, is_ragged
 from einsmith.ir.recurrences import Recurrence, members, sections
 from einsmith.ir.walk import walk, with_children
 from einsmith.language.source import fresh_name
@@ -39,6 +40,8 @@ def with_wide(
     for statement in statements:
         tensor = statement.tensor
         points = len(statement.axes) + len(statement.reduced) if is_product(statement) else 0
+        if points and is_ragged(statement):  # an axis that only cuts ranges is in no operand
+            points = len(GuardedTerm.of(statement).term.free)
         value, _, *indices = (_retyped(each, widened, points) for each in statement.expressions)
         if tensor.name in wide and tensor.dtype.is_narrow_float:
             value = cast(value, FLOAT32)

@@ -17,7 +17,7 @@ from einsmith.ir.expr import Apply, Axis, Const, Expr, Read, Size, as_expr
 from einsmith.ir.linear import Linear
 from einsmith.ir.operations import MEMBERSHIPS
 from einsmith.ir.program import Statement
-from einsmith.ir.walk import find, hint, rewrite_each, substitute
+from einsmith.ir.walk import find, hint, rewrite_each, substitute, with_children
 
 MEMBER, SOLE_MEMBER, OWNER = MEMBERSHIPS
 LONGEST_RANGE = 2**30
@@ -172,7 +172,7 @@ def guarded_by(conditions: Sequence[Expr], value: Expr, otherwise: Expr) -> Expr
 def conditions_of(value: Expr, otherwise: Expr) -> tuple[list[Expr], Expr]:
     """The inverse of `guarded_by`."""
     found: list[Expr] = []
-    while isinstance(value, Apply) and value.name == "select":
+    while isinstance(value := _cast_inside(value), Apply) and value.name == "select":
         if not _is_same_number(value.args[2], otherwise):
             break
         found += conjuncts(value.args[0])
@@ -180,6 +180,17 @@ def conditions_of(value: Expr, otherwise: Expr) -> tuple[list[Expr], Expr]:
     if otherwise is FALSE:
         return found + conjuncts(value), TRUE
     return found, value
+
+
+def _cast_inside(value: Expr) -> Expr:
+    """A conversion between floats goes under a membership test's choice, which it would hide."""
+    if not (isinstance(value, Apply) and value.name in ("cast", "promote")):
+        return value
+    match _cast_inside(value.args[0]):
+        case Apply("select", (test, chosen, Const() as other)) if has_memberships(value):
+            if value.dtype.is_float and other.dtype.is_float:
+                return select(test, *(with_children(value, [each]) for each in (chosen, other)))
+    return value
 
 
 def _is_same_number(left: Expr, right: Expr) -> bool:

@@ -11,7 +11,7 @@ from einsmith.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Param, Read, Sym, as_expr
 from einsmith.ir.operations import MEMBERSHIPS
 from einsmith.ir.program import Statement
-from einsmith.ir.ragged import AxisRange, GuardedTerm, conditions_of, has_memberships, ranges_in
+from einsmith.ir.ragged import AxisRange, GuardedTerm, conditions_of, is_ragged, ranges_in
 from einsmith.ir.recurrences import Recurrence, members, sections
 from einsmith.ir.walk import hint, walk
 from einsmith.language.source import MAX_CHARACTERS, fresh_name
@@ -147,12 +147,12 @@ class TextPrinter:
 def _without_clauses(statement: Statement) -> tuple[list[AxisRange], Statement]:
     """The ranges that only a `where` can say, and the statement without them.
 
-    They are a scatter's, and those on an output axis that must not overlap.
+    They are a scatter's, and those on an output axis that must not overlap. Outside those the
+    text gives 0, and the statement its identity, but nothing reads such an element.
     """
     if statement.is_scatter:
         return ranges_in(conditions_of(statement.guard, FALSE)[0]), statement
-    is_any = statement.combine is Combine.MAX and statement.tensor.dtype is BOOL
-    if not (is_any or statement.combine is Combine.SUM) or not has_memberships(statement.value):
+    if not is_ragged(statement):
         return [], statement
     guarded, kept = GuardedTerm.of(statement), set(statement.axes)
     cuts = (r for r in guarded.ranges if r.is_sole and r.axis in kept and r.axis is r.test.args[0])

@@ -56,9 +56,10 @@ class _RangeRewriter:
         self.statements: list[Statement] = []
         self.names = {*visible, *(each.tensor.name for each in statements)}
         self.tables = OwnerTables(self.names, self.add)
-        self.scores = RaggedScores(statements, self.names, self.add)
+        self.scores = RaggedScores(statements, self.names, self.add, self._add_masked)
 
     def add(self, statement: Statement) -> None:
+        statement = self.scores.with_support(statement)
         if not is_ragged(statement):
             self._add_masked(statement)
         elif statement.is_scatter:
@@ -67,11 +68,11 @@ class _RangeRewriter:
             self._add_fold(statement)
 
     def _add_masked(self, statement: Statement) -> None:
+        self.scores.note(statement)
         if has_memberships(*statement.expressions):
             value, guard, *indices = map(as_comparisons, statement.expressions)
             own = None if statement.indices is None else tuple(indices)
             statement = replace(statement, value=value, guard=guard, indices=own)
-        self.scores.note(statement)
         self.statements.append(statement)
 
     def _add_loops(
@@ -107,13 +108,13 @@ class _RangeRewriter:
         if any(each.is_worth_a_loop for each in cuts) and _is_exact(statement):
             self._add_as_scatter(statement)
             return
+        if self.scores.add_masked(statement, guarded):
+            return
         guarded, loops = self._with_loops(statement, guarded)
         known = kept | {each.axis for each in loops}
         strays = (r for r in guarded.ranges if r.is_worth_a_loop and r.axis not in known)
         if stray := next((r for r in strays if r.owners - known - _ranged(guarded)), None):
             self._add_in_two(statement, stray.owners - known - _ranged(guarded))
-        elif self.scores.add_masked(statement, guarded, loops):
-            return
         elif not loops:
             self._add_masked(statement)
         elif product := along_ranges(statement, guarded, loops):

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from einsmith.ir.build import (
+    FALSE,
     TRUE,
     apply,
     conjuncts,
@@ -21,7 +22,7 @@ from einsmith.ir.build import (
     is_finite,
     select,
 )
-from einsmith.ir.expr import Apply, Axis, Combine, Expr, Fold, Read, Tensor
+from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Fold, Read, Tensor
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
 from einsmith.ir.ragged import (
@@ -32,6 +33,8 @@ from einsmith.ir.ragged import (
     as_comparisons,
     conditions_of,
     guarded_by,
+    has_memberships,
+    member,
     unchecked,
 )
 from einsmith.ir.walk import find, hint, rewrite_each, substitute, walk
@@ -46,9 +49,13 @@ _LEAST_SIDE = 8
 
 class RaggedScores:
     def __init__(
-        self, statements: Sequence[Statement], names: set[str], add: Callable[[Statement], None]
+        self,
+        statements: Sequence[Statement],
+        names: set[str],
+        add: Callable[[Statement], None],
+        add_dense: Callable[[Statement], None],
     ) -> None:
-        self._names, self._add = names, add
+        self._names, self._add, self._add_dense = names, add, add_dense
         self._changed = {each.tensor for each in statements if each.is_scatter}
         self._blocks = RangeBlocks(names, add, self._changed)
         self._products: dict[Tensor, set[int]] = {}
@@ -59,6 +66,8 @@ class RaggedScores:
         """Those functions, and the statements that only mask a tensor."""
         self._tops: dict[Tensor, Statement] = {}
         """The maxima of masked scores."""
+        self._supports: dict[Tensor, Statement] = {}
+        """For scores that are 0 outside some ranges, the conditions as a statement's value."""
 
     def note(self, statement: Statement) -> None:
         """Takes each statement that has no ragged loop."""
@@ -75,39 +84,70 @@ class RaggedScores:
         is_score = not self._scores.isdisjoint(reads)
         self._scores |= {tensor} if is_score else set()
         conditions, rest = conditions_of(statement.value, const(0, tensor.dtype))
-        only_masks = bool(conditions) and (isinstance(rest, Read) or rest is TRUE)
-        if (is_score or only_masks) and not statement.is_scatter:
-            value = self._inline(statement.value)
+        if is_score and has_memberships(*(support := self._support(statement.value))):
+            self._supports[tensor] = replace(statement, value=guarded_by(support, TRUE, FALSE))
+        if is_score or (conditions and (isinstance(rest, Read) or rest is TRUE)):
+            value = self._inline(as_comparisons(statement.value))
             if value.depth <= _DEEPEST_INLINED:
-                self._inlined[tensor] = replace(statement, value=unchecked(value))
+                self._inlined[tensor] = replace(statement, value=value)
+
+    def _support(self, value: Expr) -> list[Expr]:
+        """Conditions outside which a guard makes the value 0."""
+        match value:
+            case Read(tensor) if found := _at(self._supports.get(tensor), value):
+                return conditions_of(found, FALSE)[0]
+            case Apply("select", (condition, inner, Const(0))):
+                return [*conjuncts(condition), *self._support(inner)]
+            case Apply("cast" | "promote" | "neg" | "div", (inner, *_)):
+                return self._support(inner)
+            case Apply("mul", (left, right)):
+                return self._support(left) or self._support(right)
+            case Apply("add" | "sub", (left, right)):
+                own = set(self._support(left))
+                return [each for each in self._support(right) if each in own] if own else []
+        return []
+
+    def with_support(self, statement: Statement) -> Statement:
+        """A sum of scores that are 0 outside their ranges, as a gradient's are, gets the ranges."""
+        is_sum = statement.combine is Combine.SUM and not statement.is_scatter
+        if not is_sum or not any(read.tensor in self._supports for read in statement.reads):
+            return statement
+        if has_memberships(statement.value) or not (found := self._support(statement.value)):
+            return statement
+        return GuardedTerm(tuple(found), statement.value).into(statement)
 
     def _inline(self, value: Expr) -> Expr:
         return rewrite_each(Read, value, lambda read: _at(self._inlined.get(read.tensor), read))
 
-    def add_masked(
-        self, statement: Statement, guarded: GuardedTerm, loops: Sequence[AxisRange]
-    ) -> bool:
+    def add_masked(self, statement: Statement, guarded: GuardedTerm) -> bool:
         """Adds the statement with masks for its ranges, if it makes or folds scores."""
+        kept = set(statement.axes)
         if any(read.checked for read in find(Read, guarded.term)):
             return False
-        masks = [part for each in guarded.conditions for part in conjuncts(as_comparisons(each))]
-        if not loops and all(each.free <= set(statement.axes) for each in masks):
-            return self._add_product(statement, masks, guarded.term)
-        along = (r for r in guarded.ranges if r.axis in statement.reduced)
-        ranges = [r for r in along if r.owners <= set(statement.axes)]
-        if not any(self._reads_scores(guarded.term, each) for each in ranges):
+        if all(each.free <= kept for each in guarded.conditions):
+            return self._add_product(statement, guarded)
+        ranges = [each for each in guarded.ranges if not each.test.free <= kept]
+        if len(ranges) != 1 or not self._reads_scores(guarded.term, along := ranges[0]):
             return False
-        rows = [each for each in masks if each.free <= set(statement.axes)]
-        rows += [apply("lt", each.start, each.stop) for each in ranges]
-        term = assume(self._inline(as_comparisons(guarded.term)), [*masks, *rows])
-        term = assume(term, [*map(unchecked, (*masks, *rows))])
-        if row := self._moving_row(term, ranges[0]):
-            masks, rows = self._blocks.masks(ranges[0], row, masks, rows)
+        masks = [part for each in guarded.conditions for part in conjuncts(as_comparisons(each))]
+        has_keys = apply("lt", along.start, along.stop)
+        known = [*masks, has_keys]
+        term = assume(self._inline(as_comparisons(guarded.term)), [*known, *map(unchecked, known)])
+        if any(read.checked for read in find(Read, term)):
+            return False
+        rows = [each for each in masks if each.free <= kept]
+        if row := self._moving_row(term, along):
+            gate = [each for each in masks if each.free <= along.owners]
+            replaced = {*gate, *conjuncts(as_comparisons(along.test))}
+            own, has_keys = self._blocks.masks(along, row, gate, is_transposed=row not in kept)
+            masks = [each for each in masks if each not in replaced or each.is_index] + own
+            rows = [each for each in rows if each not in gate]
+        rows += [has_keys] * (has_keys.free <= kept)
         if statement.combine is not Combine.SUM:
             masked = GuardedTerm(tuple(masks), term).into(statement)
             if statement.combine is Combine.MAX and statement.tensor not in self._changed:
                 self._tops[statement.tensor] = masked
-            self._add(masked)
+            self._add_dense(masked)
         else:
             self._add_sum(statement, _Masked(masks, rows, term), guarded.conditions)
         return True
@@ -125,17 +165,26 @@ class RaggedScores:
         spans = ({a for i in read.indices if i.is_index for a in i.free} for read in reads)
         return any(along.axis in span and along.owners & span for span in spans)
 
-    def _add_product(self, statement: Statement, masks: list[Expr], term: Expr) -> bool:
+    def _add_product(self, statement: Statement, guarded: GuardedTerm) -> bool:
         """A mask on a product's result is applied afterwards, which leaves it the matrix unit."""
         combine, depth = statement.combine, set(statement.reduced)
+        masks, term = guarded.conditions, guarded.term
         spans = [read.free - depth for read in find(Read, term) if read.free & depth]
         is_wide = any(
             min(points(a - b), points(b - a)) >= _LEAST_SIDE for a in spans for b in spans
         )
         if not (masks and is_wide and combine is Combine.SUM):
             return False
-        raw = self._define(statement, "unmasked", as_comparisons(term))
-        self._add_result(statement, guarded_by(masks, raw, const(0, raw.dtype)))
+        # A gradient's product is weighted by other scores, which are to meet it in a chain.
+        parts = factors(as_comparisons(term))
+        is_weighted = any(
+            read.tensor in self._scores and not read.free & depth for read in statement.reads
+        )
+        outside = [part for part in parts if is_weighted and not part.value.free & depth]
+        inside = multiply([p for p in parts if p not in outside], term.dtype) if outside else term
+        raw = self._define(statement, "unmasked", as_comparisons(inside))
+        value = multiply([Factor(raw), *outside], raw.dtype)
+        self._add_result(statement, guarded_by(masks, value, const(0, raw.dtype)))
         return True
 
     def _add_sum(self, statement: Statement, masked: _Masked, conditions: Sequence[Expr]) -> None:
@@ -146,12 +195,12 @@ class RaggedScores:
         weights = [part for part in parts if part not in values]
         is_simple = len(values) <= 1 and not any(each.divides for each in values)
         if not weights or not is_simple:
-            self._add(GuardedTerm(tuple(masked.masks), masked.term).into(statement))
+            self._add_dense(GuardedTerm(tuple(masked.masks), masked.term).into(statement))
             return
-        online = [
-            Factor(self._with_masked_score(p.value, masked.masks), p.divides) for p in weights
-        ]
-        is_online = any(a != b and not a.divides for a, b in zip(weights, online, strict=True))
+        online = [self._with_masked_score(part, masked.masks) for part in weights]
+        is_online = (
+            sum(part.value.free & depth != set() for part in weights) == 1 and online != weights
+        )
         if not is_online:
             online = [Factor(guarded_by(masked.masks, multiply(weights, zero.dtype), zero))]
         spills: list[Expr] = []
@@ -165,10 +214,11 @@ class RaggedScores:
         total = reduce(partial(apply, "add"), spills, raw)
         self._add_result(statement, guarded_by(masked.rows, total, zero))
 
-    def _with_masked_score(self, factor: Expr, masks: list[Expr]) -> Expr:
+    def _with_masked_score(self, part: Factor, masks: list[Expr]) -> Factor:
         """An exponential less its row's maximum, over the masked scores that this was taken of."""
-        if not (isinstance(factor, Apply) and factor.name in ("exp", "exp2")):
-            return factor
+        factor = part.value
+        if part.divides or not (isinstance(factor, Apply) and factor.name in ("exp", "exp2")):
+            return part
         match gap := scaled(factor.args[0])[1]:
             case Apply("sub", (score, Read(tensor) as top)) if tensor in self._tops:
                 source, neutral = self._tops[tensor], identity(Combine.MAX, score.dtype)
@@ -176,8 +226,8 @@ class RaggedScores:
                 own = unchecked(_at(source, top) or top)
                 for axis in wanted.free - top.free if len(source.reduced) == 1 else ():
                     if substitute(own, {source.reduced[0]: axis}) is wanted:
-                        return substitute(factor, {gap: apply("sub", wanted, top)})
-        return factor
+                        return Factor(substitute(factor, {gap: apply("sub", wanted, top)}))
+        return part
 
     def _non_finite(
         self, statement: Statement, operand: Expr, conditions: Sequence[Expr], is_positive: bool
@@ -199,8 +249,8 @@ class RaggedScores:
         self._add(flag)
         term = select(is_odd, operand if is_positive else apply("mul", operand, zero), zero)
         is_any, axes = Read(flag.tensor, ()), statement.axes
-        tests = (r.as_kind(OWNER) if (r := AxisRange.of(each)) else each for each in conditions)
-        value = guarded_by([is_any, *map(unchecked, tests)], term, zero)
+        tests = [_emptied_unless(is_any, unchecked(each)) for each in conditions]
+        value = guarded_by(tests, term, zero)
         sums = self._tensor(statement, "non-finite", value, axes)
         self._add(Statement(sums, axes, value, Combine.SUM, statement.reduced, guard=is_any))
         # A read outside the tensor loads nothing, and gives 0.
@@ -219,7 +269,9 @@ class RaggedScores:
 
     def _define(self, statement: Statement, role: str, value: Expr) -> Read:
         tensor = self._tensor(statement, role, value, statement.axes)
-        self._add(Statement(tensor, statement.axes, value, statement.combine, statement.reduced))
+        self._add_dense(
+            Statement(tensor, statement.axes, value, statement.combine, statement.reduced)
+        )
         return Read(tensor, statement.axes)
 
     def _add_result(self, statement: Statement, value: Expr) -> None:
@@ -232,6 +284,12 @@ class _Masked:
     rows: list[Expr]
     """Over the result's axes: outside these it has no terms."""
     term: Expr
+
+
+def _emptied_unless(flag: Expr, condition: Expr) -> Expr:
+    if (along := AxisRange.of(condition)) is None:
+        return condition
+    return member(along.axis, along.start, select(flag, along.stop, 0), OWNER)
 
 
 def _at(statement: Statement | None, read: Read) -> Expr | None:

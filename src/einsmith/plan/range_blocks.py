@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
-from einsmith.ir.build import all_of, apply, cast, conjuncts, const, maximum, minimum, select
+from einsmith.ir.build import all_of, apply, cast, const, maximum, minimum, select
 from einsmith.ir.dtypes import INT32, INT64
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor, as_expr, ceil_div
 from einsmith.ir.program import Statement
-from einsmith.ir.ragged import AxisRange, as_comparisons, guarded_by
+from einsmith.ir.ragged import AxisRange, guarded_by
 from einsmith.ir.walk import substitute
 from einsmith.language.source import fresh_name
 
@@ -30,12 +30,14 @@ class RangeBlocks:
     _made: dict[Statement, Tensor] = field(default_factory=dict)
 
     def masks(
-        self, along: AxisRange, row: Axis, masks: list[Expr], rows: list[Expr]
-    ) -> tuple[list[Expr], list[Expr]]:
-        """Other conditions for the same terms, and for the rows that have any."""
+        self, along: AxisRange, row: Axis, gate: list[Expr], is_transposed: bool
+    ) -> tuple[list[Expr], Expr]:
+        """Conditions for the members of the rows that pass `gate`, and for a row to have any.
+
+        They bound the keys; or if `is_transposed`, for a fold along the rows, they bound those.
+        """
         key, extent = along.axis, along.axis.extent
         batch = sorted(along.owners - {row}, key=lambda axis: axis.name)
-        gate = [each for each in rows if each.free <= along.owners]
         clamped = (maximum(minimum(end, extent), 0) for end in (along.start, along.stop))
         own = [guarded_by(gate, as_expr(end), as_expr(0)) for end in clamped]
         start, stop = self._table("row ends", own, (*batch, row))
@@ -52,13 +54,21 @@ class RangeBlocks:
         def holds(low: Size, high: Size) -> list[Expr]:
             return [apply("le", low, key), apply("lt", key, high)]
 
-        is_seen = apply(
-            "or", all_of(holds(full_first, extent - full_last)), all_of(holds(start, stop))
-        )
-        replaced = {*gate, *conjuncts(as_comparisons(along.test))}
-        others = [each for each in masks if each not in replaced or each.is_index]
-        left = [each for each in rows if each not in gate]
-        return [*others, *holds(extent - first, last), is_seen], [*left, apply("lt", start, stop)]
+        has_keys, own_keys = apply("lt", start, stop), all_of(holds(start, stop))
+        if not is_transposed:
+            is_seen = apply("or", all_of(holds(full_first, extent - full_last)), own_keys)
+            return [*holds(extent - first, last), is_seen], has_keys
+        keys = Axis("keys", ceil_div(extent, _BLOCK))
+        edges = (extent - found[0], (keys + 1) * _BLOCK), (keys * _BLOCK, found[1])
+        meets = all_of(apply("lt", *pair) for pair in edges)
+        ends = [select(meets, end, 0) for end in (block.extent - block, block + 1)]
+        found = self._table("key block ends", ends, (*batch, keys), block)
+        first, last = (substitute(end, {keys: key // _BLOCK}) for end in found)
+        reached = [
+            apply("le", (block.extent - first) * _BLOCK, row),
+            apply("lt", row, last * _BLOCK),
+        ]
+        return [*reached, own_keys], has_keys
 
     def _table(
         self, name: str, values: list[Size] | list[Expr], axes: tuple[Axis, ...], *reduced: Axis
