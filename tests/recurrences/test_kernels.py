@@ -48,7 +48,7 @@ def test_a_narrow_state_is_not_rounded_between_steps(target):
 
 def test_a_state_that_is_only_reduced_is_not_stored():
     text = EXAMPLES["heat"].text
-    shown = str(es.op(text).source(es.Spec("float32", (5000,)), es.Spec("float32", (9, 5000))))
+    shown = str(es.op(text).source(es.Spec("float32", (9000,)), es.Spec("float32", (9, 9000))))
     assert "u_ring" in shown
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from einsmith.codegen.chunked_space import chunked_space
 from einsmith.codegen.partial_cost import finish_seconds
 from einsmith.codegen.ragged_space import RaggedSpace
+from einsmith.codegen.recurrent.space import recurrence_space
 from einsmith.codegen.resources import ResourceError
 from einsmith.codegen.sort_space import SortSpace
 from einsmith.codegen.source import Source
@@ -26,6 +27,7 @@ from einsmith.plan.chain import chain
 from einsmith.plan.contraction import contraction
 from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
+from einsmith.plan.recurrent.group import RecurrenceGroup
 
 GENERATED = "generated"
 """The provider that stands for every emitter."""
@@ -95,6 +97,9 @@ class Spaces:
                 self._spaces[name] = (
                     chunked_space(group, device, *own) if emitter.is_general else None
                 )
+            elif isinstance(group, RecurrenceGroup):
+                is_general, kind = emitter.is_general, emitter.schedule_type
+                self._spaces[name] = recurrence_space(group, device, kind) if is_general else None
             else:
                 self._spaces[name] = emitter.space_for(group, device)
         return self._spaces[name]
@@ -186,7 +191,7 @@ class Spaces:
         return sorted(dict.fromkeys(apart), key=self.estimate)[:_APART]
 
     def _rival_products(self) -> list[Schedule]:
-        if self._group.kind == "sort":
+        if self._group.kind in ("sort", "recurrence"):
             return [schedule for emitter in self._others for schedule in self._ranking(emitter)]
         rivals = [emitter for emitter in self._others if emitter.is_rival]
         if not rivals or not _has_only_vector_products(self._group, self._device):

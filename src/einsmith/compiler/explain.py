@@ -20,6 +20,8 @@ from einsmith.plan.group import Group, label
 from einsmith.plan.mapping import Mapping, mappings
 from einsmith.plan.planner import Plan
 from einsmith.plan.ragged_group import ragged_nest
+from einsmith.plan.recurrent.group import RecurrenceGroup
+from einsmith.plan.recurrent.notes import recurrence_notes
 from einsmith.plan.rescale import in_passes, weight_of
 from einsmith.plan.roofline import Roofline
 
@@ -87,7 +89,8 @@ def describe(
 def _written(group: Group, bundle: Bundle | None = None) -> str:
     writes = [write for each in (bundle.groups if bundle else [group]) for write in each.stores]
     kept = (write for write in writes if bundle is None or write.tensor.name in bundle.kept)
-    return ", ".join("an index check" if write.fault else write.tensor.name for write in kept)
+    names = ("an index check" if write.fault else write.tensor.name for write in kept)
+    return ", ".join(dict.fromkeys(names))
 
 
 def _phases(bundle: Bundle) -> list[str]:
@@ -136,6 +139,8 @@ def _tiles(group: Group, schedule: Schedule, kernels: list[Kernel]) -> list[str]
 
 
 def _algebra(group: Group) -> list[str]:
+    if isinstance(group, RecurrenceGroup):
+        return recurrence_notes(group)
     if form := group.chunked:
         sides = f"{label(form.depth)}, {label(form.width)}"
         return [

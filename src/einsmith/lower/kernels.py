@@ -18,6 +18,7 @@ from einsmith.lower.chunked.kernels import lower_chunked
 from einsmith.lower.contract import lower_contract
 from einsmith.lower.parts import Parts
 from einsmith.lower.ragged import lower_ragged
+from einsmith.lower.recurrent.kernel import lower_recurrence
 from einsmith.lower.reduce import lower_reduce
 from einsmith.lower.scan import lower_scan
 from einsmith.lower.schedule import Schedule
@@ -27,6 +28,7 @@ from einsmith.lower.tails import with_tail
 from einsmith.lower.tile import Kernel
 from einsmith.lower.validate import validate
 from einsmith.plan.group import Group, Write
+from einsmith.plan.recurrent.group import RecurrenceGroup
 from einsmith.plan.scan import running_fold
 from einsmith.plan.states import merged_along, state_of
 from einsmith.plan.tails import Tail
@@ -60,6 +62,8 @@ def lower(
     def helper(title: str, own: Group) -> list[Kernel]:
         return lower(title, own, plain(own).as_helper_of(schedule), device, plain)
 
+    if isinstance(group, RecurrenceGroup):
+        return lower_recurrence(name, group, schedule, device, helper)
     if group.kind == "chunked":
         return lower_chunked(name, group, schedule, device)
     if group.kind == "ragged":

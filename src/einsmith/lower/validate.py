@@ -11,6 +11,7 @@ from einsmith.lower.chunked.kernels import chunked_problem
 from einsmith.lower.parts import most_turns
 from einsmith.lower.phases import MOST_PHASES
 from einsmith.lower.ragged import ragged_problem
+from einsmith.lower.recurrent.validate import recurrence_problem
 from einsmith.lower.schedule import LARGEST_TILE, Schedule, size_problem
 from einsmith.lower.split_floats import is_split
 from einsmith.lower.staging import MODES, operands, plain_read
@@ -19,6 +20,7 @@ from einsmith.plan.chain import chain
 from einsmith.plan.contraction import oriented
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import usable
+from einsmith.plan.recurrent.group import RecurrenceGroup
 from einsmith.plan.scan import running_fold
 from einsmith.plan.states import state_of
 
@@ -30,6 +32,8 @@ def validate(group: Group, schedule: Schedule, device: Device) -> None:
         group, schedule = group.without_partials, replace(schedule, apart=False)
     if group.kind == "ragged":
         problem = ragged_problem(group, schedule, device)
+    elif isinstance(group, RecurrenceGroup):
+        problem = recurrence_problem(group, schedule, device)
     elif group.kind == "chunked":
         problem = chunked_problem(group, schedule, device)
     else:
@@ -85,6 +89,8 @@ def _shape_problem(group: Group, s: Schedule, device: Device) -> str:
             return "a bundle's tiles take all of their phases"
     if math.prod(s.phase_box or counts) > MOST_PHASES:
         return f"a tile has a fixed number of phases, up to {MOST_PHASES}"
+    if s.threads or s.buffers or s.shuffled != 1:
+        return "only a recurrence has `threads`, `buffers` and `shuffled`"
     if s.depth_box and s.skeleton != "contract":
         return "only a product cuts its depth into boxes"
     dims = (s.row_box, s.rows, s.m), (s.col_box, s.cols, s.n), (s.depth_box, s.depth, s.k)

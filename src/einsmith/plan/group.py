@@ -84,7 +84,7 @@ def part_size(dtype: DType) -> Read:
 class Group:
     """Its writes happen at every point of `axes`. No axis has a fixed extent of 1."""
 
-    kind: Literal["map", "reduce", "chain", "scan", "ragged", "sort", "chunked"]
+    kind: Literal["map", "reduce", "chain", "scan", "ragged", "sort", "chunked", "recurrence"]
     axes: tuple[Axis, ...]
     writes: tuple[Write, ...]
     reduced: tuple[Axis, ...] = ()

@@ -5,13 +5,19 @@ from __future__ import annotations
 from einsmith.ir.build import all_of
 from einsmith.ir.printer import Printer, identifier
 from einsmith.plan.group import Group
-from einsmith.plan.planner import Plan
+from einsmith.plan.recurrent.group import RecurrenceGroup
+from einsmith.plan.recurrent.notes import print_recurrence
+from einsmith.plan.result import Plan
 
 
 def print_plan(plan: Plan) -> str:
     printer = Printer()
     for group, members in zip(plan.groups, plan.members, strict=True):
-        _print_group(printer, group, f"computes {', '.join(map(identifier, members))}")
+        comment = f"computes {', '.join(map(identifier, members))}"
+        if isinstance(group, RecurrenceGroup):
+            print_recurrence(printer, group, comment)
+            continue
+        _print_group(printer, group, comment)
         if group.partials:
             summed = printer.ranges(group.partials.summed)
             _print_group(printer, group.partials.finish, f"merges the parts of {summed}")

@@ -10,7 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import TypeAlias
 
+from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE
 from einsmith.ir.expr import Axis, Expr, Read, Tensor, as_expr
 from einsmith.ir.factors import is_product
@@ -20,15 +23,19 @@ from einsmith.ir.recurrences import Recurrence, members, ordered, sections
 from einsmith.ir.walk import rewrite_each, substitute
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import elements
+from einsmith.plan.recurrent.frame import Frame
+from einsmith.plan.recurrent.group import RecurrenceGroup
 
 _DEEPEST_INLINED = 40
+_NO_STEPS = -1
+"""Stands for the dimension of the steps, in a follower that is finished only after the last."""
 _SHRINKS = 4
 """A reduction joins a recurrence only if its result is this many times smaller than the state."""
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """A recurrence as one stage. Its statements read only each other and stored tensors.
+    """A recurrence in the general form. Its statements read only each other and stored tensors.
 
     After the cycle come its *followers*: statements that read it at their own step or an earlier
     one, and that nothing in the cycle reads. They spare it from storing its state.
@@ -41,16 +48,24 @@ class Sweep:
     """For those that are read only at the last step: where that step goes."""
 
 
-def stages(program: Program) -> list[Program | Sweep]:
+Stage: TypeAlias = Program | Sweep | RecurrenceGroup
+
+
+def stages(program: Program, chip: Device | None) -> list[Stage]:
+    """A recurrence whose state fits on `chip` is a group. Any other is in the general form."""
     visible = {tensor.name for tensor in (*program.inputs, *program.outputs)}
     checked, faults = separate_checks(live(program.statements, visible))
     statements = ordered([replace(s, fault=faults.get(s.tensor.name, "")) for s in checked])
-    return _Cutter(program, statements, visible).stages()
+    return _Cutter(program, statements, visible, chip).stages()
 
 
 class _Cutter:
-    def __init__(self, program: Program, statements: list[Statement], visible: set[str]) -> None:
-        self.program, self.visible = program, visible
+    def __init__(
+        self, program: Program, statements: list[Statement], visible: set[str], chip: Device | None
+    ) -> None:
+        self.program, self.visible, self.chip = program, visible, chip
+        self.frames: dict[Tensor, Frame] = {}
+        """Those of the recurrences that stay on the chip, by their first tensors."""
         self.scattered = {each.tensor.name for each in statements if each.is_scatter}
         self.floating: dict[str, Statement] = {}
         """The pointwise statements that no stage stores, in order."""
@@ -98,12 +113,54 @@ class _Cutter:
     def _reads(self, part: Statement | Recurrence) -> list[Read]:
         return [read for statement in members(part) for read in self._whole(statement).reads]
 
-    def stages(self) -> list[Program | Sweep]:
+    def _repeat_recurrences(self) -> None:
+        """A sum over an early state may also need small results of a later recurrence, as in the
+        delta rule's gradient. The early one then runs again after it, and stores no state."""
+        cycles = [part for part in self.parts if isinstance(part, Recurrence)]
+        for early, late in combinations(cycles, 2):
+            states, rivals, after = _largest(early), _largest(late), set(late.dim_of)
+            readers: list[Statement | Recurrence] = []
+            for part in self.parts[self.parts.index(late) :]:
+                if not after.isdisjoint(names := {read.tensor.name for read in self._reads(part)}):
+                    after.update(each.tensor.name for each in members(part))
+                    readers += [part] * bool(names & states)
+            sums = [each for each in readers if isinstance(each, Statement) and each.reduced]
+            both = (r.tensor.name in rivals for each in sums for r in self._reads(each))
+            if not sums or len(sums) < len(readers) or any(both) or states & self.visible:
+                continue
+            again = {
+                each.tensor: replace(
+                    each.tensor, name=f"{each.tensor.name} again {len(self.parts)}"
+                )
+                for each in early.statements
+            }
+            copy = replace(
+                early, statements=tuple(self._renamed(s, again) for s in early.statements)
+            )
+            if self.chip and Frame.of(copy, self.chip):
+                self.parts = [
+                    self._renamed(p, again) if isinstance(p, Statement) and p in sums else p
+                    for p in self.parts
+                ]
+                self.parts.insert(self.parts.index(late) + 1, copy)
+
+    def _renamed(self, statement: Statement, tensors: Mapping[Tensor, Tensor]) -> Statement:
+        def moved(read: Read) -> Expr:
+            return Read(tensors.get(read.tensor, read.tensor), read.indices, read.checked)
+
+        value = rewrite_each(Read, self._inline(statement.value), moved)
+        return replace(
+            statement, tensor=tensors.get(statement.tensor, statement.tensor), value=value
+        )
+
+    def stages(self) -> list[Stage]:
+        if not self.scattered:
+            self._repeat_recurrences()
         cycles = [
             self._with_followers(part) for part in [*self.parts] if isinstance(part, Recurrence)
         ]
         runs = self._runs(cycles)
-        found: list[Program | Sweep] = []
+        found: list[Stage] = []
         for number, run in enumerate(runs):
             later = [*cycles[number:], *(each for own in runs[number + 1 :] for each in own)]
             if run:
@@ -118,14 +175,22 @@ class _Cutter:
         """Takes them out of `parts`."""
         start = self.parts.index(cycle)
         grown = replace(cycle, statements=tuple(map(self._whole, cycle.statements)))
+        frame = Frame.of(grown, self.chip) if self.chip else None
         unready: set[str] = set()
         for part in self.parts[start + 1 :]:
             if isinstance(part, Statement) and part.is_scatter:
                 break
             names = {read.tensor.name for read in self._reads(part)}
             is_next = isinstance(part, Statement) and not names & (unready | self.scattered)
-            whole = self._whole(members(part)[0])
-            if is_next and (dim := _follows_along(grown, whole)) is not None:
+            whole, dim = self._whole(members(part)[0]), None
+            if is_next and frame is None:
+                dim = _follows_along(grown, whole)
+            elif is_next and frame:
+                is_stored = not self.visible.isdisjoint(names & grown.dim_of.keys())
+                if wider := frame.with_follower(whole, is_stored):
+                    frame, dim = wider, wider.step_dim(whole.tensor)
+                    dim = _NO_STEPS if dim is None else dim
+            if dim is not None:
                 grown = replace(
                     grown, statements=(*grown.statements, whole), dims=(*grown.dims, dim)
                 )
@@ -135,6 +200,8 @@ class _Cutter:
             ):
                 unready.update(each.tensor.name for each in members(part))
         self.parts[start] = grown
+        if frame:
+            self.frames[grown.statements[0].tensor] = frame
         return grown
 
     def _runs(self, cycles: list[Recurrence]) -> list[list[Statement]]:
@@ -194,21 +261,34 @@ class _Cutter:
             outputs=tuple(tensor for tensor in written if tensor.name in needed),
         )
 
-    def _sweep(self, cycle: Recurrence, later: list[Read]) -> Sweep:
+    def _sweep(self, cycle: Recurrence, later: list[Read]) -> Sweep | RecurrenceGroup:
         own = (replace(s, value=rewrite_each(Read, s.value, self._moved)) for s in cycle.statements)
         cycle = replace(cycle, statements=tuple(own))
         last = as_expr(0 if cycle.is_reversed else cycle.length - 1)
         kept, finals = set[str](), {}
         for statement, dim in zip(cycle.statements, cycle.dims, strict=True):
             tensor = statement.tensor
-            steps = {read.indices[dim] for read in later if read.tensor == tensor}
+            reads = (read for read in later if read.tensor == tensor)
+            steps = {read if dim == _NO_STEPS else read.indices[dim] for read in reads}
             if tensor.name in self.visible | self.scattered or steps - {last}:
                 kept.add(tensor.name)
             elif steps:
                 shape = tensor.shape[:dim] + tensor.shape[dim + 1 :]
                 finals[tensor.name] = Tensor.dense(f"{tensor.name} last", tensor.dtype, shape)
                 self.finals[tensor.name] = finals[tensor.name], dim
-        return Sweep(cycle, frozenset(kept), finals)
+        if (frame := self.frames.get(cycle.statements[0].tensor)) is None:
+            return Sweep(cycle, frozenset(kept), finals)
+        tensors = [each.tensor for each in cycle.statements]
+        group = frame.finished(
+            (each for each in tensors if each.name in kept),
+            {each: finals[each.name] for each in tensors if each.name in finals},
+        )
+        return group.mapped(lambda value: rewrite_each(Read, value, self._moved))
+
+
+def _largest(cycle: Recurrence) -> set[str]:
+    most = max(elements(each.tensor) for each in cycle.statements)
+    return {each.tensor.name for each in cycle.statements if elements(each.tensor) == most}
 
 
 def _read_at_every_step(part: Statement | Recurrence) -> Iterator[str]:

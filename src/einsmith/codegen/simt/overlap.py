@@ -25,6 +25,9 @@ def overlaps(kernel: Kernel, device: Device, dialect: Dialect) -> bool:
 
 def printer_for(kernel: Kernel, device: Device, dialect: Dialect) -> Threads:
     """If the kernel overlaps, its first line waits for the one before."""
+    if kernel.schedule.buffers > 1 and isinstance(dialect, CDialect) and dialect.language == "cuda":
+        # ptxas moves a load through a restricted pointer down to its use, even past a barrier.
+        dialect = replace(dialect, pointer="{type}* {name}")
     if not overlaps(kernel, device, dialect):
         return Threads(kernel, device, dialect)
     assert isinstance(dialect, CDialect)

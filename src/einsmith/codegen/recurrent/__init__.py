@@ -1,0 +1,1 @@
+"""The schedule spaces and cost models of recurrences whose state stays on the chip."""

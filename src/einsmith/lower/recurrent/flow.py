@@ -1,0 +1,109 @@
+"""How values reach a recurrence's steps and leave them, whatever the schedule.
+
+h = exp(dt * A) * h' + sigmoid(x);  y = sum(h * c) * z
+    invariant: A     feeds: dt, sigmoid(x), c     export: sum(h * c)     epilogue: y
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Read
+from einsmith.ir.walk import find, walk
+from einsmith.plan.group import Write, expressions_of
+from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup, has_members
+
+
+@dataclass(frozen=True)
+class StepFlow:
+    group: RecurrenceGroup
+
+    @staticmethod
+    @lru_cache(maxsize=32)
+    def of(group: RecurrenceGroup) -> StepFlow:
+        return StepFlow(group)
+
+    def axes_of(self, *values: Expr) -> tuple[Axis, ...]:
+        """The state's axes that they depend on."""
+        return tuple(a for a in self.group.state_axes if any(a in each.free for each in values))
+
+    def _is_invariant(self, node: Expr) -> bool:
+        return self.group.time not in node.free and not has_members(node)
+
+    def _is_feed(self, node: Expr) -> bool:
+        """Whether it needs no state, and is no larger than something that it reads."""
+        if has_members(node) or self.group.time not in node.free:
+            return False
+        match node:
+            case Apply("cast" | "promote", (narrow,)) if narrow.dtype.computed is node.dtype:
+                return False  # its operand is the same feed, which others may share
+        return any(read.free == node.free for read in find(Read, node))
+
+    def _largest(self, is_wanted: Callable[[Expr], bool]) -> list[Expr]:
+        def is_leaf(node: Expr) -> bool:
+            return node.is_index or self._is_invariant(node) or self._is_feed(node)
+
+        values = (each.value for each in self.group.named.values())
+        found = (node for node in walk(*values, stop=is_leaf) if is_wanted(node))
+        return [node for node in found if not (node.is_index or isinstance(node, Const | Param))]
+
+    @cached_property
+    def invariants(self) -> list[Expr]:
+        """What all steps share."""
+        return self._largest(self._is_invariant)
+
+    @cached_property
+    def feeds(self) -> list[Expr]:
+        """What can be computed for many steps at once, before them."""
+        return self._largest(self._is_feed)
+
+    @cached_property
+    def totals(self) -> list[Write]:
+        """The writes of folds over the steps."""
+        own = ((write, self.group.folded(write)) for write in self.group.writes)
+        return [write for write, member in own if member and self.group.time in member.reduced]
+
+    @cached_property
+    def occasional(self) -> list[Write]:
+        """The writes that take place at some steps only."""
+        return [write for write in self.group.writes if self.group.time in write.guard.free]
+
+    @cached_property
+    def regular(self) -> list[Write]:
+        """Those that take place at every step."""
+        return [each for each in self.group.writes if each not in (*self.totals, *self.occasional)]
+
+    @cached_property
+    def exports(self) -> list[MemberRead]:
+        """What the regular writes need from each step."""
+        return find(MemberRead, *expressions_of(self.regular))
+
+    @cached_property
+    def open_folds(self) -> set[str]:
+        """The exported folds that no step reads, so that the epilogue may finish them."""
+        group = self.group
+        inside = [*(each.value for each in group.named.values()), *expressions_of(self.occasional)]
+        read = {each.name for each in find(MemberRead, *inside)}
+        return {
+            each.name
+            for each in group.members
+            if each.combine and not each.combine.gives_index and group.time not in each.reduced
+            if each.name not in read and not group.depths[each.name]
+        }
+
+    @cached_property
+    def histories(self) -> list[MemberRead]:
+        """What the main recurrence reads of the replayed one."""
+        group, names = self.group, {each.name for each in self.group.replayed}
+        values = [*(each.value for each in group.members), *expressions_of(group.writes)]
+        return [read for read in find(MemberRead, *values) if read.name in names]
+
+    def is_overwritten(self, member: Member, later: Iterable[Member]) -> bool:
+        """Whether its new value may replace its old one at once."""
+        group = self.group
+        values = [*(each.value for each in later), *expressions_of(group.writes)]
+        reads = [*find(MemberRead, *values), *self.histories]
+        is_read = any(read.name == member.name and read.lag for read in reads)
+        return group.depths[member.name] == 1 and not member.reduced and not is_read

@@ -1,0 +1,1 @@
+"""Recurrences whose state stays on the chip: one kernel loops over the steps."""
