@@ -17,6 +17,7 @@ from einsmith.graph.folding import Elements, fold_constants, laid_out
 from einsmith.graph.graph import Graph, LoweringContext
 from einsmith.graph.launches import Binder, plan_launches, tensor_of
 from einsmith.graph.packing import mark_constants, pack_constants
+from einsmith.graph.scales import fold_scales
 from einsmith.graph.sizes import Dim, Formula, Values, expanded, symbols_in
 from einsmith.graph.source import ModelSource
 from einsmith.graph.symbols import SizeTable
@@ -35,6 +36,7 @@ from einsmith.runtime.signature import match_tensors
 def _optimise(graph: Graph, context: BuildContext) -> None:
     """The passes that only a model has, since only its weights are constants."""
     fold_constants(graph)
+    fold_scales(graph)
     mark_constants(graph)
 
 
