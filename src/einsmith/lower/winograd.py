@@ -164,7 +164,7 @@ class _Block:
         found = self.found
         inside = [apply("lt", place[p], p.extent + TAPS - 1) for p in found.pixels]
         inside.append(apply("lt", channel, found.channel.extent))
-        values = {**place, **dict.fromkeys(found.taps, 0), found.channel: channel}
+        values = {**place, found.taps[0]: 0, found.taps[1]: 0, found.channel: channel}
         pixel = select(all_of(inside), substitute(found.product.a, values), _ZERO)
         return self.builder.value(pixel, IndexEnv({}))
 
@@ -183,9 +183,9 @@ class _Block:
                     self._store(sizes, (i * reach + j, lanes), size, lanes)
                 for i, value in enumerate(transformed_pixels(pixels)):
                     self._store(self.halfway, (i, j, lanes), value, lanes)
-            with builder.loop("row", reach) as i:
-                for j, value in enumerate(self._along_row(transformed_pixels, i, lanes)):
-                    self._store(self.inputs, (i, j, patch, channel), value, lanes)
+            with builder.loop("row", reach) as row:
+                for at, value in enumerate(self._along_row(transformed_pixels, row, lanes)):
+                    self._store(self.inputs, (row, at, patch, channel), value, lanes)
         total = self._folded(Combine.SUM, _load(sizes, points, lanes), lanes, points)
         peaks = self._folded(Combine.MAX, _load(sizes, points, lanes), points, lanes)
         needed = apply(
@@ -241,11 +241,11 @@ class _Block:
                 sums = [builder.let("point", each, (lanes,)) for each in column]
                 for i, value in enumerate(transformed_sums(sums)):
                     self._store(self.halfway, (i, j, lanes), value, lanes)
-            with builder.loop("row", self.side) as i:
-                row = self._along_row(transformed_sums, i, lanes)
-                results = [builder.let("result", each, (lanes,)) for each in row]
-                for j, result in enumerate(results):
-                    self._store(self.results, (i, j, lane), result, lanes)
+            with builder.loop("row", self.side) as row:
+                own = self._along_row(transformed_sums, row, lanes)
+                results = [builder.let("result", each, (lanes,)) for each in own]
+                for at, result in enumerate(results):
+                    self._store(self.results, (row, at, lane), result, lanes)
                 # Between them, the first and the last take every sum.
                 builder.emit(
                     Assign(every, apply("add", every, apply("add", *results[:: self.side - 1])))
@@ -256,12 +256,12 @@ class _Block:
             self._by_terms(place, panel)
         stops = [minimum(p.extent - place[p], self.side) for p in found.pixels]
         with (
-            builder.loop("down", self.side, 0, stops[0]) as i,
-            builder.loop("along", self.side, 0, stops[1]) as j,
+            builder.loop("down", self.side, 0, stops[0]) as down,
+            builder.loop("along", self.side, 0, stops[1]) as along,
         ):
             filter_ = panel * self.width + self.lanes
-            values = {**self._moved(place, i, j), found.filter: filter_}
-            values[found.product.fold] = _load(self.results, i, j, self.lanes)
+            values = {**self._moved(place, down, along), found.filter: filter_}
+            values[found.product.fold] = _load(self.results, down, along, self.lanes)
             env = IndexEnv(values, apply("lt", filter_, found.filter.extent))
             for write in builder.group.plain_writes:
                 builder.write(write, env, (self.lanes,))

@@ -55,7 +55,8 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro, a_pitch: i
         f"static __attribute__((noinline)) void {name}(",
         f"    {element} *c, const int32_t *a, const int32_t *b,"
         f"{' const void *following,' * bool(micro.fetches)}"
-        " int64_t rows, int64_t cols, int64_t depth, int fresh) {",
+        " int64_t rows, int64_t cols, int64_t depth, int fresh"
+        f"{', int64_t pace' * micro.is_paced}) {{",
         '  __asm__ volatile("ldtilecfg %0" :: "m"(es_tiles));',
         f"  for (int64_t i = 0; i < rows; i += {2 * SIDE})",
         f"    for (int64_t j = 0; j * {2 * SIDE} < cols; j++) {{",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from einsmith.codegen.cpu import amx, words
 from einsmith.codegen.cpu.direct import LONGEST_REACH, reach
 from einsmith.codegen.cpu.loops import Branch, CArray, Fetch, For, HelperCall, Node, Put, fetch
-from einsmith.codegen.cpu.micro import Micro, asked_tile, product_function
+from einsmith.codegen.cpu.micro import Micro, Warmed, asked_tile, product_function
 from einsmith.codegen.cpu.nests import Nests
 from einsmith.codegen.cpu.proofs import is_implied
 from einsmith.codegen.cpu.schedule import CpuSchedule
@@ -270,22 +271,31 @@ class DotLowering:
         return b
 
     def multiply(
-        self, c: TileArray, start: Size, top: Size, is_first: Expr, result: Lines | None = None
+        self,
+        c: TileArray,
+        start: Size,
+        top: Size,
+        is_first: Expr,
+        result: Lines | None = None,
+        later: Sequence[Fetch] = (),
+        is_last: Expr = TRUE,
     ) -> tuple[Node, ...]:
         """The rows from `top`, as many as the first dim of `c`, which begin at its `start`.
 
-        The lines of `result` are prefetched meanwhile.
+        Prefetched meanwhile are the lines of `result`, and in the last step the tiles of `later`.
         """
         m, k, storage, library = c.dims[0], self.k, self.storage, self.nests.library
         remaining = minimum(self.dot.rows, self.m.extent) - top
         rows = minimum(remaining, m.extent)
         register_tiles = self.panels * -(-m.extent // self.height)
-        result = None if self.dot.instruction in amx.OPCODES else result
+        warmed = {} if self.skips_rows else _warmed(later, m, self.n)
+        if self.dot.instruction in amx.OPCODES:
+            result, warmed = None, {}
         body, left = self._left(m, top, rows)
         step = slope(left.along, k)
         cols = substitute(self.column, {self.n: self.cols - 1}) + 1
         filled = None if self.skips_rows else _ends(self.dot.rows, self.m.extent)
-        pitch = slope(left.row, m) if filled else None
+        pitch, (fetches, pace) = slope(left.row, m) if filled else None, self._fetched_ahead()
         micro = Micro(
             instruction=self.dot.instruction,
             builtin=self.builtin,
@@ -304,7 +314,10 @@ class DotLowering:
             b_pitch=self.right.pitch,
             is_direct=self.right.terms is not None,
             panel_pitch=self.right.apart,
-            fetches=self._fetched_ahead(),
+            fetches=fetches,
+            warmed=tuple(warmed.values()),
+            depth=k.extent,
+            is_paced=not isinstance(pace, int),
             a_pitch=pitch if isinstance(pitch, int) else None,
         )
         stem = storage.names.fresh(f"{self.dot.tile.name}_dot")
@@ -329,6 +342,7 @@ class DotLowering:
             last = (remaining if micro.looks_ahead else rows) - 1
             first = substitute(left.row, {m: minimum(row, last)})
             body += (For(row, row.extent, (Put(arrays[-1], row, first),)),)
+        scalars += [is_last] * bool(warmed) + [pace] * micro.is_paced
         if step is None:
             arrays.append(storage.local("steps", INT64, k.extent))
             self.prepared.append(For(k, self.depth, (Put(arrays[-1], k, left.along),)))
@@ -344,16 +358,23 @@ class DotLowering:
         starts = [origin, self.right.start, *[0] * (len(arrays) - 2)]
         addresses = ((c.array, start), *zip(arrays, starts, strict=True))
         if self.right.following is not None:
-            share = micro.fetches * self.panels * k.extent // self.right.array.dtype.itemsize
+            share = pace * (self.panels * k.extent) // self.right.array.dtype.itemsize
             addresses += ((self.right.array, self.right.following + top // self.height * share),)
+        addresses += tuple((x.array, substitute(x.offset, {m: 0, self.n: 0})) for x in warmed)
         return (*body, HelperCall(function, addresses, tuple(scalars)))
 
-    def _fetched_ahead(self) -> int:
-        """The bytes for each term of a register tile that bring in the next panels just in time."""
+    def _fetched_ahead(self) -> tuple[int, Size]:
+        """The bytes for each term of a register tile that bring in the next panels just in time:
+        at the hinted sizes, and in a call."""
         if self.right.following is None:
-            return 0
-        tiles = max(bounds(minimum(self.dot.rows, self.m.extent))[1] // self.height, 1)
-        return -(-self.right.pitch * self.right.array.dtype.itemsize // tiles)
+            return 0, 0
+        rows = as_expr(minimum(self.dot.rows, self.m.extent))
+        hinted = substitute(rows, {symbol: symbol.hint for symbol in find(Sym, rows)})
+        size = self.right.pitch * self.right.array.dtype.itemsize
+        most = -(-size // max(bounds(hinted)[1] // self.height, 1))
+        if hinted is rows:
+            return most, most
+        return most, minimum(ceil_div(size, maximum(rows // self.height, 1)), most)
 
     def _listed(
         self, left: _Rows, c: TileArray, rows: Size
@@ -408,6 +429,16 @@ class DotLowering:
         found = _split(copy, m, k)
         assert found is not None
         return body, found
+
+
+def _warmed(accesses: Sequence[Fetch], m: TileDim, n: TileDim) -> dict[Fetch, Warmed]:
+    """Those that are runs along `n`, evenly spaced along `m`."""
+    runs = (each for each in accesses if each.offset.is_index and slope(each.offset, n) == 1)
+    return {
+        each: Warmed(pitch * each.dtype.itemsize, each.dtype.itemsize)
+        for each in runs
+        if isinstance(pitch := slope(each.offset, m), int) and pitch > 0
+    }
 
 
 def _added(name: str, device: Device) -> Instruction | None:

@@ -163,7 +163,7 @@ def _declarations(storage: ArrayStorage) -> tuple[list[str], int, int]:
 
 def _sharing(kernel: Kernel) -> str:
     """OpenMP's schedule clause: chunks of blocks, long ones if each prefetches for the next."""
-    if CpuSchedule.of(kernel.schedule).stages > 1:
+    if (schedule := CpuSchedule.of(kernel.schedule)).stages > 1 or schedule.panel:
         return "schedule(guided)"
     return "schedule(dynamic, blocks / (threads * 32) + 1)"
 

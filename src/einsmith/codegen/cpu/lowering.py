@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from einsmith.codegen.cpu import dots
 from einsmith.codegen.cpu.library import HelperLibrary
-from einsmith.codegen.cpu.loops import Branch, CArray, For, LoopCounter, Node, Put, fetch
+from einsmith.codegen.cpu.loops import Branch, CArray, Fetch, For, LoopCounter, Node, Put, fetch
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.nests import Folding, Nests
 from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
@@ -20,12 +20,13 @@ from einsmith.ir.build import FALSE, TRUE, apply, cast, const, minimum
 from einsmith.ir.dtypes import BOOL, INT32, DType
 from einsmith.ir.expr import Axis, Combine, Const, Expr, Size, as_expr, as_size, ceil_div
 from einsmith.ir.linear import bounds, slope
-from einsmith.ir.walk import substitute
+from einsmith.ir.walk import find, substitute
 from einsmith.lower import tile as tiles
 from einsmith.plan.cost import size_in_bytes
 
 FAULT = CArray("fault", INT32)
 _OVER_BOOL = {Combine.SUM: Combine.MAX, Combine.PRODUCT: Combine.MIN}
+_MOST_WARMED = 3
 _Values = dict[Expr, Size]
 _Write = tiles.Store | tiles.Check
 
@@ -167,21 +168,23 @@ class Lowering:
         top = strip * row.extent
         finished: _Values = {**values, m: top + row}
         work: list[Node] = []
-        lines = self._result_lines(whole, finished, row)
+        later = self._large_accesses(whole, finished) if self.schedule.panel else []
+        lines = None if self.schedule.panel else self._result_lines(whole, finished, row)
+        is_first, is_last = apply("le", turn, start), apply("le", stop - 1, turn)
         for dot, product in zip(whole.dots, products, strict=True):
             tall, _ = dots.room(dot, self.schedule, self.storage.device)[dot.tile]
             wide = product.panels * product.vectors * product.width
             room = (tall if loop or row.extent == m.extent else row.extent, wide)
             place = self.storage.padded(dot.tile.name, dot.tile.dtype, (row, n), room)
             first = top * place.strides[0] if loop else 0
-            work += product.multiply(place, first, top, apply("le", turn, start), lines)
-            lines = None
+            work += product.multiply(place, first, top, is_first, lines, later, is_last)
+            lines, later = None, []
             finished[dot.tile] = product.sums(place, first)
         stores: list[Node] = []
         for step in whole.epilogue:
             dims = tuple(row if dim is m else dim for dim in step.dims)
             stores += self._write(replace(step, dims=dims), finished)
-        work += [Branch(apply("le", stop - 1, turn), tuple(stores))] if loop else stores
+        work += [Branch(is_last, tuple(stores))] if loop else stores
         strips = minimum(ceil_div(products[0].dot.rows, row.extent), strip.extent)
         body = (
             *(node for each in products for node in each.prepared),
@@ -203,6 +206,14 @@ class Lowering:
             if outer and not last:
                 return replace(step, dims=step.dims[::-1])
         return step
+
+    def _large_accesses(self, whole: DotLoop, values: _Values) -> list[Fetch]:
+        """The epilogue's, of tensors that are unlikely to be in this core's cache."""
+        stores = [step for step in whole.epilogue if isinstance(step, tiles.Store)]
+        every = [*stores, *find(tiles.Load, *(store.value for store in stores))]
+        large = (x for x in every if size_in_bytes(x.tensor) > self.storage.device.cache_bytes // 8)
+        found = (fetch(self.storage.tensor(x.tensor), self._flat(x.offset, values)) for x in large)
+        return [each for each in found if not each.array.size][:_MOST_WARMED]
 
     def _result_lines(
         self, whole: DotLoop, values: _Values, row: tiles.TileDim

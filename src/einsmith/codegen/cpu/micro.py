@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.operations import wrapping
@@ -13,6 +14,13 @@ from einsmith.ir.dtypes import INT32, DType
 
 _TURN = 8
 """The terms between prefetches: half a cache line of float32."""
+
+
+class Warmed(NamedTuple):
+    """A tensor that the epilogue reads or writes: its bytes from row to row, and in an element."""
+
+    pitch: int
+    itemsize: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,12 @@ class Micro:
     """The lines of the result's tensor to prefetch with each register tile."""
     fetches: int = 0
     """The bytes of the `following` panels to prefetch with each term of a register tile."""
+    warmed: tuple[Warmed, ...] = ()
+    """Where `is_last`, each register tile prefetches its part of these while it sums."""
+    depth: int = 1
+    """The most terms in a call."""
+    is_paced: bool = False
+    """Whether a `pace` of at most that many bytes is given at run time, as the rows are."""
     a_pitch: int | None = None
     """From row to row of `a`, where `heights` fit the rows exactly. Otherwise `starts` lists them.
 
@@ -84,12 +98,16 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     parameters += ["const int64_t *terms"] * micro.is_direct
     parameters += ["const void *result", "const int64_t *lines"] * bool(micro.warms)
     parameters += ["const void *following"] * bool(micro.fetches)
+    parameters += [f"const void *later{at}" for at in range(len(micro.warmed))]
     parameters += ["int64_t rows", "int64_t cols", "int64_t depth", "int fresh"]
+    parameters += ["int is_last"] * bool(micro.warmed)
+    parameters += ["int64_t pace"] * micro.is_paced
     parameters += ["int64_t step"] * (micro.a_step == "argument")
     tallest = micro.heights[0]
     onward = f"targets += {tallest}" if micro.skips_rows else f"c += {tallest * micro.c_pitch}"
     down = f"starts += {tallest}" if micro.a_pitch is None else f"a += {tallest * micro.a_pitch}"
-    advance = f"rows -= {tallest}, {down}, {onward}"
+    later = (f"later{at} += {tallest * each.pitch}" for at, each in enumerate(micro.warmed))
+    advance = ", ".join([f"rows -= {tallest}", down, onward, *later])
     lines = _corrections(library, micro) if micro.is_offset else []
     lines.append(f"for (; rows > 0; {advance}) {{")
     strips = {height: _strip(library, micro, left, height) for height in micro.heights}
@@ -103,7 +121,20 @@ def prefetches(micro: Micro, terms: int) -> list[str]:
     """Of the following panels, for so many terms."""
     size = micro.fetches * terms
     asks = (f"__builtin_prefetch(following + {at}, 0, 2);" for at in range(0, size, LINE))
-    return [*asks, f"following += {size};"] if size else []
+    return [*asks, f"following += {f'pace * {terms}' if micro.is_paced else size};"] if size else []
+
+
+def _warming(micro: Micro, height: int, vectors: int) -> list[str]:
+    """A few rows in each turn: all at once, they would hold up the loads of the panel."""
+    each, panel = -(-height // max(micro.depth // _TURN, 1)), micro.vectors * micro.width
+    asks = [
+        f"  __builtin_prefetch(later{at} + j * {panel * itemsize}"
+        f" + (k / {_TURN} * {each} + {row}) * {pitch} + {place}, 0, 2);"
+        for at, (pitch, itemsize) in enumerate(micro.warmed)
+        for row in range(each)
+        for place in range(0, vectors * micro.width * itemsize, LINE)
+    ]
+    return [f"if (is_last && k < {-(-height // each) * _TURN}) {{", *asks, "}"] if asks else []
 
 
 def _row(micro: Micro, row: int | str) -> str:
@@ -206,14 +237,16 @@ def _register_tile(
         term += [f"    c{i}_{j} = {multiply_add(f'x{i}', f'b{j}', f'c{i}_{j}')};" for j in columns]
     advance = "k++" if micro.is_direct else f"k++, panel += {micro.b_pitch}"
     lines.append("  int64_t k = 0;")
-    if (micro.looks_ahead or micro.fetches) and height == micro.heights[0]:
+    if (micro.looks_ahead or micro.fetches or micro.warmed) and height == micro.heights[0]:
         ahead = range(-(-height // micro.panels) * micro.looks_ahead)
         for i in ahead:
             row = f"{height} + (j * {len(ahead)} + {i}) % {height}"
             lines.append(f"  const {left} *next{i} = {_row(micro, row)};")
         lines.append(f"  while (k + {_TURN} <= depth) {{")
         lines += [f"    __builtin_prefetch(&next{i}[{at}], 0, 2);" for i in ahead]
-        lines += [f"    {line}" for line in prefetches(micro, _TURN)]
+        lines += [
+            f"    {x}" for x in (*prefetches(micro, _TURN), *_warming(micro, height, vectors))
+        ]
         lines.append(f"    #pragma GCC unroll {_TURN}")
         lines.append(f"    for (int turn = 0; turn < {_TURN}; turn++, {advance}) {{")
         lines += [*(f"  {line}" for line in term), "    }", "  }"]
