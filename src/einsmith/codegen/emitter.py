@@ -151,6 +151,8 @@ class Spaces:
             return emitter.accepts is None or emitter.accepts(self._group, schedule, device)
         if self._bundle is None or not self.bundles(schedule):
             return False
+        if not device.is_gpu:
+            return True  # a block's own memory has no limit
         try:
             if tail := self._bundle.tail:
                 kernel = with_tail(main_kernel(self._group, schedule, device), tail, device)

@@ -24,6 +24,7 @@ from einsmith.plan.recurrent.group import RecurrenceGroup
 from einsmith.plan.recurrent.notes import recurrence_notes
 from einsmith.plan.rescale import in_passes, weight_of
 from einsmith.plan.roofline import Roofline
+from einsmith.plan.stencil_tails import StencilTail
 
 _SHOWN_MAPPINGS = 8
 _LAYOUTS = {
@@ -95,7 +96,8 @@ def _written(group: Group, bundle: Bundle | None = None) -> str:
 
 def _phases(bundle: Bundle) -> list[str]:
     if tail := bundle.tail:
-        return [f"tail: {_written(tail.reader)}, from tiles of {tail.tensor.name} in shared memory"]
+        place = "the cache" if isinstance(tail, StencilTail) else "shared memory"
+        return [f"tail: {_written(tail.reader)}, from tiles of {tail.tensor.name} in {place}"]
     lines = [f"bundle: each block first computes {_written(each)}" for each in bundle.prologues]
     for member in bundle.members:
         after = "".join(f", then {_written(each.group)}" for each in member.epilogues)

@@ -20,6 +20,7 @@ from einsmith.compiler.missing_tools import missing_tools, warn_if_matrix_unit_i
 from einsmith.devices.device import Device
 from einsmith.errors import ProgramError
 from einsmith.ir.program import Program
+from einsmith.lower.bands import lower_banded, window_copies
 from einsmith.lower.bundles import lower_bundle
 from einsmith.lower.copies import batched_signature
 from einsmith.lower.join import join_independent
@@ -33,6 +34,7 @@ from einsmith.plan.cost import size_in_bytes
 from einsmith.plan.group import Group
 from einsmith.plan.planner import FUSION_LEVELS, Plan, plan
 from einsmith.plan.roofline import Roofline, roofline
+from einsmith.plan.stencil_tails import StencilTail
 from einsmith.runtime.layout import symbols_of
 
 _FAR_ABOVE, _LEAST_SLOW_SECONDS, _CLEAR_GAIN, _MOST_STORED = 2.5, 3e-5, 1.6, 6
@@ -130,7 +132,10 @@ class Compiler:
         names, bundles, led = self._names(config), self._bundles(config), self._led(config)
         for at, (group, schedule) in enumerate(self._pairs(config)):
             key = (name := names[at]), group, schedule
-            if at in bundles and (tail := bundles[at].tail):
+            if at in bundles and isinstance(tail := bundles[at].tail, StencilTail):
+                validate(group, schedule, self.device)
+                self._kernels[key] = lower_banded(name, tail, schedule, self.device, self._plain)
+            elif at in bundles and (tail := bundles[at].tail):
                 validate(group, schedule, self.device)
                 self._kernels[key] = lower(*key, self.device, self._plain, tail)
             elif at in bundles:
@@ -150,8 +155,12 @@ class Compiler:
         return [*names]
 
     def pre_passes(self, config: Config) -> Iterator[Group]:
-        for name, (group, schedule) in zip(self._names(config), self._pairs(config), strict=True):
+        names = self._names(config)
+        for name, (group, schedule) in zip(names, self._pairs(config), strict=True):
             yield from stage_in_parts(group, schedule, self.device, name)[0]
+        for leader, bundle in self._bundles(config).items():
+            if isinstance(bundle.tail, StencilTail):
+                yield from window_copies(bundle.tail, names[leader])
 
     def _bundles(self, config: Config) -> dict[int, Bundle]:
         """Those that the config uses, by their leaders."""

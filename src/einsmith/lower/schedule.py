@@ -126,6 +126,11 @@ class Schedule:
         return 0
 
     @property
+    def band_rows(self) -> int:
+        """The rows of a stencil tail that a block makes."""
+        return 0
+
+    @property
     def may_copy_parts(self) -> bool:
         """Whether a pre-pass may store float32 as bfloat16 parts, whose runs must align too."""
         return self.instruction.endswith("_split")

@@ -23,6 +23,7 @@ from einsmith.plan.contraction import Contraction
 from einsmith.plan.cost import loaded_bytes
 from einsmith.plan.group import Group, Write, folds_in, points
 from einsmith.plan.skinny import skinny_product
+from einsmith.plan.stencil_tails import find_stencil_tails
 from einsmith.plan.tails import Tail, find_tails
 from einsmith.plan.tile_locality import TensorTiling, first_tile, tile_size
 
@@ -83,6 +84,8 @@ class Bundle:
 
 def find_bundles(groups: Sequence[Group], results: Collection[str], device: Device) -> list[Bundle]:
     """A bundle runs where its leader stands, so a later group joins only if it can move up."""
+    if not device.is_gpu:
+        return [_with_tail(*each) for each in find_stencil_tails(groups, results).items()]
     if "wgmma" not in device.features:
         return []
     found: list[Bundle] = []
@@ -90,8 +93,7 @@ def find_bundles(groups: Sequence[Group], results: Collection[str], device: Devi
     for span, tail in find_tails(groups, results, device).items():
         is_skinny = _is_product(tail.product) and len(tail.product.axes) < _IMAGE_RANK
         if not is_skinny and all(at in free for at in span):
-            kept = frozenset(_names_written([tail.reader]))
-            found.append(Bundle(span, span[0], (), (Member(tail.product),), (), 0, (), kept, tail))
+            found.append(_with_tail(span, tail))
             free = {at: each for at, each in free.items() if at not in span}
     for at, group in enumerate(groups):
         if at not in free or not _is_product(group):
@@ -104,6 +106,11 @@ def find_bundles(groups: Sequence[Group], results: Collection[str], device: Devi
             found.append(run.finish({*results, *_names_read(rest)}))
             free = {place: each for place, each in free.items() if place not in run.taken}
     return found
+
+
+def _with_tail(span: tuple[int, int], tail: Tail) -> Bundle:
+    kept = frozenset(_names_written([tail.reader]))
+    return Bundle(span, span[0], (), (Member(tail.product),), (), 0, (), kept, tail)
 
 
 class _Run:

@@ -97,14 +97,19 @@ def find_tails(
     """By the positions of the product and of its reader."""
     found = {}
     for at, product in enumerate(groups):
-        if not takes_a_tail(product, device) or (name := product.writes[0].tensor.name) in results:
-            continue
-        users = [i for i, group in enumerate(groups) if i != at and name in _names(group)]
-        if len(users) != 1 or not _can_pass(groups[users[0]], groups[at : users[0]], name):
-            continue
-        if tail := _tail(product, groups[users[0]]):
-            found[at, users[0]] = tail
+        reader = sole_reader(groups, at, results) if takes_a_tail(product, device) else None
+        if reader and (tail := _tail(product, groups[reader])):
+            found[at, reader] = tail
     return found
+
+
+def sole_reader(groups: Sequence[Group], at: int, results: Collection[str]) -> int | None:
+    """The only group that needs what the one at `at` writes, if the two can run together."""
+    name = groups[at].writes[0].tensor.name
+    users = [i for i, group in enumerate(groups) if i != at and name in _names(group)]
+    if name in results or len(users) != 1:
+        return None
+    return users[0] if _can_pass(groups[users[0]], groups[at : users[0]], name) else None
 
 
 def takes_a_tail(product: Group, device: Device) -> bool:

@@ -25,9 +25,14 @@ class CpuBackend(Backend):
         from einsmith.codegen.cpu.emit import emit
         from einsmith.codegen.cpu.schedule import CpuSchedule
         from einsmith.codegen.cpu.space import space_for
+        from einsmith.codegen.cpu.space.bands import band_space_for
         from einsmith.codegen.emitter import GENERATED, Emitter
 
-        return [Emitter("", GENERATED, "c", CpuSchedule, space_for, emit)]
+        return [
+            Emitter(
+                "", GENERATED, "c", CpuSchedule, space_for, emit, bundle_space_for=band_space_for
+            )
+        ]
 
     def builders(self, device: Device) -> Mapping[str, Builder]:
         from einsmith.backends.cpu.build import CBuilder

@@ -25,6 +25,12 @@ class CpuSchedule(Schedule):
     """Of an operand that is packed ahead: a panel's columns, and the terms in each of its words."""
     winograd: int = 0
     """The side of a convolution's patches of results, if it runs by Winograd's transforms."""
+    band: int = 0
+    """With `bundled`, the rows that a block makes of the window that slides over its product."""
+
+    @property
+    def band_rows(self) -> int:
+        return self.band
 
     @property
     def panel_shape(self) -> tuple[int, ...]:

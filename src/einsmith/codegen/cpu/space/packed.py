@@ -44,14 +44,16 @@ from einsmith.plan.group import Group, elements
 from einsmith.plan.mapping import exact_type, usable
 from einsmith.plan.winograd import POINTS, filtering
 
-_KEPT, _DEPTHS = 6, (128, 256, 512, 1024)
+_KEPT, _HEIGHTS, _DEPTHS = 6, (48, 96, 192, 384, 768), (128, 256, 512, 1024)
 _STREAM = 5.0
 """The bytes a cycle that reach a core from beyond its cache."""
 _EXPOSED = 0.25
 """The share of the shorter of arithmetic and memory that the longer does not hide."""
-_RESIDENT = 0.7
+RESIDENT = 0.7
 """The share of the cache that data can fill and stay there."""
 _TEAM_SECONDS = 1.5e-6
+_AMX_SLOWNESS = 2.0
+"""The tile registers wait for the second cache."""
 _LEAST_CHANNELS = 32
 """With fewer, Winograd's transforms cost more than they save, and would outgrow the error bound."""
 
@@ -123,18 +125,24 @@ class PackedSpace(CpuProductSpace):
         longest = max(mosts)
         return {round_up(tile_for(dim, x, unit), unit) for x in (*mosts, *even) if x <= longest}
 
-    def _packed_tilings(self, base: CpuSchedule) -> Iterator[CpuSchedule]:
-        rows, cols, depth = self.axes(base)
-        dtype = self._types[base.instruction]
+    def _panels(self, base: CpuSchedule, micro: tuple[int, int]) -> tuple[int, int, set[int]]:
+        """A panel's columns, the terms in its words, and the depths of tiles to try."""
+        depth, dtype = self.axes(base)[2], self._types[base.instruction]
         word = max(4 // dtype.itemsize, 1) if dtype is self._stored else 1
         deep = word * (16 if base.instruction.startswith("amx") else 1)
-        depths = {tile_for(depth, k * word, deep if k > size(depth) else 8 * deep) for k in _DEPTHS}
+        ends = (k * word for k in _DEPTHS)
+        depths = (tile_for(depth, k, deep if k >= size(depth) else 8 * deep) for k in ends)
+        return micro[1] * self.width, word, {round_up(max(k, 2), deep) for k in depths}
+
+    def _packed_tilings(self, base: CpuSchedule) -> Iterator[CpuSchedule]:
+        rows, cols, _ = self.axes(base)
         for micro in self._shapes(base, size(rows), size(cols)):
-            panel = micro[1] * self.width
-            heights = self._cuts(rows, micro[0], 48, 96, 192, 384, 768)
+            panel, word, depths = self._panels(base, micro)
+            heights = self._cuts(
+                rows, micro[0], *(m for m in _HEIGHTS if m < max(2 * size(rows), 200))
+            )
             widths = self._cuts(cols, panel, panel, 2 * panel, 256, 512)
             for m, n, k in itertools.product(heights, widths, depths):
-                k = round_up(max(k, 2), deep)
                 yield replace(base, m=m, n=n, k=k, micro=micro, panel=(panel, word))
 
     def _patches(self, side: int) -> Iterator[CpuSchedule]:
@@ -181,34 +189,43 @@ class PackedSpace(CpuProductSpace):
             schedule, staged=tuple(each * (each != "panels") for each in schedule.staged)
         )
 
-    def _product_cycles(self, group: Group, s: CpuSchedule, units: int) -> tuple[float, ...]:
-        """The busiest thread's cycles, the bytes that it streams, and those that it waits for."""
-        rows, cols, depth = map(size, self.axes(s))
+    def _tile_bytes(self, s: CpuSchedule) -> int:
+        _, cols, depth = map(size, self.axes(s))
+        return min(s.k, depth) * min(s.n, cols) * self._stored.itemsize * len(self._weights)
+
+    def _tile_cycles(self, group: Group, s: CpuSchedule) -> Callable[[int, int], float]:
+        """The arithmetic of a tile, by its rows and its columns."""
+        (rows, _, depth), tile = self.axes(s), self._tile_bytes(s)
         costs, micro, products = self.costs(group, s), tile_of(s, self.device), len(self._weights)
-        speed, cache = self._choices[s.instruction], _RESIDENT * self.device.cache_bytes
-        terms = size(group.reduced) * costs.taken
-        steps, others = terms / depth * count(depth, s.k), size(group.axes) // rows // cols
+        speed, terms = self._choices[s.instruction], size(group.reduced) * costs.taken
+        steps = terms / size(depth) * count(size(depth), s.k)
         left = max(costs.left, 1.5 / self.width) if speed > 1 else costs.left
         is_converted = self._types[s.instruction] is not self._stored
-        item = self._stored.itemsize * products
-        tile = min(s.k, depth) * min(s.n, cols) * item
-        is_near = min(s.k, depth) * min(s.n, cols) * item <= 0.7 * self.device.local_bytes
-        slow = 1 + 0.015 * (not is_near) + 0.3 * max(2 * tile / cache - 0.7, 0)
-        is_listed = costs.inside < 1 or not is_fixed(self.axes(s)[0])
-        is_listed |= walk_of(self._left_read, self.axes(s)[0])[1] < rows
-        slow *= _slowness(micro, is_listed) if speed < 8 else 1
+        is_amx = s.instruction.startswith("amx")
+        slow = 1 + 0.015 * (tile > RESIDENT * self.device.local_bytes)
+        slow += 0.3 * max(2 * tile / self.device.cache_bytes - 0.5, 0)
+        is_even = is_fixed(rows) and walk_of(self._left_read, rows)[1] >= size(rows)
+        slow *= _AMX_SLOWNESS if is_amx else _slowness(micro, costs.inside < 1 or not is_even)
+        restart = costs.restart if costs.inside < 1 else 3
 
-        def block(height: int, breadth: int) -> float:
-            padded = round_up(height, 32) if micro[0] == 32 else height
+        def cycles(height: int, breadth: int) -> float:
+            padded = round_up(height, micro[0]) if is_amx else height
             term = micro_cycles(padded, breadth, micro, self.width) * slow / speed + height * left
             term = term * min(costs.inside * 1.05, 1) + is_converted * 3 * breadth / self.width
-            restart = costs.restart if costs.inside < 1 else 3
             step = height * (breadth * 2.5 / self.width * costs.inside + restart) + 100
             return (term * terms + step * steps) * products + height * (breadth * costs.result + 8)
 
-        work, turns = _busiest(block, (rows, s.m), (cols, s.n), others, units)
+        return cycles
+
+    def _product_cycles(self, group: Group, s: CpuSchedule, units: int) -> tuple[float, ...]:
+        """The busiest thread's cycles, the bytes that it streams, and those that it waits for."""
+        (rows, cols, depth), tile = map(size, self.axes(s)), self._tile_bytes(s)
+        cache, others = RESIDENT * self.device.cache_bytes, size(group.axes) // rows // cols
+        terms = size(group.reduced) * self.costs(group, s).taken
+        steps = terms / depth * count(depth, s.k)
+        work, turns = busiest(self._tile_cycles(group, s), (rows, s.m), (cols, s.n), others, units)
         m, n, across = min(s.m, rows), min(s.n, cols), count(cols, s.n)
-        weights = n * terms * item
+        weights = tile * terms / min(s.k, depth)
         weights *= min(turns, across) if others == 1 and across * weights < cache / 2 else turns
         strip, results = self._left_bytes * m / rows / others, self._result_bytes / size(group.axes)
         stays = strip + 2 * tile + m * n * (results + 4 * (steps > 1)) < cache
@@ -230,8 +247,8 @@ class PackedSpace(CpuProductSpace):
             outward = height * (points * 3 * panel / self.width + results * (panel * out + 8) + 40)
             return inward + count(breadth, panel) * (points * sums + outward)
 
-        work, turns = _busiest(block, (patches, s.m), (cols, s.n), 1, units)
-        m, n, cache = min(s.m, patches), min(s.n, cols), _RESIDENT * self.device.cache_bytes
+        work, turns = busiest(block, (patches, s.m), (cols, s.n), 1, units)
+        m, n, cache = min(s.m, patches), min(s.n, cols), RESIDENT * self.device.cache_bytes
         inputs, sums, weights = (4 * points * x for x in (m * s.k, m * panel, n * s.k))
         stays = inputs + sums + weights * count(cols, s.n) < cache
         spilled = min(max((inputs + sums) / cache - 0.7, 0), 1) * (inputs * (1 + n / panel) + sums)
@@ -259,7 +276,7 @@ def _slowness(micro: tuple[int, int], is_listed: bool) -> float:
     return 1 + max(micro[0] - 6, 0) * (0.04 if is_listed and micro[0] > 8 else 0.008)
 
 
-def _busiest(
+def busiest(
     block: Callable[[int, int], float],
     rows: tuple[int, int],
     cols: tuple[int, int],
