@@ -262,6 +262,13 @@ def test_functions_that_never_end(depth, calls, last, cause):
     assert cause in refusal(model)
 
 
+def test_an_attribute_of_the_wrong_type_through_a_function(no_builds):
+    text = """g (float[2, 3] x) => (float[2, 3] y) { y = local.F<rate = "1); abort(">(x) }
+    <domain: "local", opset_import: ["": 21]>
+    F <rate> (x) => (y) { y = Elu<alpha: float = @rate>(x) }"""
+    assert "alpha is not of type FLOAT" in refusal(parsed(text), X)
+
+
 def test_subgraphs_that_nest_too_deeply():
     model = parsed("g (bool x) => (bool y) { y = Not(x) }")
     for _ in range(limits.MAX_NESTING + 1):
@@ -282,6 +289,7 @@ LOOP = """y = Loop(n, , x) <body = b (int64 i, bool c, float[?] v) => (bool d, f
     ("body", "n", "cause"),
     [
         ("y = ConstantOfShape(n)", [2**30, 2**30], "limit"),
+        ("z = ConstantOfShape(n) y = NonZero(z)", [2**18, 2**18], "decides a shape"),
         ("y = Expand(x, n)", [2**62, 2, 3], "limit"),
         ("y = Tile(x, n)", [2**31, 2**31], "limit"),
         ("y = Unsqueeze(x, n)", range(40), "the rank of 'y' is 42"),

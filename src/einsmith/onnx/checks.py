@@ -68,7 +68,9 @@ def reasons_against(
         version = f" of opset {schema.version}" if schema and is_later else ""
         yield f"the operator {name}{version} is not supported" + (f": {reason}" if reason else "")
         return
-    yield from (f"{name} is malformed: {fault}" for fault in schema.faults(node))
+    if faults := [*schema.faults(node, attributes)]:
+        yield from (f"{name} is malformed: {fault}" for fault in faults)
+        return
     for key, value in {**schema.defaults, **attributes}.items():
         if not schema.has_attribute(key):
             yield f"{name} is malformed: its opset gives it no attribute {quoted(key)}"

@@ -16,7 +16,7 @@ from einsmith.graph.sizes import Dim, expanded, volume
 from einsmith.graph.values import View, leaves, mapped
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Size
-from einsmith.onnx.limits import MAX_FOLDED, MAX_STEPS, within
+from einsmith.onnx.limits import MAX_DECIDING, MAX_FOLDED, MAX_STEPS, within
 from einsmith.onnx.registry import InlineConstant, OnnxOperator, operator
 from einsmith.onnx.structure import OnnxGraph
 from einsmith.onnx.values import NumpyArray, OnnxTensor, OnnxValue
@@ -155,6 +155,8 @@ class NodeContext:
     def array(self, x: OnnxTensor) -> NumpyArray:
         content = x.content
         if isinstance(content, View):
+            count = self.graph.builder.hint(volume(x.shape))
+            within(count, MAX_DECIDING, "the size of a tensor that decides a shape")
             return self.graph.values(content)
         if x.has_sizes:
             return np.array([*map(self.fixed, content.flat)], x.dtype.numpy).reshape(x.shape)

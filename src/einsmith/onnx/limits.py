@@ -18,6 +18,8 @@ MAX_STEPS = 4096
 """Of a loop or a recurrent layer, and the members of a sequence."""
 MAX_TESTED_STEPS = 32
 """Of a loop whose condition is computed from inputs, by kernels that are built for each step."""
+MAX_DECIDING = 2**24
+"""The elements of a value that decides a shape, as the operand of `NonZero` does."""
 MAX_FOLDED = 1024
 """The elements of a value that NumPy works out while the graph is read."""
 

@@ -11,12 +11,29 @@ import onnx
 from onnx import FunctionProto, GraphProto, TypeProto, helper, numpy_helper
 
 from einsmith.onnx.data import TensorReader
-from einsmith.onnx.structure import GraphParser, OnnxFunction, OnnxGraph, OnnxNode
+from einsmith.onnx.structure import (
+    AttributeReference,
+    GraphParser,
+    OnnxFunction,
+    OnnxGraph,
+    OnnxNode,
+    Unreadable,
+)
 from einsmith.onnx.values import OnnxSequence, OnnxTensor, OnnxValue
 from einsmith.ops.array import Declined, require
 
 NEWEST_OPSET = 29
 """The converters know the operators as they are up to here. A later change may alter a meaning."""
+
+
+_KINDS: dict[str, type] = {
+    "INT": int,
+    "FLOAT": float,
+    "STRING": str,
+    "GRAPH": OnnxGraph,
+    "TENSOR": OnnxTensor,
+    "SPARSE_TENSOR": OnnxTensor,
+}
 
 
 class OnnxSchema:
@@ -39,7 +56,7 @@ class OnnxSchema:
             for at, own in enumerate(schema.inputs)
         ]
 
-    def faults(self, node: OnnxNode) -> Iterator[str]:
+    def faults(self, node: OnnxNode, attributes: Mapping[str, Any]) -> Iterator[str]:
         """How the node departs from the signature."""
         schema = self._schema
         if not schema.min_input <= len(node.inputs) <= schema.max_input:
@@ -49,11 +66,11 @@ class OnnxSchema:
         for (name, _, option, _), given in zip(self._inputs, node.inputs, strict=False):
             if option == "Single" and not given:
                 yield f"it lacks the input {name}"
-        for name, kind in node.kinds.items():
-            if name in self._attributes and kind != self._attributes[name].type.value:
+        for name, value in attributes.items():
+            if name in self._attributes and not _is_of(value, self._attributes[name].type.name):
                 yield f"its attribute {name} is not of type {self._attributes[name].type.name}"
         for name, attribute in self._attributes.items():
-            if attribute.required and name not in node.attributes:
+            if attribute.required and name not in attributes:
                 yield f"it lacks the attribute {name}"
 
     def has_attribute(self, name: str) -> bool:
@@ -106,6 +123,14 @@ class OnnxSchema:
 
     def _nearest(self, versions: Sequence[int]) -> int:
         return max((each for each in versions if each <= self._opset), default=min(versions))
+
+
+def _is_of(value: Any, kind: str) -> bool:
+    if isinstance(value, AttributeReference | Unreadable):
+        return True
+    if kind in ("INTS", "FLOATS", "STRINGS"):
+        return isinstance(value, list) and all(_is_of(each, kind[:-1]) for each in value)
+    return isinstance(value, _KINDS.get(kind, object))
 
 
 @cache

@@ -41,8 +41,6 @@ class OnnxNode:
     outputs: tuple[str, ...]
     """With "" for one that nothing reads."""
     attributes: Mapping[str, Any]
-    kinds: Mapping[str, int]
-    """Each attribute's `AttributeProto.AttributeType`."""
 
     @property
     def key(self) -> FunctionKey:
@@ -159,7 +157,6 @@ class GraphParser:
             _texts(proto.input),
             outputs,
             {_text(a.name): self.attribute(a, depth, keeps_source) for a in proto.attribute},
-            {_text(a.name): a.type for a in proto.attribute},
         )
 
 

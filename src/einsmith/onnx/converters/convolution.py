@@ -140,4 +140,6 @@ def columns_to_image(
     strides: Steps = None,
 ) -> Any:
     windows = given_windows(c.integers(block_shape), strides, dilations, pads)
-    return c.call(col2im, x, c.sizes(image_shape), windows)
+    sizes = c.sizes(image_shape)
+    require(len(sizes) == len(windows), "its image_shape and its block_shape differ in rank")
+    return c.call(col2im, x, sizes, windows)

@@ -125,6 +125,7 @@ def average_pool(
 
 @operator
 def lp_pool(b: Builder, x: Array, windows: Windows, ceil: bool, p: float) -> Array:
+    require(p > 0, "its p is not positive")
     return (_taps(b, x, windows, ceil).total(b, abs(widened(x)) ** p) ** (1 / p)).to(x.dtype)
 
 
@@ -165,6 +166,7 @@ def global_max_pool(b: Builder, x: Array) -> Array:
 @implements("GlobalLpPool")
 @operator
 def global_lp_pool(b: Builder, x: Array, *, p: float) -> Array:
+    require(p > 0, "its p is not positive")
     if not _image(x):
         return abs(x)
     return (b.sum(abs(widened(x)) ** p, _image(x), keepdim=True) ** (1 / p)).to(x.dtype)
@@ -187,6 +189,9 @@ def max_unpool_of(
     pads: Steps = None,
     strides: Steps = None,
 ) -> Any:
+    require(x.ndim == len(kernel_shape) + 2, "its kernel_shape does not fit its input")
     pairs = zip(x.shape[2:], given_windows(kernel_shape, strides, None, pads), strict=True)
     sizes = [*x.shape[:2], *((n - 1) * w.stride - w.room(0) for n, w in pairs)]
-    return c.call(max_unpool, x, indices, c.sizes(shape) if shape else sizes)
+    sizes = c.sizes(shape) if shape else sizes
+    require(all(c.holds("le", 0, size) for size in sizes), "a size is negative")
+    return c.call(max_unpool, x, indices, sizes)

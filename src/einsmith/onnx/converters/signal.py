@@ -101,6 +101,7 @@ def short_time_transform(
 ) -> Any:
     x = c.unsqueeze(x, 2) if x.ndim == 2 else x
     require(x.ndim == 3, "it takes a batch of signals")
+    require(not window or window.ndim == 1, "its window is not a vector")
     usual = window.shape[0] if window else x.shape[1]
     step, length = (
         c.fixed(c.size(frame_step)),
