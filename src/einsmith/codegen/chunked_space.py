@@ -23,11 +23,12 @@ from einsmith.codegen.simt.products import panel_bytes
 from einsmith.codegen.sizes import round_up
 from einsmith.codegen.triton.split_space import builds_splits
 from einsmith.devices.device import Device
-from einsmith.devices.instructions import Instruction
 from einsmith.ir.dtypes import DType
+from einsmith.lower.chunked.kernels import mapping_of
 from einsmith.lower.chunked.products import instructions, part_count
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.split_floats import PAIRS, PARTS
+from einsmith.plan.chunked.form import ENTRY_STEPS
 from einsmith.plan.cost import launch_seconds, loaded_bytes, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import exact_type
@@ -41,14 +42,22 @@ _UNFIT = 1.0
 class ChunkedSpace:
     """A subclass gives the tiles, and the seconds of a round of blocks for one chunk."""
 
-    def __init__(self, group: Group, device: Device, schedule_type: type[Schedule]) -> None:
+    def __init__(
+        self, group: Group, device: Device, schedule_type: type[Schedule], language: str
+    ) -> None:
         assert group.chunked is not None
         self.group, self.device, self.form = group, device, group.chunked
-        count = len(group.axes)
-        self.base = schedule_type("chunked", (count - 2,), (count - 1,), (0,))
+        self.base = schedule_type("chunked", *mapping_of(group))
         self.length, self.width = points([self.form.time]), points([self.form.width])
-        self.depth, self.batch = points(group.reduced), points(group.axes[:-2])
+        self.depth, self.batch = points([self.form.depth]), points(group.axes[: self.base.rows[0]])
         self.choices = {each.name: (each, dtype) for each, dtype in instructions(group, device)}
+        self.is_triton = language == "triton"
+        self.instruction = next(
+            each
+            for each, _ in self.choices.values()
+            if not (device.is_gpu and each.is_matrix_unit and not self.is_triton)
+            and (not each.is_split or builds_splits(device))
+        )
         self._traffic = traffic(group)
         self._sources = loaded_bytes(group.reads) * (2 / 3 if self.form.query else 1)
 
@@ -142,13 +151,12 @@ class _ThreadChunks(ChunkedSpace):
 
     def tilings(self) -> Iterator[Schedule]:
         device, base = self.device, self.base
-        name = next(name for name, (each, _) in self.choices.items() if not each.is_matrix_unit)
         assert isinstance(base, PipelinedSchedule)
         sizes = powers(16, 32, self.length), powers(16, 64, self.width), powers(16, 128, self.depth)
         for m, n, k, threads in itertools.product(*sizes, (64, 128, 256)):
             warps = min(max(threads // device.warp, 1), most_warps(device))
             if tiles(self.depth, k) <= 8 and threads <= m * m:
-                yield replace(base, m=m, n=n, k=k, warps=warps, instruction=name)
+                yield replace(base, m=m, n=n, k=k, warps=warps, instruction=self.instruction.name)
 
     def chunk_seconds(self, s: Schedule, blocks: int, reads: bool) -> float:
         assert isinstance(s, PipelinedSchedule)
@@ -175,12 +183,8 @@ class _TritonChunks(ChunkedSpace):
     _PRODUCT_CYCLES, _SHARE_OF_PEAK, _POINTWISE = 230, 0.75, 7
     """Fitted to an H200: the wait for a product, and the operations on each element of a tile."""
 
-    def _offered(self) -> tuple[Instruction, DType]:
-        own = self.choices.values()
-        return next(each for each in own if not each[0].is_split or builds_splits(self.device))
-
     def tilings(self) -> Iterator[Schedule]:
-        device, base, (instruction, _) = self.device, self.base, self._offered()
+        device, base, instruction = self.device, self.base, self.instruction
         assert isinstance(base, PipelinedSchedule)
         base = replace(base, instruction=instruction.name, overlap="pdl" in device.features)
         is_fast = instruction.is_matrix_unit
@@ -226,8 +230,49 @@ class _TritonChunks(ChunkedSpace):
         return seconds * max(registers / MOST_REGISTERS * 1.08, 1) ** 3
 
 
+class _PairChunks(ChunkedSpace):
+    """A block for each chunk, which goes through the states in slices."""
+
+    _SHARE_OF_PEAK = 0.4
+
+    def tilings(self) -> Iterator[Schedule]:
+        device = self.device
+        base = replace(self.base, m=ENTRY_STEPS, instruction=self.instruction.name)
+        if not isinstance(base, PipelinedSchedule):
+            lanes = device.vector_bytes // self.form.dtype.itemsize
+            yield replace(base, n=round_up(min(self.width, 128), lanes), k=min(self.depth, 128))
+            return
+        is_narrow = self.is_triton and self.form.narrow and self.instruction.is_matrix_unit
+        sides = (64, 32, 128) if is_narrow else (32, 16, 64) if self.is_triton else (32, 16)
+        threads = (128, 256) if is_narrow else (256, 128)
+        stages = (2, 3, 1) if is_narrow and device.target == "cuda" else (1,)
+        base = replace(base, overlap=self.is_triton and "pdl" in device.features)
+        for n, k, count, own in itertools.product((64, *sides), sides, threads, stages):
+            n, k = powers(16, n, self.width)[-1], powers(16, k, self.depth)[-1]
+            warps = min(max(count // device.warp, 1), most_warps(device))
+            yield replace(base, n=n, k=k, warps=warps, stages=own)
+
+    def candidates(self) -> list[Schedule]:
+        return list(dict.fromkeys(self.tilings()))[:_OFFERED]
+
+    def estimate(self, s: Schedule) -> float:
+        """The same for all, so that the first is the default."""
+        device, dtype = self.device, self.choices[s.instruction][1]
+        each = 2 * self.depth * self.width + s.m * (self.depth + self.width + s.m)
+        each *= len(PAIRS) if self.choices[s.instruction][0].is_split else 1
+        busy = 2 * self.batch * self.length * each / device.peak(dtype.label) / self._SHARE_OF_PEAK
+        return busy + self._traffic / device.bandwidth + 2 * launch_seconds(device)
+
+    def neighbours(self, s: Schedule) -> list[Schedule]:
+        return [
+            each for each in self.tilings() if len(each.chosen().items() - s.chosen().items()) == 1
+        ]
+
+
 def chunked_space(
     group: Group, device: Device, schedule_type: type[Schedule], language: str
 ) -> ChunkedSpace:
-    on_gpu = _TritonChunks if language == "triton" else _ThreadChunks
-    return (on_gpu if device.is_gpu else _CpuChunks)(group, device, schedule_type)
+    kind: type[ChunkedSpace] = _TritonChunks if language == "triton" else _ThreadChunks
+    kind = kind if device.is_gpu else _CpuChunks
+    kind = _PairChunks if group.chunked and group.chunked.opposite else kind
+    return kind(group, device, schedule_type, language)

@@ -18,7 +18,7 @@ from einsmith.lower.accumulate import fold_dim
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chunked.decays import Decays
 from einsmith.lower.chunked.products import ChunkProducts, Operand, part_count
-from einsmith.lower.chunked.steps import ChunkSteps, writes_of
+from einsmith.lower.chunked.steps import ChunkSteps, total_of, writes_of
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import Assign, Tile, TileDim
 from einsmith.plan.chunked.form import ENTRY_STEPS, gated
@@ -117,19 +117,11 @@ class ChunkedBlock:
             self._advance(states, chunk, keys, values)
         is_last = apply("eq", segment, builder.schedule.split - 1)
         self._store_states(form.final, states, IndexEnv({}, is_last))
-        total = self._total(seen)
+        total = total_of(builder, seen)
         for state in states:
-            total = apply("add", total, self._total(state))
+            total = apply("add", total, total_of(builder, state))
         with builder.branch(apply("not", is_finite(total))):
             self._repair(start * self.steps.size, stop * self.steps.size, is_last)
-
-    def _total(self, tile: Tile) -> Expr:
-        total: Expr = tile
-        for count in range(len(tile.dims), 0, -1):
-            total = fold_dim(
-                self.builder, Combine.SUM, total, tile.dims[:count], tile.dims[count - 1]
-            )
-        return total
 
     def _loaded(self, side: Expr, position: Size, env: IndexEnv, dims: tuple[TileDim, ...]) -> Expr:
         """On a GPU's matrix unit it is loaded once, for two products."""

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from einsmith.devices.device import Device
 from einsmith.ir.build import apply, const, promote, select
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Axis, Expr, Read, Tensor
+from einsmith.ir.expr import Axis, Expr, Read, Tensor, as_expr
+from einsmith.ir.walk import substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chunked.steps import ChunkSteps
 from einsmith.lower.schedule import Schedule
@@ -33,6 +34,7 @@ class Decays:
     row: Axis
     column: Axis
     within: Read
+    needs_within: bool
     from_start: Read
     """The product of the gates up to the row's own."""
     to_end: Read
@@ -40,15 +42,20 @@ class Decays:
 
     @staticmethod
     def of(name: str, group: Group, steps: ChunkSteps, operand: DType) -> Decays:
+        """A pair of states has both its tables in the order of time, to read them alike."""
         form = steps.form
         chunk = Axis("chunk", steps.count)
         row, column = (Axis(f"{side} of the chunk", steps.size) for side in ("row", "column"))
+        is_paired = group.chunked is not None and group.chunked.opposite is not None
+        is_mirrored = is_paired and form.is_reversed
         varying = (form.gate.free | form.weight.free) - {form.time}
         outer = (chunk, *(axis for axis in group.axes if axis in varying))
 
         def table(role: str, dtype: DType, *inner: Axis) -> Read:
             axes = (*outer, *inner)
-            return Read(Tensor.dense(f"{name} {role}", dtype, tuple(a.extent for a in axes)), axes)
+            tensor = Tensor.dense(f"{name} {role}", dtype, tuple(axis.extent for axis in axes))
+            places = (as_expr(steps.size - 1 - axis) if is_mirrored else axis for axis in inner)
+            return Read(tensor, (*outer, *places))
 
         # float16 would lose the products that are small.
         held = operand if operand is DType.BFLOAT16 else form.dtype
@@ -57,11 +64,12 @@ class Decays:
             table("decays from start", form.dtype, row),
             table("decays to end", form.dtype, column),
         )
-        return Decays(chunk, row, column, *tables)
+        return Decays(chunk, row, column, tables[0], is_paired or bool(form.query), *tables[1:])
 
     def kernel(self, steps: ChunkSteps, main: Schedule, device: Device) -> Kernel:
         form, size = steps.form, steps.size
-        axes = tuple(index for index in self.to_end.indices if isinstance(index, Axis))
+        *outer, place = self.to_end.indices
+        axes = (*(index for index in outer if isinstance(index, Axis)), self.column)
         *rows, last = range(len(axes))
         height = max(_GPU_TILE // size, 1) if device.is_gpu else 1
         schedule = type(main)("map", (*rows,), (last,), m=height, n=size, emitter=main.emitter)
@@ -72,6 +80,8 @@ class Decays:
         start = self.chunk * size
         with builder.grid(chunks, columns) as (others, down, across):
             env = others & chunks.env(down) & columns.env(across)
+            # Neighbouring lanes store neighbours, in a mirrored table too.
+            env.values[self.column] = substitute(place, env.values)
             weight = builder.value(steps.at(form.weight, start + self.column), env)
             weight = builder.let("weight", weight, dims)
             product = builder.let("product", zero, dims)
@@ -83,7 +93,7 @@ class Decays:
                 is_own = builder.value(apply("eq", self.row, self.column), at)
                 builder.emit(Assign(product, select(is_own, weight, apply("mul", product, gate))))
                 builder.emit(Assign(whole, apply("mul", whole, gate)))
-                if form.query:
+                if self.needs_within:
                     builder.write(_write(self.within, product), at, dims)
                 builder.write(_write(self.from_start, whole), at, chunks.dims)
             builder.write(_write(self.to_end, product), env, dims)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.expr import Axis, Read, Tensor
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chunked.block import ChunkedBlock, Segments
 from einsmith.lower.chunked.decays import Decays
+from einsmith.lower.chunked.pairs import PairBlock
 from einsmith.lower.chunked.products import ChunkProducts, instructions
 from einsmith.lower.chunked.steps import ChunkSteps
 from einsmith.lower.schedule import Schedule, size_problem
@@ -27,6 +28,18 @@ def lower_chunked(name: str, group: Group, schedule: Schedule, device: Device) -
     form, kernels = steps.form, list[Kernel]()
     choice = next(c for c in instructions(group, device) if c[0].name == schedule.instruction)
     operand = form.dtype if choice[0].is_split else choice[1]
+    if form.opposite:
+        both = steps, replace(steps, form=form.opposite)
+        tables = (
+            Decays.of(name, group, steps, operand),
+            Decays.of(f"{name} reverse", group, both[1], operand),
+        )
+        builder = KernelBuilder(name, group, schedule, device)
+        whole = builder.span((), 1)
+        with builder.grid(whole, whole, group.axes, (form.entries, *group.axes[:-1])) as (grid, *_):
+            PairBlock(ChunkProducts(builder, *choice), steps, tables, grid).run()
+        pairs = zip(tables, both, strict=True)
+        return [*(each.kernel(own, schedule, device) for each, own in pairs), builder.kernel()]
     decays = Decays.of(name, group, steps, operand) if form.has_decays else None
     if decays:
         kernels.append(decays.kernel(steps, schedule, device))
@@ -62,21 +75,29 @@ def _segments(name: str, group: Group, schedule: Schedule) -> Segments:
     return Segments(axis, stored("segments", (*outer, *sides)), stored("segment decays", outer))
 
 
+def mapping_of(group: Group) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """The only rows, columns and depth that a schedule can have."""
+    last = len(group.axes) - 1
+    return ((last,), (), (0, 1)) if len(group.reduced) > 1 else ((last - 1,), (last,), (0,))
+
+
 def chunked_problem(group: Group, s: Schedule, device: Device) -> str:
     if s.skeleton != group.kind:
         return f"the kernel is a {group.kind}, not a {s.skeleton}"
     others = {each.name for each in fields(Schedule)} - _OPTIONS - {"instruction", "emitter"}
     if unused := sorted(others & s.chosen().keys()):
         return f"a chunked kernel has no option {unused[0]!r}"
-    count = len(group.axes)
-    if (s.rows, s.cols, s.depth) != ((count - 2,), (count - 1,), (0,)):
+    if (s.rows, s.cols, s.depth) != mapping_of(group):
         return "its rows, columns and depth are not the steps and the sides of the state"
     if problem := size_problem(s.m, s.n, s.k, s.split):
         return problem
     least = 16 if device.is_gpu else 2
     if min(s.m, s.n, s.k) < least or ENTRY_STEPS % s.m:
         return f"its tile must be at least {least} each way, and its chunk divide {ENTRY_STEPS}"
-    if max(s.n, s.k) > _WIDEST or s.k * _MOST_SLICES < points(group.reduced):
+    is_paired = len(group.reduced) > 1
+    if is_paired and (s.m != ENTRY_STEPS or s.split > 1 or s.flip):
+        return f"a pair of states takes plain chunks of {ENTRY_STEPS} steps"
+    if max(s.n, s.k) > _WIDEST or (not is_paired and s.k * _MOST_SLICES < points(group.reduced)):
         return f"the state must fit {_MOST_SLICES} tiles of up to {_WIDEST} each way"
     if s.split > _MOST_SEGMENTS:
         return f"it has at most {_MOST_SEGMENTS} segments"

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from einsmith.ir.build import apply, const, select
-from einsmith.ir.expr import Expr, Size, ceil_div
+from einsmith.ir.expr import Combine, Expr, Size, ceil_div
 from einsmith.ir.walk import substitute, walk
+from einsmith.lower.accumulate import fold_dim
+from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.tile import Tile
 from einsmith.plan.chunked.form import ENTRY_STEPS, ChunkedForm
 from einsmith.plan.group import Group, Write
 
@@ -40,3 +43,10 @@ class ChunkSteps:
 
 def writes_of(group: Group, result: Expr) -> list[Write]:
     return [write for write in group.writes if result in walk(write.value)]
+
+
+def total_of(builder: KernelBuilder, tile: Tile) -> Expr:
+    total: Expr = tile
+    for count in range(len(tile.dims), 0, -1):
+        total = fold_dim(builder, Combine.SUM, total, tile.dims[:count], tile.dims[count - 1])
+    return total

@@ -40,6 +40,9 @@ class ChunkedForm:
     """The 16-bit type that the products' operands may be rounded to."""
     copies: tuple[Axis, ...] = ()
     """The axes of its batch over which the program sums these states, as grouped heads do."""
+    opposite: ChunkedForm | None = None
+    """A state that runs backwards. The read is then its inner product with this one a step earlier,
+    and each `initial` reads the stored entry states."""
 
     @property
     def dtype(self) -> DType:
@@ -61,6 +64,8 @@ class ChunkedForm:
     @property
     def read(self) -> Apply:
         """Stands for the read in a write's value."""
+        if self.opposite:
+            return self._result("chunked_pair", self.opposite.final)
         return self._result("chunked_read", *filter(None, [self.query]))
 
     @property
@@ -82,6 +87,7 @@ class ChunkedForm:
             value=change(self.value),
             initial=change(self.initial),
             query=self.query and change(self.query),
+            opposite=self.opposite and self.opposite.mapped(change),
         )
 
     def at(self, values: Mapping[Axis, Size]) -> ChunkedForm:

@@ -19,7 +19,7 @@ _DEEPEST, _LEAST_TILE, _DEPTH_TILE = 256, 16, 128
 def depth_tiles(form: ChunkedForm) -> tuple[Axis, Axis] | None:
     """For a depth that no block may hold whole: its tiles, which become a batch, and one tile."""
     depth = form.depth
-    if isinstance(depth.extent, int) and depth.extent <= _DEEPEST:
+    if form.opposite or (isinstance(depth.extent, int) and depth.extent <= _DEEPEST):
         return None
     size = min(max(ceil_pow2(hint(depth.extent)), _LEAST_TILE), _DEPTH_TILE)
     tiles = Axis(f"{depth.name} tile", ceil_div(depth.extent, size))
@@ -68,8 +68,10 @@ class ChunkedKernel:
             write.mapped(lambda each: substitute(substitute(each, results), values))
             for write in self.writes
         )
-        axes, form = (*batch, form.time, form.width), form.at(values)
-        return Group("chunked", axes, writes, (form.depth,), tf32=tf32, chunked=form)
+        sides = (form.time, form.width, form.depth)
+        kept = 1 if form.opposite else 2
+        axes, form = (*batch, *sides[:kept]), form.at(values)
+        return Group("chunked", axes, writes, sides[kept:], tf32=tf32, chunked=form)
 
 
 @dataclass

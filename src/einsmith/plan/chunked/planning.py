@@ -198,14 +198,16 @@ class _KernelGraph:
 
     def share_states(self) -> None:
         """A kernel that only stores states joins one that holds the same."""
-        for guest in [each for each in self.kernels if each.form.query is None]:
+        for guest in [each for each in self.kernels if not (each.form.query or each.form.opposite)]:
             for host in (each for each in self.kernels if each is not guest):
                 form, bare = guest.form, replace(host.form, query=None)
                 is_same = bare in (form, form.transposed()) and {*host.batch} == {*guest.batch}
                 is_as_wide = operand_type(host.form) in (None, operand_type(form))
                 if is_same and is_as_wide and self._are_independent(host, guest):
                     moved = {form.final: bare.final, form.entry: bare.entry}
-                    host.writes += [replace(w, value=substitute(w.value, moved)) for w in guest.writes]
+                    host.writes += [
+                        replace(w, value=substitute(w.value, moved)) for w in guest.writes
+                    ]
                     host.members += guest.members
                     self.kernels.remove(guest)
                     break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +14,6 @@ from einsmith.ir.linear import Linear
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, rewrite_each, substitute
 from einsmith.plan.chunked.form import ChunkedForm
-from einsmith.plan.chunked.gate_gradient import paired_states
 from einsmith.plan.chunked.kernels import Replacement, depth_tiles
 from einsmith.plan.chunked.states import OuterState
 from einsmith.plan.chunked.terms import (
@@ -214,18 +214,19 @@ class StateReads:
         states = [self.states[read.tensor.name] for read in reads]
         first, second = (state.parts[0] for state in states)
         steps = [state.places(read)[0] for state, read in zip(states, reads, strict=True)]
-        (time, *sides), (_, *others) = map(self._axes, reads)
+        (_, *sides), (_, *others) = map(self._axes, reads)
         is_alike = (first.time.extent, first.dtype) == (second.time.extent, second.dtype)
         meet = second.is_reversed and not first.is_reversed and steps[1] - steps[0] == 1
         is_whole = {*sides} == {*others} <= {*reduced} - term.value(first.dtype).free
         if not (is_alike and meet and is_whole):
             raise NotChunkable
         names = self._renaming(reads[0], order)
-        used = {*reads[0].free, *reads[1].free} - {time, *sides}
-        batch = tuple(names[axis] for axis in order if axis in used)
+        used = {*reads[0].free, *reads[1].free} - {*sides}
+        axes = tuple(names[axis] for axis in order if axis in used)
+        batch = tuple(axis for axis in axes if axis is not first.time)
         back: dict[Axis, Size] = {new: old for old, new in names.items()} | {first.time: steps[1]}
 
-        def parts(state: OuterState, read: Read) -> Iterator[tuple[ChunkedForm, Expr]]:
+        def parts(state: OuterState, read: Read) -> Iterator[ChunkedForm]:
             own = state.parts[0]
             _, depth, width = (names[axis] for axis in self._axes(read))
             places = {axis: substitute(index, names) for axis, index in state.batch(read).items()}
@@ -233,18 +234,24 @@ class StateReads:
             places |= {own.depth: depth, own.width: width}
             for part in range(len(state.parts)):
                 form = self._form(state, part).at(places)
-                form = replace(form, time=first.time, depth=depth, width=width)
                 entry = substitute(self._state(state, part, is_final=False), places)
-                yield form if depth is first.depth else form.transposed(), entry
+                form = replace(form, time=first.time, depth=depth, width=width)
+                form = replace(form, initial=cast(entry, form.dtype))
+                yield form if depth is first.depth else form.transposed()
 
-        for ahead, entry in list(parts(states[0], reads[0])):
-            for behind, other in list(parts(states[1], reads[1])):
-                copies, forms = (*ahead.copies, *behind.copies), (ahead, behind)
-                if len({*copies}) < len(copies):
-                    raise NotChunkable
-                value = paired_states(self.out, stem, (*copies, *batch), forms, (entry, other))
-                own = term.times(GuardedProduct((substitute(value, back),)))
-                yield own, [*copies, *(axis for axis in reduced if axis not in sides)]
+        both = (list(parts(*each)) for each in zip(states, reads, strict=True))
+        for ahead, behind in itertools.product(*both):
+            copies = (*ahead.copies, *behind.copies)
+            if len({*copies}) < len(copies):
+                raise NotChunkable
+            # The entry states of a float16 recurrence have float32's range, which it needs.
+            narrow = DType.BFLOAT16 if DType.BFLOAT16 in (ahead.narrow, behind.narrow) else None
+            form = replace(ahead, opposite=behind, narrow=narrow)
+            result = self.out.tensor(stem, "pair", (*copies, *axes), form.dtype)
+            self.out.launch(form, (*copies, *batch), result, form.read)
+            self.out.kernels[-1].members.append(original_name(stem))
+            own = term.times(GuardedProduct((substitute(result, back),)))
+            yield own, [*copies, *(axis for axis in reduced if axis not in sides)]
 
 
 @contextmanager
