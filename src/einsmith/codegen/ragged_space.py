@@ -13,9 +13,10 @@ from functools import cached_property
 from typing import Any
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Axis, ceil_pow2
+from einsmith.ir.expr import Apply, Axis, ceil_pow2
+from einsmith.ir.operations import COSTLY
 from einsmith.ir.ragged import OWNER
-from einsmith.ir.walk import hint, slope_hint
+from einsmith.ir.walk import find, hint, slope_hint
 from einsmith.lower.ragged import has_lanes_in_order, ragged_problem
 from einsmith.lower.ragged_pieces import unit_length
 from einsmith.lower.schedule import Schedule
@@ -29,6 +30,7 @@ _LEAST_UNITS = 8
 """An axis with room for fewer is not worth the launches that cut its long rows."""
 _MOST_PARTS = 1 << 22
 _BLOCK_TERMS, _THREADED_TERMS = 1 << 13, 1 << 15
+_PLAIN_VECTOR, _GATHERED_VECTOR = 3, 20
 _CUT_TERMS = 1 << 18
 _UNLIKE = 0.05
 """How much slower a schedule is taken to be for each factor of two from the default."""
@@ -95,11 +97,20 @@ class RaggedSpace:
     def _on_cpu(self, s: Schedule, cols: int, deep: int) -> Schedule:
         vector = self.device.vector_bytes // max(self.nest.body.dtype.itemsize, 4)
         n = min(cols, _CPU_VECTORS * vector)
-        k = 1 if n > 1 or deep < 4 else vector * (4 if deep >= 16 * vector else 1)
+        k = 1 if n > 1 or deep < self._least_vector else vector * (4 if deep >= 16 * vector else 1)
         rows = points(self.nest.rows)
         each = max(self.terms // points(self.group.axes) * n, 1)
         turns = max(min(_BLOCK_TERMS // each, rows // (8 * self.device.units)), 1)
         return self._with(replace(s, n=n, k=k, turns=turns), threaded=self.terms >= _THREADED_TERMS)
+
+    @property
+    def _least_vector(self) -> int:
+        """The shortest rows that gain from vectors. A gather takes as long for few lanes as all."""
+        ranged = {each.axis for each in self.nest.loops}
+        indices = (index for read in self.nest.reads for index in read.indices)
+        gathers = any(not index.is_index and index.free & ranged for index in indices)
+        is_light = not any(op.name in COSTLY for op in find(Apply, self.nest.body))
+        return _GATHERED_VECTOR if gathers and is_light else _PLAIN_VECTOR
 
     def _pieces(self, s: Schedule) -> int:
         loop, device = self.nest.loops[0], self.device

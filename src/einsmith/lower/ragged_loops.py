@@ -35,6 +35,7 @@ from einsmith.ir.walk import rewrite_each, substitute
 from einsmith.lower.accumulate import Accumulator, fold_dim
 from einsmith.lower.blocking import block_length, may_drift
 from einsmith.lower.builder import KernelBuilder
+from einsmith.lower.gathers import with_narrow_gathers
 from einsmith.lower.schedule import Schedule
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import Assign, Load, TileDim, dims_of
@@ -94,6 +95,7 @@ class RaggedBuilder(KernelBuilder):
             rest = (part for part in conjuncts(load.mask) if part not in known)
             return Load(load.tensor, load.indices, all_of([*own, *rest]), load.other)
 
+        expr = with_narrow_gathers(expr) if self.order else expr
         return rewrite_each(Load, super().value(expr, env), masked)
 
     def dims(self, *values: Size) -> Dims:
@@ -199,21 +201,24 @@ class MemberLoops:
             self.state.declare(may_drift(self.state.fold, math.prod(self._steps)))
 
     def add(self, env: IndexEnv, ends: TileRanges, trips: Size | None = None) -> None:
-        """Failed checks are gathered in flags, since a branch in the loop would hold up loads."""
+        """In a tile, failed checks are gathered in flags: a branch would hold up the loads."""
         builder, nest = self.builder, self.builder.ragged
         ranged = [each.axis for each in nest.loops]
         flags = {
             check: builder.let("failed", FALSE, self._dims_of(check, env))
             for check in builder.checks([*ranged, *nest.inner], nest.outer)
+            if builder.order
         }
 
         def note(axes: Sequence[Axis]) -> None:
             for check in builder.checks(
                 axes, [a for a in builder.group.reduced if a in env.values]
             ):
-                builder.emit(
-                    Assign(flags[check], apply("or", flags[check], builder.failure(check, env)))
-                )
+                failed = builder.failure(check, env)
+                if flag := flags.get(check):
+                    builder.emit(Assign(flag, apply("or", flag, failed)))
+                else:
+                    builder.fail(check, failed)
 
         with ExitStack() as stack:
             for level, loop in enumerate(nest.loops):
