@@ -1,5 +1,7 @@
 """Weights are packed once, and kernels read them where they then lie."""
 
+import random
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from einsmith.ir.dtypes import DTYPES
 from einsmith.kernel_cache.context import BuildContext
 from einsmith.runtime.launch_plan import BufferKind
 from tests.model.sources import Written, model_of, normal
+from tests.programs.constants import ConstantTrial, ConstantWriter
+from tests.programs.generator import random_case
 
 
 def linear(weights, shape, **options):
@@ -114,3 +118,9 @@ def test_a_config_that_cannot_pack_is_refused(fields):
     config = f'{{"version": 1, "fusion": "full", "kernels": [{{{tile}, {fields}}}]}}'
     with pytest.raises(es.ProgramError, match=r"`panel`|`winograd`"):
         es.op("y[M, N] +=! a[M, K] * b[K, N]", config=config)(normal(12, 8), normal(8, 32))
+
+
+@pytest.mark.mostly_slow(3)
+@pytest.mark.parametrize("seed", range(3))
+def test_random_layers_agree_with_the_reference(seed):
+    ConstantTrial(random_case(seed, writer=ConstantWriter), random.Random(seed), "cpu").check(1)

@@ -24,6 +24,7 @@ from einsmith.backends.registry import device_for
 from einsmith.plan.limits import require_types
 from tests.programs import toolchain
 from tests.programs.chunked import ChunkedWriter
+from tests.programs.constants import ConstantTrial, ConstantWriter
 from tests.programs.corners import CornerWriter
 from tests.programs.decoding import DecodingWriter
 from tests.programs.functions import FunctionWriter
@@ -68,6 +69,7 @@ def _parser():
     add("--chunked", type=float, default=0, help="the share of all that are linear attention")
     add("--ranks", type=float, default=0, help="the share of all that take a top-k")
     add("--functions", type=float, default=0, help="the share with def, ..., uniform and powers")
+    add("--constants", type=float, default=0, help="the share that are layers with constants")
     add("--large", action="store_true", help="only layers, at real sizes, compared at some points")
     add("--specialists", action="store_true", help="only kernels that Hopper's emitters take")
     add("--quick", action="store_true", help="small programs, one config each, and C at -O0")
@@ -90,6 +92,7 @@ def _job(options, target, seed, announce):
     writer = RankWriter if options.ranks and chance.random() < options.ranks else writer
     writer = RangeWriter if options.ranges and chance.random() < options.ranges else writer
     writer = ChunkedWriter if options.chunked and chance.random() < options.chunked else writer
+    writer = ConstantWriter if options.constants and chance.random() < options.constants else writer
     counts = Counter()
     try:
         size = {"points": _QUICK_POINTS} if options.quick else {}
@@ -99,7 +102,7 @@ def _job(options, target, seed, announce):
         except es.TargetError:
             return Counter({"refused for a type": 1}), None
         moves = {} if options.build_only else {"put": target.put, "get": target.get}
-        trial = Trial(
+        trial = (ConstantTrial if writer is ConstantWriter else Trial)(
             case,
             chance,
             options.target,

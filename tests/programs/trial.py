@@ -130,7 +130,7 @@ class Trial:
                 points = np.array([self._point(result.shape) for _ in range(self.samples)])
                 self._expected[name] = points, sample(case.program(), case.arguments, name, points)
             points, wanted = self._expected[name]
-            _assert_accepted(name, result[tuple(points.T)], wanted)
+            assert_accepted(name, result[tuple(points.T)], wanted)
 
     def _point(self, shape):
         """Often at an edge, where tiles are cut."""
@@ -144,7 +144,7 @@ class Trial:
         results = arguments | dict(zip(case.outputs, op(arguments, out=out), strict=True))
         self._results.append(results)
         for name in filter(results.__contains__, expected):
-            _assert_accepted(name, self.get(results[name]), expected[name])
+            assert_accepted(name, self.get(results[name]), expected[name])
         for name, values in before.items():
             given[name][...] = values
         for name, held in memory.items():
@@ -155,7 +155,7 @@ def _owner(array):
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
-def _assert_accepted(name, got, wanted):
+def assert_accepted(name, got, wanted):
     assert got.shape == wanted.value.shape, f"{name} has the shape {got.shape}"
     wrong = np.argwhere(~wanted.accepts(got))
     if len(wrong):
