@@ -10,6 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 from einsmith.api.exported import Exported
+from einsmith.api.exported_model import ExportedModel
+from einsmith.api.model_report import ModelReport
 from einsmith.api.options import PROVIDERS
 from einsmith.torch.eager.sessions import Log
 from einsmith.torch.gradients import Backward
@@ -29,6 +31,8 @@ MODULES = (
 )
 RETURNED = {
     "es.load()": Exported,
+    "es.load() of a model": ExportedModel,
+    "model.tune()": ModelReport,
     "op.tune()": TuningReport,
     "trial": Trial,
     "trial.status": Status,
@@ -41,6 +45,8 @@ NEVER_CONSTRUCTED = {
     "Model",
     "DeviceArray",
     "Exported",
+    "ExportedModel",
+    "ModelReport",
     "Report",
     "TuningReport",
     "Trial",

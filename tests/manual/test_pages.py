@@ -16,6 +16,7 @@ LEFT_OUT = {
     "make demo": "an install; test_examples.py runs its script",
     "make test": "an install, and these tests",
     "einsmith bench --model ": "minutes of Inductor, a GPU or a download; see tests/torch/bench",
+    "python examples/smollm/": "a download, and minutes; tests/model runs it on a small model",
     "python -m einsmith.conformance wide": "tests/backends/test_plugins.py runs it",
     "export EINSMITH_TOKEN=": "for the next command",
     "einsmith serve --host 0.0.0.0 ": "other machines could reach it",

@@ -68,6 +68,11 @@ def test_sizes_that_were_equal_by_chance_are_checked():
         assert_array_equal(model(a, b), a + b)
     with pytest.raises(es.Error, match="do not broadcast"):
         model(normal(6, 3), normal(4, 3))
+    source = Written(lambda b, x, y: b.call("add.Tensor", x, y), ports)
+    model = model_of(source, dynamic={"a": [0]})
+    for a in (normal(4, 3), normal(6, 3)):
+        assert_array_equal(model(a, a), 2 * a)
+    assert "b=float32[a_0,3]" in model.explain(a, a)
     named = [("a", "float32", ("n", 3)), ("b", "float32", ("n", 3))]
     with pytest.raises(es.ShapeError, match="the size 'n' is 6 in a, but 4 in b"):
         model_of(Written(None, named))(normal(6, 3), normal(4, 3))

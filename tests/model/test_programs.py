@@ -152,6 +152,16 @@ def test_a_branch_on_a_size_is_guarded(tmp_path):
         es.model(tmp_path / "f.pt2")(torch.randn(5))
 
 
+def test_an_export_takes_each_length_up_to_a_tables_own(tmp_path):
+    table = torch.randn(1, 40)
+    module = Function(lambda x: x + table[:, : x.size(1)])
+    loaded = es.load(es.model(module, torch.ones(2, 5), dynamic=True).export(tmp_path, torch.ones(2, 5)))
+    for x in map(torch.randn, [(1, 1), (3, 1), (1, 39), (3, 40)]):
+        assert_close(loaded(x), module(x))
+    with pytest.raises(es.ShapeError, match="cannot take"):
+        loaded(torch.ones(2, 41))
+
+
 def test_all_that_is_lacking_is_refused_in_one_message():
     def function(x, z):
         kept = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))

@@ -156,7 +156,7 @@ class Model:
 
         Kernels that are tuned already are left out, unless `retune`.
         """
-        from einsmith.api.model_report import ModelReport
+        from einsmith.api.model_report import report_of
         from einsmith.graph.tuning import tune_all
         from einsmith.tune.budget import Budget
 
@@ -172,7 +172,7 @@ class Model:
                 build.forget_plan()
                 self._dispatchers = {}
             build.compile()
-        return ModelReport.of(build)
+        return report_of(build)
 
     def explain(self, /, *args: Any, **named: Any) -> str:
         """The kernels that a call would run, and why: fusion, mappings, tiles and the roofline."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
 from typing import Any, TypeAlias
@@ -166,7 +166,7 @@ class ModelBuilds:
                     )
         return {key: size for key, (size, _) in sizes.items()}
 
-    def _asked(self, inputs: Sequence[Tensor], sizes: Collection[_Key]) -> set[_Key]:
+    def _asked(self, inputs: Sequence[Tensor], sizes: Mapping[_Key, int]) -> set[_Key]:
         """The sizes that `dynamic=` lists."""
         if not isinstance(self._dynamic, tuple):
             return set(sizes)
@@ -182,6 +182,12 @@ class ModelBuilds:
                     f" {self._ports[name]}"
                 )
             found.add(key)
+            # The graph may tie it to another input's size, though no name says so.
+            for other, own in keys.items():
+                for at, free in enumerate(own):
+                    is_alike = isinstance(free, tuple) and sizes[free] == sizes[key]
+                    if free and is_alike and other != name and (sizes[key] > 1 or at == dim):
+                        found.add(free)
         return found
 
 

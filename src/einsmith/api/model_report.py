@@ -18,10 +18,6 @@ class ModelReport(Shown):
 
     kernels: tuple[KernelSummary, ...]
 
-    @staticmethod
-    def of(build: ModelBuild) -> ModelReport:
-        return ModelReport(tuple(kernel.summary() for kernel in build.kernels))
-
     @property
     def seconds(self) -> float:
         """The measured time of the tuned kernels, over all of their uses in a call."""
@@ -36,8 +32,12 @@ class ModelReport(Shown):
         return "\n".join(lines)
 
 
+def report_of(build: ModelBuild) -> ModelReport:
+    return ModelReport(tuple(kernel.summary() for kernel in build.kernels))
+
+
 def explain(build: ModelBuild) -> str:
-    device, report = build.context.device, ModelReport.of(build)
+    device, report = build.context.device, report_of(build)
     facts = {
         "target": f"{device.target}:{device.arch} ({device.name})",
         "inputs": listed(build.inputs),

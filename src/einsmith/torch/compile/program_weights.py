@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, InputSpec
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from einsmith.api.pytorch import PYTORCH
+from einsmith.api.pytorch import PYTORCH, is_wrapped
 from einsmith.backends.host_memory import aligned_empty
 from einsmith.graph.folding import Elements
 from einsmith.graph.values import leaves
@@ -76,12 +76,16 @@ class _WriteLog(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "").partition(".")[0]
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # in a branch's body, where nothing really runs
+            return function(*args, **kwargs)
+        name = getattr(function, "__name__", "").partition(".")[0]
         is_special = name.startswith("__i") or name == "__setitem__"
         writes = is_special if name.startswith("__") else name.endswith("_")
         targets = [args[:1] if writes or kwargs.get("inplace") else (), kwargs.get("out")]
         for target in leaves(targets):
-            if type(target) in (torch.Tensor, torch.nn.Parameter) and id(target) not in self.before:
+            is_real = type(target) in (torch.Tensor, torch.nn.Parameter) and not is_wrapped(target)
+            if is_real and id(target) not in self.before:
                 with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
                     self.before[id(target)] = target, target.detach().clone()
         return function(*args, **kwargs)

@@ -7,6 +7,7 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -354,4 +355,14 @@ def _guards(program: ExportedProgram) -> Callable[..., None] | None:
     """PyTorch's test of how the sizes relate, which it makes only with a program's module."""
     if not any(isinstance(key, sympy.Expr) for key in program.range_constraints):
         return None
-    return getattr(program.module(), "_guards_fn", None)
+    if (guards := getattr(program.module(), "_guards_fn", None)) is None:
+        return None
+    check: Callable[..., None] = inspect.unwrap(guards.forward)
+    assert check.__name__ == "_", "its globals must be its own"
+    # Python's own would guard on which operand is less, and so exclude the size where they tie.
+    check.__globals__.update(min=partial(_folded, torch.sym_min), max=partial(_folded, torch.sym_max))
+    return check
+
+
+def _folded(function: Callable[[Any, Any], Any], *sizes: Any) -> Any:
+    return reduce(function, sizes)
