@@ -152,10 +152,17 @@ def test_a_branch_on_a_size_is_guarded(tmp_path):
         es.model(tmp_path / "f.pt2")(torch.randn(5))
 
 
+def test_sizes_that_the_weights_fix_are_not_left_to_run_time():
+    text = es.model(nn.Linear(8, 4), torch.ones(3, 8), dynamic=True).explain(torch.ones(3, 8))
+    assert "inputs: input=float32[input_0,8]" in text
+
+
 def test_an_export_takes_each_length_up_to_a_tables_own(tmp_path):
     table = torch.randn(1, 40)
     module = Function(lambda x: x + table[:, : x.size(1)])
-    loaded = es.load(es.model(module, torch.ones(2, 5), dynamic=True).export(tmp_path, torch.ones(2, 5)))
+    loaded = es.load(
+        es.model(module, torch.ones(2, 5), dynamic=True).export(tmp_path, torch.ones(2, 5))
+    )
     for x in map(torch.randn, [(1, 1), (3, 1), (1, 39), (3, 40)]):
         assert_close(loaded(x), module(x))
     with pytest.raises(es.ShapeError, match="cannot take"):

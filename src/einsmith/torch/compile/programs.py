@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ast
+import copy
 import inspect
 import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -340,12 +342,17 @@ def _check_sizes(program: ExportedProgram, given: Sequence[Any]) -> None:
             own = dim_of(wanted)
             limits = program.range_constraints.get(own)
             low, high = (limits.lower, limits.upper) if limits else (0, math.inf)
-            low, high = (own, own) if isinstance(own, int) else (low if low > 2 else 0, high)
-            is_bounded = isinstance(high, int | sympy.Integer)
-            if not size >= int(low) or (is_bounded and not size <= int(high)):
+            low = low if low > 2 else 0  # PyTorch lets 0 and 1 pass too
+            if isinstance(own, int):
+                fits, allowed = size == own, str(own)
+            elif isinstance(high, sympy.Integer):
+                fits, allowed = int(low) <= size <= int(high), f"{low} to {high}"
+            else:
+                fits, allowed = size >= int(low), f"{low} or more"
+            if not fits:
                 raise ShapeError(
                     f"dimension {dim} of {name} is {hint_of(size)}, but the program was exported"
-                    f" for {low} {f'to {high}' if is_bounded else 'or more'}"
+                    f" for {allowed}"
                 )
     if check := _guards(program):
         check(*given)
@@ -355,14 +362,19 @@ def _guards(program: ExportedProgram) -> Callable[..., None] | None:
     """PyTorch's test of how the sizes relate, which it makes only with a program's module."""
     if not any(isinstance(key, sympy.Expr) for key in program.range_constraints):
         return None
-    if (guards := getattr(program.module(), "_guards_fn", None)) is None:
-        return None
-    check: Callable[..., None] = inspect.unwrap(guards.forward)
-    assert check.__name__ == "_", "its globals must be its own"
-    # Python's own would guard on which operand is less, and so exclude the size where they tie.
-    check.__globals__.update(min=partial(_folded, torch.sym_min), max=partial(_folded, torch.sym_max))
-    return check
+    program = copy.copy(program)
+    program._guards_code = [
+        ast.unparse(_SymbolicExtrema().visit(ast.parse(code))) for code in program._guards_code
+    ]
+    return getattr(program.module(), "_guards_fn", None)
 
 
-def _folded(function: Callable[[Any, Any], Any], *sizes: Any) -> Any:
-    return reduce(function, sizes)
+class _SymbolicExtrema(ast.NodeTransformer):
+    """Python's `min` would guard on which operand is less, and exclude the size where they tie."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        if not isinstance(node.func, ast.Name) or node.func.id not in ("min", "max"):
+            return node
+        function = ast.Attribute(ast.Name("torch"), f"sym_{node.func.id}")
+        return reduce(lambda left, right: ast.Call(function, [left, right], []), node.args)
