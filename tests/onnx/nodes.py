@@ -273,7 +273,8 @@ def pool(r):
         steps["strides"] = [r.randint(1, n) for n in steps["kernel_shape"]]
     if op == "MaxPool":
         return Node(op, x, outputs=r.one(1, 2), storage_order=r.one(0, 1), **steps)
-    own = {"p": r.one(1, 2, 3)} if op == "LpPool" else {"count_include_pad": r.one(0, 1)}
+    counts_padding = 0 if steps["ceil_mode"] and steps["dilations"] else r.one(0, 1)
+    own = {"p": r.one(1, 2, 3)} if op == "LpPool" else {"count_include_pad": counts_padding}
     return Node(op, x, **own, **steps)
 
 

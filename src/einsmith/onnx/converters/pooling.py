@@ -120,6 +120,11 @@ def average_pool(
     strides: Steps = None,
 ) -> Any:
     windows = windows_over(c, x.shape, kernel_shape, strides, dilations, pads, auto_pad)
+    if ceil_mode and count_include_pad and any(window.dilation > 1 for window in windows):
+        # ONNX's reference counts what overhangs the padding there, and ONNX Runtime does not.
+        pairs = zip(windows, x.shape[2:], strict=True)
+        is_even = all(c.holds("eq", window.room(n) % window.stride, 0) for window, n in pairs)
+        require(is_even, "ceil_mode with count_include_pad is not supported for dilated windows")
     return c.call(avg_pool, x, windows, bool(ceil_mode), bool(count_include_pad))
 
 
