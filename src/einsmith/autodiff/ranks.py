@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from einsmith.autodiff.softmax import Softmaxes
+from einsmith.autodiff.states import saved_states
 from einsmith.ir.dtypes import INT64
 from einsmith.ir.expr import Combine, Expr, Read, Tensor
 from einsmith.ir.program import Program, Statement, live
@@ -47,11 +48,11 @@ def with_places(statements: Sequence[Statement], names: set[str]) -> list[Statem
 
 
 def saved_tensors(program: Program, prepared: Softmaxes) -> list[Tensor]:
-    """What a forward pass keeps: its softmaxes' statistics, and the places that it chose."""
+    """What a forward pass keeps: softmaxes' statistics, states, and the places that it chose."""
     own, statements = {each.tensor.name for each in program.statements}, prepared.statements
     saved = [tensor for tensor in prepared.saved if tensor.name in own]
     if any(each.is_scatter for each in statements) or has_recurrence(statements):
-        return saved
+        return saved + saved_states(program)
     results = [each.name for each in program.outputs if each.dtype.is_float]
     return saved + [each.tensor for each in live(statements, results) if each.rank is not None]
 

@@ -34,7 +34,7 @@ _MOST_JOINED = 256
 """A follower's sum makes a parallel axis whole, if a block then holds no more points than this."""
 _MOST_EXTRA = 8
 """A follower may do so many times the work of what it reads."""
-_LEAST_SHRINKING = 4
+_LEAST_SHRINKING = 2
 _GPU_RINGS, _CPU_RINGS = 24 * 1024, 1 << 20
 _PRODUCT_LAUNCHES = 4
 """A product with shared weights that takes as long as so many launches is left to a matrix unit."""

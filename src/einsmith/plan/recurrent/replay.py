@@ -51,10 +51,17 @@ def with_replay(
         if (write := dropped.get(read.tensor)) is None:
             return None
         assert isinstance(write.value, MemberRead)
-        lag = abs(Linear.of(read.indices[write.indices.index(first.time)]).constant)
-        return substitute(replace(write.value, lag=lag), axes)
+        shift = Linear.of(read.indices[write.indices.index(first.time)]).constant
+        own = _moved(first.named[write.value.name], axes)
+        if shift and (shift > 0) != first.is_reversed:
+            # It lies behind `second`, which carries it on from the step that replayed it.
+            own = Member(f"{own.name} passed", own.dtype, own.axes, own.read())
+            passed[own.name] = own
+        return own.read(abs(shift))
 
+    passed: dict[str, Member] = {}
     second = second.mapped(lambda value: rewrite_each(Read, value, located), whole=whole)
+    second = replace(second, members=(*passed.values(), *second.members))
     replayed = tuple(_moved(each, axes) for each in members)
     second = replace(second, replayed=replayed, period=PERIOD)
     writes = [write for write in first.writes if write.tensor not in dropped]
@@ -93,8 +100,7 @@ def _matched(
         for index, place in zip(read.indices, states[read.tensor].indices, strict=True):
             if place is first.time:
                 form = Linear.of(index)
-                lag = form.constant * (1 if first.is_reversed else -1)
-                if form.terms != {second.time: 1} or not 0 <= lag <= LONGEST_HELD_LAG:
+                if form.terms != {second.time: 1} or abs(form.constant) > LONGEST_HELD_LAG:
                     return None
             elif isinstance(place, Axis):
                 is_alike = isinstance(index, Axis) and index.extent == place.extent
