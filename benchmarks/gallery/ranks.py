@@ -36,7 +36,7 @@ def _by_numpy(q: NDArray[np.float32], x: NDArray[np.float32]) -> NDArray[np.floa
         scores += norms
         nearest = np.take_along_axis(scores, np.argpartition(scores, 9)[:, :10], 1)
         found.append(np.sort(nearest) + np.square(part).sum(1, keepdims=True))
-    return np.sqrt(np.concatenate(found))
+    return np.asarray(np.sqrt(np.concatenate(found)))
 
 
 def _nearest(depth: int, device: str, is_small: bool) -> Calls:

@@ -223,6 +223,19 @@ def test_each_range_from_data_has_its_own_greatest(target):
     np.testing.assert_array_equal(values, np.where(places < 0, -np.inf, s[places]))
 
 
+@pytest.mark.parametrize(
+    "target", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("term, depth", [("({}) ** 2", 40), ("abs({})", 11)])
+def test_a_register_tile_takes_distances(target, term, depth):
+    q, x = grid(70, depth), grid(300, depth)
+    text = f"d[I, J] +=! {term.format('q[I, D] - x[J, D]')}; y[I] <=! d[I, J]"
+    op, gaps = target.op(text, providers="native"), np.abs(q[:, None] - x)
+    assert "simt_fma" in op.explain(target.put(q), target.put(x))
+    wanted = (gaps if "abs" in term else gaps**2).sum(-1).min(1)
+    np.testing.assert_array_equal(target.call(op, q, x), wanted)
+
+
 def test_a_recurrence_may_keep_a_beam():
     text = "beam[T, R] top=! beam[T - 1, J // 5].pad(0) + gain[T, J] where R in 3"
     gain, beam = grid(4, 15), np.zeros(3, np.float32)

@@ -24,6 +24,7 @@ from einsmith.ir.program import Program
 from einsmith.ir.walk import hint
 from einsmith.kernel_cache.recent import RecentlyUsed
 from einsmith.kernel_cache.records import distance
+from einsmith.language.ranks import RANKINGS
 from einsmith.runtime.layout import Sizes, known
 from einsmith.runtime.signature import Signature, symbol_name
 from einsmith.store.records import Record
@@ -104,9 +105,9 @@ class VariantCache:
 
     def _outgrows(self, call: Signature, variant: Variant) -> bool:
         """A schedule for a tiny size can be very slow on a large one. Nobody asked to keep it."""
-        operators = (scope.assignment.operator for scope in self.context.parsed.statements)
+        operators = {scope.assignment.operator for scope in self.context.parsed.statements}
         # A top-k that was planned for short rows would take quadratic time or memory.
-        if self.context.options.dynamic is not None and not any("top" in o for o in operators):
+        if self.context.options.dynamic is not None and operators.isdisjoint(RANKINGS):
             return False
         return _is_outgrown(_volume(call), _volume(variant.signature.at_hints()))
 

@@ -25,6 +25,7 @@ from einsmith.lower.tile import Kernel
 from einsmith.plan.bundles import Bundle
 from einsmith.plan.chain import chain
 from einsmith.plan.contraction import contraction
+from einsmith.plan.distances import distances_of
 from einsmith.plan.group import Group
 from einsmith.plan.mapping import usable
 from einsmith.plan.recurrent.group import RecurrenceGroup
@@ -87,8 +88,8 @@ class Spaces:
         if name not in self._spaces:
             emitter, group, device = emitter_named(name, self._emitters), self._group, self._device
             if group.kind == "sort":
-                space = SortSpace(group, device, emitter.schedule_type, emitter.language)
-                self._spaces[name] = space if emitter.is_general else None
+                own = emitter.schedule_type, emitter.language
+                self._spaces[name] = SortSpace(group, device, *own) if emitter.is_general else None
             elif group.kind == "ragged":
                 ragged = RaggedSpace(group, device, emitter.schedule_type)
                 self._spaces[name] = ragged if emitter.is_general else None
@@ -233,7 +234,9 @@ def on_matrix_unit(group: Group, device: Device) -> list[bool]:
 
 
 def _has_only_vector_products(group: Group, device: Device) -> bool:
-    return set(on_matrix_unit(group, device)) == {False}
+    found = chain(group) if group.kind == "chain" else None
+    distances = [False for _ in distances_of(found)] if found else []
+    return {*on_matrix_unit(group, device), *distances} == {False}
 
 
 def emitter_named(name: str, emitters: dict[str, Emitter]) -> Emitter:

@@ -72,14 +72,15 @@ class ScoreMakers:
         return sum(_points(each.reduced) for each in self.defined.values() if each.reduced)
 
     @property
-    def operand_bytes(self) -> int:
+    def largest_operand(self) -> int:
+        """In elements that are read."""
         reads = (read for each in (self.top, *self.defined.values()) for read in each.reads)
-        sizes = {
-            read.tensor: min(_points(read.free), math.prod(map(hint, read.tensor.shape)))
+        sizes = (
+            min(_points(read.free), math.prod(map(hint, read.tensor.shape)))
             for read in reads
             if read.tensor not in self.defined
-        }
-        return sum(tensor.dtype.itemsize * size for tensor, size in sizes.items())
+        )
+        return max(sizes, default=0)
 
 
 def _visits(top: Statement, movable: dict[Tensor, Statement]) -> Iterator[tuple[Read, bool]]:

@@ -16,11 +16,13 @@ from einsmith.ir.expr import Combine, Expr
 from einsmith.lower.accumulate import fold_dim
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chain_block import ChainBlock
+from einsmith.lower.distance_chain import DistanceChainBlock
 from einsmith.lower.masks import tile_edges
 from einsmith.lower.split_chain import SplitChainBlock
 from einsmith.lower.split_floats import is_split
 from einsmith.lower.tile import Assign, Dot, Tile, TileDim
 from einsmith.plan.chain import chain
+from einsmith.plan.distances import distances_of
 
 
 class _OneRowBlock(ChainBlock):
@@ -48,6 +50,8 @@ def lower_chain(builder: KernelBuilder) -> None:
     assert found is not None
     (rows, cols), middle = builder.spans(), builder.nest().span
     kind = SplitChainBlock if is_split(builder.schedule, builder.device) else ChainBlock
+    if builder.schedule.takes_distance_dots and distances_of(found):
+        kind = DistanceChainBlock
     kind = kind if rows.dims else _OneRowBlock
     with builder.grid(rows, cols) as (others, row, col):
         slacks = tile_edges(found.passes[0], middle.axes).values()

@@ -71,7 +71,8 @@ class _TilePrinter(Printer):
                 self._assign(variable, f"{fold_name(combine)}({term} for each {among})")
             case tile.Dot():
                 left, right, along = self.values(step.a, step.b, step.k)
-                product = f"{step.instruction}({left}, {right} along {along})"
+                name = f"distance_{step.power}" if step.power else step.instruction
+                product = f"{name}({left}, {right} along {along})"
                 product += f" * ({self.values(step.scale)[0]})" if step.scale else ""
                 self._assign(step.tile, product, "=" if step.fresh else "+=")
             case tile.Store(tensor, indices, value, _, mask, combine, shared):

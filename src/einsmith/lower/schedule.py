@@ -29,6 +29,8 @@ class Schedule:
     """On a GPU, a score's depth is padded to a multiple of this, or else to a power of two."""
     takes_phases: ClassVar[bool] = False
     """Whether the emitter prints a product whose epilogue is a loop over `phases`."""
+    takes_distance_dots: ClassVar[bool] = False
+    """Whether the emitter prints a `Dot` with a power. For others, a distance is a plain loop."""
     takes_split_dots: ClassVar[bool] = False
     """Whether the emitter does all that `lower.split_floats` does for a `Dot` that has parts."""
     has_local_memory: ClassVar[bool] = False

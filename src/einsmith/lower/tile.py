@@ -14,7 +14,7 @@ accuracy of a 16-bit float.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from einsmith.ir.build import TRUE
@@ -174,6 +174,8 @@ class Dot:
     """It multiplies the sum before that is added. See `Schedule.takes_scaled_dots`."""
     parts: tuple[Expr, ...] = ()
     """The bfloat16 parts of `b`, as a pre-pass stored them. See `Schedule.takes_split_dots`."""
+    power: int = field(default=0, kw_only=True)
+    """If 1 or 2, each term is `abs(a - b) ** power`. See `Schedule.takes_distance_dots`."""
 
 
 @dataclass(frozen=True)

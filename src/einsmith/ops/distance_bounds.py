@@ -99,7 +99,7 @@ class Distances:
         own = tuple(axis for axis in axes if axis in query.free | point.free)
         product = b.sum(over((*own, depth), apply("mul", query, point)), -1).at(own).expr
         score, read = substitute(self.score, {self.along: place}), self.distance
-        twice, ends = apply("mul", product, const(2, FLOAT32)), []
+        twice, ends = apply("mul", product, const(2, FLOAT32)), list[Expr]()
         for norms in zip(of_query, of_point, strict=True):
             distance = apply("sub", apply("add", *norms), twice)
             distance = distance if ends else apply("max", distance, const(0, FLOAT32))

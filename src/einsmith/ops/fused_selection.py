@@ -48,8 +48,10 @@ _GPU = _Seconds(3e-12, 40e-12, 0.4e-12, 10e-12, 0.6e-12, 15e-6)
 """Of an H200."""
 _CPU = _Seconds(1e-9, 3e-9, 0.02e-9, 1e-9, 0.1e-9, 30e-6)
 _WIDTHS = tuple(1 << shift for shift in range(4, 13))
-_MANY_SCORES, _MEMORY_WORTH = 1 << 26, 4
-"""From here on, making scores again may take so many times what storing them would."""
+_MANY_SCORES = 1 << 22, 1 << 26
+"""Each of these doubles the time that is worth spending to leave the scores unstored."""
+_LEAST_REUSE = 16
+"""With fewer terms for each element of an operand, the scores are small beside their operands."""
 _MOST_STORED = 1 << 30
 _LEAST_SAVING = 4
 """Maxima and candidates must be so many times fewer than the scores."""
@@ -70,10 +72,10 @@ def block_width(makers: ScoreMakers, count: int, device: str) -> int | None:
         return rows * (blocks + candidates) + costs.launches
 
     widths = [each for each in _WIDTHS if length / each + count * each <= length / _LEAST_SAVING]
-    if not widths or makers.operand_bytes >= scores * FLOAT32.itemsize:
+    if not widths or makers.largest_operand * _LEAST_REUSE > scores * max(depth, 1):
         return None
     width = min(widths, key=seconds)
-    allowed = scores * costs.stored * (_MEMORY_WORTH if scores >= _MANY_SCORES else 1)
+    allowed = scores * costs.stored * 2 ** sum(scores >= each for each in _MANY_SCORES)
     return width if seconds(width) < allowed or scores > _MOST_STORED else None
 
 

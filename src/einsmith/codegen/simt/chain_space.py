@@ -17,6 +17,7 @@ from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import FLOAT32
 from einsmith.plan.chain import Chain
+from einsmith.plan.distances import distances_of
 from einsmith.plan.group import Group, points
 
 _SLICE, _THINNEST = 16, 2
@@ -29,8 +30,11 @@ class ThreadChains(ChainWork):
     def __init__(self, group: Group, device: Device, found: Chain) -> None:
         super().__init__(group, device, found)
         types = {product.fold.dtype.computed for product in found.products}
+        distances = distances_of(found)
+        types |= {fold.dtype.computed for fold in distances}
         self.dtype = max(types, key=lambda dtype: dtype.bits, default=FLOAT32)
         self.pools = max(len(types), 1)
+        self._subtracts = bool(distances)
         choices = [fma_for(product, device) for product in found.products]
         self.instruction = next((choice[0].name for choice in choices if choice), "")
 
@@ -68,6 +72,7 @@ class ThreadChains(ChainWork):
             return math.inf
         slices = tiles(self.depth, _SLICE) * bool(found.scores)
         step = slices * (tiling.multiplying(s.m, s.k, _SLICE) + 3 * _SLICE * (s.m + s.k) / threads)
+        step += slices * _SLICE * s.m * s.k / threads * self._subtracts
         step += len(found.wide) * (
             tiling.multiplying(s.m, s.n, s.k) + 2 * s.k * (s.m + s.n) / threads
         )

@@ -197,7 +197,7 @@ class FmaProducts:
                 for dot, total in zip(dots, totals, strict=True):
                     with out.over(dot.tile.dims, home) as at:
                         a, b = (parts[panel][at] for panel in _pair(dot))
-                        out.set(total[at], _plus_product(total[at], a, b))
+                        out.set(total[at], _plus_term(total[at], a, b, dot.power))
 
     def once(self) -> None:
         self._share(self._fetch({}), 0)
@@ -218,7 +218,11 @@ class FmaProducts:
                 self._share(values, 1 - axis % 2)
 
 
-def _plus_product(total: Expr, a: Expr, b: Expr) -> Expr:
+def _plus_term(total: Expr, a: Expr, b: Expr, power: int) -> Expr:
+    if power:
+        a = b = apply("sub", a, b)
+    if power == 1:
+        return apply("add", total, apply("abs", a))
     if total.dtype.is_float:
         return apply("fma", a, b, total)
     return apply("add", total, apply("mul", a, b))

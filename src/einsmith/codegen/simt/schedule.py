@@ -15,6 +15,7 @@ class SimtSchedule(PipelinedSchedule):
     overlaps its launches."""
 
     needs_powers_of_two: ClassVar[bool] = False
+    takes_distance_dots: ClassVar[bool] = True
     has_local_memory: ClassVar[bool] = True
 
     occupancy: int = 1

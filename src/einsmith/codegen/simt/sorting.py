@@ -40,8 +40,8 @@ class BitonicSort:
     def run(self) -> None:
         out, count, levels = self._out, self._spread.count, self._spread.threads.bit_length() - 1
         self._complement_where(self._rises(0))
-        for stage in range(1, count.bit_length()):
-            self._merge_own(1 << stage)
+        for level in range(1, count.bit_length()):
+            self._merge_own(1 << level)
         if not levels:
             return
         in_warp = out.device.warp.bit_length() - 1 if out.dialect.shuffle else 0

@@ -21,6 +21,7 @@ from einsmith.codegen.gpu.machine import (
 from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.devices.device import Device
 from einsmith.plan.chain import Chain
+from einsmith.plan.distances import distances_of
 from einsmith.plan.group import Group, points
 from einsmith.plan.states import state_of
 
@@ -32,6 +33,8 @@ _FORWARD, _IN_STEP = 1.2, 1.15
 """For one score and a second product, to agree with times on an H200."""
 _DEEP_FMAS = 4.5
 """Measured on an H200, for scores without a matrix unit that take a loop of their own."""
+_DISTANCES = 3.5
+"""Measured on an H200: each term of a distance loads both of its operands."""
 _UNALIGNED = 2
 """Triton does not pipeline the loads of operands whose rows are not aligned."""
 _TILED_CYCLES, _LOOSE_CYCLES = 0.05, 0.25
@@ -41,6 +44,7 @@ _TILED_CYCLES, _LOOSE_CYCLES = 0.05, 0.25
 class TritonChains(MatrixChainWork):
     def __init__(self, group: Group, device: Device, found: Chain) -> None:
         super().__init__(group, device, found)
+        self._has_distances = bool(distances_of(found))
         # Triton's pass for AMD fails to pipeline a chain's loads unless a matrix unit takes them.
         has_unit = self.is_fast or "mfma" in device.features
         self.most_stages = 5 if device.target != "rocm" or has_unit else 1
@@ -128,6 +132,7 @@ class TritonChains(MatrixChainWork):
         step += s.m * s.k * cycles / clock(device)
         step *= _UNALIGNED if self.is_fast and feeding.has_loose_operands else 1
         step *= _DEEP_FMAS if not self.is_fast and self.depth > self.held else 1
+        step *= _DISTANCES if self._has_distances else 1
         if self.is_fast and self.is_forward and not self.has_few_rows:
             groups = together * max(min(s.warps // 4, s.m // 64), 1)
             step = _FORWARD * max(step, _IN_STEP * self.own_path(vector, multiplying) / groups)
