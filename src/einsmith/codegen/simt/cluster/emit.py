@@ -59,7 +59,7 @@ DEFINITIONS = {
 def emit(kernel: Kernel, device: Device) -> Source:
     s = ClusterSchedule.of(kernel.schedule)
     out = printer_for(kernel, device, _dialect(s, device))
-    out.count, out.thread = s.threads, LocalAxis("thread", s.threads)
+    out.count, out.thread = s.all_threads, LocalAxis("thread", s.all_threads)
     reductions = _Reductions(out, s)
     module = print_kernel(out, reductions.reduce)
     module = replace(module, threads=s.warps * WARP)

@@ -22,14 +22,14 @@ class ClusterSchedule(SimtSchedule):
     """The blocks that share a row."""
 
     @property
-    def threads(self) -> int:
+    def all_threads(self) -> int:
         """Those of the whole cluster."""
         return self.cluster * self.warps * WARP
 
     @property
     def share(self) -> int:
         """A thread's elements."""
-        return self.k // self.threads
+        return self.k // self.all_threads
 
     def option_problem(self) -> str:
         if problem := super().option_problem():
@@ -39,7 +39,7 @@ class ClusterSchedule(SimtSchedule):
         is_one_row = self.m == self.n == self.repeat == self.turns == self.split == 1
         if self.skeleton != "reduce" or not is_one_row or self.resident:
             return "a cluster reduces one whole row"
-        if self.k % self.threads or (self.share % RUN and self.share not in (1, 2, 4)):
+        if self.k % self.all_threads or (self.share % RUN and self.share not in (1, 2, 4)):
             return f"each thread of a cluster takes 1, 2, 4 or a multiple of {RUN} elements"
         return ""
 

@@ -48,10 +48,12 @@ class ClusterSpace:
 
     def _sized(self, s: ClusterSchedule) -> ClusterSchedule:
         """With a tile that covers the row, and as many resident blocks as can hold theirs."""
-        share = tiles(self._length + s.align - 1, s.threads * RUN) * RUN
+        share = tiles(self._length + s.align - 1, s.all_threads * RUN) * RUN
         registers = share * self._words + _SPARE_REGISTERS
         occupancy = resident_blocks(self._device, s.warps, max(registers, 32), 0)
-        return replace(s, k=share * s.threads, occupancy=occupancy * (registers <= _MOST_REGISTERS))
+        return replace(
+            s, k=share * s.all_threads, occupancy=occupancy * (registers <= _MOST_REGISTERS)
+        )
 
     def estimate(self, s: ClusterSchedule) -> float:
         """One block's time, and then the longer of all the blocks' traffic and their arithmetic."""
