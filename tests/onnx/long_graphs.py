@@ -20,7 +20,8 @@ X = np.random.default_rng(0).standard_normal((4, 16), np.float32)
 
 class Graph:
     def __init__(self):
-        self.nodes, self.stored, self.random = [], {}, np.random.default_rng(0)
+        self.nodes, self.results, self.stored = [], [], {}
+        self.random = np.random.default_rng(0)
 
     def add(self, op, *inputs, **attributes):
         name = f"v{len(self.nodes)}"
@@ -65,14 +66,35 @@ def branches(g, x):
     return g.add("Max", x, g.add("Mul", "x", g.weight(16)))
 
 
-STEPS = {each.__name__: each for each in (chain, numbers, unlike, layers, reshapes, branches)}
+def diamonds(g, x):
+    return g.add("Mul", g.add("Tanh", x), g.add("Sigmoid", g.add("Add", x, "x")))
+
+
+def blocks(g, x):
+    """A transformer's layer."""
+    h = g.add("LayerNormalization", x, g.weight(16))
+    q, k, v = (g.add("MatMul", h, g.weight(16, 16)) for _ in range(3))
+    shares = g.add("Softmax", g.add("MatMul", q, g.add("Transpose", k)))
+    return g.add("Add", "x", g.add("Gelu", g.add("MatMul", shares, v)))
+
+
+def outputs(g, x):
+    """Each step's result is an output, and reads only the input."""
+    g.results.append(g.add("Relu", g.add("Add", g.add("Mul", "x", g.weight(16)), g.weight(16))))
+    return g.results[-1]
+
+
+STEPS = {
+    each.__name__: each
+    for each in (chain, numbers, unlike, layers, reshapes, branches, diamonds, blocks, outputs)
+}
 
 
 def long_model(step, count):
     g, x = Graph(), "x"
     while len(g.nodes) < count:
         x = step(g, x)
-    return assembled(g.nodes, [port("x", X, ["n", 16])], [x], initializers=g.stored)
+    return assembled(g.nodes, [port("x", X, ["n", 16])], g.results or [x], initializers=g.stored)
 
 
 def main():

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 import einsmith as es
 from einsmith.api import model_build
+from tests.onnx.long_graphs import STEPS, long_model
 from tests.onnx.models import assert_alike, check, parsed, reference
 
 random = np.random.default_rng(0)
@@ -312,6 +313,12 @@ def test_layers_that_differ_in_one_number_share_kernels():
     assert "\n1 distinct programs" in check(parsed(text, w=normal(64, 64) / 4), {"x0": x}).explain(
         x
     )
+
+
+def test_a_long_pointwise_chain_is_cut_into_programs_that_repeat():
+    text = es.model(long_model(STEPS["branches"], 1000)).explain(normal(4, 16))
+    uses = [*map(int, re.findall(r"used (\d+) time", text))]
+    assert len(uses) <= 3 and sum(uses) >= 6
 
 
 @pytest.mark.slow

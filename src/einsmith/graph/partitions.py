@@ -18,6 +18,8 @@ from einsmith.graph.values import Buffer, Operation
 from einsmith.graph.windows import windows
 
 _MOST_JOINED = 48
+_MOST_FUSED = 160
+"""Far more than a window holds."""
 
 
 def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list[Partition]]:
@@ -34,6 +36,7 @@ def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list
     hazards = update_hazards(order, readers, required)
     required |= hazards.stored
     fusion = query.ask([*windows(order, readers, required, hints)], graph.context)
+    _cut_long_chains(order, fusion.stored)
     needed, kept = {*graph.outputs, *stored}, []
     batches = gather_batches(cluster(order, fusion, hazards), graph, hints)
     for batch in reversed(_with_neighbours(batches, order)):
@@ -44,6 +47,16 @@ def cut_partitions(graph: Graph, query: FusionQuery, hints: Values) -> list[list
                 needed.update(view.buffer for view in members[-1].loads)
         kept.append(members)
     return [batch for batch in reversed(kept) if batch]
+
+
+def _cut_long_chains(order: Order, stored: set[Buffer]) -> None:
+    """Each window may fuse all of its part of a chain, which would leave the whole one program."""
+    cones: dict[Operation | None, set[Operation]] = {}
+    for operation in order:
+        fused = (view.buffer.producer for view in operation.operands if view.buffer not in stored)
+        cones[operation] = {operation}.union(*(cones.get(each, ()) for each in fused))
+        if len(cones[operation]) >= _MOST_FUSED:
+            stored.update(operation.buffers)
 
 
 def _with_neighbours(batches: Iterable[list[Partition]], order: Order) -> list[list[Partition]]:
