@@ -53,6 +53,8 @@ MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
 def prepare(name: str, target: str, folder: Path) -> tuple[es.Model, Tensor]:
     """Leaves the program `timed` in the folder."""
     module, x = MODELS[name]()
+    for weight in module.parameters():  # an export would hold equal layers once
+        weight.data.mul_(torch.rand_like(weight) + 0.5)
     dtype = torch.float32 if target == "cpu" else torch.float16
     module, x = module.eval().to(target, dtype), x.to(target, dtype)
     model = es.model(module, x)

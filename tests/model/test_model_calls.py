@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -159,3 +162,21 @@ def test_tuning_serves_later_calls_and_other_models():
     assert report.seconds > 0 and "distinct programs" in str(report)
     check(model, x)
     assert "schedule: tuned" in model_of(perceptron()).explain(x)
+
+
+def test_a_vendors_library_may_take_the_products(tmp_path):
+    pytest.importorskip("torch")
+    model = model_of(perceptron(), providers="aten", dynamic=True)
+    for x in (normal(8, 16, 16), normal(3, 5, 16)):
+        check(model, x)
+    assert " aten " in model.explain(x)
+    with pytest.raises(es.TargetError, match="export a model made without providers="):
+        model.export(tmp_path, x)
+
+
+def test_threads_share_builds_and_get_their_own_results():
+    source = perceptron()
+    model = model_of(source, dynamic=True)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(partial(check, model), [normal(2, 2 + n % 7, 16) for n in range(40)]))
+    assert source.builds == 1

@@ -17,10 +17,12 @@ from einsmith.errors import ShapeError
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Param, Tensor
 from einsmith.ir.walk import find, value_of
-from einsmith.runtime.bind_plan import ArrayHooks, PlanFunction, bind_plan
+from einsmith.runtime.bind_plan import ArrayHooks, PlanFunction, PlanWriter, bind_plan
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.layout import ALIGNMENT, Sizes
+
+_MOST_WRITERS = 16
 
 Run: TypeAlias = Callable[[Values, bool], Any]
 """`run(values, known)` gives the result. Unless the values are `known` to fit, it tests them
@@ -37,11 +39,19 @@ class CallBinding:
     driver: Driver
     sizes: Sizes
     error_flags: ErrorFlags
+    writers: dict[object, PlanWriter]
+    """A model's, by plan and array library. Its plans are long, and new sizes reuse their text."""
 
     def bind(self, hooks: ArrayHooks) -> PlanFunction:
-        if self.parameters.is_model and self.driver.device.target == "cuda":
-            hooks = _replaying(hooks, self.plan, self.driver)
-        return bind_plan(self.plan, self.driver, hooks, self.error_flags, self.sizes)
+        plan, driver, writers = self.plan, self.driver, self.writers
+        if not self.parameters.is_model:
+            return bind_plan(plan, driver, hooks, self.error_flags, self.sizes)
+        if (key := (plan, id(driver), hooks.address)) not in writers:
+            if len(writers) >= _MOST_WRITERS:
+                del writers[next(iter(writers))]
+            hooks = _replaying(hooks, plan, driver) if driver.device.target == "cuda" else hooks
+            writers[key] = PlanWriter(plan, driver, hooks, self.error_flags, self.sizes)
+        return writers[key].bind(self.sizes)
 
     @property
     def supplied(self) -> list[Tensor]:

@@ -28,6 +28,7 @@ from einsmith.api.spec import Spec
 from einsmith.api.staging import staged_call
 from einsmith.backends.driver import Driver
 from einsmith.errors import ShapeError
+from einsmith.runtime.bind_plan import PlanWriter
 from einsmith.runtime.error_flags import ErrorFlags
 from einsmith.runtime.launch_plan import LaunchPlan
 from einsmith.runtime.layout import ALIGNMENT, Sizes
@@ -58,6 +59,7 @@ class CallDispatcher:
         self._by_shapes: dict[Hashable, Run] = {}
         self._calls: dict[Hashable, _PreparedCall] = {}
         self._error_flags = ErrorFlags()
+        self._writers: dict[object, PlanWriter] = {}
         self._lock = Lock()
 
     def __call__(self, /, *args: Any, out: Any = None, **named: Any) -> Any:
@@ -170,7 +172,7 @@ class CallDispatcher:
                 return self._prepared(tuple(views))
             plan = plan.supplying([tensor.name for tensor in inspection.signature.given])
             binding = CallBinding(
-                self._parameters, inspection, plan, driver, sizes, self._error_flags
+                self._parameters, inspection, plan, driver, sizes, self._error_flags, self._writers
             )
             call = _PreparedCall(
                 run=staged_call(binding, len(values))

@@ -60,7 +60,7 @@ class ModelCalls(CallDispatcher):
                 "a model records no gradients and cannot be traced: call it under torch.no_grad(),"
                 " outside torch.compile, on tensors with data"
             )
-        return self._run_directly(values)
+        return super()._through(tracer, values)
 
     def _run_directly(self, values: Values) -> Any:
         names = self._parameters.names

@@ -18,7 +18,7 @@ from einsmith.runtime.bind_plan import ArrayHooks
 from einsmith.runtime.layout import known, span
 from einsmith.runtime.pool import MemoryPool
 
-_pool = cache(MemoryPool)
+_pool, _address = cache(MemoryPool), attrgetter("address")
 
 
 class _DeviceCopy:
@@ -59,7 +59,7 @@ def staged_call(binding: CallBinding, count: int) -> Run:
     # A model's arena is large, and its CUDA graph needs the same addresses again.
     pool = _pool(driver) if binding.parameters.is_model else driver
     allocator = partial(partial, _DeviceCopy, pool)
-    launch = binding.bind(ArrayHooks(allocator, attrgetter("address"), waits=True))
+    launch = binding.bind(ArrayHooks(allocator, _address, waits=True))
 
     def run(values: Values, known: bool) -> Any:
         if not known:

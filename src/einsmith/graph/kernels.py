@@ -9,6 +9,7 @@ from functools import cached_property
 from einsmith.compiler.pipeline import Compiler
 from einsmith.graph.report import KernelDetails, KernelSummary
 from einsmith.graph.subgraphs import CanonicalSubgraph
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.program import Program
 from einsmith.ir.walk import value_of
 from einsmith.kernel_cache.building import BuildJob
@@ -62,6 +63,8 @@ class GraphKernel(ProgramKernel):
         else:
             chosen, module = self.plan
             config, sources = chosen.to_text(), [*module.launches]
+        # A model packs its weights once, before any call.
+        sources = [s for s in sources if not any(isinstance(t, ConstantTensor) for t in s.written)]
         return KernelSummary(
             self.title,
             self.uses,

@@ -120,6 +120,8 @@ class LaunchPlan:
 
     def supplying(self, names: Collection[str]) -> LaunchPlan:
         """With the named outputs given by the caller, as with `out=`."""
+        if not names:
+            return self
         buffers = tuple(
             replace(each, kind=BufferKind.INPUT)
             if each.kind is BufferKind.OUTPUT and each.tensor.name in names
