@@ -12,6 +12,7 @@ import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import einsmith.torch
@@ -19,6 +20,15 @@ from tests.torch.eager.opinfo import op_infos
 
 _UNORDERED = ("sort", "argsort", "topk", "unique", "mode", "kthvalue", "median", "nanmedian")
 """Among ties, these may choose other places."""
+
+
+class _Draws(TorchDispatchMode):
+    is_random = False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_seeded = torch.Tag.nondeterministic_seeded in func.tags
+        self.is_random |= is_seeded and "attention" not in func.name()
+        return func(*args, **(kwargs or {}))
 
 
 def _results(info, sample, device):
@@ -39,6 +49,19 @@ def _results(info, sample, device):
     return [each.detach().cpu() if torch.is_tensor(each) else each for each in results]
 
 
+def _in_float64(value):
+    is_float = torch.is_tensor(value) and value.is_floating_point()
+    return value.detach().double().requires_grad_(value.requires_grad) if is_float else value
+
+
+def _is_near(ours, wanted):
+    if not (ours.is_floating_point() and ours.numel()):
+        return torch.equal(ours, wanted)
+    share = {torch.float16: 4e-3, torch.bfloat16: 3e-2}.get(ours.dtype, 1e-5)
+    floor = max(share * wanted.double().nan_to_num(0, 0, 0).abs().max().item(), 1e-6)
+    return torch.allclose(ours.double(), wanted.double(), share, floor, equal_nan=True)
+
+
 def check(name, device, dtype=torch.float32, most=2):
     """Gives the operators that ran on the CPU."""
     info = op_infos()[name]
@@ -47,26 +70,19 @@ def check(name, device, dtype=torch.float32, most=2):
     samples = list(info.sample_inputs("cpu", dtype, requires_grad=has_gradients))
     (log := torch.einsmith.log).clear()
     for sample in random.Random(name).sample(samples, min(most, len(samples))):
-        state = torch.get_rng_state()
-        wanted = _results(info, sample, "cpu")
-        is_random = (
-            not torch.equal(state, torch.get_rng_state())
-            or "wrapper" in repr(info.op)
-            or info.has_nondeterministic_output
-        )
-        for ours, theirs in zip(_results(info, sample, device), wanted, strict=True):
+        with _Draws() as draws:
+            wanted = _results(info, sample, "cpu")
+        got = _results(info, sample, device)
+        for at, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
             if not torch.is_tensor(theirs):
                 assert ours == theirs
-            elif is_random or (info.name in _UNORDERED and not theirs.is_floating_point()):
-                assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            else:
-                share = {torch.float16: 4e-3, torch.bfloat16: 3e-2}.get(
-                    theirs.dtype, 1e-5 * theirs.is_floating_point()
-                )
-                size = theirs.double().nan_to_num(0, 0, 0).abs().max() if theirs.numel() else 0
-                torch.testing.assert_close(
-                    ours, theirs, rtol=share, atol=share * float(size), equal_nan=True
-                )
+                continue
+            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+            is_open = info.name in _UNORDERED and not theirs.is_floating_point()
+            if not (draws.is_random or is_open or _is_near(ours, theirs)):
+                # Where terms cancel, the CPU's own float32 may be the one that is off.
+                exact = _results(info, sample.transform(_in_float64), "cpu")[at]
+                assert _is_near(ours, exact), f"result {at} is {ours}, not {exact}"
     return set(log.fallbacks)
 
 

@@ -112,6 +112,8 @@ class Threads(ScalarPrinter):
         """For each open scope, the registers of its variables and fetched loads."""
         self._hoisted: set[Expr] = set()
         self._depth = 0
+        self._indexing: set[Axis] = set()
+        """The counters of open loops that index registers."""
         written = kernel.written
         racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
         self._private: dict[Tensor, Registers] = {}
@@ -159,6 +161,7 @@ class Threads(ScalarPrinter):
     def _leaf(self, node: Expr) -> str:
         match node:
             case Cell(name, _, (index,)):
+                self._indexing |= index.free
                 return f"{name}[{bare(self.value(index, INT32))}]"
             case Cell(name):
                 return name
@@ -226,10 +229,16 @@ class Threads(ScalarPrinter):
         with self.scope(self.dialect.loop(self._leaf(counter), INT32, start, stop, 1)):
             yield counter
         self._depth -= 1
-        if self.dialect.writes_out and count * (len(self.lines) - first) <= _MOST_WRITTEN_OUT:
-            body = self.lines[first + 1 :]
+        if self.dialect.writes_out and counter in self._indexing:
+            self._write_out(counter, first)
+        self._indexing.discard(counter)
+
+    def _write_out(self, counter: LocalAxis, first: int) -> None:
+        """Replaces the loop that starts at the line `first` by a block for each of its turns."""
+        body = self.lines[first + 1 :]
+        if counter.extent * len(body) <= _MOST_WRITTEN_OUT:
             del self.lines[first:]
-            for turn in (self.dialect.literal(each, INT32) for each in range(count)):
+            for turn in (self.dialect.literal(each, INT32) for each in range(counter.extent)):
                 self.line(f"{{ {self.dialect.declare(self._leaf(counter), INT32, turn)}")
                 self.lines += body
 

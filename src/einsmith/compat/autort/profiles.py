@@ -40,4 +40,4 @@ class OperatorTimes(TorchDispatchMode):
 def _wait() -> None:
     synchronize()
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(torch.cuda.current_device())
