@@ -36,7 +36,7 @@ class WgslBuilder:
         return Binary(source.text.encode(), {})
 
 
-class Segments(NamedTuple):
+class SplitBinding(NamedTuple):
     """A tensor that goes on past its `binding`, in `more` of so many `elements` each."""
 
     binding: int
@@ -48,7 +48,7 @@ Pipeline: TypeAlias = tuple[Any, Any]
 """A compute pipeline and its bind group layout."""
 
 
-def pipeline_for(source: Source, adapter: Any, segments: Sequence[Segments] = ()) -> Pipeline:
+def pipeline_for(source: Source, adapter: Any, segments: Sequence[SplitBinding] = ()) -> Pipeline:
     text, buffers = source.text, _buffers(source)
     for binding, elements, more in segments:
         text = segmented(text, binding, elements, range(buffers + 1, buffers + 1 + more))

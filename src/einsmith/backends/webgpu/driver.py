@@ -13,7 +13,7 @@ import numpy as np
 
 from einsmith.backends.buffers import GRAIN, BufferDriver, Dispatch, Window
 from einsmith.backends.driver import Binary, Bytes
-from einsmith.backends.webgpu.compile import Pipeline, Segments, pipeline_for
+from einsmith.backends.webgpu.compile import Pipeline, SplitBinding, pipeline_for
 from einsmith.backends.webgpu.detect import BINDING_ALIGNMENT, opened, wgpu
 from einsmith.backends.webgpu.lavapipe import OVERRUN, cuts_loops
 from einsmith.codegen.resources import ResourceError, require
@@ -84,7 +84,11 @@ class WebGpuDriver(BufferDriver):
         usual = pipeline_for(source, self._adapter)
 
         def dispatch(blocks: int, values: Sequence[Window | np.generic]) -> None:
-            key = dispatch_id, blocks, *[v if type(v) is Window else v.tobytes() for v in values]
+            key = (
+                dispatch_id,
+                blocks,
+                *[v if isinstance(v, Window) else v.tobytes() for v in values],
+            )
             try:
                 if (bound := self._bound.get(key)) is None:
                     if len(self._bound) >= _MOST_BOUND:
@@ -153,7 +157,7 @@ class WebGpuDriver(BufferDriver):
         fields: list[np.generic] = [np.uint32(blocks), np.uint32(0)]
         bindings: list[dict[str, Any]] = []
         further: list[dict[str, Any]] = []
-        segments: list[Segments] = []
+        segments: list[SplitBinding] = []
         for argument, value in zip(source.arguments, values, strict=True):
             if not isinstance(value, Window):
                 fields.append(value)
@@ -169,7 +173,7 @@ class WebGpuDriver(BufferDriver):
             further += others
             itemsize = argument.dtype.itemsize if isinstance(argument, Tensor) else _WORD
             fields.append(np.int32((value.origin - start) // itemsize))
-            segments += [Segments(len(bindings), most // itemsize, len(others))] * bool(others)
+            segments += [SplitBinding(len(bindings), most // itemsize, len(others))] * bool(others)
         require(
             source, self.device, "buffers", len(bindings + further), self.device.max_buffers + 1
         )

@@ -61,13 +61,9 @@ def _attention(dtype: str, q: Any, k: Any, v: Any, scale: Any) -> Any:
     return _op(_ATTENTION, dtype, "q k v scale")(q, k, v, scale)
 
 
+_FUNCTIONS: tuple[Callable[..., Any], ...] = (_rmsnorm, _rotary, _rotate, _attention)
 BUILT_IN: dict[str, Callable[..., Any]] = {
-    f"{name}_f{bits}": partial(function, f"float{bits}")
-    for name, function in {
-        "rmsnorm": _rmsnorm,
-        "rotary": _rotary,
-        "rotate": _rotate,
-        "attention": _attention,
-    }.items()
+    f"{function.__name__[1:]}_f{bits}": partial(function, f"float{bits}")
+    for function in _FUNCTIONS
     for bits in (16, 32)
 }

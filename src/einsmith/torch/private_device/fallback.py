@@ -67,7 +67,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     """In memory of PyTorch's own, which an operator may resize."""
     host = to_host(tensor)
     made = torch.empty(0, dtype=host.dtype, device="cpu")
-    made.set_(host.untyped_storage().clone(), 0, host.shape, host.stride())  # type: ignore[no-untyped-call, call-overload]
+    made.set_(host.untyped_storage().clone(), 0, host.shape, host.stride())  # type: ignore[no-untyped-call]
     return host.clone() if host.is_conj() or host.is_neg() else made
 
 
@@ -75,7 +75,7 @@ def _require_one_device(op: OpOverload, tensors: list[torch.Tensor], device: tor
     """As on any GPU, a CPU tensor may be a number, or hold indices or lengths."""
     for tensor in tensors:
         is_allowed = tensor.is_cpu and not (tensor.ndim and tensor.is_floating_point())
-        if tensor.device != device and not is_allowed and "like" not in op.name():
+        if tensor.device != device and not is_allowed and "like" not in op._name:
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {op} has some on {device}"
                 f" and some on {tensor.device}"

@@ -29,12 +29,13 @@ _METADATA = (
 
 def register_kernels() -> list[Any]:
     """Gives the libraries, which hold the kernels for as long as they live."""
-    operators, others = (torch.library.Library(name, "IMPL") for name in ("aten", "_"))  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library
+    operators, others = library("aten", "IMPL"), library("_", "IMPL")
     is_composite = torch._C._dispatch_has_kernel_for_dispatch_key
     kernels = {
         op: _table_kernel(op)
         for op in table()
-        if not is_composite(op.name(), "CompositeImplicitAutograd")
+        if not is_composite(op._name, "CompositeImplicitAutograd")
     }
     kernels |= {overload(name): memory.cpu_kernel(overload(name)) for name in _METADATA}
     kernels |= {

@@ -114,7 +114,7 @@ def resize_(tensor: torch.Tensor, shape: Sequence[int], **options: Any) -> torch
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)  # type: ignore[no-any-return, call-overload]
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _driver(device: torch.device) -> BufferDriver:
