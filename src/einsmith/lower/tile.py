@@ -49,8 +49,8 @@ class PlacedDim(TileDim):
 
 @dataclass(frozen=True)
 class PrivateTensor(Tensor):
-    """A local tensor that is indexed by a scalar, and then by `PlacedDim`s alone. So each thread
-    can keep its own elements."""
+    """A local tensor that is indexed by `PlacedDim`s alone, so that each thread can keep its own
+    elements. The first has one thread, and a scalar may stand for it."""
 
 
 @dataclass(frozen=True, eq=False)

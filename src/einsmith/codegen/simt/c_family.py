@@ -198,7 +198,7 @@ class CDialect(Dialect):
         ]
 
     def shared_array(self, buffer: BufferParameter) -> str:
-        kind = self.type_name(buffer.dtype)
+        kind = self.element(buffer.dtype)
         return self.shared.format(type=kind, name=buffer.name, size=buffer.size)
 
     def parameter(self, parameter: BufferParameter | ScalarParameter) -> str:

@@ -116,7 +116,7 @@ class Threads(ScalarPrinter):
         """The counters of open loops that index registers."""
         written = kernel.written
         racing = {s.tensor for s in steps(kernel.body) if isinstance(s, Store) and s.shared}
-        self._private: dict[Tensor, Registers] = {}
+        self._private: dict[Tensor, str] = {}
         for tensor in (tensor for tensor in kernel.tensors if tensor not in kernel.local):
             name = self.names.fresh(tensor.name)
             self.parameters[tensor] = BufferParameter(
@@ -131,14 +131,13 @@ class Threads(ScalarPrinter):
 
     def private(self, tensor: Tensor, indices: Sequence[Expr], layout: Layout) -> Registers:
         """The tile of a `PrivateTensor` at `indices`. Its first use declares the whole array."""
+        counts = tuple((d, layout[d].count) for d in indices if isinstance(d, TileDim))
+        row = None if isinstance(indices[0], TileDim) else indices[0]
         if tensor not in self._private:
-            counts = tuple((d, layout[d].count) for d in indices[1:] if isinstance(d, TileDim))
-            made = self._private[tensor] = Registers(
-                self.names.fresh(tensor.name), tensor.dtype, counts
-            )
-            size = hint(tensor.shape[0]) * made.size
-            self.lines.insert(0, INDENT + self.dialect.array(made.name, tensor.dtype, size))
-        return replace(self._private[tensor], row=indices[0])
+            name = self._private[tensor] = self.names.fresh(tensor.name)
+            size = math.prod(count for _, count in counts) * (hint(tensor.shape[0]) if row else 1)
+            self.lines.insert(0, INDENT + self.dialect.array(name, tensor.dtype, size))
+        return Registers(self._private[tensor], tensor.dtype, counts, row=row)
 
     def buffer(self, tensor: Tensor) -> BufferParameter:
         if tensor in self.kernel.local:
