@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 from einsmith.backends.registry import backend_named
-from einsmith.codegen.emitter import Emitter, on_matrix_unit
+from einsmith.codegen.emitter import Emitter
+from einsmith.codegen.ranking import on_matrix_unit
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
 from einsmith.plan.group import Group

@@ -10,7 +10,8 @@ from itertools import zip_longest
 from einsmith import settings
 from einsmith.backends.registry import backend_named
 from einsmith.codegen.batch import emit_batch
-from einsmith.codegen.emitter import GENERATED, Emitter, Spaces, emitter_named
+from einsmith.codegen.emitter import GENERATED, Emitter, emitter_named
+from einsmith.codegen.ranking import Spaces
 from einsmith.codegen.source import SourceModule
 from einsmith.codegen.standalone import narrowed
 from einsmith.compiler.config import IGNORABLE, Config
