@@ -21,19 +21,23 @@ from einsmith.codegen.simt.collective import least_bytes
 from einsmith.codegen.simt.limits import most_warps, shared_limit
 from einsmith.codegen.simt.products import panel_bytes
 from einsmith.codegen.sizes import round_up
+from einsmith.codegen.triton.schedule import TritonSchedule
 from einsmith.codegen.triton.split_space import builds_splits
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import DType
-from einsmith.lower.chunked.kernels import mapping_of
-from einsmith.lower.chunked.products import instructions, part_count
+from einsmith.ir.walk import hint
+from einsmith.lower.chunked.kernels import mapping_of, segment_count
+from einsmith.lower.chunked.products import instructions, part_count, part_pairs
 from einsmith.lower.schedule import Schedule
-from einsmith.lower.split_floats import PAIRS, PARTS
+from einsmith.lower.split_floats import PAIRS
 from einsmith.plan.chunked.form import ENTRY_STEPS
 from einsmith.plan.cost import launch_seconds, loaded_bytes, traffic
 from einsmith.plan.group import Group, points
 from einsmith.plan.mapping import exact_type
 
 _SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_MOST_OPEN = 32
+"""The segments that a run-time batch may take."""
 _OFFERED = 24
 _UNFIT = 1.0
 """Seconds, for a tile that the model finds no room for."""
@@ -71,15 +75,15 @@ class ChunkedSpace:
     def terms(self, s: Schedule, reads: bool) -> int:
         """The multiplications of one chunk, with those of parts."""
         form, instruction = self.form, self.choices[s.instruction][0]
-        depth, made = round_up(self.depth, s.k), len(PARTS) if instruction.is_split else 1
-        key, value = (part_count(each, instruction) for each in (form.key, form.value))
+        depth, made = round_up(self.depth, s.k), part_count(self.group, instruction)
+        key, value = (part_count(self.group, instruction, each) for each in (form.key, form.value))
 
         def pairs(left: int, right: int) -> int:
-            return sum(a < left and b < right for a, b in PAIRS)
+            return len(part_pairs(left, right, made))
 
         each = depth * s.n * pairs(key, made if form.has_decays else value)
         if reads and form.query:
-            query = part_count(form.query, instruction)
+            query = part_count(self.group, instruction, form.query)
             each += depth * (s.m * pairs(query, key) + s.n * pairs(query, made))
             each += s.m * s.n * pairs(made, value)
         return s.m * each
@@ -87,6 +91,8 @@ class ChunkedSpace:
     def candidates(self) -> list[Schedule]:
         found = [min(self._segmented(each), key=self.estimate) for each in self.tilings()]
         found = sorted(found, key=self.estimate)[:_OFFERED]
+        if not all(isinstance(axis.extent, int) for axis in self.group.axes[:-2]):
+            found = [replace(each, split=min(self.device.units, _MOST_OPEN)) for each in found]
         return [*found, replace(found[0], split=1)]
 
     def _segmented(self, s: Schedule) -> Iterator[Schedule]:
@@ -95,6 +101,7 @@ class ChunkedSpace:
 
     def estimate(self, s: Schedule) -> float:
         device, form, itemsize = self.device, self.form, self.form.dtype.itemsize
+        s = replace(s, split=hint(segment_count(self.group, s, device)))
         blocks, chunks = (
             self.batch * tiles(self.width, s.n),
             tiles(tiles(self.length, s.m), s.split),
@@ -180,7 +187,7 @@ class _ThreadChunks(ChunkedSpace):
 
 
 class _TritonChunks(ChunkedSpace):
-    _PRODUCT_CYCLES, _SHARE_OF_PEAK, _POINTWISE = 230, 0.75, 7
+    _PRODUCT_CYCLES, _SHARE_OF_PEAK, _POINTWISE = 450, 0.75, 7
     """Fitted to an H200: the wait for a product, and the operations on each element of a tile."""
 
     def tilings(self) -> Iterator[Schedule]:
@@ -188,8 +195,12 @@ class _TritonChunks(ChunkedSpace):
         assert isinstance(base, PipelinedSchedule)
         base = replace(base, instruction=instruction.name, overlap="pdl" in device.features)
         is_fast = instruction.is_matrix_unit
+        base = replace(
+            TritonSchedule.of(base), tma="loads" * (is_fast and "tma" in device.features)
+        )
         depths = [k for k in powers(16, 256, self.depth) if tiles(self.depth, k) <= 4]
-        sizes = powers(16, 64, self.length), powers(16, 128, self.width), depths
+        # Shorter chunks were never faster on an H200, but they need less shared memory.
+        sizes = powers(16, 64, self.length)[-2:], powers(16, 128, self.width), depths
         stages = (1, 2, 3) if is_fast and device.target == "cuda" else (1,)
         for m, n, k, warps, count in itertools.product(*sizes, (4, 8), stages):
             for flip in (False, True)[: 1 + (is_fast and n >= 16 * warps)]:
@@ -200,21 +211,22 @@ class _TritonChunks(ChunkedSpace):
         device, form, (instruction, dtype) = self.device, self.form, self.choices[s.instruction]
         reads &= form.query is not None
         threads, depth = s.warps * device.warp, round_up(self.depth, s.k)
-        made = len(PARTS) if instruction.is_split else 1
+        made = part_count(self.group, instruction)
         sides = [(form.key, depth), (form.value, s.n), *[(form.query, depth)] * reads]
         loaded = s.m * sum(size * exact_type(side).itemsize for side, size in sides if side)
         loaded += s.m * s.m * (2 if dtype is DType.BFLOAT16 and made == 1 else 4) * reads
         written = s.m * sum(
-            size * dtype.itemsize * part_count(side, instruction)
+            size * dtype.itemsize * part_count(self.group, instruction, side)
             for side, size in sides
             if side and exact_type(side) is not dtype
         )
         written += made * dtype.itemsize * (s.m * s.m if s.flip else (depth + s.m) * s.n)
         shared = s.stages * loaded + written + s.m * s.n * 2
-        held = (depth * s.n * (1 + made / 2) + s.m * (s.m + s.n) * (1 + made) * reads) / threads
+        held = (depth * s.n * (1 + made / 2) + s.m * (s.m + s.n) * made * reads) / threads
         registers = 50 + held * form.dtype.itemsize / 4 * (1 if instruction.is_matrix_unit else 3)
         if not (together := resident_blocks(device, s.warps, registers + 40, shared)):
             return _UNFIT * shared
+        waits = (1 + reads * 2) * (1 if s.m == ENTRY_STEPS else 1.5)
         rate = device.peak(instruction.rate if instruction.is_tf32 else dtype.label) / device.units
         multiplying = 2 * self.terms(s, reads) / rate / self._SHARE_OF_PEAK
         rows = min(s.n if s.flip else min(s.m, s.k), 64)
@@ -222,11 +234,13 @@ class _TritonChunks(ChunkedSpace):
         elements = made * (depth * s.n * (0.4 + 0.6 * reads) + s.m * (s.n + s.m * reads))
         vector = (elements * self._POINTWISE + written / 2) / 128 / clock(device)
         vector *= 1.3 if s.warps > 4 and not s.flip else 1
-        waiting = self._PRODUCT_CYCLES * (1 + reads * 2) * math.sqrt(depth / s.k) / clock(device)
+        waiting = self._PRODUCT_CYCLES * waits * math.sqrt(depth / s.k) / clock(device)
         waiting += LATENCY * (2, 0.7, 0)[min(s.stages, 3) - 1]
         turns = tiles(blocks, device.units)
         own = multiplying + vector
-        seconds = max(turns * own * 0.85, tiles(turns, together) * (own + waiting))
+        seconds = max(
+            turns * own * 0.85 + turns * waiting / 3, tiles(turns, together) * (own + waiting)
+        )
         return seconds * max(registers / MOST_REGISTERS * 1.08, 1) ** 3
 
 

@@ -12,4 +12,6 @@ class TritonSchedule(TmaSchedule):
     def option_problem(self) -> str:
         if self.skeleton == "contract" and self.k < 16:
             return "a product's tile must be at least 16 each way"
+        if self.skeleton == "chunked" and self.stores_boxes:
+            return "a chunked kernel may store a result twice, and TMA would not keep the order"
         return super().option_problem()

@@ -9,6 +9,8 @@ does its steps again, one at a time, as the program states them.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from einsmith.ir.build import TRUE, apply, cast, const, is_finite, minimum, select
@@ -17,7 +19,7 @@ from einsmith.ir.walk import substitute
 from einsmith.lower.accumulate import fold_dim
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chunked.decays import Decays
-from einsmith.lower.chunked.products import ChunkProducts, Operand, part_count
+from einsmith.lower.chunked.products import ChunkProducts, Operand
 from einsmith.lower.chunked.steps import ChunkSteps, total_of, writes_of
 from einsmith.lower.span import IndexEnv, Span
 from einsmith.lower.tile import Assign, Tile, TileDim
@@ -73,19 +75,28 @@ class ChunkedBlock:
         own = (self._value(value, self.env & each) for each in self.slices)
         return [self.builder.let("state", each, self.state_dims) for each in own]
 
-    def _chunks(self, segment: Size) -> tuple[Size, Size]:
-        each = ceil_div(self.steps.count, self.builder.schedule.split)
+    def _chunks(self, segment: Size, count: Size) -> tuple[Size, Size]:
+        each = ceil_div(self.steps.count, count)
         return segment * each, minimum((segment + 1) * each, self.steps.count)
+
+    @contextmanager
+    def _each_chunk(self, start: Size, stop: Size) -> Iterator[tuple[Size, Expr]]:
+        """With the product of its gates. That is loaded a turn early: no pipeline takes a scalar."""
+        builder = self.builder
+        coming = builder.let("coming", self._whole(start), ())
+        with builder.loop("chunk", self.steps.count, start, stop) as chunk:
+            whole = builder.let("whole", coming, ())
+            builder.emit(Assign(coming, self._whole(chunk + 1)))
+            yield chunk, whole
 
     def summarise(self, segments: Segments) -> None:
         """Stores what this block's segment adds to a state, and how much of the state it keeps."""
         builder, states = self.builder, self._states(self.zero)
         decay = builder.let("decay", const(1, self.form.dtype), ())
-        with builder.loop(
-            "chunk", self.steps.count, *self._chunks(self.grid.values[segments.axis])
-        ) as chunk:
-            builder.emit(Assign(decay, apply("mul", decay, self._whole(chunk))))
-            self._advance(states, chunk, self._keys(chunk), self._values(chunk))
+        ends = self._chunks(self.grid.values[segments.axis], segments.axis.extent + 1)
+        with self._each_chunk(*ends) as (chunk, whole):
+            builder.emit(Assign(decay, apply("mul", decay, whole)))
+            self._advance(states, chunk, whole, self._keys(chunk), self._values(chunk))
         added, kept = segments.added, segments.decay
         for state, part in zip(states, self.slices, strict=True):
             builder.write(Write(added.tensor, added.indices, state), self.env & part, state.dims)
@@ -95,18 +106,19 @@ class ChunkedBlock:
 
     def run(self, segments: Segments | None) -> None:
         builder, form = self.builder, self.form
-        segment = self.grid.values[builder.part] if builder.part else 0
+        part = builder.part
+        segment, count = (self.grid.values[part], part.extent) if part else (0, 1)
         states = self._states(form.initial)
         if segments:
             with builder.loop("earlier", segments.axis.extent, 0, segment) as earlier:
                 at = IndexEnv({segments.axis: earlier})
                 decay = builder.value(segments.decay, self.grid & at)
-                for state, part in zip(states, self.slices, strict=True):
-                    added = self._value(segments.added, self.env & part & at)
+                for state, own in zip(states, self.slices, strict=True):
+                    added = self._value(segments.added, self.env & own & at)
                     builder.emit(Assign(state, apply("fma", state, decay, added)))
-        start, stop = self._chunks(segment)
+        start, stop = self._chunks(segment, count)
         seen = builder.let("seen", self.zero, self.read_dims[:1])
-        with builder.loop("chunk", self.steps.count, start, stop) as chunk:
+        with self._each_chunk(start, stop) as (chunk, whole):
             self._store_entry(states, chunk * self.steps.size)
             keys, values = self._keys(chunk), self._values(chunk)
             if form.query:
@@ -114,8 +126,8 @@ class ChunkedBlock:
                 self._store_read(read, chunk * self.steps.size + self.i, read.dims)
                 sums = fold_dim(builder, Combine.SUM, read, read.dims, read.dims[1])
                 builder.emit(Assign(seen, apply("add", seen, sums)))
-            self._advance(states, chunk, keys, values)
-        is_last = apply("eq", segment, builder.schedule.split - 1)
+            self._advance(states, chunk, whole, keys, values)
+        is_last = apply("eq", segment, count - 1)
         self._store_states(form.final, states, IndexEnv({}, is_last))
         total = total_of(builder, seen)
         for state in states:
@@ -129,14 +141,13 @@ class ChunkedBlock:
         instruction = self.products.instruction
         if not (self.builder.device.is_gpu and instruction.is_matrix_unit):
             return value
-        is_narrow = part_count(side, instruction) == 1 and not instruction.is_tf32
-        held = self.products.operand(value, 1)[0] if is_narrow else value
+        is_narrow = self.products.parts(side) == 1 and not instruction.is_tf32
+        held = self.products.operand(value, side)[0] if is_narrow else value
         return cast(self.builder.let("held", held, dims), value.dtype)
 
     def _sliced(self, side: Expr, position: Size, dim: TileDim) -> list[Operand]:
-        count = part_count(side, self.products.instruction)
         own = (self._loaded(side, position, self.grid & at, (dim, self.k)) for at in self.slices)
-        return [self.products.operand(each, count) for each in own]
+        return [self.products.operand(each, side) for each in own]
 
     def _keys(self, chunk: Size) -> list[Operand]:
         return self._sliced(self.form.key, chunk * self.steps.size + self.j, self.j)
@@ -160,6 +171,9 @@ class ChunkedBlock:
         self, states: list[Tile], chunk: Size, query: Expr, keys: list[Operand], values: Expr
     ) -> Tile:
         builder, products, dtype = self.builder, self.products, self.form.dtype
+        # Loaded first, since no pipeline takes it either.
+        decay = self.decays and self._table(self.decays.from_start, chunk, self.i)
+        decay = decay and builder.let("from_start", decay, self.read_dims)
         queries = self._sliced(query, chunk * self.steps.size + self.i, self.i)
         scores = builder.tile("scores", (self.i, self.j), dtype)
         read = builder.tile("read", self.read_dims, dtype)
@@ -172,23 +186,23 @@ class ChunkedBlock:
         weights = products.operand(builder.let("weights", masked, scores.dims))
         for at, (own, state) in enumerate(zip(queries, states, strict=True)):
             products.add(read, own, products.operand(state), self.k, fresh=not at)
-        if self.decays:
-            decay = self._table(self.decays.from_start, chunk, self.i)
+        if decay:
             builder.emit(Assign(read, apply("mul", read, decay)))
-        count = part_count(self.form.value, products.instruction)
-        products.add(read, weights, products.operand(values, count), self.j)
+        products.add(read, weights, products.operand(values, self.form.value), self.j)
         return read
 
-    def _advance(self, states: list[Tile], chunk: Size, keys: list[Operand], values: Expr) -> None:
+    def _advance(
+        self, states: list[Tile], chunk: Size, whole: Expr, keys: list[Operand], values: Expr
+    ) -> None:
         products = self.products
         if self.decays:
             decayed = apply("mul", values, self._table(self.decays.to_end, chunk, 0))
             right = products.operand(decayed)
         else:
-            right = products.operand(values, part_count(self.form.value, products.instruction))
+            right = products.operand(values, self.form.value)
         for state, key in zip(states, keys, strict=True):
             if self.decays:
-                self.builder.emit(Assign(state, apply("mul", state, self._whole(chunk))))
+                self.builder.emit(Assign(state, apply("mul", state, whole)))
             products.add(state, key, right, self.j)
 
     def _store_read(self, read: Expr, position: Size, dims: tuple[TileDim, ...]) -> None:

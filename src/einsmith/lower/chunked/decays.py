@@ -23,7 +23,8 @@ from einsmith.plan.group import Group, Write
 
 _GPU_TILE = 1024
 """It gives a thread a whole vector to store, and so many columns for each gate that it computes."""
-_UNROLL = 8
+_GPU_RUN = 8
+"""The gates that a thread loads at once."""
 
 
 @dataclass(frozen=True)
@@ -85,17 +86,29 @@ class Decays:
             weight = builder.value(steps.at(form.weight, start + self.column), env)
             weight = builder.let("weight", weight, dims)
             product = builder.let("product", zero, dims)
-            whole = builder.let("whole", const(1, form.dtype), chunks.dims)
-            with builder.loop("row", size, unroll=_UNROLL * device.is_gpu or 1) as row:
-                at = env & IndexEnv({self.row: row})
-                gate = builder.value(steps.at(form.gate, start + self.row, 1), at)
-                gate = builder.let("gate", gate, chunks.dims)
-                is_own = builder.value(apply("eq", self.row, self.column), at)
-                builder.emit(Assign(product, select(is_own, weight, apply("mul", product, gate))))
-                builder.emit(Assign(whole, apply("mul", whole, gate)))
-                if self.needs_within:
-                    builder.write(_write(self.within, product), at, dims)
-                builder.write(_write(self.from_start, whole), at, chunks.dims)
+            running = builder.let("running", const(1, form.dtype), dims)
+            # In Triton, a tile that a loop carries would change its layout for every store.
+            run = (_GPU_RUN if main.emitter else size) if device.is_gpu else 1
+            with builder.loop("rows", size // run) as turn:
+                places = [env & IndexEnv({self.row: turn * run + at}) for at in range(run)]
+                own = steps.at(form.gate, start + self.row, 1)
+                # No compiler moves a load up past a store.
+                gates = [builder.let("gate", builder.value(own, at), dims) for at in places]
+                for at, gate in zip(places, gates, strict=True):
+                    is_own, is_before = (
+                        builder.value(apply(test, self.row, self.column), at)
+                        for test in ("eq", "le")
+                    )
+                    builder.emit(
+                        Assign(product, select(is_own, weight, apply("mul", product, gate)))
+                    )
+                    builder.emit(
+                        Assign(running, select(is_before, apply("mul", running, gate), running))
+                    )
+                    if self.needs_within:
+                        builder.write(_write(self.within, product), at, dims)
+            at = env & IndexEnv({self.row: env.values[self.column]})
+            builder.write(_write(self.from_start, running), at, dims)
             builder.write(_write(self.to_end, product), env, dims)
         return builder.kernel()
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import reduce
 
 from einsmith.devices.device import Device
-from einsmith.ir.expr import Axis, Read, Tensor
+from einsmith.ir.build import maximum, minimum
+from einsmith.ir.expr import Axis, Read, Size, Tensor, ceil_div, product
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.chunked.block import ChunkedBlock, Segments
 from einsmith.lower.chunked.decays import Decays
@@ -21,6 +23,7 @@ from einsmith.plan.group import Group, points
 
 _OPTIONS = {"skeleton", "rows", "cols", "depth", "m", "n", "k", "split", "flip"}
 _MOST_SLICES, _WIDEST, _MOST_SEGMENTS = 16, 512, 1024
+_LEAST_CHUNKS = 4
 
 
 def lower_chunked(name: str, group: Group, schedule: Schedule, device: Device) -> list[Kernel]:
@@ -53,17 +56,28 @@ def lower_chunked(name: str, group: Group, schedule: Schedule, device: Device) -
             yield ChunkedBlock(products, steps, decays, grid, columns, column)
         kernels.append(builder.kernel())
 
-    segments = _segments(name, group, schedule) if schedule.split > 1 else None
+    count = segment_count(group, schedule, device)
+    segments = _segments(name, group, schedule, count) if count != 1 else None
     if segments:
         with block(segments.added.tensor.name, segments.axis) as own:
             own.summarise(segments)
-    with block(name, Axis("segment", schedule.split) if segments else None) as own:
+    with block(name, Axis("segment", count) if segments else None) as own:
         own.run(segments)
     return kernels
 
 
-def _segments(name: str, group: Group, schedule: Schedule) -> Segments:
-    form, axis = group.chunked, Axis("earlier segment", schedule.split - 1)
+def segment_count(group: Group, schedule: Schedule, device: Device) -> Size:
+    """At run-time sizes `split` is the most: a call takes as many as have work and idle units."""
+    steps, most = ChunkSteps.of(group, schedule.m), schedule.split
+    *batch, _, width = (axis.extent for axis in group.axes)
+    blocks = product([*batch, ceil_div(width, schedule.n)])
+    limits = [] if isinstance(steps.count, int) else [steps.count // _LEAST_CHUNKS]
+    limits += [] if isinstance(blocks, int) else [device.units // maximum(blocks, 1)]
+    return maximum(reduce(minimum, limits, most), 1) if most > 1 else 1
+
+
+def _segments(name: str, group: Group, schedule: Schedule, count: Size) -> Segments:
+    form, axis = group.chunked, Axis("earlier segment", count - 1)
     assert form is not None
     outer = (axis, *(each for each in group.axes if each not in (form.time, form.width)))
 

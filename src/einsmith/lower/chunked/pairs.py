@@ -21,7 +21,7 @@ from einsmith.ir.expr import Apply, Axis, Combine, Expr, Read, Size, ceil_div
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.accumulate import fold_dim
 from einsmith.lower.chunked.decays import Decays
-from einsmith.lower.chunked.products import ChunkProducts, part_count
+from einsmith.lower.chunked.products import ChunkProducts
 from einsmith.lower.chunked.steps import ChunkSteps, total_of
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Assign, Tile, TileDim
@@ -61,8 +61,7 @@ class PairBlock:
         return self.builder.value(select(env.valid, expr, self.zero), env)
 
     def _side(self, expr: Expr, env: IndexEnv, step: Size | None = None) -> tuple[Expr, ...]:
-        count = part_count(expr, self.products.instruction)
-        return self.products.operand(self._value(expr, env, step), count)
+        return self.products.operand(self._value(expr, env, step), expr)
 
     def _add_sums(self, total: Tile, terms: Expr, dims: tuple[TileDim, ...], dim: TileDim) -> None:
         sums = fold_dim(self.builder, Combine.SUM, terms, dims, dim)

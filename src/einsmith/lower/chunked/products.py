@@ -39,9 +39,17 @@ def instructions(group: Group, device: Device) -> list[tuple[Instruction, DType]
     return sorted(found, key=rank)
 
 
-def part_count(side: Expr, instruction: Instruction) -> int:
-    """The parts that hold all of an operand's digits."""
-    return _PARTS_OF.get(exact_type(side), len(PARTS)) if instruction.is_split else 1
+def part_count(group: Group, instruction: Instruction, side: Expr | None = None) -> int:
+    """The parts of an operand. Two hold 17 bits, which a 16-bit result cannot tell from 24."""
+    if not instruction.is_split:
+        return 1
+    most = 2 if all(write.tensor.dtype.is_narrow_float for write in group.writes) else len(PARTS)
+    return _PARTS_OF.get(exact_type(side), most) if side else most
+
+
+def part_pairs(left: int, right: int, most: int) -> list[tuple[int, int]]:
+    """The parts that are multiplied, for operands of so many."""
+    return [(a, b) for a, b in PAIRS if a < left and b < right and a + b < most]
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,15 @@ class ChunkProducts:
     instruction: Instruction
     dtype: DType
 
-    def operand(self, value: Expr, count: int | None = None) -> Operand:
-        """From a machine value."""
+    def parts(self, side: Expr | None = None) -> int:
+        return part_count(self.builder.group, self.instruction, side)
+
+    def operand(self, value: Expr, side: Expr | None = None) -> Operand:
+        """From a machine value, which may be that of the form's `side`."""
         if not self.instruction.is_split:
             return (narrowed(value, self.dtype),)
         found = []
-        for _ in range(count or len(PARTS)):
+        for _ in range(self.parts(side)):
             found.append(narrowed(value, PART))
             value = apply("sub", value, cast(found[-1], FLOAT32))
         return tuple(found)
@@ -66,9 +77,9 @@ class ChunkProducts:
         if cols in a[0].free or rows in b[0].free:
             a, b = b, a
         # The matrix unit truncates, so a float32 total is kept outside it.
-        is_apart = self.instruction.is_split and not fresh
+        is_apart = self.parts() == len(PARTS) and not fresh
         tile = builder.tile("step_sum", total.dims, total.dtype) if is_apart else total
-        pairs = [(a[left], b[right]) for left, right in PAIRS if left < len(a) and right < len(b)]
+        pairs = [(a[left], b[right]) for left, right in part_pairs(len(a), len(b), self.parts())]
         for at, pair in enumerate(pairs):
             sizes, declares = (rows.extent, cols.extent, k.extent), (fresh or is_apart) and not at
             builder.emit(Dot(tile, *pair, k, self.instruction.name, *sizes, declares))

@@ -34,7 +34,7 @@ _COSTLY_OPERAND, _SHARED_OPERAND = 24, 4
 class StateReads:
     def __init__(self, states: Mapping[str, OuterState], out: Replacement) -> None:
         self.states, self.out = states, out
-        self._stored: dict[tuple[str, int, bool], Read] = {}
+        self._stored: dict[tuple[str, int, DType | None], Read] = {}
         self._operands: dict[Expr, Read] = {}
         self._open: set[str] = set()
 
@@ -48,7 +48,7 @@ class StateReads:
             state = self.states.get(read.tensor.name)
             if state is None or state.places(read)[0] is not state.last_step:
                 return None
-            finals = (self._state(state, at, is_final=True) for at in range(len(state.parts)))
+            finals = (self._state(state, at) for at in range(len(state.parts)))
             total = promote(sum_of(finals, read.dtype.computed), read.dtype)
             return substitute(total, dict(zip(state.statement.axes, read.indices, strict=True)))
 
@@ -76,25 +76,25 @@ class StateReads:
             self._operands[value] = self.out.define(stem, "operand", own, source)
         return cast(self._operands[value], value.dtype)
 
-    def _state(self, state: OuterState, part: int, is_final: bool) -> Read:
-        """One part's last state, or its entry states."""
-        name = state.tensor.name
-        if (name, part, is_final) not in self._stored:
+    def _state(self, state: OuterState, part: int, entry_type: DType | None = None) -> Read:
+        """One part's last state or, given their type, its entry states."""
+        name, is_final = state.tensor.name, entry_type is None
+        if (name, part, entry_type) not in self._stored:
             form = self._form(state, part)
             sides = (form.time, form.depth, form.width)
             batch = (*form.copies, *(axis for axis in state.statement.axes if axis not in sides))
-            if is_final:
+            if entry_type is None:
                 axes = tuple(axis for axis in state.statement.axes if axis is not form.time)
                 read = self.out.tensor(name, "last", (*form.copies, *axes), form.dtype)
             else:
-                dtype = DType.BFLOAT16 if form.narrow is DType.BFLOAT16 else form.dtype
-                read = self.out.tensor(name, "entries", (*batch, form.entries, *sides[1:]), dtype)
+                axes = (*batch, form.entries, *sides[1:])
+                read = self.out.tensor(name, "entries", axes, entry_type)
             self.out.launch(form, batch, read, form.final if is_final else form.entry)
             self.out.kernels[-1].members.append(original_name(name))
             if is_final and form.copies:
                 read = self.out.define(name, "last", axes, read, form.copies)
-            self._stored[name, part, is_final] = read
-        return self._stored[name, part, is_final]
+            self._stored[name, part, entry_type] = read
+        return self._stored[name, part, entry_type]
 
     def summed(self, statement: Statement) -> Statement:
         """A sum over states, as a pointwise statement of what the kernels and new sums give."""
@@ -226,6 +226,10 @@ class StateReads:
         batch = tuple(axis for axis in axes if axis is not first.time)
         back: dict[Axis, Size] = {new: old for old, new in names.items()} | {first.time: steps[1]}
 
+        # float16 lacks the range for a stored state.
+        is_narrow = any(all(p.narrow is DType.BFLOAT16 for p in each.parts) for each in states)
+        narrow = DType.BFLOAT16 if is_narrow else None
+
         def parts(state: OuterState, read: Read) -> Iterator[ChunkedForm]:
             own = state.parts[0]
             _, depth, width = (names[axis] for axis in self._axes(read))
@@ -234,7 +238,7 @@ class StateReads:
             places |= {own.depth: depth, own.width: width}
             for part in range(len(state.parts)):
                 form = self._form(state, part).at(places)
-                entry = substitute(self._state(state, part, is_final=False), places)
+                entry = substitute(self._state(state, part, narrow or own.dtype), places)
                 form = replace(form, time=first.time, depth=depth, width=width)
                 form = replace(form, initial=cast(entry, form.dtype))
                 yield form if depth is first.depth else form.transposed()
@@ -244,8 +248,6 @@ class StateReads:
             copies = (*ahead.copies, *behind.copies)
             if len({*copies}) < len(copies):
                 raise NotChunkable
-            # The entry states of a float16 recurrence have float32's range, which it needs.
-            narrow = DType.BFLOAT16 if DType.BFLOAT16 in (ahead.narrow, behind.narrow) else None
             form = replace(ahead, opposite=behind, narrow=narrow)
             result = self.out.tensor(stem, "pair", (*copies, *axes), form.dtype)
             self.out.launch(form, (*copies, *batch), result, form.read)
