@@ -39,7 +39,8 @@ class RangeWriter(Writer):
 
     def integers(self, values):
         values = np.asarray(values)
-        dtype = self.pick(_INDEX_TYPES if np.abs(values).max(initial=0) < 10_000 else ("int32", "int64"))
+        is_small = np.abs(values).max(initial=0) < 10_000
+        dtype = self.pick(_INDEX_TYPES if is_small else ("int32", "int64"))
         name = self.new_input(values.shape, dtype, written=True)
         self.arguments[name][...] = values
         return name
@@ -146,7 +147,10 @@ class RangeWriter(Writer):
         rows, size = self.pick((1, 4, 40)), self.pick((9, 50))
         owner, data = self.axis(rows), self.new_input([size])
         starts = self.data.integers(0, size, rows)
-        start, count = self.integers(starts), self.integers(self.data.integers(-2, size - starts + 1))
+        start, count = (
+            self.integers(starts),
+            self.integers(self.data.integers(-2, size - starts + 1)),
+        )
         term, ends = self.pick(
             (
                 (f"{data}[{start}[{owner}] + Z]", f"{count}[{owner}]"),
@@ -188,12 +192,18 @@ class RangeWriter(Writer):
             self.fold(kept, term, folded)
 
     def grouped(self):
-        sizes = ((2, 3), (11,), (8,), (8,)) if self.smooth else ((1, 3, 9), (5, 70, 300), (8, 40), (16, 48))
+        sizes = (
+            ((2, 3), (11,), (8,), (8,))
+            if self.smooth
+            else ((1, 3, 9), (5, 70, 300), (8, 40), (16, 48))
+        )
         group, row, column, depth = (self.axis(self.pick(each)) for each in sizes)
         self.is_long, is_along = False, self.maybe(0.3)
         self.varying = [f"{row} in {self.ends(group, row, not is_along)}"]
         sides = ([row, depth], [row, column] if is_along else self.shuffled([group, column, depth]))
-        reads = (f"{self.new_input([self.axes[a] for a in own])}[{', '.join(own)}]" for own in sides)
+        reads = (
+            f"{self.new_input([self.axes[a] for a in own])}[{', '.join(own)}]" for own in sides
+        )
         kept = [group, column, depth] if is_along else [row, column]
         product = self.finish(kept, "+=!", " * ".join(reads))
         if self.maybe(0.4):
@@ -220,7 +230,10 @@ class RangeWriter(Writer):
         tokens, size = (12, 8) if self.smooth else (self.pick((20, 70, 200)), self.pick((16, 24)))
         h, i, j, d = map(self.axis, (self.pick((1, 2)), tokens, tokens, size))
         whole, self.is_long = dict(self.axes), False
-        q, k, v = (f"{self.new_input([tokens, whole[h], size], self.dtype)}[{t}, {h}, {d}]" for t in (i, j, j))
+        q, k, v = (
+            f"{self.new_input([tokens, whole[h], size], self.dtype)}[{t}, {h}, {d}]"
+            for t in (i, j, j)
+        )
         cuts = self.offsets(self.pick((1, 3, 6)), tokens)
         if self.maybe(0.5):
             name = self.integers(cuts)
@@ -247,7 +260,9 @@ class RangeWriter(Writer):
         operator = self.pick(("+=.", "+=.", ">=.", "<=.", "+=." if self.smooth else "=."))
         places = self.integers(self.data.integers(0, size, self.axes[axis]))
         parts = [self.pick(((f"{places}[{axis}]", size), (axis, self.axes[axis])))]
-        kept = [each for each in others if self.maybe(0.7)] + [owner] * (self.maybe(0.3) and not self.is_long)
+        kept = [each for each in others if self.maybe(0.7)] + [owner] * (
+            self.maybe(0.3) and not self.is_long
+        )
         parts += [(each, self.axes[each]) for each in kept]
         self.chance.shuffle(parts)
         dtype = "float32" if self.dtype.startswith("float8") else self.dtype

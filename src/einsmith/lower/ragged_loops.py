@@ -196,7 +196,8 @@ class MemberLoops:
             *(bounds(each.axis.extent)[1] for each in nest.loops[1:]),
             bounds(self.inner.count)[1],
         ]
-        self.state = nest.fold and Accumulator(builder, nest.fold, self.dims, None, early=False)
+        fold = nest.fold
+        self.state = Accumulator(builder, fold, self.dims, None, early=False) if fold else None
         if self.state:
             self.state.declare(may_drift(self.state.fold, math.prod(self._steps)))
 

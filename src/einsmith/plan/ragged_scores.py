@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 
 from einsmith.ir.build import (
     FALSE,
@@ -39,7 +38,7 @@ from einsmith.ir.ragged import (
 )
 from einsmith.ir.walk import find, hint, rewrite_each, substitute, walk
 from einsmith.language.source import fresh_name
-from einsmith.plan.algebra import Factor, assume, factors, multiply, scaled
+from einsmith.plan.algebra import Factor, assume, combined, factors, multiply, scaled
 from einsmith.plan.group import points
 from einsmith.plan.range_blocks import RangeBlocks
 
@@ -211,7 +210,7 @@ class RaggedScores:
                 Factor(self._stored(statement, "finite", select(is_finite(operand), operand, zero)))
             ]
         raw = self._define(statement, "unmasked", multiply([*online, *values], zero.dtype))
-        total = reduce(partial(apply, "add"), spills, raw)
+        total = combined(Combine.SUM, [raw, *spills])
         self._add_result(statement, guarded_by(masked.rows, total, zero))
 
     def _with_masked_score(self, part: Factor, masks: list[Expr]) -> Factor:

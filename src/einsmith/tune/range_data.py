@@ -34,13 +34,14 @@ def _ends(tensor: Tensor, along: AxisRange, usual: int, random: np.random.Genera
     if _reads(tensor, along.start) and _reads(tensor, along.stop) and along.cuts_in_order:
         room = usual * count if extent == LONGEST_RANGE else extent
         sizes = random.dirichlet(np.full(count, _EVENNESS)) * room if count else np.zeros(0)
-        return np.minimum(np.ceil(sizes.cumsum()), room).astype(np.int64)
+        return np.asarray(np.minimum(np.ceil(sizes.cumsum()), room), np.int64)
     # Separate tensors must agree, so each range gets the same share.
-    starts = (np.arange(count) * min(usual, extent // max(count, 1))).reshape(shape)
+    each = min(usual, extent // max(count, 1))
+    starts = (np.arange(count) * each).reshape(shape)
     if _reads(tensor, along.start):
         return starts
     if along.start.is_index:
         return np.full(shape, usual)
     gap = as_expr(along.stop - along.start)
     is_count = not any(_reads(read.tensor, gap) for read in find(Read, along.start))
-    return np.full(shape, min(usual, extent // max(count, 1))) + (0 if is_count else starts)
+    return np.asarray(np.full(shape, each) + (0 if is_count else starts))
