@@ -81,7 +81,7 @@ class ChunkedBlock:
 
     @contextmanager
     def _each_chunk(self, start: Size, stop: Size) -> Iterator[tuple[Size, Expr]]:
-        """With the product of its gates. That is loaded a turn early: no pipeline takes a scalar."""
+        """With the product of its gates, loaded a turn early: no pipeline takes a scalar."""
         builder = self.builder
         coming = builder.let("coming", self._whole(start), ())
         with builder.loop("chunk", self.steps.count, start, stop) as chunk:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from einsmith.ir.build import TRUE, all_of, apply, cast, promote
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Axis, Combine, Expr, Read, Size
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.program import Statement
 from einsmith.ir.walk import find, rewrite_each, substitute
@@ -98,7 +98,7 @@ class StateReads:
 
     def summed(self, statement: Statement) -> Statement:
         """A sum over states, as a pointwise statement of what the kernels and new sums give."""
-        dtype, terms = statement.tensor.dtype, []
+        dtype, terms = statement.tensor.dtype, list[Expr]()
         with _blaming(self.found_in(*statement.expressions)[0]):
             if statement.combine is not Combine.SUM or statement.guard is not TRUE:
                 raise NotChunkable
@@ -131,7 +131,7 @@ class StateReads:
                     raise NotChunkable
                 order = (*statement.axes, *reduced)
                 split = self._read if len(reads) == 1 else self._pair
-                found = list(split(stem, rest, order, reduced, *reads))
+                found = list(split(statement.tensor, rest, order, reduced, *reads))
         for own, over in found:
             value = own.value(dtype)
             axes = tuple(axis for axis in statement.axes if axis in value.free)
@@ -165,7 +165,7 @@ class StateReads:
 
     def _read(
         self,
-        stem: str,
+        reader: Tensor,
         term: GuardedProduct,
         order: tuple[Axis, ...],
         reduced: list[Axis],
@@ -173,7 +173,7 @@ class StateReads:
     ) -> Iterator[tuple[GuardedProduct, list[Axis]]]:
         """For each part of the state: the term with a kernel's result, and what is left to sum."""
         state, (time, depth, width) = self.states[read.tensor.name], self._axes(read)
-        is_transposed = depth not in reduced
+        stem, is_transposed = reader.name, depth not in reduced
         depth, width = (width, depth) if is_transposed else (depth, width)
         inner = GuardedProduct(tuple(each for each in term.factors if depth in each.free))
         term = replace(term, factors=tuple(each for each in term.factors if depth not in each.free))
@@ -195,7 +195,10 @@ class StateReads:
             form = self._form(state, part).at(places)
             form = replace(form.transposed() if is_transposed else form, query=query)
             tiles = (*(depth_tiles(form) or ())[:1], *form.copies)
-            result = self.out.tensor(stem, "read", (*tiles, *axes), form.dtype)
+            # float16 may lack the range for a sum that is yet to be scaled.
+            is_narrow = reader.dtype is form.narrow is DType.BFLOAT16
+            dtype = reader.dtype if is_narrow else form.dtype
+            result = self.out.tensor(stem, "read", (*tiles, *axes), dtype)
             self.out.launch(form, (*batch, *form.copies), result, form.read)
             self.out.kernels[-1].members += map(original_name, (state.tensor.name, stem))
             own = term.times(GuardedProduct((substitute(result, back),)))
@@ -203,7 +206,7 @@ class StateReads:
 
     def _pair(
         self,
-        stem: str,
+        reader: Tensor,
         term: GuardedProduct,
         order: tuple[Axis, ...],
         reduced: list[Axis],
@@ -249,9 +252,9 @@ class StateReads:
             if len({*copies}) < len(copies):
                 raise NotChunkable
             form = replace(ahead, opposite=behind, narrow=narrow)
-            result = self.out.tensor(stem, "pair", (*copies, *axes), form.dtype)
+            result = self.out.tensor(reader.name, "pair", (*copies, *axes), form.dtype)
             self.out.launch(form, (*copies, *batch), result, form.read)
-            self.out.kernels[-1].members.append(original_name(stem))
+            self.out.kernels[-1].members.append(original_name(reader.name))
             own = term.times(GuardedProduct((substitute(result, back),)))
             yield own, [*copies, *(axis for axis in reduced if axis not in sides)]
 

@@ -101,7 +101,7 @@ def outer_states(
         # A state's last dimensions are mostly those of the outer product.
         for width, depth in itertools.combinations(sides[::-1], 2):
             zero = const(0, statement.tensor.dtype.computed)
-            blank = ChunkedForm(time, depth, width, cycle.is_reversed, *[zero] * 5)
+            blank = ChunkedForm(time, depth, width, cycle.is_reversed, zero, zero, zero, zero, zero)
             with suppress(NotChunkable):
                 yield _state(statement, value, blank, partial(_unsummed, sums, inliner))
 
