@@ -61,8 +61,8 @@ class Linked(Protocol):
 class JoinsLaunches(Protocol):
     """A driver that can run several launches in one call, with nothing between them."""
 
-    def join(self, launches: Sequence[Launch]) -> Launch:
-        """It takes the arguments of each in turn."""
+    def join(self, launches: Sequence[Launch], is_whole: bool = False) -> Launch:
+        """It takes the arguments of each in turn. A whole model has no framework's kernels near."""
 
 
 class Memory(Protocol):

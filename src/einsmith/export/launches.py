@@ -172,13 +172,15 @@ class CpuTeamLaunches(CpuLaunches):
         yield ["ES_TRY(es_flush(device));"]
 
     def files(self) -> dict[str, str]:
-        found = {f"runtime/{file}": glue_text(file) for file in ("calls.h", "together.c")}
+        files = "calls.h", "board.h", "together.c", "pool.c"
+        found = {f"runtime/{file}": glue_text(file) for file in files}
+        found["runtime/model_threads.c"] = template("model_threads.c")
         for position, (source, _) in enumerate(self._kernels):
             stem, symbol = (
                 self._spelling.kernel_stem(position),
                 self._spelling.kernel_symbol(position),
             )
-            teams = teams_text(source, '#include "../runtime/together.c"')
+            teams = teams_text(source, '#include "../runtime/{}"\n'.format)
             found[f"{stem}.team.c"] = template(
                 "team.c",
                 kernel=stem.removeprefix("kernels/"),

@@ -20,6 +20,14 @@ else
   OBJECTS += runtime/threads.o
 endif
 """
+_POOL = """\
+# A model's kernels run on runtime/threads.c's threads with any compiler.
+ifneq ($(OPENMP),)
+  THREADS += -DES_POOL -Des_in_pool=$(NAME)_in_pool -Des_close_pool=$(NAME)_close_pool
+  THREADS += -Des_share=$(NAME)_share -Des_dismiss=$(NAME)_dismiss
+  OBJECTS := $(filter-out runtime/threads.o,$(OBJECTS)) runtime/model_threads.o
+endif
+"""
 
 
 def makefile(spelling: Spelling, device: Device, included: list[str]) -> str:
@@ -37,6 +45,9 @@ def makefile(spelling: Spelling, device: Device, included: list[str]) -> str:
             f"KERNEL_FLAGS = {' '.join(common)} $(MACHINE) -w -Wno-psabi\n\n{_THREADS}"
         )
         rules.append(_rule("runtime/threads", "$(THREADS) -w"))
+        if spelling.package.is_model:
+            settings += _POOL
+            rules.append(_rule("runtime/model_threads", "$(THREADS) -w"))
         for position, (source, _) in enumerate(spelling.package.kernels):
             stem, symbol = spelling.kernel_stem(position), spelling.kernel_symbol(position)
             loops = "$(LOOPS)" if suits_own_threads(source) else "$(filter $(OPENMP),$(THREADS))"

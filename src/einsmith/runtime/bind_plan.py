@@ -110,7 +110,9 @@ class PlanWriter:
         self._plan, self._driver, self._hooks = plan, driver, hooks
         self._error_flags, self._sizes = error_flags, sizes
         self._on_host = driver.uses_host_memory
-        self._may_join = len(plan.launches) > 1 and isinstance(driver, JoinsLaunches)
+        self._is_whole = bool(plan.numbers(BufferKind.CONSTANT))  # only a model has weights
+        is_worth_joining = len(plan.launches) > 1 or self._is_whole
+        self._may_join = is_worth_joining and isinstance(driver, JoinsLaunches)
         self._replays = hooks.capture is not None and not self._on_host
         self._params = {param: f"p{number}" for number, param in enumerate(plan.params)}
         self._arena = ArenaLayout(plan, sizes)
@@ -132,7 +134,8 @@ class PlanWriter:
             values[place] = make(sizes)
         for place, parts in self._joined.items():
             assert isinstance(self._driver, JoinsLaunches)
-            values[place] = self._driver.join([cast("Launch", values[part]) for part in parts])
+            launches = [cast("Launch", values[part]) for part in parts]
+            values[place] = self._driver.join(launches, self._is_whole)
         run: PlanFunction = _compiled(self._text)(*values)
         vars(run).update(text=self._text, needs=self._needs)
         return run
@@ -226,7 +229,7 @@ class PlanWriter:
             is_short = len(waiting) < _MOST_JOINED and position not in releases
             if is_short and self._joins(position) and self._joins(position + 1):
                 continue
-            call, waiting = self._in_one_call(waiting), []
+            call, waiting = self._in_one_call(waiting, self._joins(position)), []
             lines.append(f"moved{position} = {call}" if movable else call)
             for name, number in movable.items():
                 key = self._name(name)
@@ -249,10 +252,10 @@ class PlanWriter:
         repeats = any(source.repeat for source, _ in artifact.kernels)
         return bool(artifact.kernels) and not artifact.calls_vendor and not repeats
 
-    def _in_one_call(self, calls: Sequence[tuple[int, list[str]]]) -> str:
+    def _in_one_call(self, calls: Sequence[tuple[int, list[str]]], joins: bool) -> str:
         """Each is the place of a launcher, and its arguments."""
         launcher = f"v{calls[0][0]}"
-        if len(calls) > 1:
+        if joins and (len(calls) > 1 or self._is_whole):
             self._joined[len(self._values)] = [place for place, _ in calls]
             launcher = self._name(None)
         return f"{launcher}({', '.join(value for _, values in calls for value in values)})"

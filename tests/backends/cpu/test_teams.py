@@ -1,13 +1,16 @@
 """One team of threads runs the kernels of a call."""
 
+import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import einsmith as es
+from tests.model.sources import Written, model_of, normal
 
 STEPS = """
 a[I, J] = x[J, I] + 1
@@ -43,3 +46,30 @@ def test_more_threads_than_cores_and_a_team_that_comes_short(limit, monkeypatch)
     script = f"from {__name__} import *; op = es.op(STEPS, config=CONFIG)\n"
     script += "assert all(is_right(op, seed) for seed in range(5))"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def layers():
+    """A model whose kernels have threads, with an input and its exact result."""
+    w, x = (normal(*shape).round() for shape in [(256, 256), (512, 256)])
+
+    def build(b, x):
+        return b.call("mm", b.call("relu", b.call("mm", x, b.constant(w))), b.constant(w))
+
+    return model_of(Written(build, [("x", "float32", x.shape)])), x, np.maximum(x @ w, 0) @ w
+
+
+def test_callers_of_a_model_at_once_and_after_its_threads_have_slept():
+    model, x, expected = layers()
+    assert (model(x) == expected).all()
+    time.sleep(0.1)
+    with ThreadPoolExecutor(3) as callers:
+        assert all(callers.map(lambda _: (model(x) == expected).all(), range(30)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_runs_a_model():
+    model, x, expected = layers()
+    model(x)
+    if not (child := os.fork()):
+        os._exit(int((model(x) != expected).any()))
+    assert os.waitpid(child, 0)[1] == 0

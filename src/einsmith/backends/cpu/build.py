@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +25,7 @@ from einsmith.backends.tools import (
 from einsmith.codegen.source import SHARED_BLOCKS, Argument, Source
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.expr import Param, Sym
 
 ENTRY = "es_run"
@@ -40,7 +41,7 @@ _FLAGS = (
     "-flax-vector-conversions",
     "-fno-tree-vectorize",  # the code is in vectors already, and gcc 12's pass crashes on masks
 )
-_GLUE = "calls.h", "launch.c", "together.c", "team.h", "threads.c"
+_GLUE = "calls.h", "launch.c", "board.h", "together.c", "team.h", "threads.c", "pool.c"
 _NEEDED = "gcc 12 or later, or clang"
 _LIBRARY = ("-fPIC", "-shared", "-pipe", "-w", "-s")
 _ZIG_SYSTEMS = {"win32": "windows-gnu", "darwin": "macos"}
@@ -67,11 +68,14 @@ class CBuilder:
         flags = [*compiler_flags(device, is_zig), *_LIBRARY]
         if "#pragma omp" in source.text:
             for_teams = teams_text(source)
+            pool = glue_text("threads.c") + glue_text("pool.c") * bool(for_teams)
             if not is_zig and not _is_clang(*command):
-                text += for_teams
+                # Only a model needs the pool, and one copy of it. It takes 50 ms to build.
+                is_models = any(isinstance(each, ConstantTensor) for each in source.arguments)
+                text += for_teams + pool * bool(for_teams and is_models)
                 flags.append("-fopenmp")
             elif suits_own_threads(source):
-                text = glue_text("team.h") + text + for_teams + glue_text("threads.c")
+                text = glue_text("team.h") + text + for_teams + pool
                 flags += ["-Xclang", "-fopenmp"]
         # zig would first spend minutes building libraries that the process has loaded already.
         libraries = "-nostdlib" if is_zig and sys.platform == "linux" else "-lm"
@@ -167,11 +171,12 @@ def entry_text(source: Source, name: str = ENTRY) -> str:
     return f"int {name}(const es_word *w, int threads) {{ return {call}; }}\n"
 
 
-def teams_text(source: Source, glue: str | None = None) -> str:
+def teams_text(source: Source, include: Callable[[str], str] = glue_text) -> str:
     """What lets a team of threads share the kernel's blocks, if they can be shared."""
     if SHARED_BLOCKS not in source.text or "#pragma omp" not in source.text:
         return ""
-    return f"#define ES_ARGUMENTS(w) {', '.join(_words(source))}\n{glue or glue_text('together.c')}"
+    glue = "".join(map(include, ("board.h", "together.c")))
+    return f"#define ES_ARGUMENTS(w) {', '.join(_words(source))}\n{glue}"
 
 
 def _words(source: Source) -> list[str]:

@@ -6,14 +6,15 @@ typedef int (*es_entry)(const es_word *, int);
 /* Plans, one after the other, and the arguments of each in turn. A plan is: threads, argument count,
    each argument's kind, kernel count, and for each kernel its entry, its parameter count and a pair
    for each: an argument or -1, and a constant to add. The last parameter is its `es_shared` or 0.
-   A zero follows the last plan. */
+   A zero follows the last plan. The first argument is idle, and the first plan's kind for it is 0
+   or the address of `es_in_pool`. */
 typedef struct { const int64_t *plans; const es_word *given, *end; } es_calls;
 
-/* How a team of threads runs a kernel: see together.c. */
+/* How a team of threads runs a kernel: see board.h. */
 typedef struct {
   int64_t (*count)(const es_word *);
   void (*run)(const es_word *, int64_t first, int64_t stop, char *workspace);
-  int (*together)(es_calls, int threads, int64_t workspace);
+  int (*together)(es_calls, int threads);
   int64_t workspace, cleared;
 } es_shared;
 
@@ -38,14 +39,13 @@ static int es_each_call(es_calls calls, es_visitor visit, void *state) {
   return 0;
 }
 
-typedef struct { const es_shared *last; int64_t count, workspace; } es_survey;
+typedef struct { const es_shared *last; int64_t count; } es_survey;
 
 static int es_look(es_entry entry, const es_word *words, const es_shared *shared, void *state) {
   es_survey *survey = state;
   (void)entry;
   if (!shared || !shared->count(words)) return 0;
   survey->last = shared, survey->count++;
-  if (shared->workspace > survey->workspace) survey->workspace = shared->workspace;
   return 0;
 }
 
@@ -56,8 +56,11 @@ static int es_alone(es_entry entry, const es_word *words, const es_shared *share
 
 /* Gives other than 0 where memory ran out. */
 static inline int es_run_calls(es_calls calls, int threads, int64_t kernels) {
+  int (*in_pool)(es_calls, int) = (int (*)(es_calls, int))calls.plans[2];
   es_survey survey = {0};
-  if (threads > 1 && kernels > 1) es_each_call(calls, es_look, &survey);
-  return survey.count > 1 ? survey.last->together(calls, threads, survey.workspace)
+  if (threads > 1 && (kernels > 1 || in_pool)) es_each_call(calls, es_look, &survey);
+  int failed = survey.count && in_pool ? in_pool(calls, threads) : -1;
+  if (failed >= 0) return failed;
+  return survey.count > 1 ? survey.last->together(calls, threads)
                           : es_each_call(calls, es_alone, &threads);
 }

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from einsmith.backends.cpu.detect import host_device
 from einsmith.backends.cpu.fork import guard_forks
-from einsmith.backends.cpu.loaded import Entry, launcher, load
+from einsmith.backends.cpu.loaded import Entry, launcher, load, pool_address
 from einsmith.backends.driver import Binary, Launch
 from einsmith.backends.host_memory import HostMemory
 from einsmith.codegen.arguments import FAULT_BYTES
@@ -26,7 +26,7 @@ from einsmith.ir.walk import value_of
 _FAULTS, _FIRST_TENSOR = 1, 2
 """Places among a launch's arguments, after the stream."""
 _CONSTANT = -1
-_END = bytes(8)
+_END, _POOL_AT = bytes(8), 16
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _LinkedCpu:
         ]
         if not self.kernels:  # no library is loaded that could hold the function
             return lambda *_: None
-        kinds = ["-", "i", *("i" for _ in self.tensors)]
+        kinds = ["\0", "i", *("i" for _ in self.tensors)]
         kinds += map(_kind, self.params)
         plan = [self.threads, len(kinds), *map(ord, kinds), len(live)]
         for number, source, entry in live:
@@ -96,9 +96,11 @@ class CpuDriver:
         loaded = tuple((source, _load(binary.code)) for source, binary in kernels)
         return _LinkedCpu(loaded, tuple(tensors), tuple(params), device.units)
 
-    def join(self, launches: Sequence[Launch]) -> Launch:
-        plans = (cast("Any", each).__self__[: -len(_END)] for each in launches)
-        return launcher(b"".join([*plans, _END]), launches)
+    def join(self, launches: Sequence[Launch], is_whole: bool = False) -> Launch:
+        """A whole model has threads of our own. Other kernels share OpenMP's with PyTorch's."""
+        plans = bytearray().join(cast("Any", each).__self__[: -len(_END)] for each in launches)
+        struct.pack_into("q", plans, _POOL_AT, pool_address() if is_whole else 0)
+        return launcher(bytes(plans + _END), launches)
 
     def allocate(self, size: int) -> HostMemory:
         return HostMemory(size)

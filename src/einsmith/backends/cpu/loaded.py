@@ -77,5 +77,11 @@ def launcher(plans: bytes, needs: Sequence[object]) -> Launch:
     return launch
 
 
+def pool_address() -> int:
+    """Of the `es_in_pool` that the process uses, or 0 while no kernel has threads."""
+    pool = _lasting.get("pool")
+    return _address(pool[0], "es_in_pool") if pool and hasattr(pool[0], "es_in_pool") else 0
+
+
 def _address(library: ctypes.CDLL, symbol: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))

@@ -1,7 +1,7 @@
 """Prints a kernel as C.
 
 The function is `int NAME(arguments..., int threads)`. It gives 0, or 1 where memory ran out. A team
-of threads that stays together across kernels calls `es_block` instead: see backends/cpu/together.c.
+of threads that stays together across kernels calls `es_block` instead: see backends/cpu/board.h.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from einsmith.codegen.names import Names
 from einsmith.codegen.sizes import round_up
 from einsmith.codegen.source import SHARED_BLOCKS, Argument, ErrorFlag, Source
 from einsmith.devices.device import Device
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.expr import Param, Size, Sym, Tensor, as_expr
 from einsmith.lower.tile import Check, Dot, If, Kernel, Loop, Step, Store, dims_of, operands, steps
 from einsmith.plan.cost import operations
@@ -81,7 +82,7 @@ def emit(kernel: Kernel, device: Device) -> Source:
         *declarations,
         *printer.lines,
         "}\n",
-        *for_teams * threaded,
+        *for_teams * (threaded and not any(isinstance(t, ConstantTensor) for t in kernel.written)),
         f"{_heading(f'int {name}', [*declared, 'int threads'])} {{",
         *outer.lines,
         f"  const int64_t blocks = {blocks};",

@@ -22,9 +22,7 @@ unsigned long GetActiveProcessorCount(unsigned short group);
 #define es_aligned(data, bytes) (!posix_memalign(data, ES_ALIGNMENT, bytes))
 #define es_free free
 #endif
-#ifdef ES_OWN_THREADS
-void es_dismiss(void);
-#endif
+void es_dismiss(void), es_close_pool(void);
 
 #define ES_RUNS_AHEAD 0
 
@@ -89,7 +87,9 @@ static es_status es_open_cpu(es_device *device, int threads, const char *const *
 }
 
 static void es_close(es_device *device) {
-#ifdef ES_OWN_THREADS
+#ifdef ES_POOL
+  es_close_pool();
+#elif defined ES_OWN_THREADS
   es_dismiss();
 #endif
   free(device->flags), free(device->queue);

@@ -2,6 +2,12 @@
 
 #include "calls.h"
 
+#ifdef ES_POOL
+int es_in_pool(es_calls, int);
+#else
+#define es_in_pool 0
+#endif
+
 /* The plan starts with the threads, one idle argument and its kind, and the count of kernels. */
 enum { ES_KERNEL_COUNT = 3, ES_QUEUE_START = 4, ES_LONG_QUEUE = 1 << 17 };
 
@@ -25,7 +31,8 @@ static es_status es_enqueue(es_device *device, es_entry entry, const es_word *wo
     device->queue = longer, device->room = 2 * end;
   }
   int64_t *queue = device->queue;
-  if (!device->queued) memcpy(queue, (int64_t[]){device->threads, 1, 0, 0}, 4 * sizeof *queue);
+  if (!device->queued)
+    memcpy(queue, (int64_t[]){device->threads, 1, (intptr_t)es_in_pool, 0}, 4 * sizeof *queue);
   queue[ES_KERNEL_COUNT]++;
   queue[at++] = (intptr_t)entry;
   queue[at++] = count;
