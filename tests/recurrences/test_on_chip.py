@@ -12,10 +12,11 @@ from einsmith.autodiff.derive import saving
 from einsmith.compiler.config import Config
 from einsmith.language.parse import parse
 from einsmith.plan.cost import size_in_bytes
+from tests.codegen.simt.shim import shimmed
 from tests.programs.case import Case
 from tests.programs.trial import Trial
 from tests.recurrences.backward import gradient_case
-from tests.recurrences.cases import EXAMPLES, Example
+from tests.recurrences.cases import EXAMPLES, Example, looped
 
 random = np.random.default_rng(0)
 
@@ -149,6 +150,15 @@ def test_one_build_serves_every_length_of_a_backward_pass():
         Trial(case, chance.Random(0), "cpu")._compare(held, case)
 
 
+def test_a_mixing_axis_of_run_time_size_stays_on_the_chip():
+    example = EXAMPLES["viterbi"]
+    op = es.op(example.text, dynamic=True)
+    for states in (6, 8, 3, 9):
+        arguments = example.arguments(random, k=states)
+        assert "the state stays on chip" in str(op.explain(arguments))
+        np.testing.assert_allclose(op(**arguments), looped(example, arguments), 1e-5, 1e-5)
+
+
 def test_a_state_that_is_a_result_is_saved_only_if_the_gradient_reads_it():
     def saved(text):
         tensors = {
@@ -181,3 +191,18 @@ def test_a_config_that_does_not_fit_is_refused(fields, message):
     compiler = variant_of(case, "opencl").compiler
     with pytest.raises(es.ProgramError, match=message):
         compiler.kernels(Config.from_text(config))
+
+
+@pytest.mark.mostly_slow(2)
+@pytest.mark.parametrize("axes", ["B, T, D", "B, D, T"])
+def test_buffers_of_16_bit_floats_in_cuda_c(axes):
+    text = f"h[{axes}] = a[{axes}] * h[{axes.replace('T', 'T + 1')}].pad(1) + x[{axes}]"
+    a, x = random.uniform(-1, 1, (2, 2, 152, 136)).astype(ml_dtypes.bfloat16)
+    schedule = {"skeleton": "recurrence", "rows": [1], "row_box": [64], "m": 64, "threads": [32]}
+    schedule |= {"k": 32, "unroll": 16, "buffers": 2, "warps": 1, "emitter": "simt"}
+    config = json.dumps({"version": 1, "fusion": "full", "kernels": [schedule]})
+    case = Case(text, ["h"], {"a": a, "x": x}, {}, {})
+    with shimmed("cuda:sm_90") as target:
+        op = es.op(text, outputs=["h"], target=target, config=config)
+        assert "__shared__ __align__(16) unsigned short" in str(op.source(a, x))
+        Trial(case, chance.Random(0), target)._compare(op, case)

@@ -33,8 +33,9 @@ class OpContext(BuildContext):
 
     def bind(self, signature: Signature) -> Program:
         from einsmith.language.bind import bind
+        from einsmith.plan.recurrent.frame import with_bounded_states
 
-        return bind(
+        program = bind(
             self.parsed,
             {tensor.name: tensor for tensor in signature.inputs},
             {
@@ -45,6 +46,7 @@ class OpContext(BuildContext):
             tf32=self.tf32,
             deterministic=self.deterministic,
         )
+        return with_bounded_states(program)
 
 
 class Variant(CachedKernel):

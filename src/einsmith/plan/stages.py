@@ -137,12 +137,15 @@ class _Cutter:
             copy = replace(
                 early, statements=tuple(self._renamed(s, again) for s in early.statements)
             )
-            if self.chip and Frame.of(copy, self.chip):
+            if self._frame(copy):
                 self.parts = [
                     self._renamed(p, again) if isinstance(p, Statement) and p in sums else p
                     for p in self.parts
                 ]
                 self.parts.insert(self.parts.index(late) + 1, copy)
+
+    def _frame(self, cycle: Recurrence) -> Frame | None:
+        return Frame.of(cycle, self.chip, self.program.assumptions) if self.chip else None
 
     def _renamed(self, statement: Statement, tensors: Mapping[Tensor, Tensor]) -> Statement:
         def moved(read: Read) -> Expr:
@@ -175,7 +178,7 @@ class _Cutter:
         """Takes them out of `parts`."""
         start = self.parts.index(cycle)
         grown = replace(cycle, statements=tuple(map(self._whole, cycle.statements)))
-        frame = Frame.of(grown, self.chip) if self.chip else None
+        frame = self._frame(grown)
         unready: set[str] = set()
         for part in self.parts[start + 1 :]:
             if isinstance(part, Statement) and part.is_scatter:

@@ -15,7 +15,7 @@ from einsmith.ir.expr import Axis
 from einsmith.lower.recurrent.validate import recurrence_problem
 from einsmith.lower.schedule import Schedule
 from einsmith.plan.group import points
-from einsmith.plan.recurrent.group import RecurrenceGroup
+from einsmith.plan.recurrent.group import RecurrenceGroup, capacity
 
 _WIDEST, _DIRECT_STEPS, _BUFFERED_STEPS = 1024, 64, (16, 64, 256)
 _OPERATION, _COSTLY, _WAIT, _FORWARDED = 0.6, 7, 4, 6
@@ -40,13 +40,13 @@ class CpuRecurrences:
 
     def _tilings(self) -> Iterator[Schedule]:
         group = self._group
-        whole = {axis: points([axis]) for axis in group.whole}
+        whole = {axis: capacity(axis) for axis in group.whole}
         if not whole:
             yield self._tiled({})
         for axis in group.state_axes:
             others = {each: side for each, side in whole.items() if each is not axis}
             size = points([axis])
-            sides = [size] if axis in whole else powers(min(self._width, 4), _WIDEST, size)
+            sides = [whole[axis]] if axis in whole else powers(min(self._width, 4), _WIDEST, size)
             for side in sides:
                 is_fixed = isinstance(axis.extent, int)
                 yield self._tiled(others | {axis: min(side, size) if is_fixed else side})

@@ -8,24 +8,28 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from einsmith.codegen.gpu.machine import LATENCY, LAUNCH, clock, resident_blocks, tiles
 from einsmith.codegen.gpu.schedule import GpuSchedule
-from einsmith.codegen.recurrent.work import Sizes, StepWork, size_of
+from einsmith.codegen.recurrent.work import AxisSet, Sizes, StepWork, size_of
 from einsmith.devices.device import Device
 from einsmith.ir.dtypes import FLOAT64
-from einsmith.ir.expr import Axis
-from einsmith.lower.recurrent.tiles import word_type
+from einsmith.ir.expr import Axis, Expr
+from einsmith.lower.recurrent.flow import BufferForm, word_type
 from einsmith.plan.group import points
-from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, Member
+from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, Member, MemberRead
 
 _OPERATION, _SHUFFLE, _BARRIER, _SHARED_LOAD, _TURN = 5, 28, 30, 30, 250
 """Cycles of waiting."""
 _SCHEDULERS, _SPECIAL_CYCLES = 4, 8
 _LONE_ISSUE = 1.6
 """The cycles of an instruction, in a warp that has its scheduler to itself."""
-_BASE_REGISTERS, _USABLE_REGISTERS = 36, 235
-_SECTOR, _BURST, _CACHE_GAIN = 32, 24, 2.0
+_BASE_REGISTERS, _BATCH_REGISTERS, _USABLE_REGISTERS = 44, 8, 235
+_VECTOR, _PASS, _SECTOR = 16, 128, 32
+_PAGE, _LINE = 60, 16
+"""The bytes that a run in memory is charged besides its own."""
+_CACHE_GAIN, _PART_OF_A_SECTOR = 2.0, 3
 _DIRECT_LOADS = 3
 """The steps whose loads are in flight together, without buffers."""
 
@@ -55,32 +59,45 @@ class ThreadTile:
         return ThreadTile(s, sides, threads, counts, lanes, warps)
 
 
+class _Buffer(NamedTuple):
+    axes: AxisSet
+    size: int
+    """The elements of one step."""
+    itemsize: int
+    is_turned: bool
+    is_feed: bool
+
+
 class GpuStepCost:
     def __init__(self, work: StepWork, device: Device) -> None:
         self.work, self.group, self.device = work, work.group, device
+        self._forms: dict[AxisSet, dict[Expr, BufferForm]] = {}
         self._slowness = 2 if any(m.dtype is FLOAT64 for m in self.group.members) else 1
 
     def _is_open(self, member: Member, tile: ThreadTile) -> bool:
         return bool(tile.schedule.buffers) and member.name in self.work.flow.open_folds
 
-    def _exported(self, tile: ThreadTile) -> list[tuple[int, int]]:
-        """For each export: the words of a block, and of a thread."""
-        found = []
-        for read in self.work.flow.exports:
-            member, words = self.group.named[read.name], word_type(read.dtype).itemsize // 4
-            apart = size_of(member.reduced, tile.threads) // size_of(member.reduced, tile.lanes)
-            whole = size_of(member.axes, tile.sides) * (apart if self._is_open(member, tile) else 1)
-            found.append((words * whole, words * size_of(member.axes, tile.counts)))
+    def _buffers(self, tile: ThreadTile) -> list[_Buffer]:
+        flow, tiled, found = self.work.flow, frozenset(tile.sides), []
+        if tiled not in self._forms:
+            values = (*flow.feeds, *flow.exports)
+            self._forms[tiled] = {each: flow.form(each, tiled, self.device) for each in values}
+        for value, form in self._forms[tiled].items() if tile.schedule.buffers else ():
+            member, parts = isinstance(value, MemberRead) and self.group.named[value.name], 1
+            if member and self._is_open(member, tile):
+                parts = size_of(member.reduced, tile.threads) // size_of(member.reduced, tile.lanes)
+            axes = value.free & tiled
+            size = size_of(axes, tile.sides) * parts
+            found.append(_Buffer(axes, size, form.stored.itemsize, form.is_turned, not member))
         return found
 
     def shared_bytes(self, tile: ThreadTile) -> int:
         """Without padding."""
-        group, s, words = self.group, tile.schedule, 0
-        if s.buffers:
-            words += sum(n * size_of(axes, tile.sides) for axes, n in self.work.feeds)
-            words += sum(whole for whole, _ in self._exported(tile))
+        group = self.group
         rings = ((group.named[name], slots) for name, slots in group.rings.items())
-        return 4 * s.k * words + sum(
+        return tile.schedule.k * sum(
+            each.size * each.itemsize for each in self._buffers(tile)
+        ) + sum(
             slots * word_type(each.dtype).itemsize * size_of(each.axes, tile.sides)
             for each, slots in rings
         )
@@ -96,6 +113,9 @@ class GpuStepCost:
         held += group.period * sum(size_of(axes, counts) for axes in kept.values())
         held += sum(size_of(axes, counts) for axes, _ in work.invariants)
         held += 2 * max((size_of(axes, counts) for axes, _ in work.feeds), default=0)
+        held += _BATCH_REGISTERS * sum(
+            each.is_turned or not each.is_feed for each in self._buffers(tile)[:3]
+        )
         loads = (each for each in work.accesses if not each.is_stored and s.buffers)
         flying = sum(s.k * size_of(each.axes, tile.sides) * each.itemsize / 4 for each in loads)
         flying /= s.block_threads(self.device)
@@ -120,21 +140,21 @@ class GpuStepCost:
 
     def _block_memory(self, tile: ThreadTile) -> tuple[float, float]:
         """A step's loads and stores of the block's memory, and their passes through its banks."""
-        group, s, warp = self.group, tile.schedule, self.device.warp
-        moved = [(axes, words) for axes, words in self.work.feeds if s.buffers]
-        moved += moved * bool(group.replayed)
+        group, buffers = self.group, self._buffers(tile)
+        moved = buffers + [each for each in buffers if each.is_feed and group.replayed]
         for read in (read for read in group.member_reads if not group.is_held(read)):
-            moved.append((read.free, 2))
+            moved += [_Buffer(read.free, size_of(read.free, tile.sides), 4, False, True)] * 2
         issued = passes = 0.0
-        for axes, words in moved:
-            count = words * size_of(axes, tile.counts)
-            inner = next((axis for axis in reversed([*tile.sides]) if axis in axes), None)
-            width = math.gcd(tile.counts[inner], 4) if inner else 1
-            distinct = size_of(axes, tile.threads) / size_of(axes, tile.warps)
-            issued += count / width
-            passes += max(count / min(width, 2), count * distinct / warp)
-        for _, count in self._exported(tile) if s.buffers else ():
-            issued, passes = issued + max(count / 4, 1), passes + count
+        for each in moved:
+            count = size_of(each.axes, tile.counts)
+            inner = next((axis for axis in reversed([*tile.sides]) if axis in each.axes), None)
+            width = _VECTOR // each.itemsize
+            width = width if each.is_turned else math.gcd(tile.counts[inner], 4) if inner else 1
+            lanes = size_of(each.axes, tile.threads) / size_of(each.axes, tile.warps)
+            lanes = lanes if each.is_feed else self.device.warp
+            issued += count / width + count * (each.itemsize < 4)
+            least = count / width * (1 + (width * each.itemsize == _VECTOR))
+            passes += max(least, count * lanes * each.itemsize / _PASS)
         return issued, passes
 
     def _edge(self, tile: ThreadTile) -> tuple[float, float]:
@@ -143,12 +163,12 @@ class GpuStepCost:
         if not s.buffers:
             moves = sum(3 * size_of(each.axes, tile.counts) for each in work.accesses)
             return work.outside.count(tile.counts)[0] + moves, moves
-        moved = sum(size_of(each.axes, tile.sides) for each in work.accesses)
-        words = sum(size_of(axes, tile.sides) for axes, _ in work.feeds)
-        words += sum(whole for whole, _ in self._exported(tile))
-        threads = s.block_threads(self.device)
-        issued = work.outside.count(tile.sides)[0] + 1.5 * moved + 0.8 * words
-        return issued / threads, (words + moved / 2) / threads
+        moved = sum(size_of(each.axes, tile.sides) * each.itemsize for each in work.accesses)
+        buffers, threads = self._buffers(tile), s.block_threads(self.device)
+        buffered = sum(each.size * each.itemsize for each in buffers)
+        converted = sum(each.size for each in buffers if each.itemsize >= 4)
+        issued = work.outside.count(tile.sides)[0] + (3 * moved + buffered) / _VECTOR + converted
+        return issued / threads, (buffered + moved) / 4 / threads
 
     def _memory_seconds(self, tile: ThreadTile) -> float:
         work, s, steps = self.work, tile.schedule, points([self.group.time])
@@ -156,7 +176,11 @@ class GpuStepCost:
         total: float = work.merged_bytes(tile.sides)
         for each in work.accesses:
             run, size = each.run_bytes(sides), points(each.axes) * steps * each.itemsize
-            size *= (max(run, _SECTOR) + _BURST) / run
+            # Along the state, the neighbouring blocks take the rest of a page at the same time.
+            size *= (
+                max(run, _SECTOR) + (_PAGE if self.group.time in each.run[:1] else _LINE)
+            ) / run
+            size *= _PART_OF_A_SECTOR if each.is_stored and run < _SECTOR else 1
             others = (axis for axis in self.group.parallel if axis not in each.axes)
             sharers = math.prod(tiles(points([a]), tile.sides.get(a, 1)) for a in others)
             total += size * (1 + (sharers - 1) * (not each.is_stored) / _CACHE_GAIN)

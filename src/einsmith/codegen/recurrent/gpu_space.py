@@ -19,7 +19,7 @@ from einsmith.ir.expr import Axis, ceil_pow2
 from einsmith.lower.recurrent.banks import MOST_GROWTH
 from einsmith.lower.recurrent.validate import recurrence_problem
 from einsmith.plan.group import points
-from einsmith.plan.recurrent.group import RecurrenceGroup
+from einsmith.plan.recurrent.group import RecurrenceGroup, capacity
 
 _BLOCKS = (8, 16, 32, 64, 128, 256)
 """The threads that may share a tile of the state."""
@@ -76,7 +76,7 @@ class GpuRecurrences:
         most = min(self._most_threads, 2 * _BLOCKS[-1])
         for threads in product(*choices):
             if math.prod(threads) <= most:
-                sizes = (self._padded(points([axis])) for axis in axes)
+                sizes = (self._padded(capacity(axis)) for axis in axes)
                 pairs = zip(threads, sizes, strict=True)
                 yield dict(zip(axes, ((n, tiles(size, n)) for n, size in pairs), strict=True))
 
@@ -110,7 +110,8 @@ class GpuRecurrences:
         least = min(map(load, wholes))
         wholes = [each for each in wholes if load(each) <= max(least, 64)]
         counts = (1, 2, 4) if len(wholes) < 24 else (1,)
-        for whole, order, block, count in product(wholes, self._orders(), _BLOCKS, counts):
+        blocks = (1, 2, 4, *_BLOCKS) if self._group.rings and not self._group.whole else _BLOCKS
+        for whole, order, block, count in product(wholes, self._orders(), blocks, counts):
             room = max(block // math.prod(n for n, _ in whole.values()), 1)
             layout = dict(whole)
             for axis in order:

@@ -12,8 +12,7 @@ from einsmith.codegen.access import stride
 from einsmith.ir.expr import Apply, Axis, Expr, Read
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import find, hint, walk
-from einsmith.lower.recurrent.flow import StepFlow
-from einsmith.lower.recurrent.tiles import word_type
+from einsmith.lower.recurrent.flow import StepFlow, word_type
 from einsmith.plan.group import points
 from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
 

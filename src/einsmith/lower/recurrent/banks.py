@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 MOST_GROWTH = 1.25
 """Of a buffer, by its padding."""
-_BANKS, _WIDEST = 32, 4
+_BANKS, _WORD, _WIDEST = 32, 4, 16
+"""The last two are in bytes."""
 _PADS = (0, 1, 2, 4, 8, 16)
 
 
@@ -21,13 +22,15 @@ class Deal(NamedTuple):
     run: int = 1
 
 
-def padded_strides(shape: Sequence[int], accesses: Sequence[Sequence[Deal]]) -> tuple[int, ...]:
+def padded_strides(
+    shape: Sequence[int], itemsize: int, accesses: Sequence[Sequence[Deal]]
+) -> tuple[int, ...]:
     """From the innermost dimension out, each stride takes the padding that costs least."""
     pads, limit = [0] * len(shape), MOST_GROWTH * math.prod(shape)
     for dim in reversed(range(len(shape) - 1)):
         trials = (_strides(shape, [*pads[:dim], pad, *pads[dim + 1 :]]) for pad in _PADS)
         costs = [
-            (sum(_passes(own, each) for each in accesses), pad)
+            (sum(_passes(own, itemsize, each) for each in accesses), pad)
             for pad, own in zip(_PADS, trials, strict=True)
             if own[0] * shape[0] <= limit
         ]
@@ -42,12 +45,14 @@ def _strides(shape: Sequence[int], pads: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
-def _passes(strides: Sequence[int], deals: Sequence[Deal]) -> float:
+def _passes(strides: Sequence[int], itemsize: int, deals: Sequence[Deal]) -> float:
     """The instructions and the passes through the banks, for one element of each thread."""
-    width = math.gcd(deals[-1].run, _WIDEST, *strides[:-1])
-    places = [
-        sum(lane // d.stride % d.threads * d.run * s for d, s in zip(deals, strides, strict=True))
+    width = math.gcd(deals[-1].run, _WIDEST // itemsize, *strides[:-1])
+    pairs = [*zip(deals, strides, strict=True)]
+    words = [
+        sum(lane // d.stride % d.threads * d.run * step for d, step in pairs) * itemsize // _WORD
         for lane in range(_BANKS)
     ]
-    phases = ({*places[at : at + _BANKS // width]} for at in range(0, _BANKS, _BANKS // width))
-    return (1 + sum(max(Counter(p % _BANKS for p in own).values()) for own in phases)) / width
+    lanes = _BANKS // max(width * itemsize // _WORD, 1)
+    phases = ({*words[at : at + lanes]} for at in range(0, _BANKS, lanes))
+    return (1 + sum(max(Counter(w % _BANKS for w in own).values()) for own in phases)) / width

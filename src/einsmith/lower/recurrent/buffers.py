@@ -7,86 +7,111 @@ what needs no state is computed once for each element.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from einsmith.ir.build import cast, promote
-from einsmith.ir.expr import Apply, Expr, Read, Size, ceil_pow2
+from einsmith.ir.expr import Apply, Axis, Expr, Read, Size
 from einsmith.ir.walk import find, walk
 from einsmith.lower.recurrent.banks import Deal
+from einsmith.lower.recurrent.flow import BufferForm, word_type
 from einsmith.lower.recurrent.steps import StepRun, StepValues, folded
-from einsmith.lower.recurrent.tiles import BlockBuffer, RecurrenceTiles, Sides
+from einsmith.lower.recurrent.tiles import BlockBuffer, Dims, RecurrenceTiles, Sides, StepArray
 from einsmith.lower.span import IndexEnv
-from einsmith.lower.tile import Load, PlacedDim, TileDim
+from einsmith.lower.tile import Load, PlacedDim
 from einsmith.plan.group import Write
 from einsmith.plan.recurrent.group import MemberRead, has_members
 
-_HELD_EXPORTS = 16
-"""The words of them that a thread may keep in registers."""
-
 
 @dataclass(frozen=True)
-class _Feed:
-    value: Expr
-    sides: Sides
-    buffer: BlockBuffer
+class _TurnBuffer:
+    """Indexed by a step of the turn, any `open_dims`, and the state's tile."""
 
+    memory: BlockBuffer
+    is_turned: bool
+    """Whether the step is its last index instead."""
+    open_dims: Dims
+    batch: StepArray | None
+    """Where a thread keeps its elements of a few steps."""
 
-@dataclass(frozen=True)
-class _Export:
-    buffer: BlockBuffer
-    open_dims: tuple[TileDim, ...]
+    def _places(self, step: Size, parts: Sequence[Size], sides: Sides) -> list[Size]:
+        others = [*parts, *(sides[axis].place for axis in self.memory.axes)]
+        return [*others, step] if self.is_turned else [step, *others]
+
+    def read(self, step: Size, sides: Sides, parts: Sequence[Size] = ()) -> Expr:
+        return self.memory.read(self._places(step, parts, sides))
+
+    def store(self, step: Size, sides: Sides, value: Expr) -> None:
+        self.memory.store(self._places(step, self.open_dims, sides), value)
 
 
 class TurnBuffers:
+    """No compiler moves a load of shared memory up past a store, so each step would wait for its
+    operands. Steps therefore go in batches, after each of which a thread stores its exports."""
+
     def __init__(self, tiles: RecurrenceTiles, run: StepRun, writes: Sequence[Write]) -> None:
         """`writes` take place at every step."""
         self.tiles, self.run, self.builder = tiles, run, tiles.builder
-        self.time, self.flow = tiles.group.time, run.flow
-        self._feeds = [self._feed(each) for each in self.flow.feeds]
-        self._results = [(write, self._sides_of(write)) for write in writes]
-        self._exports = {read: self._export(read) for read in self.flow.exports}
-        self.batch = self._batch()
-        self._held = {
-            read: tiles.steps_of(read.name, read.dtype, self.batch, own.buffer.axes, own.open_dims)
-            for read, own in self._exports.items()
-            if self.batch > 1
+        self.time, self.flow, s = tiles.group.time, run.flow, self.builder.schedule
+        counts = {axis: side.size // side.deal.threads for axis, side in tiles.state.sides.items()}
+        self.batch = self.flow.batch(counts, s.unroll) if tiles.is_per_thread else 1
+        self._step_dim = tiles.serial_dim(self.time, self.batch, self.batch)
+        self._sides = {each: self._sides_of(each, [each]) for each in self.flow.feeds}
+        self._feeds = {each: self._buffer(each, [sides]) for each, sides in self._sides.items()}
+        self._results = [
+            (
+                write,
+                self._sides_of(Read(write.tensor, write.indices), find(MemberRead, write.value)),
+            )
+            for write in writes
+        ]
+        self._exports = {
+            read: self._buffer(
+                read,
+                [sides for write, sides in self._results if read in find(MemberRead, write.value)],
+                run.open_dims(tiles.group.named[read.name]),
+            )
+            for read in self.flow.exports
         }
 
-    def _deals(
-        self, sides: Sides, axes: Sequence[Expr], between: Sequence[Deal] = ()
-    ) -> list[Deal]:
-        order = self.tiles.state.order(self.flow.axes_of(*axes))
-        return [sides[self.time].deal, *between, *(sides[axis].deal for axis in order)]
+    def _form(self, value: Expr) -> BufferForm:
+        if not self.tiles.is_per_thread:
+            return BufferForm(word_type(value.dtype))
+        return self.flow.form(value, self.tiles.state.sides.keys(), self.builder.device)
 
-    def _feed(self, value: Expr) -> _Feed:
-        tiles, axes = self.tiles, self.flow.axes_of(value)
-        reads = [read for read in find(Read, value) if read.free == value.free]
-        sides, name = tiles.over_steps(axes, reads), f"{reads[-1].tensor.name} steps"
-        deals = [self._deals(each, axes) for each in (sides, tiles.state)]
-        buffer = tiles.buffer(name, value.dtype, [self.builder.schedule.k], axes, deals)
-        return _Feed(value, sides, buffer)
+    def _sides_of(self, access: Expr, buffered: Sequence[Expr]) -> Sides:
+        itemsize = max((self._form(each).stored.itemsize for each in buffered), default=1)
+        return self.tiles.over_steps(self.flow.axes_of(access), find(Read, access), itemsize)
 
-    def _sides_of(self, write: Write) -> Sides:
-        axes = self.flow.axes_of(*write.expressions)
-        return self.tiles.over_steps(axes, [Read(write.tensor, write.indices)])
+    def _buffer(self, value: Expr, users: Sequence[Sides], open_dims: Dims = ()) -> _TurnBuffer:
+        """`users` are the tiles of many steps that fill it or drain it."""
+        tiles, k, state = self.tiles, self.builder.schedule.k, self.tiles.state
+        axes = state.order(self.flow.axes_of(value))
+        form = self._form(value)
+        is_turned = form.is_turned and self.batch > 1
 
-    def _export(self, read: MemberRead) -> _Export:
-        tiles, member = self.tiles, self.tiles.group.named[read.name]
-        dims = self.run.open_dims(member)
-        placed = [Deal(dim.threads, dim.stride) for dim in dims if isinstance(dim, PlacedDim)]
-        deals = [self._deals(tiles.state, member.axes, placed)]
-        for write, sides in self._results:
-            if read in find(MemberRead, write.value):
-                deals.append(self._deals(sides, member.axes, [Deal()] * len(placed)))
-        leading = [self.builder.schedule.k, *(dim.extent for dim in dims)]
-        buffer = tiles.buffer(f"{read.name} steps", read.dtype, leading, member.axes, deals)
-        return _Export(buffer, dims)
+        def arranged(step: Deal, parts: Sequence[Deal], sides: Sides) -> list[Deal]:
+            others = [*parts, *(sides[axis].deal for axis in axes)]
+            return [*others, step] if is_turned else [step, *others]
 
-    def _env(self, value: Expr, sides: Sides, first: Size, is_early: bool) -> IndexEnv:
+        placed = [Deal(dim.threads, dim.stride) for dim in open_dims if isinstance(dim, PlacedDim)]
+        deals = [arranged(each[self.time].deal, [Deal()] * len(placed), each) for each in users]
+        deals.append(arranged(Deal(run=self.batch), placed, state))
+        others = [*(dim.extent for dim in open_dims), *(state[axis].size for axis in axes)]
+        shape = [*others, k] if is_turned else [k, *others]
+        name = value.name if isinstance(value, MemberRead) else find(Read, value)[-1].tensor.name
+        memory = tiles.buffer(f"{name} steps", value.dtype, shape, axes, deals, form.stored)
+        is_batched = self.batch > 1 and (is_turned or isinstance(value, MemberRead))
+        batch = (
+            tiles.steps_of(name, value.dtype, self.batch, axes, open_dims) if is_batched else None
+        )
+        return _TurnBuffer(memory, is_turned, open_dims, batch)
+
+    def _env(
+        self, value: Expr, axes: Sequence[Axis], sides: Sides, first: Size, is_early: bool
+    ) -> IndexEnv:
         """If `is_early`, the loads of `value` are issued here."""
-        env = self.tiles.env(sides, self.flow.axes_of(value), first)
+        env = self.tiles.env(sides, axes, first)
         values = dict(env.values)
         for read in walk(value, stop=lambda node: isinstance(node, Read)) if is_early else ():
             if isinstance(read, Read) and not has_members(read):
@@ -99,58 +124,48 @@ class TurnBuffers:
 
     def load_feeds(self, first: Size, is_early: bool = False) -> list[IndexEnv]:
         """For the turn whose lowest step is `first`."""
-        return [self._env(each.value, each.sides, first, is_early) for each in self._feeds]
+        return [self._env(each, (), sides, first, is_early) for each, sides in self._sides.items()]
 
     def fill(self, envs: Sequence[IndexEnv]) -> None:
-        for feed, env in zip(self._feeds, envs, strict=True):
-            sides, value = feed.sides, self.builder.value(feed.value, env)
-            places = (sides[axis].place for axis in feed.buffer.axes)
-            feed.buffer.store([sides[self.time].place], places, value, sides.dims(sides.sides))
+        for (feed, sides), env in zip(self._sides.items(), envs, strict=True):
+            self._feeds[feed].store(sides[self.time].place, sides, self.builder.value(feed, env))
 
-    def operands(self, slot: Size) -> dict[Expr, Size]:
-        """The feeds of one step."""
-        state = self.tiles.state
+    def begin_batch(self, lowest: Size) -> None:
+        """A thread loads a turned feed in vectors of steps."""
+        for each in self._feeds.values():
+            if each.batch:
+                value = each.read(lowest + self._step_dim, self.tiles.state)
+                each.batch[self._step_dim] = self.tiles.lowered(value)
+
+    def operands(self, slot: Size, place: Size | None = None) -> dict[Expr, Size]:
+        """The feeds of one step, which may have a `place` in a batch."""
         return {
-            each.value: each.buffer.read([slot], (state[axis].place for axis in each.buffer.axes))
-            for each in self._feeds
+            feed: each.batch[place]
+            if each.batch and place is not None
+            else each.read(slot, self.tiles.state)
+            for feed, each in self._feeds.items()
         }
 
-    def _batch(self) -> int:
-        """No compiler moves a load of shared memory up past a store, so each step would wait for
-        its operands. A thread therefore keeps the exports of a few steps, and then stores them."""
-        tiles, s = self.tiles, self.builder.schedule
-        if not tiles.is_per_thread or not self._exports:
-            return 1
-        members = (tiles.group.named[read.name] for read in self._exports)
-        sides = ([tiles.state[axis] for axis in each.axes] for each in members)
-        words = sum(math.prod(side.size // side.deal.threads for side in own) for own in sides)
-        most = ceil_pow2(_HELD_EXPORTS // words + 1) // 2 or 1
-        return min(most, s.unroll & -s.unroll, tiles.group.period or s.k)
-
-    def keep(self, number: Size, slot: Size, values: StepValues) -> None:
-        """The exports of one step, which is `number` in its batch."""
+    def keep(self, slot: Size, place: Size, values: StepValues) -> None:
+        """The exports of that step."""
         env = self.run.env(values, [*self._exports], ())
-        for read in self._exports:
-            if self.batch > 1:
-                self._held[read][number] = self.builder.value(read, env)
+        for read, each in self._exports.items():
+            if each.batch:
+                each.batch[place] = self.builder.value(read, env)
             else:
-                self._store(read, slot, self.builder.value(read, env))
+                each.store(slot, self.tiles.state, self.builder.value(read, env))
 
-    def release(self, number: Size, slot: Size) -> None:
-        for read, held in self._held.items():
-            self._store(read, slot, self.tiles.lowered(held[number]))
-
-    def _store(self, read: MemberRead, slot: Size, value: Expr) -> None:
-        state, each = self.tiles.state, self._exports[read]
-        places = (state[axis].place for axis in each.buffer.axes)
-        each.buffer.store([slot, *each.open_dims], places, value, state.dims(state.sides))
+    def end_batch(self, lowest: Size) -> None:
+        for each in self._exports.values():
+            if each.batch:
+                value = self.tiles.lowered(each.batch[self._step_dim])
+                each.store(lowest + self._step_dim, self.tiles.state, value)
 
     def load_results(self, first: Size, is_early: bool = False) -> list[IndexEnv]:
-        envs = []
-        for write, sides in self._results:
-            valid = self.tiles.env(sides, self.flow.axes_of(*write.expressions), first).valid
-            envs.append(IndexEnv(self._env(write.value, sides, first, is_early).values, valid))
-        return envs
+        return [
+            self._env(write.value, self.flow.axes_of(*write.expressions), sides, first, is_early)
+            for write, sides in self._results
+        ]
 
     def drain(self, envs: Sequence[IndexEnv]) -> None:
         """The epilogue of a turn."""
@@ -163,8 +178,7 @@ class TurnBuffers:
     def _kept(self, read: MemberRead, sides: Sides) -> Expr:
         each, member = self._exports[read], self.tiles.group.named[read.name]
         parts = [self.tiles.serial_dim(dim, dim.extent) for dim in each.open_dims]
-        places = (sides[axis].place for axis in each.buffer.axes)
-        value = each.buffer.read([sides[self.time].place, *parts], places)
+        value = each.read(sides[self.time].place, sides, parts)
         if not parts or member.combine is None:
             return value
         dims = (*parts, *sides.dims((self.time, *member.axes)))

@@ -6,14 +6,36 @@ h = exp(dt * A) * h' + sigmoid(x);  y = sum(h * c) * z
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Read
-from einsmith.ir.walk import find, walk
+from einsmith.devices.device import Device
+from einsmith.ir.dtypes import INT32, DType
+from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Read, ceil_pow2
+from einsmith.ir.walk import find, slope_hint, walk
 from einsmith.plan.group import Write, expressions_of
 from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup, has_members
+
+_BATCHED_WORDS, _LONGEST_BATCH = 16, 16
+"""Of the exports that a thread keeps in registers, and in steps."""
+
+
+def word_type(dtype: DType) -> DType:
+    """The type that a block's own memory can hold a value in, on any device."""
+    return dtype.computed if dtype.computed.bits >= 32 else INT32
+
+
+def widest(accesses: Iterable[Read]) -> Read:
+    return max(accesses, key=lambda read: (len(read.free), read.dtype.itemsize))
+
+
+@dataclass(frozen=True)
+class BufferForm:
+    stored: DType
+    is_turned: bool = False
+    """Whether neighbouring steps are neighbours in it, as they are in memory."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,31 @@ class StepFlow:
         group, names = self.group, {each.name for each in self.group.replayed}
         values = [*(each.value for each in group.members), *expressions_of(group.writes)]
         return [read for read in find(MemberRead, *values) if read.name in names]
+
+    def form(self, value: Expr, tiled: Collection[Axis], device: Device) -> BufferForm:
+        """That of a feed or an export in per-thread code.
+
+        Where each element belongs to one thread, moving them is most of a step's work. The buffer
+        then keeps the type and the order that they have in memory.
+        """
+        wide = word_type(value.dtype)
+        if not value.free.issuperset(tiled):
+            return BufferForm(wide)
+        if isinstance(value, MemberRead):
+            writes = [each for each in self.regular if value in find(MemberRead, each.value)]
+            main = widest(Read(each.tensor, each.indices) for each in writes)
+            is_copied = all(each.value is value and not self.group.folded(each) for each in writes)
+        else:
+            main, is_copied = widest(find(Read, value)), isinstance(value, Read)
+        is_narrow = is_copied and value.dtype.bits == 16 and device.target in ("cuda", "rocm")
+        is_turned = slope_hint(main.tensor.offset(main.indices), self.group.time) == 1
+        return BufferForm(value.dtype if is_narrow else wide, is_turned and not self.group.period)
+
+    def batch(self, counts: Mapping[Axis, int], unroll: int) -> int:
+        """The steps whose exports a thread stores together. `counts` are its elements."""
+        words = sum(math.prod(counts.get(axis, 1) for axis in each.free) for each in self.exports)
+        most = ceil_pow2(_BATCHED_WORDS // max(words, 1) + 1) // 2 or 1
+        return min(most, unroll & -unroll, self.group.period or _LONGEST_BATCH)
 
     def is_overwritten(self, member: Member, later: Iterable[Member]) -> bool:
         """Whether its new value may replace its old one at once."""

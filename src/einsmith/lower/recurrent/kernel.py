@@ -159,28 +159,29 @@ class _Turns:
                 self._batches(self.buffers, lowest, offset)
             else:
                 with self._steps(lowest, offset, self.main) as (step, values):
-                    self._step(0, offset, step, values)
+                    self._step(offset, step, 0, values)
             if self.histories and not self.schedule.has_local_memory:
                 builder.emit(Barrier())
 
     def _batches(self, buffers: TurnBuffers, lowest: Size, offset: Size) -> None:
         builder, size = self.builder, buffers.batch
-        with builder.loop(
-            "batch", self.period // size, unroll=self.schedule.unroll // size
-        ) as batch:
+        count = self.period // size
+        with builder.loop("batch", count, unroll=self.schedule.unroll // size) as batch:
+            first = self._ordered(batch, count) * size
+            buffers.begin_batch(offset + first)
             with builder.loop("step", size, unroll=size) as number:
-                step = self._ordered(batch * size + number, self.period)
-                self._step(
-                    number, offset, step, self._values(lowest + offset + step, offset + step)
-                )
-            with builder.loop("step", size, unroll=size) as number:
-                buffers.release(number, offset + self._ordered(batch * size + number, self.period))
+                place = self._ordered(number, size)
+                slot = offset + first + place
+                values = StepValues(lowest + slot, self.invariants | buffers.operands(slot, place))
+                self._step(offset, first + place, place, values)
+            buffers.end_batch(offset + first)
 
-    def _step(self, number: Size, offset: Size, step: Size, values: StepValues) -> None:
+    def _step(self, offset: Size, step: Size, place: Size, values: StepValues) -> None:
+        """It is `step` in the period that starts at `offset`, and has `place` in its batch."""
         values.known.update((read, history[step]) for read, history in self.histories.items())
         self.main.step(values)
         if self.buffers:
-            self.buffers.keep(number, offset + step, values)
+            self.buffers.keep(offset + step, place, values)
         self._write(values)
         self.main.advance(values)
 
@@ -197,8 +198,8 @@ class _Turns:
             for read, history in self.histories.items():
                 history[step] = builder.value(read, env)
             replay.advance(values)
-        if not self.schedule.has_local_memory:
-            builder.emit(Barrier())
+        # It also keeps a compiler from holding the replay's operands in registers, which spill.
+        builder.emit(Barrier())
 
     @contextmanager
     def _steps(self, lowest: Size, offset: Size, run: StepRun) -> Iterator[tuple[Size, StepValues]]:
@@ -211,11 +212,8 @@ class _Turns:
             if not isinstance(count, int):
                 step = builder.bind("slot", step, period)
                 now = builder.bind(label(time), now, time.extent)
-            yield step, self._values(now, offset + step)
-
-    def _values(self, time: Size, slot: Size) -> StepValues:
-        operands = self.buffers.operands(slot) if self.buffers else {}
-        return StepValues(time, self.invariants | operands)
+            operands = self.buffers.operands(offset + step) if self.buffers else {}
+            yield step, StepValues(now, self.invariants | operands)
 
     def _write(self, values: StepValues) -> None:
         builder, state = self.builder, self.tiles.state

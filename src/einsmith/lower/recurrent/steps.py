@@ -80,7 +80,7 @@ class StepRun:
             name, dims = member.name, state.dims(member.axes)
             self._earlier[name] = [builder.let(name, next(values), dims) for _ in range(depth)]
             if slots := self.group.rings.get(name):
-                ring = self.tiles.buffer(f"{name} ring", member.dtype, [slots], member.axes)
+                ring = self.tiles.ring(f"{name} ring", member.dtype, slots, member.axes)
                 self._rings[name] = ring
             if member.combine and self.group.time in member.reduced:
                 neutral = identity(member.combine, member.dtype.computed)
@@ -105,7 +105,7 @@ class StepRun:
             values.current[name] = value
             if ring := self._rings.get(name):
                 places = (state[axis].place for axis in ring.axes)
-                ring.store([values.time % self.group.rings[name]], places, value, dims)
+                ring.store([values.time % self.group.rings[name], *places], value)
                 builder.emit(Barrier())
 
     def advance(self, values: StepValues) -> None:
@@ -138,7 +138,7 @@ class StepRun:
             for axis in ring.axes
         )
         then = values.time + (read.lag if self.is_reversed else -read.lag)
-        return ring.read([then % group.rings[read.name]], places)
+        return ring.read([then % group.rings[read.name], *places])
 
     def open_dims(self, member: Member) -> tuple[TileDim, ...]:
         """The threads of a fold whose parts stay apart until the epilogue."""

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from einsmith.ir.build import all_of, apply, cast, promote
-from einsmith.ir.dtypes import INT32, DType
+from einsmith.ir.build import all_of, apply, promote
+from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Expr, Read, Size, Tensor, as_expr, ceil_div
 from einsmith.ir.linear import Linear, known_factor, slope
 from einsmith.ir.walk import slope_hint, substitute
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.recurrent.banks import Deal, padded_strides
-from einsmith.lower.scalars import machine
+from einsmith.lower.recurrent.flow import widest, word_type
+from einsmith.lower.scalars import machine, narrowed
 from einsmith.lower.span import IndexEnv
-from einsmith.lower.tile import PlacedDim, PrivateTensor, Store, TileDim
+from einsmith.lower.tile import PlacedDim, PrivateTensor, Store, TileDim, dims_of
 from einsmith.plan.group import label
 from einsmith.plan.recurrent.group import RecurrenceGroup
 
@@ -54,35 +55,25 @@ class Sides:
         return tuple(dim for axis in self.order(axes) for dim in self[axis].dims)
 
 
-def word_type(dtype: DType) -> DType:
-    """The type that a block's own memory holds a value in."""
-    return dtype.computed if dtype.computed.bits >= 32 else INT32
-
-
 @dataclass(frozen=True)
 class BlockBuffer:
-    """A block's own tensor: some leading indices, and then a tile of `axes`."""
+    """A block's own tensor, which holds values of `dtype` for tiles over `axes`."""
 
     builder: KernelBuilder
     tensor: Tensor
     axes: tuple[Axis, ...]
     dtype: DType
-    block: tuple[Expr, ...]
+    block: tuple[Expr, ...] = ()
     """The block's number, where the buffer is a part of a scratch tensor."""
 
-    def at(self, leading: Sequence[Size], places: Iterable[Size]) -> tuple[Expr, ...]:
-        return (*self.block, *map(as_expr, (*leading, *places)))
+    def read(self, places: Iterable[Size]) -> Expr:
+        return promote(Read(self.tensor, (*self.block, *map(as_expr, places))), self.dtype)
 
-    def read(self, leading: Sequence[Size], places: Iterable[Size]) -> Expr:
-        return promote(Read(self.tensor, self.at(leading, places)), self.dtype)
-
-    def store(
-        self, leading: Sequence[Size], places: Iterable[Size], value: Expr, dims: Iterable[TileDim]
-    ) -> None:
+    def store(self, places: Iterable[Size], value: Expr) -> None:
         """`value` is the machine's."""
-        indices = self.at(leading, places)
-        used = [dim for index in indices for dim in dims if dim in index.free]
-        value = cast(value, self.tensor.dtype)
+        indices = (*self.block, *map(as_expr, places))
+        used = (dim for index in indices for dim in sorted(dims_of(index), key=lambda d: d.name))
+        value = narrowed(value, self.tensor.dtype)
         self.builder.emit(Store(self.tensor, indices, value, tuple(dict.fromkeys(used))))
 
 
@@ -92,13 +83,12 @@ class StepArray:
 
     buffer: BlockBuffer
     places: tuple[Size, ...]
-    dims: Dims
 
     def __getitem__(self, step: Size) -> Expr:
-        return self.buffer.read([step], self.places)
+        return self.buffer.read([step, *self.places])
 
     def __setitem__(self, step: Size, value: Expr) -> None:
-        self.buffer.store([step], self.places, value, self.dims)
+        self.buffer.store([step, *self.places], value)
 
 
 class RecurrenceTiles:
@@ -142,22 +132,27 @@ class RecurrenceTiles:
         place = (inner // cycle * spans + outer) * cycle + inner % cycle
         return Side(size, place, (outer, inner), deal, outer)
 
-    def serial_dim(self, axis: Axis, extent: int) -> TileDim:
+    def serial_dim(self, axis: Axis, extent: int, run: int = 1) -> TileDim:
         """One that a thread has all of."""
-        return self._dim(axis, extent, Deal())
+        return self._dim(axis, extent, Deal(run=run))
 
-    def over_steps(self, axes: Iterable[Axis], accesses: Sequence[Read]) -> Sides:
-        """A tile of a turn's steps and the state's `axes`, whose threads run along memory."""
+    def over_steps(self, axes: Iterable[Axis], accesses: Sequence[Read], itemsize: int) -> Sides:
+        """A tile of a turn's steps and the state's `axes`, whose threads run along memory.
+
+        A thread's run makes one vector in a buffer of that `itemsize`, or banks would conflict.
+        """
         group, s = self.group, self.builder.schedule
         sizes = {group.time: s.k} | {axis: self.state[axis].size for axis in self.state.order(axes)}
         sizes = {axis: size for axis, size in sizes.items() if size > 1}
         deals = dict.fromkeys(sizes, Deal())
         if self.is_per_thread and sizes:
-            main = max(accesses, key=lambda read: (len(read.free), read.dtype.itemsize))
+            main = widest(accesses)
             offset = as_expr(main.tensor.offset(main.indices))
             order = sorted(sizes, key=lambda a: abs(slope_hint(offset, a) or 2**62))
             threads = s.block_threads(self.builder.device)
-            run = math.gcd(_vector_width(main, order[0]), sizes[order[0]])
+            run = math.gcd(
+                _vector_width(main, order[0]), sizes[order[0]], _VECTOR_BYTES // itemsize
+            )
             share = max(math.prod(sizes.values()) // threads, 1)
             run, stride = min(run, 1 << share.bit_length() - 1), 1
             for axis in order:
@@ -183,40 +178,43 @@ class RecurrenceTiles:
         self,
         name: str,
         dtype: DType,
-        leading: Sequence[int],
-        axes: Iterable[Axis],
+        shape: Sequence[int],
+        axes: tuple[Axis, ...],
         accesses: Sequence[Sequence[Deal]] = (),
+        stored: DType | None = None,
     ) -> BlockBuffer:
         """Each of `accesses` has a deal for every dimension."""
-        builder, axes = self.builder, self.state.order(axes)
-        shape = (*leading, *(self.state[axis].size for axis in axes))
-        self._count += 1
-        tensor = Tensor.dense(f"{name} {self._count}", word_type(dtype), shape)
+        builder, self._count = self.builder, self._count + 1
+        tensor = Tensor.dense(f"{name} {self._count}", stored or word_type(dtype), tuple(shape))
         if not builder.schedule.has_local_memory:
-            tensor = Tensor.dense(
-                f"{builder.name} {tensor.name}", tensor.dtype, (builder.block.extent, *shape)
-            )
+            whole = (builder.block.extent, *shape)
+            tensor = Tensor.dense(f"{builder.name} {tensor.name}", tensor.dtype, whole)
             return BlockBuffer(builder, tensor, axes, dtype, (builder.block,))
         if accesses and self.is_per_thread:
-            tensor = Tensor(tensor.name, tensor.dtype, shape, padded_strides(shape, accesses))
+            strides = padded_strides(shape, tensor.dtype.itemsize, accesses)
+            tensor = replace(tensor, strides=strides)
         elif not builder.device.is_gpu:
-            tensor = _in_whole_vectors(tensor, shape)
-        return BlockBuffer(builder, builder.local(tensor), axes, dtype, ())
+            tensor = _in_whole_vectors(tensor, tuple(shape))
+        return BlockBuffer(builder, builder.local(tensor), axes, dtype)
+
+    def ring(self, name: str, dtype: DType, count: int, axes: Iterable[Axis]) -> BlockBuffer:
+        """Room for `count` tiles over `axes`, which all threads see."""
+        axes = self.state.order(axes)
+        return self.buffer(name, dtype, [count, *(self.state[a].size for a in axes)], axes)
 
     def steps_of(
         self, name: str, dtype: DType, count: int, axes: Iterable[Axis], more: Dims = ()
     ) -> StepArray:
-        """Room for `count` tiles over `axes`. In per-thread code they may have `more` dims."""
+        """The same, for each thread's own elements. In per-thread code there may be `more` dims."""
         state, axes = self.state, self.state.order(axes)
-        dims = (*more, *state.dims(axes))
         if not self.is_per_thread:
             places = tuple(state[axis].place for axis in axes)
-            return StepArray(self.buffer(name, dtype, [count], axes), places, dims)
-        self._count += 1
+            return StepArray(self.ring(name, dtype, count, axes), places)
+        dims, self._count = (*more, *state.dims(axes)), self._count + 1
         shape = (count, *(dim.extent for dim in dims))
         dense = Tensor.dense(f"{name} {self._count}", word_type(dtype), shape)
         tensor = self.builder.local(PrivateTensor(dense.name, dense.dtype, shape, dense.strides))
-        return StepArray(BlockBuffer(self.builder, tensor, axes, dtype, ()), dims, dims)
+        return StepArray(BlockBuffer(self.builder, tensor, axes, dtype), dims)
 
     def lowered(self, value: Expr) -> Expr:
         return machine(value, False, self.builder.device)

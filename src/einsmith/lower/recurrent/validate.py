@@ -7,7 +7,7 @@ import math
 from einsmith.devices.device import Device
 from einsmith.ir.walk import hint
 from einsmith.lower.schedule import LARGEST_TILE, Schedule, size_problem
-from einsmith.plan.recurrent.group import RecurrenceGroup
+from einsmith.plan.recurrent.group import RecurrenceGroup, capacity
 
 MOST_STEPS = 1024
 """In one turn."""
@@ -30,7 +30,7 @@ def recurrence_problem(group: RecurrenceGroup, s: Schedule, device: Device) -> s
     if len(s.row_box) != len(s.rows) or math.prod(s.row_box) != s.m:
         return "a box must have a side for each axis, and fill its tile dimension"
     sides = {group.axes[at]: side for at, side in zip(s.rows, s.row_box, strict=True)}
-    if any(sides.get(axis, 1) < hint(axis.extent) for axis in group.whole):
+    if any(sides.get(axis, 1) < capacity(axis) for axis in group.whole):
         return "a block must hold all of each axis along which the state mixes"
     if s.k > MOST_STEPS or s.k & (s.k - 1) or s.unroll > s.k or s.k % (group.period or 1):
         return f"a turn is a power of two of steps, up to {MOST_STEPS}, and of whole periods"

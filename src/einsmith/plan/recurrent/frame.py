@@ -15,21 +15,28 @@ from typing import TypeAlias
 from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, apply, const
 from einsmith.ir.dtypes import INT64
-from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor, as_expr, ceil_pow2
+from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor, as_expr
 from einsmith.ir.factors import is_product
 from einsmith.ir.linear import Linear
-from einsmith.ir.program import Statement
+from einsmith.ir.program import Program, Statement
 from einsmith.ir.ragged import has_memberships
-from einsmith.ir.recurrences import Recurrence
+from einsmith.ir.recurrences import Recurrence, recurrences
 from einsmith.ir.walk import find, rewrite_each, substitute
 from einsmith.plan.cost import launch_seconds, scalar_rate
 from einsmith.plan.group import Write, elements, label, points
 from einsmith.plan.limits import takes_all
-from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
+from einsmith.plan.recurrent.group import (
+    Member,
+    MemberRead,
+    RecurrenceGroup,
+    capacity,
+    padded_points,
+)
 
 _MOST_TERMS, _MOST_HELD = 1 << 14, 1 << 13
 """Over the whole axes: the terms of one member's step, and its elements."""
 _MOST_WHOLE_AXES, _MOST_MEMBERS = 4, 48
+_LONGEST_BOUNDED = 256
 _MOST_JOINED = 256
 """A follower's sum makes a parallel axis whole, if a block then holds no more points than this."""
 _MOST_EXTRA = 8
@@ -56,7 +63,7 @@ class Frame:
     """The followers that are no members: each is computed where it is read or stored."""
 
     @staticmethod
-    def of(cycle: Recurrence, device: Device) -> Frame | None:
+    def of(cycle: Recurrence, device: Device, assumptions: Iterable[Expr]) -> Frame | None:
         every = [axis for each in cycle.statements for axis in (*each.axes, *each.reduced)]
         if cycle.length == 1 or any(axis.extent == 0 for axis in every):
             return None
@@ -66,7 +73,7 @@ class Frame:
         used = dict.fromkeys(axis for own in maps for axis in own.values())
         state = tuple(axis for axis in used if isinstance(axis, Axis) and axis is not time)
         whole = tuple(axis for axis in state if axis not in parallel)
-        if len(whole) > _MOST_WHOLE_AXES or not all(isinstance(a.extent, int) for a in whole):
+        if len(whole) > _MOST_WHOLE_AXES or not {TRUE, *assumptions} >= {*map(_is_bounded, whole)}:
             return None
         empty = RecurrenceGroup(
             "recurrence",
@@ -103,7 +110,7 @@ class Frame:
         for axis in folded if group.time not in folded else ():
             is_fixed = isinstance(axis, Axis) and isinstance(axis.extent, int)
             if isinstance(axis, Axis) and is_fixed and axis in group.parallel:
-                whole += (axis,) * (_padded((*whole, axis)) <= _MOST_JOINED)
+                whole += (axis,) * (padded_points((*whole, axis)) <= _MOST_JOINED)
         axes = (*group.state_axes, *fresh, group.time)
         grown = replace(self, group=replace(group, axes=axes, whole=whole))
         grown = replace(grown, places={**self.places, statement.tensor: places})
@@ -191,10 +198,10 @@ class Frame:
         if len(set(places)) < len(places):
             return None
         for axis in (axis for axis in every if axis not in own):
-            if not isinstance(axis.extent, int) or axis.extent == 0:
-                return None
             alike = (a for a in group.whole if a.extent == axis.extent and a not in own.values())
             own[axis] = next(alike, None) or _unique(axis, [*group.axes, *own.values()])
+            if own[axis] not in group.whole and not (isinstance(axis.extent, int) and axis.extent):
+                return None
         return own
 
     def _gains(self, statement: Statement, own: Mapping[Axis, Expr], is_stored: bool) -> bool:
@@ -219,14 +226,14 @@ class Frame:
     def _fits(self, results: list[Tensor]) -> bool:
         group, device, whole = self.group, self.device, set(self.group.whole)
         for member in group.members:
-            terms = _padded(whole & {*member.axes, *member.reduced})
-            if terms > _MOST_TERMS or _padded(whole & {*member.axes}) > _MOST_HELD:
+            terms = padded_points(whole & {*member.axes, *member.reduced})
+            if terms > _MOST_TERMS or padded_points(whole & {*member.axes}) > _MOST_HELD:
                 return False
         room = min(device.local_bytes // 2, _GPU_RINGS) if device.is_gpu else _CPU_RINGS
         values = [self.values[each] for each in results]
         if not all(map(group.is_held, find(MemberRead, *values))):
             return False
-        if 2 ** min(len(whole), 1) * group.ring_bytes() > room:  # for the padding of a tile
+        if group.ring_bytes() > room:
             return False
         # Any tensor may have to be stored.
         loaded = find(Read, *group.expressions, *self.values.values())
@@ -243,11 +250,24 @@ def _is_plain(statement: Statement) -> bool:
     return statement.guard is TRUE and not (is_ranked or (is_indexed and statement.reduced[1:]))
 
 
-def _padded(axes: Iterable[Axis]) -> int:
-    total = 1
-    for axis in axes:
-        total *= ceil_pow2(points([axis]))
-    return total
+def with_bounded_states(program: Program) -> Program:
+    """Assumes that a short mixing axis of run-time size stays within a power of two.
+
+    A block can then hold all of it. A call that breaks this has the program typed again.
+    """
+    bounds: list[Expr] = []
+    for cycle in recurrences(program.statements):
+        time, parallel, maps = _aligned(cycle)
+        axes = dict.fromkeys(a for own in maps for a in own.values() if isinstance(a, Axis))
+        whole = [axis for axis in axes if axis is not time and axis not in parallel]
+        if all(capacity(axis) <= _LONGEST_BOUNDED for axis in whole):
+            bounds += (each for each in map(_is_bounded, whole) if each is not TRUE)
+    assumptions = tuple(dict.fromkeys((*program.assumptions, *bounds)))
+    return replace(program, assumptions=assumptions) if bounds else program
+
+
+def _is_bounded(axis: Axis) -> Expr:
+    return apply("le", axis.extent, capacity(axis))
 
 
 def _wants_matrix_unit(statement: Statement, time: Axis, device: Device) -> bool:

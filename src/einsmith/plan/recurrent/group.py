@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any
 
 from einsmith.ir.build import TRUE
 from einsmith.ir.dtypes import DType
-from einsmith.ir.expr import Axis, Combine, Expr, Size, Tensor
+from einsmith.ir.expr import Axis, Combine, Expr, Size, Tensor, ceil_pow2
 from einsmith.ir.walk import find
 from einsmith.plan.group import Group, Write, expressions_of, points
 
@@ -32,6 +33,15 @@ class MemberRead(Expr):
 
     def rebuilt(self, children: tuple[Expr, ...]) -> Expr:
         return MemberRead(self.name, self.dtype, self.lag, children)
+
+
+def capacity(axis: Axis) -> int:
+    """The most points that a whole axis may have. See `frame.with_bounded_states`."""
+    return axis.extent if isinstance(axis.extent, int) else ceil_pow2(points([axis]))
+
+
+def padded_points(axes: Iterable[Axis]) -> int:
+    return math.prod(ceil_pow2(points([axis])) for axis in axes)
 
 
 def has_members(value: Expr) -> bool:
@@ -134,10 +144,10 @@ class RecurrenceGroup(Group):
         return rings
 
     def ring_bytes(self) -> int:
-        """The least that its rings take: with one point of each parallel axis."""
+        """What its rings take, with one point of each parallel axis."""
         own = ((self.named[name], slots) for name, slots in self.rings.items())
         return sum(
-            slots * max(each.dtype.itemsize, 4) * points(set(each.axes) & set(self.whole))
+            slots * max(each.dtype.itemsize, 4) * padded_points({*each.axes} & {*self.whole})
             for each, slots in own
         )
 

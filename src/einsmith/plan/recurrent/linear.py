@@ -191,9 +191,12 @@ class _Scan:
             own = {}
             for name, part in self.parts.items():
                 member = self._starting(self.chunked.named[name], start)
-                value = rewrite_each(
-                    MemberRead, self._lifted(part) if run else member.value, renamed
-                )
+                value = self._lifted(part) if run else member.value
+                value = rewrite_each(MemberRead, value, renamed)
+                if 0 < run <= count and self.dtype.is_float and not self.device.is_gpu:
+                    # A decaying gate would end among the subnormals, where a CPU is very slow.
+                    is_lost = abs(Term(value)) < _tiny(self.dtype) / _epsilon(self.dtype)
+                    value = where(is_lost, 0, Term(value)).expr
                 own[name] = replace(member, name=f"{name} {run}", value=value)
             members += own.values()
             for at, end in enumerate(self._ends(own), run * count):
