@@ -218,7 +218,7 @@ class NodeContext:
             return self.full(shape, x.number, x)
         view = self.graph.view(x)
         pairs = zip(view.shape, shape[len(shape) - x.ndim :], strict=True)
-        own = tuple(to if self.holds("eq", size, to) else 1 for size, to in pairs)
+        own = tuple(to if size != 1 and self.holds("eq", size, to) else 1 for size, to in pairs)
         return x.holding(replace(view, shape=own).broadcast(shape))
 
     def narrow(self, x: OnnxTensor, dim: int, start: Dim, length: Dim, step: int = 1) -> OnnxTensor:

@@ -23,7 +23,7 @@ from einsmith.onnx.converters.arithmetic import OPERATORS
 from einsmith.onnx.converters.norms import log_total
 from einsmith.onnx.converters.products import matmul
 from einsmith.onnx.converters.shapes import reshape
-from einsmith.onnx.qdq import quantised_convolution, quantised_product
+from einsmith.onnx.qdq import quantised_convolution, quantised_product, quantised_result
 from einsmith.onnx.registry import elementwise_operator, operator
 from einsmith.onnx.rounded_sizes import rounded_size
 from einsmith.onnx.values import OnnxTensor
@@ -134,6 +134,7 @@ _IDIOMS: Mapping[str, Callable[..., Any]] = {
     "Div": _quotient,
     "Erf": _erf,
     "Log": _log,
+    "QuantizeLinear": quantised_result,
     "Reshape": _reshape,
     "MatMul": _product,
     "Where": _choice,

@@ -2,12 +2,15 @@
 
     Conv(DQ(x, s, p), DQ(w, t, q), bias)   ->   ConvInteger(x, w, p, q) * (s * t) + bias
 
-The sum is then exact. The `QuantizeLinear` that follows joins the same kernel's epilogue.
+The sum is then exact. The `QuantizeLinear` that follows joins the same kernel's epilogue, where it
+multiplies by the reciprocal of its scale.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from einsmith.graph.sizes import volume
 from einsmith.ir.dtypes import FLOAT32
@@ -19,13 +22,16 @@ from einsmith.onnx.converters.integers import (
     integer_convolution,
     integer_product,
 )
-from einsmith.onnx.converters.quantised import spread
+from einsmith.onnx.converters.quantised import Zero, levels, spread, unless_zero
 from einsmith.onnx.converters.windows import Steps, windows_over
+from einsmith.onnx.elements import OnnxType
 from einsmith.onnx.registry import elementwise_operator
 from einsmith.onnx.values import OnnxTensor
 from einsmith.ops.array import Array, require
 from einsmith.ops.builder import Builder
 
+_LAYERS = ("Conv", "MatMul", "Gemm", "Add")
+_TAME = 2.0**100
 _DEEPEST = 2**31 // 255**2
 """int32 holds every sum of so many products."""
 
@@ -112,3 +118,30 @@ def quantised_convolution(
     windows = windows_over(c, x.shape, widths, strides, dilations, pads, auto_pad)
     total = integer_convolution(c, found[0].levels, found[1].levels, windows, group)
     return _rescaled(c, total, found, 1, bias and spread(c, bias, total, 1))
+
+
+@elementwise_operator
+def quantize_by_product(
+    b: Builder, x: Array, factor: Array, zero: Array | None, to: OnnxType
+) -> Array:
+    return levels(x * factor, zero, to)
+
+
+def quantised_result(
+    c: NodeContext, y: OnnxTensor, scale: OnnxTensor, zero: Zero = None, **options: int
+) -> Any:
+    """For `QuantizeLinear`. A layer's result has been rounded already, so no tie is exact."""
+    relu = y.made_by("Relu")
+    layer = (relu.inputs[0] if relu else y).origin
+    if not layer or layer.op not in _LAYERS or not (zero and zero.dtype.is_integer):
+        return None
+    is_plain = y.dtype is scale.dtype is FLOAT32 and zero.number is not None
+    is_plain &= not options.get("precision") and options.get("output_dtype", 0) in (
+        0,
+        zero.element.number,
+    )
+    is_quantised = all(x.made_by("DequantizeLinear") for x in layer.inputs[:2])
+    if not (is_plain and is_quantised and scale.number and 1 / _TAME < scale.number < _TAME):
+        return None
+    factor, own = OnnxTensor.of(np.float32(1 / scale.number)), unless_zero(c.scalar(zero))
+    return zero.holding(c.call(quantize_by_product, y, factor, own, zero.element).content)

@@ -76,8 +76,8 @@ def read(model: Path | ModelProto) -> OnnxSource:
         for each in proto.functions
     }
     if opsets.get("", 0) > (newest := onnx_opset_version()):
-        reason = f"opset {opsets['']} is not supported: the onnx package here knows up to {newest}"
-        refusals.add(reason, "the model")
+        lack = f"opset {opsets['']} is not supported: the onnx package here knows up to {newest}"
+        refusals.add(lack, "the model")
     checker = ModelChecker(functions, refusals)
     checker.check(graph, opsets)
     checker.check_closed(graph)
