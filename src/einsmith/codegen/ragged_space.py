@@ -24,7 +24,7 @@ from einsmith.plan.cost import launch_seconds, operations, scalar_rate
 from einsmith.plan.group import Group, points
 from einsmith.plan.ragged_group import ragged_nest
 
-_THREADS, _THREAD_POINTS = 128, 4
+_THREADS, _ROW_LANES = 128, 64
 _WIDEST_GPU_TILE, _CPU_VECTORS = 128, 8
 _LEAST_UNITS = 8
 """An axis with room for fewer is not worth the launches that cut its long rows."""
@@ -32,12 +32,15 @@ _MOST_PARTS = 1 << 22
 _BLOCK_TERMS, _THREADED_TERMS = 1 << 13, 1 << 15
 _PLAIN_VECTOR, _GATHERED_VECTOR = 3, 20
 _CUT_TERMS = 1 << 18
+_TRITON_SLOWDOWN = 1.3
+"""It changes a tile's layout between the ends and the members, through shared memory."""
 _UNLIKE = 0.05
 """How much slower a schedule is taken to be for each factor of two from the default."""
 
 
 class RaggedSpace:
-    def __init__(self, group: Group, device: Device, kind: type[Schedule]) -> None:
+    def __init__(self, group: Group, device: Device, kind: type[Schedule], language: str) -> None:
+        self._slowdown = _TRITON_SLOWDOWN if language == "triton" else 1
         self.group, self.device, self.kind = group, device, kind
         self.nest = ragged_nest(group)
         self.usual, self.terms = self.nest.usual_lengths[0], self.nest.terms(group)
@@ -87,11 +90,13 @@ class RaggedSpace:
     def _on_gpu(self, s: Schedule, cols: int, deep: int) -> Schedule:
         threads = min(_THREADS, self.device.max_threads)
         n = min(ceil_pow2(cols), _WIDEST_GPU_TILE)
-        lanes = max(threads * _THREAD_POINTS // n, 1)
-        k = min(ceil_pow2(deep), lanes if n == 1 else max(lanes // 8, 1))
+        lanes = max(threads * (2 if n == 1 else 4) // n, 1)
+        k = min(ceil_pow2(deep - deep // 4), max(lanes // 8, 1) if n > 1 else _ROW_LANES, lanes)
         m = min(lanes // k, ceil_pow2(points(self.nest.rows)))
         warps = max(threads // self.device.warp, 1)
-        s = replace(s, m=m, n=n, k=lanes // m if deep > k else k, unroll=1 if n == 1 else 4)
+        s = replace(
+            s, m=m, n=n, k=lanes // m if deep > k else k, unroll=2 if n == 1 and deep < 2 * k else 4
+        )
         return self._with(s, warps=warps, overlap="pdl" in self.device.features)
 
     def _on_cpu(self, s: Schedule, cols: int, deep: int) -> Schedule:
@@ -120,7 +125,8 @@ class RaggedSpace:
         if loop.test.name == OWNER or units < _LEAST_UNITS or device.units == 1 or is_small:
             return 1
         others = points(self.group.axes) // points(self.nest.rows)
-        wanted = max(4 * device.units * s.n // others, device.units // 4, 2)
+        each_unit = 16 if device.is_gpu and s.n > 1 else 4
+        wanted = max(each_unit * device.units * s.n // others, device.units // 4, 2)
         return max(min(wanted, units * points(self.nest.rows), _MOST_PARTS // others), 1)
 
     def estimate(self, s: Schedule) -> float:
@@ -128,6 +134,7 @@ class RaggedSpace:
         moved = self.nest.traffic(self.group) / device.bandwidth
         work = self.terms * (operations(self.nest.body) + 2) / scalar_rate(device)
         seconds = max(moved, work) + launch_seconds(device) * (3 if default.split > 1 else 1)
+        seconds *= self._slowdown
         names = ["m", "n", "k", "turns", "unroll", "split", *self._options & {"warps"}]
         ratios = (getattr(s, name) / getattr(default, name) for name in names)
         return seconds * (1 + _UNLIKE * sum(min(abs(math.log2(each)), 2) for each in ratios))

@@ -58,7 +58,7 @@ class Spaces:
                 own = emitter.schedule_type, emitter.language
                 self._spaces[name] = SortSpace(group, device, *own) if emitter.is_general else None
             elif group.kind == "ragged":
-                ragged = RaggedSpace(group, device, emitter.schedule_type)
+                ragged = RaggedSpace(group, device, emitter.schedule_type, emitter.language)
                 self._spaces[name] = ragged if emitter.is_general else None
             elif group.kind == "chunked":
                 own = emitter.schedule_type, emitter.language
@@ -161,7 +161,7 @@ class Spaces:
         return sorted(dict.fromkeys(apart), key=self.estimate)[:_APART]
 
     def _rival_products(self) -> list[Schedule]:
-        if self._group.kind in ("sort", "recurrence"):
+        if self._group.kind in ("sort", "ragged", "recurrence"):
             return [schedule for emitter in self._others for schedule in self._ranking(emitter)]
         rivals = [emitter for emitter in self._others if emitter.is_rival]
         if not rivals or not _has_only_vector_products(self._group, self._device):

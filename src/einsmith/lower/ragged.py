@@ -43,7 +43,9 @@ def lower_ragged(
     long_rows = LongRows(name, group, schedule, device) if schedule.split > 1 else None
     builder = RaggedBuilder(name, group, schedule, device, ragged_nest(group))
     _RowBlock(builder, long_rows).run()
-    return [*(long_rows.kernels(helper) if long_rows else ()), builder.kernel()]
+    if long_rows is None:
+        return [builder.kernel()]
+    return [*long_rows.kernels(helper), replace(builder.kernel(), awaited=long_rows.results)]
 
 
 def ragged_problem(group: Group, s: Schedule, device: Device) -> str:

@@ -11,13 +11,25 @@ are merged in their order, by the block that has their row, which gives the same
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import all_of, apply, cast, const, maximum, minimum, select
 from einsmith.ir.dtypes import INT32, INT64
-from einsmith.ir.expr import Axis, Combine, Expr, Fold, Read, Size, Tensor, as_expr, ceil_div
+from einsmith.ir.expr import (
+    Axis,
+    Combine,
+    Expr,
+    Fold,
+    Read,
+    Size,
+    Tensor,
+    as_expr,
+    ceil_div,
+    ceil_pow2,
+)
 from einsmith.ir.linear import bounds
 from einsmith.ir.walk import hint, substitute
 from einsmith.lower.ragged_loops import MemberLoops, RaggedBuilder, TileRanges, clamped_range, width
@@ -30,12 +42,12 @@ from einsmith.plan.ragged_group import ragged_nest
 MOST_PIECES = 1 << 12
 _UNIT_STEPS, _CPU_UNIT = 4, 1 << 14
 """A unit takes a GPU's block so many steps, or a core so many terms."""
-_CELLS = {True: 256, False: 64}
-"""Runs of rows whose units are summed first, on a GPU and on a CPU."""
 _SEARCH_LANES = {True: 512, False: 64}
+"""On a GPU and on a CPU."""
 _DIRECT_STEPS = 4
 """Rows that a search covers in so many steps need no cells."""
 _MOST_UNITS = 2**60
+_ROW, _START, _LENGTH, _CELL = range(4)
 
 
 def unit_length(group: Group, s: Schedule, device: Device) -> int:
@@ -55,17 +67,21 @@ class LongRows:
         self.others = tuple(axis for axis in group.axes if axis not in self.nest.rows)
         self.longest = bounds(self.nest.loops[0].axis.extent)[1]
         self.most_rows = bounds(self.rows.total)[1]
-        dtype = INT32 if max(self.longest, self.most_rows) < 2**31 else INT64
-        self.table = Tensor.dense(f"{name} pieces", dtype, (3, self.piece.extent))
-        """Each piece's row, start and length. A spare one's row is past the last."""
+        rows, lanes = hint(self.rows.total), _SEARCH_LANES[device.is_gpu]
+        self.cells = 0 if rows <= _DIRECT_STEPS * lanes else ceil_pow2(math.isqrt(rows))
+        """How many runs of rows have their units summed first."""
+        self.table = Tensor.dense(f"{name} pieces", INT64, (3 * schedule.split + self.cells,))
+        """The pieces' rows, starts and lengths, and then the cells' units. A spare piece's row is
+        past the last. As one tensor, it is all kept until the last kernel ends."""
         fold, shape = self.nest.fold, tuple(a.extent for a in (self.piece, *self.others))
         self.parts = fold and Tensor.dense(f"{name} parts", fold.dtype.computed, shape)
-        is_direct = hint(self.rows.total) <= _DIRECT_STEPS * _SEARCH_LANES[device.is_gpu]
-        cells = (_CELLS[device.is_gpu],)
-        self.cells = None if is_direct else Tensor.dense(f"{name} units", INT64, cells)
+        self.results = (self.table, self.parts) if self.parts else (self.table,)
+
+    def _entry(self, column: int, at: Size) -> Read:
+        return Read(self.table, (as_expr(column * self.schedule.split + at),))
 
     def kernels(self, helper: Callable[[str, Group], list[Kernel]]) -> list[Kernel]:
-        found = helper(self.cells.name, self._census(self.cells)) if self.cells else []
+        found = helper(f"{self.name} units", self._census()) if self.cells else []
         s, loop = self.schedule, self.nest.loops[0]
         is_along = self.group.reduced[s.depth[0]] is loop.axis
         cols = tuple(self.group.axes[at] for at in s.cols)
@@ -109,13 +125,11 @@ class LongRows:
     def _units(self, row: Size) -> Expr:
         return as_expr(self._range(row)[1] // self.unit)
 
-    def _cell_rows(self, cells: Tensor) -> Size:
-        return ceil_div(self.rows.total, cells.shape[0])
-
-    def _census(self, cells: Tensor) -> Group:
-        cell, row = Axis("cell", cells.shape[0]), Axis("row", self._cell_rows(cells))
+    def _census(self) -> Group:
+        cell, row = Axis("cell", self.cells), Axis("row", ceil_div(self.rows.total, self.cells))
         units = Fold(Combine.SUM, (row,), self._units(cell * row.extent + row))
-        return Group("reduce", (cell,), (Write(cells, (cell,), units),), (row,))
+        write = Write(self.table, self._entry(_CELL, cell).indices, units)
+        return Group("reduce", (cell,), (write,), (row,))
 
     def _search_kernel(self) -> Kernel:
         builder = self._builder("pieces", ())
@@ -126,20 +140,24 @@ class LongRows:
 
     def _look_up(self, builder: RaggedBuilder, piece: Size) -> tuple[Size, TileRanges]:
         def entry(name: str, at: int, most: int) -> Size:
-            read = cast(Read(self.table, (as_expr(at), as_expr(piece))), INT64)
+            read = self._entry(at, piece)
             return builder.bind(name, builder.value(read, IndexEnv({})), most + 1)
 
-        start, length = entry("start", 1, self.longest), entry("length", 2, self.longest)
-        return entry("row", 0, self.most_rows), TileRanges(start, length, self.longest)
+        start, length = entry("start", _START, self.longest), entry("length", _LENGTH, self.longest)
+        return entry("row", _ROW, self.most_rows), TileRanges(start, length, self.longest)
 
     def _search(self, builder: RaggedBuilder, dim: TileDim, piece: Size) -> tuple[Size, TileRanges]:
         """Finds a piece, and enters it in the table."""
         plain, cells = IndexEnv({}), self.cells
 
         def first_units(at: Size) -> Expr:
-            return Read(cells, (as_expr(at),)) if cells else self._units(at)
+            return (
+                select(apply("lt", at, cells), self._entry(_CELL, at), 0)
+                if cells
+                else self._units(at)
+            )
 
-        count = cells.shape[0] if cells else self.rows.total
+        count = cells or self.rows.total
         sums = builder.let("units", const(0, INT64), (dim,))
         with builder.loop("chunk", ceil_div(count, dim.extent)) as chunk:
             units = builder.value(first_units(chunk * dim.extent + dim), plain)
@@ -154,7 +172,8 @@ class LongRows:
         is_used = apply("lt", mark, total)
         row, before = _holder(builder, dim, count, first_units, mark, is_used)
         if cells:
-            each, first, skipped = self._cell_rows(cells), row * self._cell_rows(cells), before
+            each = ceil_div(self.rows.total, cells)
+            first, skipped = row * each, before
 
             def cell_units(at: Size) -> Expr:
                 return select(apply("lt", at, each), self._units(first + at), 0)
@@ -172,9 +191,9 @@ class LongRows:
         offset = minimum(select(is_used, piece - earlier, 0) * share, length)
         begin = builder.bind("start", start + offset, self.longest + 1)
         own = builder.bind("length", minimum(share, length - offset), self.longest + 1)
-        for at, value in enumerate((row, begin, own)):
-            place = (as_expr(at), as_expr(piece))
-            builder.write(Write(self.table, place, cast(value, self.table.dtype)), plain, ())
+        for column, value in ((_ROW, row), (_START, begin), (_LENGTH, own)):
+            place = self._entry(column, piece).indices
+            builder.write(Write(self.table, place, as_expr(value)), plain, ())
         return row, TileRanges(begin, own, self.longest)
 
     def add_pieces(
@@ -185,11 +204,10 @@ class LongRows:
         lanes = tuple(dim for dim in loops.dims if dim not in loops.kept)
         is_cut = apply("le", self.unit, ends.length)
         # One sum counts the pieces of earlier rows, in the high digits, and this row's.
-        counts = builder.let("pieces", const(0, INT32), lanes)
+        counts = builder.let("pieces", const(0, INT32), loops.dims)
         every = TileRanges(0, builder.bind("searched", select(is_cut, count, 0), count + 1), count)
-        with builder.positions("piece", every, lanes, _UNIT_STEPS) as (piece, is_inside):
-            entry = Read(self.table, (as_expr(0), piece))
-            owner = cast(builder.value(entry, IndexEnv({}, is_inside)), INT64)
+        with builder.positions("piece", every, loops.dims, _UNIT_STEPS) as (piece, is_inside):
+            owner = builder.value(self._entry(_ROW, piece), IndexEnv({}, is_inside))
             digit = select(apply("lt", owner, row), count + 1, cast(apply("eq", owner, row), INT64))
             builder.emit(
                 Assign(counts, apply("add", counts, cast(select(is_inside, digit, 0), INT32)))

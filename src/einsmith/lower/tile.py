@@ -259,6 +259,8 @@ class Kernel:
     local: tuple[Tensor, ...] = ()
     """The tensors of which each block has its own, in shared memory."""
     repeat: Repeat | None = None
+    awaited: tuple[Tensor, ...] = ()
+    """If any, all that it takes from the kernel before it, beside which it may otherwise run."""
 
     @property
     def written(self) -> list[Tensor]:

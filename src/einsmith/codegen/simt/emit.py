@@ -14,7 +14,7 @@ from einsmith.codegen.simt.dialect import UINT32, BufferParameter, Dialect, Modu
 from einsmith.codegen.simt.layout import Layout, Lead, home, sorted_dims
 from einsmith.codegen.simt.limits import residents, shared_limit
 from einsmith.codegen.simt.memory import fetch, store
-from einsmith.codegen.simt.overlap import overlaps, printer_for
+from einsmith.codegen.simt.overlap import awaits, overlaps, printer_for
 from einsmith.codegen.simt.scalars import held_type
 from einsmith.codegen.simt.schedule import SimtSchedule
 from einsmith.codegen.simt.sorting import BitonicSort, sort_layout
@@ -119,6 +119,7 @@ class _Part:
             self.layout = sort_layout(step, out.count)
         if s.run > 1:
             self.steps = mapped(self.steps, partial(at_run_ends, layout=self.layout))
+        self._has_waited = False
         self._totals: Totals = {}
         self._scanned: dict[tuple[object, ...], Registers] = {}
         """The total that the last scan computed, which a reduction of the same tile reuses."""
@@ -129,7 +130,10 @@ class _Part:
             if kind is tile.Store:  # no compiler moves a load up past a store
                 fetch(self.out, self.layout, *tile.expressions(own))
             for step in own:
+                had_waited = self._has_waited
+                self._has_waited = had_waited or awaits(self.out, step)
                 self._step(step)
+                self._has_waited = had_waited
             self._merge_totals()
 
     def _merge_totals(self) -> None:
