@@ -6,7 +6,7 @@ from tests.programs.generator import DTYPES
 from tests.programs.recurrences import RecurrenceWriter
 
 LENGTHS = (8, 9, 16, 31, 64, 65, 100, 128, 130, 200, 257)
-SIDES = (8, 9, 12, 16, 16, 20, 24, 32, 32, 33, 64, 64, 70)
+SIDES = (8, 13, 16, 16, 17, 20, 24, 32, 32, 33, 64, 64, 70)
 TYPES = ("bfloat16", "bfloat16", "float16", "float32", "float32", "float64")
 GATES = {0: 0.02, -1: 0.1, 1.1: 0.3, 1: 0.3, 0.9: 0.27, 1e-4: 0.01}
 

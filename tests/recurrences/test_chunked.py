@@ -19,7 +19,7 @@ from tests.programs.fuzz import check
 from tests.recurrences.chunked_cases import PROGRAMS, arguments, gated, outputs
 
 random = np.random.default_rng(0)
-SMALL = {"b": 1, "h": 2, "k": 16, "v": 12}
+SMALL = {"b": 1, "h": 2, "k": 16, "v": 20}
 
 
 def forward(text, dtype="float32", **sizes):

@@ -136,10 +136,10 @@ class ChunkedBlock:
             self._repair(start * self.steps.size, stop * self.steps.size, is_last)
 
     def _loaded(self, side: Expr, position: Size, env: IndexEnv, dims: tuple[TileDim, ...]) -> Expr:
-        """On a GPU's matrix unit it is loaded once, for two products."""
+        """Once for two products, except in per-thread code, where each loads its own panels."""
         value = self._value(self.steps.at(side, position), env)
         instruction = self.products.instruction
-        if not (self.builder.device.is_gpu and instruction.is_matrix_unit):
+        if self.builder.device.is_gpu and not instruction.is_matrix_unit:
             return value
         is_narrow = self.products.parts(side) == 1 and not instruction.is_tf32
         held = self.products.operand(value, side)[0] if is_narrow else value

@@ -24,8 +24,8 @@ from einsmith.plan.chunked.terms import (
 )
 from einsmith.plan.group import points
 
-_LEAST_SIDE = 8
-"""A narrower state would fill too little of a product's tile."""
+_LEAST_SIDE, _LEAST_STATE = 8, 256
+"""A smaller state would fill too little of a product's tile."""
 _LEAST_STEPS = 8
 _MOST_PARTS, _MOST_COPIES = 3, 16
 _DEEPEST_INLINED, _LONGEST_CHAIN = 60, 24
@@ -100,6 +100,8 @@ def outer_states(
             continue
         # A state's last dimensions are mostly those of the outer product.
         for width, depth in itertools.combinations(sides[::-1], 2):
+            if points((depth, width)) < _LEAST_STATE:
+                continue
             zero = const(0, statement.tensor.dtype.computed)
             blank = ChunkedForm(time, depth, width, cycle.is_reversed, zero, zero, zero, zero, zero)
             with suppress(NotChunkable):
