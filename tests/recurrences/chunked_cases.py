@@ -48,6 +48,11 @@ PROGRAMS = {
         bottom[B, T, H] +=! fq[B, T, H, K] * z[B, T, H, K]
         o[B, T, H, V] = top[B, T, H, V] / bottom[B, T, H]
     """,
+    "shared_features": """
+        s[B, T, H, P, N] = a[B, T, H] * s[B, T - 1, H, P, N].pad(0) +
+            x[B, T, H, P] * silu(b[B, T, N])
+        o[B, T, H, P] +=! silu(c[B, T, N]) * s[B, T, H, P, N]
+    """,
     "mamba2": """
         s[B, T, H, P, N] = exp(-dt[B, T, H] * decay[H]) * s[B, T - 1, H, P, N].pad(0) +
             dt[B, T, H] * x[B, T, H, P] * b[B, T, N]

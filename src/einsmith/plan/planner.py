@@ -75,7 +75,8 @@ def plan(program: Program, device: Device, fusion: str = "full") -> Plan:
         return plain(own) if is_plain else plan_stages(own, device, fusion, plain)
 
     if has_recurrence(program.statements):
-        return (plan_chunked(program, staged) if fusion == "full" else None) or staged(program)
+        chunked = plan_chunked(program, device, staged) if fusion == "full" else None
+        return chunked or staged(program)
     return plain(program)
 
 

@@ -136,10 +136,10 @@ class ChunkedBlock:
             self._repair(start * self.steps.size, stop * self.steps.size, is_last)
 
     def _loaded(self, side: Expr, position: Size, env: IndexEnv, dims: tuple[TileDim, ...]) -> Expr:
-        """Once for two products, except in per-thread code, where each loads its own panels."""
+        """Once for two products, unless each copies it anyway: to panels, or to words on a CPU."""
         value = self._value(self.steps.at(side, position), env)
         instruction = self.products.instruction
-        if self.builder.device.is_gpu and not instruction.is_matrix_unit:
+        if self.builder.device.is_gpu != instruction.is_matrix_unit:
             return value
         is_narrow = self.products.parts(side) == 1 and not instruction.is_tf32
         held = self.products.operand(value, side)[0] if is_narrow else value

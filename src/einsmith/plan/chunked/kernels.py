@@ -14,6 +14,7 @@ from einsmith.plan.group import Group, Write, expressions_of
 from einsmith.plan.mapping import exact_type
 
 _DEEPEST, _LEAST_TILE, _DEPTH_TILE = 256, 16, 128
+_SCRATCH_TENSORS = 5
 
 
 def depth_tiles(form: ChunkedForm) -> tuple[Axis, Axis] | None:
@@ -46,6 +47,12 @@ class ChunkedKernel:
     @property
     def reads(self) -> list[Read]:
         return find(Read, *expressions_of(self.writes))
+
+    @property
+    def buffers(self) -> int:
+        """The most tensors that it takes, with its tables of gates and its segments."""
+        tensors = {*(read.tensor for read in self.reads), *(write.tensor for write in self.writes)}
+        return len(tensors) + _SCRATCH_TENSORS
 
     def group(self, tf32: bool) -> Group:
         form = replace(self.form, narrow=operand_type(self.form))

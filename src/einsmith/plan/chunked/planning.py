@@ -14,9 +14,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import takewhile
 
+from einsmith.devices.device import Device
 from einsmith.ir.build import TRUE, promote
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Tensor
 from einsmith.ir.program import Program, Statement, live
+from einsmith.ir.ragged import is_ragged
 from einsmith.ir.recurrences import Recurrence, ordered, recurrences, recurrent_names
 from einsmith.ir.walk import find, rewrite_each, substitute
 from einsmith.plan.chunked.kernels import ChunkedKernel, Replacement, operand_type
@@ -32,7 +34,7 @@ from einsmith.plan.result import Plan
 _LONGEST_EPILOGUE = 60
 
 
-def plan_chunked(program: Program, rest: Callable[[Program], Plan]) -> Plan | None:
+def plan_chunked(program: Program, device: Device, rest: Callable[[Program], Plan]) -> Plan | None:
     """None where no state has the structure. `rest` plans the statements between the kernels."""
     visible = {tensor.name for tensor in (*program.inputs, *program.outputs)}
     checked, faults = separate_checks(live(program.statements, visible))
@@ -42,6 +44,8 @@ def plan_chunked(program: Program, rest: Callable[[Program], Plan]) -> Plan | No
     graph = _KernelGraph(found, visible)
     graph.fuse_epilogues()
     graph.share_states()
+    if device.max_buffers and any(each.buffers > device.max_buffers for each in graph.kernels):
+        return None
     whole = Plan((), (), {})
     for part in graph.cut(program):
         if isinstance(part, Program):
@@ -71,7 +75,9 @@ def _replacement(statements: list[Statement], visible: set[str]) -> Replacement 
     sums = {
         each.tensor.name: each
         for each in early
-        if each.combine is Combine.SUM and each.tensor.name not in recurrent | fixed
+        if each.combine is Combine.SUM
+        and not is_ragged(each)
+        and each.tensor.name not in recurrent | fixed
     }
     choices: dict[Recurrence, list[OuterState]] = {}
     for cycle in (each for each in recurrences(early) if fixed.isdisjoint(each.dim_of)):

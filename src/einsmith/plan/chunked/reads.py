@@ -12,6 +12,7 @@ from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Axis, Combine, Expr, Read, Size, Tensor
 from einsmith.ir.linear import Linear
 from einsmith.ir.program import Statement
+from einsmith.ir.ragged import is_ragged
 from einsmith.ir.walk import find, rewrite_each, substitute
 from einsmith.plan.chunked.form import ChunkedForm
 from einsmith.plan.chunked.kernels import Replacement, depth_tiles
@@ -25,9 +26,10 @@ from einsmith.plan.chunked.terms import (
 )
 from einsmith.plan.cost import operations
 from einsmith.plan.group import points
+from einsmith.plan.mapping import exact_type
 from einsmith.plan.prepare import original_name
 
-_COSTLY_OPERAND, _SHARED_OPERAND = 24, 4
+_COSTLY_OPERAND, _SHARED_OPERAND = 24, 8
 """The operations from which an operand is stored, and those if several heads use it."""
 
 
@@ -62,17 +64,19 @@ class StateReads:
         form = state.parts[part].mapped(self.with_finals)
         self._open.remove(name)
         axes = (*form.copies, *state.statement.axes)
-        key, value = (self._operand(name, each, axes) for each in (form.key, form.value))
+        key = self._operand(name, form.key, axes, form.width)
+        value = self._operand(name, form.value, axes, form.depth)
         return replace(form, key=key, value=value)
 
-    def _operand(self, stem: str, value: Expr, axes: tuple[Axis, ...]) -> Expr:
+    def _operand(self, stem: str, value: Expr, axes: tuple[Axis, ...], other: Axis) -> Expr:
+        """`other` is the side of the state that it lacks."""
         own = tuple(axis for axis in axes if axis in value.free)
-        is_shared = points(axes) > points(own) * max(points([axis]) for axis in axes)
+        is_shared = points(axes) > points((*own, other))
         if operations(value) < (_SHARED_OPERAND if is_shared else _COSTLY_OPERAND):
             return value
         if value not in self._operands:
-            narrower = value.children[0] if getattr(value, "name", "") == "cast" else value
-            source = narrower if narrower.dtype.is_narrow_float else value
+            dtype = exact_type(value)
+            source = promote(value, dtype if dtype.is_float else value.dtype)
             self._operands[value] = self.out.define(stem, "operand", own, source)
         return cast(self._operands[value], value.dtype)
 
@@ -100,7 +104,11 @@ class StateReads:
         """A sum over states, as a pointwise statement of what the kernels and new sums give."""
         dtype, terms = statement.tensor.dtype, list[Expr]()
         with _blaming(self.found_in(*statement.expressions)[0]):
-            if statement.combine is not Combine.SUM or statement.guard is not TRUE:
+            if (
+                statement.combine is not Combine.SUM
+                or statement.guard is not TRUE
+                or is_ragged(statement)
+            ):
                 raise NotChunkable
             products = expanded(statement.value, lambda node: bool(self.found_in(node)))
         for term in products:
@@ -189,7 +197,7 @@ class StateReads:
         axes = tuple(names[axis] for axis in order if axis in used)
         batch = tuple(axis for axis in axes if axis not in (names[time], names[width]))
         shifted: dict[Axis, Size] = {**names, time: names[time] - Linear.of(step).constant}
-        query = self._operand(stem, substitute(query, shifted), (*axes, names[depth]))
+        query = self._operand(stem, substitute(query, shifted), (*axes, names[depth]), names[width])
         back: dict[Axis, Size] = {new: old for old, new in names.items()} | {names[time]: step}
         for part in range(len(state.parts)):
             form = self._form(state, part).at(places)
