@@ -182,6 +182,24 @@ def test_a_size_of_one_that_the_general_graph_excludes_gets_a_plan(tmp_path):
     assert source.builds == 2
 
 
+def test_an_example_with_an_empty_cache_serves_any_first_step_and_those_after(tmp_path):
+    ports = [("past", "float32", ("seen", 3)), ("new", "float32", ("length", 3))]
+    model = model_of(Written(lambda b, past, new: b.call("cat", [past, new], 0), ports))
+    loaded = es.load(model.export(tmp_path, normal(0, 3), normal(4, 3)))
+    for seen, length in [(0, 4), (0, 9), (0, 1), (1, 1), (9, 1), (9, 3)]:
+        past, new = normal(seen, 3), normal(length, 3)
+        assert_allclose(loaded(past, new), np.concatenate([past, new]))
+
+
+@pytest.mark.needs("webgpu")
+def test_load_runs_a_target_with_no_launcher_on_its_own_arrays(tmp_path):
+    x = normal(3, 4)
+    loaded = es.load(model_of(accumulator(), target="webgpu", dynamic=False).export(tmp_path, x))
+    loaded(x)
+    found = loaded(es.to_device(np.ascontiguousarray(x.T), "webgpu").T)
+    assert_allclose(found.numpy(), 2 * (np.arange(4) + 2 * x.sum(0)), atol=1e-5)
+
+
 def test_a_weight_is_not_held_twice_for_one_row_and_for_many(tmp_path):
     weight = normal(640, 512)
 

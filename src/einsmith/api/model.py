@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
@@ -23,7 +24,6 @@ from einsmith.runtime.locks import Lock
 from einsmith.text import Listing
 
 if TYPE_CHECKING:
-    from os import PathLike
     from pathlib import Path
 
     from einsmith.api.model_build import ModelBuild
@@ -64,6 +64,7 @@ def model(
     checked((), dynamic=None)  # before the reading, which may take long
     read = read_source(source, examples, named_examples)
     options = checked([port.name for port in read.inputs], dynamic=dynamic)
+    source = os.path.abspath(source) if isinstance(source, str | os.PathLike) else source
     return Model(read, options, (source, examples, named_examples))
 
 
@@ -162,9 +163,11 @@ class Model:
 
         Budget.start(seconds, None)
         options = ("seconds", "retune", "progress")
-        build, _ = self._build_for(*self._inspect("tune", args, named, options))
-        _ = build.context.driver  # an absent device is refused before anything is built
+        inspection, values = self._inspect("tune", args, named, options)
         with self._lock:
+            builds = self._builds(inspection.place)
+            _ = builds.context.driver  # an absent device is refused before anything is built
+            build = builds.for_example(*_request(inspection, values))
             build.compile()
             try:
                 tune_all(build.kernels, float(seconds or 60), bool(retune), progress)
@@ -186,7 +189,7 @@ class Model:
         return Listing("\n\n".join(kernel.summary().source for kernel in build.kernels))
 
     def export(
-        self, folder: str | PathLike[str], /, *args: Any, name: str = "model", **named: Any
+        self, folder: str | os.PathLike[str], /, *args: Any, name: str = "model", **named: Any
     ) -> Path:
         """Writes a C library and a file of weights, which `es.load` can open too.
 
@@ -203,6 +206,7 @@ class Model:
             builds = self._builds(inspection.place)
             require_exportable(builds.context.target)
             package = package_of(builds.for_export(*_request(inspection, values)), name)
+            self._dispatchers = {}
         write_package(path, package, builds.context.device)
         return path
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations, islice
 from typing import Any, TypeAlias
@@ -24,7 +24,7 @@ _MOST_BUILDS = 64
 _LEAST_SIZE = 2
 """A size of 0 or 1 gets a build of its own: its loops vanish, and it broadcasts."""
 
-_MOST_SUBSETS = 7
+_MOST_SMALL = 16
 _FEW = 16
 """Schedules for a smaller size would be slow on the others that an export must serve."""
 
@@ -51,7 +51,7 @@ class ModelBuilds:
         self._first: dict[_Key, int] = {}
         self._changed: set[_Key] = set()
         self.builds: list[ModelBuild] = []
-        self._opened = weakref.WeakKeyDictionary[ModelBuild, set[_Key]]()
+        self._hints = weakref.WeakKeyDictionary[ModelBuild, Mapping[_Key, int]]()
 
     def for_call(self, inputs: Sequence[Tensor], read: _Read) -> tuple[ModelBuild, Sizes]:
         sizes = self._sizes(inputs)
@@ -70,12 +70,21 @@ class ModelBuilds:
         self._first, self._changed = sizes | self._first, changed
         return build, build.hints
 
-    def for_export(self, inputs: Sequence[Tensor], read: _Read) -> list[ModelBuild]:
-        """The build that these arguments call, and others for all sizes that may vary.
+    def for_example(self, inputs: Sequence[Tensor], read: _Read) -> ModelBuild:
+        """The build that a first call would get, whatever came before. Such calls then use it."""
+        sizes = self._sizes(inputs)
+        opened = set() if self._dynamic is None else self._asked(inputs, sizes)
+        hints = {key: size for key, size in sizes.items() if key in opened and size >= _LEAST_SIZE}
+        alike = (each for each in self.builds if self._hints[each] == hints)
+        found = next((each for each in alike if each.sizes_for(inputs, read) is not None), None)
+        build = found or self._build(inputs, hints, read)
+        self.builds = [build, *(each for each in self.builds if each is not build)]
+        self._first = sizes | self._first
+        return build
 
-        The last is the most general.
-        """
-        sizes, (own, _) = self._sizes(inputs), self.for_call(inputs, read)
+    def for_export(self, inputs: Sequence[Tensor], read: _Read) -> list[ModelBuild]:
+        """The example's build, then others for all sizes that may vary. The last is general."""
+        sizes, own = self._sizes(inputs), self.for_example(inputs, read)
         if own.pinned:
             raise ProgramError(
                 f"the model's shapes depend on the values of {', '.join(map(repr, own.pinned))},"
@@ -86,14 +95,15 @@ class ModelBuilds:
         else:
             opened = set() if self._resizes else set(sizes)
         near = {key: max(size, _LEAST_SIZE) for key, size in sizes.items() if key in opened}
-        general = own if opened <= self._opened[own] else self._general(inputs, near, read) or own
+        general = own
+        if not opened <= self._hints[own].keys():
+            general = self._general(inputs, near, read) or own
         builds = [own] if general is not own else []
-        # A graph may hold only where a size is not 1, as when its code branches on that.
-        subsets = (each for count in range(len(near)) for each in combinations(near, count + 1))
-        for ones in islice(subsets, _MOST_SUBSETS) if general.symbols else ():
-            hints = {key: size for key, size in near.items() if key not in ones}
-            smaller = self._resized(inputs, near | dict.fromkeys(ones, 1))
+        empty = [key for key in near if not sizes[key]]
+        for small in islice(_small_sizes([*near], empty), _MOST_SMALL) if general.symbols else ():
+            smaller = self._resized(inputs, near | small)
             if all(each.sizes_of(smaller) is None for each in (*builds, general)):
+                hints = {k: size for k, size in self._hints[general].items() if k not in small}
                 with suppress(ProgramError, ShapeError):
                     builds.append(self._build(smaller, hints, read))
         return [*builds, general]
@@ -133,7 +143,7 @@ class ModelBuilds:
         )
         build = ModelBuild(self._source, request, self._outputs, self.context, self._shared)
         self.builds = [*self.builds[1 - _MOST_BUILDS :], build]
-        self._opened[build] = set(hints)
+        self._hints[build] = hints
         return build
 
     def _keys(self, tensor: Tensor) -> list[_Key | None]:
@@ -189,6 +199,16 @@ class ModelBuilds:
                     if free and is_alike and other != name and (sizes[key] > 1 or at == dim):
                         found.add(free)
         return found
+
+
+def _small_sizes(keys: Sequence[_Key], empty: Sequence[_Key]) -> Iterator[dict[_Key, int]]:
+    """What a general graph may exclude: sizes of 1, by a branch, and an example's empty cache."""
+    for count in range(len(keys) + 1):
+        for ones in combinations(keys, count):
+            if empty and not set(ones).intersection(empty):
+                yield {**dict.fromkeys(ones, 1), **dict.fromkeys(empty, 0)}
+            if ones:
+                yield dict.fromkeys(ones, 1)
 
 
 def _names(keys: Iterable[_Key]) -> dict[_Key, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -18,7 +19,8 @@ from einsmith.runtime.bind_plan import ArrayHooks
 from einsmith.runtime.layout import known, span
 from einsmith.runtime.pool import MemoryPool
 
-_pool, _address = cache(MemoryPool), attrgetter("address")
+_pool: Callable[[Driver], MemoryPool] = cache(MemoryPool)
+_address = attrgetter("address")
 
 
 class _DeviceCopy:

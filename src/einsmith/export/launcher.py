@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from textwrap import wrap
 
 from einsmith.errors import TargetError
 from einsmith.export import constants
@@ -35,6 +36,7 @@ def launcher(spelling: Spelling, launches: Launches) -> str:
         constants="\n".join(constants.declarations(spelling)),
         kernels="\n".join(launches.declarations()),
         open=launches.opening(),
+        unoptimised="ES_UNOPTIMISED" * package.is_model,
         replays=str(int(launches.replays)),
         holding=constants.functions(spelling),
         symbols=_body(f"int64_t {member};" for member in members),
@@ -118,21 +120,29 @@ def _workspace(spelling: Spelling) -> Iterator[str]:
     ranges = [each.live for _, each in kept]
     if not plan.symbols:
         offsets, total = arrange(ranges)
-        yield from (f"size->es_starts[{n}] = {offset};" for n, offset in enumerate(offsets))
+        yield from _table("static const int64_t starts", [*offsets, 0])
+        yield "memcpy(size->es_starts, starts, sizeof starts);"
         yield f"size->es_bytes = {total};"
         return
-    yield "size->es_bytes = 0;"
+    spans: dict[str, int] = {}
+    steps: list[int] = []
     for number, lower in stacking(ranges):
         key, (tensor, _) = kept[number]
         if isinstance(key, tuple):
             own = plan.launches[key[0]].in_plan
             shape, strides = tuple(map(own, tensor.shape)), tuple(map(own, tensor.strides))
             tensor = replace(tensor, shape=shape, strides=strides)
-        start = f"size->es_starts[{number}]"
-        yield f"{start} = 0;"
-        yield from (f"{start} = es_max({start}, end_{other});" for other in lower)
-        yield f"int64_t end_{number} = es_end({start}, {_span(spelling, tensor)});"
-        yield f"size->es_bytes = es_max(size->es_bytes, end_{number});"
+        steps += [number, spans.setdefault(_span(spelling, tensor), len(spans)), len(lower), *lower]
+    yield from ["const es_span spans[] = {", *(f"  {span}," for span in spans), "  {0, 0}};"]
+    yield from _table("static const int32_t steps", [*steps, -1])
+    yield f"int64_t ends[{len(kept) + 1}];"
+    yield "size->es_bytes = es_stack(steps, spans, size->es_starts, ends);"
+
+
+def _table(declaration: str, numbers: list[int]) -> Iterator[str]:
+    yield f"{declaration}[] = {{"
+    yield from (f"  {line}" for line in wrap(", ".join(map(str, numbers)), 94))
+    yield "};"
 
 
 def _checks(spelling: Spelling) -> Iterator[str]:

@@ -12,6 +12,13 @@
 #define ES_REQUIRE(condition, ...) do { if (!(condition)) return es_fail(__VA_ARGS__); } while (0)
 #define ES_ALIGNMENT 256
 
+/* For long lists of launches, which take far longer to optimise than to run. */
+#ifdef __clang__
+#define ES_UNOPTIMISED __attribute__((optnone))
+#else
+#define ES_UNOPTIMISED __attribute__((optimize("O0")))
+#endif
+
 static _Thread_local char es_message[512];
 
 __attribute__((format(printf, 2, 3)))
@@ -96,6 +103,21 @@ static inline es_span es_span_of(int itemsize, int rank, const int64_t *shape,
 /* Where a part of the workspace ends, if it starts at `start` and is to hold `span`. */
 static inline int64_t es_end(int64_t start, es_span span) {
   return es_min(start + (span.high + ES_ALIGNMENT - 1) / ES_ALIGNMENT * ES_ALIGNMENT, ES_HUGE);
+}
+
+/* Places the parts of the workspace, and gives its size. `steps` has, for each part from the lowest
+ * up: its number, that of its span, and a count of the parts that lie below it, with their numbers.
+ * A negative number ends them. */
+static inline int64_t es_stack(const int32_t *steps, const es_span *spans, int64_t *starts,
+                               int64_t *ends) {
+  int64_t bytes = 0;
+  for (; steps[0] >= 0; steps += 3 + steps[2]) {
+    int64_t start = 0;
+    for (int i = 0; i < steps[2]; i++) start = es_max(start, ends[steps[3 + i]]);
+    starts[steps[0]] = start;
+    bytes = es_max(bytes, ends[steps[0]] = es_end(start, spans[steps[1]]));
+  }
+  return bytes;
 }
 
 static inline es_status es_check_memory(int count, const es_tensor *tensors,

@@ -25,7 +25,7 @@ static void es_view(const ${name}_arguments *arguments, es_tensor *tensors) {
 $views
 }
 
-#define ES_LAUNCHES(function) __attribute__((noinline)) \
+#define ES_LAUNCHES(function) __attribute__((noinline)) $unoptimised \
   static es_status function(es_device *device, const ${name}_arguments *arguments, \
                             const es_sizes *size, char *workspace, void *const *constants, \
                             void *stream)

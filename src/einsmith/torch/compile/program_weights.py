@@ -66,7 +66,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 
 class _WriteLog(TorchFunctionMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.before: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(
@@ -86,7 +86,7 @@ class _WriteLog(TorchFunctionMode):
         for target in leaves(targets):
             is_real = type(target) in (torch.Tensor, torch.nn.Parameter) and not is_wrapped(target)
             if is_real and id(target) not in self.before:
-                with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+                with _disable_current_modes(), torch._C.DisableTorchFunction():
                     self.before[id(target)] = target, target.detach().clone()
         return function(*args, **kwargs)
 
