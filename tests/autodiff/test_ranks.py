@@ -32,14 +32,14 @@ def points(*shape, dtype=torch.float64):
     return torch.tensor(values, dtype=dtype, requires_grad=True)
 
 
-@pytest.mark.mostly_slow(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("length", [5, 260])
 @pytest.mark.parametrize("text", [NEAREST, ROUTING], ids=["nearest", "routing"])
 def test_gradcheck_passes(text, length):
     assert torch.autograd.gradcheck(es.op(text), (points(3, 2), points(length, 2)), fast_mode=True)
 
 
-@pytest.mark.mostly_slow(2)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "text",
     [
@@ -61,7 +61,7 @@ def test_the_backward_pass_does_not_search_again():
     )
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_programs(seed):

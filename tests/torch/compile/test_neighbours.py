@@ -15,8 +15,8 @@ SEARCHES = {
 }
 
 
+@pytest.mark.sampled(3)
 @devices
-@pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_search_is_one_program(monkeypatch, device, name):
     monkeypatch.setattr(fused_selection, "_MOST_STORED", 0)
