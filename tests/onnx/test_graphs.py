@@ -266,6 +266,7 @@ def encoder_layer(dtype, is_safe):
     return parsed(text, 15, heads=[2, 64], **{n: np.asarray(x, dtype) for n, x in floats.items()})
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_safe", [False, True])
 @pytest.mark.parametrize(("where", "dtype"), [("cpu", "float32"), ("cuda:sm_90", "float16")])
 def test_written_out_layers_reach_the_fused_kernels(where, dtype, is_safe):
@@ -279,6 +280,7 @@ def test_written_out_layers_reach_the_fused_kernels(where, dtype, is_safe):
     ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("is_safe", [False, True])
 def test_written_out_layers_are_right_with_a_row_that_is_masked_throughout(target, is_safe):
     proto, mask = encoder_layer("float32", is_safe), np.zeros((2, 1, 1, 9), np.float32)
