@@ -35,6 +35,26 @@ PROGRAMS = {
         {name: own[:1] + own[:0:-1] if "t" in own else own for name, own in _MAMBA.items()},
         None,
     ),
+    "mamba_in_groups": Example(
+        """
+        h[T, D, N] = exp(dt[T, D] * a[D, N]) * h[T - 1, D, N].pad(0) +
+            u[T, D] * b[T, D // 2, N]
+        y[T, D] +=! h[T, D, N] * c[T, D // 2, N]
+        """,
+        {"dt": "tk", "a": "kv", "u": "tk", "b": "tgv", "c": "tgv"},
+        None,
+    ),
+    "three_states": Example(
+        """
+        m[T, K] = max(m[T - 1, K].pad(-9) + w[K], k[T, K])
+        fade[T, K] = exp(m[T - 1, K].pad(-9) + w[K] - m[T, K])
+        top[T, K] = fade[T, K] * top[T - 1, K].pad(0) + exp(k[T, K] - m[T, K]) * v[T, K]
+        bottom[T, K] = fade[T, K] * bottom[T - 1, K].pad(0) + exp(k[T, K] - m[T, K])
+        y[T, K] = top[T, K] / bottom[T, K]
+        """,
+        {"w": "k", "k": "tk", "v": "tk"},
+        None,
+    ),
     "delta_rule": EXAMPLES["delta_rule"],
     "gated_delta_rule": Example(
         """
@@ -59,7 +79,7 @@ PROGRAMS = {
 
 def case_of(name, dtype="float32", is_backward=False, **sizes):
     example = PROGRAMS[name]
-    arguments = example.arguments(random, dtype, **sizes)
+    arguments = example.arguments(random, dtype, g=sizes.get("k", 6) // 2, **sizes)
     if "dt" in arguments:
         arguments |= {"dt": abs(arguments["dt"]), "a": -abs(arguments["a"])}
     case = Case(example.text, list(parse(example.text).outputs), arguments, {}, {})
@@ -82,7 +102,7 @@ def variant_of(case, target, **options):
 @pytest.mark.parametrize("is_backward", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_both_passes_agree_with_the_reference(target, name, is_backward):
-    check(target, case_of(name, is_backward=is_backward, b=2, t=37, k=5, v=4))
+    check(target, case_of(name, is_backward=is_backward, b=2, t=37, k=6, v=5))
 
 
 @pytest.mark.gpu
@@ -105,6 +125,14 @@ def test_no_pass_stores_the_state(target, name, is_backward):
     state = 4 * np.prod([*sizes.values()])
     assert max(map(size_in_bytes, scratch), default=0) <= state / 8
     assert sum(map(size_in_bytes, scratch)) <= (state / 2 if is_backward else 0)
+
+
+@pytest.mark.parametrize("name", ["mamba_in_groups", "three_states"])
+def test_groups_and_several_states_take_one_kernel_each_way(name):
+    for is_backward in (False, True):
+        compiler = variant_of(case_of(name, is_backward=is_backward, k=512), "opencl").compiler
+        groups = [each for each in compiler.plan("full").groups if each.kind == "recurrence"]
+        assert [bool(each.replayed) for each in groups] == [False, True][: 1 + is_backward]
 
 
 def test_sums_across_blocks_give_the_same_bits_on_every_run(target):

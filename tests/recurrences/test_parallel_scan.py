@@ -8,6 +8,7 @@ import pytest
 import einsmith as es
 from einsmith.ir.build import const
 from einsmith.plan.recurrent import linear
+from tests.programs.case import Case
 from tests.recurrences.test_on_chip import case_of, check
 
 random = np.random.default_rng(0)
@@ -94,6 +95,24 @@ def test_a_reverse_filter_of_the_second_order(target, dtype):
     for at, value in enumerate(x[::-1]):
         wanted.append(value + wanted[-1] - (wanted[-2] if at > 1 else 2) / (2 if half else 1))
     np.testing.assert_allclose(target.call(op, x), wanted[:1:-1], 1e-5, 1e-4)
+
+
+@pytest.mark.mostly_slow(3)
+@pytest.mark.sampled(2)
+@pytest.mark.usefixtures("no_repairs")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y[T, I] = max(y[T - 1, I].pad(w[0, I]) + x[T, I], 0)",
+        "y[T, I] = x[T, I] if x[T, 0] > 2 else min(x[T, I], y[T + 1, I].pad(9) - w[I, 1] / 9)",
+        "y[T, I] +=! w[I, J] / 4 * y[T - 1, J].pad(1) + x[T, I]",
+    ],
+    ids=["maxima", "minima", "matrix"],
+)
+def test_other_linear_steps(target, text):
+    w, x = (random.standard_normal((rows, 3), np.float32) for rows in (3, 70))
+    assert "parallel scan" in str(target.op(text).explain({"w": target.put(w), "x": target.put(x)}))
+    check(target, Case(text, ["y"], {"w": w, "x": x}, {}, {}))
 
 
 @pytest.mark.slow

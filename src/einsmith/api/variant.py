@@ -33,7 +33,7 @@ class OpContext(BuildContext):
 
     def bind(self, signature: Signature) -> Program:
         from einsmith.language.bind import bind
-        from einsmith.plan.recurrent.frame import with_bounded_states
+        from einsmith.plan.recurrent.axes import with_bounded_states
 
         program = bind(
             self.parsed,

@@ -120,11 +120,12 @@ class _Cutter:
         for early, late in combinations(cycles, 2):
             states, rivals, after = _largest(early), _largest(late), set(late.dim_of)
             readers: list[Statement | Recurrence] = []
-            for part in self.parts[self.parts.index(late) :]:
+            later: list[Statement | Recurrence] = self.parts[self.parts.index(late) :]
+            for part in later:
                 if not after.isdisjoint(names := {read.tensor.name for read in self._reads(part)}):
                     after.update(each.tensor.name for each in members(part))
                     readers += [part] * bool(names & states)
-            sums = [each for each in readers if isinstance(each, Statement) and each.reduced]
+            sums: list[Statement] = [s for s in readers if isinstance(s, Statement) and s.reduced]
             both = (r.tensor.name in rivals for each in sums for r in self._reads(each))
             if not sums or len(sums) < len(readers) or any(both) or states & self.visible:
                 continue
@@ -159,9 +160,11 @@ class _Cutter:
     def stages(self) -> list[Stage]:
         if not self.scattered:
             self._repeat_recurrences()
-        cycles = [
-            self._with_followers(part) for part in [*self.parts] if isinstance(part, Recurrence)
-        ]
+        # One may take another out of `parts`.
+        own = (
+            part for part in [*self.parts] if isinstance(part, Recurrence) and part in self.parts
+        )
+        cycles = [self._with_followers(part) for part in own]
         runs = self._runs(cycles)
         found: list[Stage] = []
         for number, run in enumerate(runs):
@@ -179,24 +182,31 @@ class _Cutter:
         start = self.parts.index(cycle)
         grown = replace(cycle, statements=tuple(map(self._whole, cycle.statements)))
         frame = self._frame(grown)
-        unready: set[str] = set()
+        unready, has_passed = set[str](), False
         for part in self.parts[start + 1 :]:
             if isinstance(part, Statement) and part.is_scatter:
                 break
             names = {read.tensor.name for read in self._reads(part)}
-            is_next = isinstance(part, Statement) and not names & (unready | self.scattered)
-            whole, dim = self._whole(members(part)[0]), None
-            if is_next and frame is None:
-                dim = _follows_along(grown, whole)
+            is_next = not names & (unready | self.scattered)
+            whole, dims = tuple(map(self._whole, members(part))), tuple[int, ...]()
+            if isinstance(part, Recurrence):
+                joins = is_next and not (has_passed or self.scattered)
+                if (
+                    frame
+                    and joins
+                    and (wider := frame.with_recurrence(replace(part, statements=whole)))
+                ):
+                    frame, dims = wider, part.dims
+                has_passed |= not dims
             elif is_next and frame:
                 is_stored = not self.visible.isdisjoint(names & grown.dim_of.keys())
-                if wider := frame.with_follower(whole, is_stored):
-                    frame, dim = wider, wider.step_dim(whole.tensor)
-                    dim = _NO_STEPS if dim is None else dim
-            if dim is not None:
-                grown = replace(
-                    grown, statements=(*grown.statements, whole), dims=(*grown.dims, dim)
-                )
+                if wider := frame.with_follower(whole[0], is_stored):
+                    frame, dim = wider, wider.step_dim(part.tensor)
+                    dims = (_NO_STEPS if dim is None else dim,)
+            elif is_next and (dim := _follows_along(grown, whole[0])) is not None:
+                dims = (dim,)
+            if dims:
+                grown = replace(grown, statements=grown.statements + whole, dims=grown.dims + dims)
                 self.parts.remove(part)
             elif (
                 self.scattered or isinstance(part, Recurrence) or names & {*unready, *grown.dim_of}

@@ -150,7 +150,7 @@ class GpuStepCost:
             inner = next((axis for axis in reversed([*tile.sides]) if axis in each.axes), None)
             width = _VECTOR // each.itemsize
             width = width if each.is_turned else math.gcd(tile.counts[inner], 4) if inner else 1
-            lanes = size_of(each.axes, tile.threads) / size_of(each.axes, tile.warps)
+            lanes = size_of(each.axes, tile.threads) // size_of(each.axes, tile.warps)
             lanes = lanes if each.is_feed else self.device.warp
             issued += count / width + count * (each.itemsize < 4)
             least = count / width * (1 + (width * each.itemsize == _VECTOR))

@@ -36,7 +36,7 @@ class MemberRead(Expr):
 
 
 def capacity(axis: Axis) -> int:
-    """The most points that a whole axis may have. See `frame.with_bounded_states`."""
+    """The most points that a whole axis may have. See `axes.with_bounded_states`."""
     return axis.extent if isinstance(axis.extent, int) else ceil_pow2(points([axis]))
 
 

@@ -20,18 +20,20 @@ import numpy as np
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import FALSE, all_of, apply, const, is_finite, promote, select
-from einsmith.ir.dtypes import BOOL, INT32, DType
+from einsmith.ir.dtypes import INT32, DType
 from einsmith.ir.expr import Apply, Axis, Expr, Read, Tensor, as_expr, ceil_div, ceil_pow2
-from einsmith.ir.terms import Term, call, where
+from einsmith.ir.terms import Term, where
 from einsmith.ir.walk import hint, rewrite_each, substitute, walk
 from einsmith.plan.group import Write, label, points
 from einsmith.plan.limits import takes_all
 from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
+from einsmith.plan.recurrent.scalarise import scalarised
+from einsmith.plan.recurrent.semirings import SEMIRINGS, Semiring
 
 _MOST_COMPONENTS = 8
 _FEW_FOR_A_UNIT, _ENOUGH_FOR_A_UNIT = 48, 256
 """Elements of the state, for each multiprocessor: too few, and what the chunks make of them."""
-_SHORTEST_CHUNK, _LONGEST_CHUNK, _LEAST_CHUNKS = 64, 1 << 13, 16
+_SHORTEST_CHUNK, _LONGEST_CHUNK, _LEAST_CHUNKS = 64, 1 << 13, 64
 _CPU_CHUNK, _CPU_STEPS, _CPU_IDLE = 1 << 12, 1 << 18, 4
 _SLACK = 16
 """A state may be off by so many roundings for each step of a chunk."""
@@ -44,12 +46,24 @@ _Homogeneous: TypeAlias = Mapping[str, Expr]
 
 def scanned(group: RecurrenceGroup, device: Device) -> list[RecurrenceGroup]:
     """The groups of a parallel scan where that is faster, and otherwise the group itself."""
-    size, parts = _chunk_size(group, device), _homogeneous(group)
-    if not size or parts is None:
+    if (scan := _scan(group, device)) is None:
         return [group]
-    scan = _Scan(group, parts, size, device)
     found = scan.checked() if scan.dtype.is_float else scan.unchecked()
     return found if all(takes_all(device, each.tensors) for each in found) else [group]
+
+
+def is_scanned(group: RecurrenceGroup, device: Device) -> bool:
+    return _scan(group, device) is not None
+
+
+def _scan(group: RecurrenceGroup, device: Device) -> _Scan | None:
+    if not _chunk_size(group, device):
+        return None
+    for own in filter(None, (group, scalarised(group, _MOST_COMPONENTS**2))):
+        for semiring in SEMIRINGS:
+            if (parts := _homogeneous(own, semiring)) and (size := _chunk_size(own, device)):
+                return _Scan(own, semiring, parts, size, device)
+    return None
 
 
 def _chunk_size(group: RecurrenceGroup, device: Device) -> int:
@@ -64,15 +78,16 @@ def _chunk_size(group: RecurrenceGroup, device: Device) -> int:
     return min(max(size, _SHORTEST_CHUNK), _LONGEST_CHUNK)
 
 
-def _homogeneous(group: RecurrenceGroup) -> _Homogeneous | None:
+def _homogeneous(group: RecurrenceGroup, semiring: Semiring) -> _Homogeneous | None:
     """None unless each element of the state is linear in its own earlier values."""
     states = [each for each in group.members if group.depths[each.name]]
     needed = group.needed_by(each.read() for each in states)
     cycle = [each for each in group.members if each.name in needed]
     kinds = {(frozenset(each.axes), each.dtype.computed) for each in cycle}
-    if group.rings or len(kinds) != 1 or cycle[0].dtype is BOOL or any(e.reduced for e in cycle):
+    if group.rings or len(kinds) != 1 or any(each.reduced for each in cycle):
         return None
-    if sum(group.depths[each.name] for each in states) > _MOST_COMPONENTS:
+    count = sum(group.depths[each.name] for each in states)
+    if count > _MOST_COMPONENTS or not semiring.takes(cycle[0].dtype):
         return None
     names = {each.name for each in cycle}
     parts: dict[Expr, Expr] = {}
@@ -80,38 +95,16 @@ def _homogeneous(group: RecurrenceGroup) -> _Homogeneous | None:
         if isinstance(node, MemberRead) and node.name in names:
             parts[node] = node
         elif any(child in parts for child in node.children):
-            if not isinstance(node, Apply) or (part := _linear_part(node, parts)) is None:
+            if not isinstance(node, Apply) or (part := semiring.part(node, parts)) is None:
                 return None
             parts[node] = part
-    return {each.name: parts.get(each.value, const(0, each.dtype)) for each in cycle}
-
-
-def _linear_part(node: Apply, parts: Mapping[Expr, Expr]) -> Expr | None:
-    own, zero = [parts.get(arg) for arg in node.args], const(0, node.dtype)
-    match node.name, own:
-        case "add" | "sub", [Expr() as left, Expr() as right]:
-            return apply(node.name, left, right)
-        case ("add" | "sub", [Expr() as part, None]) | ("add", [None, Expr() as part]):
-            return part
-        case ("sub", [None, Expr() as part]) | ("neg", [Expr() as part]):
-            return apply("neg", part)
-        case "mul" | "div", [Expr() as part, None]:
-            return apply(node.name, part, node.args[1])
-        case "mul", [None, Expr() as part]:
-            return apply("mul", node.args[0], part)
-        case "select", [None, chosen, otherwise]:
-            return select(node.args[0], chosen or zero, otherwise or zero)
-        case "pin", [Expr() as part]:
-            return part
-        case "promote" | "cast", [Expr() as part] if part.dtype.computed is node.dtype.computed:
-            rounds = node.name == "cast" and node.dtype.is_narrow_float
-            return None if rounds else promote(part, node.dtype)
-    return None
+    return {each.name: parts.get(each.value, const(semiring.zero, each.dtype)) for each in cycle}
 
 
 @dataclass
 class _Scan:
     group: RecurrenceGroup
+    semiring: Semiring
     parts: _Homogeneous
     size: int
     device: Device
@@ -127,7 +120,7 @@ class _Scan:
         self.time = Axis(group.time.name, self.size)
         self.is_last = apply("eq", self.time, 0 if group.is_reversed else self.size - 1)
         count = len(self.components)
-        self.runs = 1 + count + self.dtype.is_float
+        self.runs = 1 + count + self.semiring.tracks_infinities(self.dtype)
         """From a state of zeros; then without inputs, from each unit state and from infinities."""
         self.composed = self._scratch("composed", self.runs * count)
         self.leaving = self._scratch("leaving", count)
@@ -183,7 +176,8 @@ class _Scan:
         for run in range(self.runs):
 
             def start(at: int, run: int = run) -> Expr:
-                return const(math.inf if run > count else int(run == at + 1), self.dtype)
+                unit = self.semiring.one if run == at + 1 else self.semiring.zero
+                return const(math.inf if run > count else unit, self.dtype)
 
             def renamed(read: MemberRead, run: int = run) -> Expr | None:
                 return replace(read, name=f"{read.name} {run}") if read.name in self.parts else None
@@ -193,7 +187,7 @@ class _Scan:
                 member = self._starting(self.chunked.named[name], start)
                 value = self._lifted(part) if run else member.value
                 value = rewrite_each(MemberRead, value, renamed)
-                if 0 < run <= count and self.dtype.is_float and not self.device.is_gpu:
+                if 0 < run <= count < self.runs - 1 and not self.device.is_gpu:
                     # A decaying gate would end among the subnormals, where a CPU is very slow.
                     is_lost = abs(Term(value)) < _tiny(self.dtype) / _epsilon(self.dtype)
                     value = where(is_lost, 0, Term(value)).expr
@@ -206,7 +200,7 @@ class _Scan:
     def _carrying(self) -> list[RecurrenceGroup]:
         """The recurrence over the chunks. With many of them, it is a parallel scan itself."""
         count, (chunk, *axes) = len(self.components), self.axes
-        zero = const(0, self.dtype)
+        zero = const(self.semiring.zero, self.dtype)
         blanks = [
             Member(f"{self.name} carry{at}", self.dtype, tuple(axes), zero) for at in range(count)
         ]
@@ -216,8 +210,10 @@ class _Scan:
         for at, blank in enumerate(blanks):
             rows = (as_expr(run * count + at) for run in range(self.runs))
             given, *gates = (Read(self.composed, (row, *self.axes)) for row in rows)
-            parts[blank.name] = _applied(gates, before)
-            members.append(replace(blank, value=apply("add", parts[blank.name], given)))
+            parts[blank.name] = self.semiring.applied(gates, before)
+            members.append(
+                replace(blank, value=apply(self.semiring.plus, parts[blank.name], given))
+            )
         writes = (
             Write(self.leaving, (as_expr(at), *self.axes), each.read())
             for at, each in enumerate(members)
@@ -233,7 +229,9 @@ class _Scan:
             length=chunk.extent,
         )
         size = self.device.is_gpu and _chunk_size(group, self.device)
-        return _Scan(group, parts, size, self.device).unchecked() if size else [group]
+        return (
+            _Scan(group, self.semiring, parts, size, self.device).unchecked() if size else [group]
+        )
 
     def _finishing(self) -> RecurrenceGroup:
         chunk, *axes = self.axes
@@ -278,19 +276,6 @@ class _Scan:
 
 def _has_before(axis: Axis, is_reversed: bool) -> Expr:
     return apply("lt", axis, axis.extent - 1) if is_reversed else apply("le", 1, axis)
-
-
-def _applied(gates: list[Read], state: list[Expr]) -> Expr:
-    """What a chunk makes of the state that enters it. After the gates comes what it makes of
-    infinities: 0 if it resets the state, and NaN if it multiplies that by 0."""
-    values, factors = [Term(each) for each in state], [Term(each) for each in gates]
-    pairs = list(zip(factors, values, strict=False))
-    if not values[0].dtype.is_float:
-        return reduce(Term.__add__, (gate * value for gate, value in pairs)).expr
-    finite = reduce(Term.__add__, (where(x.equals(0), x, gate * x) for gate, x in pairs))
-    total, infinite = reduce(Term.__add__, values), factors[-1]
-    unbounded = where(infinite.equals(0), infinite, call("mul", infinite, total))
-    return select(is_finite(total.expr), finite.expr, unbounded.expr)
 
 
 def _epsilon(dtype: DType) -> float:

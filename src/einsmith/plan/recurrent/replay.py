@@ -15,6 +15,7 @@ from einsmith.ir.linear import Linear
 from einsmith.ir.walk import hint, rewrite_each, substitute
 from einsmith.plan.group import Write, elements, points
 from einsmith.plan.limits import takes_all
+from einsmith.plan.recurrent.axes import matched
 from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, Member, MemberRead, RecurrenceGroup
 
 PERIOD = 16
@@ -81,7 +82,7 @@ def _states(
     group: RecurrenceGroup, private: Collection[Tensor], wanted: Collection[Tensor]
 ) -> dict[Tensor, Write]:
     """The writes of those members that are as large as the state."""
-    largest = max(points(each.axes) for each in group.members if group.depths[each.name])
+    largest = max((points(m.axes) for m in group.members if group.depths[m.name]), default=0)
     return {
         write.tensor: write
         for write in group.writes
@@ -102,11 +103,12 @@ def _matched(
                 form = Linear.of(index)
                 if form.terms != {second.time: 1} or abs(form.constant) > LONGEST_HELD_LAG:
                     return None
-            elif isinstance(place, Axis):
-                is_alike = isinstance(index, Axis) and index.extent == place.extent
-                if not isinstance(index, Axis) or not is_alike:
-                    return None
-                if axes.setdefault(place, index) is not index:
+            elif place.free:
+                found = matched(index, place) or {}
+                pairs = [(old, new) for new, old in found.items() if isinstance(old, Axis)]
+                if len(pairs) != len(place.free) or any(
+                    axes.setdefault(*p) is not p[1] for p in pairs
+                ):
                     return None
     is_one_to_one = len(set(axes.values())) == len(axes)
     return axes if states and is_one_to_one else None
