@@ -169,6 +169,14 @@ def test_an_export_takes_each_length_up_to_a_tables_own(tmp_path):
         loaded(torch.ones(2, 41))
 
 
+def test_an_export_refuses_the_size_at_which_a_rank_changes(tmp_path):
+    model = es.model(Function(lambda x: -x.squeeze()), torch.ones(3, 2), dynamic={"args_0": [0]})
+    loaded = es.load(model.export(tmp_path, torch.ones(3, 2)))
+    assert (loaded(torch.ones(2, 2)).shape, model(torch.ones(1, 2)).shape) == ((2, 2), (2,))
+    with pytest.raises(es.ShapeError, match="cannot take"):
+        loaded(torch.ones(1, 2))
+
+
 def test_all_that_is_lacking_is_refused_in_one_message():
     def function(x, z):
         kept = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))

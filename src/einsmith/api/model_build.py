@@ -138,6 +138,11 @@ class ModelBuild:
         return {symbol.name: symbol.hint for symbol in self.symbols}
 
     @property
+    def output_kinds(self) -> list[object]:
+        """Their ranks may depend on the sizes, as after a squeeze."""
+        return [*map(_kind, self.outputs)]
+
+    @property
     def weight_bytes(self) -> int:
         return sum(values.nbytes for values in self._graph.constants.values())
 

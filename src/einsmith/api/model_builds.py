@@ -98,6 +98,8 @@ class ModelBuilds:
         general = own
         if not opened <= self._hints[own].keys():
             general = self._general(inputs, near, read) or own
+        if general.output_kinds != own.output_kinds:  # one header cannot declare both
+            return [own]
         builds = [own] if general is not own else []
         empty = [key for key in near if not sizes[key]]
         for small in islice(_small_sizes([*near], empty), _MOST_SMALL) if general.symbols else ():
@@ -106,7 +108,7 @@ class ModelBuilds:
                 hints = {k: size for k, size in self._hints[general].items() if k not in small}
                 with suppress(ProgramError, ShapeError):
                     builds.append(self._build(smaller, hints, read))
-        return [*builds, general]
+        return [each for each in (*builds, general) if each.output_kinds == own.output_kinds]
 
     def _general(
         self, inputs: Sequence[Tensor], near: Mapping[_Key, int], read: _Read

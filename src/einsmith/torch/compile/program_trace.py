@@ -33,7 +33,16 @@ from einsmith.torch.compile.interpolation import interpolate
 aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
+
+
+def _squeeze(x: torch.Tensor, dim: int | Sequence[int] | None = None) -> torch.Tensor:
+    """Tracing would assume, with no guard, that a size which varies is not 1."""
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    return x.squeeze([each for each in dims if x.ndim and x.size(each) == 1])
+
+
 _RESTATED = {
+    **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
     aten.scaled_dot_product_attention.default: F.scaled_dot_product_attention,
     # The program was traced on its examples' strides, and is now given dense tensors.
     aten.view.default: aten.reshape.default,
