@@ -141,6 +141,6 @@ def test_back_ends():
         "c-vulkan": "webgpu",
     }
     assert {name: backend_for(name).target for name in kinds} == kinds
-    for name, words in [("c-hlsl_xbox", "Use c-vulkan"), ("c-cdua", "c-cuda"), ("c-ocl_\nx", "no")]:
+    for name, words in [("c-ipu", "Use c-mcpu"), ("c-cdua", "c-cuda"), ("c-ocl_\nx", "no")]:
         with pytest.raises(es.TargetError, match=words):
             backend_for(name)

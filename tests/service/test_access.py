@@ -100,7 +100,7 @@ def test_what_another_service_holds_is_named(service, capsys):
     for options, message in [
         (["--port", service.port], "Address already in use"),
         (["--port", 0, "--state", state], "another service is using it"),
-        (["--port", 0, "--backend", "c-hlsl_win64"], "Use c-vulkan"),
+        (["--port", 0, "--backend", "c-ipu"], "Use c-mcpu"),
         (["--port", 0, "--tls-cert", "absent.pem"], "cannot use the certificate absent.pem"),
     ]:
         with pytest.raises(SystemExit) as ending:

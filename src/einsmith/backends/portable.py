@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from einsmith.backends.backend import Backend, cannot_run
+from einsmith.backends.driver import Binary, Builder, Driver
+from einsmith.codegen.resources import require, threads_of
+from einsmith.codegen.source import Source
 from einsmith.devices.device import Device
 from einsmith.errors import TargetError
+from einsmith.ir.expr import Param, Sym
 
 DETECTED = "auto"
 """The architecture of a device that describes itself."""
@@ -28,6 +32,41 @@ class PortableBackend(Backend):
             raise cannot_run(made_for, present, f"runs {present.max_threads} threads in a block")
         if missing := [name for name in made_for.features if name not in present.features]:
             raise cannot_run(made_for, present, f"lacks {', '.join(missing)}")
+
+
+class SourceBackend(Backend):
+    """It gives source and exports, in the language of its name, and runs nothing."""
+
+    instead: str
+    """The target that runs on the same devices."""
+
+    def detect(self, index: int) -> Device:
+        return self.profile("generic")
+
+    def builders(self, device: Device) -> Mapping[str, Builder]:
+        return {self.name: _SourceBuilder()}
+
+    def open(self, index: int) -> Driver:
+        raise TargetError(
+            f"{self.name} gives source and exports, and runs nothing;"
+            f" the target {self.instead} runs on the same GPUs"
+        )
+
+
+class _SourceBuilder:
+    def toolchain(self, device: Device) -> str:
+        return f"source {device.max_buffers}"
+
+    def build(self, source: Source, device: Device) -> Binary:
+        buffers = sum(not isinstance(each, Sym | Param) for each in source.arguments)
+        require(
+            source,
+            device,
+            "buffers",
+            buffers,
+            device.max_buffers + 1 if device.max_buffers else buffers,
+        )
+        return Binary(source.text.encode(), {"threads": threads_of(source, device)})
 
 
 def handle_of(

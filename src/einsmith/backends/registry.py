@@ -18,6 +18,8 @@ _OURS = {
     "rocm": "einsmith.backends.rocm.backend:RocmBackend",
     "opencl": "einsmith.backends.opencl.backend:OpenClBackend",
     "webgpu": "einsmith.backends.webgpu.backend:WebGpuBackend",
+    "hlsl": "einsmith.backends.hlsl:HlslBackend",
+    "sycl": "einsmith.backends.sycl:SyclBackend",
 }
 
 

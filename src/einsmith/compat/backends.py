@@ -39,6 +39,7 @@ class AntaresBackend:
 _CUDA = AntaresBackend("c-cuda", "cuda", (STANDALONE,), stand_in="sm_80")
 _ROCM = AntaresBackend("c-rocm", "rocm", (STANDALONE,), stand_in="gfx90a")
 _OPENCL = AntaresBackend("c-ocl", "opencl", stand_in="generic")
+_HLSL, _SYCL = AntaresBackend("c-hlsl", "hlsl"), AntaresBackend("c-sycl", "sycl")
 
 BACKENDS: Mapping[str, AntaresBackend] = {
     backend.name: backend
@@ -51,14 +52,13 @@ BACKENDS: Mapping[str, AntaresBackend] = {
         _ROCM,
         *(replace(_OPENCL, name=f"c-ocl_{v}") for v in ("amdgpu", "android", "intel", "nvidia")),
         AntaresBackend("c-vulkan", "webgpu", stand_in="generic"),
+        *(replace(_HLSL, name=f"c-hlsl_{system}") for system in ("win64", "xbox")),
+        *(replace(_SYCL, name=f"c-sycl_{vendor}") for vendor in ("cuda", "intel")),
     )
 }
-_INSTEAD = {
-    "c-hlsl": "c-vulkan, whose WebGPU kernels also run on Direct3D 12",
-    "c-sycl_cuda": "c-cuda",
-    "c-sycl": "c-ocl_intel",
-    "c-ipu": "c-mcpu, c-cuda or c-rocm: nothing here runs on an IPU",
-}
+_FAMILIES = {backend.name: backend for backend in (_OPENCL, _HLSL, _SYCL)}
+"""Whatever follows their names, as in `c-ocl_intel`, changes nothing."""
+_INSTEAD = {"c-ipu": "c-mcpu, c-cuda or c-rocm: nothing here runs on an IPU"}
 
 
 def backend_for(name: str | None) -> AntaresBackend:
@@ -67,7 +67,7 @@ def backend_for(name: str | None) -> AntaresBackend:
         present = (backend for backend in (_CUDA, _ROCM) if absence(backend) is None)
         return next(present, BACKENDS["c-mcpu"])
     plain = name.removesuffix("_win64")
-    backend = _OPENCL if plain == "c-ocl" or plain.startswith("c-ocl_") else BACKENDS.get(plain)
+    backend = _FAMILIES.get(plain.partition("_")[0]) or BACKENDS.get(plain)
     if backend is None or not name.replace("-", "_").isidentifier():
         instead = next((f"Use {to}." for old, to in _INSTEAD.items() if name.startswith(old)), "")
         advice = instead or nearest(name, BACKENDS, f"Choose from {', '.join(BACKENDS)}.")

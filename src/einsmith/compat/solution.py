@@ -10,6 +10,7 @@ from einsmith.compat.backends import AntaresBackend, absence
 from einsmith.compat.compute import Compute, byte_count
 from einsmith.compat.digests import period_of, reading_of
 from einsmith.errors import Error, TargetError
+from einsmith.export.launches import LAUNCHES
 from einsmith.export.package import read_package
 from einsmith.export.spelling import Spelling
 from einsmith.ir.expr import Tensor
@@ -37,8 +38,8 @@ main: main.c op.h libop.a
 def write_solution(
     folder: Path, compute: Compute, backend: AntaresBackend, config: str | None
 ) -> None:
-    if backend.kind == "webgpu":
-        raise TargetError("WebGPU kernels have no launcher in C: `antares save` gives their WGSL")
+    if backend.kind not in LAUNCHES:
+        raise TargetError(f"{backend.name} has no launcher in C: `antares save` gives its source")
     is_foreign = backend.kind == "cpu" and absence(backend) is not None
     setting = (backend.threads or 0) if backend.kind == "cpu" else backend.index
     try:

@@ -25,6 +25,7 @@ from einsmith.runtime.launch_plan import BufferKind, LaunchPlan
 from einsmith.store.store import write_by_rename
 
 _SOURCES = {"c": "c", "triton": "py", "cuda": "cu", "hip": "hip", "opencl": "cl", "wgsl": "wgsl"}
+_SOURCES |= {"hlsl": "hlsl", "sycl": "cpp"}
 _BINARIES = {"cpu": LIBRARY_SUFFIX, "cuda": "cubin", "rocm": "hsaco"}
 
 

@@ -27,8 +27,8 @@ def require_types(program: Program, device: Device) -> None:
 
 
 def has_64_bit_atomics(device: Device) -> bool:
-    """Only WGSL is ever without them: OpenCL C asks for the extension where it needs it."""
-    return device.target != "webgpu" or "int64_atomics" in device.features
+    """Only shaders are ever without them: OpenCL C asks for the extension where it needs it."""
+    return device.target not in ("webgpu", "hlsl") or "int64_atomics" in device.features
 
 
 def takes_all(device: Device, tensors: Iterable[Tensor]) -> bool:

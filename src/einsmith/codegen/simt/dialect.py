@@ -218,6 +218,10 @@ class Dialect:
         """Declares a thread-private array, to be indexed by an int32."""
         return f"{self.type_name(dtype)} {name}[{size}];"
 
+    def unroll_by(self, count: int) -> str:
+        """The pragma before a loop of the kernel's own."""
+        return f"{self.unroll} {count}"
+
     def loop(self, name: str, dtype: DType, start: str, stop: str, step: int) -> str:
         first = self.declare(name, dtype, start, mutable=True)
         return f"for ({first} {name} < {stop}; {name}{'++' if step == 1 else f' += {step}'})"

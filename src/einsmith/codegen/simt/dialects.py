@@ -11,18 +11,18 @@ from einsmith.devices.device import Device
 from einsmith.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from einsmith.ir.operations import BINARY_MATH, UNARY_MATH
 
-_LIBRARY = sorted((UNARY_MATH | BINARY_MATH | {"abs", "fma", "pow"}) - {"sigmoid", "div"})
+LIBRARY = sorted((UNARY_MATH | BINARY_MATH | {"abs", "fma", "pow"}) - {"sigmoid", "div"})
 _INSTRUCTIONS = ("abs", "floor", "ceil", "trunc", "round", "sqrt", "fma", "copysign")
 _INTEGERS = (INT32, UINT32, INT64, UINT64)
-_TYPES = {BOOL: "bool", INT32: "int", UINT32: "unsigned", FLOAT32: "float", FLOAT64: "double"}
-_TYPES |= {INT64: "long long", UINT64: "unsigned long long"}
-_VECTORS = {INT32: "int", UINT32: "uint", FLOAT32: "float", FLOAT64: "double"}
-_VECTORS |= {INT64: "longlong", UINT64: "ulonglong"}
-_SUFFIXES = {UINT32: "u", INT64: "LL", UINT64: "ULL", FLOAT32: "f"}
-_EXTREMES = {(n, dtype): f"{n}({{0}}, {{1}})" for n in ("max", "min") for dtype in _INTEGERS}
+TYPES = {BOOL: "bool", INT32: "int", UINT32: "unsigned", FLOAT32: "float", FLOAT64: "double"}
+TYPES |= {INT64: "long long", UINT64: "unsigned long long"}
+VECTORS = {INT32: "int", UINT32: "uint", FLOAT32: "float", FLOAT64: "double"}
+VECTORS |= {INT64: "longlong", UINT64: "ulonglong"}
+SUFFIXES = {UINT32: "u", INT64: "LL", UINT64: "ULL", FLOAT32: "f"}
+EXTREMES = {(n, dtype): f"{n}({{0}}, {{1}})" for n in ("max", "min") for dtype in _INTEGERS}
 
 
-def _present(types: dict[DType, str], device: Device) -> dict[DType, str]:
+def present(types: dict[DType, str], device: Device) -> dict[DType, str]:
     return {t: name for t, name in types.items() if t.bits < 64 or t.label in device.types}
 
 
@@ -39,10 +39,10 @@ def cuda(device: Device) -> CDialect:
     merges |= {("add", dtype) for dtype in (INT32, UINT32, UINT64, FLOAT32, FLOAT64)}
     return CDialect(
         language="cuda",
-        types=_present(_TYPES, device),
-        functions=named(_LIBRARY, FLOAT32, suffix="f")
-        | named(_LIBRARY, FLOAT64)
-        | _EXTREMES
+        types=present(TYPES, device),
+        functions=named(LIBRARY, FLOAT32, suffix="f")
+        | named(LIBRARY, FLOAT64)
+        | EXTREMES
         | bitcasts
         | fast,
         keywords=KEYWORDS,
@@ -52,8 +52,8 @@ def cuda(device: Device) -> CDialect:
         barrier="__syncthreads();",
         shuffle=nvidia.SHUFFLE,
         run_bytes=16,
-        suffixes=_SUFFIXES,
-        vectors=_VECTORS,
+        suffixes=SUFFIXES,
+        vectors=VECTORS,
         atomics={(name, dtype): f"atomic{name.title()}({{0}}, {{1}})" for name, dtype in merges}
         | {("add", INT64): "atomicAdd((unsigned long long*)({0}), (unsigned long long)({1}))"}
         | {("swap", dtype): "atomicCAS({0}, {1}, {2})" for dtype in (UINT32, UINT64)},
@@ -75,13 +75,13 @@ def hip(device: Device) -> CDialect:
     """HIP that needs no header or device library: each function is an instruction or a helper."""
     single = (*_INSTRUCTIONS, "exp", "exp2", "log", "log2", "log10")
     merge = "__hip_atomic_fetch_{name}({{0}}, {{1}}, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)"
-    runs = [(dtype, count) for dtype in _VECTORS for count in (2, 4) if dtype.bits * count <= 128]
+    runs = [(dtype, count) for dtype in VECTORS for count in (2, 4) if dtype.bits * count <= 128]
     return CDialect(
         language="hip",
-        types=_present(_TYPES, device),
+        types=present(TYPES, device),
         functions=named(single, FLOAT32, "__builtin_", "f")
         | named(_INSTRUCTIONS, FLOAT64, "__builtin_")
-        | {("bitcast", a): f"__builtin_bit_cast({_TYPES[b]}, {{0}})" for a, b in BITCASTS.items()}
+        | {("bitcast", a): f"__builtin_bit_cast({TYPES[b]}, {{0}})" for a, b in BITCASTS.items()}
         | {
             ("encode_float16", FLOAT32): "es_encode_float16({0})",
             ("decode_float16", UINT32): _HIP_DECODE,
@@ -94,8 +94,8 @@ def hip(device: Device) -> CDialect:
         barrier="es_barrier();",
         shuffle="es_shuffle({0}, {1})",
         run_bytes=16,
-        suffixes=_SUFFIXES,
-        vectors={dtype: f"es_{name}" for dtype, name in _VECTORS.items()},
+        suffixes=SUFFIXES,
+        vectors={dtype: f"es_{name}" for dtype, name in VECTORS.items()},
         atomics={
             (name, dtype): merge.format(name=name)
             for name in ("add", "max", "min")
@@ -131,11 +131,11 @@ def hip(device: Device) -> CDialect:
                     f"{word} es_swap{dtype.bits}({word}* at, {word} old, {word} value)",
                     _HIP_SWAP,
                 )
-                for dtype, word in ((UINT32, _TYPES[UINT32]), (UINT64, _TYPES[UINT64]))
+                for dtype, word in ((UINT32, TYPES[UINT32]), (UINT64, TYPES[UINT64]))
             },
         },
         needs={
-            (name := f"es_{_VECTORS[dtype]}{count}"): f"typedef {_TYPES[dtype]} {name} "
+            (name := f"es_{VECTORS[dtype]}{count}"): f"typedef {TYPES[dtype]} {name} "
             f"__attribute__((ext_vector_type({count})));"
             for dtype, count in runs
         },
@@ -165,21 +165,21 @@ def _overwrites(device: Device) -> dict[tuple[str, DType], str]:
 
 def opencl(device: Device) -> CDialect:
     """OpenCL C 1.2. With the feature `ptx80` it also uses the instructions of NVIDIA's GPUs."""
-    types = _TYPES | {UINT32: "uint", INT64: "long", UINT64: "ulong"}
+    types = TYPES | {UINT32: "uint", INT64: "long", UINT64: "ulong"}
     extensions = ["cl_khr_fp64"] * ("float64" in device.types)
     dialect = CDialect(
         language="opencl",
-        types=_present(types, device),
-        functions=named(_LIBRARY, FLOAT32)
-        | named(_LIBRARY, FLOAT64)
-        | _EXTREMES
+        types=present(types, device),
+        functions=named(LIBRARY, FLOAT32)
+        | named(LIBRARY, FLOAT64)
+        | EXTREMES
         | {("bitcast", a): f"as_{types[b]}({{0}})" for a, b in BITCASTS.items()},
         keywords=KEYWORDS,
         thread="((uint)get_local_id(0))",
         block="get_group_id(0)",
         barrier="barrier(CLK_LOCAL_MEM_FENCE);",
         run_bytes=16,
-        suffixes=_SUFFIXES | {INT64: "L", UINT64: "UL"},
+        suffixes=SUFFIXES | {INT64: "L", UINT64: "UL"},
         vectors=types,
         vector="({type})({parts})",
         atomics={

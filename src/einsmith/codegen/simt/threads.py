@@ -208,7 +208,7 @@ class Threads(ScalarPrinter):
         ends = self.index(start, axis), self.index(stop, axis)
         self._drop_indirect()
         if self.dialect.unroll:
-            self.line(f"{self.dialect.unroll} {unroll}")
+            self.line(self.dialect.unroll_by(unroll))
         with self.scope(self.dialect.loop(self.text(axis), held_type(axis), *ends, step)):
             yield
 
