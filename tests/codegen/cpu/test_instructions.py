@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import einsmith as es
 from einsmith.backends.cpu.build import CBuilder
 from einsmith.codegen.cpu.emit import emit
 from einsmith.devices.profiles import load_profile
@@ -94,3 +95,23 @@ def test_sdot():
     device = replace(load_profile("cpu", "aarch64"), features=("neon", "dotprod"))
     run(made, {"a": a, "b": b, "y": y}, device)
     assert (y == expected).all()
+
+
+@pytest.mark.parametrize("depth", [200, 202])
+def test_bytes_in_whole_words_or_not_with_two_quantised_results(depth):
+    """Each strip of rows takes the columns' sums that the first one made."""
+    text = """
+        s[M, N] +=! a[M, K] * b[N, K]
+        q[M, N] = clamp(round(s[M, N].cast(float32) / t[N]), -128, 127)
+        r[M, N] = clamp(round((q[M, N] + 3) / u[N]), -128, 127)
+        y[M, N] = r[M, N].cast(int8)
+        z[M, N] = r[M, N] * 2
+    """
+    rng = np.random.default_rng(4)
+    a, b = (rng.integers(-128, 128, (rows, depth), np.int8) for rows in (100, 150))
+    t, u = (rng.uniform(scale, 2 * scale, 150).astype(np.float32) for scale in (500, 1))
+    y, z = es.op(text, outputs=["y", "z"])(a=a, b=b, t=t, u=u)
+    q = np.clip(np.rint((a.astype(np.int32) @ b.T).astype(np.float32) / t), -128, 127)
+    expected = np.clip(np.rint((q + 3) / u), -128, 127)
+    assert (y == expected).all()
+    assert (z == 2 * expected).all()

@@ -251,14 +251,17 @@ class DotLowering:
         return substitute(b, tabled)
 
     def _left_in_words(self, a: Expr) -> Expr:
-        """Makes `k` and `depth` count 32-bit words, and gives `a` over the terms that they hold."""
+        """Makes `k` and `depth` count 32-bit words, and gives `a` as those or as their terms."""
         dot = self.dot
         each, step = 4 // a.dtype.itemsize, amx.SIDE if dot.instruction in amx.OPCODES else 1
         self.k = word = TileDim("word", round_up(-(-dot.k.extent // each), step))
         self.terms = terms = TileDim("term", word.extent * each)
         self.depth = ceil_div(self.depth, each * step) * step
+        is_offset = dot.instruction == "vnni" and not self.builtin
+        if whole := words.whole_words(a, dot.k, word, {self.m: dot.rows, dot.k: dot.depth}):
+            return words.offset_by_128(whole) if is_offset else whole
         a = words.lengthened(a, dot.k, terms)
-        return words.offset_by_128(a) if dot.instruction == "vnni" and not self.builtin else a
+        return words.offset_by_128(a) if is_offset else a
 
     def _right_in_words(self, b: Expr) -> Expr:
         nests, n, terms, word = self.nests, self.n, self.terms, self.k
@@ -342,6 +345,7 @@ class DotLowering:
             last = (remaining if micro.looks_ahead else rows) - 1
             first = substitute(left.row, {m: minimum(row, last)})
             body += (For(row, row.extent, (Put(arrays[-1], row, first),)),)
+        scalars += [apply("lt", top, 1)] * micro.is_offset
         scalars += [is_last] * bool(warmed) + [pace] * micro.is_paced
         if step is None:
             arrays.append(storage.local("steps", INT64, k.extent))
@@ -361,6 +365,9 @@ class DotLowering:
             share = pace * (self.panels * k.extent) // self.right.array.dtype.itemsize
             addresses += ((self.right.array, self.right.following + top // self.height * share),)
         addresses += tuple((x.array, substitute(x.offset, {m: 0, self.n: 0})) for x in warmed)
+        if micro.is_offset:
+            columns = self.panels * self.vectors * self.width
+            addresses += ((storage.local("excess", INT32, columns), 0),)
         return (*body, HelperCall(function, addresses, tuple(scalars)))
 
     def _fetched_ahead(self) -> tuple[int, Size]:
@@ -417,8 +424,13 @@ class DotLowering:
             row, counts = (substitute(each, moved) for each in (self.left.row, self.left.counts))
             return (), replace(self.left, row=row, counts=counts)
         a = substitute(self.a, moved)
-        if self.terms is not None:
-            height = round_up(m.extent, self.height)
+        height = round_up(m.extent, self.height)
+        if self.terms is not None and a.dtype is INT32:
+            place = self.storage.padded("words", INT32, (m, k), (height, k.extent))
+            used = all_of([apply("lt", m, rows), apply("lt", k, self.depth)])
+            put = Put(place.array, place.offset, a, mask=used)
+            body, copy = nests.elementwise(put, (m, k), spill=True), fetch(put.array, put.offset)
+        elif self.terms is not None:
             body, copy = words.as_words(a, m, self.terms, k, (rows, self.depth), height, nests)
         else:
             dims = (m, k) if nests.contiguity(a, k) >= nests.contiguity(a, m) else (k, m)

@@ -26,6 +26,14 @@ def is_costly(node: Expr) -> bool:
     return isinstance(node, Apply) and node.name.removeprefix("approx_") in COSTLY - {"div"}
 
 
+def _is_rounded_quotient(node: Expr) -> bool:
+    """As a quantisation has. It takes few instructions, but as long as a costly function."""
+    match node:
+        case Apply("round", (Apply("div"),)):
+            return True
+    return False
+
+
 def weight(put: Put) -> int:
     """Roughly the instructions that one vector of `put` takes."""
     visited = walk(put.value, stop=lambda node: node.is_index)
@@ -73,7 +81,7 @@ def _stages(put: Put, axes: list[Axis]) -> list[list[Expr]]:
     for node in walk(put.value, stop=lambda each: each.is_index):
         depths[node] = max((depths.get(child, 0) for child in node.children), default=0)
         varies = put.slot in node.free and not node.free.isdisjoint(axes)
-        if varies and is_costly(node) and node.dtype.is_float:
+        if varies and (is_costly(node) or _is_rounded_quotient(node)) and node.dtype.is_float:
             if put.array in arrays_read(node):
                 return []
             depths[node] += 1

@@ -10,7 +10,13 @@ from einsmith.codegen.cpu.library import HelperLibrary
 from einsmith.codegen.cpu.loops import Branch, CArray, Fetch, For, LoopCounter, Node, Put, fetch
 from einsmith.codegen.cpu.names import CNames
 from einsmith.codegen.cpu.nests import Folding, Nests
-from einsmith.codegen.cpu.patterns import DotLoop, contraction_at, sibling_folds, successors
+from einsmith.codegen.cpu.patterns import (
+    DotLoop,
+    contraction_at,
+    shared_by_stores,
+    sibling_folds,
+    successors,
+)
 from einsmith.codegen.cpu.prefetch import ahead_of_gathers, along_rows
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.sorting import sorted_in_place
@@ -180,10 +186,21 @@ class Lowering:
             work += product.multiply(place, first, top, is_first, lines, later, is_last)
             lines, later = None, []
             finished[dot.tile] = product.sums(place, first)
+        epilogue = [
+            replace(step, dims=tuple(row if dim is m else dim for dim in step.dims))
+            for step in whole.epilogue
+        ]
         stores: list[Node] = []
-        for step in whole.epilogue:
-            dims = tuple(row if dim is m else dim for dim in step.dims)
-            stores += self._write(replace(step, dims=dims), finished)
+        for value in shared_by_stores(whole.epilogue):
+            first = epilogue[0]
+            assert isinstance(first, tiles.Store)
+            dims, mask = first.dims, self._flat(first.mask, finished)
+            held = self.storage.padded("shared", value.dtype, dims)
+            put = Put(held.array, held.offset, self._flat(value, finished), mask=mask)
+            stores += self.nests.elementwise(put, dims)
+            finished[value] = Fetch(held.array, held.offset, mask, const(0, value.dtype))
+        for step in epilogue:
+            stores += self._write(step, finished)
         work += [Branch(is_last, tuple(stores))] if loop else stores
         strips = minimum(ceil_div(products[0].dot.rows, row.extent), strip.extent)
         body = (

@@ -99,7 +99,9 @@ def product_function(library: HelperLibrary, stem: str, micro: Micro) -> str:
     parameters += ["const void *result", "const int64_t *lines"] * bool(micro.warms)
     parameters += ["const void *following"] * bool(micro.fetches)
     parameters += [f"const void *later{at}" for at in range(len(micro.warmed))]
+    parameters += ["int32_t *sums"] * micro.is_offset
     parameters += ["int64_t rows", "int64_t cols", "int64_t depth", "int fresh"]
+    parameters += ["int is_top"] * micro.is_offset
     parameters += ["int is_last"] * bool(micro.warmed)
     parameters += ["int64_t pace"] * micro.is_paced
     parameters += ["int64_t step"] * (micro.a_step == "argument")
@@ -142,17 +144,27 @@ def _row(micro: Micro, row: int | str) -> str:
 
 
 def _corrections(library: HelperLibrary, micro: Micro) -> list[str]:
-    """VNNI takes `a` unsigned, so it was raised by 128. This is what that adds to each column."""
-    dtype, width, vectors = micro.dtype, micro.width, micro.vectors
-    panel = f"b + j / {vectors} * {micro.panel_pitch} + j % {vectors} * {width}"
-    terms = library.call("load", dtype, width, f"{panel} + k * {micro.b_pitch}")
+    """VNNI takes `a` unsigned, so it was raised by 128. This is what that adds to each column.
+
+    The first strip of a tile's rows leaves it in `sums` for the others.
+    """
+    dtype, width, own = micro.dtype, micro.width, range(micro.vectors)
     raised = library.call("splat", dtype, width, "(int32_t)0x80808080")
-    vector = library.type(dtype, width)
+    vector, row = library.type(dtype, width), f"b + j * {micro.panel_pitch} + k * {micro.b_pitch}"
+
+    def added(j: int) -> str:
+        terms = library.call("load", dtype, width, f"{row} + {j * width}")
+        return library.call("vnni", dtype, width, f"sum{j}", raised, terms)
+
     return [
-        f"{vector} excess[{micro.panels * vectors}] = {{0}};",
-        f"for (int64_t j = 0; j * {width} < cols; j++)",
-        "  for (int64_t k = 0; k < depth; k++)",
-        f"    excess[j] = {library.call('vnni', dtype, width, 'excess[j]', raised, terms)};",
+        f"{vector} *excess = ({vector} *)sums;",
+        f"for (int64_t j = 0; is_top && j * {micro.vectors * width} < cols; j++) {{",
+        f"  {vector} {', '.join(f'sum{j} = {{0}}' for j in own)};",
+        "  for (int64_t k = 0; k < depth; k++) {",
+        *(f"    sum{j} = {added(j)};" for j in own),
+        "  }",
+        *(f"  excess[j * {micro.vectors} + {j}] = sum{j};" for j in own),
+        "}",
     ]
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
-from einsmith.ir.expr import Const
-from einsmith.ir.walk import find
+from einsmith.ir.dtypes import BOOL
+from einsmith.ir.expr import Const, Expr
+from einsmith.ir.walk import find, walk
 from einsmith.lower.tile import (
     Assign,
     Check,
@@ -20,6 +22,10 @@ from einsmith.lower.tile import (
     expressions,
     steps,
 )
+from einsmith.plan.cost import node_cost
+
+_LEAST_SHARED = 16
+"""In operations: fewer cost less than a trip through the cache."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,25 @@ def contraction_at(body: tuple[Step, ...]) -> DotLoop | None:
     is_plain = not find(Tile, *expressions(dots)) and (loop is None or loop.step == 1)
     is_whole = bool(epilogue) and is_alike and is_tiled and is_plain
     return DotLoop(dots, loop, epilogue) if is_whole else None
+
+
+def shared_by_stores(epilogue: tuple[Store | Check, ...]) -> list[Expr]:
+    """The long computations that an epilogue's stores would each repeat, in a loop of its own."""
+    stores = [step for step in epilogue if isinstance(step, Store)]
+    is_alike = len({(step.dims, step.mask) for step in stores}) == 1
+    if len(stores) < max(len(epilogue), 2) or not is_alike:
+        return []
+    users = Counter(node for step in stores for node in walk(step.value))
+
+    def is_shared(node: Expr) -> bool:
+        is_whole = node.free.issuperset(stores[0].dims) and not node.is_index
+        return users[node] > 1 and is_whole and node.dtype is not BOOL
+
+    def operations(node: Expr) -> int:
+        return sum(map(node_cost, walk(node, stop=lambda each: each.is_index)))
+
+    outermost = filter(is_shared, walk(*(step.value for step in stores), stop=is_shared))
+    return [node for node in outermost if operations(node) >= _LEAST_SHARED]
 
 
 def sibling_folds(body: tuple[Step, ...]) -> list[Reduce]:

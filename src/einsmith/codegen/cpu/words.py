@@ -7,9 +7,11 @@ from dataclasses import replace
 from einsmith.codegen.cpu.library import scalar_type, unsigned
 from einsmith.codegen.cpu.loops import Fetch, Node, Put, fetch
 from einsmith.codegen.cpu.nests import Nests
-from einsmith.ir.build import all_of, apply, cast, const, select
+from einsmith.codegen.cpu.proofs import is_implied
+from einsmith.ir.build import all_of, apply, cast, const, minimum, select
 from einsmith.ir.dtypes import INT32, DType
-from einsmith.ir.expr import Apply, Expr, Size
+from einsmith.ir.expr import Apply, Expr, Size, as_expr
+from einsmith.ir.linear import known_factor
 from einsmith.ir.walk import rewrite, substitute
 from einsmith.lower.tile import TileDim
 
@@ -26,6 +28,31 @@ def lengthened(value: Expr, k: TileDim, longer: TileDim) -> Expr:
         return None
 
     return select(inside, substitute(rewrite(value, guarded), {k: longer}), const(0, value.dtype))
+
+
+def whole_words(value: Expr, k: TileDim, word: TileDim, ends: dict[TileDim, Size]) -> Fetch | None:
+    """A plain load whose terms lie in whole words, as those. They are zero past the end of `k`."""
+    each, depth = 4 // value.dtype.itemsize, minimum(ends[k], k.extent)
+    if not isinstance(value, Fetch) or value.array.size or not value.offset.is_index:
+        return None
+    is_even = all(known_factor(end) % each == 0 for end in _choices(depth))
+    first, *others = (substitute(value.offset, {k: word * each + at}) for at in range(each))
+    are_neighbours = all(other - first == at for at, other in enumerate(others, 1))
+    if not (is_even and are_neighbours and known_factor(first) % each == 0):
+        return None
+    if value.array.alignment < 4 or not is_implied(value.mask, ends):
+        return None
+    array = replace(value.array, name=f"((const int32_t *){value.array.name})", dtype=INT32)
+    rows = (apply("lt", dim, end) for dim, end in ends.items() if dim is not k)
+    inside = all_of([*rows, apply("lt", word * each, depth)])
+    return Fetch(array, as_expr(first // each), inside, const(0, INT32))
+
+
+def _choices(size: Size) -> list[Size]:
+    match size:
+        case Apply("min", sides):
+            return [each for side in sides for each in _choices(side)]
+    return [size]
 
 
 def as_words(
@@ -61,5 +88,7 @@ def interleaved(value: Expr, k: TileDim, word: TileDim) -> Expr:
 
 
 def offset_by_128(value: Expr) -> Expr:
-    """A signed byte as an unsigned one that is greater by 128."""
+    """A signed byte as an unsigned one that is greater by 128, or each of a word's."""
+    if value.dtype is INT32:
+        return apply("xor", value, const(0x80808080, INT32))
     return apply("xor", Apply("bitcast", (value,), DType.UINT8), const(128, DType.UINT8))
