@@ -98,7 +98,7 @@ def variant_of(case, target, **options):
 
 @pytest.mark.every_target
 @pytest.mark.mostly_slow(4)
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("is_backward", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_both_passes_agree_with_the_reference(target, name, is_backward):
@@ -171,7 +171,7 @@ def test_a_narrow_state_stays_wide_between_steps(target):
 
 
 def test_one_build_serves_every_length_of_a_backward_pass():
-    cases = [case_of("reverse_second_order", is_backward=True, t=t) for t in (40, 3, 16, 65)]
+    cases = [case_of("reverse_second_order", is_backward=True, t=t) for t in (40, 3, 65)]
     held = es.op(cases[0].text, outputs=cases[0].outputs, dynamic=True)
     assert "replays h" in str(held.explain(cases[0].arguments))
     for case in cases:

@@ -124,6 +124,7 @@ class CpuRecurrences:
         memory = moved / device.bandwidth * (device.units * rounds / blocks) ** 0.7
         memory *= 0.25 if moved < device.cache_bytes else 1
         seconds = max(compute, memory) + 0.3 * min(compute, memory) + _TEAM_SECONDS * (units > 1)
+        seconds *= work.memory_penalty(sides)
         return seconds if group.condition is TRUE else 1e-6 * (1 + seconds)
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:

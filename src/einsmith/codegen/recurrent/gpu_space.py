@@ -47,7 +47,8 @@ class GpuRecurrences:
 
     def estimate(self, schedule: GpuSchedule) -> float:
         if schedule not in self._estimates:
-            seconds = self._cost.seconds(self._tile(schedule))
+            tile = self._tile(schedule)
+            seconds = self._cost.seconds(tile) * self._work.memory_penalty(tile.sides)
             seconds *= 1 if schedule.buffers else _DIRECT if schedule.has_local_memory else _TRITON
             # A kernel that seldom runs costs its launch. Among those, the faster is still better.
             is_rare = self._group.condition is not TRUE

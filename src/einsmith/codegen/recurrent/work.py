@@ -20,6 +20,8 @@ AxisSet: TypeAlias = frozenset[Axis]
 Sizes: TypeAlias = Mapping[Axis, int]
 
 _FREE = frozenset({"pin", "promote", "neg", "abs"})
+_LEAST_FOLDED, _LARGE_PARTS = 16, 4
+"""The terms that a block should fold into each part that it stores."""
 _ACCURATE, _APPROXIMATE = 10, 2
 """The instructions of a costly function on a GPU."""
 
@@ -122,6 +124,14 @@ class StepWork:
         """How many blocks share a fold."""
         shared = self.group.shared_axes(member)
         return math.prod(-(-points([axis]) // sides.get(axis, 1)) for axis in shared)
+
+    def memory_penalty(self, sides: Sizes) -> float:
+        """A factor on the time of a tiling whose parts would be nearly as large as the state."""
+        for member in (each for each in self.folds if self.group.time not in each.reduced):
+            parts = self.parts(member, sides)
+            if parts > 1 and _LEAST_FOLDED * (parts - 1) >= points(member.reduced):
+                return _LARGE_PARTS
+        return 1
 
     def blocks(self, sides: Sizes) -> int:
         return math.prod(-(-points([axis]) // sides.get(axis, 1)) for axis in self.group.parallel)
