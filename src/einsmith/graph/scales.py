@@ -134,7 +134,7 @@ def _wide(values: Elements | None, length: int) -> Elements:
 
 def _scale(gain: Elements | None, variance: Elements, epsilon: float) -> Elements:
     deviation = np.sqrt(variance.astype(np.float64) + epsilon)
-    return (1 if gain is None else gain.astype(np.float64)) / deviation
+    return np.asarray((1 if gain is None else gain.astype(np.float64)) / deviation)
 
 
 def _scaled(weights: Elements, scale: Elements, axis: int) -> Elements:

@@ -94,11 +94,11 @@ class _Band:
         found, rows = oriented(builder.group, tail.sides.rows), TileDim("pixel", builder.schedule.m)
         assert found is not None and cols.dim is not None and nest.span.dim is not None
         (product,), (write,), dims = found.products, builder.group.writes, (rows, cols.dim)
-        place = {
+        place: dict[Expr, Size] = {
             tail.down.source: self.top + rows // self.width,
             tail.along.source: rows % self.width,
         }
-        env = self.images & across & IndexEnv({**place}, apply("lt", rows, pixels))
+        env = self.images & across & IndexEnv(place, apply("lt", rows, pixels))
         total = builder.let("sum", const(0, product.fold.dtype.computed), dims)
         instruction, dtype = choose_instruction(builder, product)
         with builder.steps(nest, self.images) as terms:

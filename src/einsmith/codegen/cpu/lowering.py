@@ -227,7 +227,8 @@ class Lowering:
     def _large_accesses(self, whole: DotLoop, values: _Values) -> list[Fetch]:
         """The epilogue's, of tensors that are unlikely to be in this core's cache."""
         stores = [step for step in whole.epilogue if isinstance(step, tiles.Store)]
-        every = [*stores, *find(tiles.Load, *(store.value for store in stores))]
+        every: list[tiles.Store | tiles.Load] = [*stores]
+        every += find(tiles.Load, *(store.value for store in stores))
         large = (x for x in every if size_in_bytes(x.tensor) > self.storage.device.cache_bytes // 8)
         found = (fetch(self.storage.tensor(x.tensor), self._flat(x.offset, values)) for x in large)
         return [each for each in found if not each.array.size][:_MOST_WARMED]
