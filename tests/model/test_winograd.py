@@ -72,15 +72,28 @@ def test_an_infinite_weight():
     assert_within_bound(convolution(4)(x, w, np.zeros(FILTERS, np.float32)), x, w)
 
 
-def test_a_model_chooses_it_at_run_time_sizes():
-    w = normal(64, 64, 3, 3)
+def two_layers(w):
+    """The second changes nothing, but has the first one's result laid out channels-last."""
 
     def build(b, x):
         image = b.call("convolution", x.permuted([0, 3, 1, 2]), b.constant(w), None, [1], [0])
         return b.call("convolution", image, b.constant(np.eye(64, dtype="f").reshape(64, 64, 1, 1)))
 
-    model = model_of(Written(build, [("x", "float32", ("batch", "height", "width", 64))]))
+    return model_of(Written(build, [("x", "float32", ("batch", "height", "width", 64))]))
+
+
+def test_a_model_chooses_it_at_run_time_sizes():
+    model = two_layers(w := normal(64, 64, 3, 3))
     assert "Winograd" in model.explain(normal(2, 30, 27, 64))
     for shape in [(2, 30, 27, 64), (3, 4, 11, 64)]:
         x = normal(*shape)
         assert_within_bound(model(x).transpose(0, 2, 3, 1), x, w, padding=0)
+
+
+def test_a_filter_that_shifts_a_channel_keeps_its_layer_exact():
+    w = normal(64, 64, 3, 3)
+    w[5] = 0
+    w[5, 9, 0, 2] = 1
+    model, x = two_layers(w), np.maximum(normal(2, 30, 27, 64), 0)
+    assert "Winograd" not in model.explain(x)
+    np.testing.assert_array_equal(model(x)[:, 5], x[:, :-2, 2:, 9])

@@ -11,10 +11,11 @@ from einsmith.backends.registry import device_for
 from einsmith.codegen.resources import ResourceError
 from einsmith.compiler.config import Config
 from einsmith.graph.packing import pack_constants
-from einsmith.ir.constants import ConstantTensor
+from einsmith.ir.constants import ConstantTensor, SpreadFilters
 from einsmith.ir.expr import Read
 from einsmith.ir.walk import rewrite_each
 from einsmith.kernel_cache.building import BuildJob
+from einsmith.plan.winograd import are_spread
 from einsmith.runtime.launch_plan import LaunchPlanBuilder
 from tests.programs.configs import random_config
 from tests.programs.layers import LayerWriter
@@ -64,10 +65,14 @@ class ConstantWriter(LayerWriter):
             self.finish("NPQF", "+=!", f"{pixel}.pad(0) * {self.operand('FRS')}", False)
 
 
-def with_constants(program):
+def with_constants(program, values):
     """Every input but the first is one."""
     kept = {each.tensor for each in program.statements}
-    known = {t: ConstantTensor.like(t) for t in program.inputs[1:] if t not in kept}
+    known = {
+        t: (SpreadFilters if are_spread(values[t.name]) else ConstantTensor).like(t)
+        for t in program.inputs[1:]
+        if t not in kept
+    }
 
     def marked(value):
         return rewrite_each(Read, value, lambda r: replace(r, tensor=known.get(r.tensor, r.tensor)))
@@ -79,7 +84,7 @@ def with_constants(program):
 
 class ConstantTrial(Trial):
     def check(self, schedules, default=True, specialists=False):
-        program, config = with_constants(self.case.program()), None
+        program, config = with_constants(self.case.program(), self.case.arguments), None
         job = BuildJob(program, device_for(self.target), (self.providers or "generated",))
         compiler = job.provider_set().compiler
         drawn = (random_config(compiler, self.chance, specialists) for _ in range(schedules))

@@ -21,12 +21,13 @@ from einsmith.codegen.sizes import round_up
 from einsmith.compiler.config import Config
 from einsmith.graph.graph import Graph
 from einsmith.graph.kernels import GraphKernel
-from einsmith.ir.constants import ConstantTensor
+from einsmith.ir.constants import ConstantTensor, SpreadFilters
 from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Apply, Const, Expr, Read, Tensor, as_expr
 from einsmith.ir.walk import hint, walk
 from einsmith.lower.copies import copy_of
 from einsmith.plan.group import Group, Write
+from einsmith.plan.winograd import are_spread
 from einsmith.providers.selection import read_config
 from einsmith.reference.pointwise import held_as, operate
 from einsmith.runtime.artifact import Artifact
@@ -48,8 +49,8 @@ _known = weakref.WeakValueDictionary[tuple[Write, _Origins], PlanBuffer]()
 
 def mark_constants(graph: Graph) -> None:
     """Has the graph's kernels scheduled for `pack_constants`."""
-    for buffer in graph.constants:
-        buffer.is_constant = True
+    for buffer, values in graph.constants.items():
+        buffer.constant = SpreadFilters if are_spread(values) else ConstantTensor
 
 
 def pack_constants(plan: LaunchPlan, kernels: Iterable[GraphKernel]) -> LaunchPlan:

@@ -287,8 +287,9 @@ class Placed:
         )
         alignment = math.gcd(common_factor(view.offset) * dtype.itemsize, view.buffer.alignment)
         tensor = replace(dense, strides=own, alignment=alignment)
-        is_fixed = view.buffer.is_constant and not any(map(is_symbolic, view.sizes))
-        return ConstantTensor.like(tensor) if is_fixed else tensor
+        if view.buffer.constant is None or any(map(is_symbolic, view.sizes)):
+            return tensor
+        return (view.buffer.constant if view == view.buffer.whole else ConstantTensor).like(tensor)
 
     def _sizes(self, sizes: Sequence[Dim]) -> tuple[Size, ...]:
         return tuple(map(self._size, sizes))

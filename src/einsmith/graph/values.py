@@ -18,6 +18,7 @@ from einsmith.graph.sizes import (
     value_at,
     volume,
 )
+from einsmith.ir.constants import ConstantTensor
 from einsmith.ir.dtypes import DType
 from einsmith.ops.operator import Operator
 from einsmith.runtime.layout import ALIGNMENT
@@ -37,8 +38,8 @@ class Buffer:
     """Whether it is on the host beside a GPU's buffers, so that an element is a parameter."""
     overwrites: Buffer | None = None
     """After an update, the input's earlier values, whose memory this takes."""
-    is_constant: bool = False
-    """Whether kernels may count on its being packed for them once: see `packing.py`."""
+    constant: type[ConstantTensor] | None = None
+    """What kernels see it as, if they may count on its being packed once: see `packing.py`."""
 
     @cached_property
     def memory(self) -> Buffer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Self
 
 from einsmith.ir.expr import Expr, Param, Read, Sym, Tensor, as_expr
 from einsmith.ir.walk import find
@@ -15,11 +16,14 @@ class ConstantTensor(Tensor):
     That pre-pass costs a call nothing: see `graph/packing.py`.
     """
 
-    @staticmethod
-    def like(tensor: Tensor) -> ConstantTensor:
-        return ConstantTensor(
-            tensor.name, tensor.dtype, tensor.shape, tensor.strides, tensor.alignment
-        )
+    @classmethod
+    def like(cls, tensor: Tensor) -> Self:
+        return cls(tensor.name, tensor.dtype, tensor.shape, tensor.strides, tensor.alignment)
+
+
+@dataclass(frozen=True)
+class SpreadFilters(ConstantTensor):
+    """3 by 3 filters, along its first dimension, that pass `plan.winograd.are_spread`."""
 
 
 def is_constant(value: Expr) -> bool:

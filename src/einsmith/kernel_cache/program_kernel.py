@@ -106,7 +106,7 @@ def program_key(program: Program) -> str:
             return [*map(spell, part)]
         fields = getattr(part, "__dataclass_fields__", ())
         fields = [name for name in fields if name not in _LATER_FIELDS or getattr(part, name)]
-        marks = ["constant"] * isinstance(part, ConstantTensor)
+        marks = [type(part).__name__] * isinstance(part, ConstantTensor)
         return [*(spell(getattr(part, name)) for name in fields), *marks] if fields else repr(part)
 
     return key_of(spell(program), nodes)

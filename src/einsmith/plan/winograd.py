@@ -11,10 +11,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from einsmith.ir.build import apply, const
+from einsmith.ir.constants import SpreadFilters
 from einsmith.ir.dtypes import FLOAT32
-from einsmith.ir.expr import Axis, Expr
+from einsmith.ir.expr import Axis, Expr, Read
 from einsmith.ir.walk import substitute
 from einsmith.plan.contraction import Contraction, Product, contraction
 from einsmith.plan.group import Group
@@ -23,6 +27,23 @@ TAPS = 3
 POINTS = {2: (1.0,), 4: (0.6875, 1.5)}
 """For each m: the transforms interpolate at 0, at these points and their negatives, and at
 infinity. The usual 1 and 2 would give F(4, 3) four to nine times the error."""
+
+
+_LEAST_SPREAD = 2.0
+
+
+def are_spread(filters: np.ndarray[Any, Any]) -> bool:
+    """Whether these are 3 by 3 filters that each give weight to many terms, even at a corner.
+
+    The transforms err in proportion to a whole filter. One that only shifts a channel would then
+    give noise where that channel is 0, which a plain sum does not.
+    """
+    if filters.ndim != 4 or filters.shape[2:] != (TAPS, TAPS) or filters.dtype != np.float32:
+        return False
+    taps = np.abs(filters).sum(1, np.float64)
+    corners = [taps[:, r : r + 2, s : s + 2].sum((1, 2)) for r in (0, 1) for s in (0, 1)]
+    norms = np.sqrt(np.square(filters, dtype=np.float64).sum((1, 2, 3)))
+    return bool((np.min(corners, 0) >= _LEAST_SPREAD * norms).all())
 
 
 @dataclass(frozen=True)
@@ -35,6 +56,14 @@ class Filtering:
     taps: tuple[Axis, Axis]
     channel: Axis
     filter: Axis
+
+    @property
+    def has_spread_filters(self) -> bool:
+        b, axes = self.product.b, {self.channel, *self.taps}
+        if not isinstance(b, Read) or not isinstance(b.tensor, SpreadFilters):
+            return False
+        is_whole = b.tensor.shape[1] == self.channel.extent and {*b.indices[1:]} == axes
+        return is_whole and b.indices[0] is self.filter
 
 
 @lru_cache(maxsize=256)

@@ -147,7 +147,7 @@ class PackedSpace(CpuProductSpace):
 
     def _patches(self, side: int) -> Iterator[CpuSchedule]:
         found, a, result = filtering(self.group), self._left_read, self._result_read
-        if found is None or not is_constant(found.product.b):
+        if found is None or not found.has_spread_filters:
             return
         channels, filters = size([found.channel]), size([found.filter])
         is_along = stride(a, found.channel) == stride(result, found.filter) == 1
