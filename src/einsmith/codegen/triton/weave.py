@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from einsmith.codegen.gpu.product_layout import SHORT_RUNS
 from einsmith.ir.expr import Size
-from einsmith.ir.walk import hint, substitute
-from einsmith.lower.tile import Store, TileDim
+from einsmith.ir.walk import find, hint, substitute
+from einsmith.lower.tile import Store, Tile, TileDim
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class Weave:
 
 
 def weave(store: Store) -> Weave | None:
-    if len(store.dims) != 2 or not store.offset.is_index:
+    has_varying_mask = any(variable.dims for variable in find(Tile, store.mask))
+    if len(store.dims) != 2 or not store.offset.is_index or has_varying_mask:
         return None
     other, dim = store.dims
     origin = dict.fromkeys(store.offset.free, 0)
