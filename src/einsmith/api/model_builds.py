@@ -18,7 +18,7 @@ from einsmith.graph.source import ModelSource, Port, TracedSource
 from einsmith.graph.symbols import new_symbol
 from einsmith.ir.expr import Tensor
 from einsmith.kernel_cache.context import BuildContext
-from einsmith.runtime.layout import Sizes, known
+from einsmith.runtime.layout import Sizes, concrete, known
 
 _MOST_BUILDS = 64
 _LEAST_SIZE = 2
@@ -101,12 +101,16 @@ class ModelBuilds:
         if general.output_kinds != own.output_kinds:  # one header cannot declare both
             return [own]
         builds = [own] if general is not own else []
-        empty = [key for key in near if not sizes[key]]
-        for small in islice(_small_sizes([*near], empty), _MOST_SMALL) if general.symbols else ():
-            smaller = self._resized(inputs, near | small)
+        varying = self._hints[general]
+        empty = [name for key, name in _names(varying).items() if not sizes[key]]
+        for small in islice(_small_sizes([*general.hints], empty), _MOST_SMALL):
+            smaller = [concrete(tensor, {**general.hints, **small}) for tensor in general.inputs]
+            if any(size < 0 for tensor in smaller for size in known(tensor.shape)):
+                continue
             if all(each.sizes_of(smaller) is None for each in (*builds, general)):
-                hints = {k: size for k, size in self._hints[general].items() if k not in small}
                 with suppress(ProgramError, ShapeError):
+                    found = self._sizes(smaller)
+                    hints = {key: found[key] for key in varying if found[key] >= _LEAST_SIZE}
                     builds.append(self._build(smaller, hints, read))
         return [each for each in (*builds, general) if each.output_kinds == own.output_kinds]
 
@@ -203,7 +207,7 @@ class ModelBuilds:
         return found
 
 
-def _small_sizes(keys: Sequence[_Key], empty: Sequence[_Key]) -> Iterator[dict[_Key, int]]:
+def _small_sizes(keys: Sequence[str], empty: Sequence[str]) -> Iterator[dict[str, int]]:
     """What a general graph may exclude: sizes of 1, by a branch, and an example's empty cache."""
     for count in range(len(keys) + 1):
         for ones in combinations(keys, count):
