@@ -1,7 +1,8 @@
 """Builds the suite's small forms as SYCL, runs them on SYCL's default device, and checks them.
 
     micromamba create -n sycl -c conda-forge dpcpp_linux-64 intel-opencl-rt
-    micromamba run -n sycl .venv/bin/python -m scripts.check_sycl [ROW ...]
+    micromamba activate sycl
+    LD_LIBRARY_PATH=$CONDA_PREFIX/lib .venv/bin/python -m scripts.check_sycl [ROW ...]
 
 `CXX_SYCL` names another compiler than `icpx`.
 """
@@ -9,7 +10,6 @@
 import argparse
 import ctypes
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -43,7 +43,6 @@ def build(sources, folder):
     Path(folder, "kernels.cpp").write_text("\n".join(parts))
     options = ["-fsycl", "-fp-model=precise", "-O1", "-shared", "-fPIC", "kernels.cpp"]
     compiler = os.environ.get("CXX_SYCL", "icpx")
-    options.append(f"-Wl,-rpath,{Path(shutil.which(compiler) or compiler).parent.parent / 'lib'}")
     subprocess.run([compiler, *options, "-o", "kernels.so"], cwd=folder, check=True)
     return ctypes.CDLL(str(Path(folder, "kernels.so")))
 
