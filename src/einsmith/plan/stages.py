@@ -120,12 +120,11 @@ class _Cutter:
         for early, late in combinations(cycles, 2):
             states, rivals, after = _largest(early), _largest(late), set(late.dim_of)
             readers: list[Statement | Recurrence] = []
-            later: list[Statement | Recurrence] = self.parts[self.parts.index(late) :]
-            for part in later:
+            for part in self.parts[self.parts.index(late) :]:
                 if not after.isdisjoint(names := {read.tensor.name for read in self._reads(part)}):
                     after.update(each.tensor.name for each in members(part))
                     readers += [part] * bool(names & states)
-            sums: list[Statement] = [s for s in readers if isinstance(s, Statement) and s.reduced]
+            sums = [s for s in readers if isinstance(s, Statement) and s.reduced]
             both = (r.tensor.name in rivals for each in sums for r in self._reads(each))
             if not sums or len(sums) < len(readers) or any(both) or states & self.visible:
                 continue
@@ -161,14 +160,13 @@ class _Cutter:
         if not self.scattered:
             self._repeat_recurrences()
         # One may take another out of `parts`.
-        own = (
-            part for part in [*self.parts] if isinstance(part, Recurrence) and part in self.parts
-        )
-        cycles = [self._with_followers(part) for part in own]
+        every = [part for part in self.parts if isinstance(part, Recurrence)]
+        cycles = [self._with_followers(part) for part in every if part in self.parts]
         runs = self._runs(cycles)
         found: list[Stage] = []
         for number, run in enumerate(runs):
-            later = [*cycles[number:], *(each for own in runs[number + 1 :] for each in own)]
+            later: list[Statement | Recurrence] = [*cycles[number:]]
+            later += (each for own in runs[number + 1 :] for each in own)
             if run:
                 wanted = {read.tensor.name for part in later for read in self._reads(part)}
                 found.append(self._program(number, run, wanted))

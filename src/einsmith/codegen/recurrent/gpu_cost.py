@@ -117,7 +117,7 @@ class GpuStepCost:
             each.is_turned or not each.is_feed for each in self._buffers(tile)[:3]
         )
         loads = (each for each in work.accesses if not each.is_stored and s.buffers)
-        flying = sum(s.k * size_of(each.axes, tile.sides) * each.itemsize / 4 for each in loads)
+        flying = sum(s.k * size_of(each.axes, tile.sides) * each.registers for each in loads)
         flying /= s.block_threads(self.device)
         return _BASE_REGISTERS + held * self._slowness + (flying if s.buffers > 1 else flying / 2)
 
@@ -167,19 +167,18 @@ class GpuStepCost:
         buffers, threads = self._buffers(tile), s.block_threads(self.device)
         buffered = sum(each.size * each.itemsize for each in buffers)
         converted = sum(each.size for each in buffers if each.itemsize >= 4)
-        issued = work.outside.count(tile.sides)[0] + (3 * moved + buffered) / _VECTOR + converted
-        return issued / threads, (buffered + moved) / 4 / threads
+        moves = sum(size_of(each.axes, tile.sides) / each.width for each in work.accesses)
+        issued = work.outside.count(tile.sides)[0] + 4 * moves + converted
+        return issued / threads, max((buffered + moved) / 4, 2 * moves) / threads
 
     def _memory_seconds(self, tile: ThreadTile) -> float:
         work, s, steps = self.work, tile.schedule, points([self.group.time])
         sides = {**tile.sides, self.group.time: s.k if s.buffers else _DIRECT_LOADS}
         total: float = work.merged_bytes(tile.sides)
         for each in work.accesses:
-            run, size = each.run_bytes(sides), points(each.axes) * steps * each.itemsize
             # Along the state, the neighbouring blocks take the rest of a page at the same time.
-            size *= (
-                max(run, _SECTOR) + (_PAGE if self.group.time in each.run[:1] else _LINE)
-            ) / run
+            run, extra = each.run_bytes(sides), _PAGE if self.group.time in each.run[:1] else _LINE
+            size = points(each.axes) * steps * each.itemsize * (max(run, _SECTOR) + extra) / run
             size *= _PART_OF_A_SECTOR if each.is_stored and run < _SECTOR else 1
             others = (axis for axis in self.group.parallel if axis not in each.axes)
             sharers = math.prod(tiles(points([a]), tile.sides.get(a, 1)) for a in others)

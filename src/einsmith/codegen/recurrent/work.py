@@ -13,6 +13,7 @@ from einsmith.ir.expr import Apply, Axis, Expr, Read
 from einsmith.ir.operations import COSTLY
 from einsmith.ir.walk import find, hint, walk
 from einsmith.lower.recurrent.flow import StepFlow, word_type
+from einsmith.lower.recurrent.tiles import vector_width
 from einsmith.plan.group import points
 from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
 
@@ -38,7 +39,14 @@ class StepAccess:
     itemsize: int
     run: tuple[Axis, ...]
     """The axes along which it is contiguous, the innermost first. One may be the steps'."""
+    width: int
+    """The elements of its widest aligned vector."""
     is_stored: bool = False
+
+    @property
+    def registers(self) -> float:
+        """Those that an element takes on its way."""
+        return max(self.itemsize / 4, 1 / self.width)
 
     def run_bytes(self, sides: Sizes) -> int:
         """The neighbouring bytes that a tile takes."""
@@ -105,7 +113,8 @@ class StepWork:
                 break
             run.append(axis)
             reach *= points([axis])
-        return StepAccess(read.free & self._state, read.dtype.itemsize, tuple(run), is_stored)
+        axes, width = read.free & self._state, vector_width(read, run[0]) if run else 1
+        return StepAccess(axes, read.dtype.itemsize, tuple(run), width, is_stored)
 
     def _path(self, members: tuple[Member, ...]) -> int:
         ends: dict[str, int] = {}

@@ -150,9 +150,7 @@ class RecurrenceTiles:
             offset = as_expr(main.tensor.offset(main.indices))
             order = sorted(sizes, key=lambda a: abs(slope_hint(offset, a) or 2**62))
             threads = s.block_threads(self.builder.device)
-            run = math.gcd(
-                _vector_width(main, order[0]), sizes[order[0]], _VECTOR_BYTES // itemsize
-            )
+            run = math.gcd(vector_width(main, order[0]), sizes[order[0]], _VECTOR_BYTES // itemsize)
             share = max(math.prod(sizes.values()) // threads, 1)
             run, stride = min(run, 1 << share.bit_length() - 1), 1
             for axis in order:
@@ -230,7 +228,7 @@ def _in_whole_vectors(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return Tensor(tensor.name, tensor.dtype, shape, strides)
 
 
-def _vector_width(access: Read, axis: Axis) -> int:
+def vector_width(access: Read, axis: Axis) -> int:
     """The elements of the widest aligned vector along `axis`."""
     tensor, offset = access.tensor, access.tensor.offset(access.indices)
     if slope(offset, axis) != 1:
