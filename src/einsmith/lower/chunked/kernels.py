@@ -71,9 +71,10 @@ def segment_count(group: Group, schedule: Schedule, device: Device) -> Size:
     steps, most = ChunkSteps.of(group, schedule.m), schedule.split
     *batch, _, width = (axis.extent for axis in group.axes)
     blocks = product([*batch, ceil_div(width, schedule.n)])
-    limits = [] if isinstance(steps.count, int) else [steps.count // _LEAST_CHUNKS]
+    limits: list[Size] = [most]
+    limits += [] if isinstance(steps.count, int) else [steps.count // _LEAST_CHUNKS]
     limits += [] if isinstance(blocks, int) else [device.units // maximum(blocks, 1)]
-    return maximum(reduce(minimum, limits, most), 1) if most > 1 else 1
+    return maximum(reduce(minimum, limits), 1) if most > 1 else 1
 
 
 def _segments(name: str, group: Group, schedule: Schedule, count: Size) -> Segments:
