@@ -61,8 +61,11 @@ class Linked(Protocol):
 class JoinsLaunches(Protocol):
     """A driver that can run several launches in one call, with nothing between them."""
 
-    def join(self, launches: Sequence[Launch], is_whole: bool = False) -> Launch:
-        """It takes the arguments of each in turn. A whole model has no framework's kernels near."""
+    def join(self, launches: Sequence[Launch], is_whole: bool = False) -> Launch | None:
+        """It takes the arguments of each in turn. None if one is not as the driver bound it.
+
+        A whole model has no framework's kernels near it.
+        """
 
 
 class Memory(Protocol):

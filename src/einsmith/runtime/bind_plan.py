@@ -21,6 +21,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -103,8 +104,8 @@ class PlanWriter:
         self._values: list[object] = []
         self._sized: dict[int, Callable[[Sizes], object]] = {}
         """How to make the values that depend on sizes, by their places."""
-        self._joined: dict[int, list[int]] = {}
-        """The places of the launchers that each joined one is made of."""
+        self._joined: dict[int, list[tuple[int, int]]] = {}
+        """The launchers that each joined one is made of: their places, and counts of arguments."""
         self._needs: list[object] = []
         """The executables and constants, which must live as long as the function."""
         self._plan, self._driver, self._hooks = plan, driver, hooks
@@ -134,8 +135,9 @@ class PlanWriter:
             values[place] = make(sizes)
         for place, parts in self._joined.items():
             assert isinstance(self._driver, JoinsLaunches)
-            launches = [cast("Launch", values[part]) for part in parts]
-            values[place] = self._driver.join(launches, self._is_whole)
+            launches = [cast("Launch", values[part]) for part, _ in parts]
+            joined = self._driver.join(launches, self._is_whole)
+            values[place] = joined or partial(_in_turn, launches, [count for _, count in parts])
         run: PlanFunction = _compiled(self._text)(*values)
         vars(run).update(text=self._text, needs=self._needs)
         return run
@@ -256,7 +258,7 @@ class PlanWriter:
         """Each is the place of a launcher, and its arguments."""
         launcher = f"v{calls[0][0]}"
         if joins and (len(calls) > 1 or self._is_whole):
-            self._joined[len(self._values)] = [place for place, _ in calls]
+            self._joined[len(self._values)] = [(place, len(values)) for place, values in calls]
             launcher = self._name(None)
         return f"{launcher}({', '.join(value for _, values in calls for value in values)})"
 
@@ -328,6 +330,12 @@ def _launcher(
     executable: Executable, launch: PlanLaunch, movable: Sequence[str], sizes: Sizes
 ) -> Launch:
     return executable.bind(launch.sizes_at(sizes), movable=movable).launch
+
+
+def _in_turn(launches: Sequence[Launch], counts: Sequence[int], *arguments: Any) -> None:
+    given = iter(arguments)
+    for launch, count in zip(launches, counts, strict=True):
+        launch(*islice(given, count))
 
 
 def _byte_allocator(hooks: ArrayHooks, size: int) -> Callable[[], Any]:

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
 
 from einsmith.backends.cpu.detect import host_device
 from einsmith.backends.cpu.fork import guard_forks
@@ -96,9 +95,12 @@ class CpuDriver:
         loaded = tuple((source, _load(binary.code)) for source, binary in kernels)
         return _LinkedCpu(loaded, tuple(tensors), tuple(params), device.units)
 
-    def join(self, launches: Sequence[Launch], is_whole: bool = False) -> Launch:
+    def join(self, launches: Sequence[Launch], is_whole: bool = False) -> Launch | None:
         """A whole model has threads of our own. Other kernels share OpenMP's with PyTorch's."""
-        plans = bytearray().join(cast("Any", each).__self__[: -len(_END)] for each in launches)
+        own = [plan for x in launches if isinstance(plan := getattr(x, "__self__", None), bytes)]
+        if len(own) < len(launches):
+            return None
+        plans = bytearray().join(plan[: -len(_END)] for plan in own)
         struct.pack_into("q", plans, _POOL_AT, pool_address() if is_whole else 0)
         return launcher(bytes(plans + _END), launches)
 
