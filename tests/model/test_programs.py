@@ -1,6 +1,7 @@
 """PyTorch's front end: exported programs, their files, and modules."""
 
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -140,6 +141,39 @@ def test_nested_arguments_constants_and_an_input_that_is_written():
     assert_close(total[::2], 6 * a)
     with pytest.raises(es.ShapeError, match="scale was traced as 2, so it cannot be 3"):
         model([a, b], total[::2], 3, extra={"bias": bias})
+
+
+def test_writes_to_slices_of_a_result_and_of_the_state():
+    def function(state, x):
+        y = x.clone()
+        y[:, ::2] += 1
+        y[1:, 1::2][:, -1] = x[1:, 0].sin()
+        y[:, 1:][0] = 7
+        state[::2, 1:3] += y[:2, :2]
+        return y, state * 1
+
+    kept, expected = torch.zeros(4, 4), torch.zeros(4, 4)
+    model = es.model(Function(partial(function, kept)), torch.ones(3, 4))
+    for x in map(torch.randn, [(3, 4), (5, 7)]):
+        assert_close(model(x), function(expected, x))
+
+
+def test_operators_that_torch_compile_leaves_to_aten():
+    def function(table, ids, image, grid):
+        starts = torch.tensor([0, 2, 2, 5])
+        filled = torch.empty_like(table.T)
+        filled[:] = table.T
+        return (
+            F.embedding_bag(ids, table, starts, mode="mean", padding_idx=1),
+            F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=ids * 0.5),
+            F.embedding_bag(ids[:5], table, starts, mode="sum", include_last_offset=True),
+            F.grid_sample(image, grid, align_corners=False),
+            torch.empty(2, 3).fill_(2) + filled[:2, :3],
+        )
+
+    given = torch.randn(4, 3), torch.tensor([3, 1, 0, 0, 2, 1, 3]), torch.randn(1, 2, 4, 5)
+    given += (torch.randn(1, 3, 3, 2),)
+    assert_close(es.model(Function(function), *given)(*given), function(*given))
 
 
 def test_a_branch_on_a_size_is_guarded(tmp_path):

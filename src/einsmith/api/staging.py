@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -19,7 +18,7 @@ from einsmith.runtime.bind_plan import ArrayHooks
 from einsmith.runtime.layout import known, span
 from einsmith.runtime.pool import MemoryPool
 
-_pool: Callable[[Driver], MemoryPool] = cache(MemoryPool)
+_pool: Any = cache(MemoryPool)
 _address = attrgetter("address")
 
 

@@ -26,9 +26,10 @@ from torch.fx.node import map_aggregate, map_arg
 
 from einsmith.graph.sizes import Dim, Values, value_at
 from einsmith.torch.compile.attention import route_attention
-from einsmith.torch.compile.entry import decompositions, rewrite
+from einsmith.torch.compile.entry import rewrite
 from einsmith.torch.compile.grouped_products import route_grouped_products
 from einsmith.torch.compile.interpolation import interpolate
+from einsmith.torch.compile.program_decompositions import model_decompositions
 
 aten = torch.ops.aten
 
@@ -130,7 +131,7 @@ def trace(
         tensors = [x for x in fakes if isinstance(x, torch.Tensor)]
         traced: Any
         traced, signature = aot_export_module(
-            module, tensors, decompositions=decompositions(), trace_joint=False
+            module, tensors, decompositions=model_decompositions(), trace_joint=False
         )
         names = [node.name for node in traced.graph.find_nodes(op="placeholder")]
         changed = [names.index(name) for name in signature.user_inputs_to_mutate.values()]
