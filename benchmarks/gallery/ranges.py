@@ -59,12 +59,12 @@ def _csr(columns: int, has_long_rows: bool, device: str, is_small: bool) -> Call
     if device == "cpu":
         from scipy.sparse import csr_matrix
 
-        v, x, col, ptr = (each.numpy() for each in (v, x, col, ptr))
-        matrix, name = csr_matrix((v, col, ptr), shape=(rows, rows)), "SciPy"
-    else:
-        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-            matrix, name = torch.sparse_csr_tensor(ptr, col, v, (rows, rows)), "`torch.sparse`"
-    return Calls(lambda: op(v, x, col, ptr), lambda: matrix @ x, name, sizes)
+        arrays = [each.numpy() for each in (v, x, col, ptr)]
+        peer = csr_matrix((arrays[0], *arrays[2:]), shape=(rows, rows))
+        return Calls(lambda: op(*arrays), lambda: peer @ arrays[1], "SciPy", sizes)
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        matrix = torch.sparse_csr_tensor(ptr, col, v, (rows, rows))
+    return Calls(lambda: op(v, x, col, ptr), lambda: matrix @ x, "`torch.sparse`", sizes)
 
 
 def _segment_softmax(device: str, is_small: bool) -> Calls:
@@ -93,7 +93,8 @@ def _packed_attention(device: str, is_small: bool) -> Calls:
 
     def flash() -> torch.Tensor:
         forward = torch.ops.aten._flash_attention_forward
-        return forward(q, k, v, cu, cu, longest, longest, 0.0, False, False)[0]
+        result: torch.Tensor = forward(q, k, v, cu, cu, longest, longest, 0.0, False, False)[0]
+        return result
 
     def loop() -> torch.Tensor:
         parts = ([x[None, a:b].transpose(1, 2) for x in (q, k, v)] for a, b in spans if a < b)

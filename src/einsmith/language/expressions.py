@@ -224,7 +224,8 @@ class Typer:
                 return Value(apply("uniform", *[self.integer(arg, role) for arg in args]))
             case Call(_, function, args) if function == IN_RANGE:
                 role = "an operand of `in range`"
-                return Value(member(*[self.integer(arg, role) for arg in args]))
+                index, start, stop = (self.integer(arg, role) for arg in args)
+                return Value(member(index, start, stop))
             case Call(_, function, (used, ignored)) if function == FIRST:
                 self.value(ignored)
                 return self.value(used)
