@@ -95,6 +95,7 @@ def test_leading_axes_and_functions():
 def test_a_tuning_finds_every_candidate_right():
     example = EXAMPLES["rnn"]
     op, arguments = es.op(example.text), example.arguments(random, k=40)
+    arguments["w"] /= 3  # or each step would amplify the rounding errors so far
     report = op.tune(arguments, trials=4, progress=False)
     assert all(trial.is_right for trial in report.trials)
     assert_near(op(**arguments), looped(example, arguments))

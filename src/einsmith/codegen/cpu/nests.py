@@ -154,7 +154,7 @@ class Nests:
         for way, part in enumerate(partial):
             [put] = self._spread(whole, last, (turn * ways + way) * slot.extent + slot, slot)
             starts.append(Put(parts, part.offset, identity(combine, value.dtype), slot))
-            steps.append(Put(parts, part.offset, _merge(combine, part, put.value), slot))
+            steps.append(Put(parts, part.offset, _accumulate(combine, part, put.value), slot))
             ends.append(replace(put, value=part))
         loop = BlockedLoop(self.storage, dim, dict.fromkeys(partial, combine), slot).of(steps)
         return around(outer, (For(turn, turn.extent, (*starts, *loop, *ends)),))
