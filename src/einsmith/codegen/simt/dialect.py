@@ -128,6 +128,8 @@ class Dialect:
     """The pragma that unrolls a loop, if the language has one."""
     writes_out: bool = False
     """Whether loops over registers are unrolled in the text, for want of a pragma."""
+    has_signed_remainder: bool = True
+    """Whether `%` takes negative operands. HLSL and Vulkan leave that undefined."""
     run_bytes: int = 0
     """The widest vector access, in bytes. With 0, `load_run` and `store_run` are never called."""
     panel_run_bytes: int = 0
@@ -195,6 +197,9 @@ class Dialect:
     def infix(self, name: str, left: str, right: str, dtype: DType) -> str:
         """A binary operator. Integer `div` and `rem` truncate. The caller rules out division by
         zero, and shifts of the type's width or more."""
+        if name == "rem" and dtype.kind == "int" and not self.has_signed_remainder:
+            whole = self.infix("mul", self.infix("div", left, right, dtype), right, dtype)
+            return self.infix("sub", left, whole, dtype)
         if name in _LOOSER:
             left, right = map(_unbracketed, (left, right), _LOOSER[name])
         return f"({left} {(_LOGIC if dtype is BOOL else {}).get(name) or _INFIX[name]} {right})"

@@ -231,5 +231,6 @@ def hlsl() -> Hlsl:
         barrier="GroupMemoryBarrierWithGroupSync();",
         unroll="[unroll]",
         emulates_int64=True,
+        has_signed_remainder=False,
         suffixes={UINT32: "u", FLOAT32: "f"},
     )

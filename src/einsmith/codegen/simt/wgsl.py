@@ -243,6 +243,7 @@ def wgsl(device: Device) -> Wgsl:
         # wgpu adds a counter to every loop, so no compiler unrolls one, and arrays leave the
         # registers. On a CPU that costs less than compiling the longer text.
         writes_out="llvmpipe" not in device.name,
+        has_signed_remainder=False,
         panel_run_bytes=16,
         suffixes=_SUFFIXES,
         definitions=_DEFINITIONS,
