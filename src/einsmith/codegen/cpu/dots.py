@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 from einsmith.codegen.cpu import amx, words
 from einsmith.codegen.cpu.direct import LONGEST_REACH, reach
+from einsmith.codegen.cpu.edges import breadths_for, has_two_ends, heights_for, tile_ends
 from einsmith.codegen.cpu.loops import Branch, CArray, Fetch, For, HelperCall, Node, Put, fetch
 from einsmith.codegen.cpu.micro import Micro, Warmed, asked_tile, product_function
 from einsmith.codegen.cpu.nests import Nests
 from einsmith.codegen.cpu.proofs import is_implied
+from einsmith.codegen.cpu.row_offsets import RowOffsets, split_offset
 from einsmith.codegen.cpu.schedule import CpuSchedule
 from einsmith.codegen.cpu.storage import LINE, TileArray, vector_width
 from einsmith.codegen.sizes import round_up
@@ -20,24 +22,13 @@ from einsmith.devices.instructions import Instruction, instructions_for
 from einsmith.errors import TargetError
 from einsmith.ir.build import TRUE, all_of, apply, cast, conjuncts, const, maximum, minimum
 from einsmith.ir.dtypes import INT32, INT64
-from einsmith.ir.expr import Apply, Const, Expr, Size, Sym, as_expr, ceil_div, product
+from einsmith.ir.expr import Const, Expr, Size, Sym, as_expr, ceil_div, product
 from einsmith.ir.linear import Linear, bounds, slope
 from einsmith.ir.walk import find, substitute
 from einsmith.lower.tile import Dot, Load, Tile, TileDim
 
 _BUILT_IN = ("fma", "vnni", "avx512_bf16", "sdot", *amx.OPCODES)
 _PAGE = 4096
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """The left operand: its element is `array[row + along]`."""
-
-    array: CArray
-    row: Expr
-    along: Expr
-    counts: Expr = TRUE
-    """The rows that are not all zeros, as those in a convolution's padding are."""
 
 
 @dataclass(frozen=True)
@@ -153,12 +144,12 @@ class DotLowering:
         spread = cache_spread(pitch)
         return is_worth_copying(spread, self.k.extent, self.panels, self.nests.device)
 
-    def _left_in_place(self, may_skip: bool) -> _Rows | None:
+    def _left_in_place(self, may_skip: bool) -> RowOffsets | None:
         """A plain load needs no copy if its mask holds wherever it counts, or picks whole rows."""
         a, ends = self.a, {self.m: self.dot.rows, self.k: self.dot.depth}
         if self.terms is not None or not isinstance(a, Fetch):
             return None
-        found = _split(a, self.m, self.k)
+        found = split_offset(a, self.m, self.k)
         if found is None or is_implied(a.mask, ends):
             return found
         counts = all_of(part for part in conjuncts(a.mask) if not is_implied(part, ends))
@@ -193,7 +184,7 @@ class DotLowering:
         k, n, panel = self.k, self.n, self.vectors * self.width
         if not isinstance(b, Fetch) or b.dtype is not self.dot.tile.dtype or not b.offset.is_index:
             return None
-        parts = _split(b, n, k)
+        parts = split_offset(b, n, k)
         span = reach(parts.row, n) if parts and self.width > 1 else None
         is_plain = is_implied(b.mask, {n: self.dot.cols, k: self.dot.depth})
         is_plain &= b.array.alignment >= b.dtype.itemsize
@@ -243,7 +234,7 @@ class DotLowering:
         """`b` with a table of its terms' offsets, where it takes divisions to find them."""
         k, n, tabled = self.k, self.n, dict[Expr, Expr]()
         for node in find(Fetch, b) if n.extent > self.width else ():
-            parts = _split(node, n, k) if node.offset.is_index and n in node.free else None
+            parts = split_offset(node, n, k) if node.offset.is_index and n in node.free else None
             if parts and slope(parts.along, k) is None and self.nests.is_cheap_along(node, n):
                 table = self.storage.local("terms", INT64, k.extent)
                 self.prepared.append(For(k, self.depth, (Put(table, k, parts.along),)))
@@ -297,16 +288,17 @@ class DotLowering:
         body, left = self._left(m, top, rows)
         step = slope(left.along, k)
         cols = substitute(self.column, {self.n: self.cols - 1}) + 1
-        filled = None if self.skips_rows else _ends(self.dot.rows, self.m.extent)
-        pitch, (fetches, pace) = slope(left.row, m) if filled else None, self._fetched_ahead()
+        filled = None if self.skips_rows else tile_ends(self.dot.rows, self.m.extent)
+        is_exact = filled and has_two_ends(self.dot.rows, self.m.extent)
+        pitch, (fetches, pace) = slope(left.row, m) if is_exact else None, self._fetched_ahead()
         micro = Micro(
             instruction=self.dot.instruction,
             builtin=self.builtin,
             dtype=c.array.dtype,
             operand=left.array.dtype,
-            heights=_heights(self.height, m.extent, filled),
+            heights=heights_for(self.height, m.extent, filled),
             skips_rows=self.skips_rows,
-            breadths=_breadths(self.vectors, self.width, cols, self.right.terms is None),
+            breadths=breadths_for(self.vectors, self.width, cols, self.right.terms is None),
             width=self.width,
             panels=self.panels,
             looks_ahead=self._is_streamed(),
@@ -384,7 +376,7 @@ class DotLowering:
         return most, minimum(ceil_div(size, maximum(rows // self.height, 1)), most)
 
     def _listed(
-        self, left: _Rows, c: TileArray, rows: Size
+        self, left: RowOffsets, c: TileArray, rows: Size
     ) -> tuple[tuple[Node, ...], list[CArray], Expr]:
         """Lists the rows that count: where each starts in `a` and in `c`, and how many they are."""
         m, storage = c.dims[0], self.storage
@@ -417,7 +409,7 @@ class DotLowering:
             return False
         return 64 <= self.k.extent <= 768 and not self.skips_rows  # a long run needs no help
 
-    def _left(self, m: TileDim, top: Size, rows: Size) -> tuple[tuple[Node, ...], _Rows]:
+    def _left(self, m: TileDim, top: Size, rows: Size) -> tuple[tuple[Node, ...], RowOffsets]:
         """The rows from `top`, and before them the statements that copy them, if any."""
         k, nests, moved = self.k, self.nests, {self.m: top + m}
         if self.left is not None:
@@ -438,7 +430,7 @@ class DotLowering:
             used = all_of([apply("lt", m, rows), apply("lt", k, self.depth)])
             body = nests.elementwise(Put(place.array, place.offset, a, mask=used), dims, spill=True)
             copy = fetch(place.array, place.offset)
-        found = _split(copy, m, k)
+        found = split_offset(copy, m, k)
         assert found is not None
         return body, found
 
@@ -461,55 +453,3 @@ def _added(name: str, device: Device) -> Instruction | None:
     if name not in _BUILT_IN:
         raise TargetError(f"the instruction {name!r} needs a `builtin` to run on a CPU")
     return None
-
-
-def _ends(filled: Size, extent: int) -> set[int] | None:
-    """How far along a dim its last tile and the others are filled, if that is known."""
-    filled = as_expr(minimum(filled, extent))
-    if not filled.is_index or find(Sym, filled) or len(filled.free) > 1:
-        return None
-    return {min(max(end, 1), extent) for end in bounds(filled)}
-
-
-def _heights(height: int, strip: int, ends: set[int] | None) -> tuple[int, ...]:
-    """The register tiles to generate, tallest first: short ones serve the last rows."""
-    if ends is None:
-        return tuple(sorted({height, -(-height * 2 // 3), -(-height // 3)}, reverse=True))
-    strips = {rows for end in ends for rows in (min(end, strip), end % strip)}
-    found = {own for rows in strips for own in (min(rows, height), rows % height)}
-    return tuple(sorted(found - {0}, reverse=True))
-
-
-def _breadths(vectors: int, width: int, cols: Size, is_padded: bool) -> tuple[int, ...]:
-    """Their vectors, the most first. Only a padded operand lets a wider one serve in its place."""
-    ends = _ends(cols, bounds(cols)[1]) if is_padded or not as_expr(cols).free else None
-    found = {-(-end // width) % vectors for end in ends} if ends else set(range(vectors))
-    return tuple(sorted({vectors, *found} - {0}, reverse=True))
-
-
-def _expanded(index: Expr) -> Linear:
-    """`index` with each run-time stride multiplied into the terms of its sum."""
-    form = Linear.of(index)
-    total = Linear({}, form.constant)
-    for term, factor in form.terms.items():
-        parts = Linear({term: 1})
-        match term:
-            case Apply("mul", (left, right)) if bool(left.free) != bool(right.free):
-                moving, stride = (left, right) if left.free else (right, left)
-                inner = _expanded(moving)
-                parts = Linear.of(stride) * inner.constant
-                for part, own in inner.terms.items():
-                    parts += Linear.of(part * stride) * own
-        total += parts * factor
-    return total
-
-
-def _split(a: Fetch, m: TileDim, k: TileDim) -> _Rows | None:
-    """`a`'s offset as a part for the row and a part for the term, unless they are entangled."""
-    form = _expanded(a.offset)
-    along = Linear({term: factor for term, factor in form.terms.items() if k in term.free}).expr()
-    if m in along.free:
-        return None
-    if (step := slope(along, k)) is not None:
-        return _Rows(a.array, substitute(a.offset, {k: 0}), as_expr(k * step))
-    return _Rows(a.array, (form - Linear.of(along)).expr(), along)
