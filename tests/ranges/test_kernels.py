@@ -19,7 +19,7 @@ def randn(*shape):
 
 
 @pytest.mark.every_target
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(8)
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("name", CASES)
 def test_each_form(target, name):
@@ -29,7 +29,7 @@ def test_each_form(target, name):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs(target, seed):
     on(target, seed, writer=RangeWriter)
@@ -166,7 +166,8 @@ def test_a_recurrence_may_step_by_a_sparse_matrix(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_real", [True, False])
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("is_real", [False, True])
 def test_tuning(is_real):
     """From shapes alone, the tuner makes offsets of its own."""
     p = np.r_[0, rng.integers(0, 20, 3000).cumsum()]
