@@ -93,6 +93,18 @@ def test_a_nan_stays_in_its_own_sequence(target):
     np.testing.assert_allclose(target.call(case.text, **given), expected, rtol=2e-5, atol=2e-5)
 
 
+@pytest.mark.slow
+def test_an_infinity_takes_the_sign_of_its_rows_weights():
+    op = es.op("""
+        s[I, J] +=! q[I, D] * k[J, D]
+        o[I, D] +=! g[I] * exp(s[I, J]) * v[J, D] where J in range(a[I], a[I] + n[I])
+    """)
+    q, k, v = randn(3, 32, 16) / 4
+    v[3, 0], g, a = np.inf, randn(32), np.arange(32) // 16 * 16
+    got = op(q=q, k=k, v=v, g=g, a=a, n=np.full(32, 9))
+    assert (got[:16, 0] == np.inf * g[:16]).all() and np.isfinite(got).sum() == got.size - 16
+
+
 _ENDS = [[0, 4, 13], [-1, 4, 8], [0, 2**62, 8], [-(2**63), 2**63 - 1, 8]]
 
 

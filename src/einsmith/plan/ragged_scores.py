@@ -19,8 +19,10 @@ from einsmith.ir.build import (
     const,
     identity,
     is_finite,
+    promote,
     select,
 )
+from einsmith.ir.dtypes import DType
 from einsmith.ir.expr import Apply, Axis, Combine, Const, Expr, Fold, Read, Tensor
 from einsmith.ir.factors import has_reuse
 from einsmith.ir.program import Statement
@@ -205,7 +207,10 @@ class RaggedScores:
         spills: list[Expr] = []
         if values and zero.dtype.is_float:
             operand = values[0].value
-            spills = [self._non_finite(statement, operand, conditions, is_online)]
+            sign = _sign(multiply(weights, zero.dtype), depth, zero.dtype)
+            odd = self._non_finite(statement, operand, conditions, has_sign=sign is not None)
+            signed = apply("mul", odd, sign) if sign is not None else odd
+            spills = [select(apply("eq", odd, const(0, odd.dtype)), odd, signed)]
             values = [
                 Factor(self._stored(statement, "finite", select(is_finite(operand), operand, zero)))
             ]
@@ -229,9 +234,9 @@ class RaggedScores:
         return part
 
     def _non_finite(
-        self, statement: Statement, operand: Expr, conditions: Sequence[Expr], is_positive: bool
+        self, statement: Statement, operand: Expr, conditions: Sequence[Expr], has_sign: bool
     ) -> Expr:
-        """What the operand's infinities and NaNs add to each result.
+        """The sum of the operand's infinities and NaNs. It is NaN unless the weights share a sign.
 
         On the matrix unit a masked weight of 0 would carry them to the rows of other ranges. So the
         product takes them as 0, and a ragged sum adds them, which has no terms if there are none.
@@ -246,7 +251,7 @@ class RaggedScores:
             tuple(axis for axis in every if axis in operand.free),
         )
         self._add(flag)
-        term = select(is_odd, operand if is_positive else apply("mul", operand, zero), zero)
+        term = select(is_odd, operand if has_sign else apply("mul", operand, zero), zero)
         is_any, axes = Read(flag.tensor, ()), statement.axes
         tests = [_emptied_unless(is_any, unchecked(each)) for each in conditions]
         value = guarded_by(tests, term, zero)
@@ -283,6 +288,21 @@ class _Masked:
     rows: list[Expr]
     """Over the result's axes: outside these it has no terms."""
     term: Expr
+
+
+def _sign(weight: Expr, depth: set[Axis], dtype: DType) -> Expr | None:
+    """A value with the sign that the weight has all along the depth, if its form shows one."""
+    if weight.free.isdisjoint(depth):
+        return promote(weight, dtype)
+    match weight:
+        case Apply("exp" | "exp2", _):
+            return const(1, dtype)
+        case Apply("cast" | "promote", (inner,)) if weight.dtype.is_float:
+            return _sign(inner, depth, dtype)
+        case Apply("neg" | "mul" | "div" as name, args):
+            signs = [own for each in args if (own := _sign(each, depth, dtype)) is not None]
+            return apply(name, *signs) if len(signs) == len(args) else None
+    return None
 
 
 def _emptied_unless(flag: Expr, condition: Expr) -> Expr:
