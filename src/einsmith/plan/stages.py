@@ -166,7 +166,7 @@ class _Cutter:
         found: list[Stage] = []
         for number, run in enumerate(runs):
             later: list[Statement | Recurrence] = [*cycles[number:]]
-            later += (each for own in runs[number + 1 :] for each in own)
+            later.extend(each for own in runs[number + 1 :] for each in own)
             if run:
                 wanted = {read.tensor.name for part in later for read in self._reads(part)}
                 found.append(self._program(number, run, wanted))

@@ -126,20 +126,20 @@ class Dialect:
     `{1}`."""
     unroll: str = "#pragma unroll"
     """The pragma that unrolls a loop, if the language has one."""
-    writes_out: bool = False
-    """Whether loops over registers are unrolled in the text, for want of a pragma."""
-    has_signed_remainder: bool = True
-    """Whether `%` takes negative operands. HLSL and Vulkan leave that undefined."""
     run_bytes: int = 0
     """The widest vector access, in bytes. With 0, `load_run` and `store_run` are never called."""
-    panel_run_bytes: int = 0
-    """The same for a product's panels, where only those have vectors."""
     suffixes: Mapping[DType, str] = field(default_factory=dict)
     """What ends a literal of each type."""
     emulates_int64: bool = False
     """If so, every offset is computed as an int32, so a buffer must have under 2^31 elements."""
     eager_logic: bool = False
     """Whether to join conditions on data by `&` and `|`, where `&&` and `||` become branches."""
+    panel_run_bytes: int = 0
+    """`run_bytes` for a product's panels, where only those have vectors."""
+    writes_out: bool = False
+    """Whether loops over registers are unrolled in the text, for want of a pragma."""
+    has_signed_remainder: bool = True
+    """Whether `%` takes negative operands. HLSL and Vulkan leave that undefined."""
 
     @property
     def product_run_bytes(self) -> int:

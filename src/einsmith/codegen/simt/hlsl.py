@@ -110,7 +110,8 @@ class _WordHlsl(Dialect):
         entry = _ENTRY.format(threads=module.threads, name=module.name)
         functions = [*map(self._function, module.helpers), "\n".join([entry, *module.lines, "}\n"])]
         called = set(re.findall(r"\bes_\w+", "".join(functions)))
-        fields, variables, accessors = ["uint es_blocks;", "uint es_zero;"], [], list[str]()
+        fields = ["uint es_blocks;", "uint es_zero;"]
+        variables, accessors = list[str](), list[str]()
         words = len(fields)
         for each in parameters:
             if isinstance(each, ScalarParameter):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from einsmith.runtime.error_flags import is_bad_index
+from einsmith.errors import is_bad_index
 
 
 class KernelError(Exception):
