@@ -23,7 +23,7 @@ from einsmith.ir.recurrences import Recurrence, members, ordered, sections
 from einsmith.ir.walk import rewrite_each, substitute
 from einsmith.plan.faults import separate_checks
 from einsmith.plan.group import elements
-from einsmith.plan.recurrent.frame import Frame
+from einsmith.plan.recurrent.frame import RecurrenceFrame
 from einsmith.plan.recurrent.group import RecurrenceGroup
 
 _DEEPEST_INLINED = 40
@@ -64,7 +64,7 @@ class _Cutter:
         self, program: Program, statements: list[Statement], visible: set[str], chip: Device | None
     ) -> None:
         self.program, self.visible, self.chip = program, visible, chip
-        self.frames: dict[Tensor, Frame] = {}
+        self.frames: dict[Tensor, RecurrenceFrame] = {}
         """Those of the recurrences that stay on the chip, by their first tensors."""
         self.scattered = {each.tensor.name for each in statements if each.is_scatter}
         self.floating: dict[str, Statement] = {}
@@ -144,8 +144,8 @@ class _Cutter:
                 ]
                 self.parts.insert(self.parts.index(late) + 1, copy)
 
-    def _frame(self, cycle: Recurrence) -> Frame | None:
-        return Frame.of(cycle, self.chip, self.program.assumptions) if self.chip else None
+    def _frame(self, cycle: Recurrence) -> RecurrenceFrame | None:
+        return RecurrenceFrame.of(cycle, self.chip, self.program.assumptions) if self.chip else None
 
     def _renamed(self, statement: Statement, tensors: Mapping[Tensor, Tensor]) -> Statement:
         def moved(read: Read) -> Expr:

@@ -18,7 +18,7 @@ from einsmith.ir.dtypes import FLOAT64
 from einsmith.ir.expr import Axis, Expr
 from einsmith.lower.recurrent.flow import BufferForm, word_type
 from einsmith.plan.group import points
-from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, Member, MemberRead
+from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, MemberRead, StepMember
 
 _OPERATION, _SHUFFLE, _BARRIER, _SHARED_LOAD, _TURN = 5, 28, 30, 30, 250
 """Cycles of waiting."""
@@ -45,6 +45,11 @@ class ThreadTile:
     lanes: Sizes
     """The threads that exchange a fold's parts at each step, even if an epilogue follows."""
     warps: Sizes
+
+    @property
+    def fastest(self) -> Axis | None:
+        """The axis along which neighbouring threads go."""
+        return next((axis for axis, count in self.threads.items() if count > 1), None)
 
     @staticmethod
     def of(s: GpuSchedule, axes: tuple[Axis, ...], device: Device) -> ThreadTile:
@@ -74,7 +79,7 @@ class GpuStepCost:
         self._forms: dict[AxisSet, dict[Expr, BufferForm]] = {}
         self._slowness = 2 if any(m.dtype is FLOAT64 for m in self.group.members) else 1
 
-    def _is_open(self, member: Member, tile: ThreadTile) -> bool:
+    def _is_open(self, member: StepMember, tile: ThreadTile) -> bool:
         return bool(tile.schedule.buffers) and member.name in self.work.flow.open_folds
 
     def _buffers(self, tile: ThreadTile) -> list[_Buffer]:
@@ -153,7 +158,9 @@ class GpuStepCost:
             lanes = size_of(each.axes, tile.threads) // size_of(each.axes, tile.warps)
             lanes = lanes if each.is_feed else self.device.warp
             issued += count / width + count * (each.itemsize < 4)
-            least = count / width * (1 + (width * each.itemsize == _VECTOR))
+            # A wide load takes half the passes if neighbouring lanes ask for the same vector.
+            words = width * each.itemsize / 4 / (1 if tile.fastest in each.axes else 2)
+            least = count / width * max(words, 1)
             passes += max(least, count * lanes * each.itemsize / _PASS)
         return issued, passes
 
@@ -167,9 +174,9 @@ class GpuStepCost:
         buffers, threads = self._buffers(tile), s.block_threads(self.device)
         buffered = sum(each.size * each.itemsize for each in buffers)
         converted = sum(each.size for each in buffers if each.itemsize >= 4)
-        moves = sum(size_of(each.axes, tile.sides) / each.width for each in work.accesses)
-        issued = work.outside.count(tile.sides)[0] + 4 * moves + converted
-        return issued / threads, max((buffered + moved) / 4, 2 * moves) / threads
+        vectors = sum(size_of(each.axes, tile.sides) / each.width for each in work.accesses)
+        issued = work.outside.count(tile.sides)[0] + 4 * vectors + converted
+        return issued / threads, max((buffered + moved) / 4, 2 * vectors) / threads
 
     def _memory_seconds(self, tile: ThreadTile) -> float:
         work, s, steps = self.work, tile.schedule, points([self.group.time])
@@ -203,6 +210,11 @@ class GpuStepCost:
             idle = s.k * latency / _DIRECT_LOADS
         else:
             idle = max(latency - s.k * steps, 0) if s.buffers > 1 else 2 * latency
+        sides = {**tile.sides, self.group.time: s.k}
+        is_scattered = any(
+            each.is_stored and each.run_bytes(sides) < _SECTOR for each in work.accesses
+        )
+        idle += 2 * latency * is_scattered
         alone = s.k * (steps + edge * _LONE_ISSUE) + idle + _TURN
         each = tiles(blocks, device.units)
         waves = tiles(each, max(resident, 1))

@@ -110,6 +110,7 @@ class GpuRecurrences:
 
         least = min(map(load, wholes))
         wholes = [each for each in wholes if load(each) <= max(least, 64)]
+        is_folded = any(each.name in self._work.cyclic for each in self._work.folds)
         counts = (1, 2, 4) if len(wholes) < 24 else (1,)
         blocks = (1, 2, 4, *_BLOCKS) if self._group.rings and not self._group.whole else _BLOCKS
         for whole, order, block, count in product(wholes, self._orders(), blocks, counts):
@@ -123,6 +124,9 @@ class GpuRecurrences:
                 room //= threads
             if load(layout) <= max(least, 128):
                 yield layout
+                # Neighbours may share the whole axes' operands, unless a step would wait for warps.
+                if not is_folded or math.prod(n for n, _ in layout.values()) <= self._device.warp:
+                    yield whole | layout
 
     def _placed(self, layout: _Layout) -> GpuSchedule:
         threads = tuple(n for n, _ in layout.values())

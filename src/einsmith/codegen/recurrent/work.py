@@ -15,7 +15,7 @@ from einsmith.ir.walk import find, hint, walk
 from einsmith.lower.recurrent.flow import StepFlow, word_type
 from einsmith.lower.recurrent.tiles import vector_width
 from einsmith.plan.group import points
-from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
+from einsmith.plan.recurrent.group import MemberRead, RecurrenceGroup, StepMember
 
 AxisSet: TypeAlias = frozenset[Axis]
 Sizes: TypeAlias = Mapping[Axis, int]
@@ -116,7 +116,7 @@ class StepWork:
         axes, width = read.free & self._state, vector_width(read, run[0]) if run else 1
         return StepAccess(axes, read.dtype.itemsize, tuple(run), width, is_stored)
 
-    def _path(self, members: tuple[Member, ...]) -> int:
+    def _path(self, members: tuple[StepMember, ...]) -> int:
         ends: dict[str, int] = {}
         names = {each.name for each in members if each.name in self.cyclic}
         for member in (each for each in members if each.name in names):
@@ -129,7 +129,7 @@ class StepWork:
             ends[member.name] = waits.get(member.value, 0)
         return max(ends.values(), default=0)
 
-    def parts(self, member: Member, sides: Sizes) -> int:
+    def parts(self, member: StepMember, sides: Sizes) -> int:
         """How many blocks share a fold."""
         shared = self.group.shared_axes(member)
         return math.prod(-(-points([axis]) // sides.get(axis, 1)) for axis in shared)

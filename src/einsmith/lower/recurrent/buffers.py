@@ -16,7 +16,7 @@ from einsmith.ir.walk import find, walk
 from einsmith.lower.recurrent.banks import Deal
 from einsmith.lower.recurrent.flow import BufferForm, word_type
 from einsmith.lower.recurrent.steps import StepRun, StepValues, folded
-from einsmith.lower.recurrent.tiles import BlockBuffer, Dims, RecurrenceTiles, Sides, StepArray
+from einsmith.lower.recurrent.tiles import BlockBuffer, Dims, RecurrenceTiles, StepArray, TileSides
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Load, PlacedDim
 from einsmith.plan.group import Write
@@ -34,14 +34,14 @@ class _TurnBuffer:
     batch: StepArray | None
     """Where a thread keeps its elements of a few steps."""
 
-    def _places(self, step: Size, parts: Sequence[Size], sides: Sides) -> list[Size]:
+    def _places(self, step: Size, parts: Sequence[Size], sides: TileSides) -> list[Size]:
         others = [*parts, *(sides[axis].place for axis in self.memory.axes)]
         return [*others, step] if self.is_turned else [step, *others]
 
-    def read(self, step: Size, sides: Sides, parts: Sequence[Size] = ()) -> Expr:
+    def read(self, step: Size, sides: TileSides, parts: Sequence[Size] = ()) -> Expr:
         return self.memory.read(self._places(step, parts, sides))
 
-    def store(self, step: Size, sides: Sides, value: Expr) -> None:
+    def store(self, step: Size, sides: TileSides, value: Expr) -> None:
         self.memory.store(self._places(step, self.open_dims, sides), value)
 
 
@@ -79,18 +79,18 @@ class TurnBuffers:
             return BufferForm(word_type(value.dtype))
         return self.flow.form(value, self.tiles.state.sides.keys(), self.builder.device)
 
-    def _sides_of(self, access: Expr, buffered: Sequence[Expr]) -> Sides:
+    def _sides_of(self, access: Expr, buffered: Sequence[Expr]) -> TileSides:
         itemsize = max((self._form(each).stored.itemsize for each in buffered), default=1)
         return self.tiles.over_steps(self.flow.axes_of(access), find(Read, access), itemsize)
 
-    def _buffer(self, value: Expr, users: Sequence[Sides], open_dims: Dims = ()) -> _TurnBuffer:
+    def _buffer(self, value: Expr, users: Sequence[TileSides], open_dims: Dims = ()) -> _TurnBuffer:
         """`users` are the tiles of many steps that fill it or drain it."""
         tiles, k, state = self.tiles, self.builder.schedule.k, self.tiles.state
         axes = state.order(self.flow.axes_of(value))
         form = self._form(value)
         is_turned = form.is_turned and self.batch > 1
 
-        def arranged(step: Deal, parts: Sequence[Deal], sides: Sides) -> list[Deal]:
+        def arranged(step: Deal, parts: Sequence[Deal], sides: TileSides) -> list[Deal]:
             others = [*parts, *(sides[axis].deal for axis in axes)]
             return [*others, step] if is_turned else [step, *others]
 
@@ -108,7 +108,7 @@ class TurnBuffers:
         return _TurnBuffer(memory, is_turned, open_dims, batch)
 
     def _env(
-        self, value: Expr, axes: Sequence[Axis], sides: Sides, first: Size, is_early: bool
+        self, value: Expr, axes: Sequence[Axis], sides: TileSides, first: Size, is_early: bool
     ) -> IndexEnv:
         """If `is_early`, the loads of `value` are issued here."""
         env = self.tiles.env(sides, axes, first)
@@ -175,7 +175,7 @@ class TurnBuffers:
             }
             self.builder.write(write, env & IndexEnv(kept), sides.dims(sides.sides))
 
-    def _kept(self, read: MemberRead, sides: Sides) -> Expr:
+    def _kept(self, read: MemberRead, sides: TileSides) -> Expr:
         each, member = self._exports[read], self.tiles.group.named[read.name]
         parts = [self.tiles.serial_dim(dim, dim.extent) for dim in each.open_dims]
         value = each.read(sides[self.time].place, sides, parts)

@@ -16,7 +16,7 @@ from einsmith.ir.dtypes import INT32, DType
 from einsmith.ir.expr import Apply, Axis, Const, Expr, Param, Read, ceil_pow2
 from einsmith.ir.walk import find, slope_hint, walk
 from einsmith.plan.group import Write, expressions_of
-from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup, has_members
+from einsmith.plan.recurrent.group import MemberRead, RecurrenceGroup, StepMember, has_members
 
 _BATCHED_WORDS, _LONGEST_BATCH = 16, 16
 """Of the exports that a thread keeps in registers, and in steps."""
@@ -147,7 +147,7 @@ class StepFlow:
         most = ceil_pow2(_BATCHED_WORDS // max(words, 1) + 1) // 2 or 1
         return min(most, unroll & -unroll, self.group.period or _LONGEST_BATCH)
 
-    def is_overwritten(self, member: Member, later: Iterable[Member]) -> bool:
+    def is_overwritten(self, member: StepMember, later: Iterable[StepMember]) -> bool:
         """Whether its new value may replace its old one at once."""
         group = self.group
         values = [*(each.value for each in later), *expressions_of(group.writes)]

@@ -16,7 +16,7 @@ from einsmith.lower.recurrent.flow import StepFlow
 from einsmith.lower.recurrent.tiles import BlockBuffer, RecurrenceTiles
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Assign, Barrier, PlacedDim, Reduce, Tile, TileDim
-from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, Member, MemberRead
+from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, MemberRead, StepMember
 
 
 def folded(
@@ -48,7 +48,7 @@ class StepRun:
     """The state of some members, which take their steps together."""
 
     def __init__(
-        self, tiles: RecurrenceTiles, members: Sequence[Member], is_reversed: bool
+        self, tiles: RecurrenceTiles, members: Sequence[StepMember], is_reversed: bool
     ) -> None:
         self.tiles, self.members, self.is_reversed = tiles, members, is_reversed
         self.builder, self.group, self.flow = tiles.builder, tiles.group, StepFlow.of(tiles.group)
@@ -69,7 +69,7 @@ class StepRun:
     def start_dims(self) -> list[tuple[TileDim, ...]]:
         return [self.tiles.state.dims(m.axes) for m, depth in self._depths() for _ in range(depth)]
 
-    def _depths(self) -> list[tuple[Member, int]]:
+    def _depths(self) -> list[tuple[StepMember, int]]:
         held = [read for read in self.group.member_reads if self.group.is_held(read)]
         lags = ((each, (r.lag for r in held if r.name == each.name)) for each in self.members)
         return [(each, min(max(own, default=0), LONGEST_HELD_LAG)) for each, own in lags]
@@ -140,14 +140,14 @@ class StepRun:
         then = values.time + (read.lag if self.is_reversed else -read.lag)
         return ring.read([then % group.rings[read.name], *places])
 
-    def open_dims(self, member: Member) -> tuple[TileDim, ...]:
+    def open_dims(self, member: StepMember) -> tuple[TileDim, ...]:
         """The threads of a fold whose parts stay apart until the epilogue."""
         if not self.is_buffered or member.name not in self.flow.open_folds:
             return ()
         sides = (self.tiles.state[axis] for axis in self.tiles.state.order(member.reduced))
         return tuple(side.outer for side in sides if side.outer)
 
-    def _fold(self, member: Member, combine: Combine, values: StepValues) -> Expr:
+    def _fold(self, member: StepMember, combine: Combine, values: StepValues) -> Expr:
         builder, state, time = self.builder, self.tiles.state, self.group.time
         along = tuple(axis for axis in member.reduced if axis is not time)
         dims, env = state.dims((*member.axes, *along)), self.env(values, [member.value], along)
@@ -177,7 +177,7 @@ class StepRun:
             for total in totals:
                 compensate(self.builder, total, recent)
 
-    def total(self, member: Member) -> Expr:
+    def total(self, member: StepMember) -> Expr:
         """A fold over the steps, after the last."""
         assert member.combine is not None
         value, *rest = self._totals[member.name]

@@ -38,7 +38,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Sides:
+class TileSides:
     """A tile over some of a group's axes, the outermost first."""
 
     sides: Mapping[Axis, Side]
@@ -102,7 +102,7 @@ class RecurrenceTiles:
             if s.row_box[at] > 1:
                 sides[axis] = self._state_side(axis, s.row_box[at], threads, stride)
             stride *= threads
-        self.state = Sides(dict(reversed(sides.items())))
+        self.state = TileSides(dict(reversed(sides.items())))
         self.tile_axes = {
             axis: Axis(f"{label(axis)}_tile", ceil_div(axis.extent, self.state[axis].size))
             for axis in group.parallel
@@ -136,7 +136,9 @@ class RecurrenceTiles:
         """One that a thread has all of."""
         return self._dim(axis, extent, Deal(run=run))
 
-    def over_steps(self, axes: Iterable[Axis], accesses: Sequence[Read], itemsize: int) -> Sides:
+    def over_steps(
+        self, axes: Iterable[Axis], accesses: Sequence[Read], itemsize: int
+    ) -> TileSides:
         """A tile of a turn's steps and the state's `axes`, whose threads run along memory.
 
         A thread's run makes one vector in a buffer of that `itemsize`, or banks would conflict.
@@ -158,9 +160,9 @@ class RecurrenceTiles:
                 deals[axis] = Deal(min(slots & -slots, threads // stride), stride, run)
                 run, stride = 1, stride * deals[axis].threads
         dims = {axis: self._dim(axis, size, deals[axis]) for axis, size in sizes.items()}
-        return Sides({a: Side(sizes[a], dim, (dim,), deals[a]) for a, dim in dims.items()})
+        return TileSides({a: Side(sizes[a], dim, (dim,), deals[a]) for a, dim in dims.items()})
 
-    def env(self, sides: Sides, axes: Iterable[Axis], time: Size | None = None) -> IndexEnv:
+    def env(self, sides: TileSides, axes: Iterable[Axis], time: Size | None = None) -> IndexEnv:
         """The group's axes at a tile's points, which are valid along `axes` and the steps."""
         group, values = self.group, dict[Expr, Size]()
         for axis in group.state_axes:

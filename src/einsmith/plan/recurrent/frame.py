@@ -27,9 +27,9 @@ from einsmith.plan.group import Write, elements, points
 from einsmith.plan.limits import takes_all
 from einsmith.plan.recurrent.axes import CycleAxes, axes_in, matched, unique
 from einsmith.plan.recurrent.group import (
-    Member,
     MemberRead,
     RecurrenceGroup,
+    StepMember,
     padded_points,
 )
 from einsmith.plan.recurrent.linear import is_scanned
@@ -51,7 +51,7 @@ _Places: TypeAlias = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
-class Frame:
+class RecurrenceFrame:
     """A recurrence with its followers so far. Its group has no writes yet."""
 
     group: RecurrenceGroup
@@ -63,7 +63,9 @@ class Frame:
     """The followers that are no members: each is computed where it is read or stored."""
 
     @staticmethod
-    def of(cycle: Recurrence, device: Device, assumptions: Iterable[Expr]) -> Frame | None:
+    def of(
+        cycle: Recurrence, device: Device, assumptions: Iterable[Expr]
+    ) -> RecurrenceFrame | None:
         if not _is_plain_cycle(cycle):
             return None
         axes = CycleAxes.of(cycle)
@@ -79,13 +81,15 @@ class Frame:
             position=axes.time,
             length=axes.time.extent,
         )
-        frame = Frame(empty, device, {}, {}, {})._with_members(cycle.statements, axes.maps)
+        frame = RecurrenceFrame(empty, device, {}, {}, {})._with_members(
+            cycle.statements, axes.maps
+        )
         is_heavy = any(_wants_matrix_unit(s, cycle.axis(s), device) for s in cycle.statements)
         return frame if frame._fits([]) and not is_heavy else None
 
-    def with_recurrence(self, cycle: Recurrence) -> Frame | None:
+    def with_recurrence(self, cycle: Recurrence) -> RecurrenceFrame | None:
         """With another elementwise recurrence over the same axes, which takes the same steps."""
-        group, alone = self.group, Frame.of(cycle, self.device, ())
+        group, alone = self.group, RecurrenceFrame.of(cycle, self.device, ())
         if alone is None or alone.group.whole or alone.group.rings:
             return None
         if (cycle.is_reversed, cycle.length) != (group.is_reversed, group.length):
@@ -124,7 +128,7 @@ class Frame:
                 return None
         return common
 
-    def with_follower(self, statement: Statement, is_stored: bool) -> Frame | None:
+    def with_follower(self, statement: Statement, is_stored: bool) -> RecurrenceFrame | None:
         """With a statement that reads it, if that can run in step and gains by doing so.
 
         `is_stored` tells whether the state that it reads reaches memory in any case.
@@ -197,7 +201,7 @@ class Frame:
 
     def _with_members(
         self, statements: Sequence[Statement], maps: Sequence[Mapping[Axis, Expr]]
-    ) -> Frame:
+    ) -> RecurrenceFrame:
         pairs = list(zip(statements, maps, strict=True))
         places = {each.tensor: tuple(own[axis] for axis in each.axes) for each, own in pairs}
         frame = replace(self, places={**self.places, **places})
@@ -205,14 +209,14 @@ class Frame:
             frame = frame._with_member(statement, own)
         return frame
 
-    def _with_member(self, statement: Statement, own: Mapping[Axis, Expr]) -> Frame:
+    def _with_member(self, statement: Statement, own: Mapping[Axis, Expr]) -> RecurrenceFrame:
         tensor, time = statement.tensor, self.group.time
         axes = tuple(axis for axis in axes_in(self.places[tensor]) if axis is not time)
         reduced = axes_in(own[each] for each in statement.reduced)
         value, combine = self._converted(statement.value, own), statement.combine
         if combine and combine.gives_index and not reduced:
             value = const(0, INT64)
-        member = Member(tensor.name, tensor.dtype, axes, value, combine if reduced else None)
+        member = StepMember(tensor.name, tensor.dtype, axes, value, combine if reduced else None)
         member = replace(member, reduced=reduced)
         group = replace(self.group, members=(*self.group.members, member))
         return replace(self, group=group, values={**self.values, tensor: member.read()})

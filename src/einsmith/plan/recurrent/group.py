@@ -49,7 +49,7 @@ def has_members(value: Expr) -> bool:
 
 
 @dataclass(frozen=True)
-class Member:
+class StepMember:
     """A tile that each step computes: `value`, folded by `combine` over `reduced`.
 
     One that is reduced over the steps, or over an axis that blocks share, is only ever stored.
@@ -67,7 +67,7 @@ class Member:
     def read(self, lag: int = 0) -> MemberRead:
         return MemberRead(self.name, self.dtype, lag, self.axes)
 
-    def mapped(self, change: Callable[[Expr], Expr]) -> Member:
+    def mapped(self, change: Callable[[Expr], Expr]) -> StepMember:
         return replace(self, value=change(self.value), starts=tuple(map(change, self.starts)))
 
 
@@ -76,7 +76,7 @@ class RecurrenceGroup(Group):
     """Its `axes` are the state's, and then the steps'. A write takes place at each point of the
     axes that it mentions."""
 
-    members: tuple[Member, ...]
+    members: tuple[StepMember, ...]
     """In the order of one step."""
     whole: tuple[Axis, ...]
     """The axes that a block holds all of. Along the others, no value moves."""
@@ -85,7 +85,7 @@ class RecurrenceGroup(Group):
     length: Size
     """The step's place in the whole sequence, which counts only below `length`. A parallel scan
     cuts that sequence into chunks; otherwise these are `time` and its extent."""
-    replayed: tuple[Member, ...] = ()
+    replayed: tuple[StepMember, ...] = ()
     """A recurrence in the other direction. It starts afresh for each `period` steps."""
     period: int = 0
     condition: Expr = TRUE
@@ -113,7 +113,7 @@ class RecurrenceGroup(Group):
         return [*own, *expressions_of(self.writes), self.condition]
 
     @cached_property
-    def named(self) -> dict[str, Member]:
+    def named(self) -> dict[str, StepMember]:
         return {each.name: each for each in (*self.replayed, *self.members)}
 
     @cached_property
@@ -151,11 +151,11 @@ class RecurrenceGroup(Group):
             for each, slots in own
         )
 
-    def shared_axes(self, member: Member) -> tuple[Axis, ...]:
+    def shared_axes(self, member: StepMember) -> tuple[Axis, ...]:
         """Its reduced axes of which a block may have only a part."""
         return tuple(axis for axis in member.reduced if axis in self.parallel)
 
-    def folded(self, write: Write) -> Member | None:
+    def folded(self, write: Write) -> StepMember | None:
         """The member that `write` stores, if that is a fold across steps or blocks."""
         member = self.named[write.value.name] if isinstance(write.value, MemberRead) else None
         return member if member and set(member.reduced) - set(self.whole) else None

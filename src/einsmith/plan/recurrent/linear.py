@@ -26,7 +26,7 @@ from einsmith.ir.terms import Term, where
 from einsmith.ir.walk import hint, rewrite_each, substitute, walk
 from einsmith.plan.group import Write, label, points
 from einsmith.plan.limits import takes_all
-from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
+from einsmith.plan.recurrent.group import MemberRead, RecurrenceGroup, StepMember
 from einsmith.plan.recurrent.scalarise import scalarised
 from einsmith.plan.recurrent.semirings import SEMIRINGS, Semiring
 
@@ -142,7 +142,7 @@ class _Scan:
         group, chunk, old = self.group, self.chunk, self.group.time
         totals = {each.name: each for each in group.members if old in each.reduced}
 
-        def member(each: Member) -> Member:
+        def member(each: StepMember) -> StepMember:
             each = each.mapped(self._lifted)
             if each.name not in totals:
                 return replace(each, axes=(chunk, *each.axes))
@@ -162,17 +162,17 @@ class _Scan:
             position=self._lifted(old),
         )
 
-    def _starting(self, member: Member, values: Callable[[int], Expr]) -> Member:
+    def _starting(self, member: StepMember, values: Callable[[int], Expr]) -> StepMember:
         """`values` gives each component's, by its number."""
         own = (at for at, (name, _) in enumerate(self.components) if name == member.name)
         return replace(member, starts=tuple(promote(values(at), member.dtype) for at in own))
 
-    def _ends(self, members: Mapping[str, Member]) -> list[Expr]:
+    def _ends(self, members: Mapping[str, StepMember]) -> list[Expr]:
         """The state after a step."""
         return [promote(members[n].read(lag - 1), self.dtype) for n, lag in self.components]
 
     def _composing(self) -> RecurrenceGroup:
-        members, writes, count = list[Member](), list[Write](), len(self.components)
+        members, writes, count = list[StepMember](), list[Write](), len(self.components)
         for run in range(self.runs):
 
             def start(at: int, run: int = run) -> Expr:
@@ -202,7 +202,8 @@ class _Scan:
         count, (chunk, *axes) = len(self.components), self.axes
         zero = const(self.semiring.zero, self.dtype)
         blanks = [
-            Member(f"{self.name} carry{at}", self.dtype, tuple(axes), zero) for at in range(count)
+            StepMember(f"{self.name} carry{at}", self.dtype, tuple(axes), zero)
+            for at in range(count)
         ]
         has_begun = _has_before(chunk, self.group.is_reversed)
         before = [select(has_begun, each.read(1), zero) for each in blanks]
@@ -253,7 +254,7 @@ class _Scan:
         first = replace(first, writes=(*first.writes, Write(flag, here, const(0, INT32), is_first)))
         ends = [Term(each) for each in self._ends(last.named)]
         zero = const(0, self.dtype)
-        peak = Member(f"{self.name} peak", self.dtype, self.axes, zero, starts=(zero,))
+        peak = StepMember(f"{self.name} peak", self.dtype, self.axes, zero, starts=(zero,))
         # A NaN or an infinity leaves it as it is.
         size = reduce(Term.__add__, map(abs, ends))
         grows = (size > Term(peak.read(1))) & Term(is_finite(size.expr))

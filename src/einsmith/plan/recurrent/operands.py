@@ -20,7 +20,7 @@ from einsmith.ir.linear import Linear
 from einsmith.ir.terms import Term, call
 from einsmith.ir.walk import find, rewrite_each, substitute, walk
 from einsmith.plan.algebra import unpinned
-from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup, has_members
+from einsmith.plan.recurrent.group import MemberRead, RecurrenceGroup, StepMember, has_members
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -44,7 +44,7 @@ def _with_initial_states(group: RecurrenceGroup) -> RecurrenceGroup:
                     return read
         return None
 
-    def started(member: Member) -> Member:
+    def started(member: StepMember) -> StepMember:
         if (first := initial.get(member.name)) is None:
             return member
         start = select(has_begun, member.starts[0], first) if member.starts else first
@@ -67,13 +67,13 @@ def _with_carried_operands(group: RecurrenceGroup) -> RecurrenceGroup:
             is_lagging = isinstance(node, Apply) and bool(moving) and lagging.issuperset(moving)
         if is_lagging and not has_members(node):
             lagging.add(node)
-    carried: list[Member] = []
+    carried: list[StepMember] = []
     reads: dict[Expr, Expr] = {}
     for node in walk(*values, stop=lambda node: node in lagging or isinstance(node, Read)):
         if node in lagging:
             axes = tuple(axis for axis in group.state_axes if axis in node.free)
             value = _shifted(node, time, -behind)
-            carried.append(Member(f"operand {len(carried)}", node.dtype, axes, value))
+            carried.append(StepMember(f"operand {len(carried)}", node.dtype, axes, value))
             carried[-1] = replace(carried[-1], starts=(node,))
             reads |= {node: carried[-1].read(1), value: carried[-1].read()}
     rest = (replace(each, value=substitute(each.value, reads)) for each in group.members)

@@ -16,7 +16,7 @@ from einsmith.ir.walk import hint, rewrite_each, substitute
 from einsmith.plan.group import Write, elements, points
 from einsmith.plan.limits import takes_all
 from einsmith.plan.recurrent.axes import matched
-from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, Member, MemberRead, RecurrenceGroup
+from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, MemberRead, RecurrenceGroup, StepMember
 
 PERIOD = 16
 """The steps from one checkpoint to the next. A thread keeps that many of each of its elements."""
@@ -56,11 +56,11 @@ def with_replay(
         own = _moved(first.named[write.value.name], axes)
         if shift and (shift > 0) != first.is_reversed:
             # It lies behind `second`, which carries it on from the step that replayed it.
-            own = Member(f"{own.name} passed", own.dtype, own.axes, own.read())
+            own = StepMember(f"{own.name} passed", own.dtype, own.axes, own.read())
             passed[own.name] = own
         return own.read(abs(shift))
 
-    passed: dict[str, Member] = {}
+    passed: dict[str, StepMember] = {}
     second = second.mapped(lambda value: rewrite_each(Read, value, located), whole=whole)
     second = replace(second, members=(*passed.values(), *second.members))
     replayed = tuple(_moved(each, axes) for each in members)
@@ -114,12 +114,12 @@ def _matched(
     return axes if states and is_one_to_one else None
 
 
-def _moved(member: Member, axes: dict[Axis, Axis]) -> Member:
+def _moved(member: StepMember, axes: dict[Axis, Axis]) -> StepMember:
     kept, reduced = (tuple(axes[a] for a in own) for own in (member.axes, member.reduced))
     return replace(member.mapped(lambda each: substitute(each, axes)), axes=kept, reduced=reduced)
 
 
-def _checkpoint(group: RecurrenceGroup, member: Member, lag: int) -> tuple[Write, Expr]:
+def _checkpoint(group: RecurrenceGroup, member: StepMember, lag: int) -> tuple[Write, Expr]:
     """Stores a value at the end of each period, and reads it at the start of the next."""
     time, dtype = group.time, member.dtype.computed
     shape = (ceil_div(group.length, PERIOD), *(axis.extent for axis in member.axes))

@@ -15,7 +15,7 @@ from einsmith.ir.expr import Axis, Expr, Sym
 from einsmith.ir.walk import hint, rewrite_each, substitute
 from einsmith.plan.algebra import combined
 from einsmith.plan.group import Write, points
-from einsmith.plan.recurrent.group import Member, MemberRead, RecurrenceGroup
+from einsmith.plan.recurrent.group import MemberRead, RecurrenceGroup, StepMember
 
 _Point = dict[Axis, int]
 
@@ -36,7 +36,7 @@ def scalarised(group: RecurrenceGroup, most: int) -> RecurrenceGroup | None:
     def settled(value: Expr, point: _Point) -> Expr:
         return rewrite_each(MemberRead, substitute(value, point), lambda r: _element(group, r))
 
-    def elements(member: Member) -> Iterator[Member]:
+    def elements(member: StepMember) -> Iterator[StepMember]:
         axes, reduced = (
             tuple(a for a in own if a not in whole) for own in (member.axes, member.reduced)
         )
@@ -46,7 +46,7 @@ def scalarised(group: RecurrenceGroup, most: int) -> RecurrenceGroup | None:
             value = combined(member.combine, terms) if member.combine else terms[0]
             starts = tuple(substitute(each, point) for each in member.starts)
             name, combine = _name(member.name, point.values()), member.combine if reduced else None
-            yield Member(name, member.dtype, axes, value, combine, reduced, starts)
+            yield StepMember(name, member.dtype, axes, value, combine, reduced, starts)
 
     def writes(write: Write) -> Iterator[Write]:
         for point in _points(a for a in group.whole if any(a in e.free for e in write.expressions)):
