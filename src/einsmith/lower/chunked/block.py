@@ -96,7 +96,7 @@ class ChunkedBlock:
         ends = self._chunks(self.grid.values[segments.axis], segments.axis.extent + 1)
         with self._each_chunk(*ends) as (chunk, whole):
             builder.emit(Assign(decay, apply("mul", decay, whole)))
-            self._advance(states, chunk, whole, self._keys(chunk), self._values(chunk))
+            self._advance(states, chunk, whole)
         added, kept = segments.added, segments.decay
         for state, part in zip(states, self.slices, strict=True):
             builder.write(Write(added.tensor, added.indices, state), self.env & part, state.dims)
@@ -120,13 +120,10 @@ class ChunkedBlock:
         seen = builder.let("seen", self.zero, self.read_dims[:1])
         with self._each_chunk(start, stop) as (chunk, whole):
             self._store_entry(states, chunk * self.steps.size)
-            keys, values = self._keys(chunk), self._values(chunk)
             if form.query:
-                read = self._read(states, chunk, form.query, keys, values)
-                self._store_read(read, chunk * self.steps.size + self.i, read.dims)
-                sums = fold_dim(builder, Combine.SUM, read, read.dims, read.dims[1])
-                builder.emit(Assign(seen, apply("add", seen, sums)))
-            self._advance(states, chunk, whole, keys, values)
+                self._read_and_advance(states, chunk, whole, form.query, seen)
+            else:
+                self._advance(states, chunk, whole)
         is_last = apply("eq", segment, count - 1)
         self._store_states(form.final, states, IndexEnv({}, is_last))
         total = total_of(builder, seen)
@@ -145,12 +142,9 @@ class ChunkedBlock:
         held = self.products.operand(value, side)[0] if is_narrow else value
         return cast(self.builder.let("held", held, dims), value.dtype)
 
-    def _sliced(self, side: Expr, position: Size, dim: TileDim) -> list[Operand]:
-        own = (self._loaded(side, position, self.grid & at, (dim, self.k)) for at in self.slices)
-        return [self.products.operand(each, side) for each in own]
-
-    def _keys(self, chunk: Size) -> list[Operand]:
-        return self._sliced(self.form.key, chunk * self.steps.size + self.j, self.j)
+    def _sliced(self, side: Expr, chunk: Size, dim: TileDim, part: IndexEnv) -> Operand:
+        own = self._loaded(side, chunk * self.steps.size + dim, self.grid & part, (dim, self.k))
+        return self.products.operand(own, side)
 
     def _values(self, chunk: Size) -> Expr:
         position = chunk * self.steps.size + self.j
@@ -167,43 +161,57 @@ class ChunkedBlock:
             return const(1, self.form.dtype)
         return self._table(self.decays.from_start, chunk, self.steps.size - 1)
 
-    def _read(
-        self, states: list[Tile], chunk: Size, query: Expr, keys: list[Operand], values: Expr
-    ) -> Tile:
-        builder, products, dtype = self.builder, self.products, self.form.dtype
+    def _advance(self, states: list[Tile], chunk: Size, whole: Expr) -> None:
+        values = self._values(chunk)
+        for state, part in zip(states, self.slices, strict=True):
+            self._update(
+                state, chunk, whole, self._sliced(self.form.key, chunk, self.j, part), values
+            )
+
+    def _read_and_advance(
+        self, states: list[Tile], chunk: Size, whole: Expr, query: Expr, seen: Tile
+    ) -> None:
+        """A slice's operands are used up before the next are loaded, to spare registers."""
+        builder, products, form = self.builder, self.products, self.form
         # Loaded first, since no pipeline takes it either.
         decay = self.decays and self._table(self.decays.from_start, chunk, self.i)
         decay = decay and builder.let("from_start", decay, self.read_dims)
-        queries = self._sliced(query, chunk * self.steps.size + self.i, self.i)
-        scores = builder.tile("scores", (self.i, self.j), dtype)
-        read = builder.tile("read", self.read_dims, dtype)
-        for at, pair in enumerate(zip(queries, keys, strict=True)):
-            products.add(scores, *pair, self.k, fresh=not at)
+        scores = builder.tile("scores", (self.i, self.j), form.dtype)
+        read, values = builder.tile("read", self.read_dims, form.dtype), self._values(chunk)
+        for state, part in zip(states, self.slices, strict=True):
+            key = self._sliced(form.key, chunk, self.j, part)
+            own, is_first = self._sliced(query, chunk, self.i, part), state is states[0]
+            products.add(scores, own, key, self.k, is_first)
+            if state is states[-1]:
+                weights = products.operand(self._masked(scores, chunk))
+            products.add(read, own, products.operand(state), self.k, is_first)
+            if state is not states[-1]:
+                self._update(state, chunk, whole, key, values)
+        if decay:
+            builder.emit(Assign(read, apply("mul", read, decay)))
+        products.add(read, weights, products.operand(values, form.value), self.j)
+        self._store_read(read, chunk * self.steps.size + self.i, read.dims)
+        sums = fold_dim(builder, Combine.SUM, read, read.dims, read.dims[1])
+        builder.emit(Assign(seen, apply("add", seen, sums)))
+        self._update(states[-1], chunk, whole, key, values)
+
+    def _masked(self, scores: Tile, chunk: Size) -> Tile:
         if self.decays:
             masked = apply("mul", scores, self._table(self.decays.within, chunk, self.i))
         else:
             masked = select(apply("le", self.j, self.i), scores, self.zero)
-        weights = products.operand(builder.let("weights", masked, scores.dims))
-        for at, (own, state) in enumerate(zip(queries, states, strict=True)):
-            products.add(read, own, products.operand(state), self.k, fresh=not at)
-        if decay:
-            builder.emit(Assign(read, apply("mul", read, decay)))
-        products.add(read, weights, products.operand(values, self.form.value), self.j)
-        return read
+        return self.builder.let("weights", masked, scores.dims)
 
-    def _advance(
-        self, states: list[Tile], chunk: Size, whole: Expr, keys: list[Operand], values: Expr
-    ) -> None:
+    def _update(self, state: Tile, chunk: Size, whole: Expr, key: Operand, values: Expr) -> None:
         products = self.products
         if self.decays:
-            decayed = apply("mul", values, self._table(self.decays.to_end, chunk, 0))
-            right = products.operand(decayed)
+            self.builder.emit(Assign(state, apply("mul", state, whole)))
+            right = products.operand(
+                apply("mul", values, self._table(self.decays.to_end, chunk, 0))
+            )
         else:
             right = products.operand(values, self.form.value)
-        for state, key in zip(states, keys, strict=True):
-            if self.decays:
-                self.builder.emit(Assign(state, apply("mul", state, whole)))
-            products.add(state, key, right, self.j)
+        products.add(state, key, right, self.j)
 
     def _store_read(self, read: Expr, position: Size, dims: tuple[TileDim, ...]) -> None:
         form, steps = self.form, self.steps
