@@ -29,7 +29,7 @@ from einsmith.ir.walk import hint
 from einsmith.lower.chunked.kernels import mapping_of, segment_count
 from einsmith.lower.chunked.products import instructions, part_count, part_pairs
 from einsmith.lower.schedule import Schedule
-from einsmith.lower.split_floats import PAIRS
+from einsmith.lower.split_floats import PAIRS, PARTS
 from einsmith.plan.chunked.form import ENTRY_STEPS
 from einsmith.plan.cost import launch_seconds, loaded_bytes, traffic
 from einsmith.plan.group import Group, points
@@ -38,7 +38,7 @@ from einsmith.plan.mapping import exact_type
 _SEGMENTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_OPEN = 32
 """The segments that a run-time batch may take."""
-_OFFERED = 24
+_OFFERED, _WORST_SPILLS = 24, 20
 _UNFIT = 1.0
 """Seconds, for a tile that the model finds no room for."""
 
@@ -189,6 +189,8 @@ class _ThreadChunks(ChunkedSpace):
 class _TritonChunks(ChunkedSpace):
     _PRODUCT_CYCLES, _SHARE_OF_PEAK, _POINTWISE = 450, 0.75, 7
     """Fitted to an H200: the wait for a product, and the operations on each element of a tile."""
+    _CRAMPED = 2.7
+    """For keys in three parts, which spill registers."""
 
     def tilings(self) -> Iterator[Schedule]:
         device, base, instruction = self.device, self.base, self.instruction
@@ -202,6 +204,12 @@ class _TritonChunks(ChunkedSpace):
         # Shorter chunks were never faster on an H200, but they need less shared memory.
         sizes = powers(16, 64, self.length)[-2:], powers(16, 128, self.width), depths
         stages = (1, 2, 3) if is_fast and device.target == "cuda" else (1,)
+        if part_count(self.group, instruction, self.form.key) == len(PARTS):
+            # Triton holds such an operand in several layouts. Other tiles spill far more.
+            k = powers(16, 64, self.depth)[-1]
+            for n in powers(16, 64 if self.depth <= 128 else 32, self.width)[-2:]:
+                yield replace(base, m=sizes[0][-1], n=n, k=k, warps=8, tma="")
+            return
         for m, n, k, warps, count in itertools.product(*sizes, (4, 8), stages):
             for flip in (False, True)[: 1 + (is_fast and n >= 16 * warps)]:
                 yield replace(base, m=m, n=n, k=k, warps=warps, stages=count, flip=flip)
@@ -221,7 +229,8 @@ class _TritonChunks(ChunkedSpace):
             if side and exact_type(side) is not dtype
         )
         written += made * dtype.itemsize * (s.m * s.m if s.flip else (depth + s.m) * s.n)
-        shared = s.stages * loaded + written + s.m * s.n * 2
+        shared = (s.stages * loaded + written) * (1 if s.stages > 1 else s.k / depth)
+        shared += s.m * s.n * 2
         held = (depth * s.n * (1 + made / 2) + s.m * (s.m + s.n) * made * reads) / threads
         registers = 50 + held * form.dtype.itemsize / 4 * (1 if instruction.is_matrix_unit else 3)
         if not (together := resident_blocks(device, s.warps, registers + 40, shared)):
@@ -237,11 +246,12 @@ class _TritonChunks(ChunkedSpace):
         waiting = self._PRODUCT_CYCLES * waits * math.sqrt(depth / s.k) / clock(device)
         waiting += LATENCY * (2, 0.7, 0)[min(s.stages, 3) - 1]
         turns = tiles(blocks, device.units)
-        own = multiplying + vector
+        is_cramped = part_count(self.group, instruction, form.key) == len(PARTS)
+        own = (multiplying + vector) * (self._CRAMPED if is_cramped else 1)
         seconds = max(
             turns * own * 0.85 + turns * waiting / 3, tiles(turns, together) * (own + waiting)
         )
-        return seconds * max(registers / MOST_REGISTERS * 1.08, 1) ** 3
+        return seconds * min(max(registers / MOST_REGISTERS * 1.08, 1) ** 3, _WORST_SPILLS)
 
 
 class _PairChunks(ChunkedSpace):
