@@ -144,7 +144,7 @@ def _scaled(weights: Elements, scale: Elements, axis: int) -> Elements:
 def _shifted(
     bias: Elements | None, mean: Elements, scale: Elements, shift: Elements, dtype: np.dtype[Any]
 ) -> Elements:
-    return ((_wide(bias, len(mean)) - mean) * scale + shift).astype(dtype)
+    return np.asarray((_wide(bias, len(mean)) - mean) * scale + shift, dtype)
 
 
 def _keeps_range(weights: Elements, scaled: Elements, scale: Elements, bias: Elements) -> bool:

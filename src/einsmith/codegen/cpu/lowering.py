@@ -192,9 +192,9 @@ class Lowering:
         ]
         stores: list[Node] = []
         for value in shared_by_stores(whole.epilogue):
-            first = epilogue[0]
-            assert isinstance(first, tiles.Store)
-            dims, mask = first.dims, self._flat(first.mask, finished)
+            store = epilogue[0]
+            assert isinstance(store, tiles.Store)
+            dims, mask = store.dims, self._flat(store.mask, finished)
             held = self.storage.padded("shared", value.dtype, dims)
             put = Put(held.array, held.offset, self._flat(value, finished), mask=mask)
             stores += self.nests.elementwise(put, dims)
