@@ -176,6 +176,29 @@ def test_operators_that_torch_compile_leaves_to_aten():
     assert_close(es.model(Function(function), *given)(*given), function(*given))
 
 
+def test_a_module_may_call_ops(tmp_path):
+    scan = es.op("h[B, T] = decay * h[B, T - 1].pad(0) + x[B, T] * count")
+    tally = es.op("totals[ids[B], T] +=. x[B, T]", inputs=["totals", "ids", "x"])
+
+    def function(x):
+        h = scan(decay=0.5, x=scan(decay=-0.25, x=x.sin(), count=1), count=x.size(0))
+        totals = tally(x.new_ones(2, x.size(1)), torch.arange(x.size(0)) % 2, h)
+        return es.einsum("at,bt->ab", totals, x) + 1
+
+    model = es.model(Function(function), torch.ones(3, 9), dynamic=True)
+    loaded = es.load(model.export(tmp_path, torch.ones(3, 9)))
+    for x in map(torch.randn, [(3, 9), (4, 21)]):
+        assert_close([model(x), loaded(x)], [function(x)] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_the_sizes_that_an_op_ties_are_checked(tmp_path):
+    add, x = es.op("y[I] = a[I] + b[I]"), torch.ones(4)
+    loaded = es.load(es.model(Function(add), x, x, dynamic=True).export(tmp_path, x, x))
+    assert_close(loaded(torch.ones(7), torch.arange(7.0)), torch.arange(7.0) + 1)
+    with pytest.raises(es.ShapeError, match="cannot take"):
+        loaded(torch.ones(7), x)
+
+
 def test_a_branch_on_a_size_is_guarded(tmp_path):
     module = Function(lambda x: x + 1 if x.size(0) % 2 else x[:2] - 1)
     model = es.model(module, torch.randn(4), dynamic=True)

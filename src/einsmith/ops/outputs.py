@@ -11,7 +11,7 @@ from einsmith.ir.walk import rewrite
 from einsmith.ops.array import Array, axes_of
 
 
-def _rewritten(statement: Statement, rule: Callable[[Expr], Expr | None]) -> Statement:
+def rewritten(statement: Statement, rule: Callable[[Expr], Expr | None]) -> Statement:
     value, guard, *indices = (rewrite(expr, rule) for expr in statement.expressions)
     places = tuple(indices) if statement.is_scatter else None
     return replace(statement, value=value, guard=guard, indices=places)
@@ -53,7 +53,7 @@ def with_outputs(
     if not moved:
         return statements
     return [
-        replace(_rewritten(each, retargeted), tensor=moved.get(each.tensor, each.tensor))
+        replace(rewritten(each, retargeted), tensor=moved.get(each.tensor, each.tensor))
         for each in statements
     ]
 

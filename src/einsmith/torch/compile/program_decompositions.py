@@ -13,6 +13,7 @@ from torch._decomp import get_decompositions
 from einsmith.graph.values import Buffer
 from einsmith.ir.dtypes import BOOL
 from einsmith.torch.compile.entry import decompositions
+from einsmith.torch.compile.inlined_ops import CALL, inlined_call
 from einsmith.torch.compile.tensors import dims_of
 
 aten = torch.ops.aten
@@ -31,6 +32,7 @@ def model_decompositions() -> dict[Any, Callable[..., Any]]:
         **get_decompositions([getattr(aten, name) for name in _PYTORCHS]),
         **decompositions(),
         **{op.default: partial(_without_gaps, op.default) for op in writes},
+        CALL: inlined_call,
         aten.empty.memory_format: _empty,
         aten.empty_permuted.default: _empty_permuted,
         aten._embedding_bag.default: _embedding_bag,
