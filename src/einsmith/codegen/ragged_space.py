@@ -24,7 +24,7 @@ from einsmith.plan.cost import launch_seconds, operations, scalar_rate
 from einsmith.plan.group import Group, points
 from einsmith.plan.ragged_group import ragged_nest
 
-_THREADS, _ROW_LANES = 128, 64
+_THREADS, _THREAD_POINTS = 128, 4
 _WIDEST_GPU_TILE, _CPU_VECTORS = 128, 8
 _LEAST_UNITS = 8
 """An axis with room for fewer is not worth the launches that cut its long rows."""
@@ -90,14 +90,17 @@ class RaggedSpace:
     def _on_gpu(self, s: Schedule, cols: int, deep: int) -> Schedule:
         threads = min(_THREADS, self.device.max_threads)
         n = min(ceil_pow2(cols), _WIDEST_GPU_TILE)
-        lanes = max(threads * (2 if n == 1 else 4) // n, 1)
-        k = min(ceil_pow2(deep - deep // 4), max(lanes // 8, 1) if n > 1 else _ROW_LANES, lanes)
+        lanes = max(threads * _THREAD_POINTS // n, 1)
+        is_along = n == 1 and self.group.reduced[s.depth[0]] is self.nest.loops[0].axis
+        # Most rows take one step, in which each thread has several loads of one row in flight.
+        wanted = ceil_pow2(deep + deep // 2 * is_along)
+        k = min(wanted, max(lanes // 8, 1) if n > 1 else min(_WIDEST_GPU_TILE, lanes))
         m = min(lanes // k, ceil_pow2(points(self.nest.rows)))
+        k = lanes // m if deep > k else k
         warps = max(threads // self.device.warp, 1)
-        s = replace(
-            s, m=m, n=n, k=lanes // m if deep > k else k, unroll=2 if n == 1 and deep < 2 * k else 4
-        )
-        return self._with(s, warps=warps, overlap="pdl" in self.device.features)
+        s = replace(s, m=m, n=n, k=k, unroll=1 if n == 1 else 4)
+        sharers = max(threads // m, 1) if is_along and m > 1 else 0
+        return self._with(s, warps=warps, lanes=sharers, overlap="pdl" in self.device.features)
 
     def _on_cpu(self, s: Schedule, cols: int, deep: int) -> Schedule:
         vector = self.device.vector_bytes // max(self.nest.body.dtype.itemsize, 4)
@@ -125,8 +128,7 @@ class RaggedSpace:
         if loop.test.name == OWNER or units < _LEAST_UNITS or device.units == 1 or is_small:
             return 1
         others = points(self.group.axes) // points(self.nest.rows)
-        each_unit = 16 if device.is_gpu and s.n > 1 else 4
-        wanted = max(each_unit * device.units * s.n // others, device.units // 4, 2)
+        wanted = max(4 * device.units * s.n // others, device.units // 4, 2)
         return max(min(wanted, units * points(self.nest.rows), _MOST_PARTS // others), 1)
 
     def estimate(self, s: Schedule) -> float:
@@ -161,6 +163,8 @@ class RaggedSpace:
             return
         yield from (replace(s, m=m) for m in sizes(s.m))
         yield from (replace(s, m=m, k=max(s.k * s.m // m, 1)) for m in sizes(s.m))
+        if sharers := getattr(s, "lanes", 0):
+            yield from (self._with(s, lanes=each) for each in sizes(sharers) if each <= s.k)
         for warps in sizes(getattr(s, "warps", 1)):
             if warps * self.device.warp <= min(self.device.max_threads, 512):
                 yield self._with(s, warps=warps)

@@ -24,17 +24,17 @@ def _narrowed(node: Expr) -> Expr | None:
     match node:
         case Read(tensor, indices, checked):
             return Read(tensor, tuple(map(_clamped, indices, tensor.shape)), checked)
-        case Apply("lt" | "le" as name, (left, right)) if left.dtype is INT64:
+        case Apply("lt" | "le" | "min" | "max" as name, (left, right)) if left.dtype is INT64:
             sides = [_in_32_bits(side) for side in (left, right)]
             if sides[0] and sides[1] and not node.is_index:
-                return apply(name, sides[0], sides[1])
+                return cast(apply(name, sides[0], sides[1]), node.dtype)
     return None
 
 
 def _in_32_bits(value: Expr) -> Expr | None:
     match value:
-        case Apply("cast", (Read() as read,)) if read.dtype is INT32:
-            return read
+        case Apply("cast", (narrow,)) if narrow.dtype is INT32:
+            return narrow
     low, high = bounds(value)
     is_size = value.is_index and not value.free and INT32.limits[0] <= low <= high < 2**31
     return cast(value, INT32) if is_size else None

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from einsmith.devices.device import Device
 from einsmith.ir.build import all_of, apply, cast, const, maximum, minimum, select
@@ -114,7 +115,10 @@ class LongRows:
 
     def _builder(self, role: str, axes: tuple[Axis, ...]) -> RaggedBuilder:
         group = replace(self.group, axes=(self.piece, *axes))
-        return RaggedBuilder(f"{self.name} {role}", group, self.schedule, self.device, self.nest)
+        # A piece has all of its block's threads, however few an emitter's `lanes` give a row.
+        freed: dict[str, Any] = {"lanes": 0} if "lanes" in self.schedule.chosen() else {}
+        schedule = replace(self.schedule, **freed)
+        return RaggedBuilder(f"{self.name} {role}", group, schedule, self.device, self.nest)
 
     def _range(self, row: Size) -> tuple[Expr, Expr]:
         """That of a row past the last is empty."""
