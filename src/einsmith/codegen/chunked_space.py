@@ -204,6 +204,12 @@ class _TritonChunks(ChunkedSpace):
         # Shorter chunks were never faster on an H200, but they need less shared memory.
         sizes = powers(16, 64, self.length)[-2:], powers(16, 128, self.width), depths
         stages = (1, 2, 3) if is_fast and device.target == "cuda" else (1,)
+        if is_fast and not builds_splits(device):
+            # Triton crashes on the test for a finite state, unless no product has 64 rows.
+            k = powers(16, 32, self.depth)[-1]
+            for n, warps, count in itertools.product(sizes[1], (4, 8), stages):
+                yield replace(base, m=32, n=n, k=k, warps=warps, stages=count, tma="")
+            return
         if part_count(self.group, instruction, self.form.key) == len(PARTS):
             # Triton holds such an operand in several layouts. Other tiles spill far more.
             k = powers(16, 64, self.depth)[-1]
@@ -266,7 +272,7 @@ class _PairChunks(ChunkedSpace):
             lanes = device.vector_bytes // self.form.dtype.itemsize
             yield replace(base, n=round_up(min(self.width, 128), lanes), k=min(self.depth, 128))
             return
-        is_narrow = self.is_triton and self.form.narrow and self.instruction.is_matrix_unit
+        is_narrow = self.form.narrow and self.instruction.is_matrix_unit
         sides = (64, 32, 128) if is_narrow else (32, 16, 64) if self.is_triton else (32, 16)
         threads = (128, 256) if is_narrow else (256, 128)
         stages = (2, 3, 1) if is_narrow and device.target == "cuda" else (1,)
@@ -282,6 +288,8 @@ class _PairChunks(ChunkedSpace):
     def estimate(self, s: Schedule) -> float:
         """The same for all, so that the first is the default."""
         device, dtype = self.device, self.choices[s.instruction][1]
+        if self.is_triton and not builds_splits(device):
+            return _UNFIT  # it crashes on products of 64 rows
         each = 2 * self.depth * self.width + s.m * (self.depth + self.width + s.m)
         each *= len(PAIRS) if self.choices[s.instruction][0].is_split else 1
         busy = 2 * self.batch * self.length * each / device.peak(dtype.label) / self._SHARE_OF_PEAK

@@ -161,7 +161,8 @@ class Spaces:
         return sorted(dict.fromkeys(apart), key=self.estimate)[:_APART]
 
     def _rival_products(self) -> list[Schedule]:
-        if self._group.kind in ("sort", "ragged", "recurrence"):
+        is_pair = self._group.chunked and self._group.chunked.opposite
+        if is_pair or self._group.kind in ("sort", "ragged", "recurrence"):
             return [schedule for emitter in self._others for schedule in self._ranking(emitter)]
         rivals = [emitter for emitter in self._others if emitter.is_rival]
         if not rivals or not _has_only_vector_products(self._group, self._device):
