@@ -98,7 +98,7 @@ def test_other_structures_are_left_alone(text):
     assert all(group.kind != "chunked" for group in groups(forward(text)))
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_float32_keeps_its_precision(target, name):
     for pair in compare(target, forward(name, t=70, **SMALL)).values():
@@ -106,7 +106,7 @@ def test_float32_keeps_its_precision(target, name):
 
 
 @pytest.mark.every_target
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_floats(target, dtype):
     for pair in compare(target, forward("carried", dtype, t=70, **SMALL)).values():
@@ -114,14 +114,25 @@ def test_16_bit_floats(target, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(16)
+@pytest.mark.sampled(48)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_gradients(target, name):
     for pair in compare(target, backward(forward(name, t=70, **SMALL))).values():
         assert relative_error(*pair) < 2e-5
 
 
-@pytest.mark.parametrize("split", [1, 3])
+@pytest.mark.slow
+def test_gradcheck():
+    import torch
+
+    case = forward("exp", "float64", b=1, t=70, h=1, k=16, v=16)
+    op = es.op(case.text)
+    leaves = [torch.from_numpy(case.arguments[name]).requires_grad_() for name in op.inputs]
+    assert torch.autograd.gradcheck(op, leaves, fast_mode=True)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("split", [3, 1])
 def test_nothing_later_reaches_an_earlier_result(target, split):
     case = forward("carried", t=100, **SMALL)
     op, clean = configured(target, case, m=16, split=split), dict(case.arguments)
@@ -164,7 +175,8 @@ def test_a_config_that_does_not_fit_is_refused(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("seed", range(1, 9))
 def test_random_programs(seed):
     check(seed, "cpu", ChunkedWriter)
 
