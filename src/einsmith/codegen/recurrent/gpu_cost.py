@@ -23,6 +23,7 @@ from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, MemberRead, StepMemb
 _OPERATION, _SHUFFLE, _BARRIER, _SHARED_LOAD, _TURN = 5, 28, 30, 30, 250
 """Cycles of waiting."""
 _SCHEDULERS, _SPECIAL_CYCLES = 4, 8
+_WIDE = 0.75
 _LONE_ISSUE = 1.6
 """The cycles of an instruction, in a warp that has its scheduler to itself."""
 _BASE_REGISTERS, _BATCH_REGISTERS, _USABLE_REGISTERS = 44, 8, 235
@@ -158,8 +159,8 @@ class GpuStepCost:
             lanes = size_of(each.axes, tile.threads) // size_of(each.axes, tile.warps)
             lanes = lanes if each.is_feed else self.device.warp
             issued += count / width + count * (each.itemsize < 4)
-            # A wide load takes half the passes if neighbouring lanes ask for the same vector.
-            words = width * each.itemsize / 4 / (1 if tile.fastest in each.axes else 2)
+            # A wide load takes fewer passes if neighbouring lanes ask for the same vector.
+            words = width * each.itemsize / 4 * (_WIDE if tile.fastest in each.axes else 0.5)
             least = count / width * max(words, 1)
             passes += max(least, count * lanes * each.itemsize / _PASS)
         return issued, passes
@@ -181,7 +182,7 @@ class GpuStepCost:
     def _memory_seconds(self, tile: ThreadTile) -> float:
         work, s, steps = self.work, tile.schedule, points([self.group.time])
         sides = {**tile.sides, self.group.time: s.k if s.buffers else _DIRECT_LOADS}
-        total: float = work.merged_bytes(tile.sides)
+        total = 0.0
         for each in work.accesses:
             # Along the state, the neighbouring blocks take the rest of a page at the same time.
             run, extra = each.run_bytes(sides), _PAGE if self.group.time in each.run[:1] else _LINE
@@ -224,9 +225,8 @@ class GpuStepCost:
         turns = tiles(points([self.group.time]), s.k)
         cycles = waves * (turns * _overlapped(alone, busy) + 2 * latency)
         merges = sum(work.parts(each, tile.sides) > 1 for each in work.folds)
-        return _overlapped(cycles / clock(device), self._memory_seconds(tile)) + LAUNCH * (
-            1 + merges
-        )
+        merging = merges * LAUNCH + work.merged_bytes(tile.sides) / device.bandwidth
+        return _overlapped(cycles / clock(device), self._memory_seconds(tile)) + LAUNCH + merging
 
 
 def _overlapped(first: float, second: float) -> float:
