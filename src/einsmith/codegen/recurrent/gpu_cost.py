@@ -22,7 +22,7 @@ from einsmith.plan.recurrent.group import LONGEST_HELD_LAG, MemberRead, StepMemb
 
 _OPERATION, _SHUFFLE, _BARRIER, _SHARED_LOAD, _TURN = 5, 28, 30, 30, 250
 """Cycles of waiting."""
-_SCHEDULERS, _SPECIAL_CYCLES = 4, 8
+_SCHEDULERS, _SPECIAL_CYCLES, _QUEUED = 4, 8, 3
 _WIDE = 0.75
 _LONE_ISSUE = 1.6
 """The cycles of an instruction, in a warp that has its scheduler to itself."""
@@ -221,7 +221,9 @@ class GpuStepCost:
         waves = tiles(each, max(resident, 1))
         warps = each / waves * s.warps
         sharing = math.ceil(warps / _SCHEDULERS - 0.01)
-        busy = s.k * max(sharing * max(issued + edge, costly * _SPECIAL_CYCLES), warps * passes)
+        # Special functions wait in one queue with the accesses of shared memory.
+        queued = costly * _SPECIAL_CYCLES + moving * _QUEUED
+        busy = s.k * max(sharing * max(issued + edge, queued), warps * passes)
         turns = tiles(points([self.group.time]), s.k)
         cycles = waves * (turns * _overlapped(alone, busy) + 2 * latency)
         merges = sum(work.parts(each, tile.sides) > 1 for each in work.folds)

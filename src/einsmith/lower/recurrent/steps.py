@@ -167,7 +167,7 @@ class StepRun:
         term = builder.value(member.value, env)
         term = select(env.valid, term, identity(combine, term.dtype))
         closed = [dim for dim in state.dims(along) if dim not in self.open_dims(member)]
-        closed.sort(key=_is_across_threads)
+        closed.sort(key=_fold_order)
         term = folded(builder, combine, term, dims, closed)
         kept = tuple(dim for dim in dims if dim not in closed)
         return term if closed else builder.let(member.name, term, kept)
@@ -182,11 +182,12 @@ class StepRun:
         assert member.combine is not None
         value, *rest = self._totals[member.name]
         whole = apply("add", value, *rest) if rest else value
-        along = sorted(self.tiles.state.dims(member.reduced), key=_is_across_threads)
+        along = sorted(self.tiles.state.dims(member.reduced), key=_fold_order)
         whole = folded(self.builder, member.combine, whole, value.dims, along)
         return promote(whole, member.dtype)
 
 
-def _is_across_threads(dim: TileDim) -> bool:
-    """Folding within a thread comes first, since it leaves fewer values to exchange."""
-    return isinstance(dim, PlacedDim) and dim.threads > 1
+def _fold_order(dim: TileDim) -> tuple[bool, int]:
+    """A thread's own terms come first, since that leaves fewer values to exchange."""
+    threads = dim.threads if isinstance(dim, PlacedDim) else 1
+    return threads > 1, -dim.extent // threads * (threads > 1)
