@@ -221,9 +221,9 @@ class GpuStepCost:
         waves = tiles(each, max(resident, 1))
         warps = each / waves * s.warps
         sharing = math.ceil(warps / _SCHEDULERS - 0.01)
-        # Special functions wait in one queue with the accesses of shared memory.
-        queued = costly * _SPECIAL_CYCLES + moving * _QUEUED
-        busy = s.k * max(sharing * max(issued + edge, queued), warps * passes)
+        # The accesses of shared memory wait in one queue with special functions.
+        crowded = max(issued + edge, costly * _SPECIAL_CYCLES) + moving * _QUEUED * bool(costly)
+        busy = s.k * max(sharing * crowded, warps * passes)
         turns = tiles(points([self.group.time]), s.k)
         cycles = waves * (turns * _overlapped(alone, busy) + 2 * latency)
         merges = sum(work.parts(each, tile.sides) > 1 for each in work.folds)
