@@ -39,6 +39,24 @@ def test_a_small_form_is_right_as_spirv(name):
 
 
 @pytest.mark.needs("glslangValidator", "webgpu")
+def test_a_scan_ranges_and_ranks_as_spirv():
+    text = """
+        h[D, T] = a[T] * h[D, T - 1].pad(0) + x[D, T]
+        s[I, D] +=! h[D, J] where I in 2, J in range(p[I], p[I + 1])
+        y[I, R] top=! s[I, D] where R in 3
+    """
+    rng = np.random.default_rng(0)
+    a, x = rng.random(300, np.float32), rng.standard_normal((40, 300), np.float32)
+    h = x.astype(np.float64)
+    for t in range(1, 300):
+        h[:, t] += a[t] * h[:, t - 1]
+    sums = np.stack([h[:, :20].sum(1), h[:, 20:].sum(1)])
+    with running_hlsl():
+        found = es.op(text, target="hlsl")(a=a, x=x, p=np.int32([0, 20, 300]))
+    np.testing.assert_allclose(found, -np.sort(-sums)[:, :3], rtol=1e-5)
+
+
+@pytest.mark.needs("glslangValidator", "webgpu")
 def test_scatters_of_every_width_as_spirv():
     ids = np.array([2, 0, 2, 2])
     with running_hlsl():

@@ -77,6 +77,8 @@ def check(name, device, dtype=torch.float32, most=2):
             if not torch.is_tensor(theirs):
                 assert ours == theirs
                 continue
+            if "batch_norm" in name and at and not theirs.numel():
+                continue  # in inference only the CPU gives empty statistics
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
             is_open = info.name in _UNORDERED and not theirs.is_floating_point()
             if not (draws.is_random or is_open or _is_near(ours, theirs)):

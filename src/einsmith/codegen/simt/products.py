@@ -21,6 +21,8 @@ from einsmith.lower.tile import Assign, Dot, If, Load, Loop, Step, Tile, TileDim
 _PADDING = 16
 """Padding after each row in shared memory, in bytes, against bank conflicts."""
 _USUAL_DEPTH, _DEEPEST = 16, 32
+_WRITTEN_STEPS = 4
+"""The steps of k in each turn of the innermost loop, where loops are unrolled in the text."""
 
 
 def panel_bytes(side: int, depth: int, itemsize: int) -> int:
@@ -153,14 +155,14 @@ class FmaProducts:
             return self.home
         accesses = [MemoryAccess.of(load) for load in find(Load, panel.value)]
         dialect = self.out.dialect
-        arranged = partial(
-            arrange, (panel.k, panel.side), accesses, self.out.count, dialect.run_bytes
-        )
+        arranged = partial(arrange, (panel.k, panel.side), accesses, run_bytes=dialect.run_bytes)
         if not (run := dialect.panel_run_bytes // panel.value.dtype.itemsize):
-            return arranged()
-        # Its loads are single, so its runs can suit the stores to the panel.
-        layout = arranged()
-        layout = arranged(Lead(run)) if layout[panel.side].stride == 1 else layout
+            return arranged(self.out.count)
+        # Its loads are single, so its runs can suit the stores to the panel. A small panel leaves
+        # some threads idle, since one narrow store would make all the reads narrow.
+        threads = min(self.out.count, max(panel.k.extent * panel.side.extent // run, 1))
+        layout = arranged(threads)
+        layout = arranged(threads, lead=Lead(run)) if layout[panel.side].stride == 1 else layout
         side = layout[panel.side]
         return layout | {panel.side: replace(side, run=math.gcd(run, side.count))}
 
@@ -187,7 +189,7 @@ class FmaProducts:
         for k in dict.fromkeys(dot.k for dot in self.dots):
             dots = [dot for dot in self.dots if dot.k is k]
             totals = [out.variable_for(dot.tile, home) for dot in dots]
-            with out.counting(k.extent) as step:
+            with out.unrolled(k.extent, _WRITTEN_STEPS) as step:
                 parts = {
                     panel: self._place(panel, copy, step, home).read(
                         f"{panel.side.name} part", const(0, panel.value.dtype)

@@ -232,6 +232,14 @@ class Threads(ScalarPrinter):
             self._write_out(counter, first)
         self._indexing.discard(counter)
 
+    @contextmanager
+    def unrolled(self, count: int, most: int) -> Iterator[Size]:
+        """A hot loop. Where no pragma unrolls it, up to `most` turns at a time are written out."""
+        written = math.gcd(count, most) if self.dialect.writes_out else 1
+        with self.counting(count // written) as outer, self.counting(written) as inner:
+            self._indexing |= as_expr(inner).free
+            yield outer * written + inner
+
     def _write_out(self, counter: LocalAxis, first: int) -> None:
         """Replaces the loop that starts at the line `first` by a block for each of its turns."""
         body = self.lines[first + 1 :]
