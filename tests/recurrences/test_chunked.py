@@ -107,9 +107,9 @@ def test_float32_keeps_its_precision(target, name):
 
 @pytest.mark.every_target
 @pytest.mark.sampled(4)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_floats(target, dtype):
-    for pair in compare(target, forward("carried", dtype, t=70, **SMALL)).values():
+@pytest.mark.parametrize(("name", "dtype"), [("carried", "bfloat16"), ("only_last", "float16")])
+def test_16_bit_floats(target, name, dtype):
+    for pair in compare(target, forward(name, dtype, t=70, **SMALL)).values():
         assert relative_error(*pair) < (6e-3 if dtype == "bfloat16" else 8e-4)
 
 
@@ -119,6 +119,12 @@ def test_16_bit_floats(target, dtype):
 def test_gradients(target, name):
     for pair in compare(target, backward(forward(name, t=70, **SMALL))).values():
         assert relative_error(*pair) < 2e-5
+
+
+def test_a_computed_16_bit_factor_of_a_float32_product_is_not_rounded(target):
+    case = forward(PROGRAMS["only_last"].replace("k[B, T, H, K]", "tanh(k[B, T, H, K])"), t=9)
+    case.arguments["k"] = case.arguments["k"].astype("bfloat16")
+    assert relative_error(*compare(target, case)["last"]) < 2e-6
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ class ChunkedBlock:
                     added = self._value(segments.added, self.env & own & at)
                     builder.emit(Assign(state, apply("fma", state, decay, added)))
         start, stop = self._chunks(segment, count)
-        seen = builder.let("seen", self.zero, self.read_dims[:1])
+        seen = builder.let("seen", self.zero, self.read_dims[:1] if form.query else ())
         with self._each_chunk(start, stop) as (chunk, whole):
             self._store_entry(states, chunk * self.steps.size)
             if form.query:

@@ -8,13 +8,12 @@ from einsmith.devices.device import Device
 from einsmith.devices.instructions import Instruction, instructions_for
 from einsmith.ir.build import apply, cast
 from einsmith.ir.dtypes import FLOAT32, DType
-from einsmith.ir.expr import Expr
+from einsmith.ir.expr import Apply, Const, Expr, Read
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.scalars import narrowed
 from einsmith.lower.split_floats import PAIRS, PART, PARTS
 from einsmith.lower.tile import Assign, Dot, Tile, TileDim
 from einsmith.plan.group import Group
-from einsmith.plan.mapping import exact_type
 
 Operand = tuple[Expr, ...]
 """Parts that sum to it, the largest first."""
@@ -44,7 +43,17 @@ def part_count(group: Group, instruction: Instruction, side: Expr | None = None)
     if not instruction.is_split:
         return 1
     most = 2 if all(write.tensor.dtype.is_narrow_float for write in group.writes) else len(PARTS)
-    return _PARTS_OF.get(exact_type(side), most) if side else most
+    return _PARTS_OF.get(_rounded_type(side), most) if side else most
+
+
+def _rounded_type(side: Expr) -> DType:
+    """The type whose digits it has. A 16-bit float that is computed has those of float32."""
+    match side:
+        case Read() | Apply("cast") if side.dtype.is_narrow_float:
+            return side.dtype
+        case Apply("cast", (inner,)) | Apply("select", (_, inner, Const(0))):
+            return _rounded_type(inner)
+    return side.dtype.computed
 
 
 def part_pairs(left: int, right: int, most: int) -> list[tuple[int, int]]:

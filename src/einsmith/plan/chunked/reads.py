@@ -64,19 +64,20 @@ class StateReads:
         form = state.parts[part].mapped(self.with_finals)
         self._open.remove(name)
         axes = (*form.copies, *state.statement.axes)
-        key = self._operand(name, form.key, axes, form.width)
-        value = self._operand(name, form.value, axes, form.depth)
+        key = self._operand(name, form.key, axes, form.width, form.narrow)
+        value = self._operand(name, form.value, axes, form.depth, form.narrow)
         return replace(form, key=key, value=value)
 
-    def _operand(self, stem: str, value: Expr, axes: tuple[Axis, ...], other: Axis) -> Expr:
+    def _operand(
+        self, stem: str, value: Expr, axes: tuple[Axis, ...], other: Axis, narrow: DType | None
+    ) -> Expr:
         """`other` is the side of the state that it lacks."""
         own = tuple(axis for axis in axes if axis in value.free)
         is_shared = points(axes) > points((*own, other))
         if operations(value) < (_SHARED_OPERAND if is_shared else _COSTLY_OPERAND):
             return value
         if value not in self._operands:
-            dtype = exact_type(value)
-            source = promote(value, dtype if dtype.is_float else value.dtype)
+            source = promote(value, narrow) if narrow and exact_type(value) is narrow else value
             self._operands[value] = self.out.define(stem, "operand", own, source)
         return cast(self._operands[value], value.dtype)
 
@@ -197,7 +198,8 @@ class StateReads:
         axes = tuple(names[axis] for axis in order if axis in used)
         batch = tuple(axis for axis in axes if axis not in (names[time], names[width]))
         shifted: dict[Axis, Size] = {**names, time: names[time] - Linear.of(step).constant}
-        query = self._operand(stem, substitute(query, shifted), (*axes, names[depth]), names[width])
+        query, narrow = substitute(query, shifted), state.parts[0].narrow
+        query = self._operand(stem, query, (*axes, names[depth]), names[width], narrow)
         back: dict[Axis, Size] = {new: old for old, new in names.items()} | {names[time]: step}
         for part in range(len(state.parts)):
             form = self._form(state, part).at(places)
