@@ -55,7 +55,7 @@ def test_a_faulty_plug_in_is_named_and_harms_no_other(tmp_path, monkeypatch, pla
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(es.TargetError, match=message):
         es.op("y[I] = x[I]", target="faulty")
-    with pytest.raises(es.TargetError, match="webgpu, faulty"):
+    with pytest.raises(es.TargetError, match="sycl, faulty"):
         es.op("y[I] = x[I]", target="fault")
     assert registry.target_names().count("cpu") == 1
 
