@@ -150,6 +150,9 @@ def test_errors(device):
     with pytest.raises(IndexError, match="out of range"):
         for _ in range(1 + (device == "gpu")):  # a GPU reports at the next call
             jax.block_until_ready(gather(x, jnp.array([1, 4])))
+    with pytest.raises(IndexError if device == "gpu" else jax.errors.JaxRuntimeError):
+        jax.block_until_ready(jax.jit(gather)(x, jnp.array([1, 4])))
+        es.synchronize()
     assert_close(gather(x, jnp.array([1, 3])), x[1::2])
     for call, message in [
         (lambda: jax.jit(ours)(x, normal(2, 3)), "extent 4"),

@@ -18,6 +18,8 @@ from einsmith.export.package import Package
 from einsmith.export.spelling import Spelling
 from einsmith.export.templates import template
 from einsmith.runtime.codec import key_of
+from einsmith.runtime.error_flags import ErrorFlags
+from einsmith.runtime.executable import Executable
 from einsmith.store.store import default_store
 
 _CAPTURABLE = "XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE"
@@ -53,6 +55,11 @@ class XlaHandler:
             table = (ctypes.c_int64 * len(codes)).in_dll(self._library, "es_entries")
             table[:] = [int(entry[0]) for entry in self._entries]
             ctypes.c_int.in_dll(self._library, "es_threads").value = device.units
+
+    def report_to(self, flags: ErrorFlags, executable: Executable) -> None:
+        """Lets `flags` and `es.synchronize` see the bad indices that a GPU's kernels meet."""
+        self._owners = flags, executable
+        ctypes.c_void_p.in_dll(self._library, "es_flags").value = flags.address(executable)
 
     def workspace_bytes(self, shapes: Sequence[Sequence[int]]) -> int:
         dims = [size for shape in shapes for size in shape]

@@ -77,6 +77,8 @@ def _handler(platform: str, variant: Variant, call: OpCall) -> XlaHandler:
             package = package_of("op", variant, call.op._parameters)
             device, results = variant.context.device, result_names(call.op)
             handler = XlaHandler(package, device, results, jax.ffi.include_dir(), jax.__version__)
+            if package.is_gpu and package.can_fail:
+                handler.report_to(call.op._error_flags, variant.executable)
             if all(other.name != handler.name for other in _handlers.values()):
                 capsule = jax.ffi.pycapsule(handler.function)
                 jax.ffi.register_ffi_target(handler.name, capsule, _PLATFORMS[platform])

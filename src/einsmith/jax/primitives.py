@@ -52,6 +52,7 @@ def _named(call: OpCall, arrays: Sequence[Any]) -> dict[str, Any]:
 
 def _eagerly(*arrays: Any, call: OpCall) -> Any:
     """On the host it waits, as any op's call does, and so can raise what an op does."""
+    call.op._error_flags.check()
     try:
         results = xla.apply_primitive(_CALL, *arrays, call=call)
         is_on_host = all(device.platform == "cpu" for device in results[0].devices())

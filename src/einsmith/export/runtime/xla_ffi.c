@@ -8,6 +8,7 @@
 #if ES_RUNS_AHEAD
 enum { ES_MOST_DEVICES = 64 };
 static op_handle *es_handles[ES_MOST_DEVICES];
+int32_t *es_flags;  /* error flags that Python can read too, where a kernel can fail */
 
 static es_status es_handle_of(int ordinal, op_handle **handle) {
   ES_REQUIRE(0 <= ordinal && ordinal < ES_MOST_DEVICES, ES_ERROR_DEVICE, "there are too many GPUs");
@@ -104,6 +105,7 @@ $others
   op_handle *shared;
   if ((status = es_handle_of(device.device_ordinal, &shared))) return es_outcome(api, status);
   op_handle handle = *shared;
+  if (es_flags) handle.device.flags = es_flags;
   status = op_run(&handle, arguments, workspace, stream.stream);
 #else
   int32_t flags[ES_KERNELS + 1] = {0};
