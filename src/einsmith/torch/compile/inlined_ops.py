@@ -80,5 +80,5 @@ def _lower(
     return [Array.of(ours[name]) for name in result_names(op)]
 
 
-inlined_call = define("op", str(CALL._schema).removeprefix(CALL.name()), CALL, CALL, _lower)
+inlined_call = define("op", str(CALL._schema).removeprefix("einsmith::call"), CALL, CALL, _lower)
 """`torch.compile` calls an op as it is, with its own options and tuning. A model must hold it."""
