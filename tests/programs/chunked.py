@@ -76,7 +76,8 @@ class ChunkedWriter(RecurrenceWriter):
     def state(self, sign):
         self.kept, self.sign = self.shuffled([*self.rows, *self.sides]), sign
         gate, new = self.decay(), self.update()
-        new = f"{new} - {self.update()}" if self.maybe(0.1) else new
+        # Two updates are read apart, and an infinite query would then subtract infinities.
+        new = f"{new} - {self.update()}" if self.maybe(0.1) and not self.has_specials else new
         first = self.pick(("0", "0", "0", "1", self.plain([*self.batch, *self.sides])))
         reset = self.condition(self.rows)
         (name,) = self.names(1)
