@@ -73,12 +73,12 @@ def test_hard_rows_come_in_the_stable_order(target, length, count):
     check(run(target, both("s[I, J]", count), s), s, count)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )
-@pytest.mark.parametrize("length, count", [(20_001, 1000), (9001, 9001)])
+@pytest.mark.parametrize("length, count", [(20_001, 1000), (9001, 9001), (2500, 2500)])
 def test_many_are_taken_from_long_rows(target, length, count):
     s = hard_rows(np.float32, length)
     check(run(target, both("s[I, J]", count), s), s, count)

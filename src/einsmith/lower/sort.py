@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from einsmith.ir.build import identity, select
 from einsmith.ir.expr import Combine
+from einsmith.ir.walk import hint
 from einsmith.lower.builder import KernelBuilder
 from einsmith.lower.span import IndexEnv
 from einsmith.lower.tile import Sort
@@ -19,5 +20,5 @@ def lower_sort(builder: KernelBuilder) -> None:
         least = identity(Combine.MAX, fold.dtype)
         terms = select(along.env(0).valid, builder.value(fold.body, env), least)
         tile = builder.tile("sorted", dims, fold.dtype)
-        builder.emit(Sort(tile, terms, along.dim))
+        builder.emit(Sort(tile, terms, along.dim, hint(along.total)))
         builder.write(write, env & IndexEnv({fold: tile}), dims)

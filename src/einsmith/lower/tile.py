@@ -135,6 +135,8 @@ class Sort:
     tile: Tile
     value: Expr
     dim: TileDim
+    filled: int
+    """From here on along `dim`, the values are all the type's least."""
 
 
 @dataclass(frozen=True)

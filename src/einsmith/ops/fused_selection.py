@@ -44,7 +44,7 @@ class _Seconds:
     launches: float
 
 
-_GPU = _Seconds(3e-12, 40e-12, 0.4e-12, 10e-12, 0.6e-12, 15e-6)
+_GPU = _Seconds(3e-12, 25e-12, 0.4e-12, 10e-12, 0.6e-12, 15e-6)
 """Of an H200."""
 _CPU = _Seconds(1e-9, 3e-9, 0.02e-9, 1e-9, 0.1e-9, 30e-6)
 _WIDTHS = tuple(1 << shift for shift in range(4, 13))

@@ -32,6 +32,8 @@ _LONGEST_NETWORK = {"cuda": 8192, "cpu": 4096}
 _USUAL_NETWORK = 2048
 _SLOT_BITS, _LOW_BITS = 13, 19
 """A place in a network, and the bits of a key that fit a word beside that and a number."""
+_WARP_TERMS, _SKIPPED_PASSES = 512, 50
+"""A warp that holds only padding skips about so many of a long network's passes."""
 _NETWORK_ENDS = 8
 """Loading and storing an entry, in passes."""
 _WAYS = (2, 4, 8)
@@ -128,7 +130,9 @@ def best_method(costs: Costs, length: int, count: int, may_extract: bool) -> tup
 
     def network(run: int) -> Work:
         runs = max(-(-length // run), costs.idle)
-        return Work(1, runs * run * (network_passes(run) + _NETWORK_ENDS) * costs.exchange)
+        skipped = max(run - length, 0) * _SKIPPED_PASSES * (run > 2 * _WARP_TERMS)
+        passes = run * (network_passes(run) + _NETWORK_ENDS) - skipped
+        return Work(1, runs * passes * costs.exchange)
 
     def merged(run: int, work: Work, has_network: bool) -> Iterator[tuple[Method, Work]]:
         for most in _WAYS if run < length else ():

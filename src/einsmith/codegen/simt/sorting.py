@@ -13,7 +13,7 @@ from einsmith.codegen.simt.collective import joined, words_of
 from einsmith.codegen.simt.dialect import UINT32
 from einsmith.codegen.simt.layout import Layout, Spread
 from einsmith.codegen.simt.threads import Cell, LocalAxis, Threads
-from einsmith.ir.build import apply, cast, const, maximum, minimum, select
+from einsmith.ir.build import TRUE, apply, cast, const, maximum, minimum, select
 from einsmith.ir.dtypes import INT32
 from einsmith.ir.expr import Expr, Size
 from einsmith.lower.tile import Sort
@@ -34,14 +34,16 @@ class BitonicSort:
 
     def __init__(self, out: Threads, step: Sort, layout: Layout, spare: int) -> None:
         self._out, self._spread, self._spare = out, layout[step.dim], spare
+        self._filled = step.filled
         out.assign_tile(step.tile, step.value, layout)
         self._terms = out.variable_for(step.tile, layout)
 
     def run(self) -> None:
         out, count, levels = self._out, self._spread.count, self._spread.threads.bit_length() - 1
         self._complement_where(self._rises(0))
-        for level in range(1, count.bit_length()):
-            self._merge_own(1 << level)
+        with out.when(self._has_terms(0)):
+            for level in range(1, count.bit_length()):
+                self._merge_own(1 << level)
         if not levels:
             return
         in_warp = out.device.warp.bit_length() - 1 if out.dialect.shuffle else 0
@@ -51,10 +53,21 @@ class BitonicSort:
             if levels > in_warp:
                 with self._falling_bits("far", in_warp, maximum(stage, in_warp), levels) as flip:
                     self._through_memory(flip)
-            if in_warp:
-                with self._falling_bits("near", 0, minimum(stage, in_warp), levels) as flip:
-                    self._by_shuffles(flip)
-            self._merge_own(count)
+            with out.when(self._has_terms(stage)):
+                if in_warp:
+                    with self._falling_bits("near", 0, minimum(stage, in_warp), levels) as flip:
+                        self._by_shuffles(flip)
+                self._merge_own(count)
+
+    def _has_terms(self, stage: Size) -> Expr:
+        """False for whole warps in a run of `2 ** stage` threads that holds only padding."""
+        spread, warp = self._spread, self._out.device.warp
+        busy = -(-self._filled // spread.count)
+        if spread.threads - busy < warp:
+            return TRUE
+        run = _bit(maximum(stage, warp.bit_length() - 1))
+        first = self._out.masked(apply("and", apply("neg", run), const(spread.bits, INT32)))
+        return apply("lt", first, const(busy, INT32))
 
     def _rises(self, stage: Size) -> Expr:
         """Whether the run of `2 ** stage` threads that this one is in is to rise."""
