@@ -37,7 +37,7 @@ def _in_chunks(
     """The chunked form in PyTorch, with the arguments of `chunk_simple_gla`."""
     gates = g_gamma.expand(q.shape[:3]) if g_gamma is not None else g
     assert gates is not None
-    q, k, v, sums = (x.transpose(1, 2).unflatten(2, (-1, _CHUNK)) for x in (q, k, v, gates))
+    q, k, v, sums = (torch.unflatten(x.transpose(1, 2), 2, (-1, _CHUNK)) for x in (q, k, v, gates))
     sums = sums.cumsum(-1)[..., None]
     within = (q @ k.mT * (sums - sums.mT).tril().exp()).tril() @ v
     added = (k * (sums[..., -1:, :] - sums).exp()).mT @ v
@@ -94,8 +94,8 @@ def _mamba2(device: str, is_small: bool) -> Calls:
 
     def peer() -> torch.Tensor:
         q, k = (each[:, :, None].expand(-1, -1, heads, -1) for each in (c, b))
-        z: torch.Tensor = chunked(q, k, x * dt[..., None], g=dt.float() * a, scale=1)[0]
-        return z + d[:, None] * x
+        z = chunked(q, k, x * dt[..., None], g=dt.float() * a, scale=1)[0]
+        return torch.addcmul(z, d[:, None], x)
 
     sizes = f"batch {batch}, {length:,} steps, {heads} heads of {width}, state {depth}"
     return Calls(
