@@ -42,7 +42,14 @@ def _squeeze(x: torch.Tensor, dim: int | Sequence[int] | None = None) -> torch.T
     return x.squeeze([each for each in dims if x.ndim and x.size(each) == 1])
 
 
+def _slice(*args: Any, **kwargs: Any) -> Any:
+    """Guards its bounds, where PyTorch 2.11 would make its length depend on data."""
+    with shape_settings.patch(backed_size_oblivious=False):  # type: ignore[attr-defined]
+        return aten.slice.Tensor(*args, **kwargs)
+
+
 _RESTATED = {
+    **({aten.slice.Tensor: _slice} if torch.__version__ < "2.13" else {}),
     **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
     aten.scaled_dot_product_attention.default: F.scaled_dot_product_attention,
     # The program was traced on its examples' strides, and is now given dense tensors.
