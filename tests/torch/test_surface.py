@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 
 PUBLIC = {
-    "einsmith.torch": "backward disable enable use",
+    "einsmith.torch": "backward device disable enable use",
     "einsmith.torch.compile": "FallbackWarning Report backend",
     "einsmith.torch.ops": """
         apply_rotary_pos_emb concat_and_cache_mla flash_attention_forward flash_attn_varlen_func
@@ -18,7 +18,7 @@ PUBLIC = {
 }
 PEERS = [f"einsmith.torch.ops.{name}" for name in ("vllm", "flash_attn", "flag_gems")]
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = "compile.md", "eager.md", "fused-operators.md", "pytorch.md"
+PAGES = "any-gpu.md", "compile.md", "eager.md", "fused-operators.md", "pytorch.md"
 
 
 @pytest.mark.parametrize("package", PUBLIC)

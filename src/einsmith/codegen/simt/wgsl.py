@@ -70,10 +70,24 @@ _DEFINITIONS = {
     # lavapipe 22 can miscompile the plain forms of these: two masks, and i64(a) < constant.
     **{
         f"es_signed_{real}": f"(a: {real}, b: {real}) -> {real} {{\n"
-        f"  return select(abs(a), -abs(a), bitcast<{whole}>(b) < 0);\n}}"
-        for real, whole in (("f32", "i32"), ("f64", "i64"))
+        f"  let sign = (bitcast<{bits}>(b) >> {top}u) << {top}u;\n"
+        f"  return bitcast<{real}>(bitcast<{bits}>(abs(a)) | sign);\n}}"
+        for real, bits, top in (("f32", "u32", 31), ("f64", "u64", 63))
     },
     "es_widened": "(a: i32) -> i64 { return i64(u64(u32(a) ^ 0x80000000u)) - 0x80000000li; }",
+    # A GPU's quotient may be 2.5 last places off. One correction makes a whole one exact.
+    "es_quotient": """(a: f32, b: f32) -> f32 {
+  let rough = a / b;
+  let rest = es_apart_f32(-rough, b, a);
+  let is_usual = (bitcast<u32>(rest) << 1u) - 1u < 0xfeffffffu;
+  return select(rough, rough + rest / b, is_usual);\n}""",
+    **{
+        f"es_wide_{name}": "(a: u64, b: u64) -> u64 {\n"
+        "  if ((a | b) >> 32u) == 0lu {\n"
+        f"    return u64((u32(a) | es_launch.es_zero) {sign} u32(b));\n  }}\n"
+        f"  return (a | u64(es_launch.es_zero)) {sign} b;\n}}"
+        for name, sign in (("div", "/"), ("rem", "%"))
+    },
 }
 _ENTRY = """@compute @workgroup_size({threads})
 fn {name}(
@@ -88,6 +102,7 @@ fn {name}(
 @dataclass(frozen=True)
 class Wgsl(Dialect):
     has_wide_atomics: bool = False
+    is_on_gpu: bool = False
     definitions: Mapping[str, str] = field(default_factory=dict)
     """The text of each fixed function after its name. A module gets those that it calls."""
 
@@ -115,6 +130,13 @@ class Wgsl(Dialect):
             return super().infix(name, left, right, UINT32)
         if dtype.is_float and name == "ne":  # its own != is false for NaN
             return is_nan(bare(left), dtype) if left == right else f"(!({left} == {right}))"
+        if dtype.is_float and name in ("lt", "le"):
+            # Or a select of the two would become a minimum or a maximum, which drops a NaN.
+            return f"({super().infix(name, left, right, dtype)} | (es_launch.es_zero != 0u))"
+        if name == "div" and dtype is FLOAT32 and self.is_on_gpu:
+            return f"es_quotient({bare(left)}, {bare(right)})"
+        if name in ("div", "rem") and dtype is UINT64:
+            return f"es_wide_{name}({bare(left)}, {bare(right)})"
         if name in ("shl", "shr") and dtype is not UINT32:
             count = re.fullmatch(r"(\d+)l?[iu]", right)
             right = f"{count[1]}u" if count else self.convert(right, dtype, UINT32)
@@ -213,12 +235,12 @@ class Wgsl(Dialect):
 
 def _element(buffer: BufferParameter, offset: str) -> str:
     if buffer.space == "shared":
-        return f"{buffer.name}[{bare(offset)}]"
+        return f"{buffer.name}[{_narrowed(offset)}]"
     return f"{buffer.name}[es_launch.{buffer.name} + {_narrowed(offset)}]"
 
 
 def _narrowed(offset: str) -> str:
-    """An offset as an i32, which is enough for any binding."""
+    """An offset as an i32, which is enough for any binding. NVIDIA's driver takes no wider."""
     return f"i32({bare(offset)})"
 
 
@@ -226,6 +248,7 @@ def wgsl(device: Device) -> Wgsl:
     """The dialect for a device with int64. WGSL's exp, log and sin are too inaccurate to use."""
     types = {dtype: name for dtype, name in TYPES.items() if dtype.label not in device.refused}
     reals, integers = (FLOAT32, FLOAT64), (INT32, UINT32, INT64, UINT64)
+    is_on_gpu = "llvmpipe" not in device.name
     return Wgsl(
         language="wgsl",
         types=types,
@@ -242,7 +265,8 @@ def wgsl(device: Device) -> Wgsl:
         unroll="",
         # wgpu adds a counter to every loop, so no compiler unrolls one, and arrays leave the
         # registers. On a CPU that costs less than compiling the longer text.
-        writes_out="llvmpipe" not in device.name,
+        writes_out=is_on_gpu,
+        is_on_gpu=is_on_gpu,
         has_signed_remainder=False,
         panel_run_bytes=16,
         suffixes=_SUFFIXES,
