@@ -77,7 +77,7 @@ def _mamba(device: str, is_small: bool) -> Calls:
             step = dt[:, t, :, None].float()
             h = (step * a).exp() * h + step * u[:, t, :, None] * b[:, t, None]
             found.append((h * c[:, t, None]).sum(2))
-        return (torch.stack(found, 1) + skip * u) * torch.nn.functional.silu(z.float())
+        return torch.mul(torch.stack(found, 1) + skip * u, torch.nn.functional.silu(z.float()))
 
     sizes = f"batch {batch}, {length:,} steps, width {width:,}, {states} states, {dtype}"
     return Calls(lambda: op(dt=dt, a=a, u=u, b=b, c=c, skip=skip, z=z), loop, _LOOP, sizes, 1e-2)
