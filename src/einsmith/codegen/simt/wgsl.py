@@ -76,11 +76,13 @@ _DEFINITIONS = {
     },
     "es_widened": "(a: i32) -> i64 { return i64(u64(u32(a) ^ 0x80000000u)) - 0x80000000li; }",
     # A GPU's quotient may be 2.5 last places off. One correction makes a whole one exact.
+    # The zero hides the division, or the compiler would compute (a + rest) / b.
     "es_quotient": """(a: f32, b: f32) -> f32 {
-  let rough = a / b;
+  let rough = bitcast<f32>(bitcast<u32>(a / b) | es_launch.es_zero);
   let rest = es_apart_f32(-rough, b, a);
   let is_usual = (bitcast<u32>(rest) << 1u) - 1u < 0xfeffffffu;
   return select(rough, rough + rest / b, is_usual);\n}""",
+    # A 32-bit division is far cheaper. NVIDIA's driver has miscompiled a nested plain one.
     **{
         f"es_wide_{name}": "(a: u64, b: u64) -> u64 {\n"
         "  if ((a | b) >> 32u) == 0lu {\n"

@@ -1,4 +1,4 @@
-"""Vulkan leaves `%` undefined for negative integers, and NVIDIA's driver reads them as unsigned."""
+"""Division, which Vulkan leaves undefined for negative integers and inexact for floats."""
 
 import numpy as np
 import pytest
@@ -25,3 +25,16 @@ def test_negative_operands_divide_as_in_python(dtype):
 @pytest.mark.parametrize("target", ["webgpu:generic", "hlsl"])
 def test_no_shader_takes_the_remainder_of_signed_integers(target):
     assert "%" not in es.op(TEXT, outputs=["q", "r"], target=target).source(operands("int32"))
+
+
+@pytest.mark.needs("webgpu")
+def test_a_gpus_corrected_quotient_keeps_wholes_zeros_and_infinities():
+    b, whole = (each.ravel() for each in np.meshgrid(np.arange(1, 64), np.arange(-32, 32)))
+    edges = np.meshgrid(*[[0.0, -0.0, 1, -2, 2.0**100, 2.0**-20, np.inf, -np.inf, np.nan]] * 2)
+    a, b = (np.float32([*x, *edge.flat]) for x, edge in zip((b * whole, b), edges, strict=True))
+    op = es.op("y[I] = a[I] / b[I]", target="webgpu:standard")
+    assert "es_quotient" in op.source(a, b)
+    with np.errstate(all="ignore"):
+        found, wanted = op(a, b), a / b
+    assert_array_equal(found, wanted)
+    assert_array_equal(np.signbit(found[wanted == 0]), np.signbit(wanted[wanted == 0]))
