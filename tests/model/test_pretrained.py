@@ -11,12 +11,7 @@ from tests.export.caller import Bench
 
 pytestmark = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
-
-
-@pytest.fixture
-def full(request):
-    if not request.config.getoption("--full"):
-        pytest.skip("it takes minutes: pass --full")
+needs_full = pytest.mark.unsampled
 
 
 def sentences(batch, length):
@@ -48,18 +43,17 @@ def check_from_c(bench, folder, given, name, expected):
 
 
 @pytest.mark.parametrize(
-    "target", ["cpu", pytest.param("webgpu", marks=pytest.mark.needs("webgpu"))]
+    "target", ["cpu", pytest.param("webgpu", marks=[pytest.mark.needs("webgpu"), needs_full])]
 )
-def test_minilm(minilm, target, request):
-    if target != "cpu":
-        request.getfixturevalue("full")
+def test_minilm(minilm, target):
     path, expected = minilm
     model = es.model(path, target=target, dynamic=True)
     for given in (sentences(3, 20), sentences(2, 37)):
         check(model(given), expected(given))
 
 
-def test_minilm_from_c(full, minilm, tmp_path):
+@needs_full
+def test_minilm_from_c(minilm, tmp_path):
     path, expected = minilm
     bench = Bench("cpu", tmp_path)
     folder = bench.make(es.model(path).export(tmp_path / "out", sentences(1, 16)))
@@ -75,7 +69,8 @@ def test_minilm_from_c(full, minilm, tmp_path):
         ("openai/whisper-tiny", "WhisperModel", (1, 80, 3000)),
     ],
 )
-def test_a_module(full, tmp_path, name, kind, shape):
+@needs_full
+def test_a_module(tmp_path, name, kind, shape):
     import torch
     import transformers
 

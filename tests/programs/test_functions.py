@@ -25,11 +25,6 @@ POWERS = {f"x[I] ** {y}": lambda x, y=y: np.power(x, y) for y in EXPONENTS}
 SPECIALS = [0.0, -0.0, 1, -1, -2.5, np.inf, -np.inf, np.nan]
 
 
-def require(target, dtype):
-    if dtype is np.float64 and target.name == "webgpu":
-        pytest.skip("WGSL has no float64")
-
-
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_16_bit_activations_are_good_to_their_last_place(target, dtype):
     errors = worst(target, ACTIVATIONS, every(dtype))
@@ -39,7 +34,6 @@ def test_16_bit_activations_are_good_to_their_last_place(target, dtype):
 @pytest.mark.every_target
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_activations_keep_their_relative_accuracy_in_the_tails(target, dtype):
-    require(target, dtype)
     x = np.array([*np.linspace(-9, 9, 300), *np.linspace(-80, 80, 99), 1e30, *SPECIALS], dtype)
     info, wide = np.finfo(dtype), x.astype(float)
     with np.errstate(all="ignore"):
@@ -56,7 +50,6 @@ def test_activations_keep_their_relative_accuracy_in_the_tails(target, dtype):
 @pytest.mark.every_target
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_constant_powers_keep_pow_s_special_cases_and_range(target, dtype):
-    require(target, dtype)
     info = np.finfo(dtype)
     sizes = 2.0 ** np.random.default_rng(0).uniform(info.minexp, info.maxexp - 1, 2000)
     x = np.array([*SPECIALS, *sizes, *sizes**0.08, *-(sizes[:99] ** 0.1)], dtype)
