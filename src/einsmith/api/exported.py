@@ -77,22 +77,10 @@ def folder_path(folder: object) -> Path:
     return Path(folder)
 
 
-class Exported(CallDispatcher):
-    """Called as its op was, on arguments that fit the exported kernels. It never compiles."""
+class Packaged:
+    """What any opened export tells of itself."""
 
-    def __init__(self, package: Package) -> None:
-        scalars = package.signature.scalars
-        super().__init__(
-            Parameters(
-                arguments=package.arguments,
-                scalars=frozenset(name for name, _ in scalars),
-                sizes=frozenset(name for name, kind in scalars if isinstance(kind, int)),
-                updated=frozenset(package.updated),
-                outputs=package.outputs,
-                gives_tuple=package.gives_tuple,
-            )
-        )
-        self._package = package
+    _package: Package
 
     @property
     def text(self) -> str:
@@ -110,6 +98,24 @@ class Exported(CallDispatcher):
     def target(self) -> str:
         """With its architecture, as in `cuda:sm_90`."""
         return self._package.target
+
+
+class Exported(Packaged, CallDispatcher):
+    """Called as its op was, on arguments that fit the exported kernels. It never compiles."""
+
+    def __init__(self, package: Package) -> None:
+        scalars = package.signature.scalars
+        super().__init__(
+            Parameters(
+                arguments=package.arguments,
+                scalars=frozenset(name for name, _ in scalars),
+                sizes=frozenset(name for name, kind in scalars if isinstance(kind, int)),
+                updated=frozenset(package.updated),
+                outputs=package.outputs,
+                gives_tuple=package.gives_tuple,
+            )
+        )
+        self._package = package
 
     def __repr__(self) -> str:
         return f"<exported for {self.target} with {self._package.signature}: {self.text!r}>"

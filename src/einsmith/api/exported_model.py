@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from einsmith.api.exported import exported_driver
+from einsmith.api.exported import Packaged, exported_driver
 from einsmith.api.inspection import Inspection
 from einsmith.api.model_calls import Loaded, ModelCalls, dense_like, model_parameters
 from einsmith.api.parameters import Values
@@ -62,30 +62,13 @@ def _plans(builds: Sequence[ModelBuild]) -> list[LaunchPlan]:
     return next(plans for plans, size in zip(choices, sizes, strict=True) if size <= most)
 
 
-class ExportedModel(ModelCalls):
+class ExportedModel(Packaged, ModelCalls):
     """Called as its model was, on arguments that fit the exported kernels. It never compiles."""
 
     def __init__(self, package: Package) -> None:
         dtypes = {tensor.name: tensor.dtype.label for tensor in package.plan.inputs}
         super().__init__(model_parameters(package.arguments, package.outputs), dtypes)
         self._package = package
-
-    @property
-    def text(self) -> str:
-        return self._package.text
-
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return self._package.arguments
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return self._package.outputs
-
-    @property
-    def target(self) -> str:
-        """With its architecture, as in `cuda:sm_90`."""
-        return self._package.target
 
     def reset(self) -> None:
         """Gives the state, such as a cache, its first values again."""
