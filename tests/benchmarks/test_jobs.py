@@ -114,7 +114,7 @@ def test_the_groups_have_their_jobs():
     assert Counter(job.group for job in JOBS.values()) == sizes
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(7)
 @pytest.mark.mostly_slow(14)
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_small_form_is_right(name):

@@ -15,7 +15,7 @@ def test_every_scale_has_its_rows():
     assert (len(NAMES), len(workloads("cpu"))) == (45, 43)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.mostly_slow(6)
 @pytest.mark.every_target
 @pytest.mark.parametrize("name", NAMES)

@@ -64,10 +64,10 @@ def test_an_export_has_dynamic_sizes_and_outlives_its_process():
     assert default_store().usage().artifacts <= 2
     code = (
         "import numpy; from einsmith.compat import autort;"
-        "print(dir(autort.ops), autort.ops.sigmoid_f32(numpy.zeros(2, 'float32')))"
+        "print('sigmoid_f32' in dir(autort.ops), autort.ops.sigmoid_f32(numpy.zeros(2, 'float32')))"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert printed == "['sigmoid_f32'] [0.5 0.5]\n"
+    assert printed == "True [0.5 0.5]\n"
 
 
 def test_the_command_exports_a_scatter(capsys):

@@ -28,7 +28,7 @@ def operand(rng, label, shape):
     return rng.standard_normal(shape).astype(dtype)
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(18)
 @pytest.mark.mostly_slow(18)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=" by ".join)
 @pytest.mark.parametrize("label", TYPES)

@@ -91,6 +91,7 @@ def made(makers, shapes):
     return {n: make(s).astype(np.float32) for n, make, s in zip("ab", makers, shapes, strict=True)}
 
 
+@pytest.mark.sampled(3)
 @ON_MATRIX_UNITS
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("name", PROGRAMS)

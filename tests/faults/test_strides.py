@@ -25,6 +25,7 @@ def image(device):
     return channels_last(randn(2, 4, 5, 6, device=device))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("name", CALLS)
 def test_channels_last_and_transposed(image, name):

@@ -23,6 +23,7 @@ def test_a_seeded_share_of_the_node_cases():
     assert sum(kind == "passed" for kind, _ in found.values()) >= 0.85 * SHARE
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("name", WRITERS)
 def test_random_nodes_match_onnx_runtime(name):

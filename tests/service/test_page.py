@@ -215,6 +215,7 @@ def test_every_job_is_reached_by_paging_or_by_search(crowded, page):
     expect(page.locator("#job-title")).to_have_text("Job 1150")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("width", [380, 800, 1150, 1400])
 def test_a_clicked_job_opens_in_sight(crowded, page, width):

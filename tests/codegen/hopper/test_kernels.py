@@ -27,7 +27,7 @@ def hopper(target):
     return target
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.mostly_slow(10)
 @pytest.mark.parametrize("name", CASES)
 def test_each_builds_with_its_products_left_asynchronous(name):

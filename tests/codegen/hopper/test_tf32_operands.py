@@ -61,7 +61,7 @@ TF32_CASES = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.mostly_slow(10)
 @pytest.mark.parametrize("name", TF32_CASES)
 def test_each_builds_with_its_products_left_asynchronous(name):

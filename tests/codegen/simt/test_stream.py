@@ -68,7 +68,7 @@ def kind_of(s):
     return s.rows, s.cols, s.depth, s.run, s.align, s.split > 1, s.repeat > 1, s.turns > 1
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.mostly_slow(6)
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", PROGRAMS)

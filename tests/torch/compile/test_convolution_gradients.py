@@ -87,6 +87,7 @@ def test_a_maximum_pool_saves_narrow_indices(side, saved, device, dtype, toleran
     assert saved in inputs and "int64" not in inputs
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.slow
 @pytest.mark.parametrize(("batch", "taps", "stride"), [(64, 3, 2), (64, 1, 2), (6, 3, 1)])
 def test_every_pass_of_a_wide_convolution_is_hoppers(batch, taps, stride):

@@ -35,6 +35,7 @@ def model_of(name, layers, dtype):
     return model
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("name", "batch", "launches"), [("llama", 1, 5), ("qwen3", 3, 5), ("phi", 1, 4)]

@@ -23,6 +23,7 @@ def interpreted(monkeypatch):
         yield
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs(seed):

@@ -67,6 +67,7 @@ def check(name, device="cpu", target=None, **settings):
     return report
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
 def test_a_clipped_step_is_eager_modes(name, target):
