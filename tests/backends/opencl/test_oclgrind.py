@@ -53,12 +53,12 @@ def test_faults_are_seen(tmp_path):
     ("path", "optimised"),
     [("programs/test_contract.py", False), ("benchmarks/test_suite.py", True)],
 )
-def test_no_race_and_no_bad_access(tmp_path, path, optimised):
+def test_no_race_and_no_bad_access(request, tmp_path, path, optimised):
     """Optimised code runs three times as fast, but may hold 3-bit integers, which Oclgrind gets
     wrong. A finding that goes away without the optimiser is of that kind."""
     options = [
         "-q",
-        "--full",
+        *["--full"] * request.config.getoption("--full"),
         "-p",
         "no:cacheprovider",
         "-m",

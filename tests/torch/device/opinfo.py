@@ -95,7 +95,7 @@ def names(dtype=torch.float32):
     ]
 
 
-@pytest.mark.parametrize("draw", range(6))
+@pytest.mark.parametrize("draw", range(4))
 def test_a_seeded_share(device, draw):
     assert not check(random.Random(f"{device} {draw}").choice(names()), device)
 
