@@ -16,7 +16,7 @@ def pytest_configure(config):
         "slow: for `make test-slow`",
         "mostly_slow(n, first=0): one case in n is for `make test`, and the others are slow",
         "sampled(n, first=0): one case in n runs, unless --full is given",
-        "unsampled: a case that `sampled` leaves out",
+        "unsampled: a test or a case that runs only with --full",
     ):
         config.addinivalue_line("markers", line)
 

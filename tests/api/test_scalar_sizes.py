@@ -89,6 +89,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("case", CASES)
 def test_a_few_kernels_serve_every_value(target, builds, case):
@@ -149,6 +150,7 @@ def test_an_index_that_leaves_its_tensor_is_refused_before_any_launch(target, te
     assert not target.get(y).any()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     "text",
@@ -229,6 +231,7 @@ def test_a_vendors_product_takes_the_scalar():
         assert_array_equal(op(a=M, b=M, k=k), M[k:] @ M.T)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("text", "peer", "values", "most_builds"),

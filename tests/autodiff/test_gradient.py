@@ -127,6 +127,7 @@ def test_zeros_and_ties_are_as_in_pytorch(text, peer):
     np.testing.assert_allclose(found["x"], x.grad.numpy())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs(seed):

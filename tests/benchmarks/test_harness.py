@@ -53,6 +53,7 @@ def results(*rows, machine=H100):
     return found
 
 
+@pytest.mark.unsampled
 @pytest.mark.slow
 def test_a_run_carries_its_records_to_the_next(tmp_path, monkeypatch):
     records = tmp_path / "records.json"

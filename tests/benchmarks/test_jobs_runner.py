@@ -60,6 +60,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.unsampled
 @pytest.mark.slow
 def test_a_small_job_from_the_command_line(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares it several test compilations

@@ -33,6 +33,7 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_positive_terms_sum_without_bias(target, name):

@@ -69,6 +69,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("kind", WINDOWS)
 def test_a_window_runs_in_the_kernel_of_the_layer_before_it(kind):

@@ -46,6 +46,7 @@ def products(arrays):
     return arrays["q"].astype(float) @ arrays["k"].astype(float).transpose(0, 2, 1)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_is_one_pass_of_one_kernel(target, spelling):

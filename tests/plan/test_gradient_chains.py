@@ -19,6 +19,7 @@ MASKS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("mask", MASKS)
 def test_attentions_gradients_are_two_chains(target, mask):

@@ -132,6 +132,7 @@ def assemblies(compiler):
     return [builder_for(s.language, compiler.device).assembly(s, compiler.device) for s in sources]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("target_name", "dtype", "instruction"),

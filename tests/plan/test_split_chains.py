@@ -42,6 +42,7 @@ def test_one_float32_query_stores_its_scores_on_a_gpu_unless_a_mask_skips_some()
     assert kinds(compiler_for(masked, n=("int64", (256,)), **shapes)) == ["chain"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_each_spelling_merges_its_parts(target, spelling):

@@ -131,6 +131,7 @@ def test_tensors_of_rank_0(target):
     close(target.call("t[] +=! x[I] * s[]; y[] = t[] + s[]", x, s), x.sum() * s + s)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 def test_nan_at_each_place_in_a_maximum(target, dtype):
     x = normal(70, 70, dtype=dtype)
@@ -206,6 +207,7 @@ def test_bits_and_logic(target):
         same(*pair)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_every_function_against_pytorch(target, dtype):
     specials = [0.0, -0.0, 1, -1, 0.5, 2.5, np.inf, -np.inf, np.nan, 1e-20, 30, -30]
@@ -238,6 +240,7 @@ def test_casts_round_and_truncate(target):
         same(*pair)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("label", list(DTYPES))
 def test_every_type_is_read_written_and_summed(target, label):
@@ -248,6 +251,7 @@ def test_every_type_is_read_written_and_summed(target, label):
     same(total, x.astype(np.float64).sum(1).astype(total.dtype))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("dtype", "wide"), [(np.int8, np.int32), (np.uint8, np.uint32), (np.bool_, np.int64)]
@@ -294,6 +298,7 @@ def test_an_index_from_data_is_checked(target, bad):
     assert not np.delete(target.get(memory), [5, 6]).any()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int8])
 def test_scatters_with_duplicates(target, dtype):

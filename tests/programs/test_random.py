@@ -50,6 +50,7 @@ def test_random_layers_of_real_sizes_on_a_gpu(target, seed):
     on(target, seed, writer=LargeLayerWriter, samples=LARGE_SAMPLES)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(6))
 def test_a_random_program_is_right_on_hard_data(target, seed):

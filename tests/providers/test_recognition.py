@@ -58,6 +58,7 @@ SUITE = {
 ROWS = [(name, wanted) for wanted, names in SUITE.items() for name in names.split()]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("name", "wanted"), ROWS)
@@ -83,6 +84,7 @@ PADDED = "y[N, K, P] +=! w[K, C, R] * x[N, C, {}].pad({}) where P in {}"
 WX = normal(4, 3, 3), normal(2, 3, 11)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("text", "arguments", "wanted"),

@@ -22,6 +22,7 @@ def test_more_kernels_on_a_gpu(target, seed):
     on(target, seed, writer=RecurrenceWriter, schedules=2)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("seed", range(16))
 def test_gradients(seed):

@@ -81,6 +81,7 @@ def test_huge_scores_are_recomputed_to_the_bit(length, dtype, device):
     assert all(each.grad.isfinite().all() for each in arguments.values())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
 @pytest.mark.parametrize("name", VARIANTS)

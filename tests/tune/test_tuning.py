@@ -47,6 +47,7 @@ def test_a_scatter_adds_exactly_once_after_tuning(target):
     np.testing.assert_allclose(target.get(dst), arrays[0], atol=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize(
     ("text", "arguments", "out"),

@@ -36,6 +36,7 @@ def correlated(x, w):
 CONVOLUTION = {"skeleton": "contract", "rows": [1], "depth": [0, 1, 2], "m": 12}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("width", "n", "k"), [(9, 64, 27), (23, 128, 16), (70, 192, 27)])
 def test_a_direct_convolution_reads_nothing_outside_its_image(target, width, n, k):
@@ -55,6 +56,7 @@ def test_a_direct_convolution_packs_what_it_cannot_read_in_place():
     assert (op(x, w) == correlated(x, w)).all()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
@@ -104,6 +106,7 @@ def test_an_offset_that_steps_back_has_no_reach():
     assert reach(dim // 7 * 5 + dim % 7, dim) is None
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("m", "k", "split", "staged"), [(48, 20, 1, ["guarded"]), (300, 8, 1, []), (96, 20, 4, [])]
 )

@@ -59,6 +59,7 @@ def emulated(text):
     return Path(__file__).with_name("emulation.h").read_text() + calls
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @on_x86
 @layouts

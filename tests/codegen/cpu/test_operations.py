@@ -60,6 +60,7 @@ def floats(dtype, count=20000):
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @each_device
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -180,6 +181,7 @@ def test_logic():
         assert (results[name] == expected).all(), name
 
 
+@pytest.mark.sampled(2)
 @each_device
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 def test_narrow_floats_convert_exactly(dtype, device):

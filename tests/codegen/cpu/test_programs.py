@@ -23,6 +23,7 @@ def test_padding_keeps_its_value_under_another_guard():
     assert y.tolist() == [1, 1, *x[:8], *[5] * 10]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("changes", [{"k": 300}, {"k": 72}, {"k": 72, "split": 4}])
 @pytest.mark.parametrize("axes", ["M, N", "N, M"])
 def test_a_tall_product_is_finished_in_strips(axes, changes):

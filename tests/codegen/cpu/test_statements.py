@@ -18,6 +18,7 @@ def sample(shape, dtype="float32", at_end=True):
     return fenced(RNG.integers(-9, 9, shape).astype(dtype), at_end)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @each_device
 @pytest.mark.parametrize("dtype", ["float32", "int8", "float64"])
@@ -69,6 +70,7 @@ def test_flattened_dims_with_symbolic_sizes_and_unaligned_data():
     assert (y == 2 * x[:, :13]).all()
 
 
+@pytest.mark.sampled(2)
 @each_device
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
 def test_reductions_and_scans(dtype, device):
@@ -161,6 +163,7 @@ def product_kernel(a, b, y, instruction="fma", tile=(20, 40, 24), relu=False, **
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(2)
 @each_device
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def default(**sizes):
     return json.loads(op._variant(specs(**sizes)).plan[0].to_text())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("name", DECODE_CASES)
 def test_each_builds(name):
@@ -53,6 +54,7 @@ class EmulatingBuilder(Builder):
         return super().build(replace(source, text=text), device)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(4)
 @pytest.mark.parametrize("name", DECODE_CASES)
 def test_each_is_right_on_an_emulated_warp(name):

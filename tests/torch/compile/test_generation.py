@@ -74,6 +74,7 @@ def prompts(*lengths, device="cpu"):
     return [torch.randint(1, SMALL_VOCABULARY, (1, n), device=device) for n in lengths]
 
 
+@pytest.mark.unsampled
 @pytest.mark.slow
 def test_the_example_compiles_two_graphs_for_each_cache(monkeypatch):
     """On a tiny model with random weights. `thorough.py` runs the pretrained one."""

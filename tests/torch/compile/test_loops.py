@@ -120,6 +120,7 @@ def test_a_scaler_sees_a_gradient_that_overflows(device):
     assert scaler.get_scale() == 2.0**29 and torch.equal(flat(layer.parameters()), before)
 
 
+@pytest.mark.unsampled
 def test_the_example_follows_eager_modes_curve(monkeypatch, capsys):
     """On a tiny model with random weights. `thorough.py` runs the pretrained one."""
     from examples.fine_tune import compare
@@ -145,7 +146,7 @@ def _train_on_two_ranks(folder, kernels, ways):
     return {way: [torch.load(folder / f"{way}-{r}.pt") for r in range(ranks.RANKS)] for way in ways}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.unsampled
 @pytest.mark.parametrize(
     ("kernels", "ways"), [("evaluated", ["ddp", "fsdp"]), ("built", ranks.WAYS)]
 )

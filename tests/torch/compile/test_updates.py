@@ -83,6 +83,7 @@ def cache_inputs(device="cpu", length=40):
     return cache, torch.tensor([9], device=device), token
 
 
+@pytest.mark.sampled(2)
 @devices
 @pytest.mark.parametrize("write", CACHE_WRITES)
 def test_a_write_to_a_cache_touches_only_its_token(write, device):
@@ -174,6 +175,7 @@ HAZARDS = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.mostly_slow(3)
 @devices
 @pytest.mark.parametrize("function", HAZARDS)
